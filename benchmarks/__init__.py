@@ -1,0 +1,1 @@
+"""spanmem beside its baselines. Run ``python -m benchmarks --help``."""

@@ -1,0 +1,3 @@
+from spanmem.cli import main
+
+main()

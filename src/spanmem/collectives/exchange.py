@@ -1,0 +1,104 @@
+"""Gets parcels to their owners, and tells when all have arrived."""
+
+import threading
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from spanmem.collectives.parcel import Parcel
+from spanmem.comm.communicator import failure_of
+from spanmem.context import Context
+from spanmem.errors import RankFailed
+from spanmem.memory.packed import Packed
+
+_QUEUED_BATCHES = 2
+
+
+class Exchange:
+    """All ranks make one together, with the same ``name``, which describes it in errors.
+
+    It ends on counts: each rank tells each other how many parcels it sent there.
+    """
+
+    def __init__(self, ctx: Context, name: str) -> None:
+        self._comm, self._courier, self._memory = ctx._comm, ctx._group.courier, ctx._manager
+        self._epoch = self._comm.epoch
+        self._lock = threading.Lock()
+        self._sent: Counter[int] = Counter()
+        self._queued_bytes = self._queued = 0
+        self._arrived: dict[tuple[int, int], Parcel] = {}
+        self._notices: list[Any] | None = None
+        self._ended = False
+        self._address = (self._epoch, self._comm.next_call())
+        self._courier.listen(self._address, self)
+        self._comm.exchange(name, None)
+
+    def check(self) -> None:
+        self._comm.check()
+        if self._comm.epoch != self._epoch:
+            raise ValueError("a job failed while this shuffle was under way; start a new one")
+
+    def send(self, parcels: list[tuple[int, Parcel]]) -> None:
+        """Takes parcels with their owners. Waits while too much is queued already."""
+        self.check()
+        self._comm.wait(lambda: self._queued_bytes <= _QUEUED_BATCHES * self._memory.batch_bytes)
+        # Each rank starts with a different neighbour, so that they do not all call on one.
+        for owner, parcel in sorted(
+            parcels, key=lambda p: (p[0] - self._comm.rank) % self._comm.size
+        ):
+            with self._lock:
+                parcel = replace(parcel, serial=self._sent[owner])
+                self._sent[owner] += 1
+            if owner == self._comm.rank:
+                self._arrived[owner, parcel.serial] = parcel
+            else:
+                self._ship(owner, parcel.pack())
+
+    def _ship(self, owner: int, packed: Packed) -> None:
+        nbytes = packed.nbytes
+
+        def count(sign: int) -> None:
+            with self._lock:
+                self._queued += sign
+                self._queued_bytes += sign * nbytes
+            self._comm.notify()
+
+        count(+1)
+        self._courier.send(owner, self._address, packed, lambda: count(-1))
+
+    def deliver(self, source: int, packed: Packed) -> None:
+        parcel = Parcel.unpack(self._memory, packed)
+        self._arrived[source, parcel.serial] = parcel
+        self._comm.notify()
+
+    def end(self, note: object) -> None:
+        """Say that this rank sends no more. Every rank gets the note."""
+        self._ended = True
+        self._comm.mail(self._address, lambda rank: (self._sent[rank], note))
+
+    def complete(self, *, patient: bool) -> tuple[list[Parcel], list[Any]] | None:
+        """After `end`, wait for all parcels in and out. Gives those that came in, by source and
+        then in the order sent, and the ranks' notes. For None, see `Communicator.collect`.
+        """
+        self.check()
+        what = "Shuffler.finish()"
+        self._notices = self._notices or self._comm.collect(self._address, what, patient=patient)
+        if self._notices is None:
+            return None
+        for notice in self._notices:
+            if isinstance(notice, RankFailed):
+                raise notice
+        expected = sum(count for count, _ in self._notices)
+        self._comm.wait(lambda: len(self._arrived) == expected and not self._queued)
+        parcels = [self._arrived.pop(key) for key in sorted(self._arrived)]
+        return parcels, [note for _, note in self._notices]
+
+    def abandon(self, error: BaseException | None) -> None:
+        """Take no more parcels. Ranks that still wait for this one to end get `RankFailed`."""
+        self._courier.forget(self._address)
+        self._arrived.clear()
+        if not self._ended and self._comm.epoch == self._epoch:
+            self._ended = True
+            rank = self._comm.rank
+            early = RankFailed(rank, "closed a Shuffler without calling finish()")
+            self._comm.mail(self._address, lambda _: failure_of(rank, error or early))

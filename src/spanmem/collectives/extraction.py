@@ -1,0 +1,122 @@
+"""Turns a finished shuffle's partitions into tables, fetching ahead of the reader."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.collectives.ownership import Buckets
+from spanmem.collectives.parcel import Parcel
+from spanmem.collectives.shelf import Run, Shelf
+from spanmem.context import Context
+from spanmem.device.arrays import Kind
+from spanmem.errors import OutOfMemory
+from spanmem.memory import access
+from spanmem.memory.buffer import Buffer
+from spanmem.table.batch import Batch
+from spanmem.table.form import Form
+from spanmem.table.table import Table
+
+
+class Extraction:
+    """On a GPU the next piece, even the next partition's first, is on its way over the bus while
+    the reader works on this one.
+    """
+
+    def __init__(
+        self,
+        ctx: Context,
+        schema: pa.Schema | None,
+        total: int,
+        buckets: Buckets,
+        parcels: list[Parcel],
+    ) -> None:
+        self._comm, self._memory, self._schema = ctx._comm, ctx._manager, schema
+        self._form = Form([] if schema is None else schema.types)
+        self._partitions = buckets.partitions
+        self._shelf: Shelf | None = Shelf(self._memory, self._form, total, buckets, parcels)
+        self._opened = np.zeros(len(buckets.partitions), bool)
+        self._queues: dict[int, deque[Run]] = {}
+        self._ahead: dict[int, Batch] = {}
+        self._ahead_lock = threading.Lock()
+        self._in_flight: deque[Any] = deque()
+
+    def open(self, partition: int, piece_bytes: int) -> Iterator[Any]:
+        self._comm.check()
+        index = self._partitions.index(partition)
+        with self._ahead_lock:
+            if self._opened[index]:
+                raise ValueError(f"partition {partition} has been extracted already")
+            self._queue(partition, piece_bytes)
+            self._opened[index] = True
+        return self._pieces(partition, index, piece_bytes)
+
+    def close(self) -> None:
+        self._shelf = None
+        self._ahead.clear()
+        for runs in list(self._queues.values()):
+            runs.clear()
+
+    def _open_shelf(self) -> Shelf:
+        if self._shelf is None:
+            raise ValueError("this Shuffler is closed")
+        return self._shelf
+
+    def _queue(self, partition: int, piece_bytes: int) -> deque[Run]:
+        if partition not in self._queues:
+            self._queues[partition] = self._open_shelf().take(partition, piece_bytes)
+        return self._queues[partition]
+
+    def _pieces(self, partition: int, index: int, piece_bytes: int) -> Iterator[Any]:
+        runs = self._queues[partition]
+        self._open_shelf()
+        if not runs and self._schema is not None:
+            yield Table._of(self._memory, self._schema, self._form, [])
+        while runs:
+            yield self._next(partition, index, piece_bytes)
+            self._open_shelf()
+        del self._queues[partition]
+
+    def _next(self, partition: int, index: int, piece_bytes: int) -> Any:
+        self._comm.check()
+        runs = self._queues[partition]
+        with self._memory.recorder.phase("extract"):
+            first = runs[0][0][0]
+            if first.kind:
+                piece = self._value(first.buffer, first.kind)
+            else:
+                batch = self._ahead.pop(partition, None) or self._open_shelf().gather(runs[0])
+                piece = Table._of(self._memory, self._schema, self._form, [batch])
+            runs.popleft()
+            if self._memory.gpu:
+                with contextlib.suppress(OutOfMemory):
+                    self._fetch_ahead(partition, index, piece_bytes)
+        return piece
+
+    def _fetch_ahead(self, partition: int, index: int, piece_bytes: int) -> None:
+        gpu = self._memory.gpu
+        assert gpu is not None
+        with self._ahead_lock:
+            # One piece is enough to keep the bus busy, however many threads are reading.
+            if self._ahead:
+                return
+            if not self._queues[partition]:
+                if index + 1 == len(self._partitions) or self._opened[index + 1]:
+                    return
+                partition = self._partitions[index + 1]
+            runs = self._queue(partition, piece_bytes)
+            if runs and not runs[0][0][0].kind:
+                # Running further ahead of the GPU would only take more memory.
+                while len(self._in_flight) > 1:
+                    self._in_flight.popleft().synchronize()
+                self._ahead[partition] = self._open_shelf().gather(runs[0])
+                self._in_flight.append(gpu.record(gpu.up))
+
+    def _value(self, buffer: Buffer, kind: Kind) -> Any:
+        """Nothing else refers to the buffer, so the caller may write to what it gets."""
+        on_device = kind.on_device and self._memory.gpu
+        return kind.rebuild((access.lend if on_device else access.give)(self._memory, buffer))

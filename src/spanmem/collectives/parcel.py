@@ -1,0 +1,111 @@
+"""What one insert leaves for one rank."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from spanmem.device.arrays import Kind
+from spanmem.memory.buffer import Buffer
+from spanmem.memory.manager import Manager
+from spanmem.memory.packed import Packed
+from spanmem.table.batch import Batch, intern
+from spanmem.table.form import Form, Ints
+from spanmem.table.partition import partition
+from spanmem.table.partition.plan import Route
+
+
+@dataclass(frozen=True)
+class Address:
+    """Rows go where their ``keys`` hash to, or else to ``partition``."""
+
+    keys: tuple[int, ...] = ()
+    partition: int = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """A buffer of packed pieces, or if ``kind`` is set of one opaque value.
+
+    ``pieces`` has a row for each: its bucket, its start, its bytes, and its level counts.
+    ``serial`` is the parcel's place among those that its source sent to its owner.
+    """
+
+    buffer: Buffer
+    address: Address
+    pieces: Ints
+    widths: Ints
+    dictionaries: tuple[Batch, ...] = ()
+    kind: Kind | None = None
+    serial: int = 0
+
+    @classmethod
+    def of_batch(cls, batch: Batch, partition: int, bucket: int) -> "Parcel":
+        """``batch`` is packed."""
+        (buffer,) = batch.buffers
+        pieces = np.array([[bucket, 0, buffer.nbytes, *batch.counts]])
+        return cls(buffer, Address((), partition), pieces, batch.widths, batch.dictionaries)
+
+    @classmethod
+    def of_value(cls, buffer: Buffer, kind: Kind, partition: int, bucket: int) -> "Parcel":
+        pieces = np.array([[bucket, 0, buffer.nbytes]])
+        return cls(buffer, Address((), partition), pieces, np.zeros(0, np.int64), kind=kind)
+
+    def pack(self) -> Packed:
+        header = io.BytesIO()
+        packer = _Packer(header)
+        packer.dump(self)
+        return Packed(header.getvalue(), tuple(packer.buffers))
+
+    @staticmethod
+    def unpack(memory: Manager, packed: Packed) -> "Parcel":
+        parcel: Parcel = _Unpacker(packed).load()
+        return replace(parcel, dictionaries=tuple(intern(memory, d) for d in parcel.dictionaries))
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, header: io.BytesIO) -> None:
+        super().__init__(header, pickle.HIGHEST_PROTOCOL)
+        self.buffers: list[Buffer] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Buffer):
+            return None
+        self.buffers.append(value)
+        return len(self.buffers) - 1
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, packed: Packed) -> None:
+        super().__init__(io.BytesIO(packed.header))
+        self._buffers = packed.buffers
+
+    def persistent_load(self, number: Any) -> Buffer:
+        return self._buffers[int(number)]
+
+
+def split(
+    memory: Manager,
+    form: Form,
+    batch: Batch,
+    keys: tuple[int, ...],
+    route: Route,
+    cuts: Sequence[int],
+) -> list[tuple[int, Parcel]]:
+    """Partition a batch. Gives the number and the parcel of each run of slots that got rows."""
+    parted = partition(memory, form, batch, keys, route, cuts)
+    bounds = parted.bounds
+    table = np.column_stack([np.arange(route.slots), bounds[:-1], np.diff(bounds), parted.counts])
+    parcels = []
+    for index, buffer in enumerate(parted.buffers):
+        if buffer:
+            pieces = table[cuts[index] : cuts[index + 1]]
+            pieces = pieces[pieces[:, 2] > 0]
+            pieces[:, :2] -= (cuts[index], bounds[cuts[index]])
+            parcels.append(
+                (index, Parcel(buffer, Address(keys), pieces, batch.widths, batch.dictionaries))
+            )
+    return parcels

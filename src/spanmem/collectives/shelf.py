@@ -1,0 +1,100 @@
+"""The parcels that a rank owns, by bucket, and how a partition is taken off them."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from spanmem.collectives.ownership import Buckets
+from spanmem.collectives.parcel import Parcel, split
+from spanmem.memory.manager import Manager
+from spanmem.table.batch import Batch
+from spanmem.table.concat import Pieces, concat_pieces
+from spanmem.table.form import Form
+
+_MOST_PIECES = 1024  # in one run, which bounds the table of copies
+
+Run = list[tuple[Parcel, int]]
+"""Neighbouring pieces that become one batch, as parcels and rows in them; or one opaque value."""
+
+
+class Shelf:
+    """``parcels`` are in the order in which their rows should come out.
+
+    A parcel is freed when the last of its pieces has been taken.
+    """
+
+    def __init__(
+        self, memory: Manager, form: Form, total: int, buckets: Buckets, parcels: list[Parcel]
+    ) -> None:
+        self._memory, self._form, self._total, self._buckets = memory, form, total, buckets
+        self._parcels: list[list[Parcel]] = [[] for _ in range(len(buckets))]
+        for parcel in parcels:
+            for bucket in parcel.pieces[:, 0].tolist():
+                self._parcels[bucket].append(parcel)
+        self._finer: dict[int, Shelf] = {}
+        self._untaken = [len(buckets.members(bucket)) for bucket in range(len(buckets))]
+        self._lock = threading.Lock()
+
+    def take(self, partition: int, most_bytes: int) -> deque[Run]:
+        """A partition's runs, each within ``most_bytes`` unless it is a single piece. Call once."""
+        bucket = self._buckets.of(partition)
+        if self._buckets.span == 1:
+            return deque(self._runs(bucket, most_bytes))
+        with self._lock:
+            if bucket not in self._finer:
+                self._finer[bucket] = self._refine(bucket)
+            self._untaken[bucket] -= 1
+            finer = self._finer[bucket] if self._untaken[bucket] else self._finer.pop(bucket)
+        return finer.take(partition, most_bytes)
+
+    def gather(self, run: Run) -> Batch:
+        rows = np.array([parcel.pieces[row] for parcel, row in run])
+        widths = np.array([parcel.widths for parcel, _ in run])
+        buffers = [parcel.buffer for parcel, _ in run]
+        pieces = Pieces(buffers, rows[:, 1], rows[:, 3:], widths, run[0][0].dictionaries)
+        return concat_pieces(self._memory, self._form, pieces)
+
+    def _runs(self, bucket: int, most_bytes: int) -> Iterator[Run]:
+        parcels, self._parcels[bucket] = self._parcels[bucket], []
+
+        def alike(parcel: Parcel) -> object:
+            if parcel.kind or not self._form.mergeable:
+                return id(parcel)
+            return parcel.dictionaries, self._buckets.span > 1 and parcel.address
+
+        for _, neighbours in groupby(parcels, alike):
+            run, size = Run(), 0
+            for parcel in neighbours:
+                row = int(parcel.pieces[:, 0].searchsorted(bucket))
+                nbytes = int(parcel.pieces[row, 2])
+                if run and (size + nbytes > most_bytes or len(run) == _MOST_PIECES):
+                    yield run
+                    run, size = Run(), 0
+                run.append((parcel, row))
+                size += nbytes
+            yield run
+
+    def _refine(self, bucket: int) -> "Shelf":
+        """Sort a bucket of several partitions into finer buckets, through spillable parcels."""
+        finer = Buckets.within(self._buckets.members(bucket))
+        route, kept, parcels = finer.route(self._total), self._parcels[bucket], []
+        try:
+            for run in self._runs(bucket, self._memory.batch_bytes):
+                if keys := run[0][0].address.keys:
+                    parts = split(
+                        self._memory, self._form, self.gather(run), keys, route, (0, len(finer))
+                    )
+                    parcels += [parcel for _, parcel in parts]
+                    continue
+                for parcel, _ in run:
+                    pieces = parcel.pieces.copy()
+                    pieces[:, 0] = finer.of(parcel.address.partition)
+                    parcels.append(replace(parcel, pieces=pieces))
+        except BaseException:
+            self._parcels[bucket] = kept  # so that the bucket's other partitions lose no row
+            raise
+        return Shelf(self._memory, self._form, self._total, finer, parcels)

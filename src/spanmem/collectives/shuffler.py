@@ -1,0 +1,222 @@
+"""The out-of-core shuffle."""
+
+import pickle
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import cloudpickle
+import pyarrow as pa
+
+from spanmem.collectives.exchange import Exchange
+from spanmem.collectives.extraction import Extraction
+from spanmem.collectives.ownership import MOST_PARTITIONS, OWNERSHIPS, Ownership
+from spanmem.collectives.parcel import Parcel, split
+from spanmem.config import parse_size, size_in_bytes, whole_number
+from spanmem.context import Context, resolve
+from spanmem.device import arrays
+from spanmem.memory import access
+from spanmem.memory.reservation import refuse_pickling
+from spanmem.table import schemas
+from spanmem.table.concat import concat_batches
+from spanmem.table.hash import find_keys
+from spanmem.table.intake import Intake, is_tabular
+from spanmem.table.table import intake_of
+
+
+class Shuffler:
+    """Brings the rows of each of ``partitions`` partitions to the rank that owns it.
+
+    All ranks make it together, with the same arguments, and all call `finish`. Several may be live
+    at once. ``ownership`` is "round_robin" (partition p belongs to rank ``p % size``) or
+    "contiguous" (each rank owns a run). A partition's rows come out by source rank, and then in the
+    order in which they were inserted.
+    """
+
+    def __init__(
+        self, partitions: int, ownership: str = "round_robin", ctx: Context | None = None
+    ) -> None:
+        self._partitions = whole_number("partitions", partitions, 1, MOST_PARTITIONS)
+        if ownership not in OWNERSHIPS:
+            raise ValueError(f"ownership must be 'round_robin' or 'contiguous', not {ownership!r}")
+        self._ctx = resolve(ctx)
+        self._memory = self._ctx._manager
+        self._ownership = Ownership(self._partitions, self._ctx.size, ownership)
+        self._buckets = self._ownership.buckets[self._ctx.rank]
+        self._schema: pa.Schema | None = None
+        self._finished = self._closed = False
+        self._broken: Exception | None = None
+        self._extraction: Extraction | None = None
+        self._lock = threading.Lock()
+        self._exchange = Exchange(self._ctx, f"Shuffler({self._partitions}, {ownership!r})")
+
+    @property
+    def partitions(self) -> int:
+        return self._partitions
+
+    @property
+    def local_partitions(self) -> list[int]:
+        """The partitions that this rank owns, in the order that is fastest to extract."""
+        return list(self._buckets.partitions)
+
+    @property
+    def schema(self) -> pa.Schema | None:
+        """Of the tables inserted here, or after `finish` on any rank. None if there were none."""
+        return self._schema
+
+    def owner(self, partition: int) -> int:
+        return self._ownership.owner(self._checked(partition))
+
+    def insert(self, table: Any, on: str | Sequence[str]) -> None:
+        """Partition a table by the hash of its ``on`` columns, and start sending it.
+
+        ``table`` is a `Table` or anything that `Table.from_arrow` takes, of any size. The shuffle
+        keeps its own copy. This blocks only to let memory or the receivers catch up. If it fails
+        part-way, the rows before that point stay inserted.
+        """
+        self._check_open()
+        with self._memory.recorder.phase("insert"):
+            intake = intake_of(self._memory, table)
+            keys = find_keys(intake.schema, intake.form, on)
+            self._note_schema(intake.schema)
+            route, cuts = self._ownership.route, self._ownership.cuts
+            for batch in intake.batches:
+                self._exchange.send(split(self._memory, intake.form, batch, keys, route, cuts))
+
+    def insert_parts(self, parts: Mapping[int, Any]) -> None:
+        """Insert a table or an opaque buffer into each of the named partitions.
+
+        A buffer is bytes-like or a NumPy, CuPy or torch array. It is copied, is never split or
+        joined with another, and comes out as ``bytes`` or as an array of its kind, dtype and shape.
+        """
+        self._check_open()
+        if not isinstance(parts, Mapping):
+            raise TypeError(f"parts must map partitions to data, not be a {type(parts).__name__}")
+        with self._memory.recorder.phase("insert"):
+            self._memory.activate()
+            checked = [(self._checked(pid), self._examine(part)) for pid, part in parts.items()]
+            for pid, part in checked:
+                owner = self._ownership.owner(pid)
+                bucket = self._ownership.buckets[owner].of(pid)
+                if isinstance(part, Intake):
+                    for batch in part.batches:
+                        packed = concat_batches(self._memory, part.form, [batch])
+                        self._exchange.send([(owner, Parcel.of_batch(packed, pid, bucket))])
+                else:
+                    buffer = access.copy_in(self._memory, part[0])
+                    self._exchange.send([(owner, Parcel.of_value(buffer, part[1], pid, bucket))])
+
+    def finish(self) -> None:
+        """End this rank's inserts, and wait until all of its partitions have arrived.
+
+        If another rank is first waiting for this one in a different call, this returns early, and
+        `extract` or `close` does the waiting. So ranks may finish shuffles in different orders.
+        """
+        if not self._finished:
+            self._check_open()
+            self._exchange.end(cloudpickle.dumps(self._schema))
+            self._finished = True
+        self._complete(patient=False)
+
+    def extract(self, partition: int, piece_size: int | str | None = None) -> Iterator[Any]:
+        """Take a local partition out, once, as `Table` pieces and the buffers that were inserted.
+
+        Pieces are joined up to ``piece_size``; none is larger than an eighth of the budget unless
+        a single row is. A partition that got nothing gives one empty table, if the schema is known.
+        Threads may extract different partitions at once.
+        """
+        partition = self._checked(partition)
+        if partition not in self._buckets.partitions:
+            raise KeyError(
+                f"partition {partition} belongs to rank {self.owner(partition)}, not to rank "
+                f"{self._ctx.rank}; extract those in local_partitions"
+            )
+        most = self._memory.batch_bytes
+        size = most // 2 if piece_size is None else size_in_bytes(parse_size(piece_size), 8 * most)
+        extraction = self._complete(patient=True)
+        assert extraction is not None
+        return extraction.open(partition, min(size, most))
+
+    def close(self) -> None:
+        """Free what was not extracted. Before `finish`, this fails the shuffle on all ranks."""
+        self._close(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._close(error)
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._closed:
+            return
+        try:
+            if self._finished and not (error or self._broken or self._extraction):
+                self._complete(patient=True)  # the others may still need what is queued here
+        finally:
+            self._closed = True
+            self._exchange.abandon(error)
+            if self._extraction:
+                self._extraction.close()
+            self._memory.collect()
+
+    def _complete(self, *, patient: bool) -> Extraction | None:
+        if self._closed:
+            raise ValueError("this Shuffler is closed")
+        if not self._finished:
+            raise ValueError("call finish() before extract()")
+        with self._lock:
+            if self._broken:
+                raise self._broken
+            if self._extraction is None:
+                try:
+                    with self._memory.recorder.phase("finish"):
+                        if result := self._exchange.complete(patient=patient):
+                            self._extraction = self._shelve(*result)
+                except Exception as error:
+                    self._broken = error
+                    raise
+            return self._extraction
+
+    def _shelve(self, parcels: list[Parcel], notes: list[bytes]) -> Extraction:
+        # Our own schema where it will do: no serialised form keeps the names inside a map type.
+        own = notes[self._ctx.rank]
+        found = [self._schema if note == own else pickle.loads(note) for note in notes]
+        known = [(rank, schema) for rank, schema in enumerate(found) if schema is not None]
+        self._schema = known[0][1] if known else None
+        for rank, schema in known[1:]:
+            names = f"rank {known[0][0]}'s tables", f"rank {rank}'s"
+            self._schema = schemas.merge(self._schema, schema, *names)
+        return Extraction(self._ctx, self._schema, self._partitions, self._buckets, parcels)
+
+    def _check_open(self) -> None:
+        if self._closed or self._finished:
+            state = "closed" if self._closed else "finished"
+            raise ValueError(f"this Shuffler is {state}, and takes no more data")
+        self._exchange.check()
+
+    def _checked(self, partition: int) -> int:
+        number = whole_number("a partition", partition, -(1 << 63))
+        if not 0 <= number < self._partitions:
+            raise IndexError(
+                f"there is no partition {number}; they are 0 to {self._partitions - 1}"
+            )
+        return number
+
+    def _note_schema(self, schema: pa.Schema) -> None:
+        with self._lock:
+            known = schema if self._schema is None else self._schema
+            self._schema = schemas.merge(known, schema, "the earlier tables", "this one")
+
+    def _examine(self, part: Any) -> Intake | tuple[arrays.Array, arrays.Kind]:
+        if is_tabular(part):
+            intake = intake_of(self._memory, part)
+            self._note_schema(intake.schema)
+            return intake
+        try:
+            return arrays.flatten(part)
+        except TypeError as error:
+            raise TypeError(f"a part must be a table, an array or bytes-like: {error}") from None

@@ -1,0 +1,1 @@
+"""How ranks reach each other: control messages, and the lanes that carry payloads."""

@@ -1,0 +1,91 @@
+"""The lane through shared memory, for payloads in any tier, on one host."""
+
+import mmap
+import os
+import threading
+from collections import deque
+
+import numpy as np
+
+from spanmem.comm.descriptors import Descriptors
+from spanmem.comm.lane import SENDERS, Conversation
+from spanmem.device import arrays
+from spanmem.memory import access
+from spanmem.memory.block import Block
+from spanmem.memory.buffer import Hold, Tier
+from spanmem.memory.disk import Extent
+from spanmem.memory.manager import Manager
+from spanmem.memory.reservation import Reservation
+
+_CELLS_A_TRANSFER = 2  # one being filled while the other is read
+_CELLS = SENDERS * _CELLS_A_TRANSFER
+
+
+class RingLane:
+    """Each rank has one ring, of a fixed size that counts against its host budget.
+
+    The sender fills a cell and names it; the receiver reads it through a descriptor and says so.
+    Receivers never map a ring, so a rank's resident memory does not grow with the number of ranks.
+    The ring has no name, and ends with its process.
+    """
+
+    def __init__(self, memory: Manager, descriptors: Descriptors) -> None:
+        self._memory, self._descriptors = memory, descriptors
+        self._cell_bytes = min(memory.pools[Tier.HOST].budget // 16 // _CELLS & -4096, 4 << 20)
+        nbytes = _CELLS * self._cell_bytes
+        self._reservation = Reservation(memory, Tier.HOST, nbytes)
+        self._file = os.memfd_create("spanmem-ring")
+        os.ftruncate(self._file, nbytes)
+        self._ring = np.frombuffer(mmap.mmap(self._file, nbytes), np.uint8)
+        self._idle = deque(range(0, nbytes, self._cell_bytes))
+        self._service = descriptors.offer(lambda peer, number: os.dup(self._file))
+        self._rings: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def carries(self, peer: int, source: Block | Extent) -> bool:
+        return True
+
+    def send(self, talk: Conversation, source: Hold[Block | Extent]) -> bool:
+        cells = [self._idle.pop() for _ in range(_CELLS_A_TRANSFER)]
+        nbytes, unread = source.copy.nbytes, 0
+        try:
+            for turn, offset in enumerate(range(0, nbytes, self._cell_bytes)):
+                if unread == len(cells):
+                    talk.hear()
+                    unread -= 1
+                cell, length = cells[turn % len(cells)], min(self._cell_bytes, nbytes - offset)
+                access.read(self._memory, source, offset, self._ring[cell : cell + length])
+                talk.say((cell, length))
+                unread += 1
+            for _ in range(unread):
+                talk.hear()
+        finally:
+            self._idle.extend(cells)
+        return True
+
+    def receive(self, talk: Conversation, target: Block, tier: Tier) -> bool:
+        ring, gpu, offset = self._ring_of(talk.peer), self._memory.gpu, 0
+        while offset < target.nbytes:
+            cell, length = talk.hear()
+            if gpu and tier is Tier.DEVICE:
+                landing = np.frombuffer(os.pread(ring, length, cell), np.uint8)
+                gpu.copy(target.address + offset, arrays.address_of(landing), length, gpu.home)
+                gpu.home.synchronize()
+            else:
+                os.preadv(ring, [arrays.view(target.address + offset, length).data], cell)
+            talk.say(None)
+            offset += length
+        return True
+
+    def _ring_of(self, peer: int) -> int:
+        with self._lock:
+            if peer not in self._rings:
+                with self._descriptors.ask(peer, self._service) as descriptor:
+                    self._rings[peer] = os.dup(descriptor)
+            return self._rings[peer]
+
+    def close(self) -> None:
+        for descriptor in (self._file, *self._rings.values()):
+            os.close(descriptor)
+        del self._ring
+        self._reservation.close()

@@ -1,0 +1,205 @@
+"""Which GPUs this process may use, found through NVML so that no CUDA context is made."""
+
+import functools
+import glob
+import importlib.util
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pynvml
+
+from spanmem.errors import DeviceUnusable
+
+OLDEST_CAPABILITY = (8, 0)
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU, or a MIG slice of one. ``uuid`` names it in ``CUDA_VISIBLE_DEVICES``."""
+
+    index: int
+    uuid: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+    capability: tuple[int, int]
+    cpus: frozenset[int]
+    """The CPUs near it; empty where that is unknown."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str
+    cuda_major: int
+
+
+@contextmanager
+def _nvml() -> Iterator[bool]:
+    """Yields whether there is a driver."""
+    try:
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded) as error:
+        if _has_device_files() and not _all_hidden():
+            raise _broken_driver(error) from None
+        yield False
+        return
+    except pynvml.NVMLError as error:
+        raise _broken_driver(error) from None
+    try:
+        yield True
+    except pynvml.NVMLError as error:
+        raise _broken_driver(error) from None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _has_device_files() -> bool:
+    return bool(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def _all_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
+
+
+def _broken_driver(error: Exception) -> DeviceUnusable:
+    return DeviceUnusable(
+        f"the NVIDIA driver does not answer ({error}); reinstall it or reboot until nvidia-smi "
+        "works, or choose device='cpu'"
+    )
+
+
+def driver() -> Driver | None:
+    with _nvml() as present:
+        if not present:
+            return None
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+        return Driver(pynvml.nvmlSystemGetDriverVersion(), cuda // 1000)
+
+
+def visible_cards() -> list[Card]:
+    """The cards that ``CUDA_VISIBLE_DEVICES`` leaves, in its order. A MIG GPU gives its slices.
+
+    Indices are nvidia-smi's, that is, in PCI order.
+    """
+    if _all_hidden():
+        return []
+    with _nvml() as present:
+        count = pynvml.nvmlDeviceGetCount() if present else 0
+        gpus = [_describe(index) for index in range(count)]
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if wanted is None or not gpus:
+        return [card for _, usable in gpus for card in usable]
+    return [card for name in wanted.split(",") for card in _select(name.strip(), gpus) if name]
+
+
+def _select(name: str, gpus: list[tuple[Card, list[Card]]]) -> list[Card]:
+    matches = []
+    for gpu, usable in gpus:
+        if name == str(gpu.index) or (name.startswith("GPU-") and gpu.uuid.startswith(name)):
+            matches.append(usable)
+        elif name.startswith("MIG-"):
+            matches += [[card] for card in usable if card.uuid.startswith(name)]
+    if name and len(matches) != 1:
+        known = ", ".join(f"{card.index} ({card.uuid})" for _, usable in gpus for card in usable)
+        raise DeviceUnusable(
+            f"CUDA_VISIBLE_DEVICES names {name!r}, which is not one GPU here; there are {known}"
+        )
+    return matches[0] if matches else []
+
+
+def _describe(index: int) -> tuple[Card, list[Card]]:
+    """A GPU, and what can be used of it: itself, or its slices."""
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    gpu = Card(
+        index=index,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        name=pynvml.nvmlDeviceGetName(handle),
+        total_bytes=0,
+        free_bytes=0,
+        capability=(major, minor),
+        cpus=_near_cpus(handle),
+    )
+    usable = []
+    for part in _usable_parts(handle):
+        memory = pynvml.nvmlDeviceGetMemoryInfo(part)
+        uuid = pynvml.nvmlDeviceGetUUID(part)
+        usable.append(replace(gpu, uuid=uuid, total_bytes=memory.total, free_bytes=memory.free))
+    return gpu, usable
+
+
+def _usable_parts(handle: Any) -> list[Any]:
+    try:
+        sliced = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    except pynvml.NVMLError_NotSupported:
+        sliced = False
+    if not sliced:
+        return [handle]
+    slices = []
+    for position in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        try:
+            slices.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, position))
+        except pynvml.NVMLError_NotFound:
+            continue
+    return slices
+
+
+def _near_cpus(handle: Any) -> frozenset[int]:
+    try:
+        words = pynvml.nvmlDeviceGetCpuAffinity(handle, -(-(os.cpu_count() or 1) // 64))
+    except pynvml.NVMLError:
+        return frozenset()
+    return frozenset(64 * i + bit for i, w in enumerate(words) for bit in range(64) if w >> bit & 1)
+
+
+def missing_gpu_packages() -> list[str]:
+    missing = []
+    for module in ("cupy", "cuda.core", "cuda.bindings"):
+        try:
+            found = importlib.util.find_spec(module) is not None
+        except ModuleNotFoundError:
+            found = False
+        if not found:
+            missing.append(module)
+    return missing
+
+
+def install_command() -> str:
+    """The command that adds GPU support for this machine's driver."""
+    found = driver()
+    return f"pip install 'spanmem[cuda{12 if found and found.cuda_major < 13 else 13}]'"
+
+
+def choose_cards(device: str) -> list[Card]:
+    """The cards that the ``device`` setting stands for; none means the CPU."""
+    if device == "cpu":
+        return []
+    cards = visible_cards()
+    if not cards:
+        if device == "cuda":
+            raise DeviceUnusable(
+                "no GPU is visible; check the NVIDIA driver and CUDA_VISIBLE_DEVICES "
+                "(`spanmem doctor` does), or choose device='cpu'"
+            )
+        _announce_cpu()
+    elif missing := missing_gpu_packages():
+        raise DeviceUnusable(
+            f"there is a GPU ({cards[0].name}) but no {' or '.join(missing)}; "
+            f"run {install_command()}, or choose device='cpu'"
+        )
+    for card in cards:
+        if card.capability < OLDEST_CAPABILITY:
+            raise DeviceUnusable(
+                f"GPU {card.index} ({card.name}) is older than compute capability 8.0; "
+                "leave it out of CUDA_VISIBLE_DEVICES, or choose device='cpu'"
+            )
+    return cards
+
+
+@functools.cache
+def _announce_cpu() -> None:
+    logging.getLogger("spanmem").warning("spanmem: no GPU is visible, so this runs on the CPU")

@@ -1,0 +1,123 @@
+"""One GPU as this process uses it: its context, streams, events, copies and kernel launches."""
+
+import ctypes
+import threading
+from pathlib import Path
+from typing import Any
+
+from spanmem.device import compiler
+from spanmem.device.discovery import Card, install_command
+from spanmem.errors import DeviceUnusable
+
+Stream = Any
+"""A ``cupy.cuda.Stream``."""
+Event = Any
+"""A ``cupy.cuda.Event``."""
+
+
+class DriverError(RuntimeError):
+    def __init__(self, status: Any) -> None:
+        super().__init__(f"the CUDA driver answered {status.name}")
+        self.out_of_memory = status.name == "CUDA_ERROR_OUT_OF_MEMORY"
+
+
+def checked(answer: tuple[Any, ...]) -> Any:
+    """The value of a ``cuda.bindings.driver`` call, or a `DriverError`."""
+    if answer[0]:
+        raise DriverError(answer[0])
+    return answer[1] if len(answer) > 1 else None
+
+
+class Gpu:
+    """Making one creates the card's CUDA context.
+
+    ``home`` is the default stream. ``down`` and ``up`` carry copies to and from the host, so that
+    both directions run at once and beside kernels, and ``across`` those from other ranks.
+    """
+
+    def __init__(self, card: Card, cache_dir: str) -> None:
+        try:
+            import cupy
+            from cuda.bindings import driver
+
+            self.cupy, self.driver = cupy, driver
+            checked(driver.cuInit(0))
+            self.ordinal = self._find(card)
+            self._context = checked(driver.cuDevicePrimaryCtxRetain(self.ordinal))
+            self.activate()
+            self.home = cupy.cuda.Stream.null
+            self.down, self.up, self.across = (cupy.cuda.Stream(non_blocking=True) for _ in "123")
+            self.multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
+        except (ImportError, RuntimeError) as error:
+            raise DeviceUnusable(
+                f"cannot start CUDA on GPU {card.index} ({card.name}): {error}. Check that the "
+                f"card has room, run {install_command()}, or choose device='cpu'"
+            ) from error
+        self.card = card
+        self._cache_dir = cache_dir
+        self._lock = threading.Lock()
+        self._modules: dict[tuple[Path, tuple[str, ...]], Any] = {}
+        self._functions: dict[tuple[Path, str, tuple[str, ...], int], Any] = {}
+
+    def _find(self, card: Card) -> int:
+        """CUDA's number for a card, which need not be NVML's."""
+        for ordinal in range(checked(self.driver.cuDeviceGetCount())):
+            uuid = bytes(checked(self.driver.cuDeviceGetUuid(ordinal)).bytes)
+            if uuid.hex() == card.uuid[4:].replace("-", ""):
+                return ordinal
+        raise RuntimeError("CUDA does not list it; set CUDA_VISIBLE_DEVICES to its UUID")
+
+    def activate(self) -> None:
+        """Make this the calling thread's device."""
+        checked(self.driver.cuCtxSetCurrent(self._context))
+
+    def current_stream(self) -> Stream:
+        return self.cupy.cuda.get_current_stream(self.ordinal)
+
+    def record(self, stream: Stream) -> Event:
+        event = self.cupy.cuda.Event(disable_timing=True)
+        event.record(stream)
+        return event
+
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """Queue a copy between any two addresses. Pinned ranges must lie in one registration."""
+        runtime = self.cupy.cuda.runtime
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+
+    def launch(
+        self,
+        source: Path,
+        name: str,
+        grid: tuple[int, int],
+        threads: int,
+        arguments: tuple[int, ...],
+        stream: Stream,
+        *,
+        shared_bytes: int = 0,
+        defines: tuple[str, ...] = (),
+    ) -> None:
+        """Queue a kernel whose parameters are all 64-bit: addresses and integers."""
+        key = (source, name, defines, shared_bytes)
+        function = self._functions.get(key) or self._load(*key)
+        values = (ctypes.c_int64 * len(arguments))(*arguments)
+        first = ctypes.addressof(values)
+        pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        shape = (*grid, 1, threads, 1, 1, shared_bytes)
+        checked(
+            self.driver.cuLaunchKernel(function, *shape, stream.ptr, ctypes.addressof(pointers), 0)
+        )
+
+    def _load(self, source: Path, name: str, defines: tuple[str, ...], shared_bytes: int) -> Any:
+        driver = self.driver
+        with self._lock:
+            if (source, defines) not in self._modules:
+                arch = "sm_{}{}".format(*self.card.capability)
+                cubin = compiler.build(source, arch, defines, self._cache_dir)
+                self._modules[source, defines] = checked(driver.cuModuleLoadData(cubin))
+            module = self._modules[source, defines]
+            function = checked(driver.cuModuleGetFunction(module, name.encode()))
+            most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            if shared_bytes > checked(driver.cuFuncGetAttribute(most, function)):
+                checked(driver.cuFuncSetAttribute(function, most, shared_bytes))
+            self._functions[source, name, defines, shared_bytes] = function
+            return function

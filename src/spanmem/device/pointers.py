@@ -1,0 +1,56 @@
+"""Loads, stores and copies at integer addresses, for CPU kernels.
+
+With these a Numba kernel takes the same arguments as its CUDA twin, and is compiled once rather
+than once for each dtype. None of them needs an aligned address.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile on first use, keep the result on disk, and run without the GIL."""
+    return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def _access(word: Any) -> tuple[Any, Any]:
+    def pointer(context: Any, builder: Any, address: Any) -> Any:
+        return builder.inttoptr(address, context.get_value_type(word).as_pointer())
+
+    def load(typing: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.load(pointer(context, builder, args[0]), align=1)
+
+        return word(types.int64), emit
+
+    def store(typing: Any, address: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            builder.store(args[1], pointer(context, builder, args[0]), align=1)
+
+        return types.void(types.int64, word), emit
+
+    return intrinsic(load), intrinsic(store)
+
+
+load_i8, store_i8 = _access(types.int8)
+load_i16, store_i16 = _access(types.int16)
+load_i32, store_i32 = _access(types.int32)
+load_i64, store_i64 = _access(types.int64)
+
+
+def _copy_bytes(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        to, start = (builder.inttoptr(a, ir.IntType(8).as_pointer()) for a in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+copy_bytes = intrinsic(_copy_bytes)

@@ -1,0 +1,32 @@
+// Integer names and warp-level sums shared by all kernels.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+template <typename T>
+__device__ __forceinline__ T warp_inclusive_sum(T value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    T below = __shfl_up_sync(ALL_LANES, value, step);
+    if (threadIdx.x % 32 >= step) value += below;
+  }
+  return value;
+}
+
+// The sum over the threads before this one. All of the block calls it. `warp_sums` has a cell for
+// each warp, and the block must pass a barrier before it writes there again.
+template <typename T>
+__device__ __forceinline__ T block_exclusive_sum(T value, T* warp_sums) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const T through = warp_inclusive_sum(value);
+  if (lane == 31) warp_sums[warp] = through;
+  __syncthreads();
+  const T before = warp_inclusive_sum(lane < warp ? warp_sums[lane] : T(0));
+  return __shfl_sync(ALL_LANES, before, 31) + through - value;
+}

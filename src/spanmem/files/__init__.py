@@ -1,0 +1,1 @@
+"""Files in and out, within the budget."""

@@ -1,0 +1,1 @@
+"""Ways to start ranks, or to become one."""

@@ -1,0 +1,53 @@
+"""How a job ended on a rank, and what its caller should raise."""
+
+import contextlib
+import pickle
+from dataclasses import dataclass
+
+import cloudpickle
+
+from spanmem.comm.communicator import failure_of
+from spanmem.errors import RankFailed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """``pickled`` is the result or, with a ``failure``, the exception if that could be pickled."""
+
+    pickled: bytes | None
+    failure: RankFailed | None = None
+
+    @classmethod
+    def of_error(cls, rank: int, error: BaseException) -> "Outcome":
+        pickled = None
+        if isinstance(error, Exception) and not isinstance(error, RankFailed):
+            with contextlib.suppress(Exception):
+                pickled = cloudpickle.dumps(error)
+        return cls(pickled, failure_of(rank, error))
+
+
+def blame(outcomes: dict[int, Outcome]) -> RankFailed | None:
+    """The first failure's root cause. ``outcomes`` are in the order in which they came.
+
+    Where a rank raised, the result is also an instance of that exception's class, so that callers
+    can catch what they would have caught had the job run in their own process.
+    """
+    first = next((outcome for outcome in outcomes.values() if outcome.failure), None)
+    if first is None or first.failure is None:
+        return None
+    own = outcomes.get(first.failure.rank, first)
+    root = own if own.failure and own.failure.rank == first.failure.rank else first
+    assert root.failure is not None
+    if root.pickled:
+        with contextlib.suppress(Exception):  # its class may be unknown here, or final
+            return _as_both(root.failure, pickle.loads(root.pickled))
+    return root.failure
+
+
+def _as_both(failure: RankFailed, cause: Exception) -> RankFailed:
+    members = {"__module__": RankFailed.__module__, "__reduce__": lambda _: failure.__reduce__()}
+    both: type[RankFailed] = type(RankFailed.__name__, (RankFailed, type(cause)), members)
+    error = both(failure.rank, failure.reason, failure.traceback)
+    error.__dict__ = cause.__dict__ | error.__dict__
+    error.__cause__ = cause
+    return error

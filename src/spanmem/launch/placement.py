@@ -1,0 +1,43 @@
+"""Which card and how much memory each rank on this host gets."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from spanmem.config import Settings
+from spanmem.device.discovery import Card, choose_cards
+from spanmem.memory.budgets import Budgets
+from spanmem.memory.disk import check_spill_dir
+
+
+@dataclass(frozen=True)
+class Placement:
+    """``cards`` are all that are visible, rotated so that the rank's own is first."""
+
+    rank: int
+    size: int
+    settings: Settings
+    cards: tuple[Card, ...]
+    budgets: Budgets
+
+    @property
+    def card(self) -> Card | None:
+        return self.cards[0] if self.cards else None
+
+
+def place(settings: Settings, size: int | None) -> list[Placement]:
+    """Ranks take the cards in turn; by default there is a rank a card, or one on a CPU.
+
+    Raises for whatever in the settings cannot work, before any process has started.
+    """
+    cards = choose_cards(settings.device)
+    size = size or len(cards) or 1
+    turns = [rank % (len(cards) or 1) for rank in range(size)]
+    budgets = {
+        turn: Budgets.choose(settings, cards[turn] if cards else None, sharers, size)
+        for turn, sharers in Counter(turns).items()
+    }
+    check_spill_dir(settings.spill_dir)
+    return [
+        Placement(rank, size, settings, (*cards[turn:], *cards[:turn]), budgets[turn])
+        for rank, turn in enumerate(turns)
+    ]

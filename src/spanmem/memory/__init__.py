@@ -1,0 +1,1 @@
+"""One budget over three tiers: device, host and disk."""

@@ -1,0 +1,90 @@
+"""Moves bytes between buffers and the arrays that other code sees."""
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.memory.block import Block
+from spanmem.memory.buffer import Buffer, Hold, Tier
+from spanmem.memory.disk import Extent
+from spanmem.memory.manager import Manager
+from spanmem.memory.work import Work
+
+
+def copy_in(memory: Manager, data: Array) -> Buffer:
+    """A buffer with a copy of some bytes, in the tier nearest to where they lie."""
+    with Work(memory) as work:
+        if arrays.on_device(data) and work.gpu:
+            block = work.allocate(data.nbytes)
+            work.gpu.copy(block.address, arrays.address_of(data), data.nbytes, work.stream)
+            return work.publish(block)
+        block = memory.allocate(Tier.HOST, data.nbytes)
+        arrays.view(block.address, block.nbytes)[:] = data.get() if arrays.on_device(data) else data
+        return memory.publish(Tier.HOST, block)
+
+
+class _DeviceLoan:
+    """A hold that ends only after the work queued on the borrower's stream."""
+
+    def __init__(self, memory: Manager, hold: Hold[Block]) -> None:
+        assert memory.gpu is not None
+        self._hold = hold
+        self._stream = memory.gpu.current_stream()
+        self._pool = memory.pools[Tier.DEVICE]
+        if hold.copy.ready:
+            self._stream.wait_event(hold.copy.ready)
+
+    def __del__(self) -> None:
+        self._pool.keep_until_done(self._hold, self._stream)
+
+
+def lend(memory: Manager, buffer: Buffer) -> Array:
+    """A buffer as bytes in the compute tier, ordered on the current stream, with no copy.
+
+    The buffer is held, and so counts against the budget, until the array is collected.
+    """
+    hold = memory.hold(buffer, memory.compute)
+    owner = _DeviceLoan(memory, hold) if memory.gpu else hold
+    return arrays.view(hold.copy.address, buffer.nbytes, owner, memory.gpu)
+
+
+def give(memory: Manager, buffer: Buffer) -> Array:
+    """A buffer as a NumPy array that the caller may keep for ever.
+
+    On a CPU this is `lend` while half of the budget is untouched, so that results which pile up can
+    never take more than that half. Otherwise it is a copy, outside the budget.
+    """
+    host = memory.pools[Tier.HOST]
+    with memory.working:
+        hold = memory.hold(buffer, Tier.HOST)
+        block = hold.copy
+        if block.remains.owner is not None:
+            data = arrays.view(block.address, block.nbytes, block.remains.owner)
+        elif not memory.gpu and host.taken <= host.budget // 2:
+            return arrays.view(block.address, block.nbytes, hold)
+        else:
+            import pyarrow as pa  # its pool reuses memory, where NumPy would fault fresh pages in
+
+            data = np.frombuffer(pa.allocate_buffer(block.nbytes), np.uint8)
+            read(memory, hold, 0, data)
+        del block
+        hold.release()
+        return data
+
+
+def read(
+    memory: Manager, hold: Hold[Block] | Hold[Block | Extent], offset: int, target: Array
+) -> None:
+    """Fill a NumPy array from a held copy in any tier. Blocks until that is done."""
+    source = hold.copy
+    if isinstance(source, Extent):
+        source.read(offset, target.data)
+        return
+    if source.ready:
+        source.ready.synchronize()
+    if memory.gpu and hold.tier is Tier.DEVICE:
+        gpu = memory.gpu
+        gpu.copy(arrays.address_of(target), source.address + offset, target.nbytes, gpu.down)
+        gpu.down.synchronize()
+    else:
+        target[:] = arrays.view(source.address + offset, target.nbytes)

@@ -1,0 +1,48 @@
+"""How much memory, and how many cores, a rank gets."""
+
+from dataclasses import dataclass
+
+from spanmem.config import Settings, Size, format_size, size_in_bytes
+from spanmem.device import host
+from spanmem.device.discovery import Card
+
+MiB = 1 << 20
+LEAST_DEVICE_BYTES = 8 * MiB
+LEAST_HOST_BYTES = 4 * MiB
+_CONTEXT_BYTES = 640 * MiB  # a CUDA context, which lies outside the budget
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """Bytes. ``device`` is 0 on a CPU, where tables lie in the host tier."""
+
+    device: int
+    host: int
+    cores: int = 1
+
+    @classmethod
+    def choose(
+        cls, settings: Settings, card: Card | None, ranks_on_card: int = 1, ranks_on_host: int = 1
+    ) -> "Budgets":
+        ram = host.memory_bytes()
+        default = ram // 2 // ranks_on_host
+        host_bytes = _budget("host", settings.host_memory, default, ram, LEAST_HOST_BYTES)
+        cores = max(host.core_count() // ranks_on_host, 1)
+        if card is None:
+            return cls(0, host_bytes, cores)
+        room = card.free_bytes - ranks_on_card * _CONTEXT_BYTES
+        default = max(0, min(card.total_bytes * 4 // 5, room)) // ranks_on_card
+        given = settings.device_memory
+        device_bytes = _budget("device", given, default, card.total_bytes, LEAST_DEVICE_BYTES)
+        return cls(device_bytes, host_bytes, cores)
+
+
+def _budget(tier: str, given: Size | None, default: int, whole: int, least: int) -> int:
+    nbytes = default if given is None else min(size_in_bytes(given, whole), whole)
+    if nbytes < least:
+        remedy = "free some, or use fewer ranks" if given is None else "raise it"
+        raise ValueError(
+            f"a {tier} memory budget of {format_size(nbytes)} is too small to work in; "
+            f"a rank needs at least {format_size(least)}, so {remedy}"
+        )
+    return nbytes

@@ -1,0 +1,50 @@
+"""Immutable bytes that may lie in any tier, and the holds that keep them still."""
+
+import enum
+from typing import Generic, TypeVar
+
+from spanmem.memory.block import Block
+from spanmem.memory.disk import Extent
+
+
+class Tier(enum.Enum):
+    DEVICE = "device"
+    HOST = "host"
+
+
+class Buffer:
+    """Has a copy in at least one tier. Freed with its last reference.
+
+    Only the manager touches these fields, under its lock. Everyone else takes a `Hold`.
+    """
+
+    __slots__ = ("__weakref__", "blocks", "extent", "moving", "nbytes")
+
+    def __init__(self, tier: Tier, block: Block) -> None:
+        self.nbytes = block.nbytes
+        self.blocks = {tier: block}
+        self.extent: Extent | None = None
+        self.moving = False
+        """Whether a thread is making another copy."""
+
+
+Copy = TypeVar("Copy", Block, Block | Extent)
+
+
+class Hold(Generic[Copy]):
+    """Keeps one copy of a buffer where it is, until `release` or until it is collected."""
+
+    __slots__ = ("copy", "tier")
+
+    def __init__(self, copy: Copy, tier: Tier | None) -> None:
+        """``tier`` is None for the disk."""
+        self.copy: Copy = copy
+        self.tier = tier
+        copy.holds.add(id(self))
+
+    def release(self) -> None:
+        if hasattr(self, "copy"):
+            self.copy.holds.discard(id(self))
+            del self.copy
+
+    __del__ = release

@@ -1,0 +1,142 @@
+"""The lowest tier: one checksummed file with no name, which therefore ends with the process."""
+
+import errno
+import os
+import tempfile
+import threading
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from xxhash import xxh3_64_intdigest
+
+from spanmem.device import libc
+from spanmem.errors import DamagedData, DiskFull
+from spanmem.memory.ranges import FreeRanges, round_up
+
+_CHECKED_BYTES = 64 << 10  # under one checksum, and so the least that a read fetches
+_PAGE = 4096
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def check_spill_dir(folder: str) -> None:
+    """Make the folder if it is missing, and fail now if nothing can be written there."""
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(
+            f"cannot spill to {folder}: {error.strerror}; choose another spill_dir"
+        ) from None
+
+
+class Extent:
+    """Bytes in the spill file, freed with their last reference."""
+
+    __slots__ = ("_checksums", "_disk", "_start", "holds", "nbytes")
+
+    def __init__(self, disk: "Disk", start: int, nbytes: int, checksums: "array[int]") -> None:
+        self._disk, self._start, self._checksums = disk, start, checksums
+        self.nbytes = nbytes
+        self.holds: set[int] = set()
+
+    def read(self, offset: int, target: memoryview) -> None:
+        """Fill ``target`` from ``offset`` on, or raise `DamagedData`."""
+        while len(target):
+            skip = offset % _CHECKED_BYTES
+            length = 0 if skip else len(target) - len(target) % _CHECKED_BYTES
+            if length:
+                self._read_checked(offset, target[:length])
+            else:
+                whole = memoryview(bytearray(min(_CHECKED_BYTES, self.nbytes - offset + skip)))
+                self._read_checked(offset - skip, whole)
+                length = min(len(target), len(whole) - skip)
+                target[:length] = whole[skip : skip + length]
+            offset, target = offset + length, target[length:]
+
+    def _read_checked(self, offset: int, target: memoryview) -> None:
+        first = offset // _CHECKED_BYTES
+        filled = self._disk.read(self._start + offset, target)
+        found = _checksums(target)
+        if not filled or found != self._checksums[first : first + len(found)]:
+            raise DamagedData(
+                f"data spilled to {self._disk.folder} came back changed; check that disk, "
+                "or choose another spill_dir"
+            )
+
+    def __del__(self) -> None:
+        self._disk.retired.append((self._start, round_up(self.nbytes, _PAGE)))
+
+
+def _checksums(data: memoryview) -> "array[int]":
+    starts = range(0, len(data), _CHECKED_BYTES)
+    return array("Q", [xxh3_64_intdigest(data[i : i + _CHECKED_BYTES]) for i in starts])
+
+
+class Disk:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.retired: deque[tuple[int, int]] = deque()
+        self._lock = threading.Lock()
+        self._file: IO[bytes] | None = None
+        self._free = FreeRanges()
+        self._free.add(0, 1 << 62)
+        self._extents = 0
+
+    def write(self, data: memoryview) -> Extent:
+        """Raises `DiskFull`, and then keeps none of ``data``."""
+        self.collect()
+        checksums = _checksums(data)
+        with self._naming_the_folder():
+            with self._lock:
+                if self._file is None:
+                    self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
+                descriptor = self._file.fileno()
+                start = self._free.take(round_up(len(data), _PAGE))
+                assert start is not None
+                self._extents += 1
+            extent = Extent(self, start, len(data), checksums)
+            done = 0
+            while done < len(data):
+                done += os.pwrite(descriptor, data[done:], start + done)
+        return extent
+
+    def read(self, position: int, target: memoryview) -> bool:
+        """False if the file ends too soon."""
+        assert self._file is not None
+        while len(target):
+            if not (count := os.preadv(self._file.fileno(), [target], position)):
+                return False
+            position, target = position + count, target[count:]
+        return True
+
+    def collect(self) -> None:
+        """Give freed extents back to the file system, and with the last of them the file."""
+        with self._lock:
+            while self.retired and self._file:
+                start, size = self.retired.popleft()
+                self._free.add(start, start + size)
+                self._extents -= 1
+                if self._extents:
+                    libc.punch_hole(self._file.fileno(), start, size)
+                else:
+                    self._file.close()
+                    self._file = None
+
+    @contextmanager
+    def _naming_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not is_disk_full(error):
+                raise OSError(error.errno, f"cannot spill: {error.strerror}", self.folder) from None
+            full = DiskFull(
+                f"the disk under the spill folder {self.folder} is full; free some space, "
+                "choose another spill_dir, or raise the memory budgets"
+            )
+            raise full from None

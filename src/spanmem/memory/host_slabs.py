@@ -1,0 +1,59 @@
+"""Host memory for a pool: private huge pages, pinned where there is a GPU."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from spanmem.device import arrays, libc
+from spanmem.device.gpu import DriverError, Gpu, checked
+from spanmem.errors import OutOfMemory
+from spanmem.memory.pool import plan_slabs
+from spanmem.memory.ranges import round_up
+
+_HUGE_PAGE = 2 << 20
+_PINNING_THREADS = 8
+
+
+class HostSlabs:
+    """Pinning is several times faster than ``cudaHostAlloc``: threads fault huge pages in, and
+    the driver only has to register them. It runs in the background, from `back` to `wait`.
+    """
+
+    def __init__(self, budget: int, gpu: Gpu | None) -> None:
+        self.size, self.count = plan_slabs(budget, 64 << 10)
+        self.base = round_up(
+            libc.reserve_addresses(self.size * self.count + _HUGE_PAGE), _HUGE_PAGE
+        )
+        self._gpu = gpu
+        self._threads = ThreadPoolExecutor(_PINNING_THREADS, "spanmem-pin")
+        self._pinning: dict[int, Future[None]] = {}
+
+    def back(self, place: int) -> bool:
+        address = self.base + place * self.size
+        if not libc.commit(address, self.size):
+            return False
+        if self._gpu:
+            self._pinning[place] = self._threads.submit(self._pin, self._gpu, address)
+        return True
+
+    def _pin(self, gpu: Gpu, address: int) -> None:
+        arrays.view(address, self.size)[::4096] = 0
+        gpu.activate()
+        flags = gpu.driver.CU_MEMHOSTREGISTER_PORTABLE | gpu.driver.CU_MEMHOSTREGISTER_DEVICEMAP
+        try:
+            checked(gpu.driver.cuMemHostRegister(address, self.size, flags))
+        except DriverError as error:
+            raise OutOfMemory(f"cannot pin more host memory ({error}); lower host_memory") from None
+
+    def wait(self, first: int, last: int) -> None:
+        if self._gpu:
+            for place in range(first, last + 1):
+                self._pinning[place].result()
+
+    def release(self, place: int) -> None:
+        address = self.base + place * self.size
+        if self._gpu and self._pinning.pop(place).exception() is None:
+            checked(self._gpu.driver.cuMemHostUnregister(address))
+        libc.decommit(address, self.size)
+
+    def move(self, source: int, target: int) -> bool:
+        self.release(source)
+        return self.back(target)

@@ -1,0 +1,40 @@
+"""The process's one manager."""
+
+import threading
+
+from spanmem.config import Settings
+from spanmem.device.discovery import Card, choose_cards
+from spanmem.device.gpu import Gpu
+from spanmem.memory.budgets import Budgets
+from spanmem.memory.disk import check_spill_dir
+from spanmem.memory.manager import Manager
+
+_lock = threading.Lock()
+_installed: Manager | None = None
+_default: Manager | None = None
+
+
+def make_manager(settings: Settings, card: Card | None, budgets: Budgets) -> Manager:
+    check_spill_dir(settings.spill_dir)
+    return Manager(budgets, Gpu(card, settings.cache_dir) if card else None, settings.spill_dir)
+
+
+def install(manager: Manager | None) -> None:
+    """Make a job's manager the current one; None goes back to the default."""
+    global _installed
+    _installed = manager
+    if manager and _default:
+        _default.trim()
+
+
+def current_manager() -> Manager:
+    """The running job's manager, or outside any job one made from the environment's settings."""
+    global _default
+    if _installed:
+        return _installed
+    with _lock:
+        if _default is None:
+            settings = Settings.resolve()
+            card = next(iter(choose_cards(settings.device)), None)
+            _default = make_manager(settings, card, Budgets.choose(settings, card))
+        return _default

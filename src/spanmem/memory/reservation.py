@@ -1,0 +1,98 @@
+"""Room kept free in a tier, for the caller or for another library."""
+
+import threading
+from contextvars import ContextVar
+from typing import NoReturn, Self
+
+from spanmem.config import parse_size, size_in_bytes
+from spanmem.memory.buffer import Tier
+from spanmem.memory.manager import Manager
+from spanmem.memory.pool import Pool
+
+_entered: ContextVar[tuple["Reservation", ...]] = ContextVar("reservations", default=())
+
+
+def refuse_pickling(holder: object) -> NoReturn:
+    """The ``__reduce__`` of whatever holds memory."""
+    raise TypeError(
+        f"a {type(holder).__name__} holds its rank's memory and cannot leave it; keep it in "
+        "ctx.state between calls, or return plain data such as table.to_arrow()"
+    )
+
+
+class Reservation:
+    """Keeps ``nbytes`` of a budget free until it is closed.
+
+    CuPy arrays that are allocated inside its ``with`` block use it up, rather than count twice.
+    """
+
+    def __init__(self, memory: Manager, tier: Tier, nbytes: int) -> None:
+        self._pool = memory.pools[tier]
+        self._lock = threading.Lock()
+        self._left = 0
+        memory.charge(tier, nbytes)
+        self.nbytes = self._left = nbytes
+
+    def _give_back(self, nbytes: int) -> int:
+        with self._lock:
+            nbytes = min(nbytes, self._left)
+            self._left -= nbytes
+        if nbytes:
+            self._pool.discharge(nbytes)
+        return nbytes
+
+    def close(self) -> None:
+        self._give_back(self._left)
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        _entered.set((self, *_entered.get()))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _entered.set(tuple(other for other in _entered.get() if other is not self))
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+
+def draw(pool: Pool, nbytes: int) -> None:
+    """Free up to ``nbytes`` of the reservations that the caller is inside, for its own use."""
+    for reservation in _entered.get():
+        if reservation._pool is pool:
+            nbytes -= reservation._give_back(nbytes)
+
+
+class Memory:
+    """A rank's budgets: ``ctx.memory``."""
+
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
+
+    @property
+    def device_budget(self) -> int:
+        """Bytes; 0 on a CPU."""
+        return self._manager.pools[Tier.DEVICE].budget if self._manager.gpu else 0
+
+    @property
+    def host_budget(self) -> int:
+        return self._manager.pools[Tier.HOST].budget
+
+    def reserve(self, size: int | float | str, tier: str | None = None) -> Reservation:
+        """Spill until ``size`` is free, and give that much back to the driver or the system.
+
+        ``size`` is bytes, text such as "1GiB", or a share of the budget. ``tier`` is "device" or
+        "host"; by default, and on a CPU, it is where tables are worked on. Raises `OutOfMemory`
+        if what cannot be spilled leaves too little.
+        """
+        if tier not in (None, "device", "host"):
+            raise ValueError(f"{tier!r} is not a tier to reserve in; choose 'device' or 'host'")
+        chosen = Tier.HOST if tier == "host" else self._manager.compute
+        budget = self._manager.pools[chosen].budget
+        nbytes = 0 if size == 0 else size_in_bytes(parse_size(size), budget)
+        return Reservation(self._manager, chosen, nbytes)
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)

@@ -1,0 +1,137 @@
+"""The memory of one operation: its inputs held, its scratch space, its outputs."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.gpu import Stream
+from spanmem.memory.block import Block
+from spanmem.memory.buffer import Buffer, Hold, Tier
+from spanmem.memory.cupy_allocator import allocator
+from spanmem.memory.disk import Extent
+from spanmem.memory.manager import Manager
+from spanmem.memory.ranges import round_up
+
+
+class Work:
+    """Inside ``with Work(memory) as work``, the addresses that it gives out stay valid.
+
+    On a GPU they are valid for whatever is queued on ``work.stream`` (by default the caller's
+    current stream) inside the block, which does not wait for that to run.
+    """
+
+    def __init__(self, memory: Manager, stream: Stream | None = None) -> None:
+        self.memory = memory
+        self.gpu = memory.gpu
+        self.stream: Stream = stream or (self.gpu and self.gpu.current_stream())
+        self._holds: list[Hold[Any]] = []
+        self._blocks: list[tuple[Tier, Block]] = []
+        self._held: dict[int, int] = {}
+
+    def __enter__(self) -> Self:
+        self.memory.activate()
+        self.memory.working.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            if self.gpu and self._blocks:
+                self._fence(self.gpu.record(self.stream))
+        finally:
+            self._blocks.clear()
+            for hold in self._holds:
+                hold.release()
+            self.memory.working.__exit__()
+
+    def _fence(self, event: Any) -> None:
+        assert self.gpu is not None
+        at_home = self.stream.ptr == self.gpu.home.ptr
+        for tier, block in self._blocks:
+            if not (at_home and tier is Tier.DEVICE and block.remains.owner is None):
+                block.fence(self.stream, event)
+
+    def _use(self, tier: Tier, block: Block) -> None:
+        self._blocks.append((tier, block))
+        if block.ready:
+            self.stream.wait_event(block.ready)
+
+    def read(self, buffer: Buffer) -> int:
+        """Bring a buffer to the compute tier, and give its address."""
+        if id(buffer) not in self._held:
+            hold = self.memory.hold(buffer, self.memory.compute)
+            self._holds.append(hold)
+            self._use(self.memory.compute, hold.copy)
+            self._held[id(buffer)] = hold.copy.address
+        return self._held[id(buffer)]
+
+    def read_in_place(self, ranges: Sequence[tuple[Buffer, int, int]]) -> tuple[list[int], bool]:
+        """Addresses at which a kernel can read each (buffer, offset, length), and whether any is
+        across the bus.
+
+        Buffers stay where they are: kernels read pinned memory directly, and only the ranges are
+        fetched from the disk. Call this after allocating, because it may hold a whole tier.
+        """
+        holds = [self.memory.hold_in_place(buffer) for buffer, _, _ in ranges]
+        free = 0
+        if any(hold.tier is None for hold in holds):
+            for hold in holds:
+                hold.release()
+            # Room for all of them, since making it can push more of them to the disk.
+            size = sum(round_up(length, 16) for _, _, length in ranges)
+            free = self.allocate(size, Tier.HOST).address
+            holds = [self.memory.hold_in_place(buffer) for buffer, _, _ in ranges]
+        self._holds += holds
+        addresses = []
+        for hold, (_, offset, length) in zip(holds, ranges, strict=True):
+            if isinstance(hold.copy, Extent):
+                hold.copy.read(offset, arrays.view(free, length).data)
+                addresses.append(free)
+                free += round_up(length, 16)
+            else:
+                assert hold.tier is not None
+                self._use(hold.tier, hold.copy)
+                addresses.append(hold.copy.address + offset)
+        return addresses, any(hold.tier is not self.memory.compute for hold in holds)
+
+    def allocate(self, nbytes: int, tier: Tier | None = None) -> Block:
+        """Scratch space in the compute tier, or an output if it is then published."""
+        tier = tier or self.memory.compute
+        block = self.memory.allocate(tier, nbytes)
+        if self.gpu and tier is Tier.DEVICE and self.stream.ptr != self.gpu.home.ptr:
+            self.stream.wait_event(self.gpu.record(self.gpu.home))
+        self._blocks.append((tier, block))
+        return block
+
+    def host_array(self, count: int, dtype: Any) -> arrays.Array:
+        """A scratch NumPy array. Kernels on a GPU can read and write it too, over the bus."""
+        block = self.allocate(count * np.dtype(dtype).itemsize, Tier.HOST)
+        return arrays.view(block.address, block.nbytes).view(dtype)
+
+    def publish(self, block: Block, tier: Tier | None = None) -> Buffer:
+        """Make an output spillable. What fills it must be queued already."""
+        tier = tier or self.memory.compute
+        self._seal(tier, block)
+        return self.memory.publish(tier, block)
+
+    def publish_parts(self, block: Block, cuts: list[int]) -> list[Buffer | None]:
+        """Publish the ranges between ``cuts`` as buffers of their own; None for an empty one."""
+        tier = self.memory.compute
+        self._seal(tier, block)
+        parts = self.memory.pools[tier].split(block, cuts)
+        return [self.memory.publish(tier, part) if part else None for part in parts]
+
+    def _seal(self, tier: Tier, block: Block) -> None:
+        if self.gpu:
+            block.ready = self.gpu.record(self.stream)
+            self._fence(block.ready)
+        self._blocks.remove((tier, block))
+
+    def arrays_in_budget(self) -> ExitStack:
+        """Inside this context, CuPy's temporaries come from the budget, on any rank."""
+        stack = ExitStack()
+        if self.gpu:
+            stack.enter_context(self.gpu.cupy.cuda.using_allocator(allocator(self.memory)))
+        return stack

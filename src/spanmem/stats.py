@@ -1,0 +1,52 @@
+"""What a rank has done so far."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """One rank's totals since it started.
+
+    Peaks count what a budget counts. ``seconds`` is wall time by phase, summed over threads, so
+    phases that overlap can add up to more than the job took.
+    """
+
+    peak_device_bytes: int = 0
+    peak_host_bytes: int = 0
+    spilled_to_host_bytes: int = 0
+    spilled_to_disk_bytes: int = 0
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+
+class Recorder:
+    """Totals that any thread may add to."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._bytes: Counter[str] = Counter()
+        self._seconds: dict[str, float] = {}
+
+    def add(self, name: str, nbytes: int) -> None:
+        """``name`` is a field of `Stats`."""
+        with self._lock:
+            self._bytes[name] += nbytes
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def snapshot(self, **peaks: int) -> Stats:
+        with self._lock:
+            return Stats(seconds=dict(self._seconds), **self._bytes, **peaks)

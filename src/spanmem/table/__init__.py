@@ -1,0 +1,1 @@
+"""Arrow tables on either device, and the operators on them."""

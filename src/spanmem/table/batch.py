@@ -1,0 +1,73 @@
+"""Rows that are small enough to work on at once."""
+
+import weakref
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from spanmem.memory import access
+from spanmem.memory.buffer import Buffer
+from spanmem.memory.manager import Manager
+from spanmem.memory.work import Work
+from spanmem.table.form import Form, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The data of a `Form`, in spillable buffers.
+
+    ``counts`` has an entry for each level. For each strip, ``homes`` names its buffer, ``offsets``
+    its start there, and ``widths`` its width: 0 for a mask left out because nothing is null.
+    A batch that is a dictionary has a ``digest``; equal digests mean equal contents.
+    """
+
+    counts: Ints
+    widths: Ints
+    buffers: tuple[Buffer, ...]
+    homes: Ints
+    offsets: Ints
+    dictionaries: tuple["Batch", ...] = ()
+    digest: bytes = b""
+
+    @classmethod
+    def empty(cls, memory: Manager, form: Form) -> "Batch":
+        zero = access.copy_in(memory, np.zeros(8, np.uint8))
+        inner = tuple(cls.empty(memory, values) for values in form.dictionaries)
+        nowhere = np.zeros_like(form.widths)
+        return cls(
+            np.zeros(form.level_count, np.int64), form.widths, (zero,), nowhere, nowhere, inner
+        )
+
+    @property
+    def rows(self) -> int:
+        return int(self.counts[0])
+
+    def addresses(self, work: Work) -> Ints:
+        """Where each strip lies in the compute tier during ``work``; 0 for an absent mask."""
+        bases = np.array([work.read(buffer) for buffer in self.buffers], np.int64)
+        found: Ints = (bases[self.homes] + self.offsets) * (self.widths > 0)
+        return found
+
+    def column(self, form: Form, index: int) -> "Batch":
+        strips, levels, dictionaries = form.extent_of(index)
+        widths = self.widths[strips]
+        used = np.unique(self.homes[strips][widths > 0])
+        return replace(
+            self,
+            counts=self.counts[levels],
+            widths=widths,
+            buffers=tuple(self.buffers[i] for i in used),
+            homes=np.searchsorted(used, self.homes[strips]) * (widths > 0),
+            offsets=self.offsets[strips],
+            dictionaries=self.dictionaries[dictionaries],
+        )
+
+
+_known: weakref.WeakKeyDictionary[Manager, weakref.WeakValueDictionary[bytes, Batch]]
+_known = weakref.WeakKeyDictionary()
+
+
+def intern(memory: Manager, dictionary: Batch) -> Batch:
+    """The one copy that a process keeps of a dictionary."""
+    known = _known.setdefault(memory, weakref.WeakValueDictionary())
+    return known.setdefault(dictionary.digest, dictionary)

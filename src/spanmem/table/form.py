@@ -1,0 +1,167 @@
+"""Lowers a schema to the one physical layout that operators know: strips on levels.
+
+A *level* is a count. Level 0 counts rows, and each list or string opens a level that counts its
+elements. A *strip* is an array with a value of 1, 2, 4, 8, 16 or 32 bytes for each item of its
+level. A strip of offsets has one more, starts at 0, and points into the level that it opens.
+Booleans and null masks take a byte a value. Only the borders, `lower` and `restore`, know types.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+STRIP_ALIGNMENT = 16
+
+
+class Layout(enum.Enum):
+    """How Arrow lays a type out."""
+
+    NULL = enum.auto()
+    BOOLEAN = enum.auto()
+    FIXED = enum.auto()
+    DICTIONARY = enum.auto()
+    BYTES = enum.auto()
+    BYTES_VIEW = enum.auto()
+    FIXED_BYTES = enum.auto()
+    LIST = enum.auto()
+    LIST_VIEW = enum.auto()
+    FIXED_LIST = enum.auto()
+    STRUCT = enum.auto()
+    SPARSE_UNION = enum.auto()
+    DENSE_UNION = enum.auto()
+    RUN_ENDS = enum.auto()
+
+
+_is = pa.types
+_LAYOUTS = (
+    (Layout.NULL, (_is.is_null,)),
+    (Layout.BOOLEAN, (_is.is_boolean,)),
+    (Layout.FIXED, (_is.is_primitive, _is.is_decimal)),
+    (Layout.BYTES, (_is.is_string, _is.is_binary, _is.is_large_string, _is.is_large_binary)),
+    (Layout.BYTES_VIEW, (_is.is_string_view, _is.is_binary_view)),
+    (Layout.FIXED_BYTES, (_is.is_fixed_size_binary,)),
+    (Layout.DICTIONARY, (_is.is_dictionary,)),
+    (Layout.LIST, (_is.is_list, _is.is_large_list, _is.is_map)),
+    (Layout.LIST_VIEW, (_is.is_list_view, _is.is_large_list_view)),
+    (Layout.FIXED_LIST, (_is.is_fixed_size_list,)),
+    (Layout.STRUCT, (_is.is_struct,)),
+    (Layout.SPARSE_UNION, (lambda t: _is.is_union(t) and t.mode == "sparse",)),
+    (Layout.DENSE_UNION, (_is.is_union,)),
+    (Layout.RUN_ENDS, (_is.is_run_end_encoded,)),
+)
+_LARGE = (_is.is_large_string, _is.is_large_binary, _is.is_large_list, _is.is_large_list_view)
+BYTE_LAYOUTS = (Layout.BYTES, Layout.BYTES_VIEW, Layout.FIXED_BYTES)
+LIST_LAYOUTS = (Layout.LIST, Layout.LIST_VIEW, Layout.FIXED_LIST)
+_UNMASKED = (Layout.NULL, Layout.SPARSE_UNION, Layout.DENSE_UNION, Layout.RUN_ENDS)
+
+
+def layout_of(type: pa.DataType) -> Layout:
+    for layout, tests in _LAYOUTS:
+        if any(test(type) for test in tests):
+            return layout
+    raise TypeError(f"the Arrow type {type} is newer than this spanmem; cast it to another")
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A type's strips, by number; -1 where it has none.
+
+    ``data`` holds values, codes or offsets. Text is a list of bytes, and each child of a dense
+    union is a list of at most one value. ``dictionary`` is a number in `Form.dictionaries`.
+    """
+
+    type: pa.DataType
+    layout: Layout
+    level: int
+    mask: int = -1
+    data: int = -1
+    children: tuple["Node", ...] = ()
+    dictionary: int = -1
+
+    @property
+    def offset_dtype(self) -> Any:
+        """Of Arrow's offsets. Ours are always int64."""
+        return np.int64 if any(test(self.type) for test in _LARGE) else np.int32
+
+
+class Form:
+    """The strips of a list of column types. Arrays here have an entry for each strip."""
+
+    def __init__(self, types: list[pa.DataType]) -> None:
+        self.level_count = 1
+        self.dictionaries: list[Form] = []
+        self.layouts: set[Layout] = set()
+        self.mergeable = True
+        """False if a type cannot hold the rows of two batches in one array."""
+        self._strips: list[tuple[int, int, int]] = []
+        self._starts = [(0, 1, 0)]
+        self.columns: list[Node] = []
+        for type in types:
+            self.columns.append(self._add(type, 0))
+            self._starts.append((len(self._strips), self.level_count, len(self.dictionaries)))
+        table = np.array(self._strips, np.int64).reshape(-1, 3)
+        self.levels: Ints = table[:, 0].copy()
+        self.widths: Ints = table[:, 1].copy()
+        self.opens: Ints = table[:, 2].copy()
+        """The level that a strip of offsets points into; 0 for other strips."""
+        self.is_offsets: Ints = (self.opens > 0).astype(np.int64)
+
+    def sizes(self, counts: Ints, widths: Ints) -> Ints:
+        """The bytes of each strip, for one row of level counts or for many."""
+        return (counts[..., self.levels] + self.is_offsets) * widths
+
+    def pack(self, counts: Ints, widths: Ints) -> tuple[Ints, Ints]:
+        """Where each strip starts when they lie one after another, and the bytes of them all."""
+        sizes = (self.sizes(counts, widths) + (STRIP_ALIGNMENT - 1)) & -STRIP_ALIGNMENT
+        return sizes.cumsum(-1) - sizes, sizes.sum(-1)
+
+    def extent_of(self, column: int) -> tuple[slice, list[int], slice]:
+        """A column's strips, levels and dictionaries."""
+        (s0, l0, d0), (s1, l1, d1) = self._starts[column : column + 2]
+        return slice(s0, s1), [0, *range(l0, l1)], slice(d0, d1)
+
+    def _strip(self, level: int, width: int, opens: int = 0) -> int:
+        self._strips.append((level, width, opens))
+        return len(self._strips) - 1
+
+    def _offsets(self, level: int) -> tuple[int, int]:
+        self.level_count += 1
+        return self._strip(level, 8, self.level_count - 1), self.level_count - 1
+
+    def _add(self, type: pa.DataType, level: int) -> Node:
+        while isinstance(type, pa.BaseExtensionType):
+            type = type.storage_type
+        layout = layout_of(type)
+        self.layouts.add(layout)
+        mask = -1 if layout in _UNMASKED else self._strip(level, 1)
+        data = dictionary = -1
+        children = []
+        if layout in (Layout.BOOLEAN, Layout.FIXED, Layout.DICTIONARY):
+            data = self._strip(level, max(type.bit_width // 8, 1))
+            if layout is Layout.DICTIONARY:
+                dictionary = len(self.dictionaries)
+                self.dictionaries.append(Form([type.value_type]))
+        elif layout in BYTE_LAYOUTS:
+            data, inner = self._offsets(level)
+            children = [Node(pa.uint8(), Layout.FIXED, inner, data=self._strip(inner, 1))]
+        elif layout in LIST_LAYOUTS:
+            data, inner = self._offsets(level)
+            children = [self._add(type.field(0).type, inner)]
+        elif layout is Layout.RUN_ENDS:
+            self.mergeable &= type.run_end_type != pa.int16()
+            children = [self._add(type.value_type, level)]
+        elif layout is Layout.DENSE_UNION:
+            data = self._strip(level, 1)
+            for field in type:
+                offsets, inner = self._offsets(level)
+                child = self._add(field.type, inner)
+                children.append(Node(type, Layout.LIST, level, data=offsets, children=(child,)))
+        elif layout is not Layout.NULL:
+            data = self._strip(level, 1) if layout is Layout.SPARSE_UNION else -1
+            children = [self._add(field.type, level) for field in type]
+        return Node(type, layout, level, mask, data, tuple(children), dictionary)

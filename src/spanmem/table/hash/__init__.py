@@ -1,0 +1,102 @@
+"""The hash of keys. It is a stored format: docs/formats.md defines it, and tests pin it."""
+
+import enum
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.memory.work import Work
+from spanmem.table.batch import Batch
+from spanmem.table.form import BYTE_LAYOUTS, Form, Ints, Layout, Node
+
+HASH_VERSION = 1
+_SOURCE = Path(__file__).with_name("kernels.cu")
+
+
+class Kind(enum.IntEnum):
+    """How a key's value becomes a 64-bit digest. keys.cuh has the same numbers."""
+
+    NULL = 0
+    SIGNED = 1
+    UNSIGNED = 2
+    FLOAT = 3
+    WIDE = 4
+    BYTES = 5
+    CODES = 6
+
+
+def find_keys(schema: pa.Schema, form: Form, on: str | Sequence[str]) -> tuple[int, ...]:
+    """The positions of the key columns, checked."""
+    names = [on] if isinstance(on, str) else list(on)
+    if not names:
+        raise ValueError("there is no key; name at least one column")
+    positions = tuple(find_column(schema, name) for name in names)
+    for name, position in zip(names, positions, strict=True):
+        if not _is_flat(form, form.columns[position]):
+            raise TypeError(
+                f"column {name!r} cannot be a key because its type, {schema[position].type}, is "
+                "nested; use columns of flat types"
+            )
+    return positions
+
+
+def find_column(schema: pa.Schema, name: str, where: str = "the table") -> int:
+    if not isinstance(name, str):
+        raise TypeError(f"a column is named by a string, not by {name!r}")
+    found: list[int] = schema.get_all_field_indices(name)
+    if not found:
+        raise KeyError(f"no column {name!r} in {where}; it has {', '.join(schema.names)}")
+    if len(found) > 1:
+        raise KeyError(f"{len(found)} columns in {where} are named {name!r}; rename all but one")
+    return found[0]
+
+
+def _is_flat(form: Form, node: Node) -> bool:
+    if node.layout is Layout.DICTIONARY:
+        values = form.dictionaries[node.dictionary]
+        return _is_flat(values, values.columns[0])
+    if node.layout is Layout.RUN_ENDS:
+        return _is_flat(form, node.children[0])
+    return node.layout in (Layout.NULL, Layout.BOOLEAN, Layout.FIXED, *BYTE_LAYOUTS)
+
+
+def describe_keys(work: Work, form: Form, batch: Batch, keys: Sequence[int]) -> Ints:
+    """What kernels need to hash keys during ``work``: a row for each, as ``Key`` in keys.cuh."""
+    addresses = batch.addresses(work)
+    rows = []
+    for node in (form.columns[key] for key in keys):
+        while node.layout is Layout.RUN_ENDS:
+            node = node.children[0]
+        if node.layout is Layout.NULL:
+            rows.append([Kind.NULL, 0, 0, 0, 0])
+            continue
+        width, extra = form.widths[node.data], 0
+        if node.layout in BYTE_LAYOUTS:
+            kind, extra = Kind.BYTES, addresses[node.children[0].data]
+        elif node.layout is Layout.DICTIONARY:
+            values = form.dictionaries[node.dictionary], batch.dictionaries[node.dictionary]
+            kind, extra = Kind.CODES, _digest_column(work, *values)
+        elif pa.types.is_floating(node.type):
+            kind = Kind.FLOAT
+        elif pa.types.is_unsigned_integer(node.type):
+            kind = Kind.UNSIGNED
+        else:
+            kind = Kind.WIDE if width > 8 else Kind.SIGNED
+        rows.append([kind, width, addresses[node.data], addresses[node.mask], extra])
+    return np.array(rows, np.int64)
+
+
+def _digest_column(work: Work, form: Form, batch: Batch) -> int:
+    """The address of the digests of a one-column batch."""
+    key = describe_keys(work, form, batch, [0])[0]
+    digests = work.allocate(8 * batch.rows).address
+    if work.gpu is None:
+        from spanmem.table.hash import cpu
+
+        cpu.write_digests(key, batch.rows, digests)
+    elif batch.rows:
+        grid, arguments = (-(-batch.rows // 256), 1), (*key.tolist(), batch.rows, digests)
+        work.gpu.launch(_SOURCE, "write_digests", grid, 256, arguments, work.stream)
+    return digests

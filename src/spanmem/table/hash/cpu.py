@@ -1,0 +1,124 @@
+"""The Numba twin of keys.cuh. Words are int64 here, and wrap as unsigned ones do."""
+
+from typing import Any
+
+import numpy as np
+
+from spanmem.device.pointers import kernel, load_i8, load_i16, load_i32, load_i64, store_i64
+from spanmem.table.form import Ints
+from spanmem.table.hash import Kind
+
+_STEP = 0x9E3779B97F4A7C15 - (1 << 64)
+_FIRST = 0xBF58476D1CE4E5B9 - (1 << 64)
+_SECOND = 0x94D049BB133111EB - (1 << 64)
+_NULL = 0x6E756C6C6E756C6C
+_NAN = 0x7FF8000000000000
+
+
+@kernel
+def shift_right(word: int, bits: int) -> Any:
+    return np.int64(np.uint64(word) >> np.uint64(bits))
+
+
+@kernel
+def fold(state: int, word: int) -> Any:
+    x = (state + _STEP) ^ word
+    x = (x ^ shift_right(x, 30)) * _FIRST
+    x = (x ^ shift_right(x, 27)) * _SECOND
+    return x ^ shift_right(x, 31)
+
+
+@kernel
+def _signed(data: int, width: int, row: int) -> Any:
+    if width == 8:
+        return load_i64(data + 8 * row)
+    if width == 4:
+        return np.int64(load_i32(data + 4 * row))
+    return np.int64(load_i16(data + 2 * row)) if width == 2 else np.int64(load_i8(data + row))
+
+
+@kernel
+def _unsigned(data: int, width: int, row: int) -> Any:
+    return _signed(data, width, row) & shift_right(-1, 64 - 8 * width)
+
+
+@kernel
+def _float(bits: int, width: int) -> Any:
+    value: Any
+    if width == 8:
+        value = np.int64(bits).view(np.float64)
+    elif width == 4:
+        value = np.float64(np.int32(bits).view(np.float32))
+    else:
+        exponent, fraction = (bits >> 10) & 31, bits & 1023
+        if exponent == 31:
+            value = np.nan if fraction else np.inf
+        else:
+            value = ((fraction + 1024) << (exponent - 1) if exponent else fraction) * 2.0**-24
+        value = -value if bits < 0 else value
+    if value != value:
+        return _NAN
+    return 0 if value == 0 else np.float64(value).view(np.int64)
+
+
+@kernel
+def _wide(address: int, words: int) -> Any:
+    while (
+        words > 1 and load_i64(address + 8 * words - 8) == load_i64(address + 8 * words - 16) >> 63
+    ):
+        words -= 1
+    digest = load_i64(address)
+    for i in range(1, words):
+        digest = fold(digest, load_i64(address + 8 * i))
+    return digest
+
+
+@kernel
+def _bytes(address: int, length: int) -> Any:
+    digest, done = fold(0, length), 0
+    while done + 8 <= length:
+        digest = fold(digest, load_i64(address + done))
+        done += 8
+    if done < length:
+        word = 0
+        for i in range(length - done):
+            word |= (load_i8(address + done + i) & 255) << 8 * i
+        digest = fold(digest, word)
+    return digest
+
+
+@kernel
+def digest_rows(key: Ints, first: int, out: Ints) -> None:
+    """The digests of one key for the rows from ``first`` on."""
+    kind, width, data, mask, extra = key[0], key[1], key[2], key[3], key[4]
+    if kind == Kind.SIGNED and width == 8 and not mask:
+        for i in range(len(out)):
+            out[i] = load_i64(data + 8 * (first + i))
+        return
+    for i in range(len(out)):
+        row = first + i
+        if kind == Kind.NULL or (mask and not load_i8(mask + row)):
+            out[i] = _NULL
+        elif kind == Kind.SIGNED:
+            out[i] = _signed(data, width, row)
+        elif kind == Kind.UNSIGNED:
+            out[i] = _unsigned(data, width, row)
+        elif kind == Kind.FLOAT:
+            out[i] = _float(_signed(data, width, row), width)
+        elif kind == Kind.WIDE:
+            out[i] = _wide(data + width * row, width // 8)
+        elif kind == Kind.BYTES:
+            start = load_i64(data + 8 * row)
+            out[i] = _bytes(extra + start, load_i64(data + 8 * row + 8) - start)
+        else:
+            out[i] = load_i64(extra + 8 * _unsigned(data, width, row))
+
+
+@kernel
+def write_digests(key: Ints, count: int, digests: int) -> None:
+    block = np.empty(1024, np.int64)
+    for first in range(0, count, len(block)):
+        some = block[: count - first]
+        digest_rows(key, first, some)
+        for i in range(len(some)):
+            store_i64(digests + 8 * (first + i), some[i])

@@ -1,0 +1,105 @@
+"""Other libraries' tables and arrays as a schema and batches."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.device import arrays
+from spanmem.memory.manager import Manager
+from spanmem.table import cdata
+from spanmem.table.batch import Batch
+from spanmem.table.form import Form
+from spanmem.table.lower import Source, lower
+
+
+@dataclass(frozen=True)
+class Intake:
+    """``batches`` is lazy, so that a large input can pass through a small budget."""
+
+    schema: pa.Schema
+    form: Form
+    batches: Iterator[Batch]
+
+
+def is_tabular(data: object) -> bool:
+    protocols = ("__arrow_c_stream__", "__arrow_c_array__", "__arrow_c_device_array__")
+    return isinstance(data, Mapping) or any(hasattr(data, name) for name in protocols)
+
+
+def take_in(memory: Manager, data: Any, limit: int | None = None) -> Intake:
+    """``limit`` is the most bytes in a batch; by default the manager's."""
+    if not is_tabular(data):
+        raise TypeError(
+            f"cannot make a table of a {type(data).__name__}; give a pyarrow, pandas, Polars, "
+            "DuckDB or cuDF table, or a dict of arrays"
+        )
+    if isinstance(data, Mapping):
+        schema, capsules = _from_columns(memory, data)
+    elif isinstance(data, pa.Table | pa.RecordBatch | pa.RecordBatchReader):
+        schema, capsules = _from_pyarrow(data)
+    elif hasattr(data, "__arrow_c_device_array__"):
+        described, capsule = data.__arrow_c_device_array__()
+        schema, capsules = cdata.schema_in(described), iter([capsule])
+    elif hasattr(data, "__arrow_c_stream__"):
+        schema, capsules = _from_pyarrow(pa.RecordBatchReader.from_stream(data))
+    else:
+        schema, capsules = _from_pyarrow(pa.record_batch(data))
+    form = Form(schema.types)
+    lowered = map(partial(_open, memory, form, limit or memory.batch_bytes), capsules)
+    return Intake(schema, form, chain.from_iterable(lowered))
+
+
+def _from_pyarrow(data: Any) -> tuple[pa.Schema, Iterator[object]]:
+    records = [data] if isinstance(data, pa.RecordBatch) else data
+    records = data.to_batches() if isinstance(data, pa.Table) else records
+    return data.schema, (record.__arrow_c_device_array__()[1] for record in records)
+
+
+def _from_columns(memory: Manager, data: Mapping[str, Any]) -> tuple[pa.Schema, Iterator[object]]:
+    memory.activate()
+    columns = {k: arrays.as_array(v) if arrays.is_array(v) else v for k, v in data.items()}
+    there = [k for k, v in columns.items() if arrays.is_array(v) and arrays.on_device(v)]
+    if not (memory.gpu and there):
+        return _from_pyarrow(pa.table(columns | {name: columns[name].get() for name in there}))
+    gpu, fields, exports = memory.gpu, [], list[cdata.Export]()
+    for name, values in columns.items():
+        column = gpu.cupy.asarray(values)
+        if column.ndim != 1 or column.dtype.kind not in "biuf":
+            raise TypeError(
+                f"column {name!r} has shape {column.shape} and dtype {column.dtype}; "
+                "beside GPU arrays, each column must be a flat array of numbers or booleans"
+            )
+        if exports and len(column) != exports[0].length:
+            raise ValueError(
+                f"column {name!r} has {len(column):,} rows, but the first has {exports[0].length:,}"
+            )
+        fields.append((name, pa.from_numpy_dtype(column.dtype)))
+        packs = column.dtype == np.bool_ and len(column)
+        stored = gpu.cupy.packbits(column, bitorder="little") if packs else column
+        exports.append(cdata.Export(len(column), 0, [None, stored]))
+    record = cdata.Export(exports[0].length, 0, [None], tuple(exports))
+    ready = gpu.record(gpu.current_stream())
+    return pa.schema(fields), iter([cdata.to_capsule(record, gpu.ordinal, ready)])
+
+
+def _open(memory: Manager, form: Form, limit: int, capsule: object) -> Iterator[Batch]:
+    struct, gpu = cdata.open_capsule(capsule), None
+    if struct.array.null_count > 0:
+        raise ValueError("a struct array with null rows is not a table; flatten it first")
+    if struct.device_type not in cdata.ON_HOST:
+        gpu = memory.gpu
+        if not gpu or struct.device_type not in cdata.ON_CUDA or struct.device_id != gpu.ordinal:
+            here = f"GPU {gpu.ordinal}" if gpu else "the CPU"
+            raise ValueError(
+                f"the table lies on device {struct.device_id} of Arrow device type "
+                f"{struct.device_type}, but this rank runs on {here}; move it there first"
+            )
+        if struct.sync_event:
+            gpu.activate()
+            gpu.cupy.cuda.runtime.streamWaitEvent(gpu.current_stream().ptr, struct.sync_event[0])
+    return lower(memory, form, struct.array, Source(capsule, gpu), limit)

@@ -1,0 +1,287 @@
+// Stable hash partition into packed pieces.
+//
+// For each level: give every item a slot, tally each tile of 4,096 items by slot, and scan the
+// tallies down the tiles. Then lay the pieces out. Then each block sorts its tile once, and moves
+// every strip through that order, so that its writes are runs.
+#include "../hash/keys.cuh"
+#include "tile.cuh"
+
+struct Sum { const i64* offsets; i64 level; };  // what a tally counts: elements, or if null items
+struct Strip { i64 level, width, is_offsets; };
+struct Pass { const u8* source; i64 width, strip, first; };  // as much of a strip as fits a stage
+struct List { const i64* offsets; i64 strip, first_leaf, leaf_count, lane_bits; };
+struct Leaf { const u8* source; i64 width, strip; };
+
+constexpr int STAGE_BYTES = 32768, SCAN_COLUMNS = 8;
+
+extern "C" __global__ void upload(const u64* source, i64 count, u64* target) {
+  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i < count) target[i] = source[i];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+    assign_slots(u16* slots, i64 count, i64 slot_count, Extent* tallies, i64 row, const Key* keys,
+                 i64 key_count, i64 partitions, i64 first_partition, i64 step, const u16* lookup) {
+  __shared__ u32 found[MOST_SLOTS];
+  for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
+  __syncthreads();
+  const i64 first = i64(blockIdx.x) * TILE + threadIdx.x;
+  hash_rows<ITEMS>(keys, key_count, first, THREADS, count, [&](i64 item, u64 hash) {
+    u32 slot = __umulhi(u32(hash >> 32), u32(partitions)) - u32(first_partition);
+    if (lookup) slot = __ldg(lookup + slot);
+    else if (step > 1) slot /= u32(step);
+    slots[item] = slot;
+    atomicAdd(found + slot, 1);
+  });
+  __syncthreads();
+  for (int s = threadIdx.x; s < slot_count; s += THREADS) tallies[blockIdx.x * row + s] = found[s];
+}
+
+// An element goes where its list goes.
+extern "C" __global__ void inherit_slots(u16* slots, i64 count, const i64* offsets,
+                                         const u16* parents, i64 parent_count) {
+  const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (item >= count) return;
+  i64 low = 0, high = parent_count;
+  while (high - low > 1) {
+    const i64 middle = (low + high) / 2;
+    (offsets[middle] <= item ? low : high) = middle;
+  }
+  slots[item] = parents[low];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    tally(const u16* __restrict__ slots, i64 count, i64 slot_count, Extent* tallies, i64 row,
+          const Sum* sums, i64 first_sum) {
+  __shared__ Extent found[MOST_SLOTS];
+  for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
+  const int sum = first_sum + blockIdx.y;
+  const i64* offsets = sums[sum].offsets;
+  u32 slot[ITEMS];
+  Extent weight[ITEMS];
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) {
+    const i64 item = i64(blockIdx.x) * TILE + i * THREADS + threadIdx.x, at = min(item, count - 1);
+    slot[i] = slots[at];
+    const Extent elements = offsets ? __ldg(offsets + at + 1) - __ldg(offsets + at) : 1;
+    weight[i] = item < count ? elements : 0;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++)
+    if (weight[i]) atomicAdd(found + slot[i], weight[i]);
+  __syncthreads();
+  for (int s = threadIdx.x; s < slot_count; s += THREADS)
+    tallies[blockIdx.x * row + sum * slot_count + s] = found[s];
+}
+
+// Turns each tile's tallies into the sums over the tiles before it. A block takes eight columns,
+// one memory sector, and cuts them into 128 runs of tiles.
+extern "C" __global__ void __launch_bounds__(1024)
+    scan_tallies(Extent* tallies, i64 tiles, i64 row, i64 slot_count, const Sum* sums, i64* totals) {
+  constexpr int RUNS = 1024 / SCAN_COLUMNS, BURST = 8;
+  __shared__ Extent run_sums[RUNS][SCAN_COLUMNS];
+  const int lane = threadIdx.x % SCAN_COLUMNS, run = threadIdx.x / SCAN_COLUMNS;
+  const i64 column = i64(blockIdx.x) * SCAN_COLUMNS + lane, length = (tiles + RUNS - 1) / RUNS;
+  const i64 first = run * length, end = column < row ? min(first + length, tiles) : 0;
+  Extent sum = 0;
+#pragma unroll BURST
+  for (i64 tile = first; tile < end; tile++) sum += tallies[tile * row + column];
+  run_sums[run][lane] = sum;
+  __syncthreads();
+  sum = 0;
+  for (int r = 0; r < run; r++) sum += run_sums[r][lane];
+  for (i64 tile = first; tile < end; tile += BURST) {
+    Extent own[BURST];
+#pragma unroll
+    for (int i = 0; i < BURST; i++) own[i] = tile + i < end ? tallies[(tile + i) * row + column] : 0;
+#pragma unroll
+    for (int i = 0; i < BURST; i++) {
+      if (tile + i < end) tallies[(tile + i) * row + column] = sum;
+      sum += own[i];
+    }
+  }
+  if (run == RUNS - 1 && column < row)
+    totals[sums[column / slot_count].level * slot_count + column % slot_count] = sum;
+}
+
+// A thread a slot. This is `piece_bounds` and `Form.pack`, and must agree with them.
+extern "C" __global__ void __launch_bounds__(MOST_SLOTS)
+    lay_out(const Strip* __restrict__ strips, i64 strip_count, i64 level_count, i64 slot_count,
+            const i64* __restrict__ totals, u8* output, u8** targets, i64* totals_on_host) {
+  __shared__ i64 warp_sums[32];
+  const int slot = threadIdx.x;
+  const bool has_rows = slot < slot_count && totals[slot];
+  auto padded_size = [&](const Strip& strip) {
+    return ((totals[strip.level * slot_count + slot] + strip.is_offsets) * strip.width + 15) & -16;
+  };
+  i64 size = 0;
+  for (int s = 0; has_rows && s < strip_count; s++) size += padded_size(strips[s]);
+  u8* target = output + block_exclusive_sum(has_rows ? (max(size, 1ll) + 255) & -256 : 0, warp_sums);
+  for (int s = 0; has_rows && s < strip_count; s++) {
+    targets[s * slot_count + slot] = target;
+    if (strips[s].is_offsets) *(i64*)target = 0;
+    target += padded_size(strips[s]);
+  }
+  for (i64 i = slot; i < level_count * slot_count; i += MOST_SLOTS) totals_on_host[i] = totals[i];
+}
+
+struct Wide { uint4 low, high; };
+
+// Calls `function` with a value of the type that is `width` bytes wide.
+template <typename Function>
+__device__ __forceinline__ void with_word(int width, Function function) {
+  if (width == 8) function(u64());
+  else if (width == 1) function(u8());
+  else if (width == 4) function(u32());
+  else if (width == 16) function(uint4());
+  else if (width == 2) function(u16());
+  else function(Wide());
+}
+
+// Starts copying a pass into shared memory in aligned 16-byte words, so the values begin there at
+// their source's offset in such a word. The last word is read only as far as the strip goes.
+__device__ __forceinline__ void start_loading(const Pass& pass, int count, u8* stage) {
+  const u8* source = pass.source + (i64(blockIdx.x) * TILE + pass.first) * pass.width;
+  const int skew = u64(source) % 16, wanted = min(int((count - pass.first) * pass.width), STAGE_BYTES);
+  const int end = wanted > 0 ? skew + wanted : 0;
+  for (int at = 16 * threadIdx.x; at < end; at += 16 * THREADS)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                     u32(__cvta_generic_to_shared(stage + at))),
+                 "l"(source - skew + at), "r"(min(end - at, 16))
+                 : "memory");
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    move_values(const u16* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
+                const u64* __restrict__ targets, const Pass* __restrict__ passes, i64 pass_count) {
+  extern __shared__ __align__(16) u8 shared[];
+  constexpr int STAGE = STAGE_BYTES + 16;
+  const int count = items_in_tile(total);
+
+  // The sort runs in the second stage's memory while the first stage loads.
+  start_loading(passes[0], count, shared);
+  SortedTile tile(shared + STAGE, slot_count);
+  tile.sort(slots + i64(blockIdx.x) * TILE, count, slot_count, tallies + blockIdx.x * row);
+  u32 entries[ITEMS];
+  Extent rows[ITEMS];
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) {
+    const int position = i * THREADS + threadIdx.x;
+    entries[i] = position < count ? tile.entries[position] : 0;
+    rows[i] = tile.shift[slot_of(entries[i])] + position;
+  }
+
+  for (int p = 0; p < pass_count; p++) {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+    if (p + 1 < pass_count) start_loading(passes[p + 1], count, shared + (p + 1) % 2 * STAGE);
+    const u8* stage = shared + p % 2 * STAGE + u64(passes[p].source) % 16;
+    const u64* strip = targets + passes[p].strip * slot_count;
+    const u32 first = passes[p].first;
+    with_word(passes[p].width, [&](auto word) {
+      typedef decltype(word) Word;
+#pragma unroll
+      for (int i = 0; i < ITEMS; i++) {
+        const u32 item = item_of(entries[i]) - first;
+        if (i * THREADS + threadIdx.x < count && item < STAGE_BYTES / sizeof(Word)) {
+          Word* target = (Word*)strip[slot_of(entries[i])];
+          __builtin_assume(__isGlobal(target));
+          target[rows[i]] = ((const Word*)stage)[item];
+        }
+      }
+    });
+  }
+}
+
+// Writes each list's offsets, and copies the elements of those with no lists inside. The blocks of
+// one tile share the copying.
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+    move_lists(const u16* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
+               const u64* __restrict__ targets, const List* __restrict__ lists, i64 list_count,
+               const Leaf* __restrict__ leaves) {
+  extern __shared__ __align__(16) u8 shared[];
+  __shared__ Extent warp_sums[WARPS];
+  const int count = items_in_tile(total);
+  SortedTile tile(shared, slot_count);
+  tallies += blockIdx.x * row;
+  tile.sort(slots + i64(blockIdx.x) * TILE, count, slot_count, tallies);
+  Extent* starts = (Extent*)tile.rest;  // for each item, its first element in the source
+  Extent* sums = starts + TILE + 4;     // for each sorted position, the elements before it
+  Extent* shift = sums + TILE + 4;      // for each slot, what turns such a sum into an offset
+
+  for (int l = 0; l < list_count; l++) {
+    const List list = lists[l];
+    const i64* offsets = list.offsets + i64(blockIdx.x) * TILE;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++)
+      starts[i * THREADS + threadIdx.x] = __ldg(offsets + min(i * THREADS + int(threadIdx.x), count));
+    if (threadIdx.x == 0) starts[TILE] = offsets[count];
+    __syncthreads();
+
+    // The copy reads elements out of order, so fetch them into L2 in order first.
+    if (list.leaf_count && gridDim.y == 1) {
+      const Leaf leaf = leaves[list.first_leaf + list.leaf_count - 1];
+      const i64 end = starts[TILE] * leaf.width;
+      for (i64 at = starts[0] * leaf.width + 128 * threadIdx.x; at < end; at += 128 * THREADS)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(leaf.source + at));
+    }
+
+    Extent lengths[ITEMS], sum = 0;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      const u32 item = item_of(tile.entries[threadIdx.x * ITEMS + i]);
+      lengths[i] = threadIdx.x * ITEMS + i < count ? starts[item + 1] - starts[item] : 0;
+      sum += lengths[i];
+    }
+    sum = block_exclusive_sum(sum, warp_sums);
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) sums[threadIdx.x * ITEMS + i] = sum, sum += lengths[i];
+    if (threadIdx.x == THREADS - 1) sums[TILE] = sum;
+    __syncthreads();
+    for (int s = threadIdx.x; s < slot_count; s += THREADS)
+      shift[s] = tallies[(1 + l) * slot_count + s] - sums[tile.starts[s]];
+    __syncthreads();
+
+    if (blockIdx.y == 0) {
+#pragma unroll 4
+      for (int position = threadIdx.x; position < count; position += THREADS) {
+        const u32 slot = slot_of(tile.entries[position]);
+        i64* target = (i64*)targets[list.strip * slot_count + slot];
+        __builtin_assume(__isGlobal(target));
+        target[Extent(tile.shift[slot] + position) + 1ll] = Extent(shift[slot] + sums[position + 1]);
+      }
+    }
+
+    // A few lanes copy each list together, four elements a lane at a time.
+    const int lanes = 1 << list.lane_bits, lane = threadIdx.x & (lanes - 1);
+    const int teams = THREADS >> list.lane_bits;
+    const int first = (threadIdx.x >> list.lane_bits) + blockIdx.y * teams;
+    for (int f = 0; f < list.leaf_count; f++) {
+      const Leaf leaf = leaves[list.first_leaf + f];
+      const u64* strip = targets + leaf.strip * slot_count;
+      with_word(leaf.width, [&](auto word) {
+        typedef decltype(word) Word;
+        constexpr int BURST = sizeof(Word) > 4 ? 1 : 4;
+        for (int position = first; position < count; position += teams * gridDim.y) {
+          const u32 entry = tile.entries[position], slot = slot_of(entry);
+          const Extent length = sums[position + 1] - sums[position];
+          const Word* source = (const Word*)leaf.source + starts[item_of(entry)];
+          Word* target = (Word*)strip[slot] + Extent(shift[slot] + sums[position]);
+          __builtin_assume(__isGlobal(source));
+          __builtin_assume(__isGlobal(target));
+          for (Extent at = lane; at < length; at += BURST * lanes) {
+            Word words[BURST];
+#pragma unroll
+            for (int i = 0; i < BURST; i++)
+              if (at + i * lanes < length) words[i] = source[at + i * lanes];
+#pragma unroll
+            for (int i = 0; i < BURST; i++)
+              if (at + i * lanes < length) target[at + i * lanes] = words[i];
+          }
+        }
+      });
+    }
+    __syncthreads();
+  }
+}

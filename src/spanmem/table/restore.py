@@ -1,0 +1,104 @@
+"""Batches back into Arrow's layouts. The same code runs on NumPy and CuPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.device.gpu import Gpu
+from spanmem.memory.buffer import Buffer
+from spanmem.table import views
+from spanmem.table.batch import Batch
+from spanmem.table.cdata import Export
+from spanmem.table.form import Form, Layout, Node
+
+
+def restore(form: Form, batch: Batch, fetch: Callable[[Buffer], Array], gpu: Gpu | None) -> Export:
+    """A batch as a struct array. ``fetch`` gives a buffer's bytes, on ``gpu`` or else the host."""
+    restorer = _Restorer(form, batch, fetch, gpu)
+    return Export(batch.rows, 0, [None], tuple(map(restorer.export, form.columns)))
+
+
+class _Restorer:
+    def __init__(
+        self, form: Form, batch: Batch, fetch: Callable[[Buffer], Array], gpu: Gpu | None
+    ) -> None:
+        self._form, self._batch, self._fetch, self._gpu = form, batch, fetch, gpu
+        self._xp = arrays.namespace(gpu)
+        data = [fetch(buffer) for buffer in batch.buffers]
+        sizes = form.sizes(batch.counts, batch.widths).tolist()
+        self._strips: list[Array] = [
+            data[home][offset : offset + size] if size else self._xp.empty(0, np.uint8)
+            for home, offset, size in zip(
+                batch.homes.tolist(), batch.offsets.tolist(), sizes, strict=True
+            )
+        ]
+
+    def export(self, node: Node) -> Export:
+        xp, length = self._xp, int(self._batch.counts[node.level])
+        nulls, buffers = 0, list[Array | None]()
+        if node.mask >= 0:
+            mask = self._strips[node.mask]
+            nulls = len(mask) - int(xp.count_nonzero(mask)) if len(mask) else 0
+            buffers.append(self._bits(mask) if nulls else None)
+        data: Array = self._strips[node.data] if node.data >= 0 else None
+        children, dictionary = node.children, None
+        match node.layout:
+            case Layout.NULL:
+                nulls = length
+            case Layout.BOOLEAN:
+                buffers.append(self._bits(data))
+            case Layout.FIXED | Layout.SPARSE_UNION:
+                buffers.append(data)
+            case Layout.DICTIONARY:
+                buffers.append(data)
+                form = self._form.dictionaries[node.dictionary]
+                values = self._batch.dictionaries[node.dictionary]
+                dictionary = restore(form, values, self._fetch, self._gpu).children[0]
+            case Layout.BYTES | Layout.FIXED_BYTES | Layout.BYTES_VIEW:
+                buffers += self._text(node)
+                children = ()
+            case Layout.LIST:
+                buffers.append(self._offsets(node, node.offset_dtype))
+            case Layout.LIST_VIEW:
+                offsets = self._offsets(node, node.offset_dtype)
+                buffers += [offsets, offsets[1:] - offsets[:-1]]
+            case Layout.DENSE_UNION:
+                places = xp.zeros(length, np.int32)
+                for code, slot in zip(node.type.type_codes, node.children, strict=True):
+                    places += self._offsets(slot, np.int32)[:-1] * (data.view(np.int8) == code)
+                buffers += [data, places]
+                children = tuple(slot.children[0] for slot in node.children)
+            case Layout.RUN_ENDS:
+                dtype = np.dtype(f"i{node.type.run_end_type.byte_width}")
+                _check_range(node, length, dtype)
+                ends = Export(length, 0, [None, xp.arange(1, length + 1).astype(dtype)])
+                return Export(length, 0, [], (ends, self.export(node.children[0])))
+        return Export(length, nulls, buffers, tuple(map(self.export, children)), dictionary)
+
+    def _bits(self, flags: Array) -> Array:
+        return self._xp.packbits(flags, bitorder="little") if len(flags) else flags
+
+    def _text(self, node: Node) -> list[Array]:
+        text = self._strips[node.children[0].data]
+        if node.layout is Layout.FIXED_BYTES:
+            return [text]
+        if node.layout is Layout.BYTES:
+            return [self._offsets(node, node.offset_dtype), text]
+        _check_range(node, len(text), np.int32)
+        entries = views.build(self._gpu, self._offsets(node, np.int64), text)
+        return [entries, text, self._xp.asarray([len(text)], np.int64)]
+
+    def _offsets(self, node: Node, dtype: Any) -> Array:
+        _check_range(node, int(self._batch.counts[node.children[0].level]), dtype)
+        return self._strips[node.data].view(np.int64).astype(dtype, copy=False)
+
+
+def _check_range(node: Node, count: int, dtype: Any) -> None:
+    if count > np.iinfo(dtype).max:
+        raise OverflowError(
+            f"one array of {node.type} cannot hold {count:,} elements; "
+            "take the table as a stream, or use a larger type"
+        )

@@ -1,0 +1,38 @@
+"""Between Arrow's 16-byte string views and offsets into bytes.
+
+The arrays are CuPy's, on its current stream, if ``gpu`` is given, and else NumPy's.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.device.gpu import Gpu
+
+_SOURCE = Path(__file__).with_name("kernels.cu")
+_THREADS = 256
+
+
+def _run(gpu: Gpu | None, name: str, count: int, *operands: Array) -> None:
+    arguments = (count, *map(arrays.address_of, operands))
+    if gpu is None:
+        from spanmem.table.views import cpu
+
+        getattr(cpu, name)(*arguments)
+    elif count:
+        grid = (-(-count // _THREADS), 1)
+        gpu.launch(_SOURCE, name, grid, _THREADS, arguments, gpu.current_stream())
+
+
+def flatten(gpu: Gpu | None, views: Array, stores: Array, offsets: Array, text: Array) -> None:
+    """Copy each view's bytes to its place in ``text``. ``stores`` holds the buffers' addresses."""
+    _run(gpu, "flatten_views", len(views), views, stores, offsets, text)
+
+
+def build(gpu: Gpu | None, offsets: Array, text: Array) -> Array:
+    """Views whose only buffer is ``text``."""
+    views = arrays.namespace(gpu).empty((len(offsets) - 1, 4), np.int32)
+    _run(gpu, "build_views", len(views), offsets, text, views)
+    return views

@@ -1,0 +1,46 @@
+"""The Numba twins of kernels.cu, which describes a view."""
+
+from spanmem.device.pointers import (
+    copy_bytes,
+    kernel,
+    load_i8,
+    load_i32,
+    load_i64,
+    store_i8,
+    store_i32,
+    store_i64,
+)
+
+_INLINE = 12
+
+
+@kernel
+def flatten_views(count: int, views: int, stores: int, offsets: int, text: int) -> None:
+    end = load_i64(offsets + 8 * count)
+    for row in range(count):
+        start = load_i64(offsets + 8 * row)
+        length = load_i64(offsets + 8 * row + 8) - start
+        view = views + 16 * row
+        if length > _INLINE:
+            source = load_i64(stores + 8 * load_i32(view + 8)) + load_i32(view + 12)
+            copy_bytes(text + start, source, length)
+        elif start + _INLINE <= end:
+            copy_bytes(text + start, view + 4, _INLINE)  # the next rows overwrite the excess
+        else:
+            copy_bytes(text + start, view + 4, length)
+
+
+@kernel
+def build_views(count: int, offsets: int, text: int, views: int) -> None:
+    for row in range(count):
+        start = load_i64(offsets + 8 * row)
+        length = load_i64(offsets + 8 * row + 8) - start
+        view = views + 16 * row
+        store_i64(view, length)
+        store_i64(view + 8, 0)
+        if length > _INLINE:
+            store_i32(view + 4, load_i32(text + start))
+            store_i32(view + 12, start)
+        else:
+            for i in range(length):
+                store_i8(view + 4 + i, load_i8(text + start + i))
