@@ -91,7 +91,7 @@ def test_arrays_on_the_device_are_not_copied(ctx):
     table = sm.Table.from_arrow({"x": x, "odd": x % 2 == 1, "strided": xp.arange(2000.0)[::2]})
     assert xp.shares_memory(table["x"].values, x)
     assert table.to_arrow()[:2].to_pydict() == {"x": [0, 1], "odd": [0, 1], "strided": [0, 2]}
-    with pytest.raises(ValueError, match="1000|1,000"):
+    with pytest.raises(ValueError, match="1,?000"):
         sm.Table.from_arrow({"x": x, "short": x[1:]})
 
 

@@ -1,1 +1,40 @@
-def main() -> None: ...
+"""The ``spanmem`` command. Each subcommand has a file, and imports the runtime only to run."""
+
+import sys
+
+import click
+
+from spanmem import __version__
+from spanmem.cli import demo, doctor, shuffle, signals
+from spanmem.errors import RankFailed, SpanmemError
+
+_USERS_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryError)
+
+
+@click.group(
+    commands=[demo.command, doctor.command, shuffle.command],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__)
+def group() -> None:
+    """GPUs, host memory and disks as one memory."""
+
+
+def main() -> None:
+    try:
+        signals.raise_on_the_first()
+        group(prog_name="spanmem")
+    except signals.Stopped as stopped:
+        click.echo("spanmem: interrupted", err=True)
+        sys.exit(128 + stopped.number)
+    except _USERS_ERRORS as error:
+        click.echo(f"spanmem: {_in_short(error)}", err=True)
+        sys.exit(1)
+
+
+def _in_short(error: BaseException) -> str:
+    if isinstance(error, RankFailed):
+        if isinstance(error.__cause__, SpanmemError | OSError):
+            return _in_short(error.__cause__)
+        return f"rank {error.rank} {error.reason}"
+    return str(error.args[0] if isinstance(error, KeyError) else error)

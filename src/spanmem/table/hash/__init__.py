@@ -27,12 +27,14 @@ class Kind(enum.IntEnum):
     CODES = 6
 
 
-def find_keys(schema: pa.Schema, form: Form, on: str | Sequence[str]) -> tuple[int, ...]:
+def find_keys(
+    schema: pa.Schema, form: Form, on: str | Sequence[str], where: str = "the table"
+) -> tuple[int, ...]:
     """The positions of the key columns, checked."""
     names = [on] if isinstance(on, str) else list(on)
     if not names:
         raise ValueError("there is no key; name at least one column")
-    positions = tuple(find_column(schema, name) for name in names)
+    positions = tuple(find_column(schema, name, where) for name in names)
     for name, position in zip(names, positions, strict=True):
         if not _is_flat(form, form.columns[position]):
             raise TypeError(

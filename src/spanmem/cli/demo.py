@@ -1,0 +1,68 @@
+"""``spanmem demo``"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from spanmem.cli import tpch
+from spanmem.cli.shuffle import shuffle_files
+from spanmem.errors import SpanmemError
+
+_KEY = "l_orderkey"
+_MIB_A_SCALE = 1080  # lineitem in memory
+
+
+@click.command("demo")
+@click.option(
+    "--scale",
+    type=click.FloatRange(0.05, 1000),
+    default=0.5,
+    show_default=True,
+    help="TPC-H scale factor; 1 is six million rows.",
+)
+@click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), help="Default: auto.")
+def command(scale: float, device: str | None) -> None:
+    """Shuffle TPC-H lineitem through budgets far too small for it, and check the result."""
+    budget = f"{max(int(scale * _MIB_A_SCALE / 8), 8)}MiB"
+    with tempfile.TemporaryDirectory(prefix="spanmem-demo-") as scratch:
+        click.echo(f"Making TPC-H lineitem at scale {scale:g}")
+        source, target = tpch.make_lineitem(Path(scratch), scale), Path(scratch, "out")
+        click.echo(
+            f"$ spanmem shuffle lineitem.parquet out --on {_KEY} --partitions 32 --ranks 2 "
+            f"--device-memory {budget} --host-memory {budget}"
+        )
+        settings: dict[str, Any] = {"device_memory": budget, "host_memory": budget, "ranks": 2}
+        click.echo(
+            shuffle_files(str(source), str(target), _KEY, partitions=32, device=device, **settings)
+        )
+        check(source, target)
+    click.echo("Checked against pyarrow: the same rows in the same order, each key in one file.")
+
+
+def check(source: Path, target: Path) -> None:
+    """Each file must equal the input, filtered to that file's keys."""
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from spanmem.files.manifest import Manifest
+
+    def load(path: Path) -> pa.Table:
+        table = pq.read_table(path)  # some of Arrow's functions refuse string views
+        types = [pa.large_string() if t == pa.string_view() else t for t in table.schema.types]
+        return table.cast(pa.schema(zip(table.column_names, types, strict=True)))
+
+    whole = load(source).combine_chunks()
+    keys = whole[_KEY].to_numpy()
+    homes = np.full(keys.max() + 1, -1, np.int32)
+    for number, part in enumerate(Manifest.read(target).files):
+        found = load(target / part.name)
+        own = found[_KEY].to_numpy()
+        shared = (homes[own] >= 0).any()
+        homes[own] = number
+        if shared or not found.equals(whole.take(np.flatnonzero(homes[keys] == number))):
+            raise SpanmemError(f"{part.name} has the wrong rows; please report this")
+    if (homes[keys] < 0).any():
+        raise SpanmemError("some rows are missing from the output; please report this")

@@ -1,0 +1,136 @@
+"""``spanmem doctor``"""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from spanmem import __version__
+from spanmem.cli import tpch
+from spanmem.config import Settings, format_size
+from spanmem.errors import DeviceUnusable, RankFailed
+
+_COLOURS = {"ok": "green", "note": "yellow", "FAIL": "red"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str
+    topic: str
+    text: str
+
+
+@click.command("doctor")
+def command() -> None:
+    """Say what this machine has, what is missing, and how to install it."""
+    failed = False
+    for check in (_packages, _host, _gpus, _trial):
+        for finding in () if failed and check is _trial else check():
+            verdict = click.style(f"{finding.verdict:5}", fg=_COLOURS[finding.verdict])
+            click.echo(f"{verdict}{finding.topic:13}{finding.text}")
+            failed |= finding.verdict == "FAIL"
+    sys.exit(int(failed))
+
+
+def _versions(*names: str) -> str:
+    found = []
+    for name in names:
+        for package in importlib.metadata.distributions(name=name):
+            found.append(f"{name} {package.version}")
+            break
+    return ", ".join(found)
+
+
+def _packages() -> Iterator[Finding]:
+    core = _versions("pyarrow", "numpy", "numba")
+    yield Finding("ok", "spanmem", f"{__version__} on Python {platform.python_version()}; {core}")
+    if torch := _versions("torch"):
+        yield Finding("ok", "torch", torch)
+    else:
+        yield Finding("note", "torch", "missing; for tensors, pip install 'spanmem[torch]'")
+    if not tpch.generator():
+        yield Finding("note", "tpchgen-cli", "missing; for the demo, pip install 'spanmem[demo]'")
+
+
+def _host() -> Iterator[Finding]:
+    from spanmem.device import host
+    from spanmem.memory.disk import check_spill_dir
+
+    yield Finding("ok", "host", f"{host.core_count()} cores, {format_size(host.memory_bytes())}")
+    switch = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if switch.exists() and "[never]" in switch.read_text():
+        yield Finding(
+            "note", "huge pages", f"off, so memory grows slowly; write madvise to {switch}"
+        )
+    folder = Settings.resolve().spill_dir
+    try:
+        check_spill_dir(folder)
+    except ValueError as error:
+        yield Finding("FAIL", "spill folder", str(error))
+        return
+    text = f"{folder}, {format_size(shutil.disk_usage(folder).free)} free"
+    if _is_in_memory(folder):
+        yield Finding("note", "spill folder", f"{text}, but in memory; set SPANMEM_SPILL_DIR")
+    else:
+        yield Finding("ok", "spill folder", text)
+
+
+def _is_in_memory(folder: str) -> bool:
+    device = os.stat(folder).st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = Path("/proc/self/mountinfo").read_text().splitlines()
+    return any(line.split()[2] == number and " - tmpfs " in line for line in mounts)
+
+
+def _gpus() -> Iterator[Finding]:
+    from spanmem.device import discovery
+
+    try:
+        if not (driver := discovery.driver()):
+            cure = f"to use a GPU, install NVIDIA's and run {discovery.install_command()}"
+            yield Finding("note", "driver", f"none, so spanmem runs on the CPU; {cure}")
+            return
+        yield Finding("ok", "driver", f"{driver.version}, for CUDA {driver.cuda_major}")
+        if not (cards := discovery.visible_cards()):
+            yield Finding("note", "GPU", "none is visible; see CUDA_VISIBLE_DEVICES")
+            return
+        for card in cards:
+            room = f"{format_size(card.free_bytes)} of {format_size(card.total_bytes)} free"
+            yield Finding("ok", f"GPU {card.index}", f"{card.name}, {room}, {card.uuid}")
+        discovery.choose_cards("cuda")
+        found = _versions("cupy", "cupy-cuda12x", "cupy-cuda13x", "cuda-core", "cuda-bindings")
+        yield Finding("ok", "CUDA", found)
+    except DeviceUnusable as error:
+        yield Finding("FAIL", "GPU", str(error))
+
+
+def _trial() -> Iterator[Finding]:
+    from spanmem.device.discovery import visible_cards
+    from spanmem.launch.session import run
+
+    device = Settings.resolve().device
+    device = "cpu" if device == "auto" and not visible_cards() else device
+    try:
+        results = run(_tiny_shuffle, device=device, ranks=max(len(visible_cards()), 2))
+    except RankFailed as error:
+        yield Finding("FAIL", "trial", f"rank {error.rank} {error.reason}")
+        return
+    whole = sum(rows for _, rows in results) == 1000 * len(results)
+    text = f"{len(results)} {results[0][0]} ranks {'shuffled a table' if whole else 'lost rows'}"
+    yield Finding("ok" if whole else "FAIL", "trial", text)
+
+
+def _tiny_shuffle(ctx: Any) -> tuple[str, int]:
+    from spanmem.collectives.shuffler import Shuffler
+
+    with Shuffler(ctx.size) as shuffler:
+        shuffler.insert({"key": range(1000)}, "key")
+        shuffler.finish()
+        return ctx.device, sum(map(len, shuffler.extract(ctx.rank)))

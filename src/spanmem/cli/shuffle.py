@@ -1,0 +1,140 @@
+"""``spanmem shuffle``"""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import Progress
+
+from spanmem.cli import signals
+from spanmem.config import Settings, format_size, whole_number
+
+_LEAST_DEFAULT_PARTITIONS = 32
+_DEFAULT_PARTITION_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Peaks are the highest of any rank. The other counts of bytes are totals."""
+
+    output: str
+    rows: int
+    partitions: int
+    ranks: int
+    device: str
+    seconds: float
+    table_bytes: int
+    gb_per_s: float
+    peak_device_bytes: int
+    peak_host_bytes: int
+    spilled_to_host_bytes: int
+    spilled_to_disk_bytes: int
+    sent_bytes: int
+
+    def __str__(self) -> str:
+        peaks = f"{format_size(self.peak_host_bytes)} host"
+        spills = f"{format_size(self.spilled_to_disk_bytes)} to disk"
+        if self.device == "cuda":
+            peaks = f"{format_size(self.peak_device_bytes)} device, {peaks}"
+            spills = f"{format_size(self.spilled_to_host_bytes)} to host, {spills}"
+        return (
+            f"{self.rows:,} rows into {self.partitions:,} partitions in {self.output}\n"
+            f"  time         {self.seconds:.1f} s, {self.gb_per_s:.2f} GB/s "
+            f"({self.ranks} {self.device} rank{'s' * (self.ranks > 1)})\n"
+            f"  peak a rank  {peaks}\n"
+            f"  spilled      {spills}"
+        )
+
+
+@click.command("shuffle")
+@click.argument("source", metavar="IN")
+@click.argument("target", metavar="OUT")
+@click.option("--on", required=True, metavar="COL[,COL]", help="The key columns.")
+@click.option("--partitions", type=int, help="Default: one for each 256 MiB, and at least 32.")
+@click.option("--ranks", type=int, help="Default: one a GPU, or one on a CPU.")
+@click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), help="Default: auto.")
+@click.option("--device-memory", metavar="SIZE", help="A rank's GPU budget: 8GiB, or a share, 0.8.")
+@click.option("--host-memory", metavar="SIZE", help="A rank's host budget.")
+@click.option("--spill-dir", metavar="FOLDER", help="Default: the temporary folder.")
+@click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+def command(source: str, target: str, on: str, as_json: bool, **options: Any) -> None:
+    """Bring the rows with equal keys into the same file.
+
+    IN is a Parquet file, a folder (Hive partitions too) or a quoted glob. OUT is a new folder with
+    a Parquet file for each partition, which appears whole or not at all.
+    """
+    summary = shuffle_files(source, target, on, before_commit=signals.ignore, **options)
+    click.echo(json.dumps(asdict(summary)) if as_json else summary)
+
+
+def shuffle_files(
+    source: str,
+    target: str,
+    on: str,
+    *,
+    partitions: int | None = None,
+    overwrite: bool = False,
+    before_commit: Callable[[], None] = lambda: None,
+    **settings: Any,
+) -> Summary:
+    from spanmem.collectives.ownership import MOST_PARTITIONS
+    from spanmem.files import manifest
+    from spanmem.files.output import Output
+    from spanmem.files.scan import scan
+    from spanmem.files.shuffle import describe, shuffle_share
+    from spanmem.launch.session import run_watched
+    from spanmem.table.form import Form
+    from spanmem.table.hash import find_keys
+
+    start = time.perf_counter()
+    Settings.resolve(**settings)
+    if partitions is not None:
+        whole_number("--partitions", partitions, 1, MOST_PARTITIONS)
+    found, output = scan(source), Output(target, overwrite)
+    keys = [on] if on in found.schema.names else [name.strip() for name in on.split(",")]
+    find_keys(found.schema, Form(found.schema.types), keys, source)
+    holds_input = any(file.resolve().is_relative_to(output.folder) for file in found.files)
+    if holds_input and not (output.folder / manifest.NAME).exists():
+        raise ValueError(f"replacing {target} would delete the input; choose another OUT")
+    if partitions is None:
+        wanted = max(found.nbytes // _DEFAULT_PARTITION_BYTES, _LEAST_DEFAULT_PARTITIONS)
+        partitions = min(wanted, MOST_PARTITIONS)
+
+    console = Console(stderr=True)
+    with output, Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+        steps = {
+            "read": bars.add_task("reading and partitioning", total=found.rows),
+            "write": bars.add_task("writing", total=found.rows),
+        }
+
+        def advance(news: Any) -> None:
+            bars.advance(steps[news.step], news.rows)
+
+        arguments = (found, keys, partitions, output.draft)
+        results = run_watched(advance, shuffle_share, *arguments, **settings)
+        describe(found, keys, partitions, results).write(output.draft)
+        before_commit()
+        output.commit()
+
+    seconds, stats = time.perf_counter() - start, [result.stats for result in results]
+    table_bytes = sum(result.table_bytes for result in results)
+    return Summary(
+        output=target,
+        rows=found.rows,
+        partitions=partitions,
+        ranks=len(results),
+        device=results[0].device,
+        seconds=seconds,
+        table_bytes=table_bytes,
+        gb_per_s=table_bytes / seconds / 1e9,
+        peak_device_bytes=max(s.peak_device_bytes for s in stats),
+        peak_host_bytes=max(s.peak_host_bytes for s in stats),
+        spilled_to_host_bytes=sum(s.spilled_to_host_bytes for s in stats),
+        spilled_to_disk_bytes=sum(s.spilled_to_disk_bytes for s in stats),
+        sent_bytes=sum(s.sent_bytes for s in stats),
+    )

@@ -1,0 +1,125 @@
+"""A folder that appears whole or not at all."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from spanmem.device import libc
+from spanmem.errors import DiskFull
+from spanmem.memory.disk import is_disk_full
+
+_PREFIX = ".spanmem-draft-"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def naming_the_folder(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        message = f"the disk under {folder} is full; free some space, or write somewhere else"
+        raise DiskFull(message) from None
+
+
+class Output:
+    """Files are written in ``draft``, a hidden folder on the same disk, which `commit` renames.
+
+    Leaving the ``with`` block removes the draft, or what it replaced. A draft is locked while its
+    process lives, so the next output beside it can find and remove one that a killed process left.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], overwrite: bool) -> None:
+        self._name = os.fspath(folder)
+        self.folder = Path(folder).expanduser().resolve()
+        self._overwrite = overwrite
+        if self.folder.exists() and not overwrite:
+            raise self._exists()
+        if self.folder.exists() and not self.folder.is_dir():
+            raise NotADirectoryError(f"{self._name} is a file, and only a folder can be replaced")
+        if Path.cwd().is_relative_to(self.folder) or os.path.ismount(self.folder):
+            raise ValueError(
+                f"{self.folder} is a mount point or holds the current folder, so it cannot be "
+                "replaced; name a folder inside it"
+            )
+        self._beside = next(parent for parent in self.folder.parents if parent.exists())
+        self.draft = self._beside / f"{_PREFIX}{secrets.token_hex(8)}"
+        self._lock = -1
+
+    def __enter__(self) -> Self:
+        self._sweep()
+        try:
+            with naming_the_folder(self._beside):
+                self.draft.mkdir()
+        except DiskFull:
+            raise
+        except OSError as error:
+            raise OSError(f"cannot write in {self._beside}: {error.strerror}") from None
+        self._lock = os.open(self.draft, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # without locks, no draft is ever swept either
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        shutil.rmtree(self.draft, ignore_errors=True)
+        os.close(self._lock)
+
+    def commit(self) -> None:
+        with naming_the_folder(self._beside):
+            sync(self.draft)
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            replacing = self._overwrite and self.folder.exists()
+            flag = libc.RENAME_EXCHANGE if replacing else libc.RENAME_NOREPLACE
+            try:
+                libc.rename(str(self.draft), str(self.folder), flag)
+            except FileExistsError:
+                raise self._exists() from None
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOSYS):
+                    raise
+                self._rename_in_steps(replacing)
+            sync(self.folder.parent)
+
+    def _rename_in_steps(self, replacing: bool) -> None:
+        """For file systems such as NFS. A crash between the steps leaves the old version aside."""
+        if not replacing:
+            if self.folder.exists():
+                raise self._exists()
+            self.draft.rename(self.folder)
+            return
+        aside = self.folder.rename(f"{self.folder}.replaced-{secrets.token_hex(4)}")
+        try:
+            self.draft.rename(self.folder)
+        except BaseException:
+            aside.rename(self.folder)
+            raise
+        aside.rename(self.draft)
+
+    def _sweep(self) -> None:
+        for draft in self._beside.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError):
+                descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                try:
+                    # An empty one may be about to be locked.
+                    if os.listdir(descriptor):
+                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        shutil.rmtree(draft)
+                finally:
+                    os.close(descriptor)
+
+    def _exists(self) -> FileExistsError:
+        return FileExistsError(f"{self._name} exists already; choose another name, or --overwrite")

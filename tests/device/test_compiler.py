@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import pytest
+
+import spanmem
+from spanmem.device import compiler
+from spanmem.table.partition.cuda import SOURCE, WIDE
+
+pytest.importorskip("cuda.core")
+KERNELS = [(path, ()) for path in sorted(Path(spanmem.__file__).parent.rglob("*.cu"))]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    ("source", "defines"),
+    [*KERNELS, (SOURCE, WIDE)],
+    ids=lambda value: value.parent.name if isinstance(value, Path) else "".join(value),
+)
+def test_every_kernel_compiles_without_a_gpu(source, defines, arch, tmp_path):
+    assert compiler.build(source, arch, defines, tmp_path).startswith(b"\x7fELF")
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "value.cuh").write_text("#define VALUE 1\n")
+    path = tmp_path / "kernel.cu"
+    path.write_text('#include "value.cuh"\nextern "C" __global__ void f(int* x) { *x = VALUE; }\n')
+    return path
+
+
+def test_the_cache_is_used_until_a_header_changes(source, tmp_path, monkeypatch):
+    first = compiler.build(source, "sm_90", (), tmp_path)
+    with monkeypatch.context() as patch:
+        patch.delattr(compiler, "_compile")
+        assert compiler.build(source, "sm_90", (), tmp_path) == first
+    (tmp_path / "value.cuh").write_text("#define VALUE 2\n")
+    assert compiler.build(source, "sm_90", (), tmp_path) != first
+
+
+def test_a_damaged_or_unwritable_cache_does_no_harm(source, tmp_path):
+    first = compiler.build(source, "sm_90", (), tmp_path)
+    (entry,) = (tmp_path / "kernels").iterdir()
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert compiler.build(source, "sm_90", (), tmp_path) == first
+    assert compiler.build(source, "sm_90", (), source) == first

@@ -1,0 +1,141 @@
+"""NVML is faked only for layouts that no test machine has."""
+
+import os
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+import spanmem as sm
+from spanmem.config import Settings
+from spanmem.device import discovery, host
+from spanmem.launch.placement import place
+
+GiB = 1 << 30
+
+
+@pytest.fixture
+def three_gpus(monkeypatch):
+    """GPU-aa of 80 GiB, GPU-bb of 40 GiB, and GPU-cc in three MIG slices of 10 GiB."""
+    sizes = {"GPU-aa": 80, "GPU-bb": 40, "MIG-0": 10, "MIG-2": 10, "MIG-3": 10}
+
+    def mig_slice(handle, position):
+        if position == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return f"MIG-{position}"
+
+    def mig_mode(handle):
+        if handle == "GPU-aa":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return [int(handle == "GPU-cc")] * 2
+
+    fakes = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "SystemGetDriverVersion": lambda: "570.1",
+        "SystemGetCudaDriverVersion": lambda: 12080,
+        "DeviceGetCount": lambda: 3,
+        "DeviceGetHandleByIndex": ["GPU-aa", "GPU-bb", "GPU-cc"].__getitem__,
+        "DeviceGetUUID": str,
+        "DeviceGetName": lambda handle: "Card",
+        "DeviceGetCudaComputeCapability": lambda handle: (9, 0),
+        "DeviceGetCpuAffinity": lambda handle, words: [0b110, 1],
+        "DeviceGetMemoryInfo": lambda h: SimpleNamespace(total=sizes[h] * GiB, free=sizes[h] * GiB),
+        "DeviceGetMigMode": mig_mode,
+        "DeviceGetMaxMigDeviceCount": lambda handle: 4,
+        "DeviceGetMigDeviceHandleByIndex": mig_slice,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", fake)
+    monkeypatch.setattr(discovery, "missing_gpu_packages", list)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("visible", "wanted"),
+    [
+        ("1,0", "GPU-bb GPU-aa"),
+        ("GPU-b, 0,", "GPU-bb GPU-aa"),
+        ("MIG-3,MIG-0", "MIG-3 MIG-0"),
+        ("2", "MIG-0 MIG-2 MIG-3"),
+        ("", ""),
+        ("-1", ""),
+    ],
+)
+def test_indices_uuids_and_slices(three_gpus, monkeypatch, visible, wanted):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [card.uuid for card in discovery.visible_cards()] == wanted.split()
+
+
+@pytest.mark.parametrize("visible", ["7", "GPU-", "MIG-9"])
+def test_a_name_that_is_not_one_gpu(three_gpus, monkeypatch, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(sm.DeviceUnusable, match=f"names '{visible}'.*0 \\(GPU-aa\\)"):
+        discovery.visible_cards()
+
+
+def test_ranks_take_cards_in_turn_and_share_their_budgets(three_gpus):
+    assert len(place(Settings(), None)) == 5
+    ranks = place(Settings(), 6)
+    assert [rank.budgets.device // GiB for rank in ranks] == [32, 32, 8, 8, 8, 32]
+    assert [card.uuid for card in ranks[1].cards] == ["GPU-bb", "MIG-0", "MIG-2", "MIG-3", "GPU-aa"]
+    assert ranks[0].card.cpus == {1, 2, 64}
+    assert sum(rank.budgets.host for rank in ranks) <= host.memory_bytes() // 2
+
+
+def test_a_gpu_that_cannot_be_used_is_an_error_with_the_cure(three_gpus, monkeypatch):
+    monkeypatch.setattr(discovery, "missing_gpu_packages", lambda: ["cupy"])
+    with pytest.raises(sm.DeviceUnusable, match=r"no cupy; run pip install 'spanmem\[cuda12\]'"):
+        discovery.choose_cards("auto")
+    assert discovery.choose_cards("cpu") == []
+
+
+def test_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert discovery.choose_cards("auto") == []
+    with pytest.raises(sm.DeviceUnusable, match="no GPU is visible"):
+        sm.Session(device="cuda")
+
+
+def test_affinity_stays_inside_the_allowance():
+    allowed = os.sched_getaffinity(0)
+    assert host.cpus_near(frozenset({min(allowed), 9999})) == {min(allowed)}
+    assert host.cpus_near(frozenset({9999})) == allowed
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/job/step",
+            "sys/fs/cgroup/job/step/memory.max": "max",
+            "sys/fs/cgroup/job/memory.max": "123456789",
+            "sys/fs/cgroup/job/cpu.max": "50000 100000",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/job\n1:cpu,cpuacct:/job",
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "123456789",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_cgroup_limits_count(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert (host.memory_bytes(tmp_path), host.core_count(tmp_path)) == (123456789, 1)
+
+
+@pytest.mark.gpu
+def test_the_real_card_is_the_one_that_cuda_uses():
+    def job(ctx):
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), ctx.memory.device_budget
+
+    card = discovery.visible_cards()[0]
+    for name, budget in sm.run(job, ranks=2 * len(discovery.visible_cards())):
+        assert name == card.name
+        assert 0 < budget <= 0.4 * card.total_bytes

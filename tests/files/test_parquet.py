@@ -1,0 +1,72 @@
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+import pytest
+
+import spanmem as sm
+from spanmem.files import parquet_reader, parquet_writer
+from spanmem.files.scan import scan
+from tests import oracle, samples
+
+
+def read(ctx, source, rank=0, size=1):
+    found = scan(str(source))
+    tables = parquet_reader.read(ctx, found, found.share(rank, size))
+    return pa.concat_tables([found.schema.empty_table(), *(table.to_arrow() for table in tables)])
+
+
+def test_public_files_are_read_and_written_as_pyarrow_does(ctx, public_data, tmp_path):
+    for path in sorted((public_data / "parquet-testing").glob("*.parquet")):
+        wanted, found = pq.read_table(path), read(ctx, path)
+        assert found.schema == wanted.schema, path
+        assert oracle.rows_of(found) == oracle.rows_of(wanted), path
+        files = [(tmp_path / path.name, lambda _, table=found: [sm.Table.from_arrow(table)])]
+        parquet_writer.write(ctx, found.schema, files, lambda rows: None)
+        assert oracle.rows_of(pq.read_table(tmp_path / path.name)) == oracle.rows_of(wanted), path
+
+
+@pytest.mark.parametrize("size", [1, 3, 40])
+def test_shares_make_up_the_input_in_order(tight, tmp_path, size):
+    parts = [samples.numbers(i, rows) for i, rows in enumerate([300_000, 0, 7, 90_000])]
+    for name, part in zip([1, 2, 10, 11], parts, strict=True):
+        pq.write_table(part, tmp_path / f"part.{name}.parquet", row_group_size=20_000 * name)
+    shares = [read(tight, tmp_path, rank, size) for rank in range(size)]
+    assert pa.concat_tables(shares).equals(pa.concat_tables(parts))
+
+
+def test_a_file_that_swells_when_decoded_is_read_in_small_batches(tight, tmp_path):
+    pq.write_table(pa.table({"s": ["x" * 5000] * 20_000}), tmp_path / "a.parquet")
+    found = scan(str(tmp_path))
+    sizes = [table.nbytes for table in parquet_reader.read(tight, found, found.row_groups)]
+    assert sum(sizes) > 100e6 and max(sizes) < 2 << 20
+
+
+def test_nested_dictionaries_in_many_row_groups(ctx, tmp_path):
+    data = pa.table(
+        {"d": pa.array([["a"], ["b"], ["c"]], pa.list_(pa.dictionary(pa.int32(), pa.string())))}
+    )
+    pq.write_table(data, tmp_path / "a.parquet", row_group_size=1)
+    assert read(ctx, tmp_path).to_pylist() == data.to_pylist()
+
+
+def test_hive_folders_become_columns(ctx, tmp_path):
+    data = pa.table({"v": [1, 2, 3], "year": [2024, 2025, None], "place": ["a b/c", "7", "é"]})
+    root = tmp_path / "not=this"
+    pq.write_to_dataset(data, root, partition_cols=["year", "place"])
+    (root / "_SUCCESS").touch()
+    (root / ".hidden").mkdir()
+    (root / ".hidden" / "junk.parquet").touch()
+    wanted = ds.dataset(root, partitioning="hive").to_table().select(data.column_names).sort_by("v")
+    for source in (root, root / "*", root / "**" / "*.parquet"):
+        assert read(ctx, source).sort_by("v").equals(wanted)
+    assert read(ctx, root / "year=2025").to_pylist() == [{"v": 2, "place": 7}]
+
+
+def test_damage_inside_a_file_names_it(ctx, tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(samples.numbers(0, 50_000), path, write_page_checksum=True)
+    with path.open("r+b") as file:
+        file.seek(200_000)
+        file.write(b"rot")
+    with pytest.raises(sm.DamagedData, match=f"{path} is cut off, damaged"):
+        read(ctx, path)

@@ -1,0 +1,106 @@
+"""One of three ranks fails, in each way and each phase of a shuffle."""
+
+import os
+import signal
+import time
+
+import pytest
+
+import spanmem as sm
+from tests import samples, watch
+
+PHASES = ["start", "insert", "transfer", "finish", "extract"]
+
+
+def shuffle_until_it_fails(ctx, phase, fault, folder):
+    def reach(here):
+        if ctx.rank == 1 and here == phase:
+            if fault == "raise":
+                raise ArithmeticError("planted")
+            os.kill(os.getpid(), fault)
+
+    (folder / f"pid-{os.getpid()}").touch()
+    courier = ctx._group.courier
+    carry = courier._carry
+    courier._carry = lambda *transfer: (reach("transfer"), carry(*transfer))
+    try:
+        reach("start")
+        with sm.Shuffler(6) as s:
+            for i in range(6):
+                s.insert(samples.numbers(i, 200_000), "k")
+                if i == 3:
+                    reach("insert")
+            reach("finish")
+            s.finish()
+            for partition in s.local_partitions:
+                for _ in s.extract(partition):
+                    reach("extract")
+        sm.barrier()
+    except sm.RankFailed as error:
+        (folder / f"rank-{ctx.rank}-blames-{error.rank}").touch()
+        raise
+    finally:
+        del courier._carry
+
+
+def blames(folder):
+    return sorted(path.name for path in folder.glob("rank-*"))
+
+
+@pytest.mark.parametrize(
+    ("phase", "fault", "reason"),
+    [
+        *((phase, signal.SIGKILL, "was killed by signal 9") for phase in PHASES),
+        *((phase, signal.SIGSTOP, "stopped answering") for phase in ("insert", "transfer")),
+    ],
+)
+def test_a_dead_or_frozen_rank_is_named_and_ends_the_session(
+    device, phase, fault, reason, tmp_path
+):
+    settings = {"device_memory": "32MiB", "host_memory": "16MiB", "spill_dir": tmp_path / "spill"}
+    timeout = 6 if fault == signal.SIGSTOP else 30
+    with sm.Session(ranks=3, device=device, heartbeat_timeout=timeout, **settings) as session:
+        with pytest.raises(sm.RankFailed, match=f"rank 1 {reason}") as raised:
+            session.run(shuffle_until_it_fails, phase, fault, tmp_path)
+        assert raised.value.rank == 1
+        assert blames(tmp_path) == ["rank-0-blames-1", "rank-2-blames-1"]
+        assert not any(watch.alive(path.name[4:]) for path in tmp_path.glob("pid-*"))
+        assert not os.listdir(tmp_path / "spill")
+        with pytest.raises(RuntimeError, match="ended when rank 1"):
+            session.run(print)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_rank_that_raises_is_named_and_the_session_goes_on(sessions, device, phase, tmp_path):
+    session = sessions(device, 3)
+    with pytest.raises(ArithmeticError, match="rank 1 raised ArithmeticError: planted"):
+        session.run(shuffle_until_it_fails, phase, "raise", tmp_path)
+    assert blames(tmp_path) == ["rank-0-blames-1", "rank-2-blames-1"]
+    session.run(shuffle_until_it_fails, None, None, tmp_path)
+    session.run(lambda ctx: ctx.memory.reserve(0.8).close())  # so nothing is still held
+
+
+def test_closing_a_shuffle_early_fails_it_for_the_others(pair):
+    def job(ctx):
+        with sm.Shuffler(2) as s:
+            s.insert(samples.numbers(0, 500_000), "k")
+            if ctx.rank:
+                with pytest.raises(sm.RankFailed, match="rank 0 closed a Shuffler without"):
+                    s.finish()
+                    s.extract(1)
+        return sm.all_gather(ctx.rank)
+
+    assert pair.run(job) == [[0, 1]] * 2
+
+
+def test_a_slow_rank_is_not_a_failed_one():
+    def job(ctx):
+        time.sleep(4 * ctx.rank)
+        return sm.all_gather(ctx.rank)
+
+    assert sm.run(job, ranks=2, device="cpu", heartbeat_timeout=3) == [[0, 1]] * 2
+
+
+def test_run_does_not_wait_for_a_rank_that_never_notices():
+    with pytest.raises(ZeroDivisionError):
+        sm.run(lambda ctx: time.sleep(600) if ctx.rank else 1 / 0, ranks=2, device="cpu")

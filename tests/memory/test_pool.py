@@ -1,0 +1,57 @@
+from itertools import pairwise
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spanmem.device import arrays
+
+MiB = 1 << 20
+steps = st.tuples(
+    st.sampled_from(["take", "take", "free", "split", "charge"]), st.integers(1, 5 * MiB)
+)
+
+
+def contents(memory, block):
+    return arrays.view(block.address, block.nbytes, None, memory.gpu)
+
+
+@settings(max_examples=40)
+@given(st.lists(steps, min_size=10, max_size=60))
+def test_blocks_never_overlap_or_change_and_the_budget_holds(tight, steps):
+    memory = tight._manager
+    pool, live, charged = memory.pools[memory.compute], [], 0
+    for mark, (step, size) in enumerate(steps):
+        if step == "take" and (block := pool.try_allocate(size)):
+            contents(memory, block)[:] = mark
+            live.append((block, mark))
+        elif step == "free" and live:
+            live.pop(size % len(live))
+        elif step == "split" and live:
+            block, mark = live.pop()
+            cuts = sorted([0, size % block.nbytes & -256, block.nbytes & -256])
+            live += [(part, mark) for part in pool.split(block, cuts) if part]
+        elif step == "charge" and pool.try_charge(size):
+            charged += size
+        block = None
+        spans = sorted((b.address, b.address + b.nbytes) for b, _ in live)
+        assert all(first[1] <= second[0] for first, second in pairwise(spans))
+        assert sum(b.nbytes for b, _ in live) + charged <= pool.taken <= pool.budget
+    assert all(bool((contents(memory, b) == mark).all()) for b, mark in live)
+    live.clear()
+    pool.discharge(charged)
+    pool.trim()
+    assert pool.taken == 0
+
+
+def test_scattered_free_memory_serves_one_large_request(tight):
+    memory = tight._manager
+    pool = memory.pools[memory.compute]
+    blocks = [pool.try_allocate(2 * MiB) for _ in range(8)]
+    assert pool.try_allocate(1) is None
+    for mark in range(8):
+        contents(memory, blocks[mark])[:] = mark
+    del blocks[::2]
+    contents(memory, pool.try_allocate(8 * MiB))[:] = 255
+    assert [int(np.max(contents(memory, block))) for block in blocks] == [1, 3, 5, 7]
+    assert pool.peak == 16 * MiB

@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+
+import spanmem as sm
+
+
+def test_importing_loads_no_other_library():
+    code = "import sys; old = set(sys.modules); import spanmem; print(*set(sys.modules) - old)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert [m for m in loaded if m.partition(".")[0] not in sys.stdlib_module_names] == ["spanmem"]
+
+
+def test_every_public_name_loads_and_is_documented():
+    assert sorted(sm._HOMES) == sorted(sm.__all__)
+    assert all(getattr(sm, name).__doc__ for name in sm.__all__)
+    assert not hasattr(sm, "missing")
+
+
+def test_outside_a_job_there_is_a_default_context():
+    code = """
+import spanmem as sm
+for _ in range(2):
+    with sm.Shuffler(1) as s:
+        s.insert(sm.Table.from_arrow({"k": [1, 2]}), "k")
+        s.finish()
+        kept = next(s.extract(0))
+print(sm.all_gather(kept.to_arrow().to_pydict()))
+"""
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    assert done.stdout == "[{'k': [1, 2]}]\n"
+    assert done.stderr == "spanmem: no GPU is visible, so this runs on the CPU\n"
