@@ -56,7 +56,7 @@ def _spill_job(ctx: sm.Context) -> dict[str, float]:
     total = inputs.wrapped(_shuffle(_made_on_the_way(), check=True))
     agree(total, inputs.wrapped(_sum_of(_made_on_the_way())))
     agree(ctx.stats().peak_device_bytes <= BUDGET, True)
-    return {"cold": median_of(3, cold), "warm": median_of(7, warm), "total": total}
+    return {"cold": median_of(3, cold), "warm": median_of(7, warm)}
 
 
 @functools.cache
@@ -75,7 +75,6 @@ def spill(pool: str, run: str, baseline: str) -> Result:
     ours = _ours()
     if not installed("rapidsmpf"):
         return Result(ours[run], "RapidsMPF is not installed", None)
-    agree(ours["total"], _peer(pool)["total"])
     return Result(ours[run], baseline, _peer(pool)[run])
 
 

@@ -23,7 +23,7 @@ from rmm.pylibrmm.stream import DEFAULT_STREAM
 
 from benchmarks import inputs
 from benchmarks.gpu_shuffle import BUDGET, CHUNK_BYTES, CHUNKS, PARTITIONS
-from benchmarks.measure import device_seconds, median_of
+from benchmarks.measure import agree, device_seconds, median_of
 
 PART_BYTES = CHUNK_BYTES // PARTITIONS
 
@@ -34,8 +34,12 @@ def make_part(resource: BufferResource, number: int) -> PackedData:
     return PackedData.from_device_buffer(buffer, b"part", DEFAULT_STREAM, resource)
 
 
-def shuffle(comm: object, resource: BufferResource, check: bool = False) -> int:
-    shuffler, total = Shuffler(comm, 0, PARTITIONS, resource), 0
+def expected_part(number: int) -> cupy.ndarray:
+    return inputs.fill_random(cupy.empty(PART_BYTES // 8, "int64"), number * PART_BYTES // 8)
+
+
+def shuffle(comm: object, resource: BufferResource, check: bool = False) -> None:
+    shuffler = Shuffler(comm, 0, PARTITIONS, resource)
     for chunk in range(CHUNKS):
         resource.reserve_device_memory_and_spill(CHUNK_BYTES, allow_overbooking=True)
         parts = {p: make_part(resource, chunk * PARTITIONS + p) for p in range(PARTITIONS)}
@@ -44,10 +48,12 @@ def shuffle(comm: object, resource: BufferResource, check: bool = False) -> int:
     shuffler.wait()
     for partition in shuffler.local_partitions():
         parts = unspill_partitions(shuffler.extract(partition), br=resource, allow_overbooking=True)
-        for part in parts if check else ():
-            total += int(np.frombuffer(part.to_host_bytes(), np.int64).sum())
+        agree(len(parts), CHUNKS)
+        if check and partition % 8 == 0:  # its only way to read a part back is slow
+            (first,) = np.frombuffer(data := parts[0].to_host_bytes(), np.int64, 1)
+            sent = (expected_part(chunk * PARTITIONS + partition) for chunk in range(CHUNKS))
+            agree([part.tobytes() == data for part in sent if part[0] == first], [True])
     shuffler.shutdown()
-    return total
 
 
 def main(pool: str) -> None:
@@ -67,8 +73,8 @@ def main(pool: str) -> None:
     timed()
     cold = time.perf_counter() - start
     warm = median_of(7 if pinned else 3, timed)
-    total = inputs.wrapped(shuffle(comm, resource, check=True))
-    print(json.dumps({"cold": cold, "warm": warm, "total": total}), flush=True)
+    shuffle(comm, resource, check=True)
+    print(json.dumps({"cold": cold, "warm": warm}), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pynvml
 
 
-def resident(field="VmRSS"):
-    """This process's resident bytes now, or with "VmHWM" at their highest."""
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+def resident(field="VmRSS", pid="self"):
+    """A process's resident bytes now, or with "VmHWM" at their highest."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
 def card_used():

@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -190,17 +191,23 @@ def test_a_terminal_gets_a_progress_bar(big, tmp_path):
 @needs_tpch
 def test_resident_memory_does_not_grow_with_the_input(tmp_path):
     def peak(scale):
-        source = tpch.make_lineitem(tmp_path / str(scale), scale)
-        options = ["--on", "l_orderkey", "--ranks", "2", "--device", "cpu", "--host-memory", "32MiB", "--overwrite"]
-        main = subprocess.Popen([*SPANMEM, "shuffle", source, tmp_path / "out", *options])
-        _, status, usage = os.wait4(main.pid, 0)
-        main.returncode = status
-        assert status == 0
-        return usage.ru_maxrss << 10
+        source, highest = tpch.make_lineitem(tmp_path / str(scale), scale), 0
+        options = ["--on=l_orderkey", "--ranks=2", "--device=cpu", "--host-memory=32MiB"]
+        with psutil.Popen(
+            [*SPANMEM, "shuffle", source, tmp_path / f"{scale}.out", *options]
+        ) as main:
+            while main.poll() is None:
+                with suppress(psutil.Error, OSError, TypeError):  # a rank that has just ended
+                    highest = max(
+                        highest, *(watch.resident("VmHWM", r.pid) for r in main.children())
+                    )
+                time.sleep(0.02)
+        assert main.returncode == 0
+        return highest
 
     peak(0.01)  # compiling kernels takes memory of its own
     small, large = peak(0.1), peak(1)
-    assert large < 32 * MiB + 500e6
+    assert 32 * MiB < large < 32 * MiB + 500e6
     assert large < small + 50 * MiB
 
 

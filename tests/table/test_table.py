@@ -91,7 +91,7 @@ def test_arrays_on_the_device_are_not_copied(ctx):
     table = sm.Table.from_arrow({"x": x, "odd": x % 2 == 1, "strided": xp.arange(2000.0)[::2]})
     assert xp.shares_memory(table["x"].values, x)
     assert table.to_arrow()[:2].to_pydict() == {"x": [0, 1], "odd": [0, 1], "strided": [0, 2]}
-    with pytest.raises(ValueError, match="1,?000"):
+    with pytest.raises(ValueError, match=r"1,?000"):
         sm.Table.from_arrow({"x": x, "short": x[1:]})
 
 
@@ -145,15 +145,27 @@ def test_unused_categories_are_kept(ctx):
     assert sm.Table.from_arrow({"c": column}).to_arrow()["c"].chunk(0).equals(column)
 
 
-def test_results_release_their_memory(ctx):
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_memory_is_released_without_waiting_for_the_cycle_collector(ctx, no_collector):
+    def shuffled():
+        with sm.Shuffler(2000) as s:
+            s.insert(samples.table(0, [pa.null(), *samples.FLAT, *samples.NESTED], 500), "c0")
+            s.finish()
+            return next(s.extract(oracle.partition_of([None], 2000))).to_arrow()
+
+    shuffled()  # compiling kernels leaves cycles of its own
     gc.collect()
     before = pa.total_allocated_bytes()
-    result = sm.Table.from_arrow(samples.table(0, samples.NESTED, 500)).to_arrow()
-    column = result["c0"]
-    del result
+    column = shuffled()["c40"]
     assert len(column.to_pylist()) == 500
     del column
-    gc.collect()
     ctx._manager.trim()
     assert pa.total_allocated_bytes() == before
     assert [pool.taken for pool in ctx._manager.pools.values()] in ([0], [0, 0])

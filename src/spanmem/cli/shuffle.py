@@ -19,7 +19,7 @@ _DEFAULT_PARTITION_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Summary:
-    """Peaks are the highest of any rank. The other counts of bytes are totals."""
+    """Peaks are the highest of any rank. The other bytes, and the phases, are totals."""
 
     output: str
     rows: int
@@ -34,6 +34,7 @@ class Summary:
     spilled_to_host_bytes: int
     spilled_to_disk_bytes: int
     sent_bytes: int
+    seconds_by_phase: dict[str, float]
 
     def __str__(self) -> str:
         peaks = f"{format_size(self.peak_host_bytes)} host"
@@ -137,4 +138,7 @@ def shuffle_files(
         spilled_to_host_bytes=sum(s.spilled_to_host_bytes for s in stats),
         spilled_to_disk_bytes=sum(s.spilled_to_disk_bytes for s in stats),
         sent_bytes=sum(s.sent_bytes for s in stats),
+        seconds_by_phase={
+            phase: sum(s.seconds.get(phase, 0) for s in stats) for t in stats for phase in t.seconds
+        },
     )

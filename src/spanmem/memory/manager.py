@@ -83,14 +83,14 @@ class Manager:
 
     def hold(self, buffer: Buffer, tier: Tier) -> Hold[Block]:
         """Bring a buffer to a tier. Its contents are there after the block's ``ready`` event."""
+        with self._lock:
+            while tier not in buffer.blocks and buffer.moving:
+                self.working.wait(self.working.changes, give_up=False)
+            if tier in buffer.blocks:
+                self._residents[tier].touch(buffer)
+                return Hold(buffer.blocks[tier], tier)
+            buffer.moving = True
         with self.working:
-            with self._lock:
-                while tier not in buffer.blocks and buffer.moving:
-                    self.working.wait(self.working.changes, give_up=False)
-                if tier in buffer.blocks:
-                    self._residents[tier].touch(buffer)
-                    return Hold(buffer.blocks[tier], tier)
-                buffer.moving = True
             try:
                 self.activate()
                 if HOST not in buffer.blocks:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
-STRIP_ALIGNMENT = 16
+STRIP_ALIGNMENT = 32  # a sector of device memory
 
 
 class Layout(enum.Enum):

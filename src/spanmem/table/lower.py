@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from spanmem.memory.work import Work
 from spanmem.table import views
 from spanmem.table.batch import Batch, intern
 from spanmem.table.cdata import CArray
-from spanmem.table.form import STRIP_ALIGNMENT, Form, Layout, Node
+from spanmem.table.form import Form, Layout, Node
 from spanmem.table.rows import Rows
 
 # These are taken through lists of indices, which are many times larger than the bytes taken.
@@ -79,6 +80,7 @@ class _Plan:
         self._counts[0] = rows.count
         self._widths = form.widths.copy()
         self._whole: dict[int, Array] = {}
+        # These must not refer to the plan, or the cycle would keep the source alive.
         self._fills: dict[int, Callable[[Array], object]] = {}
         self._dictionaries: list[_Plan] = []
         self.nbytes = 0
@@ -93,7 +95,7 @@ class _Plan:
         homes = np.zeros_like(sizes)
         buffers = []
         for strip, values in self._whole.items() if borrow and tier is memory.compute else ():
-            alignment = min(int(self._widths[strip]), STRIP_ALIGNMENT)
+            alignment = min(int(self._widths[strip]), 16)
             if values.size and arrays.address_of(values) % alignment == 0:
                 buffers.append(memory.borrow(values))
                 homes[strip] = len(buffers)
@@ -195,7 +197,8 @@ class _Plan:
         end = end or array.offset + array.length
         values = self._source.values(array, buffer, np.uint8, end * width).reshape(-1, width)
         if held.listed:
-            self._fills[strip] = lambda out: self._xp.copyto(out, held.of(values).reshape(-1))
+            copy = self._xp.copyto
+            self._fills[strip] = lambda out: copy(out, held.of(values).reshape(-1))
         else:
             self._whole[strip] = held.of(values)
 
@@ -215,9 +218,8 @@ class _Plan:
         offsets = self._sums(node, lengths)
         stores = [array.buffers[i] or 0 for i in range(2, array.n_buffers - 1)]
         self._counts[node.children[0].level] = int(offsets[-1])
-        self._fills[node.children[0].data] = lambda out: views.flatten(
-            self._source.gpu, entries, self._xp.asarray(stores, np.int64), offsets, out
-        )
+        known = (self._source.gpu, entries, self._xp.asarray(stores, np.int64), offsets)
+        self._fills[node.children[0].data] = partial(views.flatten, *known)
 
     def _dictionary(self, node: Node, array: CArray, held: Rows, valid: Array | None) -> None:
         def plan(entries: Rows) -> _Plan:
@@ -249,9 +251,8 @@ class _Plan:
         if first == 0 and node.offset_dtype is np.int64:
             self._whole[node.data] = offsets
         else:
-            self._fills[node.data] = lambda out: self._xp.subtract(
-                offsets, first, out.view(np.int64)
-            )
+            subtract = self._xp.subtract
+            self._fills[node.data] = lambda out: subtract(offsets, first, out.view(np.int64))
         return Rows(first, int(offsets[-1]) - first)
 
     def _even_runs(self, node: Node, held: Rows, size: int) -> Rows:

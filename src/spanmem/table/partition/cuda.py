@@ -18,8 +18,8 @@ from spanmem.table.form import Form, Ints
 from spanmem.table.partition.plan import MOST_SLOTS, Level, Route, levels_of, most_bytes
 
 SOURCE = Path(__file__).with_name("kernels.cu")
-WIDE = ("EXTENT=u64",)
-NARROW_BELOW = 1 << 32  # while no level has this many items, 32 bits can count them
+WIDE = ("WIDE_COUNTS",)
+NARROW_BELOW = 1 << 32  # with fewer items a level, and at most 256 slots, narrow words will do
 
 # As in tile.cuh and kernels.cu.
 _TILE, _THREADS, _STAGE_BYTES, _SCAN_COLUMNS = 4096, 512, 32768, 8
@@ -38,7 +38,7 @@ class _Scatter:
         self._counts: list[int] = batch.counts.tolist()
         self._opens: list[int] = form.opens.tolist()
         self._levels = levels_of(form, batch.widths)
-        self._extent = 4 if max(self._counts) < NARROW_BELOW else 8
+        self._extent = 4 if max(self._counts) < NARROW_BELOW and route.slots <= 256 else 8
         self._output = work.allocate(most_bytes(form, batch.counts, batch.widths, route.slots))
         self._words: list[int] = []
 
@@ -46,7 +46,10 @@ class _Scatter:
         self._size = 0
         self._totals = self._room(8 * form.level_count * route.slots)
         self._targets = self._room(8 * len(self._widths) * route.slots)
-        self._slots = {n.number: self._room(2 * self._counts[n.number]) for n in self._levels}
+        slot_bytes = self._extent // 4
+        self._slots = {
+            n.number: self._room(slot_bytes * self._counts[n.number]) for n in self._levels
+        }
         self._tallies = {
             n.number: self._room(self._extent * self._tiles(n) * self._row(n)) for n in self._levels
         }

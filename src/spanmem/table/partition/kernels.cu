@@ -20,7 +20,7 @@ extern "C" __global__ void upload(const u64* source, i64 count, u64* target) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
-    assign_slots(u16* slots, i64 count, i64 slot_count, Extent* tallies, i64 row, const Key* keys,
+    assign_slots(Slot* slots, i64 count, i64 slot_count, Extent* tallies, i64 row, const Key* keys,
                  i64 key_count, i64 partitions, i64 first_partition, i64 step, const u16* lookup) {
   __shared__ u32 found[MOST_SLOTS];
   for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
@@ -38,8 +38,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 }
 
 // An element goes where its list goes.
-extern "C" __global__ void inherit_slots(u16* slots, i64 count, const i64* offsets,
-                                         const u16* parents, i64 parent_count) {
+extern "C" __global__ void inherit_slots(Slot* slots, i64 count, const i64* offsets,
+                                         const Slot* parents, i64 parent_count) {
   const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (item >= count) return;
   i64 low = 0, high = parent_count;
@@ -51,7 +51,7 @@ extern "C" __global__ void inherit_slots(u16* slots, i64 count, const i64* offse
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    tally(const u16* __restrict__ slots, i64 count, i64 slot_count, Extent* tallies, i64 row,
+    tally(const Slot* __restrict__ slots, i64 count, i64 slot_count, Extent* tallies, i64 row,
           const Sum* sums, i64 first_sum) {
   __shared__ Extent found[MOST_SLOTS];
   for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(MOST_SLOTS)
   const int slot = threadIdx.x;
   const bool has_rows = slot < slot_count && totals[slot];
   auto padded_size = [&](const Strip& strip) {
-    return ((totals[strip.level * slot_count + slot] + strip.is_offsets) * strip.width + 15) & -16;
+    return ((totals[strip.level * slot_count + slot] + strip.is_offsets) * strip.width + 31) & -32;
   };
   i64 size = 0;
   for (int s = 0; has_rows && s < strip_count; s++) size += padded_size(strips[s]);
@@ -146,14 +146,14 @@ __device__ __forceinline__ void start_loading(const Pass& pass, int count, u8* s
   const int skew = u64(source) % 16, wanted = min(int((count - pass.first) * pass.width), STAGE_BYTES);
   const int end = wanted > 0 ? skew + wanted : 0;
   for (int at = 16 * threadIdx.x; at < end; at += 16 * THREADS)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
                      u32(__cvta_generic_to_shared(stage + at))),
                  "l"(source - skew + at), "r"(min(end - at, 16))
                  : "memory");
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    move_values(const u16* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
+    move_values(const Slot* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
                 const u64* __restrict__ targets, const Pass* __restrict__ passes, i64 pass_count) {
   extern __shared__ __align__(16) u8 shared[];
   constexpr int STAGE = STAGE_BYTES + 16;
@@ -167,8 +167,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   Extent rows[ITEMS];
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
-    const int position = i * THREADS + threadIdx.x;
-    entries[i] = position < count ? tile.entries[position] : 0;
+    const int own = i * THREADS + threadIdx.x;
+    const int position = own < count ? tile.aligned(own, count, slot_count) : 0;
+    entries[i] = tile.entries[position];
     rows[i] = tile.shift[slot_of(entries[i])] + position;
   }
 
@@ -197,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 // Writes each list's offsets, and copies the elements of those with no lists inside. The blocks of
 // one tile share the copying.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
-    move_lists(const u16* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
+    move_lists(const Slot* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
                const u64* __restrict__ targets, const List* __restrict__ lists, i64 list_count,
                const Leaf* __restrict__ leaves) {
   extern __shared__ __align__(16) u8 shared[];

@@ -2,13 +2,17 @@
 #pragma once
 #include "../../device/words.cuh"
 
-#ifndef EXTENT
-#define EXTENT u32
+// An Extent counts the items of any level of the batch; differences of them may wrap.
+#ifdef WIDE_COUNTS
+typedef u64 Extent;
+typedef u16 Slot;
+#else
+typedef u32 Extent;
+typedef u8 Slot;
 #endif
-typedef EXTENT Extent;  // counts the items of any level of the batch; differences may wrap
 
 constexpr int THREADS = 512, WARPS = THREADS / 32, ITEMS = 8, TILE = THREADS * ITEMS;
-constexpr int MOST_SLOTS = 1024;
+constexpr int MOST_SLOTS = 1024, TURN = 32;
 
 __device__ __forceinline__ int items_in_tile(i64 count) {
   return int(min(i64(TILE), count - i64(blockIdx.x) * TILE));
@@ -32,7 +36,7 @@ struct SortedTile {
   }
 
   // `before` holds, for each slot, its items in earlier tiles. Ends with a barrier.
-  __device__ __forceinline__ void sort(const u16* slots, int count, int slot_count,
+  __device__ __forceinline__ void sort(const Slot* slots, int count, int slot_count,
                                        const Extent* before) {
     __shared__ u32 warp_sums[WARPS];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -92,5 +96,16 @@ struct SortedTile {
         entries[starts[slot] + counters[slot] + item_of(found[i])] = slot * TILE + item;
     }
     __syncthreads();
+  }
+
+  // Which sorted position the thread at `position` should write. Each slot's run is rotated, so
+  // that a warp's rows begin at a multiple of 32 in their piece and it stores whole sectors.
+  __device__ __forceinline__ int aligned(int position, int count, int slot_count) const {
+    const u32 slot = slot_of(entries[position]);
+    const int start = starts[slot], end = slot + 1 < slot_count ? starts[slot + 1] : count;
+    int turn = -u32(shift[slot]) % TURN;
+    if (turn >= end - start) turn %= 4;
+    if (turn >= end - start) turn = 0;
+    return position + turn - (position + turn < end ? 0 : end - start);
   }
 };
