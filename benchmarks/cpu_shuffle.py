@@ -63,9 +63,13 @@ def _as_frame(load: Loader, number: int) -> object:
 
 
 def _dask(load: Loader, key: str, answer: tuple[int, int]) -> dict[str, float]:
+    import dask
     import dask.dataframe as dd
     from distributed import Client, wait
 
+    # By default workers hand freed memory back at once, and pay for it again in page faults.
+    keep = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], 1 << 30)
+    dask.config.set({"distributed.nanny.pre-spawn-environ": keep})
     options = {"threads_per_worker": 1, "memory_limit": 0, "host": "127.0.0.1"}
     with Client(n_workers=RANKS, dashboard_address="127.0.0.1:0", silence_logs=40, **options):
         frame = dd.from_map(partial(_as_frame, load), range(PARTITIONS)).persist()

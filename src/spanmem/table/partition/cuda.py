@@ -4,7 +4,7 @@ All of them are queued at once: the device lays the pieces out itself, in a bloc
 bounded beforehand, so it never idles while the host reads the counts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ WIDE = ("WIDE_COUNTS",)
 NARROW_BELOW = 1 << 32  # with fewer items a level, and at most 256 slots, narrow words will do
 
 # As in tile.cuh and kernels.cu.
-_TILE, _THREADS, _STAGE_BYTES, _SCAN_COLUMNS = 4096, 512, 32768, 8
+_TILE, _THREADS, _STAGE_BYTES, _SCAN_COLUMNS = 4096, 512, 32768, 4
 
 
 def scatter(work: Work, form: Form, batch: Batch, keys: Ints, route: Route) -> tuple[Block, Ints]:
@@ -33,13 +33,13 @@ class _Scatter:
     def __init__(self, work: Work, form: Form, batch: Batch, route: Route) -> None:
         assert work.gpu is not None
         self._work, self._gpu, self._form, self._route = work, work.gpu, form, route
+        self._batch = batch
         self._sources: list[int] = batch.addresses(work).tolist()
         self._widths: list[int] = batch.widths.tolist()
         self._counts: list[int] = batch.counts.tolist()
         self._opens: list[int] = form.opens.tolist()
         self._levels = levels_of(form, batch.widths)
         self._extent = 4 if max(self._counts) < NARROW_BELOW and route.slots <= 256 else 8
-        self._output = work.allocate(most_bytes(form, batch.counts, batch.widths, route.slots))
         self._words: list[int] = []
 
         # Scratch space, as offsets until it is allocated.
@@ -57,28 +57,33 @@ class _Scatter:
     def run(self, keys: Ints) -> tuple[Block, Ints]:
         form, route, work = self._form, self._route, self._work
         key_table = self._table(keys.tolist())
-        strips = self._table(np.stack([form.levels, self._widths, form.is_offsets], 1).tolist())
+        strips = self._table(
+            zip(form.levels.tolist(), self._widths, form.is_offsets.tolist(), strict=True)
+        )
         tables = [self._level_tables(level) for level in self._levels]
         lookup = self._table([])
         base = self._upload()
 
         for level, (sums, _, _, _) in zip(self._levels, tables, strict=True):
             self._count(level, base, (base + key_table, len(keys), base + lookup), base + sums)
+        output = work.allocate(
+            most_bytes(form, self._batch.counts, self._batch.widths, route.slots)
+        )
         totals = work.host_array(form.level_count * route.slots, np.int64)
         layout = (base + strips, len(self._widths), form.level_count, route.slots)
-        places = (base + self._totals, self._output.address, base + self._targets)
+        places = (base + self._totals, output.address, base + self._targets)
         self._launch("lay_out", (1, 1), (*layout, *places, arrays.address_of(totals)), MOST_SLOTS)
         counted = self._gpu.record(work.stream)
         for level, (_, passes, lists, leaves) in zip(self._levels, tables, strict=True):
             self._move(level, base, passes, base + lists, base + leaves)
         counted.synchronize()
-        return self._output, totals.reshape(form.level_count, route.slots).T.copy()
+        return output, totals.reshape(form.level_count, route.slots).T.copy()
 
     def _room(self, nbytes: int) -> int:
         start, self._size = self._size, self._size + round_up(nbytes, ALIGNMENT)
         return start
 
-    def _table(self, rows: Sequence[Sequence[int]]) -> int:
+    def _table(self, rows: Iterable[Sequence[int]]) -> int:
         """Add to the tables that kernels read, which follow the scratch space."""
         start = self._size + 8 * len(self._words)
         for row in rows:

@@ -12,7 +12,7 @@ struct Pass { const u8* source; i64 width, strip, first; };  // as much of a str
 struct List { const i64* offsets; i64 strip, first_leaf, leaf_count, lane_bits; };
 struct Leaf { const u8* source; i64 width, strip; };
 
-constexpr int STAGE_BYTES = 32768, SCAN_COLUMNS = 8;
+constexpr int STAGE_BYTES = 32768, SCAN_COLUMNS = 4;
 
 extern "C" __global__ void upload(const u64* source, i64 count, u64* target) {
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -25,7 +25,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   __shared__ u32 found[MOST_SLOTS];
   for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
   __syncthreads();
-  const i64 first = i64(blockIdx.x) * TILE + threadIdx.x;
+  // Last tile first, so that the keys which are moved first are still in L2.
+  const i64 tile = gridDim.x - 1 - blockIdx.x, first = tile * TILE + threadIdx.x;
   hash_rows<ITEMS>(keys, key_count, first, THREADS, count, [&](i64 item, u64 hash) {
     u32 slot = __umulhi(u32(hash >> 32), u32(partitions)) - u32(first_partition);
     if (lookup) slot = __ldg(lookup + slot);
@@ -34,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     atomicAdd(found + slot, 1);
   });
   __syncthreads();
-  for (int s = threadIdx.x; s < slot_count; s += THREADS) tallies[blockIdx.x * row + s] = found[s];
+  for (int s = threadIdx.x; s < slot_count; s += THREADS) tallies[tile * row + s] = found[s];
 }
 
 // An element goes where its list goes.
@@ -75,26 +76,31 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     tallies[blockIdx.x * row + sum * slot_count + s] = found[s];
 }
 
-// Turns each tile's tallies into the sums over the tiles before it. A block takes eight columns,
-// one memory sector, and cuts them into 128 runs of tiles.
+// Turns each tile's tallies into the sums over the tiles before it. A block takes a few columns,
+// and cuts them into runs of tiles.
 extern "C" __global__ void __launch_bounds__(1024)
     scan_tallies(Extent* tallies, i64 tiles, i64 row, i64 slot_count, const Sum* sums, i64* totals) {
-  constexpr int RUNS = 1024 / SCAN_COLUMNS, BURST = 8;
+  constexpr int RUNS = 1024 / SCAN_COLUMNS, BURST = 16;
   __shared__ Extent run_sums[RUNS][SCAN_COLUMNS];
   const int lane = threadIdx.x % SCAN_COLUMNS, run = threadIdx.x / SCAN_COLUMNS;
   const i64 column = i64(blockIdx.x) * SCAN_COLUMNS + lane, length = (tiles + RUNS - 1) / RUNS;
   const i64 first = run * length, end = column < row ? min(first + length, tiles) : 0;
-  Extent sum = 0;
-#pragma unroll BURST
-  for (i64 tile = first; tile < end; tile++) sum += tallies[tile * row + column];
+  Extent own[BURST], sum = 0;
+  auto load = [&](i64 tile) {
+#pragma unroll
+    for (int i = 0; i < BURST; i++) own[i] = tile + i < end ? tallies[(tile + i) * row + column] : 0;
+  };
+  for (i64 tile = first; tile < end; tile += BURST) {
+    load(tile);
+#pragma unroll
+    for (int i = 0; i < BURST; i++) sum += own[i];
+  }
   run_sums[run][lane] = sum;
   __syncthreads();
   sum = 0;
   for (int r = 0; r < run; r++) sum += run_sums[r][lane];
   for (i64 tile = first; tile < end; tile += BURST) {
-    Extent own[BURST];
-#pragma unroll
-    for (int i = 0; i < BURST; i++) own[i] = tile + i < end ? tallies[(tile + i) * row + column] : 0;
+    load(tile);
 #pragma unroll
     for (int i = 0; i < BURST; i++) {
       if (tile + i < end) tallies[(tile + i) * row + column] = sum;

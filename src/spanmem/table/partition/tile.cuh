@@ -12,7 +12,7 @@ typedef u8 Slot;
 #endif
 
 constexpr int THREADS = 512, WARPS = THREADS / 32, ITEMS = 8, TILE = THREADS * ITEMS;
-constexpr int MOST_SLOTS = 1024, TURN = 32;
+constexpr int MOST_SLOTS = 1024;
 
 __device__ __forceinline__ int items_in_tile(i64 count) {
   return int(min(i64(TILE), count - i64(blockIdx.x) * TILE));
@@ -99,12 +99,11 @@ struct SortedTile {
   }
 
   // Which sorted position the thread at `position` should write. Each slot's run is rotated, so
-  // that a warp's rows begin at a multiple of 32 in their piece and it stores whole sectors.
+  // that a warp's rows begin at a multiple of 4 in their piece, and it stores whole sectors.
   __device__ __forceinline__ int aligned(int position, int count, int slot_count) const {
     const u32 slot = slot_of(entries[position]);
     const int start = starts[slot], end = slot + 1 < slot_count ? starts[slot + 1] : count;
-    int turn = -u32(shift[slot]) % TURN;
-    if (turn >= end - start) turn %= 4;
+    int turn = -u32(shift[slot]) % 4;
     if (turn >= end - start) turn = 0;
     return position + turn - (position + turn < end ? 0 : end - start);
   }

@@ -1,5 +1,7 @@
 """The Numba twins of kernels.cu, which describes a view."""
 
+import numpy as np
+
 from spanmem.device.pointers import (
     copy_bytes,
     kernel,
@@ -7,11 +9,11 @@ from spanmem.device.pointers import (
     load_i32,
     load_i64,
     store_i8,
-    store_i32,
     store_i64,
 )
 
 _INLINE = 12
+_MASKS = np.array([(1 << 8 * nbytes) - 1 for nbytes in range(8)] + [-1])
 
 
 @kernel
@@ -32,15 +34,19 @@ def flatten_views(count: int, views: int, stores: int, offsets: int, text: int) 
 
 @kernel
 def build_views(count: int, offsets: int, text: int, views: int) -> None:
+    end = load_i64(offsets + 8 * count)
     for row in range(count):
         start = load_i64(offsets + 8 * row)
         length = load_i64(offsets + 8 * row + 8) - start
         view = views + 16 * row
-        store_i64(view, length)
-        store_i64(view + 8, 0)
-        if length > _INLINE:
-            store_i32(view + 4, load_i32(text + start))
-            store_i32(view + 12, start)
+        if start + _INLINE <= end:
+            # Whole words, masked: a branch on the length would be mispredicted.
+            head = load_i32(text + start) & _MASKS[min(length, 4)]
+            tail = load_i64(text + start + 4) & _MASKS[max(min(length, _INLINE) - 4, 0)]
+            store_i64(view, length | head << 32)
+            store_i64(view + 8, start << 32 if length > _INLINE else tail)
         else:
+            store_i64(view, length)
+            store_i64(view + 8, 0)
             for i in range(length):
                 store_i8(view + 4 + i, load_i8(text + start + i))
