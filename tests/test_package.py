@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import spanmem as sm
 
@@ -33,3 +34,9 @@ print(sm.all_gather(kept.to_arrow().to_pydict()))
     )
     assert done.stdout == "[{'k': [1, 2]}]\n"
     assert done.stderr == "spanmem: no GPU is visible, so this runs on the CPU\n"
+
+
+def test_the_example(device):
+    example = Path(__file__).parents[1] / "examples" / "shuffle.py"
+    environment = os.environ | {"SPANMEM_DEVICE": device}
+    assert subprocess.check_output([sys.executable, example], env=environment) == b"1000\n"
