@@ -52,13 +52,16 @@ class Context:
 
     def close(self) -> None:
         """Leave the job and give back all idle memory. Tables that are still alive stay valid."""
+        self._leave()
+        self._manager.trim()
+
+    def _leave(self) -> None:
         global _running
         if self._closed:
             return
         self._closed = True
         self.state.clear()
         self._group.close()
-        self._manager.trim()
         if _running is self:
             _running = None
             process.install(None)

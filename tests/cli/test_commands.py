@@ -113,6 +113,8 @@ def test_an_empty_input_keeps_its_schema(tmp_path):
         ("good.parquet old --on k", "old exists already"),
         ("good.parquet cut.parquet --on k --overwrite", "cut.parquet is a file"),
         ("good.parquet cut.parquet/new --on k", "cannot write in"),
+        ("[go][lo]*[dt]* old --on k --overwrite", "would be read as input"),
+        ("~nobody-at-all/x new --on k", "there is no file or folder"),
         ("old old --on k --overwrite", "would delete the input"),
     ],
 )

@@ -1,5 +1,7 @@
+import contextlib
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -179,10 +181,12 @@ def test_a_shuffle_lasts_between_calls(pair):
 
 def test_threads_insert_and_extract_under_pressure(tight):
     tables = [samples.numbers(seed, 200_000) for seed in range(12)]
-    with sm.Shuffler(16) as s, ThreadPoolExecutor(4) as threads:
+    with sm.Shuffler(16) as s, ThreadPoolExecutor(16) as threads:
         list(threads.map(lambda table: s.insert(table, "k"), tables))
         s.finish()
-        parts = threads.map(lambda p: [t.to_arrow() for t in s.extract(p)], s.local_partitions)
+        parts = threads.map(
+            lambda p: [t.to_arrow() for t in s.extract(p, "2MiB")], s.local_partitions
+        )
         found = pa.concat_tables(table for part in parts for table in part)
     assert found.sort_by("k").equals(pa.concat_tables(tables).sort_by("k"))
 
@@ -281,3 +285,81 @@ def test_work_is_ordered_on_the_callers_stream():
 
     results = sm.run(job, ranks=2, device="cuda", device_memory="64MiB", host_memory="64MiB")
     assert sum(results) == 80 * sum(range(20, 500_020))
+
+
+@pytest.mark.gpu
+def test_tensors_are_ordered_on_torchs_stream():
+    torch = pytest.importorskip("torch")
+    with sm.init(device="cuda"), torch.cuda.stream(torch.cuda.Stream()), sm.Shuffler(1) as s:
+        keys = torch.zeros(20_000_000, dtype=torch.int64, device="cuda")
+        for step in range(6):
+            keys += 1
+            s.insert({"k": keys}, "k") if step % 2 else s.insert_parts({0: keys})
+        keys.zero_()
+        s.finish()
+        pieces = (p["k"].values if isinstance(p, sm.Table) else p for p in s.extract(0))
+        assert [(int(p.min()), int(p.max())) for p in pieces] == [(i, i) for i in range(1, 7)]
+
+
+@pytest.mark.parametrize("partitions", [2, 1_000_000])
+def test_extracting_again_after_running_out_of_memory_loses_no_row(tight, partitions):
+    def patiently(action):
+        with tight.memory.reserve(1.0), contextlib.suppress(sm.OutOfMemory):
+            return action()
+        return action()
+
+    keys = np.arange(600_000)
+    places = oracle.partitions_of_integers(keys, partitions)
+    with sm.Shuffler(partitions) as s:
+        s.insert({"k": keys}, "k")
+        s.finish()
+        for partition in range(min(partitions, 70)):
+            pieces, found = patiently(partial(s.extract, partition)), 0
+            while (piece := patiently(partial(next, pieces, None))) is not None:
+                found += len(piece)
+            assert found == np.count_nonzero(places == partition)
+
+
+def test_a_receiver_with_no_room_takes_rows_on_a_lower_tier(pair):
+    def job(ctx):
+        with sm.Shuffler(2) as s:
+            with contextlib.ExitStack() as full:
+                if ctx.rank == 1:
+                    full.enter_context(ctx.memory.reserve("60MiB", "host"))
+                    if ctx.device == "cuda":
+                        full.enter_context(ctx.memory.reserve(1.0))
+                sm.barrier()
+                if ctx.rank == 0:
+                    s.insert(samples.numbers(0, 700_000), "k")
+                s.finish()
+            return oracle.drain(s)
+
+    whole = samples.numbers(0, 700_000)
+    places = oracle.partitions_of_integers(whole["k"], 2)
+    assert oracle.merged(pair.run(job)) == {p: whole.filter(places == p) for p in range(2)}
+
+
+def test_the_index_of_a_wide_table_is_within_the_budget(tight):
+    data = pa.table({f"c{i}": np.arange(3000).astype(str) for i in range(60)})
+    with sm.Shuffler(256) as s:
+        s.insert(data, "c0")
+        tracemalloc.start()
+        for _ in range(20):
+            s.insert(data, "c0")
+        outside = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        s.finish()
+        assert sum(len(piece) for p in range(256) for piece in s.extract(p)) == 21 * 3000
+    assert outside < 20 * data.nbytes / 40
+
+
+def test_waiting_in_extract_for_a_rank_in_a_barrier_is_an_error(pair):
+    def job(ctx):
+        with sm.Shuffler(2) as s:
+            if ctx.rank:
+                sm.barrier()
+            s.finish()
+            s.extract(ctx.rank)
+
+    with pytest.raises(ValueError, match=r"called Shuffler.finish\(\) where rank 1 called barrier"):
+        pair.run(job)

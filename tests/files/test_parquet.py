@@ -1,3 +1,6 @@
+from datetime import datetime
+from itertools import chain
+
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
@@ -21,7 +24,7 @@ def test_public_files_are_read_and_written_as_pyarrow_does(ctx, public_data, tmp
         assert found.schema == wanted.schema, path
         assert oracle.rows_of(found) == oracle.rows_of(wanted), path
         files = [(tmp_path / path.name, lambda _, table=found: [sm.Table.from_arrow(table)])]
-        parquet_writer.write(ctx, found.schema, files, lambda rows: None)
+        parquet_writer.write(ctx, found.schema, files, 0, lambda rows: None)
         assert oracle.rows_of(pq.read_table(tmp_path / path.name)) == oracle.rows_of(wanted), path
 
 
@@ -70,3 +73,51 @@ def test_damage_inside_a_file_names_it(ctx, tmp_path):
         file.write(b"rot")
     with pytest.raises(sm.DamagedData, match=f"{path} is cut off, damaged"):
         read(ctx, path)
+
+
+@pytest.mark.parametrize("type", [pa.string(), pa.large_binary(), pa.string_view()], ids=str)
+def test_long_values_that_begin_late_are_read_in_small_batches(tight, tmp_path, type):
+    values = [None] * 50_000 + ["x" * 75_000, "short"] * 1000
+    data = pa.table({"s": pa.array(values, pa.string()).cast(type), "row": range(len(values))})
+    pq.write_table(data, tmp_path / "a.parquet")
+    found = scan(str(tmp_path))
+    tables = [table.to_arrow() for table in parquet_reader.read(tight, found, found.row_groups)]
+    assert pa.concat_tables(tables).equals(data)
+    assert max(table.nbytes for table in tables) < 2 << 20
+
+
+@pytest.mark.parametrize(("year", "unit"), [(2026, "ns"), (9999, "us"), (1500, "us")])
+@pytest.mark.parametrize("nested", [False, True])
+def test_spark_timestamps_keep_their_dates(ctx, tmp_path, year, unit, nested):
+    for name, date in [("a", datetime(2000, 1, 1)), ("b", datetime(year, 12, 31))]:
+        column = [{"times": [date, None]}] if nested else [date]
+        path = tmp_path / f"{name}.parquet"
+        pq.write_table(pa.table({"t": column}), path, use_deprecated_int96_timestamps=True)
+    found = read(ctx, tmp_path)
+    assert found["t"][1:].to_pylist() == column and f"timestamp[{unit}]" in str(found["t"].type)
+
+
+def test_hive_values_are_never_merged(ctx, tmp_path):
+    for folder in ("zip=01/month=01", "zip=1/month=02"):
+        (tmp_path / folder).mkdir(parents=True)
+        pq.write_table(pa.table({"v": [0]}), tmp_path / folder / "a.parquet")
+    assert read(ctx, tmp_path).to_pydict() == {"v": [0, 0], "zip": ["01", "1"], "month": [1, 2]}
+
+
+def written(ctx, path, columns):
+    tables = [sm.Table.from_arrow({"d": column}) for column in columns]
+    parquet_writer.write(ctx, tables[0].schema, [(path, lambda _: tables)], 0, lambda rows: None)
+    return pq.read_table(path)["d"]
+
+
+def test_categories_that_together_outnumber_their_codes_can_be_read_back(ctx, tmp_path):
+    words = [[f"{part}-{i}" for i in range(100)] for part in range(3)]
+    columns = [pa.array(some, pa.dictionary(pa.int8(), pa.string())) for some in words]
+    assert written(ctx, tmp_path / "a.parquet", columns).to_pylist() == [*chain(*words)]
+
+
+def test_a_large_dictionary_is_not_stored_whole_for_a_few_rows(ctx, tmp_path):
+    words = pa.array([f"word {i}" for i in range(100_000)])
+    column = pa.DictionaryArray.from_arrays(pa.array([7, None, 99_999, 7], pa.int32()), words)
+    assert written(ctx, tmp_path / "a.parquet", [column]).to_pylist() == column.to_pylist()
+    assert (tmp_path / "a.parquet").stat().st_size < 2000

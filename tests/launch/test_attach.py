@@ -21,10 +21,10 @@ for round in range(2):
 """
 
 
-def launch(rank_name, shared, *arguments):
+def launch(rank_name, shared, *arguments, script=SCRIPT):
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", SCRIPT, *arguments],
+            [sys.executable, "-c", script, *arguments],
             env={**os.environ, **shared, rank_name: str(rank)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -51,6 +51,12 @@ def test_processes_on_one_host_find_each_other(device, rank_name, shared):
 def test_an_error_reaches_the_other_rank():
     _, other = launch("RANK", {"WORLD_SIZE": "2"}, "cpu", "fail")
     assert "RankFailed: rank 0 raised OverflowError: planted" in other
+
+
+def test_a_script_that_never_closes_its_context_has_not_died():
+    script = "import spanmem as sm; sm.init(device='cpu').rank and sm.barrier()"
+    _, other = launch("RANK", {"WORLD_SIZE": "2"}, script=script)
+    assert "rank 0 ended its job without calling barrier()" in other
 
 
 def test_alone():

@@ -104,3 +104,26 @@ def test_a_slow_rank_is_not_a_failed_one():
 def test_run_does_not_wait_for_a_rank_that_never_notices():
     with pytest.raises(ZeroDivisionError):
         sm.run(lambda ctx: time.sleep(600) if ctx.rank else 1 / 0, ranks=2, device="cpu")
+
+
+def test_a_forked_child_does_not_hide_its_ranks_death():
+    def job(ctx):
+        if ctx.rank:
+            if not os.fork():
+                time.sleep(600)
+            os._exit(3)
+        sm.barrier()
+
+    with pytest.raises(sm.RankFailed, match="rank 1 exited with code 3"):
+        sm.run(job, ranks=2, device="cpu", heartbeat_timeout=1000)
+
+
+def test_a_call_that_one_rank_never_made_cannot_answer_a_later_one(pair):
+    def job(ctx):
+        if ctx.rank == 0:
+            with pytest.raises(sm.RankFailed):
+                sm.all_gather("stale")
+
+    with pytest.raises(sm.RankFailed, match="rank 1 ended its job"):
+        pair.run(job)
+    assert pair.run(lambda ctx: sm.all_gather(ctx.rank)) == [[0, 1]] * 2

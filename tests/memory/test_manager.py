@@ -45,7 +45,9 @@ def test_buffers_return_from_every_tier_and_evicting_again_is_free(tight):
 
 
 def test_any_range_can_be_read_from_the_disk(tight):
-    extent = tight._manager._disk.write(payload(0).data)
+    extent = tight._manager.disk.allocate(payload(0).nbytes)
+    for part in np.split(payload(0), [1 << 17]):
+        extent.append(part.data)
     for start, length in [(0, 0), (5, 9), (65535, 2), (65536, 65536), (70_000, 900_000), (MiB, 13)]:
         found = bytearray(length)
         extent.read(start, memoryview(found))
@@ -118,7 +120,7 @@ def test_threads_that_would_wait_for_ever_raise(tight):
 def test_the_spill_file_is_private_and_has_no_name_and_damage_is_found(tight, tmp_path):
     memory = tight._manager
     buffers = [store(memory, seed) for seed in range(60)]
-    descriptor = memory._disk._file.fileno()
+    descriptor = memory.disk._file.fileno()
     assert os.readlink(f"/proc/self/fd/{descriptor}").startswith(str(tmp_path))
     assert stat.S_IMODE(os.fstat(descriptor).st_mode) == 0o600
     assert not os.listdir(tmp_path)
@@ -129,7 +131,7 @@ def test_the_spill_file_is_private_and_has_no_name_and_damage_is_found(tight, tm
     del buffers, buffer
     gc.collect()
     memory.collect()
-    assert memory._disk._file is None
+    assert memory.disk._file is None
 
 
 def test_a_full_disk_names_the_folder_and_loses_nothing(tight, tmp_path):

@@ -179,3 +179,29 @@ def test_bad_arguments_name_the_remedy(ctx):
         sm.Table.from_arrow([1, 2])
     with pytest.raises(TypeError, match=r"ctx\.state"):
         pickle.dumps(table)
+
+
+def test_empty_buffers_can_spill(tight):
+    for _ in range(2):
+        assert len(sm.Table.from_arrow({"k": np.arange(5_000_000)})) == 5_000_000
+    table = sm.Table.from_arrow({"n": pa.nulls(3)})
+    tight.memory.reserve(1.0).close()
+    tight.memory.reserve(1.0, "host").close()
+    assert table.to_arrow() == pa.table({"n": pa.nulls(3)})
+
+
+def test_a_borrowed_column_keeps_no_other_alive(ctx):
+    before = pa.total_allocated_bytes()
+    table = sm.Table.from_arrow({"k": [1], "s": pa.array(["x" * 9_000_000], pa.string_view())})
+    assert pa.total_allocated_bytes() < before + 1000 < table.nbytes
+
+
+def test_a_masked_array_keeps_its_mask(ctx):
+    table = sm.Table.from_arrow({"m": np.ma.array([1, 2, 3], mask=[0, 1, 0])})
+    assert table["m"].to_arrow().to_pylist() == [1, None, 3]
+
+
+def test_an_ordered_dictionary_is_never_cut_down(tight):
+    words = pa.array([f"{i:0100}" for i in range(15_000)][::-1])
+    column = pa.DictionaryArray.from_arrays([9, 3], words, ordered=True)
+    assert sm.Table.from_arrow({"d": column}).to_arrow()["d"].chunk(0).equals(column)

@@ -1,9 +1,11 @@
 """``spanmem shuffle``"""
 
 import json
+import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import click
@@ -99,8 +101,12 @@ def shuffle_files(
     found, output = scan(source), Output(target, overwrite)
     keys = [on] if on in found.schema.names else [name.strip() for name in on.split(",")]
     find_keys(found.schema, Form(found.schema.types), keys, source)
-    holds_input = any(file.resolve().is_relative_to(output.folder) for file in found.files)
-    if holds_input and not (output.folder / manifest.NAME).exists():
+    inside = [Path(os.path.realpath(file)).is_relative_to(output.folder) for file in found.files]
+    if any(inside) and not all(inside):
+        raise ValueError(
+            f"{target} lies in {source} and would be read as input; choose another OUT"
+        )
+    if any(inside) and not (output.folder / manifest.NAME).exists():
         raise ValueError(f"replacing {target} would delete the input; choose another OUT")
     if partitions is None:
         wanted = max(found.nbytes // _DEFAULT_PARTITION_BYTES, _LEAST_DEFAULT_PARTITIONS)

@@ -3,7 +3,8 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,22 @@ from spanmem.collectives.parcel import Parcel
 from spanmem.collectives.shelf import Run, Shelf
 from spanmem.context import Context
 from spanmem.device.arrays import Kind
-from spanmem.errors import OutOfMemory
+from spanmem.errors import SpanmemError
 from spanmem.memory import access
 from spanmem.memory.buffer import Buffer
 from spanmem.table.batch import Batch
 from spanmem.table.form import Form
 from spanmem.table.table import Table
+
+
+class _Pieces(Iterator[Any]):
+    """Not a generator, which after an error would end as if all the rows had come."""
+
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._fetch = fetch
+
+    def __next__(self) -> Any:
+        return self._fetch()
 
 
 class Extraction:
@@ -51,9 +62,12 @@ class Extraction:
         with self._ahead_lock:
             if self._opened[index]:
                 raise ValueError(f"partition {partition} has been extracted already")
-            self._queue(partition, piece_bytes)
+            runs = self._queue(partition, piece_bytes)
             self._opened[index] = True
-        return self._pieces(partition, index, piece_bytes)
+        if not runs and self._schema is not None:
+            del self._queues[partition]
+            return iter([Table._of(self._memory, self._schema, self._form, [])])
+        return _Pieces(partial(self._next, partition, index, piece_bytes))
 
     def close(self) -> None:
         self._shelf = None
@@ -71,19 +85,13 @@ class Extraction:
             self._queues[partition] = self._open_shelf().take(partition, piece_bytes)
         return self._queues[partition]
 
-    def _pieces(self, partition: int, index: int, piece_bytes: int) -> Iterator[Any]:
-        runs = self._queues[partition]
-        self._open_shelf()
-        if not runs and self._schema is not None:
-            yield Table._of(self._memory, self._schema, self._form, [])
-        while runs:
-            yield self._next(partition, index, piece_bytes)
-            self._open_shelf()
-        del self._queues[partition]
-
     def _next(self, partition: int, index: int, piece_bytes: int) -> Any:
+        """If this raises, the same piece is next."""
+        self._open_shelf()
+        if not (runs := self._queues.get(partition)):
+            self._queues.pop(partition, None)
+            raise StopIteration
         self._comm.check()
-        runs = self._queues[partition]
         with self._memory.recorder.phase("extract"):
             first = runs[0][0][0]
             if first.kind:
@@ -93,7 +101,7 @@ class Extraction:
                 piece = Table._of(self._memory, self._schema, self._form, [batch])
             runs.popleft()
             if self._memory.gpu:
-                with contextlib.suppress(OutOfMemory):
+                with contextlib.suppress(SpanmemError):  # it recurs when that piece is wanted
                     self._fetch_ahead(partition, index, piece_bytes)
         return piece
 

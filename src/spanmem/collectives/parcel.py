@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spanmem.device.arrays import Kind
+from spanmem.memory import access
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager
 from spanmem.memory.packed import Packed
@@ -16,6 +18,9 @@ from spanmem.table.batch import Batch, intern
 from spanmem.table.form import Form, Ints
 from spanmem.table.partition import partition
 from spanmem.table.partition.plan import Route
+
+_NONE = np.zeros(0, np.int64)
+_MOST_LOOSE_COUNTS = 512
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,15 @@ class Address:
 class Parcel:
     """A buffer of packed pieces, or if ``kind`` is set of one opaque value.
 
-    ``pieces`` has a row for each: its bucket, its start, its bytes, and its level counts.
+    ``pieces`` has a row for each: its bucket, its start and its bytes. ``counts`` has its
+    level counts, and for a wide table is large enough that it must be spillable too.
     ``serial`` is the parcel's place among those that its source sent to its owner.
     """
 
     buffer: Buffer
     address: Address
-    pieces: Ints
+    pieces: NDArray[Any]
+    counts: NDArray[Any] | Buffer
     widths: Ints
     dictionaries: tuple[Batch, ...] = ()
     kind: Kind | None = None
@@ -46,13 +53,27 @@ class Parcel:
     def of_batch(cls, batch: Batch, partition: int, bucket: int) -> "Parcel":
         """``batch`` is packed."""
         (buffer,) = batch.buffers
-        pieces = np.array([[bucket, 0, buffer.nbytes, *batch.counts]])
-        return cls(buffer, Address((), partition), pieces, batch.widths, batch.dictionaries)
+        pieces = np.array([[bucket, 0, buffer.nbytes]])
+        return cls(
+            buffer,
+            Address((), partition),
+            pieces,
+            batch.counts[None],
+            batch.widths,
+            batch.dictionaries,
+        )
 
     @classmethod
     def of_value(cls, buffer: Buffer, kind: Kind, partition: int, bucket: int) -> "Parcel":
         pieces = np.array([[bucket, 0, buffer.nbytes]])
-        return cls(buffer, Address((), partition), pieces, np.zeros(0, np.int64), kind=kind)
+        return cls(buffer, Address((), partition), pieces, _NONE, _NONE, kind=kind)
+
+    def counts_of(self, memory: Manager, row: int) -> NDArray[Any]:
+        if not isinstance(self.counts, Buffer):
+            return self.counts[row, :]
+        found = np.empty(self.counts.nbytes // len(self.pieces), np.uint8)
+        access.read(memory, memory.hold_in_place(self.counts), row * found.nbytes, found)
+        return found.view(np.int64)
 
     def pack(self) -> Packed:
         header = io.BytesIO()
@@ -97,15 +118,19 @@ def split(
 ) -> list[tuple[int, Parcel]]:
     """Partition a batch. Gives the number and the parcel of each run of slots that got rows."""
     parted = partition(memory, form, batch, keys, route, cuts)
-    bounds = parted.bounds
-    table = np.column_stack([np.arange(route.slots), bounds[:-1], np.diff(bounds), parted.counts])
-    parcels = []
+    bounds, parcels = parted.bounds, []
+    table = np.column_stack([np.arange(route.slots), bounds[:-1], np.diff(bounds)])
     for index, buffer in enumerate(parted.buffers):
-        if buffer:
-            pieces = table[cuts[index] : cuts[index + 1]]
-            pieces = pieces[pieces[:, 2] > 0]
-            pieces[:, :2] -= (cuts[index], bounds[cuts[index]])
-            parcels.append(
-                (index, Parcel(buffer, Address(keys), pieces, batch.widths, batch.dictionaries))
-            )
+        if buffer is None:
+            continue
+        first, end = cuts[index], cuts[index + 1]
+        filled = first + np.flatnonzero(table[first:end, 2])
+        pieces = (table[filled] - (first, bounds[first], 0)).astype(
+            np.min_scalar_type(buffer.nbytes)
+        )
+        counts: NDArray[Any] | Buffer = parted.counts[filled]
+        if len(filled) * form.level_count > _MOST_LOOSE_COUNTS:
+            counts = access.copy_in(memory, parted.counts[filled].reshape(-1).view(np.uint8))
+        parcel = Parcel(buffer, Address(keys), pieces, counts, batch.widths, batch.dictionaries)
+        parcels.append((index, parcel))
     return parcels

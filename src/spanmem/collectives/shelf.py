@@ -40,22 +40,28 @@ class Shelf:
         self._lock = threading.Lock()
 
     def take(self, partition: int, most_bytes: int) -> deque[Run]:
-        """A partition's runs, each within ``most_bytes`` unless it is a single piece. Call once."""
+        """A partition's runs, each within ``most_bytes`` unless it is a single piece.
+
+        Call it once, or again if it raised.
+        """
         bucket = self._buckets.of(partition)
         if self._buckets.span == 1:
             return deque(self._runs(bucket, most_bytes))
         with self._lock:
             if bucket not in self._finer:
                 self._finer[bucket] = self._refine(bucket)
+            runs = self._finer[bucket].take(partition, most_bytes)
             self._untaken[bucket] -= 1
-            finer = self._finer[bucket] if self._untaken[bucket] else self._finer.pop(bucket)
-        return finer.take(partition, most_bytes)
+            if not self._untaken[bucket]:
+                del self._finer[bucket]
+        return runs
 
     def gather(self, run: Run) -> Batch:
-        rows = np.array([parcel.pieces[row] for parcel, row in run])
+        starts = np.array([parcel.pieces[row, 1] for parcel, row in run], np.int64)
+        counts = np.array([parcel.counts_of(self._memory, row) for parcel, row in run], np.int64)
         widths = np.array([parcel.widths for parcel, _ in run])
         buffers = [parcel.buffer for parcel, _ in run]
-        pieces = Pieces(buffers, rows[:, 1], rows[:, 3:], widths, run[0][0].dictionaries)
+        pieces = Pieces(buffers, starts, counts, widths, run[0][0].dictionaries)
         return concat_pieces(self._memory, self._form, pieces)
 
     def _runs(self, bucket: int, most_bytes: int) -> Iterator[Run]:

@@ -4,6 +4,7 @@ import pickle
 import threading
 import traceback
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 from spanmem.comm.transport import Transport
@@ -16,6 +17,17 @@ def failure_of(rank: int, error: BaseException) -> RankFailed:
         return RankFailed(error.rank, error.reason, error.traceback)
     what = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
     return RankFailed(rank, f"raised {what}", "".join(traceback.format_exception(error)).rstrip())
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str
+    value: object
+    blocks_its_rank: bool
+
+
+def _is_the_only_caller() -> bool:
+    return sum(not thread.name.startswith("spanmem-") for thread in threading.enumerate()) == 1
 
 
 class Communicator:
@@ -125,10 +137,14 @@ class Communicator:
                 self.check()
                 for rank in missing:
                     if self._left.get(rank, -1) >= self._job:
-                        raise RankFailed(rank, f"ended its job without calling {what}")
-                elsewhere = (other for other in self._mail.values() if self.rank not in other)
-                if not patient and any(rank in other for other in elsewhere for rank in missing):
-                    return None
+                        self.fail(RankFailed(rank, f"ended its job without calling {what}"))
+                        self.check()
+                    for other in (
+                        o for o in self._mail.values() if self.rank not in o and rank in o
+                    ):
+                        if not patient:
+                            return None
+                        self._refuse_deadlock(rank, other[rank], what)
                 self._changed.wait()
             del self._mail[self.epoch, key]
         return [box[rank] for rank in range(self.size)]
@@ -136,15 +152,24 @@ class Communicator:
     def exchange(self, name: str, value: object) -> list[Any]:
         """An all-gather of small values, for the collective call that ``name`` describes."""
         call = self.next_call()
-        self.mail(call, lambda rank: (name, value))
-        answers = self.collect(call, name) or []
-        for rank, (other, _) in enumerate(answers):
-            if other != name:
-                raise ValueError(
-                    f"rank {self.rank} called {name} where rank {rank} called {other}; "
-                    "all ranks must make the same collective calls in the same order"
-                )
-        return [answer for _, answer in answers]
+        self.mail(call, lambda rank: _Call(name, value, _is_the_only_caller()))
+        answers: list[_Call] = self.collect(call, name) or []
+        for rank, answer in enumerate(answers):
+            if answer.name != name:
+                raise self._mismatch(name, rank, answer.name)
+        return [answer.value for answer in answers]
+
+    def _refuse_deadlock(self, rank: int, mail: object, what: str) -> None:
+        """``rank`` left ``mail`` for a call that this one has not made, and has not made ours."""
+        if isinstance(mail, _Call) and mail.blocks_its_rank and _is_the_only_caller():
+            self.fail(self._mismatch(what, rank, mail.name))
+            self.check()
+
+    def _mismatch(self, ours: str, rank: int, theirs: str) -> ValueError:
+        return ValueError(
+            f"rank {self.rank} called {ours} where rank {rank} called {theirs}; "
+            "all ranks must make the same collective calls in the same order"
+        )
 
     def close(self) -> None:
         with self._changed:

@@ -19,6 +19,7 @@ from spanmem.comm.lane import SENDERS, Lane
 from spanmem.errors import RankFailed
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Buffer, Tier
+from spanmem.memory.disk import Extent
 from spanmem.memory.manager import Manager
 from spanmem.memory.packed import Packed
 
@@ -149,10 +150,10 @@ class Courier:
             if address not in self._addressees:
                 talk.end()
                 return
-            tiers = [tier if self._memory.gpu else Tier.HOST for tier, _ in sizes]
-            blocks = [self._memory.allocate(t, n) for t, (_, n) in zip(tiers, sizes, strict=True)]
+            memory = self._memory
+            rooms = [memory.allocate_anywhere(t if memory.gpu else Tier.HOST, n) for t, n in sizes]
             self._comm.post(peer, "grant", number)
-            buffers = tuple(self._fill(talk, blocks.pop(0), tier) for tier in tiers)
+            buffers = tuple(self._fill(talk, *rooms.pop(0)) for _ in sizes)
             packed = Packed(header, buffers, codec)
             self._memory.recorder.add("received_bytes", packed.nbytes)
             if (addressee := self._addressees.get(address)) is not None:
@@ -161,11 +162,11 @@ class Courier:
         talk = _Talk(self._comm, peer, number, sending=False)
         self._converse(self._receivers, talk, epoch, receive)
 
-    def _fill(self, talk: _Talk, block: Block, tier: Tier) -> Buffer:
+    def _fill(self, talk: _Talk, tier: Tier, room: Block | Extent) -> Buffer:
         with self._memory.recorder.phase("receive"):
-            while not self._lanes[talk.hear()].receive(talk, block, tier):
+            while not self._lanes[talk.hear()].receive(talk, room, tier):
                 pass
-        return self._memory.publish(tier, block)
+        return self._memory.publish(tier, room)
 
     def _on_grant(self, peer: int, number: int) -> None:
         with self._lock:

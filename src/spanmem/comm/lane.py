@@ -32,7 +32,7 @@ class Lane(Protocol):
     def send(self, talk: Conversation, source: Hold[Block | Extent]) -> bool:
         """Returns once the receiver has done with the source: False if it could not use it."""
 
-    def receive(self, talk: Conversation, target: Block, tier: Tier) -> bool:
+    def receive(self, talk: Conversation, target: Block | Extent, tier: Tier) -> bool:
         """Returns once the target is whole, or False to have the sender try its next lane."""
 
     def close(self) -> None: ...

@@ -99,7 +99,9 @@ class Endpoint:
             while True:
                 connection, _ = self._listener.accept()
                 if is_same_user(connection):
-                    threading.Thread(target=self._admit, args=(connection,), daemon=True).start()
+                    threading.Thread(
+                        None, self._admit, "spanmem-peer", (connection,), daemon=True
+                    ).start()
                 else:
                     connection.close()
 

@@ -44,26 +44,29 @@ class MappedLane:
         if block.ready:
             block.ready.synchronize()
         talk.say((self._slabs.size, parts))
-        if not (copied := bool(talk.hear())):
+        if (answer := talk.hear()) == "cannot map":
             self._unreachable.add(talk.peer)
-        return copied
+        return bool(answer == "copied")
 
-    def receive(self, talk: Conversation, target: Block, tier: Tier) -> bool:
+    def receive(self, talk: Conversation, target: Block | Extent, tier: Tier) -> bool:
         gpu = self._gpu
         size, parts = talk.hear()
+        if tier is not Tier.DEVICE or isinstance(target, Extent):
+            talk.say("no room on the device")
+            return False
         try:
             sources = [self._map(talk.peer, number, size) + offset for number, offset, _ in parts]
         except DriverError:
-            sources = []
-        if usable := bool(sources) and tier is Tier.DEVICE:
-            gpu.across.wait_event(gpu.record(gpu.home))
-            address = target.address
-            for source, (_, _, length) in zip(sources, parts, strict=True):
-                gpu.copy(address, source, length, gpu.across)
-                address += length
-            gpu.record(gpu.across).synchronize()
-        talk.say(usable)
-        return usable
+            talk.say("cannot map")
+            return False
+        gpu.across.wait_event(gpu.record(gpu.home))
+        address = target.address
+        for source, (_, _, length) in zip(sources, parts, strict=True):
+            gpu.copy(address, source, length, gpu.across)
+            address += length
+        gpu.record(gpu.across).synchronize()
+        talk.say("copied")
+        return True
 
     def _map(self, peer: int, number: int, nbytes: int) -> int:
         with self._lock:

@@ -13,8 +13,9 @@ from spanmem.device import arrays
 from spanmem.memory import access
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Hold, Tier
-from spanmem.memory.disk import Extent
+from spanmem.memory.disk import CHECKED_BYTES, Extent
 from spanmem.memory.manager import Manager
+from spanmem.memory.ranges import round_up
 from spanmem.memory.reservation import Reservation
 
 _CELLS_A_TRANSFER = 2  # one being filled while the other is read
@@ -31,7 +32,8 @@ class RingLane:
 
     def __init__(self, memory: Manager, descriptors: Descriptors) -> None:
         self._memory, self._descriptors = memory, descriptors
-        self._cell_bytes = min(memory.pools[Tier.HOST].budget // 16 // _CELLS & -4096, 4 << 20)
+        share = memory.pools[Tier.HOST].budget // 16 // _CELLS
+        self._cell_bytes = min(round_up(share, CHECKED_BYTES), 4 << 20)
         nbytes = _CELLS * self._cell_bytes
         self._reservation = Reservation(memory, Tier.HOST, nbytes)
         self._file = os.memfd_create("spanmem-ring")
@@ -63,11 +65,13 @@ class RingLane:
             self._idle.extend(cells)
         return True
 
-    def receive(self, talk: Conversation, target: Block, tier: Tier) -> bool:
+    def receive(self, talk: Conversation, target: Block | Extent, tier: Tier) -> bool:
         ring, gpu, offset = self._ring_of(talk.peer), self._memory.gpu, 0
         while offset < target.nbytes:
             cell, length = talk.hear()
-            if gpu and tier is Tier.DEVICE:
+            if isinstance(target, Extent):
+                target.append(memoryview(os.pread(ring, length, cell)))
+            elif gpu and tier is Tier.DEVICE:
                 landing = np.frombuffer(os.pread(ring, length, cell), np.uint8)
                 gpu.copy(target.address + offset, arrays.address_of(landing), length, gpu.home)
                 gpu.home.synchronize()

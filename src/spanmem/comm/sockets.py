@@ -1,11 +1,13 @@
 """A `Transport` over connected stream sockets, with heartbeats."""
 
 import contextlib
+import os
 import selectors
 import socket
 import struct
 import threading
 import time
+import weakref
 from collections import deque
 
 from spanmem.comm.transport import OnLoss, OnMessage
@@ -15,9 +17,22 @@ _BEATS_PER_TIMEOUT = 6
 _READ_BYTES = 256 << 10
 
 
+_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A forked child's copy of a socket would hide its parent's death."""
+    for connection in list(_open):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
 class _Link:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
+        _open.add(connection)
         self.socket = connection
         self.lock = threading.Lock()
         self.outgoing: deque[memoryview] = deque()

@@ -71,6 +71,8 @@ def as_array(value: Any) -> Array:
         import cupy
 
         return cupy.from_dlpack(value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask here; put it in a pyarrow table")
     if isinstance(value, np.ndarray):
         return np.asarray(value, order="C")
     import cupy

@@ -1,6 +1,7 @@
 """One GPU as this process uses it: its context, streams, events, copies and kernel launches."""
 
 import ctypes
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,23 @@ class Gpu:
 
     def current_stream(self) -> Stream:
         return self.cupy.cuda.get_current_stream(self.ordinal)
+
+    def torch_stream(self) -> Stream | None:
+        """torch's current stream, if torch is in use and that is not CuPy's too."""
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        if cuda is None or not cuda.is_initialized():
+            return None
+        stream = cuda.current_stream(self.ordinal)
+        if stream.cuda_stream == self.current_stream().ptr:
+            return None
+        return self.cupy.cuda.Stream.from_external(stream)
+
+    def shared_handle(self, stream: Stream) -> Stream:
+        """A stream that is behind this one and means the same on every thread.
+
+        The per-thread default stream does not, but the home stream waits for it.
+        """
+        return self.home if stream.ptr == self.cupy.cuda.Stream.ptds.ptr else stream
 
     def record(self, stream: Stream) -> Event:
         event = self.cupy.cuda.Event(disable_timing=True)

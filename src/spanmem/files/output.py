@@ -45,11 +45,11 @@ class Output:
 
     def __init__(self, folder: str | os.PathLike[str], overwrite: bool) -> None:
         self._name = os.fspath(folder)
-        self.folder = Path(folder).expanduser().resolve()
+        self.folder = Path(os.path.realpath(os.path.expanduser(folder)))
         self._overwrite = overwrite
-        if self.folder.exists() and not overwrite:
+        if os.path.lexists(self.folder) and not overwrite:
             raise self._exists()
-        if self.folder.exists() and not self.folder.is_dir():
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
             raise NotADirectoryError(f"{self._name} is a file, and only a folder can be replaced")
         if Path.cwd().is_relative_to(self.folder) or os.path.ismount(self.folder):
             raise ValueError(

@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 
 from spanmem.context import Context
 from spanmem.files.ahead import in_order
+from spanmem.files.parquet_decoding import decode
 from spanmem.files.scan import RowGroup, Scan, naming_the_file
 from spanmem.table.form import Form
 from spanmem.table.table import Table
 
 MiB = 1 << 20
-_PROBE_ROWS = 64
 _COLUMN_BYTES = 3 * MiB  # a page as stored, the same decompressed, and a dictionary
 
 
@@ -30,7 +30,7 @@ def read(ctx: Context, scan: Scan, row_groups: list[RowGroup]) -> Generator[Tabl
     batch_bytes = min(memory.batch_bytes // 2, 32 * MiB)
     largest = max((group.nbytes for group in row_groups), default=0)
     each = 2 * batch_bytes + min(len(scan.schema) * _COLUMN_BYTES, 2 * largest)
-    threads = max(min(allowance // each, memory.cores.count), 1)
+    threads = max(min(allowance // each, memory.cores.count, len(row_groups)), 1)
     reader = _Reader(ctx, scan, batch_bytes)
     producers = (partial(reader.tables, run) for run in reader.runs(row_groups))
     with (
@@ -48,7 +48,6 @@ class _Reader:
         self._joins_groups = not Form(scan.schema.types).dictionaries
         self._lock = threading.Lock()
         self._footer: tuple[int, Any] = (-1, None)
-        self._row_bytes: dict[int, float] = {}
 
     def runs(self, row_groups: list[RowGroup]) -> Iterator[list[RowGroup]]:
         """Small row groups of one file are read together."""
@@ -75,21 +74,15 @@ class _Reader:
 
     def _records(self, run: list[RowGroup]) -> Iterator[pa.RecordBatch]:
         index, numbers = run[0].file, [group.number for group in run]
-        with naming_the_file(self._scan.files[index]), self._open(index) as file:
-            batches = partial(file.iter_batches, row_groups=numbers, use_threads=False)
-            # The footer tells little: a dictionary's values may be repeated any number of times.
-            if index not in self._row_bytes:
-                sample = next(batches(_PROBE_ROWS))
-                self._row_bytes[index] = sample.nbytes / len(sample)
-            row_bytes = max(self._row_bytes[index], *(g.nbytes / g.rows for g in run), 1)
-            rows = max(int(self._batch_bytes / row_bytes), 1)
-            yield from map(partial(self._complete, index), batches(rows))
+        with naming_the_file(self._scan.files[index]):
+            records = decode(partial(self._open, index), numbers, self._batch_bytes)
+            yield from map(partial(self._complete, index), records)
 
     def _complete(self, index: int, record: pa.RecordBatch) -> pa.RecordBatch:
         constants = [pa.repeat(values[index], len(record)) for values in self._scan.constants]
         return pa.RecordBatch.from_arrays([*record.columns, *constants], schema=self._scan.schema)
 
-    def _open(self, index: int) -> pq.ParquetFile:
+    def _open(self, index: int, as_dictionaries: list[int]) -> pq.ParquetFile:
         path = self._scan.files[index]
         with self._lock:
             if self._footer[0] != index:
@@ -98,6 +91,8 @@ class _Reader:
         return pq.ParquetFile(
             path,
             metadata=metadata,
+            read_dictionary=as_dictionaries or None,
+            coerce_int96_timestamp_unit=self._scan.int96_unit,
             pre_buffer=False,
             buffer_size=self._buffer_bytes,
             page_checksum_verification=True,

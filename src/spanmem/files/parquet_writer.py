@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,11 +11,13 @@ import pyarrow.parquet as pq
 
 from spanmem.context import Context
 from spanmem.files.output import naming_the_folder, sync
+from spanmem.table.form import Form, Layout, Node
 from spanmem.table.table import Table
 
 MiB = 1 << 20
 _COPIES = 3  # of a row group: as Arrow arrays, encoded, and compressed
 _GOOD_GROUP_BYTES = 16 * MiB
+_SMALL_DICTIONARY = 4096
 
 Pieces = Callable[[int], Iterable[Table]]
 """Gives a file's rows in tables of about this many bytes."""
@@ -24,20 +26,27 @@ Pieces = Callable[[int], Iterable[Table]]
 def write(
     ctx: Context,
     schema: pa.Schema,
-    files: Iterable[tuple[Path, Pieces]],
+    files: Sequence[tuple[Path, Pieces]],
+    nbytes: int,
     on_rows: Callable[[int], None],
 ) -> dict[str, tuple[int, int]]:
     """Write each file and flush it to its disk. Gives the rows and bytes of each, by name.
 
-    A quarter of the host budget at most is reserved for pyarrow's encoding. That sets how many
-    files are open at once, and how large their row groups are.
+    ``nbytes`` is about how much they hold in all. A quarter of the host budget at most is reserved
+    for pyarrow's encoding. That sets how many files are open at once, and their row groups' size.
     """
     memory = ctx._manager
     room = min(pool.budget for pool in memory.pools.values()) // 4
-    allowance = min(ctx.memory.host_budget // 4, _COPIES * room)
-    threads = max(min(allowance // (_COPIES * _GOOD_GROUP_BYTES), memory.cores.count), 1)
+    allowance = min(
+        ctx.memory.host_budget // 4, _COPIES * room, _COPIES * max(nbytes, _GOOD_GROUP_BYTES)
+    )
+    threads = max(
+        min(allowance // (_COPIES * _GOOD_GROUP_BYTES), memory.cores.count, len(files)), 1
+    )
     group_bytes = min(allowance // (_COPIES * threads), 128 * MiB)
     waiting, lock, failed = iter(files), threading.Lock(), threading.Event()
+    # A reader builds one dictionary for a row group, which small codes may not be able to index.
+    least_bytes = 0 if _has_small_codes(Form(schema.types)) else group_bytes // 2
     written: dict[str, tuple[int, int]] = {}
 
     def work() -> None:
@@ -47,7 +56,7 @@ def write(
                     if (file := next(waiting, None)) is None:
                         return
                 path, pieces = file
-                written[path.name] = write_file(path, _row_groups(pieces(group_bytes), group_bytes))
+                written[path.name] = write_file(path, _row_groups(pieces(group_bytes), least_bytes))
         except BaseException:
             failed.set()
             raise
@@ -76,15 +85,40 @@ def write(
     return written
 
 
-def _row_groups(pieces: Iterable[Table], group_bytes: int) -> Iterator[pa.Table]:
+def _row_groups(pieces: Iterable[Table], least_bytes: int) -> Iterator[pa.Table]:
     tables, nbytes = [], 0
     for piece in pieces:
         if len(piece):
-            tables.append(piece.to_arrow())
+            tables.append(_without_unused_entries(piece.to_arrow()))
             nbytes += max(piece.nbytes, tables[-1].get_total_buffer_size())
         piece.close()
-        if nbytes >= group_bytes // 2:
+        if tables and nbytes >= least_bytes:
             yield pa.concat_tables(tables)
             tables, nbytes = [], 0
     if tables:
         yield pa.concat_tables(tables)
+
+
+def _has_small_codes(form: Form) -> bool:
+    def within(node: Node) -> bool:
+        small = node.layout is Layout.DICTIONARY and node.type.bit_width < 32
+        return small or any(map(within, node.children))
+
+    return any(map(within, form.columns))
+
+
+def _without_unused_entries(table: pa.Table) -> pa.Table:
+    """Otherwise each row group would store all of a large dictionary."""
+
+    def pruned(chunk: pa.DictionaryArray) -> pa.DictionaryArray:
+        if len(chunk.dictionary) <= max(len(chunk), _SMALL_DICTIONARY):
+            return chunk
+        renumbered = chunk.indices.dictionary_encode()
+        codes = renumbered.indices.cast(chunk.type.index_type)
+        return pa.DictionaryArray.from_arrays(codes, chunk.dictionary.take(renumbered.dictionary))
+
+    for index, field in enumerate(table.schema):
+        if pa.types.is_dictionary(field.type) and not field.type.ordered:
+            chunks = [pruned(chunk) for chunk in table[index].chunks]
+            table = table.set_column(index, field, pa.chunked_array(chunks, field.type))
+    return table

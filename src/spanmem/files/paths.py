@@ -1,5 +1,6 @@
 """The files that a path or a pattern stands for, and the columns that their folders spell."""
 
+import contextlib
 import glob
 import os
 import re
@@ -17,7 +18,7 @@ def find_files(source: str) -> tuple[Path, list[Path]]:
 
     Below that folder, names that begin with "_" or "." are passed over, as in other readers.
     """
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.is_file():
         return path.parent, [path]
     if source and path.is_dir():
@@ -57,7 +58,8 @@ def _natural_order(path: Path) -> tuple[list[int | str], Path]:
 def hive_columns(root: Path, files: list[Path]) -> dict[str, pa.Array]:
     """For each ``name=value`` folder below ``root``, its value for each file.
 
-    As in pyarrow, a column is int32 if all its values can be, and else a string.
+    As in pyarrow, a column is int32 if all its values can be, and else a string. It is a string
+    too if that would merge two values, such as 01 and 1.
     """
     rows = [
         dict(part.split("=", 1) for part in file.parent.relative_to(root).parts if "=" in part)
@@ -67,8 +69,8 @@ def hive_columns(root: Path, files: list[Path]) -> dict[str, pa.Array]:
     for name in dict.fromkeys(name for row in rows for name in row):
         texts = (unquote(row.get(name, _HIVE_NULL)) for row in rows)
         values = pa.array([None if text == _HIVE_NULL else text for text in texts], pa.string())
-        try:
-            columns[unquote(name)] = values.cast(pa.int32())
-        except pa.ArrowInvalid:
-            columns[unquote(name)] = values
+        with contextlib.suppress(pa.ArrowInvalid):
+            numbers = values.cast(pa.int32())
+            values = numbers if len(numbers.unique()) == len(values.unique()) else values
+        columns[unquote(name)] = values
     return columns

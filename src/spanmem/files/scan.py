@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from spanmem.files.paths import find_files, hive_columns
 from spanmem.table import schemas
 
 _FOOTER_THREADS = 8
+_MOST_NANOSECOND_SECONDS = (1 << 63) // 10**9 - 1
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,16 @@ class RowGroup:
 
 @dataclass(frozen=True)
 class Scan:
-    """``constants`` has, for each of the last columns of ``schema``, its value in each file."""
+    """``constants`` has, for each of the last columns of ``schema``, its value in each file.
+
+    ``int96_unit`` is the unit in which to read Spark's and Impala's 96-bit timestamps.
+    """
 
     files: list[Path]
     schema: pa.Schema
     constants: list[pa.Array]
     row_groups: list[RowGroup]
+    int96_unit: str
 
     @property
     def rows(self) -> int:
@@ -64,12 +70,35 @@ def naming_the_file(path: Path) -> Iterator[None]:
         raise DamagedData(f"{path} is cut off, damaged or not Parquet ({detail})") from None
 
 
-def _footer(numbered: tuple[int, Path]) -> tuple[pa.Schema, list[RowGroup]]:
+def _footer(int96_unit: str, numbered: tuple[int, Path]) -> tuple[pa.Schema, list[RowGroup]]:
     index, path = numbered
-    with naming_the_file(path), pq.ParquetFile(path) as file:
+    with (
+        naming_the_file(path),
+        pq.ParquetFile(path, coerce_int96_timestamp_unit=int96_unit) as file,
+    ):
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
         found = [RowGroup(index, i, g.num_rows, g.total_byte_size) for i, g in enumerate(groups)]
         return file.schema_arrow, [group for group in found if group.rows]
+
+
+def _fits_nanoseconds(path: Path) -> bool:
+    """pyarrow reads 96-bit timestamps as nanoseconds, and silently wraps a date in 9999."""
+
+    def fits(values: pa.Array) -> bool:
+        if values.type == pa.timestamp("s"):
+            seconds = values.drop_null().view(pa.int64()).to_numpy()
+            return bool((abs(seconds) <= _MOST_NANOSECOND_SECONDS).all())
+        if pa.types.is_struct(values.type):
+            return all(map(fits, values.flatten()))
+        return not pa.types.is_nested(values.type) or fits(values.values)
+
+    options = {"coerce_int96_timestamp_unit": "s", "pre_buffer": False, "buffer_size": 1 << 20}
+    with naming_the_file(path), pq.ParquetFile(path, **options) as file:
+        leaves = (file.schema.column(i) for i in range(file.metadata.num_columns))
+        paths = [leaf.path + "." for leaf in leaves if leaf.physical_type == "INT96"]
+        names = [n for n in file.schema_arrow.names if any(p.startswith(n + ".") for p in paths)]
+        records = file.iter_batches(columns=names, use_threads=False) if names else ()
+        return all(fits(column) for record in records for column in record.columns)
 
 
 def scan(source: str) -> Scan:
@@ -78,7 +107,9 @@ def scan(source: str) -> Scan:
     schema, row_groups = None, []
     threads = ThreadPoolExecutor(_FOOTER_THREADS)
     try:
-        for path, (own, groups) in zip(files, threads.map(_footer, enumerate(files)), strict=True):
+        unit = "ns" if all(threads.map(_fits_nanoseconds, files)) else "us"
+        footers = threads.map(partial(_footer, unit), enumerate(files))
+        for path, (own, groups) in zip(files, footers, strict=True):
             schema = own if schema is None else schemas.merge(schema, own, str(files[0]), str(path))
             row_groups += groups
     finally:
@@ -89,4 +120,4 @@ def scan(source: str) -> Scan:
         if name not in schema.names:
             schema = schema.append(pa.field(name, values.type))
             constants.append(values)
-    return Scan([file.absolute() for file in files], schema, constants, row_groups)
+    return Scan([file.absolute() for file in files], schema, constants, row_groups, unit)

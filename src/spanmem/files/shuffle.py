@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from spanmem.collectives.shuffler import Shuffler
+from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.errors import DamagedData
 from spanmem.files import parquet_reader, parquet_writer
@@ -45,11 +46,11 @@ def shuffle_share(
                     table_bytes += table.nbytes
                     ctx._report(Advance("read", len(table)))
         shuffler.finish()
-        parts = (
-            (folder / part_name(p), partial(shuffler.extract, p)) for p in shuffler.local_partitions
-        )
+        own = shuffler.local_partitions
+        parts = [(folder / part_name(p), partial(shuffler.extract, p)) for p in own]
+        largest_share = max(all_gather(table_bytes, ctx))
         files = parquet_writer.write(
-            ctx, scan.schema, parts, lambda rows: ctx._report(Advance("write", rows))
+            ctx, scan.schema, parts, largest_share, lambda rows: ctx._report(Advance("write", rows))
         )
     return RankResult(ctx.device, files, table_bytes, ctx.stats())
 

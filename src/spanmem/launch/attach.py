@@ -1,9 +1,11 @@
 """Makes this process a rank of a job that something else started."""
 
+import atexit
 import contextlib
 import itertools
 import os
 import socket
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,8 +36,13 @@ class _Launcher:
 
 _LAUNCHERS = (
     _Launcher("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", ("MASTER_PORT", "TORCHELASTIC_RUN_ID")),
-    _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", ()),
-    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ()),
+    _Launcher(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        ("PMIX_NAMESPACE",),
+    ),
+    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ("PMI_JOBID", "PMIX_NAMESPACE")),
     _Launcher(
         "SLURM_PROCID",
         "SLURM_STEP_NUM_TASKS",
@@ -65,6 +72,13 @@ def init(**settings: Any) -> context.Context:
     placement = place(resolved, size)[rank]
     memory = make_manager(resolved, placement.card, placement.budgets)
     return context.start(memory, Group.on_this_host(memory, resolved, rank, size, secret))
+
+
+@atexit.register
+def _leave(owner: int = os.getpid()) -> None:
+    """A script that never closes its context has not died. An uncaught exception is passed on."""
+    if os.getpid() == owner and (ctx := context.running()):
+        ctx.__exit__(None, getattr(sys, "last_value", None), None)
 
 
 def _who_am_i() -> tuple[int, int, object]:

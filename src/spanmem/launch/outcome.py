@@ -49,5 +49,7 @@ def _as_both(failure: RankFailed, cause: Exception) -> RankFailed:
     both: type[RankFailed] = type(RankFailed.__name__, (RankFailed, type(cause)), members)
     error = both(failure.rank, failure.reason, failure.traceback)
     error.__dict__ = cause.__dict__ | error.__dict__
+    for name in ("errno", "strerror", "filename") if isinstance(cause, OSError) else ():
+        setattr(error, name, getattr(cause, name))
     error.__cause__ = cause
     return error

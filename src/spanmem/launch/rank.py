@@ -45,8 +45,7 @@ def main(descriptor: int, timeout: float) -> None:
     tell(Outcome(pickle.dumps(None)))
     while order := pickle.loads(orders.get()):
         tell(_run(ctx, *order))
-    ctx.state.clear()
-    ctx._group.close()  # the memory goes with the process, faster than `Context.close` returns it
+    ctx._leave()  # the memory goes with the process, faster than `close` would return it
 
 
 def _start(placement: Placement, secret: bytes) -> context.Context:

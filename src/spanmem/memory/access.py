@@ -17,6 +17,7 @@ def copy_in(memory: Manager, data: Array) -> Buffer:
         if arrays.on_device(data) and work.gpu:
             block = work.allocate(data.nbytes)
             work.gpu.copy(block.address, arrays.address_of(data), data.nbytes, work.stream)
+            memory.pools[Tier.DEVICE].keep_until_done(data, work.gpu.shared_handle(work.stream))
             return work.publish(block)
         block = memory.allocate(Tier.HOST, data.nbytes)
         arrays.view(block.address, block.nbytes)[:] = data.get() if arrays.on_device(data) else data
@@ -24,18 +25,20 @@ def copy_in(memory: Manager, data: Array) -> Buffer:
 
 
 class _DeviceLoan:
-    """A hold that ends only after the work queued on the borrower's stream."""
+    """A hold that ends only after the work queued on the borrower's streams."""
 
     def __init__(self, memory: Manager, hold: Hold[Block]) -> None:
-        assert memory.gpu is not None
-        self._hold = hold
-        self._stream = memory.gpu.current_stream()
-        self._pool = memory.pools[Tier.DEVICE]
-        if hold.copy.ready:
-            self._stream.wait_event(hold.copy.ready)
+        gpu = memory.gpu
+        assert gpu is not None
+        streams = [stream for stream in (gpu.current_stream(), gpu.torch_stream()) if stream]
+        self._hold, self._pool = hold, memory.pools[Tier.DEVICE]
+        self._streams = [gpu.shared_handle(stream) for stream in streams]
+        for stream in streams if hold.copy.ready else ():
+            stream.wait_event(hold.copy.ready)
 
     def __del__(self) -> None:
-        self._pool.keep_until_done(self._hold, self._stream)
+        for stream in self._streams:
+            self._pool.keep_until_done(self._hold, stream)
 
 
 def lend(memory: Manager, buffer: Buffer) -> Array:

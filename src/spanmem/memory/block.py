@@ -1,11 +1,14 @@
 """Bytes at a fixed address, freed with their last reference."""
 
+import threading
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from spanmem.device.gpu import Event, Stream
+from spanmem.device.gpu import Event, Gpu, Stream
 
 ALIGNMENT = 256
+_fencing = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -41,10 +44,6 @@ class Block:
         self.ready: Event | None = None
         self.holds: set[int] = set()
 
-    def fence(self, stream: Stream, event: Event) -> None:
-        """Keep the memory from reuse until ``event``, the latest on ``stream`` to touch it."""
-        self.remains.fences[stream.ptr] = event
-
     def split(self, cuts: list[int]) -> list["Block | None"]:
         """Hand the ranges between aligned ``cuts`` to new blocks that are freed one by one.
 
@@ -65,3 +64,13 @@ class Block:
     def __del__(self) -> None:
         if self._queue is not None:
             self._queue.append(self.remains)
+
+
+def fence(gpu: Gpu, stream: Stream, blocks: Iterable[Block]) -> Event:
+    """Keep blocks from reuse until the work that is now on a stream has run. Gives that event."""
+    stream = gpu.shared_handle(stream)
+    with _fencing:  # or another thread's earlier event could replace this one
+        event = gpu.record(stream)
+        for block in blocks:
+            block.remains.fences[stream.ptr] = event
+    return event

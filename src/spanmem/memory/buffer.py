@@ -20,10 +20,11 @@ class Buffer:
 
     __slots__ = ("__weakref__", "blocks", "extent", "moving", "nbytes")
 
-    def __init__(self, tier: Tier, block: Block) -> None:
-        self.nbytes = block.nbytes
-        self.blocks = {tier: block}
-        self.extent: Extent | None = None
+    def __init__(self, tier: Tier, copy: Block | Extent) -> None:
+        """``tier`` is that of a block."""
+        self.nbytes = copy.nbytes
+        self.blocks = {tier: copy} if isinstance(copy, Block) else {}
+        self.extent = copy if isinstance(copy, Extent) else None
         self.moving = False
         """Whether a thread is making another copy."""
 

@@ -24,9 +24,7 @@ def allocator(memory: Manager) -> Callable[[int], Any]:
         stream = gpu.current_stream()
         if stream.ptr != gpu.home.ptr:
             stream.wait_event(gpu.record(gpu.home))
-            # The per-thread default stream has one handle for all threads, and orders with home.
-            if stream.ptr != cuda.Stream.ptds.ptr:
-                block.remains.stream = stream
+            block.remains.stream = gpu.shared_handle(stream)
         return cuda.MemoryPointer(cuda.UnownedMemory(block.address, nbytes, block, gpu.ordinal), 0)
 
     return allocate

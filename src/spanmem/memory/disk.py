@@ -16,7 +16,7 @@ from spanmem.device import libc
 from spanmem.errors import DamagedData, DiskFull
 from spanmem.memory.ranges import FreeRanges, round_up
 
-_CHECKED_BYTES = 64 << 10  # under one checksum, and so the least that a read fetches
+CHECKED_BYTES = 64 << 10  # under one checksum, and so the least that a read fetches
 _PAGE = 4096
 
 
@@ -40,27 +40,32 @@ class Extent:
 
     __slots__ = ("_checksums", "_disk", "_start", "holds", "nbytes")
 
-    def __init__(self, disk: "Disk", start: int, nbytes: int, checksums: "array[int]") -> None:
-        self._disk, self._start, self._checksums = disk, start, checksums
+    def __init__(self, disk: "Disk", start: int, nbytes: int) -> None:
+        self._disk, self._start, self._checksums = disk, start, array("Q")
         self.nbytes = nbytes
         self.holds: set[int] = set()
+
+    def append(self, data: memoryview) -> None:
+        """Write the next bytes: a multiple of `CHECKED_BYTES`, or the last. Raises `DiskFull`."""
+        self._disk.write(self._start + len(self._checksums) * CHECKED_BYTES, data)
+        self._checksums += _checksums(data)
 
     def read(self, offset: int, target: memoryview) -> None:
         """Fill ``target`` from ``offset`` on, or raise `DamagedData`."""
         while len(target):
-            skip = offset % _CHECKED_BYTES
-            length = 0 if skip else len(target) - len(target) % _CHECKED_BYTES
+            skip = offset % CHECKED_BYTES
+            length = 0 if skip else len(target) - len(target) % CHECKED_BYTES
             if length:
                 self._read_checked(offset, target[:length])
             else:
-                whole = memoryview(bytearray(min(_CHECKED_BYTES, self.nbytes - offset + skip)))
+                whole = memoryview(bytearray(min(CHECKED_BYTES, self.nbytes - offset + skip)))
                 self._read_checked(offset - skip, whole)
                 length = min(len(target), len(whole) - skip)
                 target[:length] = whole[skip : skip + length]
             offset, target = offset + length, target[length:]
 
     def _read_checked(self, offset: int, target: memoryview) -> None:
-        first = offset // _CHECKED_BYTES
+        first = offset // CHECKED_BYTES
         filled = self._disk.read(self._start + offset, target)
         found = _checksums(target)
         if not filled or found != self._checksums[first : first + len(found)]:
@@ -70,12 +75,16 @@ class Extent:
             )
 
     def __del__(self) -> None:
-        self._disk.retired.append((self._start, round_up(self.nbytes, _PAGE)))
+        self._disk.retired.append((self._start, _room_for(self.nbytes)))
+
+
+def _room_for(nbytes: int) -> int:
+    return round_up(max(nbytes, 1), _PAGE)
 
 
 def _checksums(data: memoryview) -> "array[int]":
-    starts = range(0, len(data), _CHECKED_BYTES)
-    return array("Q", [xxh3_64_intdigest(data[i : i + _CHECKED_BYTES]) for i in starts])
+    starts = range(0, len(data), CHECKED_BYTES)
+    return array("Q", [xxh3_64_intdigest(data[i : i + CHECKED_BYTES]) for i in starts])
 
 
 class Disk:
@@ -88,23 +97,22 @@ class Disk:
         self._free.add(0, 1 << 62)
         self._extents = 0
 
-    def write(self, data: memoryview) -> Extent:
-        """Raises `DiskFull`, and then keeps none of ``data``."""
+    def allocate(self, nbytes: int) -> Extent:
         self.collect()
-        checksums = _checksums(data)
+        with self._naming_the_folder(), self._lock:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
+            start = self._free.take(_room_for(nbytes))
+            assert start is not None
+            self._extents += 1
+        return Extent(self, start, nbytes)
+
+    def write(self, position: int, data: memoryview) -> None:
+        assert self._file is not None
         with self._naming_the_folder():
-            with self._lock:
-                if self._file is None:
-                    self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
-                descriptor = self._file.fileno()
-                start = self._free.take(round_up(len(data), _PAGE))
-                assert start is not None
-                self._extents += 1
-            extent = Extent(self, start, len(data), checksums)
-            done = 0
-            while done < len(data):
-                done += os.pwrite(descriptor, data[done:], start + done)
-        return extent
+            while len(data):
+                count = os.pwrite(self._file.fileno(), data, position)
+                position, data = position + count, data[count:]
 
     def read(self, position: int, target: memoryview) -> bool:
         """False if the file ends too soon."""

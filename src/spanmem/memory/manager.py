@@ -1,5 +1,6 @@
 """Decides what lies in which tier."""
 
+import contextlib
 import gc
 import threading
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from spanmem.device import arrays
 from spanmem.device.cores import Cores
 from spanmem.device.gpu import Gpu
 from spanmem.errors import OutOfMemory
-from spanmem.memory.block import Block
+from spanmem.memory.block import Block, fence
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.buffer import Buffer, Hold, Tier
 from spanmem.memory.device_slabs import DeviceSlabs
@@ -44,7 +45,7 @@ class Manager:
         # On a CPU small batches cost nothing, and let sending begin sooner.
         largest = 1 << 30 if gpu else 64 << 20
         self.batch_bytes = min(largest, *(pool.budget // 8 for pool in self.pools.values()))
-        self._disk = Disk(spill_dir)
+        self.disk = Disk(spill_dir)
         self._lock = threading.Condition(threading.Lock())
         self.working = Workers(self._lock)
         self._residents = {tier: Residents() for tier in self.pools}
@@ -57,6 +58,14 @@ class Manager:
     def allocate(self, tier: Tier, nbytes: int) -> Block:
         """Memory that stays where it is. Spills others first if it must."""
         return self._obtain(tier, nbytes, self.pools[tier].try_allocate)
+
+    def allocate_anywhere(self, tier: Tier, nbytes: int) -> tuple[Tier, Block | Extent]:
+        """Room in a tier, or if all of it is held then in a lower one."""
+        for choice in dict.fromkeys((tier, HOST)):
+            with contextlib.suppress(OutOfMemory):
+                return choice, self.allocate(choice, nbytes)
+        self.recorder.add("spilled_to_disk_bytes", nbytes)
+        return HOST, self.disk.allocate(nbytes)
 
     def charge(self, tier: Tier, nbytes: int) -> None:
         """Make room for memory that lies outside the pool, until the pool's `discharge`."""
@@ -73,11 +82,12 @@ class Manager:
             block.ready = self.gpu.record(self.gpu.current_stream())
         return self.publish(self.compute, block)
 
-    def publish(self, tier: Tier, block: Block) -> Buffer:
+    def publish(self, tier: Tier, filled: Block | Extent) -> Buffer:
         """Make a filled block spillable. It can be freed only once the caller drops it."""
-        buffer = Buffer(tier, block)
+        buffer = Buffer(tier, filled)
         with self._lock:
-            self._residents[tier].touch(buffer)
+            if buffer.blocks:
+                self._residents[tier].touch(buffer)
             self.working.changed()
         return buffer
 
@@ -115,7 +125,7 @@ class Manager:
         self.activate()
         for pool in self.pools.values():
             pool.collect()
-        self._disk.collect()
+        self.disk.collect()
 
     def trim(self) -> None:
         """Give back all the memory that is not in use."""
@@ -138,7 +148,7 @@ class Manager:
                 with self._lock:
                     if self.working.wait(seen, give_up=True):
                         continue
-                if collected:
+                if collected or self.working.will_retry():
                     break
                 gc.collect()  # views caught in reference cycles
                 collected = True
@@ -189,7 +199,9 @@ class Manager:
         block = buffer.blocks[HOST]
         if block.ready:
             block.ready.synchronize()
-        buffer.extent = self._disk.write(arrays.view(block.address, block.nbytes).data)
+        extent = self.disk.allocate(block.nbytes)
+        extent.append(arrays.view(block.address, block.nbytes).data)
+        buffer.extent = extent
         self.recorder.add("spilled_to_disk_bytes", buffer.nbytes)
 
     def _spill_to_host(self, buffer: Buffer, target: Block) -> None:
@@ -237,9 +249,7 @@ class Manager:
             stream.wait_event(source.ready)
         for offset, length in self.pools[HOST].spans(pinned.address, source.nbytes):
             gpu.copy(target.address + offset, source.address + offset, length, stream)
-        target.ready = gpu.record(stream)
-        target.fence(stream, target.ready)
-        source.fence(stream, target.ready)
+        target.ready = fence(gpu, stream, (source, target))
 
     def _add_copy(self, buffer: Buffer, tier: Tier, block: Block) -> None:
         with self._lock:

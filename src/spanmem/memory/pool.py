@@ -147,8 +147,12 @@ class Pool:
 
     def collect(self) -> None:
         """Take freed blocks back, and let go of the owners of borrowed ones."""
-        with self._lock:
-            self._collect()
+        # The collector may close a table on a thread that has the lock. Its holder collects anyway.
+        if self._lock.acquire(timeout=0.1):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
 
     def trim(self) -> None:
         """Give every idle slab back."""

@@ -16,6 +16,7 @@ class FreeRanges:
         self._by_size: list[tuple[int, int]] = []
 
     def add(self, start: int, end: int) -> None:
+        assert start < end
         if end in self._ends:
             end = self._drop(end)
         if (before := self.start_of_run(start)) != start:

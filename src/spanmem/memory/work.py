@@ -1,19 +1,33 @@
 """The memory of one operation: its inputs held, its scratch space, its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from spanmem.device import arrays
-from spanmem.device.gpu import Stream
-from spanmem.memory.block import Block
+from spanmem.device.gpu import Event, Gpu, Stream
+from spanmem.memory.block import Block, fence
 from spanmem.memory.buffer import Buffer, Hold, Tier
 from spanmem.memory.cupy_allocator import allocator
 from spanmem.memory.disk import Extent
 from spanmem.memory.manager import Manager
 from spanmem.memory.ranges import round_up
+
+_Result = TypeVar("_Result")
+
+
+def perform(
+    memory: Manager, operation: Callable[["Work"], _Result], stream: Stream | None = None
+) -> _Result:
+    """Run an operator in a `Work`; again, alone, if other threads left it too little memory."""
+
+    def attempt() -> _Result:
+        with Work(memory, stream) as work:
+            return operation(work)
+
+    return memory.working.retrying(attempt)
 
 
 class Work:
@@ -39,19 +53,23 @@ class Work:
     def __exit__(self, *error: object) -> None:
         try:
             if self.gpu and self._blocks:
-                self._fence(self.gpu.record(self.stream))
+                done = self._fence(self.gpu)
+                # torch may write to the inputs next.
+                if self.stream is not self.gpu.up and (theirs := self.gpu.torch_stream()):
+                    theirs.wait_event(done)
         finally:
             self._blocks.clear()
             for hold in self._holds:
                 hold.release()
             self.memory.working.__exit__()
 
-    def _fence(self, event: Any) -> None:
-        assert self.gpu is not None
-        at_home = self.stream.ptr == self.gpu.home.ptr
-        for tier, block in self._blocks:
-            if not (at_home and tier is Tier.DEVICE and block.remains.owner is None):
-                block.fence(self.stream, event)
+    def _fence(self, gpu: Gpu) -> Event:
+        """The pool's device memory needs no fence on the home stream, which orders its reuse."""
+        away = self.stream.ptr != gpu.home.ptr
+        blocks = (
+            b for t, b in self._blocks if away or t is Tier.HOST or b.remains.owner is not None
+        )
+        return fence(gpu, self.stream, blocks)
 
     def _use(self, tier: Tier, block: Block) -> None:
         self._blocks.append((tier, block))
@@ -125,8 +143,7 @@ class Work:
 
     def _seal(self, tier: Tier, block: Block) -> None:
         if self.gpu:
-            block.ready = self.gpu.record(self.stream)
-            self._fence(block.ready)
+            block.ready = self._fence(self.gpu)
         self._blocks.remove((tier, block))
 
     def arrays_in_budget(self) -> ExitStack:

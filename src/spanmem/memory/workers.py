@@ -1,7 +1,12 @@
 """Tells waiting for memory that will come from waiting for memory that never will."""
 
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
+from spanmem.errors import OutOfMemory
+
+_Result = TypeVar("_Result")
 _POLL_SECONDS = 0.02  # the collector frees memory without telling anyone
 
 
@@ -16,6 +21,9 @@ class Workers:
         self._lock = lock
         self._depths: dict[int, int] = {}
         self._stuck_at: dict[int, int] = {}
+        self._first_tries: set[int] = set()
+        self._retries_waiting = 0
+        self._retry_turn = threading.Lock()
         self.changes = 0
         """Counts the events that may have freed memory. Read it before trying to get some."""
 
@@ -32,6 +40,39 @@ class Workers:
                 del self._depths[me]
                 self.changed()
 
+    def retrying(self, operation: Callable[[], _Result]) -> _Result:
+        """Run an operation that has no effect if it fails. Call this from outside any other.
+
+        Operations that each hold part of what they need can fill a tier between them. Then they
+        give up, and run again one at a time.
+        """
+        me = threading.get_ident()
+        try:
+            with self._lock:
+                self._lock.wait_for(lambda: not self._retries_waiting)
+                self._first_tries.add(me)
+            return operation()
+        except OutOfMemory:
+            pass  # leaving this block frees what its traceback holds
+        finally:
+            with self._lock:
+                self._first_tries.discard(me)
+                self._lock.notify_all()
+        try:
+            with self._lock:
+                self._retries_waiting += 1
+                self.changed()
+                self._lock.wait_for(lambda: not self._first_tries)
+            with self._retry_turn:
+                return operation()
+        finally:
+            with self._lock:
+                self._retries_waiting -= 1
+                self._lock.notify_all()
+
+    def will_retry(self) -> bool:
+        return threading.get_ident() in self._first_tries
+
     def changed(self) -> None:
         """Needs the lock."""
         self.changes += 1
@@ -46,7 +87,9 @@ class Workers:
         if seen != self.changes:
             return True
         me = threading.get_ident()
-        if give_up and all(self._stuck_at.get(t) == seen for t in self._depths if t != me):
+        all_stuck = all(self._stuck_at.get(t) == seen for t in self._depths if t != me)
+        # Those that can try again give up first.
+        if give_up and all_stuck and (me in self._first_tries or not self._first_tries):
             return False
         self._stuck_at[me] = seen
         try:

@@ -58,6 +58,19 @@ def open_capsule(capsule: object) -> CDeviceArray:
     return CDeviceArray.from_address(_capsule_pointer(capsule, b"arrow_device_array"))
 
 
+class Owned:
+    """A child array moved out of its parent, so that each column is released on its own."""
+
+    _call = ctypes.CFUNCTYPE(None, POINTER(CArray))
+
+    def __init__(self, child: CArray) -> None:
+        self.array = CArray.from_buffer_copy(child)
+        child.release = None
+
+    def __del__(self) -> None:
+        self._call(self.array.release)(self.array)
+
+
 def schema_in(capsule: object) -> pa.Schema:
     return pa.Schema._import_from_c_capsule(capsule)
 

@@ -15,6 +15,7 @@ from spanmem.table import cdata
 from spanmem.table.batch import Batch
 from spanmem.table.form import Form
 from spanmem.table.lower import Source, lower
+from spanmem.table.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,14 @@ def _from_pyarrow(data: Any) -> tuple[pa.Schema, Iterator[object]]:
 
 def _from_columns(memory: Manager, data: Mapping[str, Any]) -> tuple[pa.Schema, Iterator[object]]:
     memory.activate()
-    columns = {k: arrays.as_array(v) if arrays.is_array(v) else v for k, v in data.items()}
-    there = [k for k, v in columns.items() if arrays.is_array(v) and arrays.on_device(v)]
+    foreign = [k for k, v in data.items() if arrays.is_array(v) and not isinstance(v, np.ndarray)]
+    columns = {**data, **{name: arrays.as_array(data[name]) for name in foreign}}
+    there = [name for name in foreign if arrays.on_device(columns[name])]
     if not (memory.gpu and there):
         return _from_pyarrow(pa.table(columns | {name: columns[name].get() for name in there}))
     gpu, fields, exports = memory.gpu, [], list[cdata.Export]()
     for name, values in columns.items():
-        column = gpu.cupy.asarray(values)
+        column = gpu.cupy.asarray(arrays.as_array(values) if arrays.is_array(values) else values)
         if column.ndim != 1 or column.dtype.kind not in "biuf":
             raise TypeError(
                 f"column {name!r} has shape {column.shape} and dtype {column.dtype}; "
@@ -102,4 +104,7 @@ def _open(memory: Manager, form: Form, limit: int, capsule: object) -> Iterator[
         if struct.sync_event:
             gpu.activate()
             gpu.cupy.cuda.runtime.streamWaitEvent(gpu.current_stream().ptr, struct.sync_event[0])
-    return lower(memory, form, struct.array, Source(capsule, gpu), limit)
+    record = struct.array
+    columns = [cdata.Owned(record.children[i].contents) for i in range(record.n_children)]
+    sources = [Source(column.array, column, gpu) for column in columns]
+    return lower(memory, form, sources, Rows(record.offset, record.length), limit)

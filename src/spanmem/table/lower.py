@@ -27,8 +27,9 @@ _INDEXED = {Layout.LIST_VIEW, Layout.DENSE_UNION, Layout.RUN_ENDS}
 
 @dataclass(frozen=True)
 class Source:
-    """Arrow memory that ``owner`` keeps alive, on ``gpu`` or else on the host."""
+    """An Arrow array that ``owner`` keeps alive, on ``gpu`` or else on the host."""
 
+    array: CArray
     owner: object
     gpu: Gpu | None
 
@@ -39,7 +40,7 @@ class Source:
 
 
 def lower(
-    memory: Manager, form: Form, record: CArray, source: Source, limit: int
+    memory: Manager, form: Form, columns: list[Source], whole: Rows, limit: int
 ) -> Iterator[Batch]:
     """Batches of at most ``limit`` bytes, except for single rows that are larger.
 
@@ -49,17 +50,18 @@ def lower(
         limit //= 16
     row_bytes = int(form.widths[form.levels == 0].sum()) - sum(c.mask >= 0 for c in form.columns)
     step = max(limit // max(row_bytes, 1), 1)
-    pending = [Rows(at, min(step, record.length - at)) for at in range(0, record.length, step)][
-        ::-1
-    ]
+    starts = reversed(range(0, whole.count, step))
+    pending = [Rows(whole.start + at, min(step, whole.count - at)) for at in starts]
     while pending:
         rows = pending.pop()
         with Work(memory) as work, work.arrays_in_budget():
-            columns = [record.children[i].contents for i in range(len(form.columns))]
-            plan = _Plan(form, source, limit, columns, rows.shifted(record.offset))
+            plan = _Plan(form, columns, rows, limit)
             parts = min(-(-plan.nbytes // limit), rows.count)
             batch = plan.build(work) if parts <= 1 else None
             del plan
+            if work.gpu and columns and columns[0].gpu:
+                stream = work.gpu.shared_handle(work.stream)
+                memory.pools[Tier.DEVICE].keep_until_done(columns, stream)
         if batch:
             yield batch
             del batch
@@ -71,11 +73,10 @@ def lower(
 class _Plan:
     """How to fill each strip for some rows. Sizes are known before the bulk of the data moves."""
 
-    def __init__(
-        self, form: Form, source: Source, limit: int, columns: list[CArray], rows: Rows
-    ) -> None:
-        self._form, self._source, self._limit = form, source, limit
-        self._xp = arrays.namespace(source.gpu)
+    def __init__(self, form: Form, columns: list[Source], rows: Rows, limit: int) -> None:
+        self._form, self._limit = form, limit
+        self._gpu = columns[0].gpu if columns else None
+        self._xp = arrays.namespace(self._gpu)
         self._counts = np.zeros(form.level_count, np.int64)
         self._counts[0] = rows.count
         self._widths = form.widths.copy()
@@ -84,13 +85,14 @@ class _Plan:
         self._fills: dict[int, Callable[[Array], object]] = {}
         self._dictionaries: list[_Plan] = []
         self.nbytes = 0
-        for node, array in zip(form.columns, columns, strict=True):
-            self._take(node, array, rows)
+        for node, column in zip(form.columns, columns, strict=True):
+            self._source = column
+            self._take(node, column.array, rows)
         self.nbytes += int(form.sizes(self._counts, self._widths).sum())
 
     def build(self, work: Work, *, borrow: bool = True) -> Batch:
         memory, form = work.memory, self._form
-        tier = Tier.DEVICE if self._source.gpu else Tier.HOST
+        tier = Tier.DEVICE if self._gpu else Tier.HOST
         sizes = form.sizes(self._counts, self._widths)
         homes = np.zeros_like(sizes)
         buffers = []
@@ -102,7 +104,7 @@ class _Plan:
         offsets, nbytes = form.pack(self._counts, self._widths * (homes == 0))
         offsets[homes > 0] = 0
         block = work.allocate(int(nbytes), tier)
-        packed = arrays.view(block.address, block.nbytes, None, self._source.gpu)
+        packed = arrays.view(block.address, block.nbytes, None, self._gpu)
         strips = []
         for strip in np.flatnonzero(sizes * (homes == 0)).tolist():
             strips.append(packed[offsets[strip] : offsets[strip] + sizes[strip]])
@@ -116,7 +118,7 @@ class _Plan:
         return Batch(self._counts, self._widths, (own, *buffers), homes, offsets, inner, digest)
 
     def _digest(self, strips: list[Array], inner: tuple[Batch, ...]) -> bytes:
-        if self._source.gpu:
+        if self._gpu:
             return os.urandom(16)  # not worth a trip to the host: it is then merely never shared
         digest = xxh3_128()
         form = self._form
@@ -218,18 +220,19 @@ class _Plan:
         offsets = self._sums(node, lengths)
         stores = [array.buffers[i] or 0 for i in range(2, array.n_buffers - 1)]
         self._counts[node.children[0].level] = int(offsets[-1])
-        known = (self._source.gpu, entries, self._xp.asarray(stores, np.int64), offsets)
+        known = (self._gpu, entries, self._xp.asarray(stores, np.int64), offsets)
         self._fills[node.children[0].data] = partial(views.flatten, *known)
 
     def _dictionary(self, node: Node, array: CArray, held: Rows, valid: Array | None) -> None:
         def plan(entries: Rows) -> _Plan:
             values = self._form.dictionaries[node.dictionary]
-            return _Plan(values, self._source, self._limit, [array.dictionary.contents], entries)
+            source = replace(self._source, array=array.dictionary.contents)
+            return _Plan(values, [source], entries, self._limit)
 
         self._values(node.data, array, 1, held)
         dictionary = plan(Rows(0, array.dictionary.contents.length))
-        if dictionary.nbytes > self._limit // 2:
-            # Too large to go with every batch, so keep only the entries in use, in their order.
+        if dictionary.nbytes > self._limit // 2 and not node.type.ordered:
+            # Too large to go with every batch, so keep only the entries in use.
             codes = held.of(self._all(array, 1, f"u{self._widths[node.data]}"))
             used = self._xp.unique(codes if valid is None else codes[valid.view(bool)])
             self._whole[node.data] = self._xp.searchsorted(used, codes).astype(codes.dtype)

@@ -7,7 +7,7 @@ import numpy as np
 
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager
-from spanmem.memory.work import Work
+from spanmem.memory.work import Work, perform
 from spanmem.table.batch import Batch
 from spanmem.table.form import Form, Ints
 
@@ -25,17 +25,21 @@ class Pieces:
 
 def concat_pieces(memory: Manager, form: Form, pieces: Pieces) -> Batch:
     """On a GPU this runs on the upward stream, beside the caller's kernels, and does not wait."""
-    with Work(memory, memory.gpu and memory.gpu.up) as work:
+
+    def operation(work: Work) -> Batch:
         target = _Target(work, form, pieces.counts, pieces.widths)
         offsets, sizes = form.pack(pieces.counts, pieces.widths)
         ranges = zip(pieces.buffers, pieces.starts.tolist(), sizes.tolist(), strict=True)
         bases, across_bus = work.read_in_place(list(ranges))
         return target.fill(np.array(bases)[:, None] + offsets, across_bus, pieces.dictionaries)
 
+    return perform(memory, operation, memory.gpu and memory.gpu.up)
+
 
 def concat_batches(memory: Manager, form: Form, batches: Sequence[Batch]) -> Batch:
     """One batch or more, which share their dictionaries."""
-    with Work(memory) as work:
+
+    def operation(work: Work) -> Batch:
         counts = np.stack([batch.counts for batch in batches])
         target = _Target(work, form, counts, np.stack([batch.widths for batch in batches]))
         ranges = [(buffer, 0, buffer.nbytes) for batch in batches for buffer in batch.buffers]
@@ -45,6 +49,8 @@ def concat_batches(memory: Manager, form: Form, batches: Sequence[Batch]) -> Bat
             sources.append(bases[batch.homes] + batch.offsets)
             bases = bases[len(batch.buffers) :]
         return target.fill(np.stack(sources), across_bus, batches[0].dictionaries)
+
+    return perform(memory, operation)
 
 
 class _Target:

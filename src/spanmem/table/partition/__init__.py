@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager
-from spanmem.memory.work import Work
+from spanmem.memory.work import Work, perform
 from spanmem.table.batch import Batch
 from spanmem.table.form import Form, Ints
 from spanmem.table.hash import describe_keys
@@ -40,8 +40,11 @@ def partition(
         from spanmem.table.partition.cuda import scatter
     else:
         from spanmem.table.partition.cpu import scatter
-    with Work(memory) as work:
+
+    def operation(work: Work) -> Partitioned:
         block, counts = scatter(work, form, batch, describe_keys(work, form, batch, keys), route)
         bounds = piece_bounds(form, counts, batch.widths)
         buffers = work.publish_parts(block, bounds[list(cuts or (0, route.slots))].tolist())
-    return Partitioned(counts, bounds, buffers)
+        return Partitioned(counts, bounds, buffers)
+
+    return perform(memory, operation)
