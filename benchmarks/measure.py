@@ -45,7 +45,8 @@ def device_seconds(action: Callable[[], object]) -> float:
     import cupy
 
     cupy.cuda.runtime.deviceSynchronize()
-    return seconds(lambda: (action(), cupy.cuda.runtime.deviceSynchronize()))
+    results = []  # kept until the clock has stopped
+    return seconds(lambda: (results.append(action()), cupy.cuda.runtime.deviceSynchronize()))
 
 
 def device_copy_seconds(nbytes: int) -> float:

@@ -151,3 +151,8 @@ def numbers(seed, rows, columns=4):
     rng = np.random.default_rng(seed)
     names = ["k", *(f"v{i}" for i in range(1, columns))]
     return pa.table({name: rng.integers(-(2**63), 2**63, rows) for name in names})
+
+
+class DeviceArrayOnly:
+    def __init__(self, table):
+        self.__arrow_c_device_array__ = table.__arrow_c_device_array__

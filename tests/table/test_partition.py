@@ -53,6 +53,7 @@ def test_any_table_is_partitioned_stably(ctx, keys, payloads, lengths, partition
     oracle.assert_partitioned(shuffled(data, on, partitions), data, on, partitions)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("wide", [False, True], ids=["32-bit", "64-bit"])
 @pytest.mark.parametrize(("rows", "partitions"), [(4095, 1), (4096, 3), (4097, 256), (20_011, 33)])
 def test_rows_keep_their_order_across_tiles(ctx, monkeypatch, rows, partitions, wide):
@@ -64,6 +65,7 @@ def test_rows_keep_their_order_across_tiles(ctx, monkeypatch, rows, partitions, 
     oracle.assert_partitioned(shuffled(data, "c0", partitions), data, ["c0"], partitions)
 
 
+@pytest.mark.kernels
 def test_a_few_very_long_rows(ctx):
     rng = np.random.default_rng(0)
     blobs = [rng.bytes(size) for size in (3_000_001, 0, 5, 1_200_000, 77_777)]
@@ -125,3 +127,29 @@ def test_bad_keys_are_named(ctx):
             shuffler.insert(data, "twice")
         with pytest.raises(ValueError, match="no key"):
             shuffler.insert(data, [])
+
+
+@pytest.mark.kernels
+def test_a_bucket_is_sorted_into_a_thousand_slots(ctx):
+    """With 256,000 partitions each bucket holds 1,000, the first of them partitions 0 to 999."""
+    keys = np.arange(3_000_000)
+    places = oracle.partitions_of_integers(keys, 256_000)
+    keys, places = keys[places < 1000], places[places < 1000]
+    data = pa.table({"k": keys, "s": keys.astype(str)})
+    with sm.Shuffler(256_000) as shuffler:
+        shuffler.insert(data, "k")
+        shuffler.finish()
+        for partition in range(0, 1000, 37):
+            (piece,) = shuffler.extract(partition)
+            assert piece.to_arrow().equals(data.filter(places == partition))
+
+
+@pytest.mark.kernels
+def test_all_types_at_once_from_device_memory(ctx):
+    chunks = [samples.table(i, samples.FLAT + samples.NESTED, 37, i * 0.2) for i in range(2)]
+    on = chunks[0].column_names[: len(samples.FLAT)]
+    with sm.Shuffler(3) as shuffler:
+        for chunk in chunks:
+            shuffler.insert(samples.DeviceArrayOnly(sm.Table.from_arrow(chunk)), on)
+        shuffler.finish()
+        oracle.assert_partitioned(oracle.drain(shuffler), pa.concat_tables(chunks), on, 3)

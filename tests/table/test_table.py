@@ -11,15 +11,11 @@ from hypothesis import strategies as st
 import spanmem as sm
 from spanmem.table import cdata
 from tests import oracle, samples
+from tests.samples import DeviceArrayOnly
 
 
 def on_host(values):
     return values.get() if hasattr(values, "get") else values
-
-
-class DeviceArrayOnly:
-    def __init__(self, table):
-        self.__arrow_c_device_array__ = table.__arrow_c_device_array__
 
 
 @pytest.mark.parametrize("type", samples.FLAT + samples.NESTED, ids=str)

@@ -52,7 +52,7 @@ class Work:
 
     def __exit__(self, *error: object) -> None:
         try:
-            if self.gpu and self._blocks:
+            if self.gpu:
                 done = self._fence(self.gpu)
                 # torch may write to the inputs next.
                 if self.stream is not self.gpu.up and (theirs := self.gpu.torch_stream()):

@@ -22,7 +22,7 @@ WIDE = ("WIDE_COUNTS",)
 NARROW_BELOW = 1 << 32  # with fewer items a level, and at most 256 slots, narrow words will do
 
 # As in tile.cuh and kernels.cu.
-_TILE, _THREADS, _STAGE_BYTES, _SCAN_COLUMNS = 4096, 512, 32768, 4
+_TILE, _THREADS, _STAGE_BYTES, _SCAN_COLUMNS = 4096, 512, 32768, 8
 
 
 def scatter(work: Work, form: Form, batch: Batch, keys: Ints, route: Route) -> tuple[Block, Ints]:

@@ -4,6 +4,7 @@
 // tallies down the tiles. Then lay the pieces out. Then each block sorts its tile once, and moves
 // every strip through that order, so that its writes are runs.
 #include "../hash/keys.cuh"
+#include "stores.cuh"
 #include "tile.cuh"
 
 struct Sum { const i64* offsets; i64 level; };  // what a tally counts: elements, or if null items
@@ -12,7 +13,7 @@ struct Pass { const u8* source; i64 width, strip, first; };  // as much of a str
 struct List { const i64* offsets; i64 strip, first_leaf, leaf_count, lane_bits; };
 struct Leaf { const u8* source; i64 width, strip; };
 
-constexpr int STAGE_BYTES = 32768, SCAN_COLUMNS = 4;
+constexpr int STAGE_BYTES = 32768, SCAN_COLUMNS = 8;
 
 extern "C" __global__ void upload(const u64* source, i64 count, u64* target) {
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -132,19 +133,6 @@ extern "C" __global__ void __launch_bounds__(MOST_SLOTS)
   for (i64 i = slot; i < level_count * slot_count; i += MOST_SLOTS) totals_on_host[i] = totals[i];
 }
 
-struct Wide { uint4 low, high; };
-
-// Calls `function` with a value of the type that is `width` bytes wide.
-template <typename Function>
-__device__ __forceinline__ void with_word(int width, Function function) {
-  if (width == 8) function(u64());
-  else if (width == 1) function(u8());
-  else if (width == 4) function(u32());
-  else if (width == 16) function(uint4());
-  else if (width == 2) function(u16());
-  else function(Wide());
-}
-
 // Starts copying a pass into shared memory in aligned 16-byte words, so the values begin there at
 // their source's offset in such a word. The last word is read only as far as the strip goes.
 __device__ __forceinline__ void start_loading(const Pass& pass, int count, u8* stage) {
@@ -192,9 +180,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       for (int i = 0; i < ITEMS; i++) {
         const u32 item = item_of(entries[i]) - first;
         if (i * THREADS + threadIdx.x < count && item < STAGE_BYTES / sizeof(Word)) {
-          Word* target = (Word*)strip[slot_of(entries[i])];
-          __builtin_assume(__isGlobal(target));
-          target[rows[i]] = ((const Word*)stage)[item];
+          store_lingering((Word*)strip[slot_of(entries[i])] + rows[i], ((const Word*)stage)[item]);
         }
       }
     });
@@ -254,9 +240,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 #pragma unroll 4
       for (int position = threadIdx.x; position < count; position += THREADS) {
         const u32 slot = slot_of(tile.entries[position]);
-        i64* target = (i64*)targets[list.strip * slot_count + slot];
-        __builtin_assume(__isGlobal(target));
-        target[Extent(tile.shift[slot] + position) + 1ll] = Extent(shift[slot] + sums[position + 1]);
+        u64* target = (u64*)targets[list.strip * slot_count + slot];
+        store_lingering(target + Extent(tile.shift[slot] + position) + 1,
+                        u64(Extent(shift[slot] + sums[position + 1])));
       }
     }
 
