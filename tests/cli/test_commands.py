@@ -80,7 +80,7 @@ def test_other_readers_open_the_output_and_it_can_be_shuffled_in_place(tmp_path)
     for table in [
         pq.read_table(out),
         polars.read_parquet(f"{out}/*.parquet").to_arrow(),
-        duckdb.read_parquet(f"{out}/*.parquet").to_arrow_table(),
+        duckdb.read_parquet(out).to_arrow_table(),
         pa.table(dask.read_parquet(out).compute().reset_index(drop=True)),
     ]:
         assert sorted(table.to_pylist(), key=lambda row: row["k"]) == data.to_pylist()
