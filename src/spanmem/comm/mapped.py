@@ -9,9 +9,10 @@ from spanmem.comm.lane import Conversation
 from spanmem.device.gpu import DriverError, Gpu
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Hold, Tier
-from spanmem.memory.device_slabs import ForeignSlab
+from spanmem.memory.device_slabs import DeviceSlabs, ForeignSlab
 from spanmem.memory.disk import Extent
 from spanmem.memory.manager import Manager
+from spanmem.memory.pool import Pool
 
 
 class MappedLane:
@@ -23,7 +24,9 @@ class MappedLane:
 
     def __init__(self, memory: Manager, gpu: Gpu, descriptors: Descriptors) -> None:
         self._gpu, self._descriptors = gpu, descriptors
-        self._pool, self._slabs = memory.pools[Tier.DEVICE], memory.device_slabs
+        pool = memory.pools[Tier.DEVICE]
+        assert isinstance(pool, Pool) and isinstance(pool.slabs, DeviceSlabs)
+        self._pool, self._slabs = pool, pool.slabs
         self._unreachable: set[int] = set()
         self._borrowers: defaultdict[int, set[int]] = defaultdict(set)
         self._mapped: dict[tuple[int, int], ForeignSlab] = {}

@@ -34,7 +34,7 @@ class Block:
     pool's queue.
     """
 
-    __slots__ = ("_queue", "address", "holds", "nbytes", "ready", "remains")
+    __slots__ = ("__weakref__", "_queue", "address", "holds", "nbytes", "ready", "remains")
 
     def __init__(self, nbytes: int, remains: Remains, queue: deque[Remains]) -> None:
         self._queue: deque[Remains] | None = queue

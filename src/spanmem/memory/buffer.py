@@ -18,7 +18,7 @@ class Buffer:
     Only the manager touches these fields, under its lock. Everyone else takes a `Hold`.
     """
 
-    __slots__ = ("__weakref__", "blocks", "extent", "moving", "nbytes")
+    __slots__ = ("__weakref__", "blocks", "extent", "moving", "nbytes", "rewritten")
 
     def __init__(self, tier: Tier, copy: Block | Extent) -> None:
         """``tier`` is that of a block."""
@@ -27,6 +27,8 @@ class Buffer:
         self.extent = copy if isinstance(copy, Extent) else None
         self.moving = False
         """Whether a thread is making another copy."""
+        self.rewritten: Tier | None = None
+        """Where it was written to while it was moving, so that its other copies must go."""
 
 
 Copy = TypeVar("Copy", Block, Block | Extent)

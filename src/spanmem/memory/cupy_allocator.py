@@ -28,3 +28,15 @@ def allocator(memory: Manager) -> Callable[[int], Any]:
         return cuda.MemoryPointer(cuda.UnownedMemory(block.address, nbytes, block, gpu.ordinal), 0)
 
     return allocate
+
+
+def caching_allocator(memory: Manager) -> Callable[[int], Any]:
+    """The same, with a pool of CuPy's own in front for arrays so small that ours would take
+    longer to allocate them than a kernel takes to fill them. It is emptied before anything spills.
+    """
+    assert memory.gpu is not None
+    large = allocator(memory)
+    cache = memory.gpu.cupy.cuda.MemoryPool(large)
+    memory.caches.append(cache.free_all_blocks)
+    small, most = cache.malloc, min(memory.pools[Tier.DEVICE].budget // 256, 16 << 20)
+    return lambda nbytes: small(nbytes) if nbytes <= most else large(nbytes)

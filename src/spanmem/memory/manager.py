@@ -3,22 +3,26 @@
 import contextlib
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from spanmem.config import format_size
+import numpy as np
+
 from spanmem.device import arrays
 from spanmem.device.cores import Cores
 from spanmem.device.gpu import Gpu
 from spanmem.errors import OutOfMemory
-from spanmem.memory.block import Block, fence
+from spanmem.memory.block import Block
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.buffer import Buffer, Hold, Tier
+from spanmem.memory.copier import Copier
 from spanmem.memory.device_slabs import DeviceSlabs
 from spanmem.memory.disk import Disk, Extent
 from spanmem.memory.host_slabs import HostSlabs
+from spanmem.memory.ledger import Ledger
 from spanmem.memory.pool import Pool
 from spanmem.memory.residents import Residents
+from spanmem.memory.tenant import Tenant
 from spanmem.memory.workers import Workers
 from spanmem.stats import Recorder
 
@@ -33,19 +37,27 @@ class Manager:
     that an operator's input, output and traffic fit side by side.
     """
 
-    def __init__(self, budgets: Budgets, gpu: Gpu | None, spill_dir: str) -> None:
+    def __init__(
+        self, budgets: Budgets, gpu: Gpu | None, spill_dir: str, device_pool: Ledger | None = None
+    ) -> None:
         self.gpu = gpu
         self.cores = Cores(budgets.cores)
         self.recorder = Recorder()
-        self.pools = {HOST: Pool(budgets.host, HostSlabs(budgets.host, gpu), gpu)}
+        self._host = Pool(budgets.host, HostSlabs(budgets.host, gpu), gpu)
+        self.pools: dict[Tier, Ledger] = {HOST: self._host}
         if gpu:
-            self.device_slabs = DeviceSlabs(budgets.device, gpu)
-            self.pools[DEVICE] = Pool(budgets.device, self.device_slabs, gpu)
+            self.pools[DEVICE] = device_pool or Pool(
+                budgets.device, DeviceSlabs(budgets.device, gpu), gpu
+            )
         self.compute = DEVICE if gpu else HOST
         # On a CPU small batches cost nothing, and let sending begin sooner.
         largest = 1 << 30 if gpu else 64 << 20
         self.batch_bytes = min(largest, *(pool.budget // 8 for pool in self.pools.values()))
         self.disk = Disk(spill_dir)
+        self.copier = Copier(gpu, self._host, self.disk)
+        self.tenant: Tenant | None = None
+        self.caches: list[Callable[[], object]] = []
+        """Each frees device memory that another library keeps for reuse."""
         self._lock = threading.Condition(threading.Lock())
         self.working = Workers(self._lock)
         self._residents = {tier: Residents() for tier in self.pools}
@@ -91,8 +103,12 @@ class Manager:
             self.working.changed()
         return buffer
 
-    def hold(self, buffer: Buffer, tier: Tier) -> Hold[Block]:
-        """Bring a buffer to a tier. Its contents are there after the block's ``ready`` event."""
+    def hold(self, buffer: Buffer, tier: Tier, *, pageable: bool = False) -> Hold[Block]:
+        """Bring a buffer to a tier. Its contents are there after the block's ``ready`` event.
+
+        A ``pageable`` copy is read from the disk into ordinary memory, which overdraws the budget
+        if it must. Other libraries can give that to CUDA, which refuses a range across two slabs.
+        """
         with self._lock:
             while tier not in buffer.blocks and buffer.moving:
                 self.working.wait(self.working.changes, give_up=False)
@@ -103,10 +119,11 @@ class Manager:
         with self.working:
             try:
                 self.activate()
-                if HOST not in buffer.blocks:
-                    self._copy_to_host(buffer, self.allocate(HOST, buffer.nbytes))
                 if tier is DEVICE:
                     self._copy_to_device(buffer)
+                else:
+                    room = self._pageable if pageable else lambda n: self.allocate(HOST, n)
+                    self._copy_to_host(buffer, room(buffer.nbytes))
                 return Hold(buffer.blocks[tier], tier)
             finally:
                 self._settle(buffer)
@@ -119,6 +136,49 @@ class Manager:
                     return Hold[Block | Extent](buffer.blocks[tier], tier)
             assert buffer.extent is not None
             return Hold[Block | Extent](buffer.extent, None)
+
+    def hold_block(
+        self, buffer: Buffer, tier: Tier, block: Block, *, rewritten: bool
+    ) -> Hold[Block] | None:
+        """Hold ``block`` if it is still the buffer's copy in a tier. Never allocates or waits.
+
+        If it may have been ``rewritten``, the other copies are dropped.
+        """
+        with self._lock:
+            if buffer.blocks.get(tier) is not block:
+                return None
+            if rewritten:
+                buffer.rewritten = tier
+                if not buffer.moving:
+                    self._drop_outdated(buffer)
+            return Hold(block, tier)
+
+    def spillable_bytes(self, tier: Tier) -> int:
+        """Of all the buffers in a tier, held or not."""
+        with self._lock:
+            return self._residents[tier].nbytes()
+
+    def evict(self, buffer: Buffer, tier: Tier) -> bool:
+        """Drop a buffer's copy in a tier, once there is a lower one. False if it cannot go."""
+        with self._lock:
+            if buffer.moving or tier not in buffer.blocks or buffer.blocks[tier].holds:
+                return False
+            buffer.moving = True
+        with self.working:
+            self._evict(buffer, tier)
+        return True
+
+    def evict_one(self, tier: Tier, wanted: int = 0) -> bool:
+        """`evict` whatever is needed least, on the way to ``wanted`` bytes of room."""
+        victim = self._claim(tier, self._duplicated) if tier is HOST else None
+        if not victim and self.tenant and self.tenant.evict_one(tier):
+            return True
+        if not (victim := victim or self._claim(tier, self._residents[tier])):
+            return False
+        self._evict(victim, tier)
+        if tier is DEVICE:
+            self._write_ahead(wanted)
+        return True
 
     def collect(self) -> None:
         """Let go now of whatever has been freed."""
@@ -137,41 +197,45 @@ class Manager:
         self.activate()
         if got := attempt(nbytes):
             return got
-        collected = False
-        with self.working:
-            while nbytes <= self.pools[tier].budget:
-                seen = self.working.changes
-                if got := attempt(nbytes):
-                    return got
-                if self._evict(tier, nbytes):
-                    continue
-                with self._lock:
-                    if self.working.wait(seen, give_up=True):
-                        continue
-                if collected or self.working.will_retry():
-                    break
-                gc.collect()  # views caught in reference cycles
-                collected = True
-        raise self._out_of_memory(tier, nbytes)
+        if nbytes <= self.pools[tier].budget:
+            with contextlib.closing(self._chances()) as chances:
+                for _ in chances:
+                    with self.working:
+                        if got := self._make_room(tier, nbytes, attempt):
+                            return got
+        raise self.pools[tier].shortage(tier.value, nbytes, self._held_bytes(tier))
 
-    def _evict(self, tier: Tier, wanted: int) -> bool:
-        """Drop one buffer's copy in a tier, once there is a lower one. False if none can go."""
-        victim = self._claim(tier, self._duplicated) if tier is HOST else None
-        if not (victim := victim or self._claim(tier, self._residents[tier])):
-            return False
-        try:
-            if len(victim.blocks) == 1 and victim.extent is None:
-                with self.recorder.phase("spill"):
-                    self._spill(victim, tier)
+    def _chances(self) -> Generator[None]:
+        yield
+        # Inside an operation, others may be waiting for this thread.
+        if self.tenant and not self.working.inside():
+            yield from self.tenant.more_chances()
+
+    def _make_room(
+        self, tier: Tier, nbytes: int, attempt: Callable[[int], _Got | None]
+    ) -> _Got | None:
+        searched = False
+        while True:
+            seen = self.working.changes
+            for empty in self.caches if tier is DEVICE else ():
+                empty()
+            if got := attempt(nbytes):
+                return got
+            if self.evict_one(tier, nbytes):
+                continue
             with self._lock:
-                if not victim.blocks[tier].holds:
-                    del victim.blocks[tier]
-                    self._residents[tier].discard(victim)
-        finally:
-            self._settle(victim)
-        if tier is DEVICE:
-            self._write_ahead(wanted)
-        return True
+                if self.working.wait(seen, give_up=True):
+                    continue
+            if searched or self.working.will_retry():
+                return None
+            gc.collect()  # views caught in reference cycles
+            if self.tenant and tier is DEVICE:
+                self.tenant.dig()
+            searched = True
+
+    def _held_bytes(self, tier: Tier) -> int:
+        with self._lock:
+            return sum(b.nbytes for b in self._residents[tier] if b.blocks[tier].holds)
 
     def _claim(
         self, tier: Tier, among: Residents, wanted: Callable[[Buffer], bool] = bool
@@ -186,29 +250,21 @@ class Manager:
     def _settle(self, buffer: Buffer) -> None:
         with self._lock:
             buffer.moving = False
+            self._drop_outdated(buffer)
             if HOST in buffer.blocks and (DEVICE in buffer.blocks or buffer.extent):
                 self._duplicated.touch(buffer)
             else:
                 self._duplicated.discard(buffer)
             self.working.changed()
 
-    def _spill(self, buffer: Buffer, tier: Tier) -> None:
-        if tier is DEVICE:
-            self._spill_to_host(buffer, self.allocate(HOST, buffer.nbytes))
-            return
-        block = buffer.blocks[HOST]
-        if block.ready:
-            block.ready.synchronize()
-        extent = self.disk.allocate(block.nbytes)
-        extent.append(arrays.view(block.address, block.nbytes).data)
-        buffer.extent = extent
-        self.recorder.add("spilled_to_disk_bytes", buffer.nbytes)
-
-    def _spill_to_host(self, buffer: Buffer, target: Block) -> None:
-        self._copy_to_host(buffer, target)
-        self.recorder.add("spilled_to_host_bytes", buffer.nbytes)
-        host = self.pools[HOST]
-        host.grow_ahead(max(2 * buffer.nbytes, 8 * host.slabs.size))
+    def _drop_outdated(self, buffer: Buffer) -> None:
+        """Needs the lock."""
+        if buffer.rewritten:
+            for tier in buffer.blocks.keys() - {buffer.rewritten}:
+                del buffer.blocks[tier]
+                self._residents[tier].discard(buffer)
+            buffer.extent = buffer.rewritten = None
+            self._duplicated.discard(buffer)
 
     def _write_ahead(self, wanted: int) -> None:
         """Start copying the next victims down, to keep the bus busy while the caller computes."""
@@ -219,54 +275,77 @@ class Manager:
             wanted -= buffer.nbytes
             return within and HOST not in buffer.blocks and buffer.extent is None
 
-        if buffer := self._claim(DEVICE, self._residents[DEVICE], next_in_line):
+        if wanted and (buffer := self._claim(DEVICE, self._residents[DEVICE], next_in_line)):
             try:
-                if target := self.pools[HOST].try_allocate(buffer.nbytes):
+                if target := self._host.try_allocate(buffer.nbytes):
                     self._spill_to_host(buffer, target)
             finally:
                 self._settle(buffer)
 
-    # The copies need the buffer to be marked as moving.
+    def _pageable(self, nbytes: int) -> Block:
+        try:
+            self.charge(HOST, nbytes)
+        except (OutOfMemory, OSError):
+            self._host.overdraw(nbytes)
+        try:
+            array = np.empty(nbytes, np.uint8)
+        except MemoryError:
+            self._host.discharge(nbytes)
+            raise
+        return self._host.borrowed(array.ctypes.data, nbytes, array, nbytes)
+
+    def _staging(self, nbytes: int) -> Block | None:
+        """Host memory on the way between the device and the disk, if there is room for it."""
+        with contextlib.suppress(OutOfMemory):
+            return self.allocate(HOST, nbytes)
+        return None
+
+    # The rest needs the buffer to be marked as moving.
+
+    def _evict(self, buffer: Buffer, tier: Tier) -> None:
+        try:
+            if len(buffer.blocks) == 1 and buffer.extent is None:
+                with self.recorder.phase("spill"):
+                    self._spill(buffer, tier)
+            with self._lock:
+                if not buffer.blocks[tier].holds and not buffer.rewritten:
+                    del buffer.blocks[tier]
+                    self._residents[tier].discard(buffer)
+        finally:
+            self._settle(buffer)
+
+    def _spill(self, buffer: Buffer, tier: Tier) -> None:
+        if tier is DEVICE and (target := self._staging(buffer.nbytes)):
+            self._spill_to_host(buffer, target)
+        else:
+            buffer.extent = self.copier.write(buffer.blocks[tier], tier is DEVICE)
+            self.recorder.add("spilled_to_disk_bytes", buffer.nbytes)
+
+    def _spill_to_host(self, buffer: Buffer, target: Block) -> None:
+        self._copy_to_host(buffer, target)
+        self.recorder.add("spilled_to_host_bytes", buffer.nbytes)
+        self._host.grow_ahead(max(2 * buffer.nbytes, 8 * self._host.slabs.size))
 
     def _copy_to_host(self, buffer: Buffer, target: Block) -> None:
-        if self.gpu and DEVICE in buffer.blocks:
-            self._cross_bus(self.gpu, target, buffer.blocks[DEVICE], HOST)
+        if DEVICE in buffer.blocks:
+            self.copier.to_host(target, buffer.blocks[DEVICE])
         else:
             assert buffer.extent is not None
-            buffer.extent.read(0, arrays.view(target.address, target.nbytes).data)
+            self.copier.read(target, buffer.extent, on_device=False)
         self._add_copy(buffer, HOST, target)
 
     def _copy_to_device(self, buffer: Buffer) -> None:
-        assert self.gpu is not None
+        if HOST not in buffer.blocks and (staging := self._staging(buffer.nbytes)):
+            self._copy_to_host(buffer, staging)
         target = self.allocate(DEVICE, buffer.nbytes)
-        self.gpu.up.wait_event(self.gpu.record(self.gpu.home))
-        self._cross_bus(self.gpu, target, buffer.blocks[HOST], DEVICE)
+        if HOST in buffer.blocks:
+            self.copier.to_device(target, buffer.blocks[HOST])
+        else:
+            assert buffer.extent is not None
+            self.copier.read(target, buffer.extent, on_device=True)
         self._add_copy(buffer, DEVICE, target)
-
-    def _cross_bus(self, gpu: Gpu, target: Block, source: Block, toward: Tier) -> None:
-        stream, pinned = (gpu.down, target) if toward is HOST else (gpu.up, source)
-        if source.ready:
-            stream.wait_event(source.ready)
-        for offset, length in self.pools[HOST].spans(pinned.address, source.nbytes):
-            gpu.copy(target.address + offset, source.address + offset, length, stream)
-        target.ready = fence(gpu, stream, (source, target))
 
     def _add_copy(self, buffer: Buffer, tier: Tier, block: Block) -> None:
         with self._lock:
             buffer.blocks[tier] = block
             self._residents[tier].touch(buffer)
-
-    def _out_of_memory(self, tier: Tier, nbytes: int) -> OutOfMemory:
-        pool = self.pools[tier]
-        with self._lock:
-            held = sum(b.nbytes for b in self._residents[tier] if b.blocks[tier].holds)
-        busy = pool.busy_bytes()
-        message = (
-            f"cannot get {format_size(nbytes)} of {tier.value} memory from a budget of "
-            f"{format_size(pool.budget)}: reservations and borrowed inputs hold "
-            f"{format_size(pool.charged)}, tables in use and their views {format_size(held)}, and "
-            f"arrays and working space {format_size(max(busy - held, 0))}"
-        )
-        if tier is DEVICE and pool.charged + busy + nbytes + pool.slabs.size <= pool.budget:
-            return OutOfMemory(f"{message}. Something else has filled the GPU; stop it")
-        return OutOfMemory(f"{message}. Raise {tier.value}_memory, or hold less at once")

@@ -27,6 +27,10 @@ def install(manager: Manager | None) -> None:
         _default.trim()
 
 
+def installed() -> Manager | None:
+    return _installed
+
+
 def current_manager() -> Manager:
     """The running job's manager, or outside any job one made from the environment's settings."""
     global _default

@@ -6,8 +6,8 @@ from typing import NoReturn, Self
 
 from spanmem.config import parse_size, size_in_bytes
 from spanmem.memory.buffer import Tier
+from spanmem.memory.ledger import Ledger
 from spanmem.memory.manager import Manager
-from spanmem.memory.pool import Pool
 
 _entered: ContextVar[tuple["Reservation", ...]] = ContextVar("reservations", default=())
 
@@ -58,7 +58,7 @@ class Reservation:
         refuse_pickling(self)
 
 
-def draw(pool: Pool, nbytes: int) -> None:
+def draw(pool: Ledger, nbytes: int) -> None:
     """Free up to ``nbytes`` of the reservations that the caller is inside, for its own use."""
     for reservation in _entered.get():
         if reservation._pool is pool:

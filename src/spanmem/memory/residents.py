@@ -11,18 +11,25 @@ class Residents:
     """Least recently used first. Keeps no buffer alive. The caller does the locking."""
 
     def __init__(self) -> None:
-        self._order: OrderedDict[weakref.ref[Buffer], None] = OrderedDict()
+        self._order: OrderedDict[weakref.ref[Buffer], int] = OrderedDict()
         self._dead: deque[weakref.ref[Buffer]] = deque()
+        self._nbytes = 0
+
+    def nbytes(self) -> int:
+        while self._dead:
+            self._nbytes -= self._order.pop(self._dead.popleft(), 0)
+        return self._nbytes
 
     def touch(self, buffer: Buffer) -> None:
-        while self._dead:
-            self._order.pop(self._dead.popleft(), None)
         key = weakref.ref(buffer, self._dead.append)
-        self._order.setdefault(key)
-        self._order.move_to_end(key)
+        if key in self._order:
+            self._order.move_to_end(key)
+        else:
+            self._nbytes = self.nbytes() + buffer.nbytes
+            self._order[key] = buffer.nbytes
 
     def discard(self, buffer: Buffer) -> None:
-        self._order.pop(weakref.ref(buffer), None)
+        self._nbytes -= self._order.pop(weakref.ref(buffer), 0)
 
     def __iter__(self) -> Iterator[Buffer]:
         return (buffer for key in self._order if (buffer := key()) is not None)

@@ -1,7 +1,8 @@
 """Tells waiting for memory that will come from waiting for memory that never will."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from spanmem.errors import OutOfMemory
@@ -46,18 +47,11 @@ class Workers:
         Operations that each hold part of what they need can fill a tier between them. Then they
         give up, and run again one at a time.
         """
-        me = threading.get_ident()
         try:
-            with self._lock:
-                self._lock.wait_for(lambda: not self._retries_waiting)
-                self._first_tries.add(me)
-            return operation()
+            with self.first_try():
+                return operation()
         except OutOfMemory:
             pass  # leaving this block frees what its traceback holds
-        finally:
-            with self._lock:
-                self._first_tries.discard(me)
-                self._lock.notify_all()
         try:
             with self._lock:
                 self._retries_waiting += 1
@@ -70,8 +64,26 @@ class Workers:
                 self._retries_waiting -= 1
                 self._lock.notify_all()
 
+    @contextmanager
+    def first_try(self) -> Iterator[None]:
+        """For work that can be tried again or left undone: it is the first to give up."""
+        me = threading.get_ident()
+        try:
+            with self._lock:
+                self._lock.wait_for(lambda: not self._retries_waiting)
+                self._first_tries.add(me)
+            yield
+        finally:
+            with self._lock:
+                self._first_tries.discard(me)
+                self._lock.notify_all()
+
     def will_retry(self) -> bool:
         return threading.get_ident() in self._first_tries
+
+    def inside(self) -> bool:
+        """Whether the calling thread is in an operation."""
+        return threading.get_ident() in self._depths
 
     def changed(self) -> None:
         """Needs the lock."""
