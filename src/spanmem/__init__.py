@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
+    "CUDAWorker": "cluster.cuda_worker",
     "Column": "table.column",
     "Context": "context",
     "DamagedData": "errors",
     "DeviceUnusable": "errors",
     "DiskFull": "errors",
+    "LocalCUDACluster": "cluster.local",
     "OutOfMemory": "errors",
     "RankFailed": "errors",
     "Session": "launch.session",
@@ -25,15 +27,19 @@ _HOMES = {
     "all_gather": "collectives.values",
     "barrier": "collectives.values",
     "init": "launch.attach",
+    "initialize": "cluster.initialize",
     "run": "launch.session",
+    "worker_spec": "cluster.spec",
 }
 
 __all__ = [
+    "CUDAWorker",
     "Column",
     "Context",
     "DamagedData",
     "DeviceUnusable",
     "DiskFull",
+    "LocalCUDACluster",
     "OutOfMemory",
     "RankFailed",
     "Session",
@@ -44,10 +50,16 @@ __all__ = [
     "all_gather",
     "barrier",
     "init",
+    "initialize",
     "run",
+    "worker_spec",
 ]
 
 if _TYPE_CHECKING:
+    from spanmem.cluster.cuda_worker import CUDAWorker
+    from spanmem.cluster.initialize import initialize
+    from spanmem.cluster.local import LocalCUDACluster
+    from spanmem.cluster.spec import worker_spec
     from spanmem.collectives.shuffler import Shuffler
     from spanmem.collectives.values import all_gather, barrier
     from spanmem.context import Context

@@ -17,6 +17,10 @@ from spanmem.errors import DeviceUnusable
 OLDEST_CAPABILITY = (8, 0)
 
 
+class UnknownDevice(DeviceUnusable, ValueError):
+    """A list of devices names one that is not here."""
+
+
 @dataclass(frozen=True)
 class Card:
     """A GPU, or a MIG slice of one. ``uuid`` names it in ``CUDA_VISIBLE_DEVICES``."""
@@ -62,7 +66,11 @@ def _has_device_files() -> bool:
 
 
 def _all_hidden() -> bool:
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
+    return hides_all(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def hides_all(devices: str | None) -> bool:
+    return devices is not None and devices.strip() in ("", "-1", "NoDevFiles")
 
 
 def _broken_driver(error: Exception) -> DeviceUnusable:
@@ -80,20 +88,34 @@ def driver() -> Driver | None:
         return Driver(pynvml.nvmlSystemGetDriverVersion(), cuda // 1000)
 
 
-def visible_cards() -> list[Card]:
-    """The cards that ``CUDA_VISIBLE_DEVICES`` leaves, in its order. A MIG GPU gives its slices.
+def cuda_major() -> int:
+    """The newest CUDA that spanmem has an extra for and the driver runs."""
+    found = driver()
+    return 12 if found and found.cuda_major < 13 else 13
+
+
+def whole_gpus() -> list[Card]:
+    """Every GPU of the machine, visible or not, and without its sizes."""
+    return [gpu for gpu, _ in _describe_all()]
+
+
+def visible_cards(devices: str | None = None) -> list[Card]:
+    """The cards in ``devices``, or else in ``CUDA_VISIBLE_DEVICES``. A MIG GPU gives its slices.
 
     Indices are nvidia-smi's, that is, in PCI order.
     """
-    if _all_hidden():
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES") if devices is None else devices
+    if hides_all(wanted):
         return []
-    with _nvml() as present:
-        count = pynvml.nvmlDeviceGetCount() if present else 0
-        gpus = [_describe(index) for index in range(count)]
-    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if wanted is None or not gpus:
+    gpus = _describe_all()
+    if wanted is None or not (gpus or devices):
         return [card for _, usable in gpus for card in usable]
     return [card for name in wanted.split(",") for card in _select(name.strip(), gpus) if name]
+
+
+def _describe_all() -> list[tuple[Card, list[Card]]]:
+    with _nvml() as present:
+        return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount() if present else 0)]
 
 
 def _select(name: str, gpus: list[tuple[Card, list[Card]]]) -> list[Card]:
@@ -105,8 +127,9 @@ def _select(name: str, gpus: list[tuple[Card, list[Card]]]) -> list[Card]:
             matches += [[card] for card in usable if card.uuid.startswith(name)]
     if name and len(matches) != 1:
         known = ", ".join(f"{card.index} ({card.uuid})" for _, usable in gpus for card in usable)
-        raise DeviceUnusable(
-            f"CUDA_VISIBLE_DEVICES names {name!r}, which is not one GPU here; there are {known}"
+        raise UnknownDevice(
+            f"CUDA_VISIBLE_DEVICES names {name!r}, which is not one GPU here; there are "
+            + (known or "none, so leave it out")
         )
     return matches[0] if matches else []
 
@@ -170,15 +193,14 @@ def missing_gpu_packages() -> list[str]:
 
 def install_command() -> str:
     """The command that adds GPU support for this machine's driver."""
-    found = driver()
-    return f"pip install 'spanmem[cuda{12 if found and found.cuda_major < 13 else 13}]'"
+    return f"pip install 'spanmem[cuda{cuda_major()}]'"
 
 
-def choose_cards(device: str) -> list[Card]:
+def choose_cards(device: str, devices: str | None = None) -> list[Card]:
     """The cards that the ``device`` setting stands for; none means the CPU."""
     if device == "cpu":
         return []
-    cards = visible_cards()
+    cards = visible_cards(devices)
     if not cards:
         if device == "cuda":
             raise DeviceUnusable(

@@ -9,7 +9,7 @@ from spanmem.device.discovery import Card
 MiB = 1 << 20
 LEAST_DEVICE_BYTES = 8 * MiB
 LEAST_HOST_BYTES = 4 * MiB
-_CONTEXT_BYTES = 640 * MiB  # a CUDA context, which lies outside the budget
+CONTEXT_BYTES = 640 * MiB  # a CUDA context, which lies outside the budget
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Budgets:
         cores = max(host.core_count() // ranks_on_host, 1)
         if card is None:
             return cls(0, host_bytes, cores)
-        room = card.free_bytes - ranks_on_card * _CONTEXT_BYTES
+        room = card.free_bytes - ranks_on_card * CONTEXT_BYTES
         default = max(0, min(card.total_bytes * 4 // 5, room)) // ranks_on_card
         given = settings.device_memory
         device_bytes = _budget("device", given, default, card.total_bytes, LEAST_DEVICE_BYTES)

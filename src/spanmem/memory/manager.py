@@ -50,9 +50,7 @@ class Manager:
                 budgets.device, DeviceSlabs(budgets.device, gpu), gpu
             )
         self.compute = DEVICE if gpu else HOST
-        # On a CPU small batches cost nothing, and let sending begin sooner.
-        largest = 1 << 30 if gpu else 64 << 20
-        self.batch_bytes = min(largest, *(pool.budget // 8 for pool in self.pools.values()))
+        self.set_budget(HOST, budgets.host)
         self.disk = Disk(spill_dir)
         self.copier = Copier(gpu, self._host, self.disk)
         self.tenant: Tenant | None = None
@@ -62,6 +60,13 @@ class Manager:
         self.working = Workers(self._lock)
         self._residents = {tier: Residents() for tier in self.pools}
         self._duplicated = Residents()  # in the host tier and in another
+
+    def set_budget(self, tier: Tier, nbytes: int) -> None:
+        """No more than the tier began with. What is taken already stays until it is evicted."""
+        self.pools[tier].budget = nbytes
+        # On a CPU small batches cost nothing, and let sending begin sooner.
+        largest = 1 << 30 if self.gpu else 64 << 20
+        self.batch_bytes = min(largest, *(pool.budget // 8 for pool in self.pools.values()))
 
     def activate(self) -> None:
         if self.gpu:

@@ -1,11 +1,13 @@
-"""The device tier's memory from one of RMM's resources, in place of spanmem's own slabs."""
+"""One budget with RMM: the device tier on one of its resources, or a resource on the tier."""
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from spanmem.device.gpu import Gpu
 from spanmem.memory.block import Block
+from spanmem.memory.buffer import Tier
 from spanmem.memory.ledger import Ledger
 
 
@@ -62,3 +64,33 @@ class RmmPool(Ledger):
                 part.ready = block.ready
             parts.append(part)
         return parts
+
+
+def resource_over(gpu: Gpu, allocate: Callable[[Tier, int], Block]) -> Any:
+    """An RMM resource whose allocations come from a manager, and so cause spills."""
+    import rmm
+
+    runtime = gpu.cupy.cuda.runtime
+    blocks: dict[int, Block] = {}
+
+    def take(nbytes: int, stream: Any) -> int:
+        block = allocate(Tier.DEVICE, nbytes)
+        if handle := _side_stream(stream):
+            after = gpu.record(gpu.home)
+            runtime.streamWaitEvent(handle, after.ptr)
+        blocks[block.address] = block
+        return block.address
+
+    def give_back(address: int, nbytes: int, stream: Any) -> None:
+        # The event is recorded now, because the stream may be gone when the pool next looks.
+        if (block := blocks.pop(address, None)) and (handle := _side_stream(stream)):
+            event = block.remains.fences[handle] = gpu.cupy.cuda.Event(disable_timing=True)
+            runtime.eventRecord(event.ptr, handle)
+
+    return rmm.mr.CallbackMemoryResource(take, give_back)
+
+
+def _side_stream(stream: Any) -> int:
+    """0 for the three default streams, which the home stream is in order with."""
+    handle: int = stream.__cuda_stream__()[1]
+    return handle if handle > 2 else 0

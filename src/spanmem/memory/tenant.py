@@ -7,7 +7,7 @@ from spanmem.memory.buffer import Tier
 
 
 class Tenant(Protocol):
-    """A Dask worker's store. It is called with no lock held, on a thread that is short of memory."""
+    """A Dask worker's store. A thread that is short of memory calls it, with no lock held."""
 
     def evict_one(self, tier: Tier) -> bool:
         """Move what is needed last out of a tier. False if nothing can go."""

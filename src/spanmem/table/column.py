@@ -32,6 +32,10 @@ class Column:
     def __len__(self) -> int:
         return sum(batch.rows for batch in self._batches)
 
+    def __sizeof__(self) -> int:
+        sizes = (self._form.sizes(batch.counts, batch.widths).sum() for batch in self._batches)
+        return object.__sizeof__(self) + int(sum(sizes))
+
     def __repr__(self) -> str:
         return f"<spanmem.Column {self._field.name!r}: {len(self):,} of {self.type}>"
 

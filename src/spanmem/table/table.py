@@ -92,6 +92,10 @@ class Table:
     def __len__(self) -> int:
         return self.num_rows
 
+    def __sizeof__(self) -> int:
+        """With its columns, wherever they lie. Dask places tasks by this."""
+        return object.__sizeof__(self) + (self.nbytes if self._stored else 0)
+
     def __getitem__(self, name: str) -> Column:
         index = find_column(self._schema, name)
         batches = [batch.column(self._form, index) for batch in self._batches]

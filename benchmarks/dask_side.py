@@ -1,0 +1,134 @@
+"""``python -m benchmarks.dask_side PACKAGE WORK`` prints the seconds and the answer.
+
+Workers import this module too, so it imports nothing heavy at its top.
+"""
+
+import importlib
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+from benchmarks.measure import median_of, seconds
+
+Outcome = tuple[float, object]
+GiB = 1 << 30
+
+
+@contextmanager
+def _client(package: str, **options: Any) -> Iterator[Any]:
+    from distributed import Client
+
+    kind = importlib.import_module(package).LocalCUDACluster
+    with kind(n_workers=1, dashboard_address=None, **options) as cluster, Client(cluster) as client:
+        yield client
+
+
+def _transposed_sum(package: str, side: int, chunk: int, limit: object, repeats: int) -> Outcome:
+    import cupy
+    import dask
+    import dask.array as da
+    from distributed import wait
+
+    answers = []
+
+    def once() -> None:
+        with dask.config.set({"array.backend": "cupy"}):
+            x = da.random.default_rng(len(answers)).random((side, side), chunks=chunk).persist()
+        wait(x)
+        answers.append(f"{(x + x.T).sum().map_blocks(cupy.asnumpy, meta=0.0).compute():.10g}")
+
+    def from_empty() -> float:
+        while any(client.run(lambda dask_worker: len(dask_worker.data)).values()):
+            time.sleep(0.02)
+        return seconds(once)
+
+    with _client(package, device_memory_limit=limit) as client:
+        return median_of(repeats, from_empty), answers
+
+
+def spill(package: str) -> Outcome:
+    return _transposed_sum(package, 32768, 4096, "2GB", 5)
+
+
+def no_spill(package: str) -> Outcome:
+    return _transposed_sum(package, 32768, 4096, "default", 15)
+
+
+def small_tasks(package: str) -> Outcome:
+    return _transposed_sum(package, 4096, 128, "default", 5)
+
+
+def _first_task() -> int:
+    import cupy
+
+    return int(cupy.arange(1000).sum())
+
+
+def start(package: str) -> Outcome:
+    """From before the import to the result of a task that uses the GPU."""
+    begun = time.perf_counter()
+    with _client(package) as client:
+        answer = client.submit(_first_task).result()
+        return time.perf_counter() - begun, answer
+
+
+def _our_store(folder: str) -> tuple[MutableMapping[Any, Any], Callable[[], None]]:
+    from spanmem.config import Settings
+    from spanmem.device.discovery import choose_cards
+    from spanmem.memory.budgets import Budgets
+    from spanmem.memory.buffer import Tier
+    from spanmem.memory.cupy_allocator import caching_allocator
+    from spanmem.memory.process import make_manager
+    from spanmem.worker.store import Store
+
+    settings = Settings.resolve(spill_dir=folder)
+    memory = make_manager(settings, choose_cards("cuda")[0], Budgets(8 * GiB, 16 * GiB))
+    memory.gpu.cupy.cuda.set_allocator(caching_allocator(memory))
+    store = Store(memory, limit=1)
+
+    def finish() -> None:
+        while memory.pools[Tier.DEVICE].busy_bytes() >= GiB // 4:
+            store.spiller.shed()
+            memory.gpu.down.synchronize()
+            memory.collect()
+
+    return store, finish
+
+
+def _their_store(folder: str) -> tuple[MutableMapping[Any, Any], Callable[[], None]]:
+    from dask_cuda.device_host_file import DeviceHostFile
+
+    return DeviceHostFile(folder, device_memory_limit=1, memory_limit=16 * GiB), lambda: None
+
+
+def store(package: str) -> Outcome:
+    import cupy
+
+    answers = []
+
+    def evict(arrays: list[Any]) -> None:
+        while arrays:
+            data[len(arrays)] = arrays.pop()
+        finish()
+
+    def once() -> float:
+        rng = cupy.random.default_rng(len(answers))
+        arrays = [rng.random(GiB // 32) for _ in range(16)]
+        cupy.cuda.runtime.deviceSynchronize()
+        taken = seconds(lambda: evict(arrays))
+        answers.append([float(data[key].sum()) for key in (0, 15)])
+        for key in list(data):
+            del data[key]
+        return taken
+
+    with tempfile.TemporaryDirectory() as folder:
+        data, finish = (_our_store if package == "spanmem" else _their_store)(folder)
+        return median_of(5, once), answers
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[2]](sys.argv[1])))

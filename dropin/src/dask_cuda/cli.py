@@ -1,0 +1,11 @@
+import click
+
+from spanmem.cli.config import command as config
+from spanmem.cli.worker import command as worker
+
+__all__ = ["config", "cuda", "worker"]
+
+cuda = click.Group("cuda", [worker, config], help="Dask workers on GPUs, from spanmem.")
+
+if __name__ == "__main__":
+    worker()

@@ -1,0 +1,3 @@
+from spanmem import CUDAWorker
+
+__all__ = ["CUDAWorker"]

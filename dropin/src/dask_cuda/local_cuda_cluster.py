@@ -1,0 +1,3 @@
+from spanmem import LocalCUDACluster
+
+__all__ = ["LocalCUDACluster"]

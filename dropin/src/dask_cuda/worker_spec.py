@@ -1,0 +1,3 @@
+from spanmem import worker_spec
+
+__all__ = ["worker_spec"]

@@ -1,0 +1,1 @@
+"""Starts Dask workers on this machine's GPUs, with dask-cuda's interface."""

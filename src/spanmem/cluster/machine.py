@@ -1,0 +1,153 @@
+"""Which card each of this machine's workers gets, and what its nanny is given."""
+
+import itertools
+import logging
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from distributed.worker_memory import parse_memory_limit
+
+from spanmem.cluster import shares
+from spanmem.cluster.nanny import classes_for
+from spanmem.cluster.options import Given, Options
+from spanmem.config import format_size, size_in_bytes, whole_number
+from spanmem.device import host
+from spanmem.device.discovery import Card, choose_cards
+from spanmem.memory.budgets import LEAST_HOST_BYTES
+from spanmem.worker import serialisers
+from spanmem.worker.plan import Plan, RmmPlan, Share
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A place for a worker. It is named after its card, and from the second on has a suffix."""
+
+    name: int | str
+    card: Card | None
+
+
+class Machine:
+    """Making one checks every option, and starts nothing. ``first`` are the seats to start with."""
+
+    def __init__(
+        self, given: Given, devices: Any, n_workers: Any, memory_limit: Any, worker_class: Any
+    ) -> None:
+        self.options = options = Options(given)
+        self.nanny_class, self._class_options = classes_for(worker_class)
+        if n_workers is not None:
+            whole_number("n_workers", n_workers, 1)
+        wanted = _as_text(devices)
+        if wanted and options.settings.device == "cpu":
+            raise ValueError("CUDA_VISIBLE_DEVICES names GPUs but the device is 'cpu'; drop one")
+        self.cards = choose_cards(options.settings.device, wanted)
+        if not self.cards and (names := options.rmm_options):
+            raise ValueError(f"{names[0]} needs a GPU, and these workers run on the CPU; drop it")
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES", "") if wanted is None else wanted
+        self._by_uuid = "GPU-" in listed or any(map(_is_slice, self.cards))
+        self.first = list(itertools.islice(self.seats(), n_workers or len(self.cards) or 1))
+        self.memory_limit = _memory_limit(memory_limit, len(self.first))
+        self._host_memory = self._check_host_memory()
+        for seat in self.first:
+            self.share(seat, self.first)
+
+    @property
+    def device_names(self) -> list[int | str]:
+        return [self._name(card) for card in self.cards]
+
+    def prepare_the_caller(self) -> None:
+        """It may run the scheduler and a client, which must speak as the workers do."""
+        serialisers.register()
+        self.options.transports.apply(on_a_gpu=bool(self.cards))
+        if self.options.given.enable_cudf_spill:
+            from spanmem.worker.rapids import let_cudf_spill
+
+            let_cudf_spill(self.options.given.cudf_spill_stats)
+
+    def seats(self) -> Iterator[Seat]:
+        """Without end, going round the cards."""
+        if not self.cards:
+            yield from (Seat(number, None) for number in itertools.count())
+        turns = {card: itertools.count() for card in self.cards}
+        for card in itertools.cycle(self.cards):
+            turn = next(turns[card])
+            yield Seat(f"{self._name(card)}-{turn}" if turn else self._name(card), card)
+
+    def share(self, seat: Seat, taken: Collection[Seat]) -> Share:
+        if not seat.card:
+            return Share()
+        return shares.share_of(self.options, seat.card, sum(s.card == seat.card for s in taken))
+
+    def nanny_options(self, seat: Seat, taken: Collection[Seat], **others: Any) -> dict[str, Any]:
+        options, given, share = self.options, self.options.given, self.share(seat, taken)
+        rmm = shares.rmm_plan(options, seat.card) if seat.card else RmmPlan()
+        # RMM's pools cannot change their size.
+        largest = share if rmm.replaces_the_pool else self.share(seat, [seat])
+        plan = Plan(
+            card=seat.card,
+            share=share,
+            largest_budget=max(share.budget, largest.budget),
+            host_memory=self._host_memory,
+            workers_on_host=len(taken),
+            spill_dir=options.spill_dir,
+            cache_dir=options.settings.cache_dir,
+            rmm=rmm,
+            cudf_spill=bool(given.enable_cudf_spill),
+            cudf_spill_stats=given.cudf_spill_stats,
+            log_spilling=bool(given.log_spilling),
+            pre_import=options.pre_import,
+        )
+        return {
+            **others,
+            **self._class_options,
+            "plan": plan,
+            "env": {**(others.get("env") or {}), **self._environment(seat.card)},
+            "memory_limit": self.memory_limit,
+            "local_directory": given.local_directory and os.fsdecode(given.local_directory),
+        }
+
+    def _name(self, card: Card) -> int | str:
+        return card.uuid if self._by_uuid else card.index
+
+    def _environment(self, card: Card | None) -> dict[str, str]:
+        """All the cards, its own first. CUDA hides whole GPUs from a process that sees a slice."""
+        if not card:
+            return {}
+        alike = [c for c in dict.fromkeys(self.cards) if _is_slice(c) == _is_slice(card)]
+        start = alike.index(card)
+        rotated = ",".join(str(self._name(c)) for c in alike[start:] + alike[:start])
+        return {"CUDA_VISIBLE_DEVICES": rotated, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    def _check_host_memory(self) -> int | None:
+        if (given := self.options.settings.host_memory) is None:
+            return None
+        nbytes = size_in_bytes(given, host.memory_bytes())
+        if nbytes < LEAST_HOST_BYTES:
+            raise ValueError(f"host_memory must be at least {format_size(LEAST_HOST_BYTES)}")
+        if self.memory_limit and nbytes > self.memory_limit:
+            raise ValueError(
+                f"host_memory ({format_size(nbytes)}) is above memory_limit "
+                f"({format_size(self.memory_limit)}), which is for the whole process; lower it"
+            )
+        return nbytes
+
+
+def _is_slice(card: Card) -> bool:
+    return card.uuid.startswith("MIG-")
+
+
+def _as_text(devices: Any) -> str | None:
+    if devices is None or isinstance(devices, str):
+        return devices
+    return ",".join(map(str, [devices] if isinstance(devices, int) else devices))
+
+
+def _memory_limit(given: Any, workers: int) -> int | None:
+    try:
+        limit = parse_memory_limit(given, 1, workers, logger=logging.getLogger("spanmem"))
+    except (TypeError, ValueError, OverflowError):
+        limit = -1
+    if limit is not None and limit < 0:
+        raise ValueError(f"memory_limit: {given!r} is not a size; write it like 8GB, or 'auto'")
+    return limit

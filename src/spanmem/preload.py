@@ -1,0 +1,13 @@
+"""`initialize` for Dask's ``--preload spanmem.preload``, with ``--create-cuda-context``."""
+
+import click
+
+__all__ = ["dask_setup"]
+
+
+@click.command()
+@click.option("--create-cuda-context/--no-create-cuda-context", default=False)
+def dask_setup(server: object, create_cuda_context: bool) -> None:
+    from spanmem.cluster.initialize import initialize
+
+    initialize(create_cuda_context)

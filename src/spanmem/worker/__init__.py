@@ -1,0 +1,1 @@
+"""What runs inside a Dask worker: its store of results, on the one memory manager."""

@@ -1,0 +1,91 @@
+"""One buffer for each allocation that results lie in, however many views of it there are."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Container
+
+from sortedcontainers import SortedDict
+
+from spanmem.device import arrays
+from spanmem.memory.block import Block
+from spanmem.memory.buffer import Buffer, Hold, Tier
+from spanmem.memory.manager import Manager
+from spanmem.worker.layout import Region
+
+
+class Allocations:
+    """Finds buffers by address, so that it sees through DLPack too. Never waits or spills."""
+
+    def __init__(self, memory: Manager) -> None:
+        self.memory = memory
+        self._lock = threading.Lock()
+        self._by_start: dict[Tier, SortedDict] = {tier: SortedDict() for tier in memory.pools}
+        self._freed: deque[tuple[Tier, int]] = deque()
+
+    def adopt(self, region: Region, unchanged: Container[Buffer]) -> tuple[Buffer, Hold[Block]]:
+        """The buffer that a region lies in, held.
+
+        A task may write into its input and return that. So a buffer that exists already loses its
+        lower copies, unless it is known to be ``unchanged``.
+        """
+        tier = Tier.DEVICE if region.layout.on_device else Tier.HOST
+        with self._lock:
+            found = self._find(tier, region, unchanged)
+            if not found:
+                found = self.wrap(tier, region.start, region.nbytes, region.owner)
+                self._enter(*found)
+        buffer, hold = found
+        if (gpu := self.memory.gpu) and tier is Tier.DEVICE and buffer not in unchanged:
+            hold.copy.ready = gpu.record(gpu.home)
+        return found
+
+    def enter(self, buffer: Buffer, hold: Hold[Block]) -> None:
+        """Note where a buffer lies now, before arrays are built on it."""
+        with self._lock:
+            self._enter(buffer, hold)
+
+    def wrap(
+        self, tier: Tier, address: int, nbytes: int, owner: object
+    ) -> tuple[Buffer, Hold[Block]]:
+        """A new buffer over memory that is taken already, and so counts even with no room."""
+        pool = self.memory.pools[tier]
+        charge = 0 if pool.owns(address) else nbytes
+        pool.overdraw(charge)
+        hold = Hold(pool.borrowed(address, nbytes, owner, charge), tier)
+        return self.memory.publish(tier, hold.copy), hold
+
+    def wrap_bytes(self, data: arrays.Array) -> Buffer:
+        """The same for a contiguous array that is whole already."""
+        tier = Tier.DEVICE if arrays.on_device(data) else Tier.HOST
+        return self.wrap(tier, arrays.address_of(data), data.nbytes, data)[0]
+
+    # The rest runs under the lock.
+
+    def _enter(self, buffer: Buffer, hold: Hold[Block]) -> None:
+        while self._freed:
+            tier, start = self._freed.popleft()
+            if (entry := self._by_start[tier].get(start)) and entry[0]() is None:
+                del self._by_start[tier][start]
+        assert hold.tier is not None
+        freed, place = self._freed, (hold.tier, hold.copy.address)
+        block = weakref.ref(hold.copy, lambda _: freed.append(place))
+        self._by_start[hold.tier][hold.copy.address] = (block, weakref.ref(buffer))
+
+    def _find(
+        self, tier: Tier, region: Region, unchanged: Container[Buffer]
+    ) -> tuple[Buffer, Hold[Block]] | None:
+        entries = self._by_start[tier]
+        while index := entries.bisect_right(region.start):
+            start, references = entries.peekitem(index - 1)
+            block, buffer = (reference() for reference in references)
+            if block and buffer:
+                inside = region.start + region.nbytes <= start + block.nbytes
+                # Spilling moves a buffer to an aligned address, which must not misalign a view.
+                if not inside or (start % 16 and start != region.start):
+                    return None
+                rewritten = buffer not in unchanged
+                if hold := self.memory.hold_block(buffer, tier, block, rewritten=rewritten):
+                    return buffer, hold
+            del entries[start]
+        return None

@@ -1,0 +1,131 @@
+"""A Dask worker that waits for its store on threads, so that its event loop never does."""
+
+import asyncio
+from collections.abc import Callable, Collection, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from distributed import Worker
+from distributed.metrics import context_meter
+from distributed.protocol import Serialized
+from distributed.worker_state_machine import ExecuteFailureEvent, StateMachineEvent
+
+from spanmem.worker.result import Result
+from spanmem.worker.store import Store, sending
+
+_GATE_SECONDS = 0.005
+
+
+class SpillingWorker(Worker):
+    """Its ``data`` must be a `Store`. It can be mixed in before any other subclass of Worker."""
+
+    data: Store  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Apart, so that tasks which wait for memory cannot keep a transfer from ending.
+        self._admitting = ThreadPoolExecutor(self.state.nthreads, "spanmem-admit")
+        self._shipping = ThreadPoolExecutor(4, "spanmem-ship")
+        self._digested: dict[tuple[str, str], float] = {}
+        self.data.spiller.outlook.state = self.state
+        self.data.host_is_short = self._is_past_target
+
+    async def execute(self, key: Any, *, stimulus_id: str) -> StateMachineEvent:
+        store, spiller, task = self.data, self.data.spiller, self.state.tasks[key]
+        while spiller.turns.waiting:
+            await asyncio.sleep(_GATE_SECONDS)
+        this = asyncio.current_task()
+        assert this is not None
+        spiller.turns.begin()
+        inputs = store.pin((given.key for given in task.dependencies), this)
+
+        def end(_: object) -> None:
+            for result in inputs.values():
+                result.pins.discard(this)
+            inputs.clear()
+            if spiller.is_over():
+                store.wake()
+            spiller.turns.end()
+
+        this.add_done_callback(end)  # runs after Dask's own, which stores the result
+        if spiller.moved:
+            store.wake()
+        if spiller.is_over() or any(r.lock.locked() or not r.live for r in inputs.values()):
+            run_id = task.run_id
+            try:
+                with context_meter.meter("spill-wait"):
+                    await self.loop.run_in_executor(
+                        self._admitting, spiller.admit, {**inputs}, this
+                    )
+            except Exception as error:
+                return ExecuteFailureEvent.from_exception(
+                    error, key=key, run_id=run_id, stimulus_id=stimulus_id
+                )
+        return await super().execute(key, stimulus_id=stimulus_id)
+
+    async def get_data(
+        self,
+        comm: Any,
+        keys: Collection[str],
+        who: str | None = None,
+        serializers: list[str] | None = None,
+    ) -> Any:
+        store = self.data
+        from_device = bool(who) and not serializers and comm.peer_address.startswith("ucx")
+
+        async def prepare(key: Hashable, result: Result) -> Any:
+            work = store.outgoing, key, result, bool(who), from_device
+            try:
+                return await self.loop.run_in_executor(self._shipping, *work)
+            except Exception as error:  # raised at the receiver, as Dask's own are
+                return Serialized(
+                    {"serializer": "error"}, [f"cannot send {key!r}: {error!r}".encode()]
+                )
+
+        store.spiller.turns.begin()
+        sending.set(True)
+        try:
+            return await super().get_data(_Preparing(comm, prepare), keys, who, serializers)
+        finally:
+            sending.set(False)
+            store.spiller.turns.end()
+
+    async def get_metrics(self) -> dict[str, Any]:
+        totals = self.data.cumulative_metrics
+        for name, total in totals.items():
+            if more := total - self._digested.get(name, 0):
+                self.digest_metric(("memory-monitor", *name), more)
+        self._digested = totals
+        return await super().get_metrics()
+
+    async def close(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await super().close(*args, **kwargs)
+        finally:
+            self.data.close()
+            for threads in (self._admitting, self._shipping):
+                threads.shutdown(wait=False, cancel_futures=True)
+
+    def _is_past_target(self) -> bool:
+        dasks = self.memory_manager
+        share = dasks.memory_target_fraction or dasks.memory_spill_fraction
+        if not (share and dasks.memory_limit):
+            return False
+        return bool(self.monitor.get_process_memory() > share * dasks.memory_limit)
+
+
+class _Preparing:
+    """A connection that, once Dask has agreed to send some results, first gets them ready."""
+
+    def __init__(self, comm: Any, prepare: Callable[[Hashable, Result], Any]) -> None:
+        self._comm, self._prepare = comm, prepare
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._comm, name)
+
+    async def write(self, message: dict[str, Any], **options: Any) -> Any:
+        sending.set(False)
+        for key, wrapped in message["data"].items():
+            if isinstance(wrapped.data, Result):
+                wrapped.data = await self._prepare(key, wrapped.data)
+        return await self._comm.write(message, **options)

@@ -1,0 +1,204 @@
+"""One result in a worker's store, and its changes of state."""
+
+import threading
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from spanmem.device import arrays
+from spanmem.memory import access
+from spanmem.memory.block import Block
+from spanmem.memory.buffer import Buffer, Hold, Tier
+from spanmem.worker import excerpts
+from spanmem.worker.allocations import Allocations
+from spanmem.worker.recipe import KEPT_BYTES, Part, Recipe, pack
+from spanmem.worker.shipment import Shipment
+from spanmem.worker.survey import Survey, survey
+
+FROZEN: Any = object()
+_WORTH_FETCHING_WHOLE = 0.5
+_CHECKED_BYTES = 1 << 20
+
+
+class _Lease:
+    """Keeps a block alive for the arrays that are built on it, and shows whether any is left."""
+
+    __slots__ = ("__weakref__", "block")
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+
+
+class Result:
+    """*Live*, it is the very object that the task returned, and holds the buffers under it.
+    *Frozen*, it is a recipe, and its buffers may spill.
+
+    ``homes`` has the tier that each buffer is used in. Changing state needs ``lock``, and leaves
+    the result as it was if it fails. Any thread may read the fields.
+    """
+
+    def __init__(self, allocations: Allocations, value: object) -> None:
+        """Never waits or spills."""
+        self._allocations, self._memory = allocations, allocations.memory
+        self.lock = threading.Lock()
+        self.pins: set[object] = set()
+        self.last_use = 0
+        self.is_new = True
+        self.value = FROZEN
+        self.homes: dict[Buffer, Tier] = {}
+        self._recipe: Recipe | None = None
+        self._holds: dict[Buffer, Hold[Block]] = {}
+        self._charge: Block | None = None
+        self._tables: frozenset[Buffer] = frozenset()
+        self.searched_whole, self.can_freeze = True, True
+        if isinstance(value, Shipment):
+            self._follow(value.recipe(allocations))
+        else:
+            self._come_alive(value, {}, 0)
+
+    @property
+    def live(self) -> bool:
+        return self.value is not FROZEN
+
+    @property
+    def fetched(self) -> bool:
+        return self.live or bool(self._holds)
+
+    @property
+    def needs_shipping(self) -> bool:
+        """Whether Dask's own serialisers would touch the GPU, or fail."""
+        return bool(self._tables) or Tier.DEVICE in self.homes.values()
+
+    def bytes_in(self, tier: Tier) -> int:
+        """Whatever evicting it could free there."""
+        charge = self._charge if tier is Tier.HOST else None
+        other = charge.remains.nbytes if charge and charge.remains.nbytes > KEPT_BYTES else 0
+        return other + sum(buffer.nbytes for buffer in self.homes if tier in buffer.blocks)
+
+    def bytes_away(self, tier: Tier) -> int:
+        """What fetching it would bring to a tier."""
+        homes = self.homes.items()
+        return sum(b.nbytes for b, home in homes if home is tier and tier not in b.blocks)
+
+    def let_go(self) -> bool:
+        """Freeze it, and hold nothing. False if that is so already. Raises what pickling does."""
+        changed = self.fetched
+        if self.live:
+            recipe = self._pack()
+            self._check(recipe)
+            self._follow(recipe)
+            self.value, self._charge = FROZEN, None
+        self._holds = {}
+        return changed
+
+    def fetch(self, tables_too: bool = False) -> None:
+        """Start bringing a frozen result's arrays home, and hold them there."""
+        if self._recipe and not self._holds:
+            self._follow(replace(self._recipe, parts=self._usable(self._recipe.parts)))
+            self._holds = {
+                buffer: self._memory.hold(buffer, home, pageable=True)
+                for buffer, home in self.homes.items()
+                if buffer not in self._tables
+            }
+        for buffer in self._tables if tables_too else ():
+            self._memory.hold(buffer, self._memory.compute).release()
+
+    def thaw(self) -> Any:
+        """The real object. Its copies have ended, so any stream may use it."""
+        if not self.live:
+            self.fetch()
+            assert self._recipe is not None
+            parts, holds = self._recipe.parts, self._holds
+            for buffer, hold in holds.items():
+                self._allocations.enter(buffer, hold)
+                if hold.copy.ready:
+                    hold.copy.ready.synchronize()
+            value, in_use = self._build(self._recipe, holds)
+            viewed = sum(part.nbytes for part in parts if part.buffer in in_use)
+            self._come_alive(value, {buffer: holds[buffer] for buffer in in_use}, viewed)
+            self._recipe = None
+        return self.value
+
+    def ship(self, for_a_worker: bool, from_device: bool) -> Shipment:
+        with self.lock:
+            recipe = self._recipe or self._pack()
+        return Shipment.of(recipe, self._memory, for_a_worker, from_device)
+
+    def _pack(self) -> Recipe:
+        return pack(self.value, self._allocations, self.homes)
+
+    def _check(self, recipe: Recipe) -> None:
+        """Some objects pickle and then fail to load, and freezing would lose them."""
+        pickled = recipe.skeleton.pickled
+        small = isinstance(pickled, bytes) or recipe.parts[pickled].nbytes <= _CHECKED_BYTES
+        # On the GPU a loader may allocate, just when there is no room.
+        if small and all(p.layout and not p.layout.on_device for p in recipe.parts):
+            memory = self._memory
+            holds = {
+                p.buffer: memory.hold(p.buffer, Tier.HOST, pageable=True) for p in recipe.parts
+            }
+            self._build(recipe, holds)
+
+    def _build(self, recipe: Recipe, holds: dict[Buffer, Hold[Block]]) -> tuple[Any, set[Buffer]]:
+        """The object, and the buffers that it has views of rather than copies."""
+        leases: weakref.WeakValueDictionary[Buffer, _Lease] = weakref.WeakValueDictionary()
+
+        def piece(part: Part) -> Any:
+            if not part.layout:
+                return part.buffer
+            block = holds[part.buffer].copy
+            lease = leases.setdefault(part.buffer, _Lease(block))
+            gpu = self._memory.gpu if part.layout.on_device else None
+            return part.layout.build(
+                arrays.view(block.address, block.nbytes, lease, gpu), part.offset
+            )
+
+        value = recipe.skeleton.load([piece(part) for part in recipe.parts])
+        return value, set(leases)
+
+    def _follow(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._tables = frozenset(part.buffer for part in recipe.parts if not part.layout)
+        self.homes = {part.buffer: part.home(self._memory.compute) for part in recipe.parts}
+
+    def _come_alive(self, value: object, holds: dict[Buffer, Hold[Block]], viewed: int) -> None:
+        """``viewed`` of its bytes are known to lie in what ``holds`` holds."""
+        try:
+            found = survey(value, self._memory)
+        except Exception:  # a user's object, which can do anything; pickling will say more
+            found = Survey(whole=False)
+        for region in found.regions:
+            buffer, hold = self._allocations.adopt(region, holds)
+            holds[buffer] = hold
+            viewed -= region.layout.nbytes
+        self._tables, self._holds = frozenset(found.tables), holds
+        homes = {buffer: hold.tier or Tier.HOST for buffer, hold in holds.items()}
+        self.homes = homes | dict.fromkeys(self._tables, self._memory.compute)
+        self.searched_whole, self.can_freeze = found.whole, not found.left_to_cudf
+        if other := max(found.other_bytes - max(viewed, 0), 0):
+            host = self._memory.pools[Tier.HOST]
+            host.overdraw(other)
+            self._charge = host.borrowed(0, 0, True, other)
+        self.value = value
+
+    def _usable(self, parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        """The parts, with copies in place of those that cannot well be used where they lie."""
+        memory, shares = self._memory, excerpts.shares_used(parts)
+        copies: dict[Buffer, Buffer] = {}
+
+        def usable(part: Part) -> Part:
+            buffer, home = part.buffer, part.home(memory.compute)
+            if home not in buffer.blocks and shares[buffer] < _WORTH_FETCHING_WHOLE:
+                data, offset, layout = excerpts.excerpt(memory, part)
+                return Part(self._allocations.wrap_bytes(data.copy()), offset, layout)
+            if buffer not in copies and (block := buffer.blocks.get(Tier.HOST)):
+                # As it came off the network. Kernels read a table's host memory where it lies.
+                unpinned = memory.gpu and not memory.pools[Tier.HOST].owns(block.address)
+                if not part.layout and (unpinned or block.address % 16):
+                    copies[buffer] = access.copy_in(memory, excerpts.whole(memory, buffer))
+                elif home is Tier.HOST and part.layout and block.address % part.layout.itemsize:
+                    data = excerpts.whole(memory, buffer).copy()
+                    copies[buffer] = self._allocations.wrap_bytes(data)
+            return replace(part, buffer=copies[buffer]) if buffer in copies else part
+
+        return tuple(map(usable, parts))

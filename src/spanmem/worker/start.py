@@ -1,0 +1,132 @@
+"""Sets a new worker's process up: its CPUs, its GPU, its memory, and then the worker."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import dask
+import psutil
+from distributed import Worker
+
+from spanmem.device import host
+from spanmem.device.gpu import Gpu
+from spanmem.memory import process
+from spanmem.memory.budgets import LEAST_HOST_BYTES, Budgets
+from spanmem.memory.buffer import Tier
+from spanmem.memory.cupy_allocator import caching_allocator
+from spanmem.memory.manager import Manager
+from spanmem.worker import rapids, serialisers
+from spanmem.worker.mixin import SpillingWorker
+from spanmem.worker.plan import Plan, Share
+from spanmem.worker.store import Store
+
+# A copy is a few short steps of Python, and by default each could wait 5 ms behind a task.
+_SWITCH_SECONDS = 0.001
+
+
+@dataclass
+class Starter:
+    """Stands in for the worker's class in a nanny, which pickles it anew at each restart."""
+
+    plan: Plan
+    base: type[Worker]
+
+    def __call__(self, **options: Any) -> Worker:
+        plan, base = self.plan, self.base
+        if plan.card:
+            _keep_to(host.cpus_near(plan.card.cpus))
+            logging.getLogger("distributed_ucxx.ucxx").addFilter(_is_not_about_our_context)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        memory = _make_manager(plan, options["memory_limit"], options["name"])
+        serialisers.register()
+        if plan.cudf_spill:
+            rapids.let_cudf_spill(plan.cudf_spill_stats)
+        for module in plan.pre_import:
+            importlib.import_module(module)
+        if options.get("data") is None:
+            options["data"] = store = Store(memory, plan.share.limit)
+            store.spiller.logs = plan.log_spilling
+            bases = (SpillingWorker, base)
+            base = SpillingWorker if base is Worker else type(base.__name__, bases, {})
+        worker = base(**options)
+        memory.disk.folder = plan.spill_dir or worker.local_directory
+        worker.extensions["spanmem"] = Allowance(worker, plan, memory)
+        return worker
+
+
+class Allowance:
+    """A worker's extension, through which its budgets are read and changed."""
+
+    def __init__(self, worker: Worker, plan: Plan, memory: Manager) -> None:
+        self._plan, self._memory = plan, memory
+        self._store = worker.data if isinstance(worker.data, Store) else None
+        worker.handlers["spanmem_reshare"] = self.reshare
+
+    def reshare(self, budget: int, limit: int | None) -> None:
+        """What no longer fits spills in the background."""
+        budget = min(budget, self._plan.largest_budget)
+        self._plan = replace(self._plan, share=Share(budget, limit))
+        self._memory.set_budget(Tier.DEVICE, budget)
+        if self._store is not None:
+            self._store.spiller.limit = limit
+            self._store.wake()
+
+    def describe(self) -> dict[str, Any]:
+        plan, card = self._plan, self._plan.card
+        return {
+            "device": card.uuid if card else "cpu",
+            "device-name": card.name if card else None,
+            "device-memory": plan.share.budget or None,
+            "device-memory-limit": plan.share.limit,
+            "host-memory": self._memory.pools[Tier.HOST].budget,
+            "spill-dir": self._memory.disk.folder,
+            "rmm": asdict(plan.rmm),
+            "cudf-spill": plan.cudf_spill,
+            "pre-import": list(plan.pre_import),
+        }
+
+
+def _make_manager(plan: Plan, memory_limit: int | None, name: object) -> Manager:
+    gpu = Gpu(plan.card, plan.cache_dir) if plan.card else None
+    host_bytes = plan.host_memory or _host_budget(memory_limit, plan.workers_on_host)
+    cores = max(host.core_count() // plan.workers_on_host, 1)
+    budgets, folder = Budgets(plan.largest_budget, host_bytes, cores), tempfile.gettempdir()
+    if not gpu:
+        memory = Manager(budgets, None, folder)
+    else:
+        memory = rapids.manager_with_rmm(plan, budgets, gpu, folder, name)
+        memory.set_budget(Tier.DEVICE, plan.share.budget)
+        if "cupy" not in plan.rmm.libraries:
+            gpu.cupy.cuda.set_allocator(caching_allocator(memory))
+    process.install(memory)
+    return memory
+
+
+def _host_budget(memory_limit: int | None, workers: int) -> int:
+    """Dask's target for results, but low enough that the whole process stays under the level at
+    which Dask spills and pauses.
+    """
+    if not memory_limit:
+        return int(0.9 * host.memory_bytes() / workers)
+    target, spill = (dask.config.get(f"distributed.worker.memory.{n}") for n in ("target", "spill"))
+    budget = (target or spill or 1) * memory_limit
+    if spill:
+        budget = min(budget, spill * memory_limit - psutil.Process().memory_info().rss)
+    return max(int(budget), memory_limit // 20, LEAST_HOST_BYTES)
+
+
+def _keep_to(cpus: frozenset[int]) -> None:
+    """Affinity belongs to a thread, and imports have started some already."""
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)
+
+
+def _is_not_about_our_context(record: logging.LogRecord) -> bool:
+    """UCX takes a context that it did not make for a sign of the wrong GPU."""
+    return "already exists on process" not in record.getMessage()

@@ -1,0 +1,172 @@
+"""A Dask worker's ``data``."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping
+from contextvars import ContextVar
+from typing import Any
+
+from distributed.spill import SpilledSize
+
+from spanmem.memory.buffer import Buffer, Tier
+from spanmem.memory.manager import Manager
+from spanmem.worker.allocations import Allocations
+from spanmem.worker.outlook import Cached
+from spanmem.worker.result import FROZEN, Result
+from spanmem.worker.spiller import Spiller, highest
+
+sending: ContextVar[bool] = ContextVar("sending", default=False)
+"""While set, a result that takes work to send is given as its `Result`, and stays where it is."""
+
+_TIDY_SECONDS = 0.5
+
+
+class Store(MutableMapping[Hashable, Any]):
+    """Only reading a spilled result blocks, and a worker has done that beforehand on a thread.
+
+    A thread of its own spills and prefetches, until `close`. ``host_is_short`` tells it whether
+    to go on with what `evict` asked for.
+    """
+
+    def __init__(self, memory: Manager, limit: int | None) -> None:
+        self.memory = memory
+        self._allocations = Allocations(memory)
+        self._results: dict[Hashable, Result] = {}
+        self.spiller = Spiller(memory, self._results, limit)
+        self.host_is_short: Callable[[], bool] = lambda: False
+        self._spilled = Cached(self._add_up_spilled)
+        self._asked_to_evict = self._closed = False
+        self._wake = threading.Event()
+        memory.copier.times_the_bus = True
+        self._thread = threading.Thread(target=self._work, name="spanmem-spill", daemon=True)
+        self._thread.start()
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._results)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._results
+
+    def __setitem__(self, key: Hashable, value: object) -> None:
+        result = Result(self._allocations, value)
+        result.last_use = self.spiller.clock = self.spiller.clock + 1
+        self._results[key] = result
+        self.spiller.note(key, result)
+        if self.spiller.is_over():
+            self.wake()
+
+    def __getitem__(self, key: Hashable) -> Any:
+        result = self._results[key]
+        result.last_use, result.is_new = self.spiller.clock, False
+        value = result.value
+        if sending.get() and (value is FROZEN or result.needs_shipping):
+            return result
+        return self._thaw(key, result) if value is FROZEN else value
+
+    def __delitem__(self, key: Hashable) -> None:
+        del self._results[key]
+        self.spiller.forget(key)
+        for pool in self.memory.pools.values():
+            pool.collect(patience=0)
+
+    def clear(self) -> None:
+        for key in list(self._results):
+            del self[key]
+
+    def pin(self, keys: Iterable[Hashable], pin: object) -> dict[Hashable, Result]:
+        """Keep the results that are here from spilling, until ``pin`` leaves their ``pins``."""
+        found = {key: result for key in keys if (result := self._results.get(key))}
+        for result in found.values():
+            result.pins.add(pin)
+        return found
+
+    def outgoing(self, key: Hashable, result: Result, for_a_worker: bool, from_device: bool) -> Any:
+        """What to serialise in a result's place. Blocks."""
+        self.memory.activate()
+        if result.needs_shipping:
+            return result.ship(for_a_worker, from_device)
+        return self._thaw(key, result)
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed, self.memory.tenant = True, None
+        self.wake()
+
+    # What Dask's memory monitor and metrics ask for.
+
+    @property
+    def fast(self) -> bool:
+        """Whether `evict` has anything to try."""
+        host = self.memory.pools[Tier.HOST]
+        return self.spiller.has_any_in(Tier.HOST) or host.taken > host.charged
+
+    def evict(self) -> int:
+        """Start freeing host memory. None is free yet on return, which -1 stands for."""
+        self._asked_to_evict = True
+        self.wake()
+        return -1
+
+    @property
+    def spilled_total(self) -> SpilledSize:
+        """The bytes that are away from the tier that they are used in, and those on the disk."""
+        return self._spilled.get()
+
+    @property
+    def cumulative_metrics(self) -> dict[tuple[str, str], float]:
+        return self.memory.copier.totals()
+
+    @property
+    def device(self) -> set[Hashable]:
+        return self._keys_in("device")
+
+    @property
+    def host(self) -> set[Hashable]:
+        return self._keys_in("host")
+
+    @property
+    def disk(self) -> set[Hashable]:
+        return self._keys_in("disk")
+
+    slow = disk
+
+    def _keys_in(self, tier: str) -> set[Hashable]:
+        """A result is on the device if any part is, and else where its lowest part is."""
+        found = set()
+        for key, result in list(self._results.items()):
+            places = {highest(buffer.blocks) for buffer in result.homes}
+            if tier == next((t for t in ("device", "disk") if t in places), "host"):
+                found.add(key)
+        return found
+
+    def _add_up_spilled(self) -> SpilledSize:
+        away: dict[Buffer, Tier] = {}
+        for key in list(self.spiller.moved):
+            if result := self._results.get(key):
+                away |= {b: home for b, home in result.homes.items() if home not in b.blocks}
+        on_disk = sum(buffer.nbytes for buffer in away if not buffer.blocks)
+        return SpilledSize(sum(buffer.nbytes for buffer in away), on_disk)
+
+    def _thaw(self, key: Hashable, result: Result) -> Any:
+        value = self.spiller.thaw(key, result)
+        self.wake()
+        return value
+
+    def _work(self) -> None:
+        while not self._closed:
+            self._wake.wait(_TIDY_SECONDS)
+            self._wake.clear()
+            try:
+                self.memory.collect()
+                self.spiller.shed()
+                if self._asked_to_evict:
+                    self.spiller.relieve(self.host_is_short)
+                    self._asked_to_evict = False
+                while not (self._closed or self.host_is_short()) and self.spiller.prefetch():
+                    pass
+            except Exception:
+                logging.getLogger("distributed.worker").exception("Spilling failed")
