@@ -1,11 +1,16 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 from hypothesis import HealthCheck, settings
 
 import spanmem as sm
+from spanmem.device import discovery
 from spanmem.device.discovery import visible_cards
+
+GiB = 1 << 30
 
 settings.register_profile(
     "seeded",
@@ -75,3 +80,40 @@ def public_data():
     if not (folder := os.environ.get("SPANMEM_TEST_DATA")):
         pytest.skip("SPANMEM_TEST_DATA does not name the folder of public test data")
     return Path(folder)
+
+
+@pytest.fixture
+def three_gpus(monkeypatch):
+    """GPU-aa of 80 GiB, GPU-bb of 40 GiB, and GPU-cc in three MIG slices of 10 GiB."""
+    sizes = {"GPU-aa": 80, "GPU-bb": 40, "MIG-0": 10, "MIG-2": 10, "MIG-3": 10}
+
+    def mig_slice(handle, position):
+        if position == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return f"MIG-{position}"
+
+    def mig_mode(handle):
+        if handle == "GPU-aa":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return [int(handle == "GPU-cc")] * 2
+
+    fakes = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "SystemGetDriverVersion": lambda: "570.1",
+        "SystemGetCudaDriverVersion": lambda: 12080,
+        "DeviceGetCount": lambda: 3,
+        "DeviceGetHandleByIndex": ["GPU-aa", "GPU-bb", "GPU-cc"].__getitem__,
+        "DeviceGetUUID": str,
+        "DeviceGetName": lambda handle: "Card",
+        "DeviceGetCudaComputeCapability": lambda handle: (9, 0),
+        "DeviceGetCpuAffinity": lambda handle, words: [0b110, 1],
+        "DeviceGetMemoryInfo": lambda h: SimpleNamespace(total=sizes[h] * GiB, free=sizes[h] * GiB),
+        "DeviceGetMigMode": mig_mode,
+        "DeviceGetMaxMigDeviceCount": lambda handle: 4,
+        "DeviceGetMigDeviceHandleByIndex": mig_slice,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", fake)
+    monkeypatch.setattr(discovery, "missing_gpu_packages", list)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from distributed import Nanny, Worker
-from distributed.utils import import_term
+from distributed.comm import get_address_host, unparse_host_port
+from distributed.utils import get_ip, import_term
 
 from spanmem.cluster import early
 from spanmem.worker.plan import Plan, Share
@@ -20,6 +21,11 @@ class CUDANanny(Nanny):
 
     def __init__(self, *args: Any, plan: Plan, **options: Any) -> None:
         super().__init__(*args, **options)
+        if not (options.get("host") or options.get("interface")):
+            # Where the worker would listen anyway. Untold, its web server takes every address.
+            self.worker_kwargs["host"] = unparse_host_port(
+                get_ip(get_address_host(self.scheduler_addr))
+            )
         self._starter = Starter(plan, self.Worker)
         self.Worker = self._starter
 
