@@ -3,6 +3,7 @@
 Workers import this module too, so it imports nothing heavy at its top.
 """
 
+import functools
 import importlib
 import json
 import sys
@@ -27,18 +28,40 @@ def _client(package: str, **options: Any) -> Iterator[Any]:
         yield client
 
 
+def _random_chunk(side: int, seed: int, block_id: tuple[int, int]) -> Any:
+    """From a kernel of its own: making one of CuPy's generators would take most of the time."""
+    import cupy
+
+    number = (seed << 20 | block_id[0] << 10 | block_id[1]) * side * side
+    return _random_kernel()(number, cupy.empty((side, side)))
+
+
+@functools.cache
+def _random_kernel() -> Any:
+    import cupy
+
+    code = """
+        unsigned long long x = (first + i) * 0x9E3779B97F4A7C15ull;
+        x = (x ^ x >> 31) * 0xD6E8FEB86659FD93ull;
+        out = ((x ^ x >> 29) >> 11) / 9007199254740992.0;
+    """
+    return cupy.ElementwiseKernel("int64 first", "float64 out", code, "random_chunk")
+
+
 def _transposed_sum(package: str, side: int, chunk: int, limit: object, repeats: int) -> Outcome:
     import cupy
-    import dask
     import dask.array as da
     from distributed import wait
 
-    answers = []
+    from benchmarks.dask_side import _random_chunk  # by name, so that workers keep its kernel
+
+    answers, chunks = [], ((chunk,) * (side // chunk),) * 2
 
     def once() -> None:
-        with dask.config.set({"array.backend": "cupy"}):
-            x = da.random.default_rng(len(answers)).random((side, side), chunks=chunk).persist()
-        wait(x)
+        x = da.map_blocks(
+            _random_chunk, chunk, len(answers), chunks=chunks, meta=cupy.empty((0, 0))
+        )
+        wait(x := x.persist())
         answers.append(f"{(x + x.T).sum().map_blocks(cupy.asnumpy, meta=0.0).compute():.10g}")
 
     def from_empty() -> float:
@@ -51,15 +74,15 @@ def _transposed_sum(package: str, side: int, chunk: int, limit: object, repeats:
 
 
 def spill(package: str) -> Outcome:
-    return _transposed_sum(package, 32768, 4096, "2GB", 5)
+    return _transposed_sum(package, 32768, 4096, "2GB", 3)
 
 
 def no_spill(package: str) -> Outcome:
-    return _transposed_sum(package, 32768, 4096, "default", 15)
+    return _transposed_sum(package, 32768, 4096, "default", 11)
 
 
 def small_tasks(package: str) -> Outcome:
-    return _transposed_sum(package, 4096, 128, "default", 5)
+    return _transposed_sum(package, 2048, 128, "default", 5)
 
 
 def _first_task() -> int:

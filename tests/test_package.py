@@ -1,7 +1,10 @@
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import spanmem as sm
 
@@ -40,3 +43,13 @@ def test_the_example(device):
     example = Path(__file__).parents[1] / "examples" / "shuffle.py"
     environment = os.environ | {"SPANMEM_DEVICE": device}
     assert subprocess.check_output([sys.executable, example], env=environment) == b"1000\n"
+
+
+@pytest.mark.parametrize(
+    "error", [sm.OutOfMemory("a"), sm.DiskFull("a"), sm.DamagedData("a"), sm.RankFailed(1, "a")]
+)
+def test_errors_reach_a_dask_client_as_themselves(error):
+    from distributed.core import error_message
+
+    found = pickle.loads(error_message(error)["exception"].data)
+    assert (type(found), str(found)) == (type(error), str(error))

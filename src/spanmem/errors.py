@@ -4,6 +4,10 @@
 class SpanmemError(Exception):
     """The base of every error defined here."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """The way that Dask pickles exceptions by default fails for a kind of MemoryError."""
+        return type(self), self.args, vars(self) or None
+
 
 class OutOfMemory(SpanmemError, MemoryError):
     """A request that cannot be split does not fit its budget, with all else spilled."""

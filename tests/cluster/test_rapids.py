@@ -1,6 +1,6 @@
 """Workers with the real RMM, UCX and cuDF."""
 
-import os
+import shutil
 import subprocess
 import sys
 
@@ -88,6 +88,12 @@ def test_a_pool_is_taken_at_the_start_logged_and_tracked(tmp_path):
     assert f",{24 * MiB}," in (tmp_path / "rmm_log_0.txt").read_text()
 
 
+NETWORK = """
+mount -t sysfs none /sys
+ip link add veth0 type veth peer name veth1
+ip address add 192.0.2.1/24 dev veth0
+for name in lo veth0 veth1; do ip link set $name up; done
+"""
 UCX = """
 import sys
 from spanmem.cluster.inspection import get_cluster_configuration
@@ -102,7 +108,8 @@ with client_of("cuda", 2, device_memory="128MiB", host_memory="64MiB", **options
     assert are_whole(client, futures, workers=[second])
     assert is_numbers(futures[0].result(), 0) and is_numbers(futures[-1].result(), 23)
     assert moved(client, "host-to-device") == 0
-    print(*get_cluster_configuration(client)["ucx-transports"])
+    transports = get_cluster_configuration(client)["ucx-transports"]
+print(*transports)
 """
 
 
@@ -116,10 +123,12 @@ with client_of("cuda", 2, device_memory="128MiB", host_memory="64MiB", **options
     ],
 )
 def test_ucx(options):
-    """In its own process, because each sets UCX up only once."""
-    environment = os.environ | {"UCX_NET_DEVICES": "lo"}
-    command = [sys.executable, "-c", UCX, repr(options)]
-    transports = subprocess.check_output(command, env=environment, text=True).split()
+    """UCX listens on every address and cannot use loopback, so this has a network of its own."""
+    apart = ["unshare", "-rnm", "sh", "-ec", NETWORK + 'exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("cannot make a network namespace")
+    command = [*apart, sys.executable, "-c", UCX, repr(options)]
+    transports = subprocess.check_output(command, text=True).splitlines()[-1].split()
     assert "cuda_copy" in transports
     assert ("cuda_ipc" in transports) == ("enable_tcp_over_ucx" not in options)
 

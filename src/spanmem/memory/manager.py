@@ -301,7 +301,7 @@ class Manager:
 
     def _staging(self, nbytes: int) -> Block | None:
         """Host memory on the way between the device and the disk, if there is room for it."""
-        with contextlib.suppress(OutOfMemory):
+        with contextlib.suppress(OutOfMemory, OSError):
             return self.allocate(HOST, nbytes)
         return None
 

@@ -128,8 +128,15 @@ class Spiller:
         for fresh in (False, True):
             order = self._order[tier].get(fresh)
             while last := order[-1:]:
-                if self._evict(last[0], tier):
-                    return True
+                try:
+                    if self._evict(last[0], tier):
+                        return True
+                except OSError:
+                    # Those that have a lower copy already can go without the disk.
+                    clean = (key for key in order[::-1] if self._is_clean(key))
+                    if any(self._evict(key, tier) for key in clean):
+                        return True
+                    raise
                 del order[-1:]
         return False
 
@@ -217,6 +224,10 @@ class Spiller:
                 self._present[tier].add(key)
                 present[key] = result
         return self.outlook.keeping_order(present, tier, self.clock)
+
+    def _is_clean(self, key: Hashable) -> bool:
+        result = self._results.get(key)
+        return bool(result and all(b.extent or len(b.blocks) > 1 for b in result.homes))
 
     def _evict(self, key: Hashable, tier: Tier) -> bool:
         """Let go of a result, and evict one of its buffers. False if that changed nothing."""
