@@ -4,13 +4,19 @@ BIN := .venv/bin
 # The CUDA extra that matches the installed driver; nothing on a machine without one.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/,cuda\1/p')
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test test-oldest-dask lint sanitize
 
 demo: .venv/.demo
 	$(BIN)/spanmem demo
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+# The version is the least that pyproject.toml allows.
+test-oldest-dask: .venv/.dev
+	version=$$(sed -n 's/.*"dask\[distributed\]>=\(.*\)".*/\1/p' pyproject.toml); \
+	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest dask==$$version distributed==$$version
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/worker tests/cluster tests/cli/test_workers.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

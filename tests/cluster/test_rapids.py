@@ -85,7 +85,7 @@ def test_a_pool_is_taken_at_the_start_logged_and_tracked(tmp_path):
         assert get_cluster_configuration(client)["rmm"]["initial_pool_size"] == 4_000_000_000
         assert "TrackingResourceAdaptor" in on_worker(client, resources)
         fill(client, "cuda", 1, 24 * MiB)
-    assert f",{24 * MiB}," in (tmp_path / "rmm_log_0.txt").read_text()
+    assert f",{24 * MiB}," in (tmp_path / "rmm_log_0.dev0.txt").read_text()
 
 
 NETWORK = """

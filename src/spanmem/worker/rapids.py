@@ -43,6 +43,17 @@ def manager_with_rmm(plan: Plan, budgets: Budgets, gpu: Gpu, folder: str, name: 
     return memory
 
 
+def flush_log() -> None:
+    """A worker's process ends without running RMM's destructors."""
+    import rmm
+
+    resource = rmm.mr.get_current_device_resource()
+    while resource is not None:
+        if isinstance(resource, rmm.mr.LoggingResourceAdaptor):
+            resource.flush()
+        resource = getattr(resource, "upstream_mr", None)
+
+
 def let_cudf_spill(statistics: int) -> None:
     import cudf
 

@@ -76,6 +76,10 @@ class Allowance:
             self._store.spiller.limit = limit
             self._store.wake()
 
+    def close(self) -> None:
+        if self._plan.rmm.log_directory:
+            rapids.flush_log()
+
     def describe(self) -> dict[str, Any]:
         plan, card = self._plan, self._plan.card
         return {
