@@ -125,6 +125,7 @@ def test_tls(device, tmp_path):
         ("worker", "no scheduler specified"),
         ("config", "no scheduler specified"),
         ("worker --rmm-pool", "no option --rmm-pool"),
+        ("worker --scheduler-file s.json --typo=3", "no option --typo"),
         ("worker 127.0.0.1:1 --device-memory-limit lots", "device_memory_limit: 'lots'"),
         ("worker 127.0.0.1:1 --worker-class no.Such", "No module named 'no'"),
         (f"worker 127.0.0.1:1 --tls-cert {__file__}", "--tls-ca-file"),

@@ -87,6 +87,21 @@ def test_scaling_keeps_the_results_and_divides_the_card(device):
         assert client.cluster.adapt().maximum < 1000
 
 
+def test_scaling_divides_the_host():
+    def total(name):
+        return sum(w[name] for w in get_cluster_configuration(client)["workers"].values())
+
+    with client_of("cpu") as client:
+        limit, budget = total("memory_limit"), total("host-memory")
+        client.cluster.scale(2)
+        client.wait_for_workers(2)
+        watch.until(lambda: total("memory_limit") <= limit, "smaller limits")
+        assert 0.9 * budget < total("host-memory") <= budget
+        client.cluster.scale(1)
+        watch.until(lambda: len(client.cluster.workers) == 1, "one to retire")
+        watch.until(lambda: total("memory_limit") == limit, "the whole host")
+
+
 SCRIPT = """
 import json, os, sys
 AT_IMPORT = os.environ.get("MARK"), os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -111,6 +111,8 @@ def in_a_loop(**given):
         ({"n_workers": 100}, ValueError, "start fewer workers"),
         ({"threads_per_worker": 0}, ValueError, "threads.* must be at least 1"),
         ({"memory_limit": "lots"}, ValueError, "memory_limit: 'lots'"),
+        ({"memory_limit": "10MB"}, ValueError, "set host_memory"),
+        ({"memory_limit": True}, ValueError, "memory_limit: True"),
         ({"memory_limit": -5}, ValueError, "memory_limit: -5"),
         ({"memory_limit": "1GB", "host_memory": "2GB"}, ValueError, "above memory_limit"),
         ({"device_memory_limit": -1}, ValueError, "device_memory_limit: -1"),
@@ -186,6 +188,8 @@ def test_no_gpu(monkeypatch):
         sm.LocalCUDACluster(device="cuda")
     with pytest.raises(ValueError, match="'63'"):
         sm.LocalCUDACluster("63")
+    with pytest.raises(ValueError, match="security=True"):
+        sm.LocalCUDACluster(protocol="tls")
     with pytest.raises(ValueError, match="processes=False"):
         sm.LocalCUDACluster(processes=False)
 

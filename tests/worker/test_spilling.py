@@ -9,13 +9,17 @@ import threading
 import urllib.request
 from functools import partial
 
+import dask
 import dask.array as da
 import numpy as np
 import pyarrow as pa
 import pytest
-from distributed import Event, Future, get_worker, wait
+from distributed import Event, Future, get_worker, wait, worker_client
 
 import spanmem as sm
+from spanmem.memory.buffer import Tier
+from spanmem.memory.reservation import Reservation
+from spanmem.worker import turns
 from tests import watch
 from tests.workers import (
     MiB,
@@ -128,15 +132,61 @@ def test_inputs_beyond_the_budget_do_not_hang(client, device):
     assert are_whole(client, futures, **here)
 
 
-@pytest.mark.gpu
-def test_tasks_that_fit_only_one_at_a_time_take_turns():
-    def work(seed):
-        held = numbers("cuda", seed, 160 * MiB)
-        threading.Event().wait(0.05)
-        return int(held[0])
+def hold(device, nbytes):
+    """Memory from the budget that cannot spill."""
+    if device == "cuda":
+        return xp(device).ones(nbytes, "u1")
+    return Reservation(get_worker().data.memory, Tier.HOST, nbytes)
 
-    with client_of("cuda", threads_per_worker=4, device_memory="256MiB") as client:
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_tasks_that_fit_only_one_at_a_time_take_turns(device, steps):
+    def work(seed):
+        held = []
+        for _ in range(steps):
+            held.append(hold(device, 200 * MiB // steps))
+            threading.Event().wait(0.05)
+        return seed
+
+    with client_of(device, threads_per_worker=4, **budget(device, 256 * MiB)) as client:
         assert client.gather(client.map(work, range(12))) == list(range(12))
+
+
+def test_a_task_does_not_wait_for_its_seceded_parent(device):
+    def child():
+        with hold("cpu", 40 * MiB), pytest.raises(sm.OutOfMemory):
+            hold("cpu", 40 * MiB)
+
+    def parent():
+        turns.PATIENCE_SECONDS = 3600
+        with worker_client() as client:
+            return client.submit(child).exception()
+
+    with client_of(device, host_memory=64 * MiB) as client:
+        assert client.submit(parent).result() is None
+
+
+@needs("torch")
+@pytest.mark.gpu
+def test_idle_memory_goes_back_to_the_driver_for_torch():
+    def taken():
+        return get_worker().data.memory.pools[Tier.DEVICE].taken
+
+    with client_of("cuda", device_memory="1GiB", pre_import="torch") as client:
+        client.submit(allocate, "cuda", 900 * MiB).result()
+        assert client.submit(taken).result() < 100 * MiB
+
+
+def test_dasks_max_spill_holds(device):
+    sizes = {"device_memory_limit": 1, "host_memory": 16 * MiB}
+    with (
+        dask.config.set({"distributed.worker.memory.max-spill": "10MiB"}),
+        client_of(device, **sizes) as client,
+    ):
+        futures = fill(client, device, 12)
+        watch.until(lambda: "max-spill" in str(client.get_worker_logs()), "the warning")
+        assert moved(client, "disk-write") == 8 * MiB
+        assert are_whole(client, futures)
 
 
 def test_a_worker_answers_while_its_disk_is_stuck(device):

@@ -217,12 +217,56 @@ def test_a_model_keeps_its_parameters_and_gradients(store, device):
         torch.manual_seed(0)
         model = torch.nn.Linear(512, 256, device=device)
         model(torch.ones(512, device=device)).sum().backward()
+        model.bias.requires_grad_(False)
         return model
 
     found = through_disk(store, make())
     for ours, wanted in zip(found.parameters(), make().parameters(), strict=True):
-        assert isinstance(ours, torch.nn.Parameter) and ours.requires_grad
+        assert isinstance(ours, torch.nn.Parameter) and ours.requires_grad == wanted.requires_grad
         assert torch.equal(ours, wanted) and torch.equal(ours.grad, wanted.grad)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["sparse_coo", "sparse_csr", "sparse_csc"])
+def test_sparse_tensors_spill_and_leave_nothing(store, device, layout):
+    torch = pytest.importorskip("torch")
+    dense = (torch.arange(90_000, device=device) % 3).reshape(300, 300).float()
+    store["key"] = dense.to_sparse(layout=getattr(torch, layout))
+    for _ in range(2):
+        push_down(store)
+        assert store.disk == {"key"}
+        assert store["key"].layout == getattr(torch, layout)
+        assert torch.equal(store["key"].to_dense(), dense)
+    store.clear()
+    store.memory.trim()
+    assert store.memory.pools[Tier.HOST].taken == 0
+
+
+def test_a_small_view_of_a_reloaded_array_does_not_pin_it(store, device):
+    store["view"] = through_disk(store, numbers(device, 4))[:10]
+    del store["key"]
+    push_down(store)
+    assert is_numbers(store["view"], 4)
+    assert store.memory.pools[store.memory.compute].taken < MiB
+
+
+class Modest:
+    """Like a Polars frame, it says nothing of its size, and no search finds its contents."""
+
+    def __init__(self, content):
+        self.get = lambda: content
+
+    def __reduce__(self):
+        return Modest, (self.get(),)
+
+
+def test_a_result_that_hides_its_size_spills_when_the_process_is_short(store):
+    store["key"] = Modest(b"x" * MiB)
+    assert store.fast
+    store.spiller.relieve(lambda: True)
+    assert store.disk == {"key"}
+    assert store["key"].get() == b"x" * MiB
+    assert store.memory.pools[Tier.HOST].taken >= MiB
 
 
 def test_dask_sizes_and_serialises_tensors(device):
@@ -300,9 +344,16 @@ class LoadsBadly:
         return int, ("not a number", self.array)
 
 
-@pytest.mark.parametrize("wrap", [lambda array: (threading.Lock(), array), LoadsBadly])
-def test_what_does_not_pickle_stays_and_the_rest_spills(store, wrap, caplog):
-    store["stays"] = value = wrap(numbers("cpu", 0))
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda array: (threading.Lock(), array),
+        LoadsBadly,
+        lambda array: [b"x" * 2 * MiB, LoadsBadly(array)],
+    ],
+)
+def test_what_does_not_pickle_stays_and_the_rest_spills(store, device, wrap, caplog):
+    store["stays"] = value = wrap(numbers(device, 0))
     store["goes"] = numbers("cpu", 1)
     push_down(store)
     assert store.disk == {"goes"}

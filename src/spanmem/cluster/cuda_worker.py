@@ -160,6 +160,8 @@ def scheduler_address(scheduler: Any, scheduler_file: Any) -> str | None:
     """None where it is in the file."""
     if isinstance(scheduler, Cluster):
         scheduler = scheduler.scheduler_address
+    if str(scheduler).startswith("-"):
+        raise ValueError(f"there is no option {scheduler}, and an address cannot start with '-'")
     if scheduler_file:
         return None
     if not (address := scheduler or dask.config.get("scheduler-address", None)):
@@ -169,8 +171,6 @@ def scheduler_address(scheduler: Any, scheduler_file: Any) -> str | None:
         )
     if not isinstance(address, str):
         raise TypeError(f"the scheduler must be an address or a cluster, not {address!r}")
-    if address.startswith("-"):
-        raise ValueError(f"there is no option {address}, and an address cannot start with '-'")
     return address
 
 

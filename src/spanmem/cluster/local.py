@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from dask.utils import parse_bytes
-from distributed import LocalCluster
+from distributed import LocalCluster, Security
 
 from spanmem.cluster.machine import Machine, Seat
 from spanmem.cluster.nanny import refuse_unknown
@@ -74,6 +74,8 @@ class LocalCUDACluster(LocalCluster):
         scheme, _, place = (kwargs.get("host") or "").rpartition("://")
         machine = Machine(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
         protocol = machine.options.transports.protocol(protocol or scheme or None)
+        if protocol == "tls" and not (kwargs.get("security") or Security().tls_scheduler_cert):
+            raise ValueError("TLS needs certificates; pass security=True, or a Security")
         if not kwargs.get("interface") and (place or "localhost") in _LOOPBACK:
             kwargs.setdefault("dashboard_address", "127.0.0.1:8787")
         machine.prepare_the_caller()
@@ -114,7 +116,7 @@ class LocalCUDACluster(LocalCluster):
         if memory is not None and self.memory_limit:
             wanted = max(wanted, math.ceil(parse_bytes(memory) / self.memory_limit))
         seats = list(itertools.islice(self._machine.seats(), wanted))
-        for seat in seats[: len(self._machine.cards)]:
+        for seat in seats[: len(self._machine.cards) or 1]:
             self._machine.share(seat, seats)
         try:
             return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -21,6 +21,8 @@ from spanmem.device.discovery import Card, choose_cards
 from spanmem.memory.budgets import LEAST_HOST_BYTES
 from spanmem.worker import serialisers
 from spanmem.worker.plan import Plan, RmmPlan, Share
+
+_LEAST_PROCESS_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Machine:
         self._by_uuid = "GPU-" in listed or any(map(_is_slice, self.cards))
         self.first = list(itertools.islice(self.seats(), n_workers or len(self.cards) or 1))
         self.memory_limit = _memory_limit(memory_limit, len(self.first))
+        self._divides_host = memory_limit == "auto" or not self.memory_limit
         self._host_memory = self._check_host_memory()
         for seat in self.first:
             self.share(seat, self.first)
@@ -78,9 +81,13 @@ class Machine:
             yield Seat(f"{self._name(card)}-{turn}" if turn else self._name(card), card)
 
     def share(self, seat: Seat, taken: Collection[Seat]) -> Share:
+        part = min(len(self.first) / len(taken), 1) if self._divides_host else 1
+        if self.memory_limit:
+            _check_room_to_live(int(part * self.memory_limit))
         if not seat.card:
-            return Share()
-        return shares.share_of(self.options, seat.card, sum(s.card == seat.card for s in taken))
+            return Share(host=part)
+        sharers = sum(other.card == seat.card for other in taken)
+        return replace(shares.share_of(self.options, seat.card, sharers), host=part)
 
     def nanny_options(self, seat: Seat, taken: Collection[Seat], **others: Any) -> dict[str, Any]:
         options, given, share = self.options, self.options.given, self.share(seat, taken)
@@ -92,7 +99,7 @@ class Machine:
             share=share,
             largest_budget=max(share.budget, largest.budget),
             host_memory=self._host_memory,
-            workers_on_host=len(taken),
+            workers_on_host=len(self.first),
             spill_dir=options.spill_dir,
             cache_dir=options.settings.cache_dir,
             rmm=rmm,
@@ -159,6 +166,15 @@ def _memory_limit(given: Any, workers: int) -> int | None:
         limit = parse_memory_limit(given, 1, workers, logger=logging.getLogger("spanmem"))
     except (TypeError, ValueError, OverflowError):
         limit = -1
-    if limit is not None and limit < 0:
+    if given is True or (limit is not None and limit < 0):
         raise ValueError(f"memory_limit: {given!r} is not a size; write it like 8GB, or 'auto'")
     return limit
+
+
+def _check_room_to_live(memory_limit: int) -> None:
+    levels = dask.config.get("distributed.worker.memory")
+    if memory_limit < _LEAST_PROCESS_BYTES and (levels["pause"] or levels["terminate"]):
+        raise ValueError(
+            f"a worker would have a memory_limit of {format_size(memory_limit)}, which its process "
+            "alone exceeds; raise that, or start fewer workers. To spill sooner, set host_memory"
+        )

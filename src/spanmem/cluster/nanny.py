@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import inspect
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from distributed import Nanny, Worker
@@ -35,7 +35,7 @@ class CUDANanny(Nanny):
         super().__setattr__(attribute, value)
 
     async def reshare(self, share: Share) -> None:
-        """Change the worker's part of its card, for now and after any restart."""
+        """Change the worker's part of the machine, for now and after any restart."""
         if share != self._starter.plan.share:
             self._starter.plan = replace(self._starter.plan, share=share)
             await self._tell_the_share()
@@ -53,7 +53,7 @@ class CUDANanny(Nanny):
         with contextlib.suppress(OSError, RuntimeError):
             if self.is_alive() and self.worker_address:
                 worker = self.rpc(self.worker_address)
-                await worker.spanmem_reshare(budget=share.budget, limit=share.limit)
+                await worker.spanmem_reshare(**asdict(share))
 
 
 def classes_for(worker_class: Any) -> tuple[type[CUDANanny], dict[str, Any]]:

@@ -38,6 +38,11 @@ def view(address: int, nbytes: int, owner: object = None, gpu: Gpu | None = None
     return gpu.cupy.ndarray(nbytes, np.uint8, cuda.MemoryPointer(memory, 0))
 
 
+def is_a_view(array: Array) -> bool:
+    """Whether `view` made this very NumPy array."""
+    return isinstance(array.base, _Span)
+
+
 def namespace(gpu: Gpu | None) -> Any:
     return np if gpu is None else gpu.cupy
 

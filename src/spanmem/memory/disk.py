@@ -12,6 +12,7 @@ from typing import IO
 
 from xxhash import xxh3_64_intdigest
 
+from spanmem.config import format_size
 from spanmem.device import libc
 from spanmem.errors import DamagedData, DiskFull
 from spanmem.memory.ranges import FreeRanges, round_up
@@ -95,16 +96,23 @@ class Disk:
         self._file: IO[bytes] | None = None
         self._free = FreeRanges()
         self._free.add(0, 1 << 62)
-        self._extents = 0
+        self._used = 0
+        self.limit: int | None = None
+        """Dask's ``max-spill``."""
 
     def allocate(self, nbytes: int) -> Extent:
         self.collect()
+        if self.limit is not None and self._used + nbytes > self.limit:
+            raise DiskFull(
+                f"spills to {self.folder} have reached their limit of {format_size(self.limit)}; "
+                "raise distributed.worker.memory.max-spill, or the memory budgets"
+            )
         with self._naming_the_folder(), self._lock:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
             start = self._free.take(_room_for(nbytes))
             assert start is not None
-            self._extents += 1
+            self._used += _room_for(nbytes)
         return Extent(self, start, nbytes)
 
     def write(self, position: int, data: memoryview) -> None:
@@ -129,8 +137,8 @@ class Disk:
             while self.retired and self._file:
                 start, size = self.retired.popleft()
                 self._free.add(start, start + size)
-                self._extents -= 1
-                if self._extents:
+                self._used -= size
+                if self._used:
                     libc.punch_hole(self._file.fileno(), start, size)
                 else:
                     self._file.close()

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.device.gpu import Gpu
 
@@ -115,8 +116,8 @@ def _of_numpy(array: Any) -> Region | None:
     base = array
     while type(base.base) is np.ndarray:
         base = base.base
-    # Memory that NumPy does not own may be a whole mapped file.
-    nbytes = base.nbytes if base.flags.owndata else 0
+    # Memory that neither NumPy nor spanmem owns may be a whole mapped file.
+    nbytes = base.nbytes if base.flags.owndata or arrays.is_a_view(base) else 0
     if max(nbytes, array.nbytes) < SMALL_BYTES or not array.nbytes or array.dtype.hasobject:
         return None
     shape, strides, read_only = array.shape, array.strides, not array.flags.writeable

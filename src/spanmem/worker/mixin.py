@@ -1,6 +1,7 @@
 """A Dask worker that waits for its store on threads, so that its event loop never does."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 from distributed import Worker
 from distributed.metrics import context_meter
 from distributed.protocol import Serialized
-from distributed.worker_state_machine import ExecuteFailureEvent, StateMachineEvent
+from distributed.worker_state_machine import ExecuteFailureEvent, StateMachineEvent, TaskState
 
 from spanmem.worker.result import Result
+from spanmem.worker.spiller import logger
 from spanmem.worker.store import Store, sending
+from spanmem.worker.turns import PATIENCE_SECONDS
 
 _GATE_SECONDS = 0.005
 
@@ -27,36 +30,44 @@ class SpillingWorker(Worker):
         self._admitting = ThreadPoolExecutor(self.state.nthreads, "spanmem-admit")
         self._shipping = ThreadPoolExecutor(4, "spanmem-ship")
         self._digested: dict[tuple[str, str], float] = {}
+        self._started = 0
+        self._alone: set[TaskState] = set()
+        self._one_at_a_time = asyncio.Lock()
         self.data.spiller.outlook.state = self.state
+        self.data.spiller.turns.seceded = lambda: len(self.state.long_running)
         self.data.host_is_short = self._is_past_target
 
     async def execute(self, key: Any, *, stimulus_id: str) -> StateMachineEvent:
-        store, spiller, task = self.data, self.data.spiller, self.state.tasks[key]
-        while spiller.turns.waiting:
-            await asyncio.sleep(_GATE_SECONDS)
-        this = asyncio.current_task()
-        assert this is not None
-        spiller.turns.begin()
-        inputs = store.pin((given.key for given in task.dependencies), this)
+        """Tasks may each hold part of what they need. One that fails then runs again, alone."""
+        task, turns = self.state.tasks[key], self.data.spiller.turns
+        await _until(
+            lambda: not (turns.waiting or any(t.state == "executing" for t in self._alone))
+        )
+        turn, company = _Turn(self.data, task), turns.running > 1
+        number = self._started = self._started + 1
+        outcome = await self._attempt(turn, stimulus_id)
+        if _is_out_of_memory(outcome) and (company or number != self._started):
+            turn.end()
+            self._alone.add(task)
+            try:
+                async with self._one_at_a_time:
+                    await _until(lambda: turns.running <= 0)
+                    if task.state == "executing":
+                        logger.warning("Running %r again, with the memory to itself", key)
+                        outcome = await self._attempt(_Turn(self.data, task), stimulus_id)
+            finally:
+                self._alone.discard(task)
+        return outcome
 
-        def end(_: object) -> None:
-            for result in inputs.values():
-                result.pins.discard(this)
-            inputs.clear()
-            if spiller.is_over():
-                store.wake()
-            spiller.turns.end()
-
-        this.add_done_callback(end)  # runs after Dask's own, which stores the result
-        if spiller.moved:
+    async def _attempt(self, turn: "_Turn", stimulus_id: str) -> StateMachineEvent:
+        store, key, run_id = self.data, turn.task.key, turn.task.run_id
+        if store.spiller.moved:
             store.wake()
-        if spiller.is_over() or any(r.lock.locked() or not r.live for r in inputs.values()):
-            run_id = task.run_id
+        if not store.spiller.is_ready(turn.inputs.values()):
             try:
                 with context_meter.meter("spill-wait"):
-                    await self.loop.run_in_executor(
-                        self._admitting, spiller.admit, {**inputs}, this
-                    )
+                    work = store.spiller.admit, {**turn.inputs}, turn
+                    await self.loop.run_in_executor(self._admitting, *work)
             except Exception as error:
                 return ExecuteFailureEvent.from_exception(
                     error, key=key, run_id=run_id, stimulus_id=stimulus_id
@@ -112,6 +123,41 @@ class SpillingWorker(Worker):
         if not (share and dasks.memory_limit):
             return False
         return bool(self.monitor.get_process_memory() > share * dasks.memory_limit)
+
+
+class _Turn:
+    """Pins a task's inputs until `end`, which comes at the latest once its result is stored."""
+
+    def __init__(self, store: Store, task: TaskState) -> None:
+        self._store: Store | None = store
+        self.task = task
+        store.spiller.turns.begin()
+        self.inputs = store.pin((given.key for given in task.dependencies), self)
+        this = asyncio.current_task()
+        assert this is not None
+        this.add_done_callback(self.end)  # runs after Dask's own
+
+    def end(self, _: object = None) -> None:
+        store, self._store = self._store, None
+        if store is not None:
+            for result in self.inputs.values():
+                result.pins.discard(self)
+            self.inputs.clear()
+            if store.spiller.is_over():
+                store.wake()
+            store.spiller.turns.end()
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    """Gives up in the end, because tasks may be waiting for each other."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(_GATE_SECONDS)
+
+
+def _is_out_of_memory(outcome: StateMachineEvent) -> bool:
+    failed = isinstance(outcome, ExecuteFailureEvent) and outcome.exception_text
+    return bool(failed and failed.startswith(("OutOfMemory", "MemoryError")))
 
 
 class _Preparing:

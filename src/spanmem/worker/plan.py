@@ -7,10 +7,14 @@ from spanmem.device.discovery import Card
 
 @dataclass(frozen=True)
 class Share:
-    """A worker's part of its card: the hard ``budget``, and where results start to spill."""
+    """A worker's part of its card: the hard ``budget``, and where results start to spill.
+
+    It has ``host`` times the host memory that it would have had in the cluster as that began.
+    """
 
     budget: int = 0
     limit: int | None = None
+    host: float = 1
 
 
 @dataclass(frozen=True)

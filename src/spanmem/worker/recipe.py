@@ -4,6 +4,7 @@ import io
 import pickle
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -12,9 +13,9 @@ from distributed.protocol.cuda import cuda_deserialize
 
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Buffer, Hold, Tier
-from spanmem.worker import tables
+from spanmem.worker import tables, tensors
 from spanmem.worker.allocations import Allocations
-from spanmem.worker.layout import Layout, Region, loaded_class, locate
+from spanmem.worker.layout import Layout, Region, locate
 from spanmem.worker.survey import as_frame, cuda_serialiser
 
 KEPT_BYTES = 1024
@@ -58,8 +59,11 @@ class Skeleton:
 
 @dataclass(frozen=True)
 class Recipe:
+    """``classes`` are those that pickled themselves, and so might fail to load."""
+
     skeleton: Skeleton
     parts: tuple[Part, ...]
+    classes: frozenset[type] = frozenset()
 
 
 def pack(value: object, allocations: Allocations, unchanged: Container[Buffer]) -> Recipe:
@@ -69,7 +73,8 @@ def pack(value: object, allocations: Allocations, unchanged: Container[Buffer]) 
     pickled: bytes | int = file.getvalue()
     if file.tell() > KEPT_BYTES:
         pickled = parts.add_bytes(pickled)
-    return Recipe(Skeleton(pickled, tuple(parts.out_of_band)), tuple(parts.found))
+    skeleton = Skeleton(pickled, tuple(parts.out_of_band))
+    return Recipe(skeleton, tuple(parts.found), frozenset(parts.classes))
 
 
 class _Parts:
@@ -77,6 +82,7 @@ class _Parts:
         self.allocations, self._unchanged = allocations, unchanged
         self.found: list[Part] = []
         self.out_of_band: list[int] = []
+        self.classes: set[type] = set()
         self._holds: list[Hold[Block]] = []
 
     def add(self, part: Part) -> int:
@@ -110,23 +116,21 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _piece, (self._parts.add(Part(value)),)
         if tables.is_table(value, memory):
             return tables.reduce(value)
-        # A parameter's own pickle names its tensor, which comes here next.
-        if not isinstance(value, loaded_class("torch.nn", "Parameter")) and (
-            region := locate(value, memory.gpu)
-        ):
-            made = _piece, (self._parts.add_region(region),)
-            if region.layout.library != "torch":
-                return made
-            state = value.requires_grad, value.grad if value.is_leaf else None, vars(value)
-            return *made, state, None, None, _finish_tensor
-        if isinstance(value, loaded_class("torch.nn", "Parameter")) and value.grad is not None:
-            return *value.__reduce_ex__(2)[:2], (True, value.grad, {}), None, None, _finish_tensor
+        is_tensor = tensors.is_tensor(value)
+        if made := tensors.reduce(value, self._array) if is_tensor else self._array(value):
+            return made
         if memory.gpu and (dump := cuda_serialiser(value)):
             header, frames = dump(value)
             frames = [as_frame(frame, memory) for frame in frames]
             frames = [pickle.PickleBuffer(f) if isinstance(f, memoryview) else f for f in frames]
             return _deserialise, (type(value), header, frames)
+        if not isinstance(value, type | FunctionType | BuiltinFunctionType | np.dtype):
+            self._parts.classes.add(type(value))
         return super().reducer_override(value)
+
+    def _array(self, value: object) -> tensors.Reduced | None:
+        region = locate(value, self._memory.gpu)
+        return (_piece, (self._parts.add_region(region),)) if region else None
 
 
 class _Loader(pickle.Unpickler):
@@ -140,12 +144,6 @@ class _Loader(pickle.Unpickler):
 
 def _piece(number: int) -> None:
     raise TypeError("only Skeleton.load can read this pickle")
-
-
-def _finish_tensor(tensor: Any, state: tuple[bool, Any, dict[str, Any]]) -> None:
-    requires_grad, tensor.grad, attributes = state
-    tensor.requires_grad_(requires_grad)
-    vars(tensor).update(attributes)
 
 
 def _deserialise(kind: type, header: Any, frames: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """One result in a worker's store, and its changes of state."""
 
+import contextlib
 import threading
 import weakref
 from dataclasses import replace
@@ -18,6 +19,7 @@ from spanmem.worker.survey import Survey, survey
 FROZEN: Any = object()
 _WORTH_FETCHING_WHOLE = 0.5
 _CHECKED_BYTES = 1 << 20
+_loaded: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 class _Lease:
@@ -50,11 +52,11 @@ class Result:
         self._holds: dict[Buffer, Hold[Block]] = {}
         self._charge: Block | None = None
         self._tables: frozenset[Buffer] = frozenset()
-        self.searched_whole, self.can_freeze = True, True
+        self.searched_whole, self.can_freeze, self.opaque = True, True, False
         if isinstance(value, Shipment):
             self._follow(value.recipe(allocations))
         else:
-            self._come_alive(value, {}, 0)
+            self._come_alive(value, {}, 0, 0)
 
     @property
     def live(self) -> bool:
@@ -115,7 +117,9 @@ class Result:
                     hold.copy.ready.synchronize()
             value, in_use = self._build(self._recipe, holds)
             viewed = sum(part.nbytes for part in parts if part.buffer in in_use)
-            self._come_alive(value, {buffer: holds[buffer] for buffer in in_use}, viewed)
+            copies = (b for b, hold in holds.items() if b not in in_use and hold.tier is Tier.HOST)
+            copied = sum(buffer.nbytes for buffer in copies)
+            self._come_alive(value, {buffer: holds[buffer] for buffer in in_use}, viewed, copied)
             self._recipe = None
         return self.value
 
@@ -128,16 +132,23 @@ class Result:
         return pack(self.value, self._allocations, self.homes)
 
     def _check(self, recipe: Recipe) -> None:
-        """Some objects pickle and then fail to load, and freezing would lose them."""
-        pickled = recipe.skeleton.pickled
+        """Some objects pickle and then fail to load, and freezing would lose them.
+
+        Where loading is costly, it is tried only until each class has been seen to load.
+        """
+        memory, pickled = self._memory, recipe.skeleton.pickled
         small = isinstance(pickled, bytes) or recipe.parts[pickled].nbytes <= _CHECKED_BYTES
-        # On the GPU a loader may allocate, just when there is no room.
-        if small and all(p.layout and not p.layout.on_device for p in recipe.parts):
-            memory = self._memory
-            holds = {
-                p.buffer: memory.hold(p.buffer, Tier.HOST, pageable=True) for p in recipe.parts
-            }
-            self._build(recipe, holds)
+        cheap = small and all(p.layout and not p.layout.on_device for p in recipe.parts)
+        if any(cheap or kind not in _loaded for kind in recipe.classes):
+            # On the GPU a loader may allocate, just when there is no room.
+            with contextlib.suppress(MemoryError):
+                holds = {
+                    part.buffer: memory.hold(part.buffer, part.home(Tier.HOST), pageable=True)
+                    for part in recipe.parts
+                    if part.layout
+                }
+                self._build(recipe, holds)
+                _loaded.update(recipe.classes)
 
     def _build(self, recipe: Recipe, holds: dict[Buffer, Hold[Block]]) -> tuple[Any, set[Buffer]]:
         """The object, and the buffers that it has views of rather than copies."""
@@ -161,12 +172,14 @@ class Result:
         self._tables = frozenset(part.buffer for part in recipe.parts if not part.layout)
         self.homes = {part.buffer: part.home(self._memory.compute) for part in recipe.parts}
 
-    def _come_alive(self, value: object, holds: dict[Buffer, Hold[Block]], viewed: int) -> None:
-        """``viewed`` of its bytes are known to lie in what ``holds`` holds."""
+    def _come_alive(
+        self, value: object, holds: dict[Buffer, Hold[Block]], viewed: int, copied: int
+    ) -> None:
+        """``viewed`` of its bytes are known to lie in what ``holds`` holds, and ``copied`` not."""
         try:
             found = survey(value, self._memory)
         except Exception:  # a user's object, which can do anything; pickling will say more
-            found = Survey(whole=False)
+            found = Survey(whole=False, opaque=True)
         for region in found.regions:
             buffer, hold = self._allocations.adopt(region, holds)
             holds[buffer] = hold
@@ -175,7 +188,8 @@ class Result:
         homes = {buffer: hold.tier or Tier.HOST for buffer, hold in holds.items()}
         self.homes = homes | dict.fromkeys(self._tables, self._memory.compute)
         self.searched_whole, self.can_freeze = found.whole, not found.left_to_cudf
-        if other := max(found.other_bytes - max(viewed, 0), 0):
+        self.opaque = found.opaque
+        if other := max(found.other_bytes - max(viewed, 0), copied if found.opaque else 0):
             host = self._memory.pools[Tier.HOST]
             host.overdraw(other)
             self._charge = host.borrowed(0, 0, True, other)

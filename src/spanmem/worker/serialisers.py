@@ -7,6 +7,8 @@ from typing import Any
 from dask.sizeof import sizeof
 from distributed.protocol import dask_deserialize, dask_serialize, deserialize, serialize
 
+from spanmem.worker import tensors
+
 
 @functools.cache
 def register() -> None:
@@ -24,11 +26,8 @@ def _register_torch() -> None:
     from distributed.protocol.torch import serialize_torch_Tensor
 
     def size(tensor: Any) -> int:
-        if tensor.layout == torch.strided:
-            return int(tensor.numel() * tensor.element_size())
-        if tensor.layout != torch.sparse_coo or not tensor.is_coalesced():
-            tensor = tensor.to_sparse_coo().coalesce()
-        return size(tensor.values()) + size(tensor.indices())
+        parts = tensors.sparse_parts(tensor) or [tensor]
+        return sum(part.numel() * part.element_size() for part in parts)
 
     def serialise(tensor: Any) -> Any:
         try:

@@ -13,6 +13,7 @@ from spanmem.config import format_size
 from spanmem.errors import OutOfMemory
 from spanmem.memory.buffer import Tier
 from spanmem.memory.manager import Manager
+from spanmem.worker import neighbours
 from spanmem.worker.outlook import Cached, Outlook
 from spanmem.worker.result import Result
 from spanmem.worker.turns import Turns
@@ -36,13 +37,14 @@ class Spiller:
         self.moved: set[Hashable] = set()
         """The keys that may be away from home."""
         self._present: dict[Tier, set[Hashable]] = {tier: set() for tier in memory.pools}
+        self._opaque: set[Hashable] = set()  # live, and perhaps far larger than they say
         self._order = {tier: Cached(partial(self._sort, tier)) for tier in memory.pools}
         self._bus = threading.Lock()  # one thread at a time makes room and fills it
         self._last_spill: Any = None
         self._rest_until = 0.0
         self._last_failure = ""
         memory.tenant = self
-        memory.caches.append(self._empty_torch_cache)
+        memory.caches.append(partial(neighbours.empty_torch_cache, memory))
 
     def note(self, key: Hashable, result: Result) -> None:
         """A result has come, or has changed tiers."""
@@ -51,13 +53,16 @@ class Spiller:
                 keys.add(key)
         if not result.live:
             self.moved.add(key)
+        elif result.opaque:
+            self._opaque.add(key)
 
     def forget(self, key: Hashable) -> None:
-        for keys in (self.moved, *self._present.values()):
+        for keys in (self.moved, self._opaque, *self._present.values()):
             keys.discard(key)
 
-    def has_any_in(self, tier: Tier) -> bool:
-        return bool(self._present[tier])
+    def can_relieve(self) -> bool:
+        host = self._memory.pools[HOST]
+        return bool(self._present[HOST] or self._opaque) or host.taken > host.charged
 
     def is_over(self) -> bool:
         """Whether `shed` has work to do."""
@@ -69,6 +74,11 @@ class Spiller:
         if self.is_over():
             with self._bus:
                 self._shed(0)
+
+    def is_ready(self, inputs: Iterable[Result]) -> bool:
+        """Whether a task can start without `admit`."""
+        busy = self.is_over() or neighbours.crowds_torch(self._memory)
+        return not busy and all(result.live and not result.lock.locked() for result in inputs)
 
     def admit(self, inputs: dict[Hashable, Result], pin: object) -> None:
         """Make a task's pinned inputs live. Raises if they cannot all be."""
@@ -82,6 +92,8 @@ class Spiller:
                 _pin(inputs.values(), pin)
         for key, result in inputs.items():
             self.thaw(key, result)
+        if neighbours.crowds_torch(self._memory):
+            neighbours.give_back(self._memory)
 
     def thaw(self, key: Hashable, result: Result) -> Any:
         self._memory.activate()
@@ -117,9 +129,9 @@ class Spiller:
         host = self._memory.pools[HOST]
         with self._surviving():
             host.trim()
-            while (
-                excess() and time.monotonic() >= self._rest_until and self._memory.evict_one(HOST)
-            ):
+            while excess() and time.monotonic() >= self._rest_until:
+                if not (self._memory.evict_one(HOST) or self._freeze_an_opaque()):
+                    break
                 host.trim()
 
     # As the manager's tenant.
@@ -146,7 +158,7 @@ class Spiller:
                 with self._claim(result) as claimed:
                     if claimed and self._let_go(key, result):
                         self.note(key, result)
-        self._empty_torch_cache(sys.maxsize)
+        neighbours.empty_torch_cache(self._memory, sys.maxsize)
 
     def more_chances(self) -> Generator[None]:
         return self.turns.more_chances()
@@ -192,7 +204,7 @@ class Spiller:
             if not result.fetched:
                 coming = result.bytes_away(DEVICE)
                 self._shed(coming)
-                self._empty_torch_cache(coming)
+                neighbours.empty_torch_cache(self._memory, coming)
                 try:
                     with result.lock, self._logging(key, result, "Unspilled"):
                         result.fetch()
@@ -224,6 +236,19 @@ class Spiller:
                 self._present[tier].add(key)
                 present[key] = result
         return self.outlook.keeping_order(present, tier, self.clock)
+
+    def _freeze_an_opaque(self) -> bool:
+        """Its pickle shows its real size."""
+        for key in list(self._opaque):
+            if result := self._results.get(key):
+                with self._claim(result) as claimed:
+                    if claimed and self._let_go(key, result):
+                        self._opaque.discard(key)
+                        self.note(key, result)
+                        return True
+            if not (result and result.live and result.can_freeze):
+                self._opaque.discard(key)
+        return False
 
     def _is_clean(self, key: Hashable) -> bool:
         result = self._results.get(key)
@@ -263,16 +288,6 @@ class Spiller:
             result.can_freeze = False
             logger.warning("%r stays in memory, because it does not pickle: %r", key, error)
             return False
-
-    def _empty_torch_cache(self, coming: int = 0) -> None:
-        """Evicted tensors go to torch's cache, from which only torch can take."""
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        if self._memory.gpu and cuda and cuda.is_initialized():
-            pool = self._memory.pools[DEVICE]
-            with contextlib.suppress(RuntimeError):  # RMM's allocator has no cache to ask about
-                idle = cuda.memory_reserved() - cuda.memory_allocated()
-                if idle and pool.taken + idle + coming > pool.budget:
-                    cuda.empty_cache()
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:

@@ -42,7 +42,9 @@ class Starter:
             _keep_to(host.cpus_near(plan.card.cpus))
             logging.getLogger("distributed_ucxx.ucxx").addFilter(_is_not_about_our_context)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        memory = _make_manager(plan, options["memory_limit"], options["name"])
+        gpu = Gpu(plan.card, plan.cache_dir) if plan.card else None
+        room = _HostRoom(plan, options["memory_limit"], psutil.Process().memory_info().rss)
+        memory = _make_manager(plan, gpu, room.budget(1), options["name"])
         serialisers.register()
         if plan.cudf_spill:
             rapids.let_cudf_spill(plan.cudf_spill_stats)
@@ -55,23 +57,54 @@ class Starter:
             base = SpillingWorker if base is Worker else type(base.__name__, bases, {})
         worker = base(**options)
         memory.disk.folder = plan.spill_dir or worker.local_directory
-        worker.extensions["spanmem"] = Allowance(worker, plan, memory)
+        memory.disk.limit = worker.memory_manager.max_spill or None
+        worker.extensions["spanmem"] = allowance = Allowance(worker, plan, memory, room)
+        allowance.reshare(**asdict(plan.share))
         return worker
+
+
+@dataclass(frozen=True)
+class _HostRoom:
+    """``taken`` is what the process had before any result."""
+
+    plan: Plan
+    memory_limit: int | None
+    taken: int
+
+    def limit(self, share: float) -> int | None:
+        return self.memory_limit and int(share * self.memory_limit)
+
+    def budget(self, share: float) -> int:
+        """By default Dask's target for results, but low enough that the whole process stays under
+        the level at which Dask spills and pauses.
+        """
+        if self.plan.host_memory:
+            return self.plan.host_memory
+        if not (limit := self.limit(share)):
+            return int(0.9 * share * host.memory_bytes() / self.plan.workers_on_host)
+        levels = dask.config.get("distributed.worker.memory")
+        budget = (levels["target"] or levels["spill"] or 1) * limit
+        if levels["spill"]:
+            budget = min(budget, levels["spill"] * limit - self.taken)
+        return max(int(budget), limit // 20, LEAST_HOST_BYTES)
 
 
 class Allowance:
     """A worker's extension, through which its budgets are read and changed."""
 
-    def __init__(self, worker: Worker, plan: Plan, memory: Manager) -> None:
-        self._plan, self._memory = plan, memory
+    def __init__(self, worker: Worker, plan: Plan, memory: Manager, room: _HostRoom) -> None:
+        self._worker, self._plan, self._memory, self._room = worker, plan, memory, room
         self._store = worker.data if isinstance(worker.data, Store) else None
         worker.handlers["spanmem_reshare"] = self.reshare
 
-    def reshare(self, budget: int, limit: int | None) -> None:
+    def reshare(self, budget: int, limit: int | None, host: float) -> None:
         """What no longer fits spills in the background."""
         budget = min(budget, self._plan.largest_budget)
-        self._plan = replace(self._plan, share=Share(budget, limit))
-        self._memory.set_budget(Tier.DEVICE, budget)
+        self._plan = replace(self._plan, share=Share(budget, limit, host))
+        self._worker.memory_manager.memory_limit = self._room.limit(host)
+        self._memory.set_budget(Tier.HOST, self._room.budget(host))
+        if self._memory.gpu:
+            self._memory.set_budget(Tier.DEVICE, budget)
         if self._store is not None:
             self._store.spiller.limit = limit
             self._store.wake()
@@ -95,9 +128,7 @@ class Allowance:
         }
 
 
-def _make_manager(plan: Plan, memory_limit: int | None, name: object) -> Manager:
-    gpu = Gpu(plan.card, plan.cache_dir) if plan.card else None
-    host_bytes = plan.host_memory or _host_budget(memory_limit, plan.workers_on_host)
+def _make_manager(plan: Plan, gpu: Gpu | None, host_bytes: int, name: object) -> Manager:
     cores = max(host.core_count() // plan.workers_on_host, 1)
     budgets, folder = Budgets(plan.largest_budget, host_bytes, cores), tempfile.gettempdir()
     if not gpu:
@@ -109,19 +140,6 @@ def _make_manager(plan: Plan, memory_limit: int | None, name: object) -> Manager
             gpu.cupy.cuda.set_allocator(caching_allocator(memory))
     process.install(memory)
     return memory
-
-
-def _host_budget(memory_limit: int | None, workers: int) -> int:
-    """Dask's target for results, but low enough that the whole process stays under the level at
-    which Dask spills and pauses.
-    """
-    if not memory_limit:
-        return int(0.9 * host.memory_bytes() / workers)
-    target, spill = (dask.config.get(f"distributed.worker.memory.{n}") for n in ("target", "spill"))
-    budget = (target or spill or 1) * memory_limit
-    if spill:
-        budget = min(budget, spill * memory_limit - psutil.Process().memory_info().rss)
-    return max(int(budget), memory_limit // 20, LEAST_HOST_BYTES)
 
 
 def _keep_to(cpus: frozenset[int]) -> None:

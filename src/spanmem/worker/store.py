@@ -10,6 +10,7 @@ from distributed.spill import SpilledSize
 
 from spanmem.memory.buffer import Buffer, Tier
 from spanmem.memory.manager import Manager
+from spanmem.worker import neighbours
 from spanmem.worker.allocations import Allocations
 from spanmem.worker.outlook import Cached
 from spanmem.worker.result import FROZEN, Result
@@ -19,6 +20,7 @@ sending: ContextVar[bool] = ContextVar("sending", default=False)
 """While set, a result that takes work to send is given as its `Result`, and stays where it is."""
 
 _TIDY_SECONDS = 0.5
+_KEEP_SECONDS = 10.0  # of having no task, after which free device memory goes to the driver
 
 
 class Store(MutableMapping[Hashable, Any]):
@@ -102,8 +104,7 @@ class Store(MutableMapping[Hashable, Any]):
     @property
     def fast(self) -> bool:
         """Whether `evict` has anything to try."""
-        host = self.memory.pools[Tier.HOST]
-        return self.spiller.has_any_in(Tier.HOST) or host.taken > host.charged
+        return self.spiller.can_relieve()
 
     def evict(self) -> int:
         """Start freeing host memory. None is free yet on return, which -1 stands for."""
@@ -163,6 +164,8 @@ class Store(MutableMapping[Hashable, Any]):
             try:
                 self.memory.collect()
                 self.spiller.shed()
+                if self.spiller.turns.idle_seconds > _KEEP_SECONDS:
+                    neighbours.give_back(self.memory)
                 if self._asked_to_evict:
                     self.spiller.relieve(self.host_is_short)
                     self._asked_to_evict = False

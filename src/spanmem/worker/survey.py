@@ -13,7 +13,7 @@ from distributed.sizeof import safe_sizeof
 
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager
-from spanmem.worker import tables
+from spanmem.worker import tables, tensors
 from spanmem.worker.layout import Region, loaded_class, locate
 
 _PATIENCE = 500  # objects in a row that are not arrays
@@ -26,13 +26,15 @@ _END: Any = object()
 @dataclass
 class Survey:
     """``other_bytes`` is the host memory in neither arrays nor tables. Arrays may lie hidden in a
-    result that was not searched ``whole``, and cuDF spills one that is ``left_to_cudf``.
+    result that was not searched ``whole``, and cuDF spills one that is ``left_to_cudf``. An ``opaque``
+    one has objects whose size is only what they say.
     """
 
     regions: list[Region] = field(default_factory=list)
     tables: list[Buffer] = field(default_factory=list)
     other_bytes: int = 0
     whole: bool = True
+    opaque: bool = False
     left_to_cudf: bool = False
 
 
@@ -40,6 +42,7 @@ def survey(value: object, memory: Manager) -> Survey:
     found, others, table_bytes = Survey(), [], 0
     stack: list[Iterator[Any]] = [iter([value])]
     seen, patience = set(), _PATIENCE
+    kept: list[object] = []
     while stack and patience:
         if (item := next(stack[-1], _END)) is _END:
             stack.pop()
@@ -57,6 +60,9 @@ def survey(value: object, memory: Manager) -> Survey:
             patience = _PATIENCE
             if region.layout.library == "torch" and item.is_leaf:
                 stack.append(iter([item.grad]))
+        elif tensors.is_tensor(item) and (parts := tensors.sparse_parts(item)):
+            kept += parts  # so that no other object takes their ids
+            stack.append(iter(parts))
         elif tables.is_table(item, memory):
             found.tables += tables.buffers_of(item)
             table_bytes += safe_sizeof(item)
@@ -72,7 +78,8 @@ def survey(value: object, memory: Manager) -> Survey:
         found.regions += _ask_a_serialiser(others, memory)
     if others or not found.whole:
         known = table_bytes + sum(region.layout.nbytes for region in found.regions)
-        found.other_bytes = max(safe_sizeof(value) - known, 0)
+        found.other_bytes = max(safe_sizeof(value) - known, found.other_bytes)
+        found.opaque = True
     return found
 
 

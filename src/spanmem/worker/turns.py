@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
-_PATIENCE_SECONDS = 30.0  # the others may be waiting for this one
+PATIENCE_SECONDS = 30.0  # the others may be waiting for this one
+_POLL_SECONDS = 0.1  # nobody says when a task secedes
 
 
 class Turns:
@@ -13,25 +14,36 @@ class Turns:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._loop_thread = threading.get_ident()
-        self._running = self._ended = 0
+        self._begun = self._ended = 0
+        self._last_end = time.monotonic()
+        self.seceded: Callable[[], int] = lambda: 0
+        """How many tasks have left the thread pool. Those wait for others, so none waits for them."""
         self.waiting = 0
         """While any is, no task should start."""
 
+    @property
+    def running(self) -> int:
+        return self._begun - self._ended - self.seceded()
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self._begun > self._ended else time.monotonic() - self._last_end
+
     def begin(self) -> None:
         with self._changed:
-            self._running += 1
+            self._begun += 1
 
     def end(self) -> None:
         with self._changed:
-            self._running -= 1
             self._ended += 1
+            self._last_end = time.monotonic()
             self._changed.notify_all()
 
     def more_chances(self) -> Generator[None]:
         """Yields each time that another ends, and stops once the rest are all waiting too."""
         if threading.get_ident() == self._loop_thread:
             return
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS
         with self._changed:
             self.waiting += 1
             seen, counted = self._ended - 1, True  # one may have ended since the caller's attempt
@@ -39,12 +51,11 @@ class Turns:
             while True:
                 with self._changed:
                     while seen == self._ended:
-                        left = deadline - time.monotonic()
-                        if left <= 0 or self._running <= self.waiting:
+                        if time.monotonic() > deadline or self.running <= self.waiting:
                             # In this same step, so that the others go on waiting for our end.
                             self.waiting, counted = self.waiting - 1, False
                             return
-                        self._changed.wait(left)
+                        self._changed.wait(_POLL_SECONDS)
                     seen = self._ended
                 yield
         finally:
