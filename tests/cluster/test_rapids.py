@@ -6,10 +6,11 @@ import sys
 
 import pytest
 from distributed import wait
+from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
 from spanmem.cluster.inspection import get_cluster_configuration
 from tests import watch
-from tests.workers import MiB, addresses, are_whole, client_of, fill, moved, needs, on_worker
+from tests.workers import MiB, addresses, are_whole, client_of, fill, moved, needs, on_worker, xp
 
 pytestmark = [pytest.mark.gpu, needs("rmm")]
 
@@ -58,6 +59,38 @@ def test_rmm_and_cupy_spill_each_other_under_one_budget(options, base):
         with pytest.raises(MemoryError):
             client.submit(lambda: rmm_buffer(0, 300 * MiB).size).result()
         assert are_whole(client, arrays, pure=False)
+
+
+class Frame:
+    """Part of an RMM buffer, which only Dask's serialiser reaches, as in cuDF."""
+
+    def __init__(self, memory, start):
+        self._reach = lambda: memory
+        address, size = memory.__cuda_array_interface__["data"][0] + start, memory.size - start
+        self.__cuda_array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+cuda_serialize.register(Frame, lambda frame: ({}, [frame]))
+cuda_deserialize.register(Frame, lambda _, frames: Frame(frames[0], 0))
+
+
+def test_a_librarys_own_objects_on_rmm_spill_and_travel():
+    def contents(frame):
+        values = xp("cuda").asarray(frame)
+        return type(frame), values.size, int(values.min()), int(values.max())
+
+    with client_of("cuda", 2, device_memory="64MiB", host_memory="32MiB") as client:
+        first, second = addresses(client)
+        frames = client.map(lambda n: Frame(rmm_buffer(n, 8 * MiB), 64), range(20), workers=[first])
+        for place in (first, second):
+            found = client.gather(client.map(contents, frames, workers=[place], pure=False))
+            assert found == [(Frame, 8 * MiB - 64, n, n) for n in range(20)]
+        assert moved(client, "disk-write")
 
 
 @needs("torch")

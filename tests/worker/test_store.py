@@ -405,7 +405,7 @@ def queue(store, keys):
     ]
     for task in ready:
         task.dependencies[0].dependents.append(task)
-    store.spiller.outlook.state = SimpleNamespace(tasks=tasks, ready=ready, constrained=[])
+    store.evictor.outlook.state = SimpleNamespace(tasks=tasks, ready=ready, constrained=[])
 
 
 def test_what_the_queue_needs_last_goes_first(store, device):
@@ -415,7 +415,7 @@ def test_what_the_queue_needs_last_goes_first(store, device):
         store[key]
     queue(store, "adb")
     order, tier = [], store.memory.compute
-    while store.spiller.evict_one(tier):
+    while store.evictor.evict_one(tier):
         here = store.device if device == "cuda" else store.host
         order += set("abcde") - here - set(order)
     assert "".join(order) == "cebda"

@@ -5,8 +5,9 @@ import itertools
 import math
 from typing import Any
 
+import dask
 from dask.utils import parse_bytes
-from distributed import LocalCluster, Security
+from distributed import LocalCluster
 
 from spanmem.cluster.machine import Machine, Seat
 from spanmem.cluster.nanny import refuse_unknown
@@ -74,7 +75,8 @@ class LocalCUDACluster(LocalCluster):
         scheme, _, place = (kwargs.get("host") or "").rpartition("://")
         machine = Machine(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
         protocol = machine.options.transports.protocol(protocol or scheme or None)
-        if protocol == "tls" and not (kwargs.get("security") or Security().tls_scheduler_cert):
+        configured = dask.config.get("distributed.comm.tls.scheduler.cert", None)
+        if protocol == "tls" and not (kwargs.get("security") or configured):
             raise ValueError("TLS needs certificates; pass security=True, or a Security")
         if not kwargs.get("interface") and (place or "localhost") in _LOOPBACK:
             kwargs.setdefault("dashboard_address", "127.0.0.1:8787")

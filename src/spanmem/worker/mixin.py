@@ -11,8 +11,8 @@ from distributed.metrics import context_meter
 from distributed.protocol import Serialized
 from distributed.worker_state_machine import ExecuteFailureEvent, StateMachineEvent, TaskState
 
+from spanmem.worker.evictor import logger
 from spanmem.worker.result import Result
-from spanmem.worker.spiller import logger
 from spanmem.worker.store import Store, sending
 from spanmem.worker.turns import PATIENCE_SECONDS
 
@@ -33,13 +33,13 @@ class SpillingWorker(Worker):
         self._started = 0
         self._alone: set[TaskState] = set()
         self._one_at_a_time = asyncio.Lock()
-        self.data.spiller.outlook.state = self.state
-        self.data.spiller.turns.seceded = lambda: len(self.state.long_running)
+        self.data.evictor.outlook.state = self.state
+        self.data.evictor.turns.seceded = lambda: len(self.state.long_running)
         self.data.host_is_short = self._is_past_target
 
     async def execute(self, key: Any, *, stimulus_id: str) -> StateMachineEvent:
         """Tasks may each hold part of what they need. One that fails then runs again, alone."""
-        task, turns = self.state.tasks[key], self.data.spiller.turns
+        task, turns = self.state.tasks[key], self.data.evictor.turns
         await _until(
             lambda: not (turns.waiting or any(t.state == "executing" for t in self._alone))
         )
@@ -61,7 +61,7 @@ class SpillingWorker(Worker):
 
     async def _attempt(self, turn: "_Turn", stimulus_id: str) -> StateMachineEvent:
         store, key, run_id = self.data, turn.task.key, turn.task.run_id
-        if store.spiller.moved:
+        if store.evictor.moved:
             store.wake()
         if not store.spiller.is_ready(turn.inputs.values()):
             try:
@@ -93,13 +93,13 @@ class SpillingWorker(Worker):
                     {"serializer": "error"}, [f"cannot send {key!r}: {error!r}".encode()]
                 )
 
-        store.spiller.turns.begin()
+        store.evictor.turns.begin()
         sending.set(True)
         try:
             return await super().get_data(_Preparing(comm, prepare), keys, who, serializers)
         finally:
             sending.set(False)
-            store.spiller.turns.end()
+            store.evictor.turns.end()
 
     async def get_metrics(self) -> dict[str, Any]:
         totals = self.data.cumulative_metrics
@@ -131,7 +131,7 @@ class _Turn:
     def __init__(self, store: Store, task: TaskState) -> None:
         self._store: Store | None = store
         self.task = task
-        store.spiller.turns.begin()
+        store.evictor.turns.begin()
         self.inputs = store.pin((given.key for given in task.dependencies), self)
         this = asyncio.current_task()
         assert this is not None
@@ -145,7 +145,7 @@ class _Turn:
             self.inputs.clear()
             if store.spiller.is_over():
                 store.wake()
-            store.spiller.turns.end()
+            store.evictor.turns.end()
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -52,7 +52,7 @@ class Starter:
             importlib.import_module(module)
         if options.get("data") is None:
             options["data"] = store = Store(memory, plan.share.limit)
-            store.spiller.logs = plan.log_spilling
+            store.evictor.logs = plan.log_spilling
             bases = (SpillingWorker, base)
             base = SpillingWorker if base is Worker else type(base.__name__, bases, {})
         worker = base(**options)

@@ -12,9 +12,10 @@ from spanmem.memory.buffer import Buffer, Tier
 from spanmem.memory.manager import Manager
 from spanmem.worker import neighbours
 from spanmem.worker.allocations import Allocations
+from spanmem.worker.evictor import Evictor, highest
 from spanmem.worker.outlook import Cached
 from spanmem.worker.result import FROZEN, Result
-from spanmem.worker.spiller import Spiller, highest
+from spanmem.worker.spiller import Spiller
 
 sending: ContextVar[bool] = ContextVar("sending", default=False)
 """While set, a result that takes work to send is given as its `Result`, and stays where it is."""
@@ -34,7 +35,8 @@ class Store(MutableMapping[Hashable, Any]):
         self.memory = memory
         self._allocations = Allocations(memory)
         self._results: dict[Hashable, Result] = {}
-        self.spiller = Spiller(memory, self._results, limit)
+        self.evictor = Evictor(memory, self._results)
+        self.spiller = Spiller(memory, self._results, self.evictor, limit)
         self.host_is_short: Callable[[], bool] = lambda: False
         self._spilled = Cached(self._add_up_spilled)
         self._asked_to_evict = self._closed = False
@@ -54,15 +56,15 @@ class Store(MutableMapping[Hashable, Any]):
 
     def __setitem__(self, key: Hashable, value: object) -> None:
         result = Result(self._allocations, value)
-        result.last_use = self.spiller.clock = self.spiller.clock + 1
+        result.last_use = self.evictor.clock = self.evictor.clock + 1
         self._results[key] = result
-        self.spiller.note(key, result)
+        self.evictor.note(key, result)
         if self.spiller.is_over():
             self.wake()
 
     def __getitem__(self, key: Hashable) -> Any:
         result = self._results[key]
-        result.last_use, result.is_new = self.spiller.clock, False
+        result.last_use, result.is_new = self.evictor.clock, False
         value = result.value
         if sending.get() and (value is FROZEN or result.needs_shipping):
             return result
@@ -70,7 +72,7 @@ class Store(MutableMapping[Hashable, Any]):
 
     def __delitem__(self, key: Hashable) -> None:
         del self._results[key]
-        self.spiller.forget(key)
+        self.evictor.forget(key)
         for pool in self.memory.pools.values():
             pool.collect(patience=0)
 
@@ -104,7 +106,7 @@ class Store(MutableMapping[Hashable, Any]):
     @property
     def fast(self) -> bool:
         """Whether `evict` has anything to try."""
-        return self.spiller.can_relieve()
+        return self.evictor.can_relieve()
 
     def evict(self) -> int:
         """Start freeing host memory. None is free yet on return, which -1 stands for."""
@@ -146,7 +148,7 @@ class Store(MutableMapping[Hashable, Any]):
 
     def _add_up_spilled(self) -> SpilledSize:
         away: dict[Buffer, Tier] = {}
-        for key in list(self.spiller.moved):
+        for key in list(self.evictor.moved):
             if result := self._results.get(key):
                 away |= {b: home for b, home in result.homes.items() if home not in b.blocks}
         on_disk = sum(buffer.nbytes for buffer in away if not buffer.blocks)
@@ -164,7 +166,7 @@ class Store(MutableMapping[Hashable, Any]):
             try:
                 self.memory.collect()
                 self.spiller.shed()
-                if self.spiller.turns.idle_seconds > _KEEP_SECONDS:
+                if self.evictor.turns.idle_seconds > _KEEP_SECONDS:
                     neighbours.give_back(self.memory)
                 if self._asked_to_evict:
                     self.spiller.relieve(self.host_is_short)

@@ -25,9 +25,9 @@ _END: Any = object()
 
 @dataclass
 class Survey:
-    """``other_bytes`` is the host memory in neither arrays nor tables. Arrays may lie hidden in a
-    result that was not searched ``whole``, and cuDF spills one that is ``left_to_cudf``. An ``opaque``
-    one has objects whose size is only what they say.
+    """``other_bytes`` is the host memory in neither arrays nor tables, though an ``opaque`` result
+    may have more than it says. Arrays may lie hidden in one that was not searched ``whole``, and
+    cuDF spills one that is ``left_to_cudf``.
     """
 
     regions: list[Region] = field(default_factory=list)

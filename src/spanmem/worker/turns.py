@@ -17,7 +17,7 @@ class Turns:
         self._begun = self._ended = 0
         self._last_end = time.monotonic()
         self.seceded: Callable[[], int] = lambda: 0
-        """How many tasks have left the thread pool. Those wait for others, so none waits for them."""
+        """How many tasks have left the thread pool. They wait for others, and none for them."""
         self.waiting = 0
         """While any is, no task should start."""
 
