@@ -42,12 +42,12 @@ def test_state_lasts_and_an_exception_keeps_the_session(pair):
 
 @pytest.mark.parametrize(
     "error",
-    [OSError(5, "odd"), UnicodeDecodeError("a", b"", 0, 1, "odd"), SystemExit("odd")],
-    ids=repr,
+    [(OSError, 5, "odd"), (UnicodeDecodeError, "a", b"", 0, 1, "odd"), (SystemExit, "odd")],
+    ids=lambda error: error[0].__name__,
 )
 def test_any_exception_reaches_the_caller(pair, error):
     def job(ctx):
-        raise error
+        raise error[0](*error[1:])
 
     with pytest.raises(sm.RankFailed, match="odd"):
         pair.run(job)

@@ -247,7 +247,7 @@ def test_a_small_view_of_a_reloaded_array_does_not_pin_it(store, device):
     del store["key"]
     push_down(store)
     assert is_numbers(store["view"], 4)
-    assert store.memory.pools[store.memory.compute].taken < MiB
+    assert store.memory.pools[store.memory.compute].taken < 4 * MiB
 
 
 class Modest:

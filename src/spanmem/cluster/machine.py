@@ -2,10 +2,8 @@
 
 import itertools
 import logging
-import multiprocessing
 import os
 from collections.abc import Collection, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,7 +44,7 @@ class Machine:
         wanted = _as_text(devices)
         if wanted and options.settings.device == "cpu":
             raise ValueError("CUDA_VISIBLE_DEVICES names GPUs but the device is 'cpu'; drop one")
-        self.cards = _find_cards(options.settings.device, wanted)
+        self.cards = choose_cards(options.settings.device, wanted)
         if not self.cards and (names := options.rmm_options):
             raise ValueError(f"{names[0]} needs a GPU, and these workers run on the CPU; drop it")
         listed = os.environ.get("CUDA_VISIBLE_DEVICES", "") if wanted is None else wanted
@@ -141,14 +139,6 @@ class Machine:
                 f"({format_size(self.memory_limit)}), which is for the whole process; lower it"
             )
         return nbytes
-
-
-def _find_cards(device: str, wanted: str | None) -> list[Card]:
-    if device == "cpu" or dask.config.get("distributed.worker.multiprocessing-method") != "fork":
-        return choose_cards(device, wanted)
-    # Describing a card leaves driver state behind, with which CUDA crashes in a forked worker.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
-        return apart.submit(choose_cards, device, wanted).result()
 
 
 def _is_slice(card: Card) -> bool:

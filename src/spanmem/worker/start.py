@@ -1,6 +1,7 @@
 """Sets a new worker's process up: its CPUs, its GPU, its memory, and then the worker."""
 
 import contextlib
+import ctypes
 import importlib
 import logging
 import os
@@ -12,8 +13,10 @@ from typing import Any
 import dask
 import psutil
 from distributed import Worker
+from distributed.diagnostics import nvml
 
 from spanmem.device import host
+from spanmem.device.discovery import Card
 from spanmem.device.gpu import Gpu
 from spanmem.memory import process
 from spanmem.memory.budgets import LEAST_HOST_BYTES, Budgets
@@ -42,7 +45,7 @@ class Starter:
             _keep_to(host.cpus_near(plan.card.cpus))
             logging.getLogger("distributed_ucxx.ucxx").addFilter(_is_not_about_our_context)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        gpu = Gpu(plan.card, plan.cache_dir) if plan.card else None
+        gpu = _start_gpu(plan.card, plan.cache_dir) if plan.card else None
         room = _HostRoom(plan, options["memory_limit"], psutil.Process().memory_info().rss)
         memory = _make_manager(plan, gpu, room.budget(1), options["name"])
         serialisers.register()
@@ -126,6 +129,14 @@ class Allowance:
             "cudf-spill": plan.cudf_spill,
             "pre-import": list(plan.pre_import),
         }
+
+
+def _start_gpu(card: Card, cache_dir: str) -> Gpu:
+    # In a forked process CUDA crashes on new threads, unless the driver is woken like this first.
+    nvml.init_once()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+    return Gpu(card, cache_dir)
 
 
 def _make_manager(plan: Plan, gpu: Gpu | None, host_bytes: int, name: object) -> Manager:
