@@ -78,11 +78,11 @@ def spill(package: str) -> Outcome:
 
 
 def no_spill(package: str) -> Outcome:
-    return _transposed_sum(package, 32768, 4096, "default", 11)
+    return _transposed_sum(package, 32768, 4096, "default", 7)
 
 
 def small_tasks(package: str) -> Outcome:
-    return _transposed_sum(package, 2048, 128, "default", 5)
+    return _transposed_sum(package, 2048, 128, "default", 3)
 
 
 def _first_task() -> int:

@@ -9,8 +9,6 @@ from functools import partial
 
 from benchmarks.measure import Result, agree
 
-_STARTS = 5
-
 
 def _side(package: str, work: str) -> tuple[float, object]:
     command = [sys.executable, "-m", "benchmarks.dask_side", package, work]
@@ -25,6 +23,7 @@ def _peer() -> str | None:
 
 
 def compare(work: str, processes: int = 1) -> Result:
+    """Where the two are close, they take turns, because one process differs from the next."""
     packages = ["spanmem", "dask_cuda"] if _peer() else ["spanmem"]
     rounds = [[_side(package, work) for package in packages] for _ in range(processes)]
     ours, *theirs = (statistics.median(s for s, _ in side) for side in zip(*rounds, strict=True))
@@ -36,8 +35,8 @@ def compare(work: str, processes: int = 1) -> Result:
 
 CASES = {
     "dask-spill": partial(compare, "spill"),
-    "dask-no-spill": partial(compare, "no_spill"),
-    "dask-small-tasks": partial(compare, "small_tasks"),
-    "dask-start": partial(compare, "start", _STARTS),
+    "dask-no-spill": partial(compare, "no_spill", 3),
+    "dask-small-tasks": partial(compare, "small_tasks", 3),
+    "dask-start": partial(compare, "start", 5),
     "spill-store": partial(compare, "store"),
 }

@@ -132,6 +132,7 @@ def test_views_of_one_allocation_count_and_spill_once(store, device):
     store.update(whole=array, halves=(array[: len(array) // 2], array[len(array) // 2 :]))
     store["strided"] = array[::2]
     del array
+    assert store.device | store.host == set(store)
     assert store.memory.spillable_bytes(store.memory.compute) == 4 * MiB
     push_down(store)
     assert 4 * MiB <= store.cumulative_metrics["disk-write", "bytes"] < 4.1 * MiB
@@ -139,6 +140,15 @@ def test_views_of_one_allocation_count_and_spill_once(store, device):
     whole, halves = store["whole"], store["halves"]
     assert is_numbers(whole, 0)
     assert xp(device).shares_memory(whole, halves[1])
+
+
+def test_one_array_under_many_keys_spills_nothing(store, device):
+    store.spiller.limit = 8 * MiB
+    store.update(dict.fromkeys(range(10), numbers(device, 0)))
+    store.spiller.shed()
+    assert not store.cumulative_metrics
+    store.clear()
+    assert store.evictor.backlog.device_bytes == len(store.evictor.backlog) == 0
 
 
 def test_spilling_frees_the_original_and_spilling_again_is_free(store, device):

@@ -10,6 +10,7 @@ from spanmem.config import format_size
 from spanmem.memory.buffer import Tier
 from spanmem.memory.manager import Manager
 from spanmem.worker import neighbours
+from spanmem.worker.backlog import Backlog
 from spanmem.worker.outlook import Cached, Outlook
 from spanmem.worker.result import Result
 from spanmem.worker.turns import Turns
@@ -31,12 +32,15 @@ class Evictor:
         """The keys that may be away from home."""
         self._present: dict[Tier, set[Hashable]] = {tier: set() for tier in memory.pools}
         self._opaque: set[Hashable] = set()  # live, and perhaps far larger than they say
+        self.backlog = Backlog(self.note)
         self._order = {tier: Cached(partial(self._sort, tier)) for tier in memory.pools}
         memory.tenant = self
         memory.caches.append(partial(neighbours.empty_torch_cache, memory))
 
     def note(self, key: Hashable, result: Result) -> None:
         """A result has come, or has changed tiers."""
+        if result.unsettled:
+            return
         for tier, keys in self._present.items():
             if result.bytes_in(tier):
                 keys.add(key)
@@ -46,14 +50,19 @@ class Evictor:
             self._opaque.add(key)
 
     def forget(self, key: Hashable) -> None:
+        self.backlog.discard(key)
         for keys in (self.moved, self._opaque, *self._present.values()):
             keys.discard(key)
 
     def can_relieve(self) -> bool:
         host = self._memory.pools[HOST]
-        return bool(self._present[HOST] or self._opaque) or host.taken > host.charged
+        return (
+            bool(self._present[HOST] or self._opaque or self.backlog) or host.taken > host.charged
+        )
 
     def evict_one(self, tier: Tier) -> bool:
+        if self.backlog.settle_all():
+            return True  # views now count once, which may be room enough
         for fresh in (False, True):
             order = self._order[tier].get(fresh)
             while last := order[-1:]:

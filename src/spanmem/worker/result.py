@@ -14,7 +14,7 @@ from spanmem.worker import excerpts
 from spanmem.worker.allocations import Allocations
 from spanmem.worker.recipe import KEPT_BYTES, Part, Recipe, pack
 from spanmem.worker.shipment import Shipment
-from spanmem.worker.survey import Survey, survey
+from spanmem.worker.survey import Survey, plain_size, survey
 
 FROZEN: Any = object()
 _WORTH_FETCHING_WHOLE = 0.5
@@ -39,8 +39,8 @@ class Result:
     the result as it was if it fails. Any thread may read the fields.
     """
 
-    def __init__(self, allocations: Allocations, value: object) -> None:
-        """Never waits or spills."""
+    def __init__(self, allocations: Allocations, value: object, lazily: bool = False) -> None:
+        """Never waits or spills. ``lazily``, a plain array is only counted, until `settle`."""
         self._allocations, self._memory = allocations, allocations.memory
         self.lock = threading.Lock()
         self.pins: set[object] = set()
@@ -53,7 +53,12 @@ class Result:
         self._charge: Block | None = None
         self._tables: frozenset[Buffer] = frozenset()
         self.searched_whole, self.can_freeze, self.opaque = True, True, False
-        if isinstance(value, Shipment):
+        self.unsettled = plain_size(value, self._memory) if lazily else None
+        if self.unsettled:
+            self.value = value
+            if self.unsettled[0] is Tier.HOST:
+                self._count_on_host(self.unsettled[1])
+        elif isinstance(value, Shipment):
             self._follow(value.recipe(allocations))
         else:
             self._come_alive(value, {}, 0, 0)
@@ -81,6 +86,15 @@ class Result:
         """What fetching it would bring to a tier."""
         homes = self.homes.items()
         return sum(b.nbytes for b, home in homes if home is tier and tier not in b.blocks)
+
+    def settle(self) -> None:
+        """Give it its buffers, if that was put off. Takes the lock."""
+        if self.unsettled:
+            with self.lock:
+                if self.unsettled:
+                    self._charge = None
+                    self._come_alive(self.value, {}, 0, 0)
+                    self.unsettled = None
 
     def let_go(self) -> bool:
         """Freeze it, and hold nothing. False if that is so already. Raises what pickling does."""
@@ -190,10 +204,13 @@ class Result:
         self.searched_whole, self.can_freeze = found.whole, not found.left_to_cudf
         self.opaque = found.opaque
         if other := max(found.other_bytes - max(viewed, 0), copied if found.opaque else 0):
-            host = self._memory.pools[Tier.HOST]
-            host.overdraw(other)
-            self._charge = host.borrowed(0, 0, True, other)
+            self._count_on_host(other)
         self.value = value
+
+    def _count_on_host(self, nbytes: int) -> None:
+        host = self._memory.pools[Tier.HOST]
+        host.overdraw(nbytes)
+        self._charge = host.borrowed(0, 0, True, nbytes)
 
     def _usable(self, parts: tuple[Part, ...]) -> tuple[Part, ...]:
         """The parts, with copies in place of those that cannot well be used where they lie."""

@@ -104,6 +104,7 @@ class Spiller:
     def _over_limit(self, coming: int) -> bool:
         if self.limit is None or not self._memory.gpu:
             return False
+        coming += self._evictor.backlog.device_bytes
         return self._memory.spillable_bytes(DEVICE) + coming > self.limit
 
     def _shed(self, coming: int) -> None:

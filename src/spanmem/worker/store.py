@@ -55,9 +55,13 @@ class Store(MutableMapping[Hashable, Any]):
         return key in self._results
 
     def __setitem__(self, key: Hashable, value: object) -> None:
-        result = Result(self._allocations, value)
+        if key in self._results:
+            del self[key]
+        result = Result(self._allocations, value, lazily=not self.evictor.moved)
         result.last_use = self.evictor.clock = self.evictor.clock + 1
         self._results[key] = result
+        if result.unsettled:
+            self.evictor.backlog.add(key, result, *result.unsettled)
         self.evictor.note(key, result)
         if self.spiller.is_over():
             self.wake()
@@ -66,8 +70,11 @@ class Store(MutableMapping[Hashable, Any]):
         result = self._results[key]
         result.last_use, result.is_new = self.evictor.clock, False
         value = result.value
-        if sending.get() and (value is FROZEN or result.needs_shipping):
-            return result
+        if sending.get():
+            if result.unsettled:
+                self.evictor.backlog.settle(key, result)
+            if value is FROZEN or result.needs_shipping:
+                return result
         return self._thaw(key, result) if value is FROZEN else value
 
     def __delitem__(self, key: Hashable) -> None:
@@ -139,6 +146,7 @@ class Store(MutableMapping[Hashable, Any]):
 
     def _keys_in(self, tier: str) -> set[Hashable]:
         """A result is on the device if any part is, and else where its lowest part is."""
+        self.evictor.backlog.settle_all()
         found = set()
         for key, result in list(self._results.items()):
             places = {highest(buffer.blocks) for buffer in result.homes}

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from distributed.protocol.cuda import cuda_serialize
 from distributed.sizeof import safe_sizeof
 
-from spanmem.memory.buffer import Buffer
+from spanmem.memory.buffer import Buffer, Tier
 from spanmem.memory.manager import Manager
 from spanmem.worker import tables, tensors
 from spanmem.worker.layout import Region, loaded_class, locate
@@ -81,6 +82,18 @@ def survey(value: object, memory: Manager) -> Survey:
         found.other_bytes = max(safe_sizeof(value) - known, found.other_bytes)
         found.opaque = True
     return found
+
+
+def plain_size(value: Any, memory: Manager) -> tuple[Tier, int] | None:
+    """The tier and the size of a lone array's allocation, where those are known at a glance."""
+    if type(value) is np.ndarray:
+        plain = value.base is None and not value.dtype.hasobject
+        return (Tier.HOST, value.nbytes) if plain else None
+    if memory.gpu and type(value) is memory.gpu.cupy.ndarray:
+        allocation = value.data.mem
+        if memory.pools[Tier.DEVICE].owns(allocation.ptr):
+            return Tier.DEVICE, allocation.size
+    return None
 
 
 def cuda_serialiser(value: object) -> Callable[[Any], tuple[Any, list[Any]]] | None:
