@@ -96,6 +96,7 @@ def test_scaling_divides_the_host():
         client.cluster.scale(2)
         client.wait_for_workers(2)
         watch.until(lambda: total("memory_limit") <= limit, "smaller limits")
+        assert sum(w.memory_limit for w in client.cluster.scheduler.workers.values()) <= limit
         assert 0.9 * budget < total("host-memory") <= budget
         client.cluster.scale(1)
         watch.until(lambda: len(client.cluster.workers) == 1, "one to retire")

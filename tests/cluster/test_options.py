@@ -12,6 +12,7 @@ from distributed.system import MEMORY_LIMIT
 import spanmem as sm
 from spanmem.cluster import devices, options
 from spanmem.cluster.ucx import Transports
+from spanmem.device import host
 from spanmem.worker.plan import Share
 
 GiB = 1 << 30
@@ -86,7 +87,9 @@ def test_sizes(three_gpus, with_packages, given, budget, limit):
     assert plans(CUDA_VISIBLE_DEVICES="1", **given)[1].share == Share(budget, limit)
 
 
-def test_the_host_is_divided_too(three_gpus):
+def test_the_host_is_divided_too(three_gpus, with_packages):
+    budget = plans(rmm_managed_memory=True)["GPU-aa"].share.budget
+    assert budget == 72 * GiB + host.memory_bytes() // 5
     assert {s["options"]["memory_limit"] for s in sm.worker_spec().values()} == {MEMORY_LIMIT // 5}
     assert sm.worker_spec(memory_limit=0)["GPU-aa"]["options"]["memory_limit"] is None
 

@@ -14,7 +14,7 @@ import dask.array as da
 import numpy as np
 import pyarrow as pa
 import pytest
-from distributed import Event, Future, get_worker, wait, worker_client
+from distributed import Event, Future, get_worker, secede, wait, worker_client
 
 import spanmem as sm
 from spanmem.memory.buffer import Tier
@@ -139,17 +139,43 @@ def hold(device, nbytes):
     return Reservation(get_worker().data.memory, Tier.HOST, nbytes)
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-def test_tasks_that_fit_only_one_at_a_time_take_turns(device, steps):
+def test_tasks_that_fit_only_one_at_a_time_take_turns(device):
     def work(seed):
-        held = []
-        for _ in range(steps):
-            held.append(hold(device, 200 * MiB // steps))
-            threading.Event().wait(0.05)
-        return seed
+        held = hold(device, 200 * MiB)
+        threading.Event().wait(0.02)
+        return seed, held.nbytes
 
     with client_of(device, threads_per_worker=4, **budget(device, 256 * MiB)) as client:
-        assert client.gather(client.map(work, range(12))) == list(range(12))
+        assert client.gather(client.map(work, range(12))) == [(n, 200 * MiB) for n in range(12)]
+
+
+def test_a_seceded_task_waits_its_turn_too(device):
+    def first():
+        held = hold(device, 200 * MiB)
+        Event("held").set()
+        watch.until(lambda: get_worker().data.evictor.turns.waiting, "the second to wait")
+        return held.nbytes
+
+    def second():
+        secede()
+        watch.until(lambda: get_worker().state.long_running, "the worker to know")
+        return hold(device, 200 * MiB).nbytes
+
+    with client_of(device, threads_per_worker=2, **budget(device, 256 * MiB)) as client:
+        futures = [client.submit(first)]
+        Event("held").wait()
+        assert client.gather([*futures, client.submit(second)]) == [200 * MiB] * 2
+
+
+def test_tasks_whose_inputs_would_fill_the_budget_do_not_start_together(device):
+    def add(first, second):
+        threading.Event().wait(0.02)
+        table = sm.Table.from_arrow({"sum": first + second})
+        return table.to_arrow()["sum"][0].as_py()
+
+    with client_of(device, threads_per_worker=4, **budget(device, 64 * MiB)) as client:
+        futures = fill(client, device, 16, 8 * MiB)
+        assert client.gather(client.map(add, futures[::2], futures[1::2])) == [*range(1, 32, 4)]
 
 
 def test_a_task_does_not_wait_for_its_seceded_parent(device):

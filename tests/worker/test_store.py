@@ -393,6 +393,15 @@ def test_a_full_disk_loses_no_result(store, device, tmp_path):
         assert is_numbers(store[seed], seed)
 
 
+def test_a_result_that_is_released_while_it_moves_is_forgotten(store, device):
+    store["key"] = numbers(device, 0)
+    push_down(store)
+    result = store._results["key"]
+    del store["key"]
+    store.evictor.note("key", result)
+    assert not store.evictor.moved
+
+
 def test_deleting_leaves_no_memory_or_file(store, device, tmp_path):
     for seed in range(20):
         store[seed] = numbers(device, seed, 2 * MiB), str(seed) * 5000

@@ -49,7 +49,7 @@ def _versions(*names: str) -> str:
 
 
 def _packages() -> Iterator[Finding]:
-    core = _versions("pyarrow", "numpy", "numba")
+    core = _versions("pyarrow", "numpy", "numba", "distributed")
     yield Finding("ok", "spanmem", f"{__version__} on Python {platform.python_version()}; {core}")
     if torch := _versions("torch"):
         yield Finding("ok", "torch", torch)

@@ -144,14 +144,17 @@ class LocalCUDACluster(LocalCluster):
         await self
 
     async def _reshare(self) -> None:
-        taken, nannies = self._taken(), {**self.workers}
-        await asyncio.gather(
-            *(
-                nannies[seat.name].reshare(self._machine.share(seat, taken))
-                for seat in taken
-                if seat.name in nannies
-            )
-        )
+        assert self.scheduler is not None
+        taken, changes = self._taken(), []
+        for seat in taken:
+            if nanny := self.workers.get(seat.name):
+                share = self._machine.share(seat, taken)
+                changes.append(nanny.reshare(share))
+                if self.memory_limit and (
+                    known := self.scheduler.workers.get(nanny.worker_address)
+                ):
+                    known.memory_limit = int(share.host * self.memory_limit)
+        await asyncio.gather(*changes)
 
     def _taken(self) -> list[Seat]:
         return [self._seats[name] for name in list(self.worker_spec) if name in self._seats]

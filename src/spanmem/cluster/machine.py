@@ -63,6 +63,7 @@ class Machine:
     def prepare_the_caller(self) -> None:
         """It may run the scheduler and a client, which must speak as the workers do."""
         serialisers.register()
+        os.environ.setdefault("RAPIDS_NO_INITIALIZE", "True")  # or importing cuDF makes a context
         self.options.transports.apply(on_a_gpu=bool(self.cards))
         if self.options.given.enable_cudf_spill:
             from spanmem.worker.rapids import let_cudf_spill
@@ -81,17 +82,19 @@ class Machine:
     def share(self, seat: Seat, taken: Collection[Seat]) -> Share:
         part = min(len(self.first) / len(taken), 1) if self._divides_host else 1
         if self.memory_limit:
-            _check_room_to_live(int(part * self.memory_limit))
+            _check_limit(int(part * self.memory_limit), self._host_memory)
         if not seat.card:
             return Share(host=part)
         sharers = sum(other.card == seat.card for other in taken)
-        return replace(shares.share_of(self.options, seat.card, sharers), host=part)
+        return replace(shares.share_of(self.options, seat.card, sharers, len(taken)), host=part)
 
     def nanny_options(self, seat: Seat, taken: Collection[Seat], **others: Any) -> dict[str, Any]:
         options, given, share = self.options, self.options.given, self.share(seat, taken)
         rmm = shares.rmm_plan(options, seat.card) if seat.card else RmmPlan()
         # RMM's pools cannot change their size.
-        largest = share if rmm.replaces_the_pool else self.share(seat, [seat])
+        largest = (
+            share if rmm.replaces_the_pool else self.share(seat, self._alone_on_its_card(seat))
+        )
         plan = Plan(
             card=seat.card,
             share=share,
@@ -115,6 +118,9 @@ class Machine:
             "local_directory": given.local_directory and os.fsdecode(given.local_directory),
         }
 
+    def _alone_on_its_card(self, seat: Seat) -> list[Seat]:
+        return [seat, *(other for other in self.first if other.card != seat.card)]
+
     def _name(self, card: Card) -> int | str:
         return card.uuid if self._by_uuid else card.index
 
@@ -133,11 +139,6 @@ class Machine:
         nbytes = size_in_bytes(given, host.memory_bytes())
         if nbytes < LEAST_HOST_BYTES:
             raise ValueError(f"host_memory must be at least {format_size(LEAST_HOST_BYTES)}")
-        if self.memory_limit and nbytes > self.memory_limit:
-            raise ValueError(
-                f"host_memory ({format_size(nbytes)}) is above memory_limit "
-                f"({format_size(self.memory_limit)}), which is for the whole process; lower it"
-            )
         return nbytes
 
 
@@ -161,7 +162,12 @@ def _memory_limit(given: Any, workers: int) -> int | None:
     return limit
 
 
-def _check_room_to_live(memory_limit: int) -> None:
+def _check_limit(memory_limit: int, host_memory: int | None) -> None:
+    if host_memory and host_memory > memory_limit:
+        raise ValueError(
+            f"host_memory ({format_size(host_memory)}) is above memory_limit "
+            f"({format_size(memory_limit)}), which is for a worker's whole process; lower it"
+        )
     levels = dask.config.get("distributed.worker.memory")
     if memory_limit < _LEAST_PROCESS_BYTES and (levels["pause"] or levels["terminate"]):
         raise ValueError(

@@ -28,7 +28,7 @@ def rmm_plan(options: Options, card: Card) -> RmmPlan:
     )
 
 
-def share_of(options: Options, card: Card, workers: int) -> Share:
+def share_of(options: Options, card: Card, workers: int, on_host: int) -> Share:
     """Sizes that were given hold for each of the card's ``workers``. Defaults are divided."""
     total, rmm = card.total_bytes, rmm_plan(options, card)
     name, cap = "device_memory", _device_memory(options, card)
@@ -43,7 +43,7 @@ def share_of(options: Options, card: Card, workers: int) -> Share:
         budget = max(room, pool)
         default = int(_LIMIT * min(total / workers, budget / _BUDGET))
         if rmm.managed_memory:
-            budget += host.memory_bytes() // workers
+            budget += host.memory_bytes() // on_host
     elif pool > cap:
         raise ValueError(
             f"rmm_pool_size ({format_size(pool)}) is above {name} ({format_size(cap)}); lower it"

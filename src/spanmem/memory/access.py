@@ -13,6 +13,10 @@ from spanmem.memory.work import Work
 
 def copy_in(memory: Manager, data: Array) -> Buffer:
     """A buffer with a copy of some bytes, in the tier nearest to where they lie."""
+    return memory.patiently(lambda: _copy_in(memory, data))
+
+
+def _copy_in(memory: Manager, data: Array) -> Buffer:
     with Work(memory) as work:
         if arrays.on_device(data) and work.gpu:
             block = work.allocate(data.nbytes)
@@ -46,7 +50,7 @@ def lend(memory: Manager, buffer: Buffer) -> Array:
 
     The buffer is held, and so counts against the budget, until the array is collected.
     """
-    hold = memory.hold(buffer, memory.compute)
+    hold = memory.patiently(lambda: memory.hold(buffer, memory.compute))
     owner = _DeviceLoan(memory, hold) if memory.gpu else hold
     return arrays.view(hold.copy.address, buffer.nbytes, owner, memory.gpu)
 
@@ -57,6 +61,10 @@ def give(memory: Manager, buffer: Buffer) -> Array:
     On a CPU this is `lend` while half of the budget is untouched, so that results which pile up can
     never take more than that half. Otherwise it is a copy, outside the budget.
     """
+    return memory.patiently(lambda: _give(memory, buffer))
+
+
+def _give(memory: Manager, buffer: Buffer) -> Array:
     host = memory.pools[Tier.HOST]
     with memory.working:
         hold = memory.hold(buffer, Tier.HOST)

@@ -88,6 +88,15 @@ class Manager:
         """Make room for memory that lies outside the pool, until the pool's `discharge`."""
         self._obtain(tier, nbytes, self.pools[tier].try_charge)
 
+    def patiently(self, operation: Callable[[], _Got]) -> _Got:
+        """Run an operation that has no effect if it fails; again as the tenant's tasks end."""
+        if self.tenant and not self.working.inside():
+            with contextlib.closing(self._chances()) as chances:
+                for _ in chances:
+                    with contextlib.suppress(OutOfMemory):
+                        return operation()
+        return operation()
+
     def borrow(self, array: arrays.Array) -> Buffer:
         """A buffer over a contiguous array in the compute tier, which counts while we keep it."""
         pool, address = self.pools[self.compute], arrays.address_of(array)

@@ -27,7 +27,7 @@ def perform(
         with Work(memory, stream) as work:
             return operation(work)
 
-    return memory.working.retrying(attempt)
+    return memory.patiently(lambda: memory.working.retrying(attempt))
 
 
 class Work:

@@ -48,9 +48,16 @@ class Evictor:
             self.moved.add(key)
         elif result.opaque:
             self._opaque.add(key)
+        if key not in self._results:  # released while a thread was moving it
+            self._strike(key)
+            if newer := self._results.get(key):
+                self.note(key, newer)
 
     def forget(self, key: Hashable) -> None:
         self.backlog.discard(key)
+        self._strike(key)
+
+    def _strike(self, key: Hashable) -> None:
         for keys in (self.moved, self._opaque, *self._present.values()):
             keys.discard(key)
 

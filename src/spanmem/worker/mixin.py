@@ -9,9 +9,8 @@ from typing import Any
 from distributed import Worker
 from distributed.metrics import context_meter
 from distributed.protocol import Serialized
-from distributed.worker_state_machine import ExecuteFailureEvent, StateMachineEvent, TaskState
+from distributed.worker_state_machine import ExecuteFailureEvent, StateMachineEvent
 
-from spanmem.worker.evictor import logger
 from spanmem.worker.result import Result
 from spanmem.worker.store import Store, sending
 from spanmem.worker.turns import PATIENCE_SECONDS
@@ -30,43 +29,29 @@ class SpillingWorker(Worker):
         self._admitting = ThreadPoolExecutor(self.state.nthreads, "spanmem-admit")
         self._shipping = ThreadPoolExecutor(4, "spanmem-ship")
         self._digested: dict[tuple[str, str], float] = {}
-        self._started = 0
-        self._alone: set[TaskState] = set()
-        self._one_at_a_time = asyncio.Lock()
+        self._pinned: dict[object, list[Result]] = {}  # for each task under way
         self.data.evictor.outlook.state = self.state
-        self.data.evictor.turns.seceded = lambda: len(self.state.long_running)
+        self.data.evictor.turns.seceded = lambda: [t.key for t in tuple(self.state.long_running)]
         self.data.host_is_short = self._is_past_target
 
     async def execute(self, key: Any, *, stimulus_id: str) -> StateMachineEvent:
-        """Tasks may each hold part of what they need. One that fails then runs again, alone."""
-        task, turns = self.state.tasks[key], self.data.evictor.turns
-        await _until(
-            lambda: not (turns.waiting or any(t.state == "executing" for t in self._alone))
-        )
-        turn, company = _Turn(self.data, task), turns.running > 1
-        number = self._started = self._started + 1
-        outcome = await self._attempt(turn, stimulus_id)
-        if _is_out_of_memory(outcome) and (company or number != self._started):
-            turn.end()
-            self._alone.add(task)
-            try:
-                async with self._one_at_a_time:
-                    await _until(lambda: turns.running <= 0)
-                    if task.state == "executing":
-                        logger.warning("Running %r again, with the memory to itself", key)
-                        outcome = await self._attempt(_Turn(self.data, task), stimulus_id)
-            finally:
-                self._alone.discard(task)
-        return outcome
-
-    async def _attempt(self, turn: "_Turn", stimulus_id: str) -> StateMachineEvent:
-        store, key, run_id = self.data, turn.task.key, turn.task.run_id
+        store, task = self.data, self.state.tasks[key]
+        keys = [given.key for given in task.dependencies]
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._should_wait(keys) and time.monotonic() < deadline:
+            await asyncio.sleep(_GATE_SECONDS)
+        this, run_id = asyncio.current_task(), task.run_id
+        assert this is not None
+        store.evictor.turns.begin()
+        inputs = store.pin(keys, this)
+        self._pinned[this] = list(inputs.values())
+        this.add_done_callback(self._end_turn)  # runs after Dask's own, which stores the result
         if store.evictor.moved:
             store.wake()
-        if not store.spiller.is_ready(turn.inputs.values()):
+        if not store.spiller.is_ready(inputs.values()):
             try:
                 with context_meter.meter("spill-wait"):
-                    work = store.spiller.admit, {**turn.inputs}, turn
+                    work = store.spiller.admit, inputs, this
                     await self.loop.run_in_executor(self._admitting, *work)
             except Exception as error:
                 return ExecuteFailureEvent.from_exception(
@@ -117,47 +102,26 @@ class SpillingWorker(Worker):
             for threads in (self._admitting, self._shipping):
                 threads.shutdown(wait=False, cancel_futures=True)
 
+    def _should_wait(self, keys: list[Any]) -> bool:
+        turns = self.data.evictor.turns
+        if turns.waiting:
+            return True
+        others = (result for pinned in self._pinned.values() for result in pinned)
+        return turns.running > 0 and bool(self._pinned) and self.data.would_crowd(keys, others)
+
+    def _end_turn(self, task: object) -> None:
+        for result in self._pinned.pop(task):
+            result.pins.discard(task)
+        if self.data.spiller.is_over():
+            self.data.wake()
+        self.data.evictor.turns.end()
+
     def _is_past_target(self) -> bool:
         dasks = self.memory_manager
         share = dasks.memory_target_fraction or dasks.memory_spill_fraction
         if not (share and dasks.memory_limit):
             return False
         return bool(self.monitor.get_process_memory() > share * dasks.memory_limit)
-
-
-class _Turn:
-    """Pins a task's inputs until `end`, which comes at the latest once its result is stored."""
-
-    def __init__(self, store: Store, task: TaskState) -> None:
-        self._store: Store | None = store
-        self.task = task
-        store.evictor.turns.begin()
-        self.inputs = store.pin((given.key for given in task.dependencies), self)
-        this = asyncio.current_task()
-        assert this is not None
-        this.add_done_callback(self.end)  # runs after Dask's own
-
-    def end(self, _: object = None) -> None:
-        store, self._store = self._store, None
-        if store is not None:
-            for result in self.inputs.values():
-                result.pins.discard(self)
-            self.inputs.clear()
-            if store.spiller.is_over():
-                store.wake()
-            store.evictor.turns.end()
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    """Gives up in the end, because tasks may be waiting for each other."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(_GATE_SECONDS)
-
-
-def _is_out_of_memory(outcome: StateMachineEvent) -> bool:
-    failed = isinstance(outcome, ExecuteFailureEvent) and outcome.exception_text
-    return bool(failed and failed.startswith(("OutOfMemory", "MemoryError")))
 
 
 class _Preparing:

@@ -1,6 +1,7 @@
 """A Dask worker's ``data``."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
@@ -94,6 +95,19 @@ class Store(MutableMapping[Hashable, Any]):
             result.pins.add(pin)
         return found
 
+    def would_crowd(self, keys: Iterable[Hashable], in_use: Iterable[Result]) -> bool:
+        """Whether these inputs would add much to those in use, and so leave tasks under half of a
+        budget to work in. A task cannot give back what it has, so it is better not to start it.
+        """
+        used = _sizes(in_use)
+        wanted = _sizes(result for key in keys if (result := self._results.get(key)))
+        for tier, pool in self.memory.pools.items():
+            before = sum(nbytes for home, nbytes in used.values() if home is tier)
+            more = sum(n for part, (home, n) in wanted.items() if home is tier and part not in used)
+            if min(before, more) > pool.budget // 16 and before + more > pool.budget // 2:
+                return True
+        return False
+
     def outgoing(self, key: Hashable, result: Result, for_a_worker: bool, from_device: bool) -> Any:
         """What to serialise in a result's place. Blocks."""
         self.memory.activate()
@@ -176,6 +190,7 @@ class Store(MutableMapping[Hashable, Any]):
                 self.spiller.shed()
                 if self.evictor.turns.idle_seconds > _KEEP_SECONDS:
                     neighbours.give_back(self.memory)
+                    neighbours.empty_torch_cache(self.memory, sys.maxsize)
                 if self._asked_to_evict:
                     self.spiller.relieve(self.host_is_short)
                     self._asked_to_evict = False
@@ -183,3 +198,14 @@ class Store(MutableMapping[Hashable, Any]):
                     pass
             except Exception:
                 logging.getLogger("distributed.worker").exception("Spilling failed")
+
+
+def _sizes(results: Iterable[Result]) -> dict[object, tuple[Tier, int]]:
+    """The home and the bytes of each allocation."""
+    sizes: dict[object, tuple[Tier, int]] = {}
+    for result in results:
+        if unsettled := result.unsettled:
+            sizes[result] = unsettled
+        else:
+            sizes |= {buffer: (home, buffer.nbytes) for buffer, home in result.homes.items()}
+    return sizes

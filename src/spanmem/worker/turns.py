@@ -2,7 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Hashable
+
+from distributed.worker import thread_state
 
 PATIENCE_SECONDS = 30.0  # the others may be waiting for this one
 _POLL_SECONDS = 0.1  # nobody says when a task secedes
@@ -16,14 +18,15 @@ class Turns:
         self._loop_thread = threading.get_ident()
         self._begun = self._ended = 0
         self._last_end = time.monotonic()
-        self.seceded: Callable[[], int] = lambda: 0
-        """How many tasks have left the thread pool. They wait for others, and none for them."""
+        self._seceded_waiting = 0
+        self.seceded: Callable[[], Collection[Hashable]] = tuple
+        """The keys of tasks that have left the thread pool. Nobody should wait for those."""
         self.waiting = 0
         """While any is, no task should start."""
 
     @property
     def running(self) -> int:
-        return self._begun - self._ended - self.seceded()
+        return self._begun - self._ended - len(self.seceded()) + self._seceded_waiting
 
     @property
     def idle_seconds(self) -> float:
@@ -44,20 +47,26 @@ class Turns:
         if threading.get_ident() == self._loop_thread:
             return
         deadline = time.monotonic() + PATIENCE_SECONDS
+        seceded, counted = getattr(thread_state, "key", None) in self.seceded(), True
         with self._changed:
-            self.waiting += 1
-            seen, counted = self._ended - 1, True  # one may have ended since the caller's attempt
+            self._count(1, seceded)
+            seen = self._ended - 1  # one may have ended since the caller's attempt
         try:
             while True:
                 with self._changed:
                     while seen == self._ended:
                         if time.monotonic() > deadline or self.running <= self.waiting:
                             # In this same step, so that the others go on waiting for our end.
-                            self.waiting, counted = self.waiting - 1, False
+                            self._count(-1, seceded)
+                            counted = False
                             return
                         self._changed.wait(_POLL_SECONDS)
                     seen = self._ended
                 yield
         finally:
             with self._changed:
-                self.waiting -= counted
+                self._count(-counted, seceded)
+
+    def _count(self, change: int, seceded: bool) -> None:
+        self.waiting += change
+        self._seceded_waiting += change * seceded
