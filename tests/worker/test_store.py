@@ -465,7 +465,7 @@ def test_threads_read_while_others_evict(store, device):
     threads = [threading.Thread(target=read, args=[offset]) for offset in range(3)]
     for thread in threads:
         thread.start()
-    while not stop.is_set():
+    while not stop.wait(0.001):  # spinning would keep the GIL from the readers
         push_down(store)
     for thread in threads:
         thread.join()
