@@ -126,7 +126,7 @@ class Ledger(ABC):
         return False
 
     def _take_back(self, remains: Remains) -> None:
-        """Reuse a block that is not borrowed."""
+        """Reuse a block that is not borrowed. A ledger that only borrows never gets one."""
         raise NotImplementedError
 
     def _collect(self) -> None:
