@@ -1,5 +1,6 @@
 """Real workers, with more results than room."""
 
+import logging
 import os
 import resource
 import signal
@@ -364,6 +365,27 @@ def test_spills_show_in_dasks_metrics_and_logs(client, device):
     watch.until(lambda: client.run_on_scheduler(reported), "the metrics")
     lines = [line for log in client.get_worker_logs().values() for _, line in log]
     assert any(f"4 MiB of {futures[0].key!r} from host to disk" in line for line in lines)
+
+
+def test_logs_can_be_fetched_while_another_thread_logs(client):
+    def log_a_line_that_interrupts_its_reader(worker):
+        logger = logging.getLogger("distributed.worker.spill")
+        threads = []
+
+        class Line:
+            def __str__(self):
+                while threads:
+                    thread = threads.pop()
+                    thread.start()
+                    thread.join(0.5)  # it may have to wait for the reader
+                return "the first line"
+
+        logger.info(Line())
+        threads.append(threading.Thread(target=logger.info, args=["the second line"]))
+
+    on_worker(client, log_a_line_that_interrupts_its_reader)
+    assert "the first line" in str(client.get_worker_logs())
+    watch.until(lambda: "the second line" in str(client.get_worker_logs()), "the thread's line")
 
 
 @needs("prometheus_client")

@@ -1,6 +1,8 @@
 """A Dask worker that waits for its store on threads, so that its event loop never does."""
 
 import asyncio
+import contextlib
+import logging
 import time
 from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from typing import Any
 from distributed import Worker
 from distributed.metrics import context_meter
 from distributed.protocol import Serialized
+from distributed.utils import DequeHandler
 from distributed.worker_state_machine import ExecuteFailureEvent, StateMachineEvent
 
 from spanmem.worker.result import Result
@@ -93,6 +96,14 @@ class SpillingWorker(Worker):
                 self.digest_metric(("memory-monitor", *name), more)
         self._digested = totals
         return await super().get_metrics()
+
+    def get_logs(self, *args: Any, **kwargs: Any) -> Any:
+        """Dask reads its lines with no lock, and fails if a spilling thread adds one meanwhile."""
+        with contextlib.ExitStack() as locks:
+            for handler in logging.getLogger("distributed.worker").handlers:
+                if isinstance(handler, DequeHandler) and handler.lock:
+                    locks.enter_context(handler.lock)
+            return super().get_logs(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     async def close(self, *args: Any, **kwargs: Any) -> Any:
         try:
