@@ -4,19 +4,29 @@ BIN := .venv/bin
 # The CUDA extra that matches the installed driver; nothing on a machine without one.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/,cuda\1/p')
 
-.PHONY: demo test test-oldest-dask lint sanitize
+.PHONY: demo test test-oldest-dask test-ucx lint sanitize
 
 demo: .venv/.demo
 	$(BIN)/spanmem demo
 
+# Many tests wait for timeouts, so two run at once; but on a GPU some measure the whole card.
+PYTEST := $(BIN)/pytest $(if $(CUDA),,-n 2 --dist worksteal)
+
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The version is the least that pyproject.toml allows.
 test-oldest-dask: .venv/.dev
 	version=$$(sed -n 's/.*"dask\[distributed\]>=\(.*\)".*/\1/p' pyproject.toml); \
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest dask==$$version distributed==$$version
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/worker tests/cluster tests/cli/test_workers.py $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) tests/worker tests/cluster tests/cli/test_workers.py \
+		tests/launch/test_on_dask.py $(ARGS)
+
+# UCX runs without a GPU, but its packages pin Dask, so they are kept apart.
+test-ucx: .venv/.dev
+	$(BIN)/pip install -q --upgrade --no-deps --target .venv/ucx rapids-logger \
+		$(addsuffix -cu13,distributed-ucxx ucxx libucxx libucx rmm librmm)
+	PYTHONPATH=$(CURDIR)/.venv/ucx $(BIN)/pytest tests/comm/test_transports.py -k ucx $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

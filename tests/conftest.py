@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import spanmem as sm
 from spanmem.device import discovery
 from spanmem.device.discovery import visible_cards
+from tests.hosts import Hosts
 
 GiB = 1 << 30
 
@@ -73,6 +74,12 @@ def session(request, sessions, device):
 @pytest.fixture
 def pair(sessions, device):
     return sessions(device, 2)
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    with Hosts(tmp_path_factory.mktemp("hosts")) as hosts:
+        yield hosts
 
 
 @pytest.fixture(scope="session")

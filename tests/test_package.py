@@ -29,6 +29,10 @@ for _ in range(2):
         s.insert(sm.Table.from_arrow({"k": [1, 2]}), "k")
         s.finish()
         kept = next(s.extract(0))
+try:
+    sm.recv(0)
+except ValueError:
+    pass
 print(sm.all_gather(kept.to_arrow().to_pydict()))
 """
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -53,6 +55,14 @@ def until(condition, what):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
     return result
+
+
+def lane_on_one_host():
+    """Whether the system lets one child process read another."""
+    read = "import sys; open(f'/proc/{sys.argv[1]}/mem', 'rb')"
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        done = subprocess.run([sys.executable, "-c", read, str(other.pid)], capture_output=True)
+    return "ring" if done.returncode else "direct"
 
 
 def open_files_in(folder):

@@ -1,7 +1,7 @@
 """GPUs, host memory and disks as one memory.
 
-The names in ``__all__`` are the public API; the subpackages are private. Each name is imported on
-first use, so importing spanmem loads no other library and touches no GPU.
+The names in ``__all__`` and in `spanmem.ray` are the public API; the other subpackages are private.
+Each name is imported on first use, so importing spanmem loads no other library and touches no GPU.
 """
 
 from importlib import import_module as _import_module
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
+    "AllGather": "collectives.gathering",
     "CUDAWorker": "cluster.cuda_worker",
     "Column": "table.column",
     "Context": "context",
@@ -18,6 +19,7 @@ _HOMES = {
     "DiskFull": "errors",
     "LocalCUDACluster": "cluster.local",
     "OutOfMemory": "errors",
+    "Pending": "comm.progress",
     "RankFailed": "errors",
     "Session": "launch.session",
     "Shuffler": "collectives.shuffler",
@@ -25,14 +27,27 @@ _HOMES = {
     "Stats": "stats",
     "Table": "table.table",
     "all_gather": "collectives.values",
+    "all_gather_async": "collectives.values",
+    "all_reduce": "collectives.reduction",
+    "all_reduce_async": "collectives.reduction",
+    "all_to_all": "collectives.values",
+    "all_to_all_async": "collectives.values",
     "barrier": "collectives.values",
+    "barrier_async": "collectives.values",
+    "broadcast": "collectives.values",
+    "broadcast_async": "collectives.values",
     "init": "launch.attach",
     "initialize": "cluster.initialize",
+    "recv": "collectives.messages",
+    "recv_async": "collectives.messages",
     "run": "launch.session",
+    "send": "collectives.messages",
+    "send_async": "collectives.messages",
     "worker_spec": "cluster.spec",
 }
 
 __all__ = [
+    "AllGather",
     "CUDAWorker",
     "Column",
     "Context",
@@ -41,6 +56,7 @@ __all__ = [
     "DiskFull",
     "LocalCUDACluster",
     "OutOfMemory",
+    "Pending",
     "RankFailed",
     "Session",
     "Shuffler",
@@ -48,10 +64,22 @@ __all__ = [
     "Stats",
     "Table",
     "all_gather",
+    "all_gather_async",
+    "all_reduce",
+    "all_reduce_async",
+    "all_to_all",
+    "all_to_all_async",
     "barrier",
+    "barrier_async",
+    "broadcast",
+    "broadcast_async",
     "init",
     "initialize",
+    "recv",
+    "recv_async",
     "run",
+    "send",
+    "send_async",
     "worker_spec",
 ]
 
@@ -60,8 +88,21 @@ if _TYPE_CHECKING:
     from spanmem.cluster.initialize import initialize
     from spanmem.cluster.local import LocalCUDACluster
     from spanmem.cluster.spec import worker_spec
+    from spanmem.collectives.gathering import AllGather
+    from spanmem.collectives.messages import recv, recv_async, send, send_async
+    from spanmem.collectives.reduction import all_reduce, all_reduce_async
     from spanmem.collectives.shuffler import Shuffler
-    from spanmem.collectives.values import all_gather, barrier
+    from spanmem.collectives.values import (
+        all_gather,
+        all_gather_async,
+        all_to_all,
+        all_to_all_async,
+        barrier,
+        barrier_async,
+        broadcast,
+        broadcast_async,
+    )
+    from spanmem.comm.progress import Pending
     from spanmem.context import Context
     from spanmem.errors import (
         DamagedData,
@@ -79,6 +120,8 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "ray":
+            return _import_module("spanmem.ray")
         if name not in _HOMES:
             raise AttributeError(f"module 'spanmem' has no attribute {name!r}")
         value = globals()[name] = getattr(_import_module(f"spanmem.{_HOMES[name]}"), name)

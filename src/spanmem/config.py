@@ -14,6 +14,9 @@ from typing import Any
 Size = int | float
 """Bytes as an int, or a share of the whole as a float."""
 
+MEMORY_SETTINGS = ("device", "device_memory", "host_memory", "spill_dir")
+LANES = ("mapped", "direct", "ring", "nccl")
+
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)", re.IGNORECASE)
 
 
@@ -72,7 +75,7 @@ def _device(value: Any) -> str:
     return str(value)
 
 
-def _folder(value: Any) -> str:
+def _path(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
 
 
@@ -89,8 +92,29 @@ def _flag(value: Any) -> bool:
     return word in ("1", "true", "on")
 
 
+def _transport(value: Any) -> str:
+    if value not in ("auto", "tcp", "mpi", "ucx"):
+        raise ValueError(f"{value!r} is not a transport; choose 'auto', 'tcp', 'mpi' or 'ucx'")
+    return str(value)
+
+
+def _lanes(value: Any) -> tuple[str, ...]:
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else list(value)
+    if names == ["none"]:
+        return ()
+    if unknown := [name for name in names if name not in LANES]:
+        raise ValueError(f"{unknown[0]!r} is not a lane; choose from {', '.join(LANES)}, or none")
+    return tuple(names)
+
+
+def _secret(value: Any) -> str:
+    if not isinstance(value, str) or len(value) < 16:
+        raise ValueError("give text of 16 characters or more, as `openssl rand -hex 32` prints")
+    return value
+
+
 def _user_cache() -> str:
-    return _folder(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "spanmem"))
+    return _path(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "spanmem"))
 
 
 def _setting(parse: Callable[[Any], Any], **default: Any) -> Any:
@@ -105,14 +129,28 @@ class Settings:
     device: str = _setting(_device, default="auto")
     device_memory: Size | None = _setting(parse_size, default=None)
     host_memory: Size | None = _setting(parse_size, default=None)
-    spill_dir: str = _setting(_folder, default_factory=tempfile.gettempdir)
-    cache_dir: str = _setting(_folder, default_factory=_user_cache)
+    spill_dir: str = _setting(_path, default_factory=tempfile.gettempdir)
+    cache_dir: str = _setting(_path, default_factory=_user_cache)
     heartbeat_timeout: float = _setting(_seconds, default=30.0)
+    startup_timeout: float = _setting(_seconds, default=120.0)
     map_device_memory: bool = _setting(_flag, default=True)
+    lanes: tuple[str, ...] = _setting(_lanes, default=LANES)
+    transport: str = _setting(_transport, default="auto")
+    interface: str | None = _setting(str, default=None)
+    meeting_dir: str | None = _setting(_path, default=None)
+    secret: str | None = _setting(_secret, default=None, repr=False)
+    tls_ca_file: str | None = _setting(_path, default=None)
+    tls_cert: str | None = _setting(_path, default=None)
+    tls_key: str | None = _setting(_path, default=None)
 
     @classmethod
     def resolve(cls, **given: object) -> "Settings":
         """Parse the arguments, and fill those that are absent or None from the environment."""
+        return cls(**cls.chosen(**given))
+
+    @classmethod
+    def chosen(cls, **given: object) -> dict[str, Any]:
+        """The same without the defaults, which are another host's to fill."""
         parsers = {f.name: f.metadata["parse"] for f in fields(cls)}
         if unknown := sorted(given.keys() - parsers.keys()):
             raise TypeError(f"no setting {unknown[0]!r}; there are {', '.join(parsers)}")
@@ -127,4 +165,4 @@ class Settings:
                     values[name] = parse(value)
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"{source}: {error}") from None
-        return cls(**values)
+        return values

@@ -1,10 +1,14 @@
 """One rank's device, memory, communicator and statistics."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
+from spanmem.comm import visits
 from spanmem.comm.group import Group
+from spanmem.comm.team import Team
+from spanmem.config import whole_number
 from spanmem.memory import process
 from spanmem.memory.buffer import Tier
 from spanmem.memory.manager import Manager
@@ -22,21 +26,23 @@ class Context:
     ``state`` is a dict that lasts between the calls of a `Session`.
     """
 
-    def __init__(self, _manager: Manager, _group: Group) -> None:
+    def __init__(self, _manager: Manager, _group: Group, _team: Team | None = None) -> None:
         self._manager, self._group = _manager, _group
-        self._comm = _group.comm
+        self._comm, self._team = _group.comm, _team or _group.world
         self._report: Callable[[object], None] = lambda news: None
+        self._on_close: list[Callable[[], object]] = []
+        self._earlier = _manager.recorder.snapshot()
         self._closed = False
         self.memory = Memory(_manager)
         self.state: dict[Any, Any] = {}
 
     @property
     def rank(self) -> int:
-        return self._comm.rank
+        return self._team.rank
 
     @property
     def size(self) -> int:
-        return self._comm.size
+        return self._team.size
 
     @property
     def device(self) -> str:
@@ -44,33 +50,65 @@ class Context:
         return "cuda" if self._manager.gpu else "cpu"
 
     def stats(self) -> Stats:
-        pools = self._manager.pools
-        return self._manager.recorder.snapshot(
+        pools, transport, team = self._manager.pools, self._comm.transport, self._team
+        lane_to = self._group.courier.lane_to
+        return replace(
+            self._manager.recorder.snapshot(self._earlier),
             peak_device_bytes=pools[Tier.DEVICE].peak if Tier.DEVICE in pools else 0,
             peak_host_bytes=pools[Tier.HOST].peak,
+            transport=transport.name if transport else None,
+            lanes={rank: lane_to(team.members[rank]) for rank in sorted(team.in_turn())},
         )
 
+    def split(self, color: Hashable, key: int = 0) -> "Context | None":
+        """A context of the ranks that give an equal ``color``, to pass to other calls as ``ctx``.
+
+        All ranks call this. Those that give None get None. The new ranks are in order of ``key``,
+        and then of the old ones. They share this context's memory, statistics and failures.
+        """
+        try:
+            hash(color)
+        except TypeError:
+            raise TypeError(
+                f"a color is a number, text or a tuple of them, not {color!r}"
+            ) from None
+        if not (team := self._team.split(color, whole_number("key", key, -(1 << 63)))):
+            return None
+        part = Context(self._manager, self._group, team)
+        part._earlier = self._earlier
+        return part
+
     def close(self) -> None:
-        """Leave the job and give back all idle memory. Tables that are still alive stay valid."""
-        self._leave()
+        """Leave the job, once the calls in flight have ended, and give back all idle memory.
+
+        Tables that are still alive stay valid. Closing a split context leaves only that one.
+        """
+        if self._team is not self._group.world:
+            self._closed = self._team.closed = True
+            self.state.clear()
+            return
+        try:
+            self._group.progress.drain()
+        finally:
+            self._leave()
         self._manager.trim()
 
     def _leave(self) -> None:
-        global _running
-        if self._closed:
-            return
-        self._closed = True
+        with _lock:
+            if self._closed:
+                return
+            self._closed = True
         self.state.clear()
         self._group.close()
-        if _running is self:
-            _running = None
-            process.install(None)
+        while self._on_close:
+            self._on_close.pop()()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error and not self._closed and not (isinstance(error, SystemExit) and not error.code):
+        leaving = self._team is self._group.world and not self._closed
+        if error and leaving and not (isinstance(error, SystemExit) and not error.code):
             self._comm.fail(error)
         self.close()
 
@@ -82,26 +120,48 @@ class Context:
 
 
 def running() -> Context | None:
-    return _running
+    return visits.own_guest() or _running
 
 
-def start(manager: Manager, group: Group) -> Context:
-    """The context that ``ctx=None`` means, until it is closed."""
+def occupy(ctx: Context) -> Context:
+    """Make ``ctx=None`` mean this one on every thread, until it is closed."""
     global _running
-    _running = Context(manager, group)
-    process.install(manager)
-    return _running
+    before = process.installed()
+
+    def vacate() -> None:
+        global _running
+        _running = None
+        process.install(before)
+
+    _running = ctx
+    process.install(ctx._manager)
+    ctx._on_close.append(vacate)
+    return ctx
+
+
+def _guests_manager() -> Manager | None:
+    return next((ctx._manager for ctx in visits.possible_guests()), None)
+
+
+process.finders.append(_guests_manager)
 
 
 def resolve(ctx: Context | None) -> Context:
     """``ctx``, else the running job's, else a one-rank default."""
     global _default
-    if ctx is not None and not isinstance(ctx, Context):
-        raise TypeError(f"ctx must be a spanmem.Context or None, not {ctx!r}")
-    if found := ctx or _running:
+    if ctx is not None:
+        if not isinstance(ctx, Context):
+            raise TypeError(f"ctx must be a spanmem.Context or None, not {ctx!r}")
+        return ctx
+    guests: list[Context] = visits.possible_guests()
+    if len(guests) > 1:
+        raise ValueError(
+            "several jobs are running in this Dask worker, so pass ctx= on this thread"
+        )
+    if found := next(iter(guests), _running):
         return found
     with _lock:
-        if _default is None:
+        if _default is None or _default._comm.failure():
             manager = process.current_manager()
             _default = Context(manager, Group.alone(manager))
         return _default

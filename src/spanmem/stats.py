@@ -13,7 +13,8 @@ class Stats:
     """One rank's totals since it started.
 
     Peaks count what a budget counts. ``seconds`` is wall time by phase, summed over threads, so
-    phases that overlap can add up to more than the job took.
+    phases that overlap can add up to more than the job took. ``transport`` carries control
+    messages, and is None for a rank alone. ``lanes`` names the fastest lane to each other rank.
     """
 
     peak_device_bytes: int = 0
@@ -23,6 +24,9 @@ class Stats:
     sent_bytes: int = 0
     received_bytes: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)
+    transport: str | None = None
+    lanes: Mapping[int, str] = field(default_factory=dict)
+    sent_bytes_by_lane: Mapping[str, int] = field(default_factory=dict)
 
 
 class Recorder:
@@ -31,12 +35,18 @@ class Recorder:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._bytes: Counter[str] = Counter()
+        self._by_lane: Counter[str] = Counter()
         self._seconds: dict[str, float] = {}
 
     def add(self, name: str, nbytes: int) -> None:
         """``name`` is a field of `Stats`."""
         with self._lock:
             self._bytes[name] += nbytes
+
+    def add_sent(self, lane: str, nbytes: int) -> None:
+        with self._lock:
+            self._bytes["sent_bytes"] += nbytes
+            self._by_lane[lane] += nbytes
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -47,6 +57,13 @@ class Recorder:
             with self._lock:
                 self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
 
-    def snapshot(self, **peaks: int) -> Stats:
+    def snapshot(self, since: Stats | None = None) -> Stats:
+        """The totals, less an earlier snapshot's."""
+        since = since or Stats()
         with self._lock:
-            return Stats(seconds=dict(self._seconds), **self._bytes, **peaks)
+            totals = {name: total - getattr(since, name) for name, total in self._bytes.items()}
+            return Stats(
+                seconds={p: total - since.seconds.get(p, 0) for p, total in self._seconds.items()},
+                sent_bytes_by_lane=dict(self._by_lane - Counter(since.sent_bytes_by_lane)),
+                **totals,
+            )

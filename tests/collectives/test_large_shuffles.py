@@ -98,7 +98,7 @@ def test_a_reservation_frees_memory_that_other_ranks_had_mapped():
 
     def job(ctx):
         shuffle_counting_rows(ctx, 256)
-        return len(ctx._group.courier._lanes[0]._mapped)
+        return sum(len(m.handles) for m in ctx._group.courier._lanes["mapped"]._mirrors.values())
 
     with sm.Session(ranks=2, device="cuda", device_memory="512MiB") as session:
         session.run(shuffle_counting_rows, 8)
@@ -116,8 +116,8 @@ def test_gpus_that_cannot_map_each_other_use_the_ring(how):
     def job(ctx):
         from spanmem.comm import mapped
 
-        real = mapped.ForeignSlab
-        mapped.ForeignSlab = lambda gpu, descriptor, nbytes: real(gpu, descriptor, nbytes + 1)
+        real = mapped.Mirror
+        mapped.Mirror = lambda gpu, size, count: real(gpu, size + 1, count)
         return shuffle_counting_rows(ctx, 64)
 
     found = sm.run(job, ranks=2, device="cuda", map_device_memory=how != "switched off")

@@ -2,6 +2,7 @@ import contextlib
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -362,4 +363,21 @@ def test_waiting_in_extract_for_a_rank_in_a_barrier_is_an_error(pair):
             s.extract(ctx.rank)
 
     with pytest.raises(ValueError, match=r"called Shuffler.finish\(\) where rank 1 called barrier"):
+        pair.run(job)
+
+
+def test_a_rank_that_wakes_late_raises_its_own_error_and_not_the_echo(pair):
+    def job(ctx):
+        def fail_and_oversleep(wait):
+            ctx._comm.fail(KeyError("mine"))
+            with ctx._comm.changed:
+                ctx._comm.changed.wait_for(wait.done)
+
+        with sm.Shuffler(2) as s:
+            if ctx.rank:
+                sm.recv(0)
+            with mock.patch.object(ctx._comm, "wait", fail_and_oversleep):
+                s.finish()
+
+    with pytest.raises(KeyError, match="rank 0 raised KeyError: 'mine'"):
         pair.run(job)

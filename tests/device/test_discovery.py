@@ -40,7 +40,7 @@ def test_ranks_take_cards_in_turn_and_share_their_budgets(three_gpus):
     ranks = place(Settings(), 6)
     assert [rank.budgets.device // GiB for rank in ranks] == [32, 32, 8, 8, 8, 32]
     assert [card.uuid for card in ranks[1].cards] == ["GPU-bb", "MIG-0", "MIG-2", "MIG-3", "GPU-aa"]
-    assert ranks[0].card.cpus == {1, 2, 64}
+    assert ranks[0].cards[0].cpus == {1, 2, 64}
     assert sum(rank.budgets.host for rank in ranks) <= host.memory_bytes() // 2
 
 

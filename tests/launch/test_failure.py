@@ -1,69 +1,32 @@
 """One of three ranks fails, in each way and each phase of a shuffle."""
 
 import os
-import signal
 import time
 
 import pytest
 
 import spanmem as sm
 from tests import samples, watch
-
-PHASES = ["start", "insert", "transfer", "finish", "extract"]
-
-
-def shuffle_until_it_fails(ctx, phase, fault, folder):
-    def reach(here):
-        if ctx.rank == 1 and here == phase:
-            if fault == "raise":
-                raise ArithmeticError("planted")
-            os.kill(os.getpid(), fault)
-
-    (folder / f"pid-{os.getpid()}").touch()
-    courier = ctx._group.courier
-    carry = courier._carry
-    courier._carry = lambda *transfer: (reach("transfer"), carry(*transfer))
-    try:
-        reach("start")
-        with sm.Shuffler(6) as s:
-            for i in range(6):
-                s.insert(samples.numbers(i, 200_000), "k")
-                if i == 3:
-                    reach("insert")
-            reach("finish")
-            s.finish()
-            for partition in s.local_partitions:
-                for _ in s.extract(partition):
-                    reach("extract")
-        sm.barrier()
-    except sm.RankFailed as error:
-        (folder / f"rank-{ctx.rank}-blames-{error.rank}").touch()
-        raise
-    finally:
-        del courier._carry
-
-
-def blames(folder):
-    return sorted(path.name for path in folder.glob("rank-*"))
+from tests.launch.jobs import PHASES, blames, shuffle_until_it_fails
 
 
 @pytest.mark.parametrize(
     ("phase", "fault", "reason"),
     [
-        *((phase, signal.SIGKILL, "was killed by signal 9") for phase in PHASES),
-        *((phase, signal.SIGSTOP, "stopped answering") for phase in ("insert", "transfer")),
+        *((phase, "killed", "was killed by signal 9") for phase in PHASES),
+        *((phase, "frozen", "stopped answering") for phase in ("insert", "transfer")),
     ],
 )
 def test_a_dead_or_frozen_rank_is_named_and_ends_the_session(
     device, phase, fault, reason, tmp_path
 ):
     settings = {"device_memory": "32MiB", "host_memory": "16MiB", "spill_dir": tmp_path / "spill"}
-    timeout = 6 if fault == signal.SIGSTOP else 30
+    timeout = 6 if fault == "frozen" else 30
     with sm.Session(ranks=3, device=device, heartbeat_timeout=timeout, **settings) as session:
         with pytest.raises(sm.RankFailed, match=f"rank 1 {reason}") as raised:
             session.run(shuffle_until_it_fails, phase, fault, tmp_path)
         assert raised.value.rank == 1
-        assert blames(tmp_path) == ["rank-0-blames-1", "rank-2-blames-1"]
+        assert blames(tmp_path) == {0: 1, 2: 1}
         assert not any(watch.alive(path.name[4:]) for path in tmp_path.glob("pid-*"))
         assert not os.listdir(tmp_path / "spill")
         with pytest.raises(RuntimeError, match="ended when rank 1"):
@@ -74,8 +37,8 @@ def test_a_dead_or_frozen_rank_is_named_and_ends_the_session(
 def test_a_rank_that_raises_is_named_and_the_session_goes_on(sessions, device, phase, tmp_path):
     session = sessions(device, 3)
     with pytest.raises(ArithmeticError, match="rank 1 raised ArithmeticError: planted"):
-        session.run(shuffle_until_it_fails, phase, "raise", tmp_path)
-    assert blames(tmp_path) == ["rank-0-blames-1", "rank-2-blames-1"]
+        session.run(shuffle_until_it_fails, phase, "raises", tmp_path)
+    assert blames(tmp_path) == {0: 1, 2: 1}
     session.run(shuffle_until_it_fails, None, None, tmp_path)
     session.run(lambda ctx: ctx.memory.reserve(0.8).close())  # so nothing is still held
 
@@ -127,3 +90,28 @@ def test_a_call_that_one_rank_never_made_cannot_answer_a_later_one(pair):
     with pytest.raises(sm.RankFailed, match="rank 1 ended its job"):
         pair.run(job)
     assert pair.run(lambda ctx: sm.all_gather(ctx.rank)) == [[0, 1]] * 2
+
+
+def test_retries_rerun_a_job_whose_rank_died_and_no_other(tmp_path):
+    def job(ctx, deaths, folder):
+        tries = sm.broadcast(len(list(folder.iterdir())))
+        sm.barrier()
+        if ctx.rank == 1:
+            (folder / str(tries)).touch()
+            assert deaths is not None
+            if tries < deaths:
+                os._exit(1)
+        return sm.all_gather(tries)
+
+    def run(deaths):
+        (folder := tmp_path / str(deaths)).mkdir()
+        return sm.run(job, deaths, folder, ranks=2, device="cpu", retries=1)
+
+    assert run(deaths=1) == [[1, 1]] * 2
+    with pytest.raises(sm.RankFailed, match="rank 1 exited with code 1"):
+        run(deaths=2)
+    with pytest.raises(AssertionError):
+        run(deaths=None)
+    assert [len(os.listdir(tmp_path / name)) for name in ("2", "None")] == [2, 1]
+    with pytest.raises(ValueError, match="retries must be at least 0"):
+        sm.run(print, retries=-1)

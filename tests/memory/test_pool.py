@@ -1,9 +1,12 @@
+import gc
 from itertools import pairwise
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import spanmem as sm
 from spanmem.device import arrays
 
 MiB = 1 << 20
@@ -55,3 +58,47 @@ def test_scattered_free_memory_serves_one_large_request(tight):
     contents(memory, pool.try_allocate(8 * MiB))[:] = 255
     assert [int(np.max(contents(memory, block))) for block in blocks] == [1, 3, 5, 7]
     assert pool.peak == 16 * MiB
+
+
+def collect_in_a_cycle(make):
+    cycle = [make()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+
+
+def test_a_block_that_dies_in_a_cycle_keeps_its_fences_and_owner(tight):
+    pool, ended = tight._manager.pools[tight._manager.compute], []
+
+    class Thing:
+        done = False
+
+        def __del__(self):
+            ended.append(Thing.done)
+
+    def make():
+        block = pool.borrowed(0, 0, Thing(), 0)
+        block.remains.fences[0] = Thing()
+        return block
+
+    collect_in_a_cycle(make)
+    pool.collect()
+    Thing.done = True
+    pool.collect()
+    assert ended == [True, True]
+
+
+@pytest.mark.gpu
+def test_arrays_that_die_in_a_cycle_with_their_stream_give_their_memory_back():
+    import cupy
+
+    def make():
+        with cupy.cuda.Stream(non_blocking=True):
+            table = sm.Table.from_arrow({"k": np.arange(MiB)})
+            return table["k"].values, table
+
+    with sm.init(device="cuda", device_memory="64MiB") as ctx:
+        for _ in range(20):
+            collect_in_a_cycle(make)
+        ctx.memory.reserve("60MiB").close()
+        assert ctx._manager.pools[ctx._manager.compute].busy_bytes() == 0

@@ -5,14 +5,14 @@ import sys
 import click
 
 from spanmem import __version__
-from spanmem.cli import config, demo, doctor, shuffle, signals, worker
+from spanmem.cli import config, demo, doctor, run, shuffle, signals, worker
 from spanmem.errors import RankFailed, SpanmemError
 
-_USERS_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryError)
+_USERS_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryError, ImportError)
 
 
 @click.group(
-    commands=[config.command, demo.command, doctor.command, shuffle.command, worker.command],
+    commands=[file.command for file in (config, demo, doctor, run, shuffle, worker)],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -15,25 +15,12 @@ _SIZES = ("memory", "limit", "size", "threshold")
 @click.command("config")
 @connecting.scheduler_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
-def command(
-    scheduler: str | None,
-    scheduler_file: str | None,
-    tls_ca_file: str | None,
-    tls_cert: str | None,
-    tls_key: str | None,
-    as_json: bool,
-) -> None:
+def command(as_json: bool, **connection: Any) -> None:
     """Print the settings of the running Dask cluster at the address SCHEDULER."""
-    from distributed import Client
-
-    from spanmem.cluster.cuda_worker import scheduler_address
     from spanmem.cluster.inspection import get_cluster_configuration
 
-    with connecting.errors_in_short():
-        address = scheduler_address(scheduler, scheduler_file)
-        security = connecting.security("client", tls_ca_file, tls_cert, tls_key)
-        with Client(address, scheduler_file=scheduler_file, security=security) as client:
-            found = get_cluster_configuration(client)
+    with connecting.errors_in_short(), connecting.connect(**connection) as client:
+        found = get_cluster_configuration(client)
     click.echo(json.dumps(found, default=str) if as_json else as_text(found))
 
 

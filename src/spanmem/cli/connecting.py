@@ -13,6 +13,11 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 
 
 def scheduler_options(function: _Command) -> _Command:
+    return click.argument("scheduler", required=False)(connection_options(function))
+
+
+def connection_options(function: _Command) -> _Command:
+    """All but the scheduler's address."""
     for add in (
         click.option(
             "--tls-key", type=_FILE, help="Its private key, if that is not in the same file."
@@ -22,7 +27,6 @@ def scheduler_options(function: _Command) -> _Command:
         click.option(
             "--scheduler-file", help="The scheduler's JSON file, in place of its address."
         ),
-        click.argument("scheduler", required=False),
     ):
         function = add(function)
     return function
@@ -38,6 +42,23 @@ def security(role: str, ca_file: str | None, cert: str | None, key: str | None) 
         raise ValueError("TLS needs both --tls-ca-file and --tls-cert")
     files = {"tls_ca_file": ca_file, f"tls_{role}_cert": cert, f"tls_{role}_key": key}
     return Security(require_encryption=True, **{n: path for n, path in files.items() if path})
+
+
+def connect(
+    scheduler: str | None,
+    scheduler_file: str | None,
+    tls_ca_file: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
+) -> Any:
+    """A Dask client."""
+    from distributed import Client
+
+    from spanmem.cluster.cuda_worker import scheduler_address
+
+    address = scheduler_address(scheduler, scheduler_file)
+    secured = security("client", tls_ca_file, tls_cert, tls_key)
+    return Client(address, scheduler_file=scheduler_file, security=secured)
 
 
 class _Refusal(click.ClickException):

@@ -55,6 +55,8 @@ def _packages() -> Iterator[Finding]:
         yield Finding("ok", "torch", torch)
     else:
         yield Finding("note", "torch", "missing; for tensors, pip install 'spanmem[torch]'")
+    if engines := _versions("mpi4py", "ray", "distributed-ucxx-cu12", "distributed-ucxx-cu13"):
+        yield Finding("ok", "engines", engines)
     if not tpch.generator():
         yield Finding("note", "tpchgen-cli", "missing; for the demo, pip install 'spanmem[demo]'")
 
@@ -90,7 +92,7 @@ def _is_in_memory(folder: str) -> bool:
 
 
 def _gpus() -> Iterator[Finding]:
-    from spanmem.device import discovery
+    from spanmem.device import discovery, nccl
 
     try:
         if not (driver := discovery.driver()):
@@ -107,6 +109,13 @@ def _gpus() -> Iterator[Finding]:
         discovery.choose_cards("cuda")
         found = _versions("cupy", "cupy-cuda12x", "cupy-cuda13x", "cuda-core", "cuda-bindings")
         yield Finding("ok", "CUDA", found)
+        if version := nccl.version():
+            yield Finding(
+                "ok", "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+            )
+        else:
+            cure = f"pip install 'spanmem[nccl{discovery.cuda_major()}]'"
+            yield Finding("note", "NCCL", f"missing; for GPUs on several hosts, {cure}")
     except DeviceUnusable as error:
         yield Finding("FAIL", "GPU", str(error))
 

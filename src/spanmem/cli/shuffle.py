@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from spanmem.cli import signals
+from spanmem.cli import connecting, signals
 from spanmem.config import Settings, format_size, whole_number
 
 _LEAST_DEFAULT_PARTITIONS = 32
@@ -58,11 +59,13 @@ class Summary:
 @click.argument("target", metavar="OUT")
 @click.option("--on", required=True, metavar="COL[,COL]", help="The key columns.")
 @click.option("--partitions", type=int, help="Default: one for each 256 MiB, and at least 32.")
-@click.option("--ranks", type=int, help="Default: one a GPU, or one on a CPU.")
+@click.option("--ranks", type=int, help="Default: one a GPU, one on a CPU, or one a worker.")
 @click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), help="Default: auto.")
 @click.option("--device-memory", metavar="SIZE", help="A rank's GPU budget: 8GiB, or a share, 0.8.")
 @click.option("--host-memory", metavar="SIZE", help="A rank's host budget.")
 @click.option("--spill-dir", metavar="FOLDER", help="Default: the temporary folder.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster's workers.")
+@connecting.connection_options
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def command(source: str, target: str, on: str, as_json: bool, **options: Any) -> None:
@@ -70,9 +73,29 @@ def command(source: str, target: str, on: str, as_json: bool, **options: Any) ->
 
     IN is a Parquet file, a folder (Hive partitions too) or a quoted glob. OUT is a new folder with
     a Parquet file for each partition, which appears whole or not at all.
+
+    Under torchrun, mpiexec, srun or `spanmem run`, the launcher's processes are the ranks. Ranks on
+    several hosts must all see IN and OUT at the same paths.
     """
-    summary = shuffle_files(source, target, on, before_commit=signals.ignore, **options)
-    click.echo(json.dumps(asdict(summary)) if as_json else summary)
+    from spanmem.launch.launchers import find_launch
+
+    task = {name: options.pop(name) for name in ("partitions", "overwrite")}
+    shuffle = partial(shuffle_files, source, target, on, before_commit=signals.ignore, **task)
+    cluster = {name: options.pop(name) for name in ("scheduler", "scheduler_file")}
+    summary: Summary | None
+    if any(cluster.values()):
+        tls = {name: options.pop(name) for name in ("tls_ca_file", "tls_cert", "tls_key")}
+        Settings.resolve(**options)
+        with connecting.connect(**cluster, **tls) as client:
+            summary = shuffle(client=client, **options)
+    elif (size := find_launch().size) > 1 and options["ranks"] in (None, size):
+        from spanmem.cli.launched import as_a_rank, resolved
+
+        summary = as_a_rank(shuffle, target, options, {"IN": resolved(source), "--on": on})
+    else:
+        summary = shuffle(**options)
+    if summary:
+        click.echo(json.dumps(asdict(summary)) if as_json else summary)
 
 
 def shuffle_files(
@@ -83,8 +106,11 @@ def shuffle_files(
     partitions: int | None = None,
     overwrite: bool = False,
     before_commit: Callable[[], None] = lambda: None,
+    run: Callable[..., list[Any]] | None = None,
+    client: Any = None,
     **settings: Any,
 ) -> Summary:
+    """``run`` stands in for `run_watched` where the ranks exist already."""
     from spanmem.collectives.ownership import MOST_PARTITIONS
     from spanmem.files import manifest
     from spanmem.files.output import Output
@@ -113,7 +139,9 @@ def shuffle_files(
         partitions = min(wanted, MOST_PARTITIONS)
 
     console = Console(stderr=True)
-    with output, Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+    quiet = run is not None or not console.is_terminal
+    run = run or partial(run_watched, client=client, **settings)
+    with output, Progress(console=console, transient=True, disable=quiet) as bars:
         steps = {
             "read": bars.add_task("reading and partitioning", total=found.rows),
             "write": bars.add_task("writing", total=found.rows),
@@ -122,8 +150,7 @@ def shuffle_files(
         def advance(news: Any) -> None:
             bars.advance(steps[news.step], news.rows)
 
-        arguments = (found, keys, partitions, output.draft)
-        results = run_watched(advance, shuffle_share, *arguments, **settings)
+        results = run(advance, shuffle_share, found, keys, partitions, output.draft)
         describe(found, keys, partitions, results).write(output.draft)
         before_commit()
         output.commit()

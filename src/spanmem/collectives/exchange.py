@@ -7,6 +7,7 @@ from typing import Any
 
 from spanmem.collectives.parcel import Parcel
 from spanmem.comm.communicator import failure_of
+from spanmem.comm.deadlock import Wait
 from spanmem.context import Context
 from spanmem.errors import RankFailed
 from spanmem.memory.packed import Packed
@@ -22,37 +23,36 @@ class Exchange:
 
     def __init__(self, ctx: Context, name: str) -> None:
         self._comm, self._courier, self._memory = ctx._comm, ctx._group.courier, ctx._manager
-        self._epoch = self._comm.epoch
+        self._team, self._epoch = ctx._team, self._comm.epoch
         self._lock = threading.Lock()
         self._sent: Counter[int] = Counter()
         self._queued_bytes = self._queued = 0
         self._arrived: dict[tuple[int, int], Parcel] = {}
         self._notices: list[Any] | None = None
         self._ended = False
-        self._address = (self._epoch, self._comm.next_call())
+        self._address = self._team.next_call()
         self._courier.listen(self._address, self)
-        self._comm.exchange(name, None)
+        self._team.exchange(name, None)
 
     def check(self) -> None:
-        self._comm.check()
+        self._team.check()
         if self._comm.epoch != self._epoch:
             raise ValueError("a job failed while this shuffle was under way; start a new one")
 
     def send(self, parcels: list[tuple[int, Parcel]]) -> None:
         """Takes parcels with their owners. Waits while too much is queued already."""
         self.check()
-        self._comm.wait(lambda: self._queued_bytes <= _QUEUED_BATCHES * self._memory.batch_bytes)
+        team, most = self._team, _QUEUED_BATCHES * self._memory.batch_bytes
+        self._comm.wait(Wait(lambda: self._queued_bytes <= most))
         # Each rank starts with a different neighbour, so that they do not all call on one.
-        for owner, parcel in sorted(
-            parcels, key=lambda p: (p[0] - self._comm.rank) % self._comm.size
-        ):
+        for owner, parcel in sorted(parcels, key=lambda p: (p[0] - team.rank) % team.size):
             with self._lock:
                 parcel = replace(parcel, serial=self._sent[owner])
                 self._sent[owner] += 1
-            if owner == self._comm.rank:
+            if owner == team.rank:
                 self._arrived[owner, parcel.serial] = parcel
             else:
-                self._ship(owner, parcel.pack())
+                self._ship(team.members[owner], parcel.pack())
 
     def _ship(self, owner: int, packed: Packed) -> None:
         nbytes = packed.nbytes
@@ -68,28 +68,29 @@ class Exchange:
 
     def deliver(self, source: int, packed: Packed) -> None:
         parcel = Parcel.unpack(self._memory, packed)
-        self._arrived[source, parcel.serial] = parcel
+        self._arrived[self._team.members.index(source), parcel.serial] = parcel
         self._comm.notify()
 
     def end(self, note: object) -> None:
         """Say that this rank sends no more. Every rank gets the note."""
         self._ended = True
-        self._comm.mail(self._address, lambda rank: (self._sent[rank], note))
+        self._team.tell(self._address, lambda rank: (self._sent[rank], note))
 
     def complete(self, *, patient: bool) -> tuple[list[Parcel], list[Any]] | None:
         """After `end`, wait for all parcels in and out. Gives those that came in, by source and
-        then in the order sent, and the ranks' notes. For None, see `Communicator.collect`.
+        then in the order sent, and the ranks' notes. For None, see `Team.collect`.
         """
         self.check()
         what = "Shuffler.finish()"
-        self._notices = self._notices or self._comm.collect(self._address, what, patient=patient)
+        self._notices = self._notices or self._team.collect(self._address, what, patient=patient)
         if self._notices is None:
             return None
         for notice in self._notices:
             if isinstance(notice, RankFailed):
+                self.check()  # it may only echo this rank's own error
                 raise notice
         expected = sum(count for count, _ in self._notices)
-        self._comm.wait(lambda: len(self._arrived) == expected and not self._queued)
+        self._comm.wait(Wait(lambda: len(self._arrived) == expected and not self._queued))
         parcels = [self._arrived.pop(key) for key in sorted(self._arrived)]
         return parcels, [note for _, note in self._notices]
 
@@ -101,4 +102,4 @@ class Exchange:
             self._ended = True
             rank = self._comm.rank
             early = RankFailed(rank, "closed a Shuffler without calling finish()")
-            self._comm.mail(self._address, lambda _: failure_of(rank, error or early))
+            self._team.tell(self._address, lambda _: failure_of(rank, error or early))

@@ -1,10 +1,14 @@
-"""Collectives on small Python values."""
+"""Collectives that move values: arrays, tables, or whatever can be pickled, nested in any way.
 
-import pickle
-from typing import TypeVar
+All ranks of the context make the same calls in the same order. Each result is the caller's own, of
+the sender's kind, and on a GPU is ordered on the caller's current stream.
+"""
 
-import cloudpickle
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
+from spanmem.collectives.call import Call, check_rank
+from spanmem.comm.progress import Pending, Steps
 from spanmem.context import Context, resolve
 
 _Value = TypeVar("_Value")
@@ -12,10 +16,76 @@ _Value = TypeVar("_Value")
 
 def barrier(ctx: Context | None = None) -> None:
     """Return once every rank has called this."""
-    resolve(ctx)._comm.exchange("barrier()", None)
+    ctx = resolve(ctx)
+    ctx._group.progress.run(_barrier(ctx))
+
+
+def barrier_async(ctx: Context | None = None) -> Pending[None]:
+    """Start a `barrier`."""
+    ctx = resolve(ctx)
+    return ctx._group.progress.start(_barrier(ctx))
 
 
 def all_gather(value: _Value, ctx: Context | None = None) -> list[_Value]:
-    """Every rank's value, in rank order. Values are pickled, and lie outside the budgets."""
-    gathered = resolve(ctx)._comm.exchange("all_gather()", cloudpickle.dumps(value))
-    return [pickle.loads(item) for item in gathered]
+    """Every rank's value, in rank order, as copies. For more than memory holds, see `AllGather`."""
+    ctx = resolve(ctx)
+    return ctx._group.progress.run(_all_gather(ctx, value))
+
+
+def all_gather_async(value: _Value, ctx: Context | None = None) -> Pending[list[_Value]]:
+    """Start an `all_gather`."""
+    ctx = resolve(ctx)
+    return ctx._group.progress.start(_all_gather(ctx, value))
+
+
+def broadcast(value: Any = None, root: int = 0, ctx: Context | None = None) -> Any:
+    """The value that rank ``root`` gave. The others' are ignored; the root gets its own back."""
+    ctx = resolve(ctx)
+    return ctx._group.progress.run(_broadcast(ctx, value, root))
+
+
+def broadcast_async(value: Any = None, root: int = 0, ctx: Context | None = None) -> Pending[Any]:
+    """Start a `broadcast`."""
+    ctx = resolve(ctx)
+    return ctx._group.progress.start(_broadcast(ctx, value, root))
+
+
+def all_to_all(values: Mapping[int, _Value], ctx: Context | None = None) -> dict[int, _Value]:
+    """Send a value to each of some ranks, or to none. Gives what came, by source, in order."""
+    ctx = resolve(ctx)
+    return ctx._group.progress.run(_all_to_all(ctx, values))
+
+
+def all_to_all_async(
+    values: Mapping[int, _Value], ctx: Context | None = None
+) -> Pending[dict[int, _Value]]:
+    """Start an `all_to_all`."""
+    ctx = resolve(ctx)
+    return ctx._group.progress.start(_all_to_all(ctx, values))
+
+
+def _barrier(ctx: Context) -> Steps[None]:
+    yield from Call(ctx, "barrier()").trade({})
+
+
+def _all_gather(ctx: Context, value: Any) -> Steps[list[Any]]:
+    call = Call(ctx, "all_gather()")
+    found = yield from call.trade(dict.fromkeys(range(ctx.size), call.pack(value)))
+    return [found.pop(rank).open(ctx._manager, copied=True) for rank in range(ctx.size)]
+
+
+def _broadcast(ctx: Context, value: Any, root: int) -> Steps[Any]:
+    root = check_rank(ctx, "root", root)
+    call = Call(ctx, f"broadcast(root={root})")
+    freight = yield from call.spread(root, call.pack(value) if ctx.rank == root else None)
+    return value if ctx.rank == root else freight.open(ctx._manager)
+
+
+def _all_to_all(ctx: Context, values: Mapping[int, Any]) -> Steps[dict[int, Any]]:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"values must map ranks to what they get, not be a {type(values).__name__}")
+    call = Call(ctx, "all_to_all()")
+    found = yield from call.trade(
+        {check_rank(ctx, "a key", rank): call.pack(value) for rank, value in values.items()}
+    )
+    return {rank: found.pop(rank).open(ctx._manager) for rank in list(found)}

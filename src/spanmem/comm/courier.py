@@ -3,28 +3,30 @@
 The sender *offers* a payload, which stays spillable. The receiver allocates, and only then *grants*
 it. The sender holds each buffer where it lies and picks the first lane that can carry it. So a
 granted transfer needs nothing more from either budget or from users' code, and always ends.
+
+A buffer that never spills is *lent*: the offer says where it lies, to be pulled at once.
 """
 
 import itertools
-import queue
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from spanmem.comm.communicator import Communicator
-from spanmem.comm.lane import SENDERS, Lane
-from spanmem.errors import RankFailed
+from spanmem.comm.lane import RECEIVERS, SENDERS, Lane, Source
+from spanmem.comm.pulling import PullingLane
+from spanmem.comm.talk import Talk
+from spanmem.comm.threads import Threads
 from spanmem.memory.block import Block
-from spanmem.memory.buffer import Buffer, Tier
+from spanmem.memory.buffer import Buffer, Fixed, Tier
 from spanmem.memory.disk import Extent
 from spanmem.memory.manager import Manager
 from spanmem.memory.packed import Packed
 
-_RECEIVERS = 3
-_OVER = object()
+_EXPLANATION_SECONDS = 2.0
 
 
 class Addressee(Protocol):
@@ -40,48 +42,52 @@ class _Shipment:
     on_done: Callable[[], None]
 
 
-class _Talk:
-    """A `Conversation`. The sender's number for the transfer names it at both ends."""
+class _Offer(NamedTuple):
+    """A ``loan`` is a lane's name, and a location on it."""
 
-    def __init__(self, comm: Communicator, peer: int, number: int, sending: bool) -> None:
-        self.peer, self.sending, self.key = peer, sending, (peer, number, sending)
-        self.notes: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._comm = comm
+    epoch: int
+    address: Hashable
+    header: bytes
+    codec: str
+    sizes: list[tuple[Tier, int]]
+    loan: tuple[str, Any] | None
 
-    def say(self, note: object) -> None:
-        self._comm.post(self.peer, "note", self.key[1], not self.sending, note)
 
-    def end(self) -> None:
-        self._comm.post(self.peer, "over", self.key[1], not self.sending)
-
-    def hear(self) -> Any:
-        if (note := self.notes.get()) is _OVER:
-            raise ConnectionError(f"rank {self.peer} ended the transfer")
-        return note
+def _goal(tier: Tier, room: Block | Extent) -> Tier | None:
+    return tier if isinstance(room, Block) else None
 
 
 class Courier:
-    """``lanes`` go from fastest to slowest, are alike on all ranks, and the last carries anything.
+    """``lanes`` go from fastest to slowest, and the last that reaches a peer carries anything.
 
     An error in a transfer fails the epoch in which it was sent.
     """
 
     def __init__(self, comm: Communicator, memory: Manager, lanes: list[Lane]) -> None:
-        self._comm, self._memory, self._lanes = comm, memory, lanes
+        self._comm, self._memory = comm, memory
+        self._lanes = {lane.name: lane for lane in lanes}
         self._addressees: weakref.WeakValueDictionary[Hashable, Addressee]
         self._addressees = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._offered: dict[int, _Shipment] = {}
-        self._talks: dict[tuple[int, int, bool], _Talk] = {}
+        self._talks: dict[tuple[int, int, bool], Talk] = {}
         self._gone: set[int] = set()
-        self._senders = ThreadPoolExecutor(SENDERS, "spanmem-send", memory.activate)
-        self._receivers = ThreadPoolExecutor(_RECEIVERS, "spanmem-receive", memory.activate)
+        self._closed = False
+        self._senders = Threads(SENDERS * bool(lanes), "spanmem-send", memory.activate)
+        self._receivers = Threads(RECEIVERS * bool(lanes), "spanmem-receive", memory.activate)
         comm.handle("offer", self._on_offer)
         comm.handle("grant", self._on_grant)
+        comm.handle("taken", self._on_taken)
         comm.handle("note", self._on_note)
         comm.handle("over", self._on_over)
         comm.on_loss.append(self._on_loss)
+
+    def lane_to(self, peer: int) -> str:
+        """The name of the fastest, for payloads in the tier that is worked in."""
+        reaching = (lane for lane in self._lanes.values() if lane.reaches(peer))
+        tier = self._memory.compute
+        return next(x.name for x in reaching if not isinstance(x, PullingLane) or x.tier is tier)
 
     def listen(self, address: Hashable, addressee: Addressee) -> None:
         """Until `forget`, or until it is collected. Payloads for no addressee are refused."""
@@ -100,32 +106,33 @@ class Courier:
         sizes = [(tier, b.nbytes) for tier, b in zip(tiers, packed.buffers, strict=True)]
         with self._lock:
             self._offered[number] = _Shipment(peer, packed, epoch, on_done)
-        self._comm.post(peer, "offer", number, epoch, address, packed.header, packed.codec, sizes)
+        offer = _Offer(epoch, address, packed.header, packed.codec, sizes, self._loan(peer, packed))
+        self._comm.post(peer, "offer", number, offer)
         if peer in self._gone:
             self._on_over(peer, number, True)
 
     def close(self) -> None:
+        self._closed = True
         for peer in self._comm.peers:
             self._on_loss(peer)
-        self._senders.shutdown(cancel_futures=True)
-        self._receivers.shutdown(cancel_futures=True)
-        for lane in self._lanes:
+        self._senders.close()
+        self._receivers.close()
+        for lane in self._lanes.values():
             lane.close()
 
-    def _converse(
-        self, threads: ThreadPoolExecutor, talk: _Talk, epoch: int, part: Callable[[], None]
-    ) -> None:
+    def _converse(self, threads: Threads, talk: Talk, epoch: int, part: Callable[[], None]) -> None:
         """Play our part in a transfer. If it fails, tell the other end."""
 
         def run() -> None:
             try:
                 with self._memory.working:
-                    part()
+                    if not self._closed:
+                        part()
+            except ConnectionError as error:
+                self._account_for(talk, epoch, error)
+                talk.end()
             except Exception as error:
-                if not isinstance(error, ConnectionError):
-                    self._comm.fail(error, epoch)
-                elif not (talk.sending or self._comm.failure()):
-                    self._comm.fail(RankFailed(talk.peer, "broke off a transfer"), epoch)
+                self._comm.fail(error, epoch)
                 talk.end()
             finally:
                 with self._lock:
@@ -136,39 +143,73 @@ class Courier:
                 self._talks[talk.key] = talk
                 threads.submit(run)
 
-    def _on_offer(
-        self,
-        peer: int,
-        number: int,
-        epoch: int,
-        address: Hashable,
-        header: bytes,
-        codec: str,
-        sizes: list[tuple[Tier, int]],
-    ) -> None:
-        def receive() -> None:
-            if address not in self._addressees:
-                talk.end()
-                return
-            memory = self._memory
-            rooms = [memory.allocate_anywhere(t if memory.gpu else Tier.HOST, n) for t, n in sizes]
-            self._comm.post(peer, "grant", number)
+    def _account_for(self, talk: Talk, epoch: int, error: ConnectionError) -> None:
+        """A line can break before word comes of why. With no word, the path to the peer is cut."""
+        comm = self._comm
+
+        def is_explained() -> object:
+            return comm.failure() or comm.epoch != epoch or (talk.sending and talk.over)
+
+        with comm.changed:
+            comm.changed.wait_for(lambda: is_explained() or talk.over, _EXPLANATION_SECONDS)
+        if not is_explained():
+            comm.break_with(talk.peer, f"broke off a transfer ({error})")
+
+    def _loan(self, peer: int, packed: Packed) -> tuple[str, Any] | None:
+        if len(packed.buffers) == 1 and isinstance(packed.buffers[0], Fixed):
+            source = self._memory.hold_in_place(packed.buffers[0])
+            lane, block = next(self._able(peer, source, source.tier)), source.copy
+            assert isinstance(block, Block)
+            if isinstance(lane, PullingLane) and (block.ready is None or block.ready.done):
+                return lane.name, lane.locate(block)
+        return None
+
+    def _able(self, peer: int, source: Source, goal: Tier | None) -> Iterator[Lane]:
+        lanes = self._lanes.values()
+        return (lane for lane in lanes if lane.reaches(peer) and lane.carries(source, goal))
+
+    def _on_offer(self, peer: int, number: int, offer: _Offer) -> None:
+        talk = Talk(self._comm, peer, number, sending=False)
+        self._converse(self._receivers, talk, offer.epoch, partial(self._receive, talk, offer))
+
+    def _receive(self, talk: Talk, offer: _Offer) -> None:
+        if offer.address not in self._addressees:
+            talk.end()
+            return
+        memory, sizes = self._memory, offer.sizes
+        rooms = [memory.allocate_anywhere(t if memory.gpu else Tier.HOST, n) for t, n in sizes]
+        if taken := offer.loan and self._take(talk, *offer.loan, *rooms[0]):
+            buffers: tuple[Buffer, ...] = (memory.publish(*rooms.pop()),)
+        else:
+            self._comm.post(talk.peer, "grant", talk.number, [_goal(*room) for room in rooms])
             buffers = tuple(self._fill(talk, *rooms.pop(0)) for _ in sizes)
-            packed = Packed(header, buffers, codec)
-            self._memory.recorder.add("received_bytes", packed.nbytes)
-            if (addressee := self._addressees.get(address)) is not None:
-                addressee.deliver(peer, packed)
+        packed = Packed(offer.header, buffers, offer.codec)
+        memory.recorder.add("received_bytes", packed.nbytes)
+        if (addressee := self._addressees.get(offer.address)) is not None:
+            addressee.deliver(talk.peer, packed)
+        if taken and offer.loan:
+            self._comm.post(talk.peer, "taken", talk.number, offer.loan[0])
 
-        talk = _Talk(self._comm, peer, number, sending=False)
-        self._converse(self._receivers, talk, epoch, receive)
-
-    def _fill(self, talk: _Talk, tier: Tier, room: Block | Extent) -> Buffer:
+    def _take(self, talk: Talk, name: str, location: Any, tier: Tier, room: Block | Extent) -> bool:
+        lane = self._lanes[name]
+        assert isinstance(lane, PullingLane)
         with self._memory.recorder.phase("receive"):
-            while not self._lanes[talk.hear()].receive(talk, room, tier):
+            return isinstance(room, Block) and tier is lane.tier and lane.take(talk, location, room)
+
+    def _on_taken(self, peer: int, number: int, lane: str) -> None:
+        with self._lock:
+            shipment = self._offered.pop(number, None)
+        if shipment:
+            self._memory.recorder.add_sent(lane, shipment.packed.nbytes)
+            shipment.on_done()
+
+    def _fill(self, talk: Talk, tier: Tier, room: Block | Extent) -> Buffer:
+        with self._memory.recorder.phase("receive"):
+            while not self._lanes[talk.hear()].receive(talk, room, _goal(tier, room)):
                 pass
         return self._memory.publish(tier, room)
 
-    def _on_grant(self, peer: int, number: int) -> None:
+    def _on_grant(self, peer: int, number: int, goals: list[Tier | None]) -> None:
         with self._lock:
             shipment = self._offered.pop(number, None)
         if shipment is None:
@@ -177,30 +218,30 @@ class Courier:
 
         def send() -> None:
             try:
-                while buffers:  # each is freed as soon as it has gone
-                    self._carry(talk, buffers.pop(0))
+                for goal in goals:  # each buffer is freed as soon as it has gone
+                    self._carry(talk, buffers.pop(0), goal)
             finally:
                 on_done()
 
-        talk = _Talk(self._comm, peer, number, sending=True)
+        talk = Talk(self._comm, peer, number, sending=True)
         self._converse(self._senders, talk, shipment.epoch, send)
 
-    def _carry(self, talk: _Talk, buffer: Buffer) -> None:
+    def _carry(self, talk: Talk, buffer: Buffer, goal: Tier | None) -> None:
         source = self._memory.hold_in_place(buffer)
         with self._memory.recorder.phase("send"):
-            for index, lane in enumerate(self._lanes):
-                if lane.carries(talk.peer, source.copy):
-                    talk.say(index)
-                    if lane.send(talk, source):
-                        break
-        self._memory.recorder.add("sent_bytes", buffer.nbytes)
+            for lane in self._able(talk.peer, source, goal):
+                talk.say(lane.name)
+                if lane.send(talk, source, goal):
+                    break
+        self._memory.recorder.add_sent(lane.name, buffer.nbytes)
 
     def _on_note(self, peer: int, number: int, sending: bool, note: object) -> None:
         if talk := self._talks.get((peer, number, sending)):
             talk.notes.put(note)
 
     def _on_over(self, peer: int, number: int, sending: bool) -> None:
-        self._on_note(peer, number, sending, _OVER)
+        if talk := self._talks.get((peer, number, sending)):
+            talk.break_off()
         with self._lock:
             refused = self._offered.pop(number, None) if sending else None
         if refused:

@@ -1,41 +1,48 @@
 """Hands file descriptors for shared memory to the other ranks on this host."""
 
 import contextlib
+import enum
 import os
 import socket
 import struct
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from spanmem.comm.local import Endpoint, Purpose
+from spanmem.comm import local
+from spanmem.comm.endpoint import Endpoint, call
 
 _REQUEST = struct.Struct("<Bq")
+
+
+class Service(enum.IntEnum):
+    RING = 0
+    EXPORT = 1
+    RECALL = 2
 
 
 class Descriptors:
     """A service is ``function(peer, number)``, and gives a descriptor for us to close, or None."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._services: list[Callable[[int, int], int | None]] = []
+    def __init__(self, rank: int, size: int, secret: bytes, timeout: float) -> None:
+        self.services: dict[Service, Callable[[int, int], int | None]] = {}
+        self._rank, self._secret, self._timeout = rank, secret, timeout
         self._connections: dict[int, socket.socket] = {}
-        self._locks = [threading.Lock() for _ in range(endpoint.size)]
-        endpoint.on_descriptors = self._serve
-
-    def offer(self, service: Callable[[int, int], int | None]) -> int:
-        """The number by which to ask for it. All ranks offer the same services in one order."""
-        self._services.append(service)
-        return len(self._services) - 1
+        self._locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+        listener = local.listen(self._name(rank))
+        self._endpoint = Endpoint(listener, size, secret, timeout, serve=self._serve)
 
     @contextlib.contextmanager
-    def ask(self, peer: int, service: int, number: int = 0) -> Iterator[int]:
+    def ask(self, peer: int, service: Service, number: int = 0) -> Iterator[int]:
         """Yields the descriptor, or -1 for none. Raises `ConnectionError` if the peer is gone."""
         with self._locks[peer]:
             try:
                 if peer not in self._connections:
-                    self._connections[peer] = self._endpoint.connect(peer, Purpose.DESCRIPTORS)
+                    self._connections[peer] = call(
+                        self._name(peer), self._secret, None, self._timeout, self._rank
+                    )
                 connection = self._connections[peer]
-                connection.settimeout(self._endpoint.timeout)
+                connection.settimeout(self._timeout)
                 connection.sendall(_REQUEST.pack(service, number), socket.MSG_NOSIGNAL)
                 answer, found, _, _ = socket.recv_fds(connection, 1, 1)
             except (ConnectionError, TimeoutError):
@@ -51,15 +58,20 @@ class Descriptors:
                 os.close(descriptor)
 
     def close(self) -> None:
+        self.services.clear()
         for connection in list(self._connections.values()):
             connection.close()
         self._endpoint.close()
 
+    def _name(self, rank: int) -> str:
+        return local.socket_name(self._secret, "descriptors", rank)
+
     def _serve(self, peer: int, connection: socket.socket) -> None:
         while request := connection.recv(_REQUEST.size, socket.MSG_WAITALL):
-            service, number = _REQUEST.unpack(request)
-            descriptor = self._services[service](peer, number)
-            if descriptor is None:
+            name, number = _REQUEST.unpack(request)
+            if not (service := self.services.get(name)):
+                return
+            if (descriptor := service(peer, number)) is None:
                 connection.sendall(b"-", socket.MSG_NOSIGNAL)
                 continue
             try:

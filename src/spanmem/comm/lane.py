@@ -6,8 +6,10 @@ from spanmem.memory.block import Block
 from spanmem.memory.buffer import Hold, Tier
 from spanmem.memory.disk import Extent
 
-SENDERS = 4
-"""The most transfers that a rank sends at once."""
+SENDERS, RECEIVERS = 4, 3
+"""The most transfers that a rank sends, and receives, at once."""
+
+Source = Hold[Block | Extent]
 
 
 class Conversation(Protocol):
@@ -15,6 +17,14 @@ class Conversation(Protocol):
 
     @property
     def peer(self) -> int: ...
+
+    @property
+    def number(self) -> int:
+        """The same at both ends, and different for each of a sender's transfers."""
+
+    @property
+    def over(self) -> bool:
+        """Whether the other end has given up or gone."""
 
     def say(self, note: object) -> None: ...
 
@@ -25,14 +35,21 @@ class Conversation(Protocol):
 class Lane(Protocol):
     """Moves one buffer. Both ends run on threads of their own, and the receiver has its memory
     already, so neither may allocate or wait for anything but the other.
+
+    A ``goal`` is the tier of that memory, or None for the disk.
     """
 
-    def carries(self, peer: int, source: Block | Extent) -> bool: ...
+    @property
+    def name(self) -> str: ...
 
-    def send(self, talk: Conversation, source: Hold[Block | Extent]) -> bool:
+    def reaches(self, peer: int) -> bool: ...
+
+    def carries(self, source: Source, goal: Tier | None) -> bool: ...
+
+    def send(self, talk: Conversation, source: Source, goal: Tier | None) -> bool:
         """Returns once the receiver has done with the source: False if it could not use it."""
 
-    def receive(self, talk: Conversation, target: Block | Extent, tier: Tier) -> bool:
+    def receive(self, talk: Conversation, target: Block | Extent, goal: Tier | None) -> bool:
         """Returns once the target is whole, or False to have the sender try its next lane."""
 
     def close(self) -> None: ...

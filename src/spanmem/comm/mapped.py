@@ -3,80 +3,78 @@
 import contextlib
 import threading
 from collections import defaultdict
+from collections.abc import Collection
 
-from spanmem.comm.descriptors import Descriptors
-from spanmem.comm.lane import Conversation
+from spanmem.comm.descriptors import Descriptors, Service
+from spanmem.comm.lane import Source
+from spanmem.comm.pulling import PullingLane
 from spanmem.device.gpu import DriverError, Gpu
 from spanmem.memory.block import Block
-from spanmem.memory.buffer import Hold, Tier
-from spanmem.memory.device_slabs import DeviceSlabs, ForeignSlab
-from spanmem.memory.disk import Extent
+from spanmem.memory.buffer import Tier
+from spanmem.memory.device_slabs import DeviceSlabs, Mirror
 from spanmem.memory.manager import Manager
 from spanmem.memory.pool import Pool
 
+_Location = tuple[int, int, int, list[int]]
+"""The size and count of a pool's places, a block's offset among them, and the slabs under it."""
 
-class MappedLane:
-    """The receiver maps the sender's slabs, once each, and copies from them.
 
-    Between GPUs that cannot reach each other, the first transfer finds that out and the rest go
-    another way.
-    """
+def can_map(memory: Manager) -> bool:
+    pool = memory.pools.get(Tier.DEVICE)
+    return isinstance(pool, Pool) and isinstance(pool.slabs, DeviceSlabs)
 
-    def __init__(self, memory: Manager, gpu: Gpu, descriptors: Descriptors) -> None:
+
+class MappedLane(PullingLane):
+    """The receiver maps the sender's slabs, once each, and copies from them."""
+
+    name, tier = "mapped", Tier.DEVICE
+
+    def __init__(
+        self, memory: Manager, gpu: Gpu, descriptors: Descriptors, peers: Collection[int]
+    ) -> None:
+        super().__init__(peers)
         self._gpu, self._descriptors = gpu, descriptors
         pool = memory.pools[Tier.DEVICE]
         assert isinstance(pool, Pool) and isinstance(pool.slabs, DeviceSlabs)
         self._pool, self._slabs = pool, pool.slabs
-        self._unreachable: set[int] = set()
         self._borrowers: defaultdict[int, set[int]] = defaultdict(set)
-        self._mapped: dict[tuple[int, int], ForeignSlab] = {}
+        self._mirrors: dict[int, Mirror] = {}
         self._lock = threading.Lock()
-        self._export = descriptors.offer(self._on_export)
-        self._recall = descriptors.offer(self._on_recall)
-        self._slabs.on_release = self._recall_everywhere
+        descriptors.services |= {Service.EXPORT: self._on_export, Service.RECALL: self._on_recall}
+        self._slabs.on_release += (self._recall_everywhere,)
 
-    def carries(self, peer: int, source: Block | Extent) -> bool:
-        ours = isinstance(source, Block) and self._pool.owns(source.address)
-        return ours and peer not in self._unreachable
+    def carries(self, source: Source, goal: Tier | None) -> bool:
+        ours = isinstance(source.copy, Block) and self._pool.owns(source.copy.address)
+        return ours and goal is Tier.DEVICE
 
-    def send(self, talk: Conversation, source: Hold[Block | Extent]) -> bool:
-        block = source.copy
-        assert isinstance(block, Block)
-        spans = self._pool.spans(block.address, block.nbytes)
-        parts = [(*self._slabs.locate(block.address + at), length) for at, length in spans]
-        if block.ready:
-            block.ready.synchronize()
-        talk.say((self._slabs.size, parts))
-        if (answer := talk.hear()) == "cannot map":
-            self._unreachable.add(talk.peer)
-        return bool(answer == "copied")
+    def locate(self, block: Block) -> _Location:
+        slabs = self._slabs
+        numbers = slabs.behind(block.address, block.nbytes)
+        return slabs.size, slabs.count, block.address - slabs.base, numbers
 
-    def receive(self, talk: Conversation, target: Block | Extent, tier: Tier) -> bool:
+    def pull(self, peer: int, location: _Location, target: Block) -> bool:
         gpu = self._gpu
-        size, parts = talk.hear()
-        if tier is not Tier.DEVICE or isinstance(target, Extent):
-            talk.say("no room on the device")
-            return False
         try:
-            sources = [self._map(talk.peer, number, size) + offset for number, offset, _ in parts]
+            source = self._map(peer, *location)
         except DriverError:
-            talk.say("cannot map")
             return False
-        gpu.across.wait_event(gpu.record(gpu.home))
-        address = target.address
-        for source, (_, _, length) in zip(sources, parts, strict=True):
-            gpu.copy(address, source, length, gpu.across)
-            address += length
+        if not gpu.home.done:
+            gpu.across.wait_event(gpu.record(gpu.home))
+        gpu.copy(target.address, source, target.nbytes, gpu.across)
         gpu.record(gpu.across).synchronize()
-        talk.say("copied")
         return True
 
-    def _map(self, peer: int, number: int, nbytes: int) -> int:
+    def _map(self, peer: int, size: int, count: int, offset: int, numbers: list[int]) -> int:
         with self._lock:
-            if (peer, number) not in self._mapped:
-                with self._descriptors.ask(peer, self._export, number) as descriptor:
-                    self._mapped[peer, number] = ForeignSlab(self._gpu, descriptor, nbytes)
-            return self._mapped[peer, number].address
+            if peer not in self._mirrors:
+                self._mirrors[peer] = Mirror(self._gpu, size, count)
+            mirror = self._mirrors[peer]
+        for number in numbers:
+            if number not in mirror.handles:
+                with self._descriptors.ask(peer, Service.EXPORT, number) as descriptor:
+                    mirror.adopt(number, descriptor)
+        mirror.arrange(offset // size, numbers)
+        return mirror.base + offset
 
     def _on_export(self, peer: int, number: int) -> int:
         self._borrowers[number].add(peer)
@@ -86,16 +84,16 @@ class MappedLane:
         for peer in self._borrowers.pop(number, ()):
             with (
                 contextlib.suppress(ConnectionError),
-                self._descriptors.ask(peer, self._recall, number),
+                self._descriptors.ask(peer, Service.RECALL, number),
             ):
                 pass
 
     def _on_recall(self, peer: int, number: int) -> None:
-        # Without the lock: its holder may be waiting for a connection that a recall of ours is on.
-        if slab := self._mapped.pop((peer, number), None):
-            slab.close()
+        if mirror := self._mirrors.get(peer):
+            mirror.forget(number)
 
     def close(self) -> None:
-        self._slabs.on_release = lambda number: None
-        for key in list(self._mapped):
-            self._on_recall(*key)
+        kept = (other for other in self._slabs.on_release if other != self._recall_everywhere)
+        self._slabs.on_release = tuple(kept)
+        while self._mirrors:
+            self._mirrors.popitem()[1].close()

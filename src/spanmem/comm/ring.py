@@ -4,15 +4,16 @@ import mmap
 import os
 import threading
 from collections import deque
+from collections.abc import Collection
 
 import numpy as np
 
-from spanmem.comm.descriptors import Descriptors
-from spanmem.comm.lane import SENDERS, Conversation
+from spanmem.comm.descriptors import Descriptors, Service
+from spanmem.comm.lane import SENDERS, Conversation, Source
 from spanmem.device import arrays
 from spanmem.memory import access
 from spanmem.memory.block import Block
-from spanmem.memory.buffer import Hold, Tier
+from spanmem.memory.buffer import Tier
 from spanmem.memory.disk import CHECKED_BYTES, Extent
 from spanmem.memory.manager import Manager
 from spanmem.memory.ranges import round_up
@@ -30,8 +31,10 @@ class RingLane:
     The ring has no name, and ends with its process.
     """
 
-    def __init__(self, memory: Manager, descriptors: Descriptors) -> None:
-        self._memory, self._descriptors = memory, descriptors
+    name = "ring"
+
+    def __init__(self, memory: Manager, descriptors: Descriptors, peers: Collection[int]) -> None:
+        self._memory, self._descriptors, self._peers = memory, descriptors, set(peers)
         share = memory.pools[Tier.HOST].budget // 16 // _CELLS
         self._cell_bytes = min(round_up(share, CHECKED_BYTES), 4 << 20)
         nbytes = _CELLS * self._cell_bytes
@@ -40,14 +43,17 @@ class RingLane:
         os.ftruncate(self._file, nbytes)
         self._ring = np.frombuffer(mmap.mmap(self._file, nbytes), np.uint8)
         self._idle = deque(range(0, nbytes, self._cell_bytes))
-        self._service = descriptors.offer(lambda peer, number: os.dup(self._file))
+        descriptors.services[Service.RING] = lambda peer, number: os.dup(self._file)
         self._rings: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def carries(self, peer: int, source: Block | Extent) -> bool:
+    def reaches(self, peer: int) -> bool:
+        return peer in self._peers
+
+    def carries(self, source: Source, goal: Tier | None) -> bool:
         return True
 
-    def send(self, talk: Conversation, source: Hold[Block | Extent]) -> bool:
+    def send(self, talk: Conversation, source: Source, goal: Tier | None) -> bool:
         cells = [self._idle.pop() for _ in range(_CELLS_A_TRANSFER)]
         nbytes, unread = source.copy.nbytes, 0
         try:
@@ -65,13 +71,13 @@ class RingLane:
             self._idle.extend(cells)
         return True
 
-    def receive(self, talk: Conversation, target: Block | Extent, tier: Tier) -> bool:
+    def receive(self, talk: Conversation, target: Block | Extent, goal: Tier | None) -> bool:
         ring, gpu, offset = self._ring_of(talk.peer), self._memory.gpu, 0
         while offset < target.nbytes:
             cell, length = talk.hear()
             if isinstance(target, Extent):
                 target.append(memoryview(os.pread(ring, length, cell)))
-            elif gpu and tier is Tier.DEVICE:
+            elif gpu and goal is Tier.DEVICE:
                 landing = np.frombuffer(os.pread(ring, length, cell), np.uint8)
                 gpu.copy(target.address + offset, arrays.address_of(landing), length, gpu.home)
                 gpu.home.synchronize()
@@ -84,11 +90,12 @@ class RingLane:
     def _ring_of(self, peer: int) -> int:
         with self._lock:
             if peer not in self._rings:
-                with self._descriptors.ask(peer, self._service) as descriptor:
+                with self._descriptors.ask(peer, Service.RING) as descriptor:
                     self._rings[peer] = os.dup(descriptor)
             return self._rings[peer]
 
     def close(self) -> None:
+        self._descriptors.services.pop(Service.RING, None)
         for descriptor in (self._file, *self._rings.values()):
             os.close(descriptor)
         del self._ring

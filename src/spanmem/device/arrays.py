@@ -55,21 +55,21 @@ def address_of(array: Array) -> int:
     return int(array.data.ptr if on_device(array) else array.ctypes.data)
 
 
-def _is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def is_array(value: object) -> bool:
     return (
         isinstance(value, np.ndarray)
-        or _is_tensor(value)
+        or is_tensor(value)
         or hasattr(value, "__cuda_array_interface__")
     )
 
 
 def as_array(value: Any) -> Array:
     """A C-contiguous NumPy or CuPy array, where the value lies, on CuPy's current stream."""
-    if _is_tensor(value):
+    if is_tensor(value):
         value = value.detach().resolve_conj().resolve_neg().contiguous()
         if not value.is_cuda:
             return value.numpy()
@@ -110,8 +110,9 @@ class Kind:
 
 def flatten(value: Any) -> tuple[Array, Kind]:
     """An array's or a bytes-like object's bytes, and its kind."""
-    if _is_tensor(value):
+    if is_tensor(value):
         plain = value.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
+        plain = plain.as_strided(plain.shape, (1,))  # a lone element may keep any stride
         data = as_array(plain.view(sys.modules["torch"].uint8))
         return data, Kind("torch", value.is_cuda, value.dtype, tuple(value.shape))
     if is_array(value):

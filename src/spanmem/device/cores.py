@@ -1,9 +1,24 @@
 """A rank's share of the CPU, for kernels that release the GIL."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 _WORTH_THREADS_BYTES = 4 << 20
+
+
+def submit(threads: ThreadPoolExecutor, task: Callable[[], object]) -> Future[object]:
+    """Once the main thread has ended a pool takes no more, so the task runs here."""
+    try:
+        return threads.submit(task)
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+    future = Future[object]()
+    try:
+        future.set_result(task())
+    except Exception as error:
+        future.set_exception(error)
+    return future
 
 
 class Cores:
@@ -20,7 +35,7 @@ class Cores:
         futures = []
         try:
             for task in tasks:
-                futures.append(self._threads.submit(task))
+                futures.append(submit(self._threads, task))
             for future in futures:
                 future.result()
         finally:

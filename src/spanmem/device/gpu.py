@@ -3,6 +3,8 @@
 import ctypes
 import sys
 import threading
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,11 @@ def checked(answer: tuple[Any, ...]) -> Any:
     if answer[0]:
         raise DriverError(answer[0])
     return answer[1] if len(answer) > 1 else None
+
+
+def _torch_cuda() -> Any:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
 
 
 class Gpu:
@@ -77,13 +84,26 @@ class Gpu:
 
     def torch_stream(self) -> Stream | None:
         """torch's current stream, if torch is in use and that is not CuPy's too."""
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        if cuda is None or not cuda.is_initialized():
+        if not (cuda := _torch_cuda()):
             return None
         stream = cuda.current_stream(self.ordinal)
         if stream.cuda_stream == self.current_stream().ptr:
             return None
         return self.cupy.cuda.Stream.from_external(stream)
+
+    def callers_streams(self) -> Callable[[], ExitStack]:
+        """Gives contexts in which any thread has the streams that this one has now."""
+        ours, cuda = self.shared_handle(self.current_stream()), _torch_cuda()
+        theirs = cuda and cuda.current_stream(self.ordinal)
+
+        def enter() -> ExitStack:
+            stack = ExitStack()
+            stack.enter_context(ours)
+            if cuda:
+                stack.enter_context(cuda.stream(theirs))
+            return stack
+
+        return enter
 
     def shared_handle(self, stream: Stream) -> Stream:
         """A stream that is behind this one and means the same on every thread.

@@ -1,19 +1,26 @@
 """The system calls that Python's standard library lacks. They release the GIL."""
 
 import ctypes
+import errno
 import mmap
 import os
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
+import signal
+from ctypes import c_char_p, c_int, c_int64, c_long, c_size_t, c_uint, c_ulong, c_void_p
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = c_void_p
 _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
 _libc.mprotect.argtypes = _libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
 _libc.fallocate.argtypes = [c_int, c_int, c_int64, c_int64]
+_libc.process_vm_readv.restype = c_long
+_libc.process_vm_readv.argtypes = [c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong]
 
 _MAP_NORESERVE = 0x4000
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 _AT_FDCWD = -100
+_PR_SET_PDEATHSIG = 1
+_MPOL_PREFERRED = 1
+_SYS_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}  # glibc has no wrapper
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
 
@@ -47,8 +54,35 @@ def punch_hole(descriptor: int, offset: int, nbytes: int) -> None:
     _libc.fallocate(descriptor, _PUNCH_HOLE, offset, nbytes)
 
 
+def read_process(pid: int, source: int, target: int, nbytes: int) -> bool:
+    """Copy from another process's memory into ours. False if the system refuses."""
+    span = c_size_t * 2
+    while nbytes:  # a call moves less than 2 GiB
+        count = _libc.process_vm_readv(pid, span(target, nbytes), 1, span(source, nbytes), 1, 0)
+        if count <= 0:
+            return False
+        source, target, nbytes = source + count, target + count, nbytes - count
+    return True
+
+
 def rename(source: str, target: str, flags: int) -> None:
     """renameat2. Raises EINVAL on a file system that lacks the flag."""
     paths = c_char_p(os.fsencode(source)), c_char_p(os.fsencode(target))
     if _libc.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], c_uint(flags)):
+        raise _last_error()
+
+
+def die_with_parent() -> None:
+    """Have this process killed when the thread that started it ends. It lasts through exec."""
+    _libc.prctl(_PR_SET_PDEATHSIG, c_ulong(signal.SIGKILL))
+
+
+def prefer_numa_node(node: int) -> None:
+    """This thread, and what it starts, takes memory from ``node`` for as long as that has some."""
+    if (call := _SYS_SET_MEMPOLICY.get(os.uname().machine)) is None:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    mask = (c_ulong * (node // 64 + 1))()
+    mask[-1] = 1 << node % 64
+    # The kernel reads one bit fewer than it is told to.
+    if _libc.syscall(c_long(call), c_long(_MPOL_PREFERRED), mask, c_ulong(64 * len(mask) + 1)):
         raise _last_error()

@@ -1,5 +1,6 @@
 """A shuffle from Parquet files to Parquet files, as each rank runs it."""
 
+import socket
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -38,6 +39,10 @@ def shuffle_share(
     ctx: Context, scan: Scan, on: list[str], partitions: int, folder: Path
 ) -> RankResult:
     table_bytes = 0
+    if not folder.is_dir():
+        raise FileNotFoundError(
+            f"{socket.gethostname()} does not see {folder.parent}; write where all hosts can"
+        )
     with Shuffler(partitions, ctx=ctx) as shuffler:
         with closing(parquet_reader.read(ctx, scan, scan.share(ctx.rank, ctx.size))) as tables:
             for table in tables:

@@ -2,58 +2,27 @@
 
 import atexit
 import contextlib
+import importlib.util
 import itertools
 import os
-import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from spanmem import context
-from spanmem.comm.group import Group
-from spanmem.comm.local import STARTUP_SECONDS, dial, is_same_user, socket_name
-from spanmem.comm.secret import SECRET_BYTES, new_secret, receive_exactly
-from spanmem.config import Settings
-from spanmem.errors import RankFailed
-from spanmem.launch.placement import place
-from spanmem.memory.process import make_manager
+from spanmem.config import MEMORY_SETTINGS, Settings
+from spanmem.launch.boards import Board, FileBoard, TorchBoard
+from spanmem.launch.join import Site, join
+from spanmem.launch.launchers import Launch, find_launch
+from spanmem.launch.rank import SWITCH_SECONDS
+from spanmem.launch.star import Star
+from spanmem.memory import process
 
 _rounds = itertools.count()
 
 
-@dataclass(frozen=True)
-class _Launcher:
-    """The variables that give a rank, the job's size, its size on this host, and its identity.
-
-    With no identity, the ranks are known by their common parent.
-    """
-
-    rank: str
-    size: str
-    local_size: str
-    identity: tuple[str, ...]
-
-
-_LAUNCHERS = (
-    _Launcher("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", ("MASTER_PORT", "TORCHELASTIC_RUN_ID")),
-    _Launcher(
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-        ("PMIX_NAMESPACE",),
-    ),
-    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ("PMI_JOBID", "PMIX_NAMESPACE")),
-    _Launcher(
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        "SLURM_STEP_TASKS_PER_NODE",
-        ("SLURM_JOB_ID", "SLURM_STEP_ID"),
-    ),
-)
-
-
 def init(**settings: Any) -> context.Context:
-    """Join the other processes that a launcher started on this host, or run alone as one rank.
+    """Join the other processes that a launcher started, or run alone as one rank.
 
     Takes the settings of `Session`. All ranks call it. Until it is closed, the context is the one
     that ``ctx=None`` means. CuPy's allocator is left as it is, so CuPy arrays count against the
@@ -61,66 +30,74 @@ def init(**settings: Any) -> context.Context:
     """
     if context.running():
         raise RuntimeError("this process is a rank already; use its context, or close that first")
-    resolved = Settings.resolve(**settings)
-    rank, size, identity = _who_am_i()
-    if settings.get("ranks") not in (None, size):
+    resolved, launch = Settings.resolve(**settings), find_launch()
+    if settings.get("ranks") not in (None, launch.size):
         raise ValueError(
-            f"init() cannot start ranks, and this process is one of {size}, not of "
+            f"init() cannot start ranks, and this process is one of {launch.size}, not of "
             f"{resolved.ranks}; use spanmem.run(job, ranks=...) or a launcher"
         )
-    secret = _agree_on_secret(rank, size, identity) if size > 1 else b""
-    placement = place(resolved, size)[rank]
-    memory = make_manager(resolved, placement.card, placement.budgets)
-    return context.start(memory, Group.on_this_host(memory, resolved, rank, size, secret))
+    if launch.launcher == "spanmem":
+        sys.setswitchinterval(SWITCH_SECONDS)
+    own = any(settings.get(name) for name in MEMORY_SETTINGS)
+    site = Site(memory=None if own else process.installed())  # a Dask worker's
+    enter = _join_by_mpi if _is_by_mpi(launch, resolved) else _join_by_star
+    return context.occupy(enter(launch, resolved, site))
+
+
+def call_the_roll(board: Board, settings: dict[str, Any]) -> None:
+    """Before an `init` that the other ranks may never call, since starting MPI has no timeout.
+
+    Raises as `init` would, unless all come to this board.
+    """
+    resolved, launch = Settings.resolve(**settings), find_launch()
+    if _is_by_mpi(launch, resolved):
+        with contextlib.closing(Star(launch.rank, launch.size, resolved)) as star:
+            star.meet_across_hosts(board)
+            star.gather(None)
+
+
+def _is_by_mpi(launch: Launch, settings: Settings) -> bool:
+    across_hosts = launch.launcher == "mpi" and not launch.one_host
+    return launch.size > 1 and (across_hosts or settings.transport == "mpi")
+
+
+def _join_by_star(launch: Launch, settings: Settings, site: Site) -> context.Context:
+    with contextlib.closing(Star(launch.rank, launch.size, settings)) as star:
+        if launch.size > 1:
+            identity = launch.identity, next(_rounds)
+            if launch.one_host:
+                star.meet_on_this_host((os.geteuid(), identity))
+            else:
+                star.meet_across_hosts(_board(launch, settings, identity))
+        return join(star, settings, replace(site, address=star.address))
+
+
+def _board(launch: Launch, settings: Settings, identity: object) -> Board:
+    has_store = launch.launcher == "torch" and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    if has_store and not settings.meeting_dir and importlib.util.find_spec("torch"):
+        return TorchBoard(launch.rank, identity, settings.startup_timeout)
+    if launch.launcher == "torch" and not has_store:
+        raise ValueError("a job on several hosts needs MASTER_ADDR and MASTER_PORT; set them")
+    return FileBoard(settings.meeting_dir or os.path.join(settings.cache_dir, "meetings"), identity)
+
+
+def _join_by_mpi(launch: Launch, settings: Settings, site: Site) -> context.Context:
+    if not importlib.util.find_spec("mpi4py"):
+        raise ImportError("joining ranks through MPI needs mpi4py; run pip install 'spanmem[mpi]'")
+    from spanmem.launch.mpi import MpiMeeting
+
+    with contextlib.closing(MpiMeeting(launch.rank, launch.size, settings)) as meeting:
+        ctx = join(meeting, settings, replace(site, transports=meeting.transports))
+        meeting.look_after(ctx)
+    return ctx
 
 
 @atexit.register
 def _leave(owner: int = os.getpid()) -> None:
     """A script that never closes its context has not died. An uncaught exception is passed on."""
-    if os.getpid() == owner and (ctx := context.running()):
+    if os.getpid() != owner:
+        return
+    if ctx := context.running():
         ctx.__exit__(None, getattr(sys, "last_value", None), None)
-
-
-def _who_am_i() -> tuple[int, int, object]:
-    given = os.environ
-    for launcher in _LAUNCHERS:
-        if launcher.rank in given and launcher.size in given:
-            rank, size = int(given[launcher.rank]), int(given[launcher.size])
-            if not 0 <= rank < size:
-                raise ValueError(f"{launcher.rank} is {rank}, but {launcher.size} is {size}")
-            if given.get(launcher.local_size, str(size)) != str(size):
-                raise ValueError(
-                    f"this job's {size} ranks are on several hosts ({launcher.local_size} is "
-                    f"{given[launcher.local_size]}), and spanmem runs on one; start them all on one"
-                )
-            identity = [given[name] for name in launcher.identity if name in given]
-            return rank, size, identity or os.getppid()
-    return 0, 1, None
-
-
-def _agree_on_secret(rank: int, size: int, identity: object) -> bytes:
-    """Rank 0 makes it, and hands it to processes that the kernel says are this user's."""
-    name = socket_name("rendezvous", os.geteuid(), identity, size, next(_rounds))
-    if rank:
-        try:
-            with dial(name, STARTUP_SECONDS) as connection:
-                connection.sendall(rank.to_bytes(4))
-                return receive_exactly(connection, SECRET_BYTES, STARTUP_SECONDS)
-        except OSError:
-            raise RankFailed(0, f"did not call init() within {STARTUP_SECONDS:g} s") from None
-    secret, missing = new_secret(), set(range(1, size))
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(name)
-        listener.listen(size)
-        listener.settimeout(STARTUP_SECONDS)
-        while missing:
-            try:
-                connection, _ = listener.accept()
-            except TimeoutError:
-                late = f"did not call init() within {STARTUP_SECONDS:g} s"
-                raise RankFailed(min(missing), late) from None
-            with connection, contextlib.suppress(OSError):
-                if is_same_user(connection):
-                    missing.discard(int.from_bytes(receive_exactly(connection, 4, 5)))
-                    connection.sendall(secret)
-    return secret
+    if mpi := sys.modules.get("spanmem.launch.mpi"):
+        mpi.limit_finalizing()

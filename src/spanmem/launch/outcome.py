@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from collections import Counter
 from dataclasses import dataclass
 
 import cloudpickle
@@ -12,10 +13,14 @@ from spanmem.errors import RankFailed
 
 @dataclass(frozen=True)
 class Outcome:
-    """``pickled`` is the result or, with a ``failure``, the exception if that could be pickled."""
+    """``pickled`` is the result or, with a ``failure``, the exception if that could be pickled.
+
+    ``lost`` says that some rank has died, frozen or been cut off.
+    """
 
     pickled: bytes | None
     failure: RankFailed | None = None
+    lost: bool = False
 
     @classmethod
     def of_error(cls, rank: int, error: BaseException) -> "Outcome":
@@ -35,6 +40,11 @@ def blame(outcomes: dict[int, Outcome]) -> RankFailed | None:
     first = next((outcome for outcome in outcomes.values() if outcome.failure), None)
     if first is None or first.failure is None:
         return None
+    if first.lost:  # a rank that is cut off blames the others, and is outvoted
+        accusers = [(o.failure.rank, o) for o in outcomes.values() if o.failure and o.lost]
+        votes = Counter(rank for rank, _ in accusers)
+        first = max(accusers, key=lambda accuser: votes[accuser[0]])[1]
+    assert first.failure is not None
     own = outcomes.get(first.failure.rank, first)
     root = own if own.failure and own.failure.rank == first.failure.rank else first
     assert root.failure is not None

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from spanmem.comm.tcp import Tls
 from spanmem.config import Settings
 from spanmem.device.discovery import Card, choose_cards
 from spanmem.memory.budgets import Budgets
@@ -14,14 +15,8 @@ class Placement:
     """``cards`` are all that are visible, rotated so that the rank's own is first."""
 
     rank: int
-    size: int
-    settings: Settings
     cards: tuple[Card, ...]
     budgets: Budgets
-
-    @property
-    def card(self) -> Card | None:
-        return self.cards[0] if self.cards else None
 
 
 def place(settings: Settings, size: int | None) -> list[Placement]:
@@ -37,7 +32,8 @@ def place(settings: Settings, size: int | None) -> list[Placement]:
         for turn, sharers in Counter(turns).items()
     }
     check_spill_dir(settings.spill_dir)
+    Tls.of(settings)
     return [
-        Placement(rank, size, settings, (*cards[turn:], *cards[:turn]), budgets[turn])
+        Placement(rank, (*cards[turn:], *cards[:turn]), budgets[turn])
         for rank, turn in enumerate(turns)
     ]

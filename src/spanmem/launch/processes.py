@@ -1,4 +1,4 @@
-"""The processes of a session's ranks, and the lines to them."""
+"""A session's ranks as processes on this host, and the lines to them."""
 
 import contextlib
 import os
@@ -9,40 +9,42 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from spanmem.comm.sockets import SocketTransport
-from spanmem.launch.placement import Placement
+from spanmem.comm.secret import new_secret
+from spanmem.comm.streams import allow_sockets
+from spanmem.comm.switchboard import Switchboard
+from spanmem.comm.transport import DIED
+from spanmem.config import Settings
+from spanmem.device import host
+from spanmem.launch.crew import EXIT_SECONDS, Loss
+from spanmem.launch.join import Site
+from spanmem.launch.placement import Placement, place
+from spanmem.launch.rank import Rank, Start, take_process_over
 
-_EXIT_SECONDS = 10.0
+_PARENT = 0
 # The caller's path comes first, so that ranks import what it does, spanmem included.
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; from spanmem.launch.rank import main; "
-    "main(int(sys.argv[1]), float(sys.argv[2]))"
+    "import sys; sys.path[:] = sys.argv[4:]; from spanmem.launch.processes import main; "
+    "main(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3])"
 )
 
 
-@dataclass(frozen=True)
-class Loss:
-    reason: str
-
-
-def import_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path]
-
-
 class Processes:
-    """``news`` gets (rank, object) for what ranks say, and a `Loss` for one that has gone.
-
-    Each rank leads its own process group. So Ctrl-C reaches only the caller, and stopping a rank
-    stops what it started. A rank ends itself when its line to the caller closes.
+    """A `Crew`. Each rank leads its own process group, so Ctrl-C reaches only the caller, and
+    stopping a rank stops what it started. A rank ends itself when its line to the caller closes.
     """
 
-    def __init__(self, placements: list[Placement]) -> None:
+    def __init__(self, chosen: dict[str, Any]) -> None:
+        settings = Settings(**chosen)
+        placements = place(settings, settings.ranks)
+        self.size = len(placements)
         self.news: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
         self._children: list[subprocess.Popen[bytes]] = []
         self._owner = os.getpid()
-        timeout = placements[0].settings.heartbeat_timeout
+        timeout = settings.heartbeat_timeout
+        allow_sockets(self.size)
         lines: dict[int, socket.socket] = {}
         try:
             for placement in placements:
@@ -52,20 +54,25 @@ class Processes:
         except BaseException:
             self._kill()
             raise
-        self._transport = SocketTransport(lines, timeout)
-        self._transport.watching = False
-        self._transport.start(lambda rank, m: self.news.put((rank, pickle.loads(m))), self._on_loss)
+        self._board = Switchboard(lines, timeout)
+        self._board.pulse.watching = False
+        self._board.start(lambda rank, m: self.news.put((rank, pickle.loads(m))), self._on_loss)
+        secret = new_secret()
+        for each in placements:
+            self.tell(each.rank, Start(each.rank, self.size, secret, vars(settings), each.budgets))
 
-    def watch(self) -> None:
-        """From now on, silence means that a rank is frozen. While it imports, it does not."""
-        self._transport.watching = True
+    def import_path(self) -> list[str]:
+        return _import_path()
+
+    def watch(self, timeout: float) -> None:
+        self._board.pulse.watch(timeout)
 
     def tell(self, rank: int, order: object) -> None:
-        self._transport.send(rank, pickle.dumps(order, pickle.HIGHEST_PROTOCOL))
+        self._board.send(rank, pickle.dumps(order, pickle.HIGHEST_PROTOCOL))
 
     def explain(self, rank: int, loss: Loss) -> str:
         try:
-            code = self._children[rank].wait(1 if loss.reason == "died" else 0)
+            code = self._children[rank].wait(1 if loss.reason == DIED else 0)
         except subprocess.TimeoutExpired:
             return loss.reason
         if code >= 0:
@@ -74,20 +81,19 @@ class Processes:
         return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
     def stop(self, *, gently: bool) -> None:
-        """No rank is left when this returns."""
         if os.getpid() != self._owner:
             return
         try:
             if gently:
                 for rank in range(len(self._children)):
                     self.tell(rank, None)
-                deadline = time.monotonic() + _EXIT_SECONDS
+                deadline = time.monotonic() + EXIT_SECONDS
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     for child in self._children:
                         child.wait(max(deadline - time.monotonic(), 0))
         finally:
             self._kill()
-            self._transport.close()
+            self._board.close()
 
     def _kill(self) -> None:
         for child in self._children:
@@ -100,14 +106,31 @@ class Processes:
         self.news.put((rank, Loss(reason)))
 
 
+def _import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
 def _spawn(placement: Placement, descriptor: int, timeout: float) -> subprocess.Popen[bytes]:
-    environment = dict(os.environ)
+    environment, cpus = dict(os.environ), ""
     if placement.cards:
+        cpus = ",".join(map(str, host.cpus_near(placement.cards[0].cpus)))
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in placement.cards)
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOT, str(descriptor), str(timeout), *import_path()],
+        [sys.executable, "-c", _BOOT, str(descriptor), str(timeout), cpus, *_import_path()],
         env=environment,
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],
         start_new_session=True,
     )
+
+
+def main(descriptor: int, timeout: float, cpus: str) -> None:
+    """The program of a rank's process."""
+    if cpus:
+        os.sched_setaffinity(0, map(int, cpus.split(",")))
+    os.set_inheritable(descriptor, False)
+    parent = Switchboard({_PARENT: socket.socket(fileno=descriptor)}, timeout)
+    parent.pulse.watching = False  # a busy caller is not a dead one
+    rank = Rank(partial(parent.send, _PARENT), Site(furnish=take_process_over))
+    parent.start(lambda _, order: rank.orders.put(order), lambda *_: os.killpg(0, signal.SIGKILL))
+    rank.serve()

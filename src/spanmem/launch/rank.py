@@ -1,82 +1,157 @@
-"""The main program of a rank that a `Session` starts."""
+"""What a rank of a `Session` does, in whatever process: it joins, and then runs jobs."""
 
-import os
+import contextlib
 import pickle
 import queue
-import signal
-import socket
 import sys
-
-import cloudpickle
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from spanmem import context
-from spanmem.comm.group import Group
-from spanmem.comm.sockets import SocketTransport
-from spanmem.device import host
+from spanmem.comm import deadlock, pickling, visits
+from spanmem.config import Settings
+from spanmem.device.discovery import Card
+from spanmem.errors import RankFailed
+from spanmem.launch.join import Site, join
 from spanmem.launch.outcome import Outcome
-from spanmem.launch.placement import Placement
+from spanmem.memory.budgets import Budgets
 from spanmem.memory.cupy_allocator import allocator
+from spanmem.memory.manager import Manager
 from spanmem.memory.process import make_manager
 
-_PARENT = 0
-# Transfers are a few short steps of Python each, and by default each step could wait 5 ms.
-_SWITCH_SECONDS = 0.0002
+SWITCH_SECONDS = 0.0002
+"""Transfers are a few short steps of Python each, and by default each step could wait 5 ms."""
 
 
-def main(descriptor: int, timeout: float) -> None:
-    """Orders come pickled: first the placement and the secret, then jobs, then None."""
-    orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    os.set_inheritable(descriptor, False)
-    parent = SocketTransport({_PARENT: socket.socket(fileno=descriptor)}, timeout)
-    parent.watching = False  # a busy caller is not a dead one
-    parent.start(lambda _, order: orders.put(order), lambda *_: os.killpg(0, signal.SIGKILL))
+@dataclass(frozen=True)
+class Start:
+    """A rank's first order. Then come the answers to its `Word`s, each `Job`, and at last None."""
 
-    def tell(news: object) -> None:
-        parent.send(_PARENT, pickle.dumps(news, pickle.HIGHEST_PROTOCOL))
-
-    placement, secret = pickle.loads(orders.get())
-    try:
-        ctx = _start(placement, secret)
-    except Exception as error:
-        tell(Outcome.of_error(placement.rank, error))
-        orders.get()
-        return
-    ctx._report = tell
-    tell(Outcome(pickle.dumps(None)))
-    while order := pickle.loads(orders.get()):
-        tell(_run(ctx, *order))
-    ctx._leave()  # the memory goes with the process, faster than `close` would return it
+    rank: int
+    size: int
+    secret: bytes
+    settings: dict[str, Any]
+    budgets: Budgets | None = None
 
 
-def _start(placement: Placement, secret: bytes) -> context.Context:
+@dataclass(frozen=True)
+class Word:
+    """A rank's part in a meeting, which the caller gathers for all."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Job:
+    """``path`` goes before the rank's own import path."""
+
+    number: int
+    epoch: int
+    path: list[str]
+    call: bytes
+
+
+def take_process_over(settings: Settings, card: Card | None, budgets: Budgets) -> Manager:
+    """A `Site`'s ``furnish``, for a process that does nothing else."""
     import pyarrow as pa
 
-    settings, card = placement.settings, placement.card
-    if card:
-        os.sched_setaffinity(0, host.cpus_near(card.cpus))
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    pa.set_cpu_count(placement.budgets.cores)
-    memory = make_manager(settings, card, placement.budgets)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    pa.set_cpu_count(budgets.cores)
+    memory = make_manager(settings, card, budgets)
     if memory.gpu:
         memory.gpu.cupy.cuda.set_allocator(allocator(memory))
-    group = Group.on_this_host(memory, settings, placement.rank, placement.size, secret)
-    return context.start(memory, group)
+    return memory
 
 
-def _run(ctx: context.Context, number: int, epoch: int, path: list[str], call: bytes) -> Outcome:
-    comm = ctx._comm
-    comm.begin_job(number, epoch)
-    sys.path[:] = dict.fromkeys(path + sys.path)
-    try:
-        job, args, kwargs = pickle.loads(call)
-        outcome = Outcome(cloudpickle.dumps(job(ctx, *args, **kwargs)))
-        comm.check()
-    except BaseException as error:
-        outcome = Outcome.of_error(ctx.rank, error)
-        assert outcome.failure is not None
-        comm.fail(outcome.failure)
-    comm.end_job()
-    ctx._manager.collect()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    return outcome
+class Rank:
+    """Orders and news are pickled. A ``guest`` shares its process with other work."""
+
+    def __init__(self, send: Callable[[bytes], None], site: Site, *, guest: bool = False) -> None:
+        self.orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._send, self._site, self._guest = send, site, guest
+        self._ctx: context.Context | None = None
+        self._stopped = False
+        self.rank, self.size, self.secret = 0, 1, b""
+
+    def serve(self) -> None:
+        try:
+            if self._start():
+                while isinstance(job := self._next_order(), Job):
+                    self._tell(self._run(job))
+                    del job
+        except BaseException as error:
+            self._tell(replace(Outcome.of_error(self.rank, error), lost=True))
+            self._next_order()
+        finally:
+            self._leave()
+
+    def stop(self) -> None:
+        """From another thread. A job that is running raises in its next call."""
+        self._stopped = True
+        self.orders.put(pickle.dumps(None))
+        self._leave()
+
+    def gather(self, value: Any) -> list[Any]:
+        self._tell(Word(value))
+        if not isinstance(values := self._next_order(), list):
+            raise RankFailed(self.rank, "was stopped")
+        return values
+
+    def _next_order(self) -> object:
+        return None if self._stopped else pickle.loads(self.orders.get())
+
+    def _tell(self, news: object) -> None:
+        self._send(pickle.dumps(news, pickle.HIGHEST_PROTOCOL))
+
+    def _start(self) -> bool:
+        if not isinstance(start := self._next_order(), Start):
+            return False
+        self.rank, self.size, self.secret = start.rank, start.size, start.secret
+        try:
+            settings = Settings.resolve(**start.settings)
+            self._ctx = join(self, settings, self._site, start.budgets)
+        except Exception as error:
+            self._tell(Outcome.of_error(self.rank, error))
+            self._next_order()
+            return False
+        self._ctx._report = self._tell
+        if not self._guest:
+            context.occupy(self._ctx)
+        idle = deadlock.workers_own_threads() if self._guest else set(threading.enumerate())
+        self._ctx._comm.detective.bystanders = idle - {threading.current_thread()}
+        self._tell(Outcome(pickle.dumps((self._ctx.device, settings.heartbeat_timeout))))
+        return True
+
+    def _run(self, job: Job) -> Outcome:
+        ctx = self._ctx
+        assert ctx is not None
+        comm = ctx._comm
+        comm.begin_job(job.number, job.epoch)
+        if job.path:
+            sys.path[:] = dict.fromkeys(job.path + sys.path)
+        try:
+            with visits.visiting(ctx) if self._guest else contextlib.nullcontext():
+                function, args, kwargs = pickle.loads(job.call)
+                outcome = Outcome(pickling.dumps(function(ctx, *args, **kwargs)))
+                ctx._group.progress.drain()
+                comm.check()
+        except BaseException as error:
+            outcome = Outcome.of_error(ctx.rank, error)
+            assert outcome.failure is not None
+            comm.fail(outcome.failure)
+            ctx._group.progress.drain()
+        comm.end_job()
+        ctx._manager.collect()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # broken, closed or None
+                stream.flush()
+        return replace(outcome, lost=comm.lost is not None and outcome.failure is not None)
+
+    def _leave(self) -> None:
+        if ctx := self._ctx:
+            ctx._leave()
+            # A process of our own takes its memory with it, faster than this would return it.
+            if self._guest:
+                (ctx._manager.collect if self._site.memory else ctx._manager.trim)()

@@ -1,6 +1,7 @@
-"""Runs functions on ranks that this process starts."""
+"""Runs functions on ranks that this process starts, here or on a cluster."""
 
 import atexit
+import logging
 import os
 import pickle
 import queue
@@ -9,15 +10,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self, TypeVar
 
-import cloudpickle
-
-from spanmem.comm.local import STARTUP_SECONDS
-from spanmem.comm.secret import new_secret
-from spanmem.config import Settings
+from spanmem.comm import pickling
+from spanmem.config import Settings, whole_number
 from spanmem.errors import RankFailed
+from spanmem.launch.crew import Crew, Loss
 from spanmem.launch.outcome import Outcome, blame
-from spanmem.launch.placement import place
-from spanmem.launch.processes import Loss, Processes, import_path
+from spanmem.launch.processes import Processes
+from spanmem.launch.rank import Job, Word
 from spanmem.memory.reservation import refuse_pickling
 
 _Result = TypeVar("_Result")
@@ -25,13 +24,16 @@ _GRACE_SECONDS = (
     5.0  # for the other ranks to meet `RankFailed` and clean up, before they are killed
 )
 
+Crews = Callable[[dict[str, Any]], Crew]
+"""Starts ranks, from the settings that were chosen."""
+
 
 class Session:
-    """Ranks on this host that stay between calls of `run`.
+    """Ranks that stay between calls of `run`: on this host, or on a Dask ``client``'s workers.
 
-    ``ranks`` defaults to one a GPU, or one on a CPU. ``device`` is "auto", "cuda" or "cpu".
-    ``device_memory`` and ``host_memory`` are each rank's budgets: "8GiB", bytes, or a share such as
-    0.8. docs/settings.md lists the rest. Bad settings raise before any process starts.
+    ``ranks`` defaults to one a GPU, one on a CPU, or one a worker. ``device`` is "auto", "cuda" or
+    "cpu". ``device_memory`` and ``host_memory`` are each rank's budgets: "8GiB", bytes, or a share
+    such as 0.8. docs/settings.md lists the rest. Bad settings raise before any process starts.
     """
 
     def __init__(
@@ -42,37 +44,16 @@ class Session:
         device_memory: int | float | str | None = None,
         host_memory: int | float | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
+        client: Any = None,
         **settings: Any,
     ) -> None:
-        resolved = Settings.resolve(
-            ranks=ranks,
-            device=device,
-            device_memory=device_memory,
-            host_memory=host_memory,
-            spill_dir=spill_dir,
-            **settings,
-        )
-        placements, secret = place(resolved, resolved.ranks), new_secret()
-        self._size = len(placements)
-        self._device = "cuda" if placements[0].card else "cpu"
-        self._jobs = self._epoch = 0
-        self._lock = threading.Lock()
-        self._on_news: Callable[[object], None] = lambda news: None
-        self._ended: str | None = None
-        self._ranks = Processes(placements)
-        atexit.register(self.close)
-        try:
-            for placement in placements:
-                self._ranks.tell(placement.rank, (placement, secret))
-            self._gather(grace=0, deadline=time.monotonic() + STARTUP_SECONDS)
-        except BaseException:
-            self._end("failed to start")
-            raise
-        self._ranks.watch()
+        settings |= {"ranks": ranks, "device": device, "spill_dir": spill_dir}
+        settings |= {"device_memory": device_memory, "host_memory": host_memory}
+        self._open(_crews(client, settings), settings)
 
     @property
     def size(self) -> int:
-        return self._size
+        return self._crew.size
 
     @property
     def device(self) -> str:
@@ -84,10 +65,10 @@ class Session:
         """Call ``job(ctx, *args, **kwargs)`` on every rank, and give the results in rank order.
 
         If a rank raises, this waits for the others and raises a `RankFailed` that is also an
-        instance of that exception's class; the session lives on. A rank that dies or freezes, or
-        Ctrl-C, ends the session.
+        instance of that exception's class; the session lives on. A rank that dies, freezes or is
+        cut off, or Ctrl-C, ends the session.
         """
-        return self._run(_pickle_call(job, args, kwargs), grace=None)
+        return self._run(pickle_call(job, args, kwargs), grace=None)
 
     def close(self) -> None:
         """Stop the ranks. If another thread is in `run`, that raises."""
@@ -102,14 +83,33 @@ class Session:
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
 
+    def _open(self, crews: Crews, settings: dict[str, Any]) -> None:
+        self._jobs = self._epoch = 0
+        self._lock = threading.Lock()
+        self._on_news: Callable[[object], None] = lambda news: None
+        self._ended: str | None = None
+        self._lost_a_rank = False
+        chosen = Settings.chosen(**settings)
+        self._crew = crews(chosen)
+        atexit.register(self.close)
+        try:
+            deadline = time.monotonic() + Settings(**chosen).startup_timeout
+            started = [pickle.loads(facts) for facts in self._gather(grace=0, deadline=deadline)]
+        except BaseException:
+            self._end("failed to start")
+            raise
+        self._device: str = started[0][0]
+        self._crew.watch(max(timeout for _, timeout in started))
+
     def _run(self, call: bytes, grace: float | None) -> list[Any]:
         with self._lock:
             if self._ended:
                 raise RuntimeError(f"this session {self._ended}; start a new one")
             self._jobs += 1
             try:
-                for rank in range(self._size):
-                    self._ranks.tell(rank, (self._jobs, self._epoch, import_path(), call))
+                job = Job(self._jobs, self._epoch, self._crew.import_path(), call)
+                for rank in range(self.size):
+                    self._crew.tell(rank, job)
                 results = self._gather(grace)
             except RankFailed:
                 self._epoch += 1
@@ -122,67 +122,114 @@ class Session:
     def _gather(self, grace: float | None, deadline: float | None = None) -> list[bytes]:
         """Every rank's result. After a failure the others get ``grace``; None is for ever."""
         outcomes: dict[int, Outcome] = {}
-        lost = False
-        while len(outcomes) < self._size:
+        words: dict[int, object] = {}
+        while len(outcomes) < self.size:
             try:
                 timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
-                rank, news = self._ranks.news.get(timeout=timeout)
+                rank, news = self._crew.news.get(timeout=timeout)
             except queue.Empty:
-                late = min({*range(self._size)} - outcomes.keys())
-                outcomes[late] = Outcome(None, RankFailed(late, "did not start in time"))
-                lost = True
+                if not blame(outcomes):
+                    missing = [rank for rank in range(self.size) if rank not in outcomes]
+                    late = min(missing, key=lambda rank: rank in words)
+                    self._crew.news.put((late, Loss("did not start in time")))
+                    continue
                 break
             if isinstance(news, Loss):
-                lost, grace = True, _GRACE_SECONDS if grace is None else grace
-                news = Outcome(None, RankFailed(rank, self._ranks.explain(rank, news)))
-            if not isinstance(news, Outcome):
+                news = Outcome(None, RankFailed(rank, self._crew.explain(rank, news)), lost=True)
+            if isinstance(news, Word):
+                self._pass_on(words, rank, news)
+            elif not isinstance(news, Outcome):
                 self._on_news(news)
-                continue
-            outcomes[rank] = news
-            if news.failure and grace is not None:
-                end = time.monotonic() + grace
-                deadline = min(deadline or end, end)
+            else:
+                outcomes[rank] = news
+                if news.lost:
+                    self._lost_a_rank, grace = True, _GRACE_SECONDS if grace is None else grace
+                if news.failure and grace is not None:
+                    end = time.monotonic() + grace
+                    deadline = min(deadline or end, end)
         if failure := blame(outcomes):
-            if lost:
+            if self._lost_a_rank or len(outcomes) < self.size:
                 self._end(f"ended when rank {failure.rank} {failure.reason}")
             raise failure
-        return [outcomes[rank].pickled or b"" for rank in range(self._size)]
+        return [outcomes[rank].pickled or b"" for rank in range(self.size)]
+
+    def _pass_on(self, words: dict[int, object], rank: int, word: Word) -> None:
+        words[rank] = word.value
+        if len(words) == self.size:
+            values = [words.pop(each) for each in range(self.size)]
+            for each in range(self.size):
+                self._crew.tell(each, values)
 
     def _end(self, why: str, *, gently: bool = False) -> None:
         if self._ended is None:
             self._ended = why
             atexit.unregister(self.close)
-            self._ranks.stop(gently=gently)
-            for rank in range(self._size):
-                self._ranks.news.put((rank, Loss("was stopped")))
+            self._crew.stop(gently=gently)
+            for rank in range(self.size):
+                self._crew.news.put((rank, Loss("was stopped")))
 
 
-def _pickle_call(job: object, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> bytes:
+def _crews(client: Any, settings: dict[str, Any]) -> Crews:
+    if client is None:
+        return Processes
+    from spanmem.launch.dask_crew import DaskCrews
+
+    return DaskCrews(client, settings)
+
+
+def pickle_call(job: object, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> bytes:
     if not callable(job):
         raise TypeError(f"a job is a function that takes a context, not {job!r}")
-    return bytes(cloudpickle.dumps((job, args, dict(kwargs or {}))))
+    return pickling.dumps((job, args, dict(kwargs or {})))
 
 
 def run(
     job: Callable[..., _Result],
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
+    retries: int = 0,
+    client: Any = None,
     **settings: Any,
 ) -> list[_Result]:
     """Call ``job(ctx, *args, **kwargs)`` on fresh ranks, and give the results in rank order.
 
     Takes the settings of `Session`. It works in a notebook, and needs no ``__main__`` guard. Once a
-    rank has failed, the others have five seconds to end.
+    rank has failed, the others have five seconds to end. If it died, froze or was cut off, the job
+    is run again from its start, up to ``retries`` times.
     """
-    call = _pickle_call(job, args, kwargs)
-    with Session(**settings) as session:
-        return session._run(call, _GRACE_SECONDS)
+    return attempt(_crews(client, settings), pickle_call(job, args, kwargs), settings, retries)
 
 
 def run_watched(
-    on_news: Callable[[object], None], job: Callable[..., _Result], *args: Any, **settings: Any
+    on_news: Callable[[object], None],
+    job: Callable[..., _Result],
+    *args: Any,
+    client: Any = None,
+    **settings: Any,
 ) -> list[_Result]:
     """`run`, calling ``on_news`` here with whatever the ranks report."""
-    with Session(**settings) as session:
-        session._on_news = on_news
-        return session._run(_pickle_call(job, args, None), _GRACE_SECONDS)
+    return attempt(_crews(client, settings), pickle_call(job, args, None), settings, 0, on_news)
+
+
+def attempt(
+    crews: Crews,
+    call: bytes,
+    settings: dict[str, Any],
+    retries: int,
+    on_news: Callable[[object], None] = lambda news: None,
+) -> list[Any]:
+    left = whole_number("retries", retries, 0)
+    while True:
+        session = Session.__new__(Session)
+        try:
+            session._open(crews, settings)
+            with session:
+                session._on_news = on_news
+                return session._run(call, _GRACE_SECONDS)
+        except RankFailed as error:
+            if not (left and session._lost_a_rank):
+                raise
+            logging.getLogger("spanmem").warning(
+                "spanmem: rank %d %s; running the job again", error.rank, error.reason
+            )
+        left -= 1

@@ -4,7 +4,7 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.memory.block import Block
+from spanmem.memory.block import Block, bequests
 from spanmem.memory.buffer import Buffer, Hold, Tier
 from spanmem.memory.disk import Extent
 from spanmem.memory.manager import Manager
@@ -37,12 +37,14 @@ class _DeviceLoan:
         streams = [stream for stream in (gpu.current_stream(), gpu.torch_stream()) if stream]
         self._hold, self._pool = hold, memory.pools[Tier.DEVICE]
         self._streams = [gpu.shared_handle(stream) for stream in streams]
+        bequests[id(self)] = hold, self._streams
         for stream in streams if hold.copy.ready else ():
             stream.wait_event(hold.copy.ready)
 
-    def __del__(self) -> None:
+    def __del__(self, bequests: dict[int, object] = bequests) -> None:
         for stream in self._streams:
             self._pool.keep_until_done(self._hold, stream)
+        bequests.pop(id(self), None)
 
 
 def lend(memory: Manager, buffer: Buffer) -> Array:

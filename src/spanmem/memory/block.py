@@ -10,6 +10,11 @@ from spanmem.device.gpu import Event, Gpu, Stream
 ALIGNMENT = 256
 _fencing = threading.Lock()
 
+bequests: dict[int, object] = {}
+"""What objects' finalizers will pass on, by those objects' ids. Else, when one died in a cycle, the
+collector would finalize that too, and so destroy events, streams and memory that are still needed.
+"""
+
 
 @dataclass(slots=True)
 class Remains:
@@ -43,6 +48,7 @@ class Block:
         self.remains = remains
         self.ready: Event | None = None
         self.holds: set[int] = set()
+        bequests[id(self)] = remains
 
     def split(self, cuts: list[int]) -> list["Block | None"]:
         """Hand the ranges between aligned ``cuts`` to new blocks that are freed one by one.
@@ -61,9 +67,10 @@ class Block:
             parts.append(part)
         return parts[:-1]
 
-    def __del__(self) -> None:
+    def __del__(self, bequests: dict[int, object] = bequests) -> None:  # globals go first at exit
         if self._queue is not None:
             self._queue.append(self.remains)
+        bequests.pop(id(self), None)
 
 
 def fence(gpu: Gpu, stream: Stream, blocks: Iterable[Block]) -> Event:

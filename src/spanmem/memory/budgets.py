@@ -22,12 +22,17 @@ class Budgets:
 
     @classmethod
     def choose(
-        cls, settings: Settings, card: Card | None, ranks_on_card: int = 1, ranks_on_host: int = 1
+        cls,
+        settings: Settings,
+        card: Card | None,
+        ranks_on_card: int = 1,
+        ranks_on_host: int = 1,
+        ranks_on_cpus: int | None = None,
     ) -> "Budgets":
         ram = host.memory_bytes()
         default = ram // 2 // ranks_on_host
         host_bytes = _budget("host", settings.host_memory, default, ram, LEAST_HOST_BYTES)
-        cores = max(host.core_count() // ranks_on_host, 1)
+        cores = max(host.core_count() // (ranks_on_cpus or ranks_on_host), 1)
         if card is None:
             return cls(0, host_bytes, cores)
         room = card.free_bytes - ranks_on_card * CONTEXT_BYTES

@@ -31,6 +31,12 @@ class Buffer:
         """Where it was written to while it was moving, so that its other copies must go."""
 
 
+class Fixed(Buffer):
+    """Over a caller's own memory, which the manager does not know of and so never moves."""
+
+    __slots__ = ()
+
+
 Copy = TypeVar("Copy", Block, Block | Extent)
 
 

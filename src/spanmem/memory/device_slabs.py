@@ -1,6 +1,7 @@
 """Device memory for a pool, in slabs that other processes can map."""
 
 import itertools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -27,10 +28,10 @@ def _by_descriptor(gpu: Gpu) -> Any:
 
 
 class DeviceSlabs:
-    """A slab keeps its number when it moves, so another process needs to map it only once.
+    """A slab keeps its number when it moves, so another process needs to import it only once.
 
-    ``on_release`` gets the number of a slab that is about to go back to the driver. The memory is
-    free only once it returns with the slab unmapped everywhere else.
+    Each of ``on_release`` gets the number of a slab that is about to go back to the driver. The
+    memory is free only once they return with the slab unmapped everywhere else.
     """
 
     def __init__(self, budget: int, gpu: Gpu) -> None:
@@ -47,7 +48,7 @@ class DeviceSlabs:
         self.base = int(
             checked(driver.cuMemAddressReserve(self.size * self.count, self.size, 0, 0))
         )
-        self.on_release: Callable[[int], None] = lambda number: None
+        self.on_release: tuple[Callable[[int], None], ...] = ()
         self._counter = itertools.count()
         self._numbers: dict[int, int] = {}
         self._handles: dict[int, Any] = {}
@@ -69,7 +70,8 @@ class DeviceSlabs:
 
     def release(self, place: int) -> None:
         number = self._lift(place)
-        self.on_release(number)
+        for callback in self.on_release:
+            callback(number)
         checked(self._gpu.driver.cuMemRelease(self._handles.pop(number)))
 
     def move(self, source: int, target: int) -> bool:
@@ -85,10 +87,11 @@ class DeviceSlabs:
         checked(self._gpu.driver.cuMemUnmap(self.base + place * self.size, self.size))
         return self._numbers.pop(place)
 
-    def locate(self, address: int) -> tuple[int, int]:
-        """The number of the slab behind an address, and the offset in it."""
-        place, offset = divmod(address - self.base, self.size)
-        return self._numbers[place], offset
+    def behind(self, address: int, nbytes: int) -> list[int]:
+        """The numbers of the slabs under a range."""
+        start = address - self.base
+        places = range(start // self.size, -(-(start + nbytes) // self.size))
+        return [self._numbers[place] for place in places]
 
     def export(self, number: int) -> int:
         """A file descriptor for a slab, which the caller closes."""
@@ -97,24 +100,49 @@ class DeviceSlabs:
         return int(checked(export(self._handles[number], _by_descriptor(self._gpu), 0)))
 
 
-class ForeignSlab:
-    """Another process's slab, mapped at ``address``. Raises `DriverError` if it cannot be."""
+class Mirror:
+    """Another process's `DeviceSlabs`, each mapped at the place that it has there. So a block is in
+    one piece here too, and takes one copy. Calls raise `DriverError` where that cannot be done.
+    """
 
-    def __init__(self, gpu: Gpu, descriptor: int, nbytes: int) -> None:
-        driver = gpu.driver
-        self._gpu, self._nbytes = gpu, nbytes
-        handle = checked(driver.cuMemImportFromShareableHandle(descriptor, _by_descriptor(gpu)))
-        try:
-            self.address = int(checked(driver.cuMemAddressReserve(nbytes, 0, 0, 0)))
-            try:
-                _map(gpu, self.address, nbytes, handle)
-            except DriverError:
-                driver.cuMemAddressFree(self.address, nbytes)
-                raise
-        finally:
-            driver.cuMemRelease(handle)  # the mapping keeps the memory
+    def __init__(self, gpu: Gpu, size: int, count: int) -> None:
+        self._gpu, self._size, self._count = gpu, size, count
+        self.base = int(checked(gpu.driver.cuMemAddressReserve(size * count, size, 0, 0)))
+        self.handles: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def adopt(self, number: int, descriptor: int) -> None:
+        adopt = self._gpu.driver.cuMemImportFromShareableHandle
+        with self._lock:
+            if number not in self.handles:
+                self.handles[number] = checked(adopt(descriptor, _by_descriptor(self._gpu)))
+
+    def arrange(self, first: int, numbers: list[int]) -> None:
+        """Put adopted slabs at the places from ``first`` on."""
+        with self._lock:
+            for place, number in enumerate(numbers, first):
+                if self._numbers.get(place) != number:
+                    self._clear(place)
+                    _map(
+                        self._gpu, self.base + place * self._size, self._size, self.handles[number]
+                    )
+                    self._numbers[place] = number
+
+    def forget(self, number: int) -> None:
+        self._gpu.activate()
+        with self._lock:
+            for place in [place for place, found in self._numbers.items() if found == number]:
+                self._clear(place)
+            if number in self.handles:
+                checked(self._gpu.driver.cuMemRelease(self.handles.pop(number)))
 
     def close(self) -> None:
         self._gpu.activate()
-        checked(self._gpu.driver.cuMemUnmap(self.address, self._nbytes))
-        checked(self._gpu.driver.cuMemAddressFree(self.address, self._nbytes))
+        for number in list(self.handles):
+            self.forget(number)
+        checked(self._gpu.driver.cuMemAddressFree(self.base, self._size * self._count))
+
+    def _clear(self, place: int) -> None:
+        if self._numbers.pop(place, None) is not None:
+            checked(self._gpu.driver.cuMemUnmap(self.base + place * self._size, self._size))

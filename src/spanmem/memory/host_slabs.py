@@ -1,8 +1,10 @@
 """Host memory for a pool: private huge pages, pinned where there is a GPU."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from spanmem.device import arrays, libc
+from spanmem.device.cores import submit
 from spanmem.device.gpu import DriverError, Gpu, checked
 from spanmem.errors import OutOfMemory
 from spanmem.memory.pool import plan_slabs
@@ -24,14 +26,14 @@ class HostSlabs:
         )
         self._gpu = gpu
         self._threads = ThreadPoolExecutor(_PINNING_THREADS, "spanmem-pin")
-        self._pinning: dict[int, Future[None]] = {}
+        self._pinning: dict[int, Future[object]] = {}
 
     def back(self, place: int) -> bool:
         address = self.base + place * self.size
         if not libc.commit(address, self.size):
             return False
         if self._gpu:
-            self._pinning[place] = self._threads.submit(self._pin, self._gpu, address)
+            self._pinning[place] = submit(self._threads, partial(self._pin, self._gpu, address))
         return True
 
     def _pin(self, gpu: Gpu, address: int) -> None:

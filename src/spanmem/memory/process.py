@@ -1,6 +1,7 @@
 """The process's one manager."""
 
 import threading
+from collections.abc import Callable
 
 from spanmem.config import Settings
 from spanmem.device.discovery import Card, choose_cards
@@ -12,6 +13,8 @@ from spanmem.memory.manager import Manager
 _lock = threading.Lock()
 _installed: Manager | None = None
 _default: Manager | None = None
+finders: list[Callable[[], Manager | None]] = []
+"""Each may know a manager for the calling thread, which comes before the process's."""
 
 
 def make_manager(settings: Settings, card: Card | None, budgets: Budgets) -> Manager:
@@ -34,8 +37,8 @@ def installed() -> Manager | None:
 def current_manager() -> Manager:
     """The running job's manager, or outside any job one made from the environment's settings."""
     global _default
-    if _installed:
-        return _installed
+    if found := next(filter(None, (find() for find in finders)), _installed):
+        return found
     with _lock:
         if _default is None:
             settings = Settings.resolve()

@@ -71,3 +71,9 @@ def intern(memory: Manager, dictionary: Batch) -> Batch:
     """The one copy that a process keeps of a dictionary."""
     known = _known.setdefault(memory, weakref.WeakValueDictionary())
     return known.setdefault(dictionary.digest, dictionary)
+
+
+def with_shared_dictionaries(memory: Manager, batch: Batch) -> Batch:
+    """For a batch that was unpickled."""
+    shared = (intern(memory, d) if d.digest else d for d in batch.dictionaries)
+    return replace(batch, dictionaries=tuple(shared))

@@ -1,7 +1,6 @@
 """Tables and columns as results. Their buffers spill already, and are never held here."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from spanmem.memory.buffer import Buffer
@@ -50,7 +49,6 @@ def _column(field: Any, batches: "list[Batch]") -> object:
 
 
 def _interned(batch: "Batch") -> "Batch":
-    from spanmem.table.batch import intern
+    from spanmem.table.batch import with_shared_dictionaries
 
-    shared = (intern(current_manager(), d) if d.digest else d for d in batch.dictionaries)
-    return replace(batch, dictionaries=tuple(shared))
+    return with_shared_dictionaries(current_manager(), batch)

@@ -1,21 +1,23 @@
-"""A `Transport` over connected stream sockets, with heartbeats."""
+"""Messages over connected stream sockets, with heartbeats, all read by one thread."""
 
 import contextlib
+import math
 import os
 import selectors
 import socket
+import ssl
 import struct
 import threading
 import time
 import weakref
 from collections import deque
 
-from spanmem.comm.transport import OnLoss, OnMessage
+from spanmem.comm.pulse import Pulse
+from spanmem.comm.transport import DIED, LINGER_SECONDS, OVERSIZED, OnLoss, OnMessage
 
 _LENGTH = struct.Struct("<Q")  # before each message; alone, and 0, it is a heartbeat
-_BEATS_PER_TIMEOUT = 6
-_READ_BYTES = 256 << 10
-
+_READ_BYTES = 256 << 10  # more than a TLS record, so nothing waits unseen in TLS's own buffer
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -30,6 +32,8 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class _Link:
+    """The lock covers reading too, since TLS cannot do both at once."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         _open.add(connection)
@@ -37,33 +41,43 @@ class _Link:
         self.lock = threading.Lock()
         self.outgoing: deque[memoryview] = deque()
         self.incoming = bytearray()
-        self.heard = time.monotonic()
+        self.hung_up = False
+        self._flags = 0 if isinstance(connection, ssl.SSLSocket) else socket.MSG_NOSIGNAL
 
     def flush(self) -> bool:
         """Send what the socket will take. True if nothing is left."""
         with self.lock:
             try:
-                while self.outgoing:
-                    sent = self.socket.send(self.outgoing[0], socket.MSG_NOSIGNAL)
+                while self.outgoing and not self.hung_up:
+                    sent = self.socket.send(self.outgoing[0], self._flags)
                     self.outgoing[0] = self.outgoing[0][sent:]
                     if not self.outgoing[0]:
                         self.outgoing.popleft()
-            except BlockingIOError:
+            except _NOT_NOW:
                 return False
             except OSError:
-                self.outgoing.clear()  # reading will find the loss
+                self.hung_up = True  # reading will find the loss
+            if self.hung_up:
+                self.outgoing.clear()
         return True
 
+    def hang_up(self) -> None:
+        with self.lock, contextlib.suppress(OSError):
+            self.hung_up = True
+            socket.socket.shutdown(self.socket, socket.SHUT_WR)  # TLS's own would end reading too
 
-class SocketTransport:
-    """A peer that is silent for ``timeout`` seconds is lost, while ``watching`` is true.
+
+class Switchboard:
+    """The control half of a `Transport`. A peer that sends more than ``most_bytes`` is lost.
 
     A sender writes from its own thread where the socket has room, which saves a thread switch.
     """
 
-    def __init__(self, sockets: dict[int, socket.socket], timeout: float) -> None:
-        self.watching = True
-        self._timeout = timeout
+    def __init__(
+        self, sockets: dict[int, socket.socket], timeout: float, most_bytes: float = math.inf
+    ) -> None:
+        self.pulse = Pulse(sockets, timeout)
+        self._most_bytes = most_bytes
         self._links = {peer: _Link(connection) for peer, connection in sockets.items()}
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
@@ -85,12 +99,13 @@ class SocketTransport:
                 self._wake()
 
     def close(self) -> None:
-        self._closing = self.watching = True
+        self._closing = self.pulse.watching = True
         self._wake()
         if self._thread.is_alive():
             self._thread.join()
         for link in self._links.values():
-            link.socket.close()
+            with link.lock:
+                link.socket.close()
         self._links.clear()
         self._selector.close()
         self._bell.close()
@@ -101,33 +116,27 @@ class SocketTransport:
             self._ringer.send(b"!")
 
     def _run(self) -> None:
-        interval = self._timeout / _BEATS_PER_TIMEOUT
-        beaten = time.monotonic()
         while not self._closing or any(link.outgoing for link in self._links.values()):
-            for key, events in self._selector.select(beaten + interval - time.monotonic()):
-                if key.data is None:
-                    self._bell.recv(4096)
-                    for peer in self._links:
-                        self._flush(peer)
-                    continue
-                if events & selectors.EVENT_WRITE:
-                    self._flush(key.data)
-                if events & selectors.EVENT_READ:
-                    self._read(key.data)
-            if (now := time.monotonic()) >= beaten + interval:
-                # If this process stood still itself, it cannot tell whether the others did.
-                self._beat(now, interval, judge=self.watching and now < beaten + 3 * interval)
-                beaten = now
+            self._serve(self.pulse.seconds_to_next)
+            self.pulse.beat(lambda peer: self.send(peer, b""), self._lose)
+        # Closing a TCP socket with unread bytes would throw away those that are not yet sent.
+        for link in self._links.values():
+            link.hang_up()
+        deadline = time.monotonic() + LINGER_SECONDS
+        while self._links and (left := deadline - time.monotonic()) > 0:
+            self._serve(left)
 
-    def _beat(self, now: float, interval: float, judge: bool) -> None:
-        for peer, link in list(self._links.items()):
-            if not judge:
-                link.heard = now
-            # Beats and checks come an interval apart, so this notices within the timeout.
-            if now - link.heard >= self._timeout - interval:
-                self._lose(peer, f"stopped answering (heartbeat_timeout is {self._timeout:g} s)")
-            else:
-                self.send(peer, b"")
+    def _serve(self, seconds: float) -> None:
+        for key, events in self._selector.select(seconds):
+            if key.data is None:
+                self._bell.recv(4096)
+                for peer in self._links:
+                    self._flush(peer)
+                continue
+            if events & selectors.EVENT_WRITE:
+                self._flush(key.data)
+            if events & selectors.EVENT_READ:
+                self._read(key.data)
 
     def _flush(self, peer: int) -> None:
         link = self._links[peer]
@@ -137,19 +146,23 @@ class SocketTransport:
     def _read(self, peer: int) -> None:
         link = self._links[peer]
         try:
-            data = link.socket.recv(_READ_BYTES)
-        except BlockingIOError:
+            with link.lock:
+                data = link.socket.recv(_READ_BYTES)
+        except _NOT_NOW:
             return
         except OSError:
             data = b""
         if not data:
-            self._lose(peer, "died")
+            self._lose(peer, DIED)
             return
-        link.heard = time.monotonic()
+        self.pulse.heard(peer)
         link.incoming += data
         while len(link.incoming) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(link.incoming)[0]
-            if len(link.incoming) < end:
+            (length,) = _LENGTH.unpack_from(link.incoming)
+            if length > self._most_bytes:
+                self._lose(peer, OVERSIZED)
+                return
+            if len(link.incoming) < (end := _LENGTH.size + length):
                 break
             message = bytes(memoryview(link.incoming)[_LENGTH.size : end])
             del link.incoming[:end]
@@ -158,6 +171,7 @@ class SocketTransport:
 
     def _lose(self, peer: int, reason: str) -> None:
         link = self._links.pop(peer)
+        self.pulse.forget(peer)
         self._selector.unregister(link.socket)
         with link.lock:
             link.socket.close()

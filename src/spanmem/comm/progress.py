@@ -1,0 +1,156 @@
+"""Runs calls that take several steps: on the caller's thread, or in the background."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, Generic, NoReturn, TypeVar
+
+from spanmem.comm.communicator import Communicator
+from spanmem.comm.deadlock import Wait
+from spanmem.memory.manager import Manager
+from spanmem.memory.reservation import refuse_pickling
+
+_Result = TypeVar("_Result")
+
+Steps = Generator[Wait, None, _Result]
+"""A call, which yields what it must wait for. It tells the others of itself before the first."""
+
+
+class Pending(Generic[_Result]):
+    """A call that is in flight, and gets on whether or not anything waits for it.
+
+    ``await`` it, or call `result`. Cancelling an ``await`` leaves the call in flight. Until it is
+    done, do not write to the arrays that it was given.
+    """
+
+    def __init__(self, _comm: Communicator, _steps: Steps[_Result], _optional: bool) -> None:
+        self._comm, self._steps, self._optional = _comm, _steps, _optional
+        self._future = Future[_Result]()
+        self._future.set_running_or_notify_cancel()
+        self._wait = Wait(lambda: True)
+        self._dropped = False
+        self._resume: Callable[[], contextlib.AbstractContextManager[object]]
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def result(self) -> _Result:
+        """Wait for the call to end, and give its result or raise its error."""
+        self._join()
+        return self._future.result()
+
+    def __await__(self) -> Generator[Any, None, _Result]:
+        return asyncio.wrap_future(self._future).__await__()
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+    def _join(self) -> None:
+        def absent() -> Any:
+            return () if self.done() else self._wait.absent()
+
+        with contextlib.suppress(Exception):  # the call meets the same failure
+            self._comm.wait(replace(self._wait, done=self.done, absent=absent))
+        self._future.exception()
+
+    def _advance(self, error: BaseException | None = None) -> None:
+        try:
+            with self._resume():
+                self._wait = self._steps.throw(error) if error else next(self._steps)
+        except StopIteration as end:
+            self._future.set_result(end.value)
+        except BaseException as failure:
+            self._future.set_exception(failure)
+
+
+class Progress:
+    """One thread takes the next step of whichever call can go on, while there are any."""
+
+    def __init__(self, comm: Communicator, memory: Manager) -> None:
+        self._comm, self._memory = comm, memory
+        self._pending: dict[Pending[Any], None] = {}
+        self._running = False
+
+    def run(self, steps: Steps[_Result]) -> _Result:
+        self._memory.activate()
+        try:
+            wait = next(steps)
+            while True:
+                try:
+                    self._comm.wait(wait)
+                except BaseException as error:
+                    wait = steps.throw(error)
+                else:
+                    wait = next(steps)
+        except StopIteration as end:
+            result: _Result = end.value
+            return result
+
+    def start(self, steps: Steps[_Result], *, optional: bool = False) -> Pending[_Result]:
+        """The first step is taken, and raises, here. No rank depends on an ``optional`` call."""
+        self._memory.activate()
+        pending = Pending(self._comm, steps, optional)
+        gpu = self._memory.gpu
+        pending._resume = gpu.callers_streams() if gpu else contextlib.nullcontext
+        try:
+            pending._wait = next(steps)
+        except StopIteration as end:
+            pending._future.set_result(end.value)
+            return pending
+        with self._comm.changed:
+            self._pending[pending] = None
+            self._comm.changed.notify_all()
+            if not self._running:
+                threading.Thread(target=self._run, name="spanmem-progress", daemon=True).start()
+                self._running = True
+        return pending
+
+    def drain(self) -> None:
+        """Let the calls in flight end, since other ranks may need their later steps."""
+        with self._comm.changed:
+            left = list(self._pending)
+        for pending in left:
+            if not pending._optional:
+                pending._join()
+        with self._comm.changed:
+            for pending in left:
+                pending._dropped = True
+            self._comm.changed.notify_all()
+        for pending in left:
+            pending._future.exception()
+
+    def _run(self) -> None:
+        self._memory.activate()
+        while self._take_steps():
+            pass
+
+    def _take_steps(self) -> bool:
+        with self._comm.changed:
+            while not (able := self._able()):
+                if not self._pending:
+                    self._running = False
+                    return False
+                self._comm.changed.wait()
+        for pending, error in able:
+            pending._advance(error)
+        with self._comm.changed:
+            for pending, _ in able:
+                if pending.done():
+                    del self._pending[pending]
+            self._comm.changed.notify_all()
+        return True
+
+    def _able(self) -> list[tuple[Pending[Any], BaseException | None]]:
+        able: list[tuple[Pending[Any], BaseException | None]] = []
+        for pending in self._pending:
+            try:
+                if self._comm.is_over(pending._wait, optional=pending._optional):
+                    able.append((pending, None))
+                elif pending._dropped and pending._wait.absent():
+                    raise ValueError("the job ended while this call was still waiting")
+            except BaseException as error:
+                able.append((pending, error))
+        return able

@@ -1,0 +1,55 @@
+"""What the lanes share on which the receiver copies straight from the sender's memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any
+
+from spanmem.comm.lane import Conversation, Source
+from spanmem.memory.block import Block
+from spanmem.memory.buffer import Tier
+from spanmem.memory.disk import Extent
+
+
+class PullingLane(ABC):
+    """A `Lane` within one ``tier``. Where a pull proves impossible, the rest go another way."""
+
+    name: str
+    tier: Tier
+
+    def __init__(self, peers: Collection[int]) -> None:
+        self._peers = set(peers)
+
+    @abstractmethod
+    def locate(self, block: Block) -> Any:
+        """Where the receiver finds a block."""
+
+    @abstractmethod
+    def pull(self, peer: int, location: Any, target: Block) -> bool:
+        """Returns once the target is whole, or False if this lane cannot fill it."""
+
+    def reaches(self, peer: int) -> bool:
+        return peer in self._peers
+
+    def carries(self, source: Source, goal: Tier | None) -> bool:
+        return source.tier is goal is self.tier
+
+    def send(self, talk: Conversation, source: Source, goal: Tier | None) -> bool:
+        block = source.copy
+        assert isinstance(block, Block)
+        if block.ready:
+            block.ready.synchronize()
+        talk.say(self.locate(block))
+        if not (pulled := talk.hear()):
+            self._peers.discard(talk.peer)
+        return bool(pulled)
+
+    def receive(self, talk: Conversation, target: Block | Extent, goal: Tier | None) -> bool:
+        assert isinstance(target, Block)
+        talk.say(pulled := self.take(talk, talk.hear(), target))
+        return pulled
+
+    def take(self, talk: Conversation, location: Any, target: Block) -> bool:
+        pulled = self.pull(talk.peer, location, target)
+        if talk.over:  # so the sender may have reused its memory meanwhile
+            raise ConnectionError(f"rank {talk.peer} ended the transfer")
+        return pulled

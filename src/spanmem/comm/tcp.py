@@ -1,0 +1,66 @@
+"""Connections between hosts: TCP, and TLS on it."""
+
+import math
+import socket
+import ssl
+from dataclasses import dataclass
+
+from spanmem.config import Settings
+
+
+@dataclass(frozen=True)
+class Tls:
+    listening: ssl.SSLContext
+    calling: ssl.SSLContext
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Tls | None":
+        """As in Dask, each end needs a certificate from the authority, under any name."""
+        authority, cert, key = settings.tls_ca_file, settings.tls_cert, settings.tls_key
+        if not (authority or cert or key):
+            return None
+        if not (authority and cert):
+            raise ValueError("TLS needs both tls_ca_file and tls_cert")
+        contexts = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        for context in contexts:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+            try:
+                context.load_verify_locations(authority)
+                context.load_cert_chain(cert, key)
+            except OSError as error:
+                files = ", ".join(filter(None, (authority, cert, key)))
+                raise ValueError(f"cannot load the TLS files {files} as PEM: {error}") from None
+        return cls(*contexts)
+
+
+def listen(address: str) -> socket.socket:
+    """On a port that the system chooses. The address "" stands for all."""
+    both = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
+    return socket.create_server(
+        (address, 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+    )
+
+
+def new(address: str, tls: Tls | None, timeout: float) -> socket.socket:
+    """A socket with which to call an address."""
+    connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    connection.settimeout(timeout)
+    tune(connection, timeout)
+    return tls.calling.wrap_socket(connection) if tls else connection
+
+
+def tune(connection: socket.socket, timeout: float) -> None:
+    """No delay for short messages, and an error where a path goes dead.
+
+    The system takes longer to give up than heartbeats do, because they can tell who is at fault.
+    """
+    seconds = min(math.ceil(timeout), 3600)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_NODELAY, 1),
+        (socket.TCP_KEEPIDLE, seconds),
+        (socket.TCP_KEEPINTVL, seconds),
+        (socket.TCP_USER_TIMEOUT, 3000 * max(seconds, 10)),
+    ):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -1,0 +1,37 @@
+"""The seam between a `Session` and whatever runs its ranks."""
+
+import queue
+from dataclasses import dataclass
+from typing import Protocol
+
+EXIT_SECONDS = 10.0
+"""For a rank to end when it is asked to."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    reason: str
+
+
+class Crew(Protocol):
+    """Ranks that have been given their `Start`."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def news(self) -> queue.SimpleQueue[tuple[int, object]]:
+        """Gets each rank's news, and a `Loss` for one that has gone."""
+
+    def import_path(self) -> list[str]:
+        """Where ranks should look for modules first."""
+
+    def watch(self, timeout: float) -> None:
+        """From now on, so long a silence means a frozen rank. While it imports, it does not."""
+
+    def tell(self, rank: int, order: object) -> None: ...
+
+    def explain(self, rank: int, loss: Loss) -> str: ...
+
+    def stop(self, *, gently: bool) -> None:
+        """No rank that can be reached is left when this returns."""

@@ -1,0 +1,152 @@
+"""A `Meeting` at which rank 0 has a connection to each of the others."""
+
+import contextlib
+import hmac
+import json
+import secrets
+import socket
+import ssl
+import time
+from typing import Any
+
+from spanmem.comm import hosts, local, tcp
+from spanmem.comm.endpoint import Endpoint, call
+from spanmem.comm.secret import SECRET_BYTES, new_secret, receive_exactly
+from spanmem.comm.streams import allow_sockets
+from spanmem.config import Settings
+from spanmem.errors import RankFailed
+from spanmem.launch.boards import Board
+
+NOT_JOINED = "did not call init()"
+_CALL_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+
+
+class Star:
+    """``address`` is the one from which this rank reached another host, if it did."""
+
+    def __init__(self, rank: int, size: int, settings: Settings) -> None:
+        allow_sockets(size)
+        self.rank, self.size, self.secret = rank, size, b""
+        self.address: str | None = None
+        self._settings, self._patience = settings, settings.startup_timeout
+        self._deadline = time.monotonic() + self._patience
+        self._lines: dict[int, socket.socket] = {}
+
+    def meet_on_this_host(self, identity: object) -> None:
+        """Rank 0 hands the secret to processes that the kernel says are this user's."""
+        name = local.socket_name("rendezvous", identity, self.size)
+        if self.rank:
+            try:
+                line = self._lines[0] = local.dial(name, self._patience)
+                line.sendall(self.rank.to_bytes(4))
+                self.secret = receive_exactly(line, SECRET_BYTES, self._patience)
+            except OSError:
+                raise self._late(0) from None
+            return
+        self.secret = new_secret()
+        with local.listen(name) as listener:
+            while missing := {*range(1, self.size)} - self._lines.keys():
+                try:
+                    listener.settimeout(max(self._deadline - time.monotonic(), 1e-3))
+                    line = listener.accept()[0]
+                except TimeoutError:
+                    raise self._shared(self._late(min(missing))) from None
+                with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
+                    undo.enter_context(line)
+                    if local.is_same_user(line):
+                        rank = int.from_bytes(receive_exactly(line, 4, _CALL_SECONDS))
+                        if rank in missing:
+                            line.sendall(self.secret)
+                            self._lines[rank] = line
+                            undo.pop_all()
+
+    def meet_across_hosts(self, board: Board) -> None:
+        """Rank 0 posts where it listens, and a token from which the secret follows."""
+        with contextlib.closing(board):
+            (self._answer if self.rank else self._invite)(board, tcp.Tls.of(self._settings))
+        for line in self._lines.values():
+            if (ours := line.getsockname()[0]) != line.getpeername()[0]:
+                self.address = ours.removeprefix("::ffff:")
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.rank:
+            self._say(0, value)
+            values, failure = self._hear(0, 2 * self._patience)
+            if failure:
+                raise RankFailed(*failure)
+            return list(values)
+        try:
+            values = [value, *(self._hear(rank, self._patience) for rank in range(1, self.size))]
+        except RankFailed as error:
+            raise self._shared(error) from None
+        for rank in self._lines:
+            self._say(rank, [values, None])
+        return values
+
+    def close(self) -> None:
+        for line in self._lines.values():
+            line.close()
+
+    def _invite(self, board: Board, tls: tcp.Tls | None) -> None:
+        interface, token = self._settings.interface, secrets.token_hex(SECRET_BYTES)
+        self.secret = self._secret_from(token)
+        addresses = hosts.addresses(interface) or [hosts.LOOPBACK]
+        listener = tcp.listen(addresses[0] if interface or len(addresses) == 1 else "")
+        port = listener.getsockname()[1]
+        endpoint = Endpoint(listener, self.size, self.secret, self._patience, tls)
+        with contextlib.closing(endpoint):
+            board.post(json.dumps([addresses, port, token]))
+            for rank in range(1, self.size):
+                with contextlib.suppress(ConnectionError):
+                    self._lines[rank] = endpoint.accept(rank, 0, self._deadline - time.monotonic())
+        if missing := {*range(1, self.size)} - self._lines.keys():
+            raise self._shared(self._late(min(missing)))
+
+    def _answer(self, board: Board, tls: tcp.Tls | None) -> None:
+        """The board is read again after each try, since it may show an earlier job's notice."""
+        trouble = f"nothing came to {board}"
+        while time.monotonic() < self._deadline:
+            addresses, port, token = json.loads(board.read() or '[[], 0, ""]')
+            self.secret = self._secret_from(token)
+            for address in addresses:
+                try:
+                    line = call((address, port), self.secret, tls, _CALL_SECONDS, self.rank)
+                    tcp.tune(line, self._patience)
+                    self._lines[0] = line
+                    return
+                except OSError as error:
+                    refused = isinstance(error, ssl.SSLError) or type(error) is ConnectionError
+                    cure = "; are the secret and the TLS files alike?" if refused else ""
+                    trouble = f"{address}, port {port}: {error}{cure}"
+                    if isinstance(error, ssl.SSLCertVerificationError):
+                        raise RankFailed(0, f"is not trusted ({trouble})") from None
+            time.sleep(_POLL_SECONDS)
+        raise RankFailed(0, f"{self._late(0).reason} ({trouble})")
+
+    def _secret_from(self, token: str) -> bytes:
+        return hmac.digest((self._settings.secret or "").encode(), token.encode(), "sha256")
+
+    def _late(self, rank: int) -> RankFailed:
+        return RankFailed(rank, f"{NOT_JOINED} within {self._patience:g} s")
+
+    def _shared(self, failure: RankFailed) -> RankFailed:
+        for rank in self._lines:
+            self._say(rank, [None, [failure.rank, failure.reason]])
+        return failure
+
+    def _say(self, rank: int, value: Any) -> None:
+        data = json.dumps(value).encode()
+        with contextlib.suppress(OSError):  # hearing will find the loss
+            self._lines[rank].settimeout(self._patience)
+            self._lines[rank].sendall(len(data).to_bytes(4) + data)
+
+    def _hear(self, rank: int, patience: float) -> Any:
+        line = self._lines[rank]
+        try:
+            length = int.from_bytes(receive_exactly(line, 4, patience))
+            return json.loads(receive_exactly(line, length, patience))
+        except TimeoutError:
+            raise RankFailed(rank, f"did not start within {self._patience:g} s") from None
+        except OSError:
+            raise RankFailed(rank, "died while it was starting") from None

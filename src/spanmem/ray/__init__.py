@@ -1,0 +1,35 @@
+"""Ranks as Ray actors: `run` and `Session`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from spanmem.launch import session as _session
+from spanmem.ray._crew import RayCrews as _RayCrews
+
+__all__ = ["Session", "run"]
+
+_Result = TypeVar("_Result")
+
+
+class Session(_session.Session):
+    """A `spanmem.Session` whose ranks are actors on the cluster that ``ray.init`` connected to.
+
+    ``ranks`` defaults to one for each of the cluster's GPUs, or without any to one a node.
+    ``actor_options`` go to Ray, and replace those that spanmem would choose.
+    """
+
+    def __init__(self, *, actor_options: Mapping[str, Any] | None = None, **settings: Any) -> None:
+        self._open(_RayCrews(actor_options), settings)
+
+
+def run(
+    job: Callable[..., _Result],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    retries: int = 0,
+    actor_options: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> list[_Result]:
+    """`spanmem.run` on fresh actors. Takes the settings of `Session`."""
+    call = _session.pickle_call(job, args, kwargs)
+    return _session.attempt(_RayCrews(actor_options), call, settings, retries)
