@@ -104,10 +104,18 @@ class Star:
             raise self._shared(self._late(min(missing)))
 
     def _answer(self, board: Board, tls: tcp.Tls | None) -> None:
-        """The board is read again after each try, since it may show an earlier job's notice."""
-        trouble = f"nothing came to {board}"
+        """The board is read again after each try, since it may show an earlier job's notice.
+
+        That rank 0 turned this rank away says more than its silence later or at another address.
+        """
+        trouble, refused_token = f"nothing came to {board}", None
         while time.monotonic() < self._deadline:
-            addresses, port, token = json.loads(board.read() or '[[], 0, ""]')
+            try:
+                addresses, port, token = json.loads(board.read() or '[[], 0, ""]')
+            except RankFailed:
+                if refused_token is None:
+                    raise
+                break
             self.secret = self._secret_from(token)
             for address in addresses:
                 try:
@@ -116,11 +124,14 @@ class Star:
                     self._lines[0] = line
                     return
                 except OSError as error:
-                    refused = isinstance(error, ssl.SSLError) or type(error) is ConnectionError
-                    cure = "; are the secret and the TLS files alike?" if refused else ""
-                    trouble = f"{address}, port {port}: {error}{cure}"
+                    words = f"{address}, port {port}: {error}"
                     if isinstance(error, ssl.SSLCertVerificationError):
-                        raise RankFailed(0, f"is not trusted ({trouble})") from None
+                        raise RankFailed(0, f"is not trusted ({words})") from None
+                    if isinstance(error, ssl.SSLError) or type(error) is ConnectionError:
+                        trouble = f"{words}; are the secret and the TLS files alike?"
+                        refused_token = token
+                    elif token != refused_token:
+                        trouble, refused_token = words, None
             time.sleep(_POLL_SECONDS)
         raise RankFailed(0, f"{self._late(0).reason} ({trouble})")
 
