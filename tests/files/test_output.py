@@ -66,7 +66,7 @@ VERSION_1 = {
 
 def test_manifest_version_1(tmp_path):
     manifest = Manifest(1, [Key("id", "int64")], 1, 3, [Part("part-00000.parquet", 3, 512)])
-    manifest.write(tmp_path)
+    (tmp_path / NAME).write_bytes(manifest.to_bytes())
     assert json.loads((tmp_path / NAME).read_text()) == VERSION_1
     assert Manifest.read(tmp_path) == manifest
     (tmp_path / NAME).write_text(json.dumps(VERSION_1 | {"format_version": 2}))

@@ -7,15 +7,20 @@ import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
-from spanmem.files import parquet_reader, parquet_writer
-from spanmem.files.scan import scan
+from spanmem.files import parquet_writer
+from spanmem.files.opening import open_parquet
+from spanmem.files.output import DiskDraft
 from tests import oracle, samples
+from tests.files.sources import read_all, tables_of
 
 
-def read(ctx, source, rank=0, size=1):
-    found = scan(str(source))
-    tables = parquet_reader.read(ctx, found, found.share(rank, size))
-    return pa.concat_tables([found.schema.empty_table(), *(table.to_arrow() for table in tables)])
+def read(ctx, source, rank=0, size=1, **options):
+    return read_all(ctx, open_parquet(source, **options), rank, size)
+
+
+def write(ctx, path, tables):
+    files = [(path.name, lambda _: tables)]
+    parquet_writer.write(ctx, DiskDraft(path.parent), tables[0].schema, files, 48 << 20)
 
 
 def test_public_files_are_read_and_written_as_pyarrow_does(ctx, public_data, tmp_path):
@@ -23,8 +28,7 @@ def test_public_files_are_read_and_written_as_pyarrow_does(ctx, public_data, tmp
         wanted, found = pq.read_table(path), read(ctx, path)
         assert found.schema == wanted.schema, path
         assert oracle.rows_of(found) == oracle.rows_of(wanted), path
-        files = [(tmp_path / path.name, lambda _, table=found: [sm.Table.from_arrow(table)])]
-        parquet_writer.write(ctx, found.schema, files, 0, lambda rows: None)
+        write(ctx, tmp_path / path.name, [sm.Table.from_arrow(found)])
         assert oracle.rows_of(pq.read_table(tmp_path / path.name)) == oracle.rows_of(wanted), path
 
 
@@ -39,8 +43,7 @@ def test_shares_make_up_the_input_in_order(tight, tmp_path, size):
 
 def test_a_file_that_swells_when_decoded_is_read_in_small_batches(tight, tmp_path):
     pq.write_table(pa.table({"s": ["x" * 5000] * 20_000}), tmp_path / "a.parquet")
-    found = scan(str(tmp_path))
-    sizes = [table.nbytes for table in parquet_reader.read(tight, found, found.row_groups)]
+    sizes = [table.nbytes for table in tables_of(tight, open_parquet(tmp_path))]
     assert sum(sizes) > 100e6 and max(sizes) < 2 << 20
 
 
@@ -80,8 +83,7 @@ def test_long_values_that_begin_late_are_read_in_small_batches(tight, tmp_path, 
     values = [None] * 50_000 + ["x" * 75_000, "short"] * 1000
     data = pa.table({"s": pa.array(values, pa.string()).cast(type), "row": range(len(values))})
     pq.write_table(data, tmp_path / "a.parquet")
-    found = scan(str(tmp_path))
-    tables = [table.to_arrow() for table in parquet_reader.read(tight, found, found.row_groups)]
+    tables = [table.to_arrow() for table in tables_of(tight, open_parquet(tmp_path))]
     assert pa.concat_tables(tables).equals(data)
     assert max(table.nbytes for table in tables) < 2 << 20
 
@@ -105,8 +107,7 @@ def test_hive_values_are_never_merged(ctx, tmp_path):
 
 
 def written(ctx, path, columns):
-    tables = [sm.Table.from_arrow({"d": column}) for column in columns]
-    parquet_writer.write(ctx, tables[0].schema, [(path, lambda _: tables)], 0, lambda rows: None)
+    write(ctx, path, [sm.Table.from_arrow({"d": column}) for column in columns])
     return pq.read_table(path)["d"]
 
 

@@ -1,12 +1,10 @@
 """``spanmem shuffle``"""
 
 import json
-import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
@@ -112,10 +110,13 @@ def shuffle_files(
 ) -> Summary:
     """``run`` stands in for `run_watched` where the ranks exist already."""
     from spanmem.collectives.ownership import MOST_PARTITIONS
-    from spanmem.files import manifest
-    from spanmem.files.output import Output
-    from spanmem.files.scan import scan
-    from spanmem.files.shuffle import describe, shuffle_share
+    from spanmem.errors import DamagedData
+    from spanmem.files.destination import complete
+    from spanmem.files.opening import open_any
+    from spanmem.files.output import output_at
+    from spanmem.files.shuffle import shuffle_share
+    from spanmem.files.source import Partitioning
+    from spanmem.files.systems import locate
     from spanmem.launch.session import run_watched
     from spanmem.table.form import Form
     from spanmem.table.hash import find_keys
@@ -124,16 +125,10 @@ def shuffle_files(
     Settings.resolve(**settings)
     if partitions is not None:
         whole_number("--partitions", partitions, 1, MOST_PARTITIONS)
-    found, output = scan(source), Output(target, overwrite)
+    found, output = open_any(source), output_at(locate(target), overwrite)
     keys = [on] if on in found.schema.names else [name.strip() for name in on.split(",")]
     find_keys(found.schema, Form(found.schema.types), keys, source)
-    inside = [Path(os.path.realpath(file)).is_relative_to(output.folder) for file in found.files]
-    if any(inside) and not all(inside):
-        raise ValueError(
-            f"{target} lies in {source} and would be read as input; choose another OUT"
-        )
-    if any(inside) and not (output.folder / manifest.NAME).exists():
-        raise ValueError(f"replacing {target} would delete the input; choose another OUT")
+    _spare_the_input(source, target)
     if partitions is None:
         wanted = max(found.nbytes // _DEFAULT_PARTITION_BYTES, _LEAST_DEFAULT_PARTITIONS)
         partitions = min(wanted, MOST_PARTITIONS)
@@ -150,16 +145,22 @@ def shuffle_files(
         def advance(news: Any) -> None:
             bars.advance(steps[news.step], news.rows)
 
-        results = run(advance, shuffle_share, found, keys, partitions, output.draft)
-        describe(found, keys, partitions, results).write(output.draft)
+        results = run(advance, shuffle_share, found, keys, partitions, output.files, target)
+        shares = [result.written for result in results]
+        manifest = complete(output.files, shares, Partitioning(tuple(keys), partitions))
+        if found.rows not in (None, manifest.rows):
+            raise DamagedData(
+                f"{source} had {found.rows:,} rows when it was opened, but gave {manifest.rows:,}; "
+                "a file is damaged, or changed while it was read"
+            )
         before_commit()
-        output.commit()
+        output.publish(manifest)
 
     seconds, stats = time.perf_counter() - start, [result.stats for result in results]
     table_bytes = sum(result.table_bytes for result in results)
     return Summary(
         output=target,
-        rows=found.rows,
+        rows=manifest.rows,
         partitions=partitions,
         ranks=len(results),
         device=results[0].device,
@@ -175,3 +176,21 @@ def shuffle_files(
             phase: sum(s.seconds.get(phase, 0) for s in stats) for t in stats for phase in t.seconds
         },
     )
+
+
+def _spare_the_input(source: str, target: str) -> None:
+    """Only an earlier output may be replaced by a shuffle of itself."""
+    from spanmem.files.manifest import NAME
+    from spanmem.files.paths import find_files
+    from spanmem.files.systems import locate
+
+    folder = locate(target)
+    if not folder.exists():
+        return
+    inside = [file.place.lies_in(folder) for file in find_files(source).files]
+    if any(inside) and not all(inside):
+        raise ValueError(
+            f"{target} lies in {source} and would be read as input; choose another OUT"
+        )
+    if any(inside) and not (folder / NAME).exists():
+        raise ValueError(f"replacing {target} would delete the input; choose another OUT")

@@ -1,15 +1,18 @@
 """``_spanmem.json``, which says how a folder is partitioned. docs/formats.md describes it."""
 
 import json
+import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from spanmem.errors import DamagedData
-from spanmem.files.output import naming_the_folder, sync
+from spanmem.files.systems import Place, locate
 
 NAME = "_spanmem.json"
 _FORMAT = "spanmem-partitions"
 _FORMAT_VERSION = 1
+_REMEDY = f"delete {NAME} to read the files as they are"
 
 
 def part_name(partition: int) -> str:
@@ -31,7 +34,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Manifest:
-    """``files`` has an entry for each partition, in order."""
+    """``files`` has an entry for each partition, in order. With no ``keys``, they are mere runs."""
 
     hash_version: int
     keys: list[Key]
@@ -39,17 +42,18 @@ class Manifest:
     rows: int
     files: list[Part]
 
-    def write(self, folder: Path) -> None:
+    def to_bytes(self) -> bytes:
         fields = {"format": _FORMAT, "format_version": _FORMAT_VERSION} | asdict(self)
-        with naming_the_folder(folder.parent):
-            (folder / NAME).write_text(json.dumps(fields, indent=1) + "\n", "utf-8")
-            sync(folder / NAME)
+        return (json.dumps(fields, indent=1) + "\n").encode()
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        path = folder / NAME
+        return cls.load(locate(folder / NAME))
+
+    @classmethod
+    def load(cls, place: Place) -> "Manifest":
         try:
-            fields = json.loads(path.read_bytes())
+            fields = json.loads(place.read_bytes())
             if fields["format"] != _FORMAT:
                 raise KeyError("format")
             if (version := fields["format_version"]) <= _FORMAT_VERSION:
@@ -59,5 +63,17 @@ class Manifest:
                     fields["hash_version"], keys, fields["partitions"], fields["rows"], files
                 )
         except (ValueError, KeyError, TypeError) as error:
-            raise DamagedData(f"{path} is damaged or not spanmem's ({error!r})") from None
-        raise ValueError(f"{path} has format version {version}; upgrade spanmem to read it")
+            raise DamagedData(
+                f"{place.label} is damaged or not spanmem's ({error!r}); {_REMEDY}"
+            ) from None
+        raise ValueError(f"{place.label} has format version {version}; upgrade spanmem to read it")
+
+    def check(self, folder: str, sizes: Mapping[str, int]) -> None:
+        """Raises unless each listed file is among ``sizes``, at the size that is listed."""
+        for part in self.files:
+            if (size := sizes.get(part.name)) != part.bytes:
+                fault = "is missing" if size is None else f"has {size:,} bytes"
+                raise DamagedData(
+                    f"{os.path.join(folder, part.name)} {fault}, but {NAME} lists it with "
+                    f"{part.bytes:,} bytes; restore it, or {_REMEDY}"
+                )

@@ -7,11 +7,17 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
+
+import pyarrow as pa
 
 from spanmem.device import libc
 from spanmem.errors import DiskFull
+from spanmem.files.manifest import NAME, Manifest
+from spanmem.files.systems import Place
+from spanmem.files.uploads import Upload, already_there
 from spanmem.memory.disk import is_disk_full
 
 _PREFIX = ".spanmem-draft-"
@@ -36,6 +42,51 @@ def naming_the_folder(folder: Path) -> Iterator[None]:
         raise DiskFull(message) from None
 
 
+class Draft(Protocol):
+    """Where any rank puts the files of an output that is not yet whole. It can be pickled."""
+
+    def name_for(self, name: str) -> str:
+        """What a Parquet file of this name is called here."""
+
+    def create(self, name: str) -> contextlib.AbstractContextManager[pa.NativeFile]:
+        """The file is durable once the block ends."""
+
+    def exists(self) -> bool: ...
+
+    def discard(self) -> None:
+        """Remove the draft. If it has been published, the output stays whole."""
+
+
+@dataclass(frozen=True)
+class DiskDraft:
+    path: Path
+
+    def name_for(self, name: str) -> str:
+        return name
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[pa.NativeFile]:
+        with naming_the_folder(self.path.parent):
+            with pa.OSFile(str(self.path / name), "wb") as sink:
+                yield sink
+            sync(self.path / name)
+
+    def exists(self) -> bool:
+        return self.path.is_dir()
+
+    def discard(self) -> None:
+        # Moved aside first, so that no rank can add to it, or publish what is left of it.
+        doomed = self.path
+        with contextlib.suppress(OSError):
+            doomed = self.path.rename(f"{self.path}-{secrets.token_hex(4)}")
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def output_at(place: Place, overwrite: bool) -> "Output | Upload":
+    """One process enters the result, hands its ``files`` to the ranks, and calls ``publish``."""
+    return Upload(place, overwrite) if place.system else Output(place.label, overwrite)
+
+
 class Output:
     """Files are written in ``draft``, a hidden folder on the same disk, which `commit` renames.
 
@@ -58,6 +109,7 @@ class Output:
             )
         self._beside = next(parent for parent in self.folder.parents if parent.exists())
         self.draft = self._beside / f"{_PREFIX}{secrets.token_hex(8)}"
+        self.files = DiskDraft(self.draft)
         self._lock = -1
 
     def __enter__(self) -> Self:
@@ -75,8 +127,13 @@ class Output:
         return self
 
     def __exit__(self, *error: object) -> None:
-        shutil.rmtree(self.draft, ignore_errors=True)
+        self.files.discard()
         os.close(self._lock)
+
+    def publish(self, manifest: Manifest) -> None:
+        with self.files.create(NAME) as sink:
+            sink.write(manifest.to_bytes())
+        self.commit()
 
     def commit(self) -> None:
         with naming_the_folder(self._beside):
@@ -122,4 +179,4 @@ class Output:
                     os.close(descriptor)
 
     def _exists(self) -> FileExistsError:
-        return FileExistsError(f"{self._name} exists already; choose another name, or --overwrite")
+        return already_there(self._name)

@@ -1,8 +1,8 @@
 """Parquet into tables, on several threads, within the host budget."""
 
 import threading
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,86 +10,161 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spanmem.context import Context
-from spanmem.files.ahead import in_order
+from spanmem.files import reading
 from spanmem.files.parquet_decoding import decode
-from spanmem.files.scan import RowGroup, Scan, naming_the_file
+from spanmem.files.scan import RowGroup, Scan
+from spanmem.files.source import Partitioning
+from spanmem.files.systems import naming_the_file
 from spanmem.table.form import Form
 from spanmem.table.table import Table
 
 MiB = 1 << 20
 _COLUMN_BYTES = 3 * MiB  # a page as stored, the same decompressed, and a dictionary
+_CONSTANT_BYTES = 16
+_REQUESTS_A_CORE = 4
 
 
-def read(ctx: Context, scan: Scan, row_groups: list[RowGroup]) -> Generator[Table, None, None]:
-    """The rows of some row groups, in order.
+@dataclass(frozen=True)
+class ParquetSource:
+    """A `Source`."""
 
-    A quarter of the host budget at most is reserved for pyarrow's decoding, and that sets how many
-    threads decode. Tables that wait for the consumer can spill.
-    """
-    memory, allowance = ctx._manager, ctx.memory.host_budget // 4
-    batch_bytes = min(memory.batch_bytes // 2, 32 * MiB)
-    largest = max((group.nbytes for group in row_groups), default=0)
-    each = 2 * batch_bytes + min(len(scan.schema) * _COLUMN_BYTES, 2 * largest)
-    threads = max(min(allowance // each, memory.cores.count, len(row_groups)), 1)
-    reader = _Reader(ctx, scan, batch_bytes)
-    producers = (partial(reader.tables, run) for run in reader.runs(row_groups))
-    with (
-        ctx.memory.reserve(min(threads * each, allowance), "host"),
-        closing(in_order(producers, threads, depth=4)) as tables,
-    ):
-        yield from tables
+    scan: Scan
+    schema: pa.Schema
+
+    @property
+    def name(self) -> str:
+        return self.scan.listing.name
+
+    @property
+    def description(self) -> str:
+        where = f", where {self.scan.predicate}" if self.scan.predicate else ""
+        return self.scan.listing.describe("Parquet") + where
+
+    @property
+    def rows(self) -> int | None:
+        return None if self.scan.predicate else sum(group.rows for group in self.scan.row_groups)
+
+    @property
+    def nbytes(self) -> int:
+        widths = _row_bytes(self.scan, self.schema.names)
+        return int(sum(group.rows * widths[group.file] for group in self.scan.row_groups))
+
+    @property
+    def partitioning(self) -> Partitioning | None:
+        found = self.scan.partitioning
+        return found if found and set(found.keys) <= set(self.schema.names) else None
+
+    def select(self, names: Sequence[str]) -> "ParquetSource":
+        return replace(self, schema=reading.choose(self.schema, names, self.name))
+
+    def read(
+        self, ctx: Context, allowance: int, by_partition: bool = False
+    ) -> Generator[tuple[int, Table], None, None]:
+        groups = self.scan.row_groups
+        if by_partition and (known := self.partitioning):
+            groups = [g for g in groups if g.file * ctx.size // known.partitions == ctx.rank]
+        else:
+            reading.refuse_partitions(by_partition, self.name)
+            groups = reading.share(groups, [group.nbytes for group in groups], ctx)
+        reader = _Reader(ctx, self.scan, self.schema, groups, allowance)
+        tasks = (
+            (run[0].file if by_partition else -1, partial(reader.records, run))
+            for run in reader.runs()
+        )
+        return reading.tables(ctx, self.schema, tasks, reader.threads, reader.reserved)
+
+
+def _row_bytes(scan: Scan, names: Sequence[str]) -> dict[int, float]:
+    return {
+        file: sum(widths.get(name, _CONSTANT_BYTES) for name in names)
+        for file, widths in scan.widths.items()
+    }
 
 
 class _Reader:
-    def __init__(self, ctx: Context, scan: Scan, batch_bytes: int) -> None:
-        self._ctx, self._scan, self._batch_bytes = ctx, scan, batch_bytes
-        self._buffer_bytes = min(max(16 * MiB // max(len(scan.schema), 1), 16 << 10), MiB)
+    """The allowance sets how large a batch is, and how many threads decode."""
+
+    def __init__(
+        self, ctx: Context, scan: Scan, schema: pa.Schema, groups: list[RowGroup], allowance: int
+    ) -> None:
+        self._scan, self._groups, self._chosen = scan, groups, schema.names
+        tested = scan.predicate.schema.names if scan.predicate else []
+        self._needed = schema.names + [name for name in tested if name not in schema.names]
+        self._stored = [name for name in self._needed if name not in scan.constants]
+        self._row_bytes = _row_bytes(scan, self._needed)
+        sizes = [group.rows * self._row_bytes[group.file] for group in groups]
+        copies, cores = 3 if scan.predicate else 2, ctx._manager.cores.count
+        pages = int(min(len(self._stored) * _COLUMN_BYTES, 2 * max(sizes, default=0)))
+        # Smaller batches are worth it to keep each core busy, down to a point.
+        good = max(min(allowance // cores - pages, int(sum(sizes))) // copies, 4 * MiB)
+        self._batch_bytes = reading.batch_bytes_within(ctx, min(good, allowance // copies))
+        each = copies * int(min(self._batch_bytes, sum(sizes))) + pages + 1
+        waiting = _REQUESTS_A_CORE if scan.listing.files[0].place.system else 1
+        self.threads = max(min(allowance // each, cores * waiting, len(groups)), 1)
+        self.reserved = min(self.threads * each, allowance)
+        room = min(16 * MiB, allowance // 4)
+        self._buffer_bytes = min(max(room // max(len(self._stored), 1), 16 << 10), MiB)
         # pyarrow cannot read nested dictionaries across the end of a row group.
-        self._joins_groups = not Form(scan.schema.types).dictionaries
+        stored = set(self._stored)
+        self._joins_groups = not Form(
+            [f.type for f in scan.schema if f.name in stored]
+        ).dictionaries
         self._lock = threading.Lock()
         self._footer: tuple[int, Any] = (-1, None)
 
-    def runs(self, row_groups: list[RowGroup]) -> Iterator[list[RowGroup]]:
+    def runs(self) -> Iterator[list[RowGroup]]:
         """Small row groups of one file are read together."""
-        run, nbytes = list[RowGroup](), 0
-        for group in row_groups:
-            fits = nbytes + group.nbytes <= self._batch_bytes // 2 and self._joins_groups
+        run, nbytes = list[RowGroup](), 0.0
+        for group in self._groups:
+            size = group.rows * self._row_bytes[group.file]
+            fits = nbytes + size <= self._batch_bytes * 0.85 and self._joins_groups
             if run and not (fits and group.file == run[0].file):
                 yield run
                 run, nbytes = [], 0
             run.append(group)
-            nbytes += group.nbytes
+            nbytes += size
         if run:
             yield run
 
-    def tables(self, run: list[RowGroup]) -> Iterator[Table]:
-        records = self._records(run)
-        while True:
-            with self._ctx._manager.recorder.phase("read"):
-                if (record := next(records, None)) is None:
-                    return
-                taken = [Table.from_arrow(record, self._ctx)]
-                del record
+    def records(self, run: list[RowGroup]) -> Iterator[pa.RecordBatch]:
+        scan, index = self._scan, run[0].file
+        for record in self._decode(run):
+            record = reading.with_constants(record, scan.constants, index, self._needed)
+            taken = [scan.predicate.keep(record, self._chosen) if scan.predicate else record]
+            del record
             yield taken.pop()
 
-    def _records(self, run: list[RowGroup]) -> Iterator[pa.RecordBatch]:
-        index, numbers = run[0].file, [group.number for group in run]
-        with naming_the_file(self._scan.files[index]):
-            records = decode(partial(self._open, index), numbers, self._batch_bytes)
-            yield from map(partial(self._complete, index), records)
+    def _decode(self, run: list[RowGroup]) -> Iterator[pa.RecordBatch]:
+        index, rows = run[0].file, sum(group.rows for group in run)
+        if not self._stored:
+            step = max(int(self._batch_bytes / self._row_bytes[index]), 1)
+            for start in range(0, rows, step):
+                yield pa.record_batch([pa.nulls(min(step, rows - start))], [""]).select([])
+            return
+        file = self._scan.listing.files[index]
+        names = None if self._needed == self._scan.schema.names else self._stored
+        with naming_the_file(file.label, "Parquet"), file.open() as source:
+            opener = partial(self._open, source, self._metadata(run, source))
+            yield from decode(opener, [group.number for group in run], names, self._batch_bytes)
 
-    def _complete(self, index: int, record: pa.RecordBatch) -> pa.RecordBatch:
-        constants = [pa.repeat(values[index], len(record)) for values in self._scan.constants]
-        return pa.RecordBatch.from_arrays([*record.columns, *constants], schema=self._scan.schema)
-
-    def _open(self, index: int, as_dictionaries: list[int]) -> pq.ParquetFile:
-        path = self._scan.files[index]
+    def _metadata(self, run: list[RowGroup], source: pa.NativeFile) -> Any:
         with self._lock:
-            if self._footer[0] != index:
-                self._footer = index, pq.read_metadata(path)
-            metadata = self._footer[1]
+            index, metadata = self._footer
+        if index != run[0].file:
+            metadata = pq.ParquetFile(source).metadata
+            with self._lock:
+                self._footer = run[0].file, metadata
+        if run[-1].number >= metadata.num_row_groups or any(
+            metadata.row_group(group.number).num_rows != group.rows for group in run
+        ):
+            raise self._scan.listing.files[run[0].file].changed()
+        return metadata
+
+    def _open(
+        self, source: pa.NativeFile, metadata: Any, as_dictionaries: list[int]
+    ) -> pq.ParquetFile:
         return pq.ParquetFile(
-            path,
+            source,
             metadata=metadata,
             read_dictionary=as_dictionaries or None,
             coerce_int96_timestamp_unit=self._scan.int96_unit,

@@ -1,16 +1,18 @@
 """Tables into Parquet files, on several threads, within the budgets."""
 
-import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import closing
+from operator import length_hint
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spanmem.context import Context
-from spanmem.files.output import naming_the_folder, sync
+from spanmem.files.manifest import Part
+from spanmem.files.output import Draft
+from spanmem.table import schemas
 from spanmem.table.form import Form, Layout, Node
 from spanmem.table.table import Table
 
@@ -25,29 +27,27 @@ Pieces = Callable[[int], Iterable[Table]]
 
 def write(
     ctx: Context,
+    draft: Draft,
     schema: pa.Schema,
-    files: Sequence[tuple[Path, Pieces]],
-    nbytes: int,
-    on_rows: Callable[[int], None],
-) -> dict[str, tuple[int, int]]:
-    """Write each file and flush it to its disk. Gives the rows and bytes of each, by name.
+    files: Iterable[tuple[str, Pieces]],
+    allowance: int,
+    on_rows: Callable[[int], None] | None = None,
+) -> dict[str, Part]:
+    """Write each named file durably, and say what became of it.
 
-    ``nbytes`` is about how much they hold in all. A quarter of the host budget at most is reserved
-    for pyarrow's encoding. That sets how many files are open at once, and their row groups' size.
+    At most ``allowance`` host bytes are reserved for pyarrow's encoding. That sets how many files
+    are open at once, and their row groups' size. Each thread takes a file when it is ready for it.
     """
     memory = ctx._manager
     room = min(pool.budget for pool in memory.pools.values()) // 4
-    allowance = min(
-        ctx.memory.host_budget // 4, _COPIES * room, _COPIES * max(nbytes, _GOOD_GROUP_BYTES)
-    )
-    threads = max(
-        min(allowance // (_COPIES * _GOOD_GROUP_BYTES), memory.cores.count, len(files)), 1
-    )
-    group_bytes = min(allowance // (_COPIES * threads), 128 * MiB)
+    allowance = min(allowance, _COPIES * room)
+    most = min(memory.cores.count, length_hint(files, memory.cores.count))
+    threads = max(min(allowance // (_COPIES * _GOOD_GROUP_BYTES), most), 1)
+    group_bytes = max(min(allowance // (_COPIES * threads), 128 * MiB), 1)
     waiting, lock, failed = iter(files), threading.Lock(), threading.Event()
     # A reader builds one dictionary for a row group, which small codes may not be able to index.
     least_bytes = 0 if _has_small_codes(Form(schema.types)) else group_bytes // 2
-    written: dict[str, tuple[int, int]] = {}
+    written: dict[str, Part] = {}
 
     def work() -> None:
         try:
@@ -55,41 +55,51 @@ def write(
                 with lock:
                     if (file := next(waiting, None)) is None:
                         return
-                path, pieces = file
-                written[path.name] = write_file(path, _row_groups(pieces(group_bytes), least_bytes))
+                name, pieces = file
+                groups = _row_groups(pieces(group_bytes), schema, least_bytes)
+                written[name] = write_file(draft.name_for(name), groups)
+                del file, pieces, groups
         except BaseException:
             failed.set()
             raise
 
-    def write_file(path: Path, groups: Iterator[pa.Table]) -> tuple[int, int]:
+    def write_file(name: str, groups: Iterator[pa.Table]) -> Part:
         rows = 0
-        with naming_the_folder(path.parent.parent):
-            with pq.ParquetWriter(path, schema, write_page_checksum=True) as writer:
+        with draft.create(name) as sink:
+            with pq.ParquetWriter(sink, schema, write_page_checksum=True) as writer:
                 for group in groups:
                     if failed.is_set():
                         break
                     with memory.recorder.phase("write"):
                         writer.write_table(group, row_group_size=len(group))
                     rows += len(group)
-                    on_rows(len(group))
+                    if on_rows:
+                        on_rows(len(group))
                     del group
-            sync(path)
-        return rows, os.path.getsize(path)
+            return Part(name, rows, sink.tell())
 
     with (
-        ctx.memory.reserve(threads * _COPIES * group_bytes, "host"),
+        closing(ctx.memory.reserve(threads * _COPIES * group_bytes, "host")),
         ThreadPoolExecutor(threads, "spanmem-write") as pool,
     ):
-        for worker in [pool.submit(work) for _ in range(threads)]:
-            worker.result()
+        try:
+            for worker in [pool.submit(work) for _ in range(threads)]:
+                worker.result()
+        except BaseException:
+            failed.set()
+            raise
     return written
 
 
-def _row_groups(pieces: Iterable[Table], least_bytes: int) -> Iterator[pa.Table]:
+def _row_groups(pieces: Iterable[Table], schema: pa.Schema, least_bytes: int) -> Iterator[pa.Table]:
     tables, nbytes = [], 0
     for piece in pieces:
         if len(piece):
-            tables.append(_without_unused_entries(piece.to_arrow()))
+            if fault := schemas.difference(schema, piece.schema, "the output", "a table"):
+                raise ValueError(f"the schemas disagree: {fault}")
+            table = pa.Table.from_arrays(piece.to_arrow().columns, schema=schema)
+            tables.append(_without_unused_entries(table))
+            del table
             nbytes += max(piece.nbytes, tables[-1].get_total_buffer_size())
         piece.close()
         if tables and nbytes >= least_bytes:

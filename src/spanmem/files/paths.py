@@ -4,39 +4,118 @@ import contextlib
 import glob
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.fs as pafs
+
+from spanmem.files import uploads
+from spanmem.files.manifest import NAME, Manifest
+from spanmem.files.systems import File, Place, locate
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-def find_files(source: str) -> tuple[Path, list[Path]]:
-    """The folder that ``source`` starts from, and its files in natural order (2 before 10).
 
-    Below that folder, names that begin with "_" or "." are passed over, as in other readers.
+@dataclass(frozen=True)
+class Listing:
+    """``manifest`` is there if the user named just the folder that it describes."""
+
+    label: str
+    files: list[File]
+    manifest: Manifest | None = None
+
+    @property
+    def name(self) -> str:
+        last = os.path.basename(self.label.rstrip("/"))
+        return self.label if glob.has_magic(last) or not last.strip(".") else last
+
+    def describe(self, kind: str) -> str:
+        return f"{kind} {self.label}, {len(self.files):,} file{'s' * (len(self.files) != 1)}"
+
+
+def find_files(paths: Paths, filesystem: Any = None) -> Listing:
+    """Each path's files in natural order (2 before 10), and the paths in the order given.
+
+    Below the folder that a path starts from, names that begin with "_" or "." are passed over, as
+    in other readers. Raises if a folder lacks a file that its manifest lists.
     """
-    path = Path(os.path.expanduser(source))
-    if path.is_file():
-        return path.parent, [path]
-    if source and path.is_dir():
-        root, matches = path, [path]
-    elif glob.has_magic(source):
-        root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
-    else:
-        raise FileNotFoundError(f"there is no file or folder {source!r}")
-    files = {
-        file
-        for match in matches
-        if not any(map(_is_hidden, match.relative_to(root).parts))
-        for file in _files_under(match)
-    }
+    several = paths if isinstance(paths, list | tuple) else [paths]
+    if not several:
+        raise ValueError("the list of paths is empty; name at least one file or folder")
+    found = [_list(locate(path, filesystem)) for path in several]  # type: ignore[arg-type]
+    if len(found) == 1:
+        return found[0]
+    files = [file for listing in found for file in listing.files]
+    return Listing(f"{found[0].label} and {len(found) - 1:,} more", files)
+
+
+def _list(place: Place) -> Listing:
+    files, described = _in_store(place) if place.system else _on_disk(place)
+    stated = Manifest.load(place / NAME) if described else None
+    if stated:
+        stated.check(place.label, {file.name: file.size for file in files if not file.folders})
     if not files:
-        raise FileNotFoundError(f"there are no data files in {source!r}")
-    return root, sorted(files, key=_natural_order)
+        raise FileNotFoundError(f"there are no data files in {place.label!r}")
+    return Listing(place.label, sorted(files, key=_natural_order), stated)
+
+
+def _on_disk(place: Place) -> tuple[list[File], bool]:
+    path = Path(place.path)
+    if path.is_file():
+        root, found = path.parent, {path}
+    elif place.path and path.is_dir():
+        root, found = path, set(_files_under(path))
+    elif glob.has_magic(place.path):
+        root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+        found = {
+            file
+            for match in map(Path, glob.glob(str(path), recursive=True))
+            if not any(map(_is_hidden, match.relative_to(root).parts))
+            for file in _files_under(match)
+        }
+    else:
+        raise FileNotFoundError(f"there is no file or folder {place.label!r}")
+    files = [
+        File(
+            Place(None, str(file.absolute()), str(file)),
+            file.stat().st_size,
+            file.parent.relative_to(root).parts,
+        )
+        for file in found
+    ]
+    return files, root == path and (path / NAME).exists()
+
+
+def _in_store(place: Place) -> tuple[list[File], bool]:
+    from fsspec.utils import glob_translate
+
+    assert place.system
+    info, root, pattern = place.system.get_file_info(place.path), place, ""
+    if info.type == pafs.FileType.File:
+        return [File(place, info.size)], False
+    if info.type == pafs.FileType.NotFound:
+        if not glob.has_magic(place.path):
+            raise FileNotFoundError(f"there is no file or folder {place.label!r}")
+        start = "/".join(takewhile(lambda part: not glob.has_magic(part), place.path.split("/")))
+        pattern = place.path[len(start) :].lstrip("/")
+        root = Place(place.system, start, place.label.removesuffix(pattern).rstrip("/"))
+    sizes = uploads.objects_under(root)
+    # A pattern that matches a folder stands for all that is in it.
+    patterns = [pattern, f"{pattern}/**"] if pattern else ["**"]
+    matches = re.compile("|".join(map(glob_translate, patterns))).match
+    files = [
+        File(root / name, sizes[name], tuple(name.split("/")[:-1]))
+        for name in uploads.published(root, sizes)
+        if matches(name) and not any(map(_is_hidden, name.split("/")))
+    ]
+    return files, not pattern and NAME in sizes
 
 
 def _is_hidden(name: str) -> bool:
@@ -50,21 +129,18 @@ def _files_under(path: Path) -> list[Path]:
     return [file for name in names for file in _files_under(path / name)]
 
 
-def _natural_order(path: Path) -> tuple[list[int | str], Path]:
-    runs = re.split(r"([0-9]+)", str(path))
-    return [int(run) if i % 2 else run for i, run in enumerate(runs)], path
+def _natural_order(file: File) -> tuple[list[int | str], str]:
+    runs = re.split(r"([0-9]+)", file.place.path)
+    return [int(run) if i % 2 else run for i, run in enumerate(runs)], file.place.path
 
 
-def hive_columns(root: Path, files: list[Path]) -> dict[str, pa.Array]:
-    """For each ``name=value`` folder below ``root``, its value for each file.
+def hive_columns(files: list[File], taken: Sequence[str]) -> dict[str, pa.Array]:
+    """For each ``name=value`` folder whose name is not ``taken``, its value for each file.
 
     As in pyarrow, a column is int32 if all its values can be, and else a string. It is a string
     too if that would merge two values, such as 01 and 1.
     """
-    rows = [
-        dict(part.split("=", 1) for part in file.parent.relative_to(root).parts if "=" in part)
-        for file in files
-    ]
+    rows = [dict(part.split("=", 1) for part in file.folders if "=" in part) for file in files]
     columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         texts = (unquote(row.get(name, _HIVE_NULL)) for row in rows)
@@ -72,5 +148,6 @@ def hive_columns(root: Path, files: list[Path]) -> dict[str, pa.Array]:
         with contextlib.suppress(pa.ArrowInvalid):
             numbers = values.cast(pa.int32())
             values = numbers if len(numbers.unique()) == len(values.unique()) else values
-        columns[unquote(name)] = values
+        if unquote(name) not in taken:
+            columns[unquote(name)] = values
     return columns

@@ -1,22 +1,30 @@
 """What a set of Parquet files holds, from their footers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from itertools import compress
+from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from spanmem.errors import DamagedData
-from spanmem.files.paths import find_files, hive_columns
+from spanmem.files.parquet_decoding import leaves_by_column, stated_bytes
+from spanmem.files.parquet_statistics import facts_of
+from spanmem.files.paths import Listing, hive_columns
+from spanmem.files.predicate import Predicate, is_value
+from spanmem.files.reading import with_columns_of
+from spanmem.files.source import Partitioning
+from spanmem.files.systems import File, naming_the_file
 from spanmem.table import schemas
+from spanmem.table.hash import HASH_VERSION
 
 _FOOTER_THREADS = 8
 _MOST_NANOSECOND_SECONDS = (1 << 63) // 10**9 - 1
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -31,57 +39,124 @@ class RowGroup:
 
 @dataclass(frozen=True)
 class Scan:
-    """``constants`` has, for each of the last columns of ``schema``, its value in each file.
+    """``row_groups`` leaves out those that are empty, or that the predicate rules out.
 
+    ``constants`` has, for each of the last columns of ``schema``, its value in each file.
+    ``widths`` has, for each file that is read, about how many bytes a row takes in each column.
     ``int96_unit`` is the unit in which to read Spark's and Impala's 96-bit timestamps.
+    With a ``partitioning``, file p is partition p.
     """
 
-    files: list[Path]
+    listing: Listing
     schema: pa.Schema
-    constants: list[pa.Array]
+    constants: dict[str, pa.Array]
     row_groups: list[RowGroup]
+    widths: dict[int, dict[str, float]]
     int96_unit: str
-
-    @property
-    def rows(self) -> int:
-        return sum(group.rows for group in self.row_groups)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(group.nbytes for group in self.row_groups)
-
-    def share(self, rank: int, size: int) -> list[RowGroup]:
-        """A rank's row groups. Shares are even runs, so rank order is input order."""
-        sizes = np.array([group.nbytes + 1 for group in self.row_groups], float)
-        owners = (sizes.cumsum() - sizes / 2) * size // sizes.sum()
-        return [group for group, to in zip(self.row_groups, owners, strict=True) if to == rank]
+    predicate: Predicate | None
+    partitioning: Partitioning | None
 
 
-@contextmanager
-def naming_the_file(path: Path) -> Iterator[None]:
+@dataclass(frozen=True)
+class _Footer:
+    schema: pa.Schema
+    rows: int
+    row_groups: list[RowGroup]
+    widths: dict[str, float]
+    has_int96: bool
+
+
+def scan(listing: Listing, filter: pc.Expression | None = None) -> Scan:
+    """Raises unless all the files that the filter may need have one schema."""
+    files, wanted, predicate = listing.files, list(range(len(listing.files))), None
+    if filter is not None:
+        first = _footer(files, "ns", None, 0).schema
+        constants = hive_columns(files, first.names)
+        predicate = Predicate.bind(filter, with_columns_of(first, constants), listing.name)
+        if names := [name for name in predicate.schema.names if name in constants]:
+            facts = [[[is_value(name, constants[name][i])] for name in names] for i in wanted]
+            wanted = list(compress(wanted, predicate.may_match(facts))) or [0]
+    unit, footers = "ns", each(partial(_footer, files, "ns", predicate), wanted)
+    doubtful = [files[i] for i, footer in zip(wanted, footers, strict=True) if footer.has_int96]
+    if not all(each(_fits_nanoseconds, doubtful)):
+        unit, footers = "us", each(partial(_footer, files, "us", predicate), wanted)
+    schema = footers[0].schema
+    for index, footer in zip(wanted, footers, strict=True):
+        schema = schemas.merge(schema, footer.schema, files[wanted[0]].label, files[index].label)
+    constants = hive_columns(files, schema.names)
+    schema = with_columns_of(schema, constants)
+    return Scan(
+        listing,
+        schema,
+        constants,
+        [group for footer in footers for group in footer.row_groups],
+        {index: footer.widths for index, footer in zip(wanted, footers, strict=True)},
+        unit,
+        None if filter is None else Predicate.bind(filter, schema, listing.name),
+        _partitioning(listing, schema, [footer.rows for footer in footers]),
+    )
+
+
+def each(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """`map`, on threads, since opening a file is mostly waiting."""
+    if len(items) < 2:
+        return list(map(function, items))
+    threads = ThreadPoolExecutor(_FOOTER_THREADS)
     try:
-        yield
-    except MemoryError:
-        raise
-    except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
-        detail = str(error).strip().splitlines()[0]
-        raise DamagedData(f"{path} is cut off, damaged or not Parquet ({detail})") from None
+        return list(threads.map(function, items))
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
-def _footer(int96_unit: str, numbered: tuple[int, Path]) -> tuple[pa.Schema, list[RowGroup]]:
-    index, path = numbered
-    with (
-        naming_the_file(path),
-        pq.ParquetFile(path, coerce_int96_timestamp_unit=int96_unit) as file,
-    ):
-        groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-        found = [RowGroup(index, i, g.num_rows, g.total_byte_size) for i, g in enumerate(groups)]
-        return file.schema_arrow, [group for group in found if group.rows]
+def _partitioning(listing: Listing, schema: pa.Schema, rows: list[int]) -> Partitioning | None:
+    if not (stated := listing.manifest) or not stated.keys:
+        return None
+    types = {field.name: str(field.type) for field in schema}
+    trusted = (
+        stated.hash_version == HASH_VERSION
+        and all(types.get(key.name) == key.type for key in stated.keys)
+        and stated.partitions == len(stated.files)
+        and [part.name for part in stated.files] == [file.name for file in listing.files]
+        and [part.rows for part in stated.files] == rows
+    )
+    keys = tuple(key.name for key in stated.keys)
+    return Partitioning(keys, stated.partitions) if trusted else None
 
 
-def _fits_nanoseconds(path: Path) -> bool:
+def _footer(files: list[File], int96_unit: str, predicate: Predicate | None, index: int) -> _Footer:
+    with naming_the_file(files[index].label, "Parquet"), files[index].open() as source:
+        file = pq.ParquetFile(source, coerce_int96_timestamp_unit=int96_unit)
+        schema, metadata = file.schema_arrow, file.metadata
+        leaves = [file.schema.column(i) for i in range(metadata.num_columns)]
+        columns = leaves_by_column(schema.names, leaves)
+        groups = {i: metadata.row_group(i) for i in range(metadata.num_row_groups)}
+        groups = {i: group for i, group in groups.items() if group.num_rows}
+        if predicate and groups:
+            flat = _flat_leaves(predicate.schema, schema, columns)
+            kept = predicate.may_match([facts_of(group, flat) for group in groups.values()])
+            groups = dict(compress(groups.items(), kept))
+        widths = {}
+        if largest := max(groups.values(), key=lambda group: group.num_rows, default=None):
+            for name, own in columns.items():
+                nbytes = sum(stated_bytes(largest.column(i), leaves[i]) for i in own)
+                widths[name] = nbytes / largest.num_rows
+        found = [RowGroup(index, i, g.num_rows, g.total_byte_size) for i, g in groups.items()]
+        has_int96 = any(leaf.physical_type == "INT96" for leaf in leaves)
+        return _Footer(schema, metadata.num_rows, found, widths, has_int96)
+
+
+def _flat_leaves(
+    needed: pa.Schema, stored: pa.Schema, columns: dict[str, list[int]]
+) -> dict[int, Any]:
+    return {
+        columns[field.name][0]: field
+        for field in needed
+        if field.name in stored.names and len(columns[field.name]) == 1
+        if not (pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType))
+    }
+
+
+def _fits_nanoseconds(found: File) -> bool:
     """pyarrow reads 96-bit timestamps as nanoseconds, and silently wraps a date in 9999."""
 
     def fits(values: pa.Array) -> bool:
@@ -93,31 +168,10 @@ def _fits_nanoseconds(path: Path) -> bool:
         return not pa.types.is_nested(values.type) or fits(values.values)
 
     options = {"coerce_int96_timestamp_unit": "s", "pre_buffer": False, "buffer_size": 1 << 20}
-    with naming_the_file(path), pq.ParquetFile(path, **options) as file:
+    with naming_the_file(found.label, "Parquet"), found.open() as source:
+        file = pq.ParquetFile(source, **options)
         leaves = (file.schema.column(i) for i in range(file.metadata.num_columns))
         paths = [leaf.path + "." for leaf in leaves if leaf.physical_type == "INT96"]
         names = [n for n in file.schema_arrow.names if any(p.startswith(n + ".") for p in paths)]
-        records = file.iter_batches(columns=names, use_threads=False) if names else ()
+        records = file.iter_batches(columns=names, use_threads=False)
         return all(fits(column) for record in records for column in record.columns)
-
-
-def scan(source: str) -> Scan:
-    """``source`` is a file, a folder or a glob. Raises unless all its files have one schema."""
-    root, files = find_files(source)
-    schema, row_groups = None, []
-    threads = ThreadPoolExecutor(_FOOTER_THREADS)
-    try:
-        unit = "ns" if all(threads.map(_fits_nanoseconds, files)) else "us"
-        footers = threads.map(partial(_footer, unit), enumerate(files))
-        for path, (own, groups) in zip(files, footers, strict=True):
-            schema = own if schema is None else schemas.merge(schema, own, str(files[0]), str(path))
-            row_groups += groups
-    finally:
-        threads.shutdown(cancel_futures=True)
-    assert schema is not None
-    constants = []
-    for name, values in hive_columns(root, files).items():
-        if name not in schema.names:
-            schema = schema.append(pa.field(name, values.type))
-            constants.append(values)
-    return Scan([file.absolute() for file in files], schema, constants, row_groups, unit)

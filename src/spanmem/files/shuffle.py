@@ -1,20 +1,18 @@
-"""A shuffle from Parquet files to Parquet files, as each rank runs it."""
+"""A shuffle from files to Parquet files, as each rank runs it."""
 
-import socket
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from spanmem.collectives.shuffler import Shuffler
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
-from spanmem.errors import DamagedData
-from spanmem.files import parquet_reader, parquet_writer
-from spanmem.files.manifest import Key, Manifest, Part, part_name
-from spanmem.files.scan import Scan
+from spanmem.files.destination import Written, check_in_sight
+from spanmem.files.output import Draft
+from spanmem.files.source import Source
 from spanmem.stats import Stats
-from spanmem.table.hash import HASH_VERSION
+
+_LEAST_WRITING_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -27,47 +25,35 @@ class Advance:
 
 @dataclass(frozen=True)
 class RankResult:
-    """``files`` has rows and bytes by name. ``table_bytes`` is of the rows read, in memory."""
+    """``table_bytes`` is of the rows read, in memory."""
 
     device: str
-    files: dict[str, tuple[int, int]]
+    written: Written
     table_bytes: int
     stats: Stats
 
 
 def shuffle_share(
-    ctx: Context, scan: Scan, on: list[str], partitions: int, folder: Path
+    ctx: Context, source: Source, on: list[str], partitions: int, draft: Draft, target: str
 ) -> RankResult:
-    table_bytes = 0
-    if not folder.is_dir():
-        raise FileNotFoundError(
-            f"{socket.gethostname()} does not see {folder.parent}; write where all hosts can"
-        )
+    table_bytes, allowance, written = 0, ctx.memory.host_budget // 4, Written()
+    check_in_sight(draft, target)
     with Shuffler(partitions, ctx=ctx) as shuffler:
-        with closing(parquet_reader.read(ctx, scan, scan.share(ctx.rank, ctx.size))) as tables:
-            for table in tables:
+        with closing(source.read(ctx, allowance)) as tables:
+            for _, table in tables:
                 with table:
                     shuffler.insert(table, on)
                     table_bytes += table.nbytes
                     ctx._report(Advance("read", len(table)))
         shuffler.finish()
-        own = shuffler.local_partitions
-        parts = [(folder / part_name(p), partial(shuffler.extract, p)) for p in own]
-        largest_share = max(all_gather(table_bytes, ctx))
-        files = parquet_writer.write(
-            ctx, scan.schema, parts, largest_share, lambda rows: ctx._report(Advance("write", rows))
+        files = [(p, partial(shuffler.extract, p)) for p in shuffler.local_partitions]
+        useful = max(3 * max(all_gather(table_bytes, ctx)), _LEAST_WRITING_BYTES)
+        written.add(
+            ctx,
+            draft,
+            source.schema,
+            files,
+            min(allowance, useful),
+            lambda rows: ctx._report(Advance("write", rows)),
         )
-    return RankResult(ctx.device, files, table_bytes, ctx.stats())
-
-
-def describe(scan: Scan, on: list[str], partitions: int, results: list[RankResult]) -> Manifest:
-    """Raises unless as many rows were written as the inputs' footers state."""
-    files = {name: sizes for result in results for name, sizes in result.files.items()}
-    parts = [Part(name, *files[name]) for name in map(part_name, range(partitions))]
-    if (rows := sum(part.rows for part in parts)) != scan.rows:
-        raise DamagedData(
-            f"the input's footers state {scan.rows:,} rows, but it gave {rows:,}; "
-            "a file is damaged, or changed while it was read"
-        )
-    keys = [Key(name, str(scan.schema.field(name).type)) for name in on]
-    return Manifest(HASH_VERSION, keys, partitions, rows, parts)
+    return RankResult(ctx.device, written, table_bytes, ctx.stats())

@@ -1,0 +1,97 @@
+"""What the readers of all formats share: choosing columns, even shares, and decoding ahead."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import chain, islice
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.context import Context
+from spanmem.files.ahead import in_order
+from spanmem.table.batch import Batch
+from spanmem.table.form import Form
+from spanmem.table.hash import find_column
+from spanmem.table.intake import take_in
+from spanmem.table.table import Table
+
+_Unit = TypeVar("_Unit")
+_LARGEST_BATCH_BYTES = 32 << 20
+_LEAST_BATCH_BYTES = 32 << 10
+
+Records = Callable[[], Iterable[pa.RecordBatch]]
+
+
+def choose(schema: pa.Schema, names: Sequence[str], where: str) -> pa.Schema:
+    names = [names] if isinstance(names, str) else list(names)
+    if not names:
+        raise ValueError(f"no column of {where} is chosen; name at least one")
+    fields = [schema[find_column(schema, name, where)] for name in names]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"column {twice!r} of {where} is chosen twice; name it once")
+    return pa.schema(fields, schema.metadata)
+
+
+def with_columns_of(schema: pa.Schema, constants: Mapping[str, pa.Array]) -> pa.Schema:
+    added = [pa.field(name, values.type) for name, values in constants.items()]
+    return pa.schema([*schema, *added], schema.metadata)
+
+
+def with_constants(
+    record: pa.RecordBatch, constants: Mapping[str, pa.Array], file: int, names: Sequence[str]
+) -> pa.RecordBatch:
+    """The columns ``names``, from the record or else from the file's folders."""
+    for name in constants.keys() & set(names):
+        record = record.append_column(name, pa.repeat(constants[name][file], len(record)))
+    return record if record.schema.names == list(names) else record.select(names)
+
+
+def share(units: Sequence[_Unit], sizes: Sequence[float], ctx: Context) -> list[_Unit]:
+    """This rank's run of ``units``, of about an even part of their sizes."""
+    weights = np.array(sizes, float) + 1
+    owners = (weights.cumsum() - weights / 2) * ctx.size // weights.sum()
+    return [unit for unit, owner in zip(units, owners, strict=True) if owner == ctx.rank]
+
+
+def batch_bytes_within(ctx: Context, room: int) -> int:
+    return max(min(ctx._manager.batch_bytes // 2, _LARGEST_BATCH_BYTES, room), _LEAST_BATCH_BYTES)
+
+
+def refuse_partitions(by_partition: bool, name: str) -> None:
+    if by_partition:
+        raise ValueError(f"{name} has no known partitioning, so it cannot be read by partition")
+
+
+def tables(
+    ctx: Context,
+    schema: pa.Schema,
+    tasks: Iterable[tuple[int, Records]],
+    threads: int,
+    reserved: int,
+) -> Generator[tuple[int, Table], None, None]:
+    """The records of each (partition, task) in order, while ``threads`` work ahead.
+
+    A record's types need only be stored as ``schema``'s are, so any text may stand for a view.
+    """
+    memory, form = ctx._manager, Form(schema.types)
+
+    def lower(record: pa.RecordBatch) -> Iterator[Batch]:
+        return take_in(memory, record, memory.batch_bytes // 2).batches
+
+    def timed(partition: int, task: Records) -> Iterator[tuple[int, Table]]:
+        batches = chain.from_iterable(map(lower, task()))
+        while True:
+            with memory.recorder.phase("read"):
+                taken = list(islice(batches, 1))
+            if not taken:
+                return
+            yield partition, Table._of(memory, schema, form, [taken.pop()])
+
+    with (
+        closing(ctx.memory.reserve(reserved, "host")),
+        closing(in_order((partial(timed, *task) for task in tasks), threads, depth=4)) as made,
+    ):
+        yield from made

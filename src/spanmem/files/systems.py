@@ -1,0 +1,131 @@
+"""Which file system a path is on, and a file there."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+
+from spanmem.errors import DamagedData
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_ARROWS_SCHEMES = ("file", "s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs")
+
+
+@dataclass(frozen=True)
+class Place:
+    """``system`` is None on this host's own disks. ``label`` is for messages, and has no secret."""
+
+    system: pafs.FileSystem | None
+    path: str
+    label: str
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.system, os.path.join(self.path, name), os.path.join(self.label, name))
+
+    def exists(self) -> bool:
+        if self.system is None:
+            return os.path.exists(self.path)
+        return bool(self.system.get_file_info(self.path).type != pafs.FileType.NotFound)
+
+    def lies_in(self, folder: "Place") -> bool:
+        real = str if self.system else os.path.realpath
+        same = type(self.system) is type(folder.system)
+        return same and PurePath(real(self.path)).is_relative_to(real(folder.path))
+
+    def open(self) -> pa.NativeFile:
+        return (self.system or pafs.LocalFileSystem()).open_input_file(self.path)
+
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            return bytes(file.read())
+
+
+@dataclass(frozen=True)
+class File:
+    """``folders`` lie between it and the folder that the user named."""
+
+    place: Place
+    size: int
+    folders: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.place.label
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.place.path)
+
+    def open(self) -> pa.NativeFile:
+        opened = self.place.open()
+        if opened.size() != self.size:
+            opened.close()
+            raise self.changed()
+        return opened
+
+    def changed(self) -> DamagedData:
+        return DamagedData(f"{self.label} has changed since it was opened; open it again")
+
+
+def locate(path: str | os.PathLike[str], filesystem: Any = None) -> Place:
+    """``path`` may be a URI. ``filesystem`` is pyarrow's or fsspec's."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a path is a string or a pathlib.Path, not {path!r}")
+    text = os.fspath(path)
+    scheme = found[0] if (found := _SCHEME.match(text)) else ""
+    if filesystem is not None:
+        system, inner = _as_pyarrows(filesystem), text.removeprefix(scheme)
+    elif scheme:
+        system, inner = _from_uri(text)
+    else:
+        system, inner = None, text
+    if system is None or isinstance(system, pafs.LocalFileSystem):
+        return Place(None, os.path.expanduser(inner), inner)
+    return Place(system, inner.rstrip("/"), scheme + inner.removeprefix(scheme).rstrip("/"))
+
+
+def _as_pyarrows(filesystem: Any) -> pafs.FileSystem | None:
+    import fsspec
+    from fsspec.implementations.local import LocalFileSystem
+
+    if isinstance(filesystem, pafs.FileSystem):
+        return filesystem
+    if isinstance(filesystem, LocalFileSystem):
+        return None
+    if isinstance(filesystem, fsspec.AbstractFileSystem):
+        return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem))
+    raise TypeError(f"filesystem must be a pyarrow or fsspec file system, not {filesystem!r}")
+
+
+def _from_uri(uri: str) -> tuple[pafs.FileSystem | None, str]:
+    import fsspec
+
+    scheme = uri.partition("://")[0]
+    if scheme in _ARROWS_SCHEMES:
+        # A pattern's brackets are not legal in a URI.
+        system, path = pafs.FileSystem.from_uri(uri.replace("[", "%5B").replace("]", "%5D"))
+    else:
+        system, path = fsspec.url_to_fs(uri)
+    return _as_pyarrows(system), path
+
+
+@contextmanager
+def naming_the_file(label: str, kind: str) -> Iterator[None]:
+    """Arrow's complaints about a file's bytes become `DamagedData`."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None) or isinstance(error, FileNotFoundError):
+            raise
+        detail = str(error).strip().partition("\n")[0]
+        if "AWS Error" in detail:
+            raise
+        raise DamagedData(f"{label} is cut off, damaged or not {kind} ({detail})") from None
