@@ -13,6 +13,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from spanmem.cli import tpch
 from tests import oracle, samples, watch
@@ -68,6 +69,22 @@ def test_files_to_files(device, ranks, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["in.parquet", "out"]
 
 
+@pytest.mark.parametrize("name", ["in.arrow", "in.jsonl", "in.csv.gz"])
+def test_other_formats(device, name, tmp_path):
+    data = pa.table({"k": np.arange(20_000) % 77, "s": [f"a,\n{i}" for i in range(20_000)]})
+    frame, path = data.to_pandas(), tmp_path / name
+    if name == "in.arrow":
+        feather.write_feather(data, path, chunksize=3000)
+    elif name == "in.jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    else:
+        frame.to_csv(path, sep=";", index=False)
+    options = ["--on", "k", "--partitions", 3, "--ranks", 2, "--device", device]
+    done = spanmem("shuffle", name, "out", *options, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    oracle.assert_partitioned(parts_in(tmp_path / "out"), data, ["k"], 3)
+
+
 def test_other_readers_open_the_output_and_it_can_be_shuffled_in_place(tmp_path):
     duckdb, polars, dask = map(pytest.importorskip, ["duckdb", "polars", "dask.dataframe"])
     data = pa.table({"k": [1, 2, 3], "s": pa.array(["a", None, "c"], pa.string_view())})
@@ -104,6 +121,7 @@ def test_an_empty_input_keeps_its_schema(tmp_path):
         ("good.parquet new --on nested", "'nested' cannot be a key"),
         ("cut.parquet new --on k", "cut.parquet is cut off, damaged or not Parquet"),
         ("[go]*.parquet new --on k", "'k' is int64 in good.parquet but string in other.parquet"),
+        ("ragged.csv new --on k", "ragged.csv, line 4: '5' has 1 field, but the table has 2"),
         ("good.parquet new --on k --host-memory lots", "'lots' is not a size"),
         ("good.parquet new --on k --device-memory=-1GiB", "'-1GiB' is not a size"),
         ("good.parquet new --on k --host-memory 100kB", "too small to work in"),
@@ -123,6 +141,7 @@ def test_bad_input(tmp_path, arguments, cause):
     for name, key in [("good", 1), ("other", "one"), ("old/kept", 1)]:
         pq.write_table(pa.table({"k": [key], "nested": [[1]]}), tmp_path / f"{name}.parquet")
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "good.parquet").read_bytes()[:-20])
+    (tmp_path / "ragged.csv").write_text("k,v\n1,2\n3,4\n5\n")
     before = snapshot(tmp_path)
     done = spanmem("shuffle", *arguments.split(), "--device", "cpu", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)

@@ -2,10 +2,11 @@
 
 import json
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich.console import Console
@@ -13,6 +14,9 @@ from rich.progress import Progress
 
 from spanmem.cli import connecting, signals
 from spanmem.config import Settings, format_size, whole_number
+
+if TYPE_CHECKING:
+    from spanmem.files.systems import Place
 
 _LEAST_DEFAULT_PARTITIONS = 32
 _DEFAULT_PARTITION_BYTES = 256 << 20
@@ -69,8 +73,9 @@ class Summary:
 def command(source: str, target: str, on: str, as_json: bool, **options: Any) -> None:
     """Bring the rows with equal keys into the same file.
 
-    IN is a Parquet file, a folder (Hive partitions too) or a quoted glob. OUT is a new folder with
-    a Parquet file for each partition, which appears whole or not at all.
+    IN is a file, a folder (Hive partitions too) or a quoted glob, of Parquet, Arrow IPC, JSON Lines
+    or CSV. OUT is a new folder with a Parquet file for each partition, which appears whole or not
+    at all. Either may be a URI, such as s3://bucket/folder.
 
     Under torchrun, mpiexec, srun or `spanmem run`, the launcher's processes are the ranks. Ranks on
     several hosts must all see IN and OUT at the same paths.
@@ -125,10 +130,18 @@ def shuffle_files(
     Settings.resolve(**settings)
     if partitions is not None:
         whole_number("--partitions", partitions, 1, MOST_PARTITIONS)
-    found, output = open_any(source), output_at(locate(target), overwrite)
+    folder = locate(target)
+    output = output_at(folder, overwrite)
+    if folder.system:
+        target = folder.label  # a URI may hold a secret
+    with warnings.catch_warnings(record=True) as doubts:
+        found = open_any(source)
+    for doubt in doubts:
+        click.echo(f"spanmem: warning: {doubt.message}", err=True)
+    label = locate(source).label
     keys = [on] if on in found.schema.names else [name.strip() for name in on.split(",")]
-    find_keys(found.schema, Form(found.schema.types), keys, source)
-    _spare_the_input(source, target)
+    find_keys(found.schema, Form(found.schema.types), keys, label)
+    _spare_the_input(source, folder)
     if partitions is None:
         wanted = max(found.nbytes // _DEFAULT_PARTITION_BYTES, _LEAST_DEFAULT_PARTITIONS)
         partitions = min(wanted, MOST_PARTITIONS)
@@ -150,7 +163,7 @@ def shuffle_files(
         manifest = complete(output.files, shares, Partitioning(tuple(keys), partitions))
         if found.rows not in (None, manifest.rows):
             raise DamagedData(
-                f"{source} had {found.rows:,} rows when it was opened, but gave {manifest.rows:,}; "
+                f"{label} had {found.rows:,} rows when it was opened, but gave {manifest.rows:,}; "
                 "a file is damaged, or changed while it was read"
             )
         before_commit()
@@ -178,19 +191,18 @@ def shuffle_files(
     )
 
 
-def _spare_the_input(source: str, target: str) -> None:
+def _spare_the_input(source: str, folder: "Place") -> None:
     """Only an earlier output may be replaced by a shuffle of itself."""
     from spanmem.files.manifest import NAME
     from spanmem.files.paths import find_files
-    from spanmem.files.systems import locate
 
-    folder = locate(target)
     if not folder.exists():
         return
-    inside = [file.place.lies_in(folder) for file in find_files(source).files]
+    listing, target = find_files(source), folder.label
+    inside = [file.place.lies_in(folder) for file in listing.files]
     if any(inside) and not all(inside):
         raise ValueError(
-            f"{target} lies in {source} and would be read as input; choose another OUT"
+            f"{target} lies in {listing.label} and would be read as input; choose another OUT"
         )
     if any(inside) and not (folder / NAME).exists():
         raise ValueError(f"replacing {target} would delete the input; choose another OUT")

@@ -28,6 +28,22 @@ def on_all_ranks(ctx: Context, step: Callable[[], _Result]) -> _Result:
     return results[0]
 
 
+def alike(
+    ctx: Context | None, step: Callable[[], _Result], gist: Callable[[_Result], str] | None = None
+) -> _Result:
+    """`on_all_ranks`, where there are several. Raises unless their results have the same gist."""
+    if ctx is None or ctx.size == 1:
+        return step()
+    result = on_all_ranks(ctx, step)
+    gists = all_gather(gist(result), ctx) if gist else []
+    for rank, other in enumerate(gists):
+        if other != gists[0]:
+            raise ValueError(
+                f"rank 0 has {gists[0]}, but rank {rank} has {other}; all ranks must give the same"
+            )
+    return result
+
+
 def _attempt(step: Callable[[], _Result]) -> tuple[list[_Result], Exception | None]:
     try:
         return [step()], None

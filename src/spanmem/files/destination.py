@@ -3,7 +3,6 @@
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -11,21 +10,19 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spanmem.collectives.values import all_gather, all_to_all
+from spanmem.collectives.values import all_to_all
 from spanmem.context import Context
 from spanmem.errors import RankFailed
 from spanmem.files import parquet_writer
-from spanmem.files.agreement import on_all_ranks, on_first_rank
+from spanmem.files.agreement import alike, on_all_ranks, on_first_rank
 from spanmem.files.manifest import Key, Manifest, Part, part_name
 from spanmem.files.output import Draft, Output, output_at
 from spanmem.files.parquet_writer import Pieces
 from spanmem.files.source import Partitioning
-from spanmem.files.systems import locate
+from spanmem.files.systems import Place, each, locate
 from spanmem.files.uploads import StoreDraft, Upload
 from spanmem.table import schemas
 from spanmem.table.hash import HASH_VERSION, find_column
-
-_EMPTY_FILES_AT_ONCE = 16
 
 Files = Iterable[tuple[int | None, Pieces]]
 """Each file's partition, or None where the output has no keys, and its rows."""
@@ -115,11 +112,7 @@ def _empty_files(draft: Draft, schema: pa.Schema, names: Iterable[str]) -> list[
             sink.write(data)
         return Part(name, 0, data.size)
 
-    threads = ThreadPoolExecutor(_EMPTY_FILES_AT_ONCE)
-    try:
-        return list(threads.map(one, map(draft.name_for, names)))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    return each(one, list(map(draft.name_for, names)))
 
 
 def check_in_sight(draft: Draft, folder: str) -> None:
@@ -127,6 +120,10 @@ def check_in_sight(draft: Draft, folder: str) -> None:
         raise FileNotFoundError(
             f"{socket.gethostname()} does not see {folder}; write where all hosts can"
         )
+
+
+def _as_output(place: Place) -> str:
+    return f"the output {place.path if place.system else os.path.abspath(place.path)}"
 
 
 class Destination:
@@ -155,14 +152,8 @@ class Destination:
             return self._output.files
 
         ctx = self._ctx
-        place = on_all_ranks(ctx, lambda: locate(self._folder, self._filesystem))
+        place = alike(ctx, lambda: locate(self._folder, self._filesystem), _as_output)
         self._label = place.label
-        paths = all_gather(place.path if place.system else os.path.abspath(place.path), ctx)
-        if other := next((rank for rank, path in enumerate(paths) if path != paths[0]), 0):
-            raise ValueError(
-                f"rank 0 writes to {paths[0]} and rank {other} to {paths[other]}; the ranks write "
-                "one folder together, so give them the same"
-            )
         try:
             self._draft = on_first_rank(ctx, begin)
             on_all_ranks(ctx, lambda: check_in_sight(self._draft, place.label))

@@ -1,14 +1,37 @@
-"""Finds and describes the files of each format. Nothing here holds them open."""
+"""Finds and describes the files of each format. docs/files.md is the manual.
 
+No file stays open. `open_csv` and `open_json` read the text once, to find its types. With a
+``ctx`` of several ranks they share that work: all must call them, and all raise the same error.
+"""
+
+import os
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from spanmem.context import Context
+from spanmem.files.agreement import alike
+from spanmem.files.csv import open_separated
+from spanmem.files.csv.options import Options
+from spanmem.files.ipc_reader import FILE_MAGIC, STREAM_MAGIC, IpcSource
+from spanmem.files.json_lines import open_json_lines
 from spanmem.files.parquet_reader import ParquetSource
-from spanmem.files.paths import Paths, find_files
+from spanmem.files.paths import Listing, Paths, find_files
 from spanmem.files.scan import scan
 from spanmem.files.source import Source
+from spanmem.files.systems import File
+from spanmem.files.text import Text
+from spanmem.files.text_reader import Types, given_types
+
+_SUFFIXES = {
+    "Parquet": (".parquet", ".parq", ".pq"),
+    "Arrow IPC": (".arrow", ".arrows", ".feather", ".ipc"),
+    "JSON Lines": (".json", ".jsonl", ".ndjson"),
+    "CSV": (".csv", ".tsv", ".psv"),
+}
+_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
 
 
 def open_parquet(
@@ -17,12 +40,93 @@ def open_parquet(
     filter: pc.Expression | None = None,
     filesystem: Any = None,
 ) -> Source:
-    found = scan(find_files(path, filesystem), filter)
-    return _with_columns(ParquetSource(found, found.schema), columns)
+    return _with_columns(_parquet(find_files(path, filesystem), filter), columns)
+
+
+def open_ipc(path: Paths, columns: Sequence[str] | None = None, filesystem: Any = None) -> Source:
+    return _with_columns(IpcSource.open(find_files(path, filesystem)), columns)
+
+
+def open_json(
+    path: Paths,
+    columns: Sequence[str] | None = None,
+    schema: Types | None = None,
+    filesystem: Any = None,
+    ctx: Context | None = None,
+) -> Source:
+    listing = _listing(path, filesystem, ctx)
+    source = open_json_lines(listing, _names(columns), given_types(schema), ctx)
+    return _with_columns(source, columns)
+
+
+def open_csv(
+    path: Paths,
+    columns: Sequence[str] | None = None,
+    schema: Types | None = None,
+    separator: str | None = None,
+    filesystem: Any = None,
+    ctx: Context | None = None,
+    *,
+    header: bool | Sequence[str] | None = None,
+    skip_lines: int | None = None,
+    quote: str | None = '"',
+    decimal: str | None = None,
+    date_format: str | None = None,
+    encoding: str = "utf-8",
+    keep_empty_rows: bool = False,
+) -> Source:
+    options = Options(
+        separator, header, skip_lines, quote, decimal, date_format, encoding, keep_empty_rows
+    )
+    listing = _listing(path, filesystem, ctx)
+    source = open_separated(listing, _names(columns), given_types(schema), options, ctx)
+    return _with_columns(source, columns)
 
 
 def open_any(path: Paths) -> Source:
-    return open_parquet(path)
+    """In the format that the files' first bytes, or else their names, show."""
+    listing, none = find_files(path), pa.schema([])
+    named = {kind: file for file in listing.files if (kind := _kind_by_name(file))}
+    if len(named) > 1:
+        mixed = " but ".join(f"{file.label} is {kind}" for kind, file in list(named.items())[:2])
+        raise ValueError(f"{mixed}; name files of one format, with a pattern such as '*.parquet'")
+    match _kind(next(iter(named.values()), listing.files[0])):
+        case "Arrow IPC":
+            return IpcSource.open(listing)
+        case "JSON Lines":
+            return open_json_lines(listing, None, none, None)
+        case "CSV":
+            return open_separated(listing, None, none, Options(), None)
+        case _:
+            return _parquet(listing, None)
+
+
+def _kind_by_name(file: File) -> str | None:
+    stem, suffix = os.path.splitext(file.name.lower())
+    suffix = os.path.splitext(stem)[1] if suffix in _COMPRESSED else suffix
+    return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+
+
+def _kind(file: File) -> str:
+    _, start, _ = Text.of(file).head(256)
+    if start.startswith(b"PAR1") and b"\0" in start:
+        return "Parquet"
+    if start.startswith((FILE_MAGIC + b"\0", STREAM_MAGIC)):
+        return "Arrow IPC"
+    return _kind_by_name(file) or ("JSON Lines" if start.lstrip().startswith(b"{") else "CSV")
+
+
+def _parquet(listing: Listing, filter: pc.Expression | None) -> Source:
+    found = scan(listing, filter)
+    return ParquetSource(found, found.schema)
+
+
+def _listing(path: Paths, filesystem: Any, ctx: Context | None) -> Listing:
+    return alike(ctx, lambda: find_files(path, filesystem), Listing.fingerprint)
+
+
+def _names(columns: Sequence[str] | None) -> Sequence[str] | None:
+    return [columns] if isinstance(columns, str) else columns
 
 
 def _with_columns(source: Source, columns: Sequence[str] | None) -> Source:

@@ -6,6 +6,7 @@ stand for any number of values.
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ import pyarrow.parquet as pq
 _SAMPLE_ROWS = 16
 _SHORT_ENTRY_BYTES = 128
 _SMALL_CHUNK_BYTES = 8 << 20
-_TEXTS = [pa.string(), pa.large_string(), pa.string_view()]
-_TEXTS += [pa.binary(), pa.large_binary(), pa.binary_view()]
+_TEXTS = dict.fromkeys([pa.string(), pa.large_string(), pa.string_view()], pa.large_string())
+_TEXTS |= dict.fromkeys([pa.binary(), pa.large_binary(), pa.binary_view()], pa.large_binary())
 
 Opener = Callable[[list[int]], pq.ParquetFile]
 """Opens the file, to read these of its leaf columns as dictionaries."""
@@ -28,7 +29,8 @@ def decode(
 ) -> Iterator[pa.RecordBatch]:
     """The columns ``names``, or all.
 
-    Text with long dictionary entries is read as a dictionary, and expanded in slices.
+    They come in any order, and views may come as large strings. Text that is stored as codes is
+    read as a dictionary and expanded here, which is faster, and bounds what long entries take.
     """
     file = opener([])
     schema, footers = file.schema_arrow, [file.metadata.row_group(n) for n in groups]
@@ -48,18 +50,35 @@ def decode(
         i: leaf.path
         for i, leaf in leaves.items()
         if leaf.physical_type == "BYTE_ARRAY" and len(columns.get(leaf.path, ())) == 1
-        if schema.field(leaf.path).type in _TEXTS
+        if len(columns) == len(schema)
+        if schema.field(leaf.path).type in list(_TEXTS)  # extension types have no hash
     }
-    longest = _longest_entries(opener, groups, footers, texts, batch_bytes)
-    long = [leaf for leaf, nbytes in longest.items() if nbytes > _SHORT_ENTRY_BYTES]
-    row_bytes += sum(nbytes for leaf, nbytes in longest.items() if leaf not in long)
+    coded = [leaf for leaf in texts if all(_is_all_codes(f.column(leaf)) for f in footers)]
+    others = {leaf: name for leaf, name in texts.items() if leaf not in coded}
+    for leaf, nbytes in _longest_entries(opener, groups, footers, others, batch_bytes).items():
+        if nbytes > _SHORT_ENTRY_BYTES:
+            coded.append(leaf)
+        else:
+            row_bytes += nbytes
     rows = sum(footer.num_rows for footer in footers)
     rows = math.ceil(rows / math.ceil(rows * max(row_bytes, 1) / batch_bytes))
-    if not long:
+    if not coded:
         yield from file.iter_batches(rows, groups, names, use_threads=False)
         return
-    for record in opener(long).iter_batches(rows, groups, names, use_threads=False):
-        yield from _expand(record, [texts[leaf] for leaf in long], schema, batch_bytes)
+    # A reader of their own, since dictionaries end a batch at the end of each row group.
+    fields = [schema.field(texts[leaf]) for leaf in coded]
+    codes = opener(coded).iter_batches(rows, groups, [f.name for f in fields], use_threads=False)
+    plain = [name for name in names or columns if name not in {f.name for f in fields}]
+    if not plain:
+        for record in codes:
+            yield from _expand(record.select([]), record, fields, batch_bytes)
+        return
+    ahead = pa.Table.from_batches([next(codes)])
+    for record in file.iter_batches(rows, groups, plain, use_threads=False):
+        while len(ahead) < len(record):
+            ahead = pa.Table.from_batches([*ahead.to_batches(), next(codes)])
+        own, ahead = ahead[: len(record)], ahead[len(record) :]
+        yield from _expand(record, own, fields, batch_bytes)
 
 
 def leaves_by_column(names: list[str], leaves: list[Any]) -> dict[str, list[int]]:
@@ -114,23 +133,42 @@ def _longest_entries(
     return longest
 
 
+def _is_all_codes(chunk: Any) -> bool:
+    """A value that is stored plainly takes at least four bytes."""
+    return (
+        chunk.has_dictionary_page
+        and chunk.total_uncompressed_size <= min(3 * chunk.num_values, _SMALL_CHUNK_BYTES)
+        and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+    )
+
+
 def _lengths(entries: pa.Array) -> pa.Array:
     return pc.binary_length(entries.cast(pa.large_binary()))
 
 
 def _expand(
-    record: pa.RecordBatch, names: list[str], schema: pa.Schema, batch_bytes: int
+    record: pa.RecordBatch, codes: Any, fields: list[pa.Field], batch_bytes: int
 ) -> Iterator[pa.RecordBatch]:
-    sizes = np.zeros(len(record), np.int64)
-    for name in names:
-        sizes += (
-            _lengths(record[name].dictionary).take(record[name].indices).fill_null(0).to_numpy()
-        )
-    starts = np.flatnonzero(np.diff(sizes.cumsum() // batch_bytes, prepend=-1)).tolist()
-    for start, end in zip(starts, [*starts[1:], len(record)], strict=True):
+    """``record`` with the text that the same rows of ``codes`` stand for, in slices."""
+    columns = [_in_one_piece(codes[field.name]) for field in fields]
+    lengths = [_lengths(column.dictionary) for column in columns]
+    starts = [0]
+    if len(record) * sum(pc.max(some).as_py() or 0 for some in lengths) > batch_bytes:
+        sizes = np.zeros(len(record), np.int64)
+        for some, column in zip(lengths, columns, strict=True):
+            sizes += some.take(column.indices).fill_null(0).to_numpy()
+        starts = np.flatnonzero(np.diff(sizes.cumsum() // batch_bytes, prepend=-1)).tolist()
+    for start, end in pairwise([*starts, len(record)]):
         part = record[start:end]
-        for name in names:
-            field, entries = schema.field(name), part[name].dictionary.cast(pa.large_binary())
-            values = entries.take(part[name].indices).cast(field.type)
-            part = part.set_column(part.schema.get_field_index(name), field, values)
+        for field, column in zip(fields, columns, strict=True):
+            entries = column.dictionary.cast(pa.large_binary()).view(_TEXTS[field.type])
+            values = pc.take(entries, column.indices[start:end])
+            part = part.append_column(field.with_type(values.type), values)
         yield part
+
+
+def _in_one_piece(column: pa.Array | pa.ChunkedArray) -> pa.DictionaryArray:
+    if isinstance(column, pa.Array):
+        return column
+    chunks = [chunk for chunk in column.chunks if len(chunk)]
+    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)

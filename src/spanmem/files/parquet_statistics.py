@@ -52,8 +52,8 @@ def _bounds(statistics: Any, type: pa.DataType) -> tuple[Any, ...] | None:
     if pa.types.is_timestamp(type) or pa.types.is_time(type):
         unit = json.loads(statistics.logical_type.to_json()).get("timeUnit")
         return raw if _UNITS.get(unit) == type.unit else None
-    if type in (pa.date32(), pa.bool_(), pa.binary(), pa.large_binary()):
+    if type in (pa.date32(), pa.bool_(), pa.large_binary()):
         return raw
-    if pa.types.is_integer(type) or type in (pa.string(), pa.large_string()):
+    if pa.types.is_integer(type) or type == pa.large_string():
         return statistics.min, statistics.max
     return None

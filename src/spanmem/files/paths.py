@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.fs as pafs
+from xxhash import xxh3_64_hexdigest
 
 from spanmem.files import uploads
 from spanmem.files.manifest import NAME, Manifest
@@ -35,6 +36,11 @@ class Listing:
     def name(self) -> str:
         last = os.path.basename(self.label.rstrip("/"))
         return self.label if glob.has_magic(last) or not last.strip(".") else last
+
+    def fingerprint(self) -> str:
+        """Equal for ranks that see the same files."""
+        digest = xxh3_64_hexdigest(repr([(f.name, f.size) for f in self.files]).encode())
+        return f"the input {self.name} of {sum(f.size for f in self.files):,} bytes ({digest[:8]})"
 
     def describe(self, kind: str) -> str:
         return f"{kind} {self.label}, {len(self.files):,} file{'s' * (len(self.files) != 1)}"

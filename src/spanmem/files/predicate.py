@@ -114,7 +114,10 @@ def _cases(facts: Facts) -> list[pc.Expression]:
 
 
 def _comparable(type: pa.DataType) -> pa.DataType:
-    return _plain(type.value_type if pa.types.is_dictionary(type) else type)
+    type = _plain(type.value_type if pa.types.is_dictionary(type) else type)
+    if type == pa.string():
+        return pa.large_string()
+    return pa.large_binary() if type == pa.binary() else type
 
 
 def _without_views(field: pa.Field) -> pa.Field:

@@ -1,11 +1,9 @@
 """What a set of Parquet files holds, from their footers."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,14 +15,11 @@ from spanmem.files.paths import Listing, hive_columns
 from spanmem.files.predicate import Predicate, is_value
 from spanmem.files.reading import with_columns_of
 from spanmem.files.source import Partitioning
-from spanmem.files.systems import File, naming_the_file
+from spanmem.files.systems import File, each, naming_the_file
 from spanmem.table import schemas
 from spanmem.table.hash import HASH_VERSION
 
-_FOOTER_THREADS = 8
 _MOST_NANOSECOND_SECONDS = (1 << 63) // 10**9 - 1
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -95,17 +90,6 @@ def scan(listing: Listing, filter: pc.Expression | None = None) -> Scan:
         None if filter is None else Predicate.bind(filter, schema, listing.name),
         _partitioning(listing, schema, [footer.rows for footer in footers]),
     )
-
-
-def each(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """`map`, on threads, since opening a file is mostly waiting."""
-    if len(items) < 2:
-        return list(map(function, items))
-    threads = ThreadPoolExecutor(_FOOTER_THREADS)
-    try:
-        return list(threads.map(function, items))
-    finally:
-        threads.shutdown(cancel_futures=True)
 
 
 def _partitioning(listing: Listing, schema: pa.Schema, rows: list[int]) -> Partitioning | None:

@@ -2,17 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
 from spanmem.errors import DamagedData
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_WAITING_THREADS = 8
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _ARROWS_SCHEMES = ("file", "s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs")
 
@@ -113,6 +117,19 @@ def _from_uri(uri: str) -> tuple[pafs.FileSystem | None, str]:
     else:
         system, path = fsspec.url_to_fs(uri)
     return _as_pyarrows(system), path
+
+
+def each(
+    function: Callable[[_Item], _Result], items: Sequence[_Item], threads: int = _WAITING_THREADS
+) -> list[_Result]:
+    """`map`, on threads. By default there are enough for work that is mostly waiting for files."""
+    if len(items) < 2:
+        return list(map(function, items))
+    pool = ThreadPoolExecutor(threads, "spanmem-files")
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,12 +16,11 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from spanmem.files.manifest import NAME, Manifest
-from spanmem.files.systems import Place
+from spanmem.files.systems import Place, each
 
 _MARKER = "_spanmem-draft-"
 _TOKEN = re.compile(r"part-[0-9-]+\.([0-9a-f]{12})\.parquet")
 _WITHOUT_FOLDERS = ("s3", "gcs")
-_REQUESTS = 16
 
 
 def objects_under(folder: Place) -> dict[str, int]:
@@ -56,8 +54,9 @@ def published(root: Place, names: Iterable[str]) -> list[str]:
             parts = Manifest.load(root / described).files
             listed = {described, *(os.path.join(folder, part.name) for part in parts)}
             replacing = any(_token_of(part.name) in open_attempts for part in parts)
-            suspects = [n for n in kept if n.startswith(os.path.join(folder, ""))]
-            hidden = [name for name in (suspects if replacing else found) if name not in listed]
+            inside = os.path.join(folder, "")
+            suspects = [n for n in kept if n.startswith(inside)] if replacing else list(found)
+            hidden = [name for name in suspects if name not in listed]
         for name in hidden:
             kept.pop(name, None)
     return [name for name in kept if not os.path.basename(name).startswith(_MARKER)]
@@ -104,9 +103,8 @@ class StoreDraft:
             with contextlib.suppress(FileNotFoundError):
                 self._system.delete_file((self.folder / name).path)
 
-        with ThreadPoolExecutor(_REQUESTS) as threads:
-            for markers in (False, True):
-                list(threads.map(one, [n for n in names if n.startswith(_MARKER) == markers]))
+        for markers in (False, True):
+            each(one, [name for name in names if name.startswith(_MARKER) == markers])
 
 
 class Upload:
@@ -124,7 +122,9 @@ class Upload:
             if not self._overwrite:
                 raise self._exists()
             raise NotADirectoryError(f"{folder.label} is a file, and only a folder can be replaced")
-        self._others()
+        is_bucket = self._system.type_name in _WITHOUT_FOLDERS and "/" not in folder.path
+        if self._others() and (is_bucket or not folder.path):
+            raise ValueError(f"{folder.label} is a whole bucket; name a folder inside it")
         if self._system.type_name not in _WITHOUT_FOLDERS:
             self._system.create_dir(folder.path)
         with self.files.create(_MARKER + self.files.token):
@@ -135,11 +135,11 @@ class Upload:
             self.files.discard()
 
     def publish(self, manifest: Manifest) -> None:
-        others = self._others()
+        others, text = self._others(), manifest.to_bytes()
         if not self.files.exists():
             raise OSError(f"the draft in {self._folder.label} was removed by another writer")
         with self.files.create(NAME) as sink:
-            sink.write(manifest.to_bytes())
+            sink.write(text)
         self._committed = True
         self.files.delete([name for name in others if name != NAME])
 

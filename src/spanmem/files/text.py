@@ -1,0 +1,166 @@
+"""Text files as blocks of whole records, whatever their compression and encoding."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from spanmem.files.systems import File, naming_the_file
+
+LONGEST_RECORD_BYTES = 256 << 20
+_PEEK_BYTES = 16
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
+_ARCHIVES = {"a zip archive or an Excel workbook": b"PK\x03\x04", "xz": b"\xfd7zXZ\x00"}
+_ENCODING_REMEDY = 'save it as UTF-8, or give an encoding such as encoding="cp1252" or "utf-16"'
+
+
+class Fault(Exception):
+    """Something wrong, ``line`` lines after a start that only the caller knows."""
+
+    def __init__(self, line: int, words: str) -> None:
+        super().__init__(line, words)
+        self.line, self.words = line, words
+
+    def after(self, lines: int) -> "Fault":
+        return Fault(self.line + lines, self.words)
+
+    def in_file(self, label: str) -> ValueError:
+        return ValueError(f"{label}, line {self.line + 1:,}: {self.words}")
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole records, which took ``nbytes`` and ``lines`` of the file. ``text`` is for Arrow."""
+
+    nbytes: int
+    lines: int
+    rows: int | None
+    text: pa.Buffer
+
+
+class Grammar(Protocol):
+    """How one file is read. Its records begin at byte ``start``, after ``line`` lines."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def line(self) -> int: ...
+
+    def cut(self, data: bytes, stop: int, final: bool) -> Block:
+        """The records that begin before ``stop`` and are whole. ``final`` is at the file's end."""
+
+    def examine(self, block: Block, findings: Any) -> tuple[int | None, Any]:
+        """The block's rows, and ``findings`` about types with the block's added. None is none."""
+
+    def merge(self, findings: Any, more: Any) -> Any: ...
+
+    def parse(self, block: Block, schema: pa.Schema) -> pa.Table: ...
+
+
+@dataclass(frozen=True)
+class Text:
+    """A file as UTF-8. Offsets count from its start, decompressed and transcoded."""
+
+    file: File
+    compression: str | None
+    encoding: str
+
+    @classmethod
+    def of(cls, file: File, encoding: str = "utf-8") -> "Text":
+        with file.open() as source:
+            start = source.read(_PEEK_BYTES)
+        for kind, magic in _ARCHIVES.items():
+            if start.startswith(magic):
+                raise ValueError(f"{file.label} is {kind}; unpack it, or export it as text")
+        found = [name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)]
+        try:
+            encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not an encoding; try 'cp1252' or 'utf-16'") from None
+        return cls(file, found[0] if found else None, encoding)
+
+    @property
+    def splits(self) -> bool:
+        return not self.compression and self.encoding == "utf-8"
+
+    @contextmanager
+    def open(self, start: int = 0) -> Iterator[pa.NativeFile]:
+        with naming_the_file(self.file.label, self.compression or "text"), self.file.open() as raw:
+            if self.splits:
+                raw.seek(start)
+                yield raw
+                return
+            stream = pa.CompressedInputStream(raw, self.compression) if self.compression else raw
+            try:
+                stream = pa.transcoding_input_stream(stream, self.encoding, "utf-8")
+                _read(stream, start)
+                yield stream
+            except UnicodeError as error:
+                label = self.file.label
+                raise ValueError(f"{label} is not in {self.encoding} ({error})") from None
+
+    def head(self, nbytes: int) -> tuple[int, bytes, bool]:
+        """The length of the byte order mark, what follows it, and whether that is all."""
+        with self.open() as stream:
+            data = _read(stream, nbytes)
+        text = data.removeprefix(codecs.BOM_UTF8)
+        return len(data) - len(text), text, len(data) < nbytes
+
+    def blocks(
+        self, grammar: Grammar, start: int, end: int | None, nbytes: int, longest: int
+    ) -> Iterator[Block]:
+        """The records that begin from ``start`` to before ``end``. Faults count from ``start``."""
+        data, lines, final = b"", 0, False
+        with self.open(start) as stream:
+            while not (final and not data) and (end is None or start < end):
+                left = nbytes if end is None else min(nbytes, end - start + 4096)
+                wanted = max(left - len(data), len(data))
+                more = b"" if final else _read(stream, wanted)
+                final, data = len(more) < wanted, data + more
+                del more
+                try:
+                    block = grammar.cut(data, len(data) if end is None else end - start, final)
+                    check_utf8(data, block.nbytes)
+                except Fault as fault:
+                    raise fault.after(lines) from None
+                if block.nbytes:
+                    data, start = data[block.nbytes :], start + block.nbytes
+                    lines += block.lines
+                    yield block
+                elif len(data) > longest:
+                    raise Fault(lines, f"a row is over {longest >> 20} MiB; is a quote not closed?")
+                del block
+
+
+def check_utf8(data: bytes, nbytes: int) -> None:
+    if data.isascii():
+        return
+    try:
+        str(memoryview(data)[:nbytes], "utf-8")
+    except UnicodeDecodeError as error:
+        words = f"byte 0x{data[error.start]:02X} is not UTF-8; {_ENCODING_REMEDY}"
+        raise Fault(data.count(b"\n", 0, error.start), words) from None
+
+
+def check_is_text(head: bytes) -> None:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or head.count(0) > len(head) / 8:
+        raise Fault(0, f"this is not UTF-8 text; if it is text, {_ENCODING_REMEDY}")
+
+
+def _read(stream: pa.NativeFile, nbytes: int) -> bytes:
+    """Short only at the end."""
+    parts = []
+    while nbytes and (part := stream.read(nbytes)):
+        parts.append(part)
+        nbytes -= len(part)
+    return b"".join(parts)
