@@ -169,6 +169,7 @@ ROWS = "a,b\n" + '1,"x\ny"\n' * 50
         (gzip.compress(ROWS.encode())[:-12], {}, "is cut off, damaged or not gzip"),
         (b"PK\x03\x04...", {}, "an Excel workbook"),
         ("1,Ada\n2,Bob\n", {}, "line 1: '1,Ada' looks like data, not names"),
+        ("1,2\n", {}, "looks like data"),
         ("a,b\nx,y,z\nu,v,w\n", {}, "line 2: 'x,y,z' has 3 fields"),
         ("a,b\n1,\n", {"schema": pa.schema([("b", pa.int8(), False)])}, "line 2: .* not nullable"),
         ("d\n31/02/2024\n", {"schema": {"d": "date32"}, "date_format": "%d/%m/%Y"}, "line 2"),

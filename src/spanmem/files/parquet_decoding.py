@@ -53,11 +53,11 @@ def decode(
         if len(columns) == len(schema)
         if schema.field(leaf.path).type in list(_TEXTS)  # extension types have no hash
     }
-    coded = [leaf for leaf in texts if all(_is_all_codes(f.column(leaf)) for f in footers)]
+    coded = {leaf for leaf in texts if all(_is_all_codes(f.column(leaf)) for f in footers)}
     others = {leaf: name for leaf, name in texts.items() if leaf not in coded}
     for leaf, nbytes in _longest_entries(opener, groups, footers, others, batch_bytes).items():
         if nbytes > _SHORT_ENTRY_BYTES:
-            coded.append(leaf)
+            coded.add(leaf)
         else:
             row_bytes += nbytes
     rows = sum(footer.num_rows for footer in footers)
@@ -67,8 +67,9 @@ def decode(
         return
     # A reader of their own, since dictionaries end a batch at the end of each row group.
     fields = [schema.field(texts[leaf]) for leaf in coded]
-    codes = opener(coded).iter_batches(rows, groups, [f.name for f in fields], use_threads=False)
-    plain = [name for name in names or columns if name not in {f.name for f in fields}]
+    apart = dict.fromkeys(field.name for field in fields)
+    codes = opener(list(coded)).iter_batches(rows, groups, list(apart), use_threads=False)
+    plain = [name for name in names or columns if name not in apart]
     if not plain:
         for record in codes:
             yield from _expand(record.select([]), record, fields, batch_bytes)
@@ -159,12 +160,11 @@ def _expand(
             sizes += some.take(column.indices).fill_null(0).to_numpy()
         starts = np.flatnonzero(np.diff(sizes.cumsum() // batch_bytes, prepend=-1)).tolist()
     for start, end in pairwise([*starts, len(record)]):
-        part = record[start:end]
+        arrays = record[start:end].columns
         for field, column in zip(fields, columns, strict=True):
             entries = column.dictionary.cast(pa.large_binary()).view(_TEXTS[field.type])
-            values = pc.take(entries, column.indices[start:end])
-            part = part.append_column(field.with_type(values.type), values)
-        yield part
+            arrays.append(entries.take(column.indices[start:end]))
+        yield pa.RecordBatch.from_arrays(arrays, record.schema.names + [f.name for f in fields])
 
 
 def _in_one_piece(column: pa.Array | pa.ChunkedArray) -> pa.DictionaryArray:

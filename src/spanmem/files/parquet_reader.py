@@ -89,7 +89,7 @@ class _Reader:
     ) -> None:
         self._scan, self._groups, self._chosen = scan, groups, schema.names
         tested = scan.predicate.schema.names if scan.predicate else []
-        self._needed = schema.names + [name for name in tested if name not in schema.names]
+        self._needed = list(dict.fromkeys(schema.names + tested)) if tested else schema.names
         self._stored = [name for name in self._needed if name not in scan.constants]
         self._row_bytes = _row_bytes(scan, self._needed)
         sizes = [group.rows * self._row_bytes[group.file] for group in groups]

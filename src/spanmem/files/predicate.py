@@ -44,7 +44,10 @@ class Predicate:
                 find_column(schema, name, where)
             types = ", ".join(f"{f.name} is {f.type}" for f in schema if f.name in text)
             reason = str(error).partition("\n")[0]
-            raise TypeError(f"cannot filter {where} by {text}: {reason}; {types}") from None
+            raise TypeError(
+                f"cannot filter {where} by {text}: {reason}; {types}. Give each value its column's "
+                "type, such as Decimal(24) or date(2024, 1, 31)"
+            ) from None
         if result != pa.bool_():
             raise TypeError(f"the filter {text} gives {result}; it must give true or false")
         for field in list(fields):

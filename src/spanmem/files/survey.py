@@ -61,11 +61,12 @@ class _Result:
 
 
 def survey(
-    texts: Sequence[Text], grammars: Sequence[Grammar], ctx: Context | None
+    texts: Sequence[Text], grammars: Sequence[Grammar], ctx: Context | None, columns: int = 1
 ) -> tuple[list[Span], Any]:
     """The spans in order, and what the grammars found. With a ``ctx``, all its ranks call this."""
     total = sum(text.file.size for text in texts)
-    step = min(max(total // _SPANS, _LEAST_SPAN_BYTES), _MOST_SPAN_BYTES)
+    least = _LEAST_SPAN_BYTES * max(columns // 8, 1)  # each column of each span has its cost
+    step = min(max(total // _SPANS, least), _MOST_SPAN_BYTES)
     tasks = []
     for index, (text, grammar) in enumerate(zip(texts, grammars, strict=True)):
         cuts = range(grammar.start + step, text.file.size if text.splits else 0, step)

@@ -44,10 +44,11 @@ def open_separated(
     for name in [*given.names, *(columns or ())]:
         find_column(known, name, listing.name)
     _check_types(given, options)
-    chosen = [name for name in names if columns is None or name in columns]
-    wanted = tuple(name for name in chosen if name not in given.names)
+    asked, typed = set(names if columns is None else columns), set(given.names)
+    chosen = [name for name in names if name in asked]
+    wanted = tuple(name for name in chosen if name not in typed)
     grammars = [CsvGrammar(header, options, wanted) for _, header in tops]
-    spans, findings = survey(texts, grammars, ctx)
+    spans, findings = survey(texts, grammars, ctx, len(names))
     types, marks, doubts = _decide(wanted, findings or {})
     # Separators at the ends of the lines make a last column with no name and no values.
     while columns is None and len(chosen) > 1 and chosen[-1] in wanted and tops:
@@ -59,7 +60,7 @@ def open_separated(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     fields = [pa.field(n, types[n]) if n in types else given.field(n) for n in chosen]
-    for name in constants.keys() & set(given.names):
+    for name in constants.keys() & typed:
         constants[name] = constants[name].cast(given.field(name).type)
     schema = reading.with_columns_of(pa.schema(fields, given.metadata), constants)
     grammars = [replace(grammar, marks=marks) for grammar in grammars]

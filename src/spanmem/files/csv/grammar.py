@@ -77,7 +77,10 @@ class CsvGrammar:
             return block.rows, known
         texts = self._texts(block, open_)
         self._refuse_second_header(block, texts)
-        found = {name: values.examine(texts[name], marks, self.options) for name in open_}
+        found = {
+            name: values.examine(texts[name], marks, self.options, known.get(name, Finding()).type)
+            for name in open_
+        }
         return block.rows, self.merge(known, found)
 
     def merge(self, findings: Findings | None, more: Findings | None) -> Findings:

@@ -197,7 +197,8 @@ def _numeric_columns(rows: list[_Row], width: int) -> list[int]:
 
 
 def _looks_like_data(row: _Row, below: list[_Row]) -> bool:
-    cells = [row.cells[i].strip() for i in _numeric_columns(below, len(row.cells))]
+    columns = _numeric_columns(below, len(row.cells)) if below else range(len(row.cells))
+    cells = [row.cells[i].strip() for i in columns]
     cells = [cell for cell in cells if cell not in _MISSING]
     years = [int(cell) for cell in cells if re.fullmatch("(19|20)[0-9][0-9]", cell)]
     if len(cells) == len(years) > 1 and all(a < b for a, b in pairwise(years)):
@@ -213,10 +214,10 @@ def _looks_like_names(row: _Row, below: list[_Row]) -> bool:
 
 def _unique(names: list[str]) -> tuple[str, ...]:
     stripped = [name.strip() for name in names]
-    found: dict[str, None] = {}
+    taken, found = set(stripped), dict[str, None]()
     for index, name in enumerate(stripped):
         new, repeats = name or f"column{index}", 0
-        while new in found or (new != name and new in stripped):
+        while new in found or (new != name and new in taken):
             repeats += 1
             new = f"{name or f'column{index}'}_{repeats}"
         found[new] = None

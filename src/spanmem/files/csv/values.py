@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from spanmem.files.csv.options import Options
 
 _MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"])
+_ONE = pa.scalar("1")
 _FEW, _SOME = 32, 1024
 _NUMBER = r"^[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?$"
 _NOT_A_QUANTITY = r"^[-+]?0[0-9xX]"
@@ -28,7 +29,7 @@ _CHAINS = [[_INTEGER, _LONG, _FLOAT], [pa.bool_()], _NAIVE, _ZONED, [pa.time64("
 _SPELLINGS = {
     "number": r"^[-+]?[0-9]+([.,' \x{A0}\x{202F}][0-9]{3})*([.,][0-9]+)?$",
     "date": r"^(\d\d?[-./]\d\d?[-./](\d\d|\d{4})|\d{4}[./]\d\d?[./]\d\d?)( |T|$)"
-    r"|^(\d\d?[- ]\pL{3,9}|\pL{3,9} \d\d?,)[- ](\d\d|\d{4})$",
+    r"|^(\d\d?[- ][A-Za-z]+|[A-Za-z]+ \d\d?,)[- ](\d\d|\d{4})$",
 }
 _REMEDIES = {
     "number": "say which mark is the decimal one with decimal='.' or decimal=','",
@@ -90,10 +91,14 @@ def _wider(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     return pa.string()
 
 
-def examine(texts: pa.Array, marks: str, options: Options) -> Finding:
-    """``marks`` are the decimal marks to consider."""
+def examine(
+    texts: pa.Array, marks: str, options: Options, so_far: pa.DataType | None = None
+) -> Finding:
+    """``marks`` are the decimal marks to consider. ``so_far`` is the type of earlier values."""
     if texts.null_count == len(texts):
         return Finding()
+    if so_far not in (None, pa.string()) and _fits(texts, so_far, marks[0], options):
+        return _found(texts, so_far, marks[0], marks)
     # Most columns are settled by their first values.
     few = _present(texts.drop_null()[:_FEW])
     present = None
@@ -148,8 +153,8 @@ def _fits(texts: pa.Array, type: pa.DataType, mark: str, options: Options) -> bo
         return False
     if type not in _CHAINS[0]:
         return True
-    suspects = texts.filter(pc.less(texts, "1"))  # which begin with a sign or a zero
-    if pc.any(pc.match_substring_regex(suspects, _NOT_A_QUANTITY)).as_py():
+    suspects = texts.filter(pc.less(texts, _ONE))  # which begin with a sign or a zero
+    if len(suspects) and pc.any(pc.match_substring_regex(suspects, _NOT_A_QUANTITY)).as_py():
         return False
     # A float would round an integer that is too long even for a decimal.
     longest = pc.max(pc.binary_length(texts)).as_py()
