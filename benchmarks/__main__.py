@@ -8,12 +8,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import cpu_shuffle, dask_workers, gpu_shuffle, lanes, partition
+from benchmarks import cpu_shuffle, dask_shuffle, dask_workers, gpu_shuffle, lanes, operators, partition, tpch
 from benchmarks.measure import Absent
 from spanmem.device.discovery import visible_cards
 
 GPU_CASES = partition.CASES | gpu_shuffle.CASES | dask_workers.CASES | lanes.GPU_CASES
-CASES = GPU_CASES | cpu_shuffle.CASES | lanes.CPU_CASES
+GPU_CASES |= operators.CASES | tpch.GPU_CASES
+CASES = GPU_CASES | cpu_shuffle.CASES | dask_shuffle.CASES | lanes.CPU_CASES | tpch.CPU_CASES
 
 
 def hardware(case: str) -> str:

@@ -21,6 +21,16 @@ def lineitem(scale: float) -> Iterator[Path]:
         yield tpch.make_lineitem(Path(folder), scale)
 
 
+@contextmanager
+def tables(scale: float) -> Iterator[Path]:
+    """A folder with all of TPC-H's."""
+    if not tpch.generator():
+        raise Absent("tpchgen-cli")
+    with tempfile.TemporaryDirectory() as folder:
+        tpch.make(Path(folder), scale)
+        yield Path(folder)
+
+
 @functools.cache
 def _random_kernel() -> Any:
     import cupy

@@ -1,7 +1,8 @@
 """GPUs, host memory and disks as one memory.
 
-The names in ``__all__`` and in `spanmem.ray` are the public API; the other subpackages are private.
-Each name is imported on first use, so importing spanmem loads no other library and touches no GPU.
+The names in ``__all__``, and in `spanmem.dask`, `spanmem.ray` and `spanmem.streaming`, are the
+public API; the other subpackages are private. Each name is imported on first use, so importing
+spanmem loads no other library and touches no GPU.
 """
 
 from importlib import import_module as _import_module
@@ -15,6 +16,7 @@ _HOMES = {
     "Column": "table.column",
     "Context": "context",
     "DamagedData": "errors",
+    "Dataset": "dataset.dataset",
     "DeviceUnusable": "errors",
     "DiskFull": "errors",
     "LocalCUDACluster": "cluster.local",
@@ -36,13 +38,20 @@ _HOMES = {
     "barrier_async": "collectives.values",
     "broadcast": "collectives.values",
     "broadcast_async": "collectives.values",
+    "concat": "dataset.opening",
+    "from_arrow": "dataset.opening",
     "init": "launch.attach",
     "initialize": "cluster.initialize",
+    "read_csv": "dataset.opening",
+    "read_ipc": "dataset.opening",
+    "read_json": "dataset.opening",
+    "read_parquet": "dataset.opening",
     "recv": "collectives.messages",
     "recv_async": "collectives.messages",
     "run": "launch.session",
     "send": "collectives.messages",
     "send_async": "collectives.messages",
+    "where": "table.column",
     "worker_spec": "cluster.spec",
 }
 
@@ -52,6 +61,7 @@ __all__ = [
     "Column",
     "Context",
     "DamagedData",
+    "Dataset",
     "DeviceUnusable",
     "DiskFull",
     "LocalCUDACluster",
@@ -73,13 +83,20 @@ __all__ = [
     "barrier_async",
     "broadcast",
     "broadcast_async",
+    "concat",
+    "from_arrow",
     "init",
     "initialize",
+    "read_csv",
+    "read_ipc",
+    "read_json",
+    "read_parquet",
     "recv",
     "recv_async",
     "run",
     "send",
     "send_async",
+    "where",
     "worker_spec",
 ]
 
@@ -104,6 +121,15 @@ if _TYPE_CHECKING:
     )
     from spanmem.comm.progress import Pending
     from spanmem.context import Context
+    from spanmem.dataset.dataset import Dataset
+    from spanmem.dataset.opening import (
+        concat,
+        from_arrow,
+        read_csv,
+        read_ipc,
+        read_json,
+        read_parquet,
+    )
     from spanmem.errors import (
         DamagedData,
         DeviceUnusable,
@@ -115,13 +141,13 @@ if _TYPE_CHECKING:
     from spanmem.launch.attach import init
     from spanmem.launch.session import Session, run
     from spanmem.stats import Stats
-    from spanmem.table.column import Column
+    from spanmem.table.column import Column, where
     from spanmem.table.table import Table
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "ray":
-            return _import_module("spanmem.ray")
+        if name in ("dask", "ray", "streaming"):
+            return _import_module(f"spanmem.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'spanmem' has no attribute {name!r}")
         value = globals()[name] = getattr(_import_module(f"spanmem.{_HOMES[name]}"), name)

@@ -1,7 +1,9 @@
 """One rank's device, memory, communicator and statistics."""
 
+import itertools
 import threading
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -16,8 +18,11 @@ from spanmem.memory.reservation import Memory, refuse_pickling
 from spanmem.stats import Stats
 
 _lock = threading.Lock()
+_numbers = itertools.count()
 _running: "Context | None" = None
 _default: "Context | None" = None
+acting: ContextVar["Context | None"] = ContextVar("spanmem actor", default=None)
+"""The context of the streaming actor that is running."""
 
 
 class Context:
@@ -72,10 +77,16 @@ class Context:
             raise TypeError(
                 f"a color is a number, text or a tuple of them, not {color!r}"
             ) from None
-        if not (team := self._team.split(color, whole_number("key", key, -(1 << 63)))):
-            return None
-        part = Context(self._manager, self._group, team)
-        part._earlier = self._earlier
+        team = self._team.split(color, whole_number("key", key, -(1 << 63)))
+        return self._for(team) if team else None
+
+    def _alone(self) -> "Context":
+        """This rank by itself, with no other rank's knowledge."""
+        return self._for(self._team.branch(("alone", next(_numbers)), alone=True))
+
+    def _for(self, team: Team) -> "Context":
+        part = object.__new__(Context)
+        vars(part).update(vars(self), _team=team, _on_close=[], state={})
         return part
 
     def close(self) -> None:
@@ -140,19 +151,22 @@ def occupy(ctx: Context) -> Context:
 
 
 def _guests_manager() -> Manager | None:
-    return next((ctx._manager for ctx in visits.possible_guests()), None)
+    found = acting.get() or next(iter(visits.possible_guests()), None)
+    return found._manager if found else None
 
 
 process.finders.append(_guests_manager)
 
 
 def resolve(ctx: Context | None) -> Context:
-    """``ctx``, else the running job's, else a one-rank default."""
+    """``ctx``, else the running actor's or job's, else a one-rank default."""
     global _default
     if ctx is not None:
         if not isinstance(ctx, Context):
             raise TypeError(f"ctx must be a spanmem.Context or None, not {ctx!r}")
         return ctx
+    if actors := acting.get():
+        return actors
     guests: list[Context] = visits.possible_guests()
     if len(guests) > 1:
         raise ValueError(

@@ -13,11 +13,15 @@ def generator() -> str | None:
     return shutil.which("tpchgen-cli", path=os.pathsep.join(folders))
 
 
-def make_lineitem(folder: Path, scale: float) -> Path:
+def make(folder: Path, scale: float, *options: str) -> None:
     if not (program := generator()):
         raise FileNotFoundError("tpchgen-cli is not installed; run pip install 'spanmem[demo]'")
-    command = [program, "parquet", "-s", f"{scale:g}", "--tables", "lineitem"]
+    command = [program, "parquet", "-s", f"{scale:g}", *options]
     done = subprocess.run([*command, "--output-dir", folder], capture_output=True, text=True)
     if done.returncode:
         raise OSError(f"tpchgen-cli failed: {done.stderr.strip()}")
+
+
+def make_lineitem(folder: Path, scale: float) -> Path:
+    make(folder, scale, "--tables", "lineitem")
     return folder / "lineitem.parquet"

@@ -8,11 +8,13 @@ from typing import Any
 from spanmem.collectives.parcel import Parcel
 from spanmem.comm.communicator import failure_of
 from spanmem.comm.deadlock import Wait
+from spanmem.comm.progress import Steps
 from spanmem.context import Context
 from spanmem.errors import RankFailed
 from spanmem.memory.packed import Packed
 
 _QUEUED_BATCHES = 2
+_END = "Shuffler.finish()"
 
 
 class Exchange:
@@ -32,7 +34,12 @@ class Exchange:
         self._ended = False
         self._address = self._team.next_call()
         self._courier.listen(self._address, self)
-        self._team.exchange(name, None)
+        self._name, self._call = name, self._team.announce(name, None)
+
+    def opening(self) -> Steps[None]:
+        """Nothing may be sent until all ranks can receive."""
+        yield self._team.hearing(self._call, self._name)
+        self._team.answers(self._call)
 
     def check(self) -> None:
         self._team.check()
@@ -81,18 +88,27 @@ class Exchange:
         then in the order sent, and the ranks' notes. For None, see `Team.collect`.
         """
         self.check()
-        what = "Shuffler.finish()"
-        self._notices = self._notices or self._team.collect(self._address, what, patient=patient)
+        self._notices = self._notices or self._team.collect(self._address, _END, patient=patient)
         if self._notices is None:
             return None
-        for notice in self._notices:
+        self._comm.wait(self._traffic(self._notices))
+        parcels = [self._arrived.pop(key) for key in sorted(self._arrived)]
+        return parcels, [note for _, note in self._notices]
+
+    def arrival(self) -> Steps[None]:
+        """After these, `complete` does not wait."""
+        if self._notices is None:
+            yield self._team.hearing(self._address, _END)
+            self._notices = self._team.heard(self._address)
+        yield self._traffic(self._notices)
+
+    def _traffic(self, notices: list[Any]) -> Wait:
+        for notice in notices:
             if isinstance(notice, RankFailed):
                 self.check()  # it may only echo this rank's own error
                 raise notice
-        expected = sum(count for count, _ in self._notices)
-        self._comm.wait(Wait(lambda: len(self._arrived) == expected and not self._queued))
-        parcels = [self._arrived.pop(key) for key in sorted(self._arrived)]
-        return parcels, [note for _, note in self._notices]
+        expected = sum(count for count, _ in notices)
+        return Wait(lambda: len(self._arrived) == expected and not self._queued)
 
     def abandon(self, error: BaseException | None) -> None:
         """Take no more parcels. Ranks that still wait for this one to end get `RankFailed`."""

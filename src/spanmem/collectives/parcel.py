@@ -18,6 +18,7 @@ from spanmem.table.batch import Batch, intern
 from spanmem.table.form import Form, Ints
 from spanmem.table.partition import partition
 from spanmem.table.partition.plan import Route
+from spanmem.table.vector import Vector
 
 _NONE = np.zeros(0, np.int64)
 _MOST_LOOSE_COUNTS = 512
@@ -112,13 +113,14 @@ def split(
     memory: Manager,
     form: Form,
     batch: Batch,
-    keys: tuple[int, ...],
+    keys: tuple[int, ...] | Vector,
     route: Route,
     cuts: Sequence[int],
 ) -> list[tuple[int, Parcel]]:
     """Partition a batch. Gives the number and the parcel of each run of slots that got rows."""
     parted = partition(memory, form, batch, keys, route, cuts)
     bounds, parcels = parted.bounds, []
+    address = Address(keys if isinstance(keys, tuple) else ())
     table = np.column_stack([np.arange(route.slots), bounds[:-1], np.diff(bounds)])
     for index, buffer in enumerate(parted.buffers):
         if buffer is None:
@@ -131,6 +133,6 @@ def split(
         counts: NDArray[Any] | Buffer = parted.counts[filled]
         if len(filled) * form.level_count > _MOST_LOOSE_COUNTS:
             counts = access.copy_in(memory, parted.counts[filled].reshape(-1).view(np.uint8))
-        parcel = Parcel(buffer, Address(keys), pieces, counts, batch.widths, batch.dictionaries)
+        parcel = Parcel(buffer, address, pieces, counts, batch.widths, batch.dictionaries)
         parcels.append((index, parcel))
     return parcels

@@ -3,6 +3,7 @@
 import pickle
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 import cloudpickle
@@ -12,6 +13,7 @@ from spanmem.collectives.exchange import Exchange
 from spanmem.collectives.extraction import Extraction
 from spanmem.collectives.ownership import MOST_PARTITIONS, OWNERSHIPS, Ownership
 from spanmem.collectives.parcel import Parcel, split
+from spanmem.comm.progress import Pending, Steps
 from spanmem.config import parse_size, size_in_bytes, whole_number
 from spanmem.context import Context, resolve
 from spanmem.device import arrays
@@ -19,9 +21,11 @@ from spanmem.memory import access
 from spanmem.memory.reservation import refuse_pickling
 from spanmem.table import schemas
 from spanmem.table.concat import concat_batches
+from spanmem.table.frame import Frame
 from spanmem.table.hash import find_keys
 from spanmem.table.intake import Intake, is_tabular
 from spanmem.table.table import intake_of
+from spanmem.table.vector import Vector
 
 
 class Shuffler:
@@ -36,6 +40,24 @@ class Shuffler:
     def __init__(
         self, partitions: int, ownership: str = "round_robin", ctx: Context | None = None
     ) -> None:
+        self._set_up(partitions, ownership, ctx)
+        self._ctx._group.progress.run(self._exchange.opening())
+
+    @classmethod
+    def open_async(
+        cls, partitions: int, ownership: str = "round_robin", ctx: Context | None = None
+    ) -> Pending[Self]:
+        """Start making one, which waits for the other ranks."""
+        shuffler = cls.__new__(cls)
+        shuffler._set_up(partitions, ownership, ctx)
+
+        def steps() -> Steps[Self]:
+            yield from shuffler._exchange.opening()
+            return shuffler
+
+        return shuffler._ctx._group.progress.start(steps())
+
+    def _set_up(self, partitions: int, ownership: str, ctx: Context | None) -> None:
         self._partitions = whole_number("partitions", partitions, 1, MOST_PARTITIONS)
         if ownership not in OWNERSHIPS:
             raise ValueError(f"ownership must be 'round_robin' or 'contiguous', not {ownership!r}")
@@ -112,11 +134,18 @@ class Shuffler:
         If another rank is first waiting for this one in a different call, this returns early, and
         `extract` or `close` does the waiting. So ranks may finish shuffles in different orders.
         """
-        if not self._finished:
-            self._check_open()
-            self._exchange.end(cloudpickle.dumps(self._schema))
-            self._finished = True
+        self._end()
         self._complete(patient=False)
+
+    def finish_async(self) -> Pending[None]:
+        """Start a `finish`. Once it is done, `extract` waits for no other rank."""
+        self._end()
+
+        def steps() -> Steps[None]:
+            yield from self._exchange.arrival()
+            self._complete(patient=True)
+
+        return self._ctx._group.progress.start(steps())
 
     def extract(self, partition: int, piece_size: int | str | None = None) -> Iterator[Any]:
         """Take a local partition out, once, as `Table` pieces and the buffers that were inserted.
@@ -149,6 +178,24 @@ class Shuffler:
 
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
+
+    def _insert_routed(self, frame: Frame, keys: tuple[int, ...] | Vector, seed: int = 0) -> None:
+        """For the operators above, which set the schema themselves. A vector names each row's
+        partition. That or a ``seed`` needs a partition a bucket.
+        """
+        self._check_open()
+        route = replace(self._ownership.route, seed=seed)
+        if isinstance(keys, Vector):
+            route = replace(route, partitions=0)
+        with self._memory.recorder.phase("insert"):
+            cuts = self._ownership.cuts
+            self._exchange.send(split(self._memory, frame.form, frame.batch, keys, route, cuts))
+
+    def _end(self) -> None:
+        if not self._finished:
+            self._check_open()
+            self._exchange.end(cloudpickle.dumps(self._schema))
+            self._finished = True
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed:

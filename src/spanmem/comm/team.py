@@ -84,9 +84,17 @@ class Team:
 
     def exchange(self, name: str, value: object) -> list[Any]:
         """An all-gather of small values, for the collective call that ``name`` describes."""
+        call = self.announce(name, value)
+        self.comm.wait(self.hearing(call, name))
+        return self.answers(call)
+
+    def announce(self, name: str, value: object) -> Hashable:
+        """The first half of `exchange`, which gives the key to wait for."""
         call = self.next_call()
         self.tell(call, lambda rank: (name, value))
-        self.comm.wait(self.hearing(call, name))
+        return call
+
+    def answers(self, call: Hashable) -> list[Any]:
         answers = self.heard(call)
         if error := self.disagreement([name for name, _ in answers]):
             raise error
@@ -98,6 +106,15 @@ class Team:
             if theirs != ours:
                 return mismatch((self.comm.rank, ours), (member, theirs))
         return None
+
+    @property
+    def calls(self) -> int:
+        """How many this rank has made."""
+        return self._calls
+
+    def branch(self, name: Hashable, *, alone: bool = False) -> "Team":
+        """The same ranks, or only this one, for calls that keep an order of their own."""
+        return Team(self.comm, self.mail, [self.comm.rank] if alone else self.members, name)
 
     def split(self, color: Hashable, key: Any) -> "Team | None":
         answers = self.exchange("split()", (pickling.dumps(color, pickling.PeerPickler), key))

@@ -48,6 +48,7 @@ def _compile(source: Path, arch: str, defines: tuple[str, ...]) -> bytes:
         arch=arch,
         std="c++17",
         lineinfo=True,
+        device_int128=True,
         device_as_default_execution_space=True,  # older NVRTCs need it for generic lambdas
         include_path=str(source.parent),
         define_macro=list(defines) or None,

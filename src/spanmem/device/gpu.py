@@ -1,9 +1,9 @@
 """One GPU as this process uses it: its context, streams, events, copies and kernel launches."""
 
-import ctypes
 import sys
 import threading
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -128,21 +128,24 @@ class Gpu:
         name: str,
         grid: tuple[int, int],
         threads: int,
-        arguments: tuple[int, ...],
+        arguments: Sequence[int | tuple[int, ...]],
         stream: Stream,
         *,
         shared_bytes: int = 0,
         defines: tuple[str, ...] = (),
     ) -> None:
-        """Queue a kernel whose parameters are all 64-bit: addresses and integers."""
+        """Queue a kernel whose parameters are 64-bit words, or as tuples structs of them."""
         key = (source, name, defines, shared_bytes)
         function = self._functions.get(key) or self._load(*key)
-        values = (ctypes.c_int64 * len(arguments))(*arguments)
-        first = ctypes.addressof(values)
-        pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        words, starts = array("q"), []
+        for argument in arguments:
+            starts.append(8 * len(words))
+            words.extend(argument if isinstance(argument, tuple) else (argument,))
+        first = words.buffer_info()[0]
+        pointers = array("q", [first + start for start in starts])
         shape = (*grid, 1, threads, 1, 1, shared_bytes)
         checked(
-            self.driver.cuLaunchKernel(function, *shape, stream.ptr, ctypes.addressof(pointers), 0)
+            self.driver.cuLaunchKernel(function, *shape, stream.ptr, pointers.buffer_info()[0], 0)
         )
 
     def _load(self, source: Path, name: str, defines: tuple[str, ...], shared_bytes: int) -> Any:

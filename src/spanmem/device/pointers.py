@@ -20,6 +20,12 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
+def inlined(function: _Function) -> _Function:
+    """A `kernel` for other kernels' inner loops."""
+    options = {"cache": True, "nogil": True, "error_model": "numpy", "forceinline": True}
+    return cast(_Function, numba.njit(**options)(function))
+
+
 def _access(word: Any) -> tuple[Any, Any]:
     def pointer(context: Any, builder: Any, address: Any) -> Any:
         return builder.inttoptr(address, context.get_value_type(word).as_pointer())
@@ -43,6 +49,7 @@ load_i8, store_i8 = _access(types.int8)
 load_i16, store_i16 = _access(types.int16)
 load_i32, store_i32 = _access(types.int32)
 load_i64, store_i64 = _access(types.int64)
+load_f64, store_f64 = _access(types.float64)
 
 
 def _copy_bytes(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
@@ -54,3 +61,30 @@ def _copy_bytes(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
 
 
 copy_bytes = intrinsic(_copy_bytes)
+
+
+def _prefetch(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.int64), emit
+
+
+prefetch = intrinsic(_prefetch)
+
+
+def _high_product(typing: Any, a: Any, b: Any) -> Any:
+    """The upper word of the product of two words, taken as unsigned."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(a, wide) for a in args))
+        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+
+    return types.int64(types.int64, types.int64), emit
+
+
+high_product = intrinsic(_high_product)

@@ -1,4 +1,4 @@
-// Integer names and warp-level sums shared by all kernels.
+// Integer names, thread numbers and warp-level sums shared by all kernels.
 #pragma once
 
 typedef unsigned char u8;
@@ -6,8 +6,12 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
+typedef __int128 i128;
+typedef unsigned __int128 u128;
 
 constexpr u32 ALL_LANES = 0xffffffffu;
+
+__device__ __forceinline__ i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 template <typename T>
 __device__ __forceinline__ T warp_inclusive_sum(T value) {

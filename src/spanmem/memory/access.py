@@ -57,23 +57,23 @@ def lend(memory: Manager, buffer: Buffer) -> Array:
     return arrays.view(hold.copy.address, buffer.nbytes, owner, memory.gpu)
 
 
-def give(memory: Manager, buffer: Buffer) -> Array:
+def give(memory: Manager, buffer: Buffer, *, lending: bool = True) -> Array:
     """A buffer as a NumPy array that the caller may keep for ever.
 
-    On a CPU this is `lend` while half of the budget is untouched, so that results which pile up can
-    never take more than that half. Otherwise it is a copy, outside the budget.
+    With ``lending``, on a CPU, this is `lend` while half of the budget is untouched, so that results
+    which pile up can never take more than that half. Otherwise it is a copy, outside the budget.
     """
-    return memory.patiently(lambda: _give(memory, buffer))
+    return memory.patiently(lambda: _give(memory, buffer, lending))
 
 
-def _give(memory: Manager, buffer: Buffer) -> Array:
+def _give(memory: Manager, buffer: Buffer, lending: bool) -> Array:
     host = memory.pools[Tier.HOST]
     with memory.working:
         hold = memory.hold(buffer, Tier.HOST)
         block = hold.copy
         if block.remains.owner is not None:
             data = arrays.view(block.address, block.nbytes, block.remains.owner)
-        elif not memory.gpu and host.taken <= host.budget // 2:
+        elif lending and not memory.gpu and host.taken <= host.budget // 2:
             return arrays.view(block.address, block.nbytes, hold)
         else:
             import pyarrow as pa  # its pool reuses memory, where NumPy would fault fresh pages in

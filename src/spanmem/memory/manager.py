@@ -34,7 +34,8 @@ class Manager:
     """A process's memory. Any thread may call it; no lock is held during a copy.
 
     ``compute`` is the tier that kernels work in. Work is cut into batches of ``batch_bytes``, so
-    that an operator's input, output and traffic fit side by side.
+    that an operator's input, output and traffic fit side by side. What must be whole, such as the
+    indexed side of a join, may have ``room_bytes``.
     """
 
     def __init__(
@@ -66,7 +67,8 @@ class Manager:
         self.pools[tier].budget = nbytes
         # On a CPU small batches cost nothing, and let sending begin sooner.
         largest = 1 << 30 if self.gpu else 64 << 20
-        self.batch_bytes = min(largest, *(pool.budget // 8 for pool in self.pools.values()))
+        self.room_bytes = min(pool.budget for pool in self.pools.values()) // 8
+        self.batch_bytes = min(largest, self.room_bytes)
 
     def activate(self) -> None:
         if self.gpu:

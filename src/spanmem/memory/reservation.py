@@ -26,8 +26,8 @@ class Reservation:
     CuPy arrays that are allocated inside its ``with`` block use it up, rather than count twice.
     """
 
-    def __init__(self, memory: Manager, tier: Tier, nbytes: int) -> None:
-        self._pool = memory.pools[tier]
+    def __init__(self, memory: Manager, tier: Tier, nbytes: int, _tables: bool = False) -> None:
+        self._pool, self._tables = memory.pools[tier], _tables
         self._lock = threading.Lock()
         self._left = 0
         memory.charge(tier, nbytes)
@@ -58,10 +58,10 @@ class Reservation:
         refuse_pickling(self)
 
 
-def draw(pool: Ledger, nbytes: int) -> None:
+def draw(pool: Ledger, nbytes: int, *, for_a_table: bool = False) -> None:
     """Free up to ``nbytes`` of the reservations that the caller is inside, for its own use."""
     for reservation in _entered.get():
-        if reservation._pool is pool:
+        if reservation._pool is pool and (reservation._tables or not for_a_table):
             nbytes -= reservation._give_back(nbytes)
 
 
@@ -87,12 +87,14 @@ class Memory:
         "host"; by default, and on a CPU, it is where tables are worked on. Raises `OutOfMemory`
         if what cannot be spilled leaves too little.
         """
+        return Reservation(self._manager, *self._request(size, tier))
+
+    def _request(self, size: int | float | str, tier: str | None) -> tuple[Tier, int]:
         if tier not in (None, "device", "host"):
             raise ValueError(f"{tier!r} is not a tier to reserve in; choose 'device' or 'host'")
         chosen = Tier.HOST if tier == "host" else self._manager.compute
         budget = self._manager.pools[chosen].budget
-        nbytes = 0 if size == 0 else size_in_bytes(parse_size(size), budget)
-        return Reservation(self._manager, chosen, nbytes)
+        return chosen, 0 if size == 0 else size_in_bytes(parse_size(size), budget)
 
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)

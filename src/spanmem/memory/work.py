@@ -14,6 +14,7 @@ from spanmem.memory.cupy_allocator import allocator
 from spanmem.memory.disk import Extent
 from spanmem.memory.manager import Manager
 from spanmem.memory.ranges import round_up
+from spanmem.memory.reservation import draw
 
 _Result = TypeVar("_Result")
 
@@ -43,7 +44,8 @@ class Work:
         self.stream: Stream = stream or (self.gpu and self.gpu.current_stream())
         self._holds: list[Hold[Any]] = []
         self._blocks: list[tuple[Tier, Block]] = []
-        self._held: dict[int, int] = {}
+        self._held: dict[Buffer, int] = {}
+        self._kept: list[object] = []
 
     def __enter__(self) -> Self:
         self.memory.activate()
@@ -59,6 +61,7 @@ class Work:
                     theirs.wait_event(done)
         finally:
             self._blocks.clear()
+            self._held.clear()
             for hold in self._holds:
                 hold.release()
             self.memory.working.__exit__()
@@ -78,12 +81,12 @@ class Work:
 
     def read(self, buffer: Buffer) -> int:
         """Bring a buffer to the compute tier, and give its address."""
-        if id(buffer) not in self._held:
+        if buffer not in self._held:
             hold = self.memory.hold(buffer, self.memory.compute)
             self._holds.append(hold)
             self._use(self.memory.compute, hold.copy)
-            self._held[id(buffer)] = hold.copy.address
-        return self._held[id(buffer)]
+            self._held[buffer] = hold.copy.address
+        return self._held[buffer]
 
     def read_in_place(self, ranges: Sequence[tuple[Buffer, int, int]]) -> tuple[list[int], bool]:
         """Addresses at which a kernel can read each (buffer, offset, length), and whether any is
@@ -117,11 +120,17 @@ class Work:
     def allocate(self, nbytes: int, tier: Tier | None = None) -> Block:
         """Scratch space in the compute tier, or an output if it is then published."""
         tier = tier or self.memory.compute
+        draw(self.memory.pools[tier], nbytes, for_a_table=True)
         block = self.memory.allocate(tier, nbytes)
         if self.gpu and tier is Tier.DEVICE and self.stream.ptr != self.gpu.home.ptr:
             self.stream.wait_event(self.gpu.record(self.gpu.home))
         self._blocks.append((tier, block))
         return block
+
+    def keep(self, value: _Result) -> _Result:
+        """Keep something alive until the work ends."""
+        self._kept.append(value)
+        return value
 
     def host_array(self, count: int, dtype: Any) -> arrays.Array:
         """A scratch NumPy array. Kernels on a GPU can read and write it too, over the bus."""

@@ -1,6 +1,7 @@
 """Rows that are small enough to work on at once."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,9 +35,8 @@ class Batch:
         zero = access.copy_in(memory, np.zeros(8, np.uint8))
         inner = tuple(cls.empty(memory, values) for values in form.dictionaries)
         nowhere = np.zeros_like(form.widths)
-        return cls(
-            np.zeros(form.level_count, np.int64), form.widths, (zero,), nowhere, nowhere, inner
-        )
+        counts, digest = np.zeros(form.level_count, np.int64), repr(form.types).encode()
+        return cls(counts, form.widths, (zero,), nowhere, nowhere, inner, digest)
 
     @property
     def rows(self) -> int:
@@ -49,18 +49,27 @@ class Batch:
         return found
 
     def column(self, form: Form, index: int) -> "Batch":
-        strips, levels, dictionaries = form.extent_of(index)
-        widths = self.widths[strips]
-        used = np.unique(self.homes[strips][widths > 0])
-        return replace(
-            self,
-            counts=self.counts[levels],
-            widths=widths,
-            buffers=tuple(self.buffers[i] for i in used),
-            homes=np.searchsorted(used, self.homes[strips]) * (widths > 0),
-            offsets=self.offsets[strips],
-            dictionaries=self.dictionaries[dictionaries],
-        )
+        return side_by_side(self.rows, [(form, self, index)])
+
+
+def side_by_side(rows: int, columns: Iterable[tuple[Form, Batch, int]]) -> Batch:
+    """Columns of any batches as one, with no copy. It keeps only the buffers that they lie in."""
+    counts, widths, homes, offsets = [rows], list[int](), list[int](), list[int]()
+    buffers: dict[Buffer, int] = {}
+    dictionaries: list[Batch] = []
+    for form, batch, index in columns:
+        strips, levels, own = form.extent_of(index)
+        counts += batch.counts[levels].tolist()
+        offsets += batch.offsets[strips].tolist()
+        dictionaries += batch.dictionaries[own]
+        found = batch.widths[strips].tolist()
+        widths += found
+        for home, width in zip(batch.homes[strips].tolist(), found, strict=True):
+            homes.append(buffers.setdefault(batch.buffers[home], len(buffers)) if width else 0)
+    table = np.array([widths, homes, offsets], np.int64)
+    return Batch(
+        np.array(counts), table[0], tuple(buffers), table[1], table[2], tuple(dictionaries)
+    )
 
 
 _known: weakref.WeakKeyDictionary[Manager, weakref.WeakValueDictionary[bytes, Batch]]

@@ -1,29 +1,92 @@
-"""One column of a table."""
+"""One column of a table, and what can be computed from columns."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.memory import access
 from spanmem.memory.manager import Manager
 from spanmem.memory.reservation import refuse_pickling
-from spanmem.table import cdata
+from spanmem.table import cdata, compute, hashtable, types
 from spanmem.table.batch import Batch
+from spanmem.table.compute import columns
+from spanmem.table.compute.operands import Constant, Op, Operand, Outcome, literal
 from spanmem.table.concat import concat_batches
-from spanmem.table.form import Form
+from spanmem.table.form import form_of
+from spanmem.table.frame import Frame
 from spanmem.table.restore import restore
+from spanmem.table.vector import BOOL, Vector
+
+_LESS, _EQUAL, _GREATER = Outcome.LESS, Outcome.EQUAL, Outcome.GREATER
+
+
+def _arithmetic(op: Op, sign: str) -> tuple["_Operator", "_Operator"]:
+    def apply(memory: Manager, a: Operand, b: Operand) -> Vector | None:
+        return compute.arithmetic(memory, op, a, b)
+
+    return _operator(apply, sign), _operator(apply, sign, reflected=True)
+
+
+def _comparison(outcomes: Outcome, sign: str) -> "_Operator":
+    return _operator(lambda memory, a, b: compute.compare(memory, outcomes, a, b), sign)
+
+
+def _logic(op: Op, sign: str) -> "_Operator":
+    def apply(memory: Manager, a: Operand, b: Operand) -> Vector | None:
+        booleans = {a.type, b.type} <= {BOOL, pa.null()}
+        return compute.logic(memory, op, a, b) if booleans else None
+
+    return _operator(apply, sign)
+
+
+def _operator(
+    apply: Callable[[Manager, Operand, Operand], Vector | None], sign: str, reflected: bool = False
+) -> "_Operator":
+    def method(self: "Column", other: Any) -> "Column":
+        sides = [self, other][:: -1 if reflected else 1]
+
+        def refuse() -> NoReturn:
+            raise TypeError(f"cannot compute {f' {sign} '.join(map(_describe, sides))}")
+
+        if not all(types.is_flat(side.type) for side in sides if isinstance(side, Column)):
+            refuse()
+        if isinstance(other, Column):
+            return self._map(lambda *v: apply(self._memory, *v) or refuse(), *sides)
+        constant = Constant.of(literal(other, types.plain(self.type)))
+        if reflected:
+            return self._map(lambda v: apply(self._memory, constant, v) or refuse(), self)
+        return self._map(lambda v: apply(self._memory, v, constant) or refuse(), self)
+
+    return method
+
+
+def _describe(side: Any) -> str:
+    if not isinstance(side, Column):
+        return repr(side)
+    return f"column {side._field.name!r} ({side.type})"
 
 
 class Column:
-    """What ``table[name]`` gives. It shares the table's memory."""
+    """What ``table[name]`` gives. It shares the table's memory.
 
-    def __init__(self, memory: Manager, field: pa.Field, batches: list[Batch]) -> None:
+    Its operators and methods compute at once, on the rank's device, and take another column of
+    the same length or a Python value. A result is null where an operand is.
+    """
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operator to us
+
+    def __init__(
+        self, memory: Manager, field: pa.Field, batches: list[Batch], _in_expression: bool = False
+    ) -> None:
+        self._in_expression = _in_expression  # where ``and`` for & would silently drop a condition
         self._memory, self._field, self._batches = memory, field, batches
-        self._form = Form([field.type])
+        self._form = form_of([field.type])
 
     @property
     def type(self) -> pa.DataType:
@@ -39,9 +102,84 @@ class Column:
     def __repr__(self) -> str:
         return f"<spanmem.Column {self._field.name!r}: {len(self):,} of {self.type}>"
 
+    def __bool__(self) -> bool:
+        if not self._in_expression:
+            return len(self) > 0
+        raise TypeError(
+            "a Column is neither true nor false; combine conditions with &, | and ~, "
+            "each in parentheses"
+        )
+
+    __add__, __radd__ = _arithmetic(Op.ADD, "+")
+    __sub__, __rsub__ = _arithmetic(Op.SUBTRACT, "-")
+    __mul__, __rmul__ = _arithmetic(Op.MULTIPLY, "*")
+    __truediv__, __rtruediv__ = _arithmetic(Op.DIVIDE, "/")
+    __and__ = __rand__ = _logic(Op.AND, "&")
+    __or__ = __ror__ = _logic(Op.OR, "|")
+    __lt__, __le__ = _comparison(_LESS, "<"), _comparison(_LESS | _EQUAL, "<=")
+    __gt__, __ge__ = _comparison(_GREATER, ">"), _comparison(_GREATER | _EQUAL, ">=")
+    __eq__, __ne__ = _comparison(_EQUAL, "=="), _comparison(~_EQUAL, "!=")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> "Column":
+        return self * -1
+
+    def __invert__(self) -> "Column":
+        self._require(lambda type: type == BOOL, "~", "booleans")
+        return self._map(partial(compute.negation, self._memory), self)
+
+    def is_null(self) -> "Column":
+        """Never null itself. A NaN is not null."""
+        return self._with(columns.is_null(frame) for frame in self._frames())
+
+    def fill_null(self, value: Any) -> "Column":
+        return where(self.is_null(), value, self)
+
+    def is_in(self, values: Iterable[Any]) -> "Column":
+        """Never null: a null is in ``values`` if None is. As in a join, all NaNs are equal."""
+        self._require(types.is_flat, "is_in", "flat values")
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable | Column):
+            raise TypeError(f"is_in takes a list of values, not {values!r}")
+        listed = values.to_arrow() if isinstance(values, Column) else values
+        return self._map(columns.membership(self._memory, self._field, listed), self)
+
+    def cast(self, type: pa.DataType | str) -> "Column":
+        """What does not fit is an error. Digits are cut off toward zero, and times rounded down."""
+        type = pa.type_for_alias(type) if isinstance(type, str) else type
+        if not isinstance(type, pa.DataType):
+            raise TypeError(f"cast takes a pyarrow type or its name, not {type!r}")
+        if type == self.type:
+            return self
+        field = self._field
+        return self._with(
+            (f for old in self._frames() for f in columns.cast(old, field, type)), type
+        )
+
+    def like(self, pattern: str) -> "Column":
+        """As in SQL: % is any run of characters, _ is any one, and a backslash escapes."""
+        self._require(types.is_text, "like", "text")
+        if not isinstance(pattern, str) or (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+            raise ValueError(f"a pattern is a string that ends in no lone backslash: {pattern!r}")
+        return self._map(lambda text: compute.like(self._memory, text, pattern), self)
+
+    def year(self) -> "Column":
+        return self._date_part("year")
+
+    def month(self) -> "Column":
+        return self._date_part("month")
+
+    def day(self) -> "Column":
+        return self._date_part("day")
+
+    def hash(self) -> "Column":
+        """The uint64 that a shuffle gives this key. Never null."""
+        self._require(types.is_flat, "hash", "flat values")
+        return self._map(lambda key: hashtable.hashes(self._memory, [key]), self)
+
     def to_arrow(self) -> pa.ChunkedArray:
         fetch, schema = partial(access.give, self._memory), pa.schema([self._field])
-        exports = (restore(self._form, batch, fetch, None) for batch in self._batches)
+        batches = columns.exportable(self._memory, self._form, self._batches)
+        exports = (restore(self._form, batch, fetch, None) for batch in batches)
         return pa.chunked_array([cdata.to_record_batch(e, schema)[0] for e in exports], self.type)
 
     @property
@@ -68,6 +206,31 @@ class Column:
             values.flags.writeable = False
         return values
 
+    def _date_part(self, part: str) -> "Column":
+        self._require(types.is_moment, part, "dates or timestamps")
+        if types.zone_of(types.plain(self.type)) in (None, "UTC"):
+            return self._map(lambda moments: compute.date_part(self._memory, moments, part), self)
+        function, plain = getattr(pc, part), self.cast(types.plain(self.type))
+        return self._with(f for old in plain._frames() for f in columns.by_arrow(old, function))
+
+    def _require(self, test: Callable[[pa.DataType], bool], what: str, wanted: str) -> None:
+        if not test(types.plain(self.type)):
+            raise TypeError(f"{what} takes {wanted}, not {_describe(self)}")
+
+    def _frames(self) -> list[Frame]:
+        """One at least, so that an empty column's results have types too."""
+        frames = [Frame(self._memory, self._form, batch) for batch in self._batches]
+        return frames or [Frame.empty(self._memory, [self.type])]
+
+    def _map(self, function: Callable[..., Vector], *operands: "Column") -> "Column":
+        aligned = columns.aligned([column._frames() for column in operands])
+        return self._with(function(*(frame.vector(0) for frame in frames)) for frames in aligned)
+
+    def _with(self, parts: Iterable[Frame | Vector], type: pa.DataType | None = None) -> "Column":
+        lowered = [p.lowered() if isinstance(p, Vector) else (p.form, p.batch) for p in parts]
+        field = pa.field(self._field.name, lowered[0][0].types[0] if type is None else type)
+        return Column(self._memory, field, [batch for _, batch in lowered], True)
+
     def _strip(self, batch: Batch, strip: int) -> Array:
         start = int(batch.offsets[strip])
         whole = access.lend(self._memory, batch.buffers[batch.homes[strip]])
@@ -90,3 +253,34 @@ class Column:
 
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
+
+
+_Operator = Callable[[Column, Any], Column]
+
+
+def where(condition: Column, then: Any, otherwise: Any) -> Column:
+    """``then`` where the condition is true, and ``otherwise`` where it is false or null.
+
+    Each is a column or a Python value, which takes the other's type if it fits.
+    """
+    if not isinstance(condition, Column):
+        raise TypeError(f"the condition must be a Column of booleans, not {condition!r}")
+    condition._require(lambda type: type == BOOL, "where", "booleans first")
+    given = [side for side in (then, otherwise) if isinstance(side, Column)]
+    sides = [
+        side if isinstance(side, Column) else columns.scalar_for(side, given and given[0].type)
+        for side in (then, otherwise)
+    ]
+    type = sides[0].type
+    if type != sides[1].type and not (type := types.common(*(types.plain(s.type) for s in sides))):
+        raise TypeError(f"{_describe(then)} and {_describe(otherwise)} have no type in common")
+    sides = [side.cast(type) for side in sides]
+    lists = [condition._frames(), *(side._frames() for side in sides if isinstance(side, Column))]
+
+    def one(flags: Frame, *frames: Frame) -> Frame | Vector:
+        rest = iter(frames)
+        yes, no = (next(rest) if isinstance(side, Column) else side for side in sides)
+        return columns.choose(flags, yes, no)
+
+    named = given[-1] if given else condition
+    return named._with((one(*frames) for frames in columns.aligned(lists)), type)

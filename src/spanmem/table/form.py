@@ -7,7 +7,9 @@ Booleans and null masks take a byte a value. Only the borders, `lower` and `rest
 """
 
 import enum
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -67,6 +69,12 @@ def layout_of(type: pa.DataType) -> Layout:
     raise TypeError(f"the Arrow type {type} is newer than this spanmem; cast it to another")
 
 
+def storage_of(type: pa.DataType) -> pa.DataType:
+    while isinstance(type, pa.BaseExtensionType):
+        type = type.storage_type
+    return type
+
+
 @dataclass(frozen=True, slots=True)
 class Node:
     """A type's strips, by number; -1 where it has none.
@@ -92,7 +100,8 @@ class Node:
 class Form:
     """The strips of a list of column types. Arrays here have an entry for each strip."""
 
-    def __init__(self, types: list[pa.DataType]) -> None:
+    def __init__(self, types: Sequence[pa.DataType]) -> None:
+        self.types = tuple(map(storage_of, types))
         self.level_count = 1
         self.dictionaries: list[Form] = []
         self.layouts: set[Layout] = set()
@@ -120,10 +129,10 @@ class Form:
         sizes = (self.sizes(counts, widths) + (STRIP_ALIGNMENT - 1)) & -STRIP_ALIGNMENT
         return sizes.cumsum(-1) - sizes, sizes.sum(-1)
 
-    def extent_of(self, column: int) -> tuple[slice, list[int], slice]:
-        """A column's strips, levels and dictionaries."""
+    def extent_of(self, column: int) -> tuple[slice, slice, slice]:
+        """A column's strips, the levels that it opens, and its dictionaries."""
         (s0, l0, d0), (s1, l1, d1) = self._starts[column : column + 2]
-        return slice(s0, s1), [0, *range(l0, l1)], slice(d0, d1)
+        return slice(s0, s1), slice(l0, l1), slice(d0, d1)
 
     def _strip(self, level: int, width: int, opens: int = 0) -> int:
         self._strips.append((level, width, opens))
@@ -134,8 +143,7 @@ class Form:
         return self._strip(level, 8, self.level_count - 1), self.level_count - 1
 
     def _add(self, type: pa.DataType, level: int) -> Node:
-        while isinstance(type, pa.BaseExtensionType):
-            type = type.storage_type
+        type = storage_of(type)
         layout = layout_of(type)
         self.layouts.add(layout)
         mask = -1 if layout in _UNMASKED else self._strip(level, 1)
@@ -165,3 +173,11 @@ class Form:
             data = self._strip(level, 1) if layout is Layout.SPARSE_UNION else -1
             children = [self._add(field.type, level) for field in type]
         return Node(type, layout, level, mask, data, tuple(children), dictionary)
+
+
+_known_form = lru_cache(1024)(Form)
+
+
+def form_of(types: Iterable[pa.DataType]) -> Form:
+    """A `Form` that is shared with others who ask for the same types."""
+    return _known_form(tuple(map(storage_of, types)))

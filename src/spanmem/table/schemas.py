@@ -1,5 +1,7 @@
 """The one schema of tables that are brought together."""
 
+from collections import Counter
+
 import pyarrow as pa
 
 
@@ -33,3 +35,11 @@ def merge(first: pa.Schema, second: pa.Schema, first_name: str, second_name: str
         raise ValueError(f"the schemas disagree: {found}")
     fields = [a.with_nullable(a.nullable or b.nullable) for a, b in zip(first, second, strict=True)]
     return pa.schema(fields, first.metadata)
+
+
+def with_distinct_names(schema: pa.Schema) -> pa.Schema:
+    """Raises if two columns share a name."""
+    for name, count in Counter(schema.names).items():
+        if count > 1:
+            raise ValueError(f"{count} columns would be named {name!r}; rename all but one")
+    return schema

@@ -1,6 +1,6 @@
 """An immutable table under the memory budget."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn, Protocol, Self
 
@@ -14,10 +14,12 @@ from spanmem.memory.work import Work
 from spanmem.table import cdata
 from spanmem.table.batch import Batch
 from spanmem.table.column import Column
-from spanmem.table.concat import concat_batches
-from spanmem.table.form import Form
+from spanmem.table.compute.columns import aligned, exportable
+from spanmem.table.form import Form, form_of
+from spanmem.table.frame import Frame
 from spanmem.table.hash import find_column
 from spanmem.table.intake import Intake, take_in
+from spanmem.table.merge import merge
 from spanmem.table.restore import restore
 
 
@@ -39,6 +41,7 @@ class Table:
     _schema: pa.Schema
     _form: Form
     _stored: list[Batch] | None
+    _for_expressions = False
 
     def __init__(self) -> None:
         raise TypeError("make a table with Table.from_arrow(data)")
@@ -53,7 +56,7 @@ class Table:
     @classmethod
     def from_arrow(cls, data: Any, ctx: _HasMemory | None = None) -> Self:
         """From pyarrow, pandas, Polars, DuckDB, cuDF, any other exporter of Arrow capsules, or a
-        dict of NumPy, CuPy or torch arrays.
+        dict of `Column`s or of NumPy, CuPy or torch arrays.
 
         Values that already lie on the rank's device are not copied, so do not write to them while
         the table lives. They count against the budget.
@@ -99,7 +102,7 @@ class Table:
     def __getitem__(self, name: str) -> Column:
         index = find_column(self._schema, name)
         batches = [batch.column(self._form, index) for batch in self._batches]
-        return Column(self._memory, self._schema[index], batches)
+        return Column(self._memory, self._schema[index], batches, self._for_expressions)
 
     def __repr__(self) -> str:
         rows = "closed" if self._stored is None else f"{self.num_rows:,} rows on {self.device}"
@@ -110,11 +113,11 @@ class Table:
         """The rows in host memory, with their types and metadata. The result is the caller's."""
         return pa.Table.from_batches(list(self._records()), self._schema)
 
-    def _records(self) -> Iterator[pa.RecordBatch]:
-        fetch = partial(access.give, self._memory)
+    def _records(self, lending: bool = True) -> Iterator[pa.RecordBatch]:
+        fetch = partial(access.give, self._memory, lending=lending)
         return (
             cdata.to_record_batch(restore(self._form, batch, fetch, None), self._schema)
-            for batch in self._batches
+            for batch in exportable(self._memory, self._form, self._batches)
         )
 
     def __arrow_c_schema__(self) -> object:
@@ -140,13 +143,10 @@ class Table:
         return self.__arrow_c_schema__(), capsule
 
     def _as_one_batch(self) -> Batch:
-        batches = self._batches or [Batch.empty(self._memory, self._form)]
-        if any(batch.dictionaries != batches[0].dictionaries for batch in batches):
-            (record,) = self.to_arrow().combine_chunks().to_batches()
-            batches = list(take_in(self._memory, record, limit=1 << 62).batches)
-        return (
-            batches[0] if len(batches) == 1 else concat_batches(self._memory, self._form, batches)
-        )
+        return merge(self._frames() or [Frame.empty(self._memory, self._form.types)]).batch
+
+    def _frames(self) -> list[Frame]:
+        return [Frame(self._memory, self._form, batch) for batch in self._batches]
 
     def close(self) -> None:
         """Free the memory. Columns and views that were taken from the table stay valid."""
@@ -165,8 +165,26 @@ class Table:
 
 def intake_of(memory: Manager, data: Any) -> Intake:
     """`take_in`, which needs no work for a table of the same manager."""
+    if isinstance(data, Mapping) and any(isinstance(c, Column) for c in data.values()):
+        return _of_columns(memory, data)
     if not isinstance(data, Table):
         return take_in(memory, data)
     if data._memory is memory:
         return Intake(data._schema, data._form, iter(data._batches))
     return take_in(memory, pa.RecordBatchReader.from_batches(data._schema, data._records()))
+
+
+def column_of(memory: Manager, name: str, values: Any) -> Column:
+    """From a `Column`, or from an array that a dict for `Table.from_arrow` could hold."""
+    if isinstance(values, Column) and values._memory is memory:
+        return values
+    intake = take_in(memory, {name: values.to_arrow() if isinstance(values, Column) else values})
+    return Column(memory, intake.schema[0], list(intake.batches))
+
+
+def _of_columns(memory: Manager, data: Mapping[str, Any]) -> Intake:
+    columns = {name: column_of(memory, name, values) for name, values in data.items()}
+    schema = pa.schema([column._field.with_name(name) for name, column in columns.items()])
+    runs = aligned([column._frames() for column in columns.values()])
+    batches = [Frame.of(memory, frames[0].rows, frames).batch for frames in runs if frames[0].rows]
+    return Intake(schema, form_of(schema.types), iter(batches))

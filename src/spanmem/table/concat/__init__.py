@@ -41,14 +41,16 @@ def concat_batches(memory: Manager, form: Form, batches: Sequence[Batch]) -> Bat
 
     def operation(work: Work) -> Batch:
         counts = np.stack([batch.counts for batch in batches])
-        target = _Target(work, form, counts, np.stack([batch.widths for batch in batches]))
-        ranges = [(buffer, 0, buffer.nbytes) for batch in batches for buffer in batch.buffers]
-        found, across_bus = work.read_in_place(ranges)
-        bases, sources = np.array(found, np.int64), []
-        for batch in batches:
-            sources.append(bases[batch.homes] + batch.offsets)
-            bases = bases[len(batch.buffers) :]
-        return target.fill(np.stack(sources), across_bus, batches[0].dictionaries)
+        widths = np.stack([batch.widths for batch in batches])
+        target = _Target(work, form, counts, widths)
+        # Strip by strip, since a buffer may hold columns or rows that are not the batch's.
+        sizes, ranges = form.sizes(counts, widths), []
+        for batch, own in zip(batches, sizes.tolist(), strict=True):
+            strips = zip(batch.homes.tolist(), batch.offsets.tolist(), own, strict=True)
+            ranges += [(batch.buffers[home], start, size) for home, start, size in strips if size]
+        sources = np.zeros_like(sizes)
+        sources[sizes > 0], across_bus = work.read_in_place(ranges)
+        return target.fill(sources, across_bus, batches[0].dictionaries)
 
     return perform(memory, operation)
 

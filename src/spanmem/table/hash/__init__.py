@@ -27,6 +27,15 @@ class Kind(enum.IntEnum):
     CODES = 6
 
 
+def kind_of(type: pa.DataType) -> Kind:
+    """Of a type with values of one width."""
+    if pa.types.is_floating(type):
+        return Kind.FLOAT
+    if pa.types.is_unsigned_integer(type):
+        return Kind.UNSIGNED
+    return Kind.WIDE if type.bit_width > 64 else Kind.SIGNED
+
+
 def find_keys(
     schema: pa.Schema, form: Form, on: str | Sequence[str], where: str = "the table"
 ) -> tuple[int, ...]:
@@ -80,12 +89,8 @@ def describe_keys(work: Work, form: Form, batch: Batch, keys: Sequence[int]) -> 
         elif node.layout is Layout.DICTIONARY:
             values = form.dictionaries[node.dictionary], batch.dictionaries[node.dictionary]
             kind, extra = Kind.CODES, _digest_column(work, *values)
-        elif pa.types.is_floating(node.type):
-            kind = Kind.FLOAT
-        elif pa.types.is_unsigned_integer(node.type):
-            kind = Kind.UNSIGNED
         else:
-            kind = Kind.WIDE if width > 8 else Kind.SIGNED
+            kind = kind_of(node.type)
         rows.append([kind, width, addresses[node.data], addresses[node.mask], extra])
     return np.array(rows, np.int64)
 

@@ -4,7 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from spanmem.device.pointers import kernel, load_i8, load_i16, load_i32, load_i64, store_i64
+from spanmem.device.pointers import (
+    inlined,
+    kernel,
+    load_i8,
+    load_i16,
+    load_i32,
+    load_i64,
+    store_i64,
+)
 from spanmem.table.form import Ints
 from spanmem.table.hash import Kind
 
@@ -15,12 +23,12 @@ _NULL = 0x6E756C6C6E756C6C
 _NAN = 0x7FF8000000000000
 
 
-@kernel
+@inlined
 def shift_right(word: int, bits: int) -> Any:
     return np.int64(np.uint64(word) >> np.uint64(bits))
 
 
-@kernel
+@inlined
 def fold(state: int, word: int) -> Any:
     x = (state + _STEP) ^ word
     x = (x ^ shift_right(x, 30)) * _FIRST
@@ -28,8 +36,8 @@ def fold(state: int, word: int) -> Any:
     return x ^ shift_right(x, 31)
 
 
-@kernel
-def _signed(data: int, width: int, row: int) -> Any:
+@inlined
+def signed_at(data: int, width: int, row: int) -> Any:
     if width == 8:
         return load_i64(data + 8 * row)
     if width == 4:
@@ -37,13 +45,13 @@ def _signed(data: int, width: int, row: int) -> Any:
     return np.int64(load_i16(data + 2 * row)) if width == 2 else np.int64(load_i8(data + row))
 
 
-@kernel
-def _unsigned(data: int, width: int, row: int) -> Any:
-    return _signed(data, width, row) & shift_right(-1, 64 - 8 * width)
+@inlined
+def unsigned_at(data: int, width: int, row: int) -> Any:
+    return signed_at(data, width, row) & shift_right(-1, 64 - 8 * width)
 
 
 @kernel
-def _float(bits: int, width: int) -> Any:
+def float_digest(bits: int, width: int) -> Any:
     value: Any
     if width == 8:
         value = np.int64(bits).view(np.float64)
@@ -100,18 +108,18 @@ def digest_rows(key: Ints, first: int, out: Ints) -> None:
         if kind == Kind.NULL or (mask and not load_i8(mask + row)):
             out[i] = _NULL
         elif kind == Kind.SIGNED:
-            out[i] = _signed(data, width, row)
+            out[i] = signed_at(data, width, row)
         elif kind == Kind.UNSIGNED:
-            out[i] = _unsigned(data, width, row)
+            out[i] = unsigned_at(data, width, row)
         elif kind == Kind.FLOAT:
-            out[i] = _float(_signed(data, width, row), width)
+            out[i] = float_digest(signed_at(data, width, row), width)
         elif kind == Kind.WIDE:
             out[i] = _wide(data + width * row, width // 8)
         elif kind == Kind.BYTES:
             start = load_i64(data + 8 * row)
             out[i] = _bytes(extra + start, load_i64(data + 8 * row + 8) - start)
         else:
-            out[i] = load_i64(extra + 8 * _unsigned(data, width, row))
+            out[i] = load_i64(extra + 8 * unsigned_at(data, width, row))
 
 
 @kernel

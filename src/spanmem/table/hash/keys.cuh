@@ -38,12 +38,14 @@ __device__ __forceinline__ u64 float_digest(u64 bits, i64 width) {
 __device__ __forceinline__ u64 wide_digest(const i64* words, int count) {
   while (count > 1 && words[count - 1] == words[count - 2] >> 63) count--;
   u64 digest = words[0];
+#pragma unroll 1
   for (int i = 1; i < count; i++) digest = fold(digest, words[i]);
   return digest;
 }
 
 __device__ __forceinline__ u64 bytes_digest(const u8* text, i64 length) {
   u64 digest = fold(0, length);
+#pragma unroll 1
   for (i64 done = 0; done < length; done += 8) {
     u64 word = 0;
 #pragma unroll
@@ -70,8 +72,8 @@ __device__ __forceinline__ u64 digest_at(const Key& key, i64 row) {
 
 // Calls `use(row, hash)` for the rows first, first + stride, ... that are below end.
 template <int ITEMS, typename Use>
-__device__ __forceinline__ void hash_rows(const Key* keys, int key_count, i64 first, int stride,
-                                          i64 end, Use use) {
+__device__ __forceinline__ void hash_rows(const Key* keys, int key_count, u64 seed, i64 first,
+                                          int stride, i64 end, Use use) {
   // One integer key gets a loop of its own, with all of a thread's loads in flight at once.
   auto integers = [&](auto* values) {
     i64 found[ITEMS];
@@ -79,13 +81,13 @@ __device__ __forceinline__ void hash_rows(const Key* keys, int key_count, i64 fi
     for (int i = 0; i < ITEMS; i++) found[i] = __ldg(values + min(first + i * stride, end - 1));
 #pragma unroll
     for (int i = 0; i < ITEMS; i++)
-      if (first + i * stride < end) use(first + i * stride, fold(0, found[i]));
+      if (first + i * stride < end) use(first + i * stride, fold(seed, found[i]));
   };
   const bool plain = key_count == 1 && keys->kind == SIGNED && !keys->mask;
   if (plain && keys->width == 8) return integers((const i64*)keys->data);
   if (plain && keys->width == 4) return integers((const int*)keys->data);
   for (i64 row = first; row < min(end, first + ITEMS * stride); row += stride) {
-    u64 hash = 0;
+    u64 hash = seed;
     for (int k = 0; k < key_count; k++) hash = fold(hash, digest_at(keys[k], row));
     use(row, hash);
   }

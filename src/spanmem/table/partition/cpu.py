@@ -34,7 +34,8 @@ def scatter(work: Work, form: Form, batch: Batch, keys: Ints, route: Route) -> t
         for level in levels
     }
     lookup = _NO_LOOKUP if route.lookup is None else route.lookup
-    _assign(keys, route.partitions, route.first, route.step, lookup, slots[0], totals[0])
+    routing = (route.partitions, route.first, route.step, route.seed)
+    _assign(keys, routing, lookup, slots[0], totals[0])
     for level in levels:
         if level.parent >= 0:
             _inherit(sources[level.parent], slots[form.levels[level.parent]], slots[level.number])
@@ -63,18 +64,21 @@ def scatter(work: Work, form: Form, batch: Batch, keys: Ints, route: Route) -> t
 
 @kernel
 def _assign(
-    keys: Ints, partitions: int, first: int, step: int, lookup: Slots, slots: Slots, totals: Ints
+    keys: Ints, routing: tuple[int, int, int, int], lookup: Slots, slots: Slots, totals: Ints
 ) -> None:
+    partitions, first, step, seed = routing
     hashes, digests = np.empty(1024, np.int64), np.empty(1024, np.int64)
     for start in range(0, len(slots), len(hashes)):
         count = min(len(hashes), len(slots) - start)
-        hashes[:] = 0
+        hashes[:] = seed
         for k in range(len(keys)):
             digest_rows(keys[k], start, digests[:count])
             for i in range(count):
                 hashes[i] = fold(hashes[i], digests[i])
         for i in range(count):
             slot = ((shift_right(hashes[i], 32) * partitions) >> 32) - first
+            if not partitions:
+                slot = digests[i]
             if len(lookup):
                 slot = lookup[slot]
             elif step > 1:

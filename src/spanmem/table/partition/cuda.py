@@ -135,7 +135,7 @@ class _Scatter:
         common = (slots, count, route.slots, tallies, self._row(level))
         if level.parent < 0:
             lookup = 0 if route.lookup is None else keys[2]
-            routing = (route.partitions, route.first, route.step, lookup)
+            routing = (route.partitions, route.first, route.step, lookup, route.seed)
             self._launch("assign_slots", (tiles, 1), (*common, *keys[:2], *routing))
         else:
             above = int(self._form.levels[level.parent])

@@ -22,14 +22,16 @@ extern "C" __global__ void upload(const u64* source, i64 count, u64* target) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
     assign_slots(Slot* slots, i64 count, i64 slot_count, Extent* tallies, i64 row, const Key* keys,
-                 i64 key_count, i64 partitions, i64 first_partition, i64 step, const u16* lookup) {
+                 i64 key_count, i64 partitions, i64 first_partition, i64 step, const u16* lookup,
+                 u64 seed) {
   __shared__ u32 found[MOST_SLOTS];
   for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
   __syncthreads();
   // Last tile first, so that the keys which are moved first are still in L2.
   const i64 tile = gridDim.x - 1 - blockIdx.x, first = tile * TILE + threadIdx.x;
-  hash_rows<ITEMS>(keys, key_count, first, THREADS, count, [&](i64 item, u64 hash) {
+  hash_rows<ITEMS>(keys, key_count, seed, first, THREADS, count, [&](i64 item, u64 hash) {
     u32 slot = __umulhi(u32(hash >> 32), u32(partitions)) - u32(first_partition);
+    if (!partitions) slot = ((const int*)keys->data)[item];
     if (lookup) slot = __ldg(lookup + slot);
     else if (step > 1) slot /= u32(step);
     slots[item] = slot;

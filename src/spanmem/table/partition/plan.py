@@ -15,7 +15,9 @@ MOST_SLOTS = 1024
 class Route:
     """Sends each of ``partitions`` hash partitions to one of ``slots`` outputs.
 
-    Partition p goes to ``lookup[p]``, or with no lookup to ``(p - first) // step``.
+    Partition p goes to ``lookup[p]``, or with no lookup to ``(p - first) // step``. A ``seed``
+    starts the hash, to cut up rows that share a partition. With 0 partitions nothing is hashed: the
+    one key is an int32 that names the slot.
     """
 
     partitions: int
@@ -23,6 +25,7 @@ class Route:
     first: int = 0
     step: int = 1
     lookup: NDArray[np.uint16] | None = None
+    seed: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Lazy tables over all ranks: plans, and the actors that run them."""

@@ -1,0 +1,103 @@
+"""Checks a method's arguments, and makes the steps that it stands for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.dataset.aggregates import Aggregate
+from spanmem.dataset.grouping import Distinct, GroupBy
+from spanmem.dataset.joining import HOWS, Join, Recipe
+from spanmem.dataset.moving import in_rank_order
+from spanmem.dataset.plan import Select, Step, among, select
+from spanmem.dataset.sorting import Head, Sort, Top
+from spanmem.table import schemas, types
+from spanmem.table.hash import find_column
+
+
+def _listed(names: Any) -> list[Any]:
+    if isinstance(names, list | tuple):
+        return [name for item in names for name in _listed(item)]
+    return [names]
+
+
+def columns(schema: pa.Schema, names: Any, what: str, at_least: int = 1) -> list[str]:
+    found = _listed(names)
+    if len(found) < at_least:
+        raise ValueError(f"{what} needs at least one column")
+    for name in found:
+        find_column(schema, name, "the dataset")
+        if found.count(name) > 1:
+            raise ValueError(f"{what} names column {name!r} twice")
+    return found
+
+
+def keys(schema: pa.Schema, names: Any, what: str, at_least: int = 1) -> list[str]:
+    found = columns(schema, names, what, at_least)
+    for field in map(schema.field, found):
+        if not (types.is_ordered if what == "sort" else types.is_flat)(field.type):
+            raise TypeError(
+                f"column {field.name!r} cannot be a key of {what}, because values of {field.type} "
+                "cannot be compared; name columns of flat types"
+            )
+    return found
+
+
+def sort(plan: Step, by: Any, descending: Any) -> Step:
+    names, ways = keys(plan.schema, by, "sort"), _listed(descending)
+    if not all(isinstance(way, bool | np.bool_) for way in ways):
+        raise TypeError(f"descending is a boolean or a list of them, not {descending!r}")
+    if isinstance(descending, list | tuple) and len(ways) != len(names):
+        raise ValueError(f"descending has {len(ways)} entries, but there are {len(names)} keys")
+    return Sort(plan, names, [-1 if way else 1 for way in (ways * len(names))[: len(names)]])
+
+
+def head(plan: Step, count: int, ranks: int) -> Step:
+    if isinstance(plan, Select):
+        return select(head(plan.inputs[0], count, ranks), plan.columns)
+    if isinstance(plan, Sort) and count:
+        plan = Sort(Top(plan.inputs[0], plan.by, plan.signs, count), plan.by, plan.signs)
+    return Head(in_rank_order(plan, ranks), count)
+
+
+def join(
+    left: Step, right: Step, given: Sequence[Any], how: str, suffix: str, nulls_equal: bool
+) -> Step:
+    on, left_on, right_on = given
+    if how not in HOWS:
+        raise ValueError(f"how must be one of {', '.join(HOWS)}, not {how!r}")
+    if not isinstance(suffix, str):
+        raise TypeError(f"suffix must be a string, not {suffix!r}")
+    if [names is None for names in given] not in ([False, True, True], [True, False, False]):
+        raise ValueError("give the keys of a join either as on, or as both left_on and right_on")
+    names = [_listed(on)] * 2 if on is not None else [_listed(left_on), _listed(right_on)]
+    if len(names[0]) != len(names[1]) or not names[0]:
+        raise ValueError(f"a join needs keys in pairs, not {names[0]} and {names[1]}")
+    sides = left.schema, right.schema
+    recipe = Recipe.of(sides, names, on is not None, how, suffix, bool(nulls_equal))
+    whole = Join(left, right, recipe)
+    return whole._with_at_least(whole.schema.names) if how in ("semi", "anti") else whole
+
+
+def group_by(plan: Step, by: list[str], given: Mapping[str, object]) -> Step:
+    """Distinct counts come from plans of their own, which are joined to the other aggregates."""
+    wanted = [Aggregate.parse(plan.schema, name, each) for name, each in given.items()]
+    if not wanted:
+        raise ValueError("agg needs an aggregate, such as n=(None, 'count'); or use distinct")
+    fields = [*map(plan.schema.field, by), *(each.field for each in wanted)]
+    names = schemas.with_distinct_names(pa.schema(fields)).names
+    plan = plan.narrowed(among(plan.schema, by, [each.column or "" for each in wanted]))
+    usual = [each for each in wanted if each.function != "count_distinct"]
+    parts: list[Step] = [GroupBy(plan, by, usual)] if usual else []
+    for each in wanted:
+        if each.function == "count_distinct":
+            pairs = among(plan.schema, by, [each.column or ""])
+            distinct = Distinct(select(plan, {name: name for name in pairs}), pairs)
+            parts.append(GroupBy(distinct, by, [replace(each, function="count")]))
+    result = parts[0]
+    for part in parts[1:]:
+        recipe = Recipe.of((result.schema, part.schema), (by, by), True, "inner", "", True)
+        result = Join(result, part, recipe)
+    return select(result, {name: name for name in names})

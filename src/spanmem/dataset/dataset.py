@@ -1,0 +1,214 @@
+"""The lazy table that all ranks share."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import pyarrow as pa
+
+from spanmem.collectives.call import check_rank
+from spanmem.collectives.ownership import MOST_PARTITIONS
+from spanmem.config import whole_number
+from spanmem.context import Context
+from spanmem.dataset import actions, building, writing
+from spanmem.dataset.functions import Filter, MapBatches, WithColumns
+from spanmem.dataset.grouping import Distinct
+from spanmem.dataset.inputs import Held
+from spanmem.dataset.moving import Shuffle, in_rank_order
+from spanmem.dataset.plan import Step, select
+from spanmem.dataset.running import agree
+from spanmem.files.destination import Destination
+from spanmem.memory.reservation import refuse_pickling
+from spanmem.table import schemas
+from spanmem.table.table import Table
+
+Names = str | Sequence[str]
+
+
+class Dataset:
+    """A table over all ranks, of any size. Make one with `read_parquet`, `from_arrow` and the like.
+
+    Methods that give a dataset only extend a plan, and check it. The others run the plan, each
+    time anew, and all ranks must call them together.
+    """
+
+    _ctx: Context
+    _plan: Step
+
+    def __init__(self) -> None:
+        raise TypeError("make a dataset with read_parquet, read_csv, from_arrow or the like")
+
+    @classmethod
+    def _of(cls, ctx: Context, plan: Step) -> Self:
+        dataset = cls.__new__(cls)
+        dataset._ctx, dataset._plan = ctx, plan
+        return dataset
+
+    def _then(self, plan: Step) -> "Dataset":
+        return Dataset._of(self._ctx, plan)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._plan.schema
+
+    def select(self, *names: Names) -> "Dataset":
+        """These columns, in this order. The others are not read or carried, up to any function."""
+        return self._then(self._plan.narrowed(building.columns(self.schema, names, "select")))
+
+    def drop(self, *names: Names) -> "Dataset":
+        dropped = building.columns(self.schema, names, "drop", at_least=0)
+        return self.select([name for name in self.schema.names if name not in dropped])
+
+    def rename(self, names: Mapping[str, str]) -> "Dataset":
+        """``names`` maps old to new."""
+        if not isinstance(names, Mapping) or not all(isinstance(n, str) for n in names.values()):
+            raise TypeError(f"rename takes a dict of old names to new ones, not {names!r}")
+        building.columns(self.schema, list(names), "rename", at_least=0)
+        fields = [field.with_name(names.get(field.name, field.name)) for field in self.schema]
+        new = schemas.with_distinct_names(pa.schema(fields)).names
+        return self._then(select(self._plan, dict(zip(new, self.schema.names, strict=True))))
+
+    def filter(self, fn: Callable[[Table], Any]) -> "Dataset":
+        """The rows for which ``fn(table)`` is true, and not null.
+
+        Functions are pure, may be called on several threads at once, and are first called here on
+        an empty table.
+        """
+        return self._then(Filter(self._ctx._manager, self._plan, fn))
+
+    def with_columns(self, /, **fns: Any) -> "Dataset":
+        """Add or replace columns, each by a function of a table or a constant.
+
+        A function sees the input's columns, and those with new names that come before its own.
+        """
+        return self._then(WithColumns(self._ctx._manager, self._plan, fns)) if fns else self
+
+    def map_batches(self, fn: Callable[[Table], Any], schema: pa.Schema | None = None) -> "Dataset":
+        """``fn`` gives anything that `Table.from_arrow` takes, with any number of rows.
+
+        With a ``schema`` it is not called on an empty table.
+        """
+        return self._then(MapBatches(self._ctx._manager, self._plan, fn, schema))
+
+    def shuffle(self, on: Names, partitions: int | None = None) -> "Dataset":
+        """Bring equal keys into one partition, which later steps and `write_parquet` make use of."""
+        if partitions is not None:
+            partitions = whole_number("partitions", partitions, 1, MOST_PARTITIONS)
+        keys, ranks = building.keys(self.schema, on, "shuffle"), self._ctx.size
+        return self._then(Shuffle(in_rank_order(self._plan, ranks), keys, partitions, ranks))
+
+    def distinct(self, on: Names | None = None, keep: str = "any") -> "Dataset":
+        """One row for each value of ``on``, by default all columns: "any", or the "first"."""
+        if keep not in ("any", "first"):
+            raise ValueError(f"keep must be 'any' or 'first', not {keep!r}")
+        keys = building.keys(self.schema, self.schema.names if on is None else on, "distinct")
+        plan = in_rank_order(self._plan, self._ctx.size) if keep == "first" else self._plan
+        return self._then(Distinct(plan, keys, keep == "first"))
+
+    def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> "Dataset":
+        """Stable. NaNs are above all numbers, and nulls come last in either direction."""
+        return self._then(building.sort(in_rank_order(self._plan, self._ctx.size), by, descending))
+
+    def head(self, n: int) -> "Dataset":
+        """The first rows. After `sort`, only so many are kept and sorted."""
+        return self._then(building.head(self._plan, whole_number("n", n, 0), self._ctx.size))
+
+    def join(
+        self,
+        other: "Dataset",
+        on: Names | None = None,
+        how: str = "inner",
+        left_on: Names | None = None,
+        right_on: Names | None = None,
+        suffix: str = "_right",
+        nulls_equal: bool = False,
+    ) -> "Dataset":
+        """``how`` is "inner", "left", "right", "full", "semi" or "anti". Rows come in any order.
+
+        The result has the left columns and then the right, with ``suffix`` where a name is taken.
+        A key in ``on`` appears once.
+        """
+        self._check_fellow(other, "join")
+        keys = on, left_on, right_on
+        return self._then(building.join(self._plan, other._plan, keys, how, suffix, nulls_equal))
+
+    def group_by(self, *keys: Names) -> "Grouping":
+        """Follow it with `Grouping.agg`. With no keys, the result has one row."""
+        return Grouping(self, building.keys(self.schema, keys, "group_by", at_least=0))
+
+    def persist(self) -> "Dataset":
+        """Run the plan, and keep its rows, spillable, until the result is closed or collected."""
+        return self._then(actions.persist(self._ctx, self._plan))
+
+    def count(self) -> int:
+        return actions.count(self._ctx, self._plan)
+
+    def collect(self, root: int | None = None) -> pa.Table | None:
+        """All rows, outside the budget: on every rank, or on ``root`` and else None."""
+        root = None if root is None else check_rank(self._ctx, "root", root)
+        return actions.collect(self._ctx, self._plan, root)
+
+    def iter_batches(
+        self, batch_size: int | None = None, equal_steps: bool = False
+    ) -> Iterator[Table]:
+        """This rank's rows, in tables of ``batch_size``. The loop may stop, or make collective calls.
+
+        With ``equal_steps`` the rows are first shared evenly, and all ranks get as many tables.
+        """
+        size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        return actions.batches(self._ctx, self._plan, size, equal_steps)
+
+    def write_parquet(
+        self, folder: str | os.PathLike[str], overwrite: bool = False, filesystem: Any = None
+    ) -> None:
+        """A folder that appears whole or not at all, and records how the rows are partitioned."""
+        schema = agree(self._ctx, self._plan, "write_parquet()")
+        with Destination(self._ctx, folder, overwrite, filesystem) as destination:
+            destination.commit(writing.write(self._ctx, self._plan, schema, destination.write))
+
+    def explain(self) -> str:
+        """The plan, a step a line, with what its last run chose."""
+        return "\n".join(self._plan.explain())
+
+    def close(self) -> None:
+        """Free the rows of `persist` or `from_arrow`. Datasets made from this one close too."""
+        if isinstance(self._plan, Held):
+            self._plan.chunks = None
+            self._ctx._manager.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
+        return f"<spanmem.Dataset: {columns}>"
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+    def _check_fellow(self, other: object, what: str) -> None:
+        if not isinstance(other, Dataset):
+            raise TypeError(
+                f"{what} takes datasets, not a {type(other).__name__}; make one with from_arrow"
+            )
+        ours, theirs = self._ctx, other._ctx
+        if ours._group is not theirs._group or [*ours._team.members] != [*theirs._team.members]:
+            raise ValueError(f"cannot {what} datasets of different contexts")
+
+
+class Grouping:
+    """What `Dataset.group_by` gives."""
+
+    def __init__(self, _dataset: Dataset, _keys: list[str]) -> None:
+        self._dataset, self._keys = _dataset, _keys
+
+    def agg(self, /, **aggregates: tuple[str | None, str]) -> Dataset:
+        """The keys, and a column for each ``name=(column, aggregate)``.
+
+        Aggregates are sum, count, min, max, mean, var, std and count_distinct, and pass over nulls.
+        ``(None, "count")`` counts rows.
+        """
+        return self._dataset._then(building.group_by(self._dataset._plan, self._keys, aggregates))

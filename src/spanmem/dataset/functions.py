@@ -1,0 +1,160 @@
+"""The steps that call users' functions. Each is first called on an empty table, for its types."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from spanmem.dataset.flow import renamed
+from spanmem.dataset.plan import Rowwise, Step, fields_of, places_of
+from spanmem.device import arrays
+from spanmem.memory.manager import Manager
+from spanmem.table import schemas
+from spanmem.table.column import Column
+from spanmem.table.compute.operands import literal
+from spanmem.table.form import form_of
+from spanmem.table.frame import Frame
+from spanmem.table.merge import merge, repeated
+from spanmem.table.table import Table, column_of, intake_of
+from spanmem.table.take.lists import chosen
+from spanmem.table.vector import BOOL
+
+Function = Callable[[Table], Any]
+
+
+def table_of(schema: pa.Schema, frames: Sequence[Frame], memory: Manager) -> Table:
+    table = Table._of(memory, schema, form_of(schema.types), [frame.batch for frame in frames])
+    table._for_expressions = True
+    return table
+
+
+def _name_of(function: object) -> str:
+    return str(getattr(function, "__name__", function))
+
+
+def _check_callable(function: object, step: str) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"{step} takes a function of a table, such as lambda t: t['x'] > 0, not {function!r}"
+        )
+
+
+def _column(value: Any, table: Table, what: str) -> Column:
+    """What a function returned, as a column as long as its table."""
+    memory, rows = table._memory, len(table)
+    listed = isinstance(value, Column | pa.Array | pa.ChunkedArray | list)
+    if not (listed or hasattr(value, "iloc") or (arrays.is_array(value) and value.ndim)):
+        scalar = literal(value, pa.null())
+        frame = repeated(memory, [pa.repeat(scalar, 1)], rows)
+        return Column(memory, pa.field("value", scalar.type), [frame.batch])
+    if len(column := column_of(memory, "value", value)) != rows:
+        raise ValueError(f"{what} gave {len(column):,} values for {rows:,} rows")
+    return column
+
+
+def _checked(column: Column, type: pa.DataType, what: str) -> Frame:
+    if column.type != type:
+        raise TypeError(
+            f"{what} gave {type} for an empty table, but {column.type} for rows; cast its result"
+        )
+    return merge(column._frames())
+
+
+class Filter(Rowwise):
+    def __init__(self, memory: Manager, source: Step, function: Function) -> None:
+        _check_callable(function, "filter")
+        super().__init__(source.schema, source, {name: name for name in source.schema.names})
+        self._function, self._places = function, places_of(source.schema, source.schema.names)
+        table = table_of(source.schema, [], memory)
+        if not isinstance(found := function(table), Column) and not hasattr(found, "__len__"):
+            raise TypeError(f"filter's function must give a boolean for each row, not {found!r}")
+        if (type := _column(found, table, "filter's function").type) not in (BOOL, pa.null()):
+            raise TypeError(f"filter's function must give booleans, not {type}")
+
+    def describe(self) -> str:
+        narrow = len(self.schema) < len(self.inputs[0].schema)
+        keeping = f", keeping {', '.join(self.schema.names) or 'no column'}" if narrow else ""
+        return f"filter {_name_of(self._function)}{keeping}"
+
+    def apply(self, frame: Frame) -> Iterator[Frame]:
+        table, what = table_of(self.inputs[0].schema, [frame], frame.memory), "filter's function"
+        flags = _column(self._function(table), table, what)
+        if flags.type != pa.null():
+            rows = chosen(frame.memory, _checked(flags, BOOL, what).vector(0))
+            yield frame.select(self._places).take(rows)
+
+    def _with_at_least(self, names: Sequence[str]) -> Step:
+        narrow, source = copy.copy(self), self.inputs[0]
+        narrow.schema, narrow.kept = fields_of(self.schema, names), {name: name for name in names}
+        narrow.placement = renamed(source.placement, narrow.kept)
+        narrow._places = places_of(source.schema, names)
+        return narrow
+
+
+class WithColumns(Rowwise):
+    """A function sees the input, and the columns with new names that come before its own."""
+
+    def __init__(self, memory: Manager, source: Step, functions: Mapping[str, Any]) -> None:
+        self._functions, self._seen = functions, list[pa.Schema]()
+        seen = schema = source.schema
+        for name, function in functions.items():
+            self._seen.append(seen)
+            field = pa.field(name, self._call(name, function, table_of(seen, [], memory)).type)
+            if name in schema.names:
+                schema = schema.set(schema.get_field_index(name), field)
+            else:
+                schema, seen = schema.append(field), seen.append(field)
+        kept = {name: name for name in source.schema.names if name not in functions}
+        super().__init__(schema, source, kept)
+        made = form_of(schema.field(name).type for name in functions)
+        self._row_bytes = int(made.widths[made.levels == 0].sum()) - len(functions)
+
+    def describe(self) -> str:
+        return f"with columns {', '.join(self._functions)}"
+
+    @staticmethod
+    def _call(name: str, function: Any, table: Table) -> Column:
+        if isinstance(function, Column):
+            raise TypeError(f"give column {name!r} as a function of a table, not as a Column")
+        value = function(table) if callable(function) else function
+        return _column(value, table, f"the function for column {name!r}")
+
+    def apply(self, frame: Frame) -> Iterator[Frame]:
+        memory, names = frame.memory, self.inputs[0].schema.names
+        for piece in frame.pieces(self._row_bytes):
+            replaced = {}
+            for (name, function), seen in zip(self._functions.items(), self._seen, strict=True):
+                column = self._call(name, function, table_of(seen, [piece], memory))
+                type = self.schema.field(name).type
+                made = _checked(column, type, f"the function for column {name!r}")
+                if name in names:
+                    replaced[names.index(name)] = made
+                else:
+                    piece = Frame.of(memory, piece.rows, [piece, made])
+            if replaced:
+                columns = (replaced.get(i) or piece.select([i]) for i in range(len(self.schema)))
+                piece = Frame.of(memory, piece.rows, columns)
+            yield piece
+
+
+class MapBatches(Rowwise):
+    def __init__(
+        self, memory: Manager, source: Step, function: Function, schema: pa.Schema | None
+    ) -> None:
+        _check_callable(function, "map_batches")
+        self._function = function
+        if schema is None:
+            schema = intake_of(memory, function(table_of(source.schema, [], memory))).schema
+        super().__init__(schemas.with_distinct_names(pa.schema(schema)), source, {})
+
+    def describe(self) -> str:
+        return f"map batches {_name_of(self._function)}"
+
+    def apply(self, frame: Frame) -> Iterator[Frame]:
+        memory = frame.memory
+        intake = intake_of(memory, self._function(table_of(self.inputs[0].schema, [frame], memory)))
+        if found := schemas.difference(self.schema, intake.schema, "its schema", "a batch"):
+            raise TypeError(f"map_batches' function must keep to one schema, but {found}")
+        for batch in intake.batches:
+            yield from Frame(memory, intake.form, batch).pieces()

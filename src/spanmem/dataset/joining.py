@@ -1,0 +1,301 @@
+"""The join across ranks: its columns, and the choice of what to move."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from spanmem.context import Context
+from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, from_all, parts_of, renamed
+from spanmem.dataset.functions import table_of
+from spanmem.dataset.matching import LEFT, RIGHT, Matcher, Terms, join_frames
+from spanmem.dataset.moving import Mover, across_ranks, partitions_for, unnamed
+from spanmem.dataset.plan import Step, among
+from spanmem.dataset.sieve import Sieve
+from spanmem.streaming import Sender
+from spanmem.table import compute, schemas, types
+from spanmem.table.frame import Frame
+from spanmem.table.hash import find_column
+from spanmem.table.table import Table
+
+HOWS = ("inner", "left", "right", "full", "semi", "anti")
+_SIDES = ("left", "right")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """``outputs`` has each result's name and its name on each side, or None."""
+
+    how: str
+    nulls_equal: bool
+    keys: tuple[tuple[str, ...], ...]
+    outputs: tuple[tuple[str, str | None, str | None], ...]
+
+    @classmethod
+    def of(
+        cls,
+        sides: Sequence[pa.Schema],
+        keys: Sequence[Sequence[str]],
+        shared: bool,
+        how: str,
+        suffix: str,
+        nulls_equal: bool,
+    ) -> "Recipe":
+        """With ``shared`` the keys have the same names on both sides, and appear once."""
+        once = keys[LEFT] if shared else ()
+        outputs: list[tuple[str, str | None, str | None]] = []
+        for name in sides[LEFT].names:
+            from_right = name in once and how in ("right", "full")
+            from_left = not (name in once and how == "right")
+            outputs.append((name, name if from_left else None, name if from_right else None))
+        for name in sides[RIGHT].names if how not in ("semi", "anti") else ():
+            if name not in once:
+                outputs.append((name + suffix * (name in sides[LEFT].names), None, name))
+        return cls(how, nulls_equal, tuple(map(tuple, keys)), tuple(outputs))
+
+
+def _key_type(sides: Sequence[pa.Schema], names: Sequence[str]) -> pa.DataType | None:
+    """What both keys are cast to; None if their types are the same."""
+    a, b = (
+        schema[find_column(schema, name, f"the {side} dataset")].type
+        for schema, name, side in zip(sides, names, _SIDES, strict=True)
+    )
+    flat = types.is_flat(a) and types.is_flat(b)
+    if not (both := flat and types.common(types.plain(a), types.plain(b))):
+        raise TypeError(
+            f"cannot join {names[LEFT]!r} ({a}) with {names[RIGHT]!r} ({b}); "
+            + ("cast one to the other's type" if flat else "keys must have flat types")
+        )
+    return None if a == b else types.unsized(both)
+
+
+class Join(Step):
+    """Where keys need a cast, each side's frames get the cast ones as further columns."""
+
+    def __init__(self, left: Step, right: Step, recipe: Recipe) -> None:
+        sides, self._recipe = (left.schema, right.schema), recipe
+        self._casts = [_key_type(sides, names) for names in zip(*recipe.keys, strict=True)]
+        kinds, keys = [list(schema.types) for schema in sides], (list[int](), list[int]())
+        for side in (LEFT, RIGHT):
+            for name, cast in zip(recipe.keys[side], self._casts, strict=True):
+                keys[side].append(len(kinds[side]) if cast else sides[side].get_field_index(name))
+                kinds[side] += [cast] if cast else []
+            if not self._casts:  # every row matches every other
+                keys[side].append(len(kinds[side]))
+                kinds[side].append(pa.int8())
+        terms = Terms(recipe.how, recipe.nulls_equal, tuple(kinds), tuple(map(tuple, keys)), ())
+        fields, outputs = [], list[tuple[int | None, int | None]]()
+        for name, *sources in recipe.outputs:
+            if (first := sources[LEFT]) is not None and sources[RIGHT] is not None:
+                key = recipe.keys[LEFT].index(first)
+                fields.append(pa.field(name, kinds[LEFT][keys[LEFT][key]]))
+                outputs.append((keys[LEFT][key], keys[RIGHT][key]))
+                continue
+            side = LEFT if first is not None else RIGHT
+            place = sides[side].get_field_index(sources[side])
+            field = sides[side][place].with_name(name)
+            fields.append(field.with_nullable(field.nullable or terms.keeps_unmatched(1 - side)))
+            outputs.append((place, None) if side == LEFT else (None, place))
+        super().__init__(schemas.with_distinct_names(pa.schema(fields)), left, right)
+        self._terms = replace(terms, outputs=outputs)
+        if (known := self._layout(LEFT, left.placement)) == self._layout(RIGHT, right.placement):
+            self.placement = known and self._placed(*known)
+        self._together = known is not None and known == self._layout(RIGHT, right.placement)
+
+    def describe(self) -> str:
+        pairs = (a if a == b else f"{a} = {b}" for a, b in zip(*self._recipe.keys, strict=True))
+        way = (
+            "with no shuffle: already partitioned" if self._together else "by broadcast or shuffle"
+        )
+        return f"{self._recipe.how} join on {', '.join(pairs) or 'nothing'}, {way}"
+
+    def _with_at_least(self, names: Sequence[str]) -> Step:
+        recipe, by_name = self._recipe, {output[0]: output for output in self._recipe.outputs}
+        recipe = replace(recipe, outputs=tuple(by_name[name] for name in names))
+        left, right = (
+            step.narrowed(among(step.schema, keys, [o[1 + side] or "" for o in recipe.outputs]))
+            for side, (step, keys) in enumerate(zip(self.inputs, recipe.keys, strict=True))
+        )
+        return Join(left, right, recipe)
+
+    def _hashes_alike(self, side: int, key: int) -> bool:
+        own = self.inputs[side].schema.field(self._recipe.keys[side][key]).type
+        return types.hashed_as(own) == types.hashed_as(self._casts[key] or own)
+
+    def _layout(self, side: int, placement: Placement | None) -> tuple[tuple[int, ...], int] | None:
+        """The keys by which a side is partitioned already, by number, and into how many."""
+        names = self._recipe.keys[side]
+        if placement is None or not set(placement.keys) <= set(names):
+            return None
+        keys = tuple(map(names.index, placement.keys))
+        return (
+            (keys, placement.partitions) if all(self._hashes_alike(side, k) for k in keys) else None
+        )
+
+    def _names(self, side: int) -> dict[str, str]:
+        """The new names of a side's columns, unless rows without that side make them null."""
+        outputs, whole = self._recipe.outputs, not self._terms.keeps_unmatched(1 - side)
+        return {old: o[0] for o in outputs if (old := o[1 + side]) and (whole or None not in o)}
+
+    def _placed(self, keys: Sequence[int], partitions: int) -> Placement | None:
+        for side in (LEFT, RIGHT):
+            own = Placement(tuple(self._recipe.keys[side][key] for key in keys), partitions)
+            alike = all(self._hashes_alike(side, key) for key in keys)
+            if keys and alike and (found := renamed(own, self._names(side))):
+                return found
+        return None
+
+    def _prepared(self, side: int, frame: Frame) -> Frame:
+        memory, schema, added = frame.memory, self.inputs[side].schema, []
+        for name, cast in zip(self._recipe.keys[side], self._casts, strict=True):
+            if cast:
+                values = compute.cast(memory, frame.vector(schema.get_field_index(name)), cast)
+                assert values is not None
+                added.append(values)
+        if not self._casts:
+            added.append(compute.nulls(memory, pa.int8(), frame.rows).masked(None))
+        return Frame.of(memory, frame.rows, [frame, *added]) if added else frame
+
+    def _all_prepared(self, side: int, frames: list[Frame]) -> list[Frame]:
+        return [self._prepared(side, frame) for frame in frames]
+
+    async def run(self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk]) -> None:
+        layouts = [self._layout(side, await inlet.open()) for side, inlet in enumerate(inlets)]
+        if (layout := layouts[LEFT]) and layout == layouts[RIGHT]:
+            self.note = "no shuffle"
+            await self._by_partition(ctx, run, inlets, sink, layout, [None, None])
+            return
+        sizes = await _sample(ctx, run, inlets)
+        small = min(
+            (LEFT, RIGHT), key=lambda side: (not sizes[side].whole, sizes[side].parts, -side)
+        )
+        if not sizes[small].whole:
+            await inlets[small].read_all()
+            sizes = await _sizes(ctx, run, inlets)
+        for side in (small, 1 - small):
+            own, other = sizes[side], sizes[1 - side]
+            can = ctx.size == 1 or not self._terms.must_know_matches(side)
+            cheap = own.nbytes * (ctx.size - 1) <= other.nbytes + (1 << 20) or not other.whole
+            if own.whole and own.parts <= 1 and can and cheap:
+                self.note = f"broadcast the {_SIDES[side]} side"
+                await self._broadcast(ctx, run, inlets, sink, side)
+                return
+        keys = tuple(range(len(self._terms.keys[LEFT])))
+        layout = layouts[1 - small] or layouts[small]
+        layout = layout or (keys, partitions_for(sizes[small].parts, ctx.size))
+        moved = [side for side in (small, 1 - small) if layouts[side] != layout]
+        self.note = f"shuffled {' and '.join(_SIDES[side] for side in moved)} into {layout[1]}"
+        sieve = None
+        if 1 - small in moved and not self._terms.keeps_unmatched(1 - small):
+            other = sizes[1 - small]
+            if not other.whole or other.rows >= 2 * sizes[small].rows:
+                sieve = await self._sieve(ctx, run, inlets[small], small, sizes[small])
+        async with contextlib.AsyncExitStack() as stack:
+            movers: list[Mover | None] = [None, None]
+            for side in moved:
+                places = tuple(self._terms.keys[side][key] for key in layout[0])
+                schema = unnamed(self._terms.types[side])
+                moving = across_ranks(ctx, run, layout[1], schema, lambda _, p=places: p)  # type: ignore[misc]
+                movers[side] = mover = await stack.enter_async_context(moving)
+                await self._move(run, inlets[side], side, mover, None if side == small else sieve)
+            if sieve:
+                self.note += f", after a Bloom filter dropped {sieve.dropped:,} rows here"
+            del sieve
+            await self._by_partition(ctx, run, inlets, sink, layout, movers)
+
+    async def _sieve(
+        self, ctx: Context, run: Run, inlet: Inlet, side: int, size: "_Size"
+    ) -> Sieve | None:
+        keys = self._terms.keys[side]
+        vectors = (self._prepared(side, chunk.frame).vectors(keys) for chunk in inlet.kept)
+        return await Sieve.of(ctx, run, vectors, size.rows, size.room)
+
+    async def _move(
+        self, run: Run, inlet: Inlet, side: int, to: Mover, sieve: Sieve | None
+    ) -> None:
+        def prepare(frame: Frame) -> Iterator[Frame]:
+            frame = self._prepared(side, frame)
+            yield sieve.sift(frame, self._terms.keys[side]) if sieve else frame
+
+        await run.each(inlet.put_back(), prepare, lambda chunk: run.do(to.insert, chunk.frame))
+        await to.finish()
+
+    async def _broadcast(
+        self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk], side: int
+    ) -> None:
+        table = table_of(self.inputs[side].schema, inlets[side].take_kept(), run.memory)
+        if ctx.size > 1:
+            table = await run.do(_compact, table)
+        frames = [frame for theirs in await from_all(ctx, table) for frame in theirs._frames()]
+        del table
+        frames = await run.do(self._all_prepared, side, frames)
+        matcher = await run.do(Matcher, run, self._terms, side, frames)
+        placement = inlets[1 - side].placement
+        late = self._terms.must_know_matches(side)
+        sink.send_metadata(placement := None if late else renamed(placement, self._names(1 - side)))
+        await run.each(
+            inlets[1 - side].put_back(),
+            lambda frame: matcher.probe(self._prepared(1 - side, frame)),
+            lambda chunk: sink.send(chunk if placement else Chunk(0, chunk.frame)),
+        )
+        if late:
+            await run.send(matcher.rest(), sink)
+
+    async def _by_partition(
+        self,
+        ctx: Context,
+        run: Run,
+        inlets: list[Inlet],
+        sink: Sender[Chunk],
+        layout: tuple[tuple[int, ...], int],
+        movers: list[Mover | None],
+    ) -> None:
+        keys, count = layout
+        sink.send_metadata(placement := self._placed(keys if self._casts else (), count))
+        for part in range(-(-ctx.rank * count // ctx.size), -(-(ctx.rank + 1) * count // ctx.size)):
+            sides = [
+                await mover.take(part)
+                if mover
+                else await run.do(self._all_prepared, side, await inlets[side].take(part))
+                for side, mover in enumerate(movers)
+            ]
+            await run.send(
+                join_frames(ctx, run, self._terms, sides), sink, part if placement else 0
+            )
+
+
+def _compact(table: Table) -> Table:
+    return table_of(table.schema, [frame.compact() for frame in table._frames()], table._memory)
+
+
+@dataclass(frozen=True)
+class _Size:
+    """Of what all ranks have read of a side. ``parts`` is in the least ``room`` of any rank."""
+
+    whole: bool
+    nbytes: int
+    rows: int
+    parts: float
+    room: int
+
+
+async def _sample(ctx: Context, run: Run, inlets: list[Inlet]) -> list[_Size]:
+    """Reads both sides at an even pace until one ends, and then enough of the other to judge."""
+    while await min(reversed(inlets), key=lambda inlet: inlet.nbytes).read_ahead():
+        pass
+    ended, other = inlets if inlets[LEFT].ended else reversed(inlets)
+    enough = min(ended.nbytes * ctx.size, run.room) if ctx.size > 1 else 0
+    while other.nbytes <= enough and await other.read_ahead():
+        pass
+    return await _sizes(ctx, run, inlets)
+
+
+async def _sizes(ctx: Context, run: Run, inlets: list[Inlet]) -> list[_Size]:
+    found = await from_all(ctx, (run.room, [(i.ended, i.nbytes, i.rows) for i in inlets]))
+    room, sizes = min(room for room, _ in found), []
+    for side in (LEFT, RIGHT):
+        ended, nbytes, rows = zip(*(sides[side] for _, sides in found), strict=True)
+        parts = parts_of(room, sum(nbytes), sum(rows))
+        sizes.append(_Size(all(ended), sum(nbytes), sum(rows), parts, room))
+    return sizes

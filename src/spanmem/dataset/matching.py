@@ -1,0 +1,189 @@
+"""A join within one rank, of any size."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from spanmem.context import Context
+from spanmem.dataset.aggregates import Deduplicator
+from spanmem.dataset.flow import Run, size_of
+from spanmem.dataset.grouping import Partials, emptied
+from spanmem.dataset.moving import partitions_for, split
+from spanmem.table import compute
+from spanmem.table.compute.operands import Constant, Op, Outcome
+from spanmem.table.frame import Frame, most_rows
+from spanmem.table.join import Index
+from spanmem.table.merge import merge, repeated
+from spanmem.table.take import TooLarge
+from spanmem.table.vector import INT32, Vector
+
+LEFT, RIGHT = 0, 1
+_TRIES = 2  # at splitting rows that may all have one key
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A join by places. Pairs have an entry for each side.
+
+    ``outputs`` has, for each column of the result, its place on each side or None.
+    """
+
+    how: str
+    nulls_equal: bool
+    types: tuple[Sequence[pa.DataType], ...]
+    keys: tuple[tuple[int, ...], ...]
+    outputs: Sequence[tuple[int | None, int | None]]
+
+    @property
+    def makes_pairs(self) -> bool:
+        return self.how not in ("semi", "anti")
+
+    def keeps_unmatched(self, side: int) -> bool:
+        return self.how in (("left", "full", "anti") if side == LEFT else ("right", "full"))
+
+    def must_know_matches(self, side: int) -> bool:
+        """Whether a row's fate depends on all the other side's rows."""
+        return self.keeps_unmatched(side) or (side == LEFT and self.how == "semi")
+
+
+class Matcher:
+    """Indexes a frame of one ``side``. Threads may match the other side's frames at once."""
+
+    def __init__(self, run: Run, terms: Terms, side: int, frames: list[Frame]) -> None:
+        self._memory, self._terms, self._side = run.memory, terms, side
+        whole = merge(list(emptied(frames)) or [Frame.empty(run.memory, terms.types[side])])
+        keys = whole.vectors(terms.keys[side])
+        self._index = Index(run.memory, keys, terms.nulls_equal, for_pairs=terms.makes_pairs)
+        self._whole, self._lock = whole, threading.Lock()
+        self._marks: Vector | None = None
+
+    def probe(self, frame: Frame) -> Iterator[Frame]:
+        """All that one of the other side's frames gives, if the index has all of its own side."""
+        found = self.find(frame)
+        yield from self.pairs(frame, found)
+        yield from self.alone(1 - self._side, frame, found)
+
+    def find(self, frame: Frame) -> Vector:
+        found = self._index.find(frame.vectors(self._terms.keys[1 - self._side]))
+        if self._terms.must_know_matches(self._side):
+            marks = self._index.marks(found)
+            with self._lock:
+                self._marks = _either(self._whole, self._marks, marks)
+        return found
+
+    def pairs(self, frame: Frame, found: Vector) -> Iterator[Frame]:
+        if not self._terms.makes_pairs:
+            return
+        side, outputs = self._side, self._terms.outputs
+        theirs = [place for pair in outputs if (place := pair[1 - side]) is not None]
+        ours = [place for pair in outputs if pair[1 - side] is None for place in [pair[side] or 0]]
+        probe, own = frame.select(theirs), self._whole.select(ours)
+        order = _order([pair[1 - side] is not None for pair in outputs])
+        row_bytes = probe.nbytes / max(probe.rows, 1) + own.nbytes / max(own.rows, 1)
+        most = self._memory.batch_bytes
+        step = max(min(int(most / max(row_bytes, 1)), most_rows(self._memory)), 1)
+
+        def take(rows: Vector | range | None, matches: Vector) -> Frame:
+            sides = probe.take(rows, most=2 * most), own.take(matches, most=2 * most)
+            return Frame.of(self._memory, matches.rows, sides).select(order)
+
+        for rows, matches in self._index.pairs(found, step):
+            yield from _in_steps(rows, matches, step * 3 // 2, take)
+
+    def alone(self, side: int, frame: Frame, matched: Vector) -> Iterator[Frame]:
+        """The rows of a frame that the join keeps without a partner."""
+        terms = self._terms
+        if not terms.must_know_matches(side):
+            return
+        own = [place for pair in terms.outputs if (place := pair[side]) is not None]
+        kept = frame.select(own).filter(matched, terms.how == "semi")
+        absent = [pair[1 - side] or 0 for pair in terms.outputs if pair[side] is None]
+        nulls = [pa.nulls(1, terms.types[1 - side][place]) for place in absent]
+        order = _order([pair[side] is not None for pair in terms.outputs])
+        row_bytes = sum(16 + null.nbytes for null in nulls)
+        for piece in kept.pieces(row_bytes):
+            sides = piece, repeated(self._memory, nulls, piece.rows)
+            yield Frame.of(self._memory, piece.rows, sides).select(order)
+
+    def rest(self) -> Iterator[Frame]:
+        """After the last probe: the indexed rows that the join keeps without a partner."""
+        if self._terms.must_know_matches(self._side):
+            marks = self._marks and self._index.marked_rows(self._marks)
+            nothing = marks or compute.nulls(self._memory, pa.bool_(), self._whole.rows)
+            yield from self.alone(self._side, self._whole, nothing)
+
+
+def _order(from_first: Sequence[bool]) -> list[int]:
+    """Where each column lies, when those from the first frame come before the others."""
+    firsts, seconds = iter(range(len(from_first))), iter(range(sum(from_first), len(from_first)))
+    return [next(firsts if first else seconds) for first in from_first]
+
+
+def _either(frame: Frame, a: Vector | None, b: Vector) -> Vector:
+    return compute.logic(frame.memory, Op.OR, a, b) if a else b
+
+
+def _in_steps(
+    rows: Vector | None,
+    matches: Vector,
+    step: int,
+    take: Callable[[Vector | range | None, Vector], Frame],
+) -> Iterator[Frame]:
+    """Rows may be far larger than their mean, so a step that is too large is halved."""
+    start = 0
+    while count := min(step, matches.rows - start):
+        some = rows.part(start, count) if rows else range(start, start + count)
+        try:
+            frame = take(rows if count == matches.rows else some, matches.part(start, count))
+        except TooLarge:
+            step = count // 2
+            continue
+        start, step = start + count, max(step, count + count // 4 + 1)
+        yield frame
+
+
+def join_frames(
+    ctx: Context, run: Run, terms: Terms, sides: list[list[Frame]], depth: int = 0, tries: int = 0
+) -> Iterator[Frame]:
+    """Takes the frames out of their lists. The smaller side is indexed, if need be in parts."""
+    if not all(sides) and not any(sides[s] and terms.keeps_unmatched(s) for s in (LEFT, RIGHT)):
+        return
+    parts = [run.parts_for(*size_of(frames)) for frames in sides]
+    side = LEFT if parts[LEFT] < parts[RIGHT] else RIGHT
+    if run.fits(*size_of(sides[side])):
+        matcher = Matcher(run, terms, side, sides[side])
+        for frame in emptied(sides[1 - side]):
+            yield from matcher.probe(frame)
+        yield from matcher.rest()
+    elif tries < _TRIES:
+        count = max(partitions_for(parts[side], 1), 8)
+        lefts = split(ctx, run, sides[LEFT], count, lambda _: terms.keys[LEFT], depth + 1)
+        rights = split(ctx, run, sides[RIGHT], count, lambda _: terms.keys[RIGHT], depth + 1)
+        for pair in zip(lefts, rights, strict=True):
+            stuck = min(run.parts_for(*size_of(frames)) for frames in pair) > 0.8 * parts[side]
+            yield from join_frames(ctx, run, terms, list(pair), depth + 1, tries + stuck)
+    elif terms.makes_pairs or tries > _TRIES:
+        yield from _block_by_block(run, terms, side, sides)
+    else:
+        repeats = Partials(ctx, run, Deduplicator(terms.keys[RIGHT], False))
+        sides[RIGHT] = list(repeats.combined(emptied(sides[RIGHT])))
+        yield from join_frames(ctx, run, terms, sides, depth, tries + 1)
+
+
+def _block_by_block(run: Run, terms: Terms, side: int, sides: list[list[Frame]]) -> Iterator[Frame]:
+    """For a key that is too frequent on both sides, where the result is the larger cost."""
+    probes, blocks = sides[1 - side], emptied(sides[side])
+    matched: list[Vector | None] = [None] * len(probes)
+    for block in blocks:
+        matcher = Matcher(run, terms, side, [block])
+        for place, frame in enumerate(probes):
+            yield from matcher.pairs(frame, found := matcher.find(frame))
+            if terms.must_know_matches(1 - side):
+                flags = compute.compare(run.memory, Outcome.GREATER, found, Constant(INT32, -1))
+                assert flags is not None
+                matched[place] = _either(frame, matched[place], flags)
+        yield from matcher.rest()
+    for frame, seen in zip(probes, matched, strict=True):
+        yield from matcher.alone(1 - side, frame, seen) if seen else ()

@@ -1,0 +1,192 @@
+"""Brings rows together: across the ranks, or within one when they are too many to work on."""
+
+import contextlib
+import math
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+
+import pyarrow as pa
+
+from spanmem.collectives.shuffler import Shuffler
+from spanmem.context import Context
+from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, from_all
+from spanmem.dataset.functions import table_of
+from spanmem.dataset.inputs import good_bytes
+from spanmem.dataset.plan import Step, among, places_of
+from spanmem.streaming import Sender
+from spanmem.table.frame import Frame
+from spanmem.table.merge import Coalescer, merge
+from spanmem.table.vector import Vector
+
+FAN_OUT = 256
+Router = Callable[[Frame], tuple[int, ...] | Vector]
+"""Gives a frame's key columns, or each row's partition."""
+
+
+class Mover:
+    """A `Shuffler` of frames, whose ranks own runs of partitions. One thread inserts at a time."""
+
+    def __init__(
+        self, shuffler: Shuffler, run: Run, schema: pa.Schema, router: Router, seed: int = 0
+    ) -> None:
+        shuffler._note_schema(schema)
+        self.shuffler, self._run, self._router, self._seed = shuffler, run, router, seed
+        self._coalescer = Coalescer(good_bytes(run))
+
+    def insert(self, frame: Frame) -> None:
+        for piece in frame.pieces():
+            self._send(self._coalescer.add(piece))
+
+    def insert_all(self, frames: list[Frame]) -> None:
+        """Empties the list as it goes, so that the frames are freed."""
+        frames.reverse()
+        while frames:
+            self.insert(frames.pop())
+        self._send(self._coalescer.flush())
+
+    def _send(self, runs: list[list[Frame]]) -> None:
+        for frame in map(merge, runs):
+            self.shuffler._insert_routed(frame, self._router(frame), self._seed)
+
+    async def finish(self, frames: list[Frame] | None = None) -> None:
+        await self._run.do(self.insert_all, frames or [])
+        if self.shuffler._ctx.size == 1:
+            self.shuffler.finish()
+        else:
+            await self.shuffler.finish_async()
+
+    def extract(self, partition: int) -> Iterator[Frame]:
+        for table in self.shuffler.extract(partition):
+            for frame in table._frames():
+                yield from frame.pieces()
+
+    async def take(self, partition: int) -> list[Frame]:
+        return await self._run.do(list, self.extract(partition))
+
+
+def unnamed(types: Sequence[pa.DataType]) -> pa.Schema:
+    return pa.schema((str(place), type) for place, type in enumerate(types))
+
+
+@contextlib.asynccontextmanager
+async def across_ranks(
+    ctx: Context, run: Run, partitions: int, schema: pa.Schema, router: Router
+) -> AsyncIterator[Mover]:
+    arguments = partitions, "contiguous", ctx
+    shuffler = Shuffler(*arguments) if ctx.size == 1 else await Shuffler.open_async(*arguments)
+    with shuffler:
+        yield Mover(shuffler, run, schema, router)
+
+
+def partitions_for(parts: float, ranks: int) -> int:
+    """For data that fills the room ``parts`` times, so that each partition should fit in it."""
+    return ranks * max(min(math.ceil(2 * parts / ranks), FAN_OUT // ranks), 1)
+
+
+def split(
+    ctx: Context, run: Run, frames: list[Frame], partitions: int, router: Router, seed: int = 0
+) -> Iterator[list[Frame]]:
+    """This rank's frames, which it takes out of the list, by partition."""
+    if not frames:
+        yield from ([] for _ in range(partitions))
+        return
+    with Shuffler(partitions, ctx=ctx._alone()) as shuffler:
+        mover = Mover(shuffler, run, unnamed(frames[0].form.types), router, seed)
+        mover.insert_all(frames)
+        shuffler.finish()
+        for partition in range(partitions):
+            yield list(mover.extract(partition))
+
+
+class Shuffle(Step):
+    """With no number of partitions, any on the same keys will do, and else there are 32 or more."""
+
+    def __init__(self, source: Step, on: Sequence[str], partitions: int | None, ranks: int) -> None:
+        super().__init__(source.schema, source)
+        self._keys, self._asked, self._ranks = tuple(on), partitions, ranks
+        self.wanted = Placement(self._keys, partitions or -(-32 // ranks) * ranks)
+        self.is_needless = self._will_do(source.placement)
+        self.placement = (
+            source.placement if self.is_needless else self.wanted if partitions else None
+        )
+
+    def _will_do(self, found: Placement | None) -> bool:
+        return bool(found and found.keys == self._keys and self._asked in (None, found.partitions))
+
+    def describe(self) -> str:
+        into = f" into {self._asked:,}" if self._asked else ""
+        skipped = ", skipped: already so partitioned" if self.is_needless else ""
+        return f"shuffle on {', '.join(self._keys)}{into}{skipped}"
+
+    def _with_at_least(self, names: Sequence[str]) -> Step:
+        source = self.inputs[0].narrowed(among(self.schema, names, self._keys))
+        return Shuffle(source, self._keys, self._asked, self._ranks)
+
+    def router(self) -> Router:
+        keys = places_of(self.schema, self._keys)
+        return lambda frame: keys
+
+    async def run(self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk]) -> None:
+        if self._will_do(found := await inlets[0].open()):
+            sink.send_metadata(found)
+            async for chunk in inlets[0].receiver:
+                await sink.send(chunk)
+            return
+        partitions = self.wanted.partitions
+        async with across_ranks(ctx, run, partitions, self.schema, self.router()) as mover:
+            async for _, frame in inlets[0].receiver:
+                await run.do(mover.insert, frame)
+            await mover.finish()
+            sink.send_metadata(self.wanted)
+            for partition in mover.shuffler.local_partitions:
+                await run.send(mover.extract(partition), sink, partition)
+
+
+class Balance(Step):
+    """Gives the ranks even shares of the rows, so that rank order is row order."""
+
+    def __init__(self, source: Step) -> None:
+        super().__init__(source.schema, source)
+
+    def describe(self) -> str:
+        return "balance the ranks' rows"
+
+    def _with_at_least(self, names: Sequence[str]) -> Step:
+        return Balance(self.inputs[0].narrowed(names or self.schema.names[:1]))
+
+    async def run(self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk]) -> None:
+        inlet, runs = inlets[0], self.inputs[0].inputs_in_order
+        await inlet.open()
+        await inlet.read_all()
+        counts = [0] * runs
+        for part, frame in inlet.kept:
+            counts[part * (runs > 1)] += frame.rows
+        everyone = await from_all(ctx, counts)
+        totals = [sum(column) for column in zip(*everyone, strict=True)]
+        starts = [
+            sum(totals[:i]) + sum(theirs[i] for theirs in everyone[: ctx.rank]) for i in range(runs)
+        ]
+        ends = [-(-sum(totals) * (rank + 1) // ctx.size) for rank in range(ctx.size)]
+
+        def deal(shuffler: Shuffler) -> None:
+            while inlet.kept:
+                part, frame = inlet.kept.popleft()
+                part, done = part * (runs > 1), 0
+                while done < frame.rows:
+                    rank = bisect_right(ends, starts[part])
+                    rows = min(frame.rows - done, ends[rank] - starts[part])
+                    piece = table_of(self.schema, [frame.part(done, rows)], run.memory)
+                    shuffler.insert_parts({rank * runs + part: piece})
+                    done, starts[part] = done + rows, starts[part] + rows
+
+        async with across_ranks(ctx, run, ctx.size * runs, self.schema, lambda _: ()) as mover:
+            await run.do(deal, mover.shuffler)
+            await mover.finish()
+            sink.send_metadata(None)
+            for partition in mover.shuffler.local_partitions:
+                await run.send(mover.extract(partition), sink)
+
+
+def in_rank_order(step: Step, ranks: int) -> Step:
+    """A concat leaves each rank its share of every input."""
+    return Balance(step) if ranks > 1 and step.inputs_in_order > 1 else step

@@ -1,0 +1,83 @@
+"""A plan's rows into Parquet files."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import pyarrow as pa
+
+from spanmem.collectives.shuffler import Shuffler
+from spanmem.collectives.values import all_gather
+from spanmem.context import Context
+from spanmem.dataset.flow import Chunk, Inlet, Placement, Run
+from spanmem.dataset.functions import table_of
+from spanmem.dataset.grouping import emptied
+from spanmem.dataset.moving import Mover, Shuffle, in_rank_order
+from spanmem.dataset.plan import Step
+from spanmem.dataset.running import execute, streamed
+from spanmem.files.destination import Files
+from spanmem.files.source import Partitioning
+from spanmem.table.frame import Frame
+from spanmem.table.table import Table
+
+_FILE_BYTES = 512 << 20
+_LEAST_ALLOWANCE = 48 << 20
+
+Writer = Callable[[pa.Schema, Files, int], None]
+"""Takes this rank's files, and how many host bytes it may reserve."""
+
+
+def write(
+    ctx: Context,
+    plan: Step,
+    schema: pa.Schema,
+    writer: Writer,
+    on_frame: Callable[[Frame], None] = lambda frame: None,
+) -> Partitioning | None:
+    """``on_frame`` sees what goes into a shuffle that ends the plan."""
+    allowance = ctx.memory.host_budget // 4
+    if not isinstance(plan, Shuffle) or plan.is_needless:
+        with streamed(ctx, in_rank_order(plan, ctx.size)) as (placement, chunks):
+            file_bytes = min(_FILE_BYTES, max(ctx._manager.batch_bytes, allowance // 4, 32 << 20))
+            writer(schema, _files(schema, placement, chunks, file_bytes), allowance)
+        return Partitioning(placement.keys, placement.partitions) if placement else None
+
+    # Straight from the shuffle, so that several threads can each fetch a partition.
+    async def insert(ctx: Context, run: Run, inlet: Inlet) -> int:
+        mover, nbytes = Mover(shuffler, run, schema, plan.router()), 0
+        async for _, frame in inlet.receiver:
+            await run.do(mover.insert, frame)
+            nbytes += frame.nbytes
+            on_frame(frame)
+        await run.do(mover.insert_all, [])
+        return nbytes
+
+    with Shuffler(plan.wanted.partitions, "contiguous", ctx) as shuffler:
+        nbytes = execute(ctx, plan.inputs[0], insert)
+        shuffler.finish()
+        useful = max(3 * max(all_gather(nbytes, ctx)), _LEAST_ALLOWANCE)
+        files = [(p, partial(shuffler.extract, p)) for p in shuffler.local_partitions]
+        writer(schema, files, min(allowance, useful))
+    return Partitioning(plan.wanted.keys, plan.wanted.partitions)
+
+
+def _files(
+    schema: pa.Schema, placement: Placement | None, chunks: Iterator[Chunk], file_bytes: int
+) -> Files:
+    """A file's frames wait, spillable, until the last of them has come."""
+    frames, nbytes, current = list[Frame](), 0, 0
+    for part, frame in chunks:
+        if frames and (part != current if placement else nbytes >= file_bytes):
+            yield current if placement else None, partial(_tables, schema, frames)
+            frames, nbytes = [], 0
+        frames.append(frame)
+        nbytes, current = nbytes + frame.nbytes, part
+    if frames:
+        yield current if placement else None, partial(_tables, schema, frames)
+
+
+def _tables(schema: pa.Schema, frames: list[Frame], most_bytes: int) -> Iterator[Table]:
+    for frame in emptied(frames):
+        step = max(min(frame.rows * most_bytes // max(frame.nbytes, 1), frame.rows), 1)
+        for start in range(0, frame.rows, step):
+            piece = frame.part(start, min(step, frame.rows - start)).compact()
+            yield table_of(schema, [piece], frame.memory)

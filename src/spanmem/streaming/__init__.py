@@ -1,0 +1,25 @@
+"""Actors on asyncio, joined by bounded channels whose messages can spill.
+
+docs/streaming.md is the manual. The names in ``__all__`` are public, and the modules are not.
+"""
+
+from spanmem.streaming._actors import fan_out, map_in_order, restore_order
+from spanmem.streaming._channel import ChannelClosed, EndOfChannel, Receiver, Sender, channel
+from spanmem.streaming._network import Network
+from spanmem.streaming._reserving import reserve
+from spanmem.streaming._stage import Deadlock, compute
+
+__all__ = [
+    "ChannelClosed",
+    "Deadlock",
+    "EndOfChannel",
+    "Network",
+    "Receiver",
+    "Sender",
+    "channel",
+    "compute",
+    "fan_out",
+    "map_in_order",
+    "reserve",
+    "restore_order",
+]

@@ -1,0 +1,229 @@
+"""Runs actors together, and ends them all, on every rank, when one fails."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from spanmem.comm.progress import Steps
+from spanmem.comm.team import Team
+from spanmem.context import Context, acting, resolve
+from spanmem.errors import RankFailed
+from spanmem.memory.reservation import refuse_pickling
+from spanmem.streaming._channel import ChannelClosed, End
+from spanmem.streaming._stage import Stage
+
+_NAME = "Network.run()"
+
+
+@dataclass(frozen=True)
+class _Actor:
+    function: Callable[..., Awaitable[Any]]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    ends: list[End]
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__qualname__", self.function))
+
+
+class Network:
+    """Actors that run at once on each rank. All ranks build one and `run` it together."""
+
+    def __init__(self, ctx: Context | None = None) -> None:
+        self._ctx = resolve(ctx)
+        self._actors: list[_Actor] = []
+        self._given: list[End] = []
+        self._has_run = False
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._interrupt: Callable[[], object] = lambda: None
+
+    def add(self, actor: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> None:
+        """``actor(ctx, *args, **kwargs)`` will be awaited.
+
+        Its ``ctx`` joins it to the actor that was added in the same place on each other rank, so
+        its collective calls need keep no order with other actors'. The ends of channels among the
+        arguments, and in lists of them, close when it returns.
+        """
+        if self._has_run:
+            raise ValueError("this Network has run; make a new one")
+        if inspect.iscoroutine(actor) or not callable(actor):
+            raise TypeError(f"an actor is an async function that takes a context, not {actor!r}")
+        ends: list[End] = []
+
+        def own(value: Any) -> Any:
+            if type(value) in (list, tuple) and any(isinstance(item, End) for item in value):
+                return type(value)(map(own, value))
+            if isinstance(value, End):
+                self._given.append(value)
+                ends.append(value := type(value)(value._open_queue()))
+            return value
+
+        named = {name: own(value) for name, value in kwargs.items()}
+        self._actors.append(_Actor(actor, tuple(map(own, args)), named, ends))
+
+    def run(self) -> list[Any]:
+        """Gives each actor's result, once all have ended on all ranks.
+
+        If one raises, all are cancelled and their messages freed. This then raises that error, or
+        on other ranks `RankFailed`, and with several ranks the job has failed.
+        """
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return self._begin()()
+        outcome = self._start()  # as in a notebook, where a loop has this thread already
+        try:
+            return outcome.result()
+        finally:
+            self._stop()
+            outcome.exception()
+
+    async def run_async(self) -> list[Any]:
+        """`run`, on a thread of its own. Cancelling this cancels the network."""
+        outcome = asyncio.wrap_future(self._start())
+        try:
+            return await asyncio.shield(outcome)
+        finally:
+            self._stop()
+            await asyncio.gather(outcome, return_exceptions=True)
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+    def _start(self) -> Future[list[Any]]:
+        run, outcome = self._begin(), Future[list[Any]]()
+
+        def work() -> None:
+            try:
+                outcome.set_result(run())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        scope = contextvars.copy_context()
+        threading.Thread(target=scope.run, args=(work,), name="network", daemon=True).start()
+        return outcome
+
+    def _stop(self) -> None:
+        """From any thread."""
+        with self._lock:
+            self._stopped = True
+            self._interrupt()
+
+    def _begin(self) -> Callable[[], list[Any]]:
+        """The part that keeps its place among the caller's collective calls."""
+        if self._has_run:
+            raise ValueError("this Network has run; make a new one")
+        ctx, self._has_run = self._ctx, True
+        ctx._manager.activate()
+        key = ctx._team.announce(_NAME, None) if ctx.size > 1 else ctx._team.next_call()
+        stage, actors, self._actors = Stage(ctx), self._actors, []
+        while self._given:
+            self._given.pop().close()
+
+        def run() -> list[Any]:
+            ctx._manager.activate()
+            try:
+                runner = asyncio.Runner(loop_factory=stage.make_loop)
+                with stage.threads, stage.streams(), runner:
+                    return runner.run(self._direct(stage, key, actors))
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # which hold the actors' tables
+                raise
+            finally:
+                while actors:
+                    for end in actors.pop().ends:
+                        end._queue.clear()
+                ctx._manager.collect()
+
+        return run
+
+    async def _direct(self, stage: Stage, key: Hashable, actors: list[_Actor]) -> list[Any]:
+        stage.enter()
+        ctx, loop, director = self._ctx, asyncio.get_running_loop(), asyncio.current_task()
+        assert director is not None
+        teams = [ctx._team.branch((key, place)) for place in range(len(actors))]
+        tasks = [
+            loop.create_task(_act(actor, ctx._for(team), ctx.state), name=actor.name)
+            for actor, team in zip(actors, teams, strict=True)
+        ]
+        watches: list[asyncio.Future[Any]] = []
+        try:
+            with self._lock:
+                self._interrupt = lambda: loop.call_soon_threadsafe(director.cancel)
+                if self._stopped:
+                    raise asyncio.CancelledError
+            if ctx.size > 1:
+                steps = _others(ctx._team, key, teams)
+                watches.append(asyncio.ensure_future(ctx._group.progress.start(steps)))
+                stage.staff.add(watches[0])
+            await _until_done(tasks, watches)
+            if watches:
+                ctx._team.tell((key, "end"), lambda rank: [team.calls for team in teams])
+                await watches[0]
+            return [task.result() for task in tasks]
+        except BaseException as error:
+            if ctx.size > 1 and not ctx._comm.failure():
+                stopped = RankFailed(ctx._comm.rank, "cancelled a Network")
+                ctx._comm.fail(stopped if isinstance(error, asyncio.CancelledError) else error)
+            for task in (*tasks, *watches):
+                task.cancel()
+            await asyncio.gather(*tasks, *watches, return_exceptions=True)
+            raise
+        finally:
+            with self._lock:
+                self._interrupt = lambda: None
+
+
+async def _act(actor: _Actor, ctx: Context, state: dict[Any, Any]) -> Any:
+    ctx.state = state
+    acting.set(ctx)
+    if not inspect.isawaitable(running := actor.function(ctx, *actor.args, **actor.kwargs)):
+        raise TypeError(f"the actor {actor.name} is not an async function")
+    result = None
+    with contextlib.suppress(ChannelClosed):
+        result = await running
+    # Not after an error, or the others would take what they have received for the whole.
+    for end in actor.ends:
+        end.close()
+    return result
+
+
+async def _until_done(tasks: list[asyncio.Task[Any]], watches: list[asyncio.Future[Any]]) -> None:
+    """Raises the first error."""
+    ended = asyncio.Queue[asyncio.Future[Any]]()
+    for future in (*tasks, *watches):
+        future.add_done_callback(ended.put_nowait)
+    for _ in tasks:
+        (await ended.get()).result()
+
+
+def _others(team: Team, key: Hashable, branches: list[Team]) -> Steps[None]:
+    """Until every rank's actors have ended. Raises once any rank fails."""
+    yield team.hearing(key, _NAME)
+    team.answers(key)
+    ends, everyone = team.mail.box((key, "end")), team.hearing((key, "end"), _NAME)
+
+    def deserter() -> tuple[int, int] | None:
+        for rank, calls in ends.items():
+            for place, branch in enumerate(branches):
+                if branch.calls > sum(calls[place : place + 1]):
+                    return rank, place
+        return None
+
+    yield replace(everyone, done=lambda: everyone.done() or deserter())
+    with team.comm.changed:
+        if found := deserter():
+            raise ValueError(
+                f"actor {found[1]} made a collective call on rank {team.comm.rank} that it never "
+                f"made on rank {found[0]}; add actors in the same order on all ranks"
+            )
+    team.mail.discard((key, "end"))

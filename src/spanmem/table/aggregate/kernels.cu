@@ -1,0 +1,152 @@
+// Reduces each group's values into its cell.
+//
+// A thread combines rows in registers for as long as their group stays the same. Where the cells
+// fit shared memory, a block reduces there first, in several copies so that its threads seldom
+// meet. Where they outgrow L2, each row of the grid takes a range of the groups.
+#include "../compare.cuh"
+
+constexpr int THREADS = 256, ITEMS = 4, TILE = THREADS * ITEMS;
+
+struct Job {
+  Key values;
+  const int* groups;  // null if there is one
+  i64 group_count, copies;  // no copies: straight to the cells
+  u8* cells;
+  u8* seen;  // null, or for each group whether it had a value
+  i64 sign;  // for an extreme row: -1 for the least value, 1 for the greatest, 0 for the first
+};
+
+// With data, it adds up earlier counts.
+struct Count {
+  typedef u64 Cell;
+  static __device__ Cell none() { return 0; }
+  static __device__ Cell at(const Job& job, i64 row) {
+    return job.values.data ? ((const u64*)job.values.data)[row] : 1;
+  }
+  static __device__ void add(const Job&, Cell& sum, Cell more) { sum += more; }
+  static __device__ void publish(const Job&, Cell* cell, Cell more) { atomicAdd(cell, more); }
+};
+
+struct RealSum {
+  typedef double Cell;
+  static __device__ Cell none() { return 0; }
+  static __device__ Cell at(const Job& job, i64 row) { return real_at(job.values, row); }
+  static __device__ void add(const Job&, Cell& sum, Cell more) { sum += more; }
+  static __device__ void publish(const Job&, Cell* cell, Cell more) { atomicAdd(cell, more); }
+};
+
+// Exact, in two's complement. Each carry is passed on by the addition that made it.
+template <int WORDS>
+struct ExactSum {
+  struct Cell { u64 words[WORDS]; };
+  static __device__ Cell none() { return {}; }
+  static __device__ Cell at(const Job& job, i64 row) {
+    const i128 value = exact_at(job.values, row);
+    Cell cell = {u64(value), u64(value >> 64)};
+#pragma unroll
+    for (int w = 2; w < WORDS; w++)
+      cell.words[w] = job.values.width == 32 ? ((const u64*)job.values.data)[4 * row + w]
+                                             : u64(value >> 127);
+    return cell;
+  }
+  static __device__ void add(const Job&, Cell& sum, const Cell& more) {
+    u128 carry = 0;
+#pragma unroll
+    for (int w = 0; w < WORDS; w++, carry >>= 64) sum.words[w] = carry += u128(sum.words[w]) + more.words[w];
+  }
+  static __device__ void publish(const Job&, Cell* cell, const Cell& more) {
+    bool carry = false;
+#pragma unroll
+    for (int w = 0; w < WORDS; w++) {
+      const u64 word = more.words[w] + carry;
+      if (word) carry = atomicAdd(cell->words + w, word) + word < word;
+    }
+  }
+};
+
+// Of equal values, the earliest row wins.
+struct ExtremeRow {
+  typedef int Cell;
+  static __device__ Cell none() { return -1; }
+  static __device__ Cell at(const Job&, i64 row) { return row; }
+  static __device__ bool beats(const Job& job, Cell row, Cell best) {
+    if (row < 0 || best < 0) return row >= 0;
+    const int order = job.sign ? int(job.sign) * compare_values(job.values, row, job.values, best) : 0;
+    return order ? order > 0 : row < best;
+  }
+  static __device__ void add(const Job& job, Cell& best, Cell row) {
+    if (beats(job, row, best)) best = row;
+  }
+  static __device__ void publish(const Job& job, Cell* cell, Cell row) {
+    for (Cell best = atomicCAS(cell, -1, row); best >= 0 && beats(job, row, best);) {
+      const Cell found = atomicCAS(cell, best, row);
+      if (found == best) break;
+      best = found;
+    }
+  }
+};
+
+template <typename Op, typename Flush>
+__device__ __forceinline__ void reduce_rows(i64 count, const Job& job, Flush flush) {
+  const u32 share = (job.group_count + gridDim.y - 1) / gridDim.y, lowest = blockIdx.y * share;
+  int current = -1;
+  typename Op::Cell sum = Op::none();
+  auto finish = [&] {
+    if (current < 0) return;
+    flush(current, sum);
+    if (job.seen && !job.seen[current]) job.seen[current] = 1;
+  };
+  for (i64 first = i64(blockIdx.x) * TILE + threadIdx.x; first < count; first += i64(gridDim.x) * TILE) {
+    int groups[ITEMS];
+    typename Op::Cell values[ITEMS];
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      const i64 row = first + i * THREADS;
+      groups[i] = row >= count ? -1 : job.groups ? __ldcs(job.groups + row) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      const i64 row = first + i * THREADS;
+      if (u32(groups[i]) - lowest >= share || is_null(job.values, row)) groups[i] = -1;
+      else values[i] = Op::at(job, row);
+    }
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      if (groups[i] < 0) continue;
+      if (groups[i] == current) {
+        Op::add(job, sum, values[i]);
+      } else {
+        finish();
+        current = groups[i], sum = values[i];
+      }
+    }
+  }
+  finish();
+}
+
+template <typename Op>
+__device__ __forceinline__ void reduce(i64 count, const Job& job) {
+  typedef typename Op::Cell Cell;
+  extern __shared__ __align__(16) u8 shared[];
+  Cell *cells = (Cell*)job.cells, *near = (Cell*)shared;
+  const int copies = job.copies, own = threadIdx.x & copies - 1;
+  if (!copies)
+    return reduce_rows<Op>(count, job, [&](int g, Cell sum) { Op::publish(job, cells + g, sum); });
+  for (int i = threadIdx.x; i < job.group_count * copies; i += THREADS) near[i] = Op::none();
+  __syncthreads();
+  reduce_rows<Op>(count, job, [&](int g, Cell sum) { Op::publish(job, near + g * copies + own, sum); });
+  __syncthreads();
+  for (int g = threadIdx.x; g < job.group_count; g += THREADS) {
+    Cell sum = Op::none();
+    for (int c = 0; c < copies; c++) Op::add(job, sum, near[g * copies + (c + own & copies - 1)]);
+    Op::publish(job, cells + g, sum);
+  }
+}
+
+#define KERNEL(name, Op) \
+  extern "C" __global__ void __launch_bounds__(THREADS) name(i64 count, Job job) { reduce<Op>(count, job); }
+KERNEL(count_values, Count)
+KERNEL(sum_reals, RealSum)
+KERNEL(sum_128, ExactSum<2>)
+KERNEL(sum_256, ExactSum<4>)
+KERNEL(extreme_rows, ExtremeRow)

@@ -1,0 +1,155 @@
+"""Column's operations that need more than a kernel: any type, other operators, or pyarrow."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spanmem.memory import access
+from spanmem.memory.manager import Manager
+from spanmem.table import cdata, compute, types
+from spanmem.table.batch import Batch
+from spanmem.table.compute.operands import Constant, Outcome, literal
+from spanmem.table.form import Form, Layout
+from spanmem.table.frame import Frame, most_rows
+from spanmem.table.intake import take_in
+from spanmem.table.join import Index
+from spanmem.table.merge import merge
+from spanmem.table.restore import restore
+from spanmem.table.vector import BOOL, INT32, Vector, span_of
+
+_MOST_SHORT_RUNS = (1 << 15) - 1
+
+
+def aligned(columns: Sequence[Sequence[Frame]]) -> Iterator[list[Frame]]:
+    """The same rows of each column, cut wherever any of them is. Each has a frame at least."""
+    ends = [list(accumulate(frame.rows for frame in frames)) for frames in columns]
+    if len(lengths := sorted({own[-1] for own in ends})) > 1:
+        raise ValueError(f"the columns differ in length: {lengths[0]:,} and {lengths[-1]:,} rows")
+    step, places = most_rows(columns[0][0].memory), [0] * len(columns)
+    if not lengths[0]:
+        yield [frames[0] for frames in columns]
+    for first, end in pairwise(sorted({0}.union(*ends))):
+        for i, own in enumerate(ends):
+            while own[places[i]] < end:
+                places[i] += 1
+        for start in range(first, end, step):
+            yield [
+                frames[i].part(start - own[i] + frames[i].rows, min(step, end - start))
+                for frames, own, i in zip(columns, ends, places, strict=True)
+            ]
+
+
+def exportable(memory: Manager, form: Form, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Cut up if they have run ends of 16 bits, which count few rows."""
+    for batch in batches:
+        if form.mergeable:
+            yield batch
+            continue
+        step = max(_MOST_SHORT_RUNS * batch.rows // max(int(batch.counts.max()), 1), 1)
+        for start in range(0, batch.rows, step):
+            yield Frame(memory, form, batch).part(start, min(step, batch.rows - start)).batch
+
+
+def of_array(memory: Manager, values: pa.Array) -> list[Frame]:
+    intake = take_in(memory, pa.record_batch([values], ["values"]))
+    frames = [Frame(memory, intake.form, batch) for batch in intake.batches]
+    return frames or [Frame.empty(memory, [values.type])]
+
+
+def by_arrow(
+    frame: Frame, function: Callable[[pa.Array], pa.Array], type: pa.DataType | None = None
+) -> list[Frame]:
+    """A function of one column, computed on the host."""
+    export = restore(frame.form, frame.batch, partial(access.give, frame.memory), None)
+    schema = pa.schema([("values", frame.form.types[0] if type is None else type)])
+    return of_array(frame.memory, function(cdata.to_record_batch(export, schema)[0]))
+
+
+def cast(frame: Frame, field: pa.Field, type: pa.DataType) -> Sequence[Frame | Vector]:
+    memory, old = frame.memory, field.type
+    if types.is_flat(old):
+        values = frame.vector(0)
+        if type == types.plain(type) and (found := compute.cast(memory, values, type)):
+            return [found]
+        frame, old = Frame.of(memory, frame.rows, [values]), values.type
+    if old == pa.string_view() and not types.is_text(type):  # Arrow lacks many casts of views
+        old = pa.large_string()
+        frame = Frame.of(memory, frame.rows, [frame.vector(0).retyped(old)])
+    try:
+        return by_arrow(frame, lambda array: pc.cast(array, type), old)
+    except pa.ArrowNotImplementedError:
+        raise TypeError(f"cannot cast column {field.name!r} from {field.type} to {type}") from None
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"cannot cast column {field.name!r} to {type}: {error}") from None
+
+
+def is_null(frame: Frame) -> Frame | Vector:
+    memory, node = frame.memory, frame.form.columns[0]
+    if types.is_flat(node.type):
+        return compute.is_null(memory, frame.vector(0))
+    if node.mask < 0 or node.layout is Layout.DICTIONARY:
+        return merge(by_arrow(frame, pc.is_null))
+    if not frame.batch.widths[node.mask]:
+        return compute.nulls(memory, BOOL, frame.rows).masked(None)
+    return compute.negation(memory, Vector(BOOL, frame.rows, span_of(frame.batch, node.mask)))
+
+
+def membership(memory: Manager, field: pa.Field, values: Any) -> Callable[[Vector], Vector]:
+    own = types.plain(field.type)
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = list(values)
+        if pa.types.is_floating(own) or types.is_moment(own):
+            values = [literal(value, own).as_py() for value in values]
+        unsigned = own == pa.uint64() and all(type(v) is int and v >= 0 for v in values if v)
+        values = pa.array(values, own if unsigned else None)
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    both = types.common(own, types.plain(values.type)) if types.is_flat(values.type) else None
+    if both is None:
+        raise TypeError(f"cannot look for column {field.name!r} ({own}) among {values.type} values")
+
+    def key(vector: Vector) -> list[Vector]:
+        return [compute.cast(memory, vector, both) or vector]
+
+    listed = merge(of_array(memory, values)).vector(0)
+    index, none = Index(memory, key(listed), True, for_pairs=False), Constant(INT32, -1)
+
+    def test(vector: Vector) -> Vector:
+        found = compute.compare(memory, Outcome.GREATER, index.find(key(vector)), none)
+        assert found is not None
+        return found
+
+    return test
+
+
+def scalar_for(value: Any, beside: pa.DataType | None) -> pa.Scalar:
+    """A Python value, in the other side's type if that loses nothing."""
+    if not isinstance(beside, pa.DataType):
+        return literal(value, pa.null())
+    if value is None or not types.is_flat(beside):
+        return pa.scalar(value, beside)
+    scalar, plain = literal(value, types.plain(beside)), types.plain(beside)
+    if types.common(scalar.type, plain) and not isinstance(value, float):
+        with contextlib.suppress(pa.ArrowException):
+            if (narrow := scalar.cast(plain)).cast(scalar.type) == scalar:
+                return narrow
+    return scalar
+
+
+def choose(condition: Frame, yes: Frame | pa.Scalar, no: Frame | pa.Scalar) -> Frame | Vector:
+    """Both have one type. Those that a kernel cannot copy are put end to end, and taken."""
+    memory, flags = condition.memory, condition.vector(0)
+    type = yes.form.types[0] if isinstance(yes, Frame) else yes.type
+    if Form([type]).columns[0].layout in (Layout.BOOLEAN, Layout.FIXED):
+        sides = (s.vector(0) if isinstance(s, Frame) else Constant.of(s) for s in (yes, no))
+        return compute.choose(memory, flags, next(sides), next(sides))
+    frames = [
+        s if isinstance(s, Frame) else of_array(memory, pa.repeat(s, 1))[0] for s in (yes, no)
+    ]
+    firsts = Constant(INT32, 0), Constant(INT32, frames[0].rows)
+    steps = int(isinstance(yes, Frame)), int(isinstance(no, Frame))
+    return merge(frames).take(compute.choose(memory, flags, *firsts, steps))

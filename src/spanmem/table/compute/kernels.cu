@@ -1,0 +1,256 @@
+// Column's operations. Types are told apart at run time, which costs nothing beside the memory
+// traffic, so that one compilation serves all of them.
+//
+// Integers, decimals and times are *exact*: 128 bits wide here, and multiplied to a common scale.
+#include "../compare.cuh"
+#include "../partition/stores.cuh"
+
+constexpr int THREADS = 256, ITEMS = 4;
+constexpr i128 MOST = ~u128(0) >> 1;
+
+enum Op : i64 { ADD, SUBTRACT, MULTIPLY, DIVIDE, COPY, AND, OR, NOT, ROOT };
+enum Part : i64 { YEAR, MONTH, DAY };
+
+struct Pair {
+  u64 low, high;
+  __device__ i128 value() const { return i128(u128(high) << 64 | low); }
+};
+
+// With no data it is a constant: a number, a float64's bits, or the length of the text at `extra`.
+struct Operand { Key key; Pair constant, factor; };
+struct Result { u8* data; i64 width; const u8* mask; Pair least, greatest; i64* overflow; };
+
+#define EACH_ITEM _Pragma("unroll") for (int i = 0; i < ITEMS; i++)
+
+__device__ __forceinline__ i64 row_of(int item) {
+  return (i64(blockIdx.x) * ITEMS + item) * THREADS + threadIdx.x;
+}
+
+// The last row stands in for those past the end, so that all of a thread's loads are in flight.
+__device__ __forceinline__ i64 row_within(int item, i64 count) { return min(row_of(item), count - 1); }
+
+// On overflow this gives the largest number of the right sign.
+__device__ __forceinline__ i128 product(i128 a, i128 b, bool& overflow) {
+  if (a == i64(a) && b == i64(b)) return i128(i64(a)) * i64(b);
+  u128 x = a < 0 ? -a : a, y = b < 0 ? -b : b;
+  if (y >> 64) { const u128 kept = x; x = y, y = kept; }
+  const u128 low = u128(u64(x)) * u64(y), high = u128(u64(x >> 64)) * u64(y) + (low >> 64);
+  const bool lost = y >> 64 || high >> 63;
+  overflow |= lost;
+  const i128 size = lost ? MOST : i128(high << 64 | u64(low));
+  return (a < 0) != (b < 0) ? -size : size;
+}
+
+__device__ __forceinline__ void load_exact(const Operand& from, i64 count, i128* values, bool* overflow) {
+  const Key& key = from.key;
+  if (!key.data) {
+    EACH_ITEM values[i] = from.constant.value();
+  } else if (key.kind == SIGNED && key.width == 4) {
+    EACH_ITEM values[i] = ((const int*)key.data)[row_within(i, count)];
+  } else if (key.kind == SIGNED && key.width == 8) {
+    EACH_ITEM values[i] = ((const i64*)key.data)[row_within(i, count)];
+  } else if (key.width == 16) {
+    EACH_ITEM values[i] = ((const i128*)key.data)[row_within(i, count)];
+  } else {
+    EACH_ITEM {
+      const i64 row = row_within(i, count);
+      values[i] = exact_at(key, row);
+      const i128 upper = key.width == 32 ? ((const i128*)key.data)[2 * row + 1] : values[i] >> 127;
+      if (upper != values[i] >> 127) overflow[i] = true, values[i] = upper < 0 ? -MOST : MOST;
+    }
+  }
+  if (from.factor.value() != 1) EACH_ITEM values[i] = product(values[i], from.factor.value(), overflow[i]);
+}
+
+__device__ __forceinline__ void load_real(const Operand& from, i64 count, double* values) {
+  if (!from.key.data) {
+    EACH_ITEM values[i] = __longlong_as_double(from.constant.low);
+  } else if (from.key.width == 8) {
+    EACH_ITEM values[i] = ((const double*)from.key.data)[row_within(i, count)];
+  } else {
+    EACH_ITEM values[i] = real_at(from.key, row_within(i, count));
+  }
+}
+
+__device__ __forceinline__ void store_bits(u8* data, i64 width, i64 row, i128 value) {
+  if (width == 16) ((i128*)data)[row] = value;
+  else if (width == 8) ((u64*)data)[row] = value;
+  else if (width == 4) ((u32*)data)[row] = value;
+  else if (width == 1) data[row] = value;
+  else if (width == 2) ((u16*)data)[row] = value;
+  else ((i128*)data)[2 * row] = value, ((i128*)data)[2 * row + 1] = value >> 127;
+}
+
+__device__ __forceinline__ void store_exact(const Result& to, i64 row, i128 value, bool overflow) {
+  overflow |= value < to.least.value() || value > to.greatest.value();
+  if (overflow && to.overflow && (!to.mask || to.mask[row])) *to.overflow = 1;
+  store_bits(to.data, to.width, row, value);
+}
+
+// DIVIDE is by a positive number. It rounds down if `floors`, and else toward zero.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    exact_arithmetic(i64 count, Op op, Operand left, Operand right, i64 floors, Result result) {
+  i128 a[ITEMS], b[ITEMS];
+  bool overflow[ITEMS] = {};
+  load_exact(left, count, a, overflow);
+  load_exact(right, count, b, overflow);
+  EACH_ITEM {
+    i128 value = a[i];
+    if (op == MULTIPLY) {
+      value = product(a[i], b[i], overflow[i]);
+    } else if (op == DIVIDE) {
+      value = a[i] == i64(a[i]) && b[i] == i64(b[i]) ? i128(i64(a[i]) / i64(b[i])) : a[i] / b[i];
+      value -= floors && value * b[i] > a[i];
+    } else if (op != COPY) {
+      const i128 more = op == ADD ? b[i] : -b[i];
+      value = i128(u128(a[i]) + u128(more));
+      overflow[i] |= ((value ^ a[i]) & (value ^ more)) < 0;
+    }
+    if (row_of(i) < count) store_exact(result, row_of(i), value, overflow[i]);
+  }
+}
+
+// `outcomes` has a bit each for less, equal, greater and unordered.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    compare_exact(i64 count, i64 outcomes, Operand left, Operand right, u8* flags) {
+  i128 a[ITEMS], b[ITEMS];
+  bool overflow[ITEMS] = {};
+  load_exact(left, count, a, overflow);
+  load_exact(right, count, b, overflow);
+  EACH_ITEM if (row_of(i) < count) flags[row_of(i)] = outcomes >> 1 + three_way(a[i], b[i]) & 1;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    exact_to_real(i64 count, Key key, i64 divisor_bits, double* reals) {
+  EACH_ITEM {
+    const i64 row = row_within(i, count);
+    double value;
+    if (key.kind == WIDE) {
+      const i64* words = (const i64*)(key.data + row * key.width);
+      int w = key.width / 8 - 1;
+      while (w && words[w] == words[w - 1] >> 63) w--;
+      for (value = words[w]; w--;) value = value * 0x1p64 + u64(words[w]);
+    } else {
+      value = key.kind == SIGNED ? double(signed_at(key, row)) : double(unsigned_at(key, row));
+    }
+    if (row_of(i) < count) reals[row] = value / __longlong_as_double(divisor_bits);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) real_to_exact(i64 count, Key key, Result result) {
+  EACH_ITEM {
+    if (row_of(i) >= count) return;
+    const double value = real_at(key, row_of(i));
+    const bool fits = value >= -0x1p63 && value < 0x1p64;
+    store_exact(result, row_of(i), value < 0 ? i128(i64(value)) : i128(u64(value)), !fits);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    real_arithmetic(i64 count, Op op, Operand left, Operand right, u8* data, i64 width) {
+  double a[ITEMS], b[ITEMS];
+  load_real(left, count, a);
+  load_real(right, count, b);
+  EACH_ITEM {
+    if (row_of(i) >= count) return;
+    const double value = op == ADD ? a[i] + b[i] : op == SUBTRACT ? a[i] - b[i]
+                       : op == MULTIPLY ? a[i] * b[i] : op == DIVIDE ? a[i] / b[i]
+                       : op == ROOT ? sqrt(a[i]) : a[i];
+    if (width == 8) ((double*)data)[row_of(i)] = value;
+    else ((float*)data)[row_of(i)] = value;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    compare_real(i64 count, i64 outcomes, Operand left, Operand right, u8* flags) {
+  double a[ITEMS], b[ITEMS];
+  load_real(left, count, a);
+  load_real(right, count, b);
+  EACH_ITEM if (row_of(i) < count)
+    flags[row_of(i)] = outcomes >> (a[i] < b[i] ? 0 : a[i] == b[i] ? 1 : a[i] > b[i] ? 2 : 3) & 1;
+}
+
+extern "C" __global__ void compare_text(i64 count, i64 outcomes, Operand left, Operand right, u8* flags) {
+  const i64 row = thread_number();
+  if (row >= count) return;
+  auto text = [&](const Operand& of) {
+    return of.key.data ? text_at(of.key, row) : Text{of.key.extra, i64(of.constant.low)};
+  };
+  const Text a = text(left), b = text(right);
+  const bool lengths_tell = a.length != b.length && (outcomes & 1) == (outcomes >> 2 & 1);
+  flags[row] = outcomes >> (lengths_tell ? 0 : 1 + compare_texts(a, b)) & 1;
+}
+
+// The pattern has a word for each byte, with -1 for any run and -2 for any one character.
+extern "C" __global__ void like(i64 count, Key key, const i64* pattern, i64 length, i64 utf8, u8* flags) {
+  const i64 row = thread_number();
+  if (row >= count) return;
+  const Text text = text_at(key, row);
+  auto after = [&](i64 at) {
+    do at++;
+    while (utf8 && at < text.length && (text.bytes[at] & 0xc0) == 0x80);
+    return at;
+  };
+  // After a mismatch, the latest run takes one more character.
+  i64 at = 0, step = 0, run_end = 0, after_run = -1;
+  while (at < text.length) {
+    const i64 wanted = step < length ? pattern[step] : 256;
+    if (wanted == -1) after_run = ++step, run_end = at;
+    else if (wanted == -2) step++, at = after(at);
+    else if (wanted == text.bytes[at]) step++, at++;
+    else if (after_run < 0) break;
+    else step = after_run, at = run_end = after(run_end);
+    if (after_run == length) at = text.length;
+  }
+  while (step < length && pattern[step] == -1) step++;
+  flags[row] = at == text.length && step == length;
+}
+
+// Three-valued: a null is unknown. `valid` is null if neither side has a mask.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    logic(i64 count, Op op, Operand left, Operand right, u8* flags, u8* valid) {
+  auto known = [](const Operand& of, i64 row) { return of.key.kind != NULL_KEY && !is_null(of.key, row); };
+  auto value = [](const Operand& of, i64 row) { return bool(of.key.data ? of.key.data[row] : of.constant.low); };
+  bool a[ITEMS], b[ITEMS];
+  EACH_ITEM a[i] = value(left, row_within(i, count)), b[i] = value(right, row_within(i, count));
+  EACH_ITEM {
+    const i64 row = row_of(i);
+    if (row >= count) return;
+    const bool a_known = known(left, row), b_known = known(right, row), decisive = op == OR;
+    const bool decided = (a_known && a[i] == decisive) || (b_known && b[i] == decisive);
+    flags[row] = op == NOT ? !a[i] : decided == decisive;
+    if (valid) valid[row] = decided || (a_known && b_known);
+  }
+}
+
+// A constant grows by its factor with each row, so that it can stand for row numbers.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    choose(i64 count, Key condition, Operand yes, Operand no, u8* data, i64 width, u8* valid) {
+  EACH_ITEM {
+    const i64 row = row_of(i);
+    if (row >= count) return;
+    auto copy = [&](const Operand& from) {
+      if (valid) valid[row] = from.key.kind != NULL_KEY && !is_null(from.key, row);
+      if (!from.key.data) return store_bits(data, width, row, from.constant.value() + i64(row * from.factor.low));
+      with_word(width, [&](auto word) { ((decltype(word)*)data)[row] = ((const decltype(word)*)from.key.data)[row]; });
+    };
+    if (condition.data[row] && !is_null(condition, row)) copy(yes);
+    else copy(no);
+  }
+}
+
+__device__ __forceinline__ i64 floor_divide(i64 a, i64 b) { return a / b - (a % b < 0); }
+
+// Counts in eras of 400 years that begin on 1 March, so that a leap day comes last in its year.
+extern "C" __global__ void date_part(i64 count, Key key, i64 ticks_a_day, Part part, i64* parts) {
+  const i64 row = thread_number();
+  if (row >= count) return;
+  const i64 ticks = signed_at(key, row);
+  const i64 days = (ticks_a_day == 1 ? ticks : floor_divide(ticks, ticks_a_day)) + 719468;
+  const i64 era = floor_divide(days, 146097);
+  const int in_era = days - era * 146097;
+  const int year = (in_era - in_era / 1460 + in_era / 36524 - in_era / 146096) / 365;
+  const int in_year = in_era - (365 * year + year / 4 - year / 100), from_march = (5 * in_year + 2) / 153;
+  parts[row] = part == YEAR ? 400 * era + year + (from_march >= 10)
+             : part == MONTH ? (from_march + 2) % 12 + 1 : in_year - (153 * from_march + 2) / 5 + 1;
+}

@@ -1,0 +1,122 @@
+"""What Column's kernels are given: vectors and constants."""
+
+import datetime
+import enum
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.memory.work import Work
+from spanmem.table import types
+from spanmem.table.hash import Kind
+from spanmem.table.twins import Twins, upload
+from spanmem.table.vector import BOOL, FLOAT64, INT64, Vector, shape_of
+
+TWINS = Twins("spanmem.table.compute", __file__)
+TILE = 1024  # as in kernels.cu
+_is = pa.types
+
+
+class Op(enum.IntEnum):
+    """As in kernels.cu."""
+
+    ADD = 0
+    SUBTRACT = 1
+    MULTIPLY = 2
+    DIVIDE = 3
+    COPY = 4
+    AND = 5
+    OR = 6
+    NOT = 7
+    ROOT = 8
+
+
+class Outcome(enum.IntFlag):
+    """The orders of two values for which a comparison is true."""
+
+    LESS = 1
+    EQUAL = 2
+    GREATER = 4
+    UNORDERED = 8
+
+
+@dataclass(frozen=True)
+class Constant:
+    """``raw`` is the integer that Arrow stores, a float, bytes, or None for null."""
+
+    type: pa.DataType
+    raw: Any
+    mask: None = None
+
+    @classmethod
+    def of(cls, scalar: pa.Scalar) -> "Constant":
+        type = scalar.type
+        if not scalar.is_valid:
+            return cls(type, None)
+        if types.is_text(type):
+            return cls(type, scalar.as_buffer().to_pybytes())
+        if _is.is_decimal(type) or _is.is_temporal(type):
+            stored = pa.repeat(scalar, 1).buffers()[1].to_pybytes()[: type.byte_width]
+            return cls(type, int.from_bytes(stored, "little", signed=True))
+        if types.is_number(type) or type == BOOL:
+            return cls(type, scalar.as_py() + 0)
+        raise TypeError(f"{scalar.as_py()!r} is no number, text, date or boolean")
+
+
+Operand = Vector | Constant
+
+
+def literal(value: Any, beside: pa.DataType) -> pa.Scalar:
+    """A Python value, with the type that it has beside a column of another."""
+    if isinstance(value, pa.Scalar):
+        return value
+    if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
+        value = value.item()
+    if value is None:
+        return pa.scalar(None, beside)
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if _is.is_floating(beside) or isinstance(value, float):
+            return pa.scalar(float(value), beside if _is.is_float32(beside) else FLOAT64)
+        if beside == pa.uint64() and 0 <= value < 1 << 64:
+            return pa.scalar(value, beside)
+        if not _is.is_decimal(beside) and -(1 << 63) <= value < 1 << 63:
+            return pa.scalar(value, INT64)
+        if (digits := len(str(abs(value)))) > types.MOST_DIGITS:
+            raise OverflowError(f"{value} has more than {types.MOST_DIGITS} digits")
+        return pa.scalar(value, pa.decimal128(digits, 0))
+    if isinstance(value, str) and (_is.is_date(beside) or _is.is_timestamp(beside)):
+        return pa.scalar(value).cast(beside)
+    if isinstance(value, np.datetime64) and type(value.item()) is datetime.date:
+        value = value.item()
+    try:
+        return pa.scalar(value)
+    except (pa.ArrowException, TypeError):
+        raise TypeError(f"{value!r} is no Column, number, text, date or boolean") from None
+
+
+def pair(number: int) -> tuple[int, int]:
+    """The lower word and the upper, each signed."""
+    low, high = struct.unpack("<qq", number.to_bytes(16, "little", signed=True))
+    return low, high
+
+
+def bits_of(number: float) -> int:
+    return int(struct.unpack("<q", struct.pack("<d", number))[0])
+
+
+def describe(work: Work, operand: Operand, factor: int = 1) -> tuple[int, ...]:
+    """An ``Operand`` of kernels.cu."""
+    if isinstance(operand, Vector):
+        return (*operand.key(work), 0, 0, *pair(factor))
+    (kind, width), raw, text = shape_of(operand.type), operand.raw, 0
+    if raw is None:
+        kind, raw = int(Kind.NULL), 0
+    elif isinstance(raw, bytes):
+        text = upload(work, [np.frombuffer(raw + bytes(8 - len(raw) % 8), np.int64).tolist()])
+        raw = len(raw)
+    elif isinstance(raw, float):
+        raw = bits_of(raw)
+    return (kind, width, 0, 0, text, *pair(raw), *pair(factor))

@@ -1,0 +1,196 @@
+// Take and filter. An index is a Key of integers, in which null or a negative number means no row.
+// One with no data stands for the rows from `extra` on.
+//
+// Whatever is compacted or summed takes three steps: a total for each tile, a scan of those in one
+// block, and then each tile again.
+#include "../compare.cuh"
+#include "../partition/stores.cuh"
+
+constexpr int THREADS = 256, ITEMS = 4, WARPS = THREADS / 32, TILE = 4096, ROUNDS = TILE / THREADS;
+
+struct Move { const u8* source; u8* target; i64 width; };  // no source: a mask of the rows there are
+
+__device__ __forceinline__ i64 row_at(const Key& index, i64 item) {
+  if (!index.data) return i64(index.extra) + item;
+  if (index.kind == SIGNED && index.width == 4 && !index.mask) return ((const int*)index.data)[item];
+  return is_null(index, item) ? -1 : i64(word_at(index, item));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gather(i64 count, Key index, i64 otherwise, const Move* moves, i64 move_count) {
+  const i64 first = i64(blockIdx.x) * THREADS * ITEMS + threadIdx.x;
+  i64 rows[ITEMS];
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) rows[i] = row_at(index, min(first + i * THREADS, count - 1));
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) rows[i] = rows[i] < 0 ? otherwise : rows[i];
+  for (int m = 0; m < move_count; m++) {
+    const Move move = moves[m];
+    if (!move.source) {
+#pragma unroll
+      for (int i = 0; i < ITEMS; i++)
+        if (first + i * THREADS < count) move.target[first + i * THREADS] = rows[i] >= 0;
+      continue;
+    }
+    with_word(move.width, [&](auto zero) {
+      using Word = decltype(zero);
+      Word values[ITEMS];
+#pragma unroll
+      for (int i = 0; i < ITEMS; i++)
+        values[i] = rows[i] < 0 ? zero : ((const Word*)move.source)[rows[i]];
+#pragma unroll
+      for (int i = 0; i < ITEMS; i++)
+        if (first + i * THREADS < count) ((Word*)move.target)[first + i * THREADS] = values[i];
+    });
+  }
+}
+
+__device__ __forceinline__ void store_total(i64 own, i64* totals) {
+  __shared__ i64 warp_sums[WARPS];
+  const i64 before = block_exclusive_sum(own, warp_sums);
+  if (threadIdx.x == THREADS - 1) totals[blockIdx.x] = before + own;
+}
+
+// Turns the totals into the sums before each, and gives the sum of all.
+extern "C" __global__ void __launch_bounds__(1024) scan_totals(i64 count, i64* totals, i64* sum) {
+  __shared__ i64 warp_sums[32];
+  const i64 share = (count + 1023) / 1024, first = threadIdx.x * share;
+  const i64 end = min(first + share, count);
+  i64 own = 0;
+  for (i64 i = first; i < end; i++) own += totals[i];
+  i64 before = block_exclusive_sum(own, warp_sums);
+  for (i64 i = first; i < end; i++) {
+    own = totals[i];
+    totals[i] = before;
+    before += own;
+  }
+  if (threadIdx.x == 1023) *sum = before;
+}
+
+// A warp takes a run of its tile, 32 items at a time.
+__device__ __forceinline__ i64 first_of_warp() {
+  return i64(blockIdx.x) * TILE + threadIdx.x / 32 * (32 * ROUNDS) + threadIdx.x % 32;
+}
+
+// The sum over the warps before this one, of what their last lanes give.
+__device__ __forceinline__ i64 before_warp(i64 own) {
+  __shared__ i64 warp_sums[WARPS];
+  return __shfl_sync(ALL_LANES, block_exclusive_sum(threadIdx.x % 32 == 31 ? own : 0, warp_sums), 0);
+}
+
+// A bit for each of this thread's items. A boolean is set if true, and a row if there is one.
+__device__ __forceinline__ u32 chosen_items(const Key& flags, bool wanted, i64 count) {
+  const i64 first = first_of_warp();
+  u32 set = 0, there = 0;
+  auto test = [&](auto is_set) {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < ROUNDS; i++) bits |= u32(is_set(min(first + 32 * i, count - 1))) << i;
+    return bits;
+  };
+  if (flags.width == 4) set = test([&](i64 item) { return ((const int*)flags.data)[item] >= 0; });
+  else set = test([&](i64 item) { return flags.data[item] != 0; });
+  if (flags.mask) set &= test([&](i64 item) { return flags.mask[item] != 0; });
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++) there |= u32(first + 32 * i < count) << i;
+  return (wanted ? set : ~set) & there;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    count_chosen(i64 count, Key flags, i64 wanted, i64* totals) {
+  store_total(__popc(chosen_items(flags, wanted, count)), totals);
+}
+
+// `copies` is null, or gets the chosen flags themselves, which are rows.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    list_chosen(i64 count, Key flags, i64 wanted, const i64* totals, int* items, int* copies) {
+  const u32 chosen = chosen_items(flags, wanted, count), below = (1u << threadIdx.x % 32) - 1;
+  i64 place = totals[blockIdx.x] + before_warp(__reduce_add_sync(ALL_LANES, __popc(chosen)));
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++) {
+    const u32 lanes = __ballot_sync(ALL_LANES, chosen >> i & 1);
+    if (chosen >> i & 1) {
+      const i64 item = first_of_warp() + 32 * i, at = place + __popc(lanes & below);
+      items[at] = item;
+      if (copies) copies[at] = __ldg((const int*)flags.data + item);
+    }
+    place += __popc(lanes);
+  }
+}
+
+// Puts the length of each list that is taken where its end will be. With no offsets, the index
+// holds the lengths.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    measure_lists(i64 count, Key index, i64 otherwise, const i64* __restrict__ offsets,
+                  i64* __restrict__ target, i64* totals) {
+  i64 sum = 0;
+#pragma unroll 4
+  for (int i = 0; i < ROUNDS; i++) {
+    const i64 item = first_of_warp() + 32 * i;
+    if (item >= count) continue;
+    i64 row = row_at(index, item);
+    if (row < 0) row = otherwise;
+    const i64 length = !offsets ? row : row < 0 ? 0 : offsets[row + 1] - offsets[row];
+    target[item + 1] = length;
+    sum += length;
+  }
+  store_total(sum, totals);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sum_lengths(i64 count, const i64* totals, i64* target) {
+  const i64 first = first_of_warp();
+  i64 ends[ROUNDS], sum = 0;
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++) ends[i] = first + 32 * i < count ? target[first + 32 * i + 1] : 0;
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++) {
+    ends[i] = sum + warp_inclusive_sum(ends[i]);
+    sum = __shfl_sync(ALL_LANES, ends[i], 31);
+  }
+  sum = totals[blockIdx.x] + before_warp(sum);
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++)
+    if (first + 32 * i < count) target[first + 32 * i + 1] = sum + ends[i];
+  if (first == 0) target[0] = 0;
+}
+
+// The elements of the lists that are taken, with 2^lane_bits threads to a list.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    copy_lists(i64 count, Key index, i64 otherwise, const i64* offsets, const i64* taken, Move move,
+               i64 lane_bits) {
+  const i64 item = thread_number() >> lane_bits, lanes = i64(1) << lane_bits;
+  if (item >= count) return;
+  const i64 start = taken[item], length = taken[item + 1] - start, row = row_at(index, item);
+  if (!length) return;
+  const i64 from = offsets[row < 0 ? otherwise : row];
+  with_word(move.width, [&](auto zero) {
+    const auto* __restrict__ source = (const decltype(zero)*)move.source + from;
+    auto* __restrict__ target = (decltype(zero)*)move.target + start;
+#pragma unroll 4
+    for (i64 i = thread_number() & lanes - 1; i < length; i += lanes) target[i] = source[i];
+  });
+}
+
+// For `count` elements of the taken lists from `first` on: the place of each in the source, and if
+// `items` is given its list.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    list_elements(i64 count, i64 first, Key index, i64 otherwise, const i64* offsets,
+                  const i64* taken, i64 list_count, i64* places, int* items) {
+  auto search = [&](i64 element, i64 low, i64 high) {
+    while (high - low > 1) {
+      const i64 middle = (low + high) / 2;
+      (taken[middle] <= element ? low : high) = middle;
+    }
+    return low;
+  };
+  __shared__ i64 bounds[2];
+  const i64 start = i64(blockIdx.x) * TILE, end = min(start + TILE, count);
+  if (threadIdx.x < 2) bounds[threadIdx.x] = search(first + (threadIdx.x ? end - 1 : start), 0, list_count);
+  __syncthreads();
+  for (i64 i = start + threadIdx.x; i < end; i += THREADS) {
+    const i64 item = search(first + i, bounds[0], bounds[1] + 1), row = row_at(index, item);
+    places[i] = offsets[row < 0 ? otherwise : row] + first + i - taken[item];
+    if (items) items[i] = item;
+  }
+}

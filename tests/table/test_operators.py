@@ -1,0 +1,157 @@
+"""The local operators at their doors, at sizes that reach each path of their kernels."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import spanmem as sm
+from spanmem.dataset.functions import table_of
+from spanmem.table import hashtable
+from spanmem.table.aggregate import Reduction, reduce
+from spanmem.table.frame import Frame
+from spanmem.table.hashtable import bloom
+from spanmem.table.join import Index
+from spanmem.table.merge import merge
+from spanmem.table.sort import locate, sort_order
+from spanmem.table.take import TooLarge
+from tests import oracle, samples
+
+pytestmark = pytest.mark.kernels
+
+
+def frame_of(data):
+    table = sm.Table.from_arrow(data)
+    return merge(table._frames() or [Frame.empty(table._memory, table.schema.types)])
+
+
+def vector(values):
+    return frame_of({"v": values}).vector(0)
+
+
+def arrow(ctx, part):
+    frame = Frame.of(ctx._manager, part.rows, [part])
+    return table_of(pa.schema({"v": frame.form.types[0]}), [frame], ctx._manager).to_arrow()["v"]
+
+
+def numbers(ctx, part):
+    return arrow(ctx, part).to_numpy()
+
+
+@pytest.mark.parametrize("types", [samples.FLAT, samples.NESTED], ids=["flat", "nested"])
+def test_take_filter_and_merge_of_every_type(ctx, types):
+    chunks = [samples.table(seed, types, rows) for seed, rows in enumerate((1500, 3, 2800))]
+    schema, rows = chunks[0].schema, oracle.rows_of(pa.concat_tables(chunks))
+    whole, rng = merge([frame_of(chunk) for chunk in chunks]), np.random.default_rng(0)
+    picked, flags = rng.integers(0, len(rows), 4200, np.int32), samples.array(rng, pa.bool_(), 4303)
+    for found, wanted in [
+        (whole.take(vector(picked)), picked),
+        (whole.filter(vector(flags)), np.flatnonzero(flags.fill_null(False))),
+        (whole.part(1490, 20), range(1490, 1510)),
+        (whole.take(vector(picked[:0])), []),
+    ]:
+        table = table_of(schema, [found], ctx._manager).to_arrow()
+        table.validate(full=True)
+        assert oracle.rows_of(table) == [rows[i] for i in wanted]
+
+
+def test_take_keeps_to_its_limit(ctx):
+    frame = frame_of({"text": ["x" * 100_000, "y"]})
+    with pytest.raises(TooLarge):
+        frame.take(vector(np.zeros(100, np.int32)), most=1 << 20)
+    assert arrow(ctx, frame.take(vector(np.zeros(1, np.int32)), most=1))[0].as_py() == "x" * 100_000
+
+
+def test_dictionaries_that_outgrow_their_codes_are_an_error(ctx):
+    codes = pa.array(range(100), pa.int8())
+    chunks = [pa.DictionaryArray.from_arrays(codes, pa.array(range(n, n + 100))) for n in (0, 50)]
+    with pytest.raises(OverflowError, match="150 entries"):
+        merge([frame_of({"d": chunk}) for chunk in chunks])
+
+
+def skewed(rng, rows):
+    """So that a sample sees far fewer keys than there are."""
+    return np.where(rng.random(rows) < 0.9, 0, rng.integers(-(2**63), 2**63, rows))
+
+
+@pytest.mark.parametrize("groups", [1, 3, 700, 5000, 400_000, "skewed"])
+@pytest.mark.parametrize("paired", [False, True], ids=["lone", "paired"])
+def test_grouping(ctx, groups, paired):
+    memory, rng, rows = ctx._manager, np.random.default_rng(0), 1_100_000
+    keys = skewed(rng, rows) if groups == "skewed" else rng.integers(0, groups, rows)
+    parts = [vector(keys >> 1), vector((keys & 1).astype(np.int8))] if paired else [vector(keys)]
+    table = hashtable.build(memory, parts)
+    found, firsts = numbers(ctx, table.groups), numbers(ctx, table.firsts)
+    assert table.count == len(np.unique(keys))
+    assert (keys[firsts[found]] == keys).all()
+
+    def reduced(reduction, values=None):
+        return arrow(ctx, reduce(memory, rows, table.groups, table.count, reduction, values))
+
+    values = rng.integers(-(2**40), 2**40, rows)
+    sums, least = np.zeros(table.count, np.int64), np.full(table.count, 2**62)
+    np.add.at(sums, found, values)
+    np.minimum.at(least, found, values)
+    wide = vector(pa.array(values).cast(pa.decimal128(38, 0)))
+    assert (reduced(Reduction.COUNT).to_numpy() == np.bincount(found)).all()
+    assert (reduced(Reduction.SUM, vector(values)).cast("int64").to_numpy() == sums).all()
+    assert (reduced(Reduction.SUM, wide).cast("int64").to_numpy() == sums).all()
+    assert (reduced(Reduction.SUM, vector(values / 4)).to_numpy() == sums / 4).all()
+    assert (values[reduced(Reduction.LEAST_ROW, wide).to_numpy()] == least).all()
+    assert (reduced(Reduction.FIRST_ROW).to_numpy() == np.unique(found, return_index=True)[1]).all()
+
+
+def test_more_groups_than_the_cache_holds(ctx):
+    rows = 2_000_000
+    order = np.random.default_rng(0).permutation(rows)
+    groups = vector(order.astype(np.int32))
+    sums = reduce(ctx._manager, rows, groups, rows, Reduction.SUM, vector(order - 5))
+    assert (arrow(ctx, sums).cast("int64").to_numpy() == np.arange(rows) - 5).all()
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+@pytest.mark.parametrize("type", [pa.int64(), pa.float32(), pa.string()], ids=str)
+def test_join_pairs(ctx, repeats, type):
+    rng = np.random.default_rng(0)
+    stored, wanted = rng.permutation(np.arange(9000).repeat(repeats)), rng.integers(0, 12_000, 20_000)
+    index = Index(ctx._manager, [vector(pa.array(stored).cast(type))], False)
+    found = index.find([vector(pa.array(wanted).cast(type))])
+    pairs = [[numbers(ctx, side) for side in pair] for pair in index.pairs(found, 10_000)]
+    probes, matches = np.concatenate(pairs, axis=1)
+    assert (probes == np.flatnonzero(wanted < 9000).repeat(repeats)).all()
+    assert (wanted[probes] == stored[matches]).all()
+    assert len(set(zip(probes, matches, strict=True))) == len(probes)
+    assert (numbers(ctx, index.marked_rows(index.marks(found))) == np.isin(stored, wanted)).all()
+
+
+def test_a_bloom_filter_passes_its_keys_and_few_others(ctx):
+    memory, words = ctx._manager, bloom.empty(ctx._manager, 2500)
+    bloom.add(memory, words, [vector(np.arange(10_000, dtype=np.int32))])
+    passed = numbers(ctx, bloom.may_have(memory, memory.borrow(words), [vector(np.arange(60_000))]))
+    assert passed[:10_000].all()
+    assert passed[10_000:].mean() < 0.02
+
+
+@pytest.mark.parametrize("rows", [0, 700, 9000])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_sort_of_every_ordered_type(ctx, rows, sign):
+    rng = np.random.default_rng(0)
+    arrays = [samples.array(rng, t, rows) for t in samples.FLAT if not pa.types.is_interval(t)]
+    endings = rng.choice(["", "\0", "é", "a"], (rows, 2))
+    arrays += [pa.array([n * "x" + a + b for a, b in endings], pa.string()) for n in (7, 70)]
+    minor = rng.integers(-2, 2, rows)
+    for array in arrays:
+        keys, signs = [vector(array), vector(minor)], [sign, -sign]
+        values = [v.encode() if isinstance(v, str) else v for v in array.to_pylist()]
+        order = sorted(range(rows), key=lambda row: -sign * minor[row])
+        there = [row for row in order if values[row] is not None]
+        rank = [(True, 0) if v != v else (False, v) for v in values]
+        wanted = sorted(there, key=rank.__getitem__, reverse=sign < 0)
+        wanted += [row for row in order if values[row] is None]
+        assert numbers(ctx, sort_order(ctx._manager, keys, signs)).tolist() == wanted, array.type
+
+
+def test_locate(ctx):
+    keys, bounds = [vector(pa.array([9, 7, 5, 3, 1, None]))], [vector(np.array([7, 3, 3]))]
+    assert numbers(ctx, locate(ctx._manager, keys, bounds, [-1])).tolist() == [0, 0, 1, 1, 3, 3]
+    with_ties = locate(ctx._manager, keys, bounds, [-1], ties=True)
+    assert numbers(ctx, with_ties).tolist() == [0, 1, 2, 3, 6, 6]
