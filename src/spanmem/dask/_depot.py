@@ -1,0 +1,111 @@
+"""Where partitions wait on a rank, on their way between Dask and a dataset.
+
+The functions that take a context are jobs. A Dask task in the rank's process reaches the same
+depot without one.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+import spanmem
+from spanmem.context import Context
+from spanmem.dask._arrow import loses_nulls
+from spanmem.table.table import Table
+
+_PARTITION_BYTES = 128 << 20
+
+
+@dataclass(eq=False)
+class _Depot:
+    ctx: Context
+    partitions: dict[int, list[Table]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stock:
+    """What a rank has of a dataset."""
+
+    schema: pa.Schema
+    partitions: int
+    with_nulls: frozenset[str]
+
+
+# The rank's state owns a depot, which so goes with a session that ends.
+_depots: weakref.WeakValueDictionary[tuple[str, int], _Depot] = weakref.WeakValueDictionary()
+
+
+def open_depot(ctx: Context, token: str) -> None:
+    ctx.state[token] = _depots[token, ctx.rank] = _Depot(ctx)
+
+
+def close_depot(ctx: Context, token: str) -> None:
+    ctx.state.pop(token, None)
+
+
+def ranks_here(token: str, size: int) -> list[int]:
+    return [rank for rank in range(size) if (token, rank) in _depots]
+
+
+def put(token: str, rank: int, number: int, table: pa.Table) -> tuple[pa.Schema, int]:
+    """Gives its schema and its rows. Doing it again does no harm."""
+    depot = _find(token, rank)
+    depot.partitions[number] = [Table.from_arrow(table, depot.ctx)] if len(table) else []
+    return table.schema, len(table)
+
+
+def get(token: str, rank: int, number: int) -> pa.Table:
+    return pa.concat_tables(table.to_arrow() for table in _find(token, rank).partitions[number])
+
+
+def put_on(ctx: Context, token: str, rank: int, number: int, table: pa.Table) -> object:
+    return put(token, rank, number, table) if ctx.rank == rank else None
+
+
+def take_from(ctx: Context, token: str, rank: int, number: int) -> pa.Table | None:
+    if ctx.rank != rank:
+        return None
+    table = get(token, rank, number)
+    del _find(token, rank).partitions[number]
+    return table
+
+
+def make_dataset(ctx: Context, token: str, schema: pa.Schema, name: str) -> None:
+    waiting, tables = _find(token, ctx.rank).partitions, []
+    for number in sorted(waiting):
+        for table in waiting.pop(number):
+            if table.schema != schema:
+                table = Table.from_arrow(table.to_arrow().select(schema.names).cast(schema), ctx)
+            tables.append(table)
+    ctx.state[name] = spanmem.from_arrow(tables or schema.empty_table(), ctx)
+
+
+def stock_dataset(ctx: Context, token: str, name: str) -> Stock:
+    """Run a dataset's plan, and keep its rows as partitions."""
+    if name not in ctx.state:
+        known = ", ".join(map(repr, ctx.state)) or "nothing"
+        raise KeyError(f"no {name!r} in ctx.state; it has {known}")
+    if not isinstance(dataset := ctx.state[name], spanmem.Dataset):
+        raise TypeError(f"ctx.state[{name!r}] is a {type(dataset).__name__}, not a Dataset")
+    open_depot(ctx, token)
+    partitions, most = _find(token, ctx.rank).partitions, ctx._manager.batch_bytes
+    unseen = {column.name for column in dataset.schema if loses_nulls(column.type)}
+    with_nulls, room = set[str](), 0
+    for table in dataset.iter_batches():
+        with_nulls |= {c for c in unseen - with_nulls if table[c].to_arrow().null_count}
+        if table.num_rows:
+            if table.nbytes > room or not partitions:
+                partitions[len(partitions)], room = [], min(most, _PARTITION_BYTES)
+            partitions[len(partitions) - 1].append(table)
+            room -= table.nbytes
+    return Stock(dataset.schema, len(partitions), frozenset(with_nulls))
+
+
+def _find(token: str, rank: int) -> _Depot:
+    if (depot := _depots.get((token, rank))) is None:
+        raise RuntimeError(
+            f"rank {rank}'s part in this transfer has ended, so a partition that a worker has "
+            "lost cannot be made again; repeat the transfer"
+        )
+    return depot

@@ -1,0 +1,111 @@
+"""Dask dataframes to and from a session's datasets."""
+
+import contextlib
+import os
+import signal
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import spanmem as sm
+from spanmem.dask import from_dataset, shuffle, to_dataset
+from tests.dask import frames
+from tests.workers import MiB
+
+
+@pytest.fixture(params=["no client", "client elsewhere", "plain workers", "our workers"])
+def session(request, clusters, sessions, device):
+    """Two ranks, and where Dask runs."""
+    with contextlib.ExitStack() as stack:
+        if request.param != "no client":
+            client = clusters(device if request.param == "our workers" else "plain")
+            stack.enter_context(client.as_current())
+        if request.param.endswith("workers"):
+            budget = {"device_memory": "64MiB"} if request.param == "plain workers" else {}
+            yield stack.enter_context(sm.Session(client=client, device=device, **budget))
+        else:
+            yield sessions(device, 2)
+            sessions(device, 2).run(lambda ctx: ctx.state.clear())
+
+
+def collected(session, name):
+    return session.run(lambda ctx: ctx.state[name].collect())[0]
+
+
+def test_rows_go_there_and_back_in_order(session):
+    frame = frames.keys(np.arange(200) % 40).rename_axis("row")
+    to_dataset(session, frames.cut(frame, 5), "there")
+    wanted = pa.Table.from_pandas(frame.reset_index(), preserve_index=False)
+    assert collected(session, "there").to_pylist() == wanted.to_pylist()
+    assert session.run(lambda ctx: list(ctx.state)) == [["there"]] * 2
+
+    def filter_rows(ctx):
+        ctx.state["back"] = ctx.state["there"].filter(lambda t: t["row"] >= 10)
+
+    session.run(filter_rows)
+    back = from_dataset(session, "back")
+    session.run(lambda ctx: ctx.state.clear())
+    found, wanted = back.compute().set_index("row"), frame[10:]
+    assert back.npartitions == 2
+    assert list(map(str, back.dtypes))[1:] == list(map(str, found.dtypes))
+    kept = ["int8", "uint64", "bool", "float32", "Int16", "boolean", "zoned", "decimal", "period"]
+    pd.testing.assert_frame_equal(found[kept], wanted[kept], check_index_type=False)
+    frames.assert_same_rows(found.astype(object), wanted.astype(object), check_dtype=False)
+
+
+def test_partitions_whose_types_differ_and_ranks_with_no_rows(pair):
+    parts = [{"a": [None], 1: [1]}, {"a": ["x"], 1: [1.5]}, {"a": [], 1: []}, {"a": [], 1: []}]
+    to_dataset(pair, frames.of_parts(list(map(pd.DataFrame, parts))), "mixed")
+    assert collected(pair, "mixed").to_pydict() == {"a": [None, "x"], "1": [1.0, 1.5]}
+    to_dataset(pair, dd.from_pandas(frames.numbered(0)[:0], 1), "mixed")
+    empty = from_dataset(pair, "mixed").compute()
+    pair.run(lambda ctx: ctx.state.clear())
+    pd.testing.assert_frame_equal(empty, frames.numbered(0)[:0].reset_index(drop=True))
+
+
+def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monkeypatch):
+    rows, count = 2 * MiB // 24, 48
+    ddf = dd.from_map(frames.numbered, range(count), rows=rows)
+    with sm.Session(client=tight_client) as session:
+        for name in ("put_on", "take_from"):
+            monkeypatch.delattr(f"spanmem.dask._depot.{name}")
+        to_dataset(session, ddf, "large")
+        back = from_dataset(session, "large")
+    firsts = back.map_partitions(lambda part: part["id"][:1]).compute()
+    assert firsts.is_monotonic_increasing
+    assert shuffle(back, "key", 4)["id"].sum().compute() == sum(range(rows * count))
+
+
+def test_mistakes_leave_the_session_as_it_was(session):
+    session.run(lambda ctx: ctx.state.update(number=1))
+    with pytest.raises(KeyError, match=r"no 'absent' in ctx\.state; it has 'number'"):
+        from_dataset(session, "absent")
+    with pytest.raises(TypeError, match="is a int, not a Dataset"):
+        from_dataset(session, "number")
+    ddf = frames.cut(frames.everything(50), 2)
+    with pytest.raises(TypeError, match="column 'anything', of type object, has no Arrow type"):
+        to_dataset(session, ddf[["int8", "anything"]], "number")
+    with pytest.raises(ValueError, match="several columns are named 'int8'"):
+        to_dataset(session, ddf[["int8", "int8"]], "number")
+    with pytest.raises(TypeError, match=r"must be a spanmem\.Session"):
+        to_dataset(None, ddf[["int8"]], "number")
+    assert session.run(lambda ctx: ctx.state) == [{"number": 1}] * 2
+
+
+def test_a_rank_that_dies_is_an_error_and_no_wait(clusters, tmp_path):
+    def read(number):
+        with contextlib.suppress(FileExistsError):
+            (tmp_path / "killed").touch(exist_ok=False)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return frames.numbered(number)
+
+    ddf = dd.from_map(read, range(4), meta=frames.numbered(0)[:0])
+    with (
+        (client := clusters("plain")).as_current(),
+        sm.Session(client=client, device="cpu") as session,
+        pytest.raises(RuntimeError, match=r"Dask worker \S+"),
+    ):
+        to_dataset(session, ddf, "lost")
