@@ -16,7 +16,7 @@ def clusters():
             if kind == "plain":
                 cluster = LocalCluster(threads_per_worker=2, host="127.0.0.1", **options)
             else:
-                budgets = {"host_memory": "16MiB"} | workers.budget(kind, "16MiB")
+                budgets = {"host_memory": "8MiB"} | workers.budget(kind, "8MiB")
                 cluster = sm.LocalCUDACluster(device=kind, **budgets, **options)
             started[kind] = Client(cluster, set_as_default=False)
         started[kind].wait_for_workers(2)
@@ -37,6 +37,6 @@ def client(request, clusters):
 
 @pytest.fixture
 def tight_client(clusters, device):
-    """spanmem's workers, with budgets of 16 MiB."""
+    """spanmem's workers, with budgets of 8 MiB."""
     with clusters(device).as_current():
         yield clusters(device)

@@ -88,11 +88,15 @@ def numbered(number, rows=1000, distinct=5000):
     return pd.DataFrame({"key": ids * 7919 % distinct, "id": ids, "x": ids / 2}, index=-ids)
 
 
+def values(frame):
+    return frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+
+
 def assert_same_rows(found, wanted, **options):
     """In any order."""
 
     def ordered(frame):
-        rows = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+        rows = values(frame)
         order = sorted(range(len(rows)), key=lambda row: repr(rows[row]))
         return frame.iloc[order].reset_index(drop=True)
 

@@ -53,7 +53,7 @@ def test_rows_go_there_and_back_in_order(session):
     assert list(map(str, back.dtypes))[1:] == list(map(str, found.dtypes))
     kept = ["int8", "uint64", "bool", "float32", "Int16", "boolean", "zoned", "decimal", "period"]
     pd.testing.assert_frame_equal(found[kept], wanted[kept], check_index_type=False)
-    frames.assert_same_rows(found.astype(object), wanted.astype(object), check_dtype=False)
+    assert frames.values(found) == frames.values(wanted)
 
 
 def test_partitions_whose_types_differ_and_ranks_with_no_rows(pair):
@@ -67,7 +67,7 @@ def test_partitions_whose_types_differ_and_ranks_with_no_rows(pair):
 
 
 def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monkeypatch):
-    rows, count = 2 * MiB // 24, 48
+    rows, count = 2 * MiB // 24, 24
     ddf = dd.from_map(frames.numbered, range(count), rows=rows)
     with sm.Session(client=tight_client) as session:
         for name in ("put_on", "take_from"):
@@ -76,7 +76,7 @@ def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monk
         back = from_dataset(session, "large")
     firsts = back.map_partitions(lambda part: part["id"][:1]).compute()
     assert firsts.is_monotonic_increasing
-    assert shuffle(back, "key", 4)["id"].sum().compute() == sum(range(rows * count))
+    assert shuffle(back, "key", 8)["id"].sum().compute() == sum(range(rows * count))
 
 
 def test_mistakes_leave_the_session_as_it_was(session):
@@ -106,6 +106,10 @@ def test_a_rank_that_dies_is_an_error_and_no_wait(clusters, tmp_path):
     with (
         (client := clusters("plain")).as_current(),
         sm.Session(client=client, device="cpu") as session,
-        pytest.raises(RuntimeError, match=r"Dask worker \S+"),
     ):
-        to_dataset(session, ddf, "lost")
+        to_dataset(session, dd.from_map(frames.numbered, range(2)), "before")
+        before = from_dataset(session, "before")
+        with pytest.raises(RuntimeError, match="Dask worker"):
+            to_dataset(session, ddf, "lost")
+        with pytest.raises(RuntimeError, match="has gone"):
+            before.compute()

@@ -76,16 +76,16 @@ def test_one_of_our_workers_is_killed(tight_client, tmp_path):
 
 
 def summary(part):
-    homes = np.unique(oracle.partitions_of_integers(part["key"], 40))
+    homes = np.unique(oracle.partitions_of_integers(part["key"], 10))
     return pd.DataFrame({"rows": len(part), "ids": part["id"].sum(), "home": homes})
 
 
 def test_ten_times_the_budgets(tight_client):
-    rows, count = 8 * MiB // 32, 40
+    rows, count = 16 * MiB // 32, 10
     ddf = dd.from_map(frames.numbered, range(count), rows=rows, distinct=1 << 40)
     spilled = sum(workers.moved(tight_client, "disk-write", name) for name in (0, 1))
     found = shuffle(ddf, "key").map_partitions(summary).compute()
     assert list(found["home"]) == list(range(count))
     assert (found["rows"].sum(), found["ids"].sum()) == (rows * count, sum(range(rows * count)))
     spilled -= sum(workers.moved(tight_client, "disk-write", name) for name in (0, 1))
-    assert -spilled > 160 * MiB
+    assert -spilled > 100 * MiB

@@ -6,6 +6,8 @@ import pandas as pd
 import pyarrow as pa
 
 _is = pa.types
+# pandas registers its Arrow types on first use. Before that, a table that arrives loses them.
+pa.array(pd.Series([], dtype="period[D]"))
 
 
 def column_names(meta: pd.DataFrame) -> list[str]:
