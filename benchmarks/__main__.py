@@ -8,7 +8,16 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import cpu_shuffle, dask_shuffle, dask_workers, gpu_shuffle, lanes, operators, partition, tpch
+from benchmarks import (
+    cpu_shuffle,
+    dask_shuffle,
+    dask_workers,
+    gpu_shuffle,
+    lanes,
+    operators,
+    partition,
+    tpch,
+)
 from benchmarks.measure import Absent
 from spanmem.device.discovery import visible_cards
 

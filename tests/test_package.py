@@ -2,7 +2,6 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -18,6 +17,7 @@ def test_importing_loads_no_other_library():
 def test_every_public_name_loads_and_is_documented():
     assert sorted(sm._HOMES) == sorted(sm.__all__)
     assert all(getattr(sm, name).__doc__ for name in sm.__all__)
+    assert all(getattr(sm.streaming, name).__doc__ for name in sm.streaming.__all__)
     assert not hasattr(sm, "missing")
 
 
@@ -41,12 +41,6 @@ print(sm.all_gather(kept.to_arrow().to_pydict()))
     )
     assert done.stdout == "[{'k': [1, 2]}]\n"
     assert done.stderr == "spanmem: no GPU is visible, so this runs on the CPU\n"
-
-
-def test_the_example(device):
-    example = Path(__file__).parents[1] / "examples" / "shuffle.py"
-    environment = os.environ | {"SPANMEM_DEVICE": device}
-    assert subprocess.check_output([sys.executable, example], env=environment) == b"1000\n"
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,9 @@ class Case:
         spread = self.pick([3, 40, 300, 300]), self.pick([0, 0, 0.8])
         keys = {f"k{i}": values(self.rng, t, rows, spread, self.nulls) for i, t in enumerate(types)}
         print(types, rows, spread, self.nulls)
-        return pa.table({**keys, payload: np.arange(rows), "text": values(self.rng, pa.string(), rows)})
+        return pa.table(
+            {**keys, payload: np.arange(rows), "text": values(self.rng, pa.string(), rows)}
+        )
 
 
 @pytest.fixture
@@ -59,7 +61,9 @@ def values(rng, type, rows, spread=(1000, 0), null_share=0.1, least=0):
     absent = rng.random(rows) < null_share
     array = pa.array(numbers, mask=absent)
     if type in FAMILIES[3]:
-        texts = pa.array([("é" * (n % 40) + str(n)) * (n > 0) for n in numbers.tolist()], "string", absent)
+        texts = pa.array(
+            [("é" * (n % 40) + str(n)) * (n > 0) for n in numbers.tolist()], "string", absent
+        )
         halves = texts[: rows // 2].dictionary_encode(), texts[rows // 2 :].dictionary_encode()
         return pa.chunked_array(halves) if type == DICTIONARY else texts.cast(type)
     if pa.types.is_temporal(type):
@@ -77,7 +81,9 @@ def test_join(session, how, cases):
     for case in cases:
         families = [case.pick(FAMILIES) for _ in range(case.pick([1, 1, 2]))]
         most = case.pick([(600, 150), (150, 600), (300, 300)])
-        left, right = (case.table(list(map(case.pick, families)), *s) for s in zip("vw", most, strict=True))
+        left, right = (
+            case.table(list(map(case.pick, families)), *s) for s in zip("vw", most, strict=True)
+        )
         keys, nulls_equal = left.column_names[:-2], case.pick([False, True])
         equal = "is not distinct from" if nulls_equal else "="
         on = " and ".join(f"l.{key} {equal} r.{key}" for key in keys)
@@ -108,9 +114,13 @@ def test_group_by(session, cases):
         wanted |= {"n": (None, "count"), "texts": ("text", "count_distinct"), "z": ("text", "max")}
         sql = [*keys, *(f"{call} as x_{name}" for name, call in calls.items())]
         sql += ["count(*) as n", "count(distinct text) as texts", "max(text) as z"]
-        found = plans.run(session, lambda ds: ds.group_by(*keys).agg(**wanted), data, room=case.room)
+        found = plans.run(
+            session, lambda ds: ds.group_by(*keys).agg(**wanted), data, room=case.room
+        )
         assert found.schema.types[: len(keys)] == types
-        plans.assert_same_rows(found, plans.ask(f"select {', '.join(sql)} from t group by all", t=data))
+        plans.assert_same_rows(
+            found, plans.ask(f"select {', '.join(sql)} from t group by all", t=data)
+        )
 
 
 def test_distinct(session, cases):
@@ -123,7 +133,9 @@ def test_distinct(session, cases):
         )
         plans.assert_same_rows(found, plans.ask(first, t=data))
         found = plans.run(session, lambda ds: ds.select(keys).distinct(), data, room=case.room)
-        plans.assert_same_rows(found, plans.ask(f"select distinct {', '.join(keys)} from t", t=data))
+        plans.assert_same_rows(
+            found, plans.ask(f"select distinct {', '.join(keys)} from t", t=data)
+        )
 
 
 def test_sort_and_head(session, cases):

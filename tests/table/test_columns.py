@@ -49,7 +49,9 @@ def fits(value, type):
 
 @pytest.mark.parametrize("op", [operator.add, operator.sub, operator.mul])
 def test_exact_arithmetic_is_exact_or_raises(ctx, op):
-    for seed, (left, right) in enumerate((a, b) for a in INTEGERS + DECIMALS for b in DECIMALS + [a]):
+    for seed, (left, right) in enumerate(
+        (a, b) for a in INTEGERS + DECIMALS for b in [*DECIMALS, a]
+    ):
         a, b = random(left, seed, 300), random(right, seed + 99, 300)
         type = op(column([], left), column([], right)).type
         with localcontext(Context(prec=100)):
@@ -119,7 +121,9 @@ def test_float_arithmetic(ctx, op, left):
 def test_comparisons(ctx, left, right):
     a, b = random(left), random(right, 1)
     xs, ys = a.to_pylist(), b.to_pylist()
-    value = next(x for x in xs if x is not None and x == x and (type(x) is not Decimal or abs(x) < 1e9))
+    value = next(
+        x for x in xs if x is not None and x == x and (type(x) is not Decimal or abs(x) < 1e9)
+    )
     for op in COMPARISONS:
         assert listed(op(column(a), column(b))) == each(op, xs, ys)
         assert listed(op(value, column(a))) == each(op, [value] * len(xs), xs)
@@ -148,11 +152,14 @@ def test_logic_is_three_valued(ctx):
         assert listed(column(x) | column(y)) == pc.or_kleene(x, y).to_pylist()
         assert listed(~column(x)) == pc.invert(x).to_pylist()
     for constant in (True, False, None):
-        assert listed(constant | column(a)) == pc.or_kleene(a, pa.scalar(constant, "bool")).to_pylist()
+        assert (
+            listed(constant | column(a)) == pc.or_kleene(a, pa.scalar(constant, "bool")).to_pylist()
+        )
 
 
 @pytest.mark.parametrize(
-    "pattern", ["", "%", "a%", "%é", "%ab%b%", "_", "a_b", "%_é_%", r"%\%", r"\_%", "%.\n%", r"a\\%"]
+    "pattern",
+    ["", "%", "a%", "%é", "%ab%b%", "_", "a_b", "%_é_%", r"%\%", r"\_%", "%.\n%", r"a\\%"],
 )
 def test_like(ctx, pattern):
     rng = np.random.default_rng(0)
@@ -219,7 +226,12 @@ def test_casts(ctx):
     ]:
         wanted = wanted or [Decimal("-1234567890123456789012345678.99"), Decimal("-0.01")]
         assert listed(column(values, old).cast(new)) == wanted
-    for values, new in [([128], "int8"), ([-1], "uint64"), ([math.nan], "int64"), ([wide], "int64")]:
+    for values, new in [
+        ([128], "int8"),
+        ([-1], "uint64"),
+        ([math.nan], "int64"),
+        ([wide], "int64"),
+    ]:
         with pytest.raises(OverflowError, match=new):
             column(values).cast(new)
     with pytest.raises(ValueError, match="'c' to int8"):

@@ -112,7 +112,10 @@ def test_more_groups_than_the_cache_holds(ctx):
 @pytest.mark.parametrize("type", [pa.int64(), pa.float32(), pa.string()], ids=str)
 def test_join_pairs(ctx, repeats, type):
     rng = np.random.default_rng(0)
-    stored, wanted = rng.permutation(np.arange(9000).repeat(repeats)), rng.integers(0, 12_000, 20_000)
+    stored, wanted = (
+        rng.permutation(np.arange(9000).repeat(repeats)),
+        rng.integers(0, 12_000, 20_000),
+    )
     index = Index(ctx._manager, [vector(pa.array(stored).cast(type))], False)
     found = index.find([vector(pa.array(wanted).cast(type))])
     pairs = [[numbers(ctx, side) for side in pair] for pair in index.pairs(found, 10_000)]

@@ -115,11 +115,11 @@ def shuffle_files(
 ) -> Summary:
     """``run`` stands in for `run_watched` where the ranks exist already."""
     from spanmem.collectives.ownership import MOST_PARTITIONS
+    from spanmem.dataset.command import shuffle_share
     from spanmem.errors import DamagedData
     from spanmem.files.destination import complete
     from spanmem.files.opening import open_any
     from spanmem.files.output import output_at
-    from spanmem.files.shuffle import shuffle_share
     from spanmem.files.source import Partitioning
     from spanmem.files.systems import locate
     from spanmem.launch.session import run_watched

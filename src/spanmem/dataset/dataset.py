@@ -91,7 +91,7 @@ class Dataset:
         return self._then(MapBatches(self._ctx._manager, self._plan, fn, schema))
 
     def shuffle(self, on: Names, partitions: int | None = None) -> "Dataset":
-        """Bring equal keys into one partition, which later steps and `write_parquet` make use of."""
+        """Bring equal keys into one partition. Later steps and `write_parquet` make use of that."""
         if partitions is not None:
             partitions = whole_number("partitions", partitions, 1, MOST_PARTITIONS)
         keys, ranks = building.keys(self.schema, on, "shuffle"), self._ctx.size
@@ -151,7 +151,7 @@ class Dataset:
     def iter_batches(
         self, batch_size: int | None = None, equal_steps: bool = False
     ) -> Iterator[Table]:
-        """This rank's rows, in tables of ``batch_size``. The loop may stop, or make collective calls.
+        """This rank's rows, in tables of ``batch_size``. The loop may stop, or call collectives.
 
         With ``equal_steps`` the rows are first shared evenly, and all ranks get as many tables.
         """

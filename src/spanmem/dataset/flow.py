@@ -60,6 +60,10 @@ class Inlet:
         self.placement = found
         return found
 
+    @property
+    def seen(self) -> tuple[int, int, bool]:
+        return self.nbytes, self.rows, self.ended
+
     async def read_ahead(self) -> bool:
         """False at the end."""
         if chunk := await anext(self.receiver, None):
@@ -158,3 +162,26 @@ def size_of(frames: Sequence[Frame]) -> tuple[int, int]:
 
 async def from_all(ctx: Context, value: _Result) -> list[_Result]:
     return [value] if ctx.size == 1 else await all_gather_async(value, ctx)
+
+
+@dataclass(frozen=True)
+class Total:
+    """Of what all ranks have of something. ``room`` is the least that any of them has."""
+
+    nbytes: int
+    rows: int
+    whole: bool
+    room: int
+
+    @property
+    def parts(self) -> float:
+        return parts_of(self.room, self.nbytes, self.rows)
+
+
+async def totals(ctx: Context, run: Run, sizes: Sequence[tuple[int, int, bool]]) -> list[Total]:
+    """Each size is this rank's bytes and rows, and whether that is all there will be."""
+    rooms, everyones = zip(*await from_all(ctx, (run.room, sizes)), strict=True)
+    columns = (zip(*same, strict=True) for same in zip(*everyones, strict=True))
+    return [
+        Total(sum(nbytes), sum(rows), all(whole), min(rooms)) for nbytes, rows, whole in columns
+    ]

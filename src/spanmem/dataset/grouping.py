@@ -6,9 +6,9 @@ import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.dataset.aggregates import Aggregate, Aggregator, Deduplicator, Reducer
-from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, from_all, size_of
+from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, from_all, size_of, totals
 from spanmem.dataset.functions import table_of
-from spanmem.dataset.moving import FAN_OUT, across_ranks, partitions_for, split, unnamed
+from spanmem.dataset.moving import across_ranks, partitions_for, split, unnamed
 from spanmem.dataset.plan import Step, among, places_of
 from spanmem.streaming import Sender
 from spanmem.table.frame import Frame
@@ -71,7 +71,7 @@ class Partials:
             del frames
             yield whole
         else:
-            count, depth = min(partitions_for(run.parts_for(*size), 1), FAN_OUT), self._depth + 1
+            count, depth = partitions_for(run.parts_for(*size), run.room), self._depth + 1
             for part in split(self._ctx, run, frames, count, lambda _: reducer.keys, depth):
                 yield from Partials(self._ctx, run, reducer, depth).combined(emptied(part))
 
@@ -133,8 +133,8 @@ class Reduce(Step):
                 frames = [nothing, *(frame for table in tables for frame in table._frames())]
                 await run.send(self._finished(partials.combined(frames)), sink)
             return
-        parts = sum(await from_all(ctx, run.parts_for(*size_of(frames))))
-        placement = Placement(self._keys, partitions_for(parts, ctx.size))
+        (total,) = await totals(ctx, run, [(*size_of(frames), True)])
+        placement = Placement(self._keys, partitions_for(total.parts, total.room, ctx.size))
         self.note = f"combined locally, then shuffled into {placement.partitions}"
         moving = across_ranks(ctx, run, placement.partitions, schema, lambda _: reducer.keys)
         async with moving as mover:

@@ -34,7 +34,7 @@ class Scan(Step):
     is_local = True
 
     def __init__(self, source: Source, ranks: int) -> None:
-        super().__init__(schemas.with_distinct_names(source.schema))
+        super().__init__(source.schema)
         self.source, self._ranks = source, ranks
         if (known := source.partitioning) and known.partitions >= ranks:
             self.placement = Placement(known.keys, known.partitions)

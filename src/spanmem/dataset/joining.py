@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from spanmem.context import Context
-from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, from_all, parts_of, renamed
+from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, Total, from_all, renamed, totals
 from spanmem.dataset.functions import table_of
 from spanmem.dataset.matching import LEFT, RIGHT, Matcher, Terms, join_frames
 from spanmem.dataset.moving import Mover, across_ranks, partitions_for, unnamed
@@ -172,7 +172,7 @@ class Join(Step):
         )
         if not sizes[small].whole:
             await inlets[small].read_all()
-            sizes = await _sizes(ctx, run, inlets)
+            sizes = await totals(ctx, run, [inlet.seen for inlet in inlets])
         for side in (small, 1 - small):
             own, other = sizes[side], sizes[1 - side]
             can = ctx.size == 1 or not self._terms.must_know_matches(side)
@@ -183,7 +183,7 @@ class Join(Step):
                 return
         keys = tuple(range(len(self._terms.keys[LEFT])))
         layout = layouts[1 - small] or layouts[small]
-        layout = layout or (keys, partitions_for(sizes[small].parts, ctx.size))
+        layout = layout or (keys, partitions_for(sizes[small].parts, sizes[small].room, ctx.size))
         moved = [side for side in (small, 1 - small) if layouts[side] != layout]
         self.note = f"shuffled {' and '.join(_SIDES[side] for side in moved)} into {layout[1]}"
         sieve = None
@@ -205,7 +205,7 @@ class Join(Step):
             await self._by_partition(ctx, run, inlets, sink, layout, movers)
 
     async def _sieve(
-        self, ctx: Context, run: Run, inlet: Inlet, side: int, size: "_Size"
+        self, ctx: Context, run: Run, inlet: Inlet, side: int, size: Total
     ) -> Sieve | None:
         keys = self._terms.keys[side]
         vectors = (self._prepared(side, chunk.frame).vectors(keys) for chunk in inlet.kept)
@@ -269,18 +269,7 @@ def _compact(table: Table) -> Table:
     return table_of(table.schema, [frame.compact() for frame in table._frames()], table._memory)
 
 
-@dataclass(frozen=True)
-class _Size:
-    """Of what all ranks have read of a side. ``parts`` is in the least ``room`` of any rank."""
-
-    whole: bool
-    nbytes: int
-    rows: int
-    parts: float
-    room: int
-
-
-async def _sample(ctx: Context, run: Run, inlets: list[Inlet]) -> list[_Size]:
+async def _sample(ctx: Context, run: Run, inlets: list[Inlet]) -> list[Total]:
     """Reads both sides at an even pace until one ends, and then enough of the other to judge."""
     while await min(reversed(inlets), key=lambda inlet: inlet.nbytes).read_ahead():
         pass
@@ -288,14 +277,4 @@ async def _sample(ctx: Context, run: Run, inlets: list[Inlet]) -> list[_Size]:
     enough = min(ended.nbytes * ctx.size, run.room) if ctx.size > 1 else 0
     while other.nbytes <= enough and await other.read_ahead():
         pass
-    return await _sizes(ctx, run, inlets)
-
-
-async def _sizes(ctx: Context, run: Run, inlets: list[Inlet]) -> list[_Size]:
-    found = await from_all(ctx, (run.room, [(i.ended, i.nbytes, i.rows) for i in inlets]))
-    room, sizes = min(room for room, _ in found), []
-    for side in (LEFT, RIGHT):
-        ended, nbytes, rows = zip(*(sides[side] for _, sides in found), strict=True)
-        parts = parts_of(room, sum(nbytes), sum(rows))
-        sizes.append(_Size(all(ended), sum(nbytes), sum(rows), parts, room))
-    return sizes
+    return await totals(ctx, run, [inlet.seen for inlet in inlets])

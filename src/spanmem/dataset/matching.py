@@ -158,7 +158,7 @@ def join_frames(
             yield from matcher.probe(frame)
         yield from matcher.rest()
     elif tries < _TRIES:
-        count = max(partitions_for(parts[side], 1), 8)
+        count = max(partitions_for(parts[side], run.room), 8)
         lefts = split(ctx, run, sides[LEFT], count, lambda _: terms.keys[LEFT], depth + 1)
         rights = split(ctx, run, sides[RIGHT], count, lambda _: terms.keys[RIGHT], depth + 1)
         for pair in zip(lefts, rights, strict=True):

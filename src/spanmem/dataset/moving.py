@@ -11,7 +11,6 @@ from spanmem.collectives.shuffler import Shuffler
 from spanmem.context import Context
 from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, from_all
 from spanmem.dataset.functions import table_of
-from spanmem.dataset.inputs import good_bytes
 from spanmem.dataset.plan import Step, among, places_of
 from spanmem.streaming import Sender
 from spanmem.table.frame import Frame
@@ -19,6 +18,7 @@ from spanmem.table.merge import Coalescer, merge
 from spanmem.table.vector import Vector
 
 FAN_OUT = 256
+_LEAST_PIECE_BYTES = 32 << 10
 Router = Callable[[Frame], tuple[int, ...] | Vector]
 """Gives a frame's key columns, or each row's partition."""
 
@@ -31,7 +31,7 @@ class Mover:
     ) -> None:
         shuffler._note_schema(schema)
         self.shuffler, self._run, self._router, self._seed = shuffler, run, router, seed
-        self._coalescer = Coalescer(good_bytes(run))
+        self._coalescer = Coalescer(min(run.memory.batch_bytes, 256 << 20))
 
     def insert(self, frame: Frame) -> None:
         for piece in frame.pieces():
@@ -78,9 +78,14 @@ async def across_ranks(
         yield Mover(shuffler, run, schema, router)
 
 
-def partitions_for(parts: float, ranks: int) -> int:
-    """For data that fills the room ``parts`` times, so that each partition should fit in it."""
-    return ranks * max(min(math.ceil(2 * parts / ranks), FAN_OUT // ranks), 1)
+def partitions_for(parts: float, room: int, ranks: int = 1) -> int:
+    """For data that fills the room ``parts`` times, so that each partition should fit in it.
+
+    There are never so many that a batch's pieces cost more to keep track of than to copy, for the
+    time would then grow with the square of the data. Partitions that are too large are split again.
+    """
+    most = min(max(room // _LEAST_PIECE_BYTES, 8), FAN_OUT)
+    return ranks * max(min(math.ceil(2 * parts / ranks), most // ranks), 1)
 
 
 def split(

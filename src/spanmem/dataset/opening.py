@@ -19,6 +19,7 @@ from spanmem.table.table import intake_of
 
 
 def _scan(ctx: Context, source: Source) -> Dataset:
+    schemas.with_distinct_names(source.schema)
     return Dataset._of(ctx, Scan(source, ctx.size))
 
 

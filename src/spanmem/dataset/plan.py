@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import pyarrow as pa
 
@@ -96,19 +97,18 @@ async def run_together(
         placement = renamed(placement, step.kept)
     sink.send_metadata(placement)
     lost = inlet.placement is not None and placement is None
-
-    def apply(frame: Frame, first: int = 0) -> Iterator[Frame]:
-        if first == len(steps):
-            yield frame
-            return
-        for made in steps[first].apply(frame):
-            yield from apply(made, first + 1) if made.rows else ()
-
+    apply = partial(_through, steps)
     if all(isinstance(step, Select) for step in steps):
         async for part, frame in inlet.receiver:
             await sink.send(Chunk(0 if lost else part, next(apply(frame))))
     else:
         await run.each(inlet.receiver, apply, lambda c: sink.send(Chunk(0, c.frame) if lost else c))
+
+
+def _through(steps: Sequence[Rowwise], frame: Frame) -> Iterator[Frame]:
+    for made in steps[0].apply(frame):
+        if made.rows:
+            yield from _through(steps[1:], made) if steps[1:] else [made]
 
 
 class Select(Rowwise):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from spanmem.context import Context
-from spanmem.dataset.flow import Chunk, Inlet, Run, from_all, parts_of, size_of
+from spanmem.dataset.flow import Chunk, Inlet, Run, from_all, size_of, totals
 from spanmem.dataset.functions import table_of
 from spanmem.dataset.grouping import emptied
 from spanmem.dataset.moving import FAN_OUT, Router, across_ranks, partitions_for, split, unnamed
@@ -68,7 +68,7 @@ class _Ordered(Step):
             order = sort_order(run.memory, whole.vectors(self._keys), self.signs)
             yield from whole.take(order).pieces()
             return
-        ranges = min(partitions_for(run.parts_for(*size), 1), FAN_OUT // 2)
+        ranges = min(partitions_for(run.parts_for(*size), run.room), FAN_OUT // 2)
         samples = self._sample(frames, ranges * _SAMPLES_A_RANGE, run.room)
         router = self._router(samples, ranges, ties=True)
         for place, part in enumerate(split(ctx, run, frames, 2 * ranges - 1, router)):
@@ -86,16 +86,15 @@ class Sort(_Ordered):
         await inlets[0].open()
         await inlets[0].read_all()
         frames, own = inlets[0].take_kept(), inlets[0].rows
-        found = await from_all(ctx, (run.room, inlets[0].nbytes, own))
-        rooms, nbytes, rows = zip(*found, strict=True)
-        if ctx.size == 1 or not sum(rows):
+        (total,) = await totals(ctx, run, [inlets[0].seen])
+        if ctx.size == 1 or not total.rows:
             sink.send_metadata(None)
             await run.send(self._sorted(ctx, run, frames), sink)
             return
-        ranges = partitions_for(parts_of(min(rooms), sum(nbytes), sum(rows)), ctx.size)
-        share = own / sum(rows)
+        ranges = partitions_for(total.parts, total.room, ctx.size)
+        share = own / total.rows
         wanted = share * max(ranges * _SAMPLES_A_RANGE, 1024)
-        samples = frames and await run.do(self._sample, frames, wanted, int(share * min(rooms)))
+        samples = frames and await run.do(self._sample, frames, wanted, int(share * total.room))
         schema = unnamed([types.plain(self.schema[key].type) for key in self._keys])
         table = table_of(schema, [await run.do(merge, samples)] if samples else [], run.memory)
         samples = [frame for theirs in await from_all(ctx, table) for frame in theirs._frames()]
@@ -142,17 +141,16 @@ class Top(_Ordered):
                 better = compute.compare(memory, Outcome.EQUAL, places, Constant(INT32, 0))
                 assert better is not None
                 frame = frame.filter(better)
-            elif frame.rows > 2 * enough:
-                offer(frame.part(0, enough))
-                offer(frame.part(enough, frame.rows - enough))
-                return
             if frame.rows:
                 kept.append(frame)
                 if (held := held + frame.rows) >= enough:
                     prune()
 
         async for _, frame in inlets[0].receiver:
-            await run.do(offer, frame)
+            first = enough if not bound and frame.rows > 2 * enough else frame.rows
+            await run.do(offer, frame.part(0, first))
+            if first < frame.rows:
+                await run.do(offer, frame.part(first, frame.rows - first))
         if held > self._count:
             await run.do(prune)
         await run.send(emptied(kept), sink)

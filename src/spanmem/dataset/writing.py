@@ -33,12 +33,12 @@ def write(
     writer: Writer,
     on_frame: Callable[[Frame], None] = lambda frame: None,
 ) -> Partitioning | None:
-    """``on_frame`` sees what goes into a shuffle that ends the plan."""
+    """``on_frame`` sees all rows, before a shuffle that ends the plan."""
     allowance = ctx.memory.host_budget // 4
     if not isinstance(plan, Shuffle) or plan.is_needless:
         with streamed(ctx, in_rank_order(plan, ctx.size)) as (placement, chunks):
             file_bytes = min(_FILE_BYTES, max(ctx._manager.batch_bytes, allowance // 4, 32 << 20))
-            writer(schema, _files(schema, placement, chunks, file_bytes), allowance)
+            writer(schema, _files(schema, placement, chunks, file_bytes, on_frame), allowance)
         return Partitioning(placement.keys, placement.partitions) if placement else None
 
     # Straight from the shuffle, so that several threads can each fetch a partition.
@@ -61,7 +61,11 @@ def write(
 
 
 def _files(
-    schema: pa.Schema, placement: Placement | None, chunks: Iterator[Chunk], file_bytes: int
+    schema: pa.Schema,
+    placement: Placement | None,
+    chunks: Iterator[Chunk],
+    file_bytes: int,
+    on_frame: Callable[[Frame], None],
 ) -> Files:
     """A file's frames wait, spillable, until the last of them has come."""
     frames, nbytes, current = list[Frame](), 0, 0
@@ -69,6 +73,7 @@ def _files(
         if frames and (part != current if placement else nbytes >= file_bytes):
             yield current if placement else None, partial(_tables, schema, frames)
             frames, nbytes = [], 0
+        on_frame(frame)
         frames.append(frame)
         nbytes, current = nbytes + frame.nbytes, part
     if frames:

@@ -60,8 +60,8 @@ def lend(memory: Manager, buffer: Buffer) -> Array:
 def give(memory: Manager, buffer: Buffer, *, lending: bool = True) -> Array:
     """A buffer as a NumPy array that the caller may keep for ever.
 
-    With ``lending``, on a CPU, this is `lend` while half of the budget is untouched, so that results
-    which pile up can never take more than that half. Otherwise it is a copy, outside the budget.
+    With ``lending``, on a CPU, this is `lend` while half of the budget is untouched, so results
+    that pile up can never take more than that half. Otherwise it is a copy, outside the budget.
     """
     return memory.patiently(lambda: _give(memory, buffer, lending))
 

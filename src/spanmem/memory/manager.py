@@ -149,9 +149,9 @@ class Manager:
         with self._lock:
             for tier in (DEVICE, HOST):
                 if tier in buffer.blocks:
-                    return Hold[Block | Extent](buffer.blocks[tier], tier)
+                    return Hold(buffer.blocks[tier], tier)
             assert buffer.extent is not None
-            return Hold[Block | Extent](buffer.extent, None)
+            return Hold(buffer.extent, None)
 
     def hold_block(
         self, buffer: Buffer, tier: Tier, block: Block, *, rewritten: bool

@@ -98,7 +98,7 @@ class Sender(End, Generic[_Value]):
     async def send(self, value: _Value) -> None:
         """Waits while the channel is full. Raises `ChannelClosed` if nobody will receive.
 
-        A table is passed on with no copy. Large arrays are copied, so that they can spill.
+        A table is passed on with no copy. Arrays are copied, large ones so that they can spill.
         """
         await self._room()
         self._put(stow(current().ctx, value))

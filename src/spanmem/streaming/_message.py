@@ -1,5 +1,6 @@
 """Values in a form that can spill while they wait in a channel."""
 
+import copy
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -34,12 +35,12 @@ def stow(ctx: Context, value: Any) -> Any:
     """Large arrays and the like are copied under the budget. Tables spill by themselves."""
     if _bytes_in(value) > _SMALL_BYTES:
         return _Stowed(pack(ctx, value, _SMALL_BYTES, snapshot=True))
-    return _own_tables(value)
+    return _own(value)
 
 
 def share(message: Any) -> Any:
     """For one of several receivers."""
-    return _Stowed(message.freight, True) if isinstance(message, _Stowed) else _own_tables(message)
+    return _Stowed(message.freight, True) if isinstance(message, _Stowed) else _own(message)
 
 
 def unstow(ctx: Context, message: Any) -> Any:
@@ -48,8 +49,14 @@ def unstow(ctx: Context, message: Any) -> Any:
     return message
 
 
-def _own_tables(value: Any) -> Any:
-    """So that closing a table, at either end, leaves the others' open."""
+def _own(value: Any) -> Any:
+    """So that closing a table or writing to an array, at either end, does not reach the others."""
     if isinstance(value, Table):
         return Table._of(value._memory, value.schema, value._form, value._batches)
-    return tuple(map(_own_tables, value)) if type(value) is tuple else value
+    if type(value) in (tuple, list):
+        return type(value)(map(_own, value))
+    if type(value) is dict:
+        return {key: _own(item) for key, item in value.items()}
+    if arrays.is_tensor(value):
+        return value.clone()
+    return copy.copy(value) if arrays.is_array(value) else value

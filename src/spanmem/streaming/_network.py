@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import contextvars
+import gc
 import inspect
+import os
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Hashable
@@ -58,17 +60,8 @@ class Network:
         if inspect.iscoroutine(actor) or not callable(actor):
             raise TypeError(f"an actor is an async function that takes a context, not {actor!r}")
         ends: list[End] = []
-
-        def own(value: Any) -> Any:
-            if type(value) in (list, tuple) and any(isinstance(item, End) for item in value):
-                return type(value)(map(own, value))
-            if isinstance(value, End):
-                self._given.append(value)
-                ends.append(value := type(value)(value._open_queue()))
-            return value
-
-        named = {name: own(value) for name, value in kwargs.items()}
-        self._actors.append(_Actor(actor, tuple(map(own, args)), named, ends))
+        named = {name: self._own(value, ends) for name, value in kwargs.items()}
+        self._actors.append(_Actor(actor, tuple(self._own(a, ends) for a in args), named, ends))
 
     def run(self) -> list[Any]:
         """Gives each actor's result, once all have ended on all ranks.
@@ -98,6 +91,14 @@ class Network:
 
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
+
+    def _own(self, value: Any, ends: list[End]) -> Any:
+        if type(value) in (list, tuple) and any(isinstance(item, End) for item in value):
+            return type(value)(self._own(item, ends) for item in value)
+        if isinstance(value, End):
+            self._given.append(value)
+            ends.append(value := type(value)(value._open_queue()))
+        return value
 
     def _start(self) -> Future[list[Any]]:
         run, outcome = self._begin(), Future[list[Any]]()
@@ -131,17 +132,22 @@ class Network:
 
         def run() -> list[Any]:
             ctx._manager.activate()
+            ended = False
             try:
                 runner = asyncio.Runner(loop_factory=stage.make_loop)
                 with stage.threads, stage.streams(), runner:
-                    return runner.run(self._direct(stage, key, actors))
+                    results = runner.run(self._direct(stage, key, actors))
+                ended = True
+                return results
             except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # which hold the actors' tables
+                _let_go(error)
                 raise
             finally:
                 while actors:
                     for end in actors.pop().ends:
                         end._queue.clear()
+                if not ended:
+                    gc.collect()  # cancelled tasks are in cycles with their errors
                 ctx._manager.collect()
 
         return run
@@ -181,6 +187,18 @@ class Network:
         finally:
             with self._lock:
                 self._interrupt = lambda: None
+
+
+def _let_go(error: BaseException | None) -> None:
+    """Keep a traceback as text, since its frames would keep the actors' tables."""
+    while error and error.__traceback__:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = traceback.format_list(
+            [f for f in frames if f"{os.sep}asyncio{os.sep}" not in f.filename]
+        )
+        error.add_note("Raised in a network, at:\n" + "".join(lines).rstrip())
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
 
 
 async def _act(actor: _Actor, ctx: Context, state: dict[Any, Any]) -> Any:

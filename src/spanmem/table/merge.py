@@ -87,7 +87,9 @@ def _share_dictionary(frames: Sequence[Frame], node: Node) -> list[Frame]:
     entries = merge([Frame(memory, form.dictionaries[place], part) for part in parts])
     codes = np.arange(entries.rows)
     if types.is_flat(node.type.value_type):
-        groups = hashtable.build(memory, [entries.vector(0)]).groups.to_numpy(memory, np.int32)
+        if pa.types.is_floating((values := entries.vector(0)).type):  # -0.0 is not 0.0 here
+            values = values.retyped(pa.type_for_alias(f"int{values.type.bit_width}"))
+        groups = hashtable.build(memory, [values]).groups.to_numpy(memory, np.int32)
         firsts = np.unique(groups, return_index=True)[1]
         codes, kept = firsts.argsort().argsort()[groups], np.sort(firsts).astype(np.int32)
         entries = entries.take(Vector.of_array(memory, kept, INT32))
