@@ -1,5 +1,6 @@
 """`spanmem.dask.shuffle` beside Dask's own, on the same two single-threaded workers."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -38,9 +39,10 @@ def compare() -> Result:
     # By default workers hand freed memory back at once, and pay for it again in page faults.
     keep = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], 1 << 30)
     options = {"threads_per_worker": 1, "memory_limit": 0, "host": "127.0.0.1"}
+    options["dashboard_address"] = "127.0.0.1:0"
     with (
         dask.config.set({"distributed.nanny.pre-spawn-environ": keep}),
-        Client(n_workers=RANKS, dashboard_address="127.0.0.1:0", silence_logs=40, **options),
+        Client(n_workers=RANKS, silence_logs=40, **options) as client,
     ):
         frame = dd.from_map(_part, range(PARTITIONS)).persist()
         answer = _fingerprint(frame)
@@ -49,6 +51,10 @@ def compare() -> Result:
             kept = []
             taken = seconds(lambda: (kept.append(shuffle().persist()), wait(kept[0])))
             agree(_fingerprint(kept[0]), answer)
+            # The next run has the same keys, and must not find these results.
+            client.cancel(kept.pop())
+            while len(client.who_has()) > PARTITIONS:
+                time.sleep(0.05)
             return taken
 
         ours = partial(spanmem.dask.shuffle, frame, "key", PARTITIONS)

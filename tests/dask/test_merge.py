@@ -20,7 +20,7 @@ PAIRS = [(name, name) for name in KEYS.columns] + [
     ("int8", "arrow_int"),
     ("int64", "float64"),
     ("float32", "float64"),
-    ("Int16", "float64"),
+    ("int32", "Float64"),
     ("Int16", "int64"),
     ("int_category", "int32"),
     ("category", "other_category"),

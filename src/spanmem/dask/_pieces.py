@@ -89,7 +89,7 @@ def join(meta: pd.DataFrame, pieces: list[Piece]) -> pd.DataFrame:
         frame = _frame(meta, filled)
     else:
         frame = concat([_frame(meta, [piece]) for piece in filled], ignore_index=True)
-    frame.index = _chained([_index(piece) for piece in filled])
+    frame.index = _index(filled)
     return frame
 
 
@@ -133,16 +133,20 @@ def _frame(meta: pd.DataFrame, pieces: list[Piece]) -> pd.DataFrame:
     return frame if type(meta) is pd.DataFrame else type(meta)(frame)
 
 
-def _index(piece: Piece) -> pd.Index:
-    if not isinstance(labels := piece.index, _Labels):
-        return labels
-    values = piece.data[len(piece.data) - piece.rows * labels.dtype.itemsize :].view(labels.dtype)
-    if (span := labels.span) is not None:
-        values = values.astype(np.int64)
-        if (span.start, span.step) != (0, 1):
-            values *= span.step
-            values += span.start
-    return pd.Index(values, name=labels.name, copy=False)
+def _index(pieces: list[Piece]) -> pd.Index:
+    all_labels = [piece.index for piece in pieces if isinstance(piece.index, _Labels)]
+    dtypes = {labels.dtype if labels.span is None else np.dtype(np.int64) for labels in all_labels}
+    if len(all_labels) < len(pieces) or len(dtypes) > 1:
+        return _chained([_index([p]) if isinstance(p.index, _Labels) else p.index for p in pieces])
+    values, done = np.empty(sum(piece.rows for piece in pieces), dtypes.pop()), 0
+    for piece, labels in zip(pieces, all_labels, strict=True):
+        mine, start = values[done : done + piece.rows], -piece.rows * labels.dtype.itemsize
+        mine[:] = piece.data[len(piece.data) + start :].view(labels.dtype)
+        if labels.span and (labels.span.start, labels.span.step) != (0, 1):
+            mine *= labels.span.step
+            mine += labels.span.start
+        done += piece.rows
+    return pd.Index(values, name=all_labels[0].name, copy=False)
 
 
 def _chained(indexes: list[pd.Index]) -> pd.Index:
@@ -152,7 +156,5 @@ def _chained(indexes: list[pd.Index]) -> pd.Index:
         levels = (_chained([i.get_level_values(n) for i in indexes]) for n in range(first.nlevels))
         codes, labels = zip(*(level.factorize(sort=True) for level in levels), strict=True)
         return pd.MultiIndex(labels, codes, names=first.names, verify_integrity=False)
-    if _is_plain(first.dtype) and all(index.dtype == first.dtype for index in indexes):
-        return pd.Index(np.concatenate(indexes), name=first.name, copy=False)
     values = concat([pd.Series(index, dtype=index.dtype) for index in indexes])
     return pd.Index(values, dtype=values.dtype).rename(first.name)
