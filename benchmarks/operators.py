@@ -89,8 +89,8 @@ def group_by(groups: int) -> Result:
         key, value = _vector(memory, keys), _vector(memory, values)
 
         def ours() -> tuple[Vector, Vector]:
-            table = hashtable.build(memory, [key])
-            sums = reduce(memory, ROWS, table.groups, table.count, Reduction.SUM, value)
+            table = hashtable.group(memory, [key])
+            sums = reduce(memory, ROWS, table.numbers, table.count, Reduction.SUM, value)
             return take_vector(memory, key, table.firsts), sums
 
         found, wanted = ours(), theirs()

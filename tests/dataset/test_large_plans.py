@@ -1,5 +1,6 @@
 """Each operator on ten times its budgets. Rows are made as they are read."""
 
+import gc
 import os
 
 import numpy as np
@@ -89,6 +90,7 @@ def test_ten_times_the_budgets(device, ranks, operator, tmp_path):
     def job(ctx):
         operate(ctx, operator, 20_000, tmp_path)
         idle = watch.resident()
+        gc.disable()  # so that a cycle which keeps spilled rows shows
         operate(ctx, operator, rows, tmp_path)
         ctx._manager.collect()
         return ctx.stats(), watch.resident("VmHWM") - idle, watch.open_files_in(tmp_path / "spill")

@@ -1,6 +1,7 @@
 """Building plans, what they choose, and the actions that run them."""
 
 import gc
+import re
 import threading
 from itertools import chain
 
@@ -94,7 +95,7 @@ def test_stopping_early_stops_the_reading(tight, tmp_path):
     for _ in ds.iter_batches(10):
         break
     assert sum(seen) < 1_500_000
-    assert all("core" in thread.name for thread in set(threading.enumerate()) - before)
+    assert not [t for t in set(threading.enumerate()) - before if re.search("actor|read|net", t.name)]
     tight.memory.reserve(0.9, "host").close()
 
 
@@ -209,7 +210,7 @@ def test_a_failed_write_leaves_nothing(session, tmp_path):
 
 def test_a_failed_plan_frees_its_memory_and_a_lone_rank_goes_on(ctx):
     ds = sm.from_arrow({"v": np.arange(1_000_000)})
-    ds.count()
+    ds.distinct().count()
     gc.collect()
     gc.disable()
     try:

@@ -79,13 +79,13 @@ def test_grouping(ctx, groups, paired):
     memory, rng, rows = ctx._manager, np.random.default_rng(0), 1_100_000
     keys = skewed(rng, rows) if groups == "skewed" else rng.integers(0, groups, rows)
     parts = [vector(keys >> 1), vector((keys & 1).astype(np.int8))] if paired else [vector(keys)]
-    table = hashtable.build(memory, parts)
-    found, firsts = numbers(ctx, table.groups), numbers(ctx, table.firsts)
+    table = hashtable.group(memory, parts)
+    found, firsts = numbers(ctx, table.numbers), numbers(ctx, table.firsts)
     assert table.count == len(np.unique(keys))
     assert (keys[firsts[found]] == keys).all()
 
     def reduced(reduction, values=None):
-        return arrow(ctx, reduce(memory, rows, table.groups, table.count, reduction, values))
+        return arrow(ctx, reduce(memory, rows, table.numbers, table.count, reduction, values))
 
     values = rng.integers(-(2**40), 2**40, rows)
     sums, least = np.zeros(table.count, np.int64), np.full(table.count, 2**62)

@@ -15,8 +15,8 @@ from spanmem.dataset.inputs import Held, Scan
 from spanmem.dataset.moving import Balance, in_rank_order
 from spanmem.dataset.plan import Select, Step
 from spanmem.dataset.running import agree, execute, is_local, streamed
-from spanmem.table.frame import Frame
-from spanmem.table.merge import Coalescer, merge
+from spanmem.table.frame import Frame, most_bytes
+from spanmem.table.merge import Coalescer, for_keeping
 from spanmem.table.table import Table
 
 
@@ -38,7 +38,8 @@ def collect(ctx: Context, plan: Step, root: int | None) -> pa.Table | None:
 
     async def keep(ctx: Context, run: Run, inlet: Inlet) -> list[tuple[int, Table | pa.Table]]:
         def export(frame: Frame) -> Table | pa.Table:
-            table = table_of(schema, [frame.compact()], memory)
+            pieces = frame.pieces(most=memory.batch_bytes)
+            table = table_of(schema, [piece.compact() for piece in pieces], memory)
             return table if ctx.size > 1 else _detached(table)
 
         return [(part, await run.do(export, frame)) async for part, frame in inlet.receiver]
@@ -68,13 +69,13 @@ def _detached(table: Table) -> pa.Table:
 
 
 def persist(ctx: Context, plan: Step) -> Held:
-    schema, most = agree(ctx, plan, "persist()"), ctx._manager.batch_bytes
+    schema, most = agree(ctx, plan, "persist()"), most_bytes(ctx._manager)
 
     async def keep(ctx: Context, run: Run, inlet: Inlet) -> Held:
         chunks, coalescer, current = list[Chunk](), Coalescer(most), 0
 
         def store(runs: list[list[Frame]]) -> None:
-            chunks.extend(Chunk(current, merge(frames).compact()) for frames in runs)
+            chunks.extend(Chunk(current, for_keeping(frames)) for frames in runs)
 
         async for part, frame in inlet.receiver:
             if part != current:
@@ -118,7 +119,8 @@ def _local_frames(ctx: Context, plan: Step) -> Iterator[Frame]:
 
 def _in_batches(frames: Iterator[Frame], make: partial[Table], size: int | None) -> Iterator[Table]:
     if size is None:
-        return (make([frame.compact()]) for frame in frames)
+        pieces = (p for frame in frames for p in frame.pieces(most=frame.memory.batch_bytes))
+        return (make([piece.compact()]) for piece in pieces)
     return (make(run) for run in takewhile(bool, _cut(frames, repeat(size))))
 
 

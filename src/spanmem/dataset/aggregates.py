@@ -52,12 +52,12 @@ class Deduplicator:
         self.keys, self._first = keys, first
 
     def start(self, frame: Frame) -> Frame:
-        table = hashtable.build(frame.memory, frame.vectors(self.keys))
-        if table.unique:
+        table = hashtable.group(frame.memory, frame.vectors(self.keys))
+        if table.count == frame.rows:
             return frame
         if not self._first:
             return frame.take(table.firsts)
-        groups = frame.rows, table.groups, table.count
+        groups = frame.rows, table.numbers, table.count
         return frame.take(reduce(frame.memory, *groups, Reduction.FIRST_ROW))
 
     combine = start
@@ -178,8 +178,8 @@ class _Groups:
         self._memory, self._rows = frame.memory, frame.rows
         self._numbers, self._count, self._keys = None, 1, list[Frame]()
         if keys:
-            table = hashtable.build(frame.memory, frame.vectors(keys))
-            self._numbers, self._count = table.groups, table.count
+            table = hashtable.group(frame.memory, frame.vectors(keys))
+            self._numbers, self._count = table.numbers, table.count
             self._keys = [frame.select(keys).take(table.firsts)]
 
     def reduce(self, reduction: Reduction, values: Vector | None, again: bool = False) -> Vector:

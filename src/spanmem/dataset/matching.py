@@ -13,7 +13,7 @@ from spanmem.dataset.grouping import Partials, emptied
 from spanmem.dataset.moving import partitions_for, split
 from spanmem.table import compute
 from spanmem.table.compute.operands import Constant, Op, Outcome
-from spanmem.table.frame import Frame, most_rows
+from spanmem.table.frame import Frame, most_bytes, most_rows
 from spanmem.table.join import Index
 from spanmem.table.merge import merge, repeated
 from spanmem.table.take import TooLarge
@@ -82,7 +82,7 @@ class Matcher:
         probe, own = frame.select(theirs), self._whole.select(ours)
         order = _order([pair[1 - side] is not None for pair in outputs])
         row_bytes = probe.nbytes / max(probe.rows, 1) + own.nbytes / max(own.rows, 1)
-        most = self._memory.batch_bytes
+        most = most_bytes(self._memory)
         step = max(min(int(most / max(row_bytes, 1)), most_rows(self._memory)), 1)
 
         def take(rows: Vector | range | None, matches: Vector) -> Frame:

@@ -34,7 +34,7 @@ class Mover:
         self._coalescer = Coalescer(min(run.memory.batch_bytes, 256 << 20))
 
     def insert(self, frame: Frame) -> None:
-        for piece in frame.pieces():
+        for piece in frame.pieces(most=frame.memory.batch_bytes):
             self._send(self._coalescer.add(piece))
 
     def insert_all(self, frames: list[Frame]) -> None:

@@ -1,7 +1,6 @@
 """Runs actors together, and ends them all, on every rank, when one fails."""
 
 import asyncio
-import contextlib
 import contextvars
 import gc
 import inspect
@@ -206,9 +205,10 @@ async def _act(actor: _Actor, ctx: Context, state: dict[Any, Any]) -> Any:
     acting.set(ctx)
     if not inspect.isawaitable(running := actor.function(ctx, *actor.args, **actor.kwargs)):
         raise TypeError(f"the actor {actor.name} is not an async function")
-    result = None
-    with contextlib.suppress(ChannelClosed):
+    try:
         result = await running
+    except ChannelClosed as closed:
+        result = closed.__traceback__ = None  # it may be in a cycle, with the actor's tables
     # Not after an error, or the others would take what they have received for the whole.
     for end in actor.ends:
         end.close()

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -42,6 +43,11 @@ class Batch:
     def rows(self) -> int:
         return int(self.counts[0])
 
+    @cached_property
+    def lists(self) -> list[list[int]]:
+        """The counts, widths, homes and offsets, which Python reads faster so."""
+        return [array.tolist() for array in (self.counts, self.widths, self.homes, self.offsets)]
+
     def addresses(self, work: Work) -> Ints:
         """Where each strip lies in the compute tier during ``work``; 0 for an absent mask."""
         bases = np.array([work.read(buffer) for buffer in self.buffers], np.int64)
@@ -58,13 +64,12 @@ def side_by_side(rows: int, columns: Iterable[tuple[Form, Batch, int]]) -> Batch
     buffers: dict[Buffer, int] = {}
     dictionaries: list[Batch] = []
     for form, batch, index in columns:
-        strips, levels, own = form.extent_of(index)
-        counts += batch.counts[levels].tolist()
-        offsets += batch.offsets[strips].tolist()
+        (strips, levels, own), lists = form.extent_of(index), batch.lists
+        counts += lists[0][levels]
+        widths += lists[1][strips]
+        offsets += lists[3][strips]
         dictionaries += batch.dictionaries[own]
-        found = batch.widths[strips].tolist()
-        widths += found
-        for home, width in zip(batch.homes[strips].tolist(), found, strict=True):
+        for width, home in zip(lists[1][strips], lists[2][strips], strict=True):
             homes.append(buffers.setdefault(batch.buffers[home], len(buffers)) if width else 0)
     table = np.array([widths, homes, offsets], np.int64)
     return Batch(

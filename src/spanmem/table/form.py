@@ -109,6 +109,7 @@ class Form:
         """False if a type cannot hold the rows of two batches in one array."""
         self._strips: list[tuple[int, int, int]] = []
         self._starts = [(0, 1, 0)]
+        self._alone: dict[int, Form] = {}
         self.columns: list[Node] = []
         for type in types:
             self.columns.append(self._add(type, 0))
@@ -128,6 +129,11 @@ class Form:
         """Where each strip starts when they lie one after another, and the bytes of them all."""
         sizes = (self.sizes(counts, widths) + (STRIP_ALIGNMENT - 1)) & -STRIP_ALIGNMENT
         return sizes.cumsum(-1) - sizes, sizes.sum(-1)
+
+    def only(self, column: int) -> "Form":
+        if column not in self._alone:
+            self._alone[column] = form_of([self.types[column]])
+        return self._alone[column]
 
     def extent_of(self, column: int) -> tuple[slice, slice, slice]:
         """A column's strips, the levels that it opens, and its dictionaries."""
@@ -181,3 +187,9 @@ _known_form = lru_cache(1024)(Form)
 def form_of(types: Iterable[pa.DataType]) -> Form:
     """A `Form` that is shared with others who ask for the same types."""
     return _known_form(tuple(map(storage_of, types)))
+
+
+@lru_cache(1024)
+def joined_form(forms: tuple[Form, ...]) -> Form:
+    """`form_of` their types, which take far longer to look up."""
+    return form_of(type for form in forms for type in form.types)

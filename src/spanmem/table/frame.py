@@ -9,16 +9,21 @@ from spanmem.memory.manager import Manager
 from spanmem.table import compute
 from spanmem.table.batch import Batch, side_by_side
 from spanmem.table.concat import concat_batches
-from spanmem.table.form import BYTE_LAYOUTS, Form, Layout, Node, form_of
+from spanmem.table.form import BYTE_LAYOUTS, Form, Layout, Node, form_of, joined_form
 from spanmem.table.take import take
 from spanmem.table.take.lists import chosen
 from spanmem.table.types import unsized
 from spanmem.table.vector import Vector, span_of
 
 
+def most_bytes(memory: Manager) -> int:
+    """In a frame. A GPU gets through a gigabyte sooner than Python queues the kernels for it."""
+    return memory.room_bytes if memory.gpu else memory.batch_bytes
+
+
 def most_rows(memory: Manager) -> int:
     """In a frame, so that narrow rows leave room for hash tables and wide results."""
-    return memory.batch_bytes // 32
+    return min(most_bytes(memory) // 32, 1 << 30)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,7 +44,7 @@ class Frame:
         """Side by side."""
         lowered = (p.lowered() if isinstance(p, Vector) else (p.form, p.batch) for p in parts)
         columns = [(form, batch, i) for form, batch in lowered for i in range(len(form.types))]
-        form = form_of(form.types[i] for form, _, i in columns)
+        form = joined_form(tuple(form.only(i) for form, _, i in columns))
         return cls(memory, form, side_by_side(rows, columns))
 
     @property
@@ -60,7 +65,7 @@ class Frame:
         if list(columns) == list(range(len(form.types))):
             return self
         picked = side_by_side(self.rows, [(form, batch, i) for i in columns])
-        return Frame(self.memory, form_of(form.types[i] for i in columns), picked)
+        return Frame(self.memory, joined_form(tuple(map(form.only, columns))), picked)
 
     def take(
         self, index: Vector | range | None, missing: int | None = None, most: int | None = None
@@ -77,11 +82,11 @@ class Frame:
     def part(self, start: int, rows: int) -> "Frame":
         return self if rows == self.rows else self.take(range(start, start + rows))
 
-    def pieces(self, added_row_bytes: int = 0) -> Iterator["Frame"]:
-        """Each about as small as a batch should be, even once its rows are wider. None is empty."""
+    def pieces(self, added_row_bytes: int = 0, most: int | None = None) -> Iterator["Frame"]:
+        """Each of about ``most`` bytes at most, even once its rows are wider. None is empty."""
         memory, rows = self.memory, self.rows
         nbytes = self.nbytes + rows * added_row_bytes
-        count = max(-(-rows // most_rows(memory)), round(nbytes / memory.batch_bytes), 1)
+        count = max(-(-rows // most_rows(memory)), round(nbytes / (most or most_bytes(memory))), 1)
         step = max(-(-rows // count), 1)
         return (self.part(start, min(step, rows - start)) for start in range(0, rows, step))
 

@@ -23,20 +23,17 @@ class Index:
         self, memory: Manager, keys: Sequence[Vector], nulls_equal: bool, *, for_pairs: bool = True
     ) -> None:
         self._memory, self._nulls_equal = memory, nulls_equal
-        self._table = table = hashtable.build(memory, keys, searchable=True)
+        self._table = table = hashtable.build(memory, keys)
         self._lists: tuple[Vector, Vector] | None = None
         if for_pairs and not table.unique:
-            sizes = reduce(memory, table.groups.rows, table.groups, table.count, Reduction.COUNT)
+            rows = table.leaders.rows
+            sizes = reduce(memory, rows, table.leaders, rows, Reduction.COUNT)
             offsets, _ = offsets_of(memory, sizes, None)
             self._lists = offsets, hashtable.members(memory, table, offsets)
 
-    @property
-    def unique(self) -> bool:
-        return self._table.unique
-
     def find(self, keys: Sequence[Vector]) -> Vector:
-        """For each row -1, or its match: a row if the index is `unique`, and else a group."""
-        return hashtable.find(self._memory, self._table, keys, self._nulls_equal, rows=self.unique)
+        """For each row -1, or one indexed row that it matches."""
+        return hashtable.find(self._memory, self._table, keys, self._nulls_equal)
 
     def pairs(self, found: Vector, most: int) -> Iterator[Pairs]:
         """In the probe's order. Where keys repeat, there are at most ``most`` at a time."""
@@ -52,8 +49,9 @@ class Index:
             yield rows, take_vector(memory, members, places)
 
     def marks(self, found: Vector) -> Vector:
-        """A boolean for each key, true if it was found. Those of several probes can be ORed."""
-        return hashtable.marked(self._memory, found, self._table.count)
+        """Which indexed rows are among those found. Several can be ORed, for `marked_rows`."""
+        return hashtable.marked(self._memory, found, self._table.leaders.rows)
 
     def marked_rows(self, marks: Vector) -> Vector:
-        return marks if self.unique else take_vector(self._memory, marks, self._table.groups)
+        """Which indexed rows have a key that was found."""
+        return take_vector(self._memory, marks, None if self._table.unique else self._table.leaders)

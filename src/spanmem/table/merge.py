@@ -18,7 +18,8 @@ from spanmem.table.intake import take_in
 from spanmem.table.vector import INT32, Vector
 
 _SMALL_DICTIONARY = 4096
-_MOST_AT_ONCE = 256  # frames, which bounds the table of copies
+_LARGE_COLUMN_BYTES = 1 << 20
+_MOST_AT_ONCE = 512  # frames, which bounds the table of copies
 
 
 def merge(frames: Sequence[Frame]) -> Frame:
@@ -33,6 +34,15 @@ def merge(frames: Sequence[Frame]) -> Frame:
         frames = _share_dictionary(frames, node)
     batch = concat_batches(first.memory, first.form, [frame.batch for frame in frames])
     return Frame(first.memory, first.form, batch)
+
+
+def for_keeping(frames: Sequence[Frame]) -> Frame:
+    """`merge`, holding nothing else. Large columns lie apart, so that each can spill by itself."""
+    columns = range(len(frames[0].form.types))
+    if len(frames) == 1 or sum(f.nbytes for f in frames) < len(columns) * _LARGE_COLUMN_BYTES:
+        return merge(frames).compact()
+    merged = [merge([frame.select([i]) for frame in frames]) for i in columns]
+    return Frame.of(frames[0].memory, sum(frame.rows for frame in frames), merged)
 
 
 class Coalescer:
@@ -89,7 +99,7 @@ def _share_dictionary(frames: Sequence[Frame], node: Node) -> list[Frame]:
     if types.is_flat(node.type.value_type):
         if pa.types.is_floating((values := entries.vector(0)).type):  # -0.0 is not 0.0 here
             values = values.retyped(pa.type_for_alias(f"int{values.type.bit_width}"))
-        groups = hashtable.build(memory, [values]).groups.to_numpy(memory, np.int32)
+        groups = hashtable.group(memory, [values]).numbers.to_numpy(memory, np.int32)
         firsts = np.unique(groups, return_index=True)[1]
         codes, kept = firsts.argsort().argsort()[groups], np.sort(firsts).astype(np.int32)
         entries = entries.take(Vector.of_array(memory, kept, INT32))

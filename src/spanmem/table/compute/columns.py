@@ -22,7 +22,6 @@ from spanmem.table.merge import merge
 from spanmem.table.restore import restore
 from spanmem.table.vector import BOOL, INT32, Vector, span_of
 
-_MOST_SHORT_RUNS = (1 << 15) - 1
 
 
 def aligned(columns: Sequence[Sequence[Frame]]) -> Iterator[list[Frame]]:
@@ -45,14 +44,15 @@ def aligned(columns: Sequence[Sequence[Frame]]) -> Iterator[list[Frame]]:
 
 
 def exportable(memory: Manager, form: Form, batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Cut up if they have run ends of 16 bits, which count few rows."""
+    """Cut up where Arrow's offsets or run ends could not count so far, and without other data."""
+    most = (1 << 31 if form.mergeable else 1 << 15) - 1
     for batch in batches:
-        if form.mergeable:
-            yield batch
-            continue
-        step = max(_MOST_SHORT_RUNS * batch.rows // max(int(batch.counts.max()), 1), 1)
-        for start in range(0, batch.rows, step):
-            yield Frame(memory, form, batch).part(start, min(step, batch.rows - start)).batch
+        frame, half = Frame(memory, form, batch), batch.rows // 2
+        if half and batch.counts.max() > most:
+            halves = (frame.part(*part).batch for part in ((0, half), (half, frame.rows - half)))
+            yield from exportable(memory, form, halves)
+        else:
+            yield frame.compact().batch if memory.gpu else batch
 
 
 def of_array(memory: Manager, values: pa.Array) -> list[Frame]:
@@ -65,9 +65,11 @@ def by_arrow(
     frame: Frame, function: Callable[[pa.Array], pa.Array], type: pa.DataType | None = None
 ) -> list[Frame]:
     """A function of one column, computed on the host."""
-    export = restore(frame.form, frame.batch, partial(access.give, frame.memory), None)
+    memory, fetch = frame.memory, partial(access.give, frame.memory)
     schema = pa.schema([("values", frame.form.types[0] if type is None else type)])
-    return of_array(frame.memory, function(cdata.to_record_batch(export, schema)[0]))
+    exports = (restore(frame.form, b, fetch, None) for b in exportable(memory, frame.form, [frame.batch]))
+    arrays = (function(cdata.to_record_batch(export, schema)[0]) for export in exports)
+    return [made for array in arrays for made in of_array(memory, array)]
 
 
 def cast(frame: Frame, field: pa.Field, type: pa.DataType) -> Sequence[Frame | Vector]:

@@ -1,11 +1,13 @@
 """Numbers the distinct keys of a batch, and finds other rows among them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pyarrow as pa
 
+from spanmem.memory.block import Block
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager
 from spanmem.memory.work import Work, perform
@@ -15,66 +17,86 @@ from spanmem.table.vector import BOOL, INT32, Vector, address
 
 TWINS = Twins(__name__, __file__)
 TILE = 1024  # as in kernels.cu
-BYTES_A_ROW = 40
-"""The most that a table and its results take."""
 
+_Result = TypeVar("_Result")
+_SPARE_SLOTS = 3  # for a lone 0, a lone null, and the progress
 _SAMPLE_ROWS = 1 << 18
 _FEW_GROUPS = 1 << 12
 
 
 @dataclass(frozen=True, eq=False)
-class HashTable:
-    """``groups`` has each row's group, and ``firsts`` one row of each group. All of it can spill.
+class Groups:
+    """``numbers`` has each row's group, and ``firsts`` one row of each group.
 
     On a GPU the groups are in no fixed order.
     """
 
-    keys: Sequence[Vector]
-    groups: Vector
+    numbers: Vector
     firsts: Vector
-    slots: Buffer | None
-    capacity: int
 
     @property
     def count(self) -> int:
         return self.firsts.rows
 
-    @property
-    def unique(self) -> bool:
-        return self.firsts.rows == self.groups.rows
+
+@dataclass(frozen=True, eq=False)
+class HashTable:
+    """Here a group is named by one of its rows, its leader. All of it can spill."""
+
+    keys: Sequence[Vector]
+    leaders: Vector
+    unique: bool
+    slots: Buffer
+    capacity: int
 
 
-def build(memory: Manager, keys: Sequence[Vector], *, searchable: bool = False) -> HashTable:
+def group(memory: Manager, keys: Sequence[Vector]) -> Groups:
     """Null is a key like any other. This waits for the number of groups."""
+
+    def result(work: Work, count: int, slots: Block, numbers: Vector, firsts: Block) -> Groups:
+        return Groups(numbers, Vector(INT32, count, (work.publish(firsts), 0)))
+
+    return _insert(memory, keys, True, result)
+
+
+def build(memory: Manager, keys: Sequence[Vector]) -> HashTable:
+    """The same, for `find`."""
+
+    def result(work: Work, count: int, slots: Block, leaders: Vector, _: Block) -> HashTable:
+        capacity = slots.nbytes // 16 - _SPARE_SLOTS
+        return HashTable(keys, leaders, count == leaders.rows, work.publish(slots), capacity)
+
+    return _insert(memory, keys, False, result)
+
+
+def _insert(
+    memory: Manager,
+    keys: Sequence[Vector],
+    numbered: bool,
+    result: Callable[[Work, int, Block, Vector, Block], _Result],
+) -> _Result:
     rows = keys[0].rows
 
-    def attempt(work: Work, most: int) -> HashTable | None:
+    def attempt(work: Work, guessing: bool) -> _Result | None:
         name, described = _describe(work, keys)
-        if not most:
-            most = _guess(work, rows, name, described)
+        most = _guess(work, rows, name, described) if guessing else rows
         # A small table stays in the cache even when it is sparse, and then is searched sooner.
         capacity = max(2 * most, min(8 * most, 1 << 17, memory.batch_bytes // 64), 2)
-        slots, groups = filled(work, 16 * (capacity + 3)), work.allocate(4 * rows)
-        firsts = work.allocate(4 * min(capacity + 2, rows))
-        progress = slots.address + 16 * (capacity + 2)
-        table, results = (slots.address, capacity), (progress, groups.address, firsts.address)
-        limit = min(rows, capacity * 3 // 4)
-        TWINS.run(work, f"insert_{name}", rows, described, table, limit, 0, *results, tile=TILE)
+        slots, groups = filled(work, 16 * (capacity + _SPARE_SLOTS)), work.allocate(4 * rows)
+        firsts = work.allocate(4 * min(capacity + 2, rows) * numbered)
+        progress, limit = slots.address + 16 * (capacity + 2), min(rows, capacity * 3 // 4)
+        table = (slots.address, capacity), limit, 0
+        results = progress, groups.address, firsts.address * numbered
+        TWINS.run(work, f"insert_{name}", rows, described, *table, *results, tile=TILE)
         count, overfull = fetch(work, progress, 2)
         if overfull:
             return None
-        return HashTable(
-            keys if searchable else (),
-            Vector(INT32, rows, (work.publish(groups), 0)),
-            Vector(INT32, count, (work.publish(firsts), 0)),
-            work.publish(slots) if searchable else None,
-            capacity,
-        )
+        return result(work, count, slots, Vector(INT32, rows, (work.publish(groups), 0)), firsts)
 
-    table = perform(memory, lambda work: attempt(work, 0))
-    table = table or perform(memory, lambda work: attempt(work, rows))
-    assert table is not None
-    return table
+    found = perform(memory, lambda work: attempt(work, True))
+    found = found or perform(memory, lambda work: attempt(work, False))
+    assert found is not None
+    return found
 
 
 def _describe(work: Work, keys: Sequence[Vector]) -> tuple[str, tuple[int, ...]]:
@@ -96,7 +118,7 @@ def _guess(work: Work, rows: int, name: str, keys: tuple[int, ...]) -> int:
     if rows < 4 * _SAMPLE_ROWS:
         return rows
     size, capacity = _SAMPLE_ROWS, 2 * _SAMPLE_ROWS
-    slots = filled(work, 16 * (capacity + 3)).address
+    slots = filled(work, 16 * (capacity + _SPARE_SLOTS)).address
     progress = slots + 16 * (capacity + 2)
     sample = (slots, capacity), size, rows // size, progress, 0, 0
     TWINS.run(work, f"insert_{name}", size, keys, *sample, tile=TILE)
@@ -111,20 +133,16 @@ def _guess(work: Work, rows: int, name: str, keys: tuple[int, ...]) -> int:
 
 
 def find(
-    memory: Manager, table: HashTable, keys: Sequence[Vector], nulls_equal: bool, *, rows: bool
+    memory: Manager, table: HashTable, keys: Sequence[Vector], nulls_equal: bool
 ) -> Vector:
-    """For each row, its key's group, or with ``rows`` that group's first row; or -1.
-
-    The keys have the types of the table's.
-    """
+    """For each row, its key's leader or -1. The keys have the types of the table's."""
 
     def operation(work: Work) -> Vector:
-        assert table.slots is not None
         count, slots = keys[0].rows, (work.read(table.slots), table.capacity)
         name, described = _describe(work, keys)
         stored = key_table(work, table.keys) if name == "rows" else 0
         found = work.allocate(4 * count)
-        options = int(nulls_equal), 32 * rows, found.address
+        options = int(nulls_equal), found.address
         TWINS.run(work, f"find_{name}", count, described, slots, stored, *options, tile=TILE)
         return Vector(INT32, count, (work.publish(found), 0))
 
@@ -132,11 +150,11 @@ def find(
 
 
 def members(memory: Manager, table: HashTable, offsets: Vector) -> Vector:
-    """The table's rows by group, given where each group begins."""
+    """The table's rows by group, given where each leader's group begins."""
 
     def operation(work: Work) -> Vector:
-        rows, placed = table.groups.rows, filled(work, 4 * table.count).address
-        known = address(work, table.groups.data), address(work, offsets.data)
+        rows, placed = table.leaders.rows, filled(work, 4 * table.leaders.rows).address
+        known = address(work, table.leaders.data), address(work, offsets.data)
         found = work.allocate(4 * rows)
         TWINS.run(work, "list_members", rows, *known, placed, found.address)
         return Vector(INT32, rows, (work.publish(found), 0))

@@ -82,17 +82,18 @@ def insert_rows(
                 if made == most:
                     store_i64(out + 8, 1)
                     return
-                store_i32(firsts + 4 * made, first + i)
+                if firsts:
+                    store_i32(firsts + 4 * made, first + i)
                 made += 1
                 store_i64(slot, words[i])
-                store_i64(slot + 8, (first + i) << 32 | made)
+                store_i64(slot + 8, made if firsts else first + i + 1)
             store_i32(groups + 4 * (first + i), load_i32(slot + 8) - 1)
     store_i64(out, made)
 
 
 @kernel
 def find_rows(
-    count: int, keys: Any, table: Any, stored: int, nulls_equal: int, shift: int, found: int
+    count: int, keys: Any, table: Any, stored: int, nulls_equal: int, found: int
 ) -> None:
     words, places = np.empty(_BLOCK, np.int64), np.zeros(_BLOCK + _AHEAD, np.int64)
     for first in range(0, count, _BLOCK):
@@ -101,7 +102,7 @@ def find_rows(
         for i in range(rows):
             prefetch(table[0] + 16 * places[i + _AHEAD])
             slot = _seek(table, stored, keys, words[i], places[i])
-            store_i32(found + 4 * (first + i), (load_i64(slot + 8) - 1) >> shift)
+            store_i32(found + 4 * (first + i), load_i32(slot + 8) - 1)
     for k in range(0 if nulls_equal else keys[6]):
         key = key_at(keys[5], k) if stored else keys[:5]
         for row in range(count if key[3] else 0):

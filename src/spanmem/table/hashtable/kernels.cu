@@ -8,7 +8,7 @@
 constexpr int THREADS = 256, ITEMS = 4, TILE = THREADS * ITEMS;
 constexpr u64 SEED = 0x7461626C65;
 
-struct __align__(16) Slot { u64 word, entry; };  // the entry is (first row << 32) + group + 1
+struct __align__(16) Slot { u64 word, entry; };  // the entry is its group plus 1
 struct Table { Slot* slots; i64 capacity; };
 struct Keys { Key first; const Key* all; i64 count; };  // `all` is null for a lone word
 struct Progress { u64 groups, overfull; };
@@ -67,7 +67,8 @@ __device__ __forceinline__ Slot peek(const Slot* slot) {
 }
 
 // A block claims slots, numbers the new groups, and publishes them before it waits for any other's.
-// With a `stride` it takes one row from each run of so many, and only counts.
+// With no `firsts` a group is named by its first row instead, and published while its slot is still
+// in L2. With a `stride` it takes one row from each run of so many, and only counts.
 template <bool LONE>
 __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 most_groups, i64 stride,
                                        Progress* progress, int* groups, int* firsts) {
@@ -85,7 +86,9 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 mo
   prepare<LONE>(keys, table, rows, wanted);
   Slot seen[ITEMS];
 #pragma unroll
-  for (int i = 0; i < ITEMS; i++) seen[i] = peek(table.slots + wanted[i].place);
+  for (int i = 0; i < ITEMS; i++)
+    if (firsts) seen[i] = peek(table.slots + wanted[i].place);
+  auto publish = [&](u64 place, u32 number) { *(volatile u64*)&table.slots[place].entry = number; };
 
   u32 claimed = 0, numbers[ITEMS];
 #pragma unroll
@@ -93,9 +96,11 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 mo
     numbers[i] = 1;
     if (first + i * THREADS >= count) continue;
     u64& place = wanted[i].place;
+    if (!firsts) seen[i] = peek(table.slots + place);
     for (int steps = 0;; steps++) {
       if (!seen[i].word) seen[i] = {atomicCAS(&table.slots[place].word, 0, wanted[i].word), 0};
       claimed |= u32(!seen[i].word) << i;
+      if (!seen[i].word && !firsts) publish(place, seen[i].entry = rows[i] + 1);
       if (!seen[i].word || matches<LONE>(seen[i].word, keys.all, wanted[i].word, keys)) {
         numbers[i] = seen[i].entry;
         break;
@@ -120,10 +125,9 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 mo
     number += first_new;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-      if (!(claimed >> i & 1)) continue;
-      if (firsts) firsts[number] = rows[i];
-      numbers[i] = ++number;
-      *(volatile u64*)&table.slots[wanted[i].place].entry = u64(rows[i]) << 32 | number;
+      if (!firsts || !(claimed >> i & 1)) continue;
+      firsts[number] = rows[i];
+      publish(wanted[i].place, numbers[i] = ++number);
     }
     __syncthreads();
   }
@@ -135,10 +139,10 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 mo
   }
 }
 
-// Gives each row's group, or if `shift` is 32 the first row of that, or else -1.
+// Gives each row's group, or -1.
 template <bool LONE>
 __device__ __forceinline__ void find(i64 count, Keys keys, Table table, const Key* stored,
-                                     i64 nulls_equal, i64 shift, int* found) {
+                                     i64 nulls_equal, int* found) {
   const i64 first = i64(blockIdx.x) * TILE + threadIdx.x;
   i64 rows[ITEMS];
 #pragma unroll
@@ -159,7 +163,7 @@ __device__ __forceinline__ void find(i64 count, Keys keys, Table table, const Ke
       place = place + 1 == table.capacity ? 0 : place + 1;
       seen[i] = load(place);
     }
-    const int answer = seen[i].x ? int(seen[i].y - 1 >> shift) : -1;
+    const int answer = seen[i].x ? int(seen[i].y) - 1 : -1;
     if (first + i * THREADS < count) __stcs(found + rows[i], answer);
   }
 }
@@ -172,8 +176,8 @@ __device__ __forceinline__ void find(i64 count, Keys keys, Table table, const Ke
   }                                                                                               \
   extern "C" __global__ void __launch_bounds__(THREADS)                                           \
       find_##suffix(i64 count, Keys keys, Table table, const Key* stored, i64 nulls_equal,        \
-                    i64 shift, int* found) {                                                      \
-    find<LONE>(count, keys, table, stored, nulls_equal, shift, found);                            \
+                    int* found) {                                                                 \
+    find<LONE>(count, keys, table, stored, nulls_equal, found);                                   \
   }
 KERNELS(words, true)
 KERNELS(rows, false)

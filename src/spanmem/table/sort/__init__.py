@@ -11,8 +11,6 @@ from spanmem.table.twins import Twins, upload
 from spanmem.table.vector import INT32, Vector
 
 _TWINS = Twins(__name__, __file__)
-BYTES_A_ROW = 28
-"""The working space of a sort."""
 
 
 def sort_order(memory: Manager, keys: Sequence[Vector], signs: Sequence[int]) -> Vector:
