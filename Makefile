@@ -20,7 +20,7 @@ test-oldest-dask: .venv/.dev
 	version=$$(sed -n 's/.*"dask\[distributed\]>=\(.*\)".*/\1/p' pyproject.toml); \
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest dask==$$version distributed==$$version
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) tests/worker tests/cluster tests/cli/test_workers.py \
-		tests/launch/test_on_dask.py $(ARGS)
+		tests/launch/test_on_dask.py tests/dask $(ARGS)
 
 # UCX runs without a GPU, but its packages pin Dask, so they are kept apart.
 test-ucx: .venv/.dev

@@ -1,9 +1,11 @@
 """Small inputs that similar systems got wrong."""
 
 import math
+from datetime import date, datetime
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -156,3 +158,53 @@ def test_floats_sort_with_nan_above_all_and_null_last(session):
     up, down = (plans.run(session, lambda ds, d=d: ds.sort("x", d), table) for d in (False, True))
     assert plans.rows(up) == [(-math.inf,), (1,), (math.inf,), ("nan",), (None,)]
     assert plans.rows(down) == [("nan",), (math.inf,), (1,), (-math.inf,), (None,)]
+
+
+@pytest.mark.parametrize("how", ["semi", "anti"])
+def test_a_semi_join_with_one_key_that_fills_both_sides(tight, how):
+    left = sm.from_arrow({"k": np.r_[np.zeros(2_500_000, int), 1]})
+    right = sm.from_arrow({"k": np.zeros(2_500_000, int)})
+    assert left.join(right, "k", how).count() == {"semi": 2_500_000, "anti": 1}[how]
+
+
+@pytest.mark.parametrize("how", ["inner", "full", "anti"])
+def test_null_keys_are_no_hot_key(tight, how, monkeypatch):
+    monkeypatch.delattr("spanmem.dataset.matching._block_by_block")
+    keys = np.arange(500_000)
+    ds = sm.from_arrow({"k": pa.array(keys, mask=keys >= 10), "v": keys})
+    assert ds.join(ds, "k", how).count() == {"inner": 10, "full": 999_990, "anti": 499_990}[how]
+
+
+def test_keys_that_the_other_type_cannot_hold_match_nothing(ctx):
+    days = sm.from_arrow({"k": [date(9999, 12, 31), date(2020, 1, 1), date(1, 1, 1), None]})
+    stamps = sm.from_arrow({"k": pa.array([datetime(2020, 1, 1)], pa.timestamp("ns")), "v": [1]})
+    found = days.join(stamps, "k", "left").sort("k").collect()
+    assert found["v"].to_pylist() == [None, 1, None, None] and found["k"].null_count == 1
+    with pytest.raises(OverflowError, match=r"key 'k' \(date32"):
+        days.join(stamps, "k", "full").collect()
+
+
+def test_text_that_grows_far_beyond_its_batch(tight):
+    urls = pa.array([f"{i:0300}" for i in range(1000)])
+    ds = sm.from_arrow({"url": pa.DictionaryArray.from_arrays(np.arange(200_000) % 1000, urls)})
+    assert ds.group_by("url").agg(n=(None, "count")).collect()["n"].to_pylist() == [200] * 1000
+    assert ds.filter(lambda t: t["url"] == urls[7]).count() == 200
+    assert ds.sort("url", True).head(1).collect()["url"].to_pylist() == [urls[-1].as_py()]
+    wide = sm.from_arrow({"i": np.arange(60_000)}).with_columns(
+        a="x" * 1000, b=lambda t: sm.where(t["i"] > 9, "y" * 500, "z")
+    )
+    assert wide.filter(lambda t: t["b"] > t["a"]).count() == 60_000
+
+
+def test_what_pandas_remembers_follows_the_columns(ctx, tmp_path):
+    frame = pd.DataFrame(
+        {"a": pd.array([2, 1], "Int64"), "b": ["3", "4"], "c": pd.array([1, None], "Int8")}
+    )
+    ds = sm.from_arrow(pa.table(frame.rename_axis("row")))
+    ds = ds.with_columns(a=lambda t: t["a"] / 4).rename({"a": "b", "b": "a"}).sort("b")
+    ds.write_parquet(tmp_path / "out")
+    wanted = pd.DataFrame({"b": [0.25, 0.5], "a": ["4", "3"], "c": pd.array([None, 1], "Int8")})
+    pd.testing.assert_frame_equal(ds.collect().to_pandas(), wanted)
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out"), wanted)
+    many = sm.from_arrow({"x": range(9)})
+    assert many.map_batches(lambda t: t.to_arrow().to_pandas().query("x in (1, 2, 7)")).count() == 3

@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 import spanmem as sm
@@ -112,3 +113,19 @@ def test_a_hot_key_that_is_larger_than_the_budget(device, ranks):
 
     found = sm.run(job, ranks=ranks, device=device, device_memory="32MiB", host_memory="32MiB")
     assert found[0] == (10_000_000, 5 * 9_000_000 + sum(range(1_000_000)))
+
+
+@pytest.mark.gpu
+def test_a_frame_with_more_text_than_32_bits_count():
+    rows = (1 << 31) // 40 + 1000
+    with sm.init(device="cuda", device_memory="24GiB", host_memory="24GiB") as ctx:
+        if ctx._manager.room_bytes < 3 << 30:
+            pytest.skip("the machine is too small")
+        i = np.arange(rows)
+        texts = pa.chunked_array(map(text, np.array_split(i, 8)))
+        ds = sm.from_arrow(pa.table({"i": i, "text": texts})).persist()
+        assert ds.filter(lambda t: pc.starts_with(t["text"].to_arrow(), "a")).count() == -(
+            -rows // 26
+        )
+        found = ds.sort("i", descending=True).collect()
+    assert found["text"] == pa.chunked_array(map(text, np.array_split(i[::-1], 8)))

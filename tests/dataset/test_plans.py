@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
+from spanmem.files.parquet_reader import ParquetSource
 from tests import plans
 
 ROWS = pa.table({"k": np.arange(1000) % 37, "v": np.arange(1000), "s": list(map(str, range(1000)))})
@@ -47,6 +48,9 @@ def test_map_batches_with_a_schema_sees_only_rows(ctx):
     assert sm.from_arrow(ROWS).map_batches(twice, ROWS.schema).count() == 2000
     with pytest.raises(TypeError, match="'v' is in a batch but not in its schema"):
         sm.from_arrow(ROWS).map_batches(twice, ROWS.select(["k"]).schema).count()
+    never_null = pa.schema([pa.field("x", pa.int64(), False)])
+    with pytest.raises(ValueError, match="gave nulls for"):
+        sm.from_arrow(ROWS).map_batches(lambda t: {"x": [1, None]}, never_null).count()
 
 
 def test_a_concat_keeps_its_order_on_any_ranks(session, tmp_path):
@@ -95,7 +99,9 @@ def test_stopping_early_stops_the_reading(tight, tmp_path):
     for _ in ds.iter_batches(10):
         break
     assert sum(seen) < 1_500_000
-    assert not [t for t in set(threading.enumerate()) - before if re.search("actor|read|net", t.name)]
+    assert not [
+        t for t in set(threading.enumerate()) - before if re.search("actor|read|net", t.name)
+    ]
     tight.memory.reserve(0.9, "host").close()
 
 
@@ -224,15 +230,26 @@ def test_a_failed_plan_frees_its_memory_and_a_lone_rank_goes_on(ctx):
     assert "product" in str(kept.value) and ds.count() == 1_000_000
 
 
-def test_ranks_that_differ_get_an_error_and_go_on(pair):
+def test_ranks_that_differ_get_an_error_and_go_on(pair, tmp_path):
+    for rank in (0, 1):
+        pq.write_table(ROWS, tmp_path / f"{rank}.parquet")
+
     def job(ctx):
         with pytest.raises(
             ValueError, match="'k' is int64 in rank 0's dataset but double in rank 1"
         ):
             sm.from_arrow({"k": [1.5 if ctx.rank else 1]}).distinct().count()
         ds = sm.from_arrow(ROWS)
-        with pytest.raises(ValueError, match="the same plan"):
-            (ds.distinct() if ctx.rank else ds).count()
+        for differing in (
+            ds.distinct() if ctx.rank else ds,
+            ds.distinct(["k", "v"][:: 1 - 2 * ctx.rank]),
+            ds.sort("k", ctx.rank == 1),
+            ds.join(ds, "k", nulls_equal=ctx.rank == 1),
+            sm.read_parquet(tmp_path / f"{ctx.rank}.parquet"),
+            sm.read_parquet(tmp_path, filter=pc.field("k") == ctx.rank),
+        ):
+            with pytest.raises(ValueError, match="the same plan"):
+                differing.count()
         return ds.count()
 
     assert pair.run(job) == [2000, 2000]
@@ -293,3 +310,35 @@ def test_mistakes_fail_as_the_plan_is_built(ctx):
     ]:
         with pytest.raises(error, match=words):
             mistake()
+
+
+def test_many_inputs_are_read_in_turn(tight, tmp_path, monkeypatch):
+    pq.write_table(pa.table({"k": np.arange(300_000)}), tmp_path / "f.parquet", 30_000)
+    reading, most, read = [], [], ParquetSource.read
+
+    def counted(*args):
+        reading.append(None)
+        most.append(len(reading))
+        try:
+            yield from read(*args)
+        finally:
+            reading.pop()
+
+    monkeypatch.setattr(ParquetSource, "read", counted)
+    whole = chained = ds = sm.read_parquet(tmp_path / "f.parquet")
+    for _ in range(6):
+        whole, chained = sm.concat([whole, ds]), chained.join(ds.head(50_000), "k")
+    assert (whole.count(), max(most)) == (7 * 300_000, 1)
+    assert (chained.count(), max(most)) == (50_000, 2)
+
+
+def test_long_and_much_shared_plans(ctx):
+    seen = []
+    whole = row = sm.from_arrow({"k": [1]})
+    for _ in range(600):
+        whole = sm.concat([whole, row])
+    shared = row.filter(lambda t: seen.append(len(t)) or t["k"] > 0)
+    for _ in range(25):
+        shared = shared.join(shared, "k")
+    assert whole.count() == 601
+    assert (len(shared.collect()), seen, len(shared.explain().splitlines())) == (1, [0, 1], 52)

@@ -70,7 +70,8 @@ def test_several_senders_and_receivers(ctx):
         return [await settle() or value async for value in source]
 
     sink, source = st.channel()
-    senders = [(produce, sink, range(first, 90, 3)) for first in range(3)]
+    senders = [(produce, sink, range(first, 90, 3)) for first in range(2)]
+    senders.append((lambda ctx, ends: produce(ctx, ends["out"], range(2, 90, 3)), {"out": sink}))
     *_, some, others = run(*senders, (slow, source), (slow, source))
     assert sorted(some + others) == list(range(90)) and some and others
 
@@ -349,6 +350,8 @@ def test_mistakes_are_named(ctx):
         run((consume, source))
     with pytest.raises(TypeError, match="not an async function"):
         run((lambda ctx: 1,))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        run((lambda ctx: st.compute(next, iter([])),))
     with pytest.raises(ValueError, match="capacity"):
         st.channel(0)
     with pytest.raises(RuntimeError, match="only in an actor"):

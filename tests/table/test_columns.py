@@ -4,9 +4,11 @@ import datetime as dt
 import math
 import operator
 import re
+import uuid
 from decimal import Context, Decimal, localcontext
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -143,6 +145,22 @@ def test_dates(ctx):
     assert listed(day - dt.date(1969, 12, 1)) == [dt.timedelta(days=30)]
     assert listed((day < "1970-01-01") & (day < dt.datetime(1969, 12, 31, 0, 0, 1))) == [True]
     assert listed(column([dt.datetime(1969, 12, 31, 23)]).cast("date32")) == listed(day)
+
+
+def test_values_of_pandas_numpy_and_extension_types(ctx):
+    stamps, spans = column([1, 0], pa.timestamp("ns")), column([1, 0], pa.duration("ns"))
+    ids = column([uuid.UUID(int=1).bytes, None], pa.uuid())
+    for result in (
+        stamps == pd.Timestamp(1),
+        stamps.is_in([pd.Timestamp(1), dt.date(2000, 1, 1)]),
+        stamps.is_in(np.array([1], "M8[ns]")),
+        spans == pd.Timedelta(1),
+        column([None, "b"]).is_in(pd.Series(["a", None])),
+        ids.fill_null(uuid.UUID(int=2)) == uuid.UUID(int=1),
+    ):
+        assert listed(result) == [True, False]
+    assert ids.fill_null(uuid.UUID(int=2)).type == pa.uuid()
+    assert (dt.timedelta(1) + column([dt.date.min])).type == pa.date32()
 
 
 def test_logic_is_three_valued(ctx):

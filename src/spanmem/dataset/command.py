@@ -39,7 +39,7 @@ def shuffle_share(
 
     def on_read(frame: Frame) -> None:
         nonlocal table_bytes
-        table_bytes += frame.nbytes
+        table_bytes += frame.stored_bytes
         ctx._report(Advance("read", frame.rows))
 
     check_in_sight(draft, target)

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from spanmem.collectives.values import all_gather_async
 from spanmem.context import Context
+from spanmem.errors import OutOfMemory
 from spanmem.streaming import Receiver, Sender, compute
 from spanmem.streaming._actors import in_order
 from spanmem.table.frame import Frame
+from spanmem.table.take import TooLarge
 
 _Result = TypeVar("_Result")
 
@@ -45,10 +47,10 @@ class Chunk(NamedTuple):
 
 
 class Inlet:
-    """A step's input. Await `open` first."""
+    """A step's input. Await `open` first, which starts the step that fills it."""
 
-    def __init__(self, receiver: Receiver[Chunk]) -> None:
-        self.receiver, self.ended = receiver, False
+    def __init__(self, receiver: Receiver[Chunk], starter: Sender[None]) -> None:
+        self.receiver, self._starter, self.ended = receiver, starter, False
         self.placement: Placement | None = None
         self.kept = deque[Chunk]()
         """Read ahead, and not yet taken."""
@@ -56,6 +58,7 @@ class Inlet:
         """Of all that has been read ahead."""
 
     async def open(self) -> Placement | None:
+        self._starter.send_metadata("start")
         found: Placement | None = await self.receiver.receive_metadata()
         self.placement = found
         return found
@@ -148,6 +151,31 @@ class Run:
                     ready = await self.do(list, islice(rest, 1))
 
         await in_order(source, partial(self.do, begin), finish, self.threads)
+
+
+class Halving:
+    """Gives a pure function fewer rows at a time if it runs out of memory, and slowly more again."""
+
+    def __init__(self) -> None:
+        self._most_rows = 1 << 31
+
+    def __call__(
+        self, function: Callable[[Frame], Iterator[Frame]], frame: Frame
+    ) -> Iterator[Frame]:
+        start = 0
+        while rows := min(self._most_rows, frame.rows - start):
+            try:
+                made = function(frame.part(start, rows))
+                first = list(islice(made, 1))
+            except (OutOfMemory, TooLarge):
+                if rows == 1:
+                    raise
+                self._most_rows = rows // 2
+                continue
+            start, self._most_rows = start + rows, max(self._most_rows, rows + rows // 8 + 1)
+            while first:
+                yield first.pop()
+            yield from made
 
 
 def parts_of(room: int, nbytes: float, rows: float) -> float:

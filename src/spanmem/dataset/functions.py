@@ -12,11 +12,14 @@ from spanmem.device import arrays
 from spanmem.memory.manager import Manager
 from spanmem.table import schemas
 from spanmem.table.column import Column
+from spanmem.table.compute.columns import has_nulls
 from spanmem.table.compute.operands import literal
 from spanmem.table.form import form_of
-from spanmem.table.frame import Frame
+from spanmem.table.frame import Frame, most_bytes
+from spanmem.table.intake import Intake
 from spanmem.table.merge import merge, repeated
 from spanmem.table.table import Table, column_of, intake_of
+from spanmem.table.take import TooLarge
 from spanmem.table.take.lists import chosen
 from spanmem.table.vector import BOOL
 
@@ -30,7 +33,7 @@ def table_of(schema: pa.Schema, frames: Sequence[Frame], memory: Manager) -> Tab
 
 
 def _name_of(function: object) -> str:
-    return str(getattr(function, "__name__", function))
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _check_callable(function: object, step: str) -> None:
@@ -77,6 +80,9 @@ class Filter(Rowwise):
         keeping = f", keeping {', '.join(self.schema.names) or 'no column'}" if narrow else ""
         return f"filter {_name_of(self._function)}{keeping}"
 
+    def signature(self) -> str:
+        return "filter"
+
     def apply(self, frame: Frame) -> Iterator[Frame]:
         table, what = table_of(self.inputs[0].schema, [frame], frame.memory), "filter's function"
         flags = _column(self._function(table), table, what)
@@ -122,20 +128,23 @@ class WithColumns(Rowwise):
 
     def apply(self, frame: Frame) -> Iterator[Frame]:
         memory, names = frame.memory, self.inputs[0].schema.names
-        for piece in frame.pieces(self._row_bytes):
-            replaced = {}
-            for (name, function), seen in zip(self._functions.items(), self._seen, strict=True):
-                column = self._call(name, function, table_of(seen, [piece], memory))
-                type = self.schema.field(name).type
-                made = _checked(column, type, f"the function for column {name!r}")
-                if name in names:
-                    replaced[names.index(name)] = made
-                else:
-                    piece = Frame.of(memory, piece.rows, [piece, made])
-            if replaced:
-                columns = (replaced.get(i) or piece.select([i]) for i in range(len(self.schema)))
-                piece = Frame.of(memory, piece.rows, columns)
-            yield piece
+        if frame.rows > 1 and frame.rows * self._row_bytes > 1.5 * most_bytes(memory):
+            raise TooLarge
+        replaced = {}
+        for (name, function), seen in zip(self._functions.items(), self._seen, strict=True):
+            column = self._call(name, function, table_of(seen, [frame], memory))
+            type = self.schema.field(name).type
+            made = _checked(column, type, f"the function for column {name!r}")
+            if frame.rows > 1 and made.nbytes > 2 * most_bytes(memory):
+                raise TooLarge
+            if name in names:
+                replaced[names.index(name)] = made
+            else:
+                frame = Frame.of(memory, frame.rows, [frame, made])
+        if replaced:
+            columns = (replaced.get(i) or frame.select([i]) for i in range(len(self.schema)))
+            frame = Frame.of(memory, frame.rows, columns)
+        yield frame
 
 
 class MapBatches(Rowwise):
@@ -145,16 +154,32 @@ class MapBatches(Rowwise):
         _check_callable(function, "map_batches")
         self._function = function
         if schema is None:
-            schema = intake_of(memory, function(table_of(source.schema, [], memory))).schema
+            schema = self._call(table_of(source.schema, [], memory)).schema
+            schema = pa.schema([field.with_nullable(True) for field in schema], schema.metadata)
         super().__init__(schemas.with_distinct_names(pa.schema(schema)), source, {})
+        self.schema = schemas.without_row_labels(pa.schema(schema))  # the function's own metadata
 
     def describe(self) -> str:
         return f"map batches {_name_of(self._function)}"
 
+    def signature(self) -> str:
+        return "map_batches"
+
+    def _call(self, table: Table) -> Intake:
+        made = self._function(table)
+        # Whether a pandas index with no name becomes a column depends on which rows are left.
+        if type(made).__module__.startswith("pandas") and made.index.names == [None]:
+            made = made.reset_index(drop=True)
+        return intake_of(table._memory, made)
+
     def apply(self, frame: Frame) -> Iterator[Frame]:
         memory = frame.memory
-        intake = intake_of(memory, self._function(table_of(self.inputs[0].schema, [frame], memory)))
+        intake = self._call(table_of(self.inputs[0].schema, [frame], memory))
         if found := schemas.difference(self.schema, intake.schema, "its schema", "a batch"):
             raise TypeError(f"map_batches' function must keep to one schema, but {found}")
         for batch in intake.batches:
-            yield from Frame(memory, intake.form, batch).pieces()
+            made = Frame(memory, intake.form, batch)
+            for place, field in enumerate(self.schema):
+                if not field.nullable and has_nulls(made.select([place])):
+                    raise ValueError(f"map_batches' function gave nulls for {field}")
+            yield from made.pieces()

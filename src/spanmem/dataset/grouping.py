@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.dataset.aggregates import Aggregate, Aggregator, Deduplicator, Reducer
-from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, from_all, size_of, totals
+from spanmem.dataset.flow import Chunk, Halving, Inlet, Placement, Run, from_all, size_of, totals
 from spanmem.dataset.functions import table_of
 from spanmem.dataset.moving import across_ranks, partitions_for, split, unnamed
 from spanmem.dataset.plan import Step, among, places_of
@@ -86,7 +86,7 @@ def emptied(frames: list[Frame]) -> Iterator[Frame]:
 class Reduce(Step):
     def __init__(self, schema: pa.Schema, source: Step, keys: Sequence[str], by: Reducer) -> None:
         super().__init__(schema, source)
-        self._keys, self._reducer = tuple(keys), by
+        self._keys, self._reducer, self._halving = tuple(keys), by, Halving()
         self.placement = self._usable(source.placement)
 
     def _usable(self, placement: Placement | None) -> Placement | None:
@@ -96,7 +96,8 @@ class Reduce(Step):
         return what + (", with no shuffle: already partitioned" if self.placement else "")
 
     def _start(self, frame: Frame) -> Iterator[Frame]:
-        return map(self._reducer.start, frame.pieces(self._reducer.added_row_bytes))
+        for piece in frame.pieces(self._reducer.added_row_bytes):
+            yield from self._halving(lambda rows: map(self._reducer.start, [rows]), piece)
 
     def _finished(self, partials: Iterator[Frame]) -> Iterator[Frame]:
         for partial in partials:
@@ -135,7 +136,7 @@ class Reduce(Step):
             return
         (total,) = await totals(ctx, run, [(*size_of(frames), True)])
         placement = Placement(self._keys, partitions_for(total.parts, total.room, ctx.size))
-        self.note = f"combined locally, then shuffled into {placement.partitions}"
+        self.notes[:] = [f"combined locally, then shuffled into {placement.partitions}"]
         moving = across_ranks(ctx, run, placement.partitions, schema, lambda _: reducer.keys)
         async with moving as mover:
             await mover.finish(frames)

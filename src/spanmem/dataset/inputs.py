@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import groupby
+from itertools import compress, groupby
 
 import pyarrow as pa
 
@@ -35,13 +35,16 @@ class Scan(Step):
 
     def __init__(self, source: Source, ranks: int) -> None:
         super().__init__(source.schema)
-        self.source, self._ranks = source, ranks
+        self.source, self._ranks, self.open_scans = source, ranks, 1
         if (known := source.partitioning) and known.partitions >= ranks:
             self.placement = Placement(known.keys, known.partitions)
 
     def describe(self) -> str:
         placed = f", {self.placement}" if self.placement else ""
         return f"read {self.source.description}: {', '.join(self.schema.names)}{placed}"
+
+    def signature(self) -> str:
+        return self.source.fingerprint
 
     def _with_at_least(self, names: Sequence[str]) -> Step:
         return Scan(self.source.select(names or self.schema.names[:1]), self._ranks)
@@ -69,10 +72,17 @@ class Held(Step):
         placed = f", {self.placement}" if self.placement else ""
         return f"{self._description}: {', '.join(self.schema.names)}{placed}"
 
+    def signature(self) -> str:
+        return f"rows in memory, {self.placement}" if self.placement else "rows in memory"
+
+    def open_chunks(self) -> list[Chunk]:
+        if self.chunks is None:
+            raise ValueError("this dataset, or one that it was made from, is closed")
+        return self.chunks
+
     async def run(self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk]) -> None:
-        assert self.chunks is not None
         sink.send_metadata(self.placement)
-        for chunk in self.chunks:
+        for chunk in self.open_chunks():
             await sink.send(chunk)
 
 
@@ -83,21 +93,31 @@ class Concat(Step):
         schema = steps[0].schema
         for place, step in enumerate(steps):
             schema = schemas.merge(schema, step.schema, "dataset 0", f"dataset {place}")
-        super().__init__(schema, *steps)
+        flat = [
+            part for step in steps for part in (step.inputs if type(step) is Concat else [step])
+        ]
+        super().__init__(schema, *flat)
+        self.open_scans += not self.all_local
         self.inputs_in_order = sum(step.inputs_in_order for step in steps)
 
     def describe(self) -> str:
-        return "concat"
+        return f"concat of {len(self.inputs)}"
 
     def _with_at_least(self, names: Sequence[str]) -> Step:
         return Concat([step.narrowed(among(self.schema, names)) for step in self.inputs])
 
     async def run(self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk]) -> None:
-        for inlet in inlets:
+        """Inputs run one after another. Those that make collective calls must do so first."""
+        early = [ctx.size > 1 and not step.all_local for step in self.inputs]
+        for inlet in compress(inlets, early):
             await inlet.open()
+            if inlet is not inlets[0]:
+                await inlet.read_all()
         sink.send_metadata(None)
         first = 0
-        for step, inlet in zip(self.inputs, inlets, strict=True):
-            async for part, frame in inlet.receiver:
+        for step, inlet, is_open in zip(self.inputs, inlets, early, strict=True):
+            if not is_open:
+                await inlet.open()
+            async for part, frame in inlet.put_back():
                 await sink.send(Chunk(first + part * (step.inputs_in_order > 1), frame))
             first += step.inputs_in_order

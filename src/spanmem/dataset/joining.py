@@ -13,11 +13,13 @@ from spanmem.dataset.matching import LEFT, RIGHT, Matcher, Terms, join_frames
 from spanmem.dataset.moving import Mover, across_ranks, partitions_for, unnamed
 from spanmem.dataset.plan import Step, among
 from spanmem.dataset.sieve import Sieve
+from spanmem.memory.manager import Manager
 from spanmem.streaming import Sender
 from spanmem.table import compute, schemas, types
 from spanmem.table.frame import Frame
 from spanmem.table.hash import find_column
 from spanmem.table.table import Table
+from spanmem.table.vector import Vector
 
 HOWS = ("inner", "left", "right", "full", "semi", "anti")
 _SIDES = ("left", "right")
@@ -102,6 +104,11 @@ class Join(Step):
         if (known := self._layout(LEFT, left.placement)) == self._layout(RIGHT, right.placement):
             self.placement = known and self._placed(*known)
         self._together = known is not None and known == self._layout(RIGHT, right.placement)
+        waiting = left.open_scans if self._together else min(left.open_scans, 1)
+        self.open_scans = max(left.open_scans, right.open_scans + waiting)
+
+    def signature(self) -> str:
+        return self.describe() + ", with nulls equal" * self._recipe.nulls_equal
 
     def describe(self) -> str:
         pairs = (a if a == b else f"{a} = {b}" for a, b in zip(*self._recipe.keys, strict=True))
@@ -150,12 +157,23 @@ class Join(Step):
         memory, schema, added = frame.memory, self.inputs[side].schema, []
         for name, cast in zip(self._recipe.keys[side], self._casts, strict=True):
             if cast:
-                values = compute.cast(memory, frame.vector(schema.get_field_index(name)), cast)
-                assert values is not None
-                added.append(values)
+                added.append(
+                    self._cast(name, frame.vector(schema.get_field_index(name)), cast, memory)
+                )
         if not self._casts:
             added.append(compute.nulls(memory, pa.int8(), frame.rows).masked(None))
         return Frame.of(memory, frame.rows, [frame, *added]) if added else frame
+
+    def _cast(self, name: str, key: Vector, type: pa.DataType, memory: Manager) -> Vector:
+        """A value that the other side's type cannot reach matches nothing, like a null."""
+        with contextlib.suppress(OverflowError):
+            return compute.cast(memory, key, type) or key
+        if self._recipe.nulls_equal or any(None not in output for output in self._recipe.outputs):
+            raise OverflowError(
+                f"a value of key {name!r} ({key.type}) does not fit {type}, in which the keys are "
+                "compared; cast both keys to a type that holds it"
+            )
+        return compute.cast(memory, compute.null_beyond(memory, key, type), type) or key
 
     def _all_prepared(self, side: int, frames: list[Frame]) -> list[Frame]:
         return [self._prepared(side, frame) for frame in frames]
@@ -163,7 +181,7 @@ class Join(Step):
     async def run(self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk]) -> None:
         layouts = [self._layout(side, await inlet.open()) for side, inlet in enumerate(inlets)]
         if (layout := layouts[LEFT]) and layout == layouts[RIGHT]:
-            self.note = "no shuffle"
+            self.notes[:] = ["no shuffle"]
             await self._by_partition(ctx, run, inlets, sink, layout, [None, None])
             return
         sizes = await _sample(ctx, run, inlets)
@@ -178,14 +196,16 @@ class Join(Step):
             can = ctx.size == 1 or not self._terms.must_know_matches(side)
             cheap = own.nbytes * (ctx.size - 1) <= other.nbytes + (1 << 20) or not other.whole
             if own.whole and own.parts <= 1 and can and cheap:
-                self.note = f"broadcast the {_SIDES[side]} side"
+                self.notes[:] = [f"broadcast the {_SIDES[side]} side"]
                 await self._broadcast(ctx, run, inlets, sink, side)
                 return
         keys = tuple(range(len(self._terms.keys[LEFT])))
         layout = layouts[1 - small] or layouts[small]
         layout = layout or (keys, partitions_for(sizes[small].parts, sizes[small].room, ctx.size))
         moved = [side for side in (small, 1 - small) if layouts[side] != layout]
-        self.note = f"shuffled {' and '.join(_SIDES[side] for side in moved)} into {layout[1]}"
+        self.notes[:] = [
+            f"shuffled {' and '.join(_SIDES[side] for side in moved)} into {layout[1]}"
+        ]
         sieve = None
         if 1 - small in moved and not self._terms.keeps_unmatched(1 - small):
             other = sizes[1 - small]
@@ -200,7 +220,7 @@ class Join(Step):
                 movers[side] = mover = await stack.enter_async_context(moving)
                 await self._move(run, inlets[side], side, mover, None if side == small else sieve)
             if sieve:
-                self.note += f", after a Bloom filter dropped {sieve.dropped:,} rows here"
+                self.notes.append(f"after a Bloom filter dropped {sieve.dropped:,} rows here")
             del sieve
             await self._by_partition(ctx, run, inlets, sink, layout, movers)
 

@@ -1,5 +1,6 @@
 """A join within one rank, of any size."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -150,6 +151,9 @@ def join_frames(
     """Takes the frames out of their lists. The smaller side is indexed, if need be in parts."""
     if not all(sides) and not any(sides[s] and terms.keeps_unmatched(s) for s in (LEFT, RIGHT)):
         return
+    if not (depth or terms.nulls_equal or any(run.fits(*size_of(frames)) for frames in sides)):
+        for side in (LEFT, RIGHT):
+            yield from _set_nulls_aside(run, terms, side, sides[side])
     parts = [run.parts_for(*size_of(frames)) for frames in sides]
     side = LEFT if parts[LEFT] < parts[RIGHT] else RIGHT
     if run.fits(*size_of(sides[side])):
@@ -167,9 +171,27 @@ def join_frames(
     elif terms.makes_pairs or tries > _TRIES:
         yield from _block_by_block(run, terms, side, sides)
     else:
-        repeats = Partials(ctx, run, Deduplicator(terms.keys[RIGHT], False))
-        sides[RIGHT] = list(repeats.combined(emptied(sides[RIGHT])))
+        once = Deduplicator(terms.keys[RIGHT], False)
+        partials = map(once.start, emptied(sides[RIGHT]))
+        sides[RIGHT] = list(Partials(ctx, run, once).combined(partials))
         yield from join_frames(ctx, run, terms, sides, depth, tries + 1)
+
+
+def _set_nulls_aside(run: Run, terms: Terms, side: int, frames: list[Frame]) -> Iterator[Frame]:
+    """They match nothing, but would all go to one part. The other rows stay in the list."""
+    nothing = Matcher(run, terms, 1 - side, [])
+    for place, frame in enumerate(frames):
+        keys = frame.select(terms.keys[side])
+        if not keys.may_have_nulls():
+            continue
+        masks = [
+            mask for key in keys.vectors(range(len(terms.keys[side]))) if (mask := key.validity())
+        ]
+        if masks:
+            valid = functools.reduce(functools.partial(compute.logic, run.memory, Op.AND), masks)
+            frames[place], nulls = frame.filter(valid), frame.filter(valid, False)
+            yield from nothing.probe(nulls)
+    frames[:] = [frame for frame in frames if frame.rows]
 
 
 def _block_by_block(run: Run, terms: Terms, side: int, sides: list[list[Frame]]) -> Iterator[Frame]:

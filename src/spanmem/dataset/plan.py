@@ -7,16 +7,18 @@ from functools import partial
 import pyarrow as pa
 
 from spanmem.context import Context
-from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, renamed
+from spanmem.dataset.flow import Chunk, Halving, Inlet, Placement, Run, renamed
 from spanmem.streaming import Sender
+from spanmem.table import schemas
 from spanmem.table.frame import Frame
 
 
 class Step(ABC):
-    """Immutable, but for ``note``, which says what its last run chose.
+    """Immutable, but for ``notes``, which say what its last run chose.
 
-    A step makes all its collective calls, then sends its `Placement` as metadata, and only then
-    any rows. So a full channel never holds up a call that another rank is waiting for.
+    A step starts when its reader opens it. It makes all its collective calls, then sends its
+    `Placement` as metadata, and only then any rows. So a full channel never holds up a call that
+    another rank is waiting for.
     """
 
     placement: Placement | None = None
@@ -25,10 +27,18 @@ class Step(ABC):
     """Above 1, the rows are in order by `Chunk.part`, and only within that by rank."""
     is_local = False
     """Whether it makes no collective call."""
-    note = ""
 
     def __init__(self, schema: pa.Schema, *inputs: "Step") -> None:
-        self.schema, self.inputs = schema, inputs
+        moves_rows = inputs and not isinstance(self, Rowwise)
+        self.schema = schemas.without_row_labels(schema) if moves_rows else schema
+        self.inputs, self.notes = inputs, list[str]()
+        self.all_local: bool = self.is_local and all(step.all_local for step in inputs)
+        self.open_scans: int = max((step.open_scans for step in inputs), default=0)
+        """The most that are reading at once, and so share the memory for decoding."""
+
+    def signature(self) -> str:
+        """What all ranks must have alike."""
+        return self.describe()
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -42,20 +52,33 @@ class Step(ABC):
         """The same rows with only these columns, so that the others are not carried along."""
         if list(names) == self.schema.names:
             return self
-        return select(self._with_at_least(names), {name: name for name in names})
+        if type(narrow := self._with_at_least(names)) is type(self):
+            narrow.notes = self.notes
+        return select(narrow, {name: name for name in names})
 
     def _with_at_least(self, names: Sequence[str]) -> "Step":
         return self
 
     def walk(self) -> Iterator["Step"]:
-        yield self
-        for step in self.inputs:
-            yield from step.walk()
+        """This and each step that it depends on, once."""
+        waiting, seen = [self], {self}
+        while waiting:
+            yield (step := waiting.pop())
+            fresh = [source for source in dict.fromkeys(step.inputs) if source not in seen]
+            waiting += fresh
+            seen.update(fresh)
 
-    def explain(self, depth: int = 0) -> Iterator[str]:
-        yield "  " * depth + self.describe() + (f" [last run: {self.note}]" if self.note else "")
-        for step in self.inputs:
-            yield from step.explain(depth + 1)
+    def explain(self) -> Iterator[str]:
+        waiting, seen = [(self, 0)], set[Step]()
+        while waiting:
+            step, depth = waiting.pop()
+            line = "  " * depth + step.describe()
+            if step in seen and step.inputs:
+                yield f"{line} [shared with the one above]"
+                continue
+            yield line + (f" [last run: {', '.join(step.notes)}]" if step.notes else "")
+            waiting += [(source, depth + 1) for source in reversed(step.inputs)]
+            seen.add(step)
 
 
 def fields_of(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
@@ -77,9 +100,10 @@ class Rowwise(Step):
     is_local = True
 
     def __init__(self, schema: pa.Schema, source: Step, kept: Mapping[str, str]) -> None:
-        super().__init__(schema, source)
+        changed = [name for name in schema.names if kept.get(name) != name]
+        super().__init__(schemas.without_dtypes(schema, changed), source)
         self.kept, self.inputs_in_order = kept, source.inputs_in_order
-        self.placement = renamed(source.placement, kept)
+        self.placement, self.halving = renamed(source.placement, kept), Halving()
 
     @abstractmethod
     def apply(self, frame: Frame) -> Iterator[Frame]: ...
@@ -106,7 +130,7 @@ async def run_together(
 
 
 def _through(steps: Sequence[Rowwise], frame: Frame) -> Iterator[Frame]:
-    for made in steps[0].apply(frame):
+    for made in steps[0].halving(steps[0].apply, frame):
         if made.rows:
             yield from _through(steps[1:], made) if steps[1:] else [made]
 

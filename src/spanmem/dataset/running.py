@@ -13,9 +13,9 @@ import pyarrow as pa
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.dataset.flow import Chunk, Inlet, Placement, Run
-from spanmem.dataset.inputs import Held, Scan
+from spanmem.dataset.inputs import Held
 from spanmem.dataset.plan import Rowwise, Step, run_together
-from spanmem.streaming import Network, Receiver, Sender, channel, fan_out
+from spanmem.streaming import EndOfChannel, Network, Receiver, Sender, channel, fan_out
 from spanmem.table import schemas
 
 _Result = TypeVar("_Result")
@@ -25,85 +25,94 @@ Consumer = Callable[[Context, Run, Inlet], Awaitable[_Result]]
 def agree(ctx: Context, plan: Step, action: str) -> pa.Schema:
     """The result's schema, once all ranks are seen to have the same plan. All raise alike."""
     steps = list(plan.walk())
-    if any(isinstance(step, Held) and step.chunks is None for step in steps):
-        raise ValueError("this dataset, or one that it was made from, is closed")
+    for step in steps:
+        if isinstance(step, Held):
+            step.open_chunks()
     if ctx.size == 1:
         return plan.schema
-    found = all_gather((action, [(type(step).__name__, step.schema) for step in steps]), ctx)
-    (first, ours), schema = found[0], found[0][1][0][1]
-    for rank, (their_action, theirs) in enumerate(found):
-        if their_action != first or [kind for kind, _ in theirs] != [kind for kind, _ in ours]:
+    own = [(action, plan.schema), *((step.signature(), step.schema) for step in steps)]
+    found, schema = all_gather(own, ctx), plan.schema
+    for rank, theirs in enumerate(found):
+        pairs = list(zip(found[0], theirs, strict=False))
+        for first, other in ((a, b) for (a, _), (b, _) in pairs if a != b):
             raise ValueError(
-                f"rank 0 called {first} and rank {rank} called {their_action} on "
-                f"{'another' if their_action == first else 'a'} dataset; "
-                "all ranks must build the same plan and make the same calls"
+                f"rank 0 has {first} where rank {rank} has {other}; all ranks must build the same "
+                "plan, from the same files, and call the same action"
             )
-        for (_, a), (_, b) in reversed(list(zip(ours, theirs, strict=True))):
+        for (_, a), (_, b) in reversed(pairs):
             schemas.merge(a, b, "rank 0's dataset", f"rank {rank}'s")
-        schema = schemas.merge(schema, theirs[0][1], "", "")
+        schema = schemas.merge(schema if rank else theirs[0][1], theirs[0][1], "", "")
     # Our own where it will do: no serialised form keeps the names inside a map type.
     return plan.schema if plan.schema.equals(schema) else schema
 
 
 def is_local(ctx: Context, plan: Step) -> bool:
-    return ctx.size == 1 or all(step.is_local for step in plan.walk())
+    return ctx.size == 1 or plan.all_local
+
+
+Ends = tuple[Receiver[Chunk], Sender[None]]
+"""A step's rows, and the way to start it."""
 
 
 class _Wiring:
     """A step that several others read runs once, unless it only reads or holds rows."""
 
     def __init__(self, ctx: Context, plan: Step) -> None:
-        self.network = Network(ctx)
-        self._readers, self._branches = Counter[Step](), dict[Step, list[Receiver[Chunk]]]()
-        self._count(plan)
-        scans = sum(count for step, count in self._readers.items() if isinstance(step, Scan))
-        self.run = Run(ctx, scans)
-
-    def _count(self, step: Step) -> None:
-        self._readers[step] += 1
-        if self._readers[step] == 1:
-            for source in step.inputs:
-                self._count(source)
+        self.network, self.run = Network(ctx), Run(ctx, plan.open_scans)
+        self._readers = Counter(source for step in plan.walk() for source in step.inputs)
+        self._branches: dict[Step, list[Ends]] = {}
 
     def _is_shared(self, step: Step) -> bool:
         return self._readers[step] > 1 and bool(step.inputs)
 
-    def output_of(self, step: Step) -> Receiver[Chunk]:
+    def ends_of(self, step: Step) -> Ends:
         if not self._is_shared(step):
-            return self._start(step)
+            return self._add(step)
         if step not in self._branches:
+            source, starter = self._add(step)
             senders, receivers = zip(*(channel() for _ in range(self._readers[step])), strict=True)
-            self.network.add(fan_out, self._start(step), senders, buffered=True)
-            self._branches[step] = list(receivers)
+            self.network.add(fan_out, source, senders, buffered=True)
+            self._branches[step] = [(receiver, starter) for receiver in receivers]
         return self._branches[step].pop()
 
-    def _start(self, step: Step) -> Receiver[Chunk]:
-        sender, receiver = channel()
+    def _add(self, step: Step) -> Ends:
+        (sink, receiver), (starter, start) = channel(), channel()
         chain, source = list[Rowwise](), step
         while isinstance(source, Rowwise) and not (chain and self._is_shared(source)):
             chain.insert(0, source)
             source = source.inputs[0]
-        run = self.run
+        inputs = [self.ends_of(each) for each in ([source] if chain else step.inputs)]
+        self.network.add(_act, self.run, chain or step, inputs, start, sink)
+        return receiver, starter
 
-        async def act(ctx: Context, sources: list[Receiver[Chunk]], sink: Sender[Chunk]) -> None:
-            inlets = list(map(Inlet, sources))
-            if chain:
-                await run_together(chain, run, inlets[0], sink)
-            else:
-                await step.run(ctx, run, inlets, sink)
 
-        self.network.add(act, list(map(self.output_of, [source] if chain else step.inputs)), sender)
-        return receiver
+async def _act(
+    ctx: Context,
+    run: Run,
+    work: Step | list[Rowwise],
+    inputs: list[Ends],
+    start: Receiver[None],
+    sink: Sender[Chunk],
+) -> None:
+    try:
+        await start.receive_metadata()
+    except EndOfChannel:  # its readers have stopped short of it
+        return
+    inlets = [Inlet(*ends) for ends in inputs]
+    if isinstance(work, Step):
+        await work.run(ctx, run, inlets, sink)
+    else:
+        await run_together(work, run, inlets[0], sink)
 
 
 def _network(ctx: Context, plan: Step, consumer: Consumer[Any]) -> Network:
     wiring = _Wiring(ctx, plan)
 
-    async def consume(ctx: Context, source: Receiver[Chunk]) -> Any:
-        await (inlet := Inlet(source)).open()
-        return await consumer(ctx, wiring.run, inlet)
+    async def consume(ctx: Context, run: Run, ends: Ends) -> Any:
+        await (inlet := Inlet(*ends)).open()
+        return await consumer(ctx, run, inlet)
 
-    wiring.network.add(consume, wiring.output_of(plan))
+    wiring.network.add(consume, wiring.run, wiring.ends_of(plan))
     return wiring.network
 
 

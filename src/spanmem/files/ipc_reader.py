@@ -56,6 +56,10 @@ class IpcSource:
         return self.listing.describe(_KIND)
 
     @property
+    def fingerprint(self) -> str:
+        return self.listing.fingerprint()
+
+    @property
     def nbytes(self) -> int:
         columns = len(self.stored) + len(self.constants)
         return sum(file.size for file in self.listing.files) * len(self.schema) // max(columns, 1)

@@ -1,5 +1,6 @@
 """Parquet into tables, on several threads, within the host budget."""
 
+import re
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from xxhash import xxh3_64_hexdigest
 
 from spanmem.context import Context
 from spanmem.files import reading
@@ -39,6 +41,15 @@ class ParquetSource:
     def description(self) -> str:
         where = f", where {self.scan.predicate}" if self.scan.predicate else ""
         return self.scan.listing.describe("Parquet") + where
+
+    @property
+    def fingerprint(self) -> str:
+        # Sorted, since the values of an isin may come from a set, in each process's own order.
+        words = repr(sorted(re.findall(r"[\w.]+|\S", str(self.scan.predicate))))
+        where = (
+            f" with filter {xxh3_64_hexdigest(words.encode())[:8]}" if self.scan.predicate else ""
+        )
+        return self.scan.listing.fingerprint() + where
 
     @property
     def rows(self) -> int | None:

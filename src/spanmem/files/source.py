@@ -30,6 +30,10 @@ class Source(Protocol):
         """One line for a plan."""
 
     @property
+    def fingerprint(self) -> str:
+        """Equal on ranks that would read the same rows."""
+
+    @property
     def schema(self) -> pa.Schema:
         """Of what `read` gives."""
 

@@ -54,6 +54,10 @@ class TextSource:
         return self.listing.describe(self.kind)
 
     @property
+    def fingerprint(self) -> str:
+        return self.listing.fingerprint()
+
+    @property
     def rows(self) -> int | None:
         counts = [span.rows for span in self.spans]
         return None if None in counts else sum(count or 0 for count in counts)

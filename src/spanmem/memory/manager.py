@@ -228,9 +228,9 @@ class Manager:
             yield from self.tenant.more_chances()
 
     def _make_room(
-        self, tier: Tier, nbytes: int, attempt: Callable[[int], _Got | None]
+        self, tier: Tier, nbytes: int, attempt: Callable[[int], _Got | None], searched: bool = False
     ) -> _Got | None:
-        searched = False
+        """Unless ``searched``, it collects garbage before it gives up, which is slow."""
         while True:
             seen = self.working.changes
             for empty in self.caches if tier is DEVICE else ():
@@ -300,8 +300,11 @@ class Manager:
 
     def _pageable(self, nbytes: int) -> Block:
         try:
-            self.charge(HOST, nbytes)
-        except (OutOfMemory, OSError):
+            fits = nbytes <= self._host.budget
+            charged = fits and self._make_room(HOST, nbytes, self._host.try_charge, searched=True)
+        except OSError:
+            charged = False
+        if not charged:
             self._host.overdraw(nbytes)
         try:
             array = np.empty(nbytes, np.uint8)

@@ -52,7 +52,7 @@ class Network:
 
         Its ``ctx`` joins it to the actor that was added in the same place on each other rank, so
         its collective calls need keep no order with other actors'. The ends of channels among the
-        arguments, and in lists of them, close when it returns.
+        arguments, and in lists or dicts, close when it returns.
         """
         if self._has_run:
             raise ValueError("this Network has run; make a new one")
@@ -68,9 +68,7 @@ class Network:
         If one raises, all are cancelled and their messages freed. This then raises that error, or
         on other ranks `RankFailed`, and with several ranks the job has failed.
         """
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
+        if not _has_a_loop():
             return self._begin()()
         outcome = self._start()  # as in a notebook, where a loop has this thread already
         try:
@@ -92,12 +90,15 @@ class Network:
         refuse_pickling(self)
 
     def _own(self, value: Any, ends: list[End]) -> Any:
-        if type(value) in (list, tuple) and any(isinstance(item, End) for item in value):
+        if not _has_ends(value):
+            return value
+        if isinstance(value, dict):
+            return {key: self._own(item, ends) for key, item in value.items()}
+        if not isinstance(value, End):
             return type(value)(self._own(item, ends) for item in value)
-        if isinstance(value, End):
-            self._given.append(value)
-            ends.append(value := type(value)(value._open_queue()))
-        return value
+        self._given.append(value)
+        ends.append(type(value)(value._open_queue()))
+        return ends[-1]
 
     def _start(self) -> Future[list[Any]]:
         run, outcome = self._begin(), Future[list[Any]]()
@@ -142,6 +143,7 @@ class Network:
                 _let_go(error)
                 raise
             finally:
+                stage.staff.clear()  # which has the results, and is in a cycle with the loop
                 while actors:
                     for end in actors.pop().ends:
                         end._queue.clear()
@@ -186,6 +188,19 @@ class Network:
         finally:
             with self._lock:
                 self._interrupt = lambda: None
+
+
+def _has_a_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
+def _has_ends(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return any(map(_has_ends, value.values() if type(value) is dict else value))
+    return isinstance(value, End)
 
 
 def _let_go(error: BaseException | None) -> None:

@@ -105,8 +105,11 @@ async def compute(
 
     def call() -> _Result:
         stage.ctx._manager.activate()
-        with stage.streams():
-            return function(*args, **kwargs)
+        try:
+            with stage.streams():
+                return function(*args, **kwargs)
+        except StopIteration as error:  # which no future can carry
+            raise RuntimeError("the function raised StopIteration") from error
 
     future = asyncio.wrap_future(stage.threads.submit(contextvars.copy_context().run, call))
     stage.computing += 1

@@ -52,13 +52,21 @@ class Frame:
         return self.batch.rows
 
     @property
+    def stored_bytes(self) -> int:
+        return int(self.form.sizes(self.batch.counts, self.batch.widths).sum())
+
+    @property
     def nbytes(self) -> int:
-        """With as much of each dictionary as its rows can refer to."""
-        total = int(self.form.sizes(self.batch.counts, self.batch.widths).sum())
+        """As if its dictionaries were decoded, which they are as keys and operands."""
+        total = self.stored_bytes
         for form, entries in zip(self.form.dictionaries, self.batch.dictionaries, strict=True):
-            share = min(self.rows / max(entries.rows, 1), 1)
-            total += int(share * Frame(self.memory, form, entries).nbytes)
+            total += self.rows * Frame(self.memory, form, entries).nbytes // max(entries.rows, 1)
         return total
+
+    def may_have_nulls(self) -> bool:
+        """False only if its flat columns have none, which costs no look at the data."""
+        plain = (node.mask >= 0 and node.dictionary < 0 for node in self.form.columns)
+        return not all(plain) or any(self.batch.widths[node.mask] for node in self.form.columns)
 
     def select(self, columns: Sequence[int]) -> "Frame":
         form, batch = self.form, self.batch
@@ -92,7 +100,7 @@ class Frame:
 
     def compact(self) -> "Frame":
         """A copy, if its buffers hold much else."""
-        if sum(buffer.nbytes for buffer in self.batch.buffers) < 1.5 * self.nbytes + 4096:
+        if sum(buffer.nbytes for buffer in self.batch.buffers) < 1.5 * self.stored_bytes + 4096:
             return self
         return replace(self, batch=concat_batches(self.memory, self.form, [self.batch]))
 

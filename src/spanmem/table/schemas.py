@@ -1,6 +1,10 @@
 """The one schema of tables that are brought together."""
 
+import contextlib
+import json
 from collections import Counter
+from collections.abc import Collection
+from typing import Any
 
 import pyarrow as pa
 
@@ -43,3 +47,34 @@ def with_distinct_names(schema: pa.Schema) -> pa.Schema:
         if count > 1:
             raise ValueError(f"{count} columns would be named {name!r}; rename all but one")
     return schema
+
+
+def without_dtypes(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
+    """pandas would cast columns that have changed to the dtypes that its metadata remembers."""
+    if not names or not (stated := _pandas_metadata(schema)):
+        return schema
+    columns = [c for c in stated["columns"] if c.get("field_name", c["name"]) not in names]
+    indexes = [i for i in stated["index_columns"] if isinstance(i, dict) or i not in names]
+    return _restated(schema, stated | {"columns": columns, "index_columns": indexes})
+
+
+def without_row_labels(schema: pa.Schema) -> pa.Schema:
+    """pandas keeps a range index as metadata, which would label the wrong rows once they move."""
+    if not (stated := _pandas_metadata(schema)):
+        return schema
+    indexes = [index for index in stated["index_columns"] if not isinstance(index, dict)]
+    return _restated(schema, stated | {"index_columns": indexes})
+
+
+def _pandas_metadata(schema: pa.Schema) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        stated = schema.pandas_metadata
+        if isinstance(stated, dict) and {"columns", "index_columns"} <= stated.keys():
+            return stated
+    return None
+
+
+def _restated(schema: pa.Schema, stated: dict[str, Any]) -> pa.Schema:
+    if stated == schema.pandas_metadata:
+        return schema
+    return schema.with_metadata({**schema.metadata, b"pandas": json.dumps(stated).encode()})

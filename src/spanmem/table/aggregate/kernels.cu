@@ -64,6 +64,9 @@ struct ExactSum {
   }
 };
 
+// A call, since a copy at each use takes several times as long to compile.
+__device__ __noinline__ int order_of(Key values, int a, int b) { return compare_values(values, a, values, b); }
+
 // Of equal values, the earliest row wins.
 struct ExtremeRow {
   typedef int Cell;
@@ -71,7 +74,7 @@ struct ExtremeRow {
   static __device__ Cell at(const Job&, i64 row) { return row; }
   static __device__ bool beats(const Job& job, Cell row, Cell best) {
     if (row < 0 || best < 0) return row >= 0;
-    const int order = job.sign ? int(job.sign) * compare_values(job.values, row, job.values, best) : 0;
+    const int order = job.sign ? int(job.sign) * order_of(job.values, row, best) : 0;
     return order ? order > 0 : row < best;
   }
   static __device__ void add(const Job& job, Cell& best, Cell row) {

@@ -52,6 +52,8 @@ def nulls(memory: Manager, type: pa.DataType, rows: int) -> Vector:
 def arithmetic(memory: Manager, op: Op, a: Operand, b: Operand) -> Vector | None:
     """None if the types do not go together."""
     rows = _rows(a, b)
+    if op is Op.ADD and types.is_moment(b.type):
+        a, b = b, a
     x, y = (b.type if _is.is_null(a.type) else a.type), (a.type if _is.is_null(b.type) else b.type)
     if not (type := _result_type(op, x, y)):
         return None
@@ -77,12 +79,12 @@ def _result_type(op: Op, a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         ):
             digits = types.digits_of(a) + types.digits_of(b)
             return types.decimal(digits, types.scale_of(a) + types.scale_of(b))
+        if op is Op.DIVIDE and not (_is.is_floating(a) and _is.is_floating(b)):
+            return FLOAT64
         both = types.common(a, b)
         assert both is not None
         if _is.is_floating(both):
             return pa.float32() if both.bit_width < 64 else both
-        if op is Op.DIVIDE:
-            return FLOAT64
         if _is.is_decimal(both):
             return types.decimal(38 if op is Op.MULTIPLY else both.precision + 1, both.scale)
         return both
@@ -90,8 +92,6 @@ def _result_type(op: Op, a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return None if _is.is_duration(a) == _is.is_duration(b) else a if _is.is_duration(a) else b
     if op not in (Op.ADD, Op.SUBTRACT):
         return None
-    if op is Op.ADD and types.is_moment(b):
-        a, b = b, a
     if not all(types.is_moment(x) or _is.is_duration(x) for x in (a, b)):
         return None
     unit = min(types.tick(a), types.tick(b), 10**9)
@@ -233,6 +233,22 @@ def cast(memory: Manager, values: Vector, type: pa.DataType) -> Vector | None:
     op = Op.COPY if ratio.denominator == 1 else Op.DIVIDE
     sides = (values, ratio.numerator), (Constant(INT64, ratio.denominator), 1)
     return exact.arithmetic(memory, op, *sides, rows, type, values.mask)
+
+
+def null_beyond(memory: Manager, values: Vector, type: pa.DataType) -> Vector:
+    """With nulls for the integers, decimals or times that a finer type cannot hold."""
+    factor, (least, greatest) = types.factor(values.type, type), types.range_of(type)
+
+    def test(outcomes: Outcome, bound: int) -> Vector:
+        sides = (values, 1), (Constant(values.type, bound), 1)
+        return perform(memory, lambda work: exact.compare(work, outcomes, *sides, values.rows))
+
+    above, below = (
+        test(~Outcome.LESS, -(-least // factor)),
+        test(~Outcome.GREATER, greatest // factor),
+    )
+    fits = logic(memory, Op.AND, above, below)
+    return values.masked(_mask(memory, values, fits.masked(fits.data)))
 
 
 def _ratio(old: pa.DataType, new: pa.DataType) -> Fraction | None:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,7 +22,6 @@ from spanmem.table.join import Index
 from spanmem.table.merge import merge
 from spanmem.table.restore import restore
 from spanmem.table.vector import BOOL, INT32, Vector, span_of
-
 
 
 def aligned(columns: Sequence[Sequence[Frame]]) -> Iterator[list[Frame]]:
@@ -67,7 +67,9 @@ def by_arrow(
     """A function of one column, computed on the host."""
     memory, fetch = frame.memory, partial(access.give, frame.memory)
     schema = pa.schema([("values", frame.form.types[0] if type is None else type)])
-    exports = (restore(frame.form, b, fetch, None) for b in exportable(memory, frame.form, [frame.batch]))
+    exports = (
+        restore(frame.form, b, fetch, None) for b in exportable(memory, frame.form, [frame.batch])
+    )
     arrays = (function(cdata.to_record_batch(export, schema)[0]) for export in exports)
     return [made for array in arrays for made in of_array(memory, array)]
 
@@ -103,12 +105,10 @@ def is_null(frame: Frame) -> Frame | Vector:
 
 def membership(memory: Manager, field: pa.Field, values: Any) -> Callable[[Vector], Vector]:
     own = types.plain(field.type)
-    if not isinstance(values, pa.Array | pa.ChunkedArray):
-        values = list(values)
-        if pa.types.is_floating(own) or types.is_moment(own):
-            values = [literal(value, own).as_py() for value in values]
-        unsigned = own == pa.uint64() and all(type(v) is int and v >= 0 for v in values if v)
-        values = pa.array(values, own if unsigned else None)
+    if hasattr(values, "dtype"):
+        values = pa.array(values.get() if hasattr(values, "__cuda_array_interface__") else values)
+    elif not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = _listed(list(values), own)
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     both = types.common(own, types.plain(values.type)) if types.is_flat(values.type) else None
     if both is None:
@@ -128,6 +128,23 @@ def membership(memory: Manager, field: pa.Field, values: Any) -> Callable[[Vecto
     return test
 
 
+def _listed(values: list[Any], beside: pa.DataType) -> pa.Array:
+    if not (pa.types.is_floating(beside) or pa.types.is_temporal(beside)):
+        unsigned = beside == pa.uint64() and all(type(v) is int and v >= 0 for v in values if v)
+        return pa.array(values, beside if unsigned else None)
+    scalars, kind = [literal(value, beside) for value in values], pa.null()
+    for scalar in scalars:
+        kind = types.common(kind, scalar.type) or kind
+    return pa.array([scalar.cast(kind) for scalar in scalars], kind)
+
+
+def has_nulls(frame: Frame) -> bool:
+    if not frame.may_have_nulls():
+        return False
+    flags = Frame.of(frame.memory, frame.rows, [is_null(frame)]).vector(0)
+    return bool(flags.rows and flags.to_numpy(frame.memory, np.bool_).any())
+
+
 def scalar_for(value: Any, beside: pa.DataType | None) -> pa.Scalar:
     """A Python value, in the other side's type if that loses nothing."""
     if not isinstance(beside, pa.DataType):
@@ -135,7 +152,7 @@ def scalar_for(value: Any, beside: pa.DataType | None) -> pa.Scalar:
     if value is None or not types.is_flat(beside):
         return pa.scalar(value, beside)
     scalar, plain = literal(value, types.plain(beside)), types.plain(beside)
-    if types.common(scalar.type, plain) and not isinstance(value, float):
+    if scalar.type != beside and types.common(scalar.type, plain) and not isinstance(value, float):
         with contextlib.suppress(pa.ArrowException):
             if (narrow := scalar.cast(plain)).cast(scalar.type) == scalar:
                 return narrow

@@ -29,16 +29,23 @@ __device__ __forceinline__ i64 row_of(int item) {
 // The last row stands in for those past the end, so that all of a thread's loads are in flight.
 __device__ __forceinline__ i64 row_within(int item, i64 count) { return min(row_of(item), count - 1); }
 
-// On overflow this gives the largest number of the right sign.
-__device__ __forceinline__ i128 product(i128 a, i128 b, bool& overflow) {
-  if (a == i64(a) && b == i64(b)) return i128(i64(a)) * i64(b);
+// The two rare and long cases are calls, which shortens the compilation.
+__device__ __noinline__ i128 long_quotient(i128 a, i128 b) { return a / b; }
+
+// On overflow this gives the largest number of the right sign, which no 38 digits reach.
+__device__ __noinline__ i128 long_product(i128 a, i128 b) {
   u128 x = a < 0 ? -a : a, y = b < 0 ? -b : b;
   if (y >> 64) { const u128 kept = x; x = y, y = kept; }
   const u128 low = u128(u64(x)) * u64(y), high = u128(u64(x >> 64)) * u64(y) + (low >> 64);
-  const bool lost = y >> 64 || high >> 63;
-  overflow |= lost;
-  const i128 size = lost ? MOST : i128(high << 64 | u64(low));
+  const i128 size = y >> 64 || high >> 63 ? MOST : i128(high << 64 | u64(low));
   return (a < 0) != (b < 0) ? -size : size;
+}
+
+__device__ __forceinline__ i128 product(i128 a, i128 b, bool& overflow) {
+  if (a == i64(a) && b == i64(b)) return i128(i64(a)) * i64(b);
+  const i128 value = long_product(a, b);
+  overflow |= value == MOST || value == -MOST;
+  return value;
 }
 
 __device__ __forceinline__ void load_exact(const Operand& from, i64 count, i128* values, bool* overflow) {
@@ -99,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (op == MULTIPLY) {
       value = product(a[i], b[i], overflow[i]);
     } else if (op == DIVIDE) {
-      value = a[i] == i64(a[i]) && b[i] == i64(b[i]) ? i128(i64(a[i]) / i64(b[i])) : a[i] / b[i];
+      value = a[i] == i64(a[i]) && b[i] == i64(b[i]) ? i128(i64(a[i]) / i64(b[i])) : long_quotient(a[i], b[i]);
       value -= floors && value * b[i] > a[i];
     } else if (op != COPY) {
       const i128 more = op == ADD ? b[i] : -b[i];

@@ -53,9 +53,11 @@ class Constant:
 
     @classmethod
     def of(cls, scalar: pa.Scalar) -> "Constant":
-        type = scalar.type
         if not scalar.is_valid:
-            return cls(type, None)
+            return cls(types.plain(scalar.type), None)
+        while isinstance(scalar, pa.ExtensionScalar | pa.DictionaryScalar):
+            scalar = scalar.value
+        type = scalar.type
         if types.is_text(type):
             return cls(type, scalar.as_buffer().to_pybytes())
         if _is.is_decimal(type) or _is.is_temporal(type):
@@ -91,6 +93,12 @@ def literal(value: Any, beside: pa.DataType) -> pa.Scalar:
         return pa.scalar(value).cast(beside)
     if isinstance(value, np.datetime64) and type(value.item()) is datetime.date:
         value = value.item()
+    if getattr(value, "nanosecond", 0) and isinstance(value, datetime.datetime):  # pandas'
+        return pa.scalar(value, pa.timestamp("ns", pa.scalar(value).type.tz))
+    if getattr(value, "nanoseconds", 0) and isinstance(value, datetime.timedelta):
+        return pa.scalar(value, pa.duration("ns"))
+    if getattr(value, "ndim", 0):
+        raise TypeError("an array is no Column; put it in a table with Table.from_arrow first")
     try:
         return pa.scalar(value)
     except (pa.ArrowException, TypeError):

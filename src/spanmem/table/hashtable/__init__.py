@@ -132,9 +132,7 @@ def _guess(work: Work, rows: int, name: str, keys: tuple[int, ...]) -> int:
     return min(int(high) + _FEW_GROUPS, rows)
 
 
-def find(
-    memory: Manager, table: HashTable, keys: Sequence[Vector], nulls_equal: bool
-) -> Vector:
+def find(memory: Manager, table: HashTable, keys: Sequence[Vector], nulls_equal: bool) -> Vector:
     """For each row, its key's leader or -1. The keys have the types of the table's."""
 
     def operation(work: Work) -> Vector:

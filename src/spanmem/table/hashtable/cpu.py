@@ -92,9 +92,7 @@ def insert_rows(
 
 
 @kernel
-def find_rows(
-    count: int, keys: Any, table: Any, stored: int, nulls_equal: int, found: int
-) -> None:
+def find_rows(count: int, keys: Any, table: Any, stored: int, nulls_equal: int, found: int) -> None:
     words, places = np.empty(_BLOCK, np.int64), np.zeros(_BLOCK + _AHEAD, np.int64)
     for first in range(0, count, _BLOCK):
         rows = min(_BLOCK, count - first)
