@@ -1,6 +1,7 @@
 """Small inputs that similar systems got wrong."""
 
 import math
+from collections import Counter
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -50,6 +51,29 @@ def test_dictionaries_in_different_orders(session):
     found = plans.run(session, lambda ds: ds.group_by("k").agg(n=(None, "count")).sort("k"), table)
     assert plans.rows(found) == [("a", 3), ("b", 3)]
     assert found["k"].type == table["k"].type
+
+
+def test_categories_that_together_outgrow_their_codes(session):
+    def chunk(first):
+        codes = pa.array(np.arange(200) % 100, pa.int8(), np.arange(200) == 7)
+        return pa.DictionaryArray.from_arrays(codes, [f"c{first + i}" for i in range(100)])
+
+    order = np.random.default_rng(0).permutation(600)
+    table = pa.table({"c": pa.chunked_array(map(chunk, (0, 50, 200))), "v": order})
+    other = pa.table({"c": pa.array(["c3", "new"], pa.dictionary(pa.int16(), pa.string()))})
+    plain = table.cast(pa.schema({"c": pa.string(), "v": pa.int64()}))
+    for build, sql in [
+        (lambda t, _: t.sort("v"), "from t"),
+        (lambda t, _: t.sort("v").head(400), "from t where v < 400"),
+        (lambda t, _: t.select("c").distinct(), "select distinct c from t"),
+        (lambda t, _: t.group_by("c").agg(s=("v", "sum")), "select c, sum(v) s from t group by c"),
+        (lambda t, _: t.join(t, "v").drop("c_right"), "from t"),
+    ]:
+        found = plans.run(session, build, table, other)
+        assert found["c"].type == table["c"].type
+        plans.assert_same_rows(found, plans.ask(sql, t=plain))
+    found = plans.run(session, lambda a, b: a.join(b, "c", "full"), table, other)
+    assert Counter(plans.rows(found)) == Counter([*plans.rows(plain), ("new", None)])
 
 
 @pytest.mark.parametrize("rows", [(2, 0), (0, 2), (60, 50)], ids=str)

@@ -12,6 +12,7 @@ from spanmem.dataset.grouping import Distinct, GroupBy
 from spanmem.dataset.joining import HOWS, Join, Recipe
 from spanmem.dataset.moving import in_rank_order
 from spanmem.dataset.plan import Select, Step, among, select
+from spanmem.dataset.recoding import Recode, with_wide_codes
 from spanmem.dataset.sorting import Head, Sort, Top
 from spanmem.table import schemas, types
 from spanmem.table.hash import find_column
@@ -51,12 +52,19 @@ def sort(plan: Step, by: Any, descending: Any) -> Step:
         raise TypeError(f"descending is a boolean or a list of them, not {descending!r}")
     if isinstance(descending, list | tuple) and len(ways) != len(names):
         raise ValueError(f"descending has {len(ways)} entries, but there are {len(names)} keys")
-    return Sort(plan, names, [-1 if way else 1 for way in (ways * len(names))[: len(names)]])
+    signs = [-1 if way else 1 for way in (ways * len(names))[: len(names)]]
+    return with_wide_codes(lambda source: Sort(source, names, signs), plan)
+
+
+def distinct(plan: Step, on: list[str], first: bool) -> Step:
+    return with_wide_codes(lambda source: Distinct(source, on, first), plan)
 
 
 def head(plan: Step, count: int, ranks: int) -> Step:
     if isinstance(plan, Select):
         return select(head(plan.inputs[0], count, ranks), plan.columns)
+    if isinstance(plan, Recode):
+        return Recode(head(plan.inputs[0], count, ranks), plan.wanted)
     if isinstance(plan, Sort) and count:
         plan = Sort(Top(plan.inputs[0], plan.by, plan.signs, count), plan.by, plan.signs)
     return Head(in_rank_order(plan, ranks), count)
@@ -75,20 +83,28 @@ def join(
     names = [_listed(on)] * 2 if on is not None else [_listed(left_on), _listed(right_on)]
     if len(names[0]) != len(names[1]) or not names[0]:
         raise ValueError(f"a join needs keys in pairs, not {names[0]} and {names[1]}")
+    if how in ("semi", "anti"):
+        for name in names[1]:
+            find_column(right.schema, name, "the right dataset")
+        right = right.narrowed(among(right.schema, names[1]))
     sides = left.schema, right.schema
     recipe = Recipe.of(sides, names, on is not None, how, suffix, bool(nulls_equal))
-    whole = Join(left, right, recipe)
-    return whole._with_at_least(whole.schema.names) if how in ("semi", "anti") else whole
+    return with_wide_codes(lambda a, b: Join(a, b, recipe), left, right)
 
 
 def group_by(plan: Step, by: list[str], given: Mapping[str, object]) -> Step:
-    """Distinct counts come from plans of their own, which are joined to the other aggregates."""
     wanted = [Aggregate.parse(plan.schema, name, each) for name, each in given.items()]
     if not wanted:
         raise ValueError("agg needs an aggregate, such as n=(None, 'count'); or use distinct")
     fields = [*map(plan.schema.field, by), *(each.field for each in wanted)]
-    names = schemas.with_distinct_names(pa.schema(fields)).names
+    schemas.with_distinct_names(pa.schema(fields))
     plan = plan.narrowed(among(plan.schema, by, [each.column or "" for each in wanted]))
+    return with_wide_codes(lambda source: _aggregated(source, by, wanted), plan)
+
+
+def _aggregated(plan: Step, by: list[str], wanted: list[Aggregate]) -> Step:
+    """Distinct counts come from plans of their own, which are joined to the other aggregates."""
+    names = [*by, *(each.field.name for each in wanted)]
     usual = [each for each in wanted if each.function != "count_distinct"]
     parts: list[Step] = [GroupBy(plan, by, usual)] if usual else []
     for each in wanted:

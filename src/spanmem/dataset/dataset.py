@@ -12,7 +12,6 @@ from spanmem.config import whole_number
 from spanmem.context import Context
 from spanmem.dataset import actions, building, writing
 from spanmem.dataset.functions import Filter, MapBatches, WithColumns
-from spanmem.dataset.grouping import Distinct
 from spanmem.dataset.inputs import Held
 from spanmem.dataset.moving import Shuffle, in_rank_order
 from spanmem.dataset.plan import Step, select
@@ -103,7 +102,7 @@ class Dataset:
             raise ValueError(f"keep must be 'any' or 'first', not {keep!r}")
         keys = building.keys(self.schema, self.schema.names if on is None else on, "distinct")
         plan = in_rank_order(self._plan, self._ctx.size) if keep == "first" else self._plan
-        return self._then(Distinct(plan, keys, keep == "first"))
+        return self._then(building.distinct(plan, keys, keep == "first"))
 
     def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> "Dataset":
         """Stable. NaNs are above all numbers, and nulls come last in either direction."""

@@ -154,7 +154,7 @@ class Run:
 
 
 class Halving:
-    """Gives a pure function fewer rows at a time if it runs out of memory, and slowly more again."""
+    """Gives a pure function fewer rows at a time if it runs out of memory, then slowly more."""
 
     def __init__(self) -> None:
         self._most_rows = 1 << 31
