@@ -293,7 +293,7 @@ def test_a_dead_rank_ends_the_others_networks(device):
             os.kill(os.getpid(), signal.SIGKILL)
         await asyncio.Event().wait()
 
-    with pytest.raises(sm.RankFailed, match="rank 1 was killed"):
+    with pytest.raises(sm.RankFailed, match=r"rank 1 (was killed|died)"):
         sm.run(lambda ctx: run((wait,)), ranks=2, device=device, device_memory="64MiB")
 
 

@@ -11,7 +11,7 @@ from spanmem.table.vector import FLOAT64, INT32, INT64, Vector, address, shape_o
 
 _TWINS = Twins(__name__, __file__)
 _TILE, _SHARED_BYTES, _MOST_COPIES = 1024, 32 << 10, 64
-_CACHED_BYTES, _MOST_PASSES = 24 << 20, 16
+_CACHED_BYTES, _MOST_PASSES = 32 << 20, 16
 _NO_VALUES = (0, 0, 0, 0, 0)
 
 

@@ -84,10 +84,6 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 mo
   }
   Wanted wanted[ITEMS];
   prepare<LONE>(keys, table, rows, wanted);
-  Slot seen[ITEMS];
-#pragma unroll
-  for (int i = 0; i < ITEMS; i++)
-    if (firsts) seen[i] = peek(table.slots + wanted[i].place);
   auto publish = [&](u64 place, u32 number) { *(volatile u64*)&table.slots[place].entry = number; };
 
   u32 claimed = 0, numbers[ITEMS];
@@ -96,13 +92,13 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 mo
     numbers[i] = 1;
     if (first + i * THREADS >= count) continue;
     u64& place = wanted[i].place;
-    if (!firsts) seen[i] = peek(table.slots + place);
+    Slot seen = peek(table.slots + place);  // no sooner, or L2 drops it before it is claimed
     for (int steps = 0;; steps++) {
-      if (!seen[i].word) seen[i] = {atomicCAS(&table.slots[place].word, 0, wanted[i].word), 0};
-      claimed |= u32(!seen[i].word) << i;
-      if (!seen[i].word && !firsts) publish(place, seen[i].entry = rows[i] + 1);
-      if (!seen[i].word || matches<LONE>(seen[i].word, keys.all, wanted[i].word, keys)) {
-        numbers[i] = seen[i].entry;
+      if (!seen.word) seen = {atomicCAS(&table.slots[place].word, 0, wanted[i].word), 0};
+      claimed |= u32(!seen.word) << i;
+      if (!seen.word && !firsts) publish(place, seen.entry = rows[i] + 1);
+      if (!seen.word || matches<LONE>(seen.word, keys.all, wanted[i].word, keys)) {
+        numbers[i] = seen.entry;
         break;
       }
       if (may_fill && steps == 512) {
@@ -110,7 +106,7 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 mo
         break;
       }
       place = place + 1 == table.capacity ? 0 : place + 1;
-      seen[i] = peek(table.slots + place);
+      seen = peek(table.slots + place);
     }
   }
 
