@@ -15,13 +15,17 @@ from spanmem.errors import OutOfMemory
 from spanmem.memory import access, process
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.manager import Manager
+from spanmem.memory.work import Work
+from spanmem.table.hash import describe_keys
 from spanmem.table.intake import take_in
-from spanmem.table.partition import partition
+from spanmem.table.partition import cpu, partition
 from spanmem.table.partition.plan import Route
 
 Array = NDArray[Any]
 _Batch = tuple[Array, list[int], list[list[int]]]
 """Partitioned bytes, and for each slot its rows and where its columns start."""
+Slot = tuple[int, Array]
+"""A number of rows, and new bytes with those of each column, end to end."""
 _BATCH_BYTES = 16 << 20
 
 
@@ -34,24 +38,48 @@ def route_of(total: int, starts: range) -> Route:
     return Route(total, len(starts), lookup=slots.astype(np.uint16))
 
 
-def distribute(
-    columns: Sequence[Array], keys: Sequence[Any], route: Route
-) -> Iterator[tuple[int, Array]]:
-    """For each slot its number of rows, and new bytes with those of each column, end to end.
+def distribute(columns: Sequence[Array], keys: Sequence[Any], route: Route) -> list[Slot]:
+    """The columns have rows, of at most 8 bytes each. ``keys`` are Arrow's."""
+    if (memory := process.installed()) and memory.gpu:
+        # Dask lets a task's host inputs pass the budget, and then they leave us nothing.
+        with contextlib.suppress(OutOfMemory):
+            return _on_the_gpu(memory, columns, keys, route)
+    return _on_the_cpu(columns, keys, route)
 
-    The columns have rows, of at most 8 bytes each. ``keys`` are Arrow's.
-    """
+
+def _on_the_cpu(columns: Sequence[Array], keys: Sequence[Any], route: Route) -> list[Slot]:
+    """Straight into each slot's own array, which saves a copy."""
+    slots, counts, done = np.empty(len(columns[0]), np.uint16), np.zeros(route.slots, np.int64), 0
+    intake = take_in(_scratch(), pa.table(keys, names=[""] * len(keys)), _BATCH_BYTES)
+    for batch in intake.batches:
+        with Work(_scratch()) as work:
+            described = describe_keys(work, intake.form, batch, range(len(keys)))
+            cpu.assign(described, route, slots[done : done + batch.rows], counts)
+        done += batch.rows
+    row_bytes = sum(column.itemsize for column in columns)
+    found = [(rows, np.empty(rows * row_bytes, np.uint8)) for rows in counts.tolist()]
+    cursors = np.array([data.ctypes.data for _, data in found])
+    for words in map(_as_words, columns):
+        cpu.move_values(words.ctypes.data, words.itemsize, slots, cursors)
+    return found
+
+
+def _on_the_gpu(
+    memory: Manager, columns: Sequence[Array], keys: Sequence[Any], route: Route
+) -> list[Slot]:
     words, count = [pa.array(_as_words(column)) for column in columns], len(columns)
     positions = [_place(key, words, count) for key in keys]
-    batches = _partitioned(pa.table(words, names=[""] * len(words)), positions, route, count)
-    widths = [column.itemsize for column in columns]
+    table = pa.table(words, names=[""] * len(words))
+    batches = list(_batches(memory, table, positions, route, count))
+    widths, found = [column.itemsize for column in columns], []
     for slot in range(route.slots):
         runs = [
             data[starts[slot][index] : starts[slot][index] + counts[slot] * width]
             for index, width in enumerate(widths)
             for data, counts, starts in batches
         ]
-        yield sum(counts[slot] for _, counts, _ in batches), np.concatenate(runs)
+        found.append((sum(counts[slot] for _, counts, _ in batches), np.concatenate(runs)))
+    return found
 
 
 def _as_words(column: Array) -> Array:
@@ -70,22 +98,10 @@ def _place(key: Any, columns: list[Any], count: int) -> int:
     return len(columns) - 1
 
 
-def _partitioned(table: pa.Table, keys: list[int], route: Route, count: int) -> list[_Batch]:
-    if (memory := process.installed()) is None:
-        return list(_batches(_scratch(), table, keys, route, count))
-    with contextlib.suppress(OutOfMemory):
-        return list(_batches(memory, table, keys, route, count))
-    # Dask lets a task's host inputs pass the budget, and then they leave us nothing.
-    try:
-        return list(_batches(_scratch(), table, keys, route, count))
-    finally:
-        _scratch().trim()
-
-
 def _batches(
     memory: Manager, table: pa.Table, keys: list[int], route: Route, count: int
 ) -> Iterator[_Batch]:
-    intake = take_in(memory, table, None if memory.gpu else min(memory.batch_bytes, _BATCH_BYTES))
+    intake = take_in(memory, table)
     strips = [column.data for column in intake.form.columns[:count]]
     for batch in intake.batches:
         if batch.rows:
@@ -98,6 +114,6 @@ def _batches(
 
 @functools.cache
 def _scratch() -> Manager:
-    """Not the default manager, which on a worker that is not ours would claim most of a GPU."""
+    """For keys alone. The default one would claim most of a GPU on a worker that is not ours."""
     budget = 4 * _BATCH_BYTES * max(host.core_count(), 4)
     return Manager(Budgets(0, budget), None, Settings.resolve().spill_dir)

@@ -33,9 +33,7 @@ def scatter(work: Work, form: Form, batch: Batch, keys: Ints, route: Route) -> t
         level.number: work.host_array(int(batch.counts[level.number]), np.uint16)
         for level in levels
     }
-    lookup = _NO_LOOKUP if route.lookup is None else route.lookup
-    routing = (route.partitions, route.first, route.step, route.seed)
-    _assign(keys, routing, lookup, slots[0], totals[0])
+    assign(keys, route, slots[0], totals[0])
     for level in levels:
         if level.parent >= 0:
             _inherit(sources[level.parent], slots[form.levels[level.parent]], slots[level.number])
@@ -51,7 +49,7 @@ def scatter(work: Work, form: Form, batch: Batch, keys: Ints, route: Route) -> t
     for level in levels:
         mine = slots[level.number]
         moves += [
-            partial(_move_values, sources[s], widths[s], mine, cursors[s]) for s in level.values
+            partial(move_values, sources[s], widths[s], mine, cursors[s]) for s in level.values
         ]
         for strip in level.lists:
             offsets = sources[strip]
@@ -60,6 +58,12 @@ def scatter(work: Work, form: Form, batch: Batch, keys: Ints, route: Route) -> t
                 moves.append(partial(_move_runs, offsets, sources[s], widths[s], mine, cursors[s]))
     work.memory.cores.run(moves, block.nbytes)
     return block, counts
+
+
+def assign(keys: Ints, route: Route, slots: Slots, totals: Ints) -> None:
+    """Give each row its slot, and add to each slot's count of rows."""
+    lookup = _NO_LOOKUP if route.lookup is None else route.lookup
+    _assign(keys, (route.partitions, route.first, route.step, route.seed), lookup, slots, totals)
 
 
 @kernel
@@ -110,7 +114,8 @@ def _move_fixed(source: int, width: int, slots: Slots, cursors: Ints) -> None:
 
 
 @kernel
-def _move_values(source: int, width: int, slots: Slots, cursors: Ints) -> None:
+def move_values(source: int, width: int, slots: Slots, cursors: Ints) -> None:
+    """Each value goes to its slot's address in ``cursors``, which moves on."""
     # With a constant width the copy compiles to one load and one store.
     if width == 8:
         _move_fixed(source, 8, slots, cursors)
