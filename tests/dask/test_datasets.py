@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import spanmem as sm
-from spanmem.dask import from_dataset, shuffle, to_dataset
+from spanmem.dask import _depot, from_dataset, shuffle, to_dataset
 from tests.dask import frames
 from tests.workers import MiB
 
@@ -77,6 +77,16 @@ def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monk
     firsts = back.map_partitions(lambda part: part["id"][:1]).compute()
     assert firsts.is_monotonic_increasing
     assert shuffle(back, "key", 8)["id"].sum().compute() == sum(range(rows * count))
+
+
+def test_a_partition_that_comes_while_the_budget_is_full(tight):
+    tables = [pa.table({"n": range(first, first + 200_000)}) for first in (0, 200_000)]
+    _depot.open_depot(tight, "token")
+    with tight.memory.reserve(tight.memory.host_budget, "host"):
+        _depot.put("token", 0, 1, tables[1])
+    _depot.put("token", 0, 0, tables[0])
+    _depot.make_dataset(tight, "token", tables[0].schema, "rows")
+    assert tight.state["rows"].collect() == pa.concat_tables(tables)
 
 
 def test_mistakes_leave_the_session_as_it_was(session):

@@ -12,6 +12,8 @@ import pyarrow as pa
 import spanmem
 from spanmem.context import Context
 from spanmem.dask._arrow import loses_nulls
+from spanmem.errors import OutOfMemory
+from spanmem.memory.disk import Extent
 from spanmem.table.table import Table
 
 _PARTITION_BYTES = 128 << 20
@@ -21,6 +23,8 @@ _PARTITION_BYTES = 128 << 20
 class _Depot:
     ctx: Context
     partitions: dict[int, list[Table]] = field(default_factory=dict)
+    overflow: dict[int, Extent] = field(default_factory=dict)
+    """Partitions that came while tasks' inputs filled the budget, as IPC streams on the disk."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,14 @@ def ranks_here(token: str, size: int) -> list[int]:
 def put(token: str, rank: int, number: int, table: pa.Table) -> tuple[pa.Schema, int]:
     """Gives its schema and its rows. Doing it again does no harm."""
     depot = _find(token, rank)
-    depot.partitions[number] = [Table.from_arrow(table, depot.ctx)] if len(table) else []
+    try:
+        depot.partitions[number] = [Table.from_arrow(table, depot.ctx)] if len(table) else []
+    except OutOfMemory:
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+            writer.write_table(table)
+        extent = depot.ctx._manager.disk.allocate(len(data := sink.getvalue()))
+        extent.append(memoryview(data).cast("B"))
+        depot.partitions[number], depot.overflow[number] = [], extent
     return table.schema, len(table)
 
 
@@ -72,9 +83,13 @@ def take_from(ctx: Context, token: str, rank: int, number: int) -> pa.Table | No
 
 
 def make_dataset(ctx: Context, token: str, schema: pa.Schema, name: str) -> None:
-    waiting, tables = _find(token, ctx.rank).partitions, []
-    for number in sorted(waiting):
-        for table in waiting.pop(number):
+    depot, tables = _find(token, ctx.rank), []
+    for number in sorted(depot.partitions):
+        own = depot.partitions.pop(number)
+        if extent := depot.overflow.pop(number, None):
+            extent.read(0, memoryview(data := pa.allocate_buffer(extent.nbytes)).cast("B"))
+            own = [Table.from_arrow(pa.ipc.open_stream(data), ctx)]
+        for table in own:
             if table.schema != schema:
                 table = Table.from_arrow(table.to_arrow().select(schema.names).cast(schema), ctx)
             tables.append(table)
