@@ -34,10 +34,12 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit. With host backtraces, memory that
+# Python has let go of stays in use.
 sanitize: .venv/.dev
 	for tool in memcheck racecheck synccheck; do \
-		compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/pytest -q -m "gpu and kernels" || exit; \
+		compute-sanitizer --tool $$tool --show-backtrace device --error-exitcode 1 \
+			$(BIN)/pytest -q -m "gpu and kernels" || exit; \
 	done
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml

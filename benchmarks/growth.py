@@ -1,6 +1,6 @@
 """How each operator's time grows once its input outgrows the budgets.
 
-python -m benchmarks.growth [BUDGET]
+python -m benchmarks.growth [BUDGET [OPERATOR ...]]
 """
 
 import sys
@@ -13,7 +13,7 @@ import spanmem as sm
 from benchmarks.measure import agree, seconds
 from spanmem.config import parse_size
 
-MULTIPLES = (5, 10, 20, 40)
+MULTIPLES = (5, 10, 20)
 _ROW_BYTES = 32
 
 
@@ -47,7 +47,7 @@ def main() -> None:
     step = budget // 16 // _ROW_BYTES
     with sm.init(device_memory=budget, host_memory=budget) as ctx:
         print(f"seconds on {ctx.device}, for inputs of {MULTIPLES} times one budget")
-        for name in ("shuffle", "join", "group_by", "distinct", "sort"):
+        for name in sys.argv[2:] or ("shuffle", "join", "group_by", "distinct", "sort"):
             _run(name, 32 * step, step)
             times = (seconds(partial(_run, name, 16 * n * step, step)) for n in MULTIPLES)
             print(name, *(f"{time:.2f}" for time in times))

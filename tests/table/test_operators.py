@@ -16,7 +16,7 @@ from spanmem.table.sort import locate, sort_order
 from spanmem.table.take import TooLarge
 from tests import oracle, samples
 
-pytestmark = pytest.mark.kernels
+kernels = pytest.mark.kernels
 
 
 def frame_of(data):
@@ -37,6 +37,7 @@ def numbers(ctx, part):
     return arrow(ctx, part).to_numpy()
 
 
+@kernels
 @pytest.mark.parametrize("types", [samples.FLAT, samples.NESTED], ids=["flat", "nested"])
 def test_take_filter_and_merge_of_every_type(ctx, types):
     chunks = [samples.table(seed, types, rows) for seed, rows in enumerate((1500, 3, 2800))]
@@ -54,6 +55,7 @@ def test_take_filter_and_merge_of_every_type(ctx, types):
         assert oracle.rows_of(table) == [rows[i] for i in wanted]
 
 
+@kernels
 def test_take_keeps_to_its_limit(ctx):
     frame = frame_of({"text": ["x" * 100_000, "y"]})
     with pytest.raises(TooLarge):
@@ -61,6 +63,7 @@ def test_take_keeps_to_its_limit(ctx):
     assert arrow(ctx, frame.take(vector(np.zeros(1, np.int32)), most=1))[0].as_py() == "x" * 100_000
 
 
+@kernels
 def test_dictionaries_that_outgrow_their_codes_are_an_error(ctx):
     codes = pa.array(range(100), pa.int8())
     chunks = [pa.DictionaryArray.from_arrays(codes, pa.array(range(n, n + 100))) for n in (0, 50)]
@@ -73,10 +76,16 @@ def skewed(rng, rows):
     return np.where(rng.random(rows) < 0.9, 0, rng.integers(-(2**63), 2**63, rows))
 
 
-@pytest.mark.parametrize("groups", [1, 3, 700, 5000, 400_000, "skewed"])
+@pytest.mark.parametrize(
+    ("rows", "groups"),
+    [
+        *(pytest.param(20_000, groups, marks=kernels) for groups in (1, 3, 700, 9000)),
+        *((1_100_000, groups) for groups in (3, 5000, 400_000, "skewed")),  # enough to be sampled
+    ],
+)
 @pytest.mark.parametrize("paired", [False, True], ids=["lone", "paired"])
-def test_grouping(ctx, groups, paired):
-    memory, rng, rows = ctx._manager, np.random.default_rng(0), 1_100_000
+def test_grouping(ctx, rows, groups, paired):
+    memory, rng = ctx._manager, np.random.default_rng(0)
     keys = skewed(rng, rows) if groups == "skewed" else rng.integers(0, groups, rows)
     parts = [vector(keys >> 1), vector((keys & 1).astype(np.int8))] if paired else [vector(keys)]
     table = hashtable.group(memory, parts)
@@ -108,6 +117,7 @@ def test_more_groups_than_the_cache_holds(ctx):
     assert (arrow(ctx, sums).cast("int64").to_numpy() == np.arange(rows) - 5).all()
 
 
+@kernels
 @pytest.mark.parametrize("repeats", [1, 3])
 @pytest.mark.parametrize("type", [pa.int64(), pa.float32(), pa.string()], ids=str)
 def test_join_pairs(ctx, repeats, type):
@@ -126,6 +136,7 @@ def test_join_pairs(ctx, repeats, type):
     assert (numbers(ctx, index.marked_rows(index.marks(found))) == np.isin(stored, wanted)).all()
 
 
+@kernels
 def test_a_bloom_filter_passes_its_keys_and_few_others(ctx):
     memory, words = ctx._manager, bloom.empty(ctx._manager, 2500)
     bloom.add(memory, words, [vector(np.arange(10_000, dtype=np.int32))])
@@ -134,6 +145,7 @@ def test_a_bloom_filter_passes_its_keys_and_few_others(ctx):
     assert passed[10_000:].mean() < 0.02
 
 
+@kernels
 @pytest.mark.parametrize("rows", [0, 700, 9000])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_sort_of_every_ordered_type(ctx, rows, sign):
@@ -153,6 +165,7 @@ def test_sort_of_every_ordered_type(ctx, rows, sign):
         assert numbers(ctx, sort_order(ctx._manager, keys, signs)).tolist() == wanted, array.type
 
 
+@kernels
 def test_locate(ctx):
     keys, bounds = [vector(pa.array([9, 7, 5, 3, 1, None]))], [vector(np.array([7, 3, 3]))]
     assert numbers(ctx, locate(ctx._manager, keys, bounds, [-1])).tolist() == [0, 0, 1, 1, 3, 3]

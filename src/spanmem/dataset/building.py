@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from spanmem.dataset.aggregates import Aggregate
 from spanmem.dataset.grouping import Distinct, GroupBy
-from spanmem.dataset.joining import HOWS, Join, Recipe
+from spanmem.dataset.joining import Join
 from spanmem.dataset.moving import in_rank_order
 from spanmem.dataset.plan import Select, Step, among, select
+from spanmem.dataset.recipe import HOWS, Recipe
 from spanmem.dataset.recoding import Recode, with_wide_codes
 from spanmem.dataset.sorting import Head, Sort, Top
 from spanmem.table import schemas, types

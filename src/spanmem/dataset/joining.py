@@ -1,8 +1,8 @@
-"""The join across ranks: its columns, and the choice of what to move."""
+"""The join across ranks, which chooses what to move."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -12,64 +12,14 @@ from spanmem.dataset.functions import table_of
 from spanmem.dataset.matching import LEFT, RIGHT, Matcher, Terms, join_frames
 from spanmem.dataset.moving import Mover, across_ranks, partitions_for, unnamed
 from spanmem.dataset.plan import Step, among
+from spanmem.dataset.recipe import SIDES, Recipe, key_type
 from spanmem.dataset.sieve import Sieve
 from spanmem.memory.manager import Manager
 from spanmem.streaming import Sender
 from spanmem.table import compute, schemas, types
 from spanmem.table.frame import Frame
-from spanmem.table.hash import find_column
 from spanmem.table.table import Table
 from spanmem.table.vector import Vector
-
-HOWS = ("inner", "left", "right", "full", "semi", "anti")
-_SIDES = ("left", "right")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """``outputs`` has each result's name and its name on each side, or None."""
-
-    how: str
-    nulls_equal: bool
-    keys: tuple[tuple[str, ...], ...]
-    outputs: tuple[tuple[str, str | None, str | None], ...]
-
-    @classmethod
-    def of(
-        cls,
-        sides: Sequence[pa.Schema],
-        keys: Sequence[Sequence[str]],
-        shared: bool,
-        how: str,
-        suffix: str,
-        nulls_equal: bool,
-    ) -> "Recipe":
-        """With ``shared`` the keys have the same names on both sides, and appear once."""
-        once = keys[LEFT] if shared else ()
-        outputs: list[tuple[str, str | None, str | None]] = []
-        for name in sides[LEFT].names:
-            from_right = name in once and how in ("right", "full")
-            from_left = not (name in once and how == "right")
-            outputs.append((name, name if from_left else None, name if from_right else None))
-        for name in sides[RIGHT].names if how not in ("semi", "anti") else ():
-            if name not in once:
-                outputs.append((name + suffix * (name in sides[LEFT].names), None, name))
-        return cls(how, nulls_equal, tuple(map(tuple, keys)), tuple(outputs))
-
-
-def _key_type(sides: Sequence[pa.Schema], names: Sequence[str]) -> pa.DataType | None:
-    """What both keys are cast to; None if their types are the same."""
-    a, b = (
-        schema[find_column(schema, name, f"the {side} dataset")].type
-        for schema, name, side in zip(sides, names, _SIDES, strict=True)
-    )
-    flat = types.is_flat(a) and types.is_flat(b)
-    if not (both := flat and types.common(types.plain(a), types.plain(b))):
-        raise TypeError(
-            f"cannot join {names[LEFT]!r} ({a}) with {names[RIGHT]!r} ({b}); "
-            + ("cast one to the other's type" if flat else "keys must have flat types")
-        )
-    return None if a == b else types.unsized(both)
 
 
 class Join(Step):
@@ -77,7 +27,7 @@ class Join(Step):
 
     def __init__(self, left: Step, right: Step, recipe: Recipe) -> None:
         sides, self._recipe = (left.schema, right.schema), recipe
-        self._casts = [_key_type(sides, names) for names in zip(*recipe.keys, strict=True)]
+        self._casts = [key_type(sides, names) for names in zip(*recipe.keys, strict=True)]
         kinds, keys = [list(schema.types) for schema in sides], (list[int](), list[int]())
         for side in (LEFT, RIGHT):
             for name, cast in zip(recipe.keys[side], self._casts, strict=True):
@@ -196,16 +146,14 @@ class Join(Step):
             can = ctx.size == 1 or not self._terms.must_know_matches(side)
             cheap = own.nbytes * (ctx.size - 1) <= other.nbytes + (1 << 20) or not other.whole
             if own.whole and own.parts <= 1 and can and cheap:
-                self.notes[:] = [f"broadcast the {_SIDES[side]} side"]
+                self.notes[:] = [f"broadcast the {SIDES[side]} side"]
                 await self._broadcast(ctx, run, inlets, sink, side)
                 return
         keys = tuple(range(len(self._terms.keys[LEFT])))
         layout = layouts[1 - small] or layouts[small]
         layout = layout or (keys, partitions_for(sizes[small].parts, sizes[small].room, ctx.size))
         moved = [side for side in (small, 1 - small) if layouts[side] != layout]
-        self.notes[:] = [
-            f"shuffled {' and '.join(_SIDES[side] for side in moved)} into {layout[1]}"
-        ]
+        self.notes[:] = [f"shuffled {' and '.join(SIDES[side] for side in moved)} into {layout[1]}"]
         sieve = None
         if 1 - small in moved and not self._terms.keeps_unmatched(1 - small):
             other = sizes[1 - small]
