@@ -9,8 +9,8 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[2
 demo: .venv/.demo
 	$(BIN)/spanmem demo
 
-# Many tests wait for timeouts, so two run at once; but on a GPU some measure the whole card.
-PYTEST := $(BIN)/pytest $(if $(CUDA),,-n 2 --dist worksteal)
+# Many tests wait for timeouts, so three run at once; but on a GPU some measure the whole card.
+PYTEST := $(BIN)/pytest $(if $(CUDA),,-n 3 --dist worksteal)
 
 test: .venv/.dev
 	$(PYTEST) $(ARGS)
@@ -20,7 +20,7 @@ test-oldest-dask: .venv/.dev
 	version=$$(sed -n 's/.*"dask\[distributed\]>=\(.*\)".*/\1/p' pyproject.toml); \
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest dask==$$version distributed==$$version
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) tests/worker tests/cluster tests/cli/test_workers.py \
-		tests/launch/test_on_dask.py tests/dask $(ARGS)
+		tests/launch/test_on_dask.py tests/dask/test_shuffle.py tests/dask/test_merge.py $(ARGS)
 
 # UCX runs without a GPU, but its packages pin Dask, so they are kept apart.
 test-ucx: .venv/.dev

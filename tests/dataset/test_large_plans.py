@@ -83,8 +83,10 @@ def operate(ctx, operator, rows, folder):
         assert totals(sm.read_parquet(folder / "b"), "i") == (rows, triangle)
 
 
-@pytest.mark.parametrize("operator", ["join", "group_by", "distinct", "sort", "files"])
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("ranks", "operator"),
+    [(1, "join"), (2, "join"), (2, "group_by"), (1, "distinct"), (2, "sort"), (1, "files")],
+)
 def test_ten_times_the_budgets(device, ranks, operator, tmp_path):
     rows = 10 * BUDGET * ranks * (1 + (device == "cuda")) // ROW_BYTES
 

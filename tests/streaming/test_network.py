@@ -333,7 +333,10 @@ def test_inside_another_event_loop(ctx):
     assert cancelled
 
 
-def test_ctrl_c_cancels_the_actors(ctx):
+def test_ctrl_c_cancels_the_actors(ctx, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     async def interrupted(ctx):
         os.kill(os.getpid(), signal.SIGINT)
         await asyncio.Event().wait()
