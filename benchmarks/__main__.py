@@ -16,13 +16,14 @@ from benchmarks import (
     lanes,
     operators,
     partition,
+    stores,
     tpch,
 )
 from benchmarks.measure import Absent
 from spanmem.device.discovery import visible_cards
 
 GPU_CASES = partition.CASES | gpu_shuffle.CASES | dask_workers.CASES | lanes.GPU_CASES
-GPU_CASES |= operators.CASES | tpch.GPU_CASES
+GPU_CASES |= operators.CASES | tpch.GPU_CASES | stores.CASES
 CASES = GPU_CASES | cpu_shuffle.CASES | dask_shuffle.CASES | lanes.CPU_CASES | tpch.CPU_CASES
 
 
