@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Protocol
 
 from spanmem.errors import DamagedData
 from spanmem.files.systems import Place, locate
@@ -17,6 +18,20 @@ _REMEDY = f"delete {NAME} to read the files as they are"
 
 def part_name(partition: int) -> str:
     return f"part-{partition:05}.parquet"
+
+
+class Description(Protocol):
+    """A manifest of any format. Its JSON has ``files``, each with a ``name``."""
+
+    def to_bytes(self) -> bytes: ...
+
+
+def listed_names(place: Place) -> list[str]:
+    """The files of a `Description`."""
+    try:
+        return [file["name"] for file in json.loads(place.read_bytes())["files"]]
+    except (ValueError, KeyError, TypeError):
+        return [part.name for part in Manifest.load(place).files]  # which says what is wrong
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from spanmem.device import libc
 from spanmem.errors import DiskFull
-from spanmem.files.manifest import NAME, Manifest
+from spanmem.files.manifest import NAME, Description
 from spanmem.files.systems import Place
 from spanmem.files.uploads import Upload, already_there
 from spanmem.memory.disk import is_disk_full
@@ -46,7 +46,7 @@ class Draft(Protocol):
     """Where any rank puts the files of an output that is not yet whole. It can be pickled."""
 
     def name_for(self, name: str) -> str:
-        """What a Parquet file of this name is called here."""
+        """What a file of this name is called here."""
 
     def create(self, name: str) -> contextlib.AbstractContextManager[pa.NativeFile]:
         """The file is durable once the block ends."""
@@ -87,27 +87,15 @@ def output_at(place: Place, overwrite: bool) -> "Output | Upload":
     return Upload(place, overwrite) if place.system else Output(place.label, overwrite)
 
 
-class Output:
-    """Files are written in ``draft``, a hidden folder on the same disk, which `commit` renames.
+class Drafting:
+    """Files are written in ``draft``, a hidden folder on the same disk as ``target``.
 
-    Leaving the ``with`` block removes the draft, or what it replaced. A draft is locked while its
-    process lives, so the next output beside it can find and remove one that a killed process left.
+    Leaving the ``with`` block removes the draft. A draft is locked while its process lives, so the
+    next one beside it can find and remove one that a killed process left.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], overwrite: bool) -> None:
-        self._name = os.fspath(folder)
-        self.folder = Path(os.path.realpath(os.path.expanduser(folder)))
-        self._overwrite = overwrite
-        if os.path.lexists(self.folder) and not overwrite:
-            raise self._exists()
-        if os.path.lexists(self.folder) and not self.folder.is_dir():
-            raise NotADirectoryError(f"{self._name} is a file, and only a folder can be replaced")
-        if Path.cwd().is_relative_to(self.folder) or os.path.ismount(self.folder):
-            raise ValueError(
-                f"{self.folder} is a mount point or holds the current folder, so it cannot be "
-                "replaced; name a folder inside it"
-            )
-        self._beside = next(parent for parent in self.folder.parents if parent.exists())
+    def __init__(self, target: Path) -> None:
+        self._beside = next(parent for parent in target.parents if parent.exists())
         self.draft = self._beside / f"{_PREFIX}{secrets.token_hex(8)}"
         self.files = DiskDraft(self.draft)
         self._lock = -1
@@ -130,7 +118,38 @@ class Output:
         self.files.discard()
         os.close(self._lock)
 
-    def publish(self, manifest: Manifest) -> None:
+    def _sweep(self) -> None:
+        for draft in self._beside.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError):
+                descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                try:
+                    # An empty one may be about to be locked.
+                    if os.listdir(descriptor):
+                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        shutil.rmtree(draft)
+                finally:
+                    os.close(descriptor)
+
+
+class Output(Drafting):
+    """`commit` renames the draft. What that replaces is removed on leaving the ``with`` block."""
+
+    def __init__(self, folder: str | os.PathLike[str], overwrite: bool) -> None:
+        self._name = os.fspath(folder)
+        self.folder = Path(os.path.realpath(os.path.expanduser(folder)))
+        self._overwrite = overwrite
+        if os.path.lexists(self.folder) and not overwrite:
+            raise self._exists()
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
+            raise NotADirectoryError(f"{self._name} is a file, and only a folder can be replaced")
+        if Path.cwd().is_relative_to(self.folder) or os.path.ismount(self.folder):
+            raise ValueError(
+                f"{self.folder} is a mount point or holds the current folder, so it cannot be "
+                "replaced; name a folder inside it"
+            )
+        super().__init__(self.folder)
+
+    def publish(self, manifest: Description) -> None:
         with self.files.create(NAME) as sink:
             sink.write(manifest.to_bytes())
         self.commit()
@@ -165,18 +184,6 @@ class Output:
             aside.rename(self.folder)
             raise
         aside.rename(self.draft)
-
-    def _sweep(self) -> None:
-        for draft in self._beside.glob(f"{_PREFIX}*"):
-            with contextlib.suppress(OSError):
-                descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-                try:
-                    # An empty one may be about to be locked.
-                    if os.listdir(descriptor):
-                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        shutil.rmtree(draft)
-                finally:
-                    os.close(descriptor)
 
     def _exists(self) -> FileExistsError:
         return already_there(self._name)

@@ -15,11 +15,11 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from spanmem.files.manifest import NAME, Manifest
+from spanmem.files.manifest import NAME, Description, listed_names
 from spanmem.files.systems import Place, each
 
 _MARKER = "_spanmem-draft-"
-_TOKEN = re.compile(r"part-[0-9-]+\.([0-9a-f]{12})\.parquet")
+_TOKEN = re.compile(r"part-[0-9-]+\.([0-9a-f]{12})\.(?:parquet|bin)")
 _WITHOUT_FOLDERS = ("s3", "gcs")
 
 
@@ -51,9 +51,9 @@ def published(root: Place, names: Iterable[str]) -> list[str]:
         if described not in kept:
             hidden = [name for name, token in found.items() if token in open_attempts]
         else:
-            parts = Manifest.load(root / described).files
-            listed = {described, *(os.path.join(folder, part.name) for part in parts)}
-            replacing = any(_token_of(part.name) in open_attempts for part in parts)
+            parts = listed_names(root / described)
+            listed = {described, *(os.path.join(folder, part) for part in parts)}
+            replacing = any(_token_of(part) in open_attempts for part in parts)
             inside = os.path.join(folder, "")
             suspects = [n for n in kept if n.startswith(inside)] if replacing else list(found)
             hidden = [name for name in suspects if name not in listed]
@@ -78,7 +78,8 @@ class StoreDraft:
         return self.folder.system
 
     def name_for(self, name: str) -> str:
-        return f"{name.removesuffix('.parquet')}.{self.token}.parquet"
+        stem, suffix = os.path.splitext(name)
+        return f"{stem}.{self.token}{suffix}"
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[pa.NativeFile]:
@@ -134,7 +135,7 @@ class Upload:
         if not self._committed:
             self.files.discard()
 
-    def publish(self, manifest: Manifest) -> None:
+    def publish(self, manifest: Description) -> None:
         others, text = self._others(), manifest.to_bytes()
         if not self.files.exists():
             raise OSError(f"the draft in {self._folder.label} was removed by another writer")
