@@ -1,0 +1,31 @@
+"""Converts what a file holds to a store's dtype."""
+
+from typing import Any
+
+import numpy as np
+
+from spanmem.store.files.seams import Rows
+
+
+def check_castable(source: np.dtype[Any], dtype: np.dtype[Any], where: str) -> None:
+    if source.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"{where} is complex, which {dtype.name} cannot hold; give a complex dtype")
+
+
+def cast(values: Rows, dtype: np.dtype[Any], where: str) -> Rows:
+    """Contiguous. Floats are rounded; a value that would change in any other way is an error."""
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype, order="C", copy=False)
+        if np.can_cast(values.dtype, dtype, "equiv"):
+            return result
+        if dtype.kind in "biu":
+            lost = result != values
+            if values.dtype.kind not in "biu":
+                # The largest int64 compares equal to 2.0**63.
+                lost |= values >= np.float64(2.0 ** (8 * dtype.itemsize - (dtype.kind == "i")))
+        else:
+            lost = np.isinf(result) & np.isfinite(values)
+    if lost.any():
+        value = values[np.unravel_index(lost.argmax(), lost.shape)]
+        raise ValueError(f"{where} has {value}, which {dtype.name} cannot hold; give another dtype")
+    return result

@@ -1,0 +1,129 @@
+"""A checkpoint's manifest. docs/formats.md describes it."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from spanmem.errors import DamagedData
+from spanmem.files.manifest import NAME
+from spanmem.files.systems import Place
+from spanmem.store.dtypes import as_dtype
+from spanmem.store.files.seams import Shape
+
+_FORMAT = "spanmem-checkpoint"
+_FORMAT_VERSION = 1
+_DIGITS = 16
+_END = b'"\n}\n'
+_CLASSES = {"tensor": "DistTensor", "kv": "KVStore"}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    dtype: np.dtype[Any]
+    row_shape: Shape
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.name!r} as {self.dtype.name} with a row shape of {self.row_shape}"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file with a run of one column's rows."""
+
+    name: str
+    column: int
+    rows: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Each column's ``files`` are in the order of their rows."""
+
+    kind: str
+    rows: int
+    columns: list[Column]
+    notes: dict[str, Any]
+    files: list[Shard]
+
+    def to_bytes(self) -> bytes:
+        fields = {"format": _FORMAT, "format_version": _FORMAT_VERSION} | asdict(self)
+        fields["columns"] = [asdict(c) | {"dtype": c.dtype.name} for c in self.columns]
+        body = json.dumps(fields | {"checksum": ""}, indent=1).removesuffix('"\n}').encode()
+        return _sealed(body)
+
+    def fingerprint(self) -> str:
+        return f"a checkpoint with checksum {self.to_bytes()[-_DIGITS - len(_END) :].decode()[:8]}"
+
+    @classmethod
+    def load(cls, folder: Place, kind: str) -> "Contents":
+        fields = _verified(folder)
+        try:
+            found = cls._of(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(folder, repr(error)) from None
+        if found.kind != kind:
+            name = _CLASSES[found.kind]
+            raise ValueError(f"{folder.label} holds a {name}; read it with {name}.load")
+        return found
+
+    @classmethod
+    def _of(cls, fields: dict[str, Any]) -> "Contents":
+        columns = [
+            Column(c["name"], as_dtype(c["dtype"]), tuple(c["row_shape"]))
+            for c in fields["columns"]
+        ]
+        files = [Shard(f["name"], f["column"], f["rows"], f["checksum"]) for f in fields["files"]]
+        if fields["kind"] not in _CLASSES or len(columns) < 1 + (fields["kind"] == "kv"):
+            raise ValueError("its kind or columns are wrong")
+        if any(os.path.basename(file.name) != file.name or file.rows < 0 for file in files):
+            raise ValueError("a file's name or rows are wrong")
+        for index in range(len(columns)):
+            if sum(file.rows for file in files if file.column == index) != fields["rows"]:
+                raise ValueError("the files' rows do not add up")
+        return cls(fields["kind"], fields["rows"], columns, dict(fields["notes"]), files)
+
+
+def _sealed(body: bytes) -> bytes:
+    return body + xxh3_64_hexdigest(body).encode() + _END
+
+
+def _verified(folder: Place) -> dict[str, Any]:
+    try:
+        data = (folder / NAME).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        fault = f"has no {NAME}" if folder.exists() else "does not exist"
+        raise FileNotFoundError(f"{folder.label} {fault}; name a folder that save wrote") from None
+    try:
+        fields: dict[str, Any] = json.loads(data)
+        format, version = fields["format"], fields["format_version"]
+        is_newer = version > _FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, repr(error)) from None
+    if format == "spanmem-partitions":
+        raise ValueError(f"{folder.label} is Parquet, not a checkpoint; read it with from_parquet")
+    # Before the checksum, which a later version may compute in another way.
+    if format == _FORMAT and is_newer:
+        raise ValueError(
+            f"{(folder / NAME).label} has format version {version}; upgrade spanmem to read it"
+        )
+    if format != _FORMAT or data != _sealed(data[: -_DIGITS - len(_END)]):
+        raise _damaged(folder, "its checksum does not match")
+    return fields
+
+
+def _damaged(folder: Place, detail: str) -> DamagedData:
+    return DamagedData(
+        f"{(folder / NAME).label} is damaged or not spanmem's ({detail}); copy it again, or use "
+        "another checkpoint"
+    )

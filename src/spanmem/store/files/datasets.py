@@ -1,0 +1,221 @@
+"""Stores from datasets, and a dataset from a tensor."""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.collectives.values import all_gather
+from spanmem.config import whole_number
+from spanmem.context import Context, resolve
+from spanmem.dataset.dataset import Dataset
+from spanmem.dataset.inputs import Scan
+from spanmem.dataset.moving import in_rank_order
+from spanmem.dataset.opening import from_arrow
+from spanmem.files.agreement import alike, on_all_ranks
+from spanmem.store.files import arrow
+from spanmem.store.files.arrow import Features, Names
+from spanmem.store.files.pieces import (
+    closed_on_error,
+    in_rounds,
+    piece_bytes,
+    room,
+    row_bytes,
+    spans,
+)
+from spanmem.store.files.seams import Keyed, Rows, Tensor
+from spanmem.table.hash import find_column
+from spanmem.table.table import Table
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
+_Keyed = TypeVar("_Keyed", bound=Keyed)
+_Item = TypeVar("_Item")
+Records = Generator[pa.RecordBatch]
+Pair = tuple[Rows, Rows]
+_WHERE = "the dataset"
+_ID_BYTES = 8
+_MOST_ROWS = (1 << 63) - 1
+
+
+def load_tensor(
+    make: Callable[..., _Tensor],
+    ds: Dataset,
+    values: Names,
+    ids: str | None,
+    rows: int | None,
+    dtype: Any,
+    options: dict[str, Any],
+) -> _Tensor:
+    ctx = _context(ds, options)
+    rows = alike(
+        ctx, lambda: None if rows is None else whole_number("rows", rows, 0), "rows={}".format
+    )
+    with _chosen(ds, values, ids, dtype) as (ds, features):
+        if ids is None:
+            rows, own = _place_in_order(ds, features, rows)
+            pairs = _in_order(_records(ds, features.row_bytes), features, own)
+        else:
+            rows = _count_ids(ds.select(ids), ids) if rows is None else rows
+            pairs = _by_id(_records(ds, features.row_bytes), features, ids, rows)
+        nothing = np.empty(0, np.int64), np.empty((0, *features.row_shape), features.dtype)
+        tensor = make((rows, *features.row_shape), features.dtype, **options | {"ctx": ctx})
+        with closed_on_error(tensor):
+            in_rounds(ctx, pairs, nothing, lambda pair: tensor.scatter(*pair))
+            tensor._settle()
+    return tensor
+
+
+def load_keyed(
+    make: Callable[..., _Keyed],
+    ds: Dataset,
+    values: Names,
+    keys: str,
+    dtype: Any,
+    options: dict[str, Any],
+) -> _Keyed:
+    ctx = _context(ds, options)
+    if keys is None:
+        raise TypeError("keys must name a column of integers, not be None")
+    with _chosen(ds, values, keys, dtype) as (ds, features):
+        width = math.prod(features.row_shape)
+        key_type = np.uint64 if ds.schema.field(keys).type == pa.uint64() else np.int64
+
+        def pair(record: pa.RecordBatch) -> Pair:
+            found = arrow.numbers(record[keys], f"column {keys!r} of {_WHERE}")
+            return found.astype(key_type), features.rows(record).reshape(len(record), width)
+
+        pairs = _each(_records(ds, features.row_bytes), pair)
+        nothing = np.empty(0, key_type), np.empty((0, width), features.dtype)
+        with closed_on_error(make(width, features.dtype, **options | {"ctx": ctx})) as store:
+            in_rounds(ctx, pairs, nothing, lambda pair: store.put(*pair))
+    return store
+
+
+def of_tensor(tensor: Tensor) -> Dataset:
+    tensor._settle()
+    ctx = tensor._ctx
+
+    def copy() -> Dataset:
+        empty = arrow.to_record(0, np.empty((0, *tensor.shape[1:]), tensor._dtype))
+        with room(ctx, row_bytes(tensor) + _ID_BYTES) as step:
+            tables = [
+                Table.from_arrow(arrow.to_record(start, tensor._export(start, stop)), ctx)
+                for start, stop in spans(tensor.local_range, step)
+            ]
+        return from_arrow(tables or empty, ctx)
+
+    return on_all_ranks(ctx, copy)
+
+
+def _context(ds: Dataset, options: dict[str, Any]) -> Context:
+    if not isinstance(ds, Dataset):
+        raise TypeError(
+            f"from_dataset takes a dataset, not a {type(ds).__name__}; make one with from_arrow"
+        )
+    ctx = resolve(options.get("ctx") or ds._ctx)
+    if ctx._group is not ds._ctx._group or [*ctx._team.members] != [*ds._ctx._team.members]:
+        raise ValueError("ctx has other ranks than the dataset; leave it out")
+    return ctx
+
+
+@contextmanager
+def _chosen(
+    ds: Dataset, values: Names, ids: str | None, dtype: Any
+) -> Iterator[tuple[Dataset, Features]]:
+    """The needed columns, in a plan that a rank can run alone and that gives it the same rows."""
+
+    def choose() -> Features:
+        if ids is not None:
+            type = ds.schema[find_column(ds.schema, ids, _WHERE)].type
+            if not pa.types.is_integer(type):
+                raise TypeError(f"column {ids!r} of {_WHERE} is {type}; name a column of integers")
+        return Features.of(ds.schema, values, dtype, _WHERE)
+
+    ctx = ds._ctx
+    features = alike(ctx, choose, lambda found: f"{found}, numbered by {ids!r}")
+    ds = ds.select(list(dict.fromkeys(features.names if ids is None else (*features.names, ids))))
+    ds = ds._then(in_rank_order(ds._plan, ctx.size))
+    # On several ranks, iter_batches does not share out a scan's rows.
+    is_unshared = ctx.size > 1 and any(isinstance(step, Scan) for step in ds._plan.walk())
+    with ds.persist() if is_unshared or not ds._plan.all_local else nullcontext(ds) as ds:
+        yield ds, features if features.is_shaped else _shaped(ds, features)
+
+
+def _shaped(ds: Dataset, features: Features) -> Features:
+    with closing(_read(ds.iter_batches(1))) as records:
+        own = on_all_ranks(ds._ctx, lambda: next(map(features.shaped_like, records), None))
+    for found in all_gather(own, ds._ctx):
+        if found:
+            return found
+    raise features.without_rows()
+
+
+def _read(tables: Iterator[Table]) -> Records:
+    for table in tables:
+        with table:
+            yield from filter(len, table._records())
+
+
+def _records(ds: Dataset, bytes_a_row: int) -> Records:
+    """All ranks call this together. Each can then read its own rows, or fail to, alone."""
+
+    def within_budget(tables: Iterator[Table]) -> Records:
+        with closing(ds._ctx.memory.reserve(2 * step * width, "host")):
+            yield from _read(tables)
+
+    width = bytes_a_row + _ID_BYTES
+    step = max(piece_bytes(ds._ctx) // width, 1)
+    return within_budget(ds.iter_batches(step))
+
+
+def _each(records: Records, convert: Callable[[pa.RecordBatch], _Item]) -> Generator[_Item]:
+    with closing(records):
+        yield from map(convert, records)
+
+
+def _checked_ids(record: pa.RecordBatch, name: str, rows: int) -> Rows:
+    where = f"column {name!r} of {_WHERE}"
+    ids = arrow.numbers(record[name], where)
+    if (least := int(ids.min())) < 0:
+        raise IndexError(f"{where} has id {least:,}; filter out negative ids, or use a KVStore")
+    if (most := int(ids.max())) >= rows:
+        raise IndexError(
+            f"{where} has id {most:,}, but there are {rows:,} rows; give more, or use a KVStore"
+        )
+    return ids.astype(np.int64)
+
+
+def _count_ids(ds: Dataset, name: str) -> int:
+    ends = _each(_records(ds, 0), lambda got: int(_checked_ids(got, name, _MOST_ROWS).max()) + 1)
+    return max(all_gather(on_all_ranks(ds._ctx, lambda: max(ends, default=0)), ds._ctx))
+
+
+def _by_id(records: Records, features: Features, name: str, rows: int) -> Generator[Pair]:
+    return _each(records, lambda got: (_checked_ids(got, name, rows), features.rows(got)))
+
+
+def _place_in_order(ds: Dataset, features: Features, rows: int | None) -> tuple[int, range]:
+    """The number of rows, and which of them this rank reads."""
+    ctx, lengths = ds._ctx, _each(_records(ds, features.row_bytes), len)
+    own = on_all_ranks(ctx, lambda: sum(lengths))
+    counts = all_gather(own, ctx)
+    if rows not in (None, sum(counts)):
+        raise ValueError(
+            f"rows is {rows:,}, but {_WHERE} has {sum(counts):,}; leave it out, or give ids"
+        )
+    start = sum(counts[: ctx.rank])
+    return sum(counts), range(start, start + own)
+
+
+def _in_order(records: Records, features: Features, own: range) -> Generator[Pair]:
+    start = own.start
+    with closing(records):
+        for record in records:
+            if (start := start + len(record)) > own.stop:
+                break
+            yield np.arange(start - len(record), start), features.rows(record)
+    if start != own.stop:
+        raise ValueError(f"{_WHERE} gave other rows when it was run again; persist it first")

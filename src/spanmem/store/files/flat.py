@@ -1,0 +1,87 @@
+"""Files that hold an array's bytes in one run, as .npy files and WholeGraph's parts do."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from spanmem.files.agreement import on_all_ranks
+from spanmem.store.files.casting import cast
+from spanmem.store.files.checked import bytes_of, read_into
+from spanmem.store.files.pieces import changing, drain, overlaps, room, spans
+from spanmem.store.files.publishing import Name, on_disk
+from spanmem.store.files.seams import Rows, Shape, Tensor
+
+
+@dataclass(frozen=True)
+class FlatFile:
+    path: Path
+    shape: Shape
+    dtype: np.dtype[Any]
+    offset: int = 0
+    fortran_order: bool = False
+
+    def read(self, file: BinaryIO, start: int, stop: int) -> Rows:
+        rows, *row_shape = self.shape
+        width, size, label = math.prod(row_shape), self.dtype.itemsize, str(self.path)
+        if not self.fortran_order:
+            found = np.empty((stop - start, *row_shape), self.dtype)
+            read_into(file, self.offset + start * width * size, found, label)
+            return found
+        found = np.empty((width, stop - start), self.dtype)
+        for column, run in enumerate(found):
+            read_into(file, self.offset + (column * rows + start) * size, run, label)
+        return found.reshape(*reversed(row_shape), stop - start).T
+
+
+def listed(paths: Name | Sequence[Name]) -> list[Path]:
+    several = paths if isinstance(paths, list | tuple) else [paths]
+    if not several:
+        raise ValueError("the list of paths is empty; name at least one file")
+    return [on_disk(path) for path in several]  # type: ignore[arg-type]
+
+
+def size_of(path: Path) -> int:
+    """Raises unless the file can be read."""
+    with path.open("rb") as file:
+        return os.fstat(file.fileno()).st_size
+
+
+def fingerprint(files: Sequence[FlatFile]) -> str:
+    digest = xxh3_64_hexdigest(repr([(f.path.name, f.shape, f.dtype) for f in files]).encode())
+    return f"{sum(f.shape[0] for f in files):,} rows from {files[0].path.name} ({digest[:8]})"
+
+
+def fill(tensor: Tensor, files: Sequence[FlatFile]) -> None:
+    """All ranks call this, and each reads its own rows."""
+    ctx, own = tensor._ctx, tensor.local_range
+    starts = [0, *accumulate(file.shape[0] for file in files)]
+    itemsize = max(tensor._dtype.itemsize, *(file.dtype.itemsize for file in files))
+
+    def read() -> None:
+        with room(ctx, math.prod(tensor.shape[1:]) * itemsize, copies=3) as step:
+            for index, first, last in overlaps(starts, own.start, own.stop):
+                source = files[index]
+                with ctx._manager.recorder.phase("read"), source.path.open("rb", 0) as file:
+                    for start, stop in spans(range(first, last), step):
+                        rows = cast(source.read(file, start, stop), tensor._dtype, str(source.path))
+                        tensor._absorb(starts[index] + start, rows)
+
+    with changing(tensor):
+        on_all_ranks(ctx, read)
+
+
+def write_rows(tensor: Tensor, path: Path, offset: int = 0, header: bytes = b"") -> None:
+    """This rank's rows, durably. Other ranks may be writing elsewhere in the file."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.write(header)
+        file.seek(offset)
+        drain(tensor, lambda rows: file.write(bytes_of(rows).data))
+        file.flush()
+        os.fsync(file.fileno())

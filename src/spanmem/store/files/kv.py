@@ -1,0 +1,54 @@
+"""The methods of `KVStore` that read and write files. docs/store-files.md is the manual."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from spanmem.store.files.seams import Keyed
+
+if TYPE_CHECKING:
+    from spanmem.dataset.dataset import Dataset
+
+_Keyed = TypeVar("_Keyed", bound=Keyed)
+Name = str | os.PathLike[str]
+
+
+class KVFiles:
+    """All ranks call each method together, and raise the same error. ``options`` are those of the
+    constructor. A folder may be a URL, or on a ``filesystem`` of pyarrow's or fsspec's.
+    """
+
+    def save(self: Keyed, folder: Name, overwrite: bool = False, *, filesystem: Any = None) -> None:
+        """A checkpoint with the optimizer's state, which appears whole or not at all."""
+        from spanmem.store.files import kv_checkpoint
+
+        kv_checkpoint.save(self, folder, overwrite, filesystem)
+
+    @classmethod
+    def load(
+        cls: Callable[..., _Keyed], folder: Name, *, filesystem: Any = None, **options: Any
+    ) -> _Keyed:
+        """From a checkpoint of any number of ranks, device or location."""
+        from spanmem.store.files import kv_checkpoint
+
+        return kv_checkpoint.load(cls, folder, filesystem, options)
+
+    def restore(self: Keyed, folder: Name, *, filesystem: Any = None) -> None:
+        """`load` in place, once the whole checkpoint is verified. Other keys are dropped."""
+        from spanmem.store.files import kv_checkpoint
+
+        kv_checkpoint.restore(self, folder, filesystem)
+
+    @classmethod
+    def from_dataset(
+        cls: Callable[..., _Keyed],
+        ds: "Dataset",
+        values: str | Sequence[str],
+        keys: str,
+        dtype: Any = None,
+        **options: Any,
+    ) -> _Keyed:
+        """``values`` are scalar columns, one a feature, or one column of lists."""
+        from spanmem.store.files import datasets
+
+        return datasets.load_keyed(cls, ds, values, keys, dtype, options)

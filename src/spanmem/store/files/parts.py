@@ -1,0 +1,119 @@
+"""WholeGraph's part files: rows with no header, named ``{prefix}_part_{i}_of_{n}``."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from spanmem.config import whole_number
+from spanmem.context import resolve
+from spanmem.errors import DamagedData
+from spanmem.files.agreement import alike
+from spanmem.store.dtypes import as_dtype
+from spanmem.store.files import flat
+from spanmem.store.files.flat import FlatFile
+from spanmem.store.files.pieces import closed_on_error, row_bytes
+from spanmem.store.files.publishing import Name, on_disk, write_files
+from spanmem.store.files.seams import Shape, Tensor
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
+Source = Name | Sequence[Name]
+
+
+def _stem(prefix: Name) -> Path:
+    """What all the parts' paths start with. A prefix may end in a slash, which a path drops."""
+    on_disk(prefix)
+    return on_disk(f"{os.fspath(prefix)}_part_")
+
+
+def _part(stem: Path, index: int, count: int) -> Path:
+    return stem.with_name(f"{stem.name}{index}_of_{count}")
+
+
+def _existing(stem: Path) -> dict[Path, int]:
+    """Each part that is there, and the number of parts in its set."""
+    pattern = re.compile(re.escape(stem.name) + r"[0-9]+_of_([1-9][0-9]*)")
+    paths = sorted(stem.parent.iterdir()) if stem.parent.is_dir() else []
+    return {path: int(found[1]) for path in paths if (found := pattern.fullmatch(path.name))}
+
+
+def find(source: Source) -> list[Path]:
+    if not isinstance(source, str | os.PathLike):
+        return flat.listed(source)
+    stem = _stem(source)
+    found = _existing(stem)
+    if not (counts := sorted(set(found.values()))):
+        if on_disk(source).is_file():
+            return [on_disk(source)]
+        raise FileNotFoundError(f"there are no files named {stem}I_of_N")
+    if len(counts) > 1:
+        raise ValueError(
+            f"{source} has a set of {counts[0]} parts and one of {counts[1]}; remove the stale "
+            "one, or give a list of the files"
+        )
+    for index in range(counts[0]):
+        if (path := _part(stem, index, counts[0])) not in found:
+            raise DamagedData(f"{path} is missing; copy it again, or write the parts again")
+    return [_part(stem, index, counts[0]) for index in range(counts[0])]
+
+
+def _describe(source: Source, dtype: np.dtype[Any], row_shape: Shape) -> list[FlatFile]:
+    files, width = [], math.prod(row_shape) * dtype.itemsize
+    for path in find(source):
+        size = flat.size_of(path)
+        rows = size // max(width, 1)
+        if rows * width != size:
+            raise DamagedData(
+                f"{path} has {size:,} bytes, which are not whole rows of {width:,}; it is cut "
+                f"off, or its rows are not {math.prod(row_shape):,} values of {dtype.name}"
+            )
+        files.append(FlatFile(path, (rows, *row_shape), dtype))
+    return files
+
+
+def load(
+    make: Callable[..., _Tensor],
+    source: Source,
+    dtype: Any,
+    width: int | None,
+    options: dict[str, Any],
+) -> _Tensor:
+    def survey() -> list[FlatFile]:
+        count = 0 if width is None else whole_number("width", width, 0)
+        return _describe(source, as_dtype(dtype), (count,) if count else ())
+
+    files = alike(resolve(options.get("ctx")), survey, flat.fingerprint)
+    shape = sum(file.shape[0] for file in files), *files[0].shape[1:]
+    with closed_on_error(make(shape, files[0].dtype, **options)) as tensor:
+        flat.fill(tensor, files)
+    return tensor
+
+
+def read(tensor: Tensor, source: Source) -> None:
+    tensor._settle()
+    form = tensor._dtype, tuple(tensor.shape[1:])
+    files = alike(tensor._ctx, lambda: _describe(source, *form), flat.fingerprint)
+    if not row_bytes(tensor):
+        return
+    if (rows := sum(file.shape[0] for file in files)) != tensor.shape[0]:
+        more = f" and {len(files) - 1:,} more" if files[1:] else ""
+        raise ValueError(
+            f"there are {rows:,} rows in {files[0].path}{more}, but the tensor has "
+            f"{tensor.shape[0]:,}; check the files, or use from_parts to make a tensor that fits"
+        )
+    flat.fill(tensor, files)
+
+
+def write(tensor: Tensor, prefix: Name, overwrite: bool) -> None:
+    tensor._settle()
+    ctx = tensor._ctx
+    stem = alike(ctx, lambda: _stem(prefix).resolve(), lambda found: f"the output {found}")
+
+    def write_own(draft: Path) -> None:
+        flat.write_rows(tensor, draft / _part(stem, ctx.rank, ctx.size).name)
+
+    write_files(ctx, stem, overwrite, lambda: list(_existing(stem)), write_own)

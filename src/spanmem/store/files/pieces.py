@@ -1,0 +1,98 @@
+"""Moves a store's rows in pieces that the budget has room for."""
+
+import contextlib
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TypeVar
+
+from spanmem.collectives.values import all_gather
+from spanmem.context import Context
+from spanmem.errors import OutOfMemory
+from spanmem.files.agreement import on_all_ranks
+from spanmem.store.files.seams import Rows, Store, Tensor
+
+_Item = TypeVar("_Item")
+_Store = TypeVar("_Store", bound=Store)
+_MOST_BYTES = 32 << 20
+_LEAST_BYTES = 64 << 10
+
+
+def row_bytes(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[1:]) * tensor._dtype.itemsize
+
+
+def piece_bytes(ctx: Context) -> int:
+    """Beside the stores, the host has room for several such pieces."""
+    nbytes = min(ctx._manager.batch_bytes // 2, _MOST_BYTES)
+    while nbytes >= 2 * _LEAST_BYTES:
+        with contextlib.suppress(OutOfMemory), ctx.memory.reserve(6 * nbytes, "host"):
+            break
+        nbytes //= 2
+    return nbytes
+
+
+@contextlib.contextmanager
+def room(ctx: Context, bytes_a_row: int, copies: int = 1) -> Iterator[int]:
+    """Gives the rows of a piece, at least one, and reserves for so many ``copies`` of it."""
+    rows = max(piece_bytes(ctx) // max(bytes_a_row, 1), 1)
+    with contextlib.closing(ctx.memory.reserve(copies * rows * bytes_a_row, "host")):
+        yield rows
+
+
+def spans(rows: range, step: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(start + step, rows.stop)) for start in rows[::step])
+
+
+def overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each file that has some of these rows, and which of its own rows they are.
+
+    ``starts`` has the first row of each file, and then the number of rows.
+    """
+    while start < stop:
+        file = bisect_right(starts, start) - 1
+        end = min(stop, starts[file + 1])
+        yield file, start - starts[file], end - starts[file]
+        start = end
+
+
+def drain(tensor: Tensor, take: Callable[[Rows], object]) -> None:
+    """Hands over this rank's rows in order."""
+    with room(tensor._ctx, row_bytes(tensor)) as step:
+        for start, stop in spans(tensor.local_range, step):
+            take(tensor._export(start, stop))
+
+
+@contextlib.contextmanager
+def changing(*stores: Store) -> Iterator[None]:
+    """All ranks enter together, and on leaving see each other's writes."""
+    for store in stores:
+        store._settle()
+    yield
+    for store in stores:
+        store._settle()
+
+
+@contextlib.contextmanager
+def closed_on_error(store: _Store) -> Iterator[_Store]:
+    try:
+        yield store
+    except BaseException:
+        store.close()
+        raise
+
+
+def in_rounds(
+    ctx: Context, items: Generator[_Item], nothing: _Item, take: Callable[[_Item], object]
+) -> None:
+    """All ranks call ``take`` equally often, with ``nothing`` once their own items have run out.
+
+    An error in making an item is raised on all.
+    """
+    with contextlib.closing(items):
+        while True:
+            item = on_all_ranks(ctx, lambda: next(items, None))
+            if not any(all_gather(item is not None, ctx)):
+                return
+            take(nothing if item is None else item)
+            del item

@@ -1,0 +1,144 @@
+"""The methods of `DistTensor` that read and write files. docs/store-files.md is the manual.
+
+Each imports its format when called, so that a tensor alone does not load the readers and writers.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from spanmem.store.files.seams import Tensor
+
+if TYPE_CHECKING:
+    from spanmem.dataset.dataset import Dataset
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
+Name = str | os.PathLike[str]
+
+
+class TensorFiles:
+    """All ranks call each method together, and raise the same error. ``options`` are those of the
+    constructor. A path may be a URL wherever there is a ``filesystem``, pyarrow's or fsspec's.
+    """
+
+    def save(
+        self: Tensor, folder: Name, overwrite: bool = False, *, filesystem: Any = None
+    ) -> None:
+        """A checkpoint with the optimizer's state, which appears whole or not at all."""
+        from spanmem.store.files import tensor_checkpoint
+
+        tensor_checkpoint.save(self, folder, overwrite, filesystem)
+
+    @classmethod
+    def load(
+        cls: Callable[..., _Tensor], folder: Name, *, filesystem: Any = None, **options: Any
+    ) -> _Tensor:
+        """From a checkpoint of any number of ranks, device, layout or location."""
+        from spanmem.store.files import tensor_checkpoint
+
+        return tensor_checkpoint.load(cls, folder, filesystem, options)
+
+    def restore(self: Tensor, folder: Name, *, filesystem: Any = None) -> None:
+        """`load` in place, once the whole checkpoint is verified. State that it lacks is zeroed."""
+        from spanmem.store.files import tensor_checkpoint
+
+        tensor_checkpoint.restore(self, folder, filesystem)
+
+    @classmethod
+    def from_npy(
+        cls: Callable[..., _Tensor], paths: Name | Sequence[Name], dtype: Any = None, **options: Any
+    ) -> _Tensor:
+        """Several files are joined in the order given."""
+        from spanmem.store.files import npy
+
+        return npy.load(cls, paths, dtype, options)
+
+    @classmethod
+    def from_parquet(
+        cls: Callable[..., _Tensor],
+        paths: Name | Sequence[Name],
+        columns: str | Sequence[str] | None = None,
+        dtype: Any = None,
+        *,
+        filesystem: Any = None,
+        **options: Any,
+    ) -> _Tensor:
+        """The rows in the files' order: from scalar columns, one a feature, or one of lists.
+
+        A scalar column that is named alone, not in a list, gives one dimension.
+        """
+        from spanmem.store.files import parquet
+
+        return parquet.load(cls, paths, columns, dtype, filesystem, options)
+
+    @classmethod
+    def from_dataset(
+        cls: Callable[..., _Tensor],
+        ds: "Dataset",
+        values: str | Sequence[str],
+        ids: str | None = None,
+        rows: int | None = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> _Tensor:
+        """``values`` are columns as in `from_parquet`. The plan may be run more than once.
+
+        With ``ids``, rows that are not named are zeros, and ``rows`` is by default the largest id
+        plus one. Without, the rows are in the dataset's order.
+        """
+        from spanmem.store.files import datasets
+
+        return datasets.load_tensor(cls, ds, values, ids, rows, dtype, options)
+
+    @classmethod
+    def from_parts(
+        cls: Callable[..., _Tensor],
+        source: Name | Sequence[Name],
+        dtype: Any,
+        width: int | None = None,
+        **options: Any,
+    ) -> _Tensor:
+        """WholeGraph's binary files, by their prefix or as a list. No ``width``, or 0, is 1-D."""
+        from spanmem.store.files import parts
+
+        return parts.load(cls, source, dtype, width, options)
+
+    def read_parts(self: Tensor, source: Name | Sequence[Name]) -> None:
+        """`from_parts` in place. No row changes unless the files have exactly the tensor's size."""
+        from spanmem.store.files import parts
+
+        parts.read(self, source)
+
+    def to_parts(self: Tensor, prefix: Name, overwrite: bool = False) -> None:
+        """``{prefix}_part_{i}_of_{n}``, one a rank. They replace all parts with that prefix."""
+        from spanmem.store.files import parts
+
+        parts.write(self, prefix, overwrite)
+
+    def to_npy(self: Tensor, path: Name, overwrite: bool = False) -> None:
+        """One file at exactly this path, which appears whole or not at all."""
+        from spanmem.store.files import npy
+
+        npy.write(self, path, overwrite)
+
+    def to_parquet(
+        self: Tensor,
+        folder: Name,
+        overwrite: bool = False,
+        scalar_columns: bool = False,
+        *,
+        filesystem: Any = None,
+    ) -> None:
+        """Columns ``id`` and ``values``; or with ``scalar_columns``, ``f0``, ``f1`` and so on.
+
+        The folder appears whole or not at all. bfloat16 is written as float32.
+        """
+        from spanmem.store.files import parquet
+
+        parquet.write(self, folder, overwrite, scalar_columns, filesystem)
+
+    def to_dataset(self: Tensor) -> "Dataset":
+        """A spillable copy, with columns ``id`` and ``values``."""
+        from spanmem.store.files import datasets
+
+        return datasets.of_tensor(self)

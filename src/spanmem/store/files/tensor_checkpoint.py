@@ -1,0 +1,83 @@
+"""Saves and restores a tensor with its states."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from spanmem.context import resolve
+from spanmem.files.agreement import on_all_ranks
+from spanmem.store.files import checkpoint
+from spanmem.store.files.checkpoint import Appenders, Checkpoint
+from spanmem.store.files.contents import Column
+from spanmem.store.files.pieces import changing, closed_on_error, drain, room, row_bytes, spans
+from spanmem.store.files.publishing import Name
+from spanmem.store.files.seams import Tensor
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
+
+
+def _columns(tensor: Tensor) -> list[Column]:
+    named = [("rows", tensor), *tensor._states().items()]
+    return [Column(name, each._dtype, tuple(each.shape[1:])) for name, each in named]
+
+
+def save(tensor: Tensor, folder: Name, overwrite: bool, filesystem: Any) -> None:
+    def fill(appenders: Appenders) -> None:
+        for each, append in zip(tensors, appenders, strict=True):
+            drain(each, append)
+
+    tensor._settle()
+    tensors = [tensor, *tensor._states().values()]
+    for state in tensors[1:]:
+        state._settle()
+    checkpoint.write(tensor, "tensor", _columns(tensor), fill, folder, overwrite, filesystem)
+
+
+def load(
+    make: Callable[..., _Tensor], folder: Name, filesystem: Any, options: dict[str, Any]
+) -> _Tensor:
+    saved = Checkpoint(resolve(options.get("ctx")), "tensor", folder, filesystem)
+    rows = saved.contents.columns[0]
+    tensor = make((saved.contents.rows, *rows.row_shape), rows.dtype, **options)
+    with closed_on_error(tensor):
+        _take(tensor, saved)
+    return tensor
+
+
+def restore(tensor: Tensor, folder: Name, filesystem: Any) -> None:
+    tensor._settle()
+    saved = Checkpoint(tensor._ctx, "tensor", folder, filesystem)
+    rows, *states = saved.contents.columns
+    shape = saved.contents.rows, *rows.row_shape
+    if (shape, rows.dtype) != (tuple(tensor.shape), tensor._dtype):
+        raise ValueError(
+            f"{saved.place.label} has shape {shape} and dtype {rows.dtype.name}, but this tensor "
+            f"has {tensor.shape} and {tensor._dtype.name}; use load to make a tensor that fits"
+        )
+    saved.check_fits(states, _columns(tensor)[1:])
+    on_all_ranks(tensor._ctx, lambda: saved.verify(tensor.local_range))
+    _take(tensor, saved)
+
+
+def _take(tensor: Tensor, saved: Checkpoint) -> None:
+    states = {
+        column.name: tensor._add_state(column.name, column.dtype, column.row_shape)
+        for column in saved.contents.columns[1:]
+    }
+    others = [state for name, state in tensor._states().items() if name not in states]
+    targets, own = [tensor, *states.values()], tensor.local_range
+
+    def fill() -> None:
+        for column, target in enumerate(targets):
+            with room(tensor._ctx, row_bytes(target), copies=3) as step:
+                for piece, rows in enumerate(saved.read(column, own, step)):
+                    target._absorb(own.start + piece * step, rows)
+        for state in others:
+            with room(tensor._ctx, row_bytes(state)) as step:
+                for start, stop in spans(own, step):
+                    state._absorb(start, np.zeros((stop - start, *state.shape[1:]), state._dtype))
+
+    with changing(*targets, *others):
+        on_all_ranks(tensor._ctx, fill)
+    saved.restore_notes(tensor)
