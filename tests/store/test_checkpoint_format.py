@@ -40,6 +40,7 @@ def test_no_change_to_a_manifest_goes_unseen(tmp_path):
     assert Contents.load(locate(tmp_path), "tensor") == contents
     for at, byte in enumerate(data):
         for changed in data[:at], data[:at] + bytes([byte ^ 1]) + data[at + 1 :]:
+            path.unlink()  # since some file systems flush a file that is rewritten
             path.write_bytes(changed)
             with pytest.raises(sm.DamagedData, match=r"_spanmem\.json"):
                 Contents.load(locate(tmp_path), "tensor")

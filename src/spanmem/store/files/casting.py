@@ -7,6 +7,11 @@ import numpy as np
 from spanmem.store.files.seams import Rows
 
 
+def as_given(dtype: Any, found: np.dtype[Any]) -> Any:
+    """For a constructor, since a store that is made with a torch dtype reports one."""
+    return found if dtype is None else dtype
+
+
 def check_castable(source: np.dtype[Any], dtype: np.dtype[Any], where: str) -> None:
     if source.kind == "c" and dtype.kind != "c":
         raise TypeError(f"{where} is complex, which {dtype.name} cannot hold; give a complex dtype")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,13 +12,16 @@ from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
 from spanmem.context import Context, resolve
 from spanmem.dataset.dataset import Dataset
-from spanmem.dataset.inputs import Scan
+from spanmem.dataset.flow import Chunk
+from spanmem.dataset.inputs import Held, Scan
 from spanmem.dataset.moving import in_rank_order
 from spanmem.dataset.opening import from_arrow
 from spanmem.files.agreement import alike, on_all_ranks
 from spanmem.store.files import arrow
 from spanmem.store.files.arrow import Features, Names
+from spanmem.store.files.casting import as_given
 from spanmem.store.files.pieces import (
+    can_reserve,
     closed_on_error,
     in_rounds,
     piece_bytes,
@@ -37,6 +40,8 @@ Records = Generator[pa.RecordBatch]
 Pair = tuple[Rows, Rows]
 _WHERE = "the dataset"
 _ID_BYTES = 8
+_BATCHES_IN_A_PLAN = 4
+_CHUNKS_IN_A_BATCH = 16
 _MOST_ROWS = (1 << 63) - 1
 
 
@@ -53,16 +58,25 @@ def load_tensor(
     rows = alike(
         ctx, lambda: None if rows is None else whole_number("rows", rows, 0), "rows={}".format
     )
-    with _chosen(ds, values, ids, dtype) as (ds, features):
+    with _chosen(ds, values, ids, dtype) as (ds, features), ExitStack() as exits:
         if ids is None:
             rows, own = _place_in_order(ds, features, rows)
-            pairs = _in_order(_records(ds, features.row_bytes), features, own)
-        else:
-            rows = _count_ids(ds.select(ids), ids) if rows is None else rows
-            pairs = _by_id(_records(ds, features.row_bytes), features, ids, rows)
+        elif rows is None:
+            rows = _count_ids(ds.select(ids), ids)
+        arguments = (rows, *features.row_shape), as_given(dtype, features.dtype)
+        with closed_on_error(make(*arguments, **options | {"ctx": ctx})) as tensor:
+            is_crowded = not all(all_gather(_has_room_for_a_plan(ctx), ctx))
+        if is_crowded:
+            tensor.close()
+            ds = exits.enter_context(_in_small_chunks(ds, features))
+            tensor = make(*arguments, **options | {"ctx": ctx})
         nothing = np.empty(0, np.int64), np.empty((0, *features.row_shape), features.dtype)
-        tensor = make((rows, *features.row_shape), features.dtype, **options | {"ctx": ctx})
         with closed_on_error(tensor):
+            records = _records(ds, features.row_bytes)
+            if ids is None:
+                pairs = _in_order(records, features, own)
+            else:
+                pairs = _by_id(records, features, ids, rows)
             in_rounds(ctx, pairs, nothing, lambda pair: tensor.scatter(*pair))
             tensor._settle()
     return tensor
@@ -89,7 +103,8 @@ def load_keyed(
 
         pairs = _each(_records(ds, features.row_bytes), pair)
         nothing = np.empty(0, key_type), np.empty((0, width), features.dtype)
-        with closed_on_error(make(width, features.dtype, **options | {"ctx": ctx})) as store:
+        dtype = as_given(dtype, features.dtype)
+        with closed_on_error(make(width, dtype, **options | {"ctx": ctx})) as store:
             in_rounds(ctx, pairs, nothing, lambda pair: store.put(*pair))
     return store
 
@@ -142,6 +157,20 @@ def _chosen(
     is_unshared = ctx.size > 1 and any(isinstance(step, Scan) for step in ds._plan.walk())
     with ds.persist() if is_unshared or not ds._plan.all_local else nullcontext(ds) as ds:
         yield ds, features if features.is_shaped else _shaped(ds, features)
+
+
+def _has_room_for_a_plan(ctx: Context) -> bool:
+    """Plans size their batches by the budget, not by what stores have left of it."""
+    nbytes = _BATCHES_IN_A_PLAN * ctx._manager.batch_bytes
+    return all(can_reserve(ctx, tier, nbytes) for tier in ctx._manager.pools)
+
+
+def _in_small_chunks(ds: Dataset, features: Features) -> Dataset:
+    """Each rank's rows, spillable, in chunks that can come back beside a large tensor."""
+    nbytes = ds._ctx._manager.batch_bytes // _CHUNKS_IN_A_BATCH
+    tables = ds.iter_batches(max(nbytes // (features.row_bytes + _ID_BYTES), 1))
+    chunks = on_all_ranks(ds._ctx, lambda: [Chunk(0, f) for t in tables for f in t._frames()])
+    return ds._then(Held(ds.schema, chunks, "persisted"))
 
 
 def _shaped(ds: Dataset, features: Features) -> Features:

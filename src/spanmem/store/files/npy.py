@@ -16,7 +16,7 @@ from spanmem.errors import DamagedData
 from spanmem.files.agreement import alike
 from spanmem.store.dtypes import as_dtype
 from spanmem.store.files import flat
-from spanmem.store.files.casting import check_castable
+from spanmem.store.files.casting import as_given, check_castable
 from spanmem.store.files.flat import FlatFile
 from spanmem.store.files.pieces import closed_on_error, row_bytes
 from spanmem.store.files.publishing import Name, on_disk, write_files
@@ -78,9 +78,9 @@ def load(
     make: Callable[..., _Tensor], paths: Name | Sequence[Name], dtype: Any, options: dict[str, Any]
 ) -> _Tensor:
     ctx = resolve(options.get("ctx"))
-    files, dtype = alike(ctx, lambda: _survey(paths, dtype), lambda got: flat.fingerprint(got[0]))
+    files, found = alike(ctx, lambda: _survey(paths, dtype), lambda got: flat.fingerprint(got[0]))
     shape = sum(file.shape[0] for file in files), *files[0].shape[1:]
-    with closed_on_error(make(shape, dtype, **options)) as tensor:
+    with closed_on_error(make(shape, as_given(dtype, found), **options)) as tensor:
         flat.fill(tensor, files)
     return tensor
 

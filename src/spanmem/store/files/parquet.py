@@ -21,6 +21,7 @@ from spanmem.files.paths import Paths, find_files
 from spanmem.files.scan import scan
 from spanmem.store.files import arrow
 from spanmem.store.files.arrow import Features, Names
+from spanmem.store.files.casting import as_given
 from spanmem.store.files.pieces import changing, closed_on_error, overlaps, piece_bytes, room, spans
 from spanmem.store.files.publishing import Name, write_folder
 from spanmem.store.files.seams import Tensor
@@ -65,7 +66,7 @@ def load(
 
     if not features.is_shaped:
         features = on_first_rank(ctx, peek)
-    tensor = make((rows, *features.row_shape), features.dtype, **options)
+    tensor = make((rows, *features.row_shape), as_given(dtype, features.dtype), **options)
     with closed_on_error(tensor), changing(tensor):
         on_all_ranks(ctx, fill)
     return tensor

@@ -88,7 +88,7 @@ def load(
 
     files = alike(resolve(options.get("ctx")), survey, flat.fingerprint)
     shape = sum(file.shape[0] for file in files), *files[0].shape[1:]
-    with closed_on_error(make(shape, files[0].dtype, **options)) as tensor:
+    with closed_on_error(make(shape, dtype, **options)) as tensor:
         flat.fill(tensor, files)
     return tensor
 

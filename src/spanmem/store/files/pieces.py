@@ -10,6 +10,7 @@ from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.errors import OutOfMemory
 from spanmem.files.agreement import on_all_ranks
+from spanmem.memory.buffer import Tier
 from spanmem.store.files.seams import Rows, Store, Tensor
 
 _Item = TypeVar("_Item")
@@ -22,12 +23,24 @@ def row_bytes(tensor: Tensor) -> int:
     return math.prod(tensor.shape[1:]) * tensor._dtype.itemsize
 
 
+def can_reserve(ctx: Context, tier: Tier, nbytes: int) -> bool:
+    memory = ctx._manager
+    memory.collect()
+    pool = memory.pools[tier]
+    # A reservation that fails is slow, since it spills everything and collects garbage first.
+    if nbytes > pool.budget - pool.charged + memory.spillable_bytes(tier):
+        return False
+    try:
+        ctx.memory.reserve(nbytes, tier.value).close()
+    except OutOfMemory:
+        return False
+    return True
+
+
 def piece_bytes(ctx: Context) -> int:
     """Beside the stores, the host has room for several such pieces."""
     nbytes = min(ctx._manager.batch_bytes // 2, _MOST_BYTES)
-    while nbytes >= 2 * _LEAST_BYTES:
-        with contextlib.suppress(OutOfMemory), ctx.memory.reserve(6 * nbytes, "host"):
-            break
+    while nbytes >= 2 * _LEAST_BYTES and not can_reserve(ctx, Tier.HOST, 6 * nbytes):
         nbytes //= 2
     return nbytes
 

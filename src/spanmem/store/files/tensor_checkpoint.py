@@ -64,6 +64,7 @@ def _take(tensor: Tensor, saved: Checkpoint) -> None:
     states = {
         column.name: tensor._add_state(column.name, column.dtype, column.row_shape)
         for column in saved.contents.columns[1:]
+        if tensor._is_whole
     }
     others = [state for name, state in tensor._states().items() if name not in states]
     targets, own = [tensor, *states.values()], tensor.local_range
