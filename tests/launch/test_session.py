@@ -99,6 +99,16 @@ def test_a_script_needs_no_main_guard_and_its_ranks_die_with_it(tmp_path):
     watch.until(lambda: not any(watch.alive(int(pid)) for pid in pids), "the ranks to end")
 
 
+def test_taking_the_cpu_is_said_once_for_all_ranks():
+    script = "import spanmem as sm; print(*sm.run(lambda ctx: ctx.device, ranks=2, device='auto'))"
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=hidden, capture_output=True, text=True
+    )
+    assert done.stdout == "cpu cpu\n"
+    assert done.stderr == "spanmem: no GPU is visible, so this runs on the CPU\n"
+
+
 def test_bad_settings_fail_before_any_process_starts(monkeypatch, tmp_path):
     monkeypatch.delattr(subprocess, "Popen")
     (tmp_path / "file").touch()

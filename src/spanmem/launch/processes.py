@@ -58,8 +58,10 @@ class Processes:
         self._board.pulse.watching = False
         self._board.start(lambda rank, m: self.news.put((rank, pickle.loads(m))), self._on_loss)
         secret = new_secret()
+        # Given "auto", each rank would choose again, and say again that there is no GPU.
+        settled = vars(settings) | {"device": "cuda" if placements[0].cards else "cpu"}
         for each in placements:
-            self.tell(each.rank, Start(each.rank, self.size, secret, vars(settings), each.budgets))
+            self.tell(each.rank, Start(each.rank, self.size, secret, settled, each.budgets))
 
     def import_path(self) -> list[str]:
         return _import_path()
