@@ -27,6 +27,7 @@ def session(request, clusters, sessions, device):
             budget = {"device_memory": "64MiB"} if request.param == "plain workers" else {}
             yield stack.enter_context(sm.Session(client=client, device=device, **budget))
         else:
+            sessions(device, 2).run(lambda ctx: ctx.state.clear())  # of what other tests left
             yield sessions(device, 2)
             sessions(device, 2).run(lambda ctx: ctx.state.clear())
 

@@ -166,7 +166,7 @@ ROWS = "a,b\n" + '1,"x\ny"\n' * 50
         (ROWS.encode() + b"1,Zo\xeb\n", {}, "line 102: byte 0xEB is not UTF-8; save it as UTF-8"),
         (CLEAN.encode("utf-16"), {}, "not UTF-8 text"),
         (CLEAN.encode(), {"encoding": "ascii"}, "is not in ascii"),
-        (gzip.compress(ROWS.encode())[:-12], {}, "is cut off, damaged or not gzip"),
+        (gzip.compress(ROWS.encode(), mtime=0)[:-12], {}, "is cut off, damaged or not gzip"),
         (b"PK\x03\x04...", {}, "an Excel workbook"),
         ("1,Ada\n2,Bob\n", {}, "line 1: '1,Ada' looks like data, not names"),
         ("1,2\n", {}, "looks like data"),

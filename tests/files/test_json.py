@@ -53,7 +53,7 @@ CLEAN = '{"a": 1, "b": "é"}\n{"b": null, "a": 2}\n'
         CLEAN[:-1],
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "\n" + CLEAN.replace("\n", "\n" + " \n" * 20),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(ctx, saved, text):
