@@ -4,22 +4,27 @@ BIN := .venv/bin
 # The CUDA extra that matches the installed driver; nothing on a machine without one.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/,cuda\1/p')
 
+# The tests start hundreds of processes, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest-dask test-ucx lint sanitize
 
 demo: .venv/.demo
 	$(BIN)/spanmem demo
 
 # Many tests wait for timeouts, so three run at once; but on a GPU some measure the whole card.
-PYTEST := $(BIN)/pytest $(if $(CUDA),,-n 3 --dist worksteal)
+# Nothing uses OpenBLAS's threads, which spin when a process starts.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(if $(CUDA),,-n 3 --dist worksteal)
 
 test: .venv/.dev
 	$(PYTEST) $(ARGS)
 
-# The version is the least that pyproject.toml allows.
+# The version is the least that pyproject.toml allows. One cluster shows each way to end a worker.
 test-oldest-dask: .venv/.dev
 	version=$$(sed -n 's/.*"dask\[distributed\]>=\(.*\)".*/\1/p' pyproject.toml); \
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest dask==$$version distributed==$$version
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) tests/worker tests/cluster tests/cli/test_workers.py \
+	PYTHONPATH=$(CURDIR)/.venv/oldest SPANMEM_TEST_CLUSTERS=1 $(PYTEST) \
+		tests/worker tests/cluster tests/cli/test_workers.py \
 		tests/launch/test_on_dask.py tests/dask/test_shuffle.py tests/dask/test_merge.py $(ARGS)
 
 # UCX runs without a GPU, but its packages pin Dask, so they are kept apart.

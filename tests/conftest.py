@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Those that wait longest go first, while other tests can use the cores."""
+    first = {"tests.launch.test_on_clusters": 0, "tests.launch.test_across_hosts": 1}
+    items.sort(key=lambda item: first.get(item.module.__name__, len(first)))
+
+
+def pytest_collection_finish():
+    """Running out of memory collects garbage, which need not visit all that has been imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import strategies as st
 
 FLAT = [
     pa.null(),
@@ -63,10 +62,20 @@ NESTED = [
     pa.run_end_encoded(pa.int32(), pa.list_(pa.string())),
     pa.fixed_shape_tensor(pa.float32(), [2, 3]),
 ]
-flat_types = st.sampled_from(FLAT)
-any_types = st.recursive(
-    flat_types, lambda inner: st.builds(lambda w, t: w(t), st.sampled_from(WRAPPERS), inner)
-)
+
+
+def flat_types():
+    from hypothesis import strategies as st  # here, since it would slow the start of every rank
+
+    return st.sampled_from(FLAT)
+
+
+def any_types():
+    from hypothesis import strategies as st
+
+    return st.recursive(
+        flat_types(), lambda inner: st.builds(lambda w, t: w(t), st.sampled_from(WRAPPERS), inner)
+    )
 
 
 def array(rng, type, length, nulls=0.2):

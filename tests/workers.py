@@ -1,11 +1,12 @@
-"""Real Dask clusters, and the tasks that their tests share."""
+"""Real Dask clusters, and the tasks that their tests share.
 
-import importlib
+Ranks import this too, so it imports Dask and pytest only where it uses them.
+"""
+
+import importlib.util
 from contextlib import contextmanager
 
 import numpy as np
-import pytest
-from distributed import Client
 
 import spanmem as sm
 
@@ -14,6 +15,8 @@ MiB = 1 << 20
 
 @contextmanager
 def client_of(device, n_workers=1, **options):
+    from distributed import Client
+
     options = {"dashboard_address": None, "device": device, "n_workers": n_workers} | options
     with sm.LocalCUDACluster(**options) as cluster, Client(cluster) as client:
         yield client
@@ -68,5 +71,7 @@ def moved(client, activity, name=0):
 
 def needs(module):
     """Without importing it, which might start CUDA here."""
+    import pytest
+
     found = importlib.util.find_spec(module)
     return pytest.mark.skipif(not found, reason=f"{module} is not installed")

@@ -37,8 +37,8 @@ def test_the_defaults_listen_only_on_loopback(device, monkeypatch):
 
 
 def test_twenty_starts_restarts_and_closes_leave_nothing(device, tmp_path):
-    pids = set()
-    for _ in range(7):
+    pids, clusters = set(), int(os.environ.get("SPANMEM_TEST_CLUSTERS", 7))
+    for _ in range(clusters):
         with client_of(device, local_directory=tmp_path, **TIGHT) as client:
             for ending in (client.restart, lambda: client.restart_workers(addresses(client)), list):
                 futures = fill(client, device, 20, 2 * MiB)
@@ -47,7 +47,7 @@ def test_twenty_starts_restarts_and_closes_leave_nothing(device, tmp_path):
                 assert are_whole(client, futures[:2]) and moved(client, "disk-write")
                 del futures
                 ending()
-    assert len(pids) == 21 and not any(map(watch.alive, pids))
+    assert len(pids) == 3 * clusters and not any(map(watch.alive, pids))
     assert {path.name for path in tmp_path.rglob("*")} <= {
         "dask-scratch-space",
         "global.lock",

@@ -25,7 +25,7 @@ def shuffle_shares(ctx, shares, on, partitions, ownership="round_robin"):
 
 @settings(max_examples=12)
 @given(
-    types=st.tuples(samples.flat_types, samples.any_types, samples.any_types),
+    types=st.tuples(samples.flat_types(), samples.any_types(), samples.any_types()),
     lengths=st.lists(
         st.lists(st.sampled_from([0, 1, 50, 400]), max_size=3), min_size=4, max_size=4
     ),

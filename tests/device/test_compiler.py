@@ -10,7 +10,8 @@ pytest.importorskip("cuda.core")
 KERNELS = [(path, ()) for path in sorted(Path(spanmem.__file__).parent.rglob("*.cu"))]
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+# The oldest and the newest, which NVRTC compiles differently. No source asks which it is.
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
 @pytest.mark.parametrize(
     ("source", "defines"),
     [*KERNELS, (SOURCE, WIDE)],

@@ -41,8 +41,8 @@ def test_every_nested_type_is_a_payload(ctx, type):
 
 @settings(max_examples=50)
 @given(
-    keys=st.lists(samples.flat_types, min_size=1, max_size=3),
-    payloads=st.lists(samples.any_types, max_size=3),
+    keys=st.lists(samples.flat_types(), min_size=1, max_size=3),
+    payloads=st.lists(samples.any_types(), max_size=3),
     lengths=st.lists(st.sampled_from([0, 1, 33, 200]), min_size=1, max_size=3),
     partitions=st.sampled_from([1, 2, 31, 300]),
 )

@@ -31,7 +31,7 @@ def test_every_type_returns_through_every_door(ctx, type):
 
 
 @settings(max_examples=60)
-@given(st.lists(samples.any_types, min_size=1, max_size=4), st.integers(0, 99))
+@given(st.lists(samples.any_types(), min_size=1, max_size=4), st.integers(0, 99))
 def test_any_nesting_returns(ctx, types, seed):
     data = pa.concat_tables(samples.table(seed + i, types, 9 * i + seed % 7) for i in range(3))
     oracle.assert_same(sm.Table.from_arrow(data).to_arrow(), data)
