@@ -181,7 +181,7 @@ def test_a_written_partitioning_skips_later_shuffles(
         plans.assert_same_rows(found, wanted)
 
 
-def test_every_reader_feeds_a_plan(pair, tmp_path):
+def test_every_reader_gives_each_row_once_to_every_action(pair, tmp_path):
     rows = ROWS.set_column(2, "s", pc.binary_join_element_wise("x", ROWS["s"], ""))
     pq.write_table(rows, tmp_path / "f.parquet", 100)
     pyarrow.feather.write_feather(rows, tmp_path / "f.arrow")
@@ -193,6 +193,12 @@ def test_every_reader_feeds_a_plan(pair, tmp_path):
         readers |= {"csv": sm.read_csv, "jsonl": sm.read_json}
         found = [read(tmp_path / f"f.{kind}") for kind, read in readers.items()]
         some = sm.read_parquet(tmp_path / "f.parquet", ["s"], pc.field("v") < 10)
+        for number, ds in enumerate([*found, sm.concat([found[0], found[0]])]):
+            wanted = sorted(ds.collect()["v"].to_pylist())
+            own = [v for table in ds.iter_batches() for v in table["v"].to_arrow().to_pylist()]
+            assert sorted(chain(*sm.all_gather(own))) == wanted
+            ds.write_parquet(tmp_path / str(number))
+            assert sorted(pq.read_table(tmp_path / str(number))["v"].to_pylist()) == wanted
         return [(ds.collect(), ds.select("v").collect(), ds.count()) for ds in found], some.count()
 
     assert pair.run(job)[1] == ([(rows, rows.select(["v"]), 1000)] * 4, 10)

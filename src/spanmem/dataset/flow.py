@@ -103,6 +103,8 @@ class Run:
     """
 
     def __init__(self, ctx: Context, scans: int) -> None:
+        self.ranks = ctx
+        """Those that share the files out, even where the steps run in a context of one rank."""
         self.memory = memory = ctx._manager
         self.room = memory.room_bytes
         self.read_allowance = ctx.memory.host_budget // 4 // max(scans, 1)

@@ -51,7 +51,8 @@ class Scan(Step):
 
     async def run(self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk]) -> None:
         sink.send_metadata(self.placement)
-        with closing(self.source.read(ctx, run.read_allowance, bool(self.placement))) as tables:
+        tables = self.source.read(run.ranks, run.read_allowance, bool(self.placement))
+        with closing(tables):
             frames = (Chunk(max(part, 0), f) for part, table in tables for f in table._frames())
             chunks = evened(frames, good_bytes(run))
             while chunk := await compute(next, chunks, None):

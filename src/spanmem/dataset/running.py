@@ -57,8 +57,9 @@ Ends = tuple[Receiver[Chunk], Sender[None]]
 class _Wiring:
     """A step that several others read runs once, unless it only reads or holds rows."""
 
-    def __init__(self, ctx: Context, plan: Step) -> None:
-        self.network, self.run = Network(ctx), Run(ctx, plan.open_scans)
+    def __init__(self, ctx: Context, plan: Step, alone: bool) -> None:
+        self.network = Network(ctx._alone() if alone else ctx)
+        self.run = Run(ctx, plan.open_scans)
         self._readers = Counter(source for step in plan.walk() for source in step.inputs)
         self._branches: dict[Step, list[Ends]] = {}
 
@@ -105,8 +106,8 @@ async def _act(
         await run_together(work, run, inlets[0], sink)
 
 
-def _network(ctx: Context, plan: Step, consumer: Consumer[Any]) -> Network:
-    wiring = _Wiring(ctx, plan)
+def _network(ctx: Context, plan: Step, consumer: Consumer[Any], alone: bool = False) -> Network:
+    wiring = _Wiring(ctx, plan, alone)
 
     async def consume(ctx: Context, run: Run, ends: Ends) -> Any:
         await (inlet := Inlet(*ends)).open()
@@ -128,8 +129,7 @@ def streamed(ctx: Context, plan: Step) -> Generator[tuple[Placement | None, Gene
 
     Only a plan that `is_local` may be read at a pace that depends on other ranks.
     """
-    if is_local(ctx, plan):
-        ctx = ctx._alone()
+    alone = is_local(ctx, plan)
     news = queue.SimpleQueue[tuple[Any, Callable[[], object]] | None]()
 
     async def hand_over(ctx: Context, run: Run, inlet: Inlet) -> None:
@@ -148,14 +148,14 @@ def streamed(ctx: Context, plan: Step) -> Generator[tuple[Placement | None, Gene
             yield item[0]
         outcome.result()
 
-    network = _network(ctx, plan, hand_over)
+    network = _network(ctx, plan, hand_over, alone)
     outcome = network._start()
     outcome.add_done_callback(lambda _: news.put(None))
     try:
         chunks = items()
         yield next(chunks), chunks
     except Exception as error:
-        if ctx.size > 1 and not ctx._comm.failure():
+        if not (alone or ctx._comm.failure()):
             ctx._comm.fail(error)
         raise
     finally:
