@@ -1,4 +1,4 @@
-"""The Numba twin of keys.cuh. Words are int64 here, and wrap as unsigned ones do."""
+"""The Numba twin of keys.cuh. Words are int64 here."""
 
 from typing import Any
 
@@ -16,9 +16,9 @@ from spanmem.device.pointers import (
 from spanmem.table.form import Ints
 from spanmem.table.hash import Kind
 
-_STEP = 0x9E3779B97F4A7C15 - (1 << 64)
-_FIRST = 0xBF58476D1CE4E5B9 - (1 << 64)
-_SECOND = 0x94D049BB133111EB - (1 << 64)
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+_FIRST = np.uint64(0xBF58476D1CE4E5B9)
+_SECOND = np.uint64(0x94D049BB133111EB)
 _NULL = 0x6E756C6C6E756C6C
 _NAN = 0x7FF8000000000000
 
@@ -30,10 +30,11 @@ def shift_right(word: int, bits: int) -> Any:
 
 @inlined
 def fold(state: int, word: int) -> Any:
-    x = (state + _STEP) ^ word
-    x = (x ^ shift_right(x, 30)) * _FIRST
-    x = (x ^ shift_right(x, 27)) * _SECOND
-    return x ^ shift_right(x, 31)
+    """Unsigned inside: Numba lets LLVM assume that signed arithmetic never overflows."""
+    x = (np.uint64(state) + _STEP) ^ np.uint64(word)
+    x = (x ^ x >> np.uint64(30)) * _FIRST
+    x = (x ^ x >> np.uint64(27)) * _SECOND
+    return np.int64(x ^ x >> np.uint64(31))
 
 
 @inlined
