@@ -1,6 +1,6 @@
 """GPUs, host memory and disks as one memory.
 
-The names in ``__all__``, and in `spanmem.dask`, `spanmem.ray` and `spanmem.streaming`, are the
+The names in ``__all__``, and in the subpackages `dask`, `ray`, `streaming` and `torch`, are the
 public API; the other subpackages are private. Each name is imported on first use, so importing
 spanmem loads no other library and touches no GPU.
 """
@@ -13,12 +13,15 @@ __version__ = "0.1.0"
 _HOMES = {
     "AllGather": "collectives.gathering",
     "CUDAWorker": "cluster.cuda_worker",
+    "Cache": "store.cache.policy",
     "Column": "table.column",
     "Context": "context",
     "DamagedData": "errors",
     "Dataset": "dataset.dataset",
     "DeviceUnusable": "errors",
     "DiskFull": "errors",
+    "DistTensor": "store.tensor",
+    "KVStore": "store.kv",
     "LocalCUDACluster": "cluster.local",
     "OutOfMemory": "errors",
     "Pending": "comm.progress",
@@ -58,12 +61,15 @@ _HOMES = {
 __all__ = [
     "AllGather",
     "CUDAWorker",
+    "Cache",
     "Column",
     "Context",
     "DamagedData",
     "Dataset",
     "DeviceUnusable",
     "DiskFull",
+    "DistTensor",
+    "KVStore",
     "LocalCUDACluster",
     "OutOfMemory",
     "Pending",
@@ -141,12 +147,15 @@ if _TYPE_CHECKING:
     from spanmem.launch.attach import init
     from spanmem.launch.session import Session, run
     from spanmem.stats import Stats
+    from spanmem.store.cache.policy import Cache
+    from spanmem.store.kv import KVStore
+    from spanmem.store.tensor import DistTensor
     from spanmem.table.column import Column, where
     from spanmem.table.table import Table
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("dask", "ray", "streaming"):
+        if name in ("dask", "ray", "streaming", "torch"):
             return _import_module(f"spanmem.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'spanmem' has no attribute {name!r}")

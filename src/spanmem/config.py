@@ -134,6 +134,7 @@ class Settings:
     heartbeat_timeout: float = _setting(_seconds, default=30.0)
     startup_timeout: float = _setting(_seconds, default=120.0)
     map_device_memory: bool = _setting(_flag, default=True)
+    rmm: bool = _setting(_flag, default=False)
     lanes: tuple[str, ...] = _setting(_lanes, default=LANES)
     transport: str = _setting(_transport, default="auto")
     interface: str | None = _setting(str, default=None)

@@ -56,6 +56,8 @@ class Context:
 
     def stats(self) -> Stats:
         pools, transport, team = self._manager.pools, self._comm.transport, self._team
+        for store in list(self._manager.stores):
+            store.report()
         lane_to = self._group.courier.lane_to
         return replace(
             self._manager.recorder.snapshot(self._earlier),

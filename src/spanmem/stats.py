@@ -27,6 +27,13 @@ class Stats:
     transport: str | None = None
     lanes: Mapping[int, str] = field(default_factory=dict)
     sent_bytes_by_lane: Mapping[str, int] = field(default_factory=dict)
+    cache_hits: int = 0
+    cache_misses: int = 0
+
+    @property
+    def cache_hit_rate(self) -> float:
+        """The share of rows that this rank's caches had, of those that they were asked for."""
+        return self.cache_hits / max(self.cache_hits + self.cache_misses, 1)
 
 
 class Recorder:

@@ -15,7 +15,7 @@ _Value = TypeVar("_Value")
 
 
 def barrier(ctx: Context | None = None) -> None:
-    """Return once every rank has called this."""
+    """Return once every rank has called this, and has finished its work on mapped tensors."""
     ctx = resolve(ctx)
     ctx._group.progress.run(_barrier(ctx))
 
@@ -65,6 +65,8 @@ def all_to_all_async(
 
 
 def _barrier(ctx: Context) -> Steps[None]:
+    for store in list(ctx._manager.stores):
+        store.before_barrier()
     yield from Call(ctx, "barrier()").trade({})
 
 

@@ -19,6 +19,7 @@ class Service(enum.IntEnum):
     RING = 0
     EXPORT = 1
     RECALL = 2
+    SHARD = 3
 
 
 class Descriptors:
@@ -26,6 +27,9 @@ class Descriptors:
 
     def __init__(self, rank: int, size: int, secret: bytes, timeout: float) -> None:
         self.services: dict[Service, Callable[[int, int], int | None]] = {}
+        self.offered: dict[int, int] = {}
+        """What `Service.SHARD` gives, by number."""
+        self.services[Service.SHARD] = lambda peer, number: os.dup(self.offered[number])
         self._rank, self._secret, self._timeout = rank, secret, timeout
         self._connections: dict[int, socket.socket] = {}
         self._locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)

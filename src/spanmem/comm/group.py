@@ -46,7 +46,7 @@ class Group:
         self.courier = Courier(comm, memory, lanes)
         self.inbox = Inbox(comm, self.courier)
         self.progress = Progress(comm, memory)
-        self._descriptors: Descriptors | None = None
+        self.descriptors: Descriptors | None = None
 
     @classmethod
     def alone(cls, memory: Manager) -> "Group":
@@ -75,7 +75,7 @@ class Group:
                 abilities = world.exchange("init()", _abilities(memory, settings, one_host))
                 lanes = _lanes(world, comm.transport, memory, settings, descriptors, abilities)
                 group = cls(comm, world, memory, lanes)
-                group._descriptors = descriptors
+                group.descriptors = descriptors
                 undo.callback(group.close)
                 world.exchange("init()", None)  # so that nobody sends before all can receive
             except BaseException as error:
@@ -88,8 +88,8 @@ class Group:
         self.comm.close()
         self.courier.close()
         self.inbox.close()
-        if self._descriptors:
-            self._descriptors.close()
+        if self.descriptors:
+            self.descriptors.close()
 
 
 def _abilities(memory: Manager, settings: Settings, one_host: bool) -> _Abilities:

@@ -3,8 +3,8 @@
 import sys
 import threading
 from array import array
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,19 @@ def checked(answer: tuple[Any, ...]) -> Any:
 def _torch_cuda() -> Any:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def _parameters(arguments: Sequence[int | tuple[int, ...]]) -> tuple["array[int]", "array[int]"]:
+    """The words, and a pointer among them for each argument."""
+    words, starts = array("q"), []
+    for argument in arguments:
+        starts.append(8 * len(words))
+        if isinstance(argument, tuple):
+            words.extend(argument)
+        else:
+            words.append(argument)
+    first = words.buffer_info()[0]
+    return words, array("q", [first + start for start in starts])
 
 
 class Gpu:
@@ -78,6 +91,15 @@ class Gpu:
     def activate(self) -> None:
         """Make this the calling thread's device."""
         checked(self.driver.cuCtxSetCurrent(self._context))
+
+    @contextmanager
+    def visiting(self) -> Iterator[None]:
+        """`activate`, and then go back to the thread's own device."""
+        self.driver.cuCtxPushCurrent(self._context)
+        try:
+            yield
+        finally:
+            self.driver.cuCtxPopCurrent()
 
     def current_stream(self) -> Stream:
         return self.cupy.cuda.get_current_stream(self.ordinal)
@@ -137,16 +159,26 @@ class Gpu:
         """Queue a kernel whose parameters are 64-bit words, or as tuples structs of them."""
         key = (source, name, defines, shared_bytes)
         function = self._functions.get(key) or self._load(*key)
-        words, starts = array("q"), []
-        for argument in arguments:
-            starts.append(8 * len(words))
-            words.extend(argument if isinstance(argument, tuple) else (argument,))
-        first = words.buffer_info()[0]
-        pointers = array("q", [first + start for start in starts])
+        _words, pointers = _parameters(arguments)
         shape = (*grid, 1, threads, 1, 1, shared_bytes)
         checked(
             self.driver.cuLaunchKernel(function, *shape, stream.ptr, pointers.buffer_info()[0], 0)
         )
+
+    def prepare(
+        self, source: Path, name: str, threads: int, arguments: Sequence[int | tuple[int, ...]]
+    ) -> tuple["array[int]", Callable[[int, int], None]]:
+        """For launches where microseconds count. Gives the parameters' words, to change in place,
+        and a function of the number of blocks and a stream's pointer.
+        """
+        function, launch = self._load(source, name, (), 0), self.driver.cuLaunchKernel
+        words, pointers = _parameters(arguments)
+
+        def queue(blocks: int, stream: int) -> None:
+            at = pointers.buffer_info()[0]
+            checked(launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, at, 0))
+
+        return words, queue
 
     def _load(self, source: Path, name: str, defines: tuple[str, ...], shared_bytes: int) -> Any:
         driver = self.driver

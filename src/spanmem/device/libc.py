@@ -11,11 +11,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = c_void_p
 _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
 _libc.mprotect.argtypes = _libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
+_libc.munmap.argtypes = [c_void_p, c_size_t]
 _libc.fallocate.argtypes = [c_int, c_int, c_int64, c_int64]
 _libc.process_vm_readv.restype = c_long
 _libc.process_vm_readv.argtypes = [c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong]
 
-_MAP_NORESERVE = 0x4000
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 _AT_FDCWD = -100
 _PR_SET_PDEATHSIG = 1
@@ -45,8 +46,30 @@ def commit(address: int, nbytes: int) -> bool:
 
 
 def decommit(address: int, nbytes: int) -> None:
-    _libc.madvise(address, nbytes, mmap.MADV_DONTNEED)
+    forget_pages(address, nbytes)
     _libc.mprotect(address, nbytes, 0)
+
+
+def forget_pages(address: int, nbytes: int) -> None:
+    """Private memory becomes zeros, and a file's pages stay in the system's cache."""
+    _libc.madvise(address, nbytes, mmap.MADV_DONTNEED)
+
+
+def map_file(address: int, nbytes: int, descriptor: int, *, at_random: bool) -> None:
+    """Over reserved addresses. What is read ``at_random`` is not read ahead."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if _libc.mmap(address, nbytes, access, flags, descriptor, 0) != address:
+        raise _last_error()
+    _libc.madvise(address, nbytes, mmap.MADV_RANDOM if at_random else mmap.MADV_HUGEPAGE)
+
+
+def unmap(address: int, nbytes: int) -> None:
+    _libc.munmap(address, nbytes)
+
+
+def resident_file_bytes() -> int:
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        return int(file.read().split()[2]) * mmap.PAGESIZE
 
 
 def punch_hole(descriptor: int, offset: int, nbytes: int) -> None:

@@ -49,6 +49,7 @@ load_i8, store_i8 = _access(types.int8)
 load_i16, store_i16 = _access(types.int16)
 load_i32, store_i32 = _access(types.int32)
 load_i64, store_i64 = _access(types.int64)
+load_f32, store_f32 = _access(types.float32)
 load_f64, store_f64 = _access(types.float64)
 
 

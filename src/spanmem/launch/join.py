@@ -20,6 +20,7 @@ from spanmem.launch.seating import Seat, Seating
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.manager import Manager
 from spanmem.memory.process import make_manager
+from spanmem.memory.reservation import Memory
 
 _NEEDS = {
     "mpi": "sm.init() under mpiexec or srun, and an mpi4py with MPI_THREAD_MULTIPLE",
@@ -78,6 +79,8 @@ def join(
             memory = site.memory or site.furnish(
                 settings, card, budgets or seating.budgets(settings, card)
             )
+            if settings.rmm or not site.memory:
+                Memory(memory).rmm = settings.rmm
             if meeting.size == 1:
                 return Context(memory, Group.alone(memory))
             transport = _open(meeting, seating, settings, site, tls)

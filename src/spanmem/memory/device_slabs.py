@@ -1,11 +1,13 @@
-"""Device memory for a pool, in slabs that other processes can map."""
+"""Device memory that other processes can map: a pool's slabs, and a store's shards."""
 
 import itertools
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from spanmem.device.gpu import DriverError, Gpu, checked
+from spanmem.errors import OutOfMemory
 from spanmem.memory.pool import plan_slabs
 
 
@@ -27,6 +29,48 @@ def _by_descriptor(gpu: Gpu) -> Any:
     return gpu.driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
+def _shareable(gpu: Gpu) -> Any:
+    driver = gpu.driver
+    kind = driver.CUmemAllocationProp()
+    kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    kind.location.id = gpu.ordinal
+    kind.requestedHandleTypes = _by_descriptor(gpu)
+    return kind
+
+
+def granule(gpu: Gpu) -> int:
+    least = gpu.driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    return int(checked(gpu.driver.cuMemGetAllocationGranularity(_shareable(gpu), least)))
+
+
+def create_shared(gpu: Gpu, nbytes: int) -> int:
+    """A descriptor of new memory, which lasts while it is open or mapped anywhere."""
+    try:
+        handle = checked(gpu.driver.cuMemCreate(nbytes, _shareable(gpu), 0))
+    except DriverError as error:
+        if not error.out_of_memory:
+            raise
+        raise OutOfMemory("something outside the budget has filled the GPU; stop it") from None
+    try:
+        return int(checked(gpu.driver.cuMemExportToShareableHandle(handle, _by_descriptor(gpu), 0)))
+    finally:
+        gpu.driver.cuMemRelease(handle)
+
+
+def reserve(gpu: Gpu, nbytes: int, undo: ExitStack) -> int:
+    address = int(checked(gpu.driver.cuMemAddressReserve(nbytes, 0, 0, 0)))
+    undo.callback(gpu.driver.cuMemAddressFree, address, nbytes)
+    return address
+
+
+def map_shared(gpu: Gpu, address: int, nbytes: int, descriptor: int, undo: ExitStack) -> None:
+    handle = checked(gpu.driver.cuMemImportFromShareableHandle(descriptor, _by_descriptor(gpu)))
+    undo.callback(gpu.driver.cuMemRelease, handle)
+    _map(gpu, address, nbytes, handle)
+    undo.callback(gpu.driver.cuMemUnmap, address, nbytes)
+
+
 class DeviceSlabs:
     """A slab keeps its number when it moves, so another process needs to import it only once.
 
@@ -36,15 +80,8 @@ class DeviceSlabs:
 
     def __init__(self, budget: int, gpu: Gpu) -> None:
         driver = gpu.driver
-        self._gpu = gpu
-        self._kind = driver.CUmemAllocationProp()
-        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        self._kind.location.id = gpu.ordinal
-        self._kind.requestedHandleTypes = _by_descriptor(gpu)
-        least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        granule = checked(driver.cuMemGetAllocationGranularity(self._kind, least))
-        self.size, self.count = plan_slabs(budget, granule)
+        self._gpu, self._kind = gpu, _shareable(gpu)
+        self.size, self.count = plan_slabs(budget, granule(gpu))
         self.base = int(
             checked(driver.cuMemAddressReserve(self.size * self.count, self.size, 0, 0))
         )

@@ -107,7 +107,7 @@ class Disk:
                 f"spills to {self.folder} have reached their limit of {format_size(self.limit)}; "
                 "raise distributed.worker.memory.max-spill, or the memory budgets"
             )
-        with self._naming_the_folder(), self._lock:
+        with self.naming_the_folder(), self._lock:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
             start = self._free.take(_room_for(nbytes))
@@ -117,7 +117,7 @@ class Disk:
 
     def write(self, position: int, data: memoryview) -> None:
         assert self._file is not None
-        with self._naming_the_folder():
+        with self.naming_the_folder():
             while len(data):
                 count = os.pwrite(self._file.fileno(), data, position)
                 position, data = position + count, data[count:]
@@ -145,7 +145,7 @@ class Disk:
                     self._file = None
 
     @contextmanager
-    def _naming_the_folder(self) -> Iterator[None]:
+    def naming_the_folder(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

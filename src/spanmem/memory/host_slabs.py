@@ -14,6 +14,15 @@ _HUGE_PAGE = 2 << 20
 _PINNING_THREADS = 8
 
 
+def register(gpu: Gpu, address: int, nbytes: int) -> None:
+    gpu.activate()
+    flags = gpu.driver.CU_MEMHOSTREGISTER_PORTABLE | gpu.driver.CU_MEMHOSTREGISTER_DEVICEMAP
+    try:
+        checked(gpu.driver.cuMemHostRegister(address, nbytes, flags))
+    except DriverError as error:
+        raise OutOfMemory(f"cannot pin more host memory ({error}); lower host_memory") from None
+
+
 class HostSlabs:
     """Pinning is several times faster than ``cudaHostAlloc``: threads fault huge pages in, and
     the driver only has to register them. It runs in the background, from `back` to `wait`.
@@ -38,12 +47,7 @@ class HostSlabs:
 
     def _pin(self, gpu: Gpu, address: int) -> None:
         arrays.view(address, self.size)[::4096] = 0
-        gpu.activate()
-        flags = gpu.driver.CU_MEMHOSTREGISTER_PORTABLE | gpu.driver.CU_MEMHOSTREGISTER_DEVICEMAP
-        try:
-            checked(gpu.driver.cuMemHostRegister(address, self.size, flags))
-        except DriverError as error:
-            raise OutOfMemory(f"cannot pin more host memory ({error}); lower host_memory") from None
+        register(gpu, address, self.size)
 
     def wait(self, first: int, last: int) -> None:
         if self._gpu:

@@ -5,6 +5,7 @@ import gc
 import threading
 from collections.abc import Callable, Generator
 from typing import TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from spanmem.memory.host_slabs import HostSlabs
 from spanmem.memory.ledger import Ledger
 from spanmem.memory.pool import Pool
 from spanmem.memory.residents import Residents
-from spanmem.memory.tenant import Tenant
+from spanmem.memory.tenant import Store, Tenant
 from spanmem.memory.workers import Workers
 from spanmem.stats import Recorder
 
@@ -57,6 +58,12 @@ class Manager:
         self.tenant: Tenant | None = None
         self.caches: list[Callable[[], object]] = []
         """Each frees device memory that another library keeps for reuse."""
+        self.stores: WeakSet[Store] = WeakSet()
+        self.stored: dict[int, tuple[Tier, int]] = {}
+        """The tier and size of each `Region`."""
+        self.rmm = False
+        self.counted_resource: object = None
+        """An RMM resource whose memory counts against the budget already."""
         self._lock = threading.Condition(threading.Lock())
         self.working = Workers(self._lock)
         self._residents = {tier: Residents() for tier in self.pools}

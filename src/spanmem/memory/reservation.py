@@ -1,5 +1,6 @@
 """Room kept free in a tier, for the caller or for another library."""
 
+import importlib.util
 import threading
 from contextvars import ContextVar
 from typing import NoReturn, Self
@@ -79,6 +80,21 @@ class Memory:
     @property
     def host_budget(self) -> int:
         return self._manager.pools[Tier.HOST].budget
+
+    @property
+    def rmm(self) -> bool:
+        """While it is set, stores that need no mapping take device memory from RMM's current
+        resource. It changes nothing on a CPU.
+        """
+        return self._manager.rmm
+
+    @rmm.setter
+    def rmm(self, on: bool) -> None:
+        if on and self._manager.gpu and not importlib.util.find_spec("rmm"):
+            raise ValueError(
+                "rmm is on, but RMM is not installed; pip install rmm-cu13 or rmm-cu12"
+            )
+        self._manager.rmm = bool(on)
 
     def reserve(self, size: int | float | str, tier: str | None = None) -> Reservation:
         """Spill until ``size`` is free, and give that much back to the driver or the system.

@@ -1,4 +1,4 @@
-"""The seam for whoever keeps buffers held until the manager needs their room."""
+"""The seams for others that keep memory: a tenant, who gives it up on demand, and stores."""
 
 from collections.abc import Generator
 from typing import Protocol
@@ -17,3 +17,13 @@ class Tenant(Protocol):
 
     def more_chances(self) -> Generator[None]:
         """Yields each time that other work has ended, and stops when no more will."""
+
+
+class Store(Protocol):
+    """Rows that the GPU may still be working on."""
+
+    def before_barrier(self) -> None:
+        """Finish what other ranks must see after it."""
+
+    def report(self) -> None:
+        """Add to the statistics what the device has counted."""

@@ -31,6 +31,7 @@ def manager_with_rmm(plan: Plan, budgets: Budgets, gpu: Gpu, folder: str, name: 
         memory = Manager(budgets, gpu, folder)
         resource = _watched(resource_over(gpu, memory.allocate), plan.rmm, name)
     rmm.mr.set_current_device_resource(resource)
+    memory.counted_resource = resource
     if "cupy" in plan.rmm.libraries:
         from rmm.allocators.cupy import rmm_cupy_allocator
 

@@ -67,7 +67,7 @@ class _ShardWriter:
 class Checkpoint:
     """All ranks make it together. Reading involves no other rank."""
 
-    def __init__(self, ctx: Context, kind: str, folder: Name, filesystem: Any) -> None:
+    def __init__(self, ctx: Context, kind: str | None, folder: Name, filesystem: Any) -> None:
         def find() -> tuple[Place, Contents]:
             place = locate(folder, filesystem)
             return place, Contents.load(place, kind)

@@ -66,13 +66,13 @@ class Contents:
         return f"a checkpoint with checksum {self.to_bytes()[-_DIGITS - len(_END) :].decode()[:8]}"
 
     @classmethod
-    def load(cls, folder: Place, kind: str) -> "Contents":
+    def load(cls, folder: Place, kind: str | None) -> "Contents":
         fields = _verified(folder)
         try:
             found = cls._of(fields)
         except (ValueError, KeyError, TypeError) as error:
             raise _damaged(folder, repr(error)) from None
-        if found.kind != kind:
+        if kind not in (None, found.kind):
             name = _CLASSES[found.kind]
             raise ValueError(f"{folder.label} holds a {name}; read it with {name}.load")
         return found

@@ -13,7 +13,7 @@ from spanmem.config import whole_number
 from spanmem.context import Context, resolve
 from spanmem.dataset.dataset import Dataset
 from spanmem.dataset.flow import Chunk
-from spanmem.dataset.inputs import Held, Scan
+from spanmem.dataset.inputs import Held
 from spanmem.dataset.moving import in_rank_order
 from spanmem.dataset.opening import from_arrow
 from spanmem.files.agreement import alike, on_all_ranks
@@ -153,9 +153,7 @@ def _chosen(
     features = alike(ctx, choose, lambda found: f"{found}, numbered by {ids!r}")
     ds = ds.select(list(dict.fromkeys(features.names if ids is None else (*features.names, ids))))
     ds = ds._then(in_rank_order(ds._plan, ctx.size))
-    # On several ranks, iter_batches does not share out a scan's rows.
-    is_unshared = ctx.size > 1 and any(isinstance(step, Scan) for step in ds._plan.walk())
-    with ds.persist() if is_unshared or not ds._plan.all_local else nullcontext(ds) as ds:
+    with nullcontext(ds) if ds._plan.all_local else ds.persist() as ds:
         yield ds, features if features.is_shaped else _shaped(ds, features)
 
 

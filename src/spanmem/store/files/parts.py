@@ -93,19 +93,24 @@ def load(
     return tensor
 
 
-def read(tensor: Tensor, source: Source) -> None:
+def matching(tensor: Tensor, source: Source) -> list[FlatFile]:
+    """The files, which have just the tensor's rows."""
     tensor._settle()
     form = tensor._dtype, tuple(tensor.shape[1:])
     files = alike(tensor._ctx, lambda: _describe(source, *form), flat.fingerprint)
-    if not row_bytes(tensor):
-        return
-    if (rows := sum(file.shape[0] for file in files)) != tensor.shape[0]:
+    if row_bytes(tensor) and (rows := sum(file.shape[0] for file in files)) != tensor.shape[0]:
         more = f" and {len(files) - 1:,} more" if files[1:] else ""
         raise ValueError(
             f"there are {rows:,} rows in {files[0].path}{more}, but the tensor has "
             f"{tensor.shape[0]:,}; check the files, or use from_parts to make a tensor that fits"
         )
-    flat.fill(tensor, files)
+    return files
+
+
+def read(tensor: Tensor, source: Source) -> None:
+    files = matching(tensor, source)
+    if row_bytes(tensor):
+        flat.fill(tensor, files)
 
 
 def write(tensor: Tensor, prefix: Name, overwrite: bool) -> None:

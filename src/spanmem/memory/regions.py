@@ -1,0 +1,187 @@
+"""Memory for stores, which counts against a budget and never moves."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from spanmem.device import arrays, libc
+from spanmem.device.gpu import DriverError, Gpu, checked
+from spanmem.errors import OutOfMemory
+from spanmem.memory import device_slabs, host_slabs
+from spanmem.memory.buffer import Tier
+from spanmem.memory.manager import Manager
+from spanmem.memory.ranges import round_up
+
+LOCATIONS = ("cuda", "cpu", "disk")
+_TIERS = {"cuda": Tier.DEVICE, "cpu": Tier.HOST}
+_HUGE_PAGE = 2 << 20
+_LEAST_MAPPED_BYTES = 128 << 20
+
+
+def room(memory: Manager, tier: Tier) -> int:
+    """What stores have left of a budget."""
+    stored = sum(nbytes for where, nbytes in list(memory.stored.values()) if where is tier)
+    return memory.pools[tier].budget - stored
+
+
+def fits(memory: Manager, location: str, nbytes: int) -> bool:
+    """Whether that leaves a quarter of the budget to work in."""
+    tier = _TIERS.get(location)
+    return not tier or nbytes <= room(memory, tier) - memory.pools[tier].budget // 4
+
+
+def granule(memory: Manager, location: str) -> int:
+    """Shares of a mapping are multiples of this."""
+    return device_slabs.granule(memory.gpu) if memory.gpu and location == "cuda" else mmap.PAGESIZE
+
+
+class Region:
+    """Zeros at first. It is freed with its last reference, once the GPU is idle.
+
+    It starts as ``nbytes`` of the budget, and `private`, or `offer` and `join`, give it an address.
+    """
+
+    def __init__(self, memory: Manager, location: str, nbytes: int) -> None:
+        self.location, self.nbytes, self.address = location, nbytes, 0
+        self._memory, self._mapped, self._resident = memory, 0, 0
+        self._undo = contextlib.ExitStack()
+        self.free = weakref.finalize(self, _free, memory.gpu, self._undo)
+        self.free.atexit = False
+        if tier := _TIERS.get(location):
+            memory.stored[id(self._undo)] = tier, nbytes
+            self._undo.callback(memory.stored.pop, id(self._undo))
+
+    @classmethod
+    def private(cls, memory: Manager, location: str, nbytes: int, *, rmm: bool = False) -> "Region":
+        """For this rank alone. With ``rmm``, device memory is from RMM's current resource."""
+        region = cls(memory, location, max(nbytes, 1))
+        try:
+            region._keep_private(rmm)
+        except BaseException:
+            region.free()
+            raise
+        return region
+
+    def offer(self) -> int:
+        """Make this rank's share. Gives a descriptor for `join`, valid while the region lives."""
+        memory = self._memory
+        self._charge()
+        if not self.nbytes:
+            return -1
+        if memory.gpu and self.location == "cuda":
+            descriptor = device_slabs.create_shared(memory.gpu, self.nbytes)
+        elif self.location == "cpu":
+            descriptor = os.memfd_create("spanmem-store")
+        else:
+            with (
+                memory.disk.naming_the_folder(),
+                tempfile.TemporaryFile(dir=memory.disk.folder) as f,
+            ):
+                os.posix_fallocate(f.fileno(), 0, self.nbytes)  # or a full disk would be a SIGBUS
+                descriptor = os.dup(f.fileno())
+        self._undo.callback(os.close, descriptor)
+        if self.location == "cpu":
+            os.ftruncate(descriptor, self.nbytes)
+        return descriptor
+
+    def join(self, descriptors: Sequence[int], sizes: Sequence[int], own: int = 0) -> None:
+        """Map every rank's share, end to end. Host memory then needs `pin`."""
+        gpu = self._memory.gpu if self.location == "cuda" else None
+        if gpu:
+            self.address = device_slabs.reserve(gpu, sum(sizes), self._undo)
+        else:
+            self._reserve(sum(sizes), mmap.PAGESIZE)
+        place = self.address
+        for rank, (descriptor, nbytes) in enumerate(zip(descriptors, sizes, strict=True)):
+            if nbytes and gpu:
+                device_slabs.map_shared(gpu, place, nbytes, descriptor, self._undo)
+                if rank == own:
+                    self._clear(gpu, place, nbytes)
+            elif nbytes:
+                libc.map_file(place, nbytes, descriptor, at_random=self.location == "disk")
+                if rank == own and self.location == "cpu" and self._memory.gpu:
+                    self._touch(place, nbytes)
+            place += nbytes
+        self._resident = libc.resident_file_bytes()
+
+    def pin(self) -> None:
+        """In one piece, since CUDA refuses a copy across two."""
+        if (gpu := self._memory.gpu) and self.location == "cpu":
+            host_slabs.register(gpu, self.address, self._mapped)
+            self._undo.callback(gpu.driver.cuMemHostUnregister, self.address)
+
+    def loosen(self) -> None:
+        """Leave a file's pages to the system's cache, once too many count as this process's."""
+        most = max(self._memory.pools[Tier.HOST].budget // 4, _LEAST_MAPPED_BYTES)
+        if self.location == "disk" and libc.resident_file_bytes() > self._resident + most:
+            libc.forget_pages(self.address, self._mapped)
+            self._resident = libc.resident_file_bytes()
+
+    def _keep_private(self, rmm: bool) -> None:
+        memory, gpu, location = self._memory, self._memory.gpu, self.location
+        if location == "disk":
+            self.nbytes = round_up(self.nbytes, mmap.PAGESIZE)
+            self.join([self.offer()], [self.nbytes])
+        elif gpu and location == "cuda":
+            owner = self._from_rmm() if rmm else memory.allocate(Tier.DEVICE, self.nbytes)
+            self._undo.callback([owner].clear)
+            self.address = owner.ptr if rmm else owner.address
+            self._clear(gpu, self.address, self.nbytes)
+        else:
+            self._charge()
+            length = round_up(self.nbytes, mmap.PAGESIZE)
+            self._reserve(length, _HUGE_PAGE if length > _HUGE_PAGE else mmap.PAGESIZE)
+            if not libc.commit(self.address, length):
+                raise OutOfMemory("the system refuses more host memory; lower host_memory")
+            if gpu:
+                self._touch(self.address, length)
+                self.pin()
+
+    def _charge(self) -> None:
+        if tier := _TIERS.get(self.location):
+            self._memory.charge(tier, self.nbytes)
+            self._undo.callback(self._memory.pools[tier].discharge, self.nbytes)
+
+    def _from_rmm(self) -> Any:
+        import rmm
+
+        resource = rmm.mr.get_current_device_resource()
+        if resource is not self._memory.counted_resource:
+            self._charge()
+        try:
+            return rmm.DeviceBuffer(size=self.nbytes, mr=resource)
+        except MemoryError as error:
+            raise OutOfMemory(f"RMM's current resource has no room ({error})") from None
+
+    def _reserve(self, nbytes: int, alignment: int) -> None:
+        start = libc.reserve_addresses(nbytes + alignment)
+        self._undo.callback(libc.unmap, start, nbytes + alignment)
+        self.address, self._mapped = round_up(start, alignment), nbytes
+
+    def _touch(self, address: int, nbytes: int) -> None:
+        """Threads fault pages in several times faster than pinning does, and on this rank's node."""
+        pages, cores = arrays.view(address, nbytes), self._memory.cores
+        step = round_up(-(-nbytes // cores.count), _HUGE_PAGE)
+        parts = (pages[at : at + step : mmap.PAGESIZE] for at in range(0, nbytes, step))
+        tasks: list[Callable[[], object]] = [partial(part.fill, 0) for part in parts]
+        cores.run(tasks, nbytes)
+
+    @staticmethod
+    def _clear(gpu: Gpu, address: int, nbytes: int) -> None:
+        gpu.cupy.cuda.runtime.memsetAsync(address, 0, nbytes, gpu.home.ptr)
+        gpu.home.synchronize()
+
+
+def _free(gpu: Gpu | None, undo: contextlib.ExitStack) -> None:
+    """The collector may call this on any thread, whose own CUDA context must stay current."""
+    with contextlib.ExitStack() as stack:
+        if gpu:
+            stack.enter_context(gpu.visiting())
+            with contextlib.suppress(DriverError):  # views may be in use on any stream
+                checked(gpu.driver.cuCtxSynchronize())
+        undo.close()

@@ -1,0 +1,73 @@
+"""Checks what a store is to be, and that all ranks ask for the same."""
+
+import numbers
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from spanmem.collectives.values import all_gather
+from spanmem.comm import hosts
+from spanmem.config import format_size, whole_number
+from spanmem.context import Context
+from spanmem.files.agreement import alike
+from spanmem.store.cache.policy import Cache
+from spanmem.store.dtypes import Form, as_dtype
+from spanmem.store.placement import LAYOUTS, MAPPED, Wishes, locations_for
+
+_MOST_ROW_BYTES = 1 << 30
+
+
+def row_form(dtype: Any, shape: Sequence[int]) -> Form:
+    form = Form(as_dtype(dtype), tuple(shape))
+    if form.nbytes > _MOST_ROW_BYTES:
+        raise ValueError(f"a row may have 1 GiB, not {format_size(form.nbytes)}; use more rows")
+    return form
+
+
+def for_a_tensor(
+    ctx: Context, shape: Any, dtype: Any, layout: str, location: str, cache: Any, partition: Any
+) -> tuple[Form, Wishes, Cache | None]:
+    """All ranks call this together, and if one raises then all do."""
+
+    def read() -> tuple[Form, list[int], Cache | None]:
+        if layout not in (*LAYOUTS, "auto"):
+            raise ValueError(f"{layout!r} is not a layout; choose from {', '.join(LAYOUTS)}, auto")
+        locations_for(ctx._manager, location)
+        rows, *rest = _shape(shape)
+        policy = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
+        return row_form(dtype, rest), _bounds(rows, partition, ctx.size), policy
+
+    def gist(found: tuple[Form, list[int], Cache | None]) -> str:
+        form, bounds, policy = found
+        return (
+            f"a {layout} tensor of {(bounds[-1], *form.shape)} {form.dtype} at {location}, "
+            f"cut at {bounds[1:-1]}, with {policy or 'no cache'}"
+        )
+
+    form, bounds, policy = alike(ctx, read, gist)
+    homes = all_gather(hosts.host_id(), ctx)
+    if layout in MAPPED and len(set(homes)) > 1:
+        raise ValueError(
+            f"a {layout} tensor needs all ranks on one host, and these are on {len(set(homes))}; "
+            "choose layout='auto', or make it in a context from ctx.split"
+        )
+    return form, Wishes(bounds, homes, layout, location), policy
+
+
+def _shape(shape: Any) -> list[int]:
+    sizes = [shape] if isinstance(shape, numbers.Integral) else shape
+    if not isinstance(sizes, Sequence) or isinstance(sizes, str) or not sizes:
+        raise TypeError(f"a shape is the number of rows and then a row's sizes, not {shape!r}")
+    return [whole_number("a size in the shape", size, 0, 1 << 56) for size in sizes]
+
+
+def _bounds(rows: int, partition: Any, ranks: int) -> list[int]:
+    if partition is None:
+        return [min(rank * -(-rows // ranks), rows) for rank in range(ranks + 1)]
+    counts = [whole_number("a count in the partition", count, 0) for count in partition]
+    if len(counts) != ranks or sum(counts) != rows:
+        raise ValueError(
+            f"the partition needs {ranks} counts, one a rank, that add up to {rows:,} rows; "
+            f"it has {len(counts)} that add up to {sum(counts):,}"
+        )
+    return [0, *accumulate(counts)]

@@ -1,0 +1,151 @@
+"""What a tensor and a key-value store share: calls, their order, and training."""
+
+import contextlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+from spanmem.context import Context
+from spanmem.store.call import Call
+from spanmem.store.dtypes import Form
+from spanmem.store.exchange import Route
+from spanmem.store.operands import Operand
+from spanmem.store.repeats import Owners, Repeats
+from spanmem.store.rows import Rows, widen
+from spanmem.store.sources import Source, editing
+from spanmem.store.step import Step
+from spanmem.store.update import Rule, update
+
+ROWS = "rows"
+"""The column of the rows themselves. Any others hold an optimizer's state."""
+
+Maker = Callable[[Step, int, int], Rows]
+"""Gives new rows for a count of ids."""
+Splitter = Callable[[Any, Any, int], Iterable[tuple[Any, Any]]]
+"""Cuts ids and gradients into so many parts, with equal ids in the same part on all ranks."""
+
+
+class Column(Protocol):
+    @property
+    def form(self) -> Form: ...
+
+    @property
+    def shard(self) -> Source:
+        """This rank's rows."""
+
+
+class Store(ABC):
+    """Calls on one take turns, on threads and on streams alike. All ranks make one together."""
+
+    columns: Mapping[str, Column]
+    owners: Owners
+    length: int
+    """As `Repeats` takes it."""
+
+    def __init__(self, ctx: Context, kind: str) -> None:
+        self.ctx, self.memory, self.gpu = ctx, ctx._manager, ctx._manager.gpu
+        self.kind, self.label = kind, f"the {kind} of call {ctx._team.calls}"
+        self.notes: dict[str, Any] = {}
+        self.claimed: set[str] = set()
+        """The states that an optimizer has taken since they were made or loaded."""
+        self.lock = threading.RLock()
+        self.closed = False
+        self._last_stream = -1
+        self._done = self.gpu and self.gpu.record(self.gpu.home)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ValueError(f"this {self.kind} is closed")
+
+    def follow(self, stream: int) -> None:
+        """Put a stream behind the last call. Needs the lock, as does `mark`."""
+        if stream != self._last_stream or stream == 2:  # each thread has a stream 2 of its own
+            assert self.gpu and self._done
+            self.gpu.cupy.cuda.runtime.streamWaitEvent(stream, self._done.ptr)
+
+    def mark(self, stream: int) -> None:
+        assert self.gpu and self._done
+        self.gpu.cupy.cuda.runtime.eventRecord(self._done.ptr, stream)
+        self._last_stream = stream
+
+    def wait(self) -> None:
+        if self._done:
+            self._done.synchronize()
+
+    def stamp(self) -> int:
+        """Grows whenever this rank may have changed rows."""
+        return 0
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed, self.columns = True, {}
+        self.memory.collect()
+
+    def train(self, ids: Any, grads: Any, rule: Rule, split: Splitter) -> None:
+        """All ranks call this together. Each row is updated once, with all that they bring it."""
+        with Call(self, f"step({rule.method.name})", (ids, grads)) as call:
+            with call.agreeing():
+                self.check_open()
+                call.count = len(ids)
+            names = (ROWS, *filter(None, rule.states))
+            width = self.columns[ROWS].form.for_sums().nbytes
+            in_place = self.ctx.size == 1 and all(self.columns[n].shard.direct for n in names)
+            cost = 16 + width // (64 if in_place else 1)
+            parts = -(-call.total * cost // call.room)
+            for some_ids, some_grads in split(ids, grads, parts) if parts > 1 else [(ids, grads)]:
+                with call.step.inner() as step:
+                    self._train(step, some_ids, some_grads, rule)
+            self.finish_writing(call)
+
+    def _train(self, step: Step, given_ids: Any, given_grads: Any, rule: Rule) -> None:
+        wanted, given = Operand(given_ids, self.gpu, "ids"), Operand(given_grads, self.gpu, "grads")
+        count, weights = wanted.size, self.columns[ROWS].form
+        form, ids = weights.of(given.dtype), widen(step, count, wanted.address, wanted.dtype)
+        grads = Rows(given.address, form.nbytes, 0, count)
+        if self.ctx.size > 1:
+            route = Route(self.ctx, step, Repeats(step, count, ids, self.length), self.owners)
+            (grads,) = route.send(route.summed(grads, form))
+            count, ids, form = route.count, route.ids, form.for_sums()
+        repeats = self.locate(step, count, ids)
+        with contextlib.ExitStack() as stack:
+            rows, *states = (
+                stack.enter_context(self._editing(step, name, repeats)) if name else None
+                for name in (ROWS, *rule.states)
+            )
+            assert rows is not None
+            update(step, repeats, (grads, form), (rows, weights), states, rule)
+
+    @contextlib.contextmanager
+    def _editing(self, step: Step, name: str, repeats: Repeats) -> Iterator[tuple[Rows, int]]:
+        column = self.columns[name]
+        with editing(step, column.shard, repeats, column.form.nbytes) as rows:
+            yield rows
+
+    def take_state(self, name: str, form: Form) -> None:
+        """Make a state unless it is there, as a checkpoint does. All ranks call this together."""
+        if name not in self.columns or self.columns[name].form != form:
+            self.add_state(name, form)
+        self.claimed.discard(name)
+
+    def claim_states(self, forms: Mapping[str, Form]) -> None:
+        """For a new optimizer, which goes on from a checkpoint but not from another optimizer."""
+        for name, form in forms.items():
+            if name in self.claimed:
+                self.zero_state(name)
+            self.take_state(name, form)
+            self.claimed.add(name)
+
+    def finish_writing(self, call: Call) -> None:
+        """On return, whoever reads sees what this collective call wrote."""
+
+    @abstractmethod
+    def locate(self, step: Step, count: int, ids: int) -> Repeats:
+        """The rows in this rank's shards for ids that it owns."""
+
+    @abstractmethod
+    def add_state(self, name: str, form: Form) -> None:
+        """All ranks call this together. It starts as zeros."""
+
+    @abstractmethod
+    def zero_state(self, name: str) -> None: ...

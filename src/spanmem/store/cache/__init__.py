@@ -1,0 +1,111 @@
+"""A cache in the compute tier, in front of any source. kernels.cu says what it keeps."""
+
+from typing import NamedTuple
+
+from spanmem.memory.manager import Manager
+from spanmem.memory.ranges import round_up
+from spanmem.memory.regions import Region
+from spanmem.store.repeats import Repeats
+from spanmem.store.rows import Rows, move, numbered, scratch_rows
+from spanmem.store.sources import Source, Span
+from spanmem.store.step import Step
+from spanmem.table.twins import Twins, fetch
+
+WAYS, SKETCH = 8, 4
+BYTES_A_SLOT = 8 + 4 + 4 * SKETCH + 1
+_READS_BEFORE_AGEING = 16  # for each slot
+_READ, _WRITE_THROUGH, _WRITE_BACK = range(3)
+_TWINS = Twins(__name__, __file__)
+
+
+class Sets(NamedTuple):
+    tags: int
+    uses: int
+    heat: int
+    dirty: int
+    tally: int
+    length: int
+
+
+class Cached:
+    """A `Source`. Each read calls the one ``behind`` it once, which may therefore be collective."""
+
+    direct = None
+
+    def __init__(
+        self, memory: Manager, behind: Source, width: int, rows: int, write_back: bool
+    ) -> None:
+        self.behind, self._width, self._write_back = behind, width, write_back
+        self._slots = slots = round_up(max(rows, 1), WAYS)
+        self._index_bytes = round_up(BYTES_A_SLOT * slots, 256)
+        location, nbytes = "cuda" if memory.gpu else "cpu", self._index_bytes + 256 + slots * width
+        self._region = Region.private(memory, location, nbytes)
+        tags = self._region.address
+        heat, tally = tags + 12 * slots, tags + self._index_bytes
+        self._sets = Sets(
+            tags, tags + 8 * slots, heat, heat + 4 * SKETCH * slots, tally, slots // WAYS
+        )
+        self._rows = Rows(tally + 256, width, 0, slots)
+        self._reads, self._used, self._dirty = 0, False, False
+
+    def read(
+        self, step: Step, count: int, ids: int, out: Rows, span: Span, *, fill: bool = True
+    ) -> None:
+        width = self._width
+        whole = out if span.width == width else scratch_rows(step, count, width)
+        slots, misses = self._probe(step, count, ids, _READ)
+        move(step, count, (self._rows, slots), (whole, 0), width, fill=fill)
+        echoes, evicted = (spare := step.take(16 * count)), spare + 8 * count
+        wanted = Repeats(step, count, misses).distinct(echoes=echoes)
+        self.behind.read(step, count, wanted, whole, Span(0, width), fill=False)
+        move(step, count, (whole, echoes), (whole, 0), width, sparse=True)
+        _TWINS.run(step, "admit", count, wanted, self._sets, slots, evicted)
+        try:
+            if self._dirty:
+                self.behind.write(step, count, evicted, self._rows, slots)
+        except BaseException:
+            step.fill(self._sets.uses, 4 * self._slots, 0)  # which ends the claims
+            raise
+        move(step, count, (whole, 0), (self._rows, slots), width, sparse=True)
+        _TWINS.run(step, "occupy", count, wanted, self._sets, slots)
+        if whole is not out:
+            move(step, count, (whole.shifted(span.offset), 0), (out, 0), span.width)
+        self._used, self._reads = True, self._reads + count
+        if self._reads >= _READS_BEFORE_AGEING * self._slots:
+            self._reads = 0
+            _TWINS.run(step, "age", (1 + SKETCH) * self._slots, self._sets.uses)
+
+    def write(self, step: Step, count: int, ids: int, rows: Rows, picks: int = 0) -> None:
+        self._dirty |= self._write_back and self._used
+        purpose = _WRITE_BACK if self._write_back else _WRITE_THROUGH
+        slots, misses = self._probe(step, count, ids, purpose)
+        move(step, count, (rows, picks), (self._rows, slots), self._width)
+        self.behind.write(step, count, misses if self._write_back else ids, rows, picks)
+
+    def flush(self, step: Step, most: int) -> None:
+        """Write dirty rows back, ``most`` slots at a time."""
+        for first in range(0, self._slots if self._dirty else 0, most):
+            with step.inner() as part:
+                count = min(most, self._slots - first)
+                _TWINS.run(
+                    part, "list_dirty", count, first, self._sets, ids := part.take(8 * count)
+                )
+                self.behind.write(part, count, ids, self._rows, numbered(part, first, count))
+        if self._dirty:
+            step.fill(self._sets.dirty, self._slots, 0)
+            self._dirty = False
+
+    def drop(self, step: Step) -> None:
+        """Forget all rows, dirty ones too."""
+        if self._used:
+            step.fill(self._sets.tags, self._index_bytes, 0)
+            self._used = self._dirty = False
+
+    def counts(self, step: Step) -> list[int]:
+        """Hits and misses so far."""
+        return fetch(step, self._sets.tally, 2)
+
+    def _probe(self, step: Step, count: int, ids: int, purpose: int) -> tuple[int, int]:
+        slots = step.take(16 * count)
+        _TWINS.run(step, "probe", count, ids, self._sets, purpose, slots, slots + 8 * count)
+        return slots, slots + 8 * count

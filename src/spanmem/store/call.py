@@ -1,0 +1,118 @@
+"""One call on a store: its stream, what the ranks agree on first, and its rounds."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
+
+from spanmem.errors import RankFailed
+from spanmem.memory import regions
+from spanmem.store.operands import streams_of
+from spanmem.store.step import Step
+
+if TYPE_CHECKING:
+    from spanmem.store.base import Store
+
+_SHARES_OF_ROOM = 8  # a round holds several copies of its rows
+_LEAST_ROOM = 16 << 10
+_BYTES_AN_ID = 32
+_MOST_IDS = 1 << 28
+
+
+class Call:
+    """Runs on the stream of the caller's ``values``. All ranks make it, unless it is ``alone``.
+
+    Set ``count`` inside `agreeing`. After that, ``total`` and ``stamp`` are sums over the ranks, and
+    ``room`` is the bytes of rows that all can hold at once.
+    """
+
+    def __init__(
+        self, store: "Store", name: str, values: tuple[object, ...] = (), *, alone: bool = False
+    ) -> None:
+        self._store, self._name, self._values = store, name, values
+        self.together = not alone and store.ctx.size > 1
+        self.count = self.total = self.room = self.stamp = self._longest = 0
+        self._relied_on = False
+
+    def __enter__(self) -> Self:
+        store, gpu, stream = self._store, self._store.gpu, None
+        self._exits = contextlib.ExitStack()
+        with self._exits as exits:
+            exits.enter_context(store.lock)
+            if gpu:
+                gpu.activate()
+                stream, *others = streams_of(gpu, self._values)
+                store.follow(stream.ptr)
+                for other in others:
+                    stream.wait_event(gpu.record(other))
+                    exits.callback(lambda other=other: other.wait_event(gpu.record(stream)))
+                if stream.ptr != gpu.current_stream().ptr:
+                    exits.enter_context(stream)
+                exits.callback(store.mark, stream.ptr)
+            self.step = exits.enter_context(Step(store.memory, stream))
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        comm = self._store.ctx._comm
+        if error and self._relied_on and not comm.failure():
+            comm.fail(error)
+        self._exits.close()
+
+    @contextlib.contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """An error inside is raised on all ranks, with nothing changed. A later one fails the job."""
+        store, memory, own = self._store, self._store.memory, None
+        if store.ctx.size > 1:
+            store.ctx._team.check()
+        try:
+            yield
+        except Exception as error:
+            if not self.together or isinstance(error, RankFailed):
+                raise
+            own = error
+        least = min(regions.room(memory, tier) for tier in memory.pools)
+        self.room = max(least // _SHARES_OF_ROOM, _LEAST_ROOM)
+        self.total = self._longest = self.count
+        if not self.together:
+            return
+        self.step.wait()
+        ours = own and _portable(own), self.count, self.room, store.stamp()
+        errors, counts, rooms, stamps = zip(*self._exchange(ours), strict=True)
+        try:
+            for rank, theirs in enumerate(errors):
+                if theirs:
+                    theirs.add_note(f"That was on rank {rank}.")
+                    raise own or theirs
+        finally:
+            own = errors = theirs = ours = None  # or they and this frame would be a cycle
+        self.total, self._longest, self.stamp = sum(counts), max(counts), sum(stamps)
+        self.room, self._relied_on = min(rooms), True
+
+    def most_rows(self, width: int, sources: int = 1) -> int:
+        """For a round, in which a rank may get as many from each of some ``sources``."""
+        room = self.room if self.together else min(self.room, self._store.memory.batch_bytes)
+        return max(min(room // (width + _BYTES_AN_ID), _MOST_IDS) // sources, 1)
+
+    def rounds(self, width: int, *, traded: bool = False) -> Iterator[tuple[Step, int, int]]:
+        """Gives a step, a start and a count. If ``traded``, all ranks have as many rounds."""
+        most = self.most_rows(width, self._store.ctx.size if traded else 1)
+        for start in range(0, self._longest if traded else self.count, most):
+            step = self._exits.enter_context(self.step.inner())
+            yield step, min(start, self.count), max(min(most, self.count - start), 0)
+            step.__exit__()
+
+    def meet(self) -> None:
+        """Return once every rank's GPU has done its part."""
+        self.step.wait()
+        if self.together:
+            self._exchange(None)
+
+    def _exchange(self, value: object) -> list[tuple[object, ...]]:
+        return self._store.ctx._team.exchange(f"{self._name} on {self._store.label}", value)
+
+
+def _portable(error: Exception) -> Exception:
+    if type(error).__module__ in ("builtins", "spanmem.errors"):
+        with contextlib.suppress(TypeError):
+            return type(error)(str(error)[:2000])
+    return RuntimeError(repr(error)[:2000])

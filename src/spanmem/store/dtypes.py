@@ -1,0 +1,99 @@
+"""The types of a store's values, as NumPy, torch and the kernels name them."""
+
+import functools
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+DType = np.dtype[Any]
+
+BFLOAT16, FLOAT32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+REALS = (np.dtype(np.float16), BFLOAT16, FLOAT32)
+"""Those that are computed in float32."""
+
+_WHOLE = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
+KINDS: dict[DType, int] = {
+    np.dtype(dtype): kind for kind, dtype in enumerate((*_WHOLE, *REALS, np.float64))
+}
+"""As in rows/numbers.cuh. A complex number is two of its parts."""
+KINDS |= {np.dtype(np.complex64): KINDS[FLOAT32], np.dtype(np.complex128): len(KINDS) - 1}
+_BY_NAME = {dtype.name: dtype for dtype in KINDS}
+
+
+def is_torchs(dtype: object) -> bool:
+    return "torch" in sys.modules and isinstance(dtype, sys.modules["torch"].dtype)
+
+
+def as_dtype(given: Any) -> DType:
+    """From a name, or from NumPy's or torch's."""
+    if is_torchs(given):
+        return from_torch(given)
+    try:
+        dtype = None if given is None else np.dtype(given)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype not in KINDS:
+        raise _unknown(given)
+    return dtype
+
+
+@functools.cache
+def from_torch(dtype: Any) -> DType:
+    if (name := str(dtype).removeprefix("torch.")) not in _BY_NAME:
+        raise _unknown(dtype)
+    return _BY_NAME[name]
+
+
+@functools.cache
+def to_torch(dtype: DType) -> Any:
+    import torch
+
+    return getattr(torch, dtype.name)
+
+
+def _unknown(given: object) -> TypeError:
+    return TypeError(f"a store cannot hold {given!r}; choose from {', '.join(_BY_NAME)}")
+
+
+@dataclass(frozen=True)
+class Form:
+    """What one row is."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    def numbers(self) -> int:
+        """How many values of its `kind` it has."""
+        return math.prod(self.shape) * (2 if self.dtype.kind == "c" else 1)
+
+    @functools.cached_property
+    def kind(self) -> int:
+        return KINDS[self.dtype]
+
+    def of(self, dtype: DType) -> "Form":
+        return self if dtype == self.dtype else Form(dtype, self.shape)
+
+    def for_sums(self) -> "Form":
+        """Halves are summed in float32, and rounded once."""
+        return self.of(FLOAT32) if self.dtype in REALS else self
+
+    def cast(self, given: Any) -> "Form":
+        dtype = self.dtype if given is None else as_dtype(given)
+        if (dtype.kind == "c") != (self.dtype.kind == "c"):
+            raise TypeError(
+                f"cannot cast {self.dtype} rows to {dtype}; both or neither are complex"
+            )
+        return self.of(dtype)
+
+
+WORD = Form(INT64, ())

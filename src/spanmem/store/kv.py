@@ -1,0 +1,182 @@
+"""Rows that all ranks read and write by any 64-bit keys."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from spanmem.collectives.values import all_gather
+from spanmem.config import whole_number
+from spanmem.context import Context, resolve
+from spanmem.device.arrays import Array
+from spanmem.files.agreement import alike
+from spanmem.memory.reservation import refuse_pickling
+from spanmem.store.arguments import row_form
+from spanmem.store.base import ROWS
+from spanmem.store.call import Call
+from spanmem.store.dtypes import INT64, DType, Form, as_dtype, is_torchs, to_torch
+from spanmem.store.files.kv import KVFiles
+from spanmem.store.kv_store import KeyedStore
+from spanmem.store.operands import as_library
+from spanmem.store.placement import locations_for
+
+_SKEW = 1.03
+
+
+class KVStore(KVFiles):
+    """A row of ``width`` values for each key, in a hash table that grows, shared out by key.
+
+    ``location`` is "cuda", "cpu" or "disk"; with "auto" a rank's part moves down as it outgrows
+    each. ``capacity`` makes room for so many keys, over all ranks, at once. An int64 and a uint64
+    with the same bits are one key. All ranks make it together, and call `put`, `get`, `delete` and
+    `count` together, with any keys or none.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        dtype: Any,
+        location: str = "auto",
+        *,
+        capacity: int = 0,
+        ctx: Context | None = None,
+    ) -> None:
+        job = resolve(ctx)
+        job._manager.activate()
+
+        def read() -> tuple[Form, list[str]]:
+            whole_number("capacity", capacity, 0)
+            form = row_form(dtype, [whole_number("width", width, 1)])
+            return form, locations_for(job._manager, location)
+
+        form, locations = alike(
+            job, read, lambda f: f"a KVStore of {width} {f[0].dtype} at {location}"
+        )
+        expected = int(capacity * _SKEW / job.size) if job.size > 1 else int(capacity)
+        self._store, self._name, self._form = KeyedStore(job, form, locations, expected), ROWS, form
+        self._in_torch = is_torchs(dtype)
+
+    @property
+    def width(self) -> int:
+        return self._form.shape[0]
+
+    @property
+    def dtype(self) -> Any:
+        """NumPy's, or torch's if it was made with one of those."""
+        return to_torch(self._dtype) if self._in_torch else self._dtype
+
+    @property
+    def location(self) -> str:
+        """Where this rank's rows lie now."""
+        self._store.check_open()
+        return self._store.columns[self._name].location
+
+    @property
+    def local_count(self) -> int:
+        """How many keys this rank holds."""
+        self._store.check_open()
+        return self._store.live
+
+    def count(self) -> int:
+        """How many keys all ranks hold."""
+        self._settle()
+        return sum(all_gather(self._store.live, self._ctx))
+
+    def put(self, keys: Any, rows: Any) -> None:
+        """Add or replace rows. Of equal keys one whole row wins: within a rank, the last."""
+        self._store.put(keys, {self._name: rows})
+
+    def get(self, keys: Any) -> tuple[Any, Any]:
+        """The rows, zeros where a key is absent, and whether each was found; of the keys' kind."""
+        return self._store.get(self._name, keys)
+
+    def delete(self, keys: Any) -> None:
+        """Absent keys are passed over. The room is kept for later keys."""
+        self._store.delete(keys)
+
+    def items(self) -> tuple[Any, Any]:
+        """This rank's keys and rows, in no order, copied to the host and outside the budget."""
+        keys, rows = zip(*self._walk([self._name]), strict=True)
+        return self._given(np.concatenate(keys), np.concatenate(rows))
+
+    def iter_items(self) -> Iterator[tuple[Any, Any]]:
+        """The same in batches. Put no new keys meanwhile."""
+        return (self._given(keys, rows) for keys, rows in self._walk([self._name]) if len(keys))
+
+    def close(self) -> None:
+        """Free this rank's part, optimizer state included."""
+        if self._name == ROWS:
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<spanmem.KVStore of {self.width} {self._dtype}>"
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+    def _walk(self, names: Sequence[str]) -> Iterator[list[Array]]:
+        self._store.check_open()
+        index, first = self._store.index, 0
+        while index and first <= index.capacity:
+            first, block = self._store.block(index, first, names)
+            yield block
+
+    def _given(self, keys: Array, rows: Array) -> tuple[Any, Any]:
+        library, kind = "torch" if self._in_torch else "numpy", self._notes.get("keys", INT64)
+        parts = (keys, Form(as_dtype(kind), ())), (rows, self._form)
+        keys, rows = (
+            as_library(a.reshape(-1).view(np.uint8), f, len(a), library) for a, f in parts
+        )
+        return keys, rows
+
+    # For files and optimizers.
+
+    @property
+    def _ctx(self) -> Context:
+        return self._store.ctx
+
+    @property
+    def _dtype(self) -> DType:
+        return self._form.dtype
+
+    @property
+    def _is_whole(self) -> bool:
+        return self._name == ROWS
+
+    @property
+    def _notes(self) -> dict[str, Any]:
+        return self._store.notes
+
+    def _settle(self) -> None:
+        with Call(self._store, "count() or save()") as call, call.agreeing():
+            self._store.check_open()
+
+    def _states(self) -> dict[str, "KVStore"]:
+        states = {}
+        for name, column in self._store.columns.items():
+            if name != ROWS == self._name:
+                states[name] = state = KVStore.__new__(KVStore)
+                vars(state).update(vars(self), _name=name, _form=column.form)
+        return states
+
+    def _add_state(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "KVStore":
+        self._store.take_state(name, Form(as_dtype(dtype), tuple(row_shape)))
+        return self._states()[name]
+
+    def _blocks(self) -> Iterator[tuple[Array, dict[str, Array]]]:
+        names = [ROWS, *self._states()]
+        for keys, *columns in self._walk([self._name, *names[1:]]):
+            if len(keys):
+                yield keys, dict(zip(names, columns, strict=True))
+
+    def _put_columns(self, keys: Array, columns: Mapping[str, Array]) -> None:
+        self._store.put(keys, columns)
+
+    def _clear(self) -> None:
+        self._store.clear()

@@ -1,0 +1,259 @@
+"""One rank's keys and rows, and the calls that reach all ranks'."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from spanmem.context import Context
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.files.agreement import on_all_ranks
+from spanmem.store.base import ROWS, Maker, Store
+from spanmem.store.call import Call
+from spanmem.store.dtypes import UINT64, WORD, Form
+from spanmem.store.exchange import Route
+from spanmem.store.index import SLOT_BYTES, Index, mark_found
+from spanmem.store.operands import Operand, Result
+from spanmem.store.repeats import ANY_KEY, Owners, Repeats
+from spanmem.store.rows import Rows, copy, numbered, scratch_rows
+from spanmem.store.shelf import Shelf, at_first_with_room
+from spanmem.store.sources import Span
+from spanmem.store.step import Step
+
+_FLAG = Form(np.dtype(np.bool_), ())
+_FULLEST = 0.65
+_LEAST_SLOTS = 1 << 10
+
+
+class KeyedStore(Store):
+    """``live`` keys have rows below ``_top``. The rest of those rows are on a stack, for reuse."""
+
+    columns: dict[str, Shelf]
+
+    def __init__(self, ctx: Context, form: Form, locations: Sequence[str], expected: int) -> None:
+        super().__init__(ctx, "KVStore")
+        self.owners, self.length = Owners(ctx.size), ANY_KEY
+        self._locations, self._expected = locations, expected
+        self.live = self._top = self._slots_used = 0
+        self._spare: Shelf | None = None
+        self._most = 1
+        self.index: Index | None = on_all_ranks(ctx, lambda: self._new_index(2 * expected))
+        self.columns = {}
+        self.add_state(ROWS, form)
+
+    def get(self, name: str, given: Any, make: Maker | None = None) -> tuple[Any, Any]:
+        """The rows, and whether each was there. With ``make``, keys that were not get new rows."""
+        with Call(self, f"get({name})" + " in training" * bool(make), (given,)) as call:
+            with call.agreeing():
+                keys, form = self._keys(call, given), self.columns[name].form
+                results = Result(keys, form, self.gpu), Result(keys, _FLAG, self.gpu)
+            for step, start, count in call.rounds(self._width(call), traded=call.together):
+                wanted, outs = (
+                    keys.ids(step, start, count),
+                    [r.part(step, start, count) for r in results],
+                )
+                if call.together:
+                    route = Route(
+                        self.ctx, step, Repeats(step, count, wanted, ANY_KEY), self.owners
+                    )
+                    route.send()
+                    replies = [scratch_rows(step, route.count, out.stride) for out in outs]
+                    self._read(step, name, route.count, route.ids, replies, make)
+                    route.answer(replies, outs)
+                else:
+                    self._read(step, name, count, wanted, outs, make)
+                for result, out in zip(results, outs, strict=True):
+                    result.deliver(step, start, out)
+            if make:
+                self._note_keys(keys)
+        return results[0].value, results[1].value
+
+    def put(self, given: Any, values: Mapping[str, Any]) -> None:
+        with Call(self, f"put({', '.join(values)})", (given, *values.values())) as call:
+            with call.agreeing():
+                keys = self._keys(call, given)
+                forms = [self.columns[name].form for name in values]
+                brought = [
+                    Operand.of_rows(v, self.gpu, f, keys)
+                    for v, f in zip(values.values(), forms, strict=True)
+                ]
+            for step, start, count in call.rounds(self._width(call), traded=call.together):
+                parts = [
+                    b.part(step, start, count, f.nbytes)
+                    for b, f in zip(brought, forms, strict=True)
+                ]
+                repeats = Repeats(step, count, keys.ids(step, start, count), ANY_KEY, last=True)
+                if call.together:
+                    route = Route(self.ctx, step, repeats, self.owners)
+                    parts = route.send(*map(route.leading, parts))
+                    repeats = Repeats(step, route.count, route.ids, ANY_KEY, last=True)
+                rows = repeats.distinct(self._claim(step, repeats))
+                for name, part in zip(values, parts, strict=True):
+                    self.columns[name].shard.write(step, repeats.count, rows, part)
+            self._note_keys(keys)
+
+    def delete(self, given: Any) -> None:
+        with Call(self, "delete()", (given,)) as call:
+            with call.agreeing():
+                keys = self._keys(call, given)
+            self._width(call)
+            for step, start, count in call.rounds(0, traded=call.together):
+                wanted = keys.ids(step, start, count)
+                if call.together:
+                    route = Route(
+                        self.ctx, step, Repeats(step, count, wanted, ANY_KEY), self.owners
+                    )
+                    route.send()
+                    count, wanted = route.count, route.ids
+                self._remove(step, count, wanted)
+
+    def block(self, index: Index, first: int, names: Sequence[str]) -> tuple[int, list[Array]]:
+        """Where the next block starts, and the keys and columns of this one, on the host."""
+        with Call(self, "", alone=True) as call:
+            with call.agreeing():
+                self.check_open()
+                if index is not self.index:
+                    raise RuntimeError("the KVStore grew while its items were being read")
+            step, most = call.step, call.most_rows(self._width(call))
+            count, keys, rows = index.entries(step, first, most)
+            results = [Result.on_host(count, WORD)]
+            outs = [results[0].part(step, 0, count)]
+            copy(step, outs[0].origin, keys, 8 * count)
+            for column in (self.columns[name] for name in names):
+                results.append(Result.on_host(count, column.form))
+                outs.append(results[-1].part(step, 0, count))
+                column.shard.read(step, count, rows, outs[-1], Span(0, column.form.nbytes))
+            for result, out in zip(results, outs, strict=True):
+                result.deliver(step, 0, out)
+        return first + most, [result.value for result in results]
+
+    def clear(self) -> None:
+        """Drop this rank's keys."""
+        with self.lock:
+            self.check_open()
+            forms = {name: column.form for name, column in self.columns.items()}
+            self.index, self.columns, self._spare = None, {}, None
+            self.live = self._top = self._slots_used = 0
+            try:
+                self.index = self._new_index(2 * self._expected)
+                self.columns = {name: self._new_shelf(form) for name, form in forms.items()}
+            except BaseException:
+                self.close()
+                raise
+
+    def locate(self, step: Step, count: int, ids: int) -> Repeats:
+        assert self.index is not None
+        return Repeats(step, count, self.index.find(step, count, ids))
+
+    def add_state(self, name: str, form: Form) -> None:
+        with Call(self, f"add_state({name})") as call, call.agreeing():
+            self.check_open()
+            shelf = self._new_shelf(form)
+        self.columns[name] = shelf
+
+    def zero_state(self, name: str) -> None:
+        self.add_state(name, self.columns.pop(name).form)
+
+    def close(self) -> None:
+        with self.lock:
+            self.index = self._spare = None
+            super().close()
+
+    def _keys(self, call: Call, given: Any) -> Operand:
+        self.check_open()
+        keys = Operand.of_ids(given, self.gpu, "keys")
+        call.count = keys.size
+        return keys
+
+    def _note_keys(self, keys: Operand) -> None:
+        if keys.dtype == UINT64:
+            self.notes["keys"] = UINT64.name
+
+    def _width(self, call: Call) -> int:
+        """Of all columns together. It also settles how many rows to copy at once if they move."""
+        width = sum(column.form.nbytes for column in self.columns.values())
+        self._most = call.most_rows(width)
+        return width
+
+    def _read(
+        self, step: Step, name: str, count: int, keys: int, outs: list[Rows], make: Maker | None
+    ) -> None:
+        if make:
+            self._claim(step, Repeats(step, count, keys, ANY_KEY), make)
+        assert self.index is not None
+        rows = self.index.find(step, count, keys)
+        self.columns[name].shard.read(step, count, rows, outs[0], Span(0, outs[0].stride))
+        mark_found(step, count, rows, outs[1].origin)
+
+    def _claim(self, step: Step, repeats: Repeats, make: Maker | None = None) -> int:
+        """The leaders' rows. Keys that had none get one, from ``make`` or else for the caller to fill."""
+        assert self.index is not None
+        count, xp = repeats.count, arrays.namespace(self.gpu)
+        found = self.index.find(step, count, repeats.ids)
+        with step.arrays_in_budget():
+            rows, leaders = (
+                step.view(found, count, np.int64),
+                step.view(repeats.leaders, count, np.int32),
+            )
+            items = xp.flatnonzero((rows < 0) & (leaders == xp.arange(count)))
+            if not (new := len(items)):
+                return found
+            keys = step.adopt(step.view(repeats.ids, count, np.int64)[items])
+            made = make and make(step, new, keys)
+            numbers = self._free_rows(step, new)
+            rows[items] = step.view(numbers, new, np.int64)
+        if made:
+            self.columns[ROWS].shard.write(step, new, numbers, made)
+        self.index.insert(step, new, keys, numbers)
+        self.live, self._slots_used = self.live + new, self._slots_used + new
+        self._top = max(self._top, self.live)
+        return found
+
+    def _free_rows(self, step: Step, count: int) -> int:
+        """Make room for more keys, and give rows for them, of zeros."""
+        assert self.index is not None
+        if self._slots_used + count > _FULLEST * self.index.capacity:
+            self._rebuild(step, 3 * self.live + 2 * count)
+        for column in self.columns.values():
+            column.grow(step, self.live + count, self._most)
+        spare = self._top - self.live
+        reused = min(spare, count)
+        numbers = numbered(step, self._top - reused, count)
+        if reused and self._spare:
+            places = numbered(step, spare - reused, reused)
+            self._spare.shard.read(step, reused, places, Rows(numbers, 8, 0, reused), Span(0, 8))
+            for column in self.columns.values():
+                zeros = Rows(step.take_zeros(column.form.nbytes), 0, 0, reused)
+                column.shard.write(step, reused, numbers, zeros)
+        return numbers
+
+    def _remove(self, step: Step, count: int, keys: int) -> None:
+        assert self.index is not None
+        spare = self._top - self.live
+        self._spare = self._spare or Shelf(self.memory, WORD, self._locations, 0)
+        self._spare.grow(step, spare + min(count, self.live), self._most)
+        with step.arrays_in_budget():
+            rows = step.view(self.index.remove(step, count, keys), count, np.int64)
+            freed = rows[arrays.namespace(self.gpu).flatnonzero(rows >= 0)]
+        count = len(freed)
+        self._spare.shard.write(
+            step, count, numbered(step, spare, count), Rows(step.adopt(freed), 8, 0, count)
+        )
+        self.live -= count
+
+    def _rebuild(self, step: Step, slots: int) -> None:
+        assert self.index is not None
+        index = self._new_index(slots)
+        for first in range(0, self.index.capacity + 1, self._most):
+            with step.inner() as part:
+                index.insert(part, *self.index.entries(part, first, self._most))
+        self.index, self._slots_used = index, self.live
+
+    def _new_index(self, slots: int) -> Index:
+        slots = max(slots, _LEAST_SLOTS)
+        options = [(location, slots, SLOT_BYTES * slots) for location in self._locations]
+        return at_first_with_room(self.memory, options, lambda at, n: Index(self.memory, at, n))
+
+    def _new_shelf(self, form: Form) -> Shelf:
+        return Shelf(self.memory, form, self._locations, max(self._top, self._expected))

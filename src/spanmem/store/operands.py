@@ -1,0 +1,186 @@
+"""A caller's arrays, of any library, and results of the same kind."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.gpu import Gpu, Stream
+from spanmem.store import rows
+from spanmem.store.dtypes import INT64, KINDS, UINT64, DType, Form, as_dtype, from_torch, to_torch
+from spanmem.store.step import Step
+
+LIBRARIES = ("numpy", "cupy", "torch")
+
+
+@functools.cache
+def torchs_stream() -> Callable[[int], int]:
+    """A function from a device to its current stream's pointer. The public way takes 5 µs."""
+    import torch
+
+    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return quick or (lambda device: int(torch.cuda.current_stream(device).cuda_stream))
+
+
+def streams_of(gpu: Gpu, values: tuple[object, ...]) -> list[Stream]:
+    """The stream to work on for these arguments, and any other that they are ordered on."""
+    ours = gpu.current_stream()
+    tensors: list[Any] = [value for value in values if arrays.is_tensor(value)]
+    if not any(t.is_cuda for t in tensors) or torchs_stream()(gpu.ordinal) == ours.ptr:
+        return [ours]
+    theirs = gpu.torch_stream() if torchs_stream()(gpu.ordinal) else gpu.home
+    return [theirs, ours] if any(isinstance(v, gpu.cupy.ndarray) for v in values) else [theirs]
+
+
+class Operand:
+    """``value`` is contiguous, and lies on the host or on this rank's GPU."""
+
+    __slots__ = ("address", "dtype", "library", "on_device", "shape", "value")
+
+    def __init__(self, value: Any, gpu: Gpu | None, what: str) -> None:
+        if arrays.is_tensor(value):
+            self.library, self.on_device = "torch", value.is_cuda
+            if value.layout != sys.modules["torch"].strided or not (value.is_cuda or value.is_cpu):
+                raise TypeError(f"{what} must be a dense tensor on a CPU or a GPU")
+            value = value.resolve_conj().resolve_neg().contiguous()
+            self.dtype, self.address = from_torch(value.dtype), value.data_ptr()
+            device = value.get_device()
+        else:
+            value = arrays.as_array(value)
+            self.on_device = arrays.on_device(value)
+            self.library = "cupy" if self.on_device else "numpy"
+            self.dtype, self.address = as_dtype(value.dtype), arrays.address_of(value)
+            device = value.device.id if self.on_device else -1
+        if self.on_device and (gpu is None or device != gpu.ordinal):
+            ours = f"GPU {gpu.ordinal}" if gpu else "the CPU"
+            raise ValueError(f"{what} lie on GPU {device}, but this rank runs on {ours}; move them")
+        self.value, self.shape = value, tuple(value.shape)
+
+    @classmethod
+    def of_ids(cls, value: Any, gpu: Gpu | None, what: str = "ids") -> "Operand":
+        if not arrays.is_array(value):
+            value = _integers(value, what)
+        operand = cls(value, gpu, what)
+        if operand.dtype.kind not in "iu":
+            if operand.size:
+                raise TypeError(f"{what} must be integers, not {operand.dtype}")
+            operand.dtype = INT64
+        return operand
+
+    @classmethod
+    def of_rows(cls, value: Any, gpu: Gpu | None, form: Form, ids: "Operand") -> "Operand":
+        shape = (*ids.shape, *form.shape)
+        if not arrays.is_array(value):
+            given = np.asarray(value)
+            if given.size and not _holds(form.dtype, given):
+                raise TypeError(f"the store holds {form.dtype}, and these rows do not fit that")
+            value = given.astype(form.dtype).reshape(shape if not given.size else given.shape)
+        operand = cls(value, gpu, "rows")
+        if operand.dtype != form.dtype:
+            raise TypeError(
+                f"the rows are {operand.dtype}, but the store holds {form.dtype}; cast them"
+            )
+        if operand.shape != shape:
+            raise ValueError(
+                f"rows for ids of shape {ids.shape} must be {shape}, not {operand.shape}"
+            )
+        return operand
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def part(self, step: Step, start: int, count: int, width: int) -> rows.Rows:
+        """Some items of ``width`` bytes, where kernels can read them."""
+        address = self.address + start * width
+        if step.gpu and not self.on_device:
+            address = rows.upload(step, arrays.view(address, count * width))
+        return rows.Rows(address, width, 0, count)
+
+    def ids(self, step: Step, start: int, count: int, window: range | None = None) -> int:
+        """Some of them as 64-bit words: keys, or the rows that they name in a ``window``."""
+        address = self.part(step, start, count, self.dtype.itemsize).origin
+        if window is None:
+            return rows.widen(step, count, address, self.dtype)
+        return rows.widen(step, count, address, self.dtype, range(len(window)), window.start)
+
+    def check_below(self, step: Step, length: int) -> None:
+        if self.on_device:
+            found = rows.find_beyond(step, self.size, self.address, self.dtype, length)
+        else:
+            values = arrays.view(self.address, self.size * self.dtype.itemsize).view(self.dtype)
+            found = int(values.max()) if self.size else None
+        if found is not None and found >= length:
+            raise past_the_end(found, length)
+
+
+def past_the_end(number: int, length: int) -> IndexError:
+    return IndexError(f"id {number:,} is past the end of a tensor of {length:,} rows")
+
+
+def _integers(value: Any, what: str) -> Any:
+    """NumPy would make floats of a list with both small and very large integers."""
+    given = np.asarray(value)
+    if (
+        given.size
+        and given.dtype.kind == "f"
+        and all(type(v) is int for v in np.array(value, "O").flat)
+    ):
+        return (np.array(value, "O") % (1 << 64)).astype(UINT64)
+    if given.dtype not in KINDS:
+        raise TypeError(f"{what} must be an array or a list of 64-bit integers, not {value!r:.80}")
+    return given
+
+
+def _holds(dtype: DType, values: Any) -> bool:
+    """Whether Python's own numbers can be stored as ``dtype``, rounding aside."""
+    if dtype.kind in "biu":
+        return values.dtype.kind in "biu" and bool((values.astype(dtype) == values).all())
+    return values.dtype.kind in ("biufc" if dtype.kind == "c" else "biuf")
+
+
+class Result:
+    """A new array, of the library and in the place of ``like``, with a row for each of its items."""
+
+    __slots__ = ("_address", "_on_device", "_width", "value")
+
+    def __init__(self, like: Operand, form: Form, gpu: Gpu | None) -> None:
+        shape, self._on_device, self._width = (
+            (*like.shape, *form.shape),
+            like.on_device,
+            form.nbytes,
+        )
+        if like.library == "torch":
+            self.value = like.value.new_empty(shape, dtype=to_torch(form.dtype))
+            self._address = self.value.data_ptr()
+        else:
+            self.value = arrays.namespace(gpu if like.on_device else None).empty(shape, form.dtype)
+            self._address = arrays.address_of(self.value)
+
+    @classmethod
+    def on_host(cls, count: int, form: Form) -> "Result":
+        return cls(Operand(np.empty(count, np.bool_), None, ""), form, None)
+
+    def part(self, step: Step, start: int, count: int) -> rows.Rows:
+        """Where kernels put some of its rows. Follow with `deliver`."""
+        if step.gpu and not self._on_device:
+            return rows.scratch_rows(step, count, self._width)
+        return rows.Rows(self._address + start * self._width, self._width, 0, count)
+
+    def deliver(self, step: Step, start: int, part: rows.Rows) -> None:
+        if step.gpu and not self._on_device:
+            nbytes = part.length * self._width
+            found = arrays.view(rows.download(step, part.origin, nbytes), nbytes)
+            arrays.view(self._address + start * self._width, nbytes)[:] = found
+
+
+def as_library(data: arrays.Array, form: Form, count: int, library: str) -> Any:
+    """Bytes as ``count`` rows, with no copy."""
+    if library == "torch":
+        shape = (count, *form.shape)
+        return arrays.Kind("torch", dtype=to_torch(form.dtype), shape=shape).rebuild(data)
+    return data.view(form.dtype).reshape(count, *form.shape)

@@ -1,0 +1,81 @@
+"""Finds the ids that repeat in a call, without waiting for the GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.store.rows import download
+from spanmem.store.step import Step
+from spanmem.table.twins import Twins, upload
+
+ANY_KEY = -1
+"""A ``length`` under which no id is absent, negative ones included."""
+NOT_NEGATIVE = (1 << 63) - 1
+
+_TWINS = Twins(__name__, __file__)
+
+
+@dataclass(frozen=True)
+class Owners:
+    """Rank r has the ids from ``firsts[r]`` on, and they are sent to ``via[r]``. With no
+    ``firsts``, keys are hashed over the ``count`` ranks.
+    """
+
+    count: int
+    firsts: Sequence[int] = ()
+    via: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class ByRank:
+    """The ``distinct`` ids, those for rank r from ``starts[r]`` on, and the ``items`` that lead
+    them. ``places`` has each item's place among them, or -1.
+    """
+
+    starts: list[int]
+    distinct: int
+    items: int
+    places: int
+
+
+class Repeats:
+    """``leaders`` has a 32-bit word for each item: the one that stands for all with its id, or -1
+    if that is not below ``length``. With ``last``, the leader is the last of them.
+    """
+
+    def __init__(
+        self, step: Step, count: int, ids: int, length: int = NOT_NEGATIVE, *, last: bool = False
+    ) -> None:
+        self._step, self.count, self.ids = step, count, ids
+        capacity = 2 * count
+        zeros = 4 * capacity + 4 * count * last
+        slots = step.take_zeros(zeros, 4 * count)
+        lasts, self.leaders = (slots + 4 * capacity) * last, slots + zeros
+        _TWINS.run(step, "lead", count, ids, length, slots, capacity, self.leaders, lasts)
+        if last:
+            _TWINS.run(step, "follow_lasts", count, self.leaders, lasts)
+
+    def distinct(self, values: int = 0, echoes: int = 0) -> int:
+        """The ids, or other values, with -1 for all but the leaders. ``echoes`` gets the others'."""
+        kept = self._step.take(8 * self.count)
+        arguments = self.leaders, values or self.ids, kept, echoes
+        _TWINS.run(self._step, "keep_leaders", self.count, *arguments)
+        return kept
+
+    def by_rank(self, owners: Owners) -> ByRank:
+        """Waits for the GPU."""
+        step, count, ranks = self._step, self.count, owners.count
+        firsts = upload(step, [owners.firsts, owners.via]) if owners.firsts else 0
+        sizes = step.take_zeros(4 * ranks, 4 * count)
+        common = self.ids, self.leaders, (firsts, firsts + 8 * ranks, ranks)
+        _TWINS.run(step, "count_by_rank", count, *common, sizes, numbers := sizes + 4 * ranks)
+        found = arrays.view(download(step, sizes, 4 * ranks), 4 * ranks).view(np.int32)
+        starts = [0, *accumulate(found.tolist())]
+        places = step.take(8 * count + 16 * starts[-1])
+        distinct, items = places + 8 * count, places + 8 * (count + starts[-1])
+        outputs = upload(step, [starts]), numbers, places, distinct, items
+        _TWINS.run(step, "sort_by_rank", count, *common, *outputs)
+        return ByRank(starts, distinct, items, places)

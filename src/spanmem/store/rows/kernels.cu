@@ -1,0 +1,186 @@
+// Moves rows by their ids. Threads lie flat over the units of all rows, with four loads in flight.
+#include "numbers.cuh"
+#include "rows.cuh"
+
+constexpr int THREADS = 256, ITEMS = 4, TILE = THREADS * ITEMS;
+
+// The item, and the unit of its row, of each of a thread's turns.
+__device__ __forceinline__ void lay_flat(u32 units, i64* items, u32* places) {
+  const u64 start = u64(blockIdx.x) * TILE;
+  const i64 first = start / units;
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) {
+    const u32 offset = u32(start - first * units) + threadIdx.x + i * THREADS;
+    items[i] = first + offset / units;
+    places[i] = offset % units;
+  }
+}
+
+// The plain case, which takes a caller's own ids and output.
+template <typename Unit, typename Id>
+__device__ __forceinline__ void gather(i64 count, const Id* ids, Unit* out, const Rows& from, u32 units) {
+  i64 items[ITEMS], wanted[ITEMS];
+  u32 places[ITEMS];
+  lay_flat(units, items, places);
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) wanted[i] = items[i] < count ? __ldg(ids + items[i]) : -1;
+  Unit values[ITEMS];
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++)
+    values[i] = has(from, wanted[i]) ? __ldg((const Unit*)row_at(from, wanted[i]) + places[i]) : Unit{};
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++)
+    if (items[i] < count) out[u64(blockIdx.x) * TILE + threadIdx.x + i * THREADS] = values[i];
+}
+
+// An item whose source is absent gets zeros if `fill`, and is else passed over.
+template <typename Value, typename Load, typename Store>
+__device__ __forceinline__ void carry(i64 count, const Rows& from, const i64* from_ids, const Rows& to,
+                                      const i64* to_ids, u32 units, bool fill, Load load, Store store) {
+  i64 items[ITEMS], sources[ITEMS], targets[ITEMS];
+  u32 places[ITEMS];
+  lay_flat(units, items, places);
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) {
+    sources[i] = items[i] < count ? id_at(from_ids, items[i]) : -1;
+    targets[i] = items[i] < count ? id_at(to_ids, items[i]) : -1;
+  }
+  Value values[ITEMS];
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) {
+    const bool there = has(from, sources[i]) && has(to, targets[i]);
+    values[i] = there ? load(row_at(from, sources[i]), places[i]) : Value{};
+    if (!there && !fill) targets[i] = -1;
+  }
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++)
+    if (has(to, targets[i])) store(row_at(to, targets[i]), places[i], values[i]);
+}
+
+// The same where few items move, or few blocks should: each lists the rows of THREADS items at a time.
+template <typename Unit>
+__device__ __forceinline__ void sift(i64 count, const Rows& from, const i64* from_ids, const Rows& to,
+                                     const i64* to_ids, u32 units, bool fill) {
+  __shared__ const Unit* sources[THREADS];
+  __shared__ Unit* targets[THREADS];
+  __shared__ u32 warp_sums[THREADS / 32];
+  for (i64 first = i64(blockIdx.x) * THREADS; first < count; first += i64(gridDim.x) * THREADS) {
+    const i64 i = first + threadIdx.x;
+    const i64 source = i < count ? id_at(from_ids, i) : -1, target = i < count ? id_at(to_ids, i) : -1;
+    const bool moves = has(to, target) && (fill || has(from, source));
+    const u32 total = __syncthreads_count(moves) * units;
+    if (!total) continue;
+    const u32 place = block_exclusive_sum(u32(moves), warp_sums);
+    if (moves) {
+      sources[place] = has(from, source) ? (const Unit*)row_at(from, source) : nullptr;
+      targets[place] = (Unit*)row_at(to, target);
+    }
+    __syncthreads();
+    for (u32 start = threadIdx.x; start < total; start += TILE) {
+      Unit values[ITEMS];
+#pragma unroll
+      for (u32 j = 0, k = start; j < ITEMS; j++, k += THREADS)
+        values[j] = k < total && sources[k / units] ? sources[k / units][k % units] : Unit{};
+#pragma unroll
+      for (u32 j = 0, k = start; j < ITEMS; j++, k += THREADS)
+        if (k < total) targets[k / units][k % units] = values[j];
+    }
+  }
+}
+
+#define MOVES i64 count, Rows from, const i64 *from_ids, Rows to, const i64 *to_ids, i64 units, i64 fill
+
+#define KERNELS(bytes, Unit)                                                                      \
+  extern "C" __global__ void __launch_bounds__(THREADS)                                           \
+      gather_##bytes(i64 count, const void* ids, i64 id_bytes, Unit* out, Rows from, i64 units) { \
+    if (id_bytes == 8) gather(count, (const i64*)ids, out, from, units);                          \
+    else gather(count, (const int*)ids, out, from, units);                                        \
+  }                                                                                               \
+  extern "C" __global__ void __launch_bounds__(THREADS) sift_##bytes(MOVES) {                     \
+    sift<Unit>(count, from, from_ids, to, to_ids, units, fill);                                   \
+  }                                                                                               \
+  extern "C" __global__ void __launch_bounds__(THREADS) move_##bytes(MOVES) {                     \
+    carry<Unit>(count, from, from_ids, to, to_ids, units, fill,                                   \
+                [](const u8* row, u32 k) { return ((const Unit*)row)[k]; },                       \
+                [](u8* row, u32 k, Unit value) { ((Unit*)row)[k] = value; });                     \
+  }
+KERNELS(16, uint4)
+KERNELS(8, u64)
+KERNELS(4, u32)
+KERNELS(2, u16)
+KERNELS(1, u8)
+
+#define CAST(name, T, N)                                                                          \
+  extern "C" __global__ void __launch_bounds__(THREADS) cast_##name(MOVES, Number was, Number is) { \
+    carry<Pack<T, N>>(count, from, from_ids, to, to_ids, units, fill,                             \
+                      [=](const u8* row, u32 k) { return load_pack<T, N>(was, row, k); },         \
+                      [=](u8* row, u32 k, Pack<T, N> value) { store_pack(is, row, k, value); });  \
+  }
+CAST(reals, float, 4)
+CAST(floats, double, 1)
+CAST(signed, i64, 1)
+CAST(unsigned, u64, 1)
+
+// Unless `length` is -1, ids outside the range become -1. The rest move by `shift`.
+extern "C" __global__ void widen_ids(i64 count, const u8* ids, Number kind, i64 first, i64 length, i64 shift,
+                                     i64* out) {
+  const i64 i = thread_number();
+  if (i >= count) return;
+  const i64 id = ids ? load_number<i64>(kind, ids, i) : i;
+  out[i] = u64(id - first) < u64(length) || length < 0 ? id + shift : -1;
+}
+
+// If some ids are past the end, `answer` gets 1 and one of them.
+extern "C" __global__ void find_beyond(i64 count, const u8* ids, Number kind, i64 length, i64* answer) {
+  const i64 i = thread_number();
+  const i64 id = i < count ? load_number<i64>(kind, ids, i) : 0;
+  const bool beyond = i < count && (kind == U64 ? u64(id) >= u64(length) : id >= length);
+  if (threadIdx.x % 32 + 1 == __ffs(__ballot_sync(ALL_LANES, beyond))) answer[0] = 1, answer[1] = id;
+}
+
+// Roughly in order, ids cross the bus several times faster, since the GPU then meets each page of
+// host memory once. These three are a counting sort by the top bits, with absent ids last.
+constexpr int BUCKETS = 1 << 14;
+
+__device__ __forceinline__ u32 bucket_of(i64 id, const Rows& rows, int shift) {
+  return has(rows, id) ? min(id - rows.first >> shift, BUCKETS - 2ll) : BUCKETS - 1;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    count_buckets(i64 count, const i64* ids, Rows rows, i64 shift, u32* sizes, u32* numbers) {
+  __shared__ u32 warp_sums[THREADS / 32], first_absent;
+  const i64 i = thread_number();
+  const u32 bucket = i < count ? bucket_of(ids[i], rows, shift) : BUCKETS;
+  if (bucket < BUCKETS - 1) numbers[i] = take_number(sizes, bucket);
+  const u32 absent = bucket == BUCKETS - 1, total = __syncthreads_count(absent);
+  if (!total) return;
+  if (!threadIdx.x) first_absent = atomicAdd(sizes + BUCKETS - 1, total);
+  const u32 before = block_exclusive_sum(absent, warp_sums);
+  if (absent) numbers[i] = first_absent + before;
+}
+
+extern "C" __global__ void __launch_bounds__(1024) scan_buckets(i64, uint4* sizes) {
+  __shared__ u32 warp_sums[32];
+  constexpr int OWN = BUCKETS / 4096;
+  uint4 own[OWN];
+  u32 sum = 0;
+#pragma unroll
+  for (int k = 0; k < OWN; k++) {
+    own[k] = sizes[threadIdx.x * OWN + k];
+    sum += own[k].x + own[k].y + own[k].z + own[k].w;
+  }
+  u32 start = block_exclusive_sum(sum, warp_sums);
+  auto next = [&](u32 size) { return (start += size) - size; };
+#pragma unroll
+  for (int k = 0; k < OWN; k++)
+    sizes[threadIdx.x * OWN + k] = {next(own[k].x), next(own[k].y), next(own[k].z), next(own[k].w)};
+}
+
+extern "C" __global__ void order_ids(i64 count, const i64* ids, const i64* picks, Rows rows, i64 shift,
+                                     const u32* starts, const u32* numbers, i64* new_ids, i64* new_picks) {
+  const i64 i = thread_number();
+  if (i >= count) return;
+  const u32 place = starts[bucket_of(ids[i], rows, shift)] + numbers[i];
+  new_ids[place] = ids[i];
+  new_picks[place] = id_at(picks, i);
+}

@@ -1,0 +1,62 @@
+"""The scratch memory of one stretch of a store's call."""
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.memory.buffer import Tier
+from spanmem.memory.work import Work
+
+
+class Step(Work):
+    """A `Work` that may wait for other ranks, so no thread waits for it to free memory."""
+
+    def __enter__(self) -> "Step":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.gpu and self._blocks:
+            self._fence(self.gpu)
+        self._blocks.clear()
+        self._kept.clear()
+
+    def inner(self) -> "Step":
+        return Step(self.memory, self.stream)
+
+    def on_host(self) -> "Step":
+        """An inner step whose kernels are the CPU's."""
+        step = self.inner()
+        step.gpu = None
+        return step
+
+    def take(self, nbytes: int) -> int:
+        """The address of scratch space where this step's kernels run."""
+        return self.allocate(nbytes, Tier.DEVICE if self.gpu else Tier.HOST).address
+
+    def take_zeros(self, nbytes: int, more: int = 0) -> int:
+        """With ``more`` bytes after them that are not cleared."""
+        address = self.take(nbytes + more)
+        self.fill(address, nbytes, 0)
+        return address
+
+    def take_pinned(self, nbytes: int) -> int:
+        """Host memory that the GPU can reach."""
+        return self.allocate(nbytes, Tier.HOST).address
+
+    def fill(self, address: int, nbytes: int, byte: int) -> None:
+        if self.gpu is None:
+            arrays.view(address, nbytes).fill(byte)
+        elif nbytes:
+            self.gpu.cupy.cuda.runtime.memsetAsync(address, byte, nbytes, self.stream.ptr)
+
+    def view(self, address: int, count: int, dtype: type = np.uint8) -> Array:
+        """Valid during this step."""
+        return arrays.view(address, count * np.dtype(dtype).itemsize, None, self.gpu).view(dtype)
+
+    def adopt(self, array: Array) -> int:
+        """The address of an array, which is kept during this step."""
+        return arrays.address_of(self.keep(array))
+
+    def wait(self) -> None:
+        if self.gpu:
+            self.stream.synchronize()

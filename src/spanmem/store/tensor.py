@@ -1,0 +1,258 @@
+"""Rows that all ranks read and write by their numbers."""
+
+from typing import Any, NoReturn, Self
+
+from spanmem.context import Context, resolve
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.memory.reservation import refuse_pickling
+from spanmem.store import arguments
+from spanmem.store.base import ROWS
+from spanmem.store.cache.policy import Cache
+from spanmem.store.dtypes import DType, Form, as_dtype, is_torchs, to_torch
+from spanmem.store.files.tensor import TensorFiles
+from spanmem.store.operands import LIBRARIES, as_library
+from spanmem.store.placement import MAPPED, Placed
+from spanmem.store.quick import QuickGather, quick_gather
+from spanmem.store.tensor_store import TensorStore, Window
+
+
+class DistTensor(TensorFiles):
+    """One tensor, of zeros at first, whose rows are shared out among the ranks.
+
+    ``layout`` is "continuous", "chunked", "distributed" or "hierarchy", and ``location`` is "cuda",
+    "cpu" or "disk". ``cache`` is a `Cache` or its size. ``partition`` has each rank's row count.
+
+    All ranks make it together. They also call `gather` and `scatter` together, with any ids or
+    none, unless "continuous" or "chunked" was asked for by name.
+    """
+
+    def __init__(
+        self,
+        shape: Any,
+        dtype: Any,
+        layout: str = "auto",
+        location: str = "auto",
+        cache: Cache | float | str | None = None,
+        *,
+        partition: Any = None,
+        ctx: Context | None = None,
+    ) -> None:
+        ctx = resolve(ctx)
+        ctx._manager.activate()
+        chosen = arguments.for_a_tensor(ctx, shape, dtype, layout, location, cache, partition)
+        store = TensorStore(ctx, *chosen)
+        self._open(store, Window(ROWS, range(store.length), chosen[0]), is_torchs(dtype), True)
+
+    def _open(self, store: TensorStore, window: Window, in_torch: bool, owns: bool) -> None:
+        self._store, self._window, self._in_torch, self._owns = store, window, in_torch, owns
+        column = self._column()
+        self._layout, self._location, self._closed = column.layout, column.location, False
+        self._quick: QuickGather | None = quick_gather(store, window)
+
+    def _with(self, window: Window) -> "DistTensor":
+        other = DistTensor.__new__(DistTensor)
+        other._open(self._live(), window, self._in_torch, False)
+        return other
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self._window.rows), *self._window.form.shape
+
+    @property
+    def dtype(self) -> Any:
+        """NumPy's, or torch's if it was made with one of those."""
+        return to_torch(self._dtype) if self._in_torch else self._dtype
+
+    @property
+    def layout(self) -> str:
+        return self._layout
+
+    @property
+    def location(self) -> str:
+        return self._location
+
+    @property
+    def local_range(self) -> range:
+        """The rows that this rank holds."""
+        return self._range_of(self._ctx.rank)
+
+    @property
+    def cache_hit_rate(self) -> float:
+        """The share of rows that this rank's cache had, of those that it was asked for."""
+        hits, misses = self._store.cache_counts()
+        return hits / max(hits + misses, 1)
+
+    def gather(self, ids: Any, check: bool = True, *, dtype: Any = None) -> Any:
+        """The rows of ``ids``, of their library and on their device, cast to ``dtype`` if given.
+
+        A negative id gives zeros. One past the end raises `IndexError`; without ``check`` it gives
+        zeros too, and the call does not wait for the GPU unless rows are remote or on the disk.
+        """
+        if self._quick and dtype is None and (rows := self._quick(ids, bool(check))) is not None:
+            return rows
+        return self._own_store().gather(self._window, ids, check, dtype)
+
+    def scatter(self, ids: Any, rows: Any, check: bool = True) -> None:
+        """Write ``rows``, which have the tensor's dtype. On return every rank sees them.
+
+        Of equal ids one whole row wins: within a rank, the last. Negative ids are passed over.
+        """
+        self._own_store().scatter(self._window, ids, rows, check, add=False)
+
+    def scatter_add(self, ids: Any, rows: Any, check: bool = True) -> None:
+        """Like `scatter`, but add every one of ``rows`` to what is there. Integers wrap."""
+        self._own_store().scatter(self._window, ids, rows, check, add=True)
+
+    def __getitem__(self, index: Any) -> Any:
+        """With slices of the first one or two axes, a sub-tensor on the same memory; else `gather`."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not any(isinstance(part, slice) for part in parts) and len(parts) == 1:
+            return self.gather(parts[0])
+        window, most = self._window, min(len(self.shape), 2)
+        if len(parts) > most or not all(
+            isinstance(p, slice) and p.step in (None, 1) for p in parts
+        ):
+            raise IndexError(f"a sub-tensor takes up to {most} slices with no step, not {index!r}")
+        rows, form, offset = window.rows[parts[0]], window.form, window.offset
+        if len(parts) == 2:
+            kept, inner = range(form.shape[0])[parts[1]], Form(form.dtype, form.shape[1:])
+            form = Form(form.dtype, (len(kept), *inner.shape))
+            offset += kept.start * inner.nbytes
+        return self._with(
+            Window(window.column, range(rows.start, rows.start + len(rows)), form, offset)
+        )
+
+    def __setitem__(self, ids: Any, rows: Any) -> None:
+        self.scatter(ids, rows)
+
+    def __len__(self) -> int:
+        return len(self._window.rows)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a DistTensor cannot be iterated; use gather() or local()")
+
+    def local(self, library: str | None = None) -> Any:
+        """This rank's rows, writable, with no copy. The view keeps them alive, even after `close`.
+
+        ``library`` is "numpy", "cupy" or "torch": by default torch for a torch dtype, and else the
+        one for where they lie. Other ranks see what is written after a `barrier`.
+        """
+        return self._view(self._ctx.rank, self.local_range, library)
+
+    def chunks(self, library: str | None = None) -> list[Any]:
+        """Every rank's `local`, for a continuous or chunked layout."""
+        self._check_layout("chunks()", MAPPED)
+        return [self._view(rank, self._range_of(rank), library) for rank in range(self._ctx.size)]
+
+    def whole(self, library: str | None = None) -> Any:
+        """All rows as one such view, for a continuous layout."""
+        self._check_layout("whole()", MAPPED[:1])
+        return self._view(0, range(len(self)), library)
+
+    def flush(self) -> None:
+        """Write back and empty the caches, so that views and gathers agree. All ranks call this."""
+        self._own_store().settle(alone=False, drop=True)
+
+    def close(self) -> None:
+        """Free this rank's part, optimizer state included. A sub-tensor closes only itself."""
+        self._closed, self._quick = True, None
+        if self._owns:
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<spanmem.DistTensor {self.shape} {self._dtype}, {self.layout} on {self.location}>"
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+    def _own_store(self) -> TensorStore:
+        """A store that is closed says so itself, on all ranks."""
+        return self._store if self._owns else self._live()
+
+    def _live(self) -> TensorStore:
+        if self._closed:
+            raise ValueError("this DistTensor is closed")
+        return self._store
+
+    def _column(self) -> Placed:
+        self._store.check_open()
+        return self._store.columns[self._window.column]
+
+    def _range_of(self, rank: int) -> range:
+        rows, shard = self._window.rows, self._store.wishes.range_of(rank)
+        start, stop = (min(max(at - rows.start, 0), len(rows)) for at in (shard.start, shard.stop))
+        return range(start, stop)
+
+    def _check_layout(self, what: str, layouts: tuple[str, ...]) -> None:
+        if self._ctx.size > 1 and self.layout not in layouts:
+            raise ValueError(
+                f"{what} needs a {' or '.join(layouts)} tensor, and this one is {self.layout}; "
+                "use gather() or local()"
+            )
+
+    def _view(self, rank: int, rows: range, library: str | None) -> Any:
+        store, on_device = self._live(), self.location == "cuda"
+        natural = "cupy" if on_device else "numpy"
+        library = library or ("torch" if self._in_torch else natural)
+        if library not in LIBRARIES or library not in (natural, "torch"):
+            raise ValueError(
+                f"rows at {self.location!r} are viewed by {natural!r} or 'torch', not {library!r}"
+            )
+        store.settle(alone=True, drop=True)
+        return self._raw(rank, rows, library)
+
+    def _raw(self, rank: int, rows: range, library: str = "numpy") -> Any:
+        store, window, column = self._store, self._window, self._column()
+        whole, first = column.form, window.rows.start + rows.start - store.wishes.bounds[rank]
+        address = column.addresses[rank] + first * whole.nbytes
+        gpu = store.gpu if self.location == "cuda" else None
+        data = arrays.view(address, len(rows) * whole.nbytes, column.region, gpu)
+        view = as_library(data, whole, len(rows), library)
+        if window.form.shape == whole.shape:
+            return view
+        start = window.offset // max(Form(whole.dtype, whole.shape[1:]).nbytes, 1)
+        return view[:, start : start + window.form.shape[0]]
+
+    # For files and optimizers.
+
+    @property
+    def _ctx(self) -> Context:
+        return self._store.ctx
+
+    @property
+    def _dtype(self) -> DType:
+        return self._window.form.dtype
+
+    @property
+    def _is_whole(self) -> bool:
+        store, window = self._store, self._window
+        return window == Window(ROWS, range(store.length), self._column().form)
+
+    @property
+    def _notes(self) -> dict[str, Any]:
+        return self._store.notes if self._is_whole else {}
+
+    def _settle(self) -> None:
+        self.flush()
+
+    def _export(self, start: int, stop: int) -> Array:
+        return self._store.export(self._window, range(start, stop))
+
+    def _absorb(self, start: int, values: Array) -> None:
+        self._store.absorb(self._window, start, values)
+
+    def _states(self) -> dict[str, "DistTensor"]:
+        columns = self._store.columns.items() if self._is_whole else ()
+        rows = self._window.rows
+        return {name: self._with(Window(name, rows, c.form)) for name, c in columns if name != ROWS}
+
+    def _add_state(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "DistTensor":
+        self._store.take_state(name, Form(as_dtype(dtype), tuple(row_shape)))
+        return self._states()[name]

@@ -1,0 +1,112 @@
+"""Adds to rows or trains them, summing what repeated ids bring."""
+
+import enum
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from spanmem.memory.ranges import round_up
+from spanmem.store.dtypes import FLOAT32, KINDS, REALS, Form
+from spanmem.store.repeats import Repeats
+from spanmem.store.rows import THREADS, Rows, cast, scratch_rows, unit_of
+from spanmem.store.step import Step
+from spanmem.table.twins import Twins
+
+Picked = tuple[Rows, int]
+"""Rows, and the ids of each item's."""
+
+_TWINS = Twins(__name__, __file__)
+_LONGEST_CHAIN = 32
+_ABSENT = (Rows(0, 0, 0, 0), 0)
+
+
+class Method(enum.IntEnum):
+    ADD = 0
+    SGD = 1
+    ADAM = 2
+    ADAGRAD = 3
+    RMSPROP = 4
+
+
+class Rule(NamedTuple):
+    """A row's gradient is ``scale`` times the sum of those given, plus ``decay`` times the row.
+
+    ``a`` and ``b`` are: SGD's momentum, and 1 for Nesterov's; Adam's betas; Adagrad's decay of
+    ``lr``, and where its sums start; RMSprop's alpha. Adam first multiplies the row by ``shrink``.
+    ``states`` names the columns of the first and second moments and the step count, or has None.
+    """
+
+    method: Method = Method.ADD
+    scale: float = 1.0
+    lr: float = 0.0
+    decay: float = 0.0
+    shrink: float = 1.0
+    a: float = 0.0
+    b: float = 0.0
+    eps: float = 0.0
+    states: tuple[str | None, str | None, str | None] = (None, None, None)
+
+    @property
+    def factors(self) -> tuple[int, ...]:
+        """As in kernels.cu."""
+        a, b = self.a, self.b
+        logs = (math.log(beta) if beta > 0 else -math.inf for beta in (a, b))
+        values = self.scale, self.lr, self.decay, self.shrink, a, b, 1 - a, 1 - b, self.eps
+        return struct.unpack("6q", struct.pack("12f", *values, *logs, 1))
+
+
+ADD = Rule()
+
+
+def update(
+    step: Step,
+    repeats: Repeats,
+    grads: tuple[Rows, Form],
+    weights: tuple[Picked, Form],
+    states: Sequence[Picked | None] = (None, None, None),
+    rule: Rule = ADD,
+) -> None:
+    """Item i brings row i of ``grads``. The other rows must exist for each leader."""
+    count, (given, given_form), (rows, form) = repeats.count, grads, weights
+    if not (count and (numbers := form.numbers)):
+        return
+    real = form.kind in (KINDS[dtype] for dtype in REALS)
+    name = "real" if real else "double" if form.dtype.kind in "fc" else "whole"
+    spare_bytes = round_up((count // _LONGEST_CHAIN + 1) * numbers * (4 if real else 8), 16)
+    spares = step.take_zeros(spare_bytes + 8 * count + 8, 4 * count)
+    links = spares + spare_bytes
+    chains = repeats.leaders, links, links + 8 * count, links + 8 * count + 8, spares
+    _TWINS.run(step, "link", count, chains)
+    first, second, steps = (state or _ABSENT for state in states)
+    if step.gpu is None:
+        rest = *rows, form.kind, *first, *second, *steps, int(rule.method), rule.factors
+        _TWINS.run(step, f"update_{name}", count, chains, given, given_form.kind, numbers, *rest)
+        return
+    _TWINS.run(step, f"overflow_{name}", count, chains, given, given_form.kind, numbers)
+    if real and numbers % 4 == 0 and _packs(given, given_form) and _packs(rows[0], form):
+        name, numbers = "reals", numbers // 4
+    shift = min((numbers - 1).bit_length(), 5)
+    columns = ((*rows[0], rows[1]), form.kind, *((*s[0], s[1]) for s in (first, second, steps)))
+    arguments = chains, given, given_form.kind, numbers, shift, *columns, rule.method, rule.factors
+    _TWINS.run(step, f"update_{name}", count, *arguments, tile=THREADS >> shift)
+
+
+def _packs(rows: Rows, form: Form) -> bool:
+    return unit_of(*rows[:2]) >= 4 * form.nbytes // form.numbers
+
+
+def draw(step: Step, count: int, keys: int, form: Form, seed: int, spread: float) -> Rows:
+    """Normal rows, each a function of the seed and its key. ``form`` is one of the `REALS`."""
+    wide = form.of(FLOAT32) if step.gpu is None else form
+    rows, (bits,) = (
+        scratch_rows(step, count, wide.nbytes),
+        struct.unpack("q", struct.pack("d", spread)),
+    )
+    arguments = keys, rows.origin, wide.kind, form.numbers, seed, bits
+    _TWINS.run(step, "draw", count * form.numbers, *arguments)
+    if wide is form:
+        return rows
+    narrow = scratch_rows(step, count, form.nbytes)
+    cast(step, count, (rows, 0), narrow.origin, wide, form)
+    return narrow

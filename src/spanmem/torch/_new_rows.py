@@ -1,0 +1,42 @@
+"""The values that an embedding's rows start with."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from spanmem.store.base import Maker
+from spanmem.store.dtypes import Form, to_torch
+from spanmem.store.rows import Rows
+from spanmem.store.step import Step
+from spanmem.store.update import draw
+
+Init = float | Callable[[torch.Tensor], torch.Tensor]
+
+
+def maker(init: Any, seed: int, form: Form) -> Maker:
+    if callable(init):
+        return lambda step, count, ids: _called(init, form, step, count, ids)
+    if isinstance(init, bool) or not isinstance(init, numbers.Real):
+        raise TypeError(
+            f"init is a standard deviation, or a function from ids to rows, not {init!r}"
+        )
+    if not 0 <= float(init) < math.inf:
+        raise ValueError(f"init is a standard deviation, which cannot be {init}")
+    signed = (seed + (1 << 63)) % (1 << 64) - (1 << 63)
+    return lambda step, count, ids: draw(step, count, ids, form, signed, float(init))
+
+
+def _called(init: Callable[..., Any], form: Form, step: Step, count: int, address: int) -> Rows:
+    ids = torch.from_dlpack(step.view(address, count, np.int64)).clone()
+    with torch.no_grad():
+        rows = torch.as_tensor(init(ids))
+    if rows.shape != (count, *form.shape):
+        raise ValueError(
+            f"init gave {tuple(rows.shape)} for {count:,} ids; it must give {(count, *form.shape)}"
+        )
+    rows = step.keep(rows.to(ids.device, to_torch(form.dtype)).contiguous())
+    return Rows(rows.data_ptr(), form.nbytes, 0, count)

@@ -1,0 +1,225 @@
+"""Optimizers for embeddings. Each treats a row as a dense optimizer would treat it alone."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from spanmem.store.dtypes import FLOAT32, Form
+from spanmem.store.kv import KVStore
+from spanmem.store.tensor import DistTensor
+from spanmem.store.update import Method, Rule
+from spanmem.torch._embedding import Embedding
+from spanmem.torch._gradients import split
+
+Embeddings = Embedding | Iterable[Embedding] | Iterable[dict[str, Any]]
+Group = dict[str, Any]
+
+_STEP = Form(np.dtype(np.int32), (1,))
+_NUMBERS = {"lr", "lr_decay", "momentum", "betas", "alpha", "eps", "weight_decay"}
+_NUMBERS |= {"initial_accumulator_value"}
+
+
+class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
+    """All ranks make it, and call `step`, together.
+
+    A row's gradient is the sum over its uses on a rank, and the "mean" or "sum" of that over the
+    ranks. A row with none is left alone, and counts no step. ``state_dict()`` holds the settings
+    only: the rows' state is in float32 beside them, and in the embedding's checkpoints.
+    """
+
+    def __init__(self, embeddings: Embeddings, **defaults: Any) -> None:
+        self._embeddings: dict[torch.Tensor, Embedding] = {}
+        self._states: dict[torch.Tensor, set[str]] = {}
+        given: list[Any] = [embeddings] if isinstance(embeddings, Embedding) else list(embeddings)
+        grouped = given and all(isinstance(each, dict) for each in given)
+        super().__init__(given if grouped else [{"params": given}], defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Its "params" are embeddings."""
+        given = param_group["params"]
+        members = [given] if isinstance(given, Embedding | torch.Tensor) else list(given)
+        if not members or not all(isinstance(member, Embedding) for member in members):
+            raise TypeError(
+                f"{type(self).__name__} takes spanmem embeddings themselves, not their parameters(); "
+                "give dense parameters to an optimizer of torch's"
+            )
+        self._checked_rule(self.defaults | param_group)
+        super().add_param_group(param_group | {"params": [member._anchor for member in members]})
+        for embedding in members:
+            self._embeddings[embedding._anchor], self._states[embedding._anchor] = embedding, set()
+            self._provide(embedding, self._rule(self.param_groups[-1]))
+            embedding._optimizer = weakref.ref(self)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Apply the gradients that have come since the last step, and drop them."""
+        loss = None
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            for embedding in (self._embeddings[anchor] for anchor in group["params"]):
+                store = embedding.store._store
+                scale = 1 / store.ctx.size if group["grad_reduce"] == "mean" else 1.0
+                rule = self._checked_rule(group)._replace(scale=scale)
+                self._provide(embedding, rule)
+                store.train(*embedding._gradients.take(), rule, split)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for embedding in self._embeddings.values():
+            embedding.zero_grad()
+
+    def row_state(self, embedding: Embedding, name: str) -> DistTensor | KVStore:
+        """A state, by torch's name for it, with a row for each of the embedding's."""
+        known = self._states.get(getattr(embedding, "_anchor", None))
+        if known is None or name not in known:
+            has = f"it has {', '.join(sorted(known)) or 'none'}" if known is not None else ""
+            raise KeyError(
+                f"no state {name!r}; {has or 'this optimizer does not train that embedding'}"
+            )
+        return embedding.store._states()[name]
+
+    def _rule_for(self, embedding: Embedding) -> Rule:
+        (group,) = (
+            g for g in self.param_groups if any(p is embedding._anchor for p in g["params"])
+        )
+        return self._rule(group)
+
+    def _rule(self, group: Group) -> Rule:
+        raise NotImplementedError
+
+    def _checked_rule(self, group: Group) -> Rule:
+        if group["grad_reduce"] not in ("mean", "sum"):
+            raise ValueError(f"grad_reduce must be 'mean' or 'sum', not {group['grad_reduce']!r}")
+        for name in _NUMBERS & group.keys():
+            most = 1 if name in ("betas", "alpha") else math.inf
+            values = group[name] if name == "betas" else [group[name]]
+            if not all(0 <= float(value) < most for value in values):
+                raise ValueError(f"{name} must be at least 0 and below {most}, not {group[name]}")
+        return self._rule(group)
+
+    def _provide(self, embedding: Embedding, rule: Rule) -> None:
+        """A scheduler may turn momentum on at any step."""
+        known = self._states[embedding._anchor]
+        if missing := [name for name in rule.states if name and name not in known]:
+            moment = Form(FLOAT32, (embedding.embedding_dim,))
+            embedding.store._store.claim_states(
+                {n: _STEP if n == "step" else moment for n in missing}
+            )
+            known.update(missing)
+
+
+class SGD(RowOptimizer):
+    """``torch.optim.SGD``, row by row. See `Adam` for what these optimizers share."""
+
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        *,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        grad_reduce: str = "mean",
+    ) -> None:
+        settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
+        super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
+
+    def _rule(self, group: Group) -> Rule:
+        states = "momentum_buffer" if group["momentum"] else None, None, None
+        return _common(Method.SGD, group, group["momentum"], group["nesterov"], states)
+
+
+class Adam(RowOptimizer):
+    __doc__ = f"``torch.optim.Adam``, row by row. {RowOptimizer.__doc__}"
+
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        grad_reduce: str = "mean",
+    ) -> None:
+        settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
+
+    def _rule(self, group: Group) -> Rule:
+        first, second = group["betas"]
+        return _common(Method.ADAM, group, first, second, ("exp_avg", "exp_avg_sq", "step"))
+
+
+class AdamW(Adam):
+    """``torch.optim.AdamW``, row by row. See `Adam`."""
+
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        grad_reduce: str = "mean",
+    ) -> None:
+        super().__init__(embeddings, lr, betas, eps, weight_decay, grad_reduce=grad_reduce)
+
+    def _rule(self, group: Group) -> Rule:
+        rule = super()._rule(group)
+        return rule._replace(decay=0.0, shrink=1 - rule.lr * rule.decay)
+
+
+class Adagrad(RowOptimizer):
+    """``torch.optim.Adagrad``, row by row. See `Adam` for what these optimizers share."""
+
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,
+        grad_reduce: str = "mean",
+    ) -> None:
+        settings = {"lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
+        settings["initial_accumulator_value"] = initial_accumulator_value
+        super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
+
+    def _rule(self, group: Group) -> Rule:
+        decay, start = group["lr_decay"], group["initial_accumulator_value"]
+        return _common(
+            Method.ADAGRAD, group, decay, start, ("sum", None, "step" if decay else None)
+        )
+
+
+class RMSprop(RowOptimizer):
+    """``torch.optim.RMSprop``, row by row. See `Adam` for what these optimizers share."""
+
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        grad_reduce: str = "mean",
+    ) -> None:
+        settings = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
+
+    def _rule(self, group: Group) -> Rule:
+        return _common(Method.RMSPROP, group, group["alpha"], 0, ("square_avg", None, None))
+
+
+def _common(method: Method, group: Group, a: Any, b: Any, states: Any) -> Rule:
+    lr, decay, eps = (float(group.get(name, 0)) for name in ("lr", "weight_decay", "eps"))
+    return Rule(method, 1.0, lr, decay, 1.0, float(a), float(b), eps, states)

@@ -1,0 +1,69 @@
+"""An embedding and its optimizer's state as the files of WholeGraph's ``save`` and ``load``."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from spanmem.device.arrays import Array
+from spanmem.store.files import parts
+from spanmem.store.tensor import DistTensor
+from spanmem.store.update import Method, Rule
+
+if TYPE_CHECKING:
+    from spanmem.torch._embedding import Embedding
+
+_THEIR_NAMES = {"exp_avg": "m", "exp_avg_sq": "v", "sum": "state_sum", "square_avg": "v"}
+_ROWS_AT_ONCE = 1 << 16
+_LEAST_POWER = float(np.finfo(np.float32).tiny)
+
+
+def write(embedding: "Embedding", prefix: str, overwrite: bool) -> None:
+    with _tensors(embedding) as (tensors, rule):
+        if "beta12t" in tensors:
+            betas, steps = np.array([rule.a, rule.b]), tensors["embedding_tensor"]._states()["step"]
+            _convert(steps, tensors["beta12t"], lambda counts: betas**counts)
+        for name, tensor in tensors.items():
+            tensor.to_parts(f"{prefix}_{name}", overwrite)
+
+
+def read(embedding: "Embedding", prefix: str) -> None:
+    with _tensors(embedding) as (tensors, rule):
+        for name, tensor in tensors.items():
+            parts.matching(tensor, f"{prefix}_{name}")
+        for name, tensor in tensors.items():
+            tensor.read_parts(f"{prefix}_{name}")
+        if "beta12t" in tensors:
+            slower, beta = int(rule.b > rule.a), max(rule.a, rule.b, _LEAST_POWER)
+
+            def counts(powers: Array) -> Array:
+                power = np.maximum(powers[:, [slower]].astype(float), _LEAST_POWER)
+                return np.rint(np.log(power) / np.log(beta))
+
+            _convert(tensors["beta12t"], tensors["embedding_tensor"]._states()["step"], counts)
+
+
+@contextlib.contextmanager
+def _tensors(embedding: "Embedding") -> Iterator[tuple[dict[str, DistTensor], Rule]]:
+    """By the names in the files. In place of Adam's step counts it has the betas' powers."""
+    store, optimizer = embedding.store, embedding._trainer()
+    if not isinstance(store, DistTensor):
+        raise TypeError("WholeGraph's files have no keys; use save() for a KVStore's embedding")
+    rule, states = optimizer._rule_for(embedding) if optimizer else Rule(), store._states()
+    tensors = {"embedding_tensor": store}
+    tensors |= {_THEIR_NAMES[n]: states[n] for n in rule.states if n in _THEIR_NAMES}
+    with contextlib.ExitStack() as stack:
+        if rule.method is Method.ADAM:
+            shares = np.diff(store._store.wishes.bounds).tolist()
+            powers = DistTensor((len(store), 2), np.float32, partition=shares, ctx=store._ctx)
+            tensors["beta12t"] = stack.enter_context(powers)
+        yield tensors, rule
+
+
+def _convert(source: DistTensor, target: DistTensor, function: Callable[[Array], Array]) -> None:
+    own = source.local_range
+    for start in own[::_ROWS_AT_ONCE]:
+        values = function(source._export(start, min(start + _ROWS_AT_ONCE, own.stop)))
+        target._absorb(start, values.astype(target._dtype))
+    target.flush()
