@@ -38,15 +38,14 @@ def _torch_cuda() -> Any:
 
 def _parameters(arguments: Sequence[int | tuple[int, ...]]) -> tuple["array[int]", "array[int]"]:
     """The words, and a pointer among them for each argument."""
-    words, starts = array("q"), []
+    flat: list[int] = []
+    starts = []
     for argument in arguments:
-        starts.append(8 * len(words))
-        if isinstance(argument, tuple):
-            words.extend(argument)
-        else:
-            words.append(argument)
+        starts.append(len(flat))
+        flat += argument if isinstance(argument, tuple) else (argument,)
+    words = array("q", flat)
     first = words.buffer_info()[0]
-    return words, array("q", [first + start for start in starts])
+    return words, array("q", [first + 8 * start for start in starts])
 
 
 class Gpu:

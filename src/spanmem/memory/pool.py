@@ -77,8 +77,7 @@ class Pool(Ledger):
                 if start is None:
                     start = self._grow(size, may_move=not self._fenced)
                 if start is not None:
-                    first, last = self._places(start, size)
-                    self._users[first : last + 1] += 1
+                    first, last = self._use(start, size, +1)
                     break
             if not self._await_fenced():
                 return None
@@ -115,6 +114,11 @@ class Pool(Ledger):
     def _places(self, start: int, size: int) -> tuple[int, int]:
         return start // self.slabs.size, (start + size - 1) // self.slabs.size
 
+    def _use(self, start: int, size: int, change: int) -> tuple[int, int]:
+        first, last = self._places(start, size)
+        self._users[first if first == last else slice(first, last + 1)] += change  # far quicker
+        return first, last
+
     def _room(self) -> int:
         return max(self.budget - self.taken, 0) // self.slabs.size
 
@@ -124,8 +128,7 @@ class Pool(Ledger):
 
     def _take_back(self, remains: Remains) -> None:
         start = remains.address - self.slabs.base
-        first, last = self._places(start, remains.nbytes)
-        self._users[first : last + 1] -= 1
+        self._use(start, remains.nbytes, -1)
         self._free.add(start, start + remains.nbytes)
 
     def _grow(self, size: int, may_move: bool) -> int | None:

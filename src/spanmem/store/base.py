@@ -1,21 +1,19 @@
 """What a tensor and a key-value store share: calls, their order, and training."""
 
-import contextlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from spanmem.context import Context
 from spanmem.store.call import Call
-from spanmem.store.dtypes import Form
+from spanmem.store.dtypes import Form, from_torch
 from spanmem.store.exchange import Route
-from spanmem.store.operands import Operand
 from spanmem.store.repeats import Owners, Repeats
-from spanmem.store.rows import Rows, widen
-from spanmem.store.sources import Source, editing
+from spanmem.store.rows import Rows
+from spanmem.store.sources import Edit, Source
 from spanmem.store.step import Step
-from spanmem.store.update import Rule, update
+from spanmem.store.update import Rule, scratch_bytes, update
 
 ROWS = "rows"
 """The column of the rows themselves. Any others hold an optimizer's state."""
@@ -88,39 +86,34 @@ class Store(ABC):
             with call.agreeing():
                 self.check_open()
                 call.count = len(ids)
-            names = (ROWS, *filter(None, rule.states))
+            columns = [self.columns[name] if name else None for name in (ROWS, *rule.states)]
             width = self.columns[ROWS].form.for_sums().nbytes
-            in_place = self.ctx.size == 1 and all(self.columns[n].shard.direct for n in names)
-            cost = 16 + width // (64 if in_place else 1)
-            parts = -(-call.total * cost // call.room)
+            in_place = self.ctx.size == 1 and all(c.shard.direct for c in columns if c)
+            parts = -(-call.total * (16 + width // (64 if in_place else 1)) // call.room)
             for some_ids, some_grads in split(ids, grads, parts) if parts > 1 else [(ids, grads)]:
                 with call.step.inner() as step:
-                    self._train(step, some_ids, some_grads, rule)
+                    self._train(step, some_ids, some_grads, columns, rule)
             self.finish_writing(call)
 
-    def _train(self, step: Step, given_ids: Any, given_grads: Any, rule: Rule) -> None:
-        wanted, given = Operand(given_ids, self.gpu, "ids"), Operand(given_grads, self.gpu, "grads")
-        count, weights = wanted.size, self.columns[ROWS].form
-        form, ids = weights.of(given.dtype), widen(step, count, wanted.address, wanted.dtype)
-        grads = Rows(given.address, form.nbytes, 0, count)
+    def _train(
+        self, step: Step, given_ids: Any, given: Any, columns: list[Column | None], rule: Rule
+    ) -> None:
+        """Takes contiguous tensors on the device, the ids as int64."""
+        count, ids, weights = len(given_ids), given_ids.data_ptr(), self.columns[ROWS].form
+        form = weights.of(from_torch(given.dtype))
+        grads = Rows(given.data_ptr(), form.nbytes, 0, count)
         if self.ctx.size > 1:
             route = Route(self.ctx, step, Repeats(step, count, ids, self.length), self.owners)
             (grads,) = route.send(route.summed(grads, form))
             count, ids, form = route.count, route.ids, form.for_sums()
+        step.expect(scratch_bytes(count, weights))
         repeats = self.locate(step, count, ids)
-        with contextlib.ExitStack() as stack:
-            rows, *states = (
-                stack.enter_context(self._editing(step, name, repeats)) if name else None
-                for name in (ROWS, *rule.states)
-            )
-            assert rows is not None
-            update(step, repeats, (grads, form), (rows, weights), states, rule)
-
-    @contextlib.contextmanager
-    def _editing(self, step: Step, name: str, repeats: Repeats) -> Iterator[tuple[Rows, int]]:
-        column = self.columns[name]
-        with editing(step, column.shard, repeats, column.form.nbytes) as rows:
-            yield rows
+        edits = [c and Edit(step, c.shard, repeats, c.form.nbytes) for c in columns]
+        rows, *states = [edit and edit.rows for edit in edits]
+        assert rows is not None
+        update(step, repeats, (grads, form), (rows, weights), states, rule)
+        for edit in filter(None, edits):
+            edit.finish()
 
     def take_state(self, name: str, form: Form) -> None:
         """Make a state unless it is there, as a checkpoint does. All ranks call this together."""

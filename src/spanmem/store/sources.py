@@ -1,7 +1,6 @@
 """Where rows are read from and written to, whatever lies behind."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -144,14 +143,17 @@ def source_over(
     return kind(Rows(0, stride, ids.start, len(ids), address, len(table)), regions, kept)
 
 
-@contextlib.contextmanager
-def editing(step: Step, source: Source, repeats: Repeats, width: int) -> Iterator[tuple[Rows, int]]:
-    """The leaders' rows, with their ids, for a kernel to change: in place, or else as a copy."""
-    if source.direct:
-        yield source.direct, repeats.ids
-        return
-    count, ids = repeats.count, repeats.distinct()
-    copy = scratch_rows(step, count, width)
-    source.read(step, count, ids, copy, Span(0, width), fill=False)
-    yield copy, 0
-    source.write(step, count, ids, copy)
+class Edit:
+    """The leaders' ``rows``, with their ids, for a kernel to change: in place, or else as a copy."""
+
+    def __init__(self, step: Step, source: Source, repeats: Repeats, width: int) -> None:
+        self._step, self._source, self._ids = step, source, 0
+        if source.direct:
+            self.rows = source.direct, repeats.ids
+            return
+        self._ids, self.rows = repeats.distinct(), (scratch_rows(step, repeats.count, width), 0)
+        source.read(step, repeats.count, self._ids, self.rows[0], Span(0, width), fill=False)
+
+    def finish(self) -> None:
+        if not self._source.direct:
+            self._source.write(self._step, self.rows[0].length, self._ids, self.rows[0])

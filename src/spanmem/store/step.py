@@ -4,12 +4,16 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
+from spanmem.memory.block import ALIGNMENT
 from spanmem.memory.buffer import Tier
+from spanmem.memory.ranges import round_up
 from spanmem.memory.work import Work
 
 
 class Step(Work):
     """A `Work` that may wait for other ranks, so no thread waits for it to free memory."""
+
+    _free = _end = 0
 
     def __enter__(self) -> "Step":
         return self
@@ -19,6 +23,7 @@ class Step(Work):
             self._fence(self.gpu)
         self._blocks.clear()
         self._kept.clear()
+        self._end = 0
 
     def inner(self) -> "Step":
         return Step(self.memory, self.stream)
@@ -31,7 +36,15 @@ class Step(Work):
 
     def take(self, nbytes: int) -> int:
         """The address of scratch space where this step's kernels run."""
+        if 0 < nbytes <= self._end - self._free:
+            address, self._free = self._free, self._free + round_up(nbytes, ALIGNMENT)
+            return address
         return self.allocate(nbytes, Tier.DEVICE if self.gpu else Tier.HOST).address
+
+    def expect(self, nbytes: int) -> None:
+        """Allocate once for the next calls of `take`, since each time costs as much as a launch."""
+        self._free = self.take(nbytes)
+        self._end = self._free + nbytes
 
     def take_zeros(self, nbytes: int, more: int = 0) -> int:
         """With ``more`` bytes after them that are not cleared."""

@@ -17,7 +17,7 @@ from spanmem.store.placement import MAPPED, Placed, Wishes, place
 from spanmem.store.repeats import Repeats
 from spanmem.store.rows import Rows
 from spanmem.store.sharing import Board
-from spanmem.store.sources import Source, Span, editing
+from spanmem.store.sources import Edit, Source, Span
 from spanmem.store.step import Step
 from spanmem.store.update import update
 
@@ -275,10 +275,11 @@ class _Change:
         if width == self.width and not self.add:
             shard.write(step, count, repeats.distinct(), self.rows)
             return
-        with editing(step, shard, repeats, self.width) as (whole, picks):
-            target = whole.shifted(offset), picks
-            if self.add:
-                update(step, repeats, (self.rows, self.form), (target, self.window.form))
-            else:
-                leaders = repeats.distinct(rows.numbered(step, 0, count))
-                rows.move(step, count, (self.rows, leaders), target, width)
+        edit = Edit(step, shard, repeats, self.width)
+        target = edit.rows[0].shifted(offset), edit.rows[1]
+        if self.add:
+            update(step, repeats, (self.rows, self.form), (target, self.window.form))
+        else:
+            leaders = repeats.distinct(rows.numbered(step, 0, count))
+            rows.move(step, count, (self.rows, leaders), target, width)
+        edit.finish()

@@ -126,7 +126,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, ids: Any, dtype: Any = None) -> torch.Tensor:
         """A row for each of ``ids``, on the rank's device. A tensor's negative ids give zeros."""
-        ids = torch.as_tensor(ids, device=self._device)
+        ids = self._here(ids)
         if not (self._anchor.requires_grad and torch.is_grad_enabled()):
             return self._read(ids, dtype)
         kept = ids.to(torch.int64, copy=True)  # the caller may reuse its own before the step
@@ -134,14 +134,15 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def add_gradients(self, ids: Any, grads: Any) -> None:
         """What ``backward`` does for the rows of ``ids``. Change neither until the next step."""
-        ids, grads = (torch.as_tensor(given, device=self._device) for given in (ids, grads))
-        Operand.of_ids(ids, self.store._store.gpu)
+        ids, grads = self._here(ids), self._here(grads)
+        if ids.dtype is not torch.int64:
+            ids = Operand.of_ids(ids, self.store._store.gpu).value.to(torch.int64)
         if grads.shape != (*ids.shape, self.embedding_dim) or not grads.is_floating_point():
             raise ValueError(
                 f"the gradients must be floats of shape {(*ids.shape, self.embedding_dim)}, not "
                 f"{grads.dtype} of {tuple(grads.shape)}"
             )
-        self._keep(ids.to(torch.int64), grads)
+        self._keep(ids, grads)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """False freezes the rows. Call it on the embedding itself, not on a module that holds it."""
@@ -183,6 +184,11 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         return repr(self.store)
+
+    def _here(self, values: Any) -> torch.Tensor:
+        if isinstance(values, torch.Tensor) and values.device == self._device:
+            return values
+        return torch.as_tensor(values, device=self._device)
 
     def _read(self, ids: torch.Tensor, dtype: Any) -> torch.Tensor:
         if isinstance(self.store, DistTensor):

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from spanmem.store.dtypes import REALS, to_torch
+from spanmem.store.operands import torchs_stream
 
+_REALS = {to_torch(dtype) for dtype in REALS}
 _MIXER = 0x2545F4914F6CDD1D
 
 
@@ -14,13 +16,23 @@ class Gradients:
     def __init__(self, device: torch.device, width: int) -> None:
         self._device, self._width = device, width
         self._waiting: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
+        self._last: Any = None
 
     def add(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
         """Both are kept as they are, on the device."""
-        if grads.dtype not in map(to_torch, REALS):
+        if grads.dtype not in _REALS:
             grads = grads.float()
-        stream = torch.cuda.current_stream(self._device) if ids.is_cuda else None
-        self._waiting.append((ids.reshape(-1), grads.detach().reshape(-1, self._width), stream))
+        if grads.requires_grad or ids.dim() != 1:
+            ids, grads = ids.reshape(-1), grads.detach().reshape(-1, self._width)
+        self._waiting.append((ids.contiguous(), grads.contiguous(), self._stream()))
+
+    def _stream(self) -> Any:
+        """The current one. Asking torch for its object takes longer than a launch."""
+        if self._device.type == "cpu":
+            return None
+        if self._last is None or self._last.cuda_stream != torchs_stream()(self._device.index):
+            self._last = torch.cuda.current_stream(self._device)
+        return self._last
 
     def take(self) -> tuple[torch.Tensor, torch.Tensor]:
         """All as one, on the current stream."""
@@ -28,9 +40,9 @@ class Gradients:
         if not waiting:
             grads = torch.empty(0, self._width, device=self._device, dtype=torch.float32)
             return torch.empty(0, dtype=torch.int64, device=self._device), grads
-        current = waiting[0][2] and torch.cuda.current_stream(self._device)
+        current = self._stream()
         for ids, grads, stream in waiting:
-            if stream is not None and stream != current:
+            if stream is not current and stream != current:
                 current.wait_stream(stream)
                 ids.record_stream(current)
                 grads.record_stream(current)

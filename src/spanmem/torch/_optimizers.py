@@ -47,7 +47,7 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 f"{type(self).__name__} takes spanmem embeddings themselves, not their parameters(); "
                 "give dense parameters to an optimizer of torch's"
             )
-        self._checked_rule(self.defaults | param_group)
+        self._check(self.defaults | param_group)
         super().add_param_group(param_group | {"params": [member._anchor for member in members]})
         for embedding in members:
             self._embeddings[embedding._anchor], self._states[embedding._anchor] = embedding, set()
@@ -62,9 +62,9 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 loss = closure()
         for group in self.param_groups:
             for embedding in (self._embeddings[anchor] for anchor in group["params"]):
-                store = embedding.store._store
-                scale = 1 / store.ctx.size if group["grad_reduce"] == "mean" else 1.0
-                rule = self._checked_rule(group)._replace(scale=scale)
+                store, rule = embedding.store._store, self._rule(group)
+                if group["grad_reduce"] == "mean" and store.ctx.size > 1:
+                    rule = rule._replace(scale=1 / store.ctx.size)
                 self._provide(embedding, rule)
                 store.train(*embedding._gradients.take(), rule, split)
         return loss
@@ -92,7 +92,7 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
 
-    def _checked_rule(self, group: Group) -> Rule:
+    def _check(self, group: Group) -> None:
         if group["grad_reduce"] not in ("mean", "sum"):
             raise ValueError(f"grad_reduce must be 'mean' or 'sum', not {group['grad_reduce']!r}")
         for name in _NUMBERS & group.keys():
@@ -100,7 +100,7 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             values = group[name] if name == "betas" else [group[name]]
             if not all(0 <= float(value) < most for value in values):
                 raise ValueError(f"{name} must be at least 0 and below {most}, not {group[name]}")
-        return self._rule(group)
+        self._rule(group)
 
     def _provide(self, embedding: Embedding, rule: Rule) -> None:
         """A scheduler may turn momentum on at any step."""

@@ -18,6 +18,7 @@ Picked = tuple[Rows, int]
 
 _TWINS = Twins(__name__, __file__)
 _LONGEST_CHAIN = 32
+_REAL_KINDS = {KINDS[dtype] for dtype in REALS}
 _ABSENT = (Rows(0, 0, 0, 0), 0)
 
 
@@ -71,25 +72,36 @@ def update(
     count, (given, given_form), (rows, form) = repeats.count, grads, weights
     if not (count and (numbers := form.numbers)):
         return
-    real = form.kind in (KINDS[dtype] for dtype in REALS)
-    name = "real" if real else "double" if form.dtype.kind in "fc" else "whole"
-    spare_bytes = round_up((count // _LONGEST_CHAIN + 1) * numbers * (4 if real else 8), 16)
-    spares = step.take_zeros(spare_bytes + 8 * count + 8, 4 * count)
+    name = "real" if form.kind in _REAL_KINDS else "double" if form.dtype.kind in "fc" else "whole"
+    first, second, steps = [state or _ABSENT for state in states]
+    method, factors = int(rule.method), rule.factors
+    spare_bytes = _spare_bytes(count, numbers * (4 if name == "real" else 8)) if step.gpu else 0
+    spares = step.take_zeros(spare_bytes + 8 * count + 8, 12 * count)
     links = spares + spare_bytes
-    chains = repeats.leaders, links, links + 8 * count, links + 8 * count + 8, spares
-    _TWINS.run(step, "link", count, chains)
-    first, second, steps = (state or _ABSENT for state in states)
+    paces = links + 8 * count + 8
+    chains = repeats.leaders, links, paces - 8, paces + 8 * count, spares, paces * bool(states[2])
     if step.gpu is None:
-        rest = *rows, form.kind, *first, *second, *steps, int(rule.method), rule.factors
+        _TWINS.run(step, "link", count, chains)
+        rest = *rows, form.kind, *first, *second, *steps, method, factors
         _TWINS.run(step, f"update_{name}", count, chains, given, given_form.kind, numbers, *rest)
         return
+    _TWINS.run(step, "link", count, chains, (*steps[0], steps[1]), method, factors)
     _TWINS.run(step, f"overflow_{name}", count, chains, given, given_form.kind, numbers)
-    if real and numbers % 4 == 0 and _packs(given, given_form) and _packs(rows[0], form):
+    if name == "real" and numbers % 4 == 0 and _packs(given, given_form) and _packs(rows[0], form):
         name, numbers = "reals", numbers // 4
     shift = min((numbers - 1).bit_length(), 5)
-    columns = ((*rows[0], rows[1]), form.kind, *((*s[0], s[1]) for s in (first, second, steps)))
-    arguments = chains, given, given_form.kind, numbers, shift, *columns, rule.method, rule.factors
+    columns = (*rows[0], rows[1]), form.kind, (*first[0], first[1]), (*second[0], second[1])
+    arguments = chains, given, given_form.kind, numbers, shift, *columns, method, factors
     _TWINS.run(step, f"update_{name}", count, *arguments, tile=THREADS >> shift)
+
+
+def _spare_bytes(count: int, width: int) -> int:
+    return round_up(count // (_LONGEST_CHAIN + 2) * width, 16)
+
+
+def scratch_bytes(count: int, form: Form) -> int:
+    """What `Repeats` and `update` take to train rows."""
+    return 32 * count + _spare_bytes(count, form.for_sums().nbytes) + 1024
 
 
 def _packs(rows: Rows, form: Form) -> bool:

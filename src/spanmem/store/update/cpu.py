@@ -26,7 +26,7 @@ from spanmem.table.hash.cpu import fold, shift_right, signed_at
 
 _BOOL, _F16, _BF16, _F32 = 0, 9, 10, 11
 _ADD, _SGD, _ADAM, _ADAGRAD = range(4)
-_Chains = tuple[int, int, int, int, int]
+_Chains = tuple[int, ...]
 _Floats = np.ndarray[Any, np.dtype[np.float32]]
 _FROM_HALF = np.float32(2.0**112)
 

@@ -9,15 +9,28 @@ constexpr int THREADS = 256, LONGEST_CHAIN = 32, OVERFLOWS = -1;
 
 // Starts as zeros. `next` is an item's number plus 1, and `followers` is a leader's.
 struct __align__(8) Link { int followers, next; };
-struct Chains { const int* leaders; Link* links; u32 *spare_count, *spare_of; u8* spares; };
+struct __align__(8) Pace { float lr, second_bias; };  // what a row's count of steps makes of them
+struct Chains { const int* leaders; Link* links; u32 *spare_count, *spare_of; u8* spares; Pace* paces; };
 struct Column { Rows rows; const i64* ids; };
 
 enum Rule : i64 { ADD, SGD, ADAM, ADAGRAD, RMSPROP };
-struct Factors { float scale, lr, decay, shrink, a, b, not_a, not_b, eps, log_a, log_b, second_bias; };
+struct Factors { float scale, lr, decay, shrink, a, b, not_a, not_b, eps, log_a, log_b, unused; };
 
-extern "C" __global__ void link(i64 count, Chains chains) {
+__device__ __forceinline__ u8* row_of(const Column& column, i64 i) {
+  return column.rows.length ? row_at(column.rows, id_at(column.ids, i)) : nullptr;
+}
+
+// Leaders count their rows' steps here. In `update`, waiting for that load would cost a sixth more.
+extern "C" __global__ void link(i64 count, Chains chains, Column steps, Rule rule, Factors f) {
   const i64 i = thread_number();
   const int leader = i < count ? chains.leaders[i] : -1;
+  if (leader == i && chains.paces) {
+    int& step = *(int*)row_of(steps, i);
+    const float before = step;
+    if (step < 0x7FFFFFFF) step++;
+    chains.paces[i] = rule == ADAM ? Pace{f.lr / -expm1f((before + 1) * f.log_a), rsqrtf(-expm1f((before + 1) * f.log_b))}
+                                   : Pace{f.lr / (1 + before * f.a), 1};
+  }
   if (leader < 0 || leader == i) return;
   Link& first = chains.links[leader];
   int before = __ldcg(&first.followers);
@@ -45,7 +58,8 @@ __device__ __forceinline__ void overflow(i64 count, const Chains& chains, const 
   }
 }
 
-__device__ __forceinline__ void apply(Rule rule, const Factors& f, float g, float& w, float& m, float& v) {
+__device__ __forceinline__ void apply(Rule rule, const Factors& f, Pace pace, float g, float& w, float& m,
+                                      float& v) {
   if (rule == ADD) return void(w += g);
   g = g * f.scale + f.decay * w;
   if (rule == SGD) {  // `a` is the momentum, and `b` is 1 for Nesterov's
@@ -54,10 +68,10 @@ __device__ __forceinline__ void apply(Rule rule, const Factors& f, float g, floa
   } else if (rule == ADAM) {
     m = f.a * m + f.not_a * g;
     v = f.b * v + f.not_b * g * g;
-    w = w * f.shrink - __fdividef(f.lr * m, sqrtf(v) * f.second_bias + f.eps);
+    w = w * f.shrink - __fdividef(pace.lr * m, sqrtf(v) * pace.second_bias + f.eps);
   } else {  // Adagrad's `b` is where its sums start
     m = rule == ADAGRAD ? m + g * g : f.a * m + f.not_a * g * g;
-    w -= __fdividef(f.lr * g, sqrtf(m + f.b) + f.eps);
+    w -= __fdividef(pace.lr * g, sqrtf(m + f.b) + f.eps);
   }
 }
 
@@ -65,51 +79,35 @@ __device__ __forceinline__ void apply(Rule rule, const Factors& f, float g, floa
 template <typename T, int N>
 __device__ __forceinline__ void update(i64 count, const Chains& chains, const Rows& grads, Number grad_kind,
                                        i64 packs, int shift, const Column& weights, Number kind,
-                                       const Column& first, const Column& second, const Column& steps,
-                                       Rule rule, const Factors& factors) {
+                                       const Column& first, const Column& second, Rule rule, const Factors& f) {
   typedef Pack<T, N> Values;
   constexpr bool TRAINS = sizeof(T) == 4;
-  const i64 i = min(thread_number() >> shift, count - 1);
-  const int lane = threadIdx.x & (1 << shift) - 1;
-  auto row_of = [&](const Column& column) {
-    return column.rows.length ? row_at(column.rows, id_at(column.ids, i)) : nullptr;
-  };
+  const i64 i = thread_number() >> shift;
+  if (i >= count) return;
+  if ((chains.leaders[i] != i) | (id_at(weights.ids, i) < 0)) return;  // both loads at once
   const Link link = chains.links[i];
-  const bool leads = thread_number() >> shift < count && chains.leaders[i] == i;
-  u8 *w_row = nullptr, *m_row = nullptr, *v_row = nullptr;
-  int *step_at = nullptr, step = 0;
-  if (leads) w_row = row_of(weights);
-  if (leads && TRAINS) m_row = row_of(first), v_row = row_of(second), step_at = (int*)row_of(steps);
-  if (step_at) step = *step_at;
+  const Pace pace = chains.paces ? chains.paces[i] : Pace{f.lr, 1};
+  u8* w_row = row_of(weights, i);
+  Values *m_row = TRAINS ? (Values*)row_of(first, i) : nullptr, *v_row = TRAINS ? (Values*)row_of(second, i) : nullptr;
 
-  for (i64 k = lane; leads && k < packs; k += 1 << shift) {
+  for (i64 k = threadIdx.x & (1 << shift) - 1; k < packs; k += 1 << shift) {
     Values g = load_pack<T, N>(grad_kind, row_at(grads, i), k), w = load_pack<T, N>(kind, w_row, k);
-    Values m = m_row ? ((Values*)m_row)[k] : Values{}, v = v_row ? ((Values*)v_row)[k] : Values{};
-    auto add = [&](const Values& more) {
+    Values m = m_row ? m_row[k] : Values{}, v = v_row ? v_row[k] : Values{};
+    auto add = [&](const Values more) {
 #pragma unroll
       for (int j = 0; j < N; j++) g.at[j] += more.at[j];
     };
     for (int next = link.next; next; next = chains.links[next - 1].next)
       add(load_pack<T, N>(grad_kind, row_at(grads, next - 1), k));
     if (link.followers > LONGEST_CHAIN) add(((Values*)chains.spares)[chains.spare_of[i] * packs + k]);
-    if constexpr (TRAINS) {
-      Factors f = factors;
-      if (rule == ADAM) {
-        f.lr = __fdividef(f.lr, -expm1f((step + 1.f) * f.log_a));
-        f.second_bias = rsqrtf(-expm1f((step + 1.f) * f.log_b));
-      }
-      if (rule == ADAGRAD) f.lr = __fdividef(f.lr, 1 + step * f.a);
 #pragma unroll
-      for (int j = 0; j < N; j++) apply(rule, f, g.at[j], w.at[j], m.at[j], v.at[j]);
-    } else {
-      w.at[0] += g.at[0];
-    }
+    for (int j = 0; j < N; j++)
+      if constexpr (TRAINS) apply(rule, f, pace, g.at[j], w.at[j], m.at[j], v.at[j]);
+      else w.at[j] += g.at[j];
     store_pack(kind, w_row, k, w);
-    if (m_row) ((Values*)m_row)[k] = m;
-    if (v_row) ((Values*)v_row)[k] = v;
+    if (m_row) m_row[k] = m;
+    if (v_row) v_row[k] = v;
   }
-  __syncwarp();  // all lanes have read the step
-  if (step_at && !lane && step < 0x7FFFFFFF) *step_at = step + 1;
 }
 
 #define OVERFLOW(name, T)                                                                         \
@@ -121,12 +119,11 @@ OVERFLOW(real, float)
 OVERFLOW(double, double)
 OVERFLOW(whole, i64)
 
-#define UPDATE(name, T, N)                                                                        \
-  extern "C" __global__ void __launch_bounds__(THREADS) update_##name(                            \
+#define UPDATE(name, T, N)                                                                          \
+  extern "C" __global__ void __launch_bounds__(THREADS) update_##name(                              \
       i64 count, Chains chains, Rows grads, Number grad_kind, i64 packs, i64 shift, Column weights, \
-      Number kind, Column first, Column second, Column steps, Rule rule, Factors factors) {       \
-    update<T, N>(count, chains, grads, grad_kind, packs, shift, weights, kind, first, second, steps, \
-                 rule, factors);                                                                  \
+      Number kind, Column first, Column second, Rule rule, Factors f) {                             \
+    update<T, N>(count, chains, grads, grad_kind, packs, shift, weights, kind, first, second, rule, f); \
   }
 UPDATE(reals, float, 4)
 UPDATE(real, float, 1)
