@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import pickle
 import subprocess
@@ -18,7 +19,21 @@ def test_every_public_name_loads_and_is_documented():
     assert sorted(sm._HOMES) == sorted(sm.__all__)
     assert all(getattr(sm, name).__doc__ for name in sm.__all__)
     assert all(getattr(sm.streaming, name).__doc__ for name in sm.streaming.__all__)
+    if importlib.util.find_spec("torch"):
+        assert all(getattr(sm.torch, name).__doc__ for name in sm.torch.__all__)
     assert not hasattr(sm, "missing")
+
+
+def test_stores_need_no_torch():
+    code = """
+import sys
+import spanmem as sm
+x, kv = sm.DistTensor((4, 2), "bfloat16"), sm.KVStore(2, "bfloat16")
+x.scatter([1], [[1.5, 2]])
+kv.put([9], x.gather([1]))
+print(kv.get([9])[0].tolist(), "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"[[1.5, 2.0]] False\n"
 
 
 def test_outside_a_job_there_is_a_default_context():

@@ -13,7 +13,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 def noise(shape, dtype, seed=0):
     """Any bits at all, NaNs too."""
     dtype, rng = np.dtype(dtype), np.random.default_rng(seed)
-    data = rng.integers(0, 2 if dtype == bool else 256, (*shape, dtype.itemsize), np.uint8)
+    data = rng.integers(0, 2 if dtype.kind == "b" else 256, (*shape, dtype.itemsize), np.uint8)
     return data.view(dtype)[..., 0]
 
 

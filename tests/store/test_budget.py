@@ -103,14 +103,19 @@ def test_a_host_table_of_1_gb_under_a_device_budget_of_128_mb(device, tmp_path):
 
 
 @pytest.mark.kernels
-def test_many_ids_in_host_memory_are_read_in_any_order(ctx):
+@pytest.mark.parametrize("cache", [None, sm.Cache(0.05, write_back=True)])
+def test_many_ids_in_host_memory_are_read_in_any_order(ctx, cache):
     values, ids = (
         noise((1 << 16, 1024), "u1"),
         np.random.default_rng(0).integers(-99, 1 << 16, 9000),
     )
-    with sm.DistTensor(values.shape, "uint8", location="cpu") as x:
+    with sm.DistTensor(values.shape, "uint8", location="cpu", cache=cache) as x:
         view = x.local()
+        x.gather(ids)
         x.scatter(on(ctx, ids), on(ctx, values[ids]))
+        if cache:
+            x.gather(np.tile(np.arange(3000), 4))
+            x.flush()
         same_bits(view[ids[ids >= 0]], values[ids[ids >= 0]])
         same_bits(x.gather(on(ctx, ids)), values[ids] * (ids >= 0)[:, None])
 

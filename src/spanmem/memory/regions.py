@@ -128,7 +128,7 @@ class Region:
             self.nbytes = round_up(self.nbytes, mmap.PAGESIZE)
             self.join([self.offer()], [self.nbytes])
         elif gpu and location == "cuda":
-            owner = self._from_rmm() if rmm else memory.allocate(Tier.DEVICE, self.nbytes)
+            owner: Any = self._from_rmm() if rmm else memory.allocate(Tier.DEVICE, self.nbytes)
             self._undo.callback([owner].clear)
             self.address = owner.ptr if rmm else owner.address
             self._clear(gpu, self.address, self.nbytes)
@@ -164,7 +164,7 @@ class Region:
         self.address, self._mapped = round_up(start, alignment), nbytes
 
     def _touch(self, address: int, nbytes: int) -> None:
-        """Threads fault pages in several times faster than pinning does, and on this rank's node."""
+        """Threads fault pages in far faster than pinning does, and on this rank's node."""
         pages, cores = arrays.view(address, nbytes), self._memory.cores
         step = round_up(-(-nbytes // cores.count), _HUGE_PAGE)
         parts = (pages[at : at + step : mmap.PAGESIZE] for at in range(0, nbytes, step))

@@ -108,8 +108,8 @@ class Store(ABC):
             count, ids, form = route.count, route.ids, form.for_sums()
         step.expect(scratch_bytes(count, weights))
         repeats = self.locate(step, count, ids)
-        edits = [c and Edit(step, c.shard, repeats, c.form.nbytes) for c in columns]
-        rows, *states = [edit and edit.rows for edit in edits]
+        edits = [Edit(step, c.shard, repeats, c.form.nbytes) if c else None for c in columns]
+        rows, *states = [edit.rows if edit else None for edit in edits]
         assert rows is not None
         update(step, repeats, (grads, form), (rows, weights), states, rule)
         for edit in filter(None, edits):
@@ -129,6 +129,7 @@ class Store(ABC):
             self.take_state(name, form)
             self.claimed.add(name)
 
+    @abstractmethod
     def finish_writing(self, call: Call) -> None:
         """On return, whoever reads sees what this collective call wrote."""
 

@@ -21,8 +21,8 @@ _MOST_IDS = 1 << 28
 class Call:
     """Runs on the stream of the caller's ``values``. All ranks make it, unless it is ``alone``.
 
-    Set ``count`` inside `agreeing`. After that, ``total`` and ``stamp`` are sums over the ranks, and
-    ``room`` is the bytes of rows that all can hold at once.
+    Set ``count`` inside `agreeing`. After that, ``total`` and ``stamp`` are sums over the ranks,
+    and ``room`` is the bytes of rows that all can hold at once.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Call:
                 store.follow(stream.ptr)
                 for other in others:
                     stream.wait_event(gpu.record(other))
-                    exits.callback(lambda other=other: other.wait_event(gpu.record(stream)))
+                    exits.callback(lambda late: late.wait_event(gpu.record(stream)), other)
                 if stream.ptr != gpu.current_stream().ptr:
                     exits.enter_context(stream)
                 exits.callback(store.mark, stream.ptr)
@@ -60,7 +60,7 @@ class Call:
 
     @contextlib.contextmanager
     def agreeing(self) -> Iterator[None]:
-        """An error inside is raised on all ranks, with nothing changed. A later one fails the job."""
+        """An error inside is raised on all ranks. A later one fails the job."""
         store, memory, own = self._store, self._store.memory, None
         if store.ctx.size > 1:
             store.ctx._team.check()
@@ -70,7 +70,8 @@ class Call:
             if not self.together or isinstance(error, RankFailed):
                 raise
             own = error
-        least = min(regions.room(memory, tier) for tier in memory.pools)
+        pools = memory.pools.items()
+        least = min([min(regions.room(memory, t), pool.budget - pool.charged) for t, pool in pools])
         self.room = max(least // _SHARES_OF_ROOM, _LEAST_ROOM)
         self.total = self._longest = self.count
         if not self.together:
@@ -84,7 +85,7 @@ class Call:
                     theirs.add_note(f"That was on rank {rank}.")
                     raise own or theirs
         finally:
-            own = errors = theirs = ours = None  # or they and this frame would be a cycle
+            del own, errors, theirs  # or they and this frame would be a cycle
         self.total, self._longest, self.stamp = sum(counts), max(counts), sum(stamps)
         self.room, self._relied_on = min(rooms), True
 

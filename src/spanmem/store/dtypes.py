@@ -16,9 +16,9 @@ INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 REALS = (np.dtype(np.float16), BFLOAT16, FLOAT32)
 """Those that are computed in float32."""
 
-_WHOLE = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
+_WHOLE = [np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")]
 KINDS: dict[DType, int] = {
-    np.dtype(dtype): kind for kind, dtype in enumerate((*_WHOLE, *REALS, np.float64))
+    dtype: kind for kind, dtype in enumerate((*_WHOLE, *REALS, np.dtype(np.float64)))
 }
 """As in rows/numbers.cuh. A complex number is two of its parts."""
 KINDS |= {np.dtype(np.complex64): KINDS[FLOAT32], np.dtype(np.complex128): len(KINDS) - 1}
@@ -34,10 +34,10 @@ def as_dtype(given: Any) -> DType:
     if is_torchs(given):
         return from_torch(given)
     try:
-        dtype = None if given is None else np.dtype(given)
+        dtype: DType | None = None if given is None else np.dtype(given)
     except (TypeError, ValueError):
         dtype = None
-    if dtype not in KINDS:
+    if dtype is None or dtype not in KINDS:
         raise _unknown(given)
     return dtype
 

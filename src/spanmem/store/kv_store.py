@@ -142,6 +142,9 @@ class KeyedStore(Store):
                 self.close()
                 raise
 
+    def finish_writing(self, call: Call) -> None:
+        """Every read goes through the owner, behind its writes."""
+
     def locate(self, step: Step, count: int, ids: int) -> Repeats:
         assert self.index is not None
         return Repeats(step, count, self.index.find(step, count, ids))
@@ -187,7 +190,7 @@ class KeyedStore(Store):
         mark_found(step, count, rows, outs[1].origin)
 
     def _claim(self, step: Step, repeats: Repeats, make: Maker | None = None) -> int:
-        """The leaders' rows. Keys that had none get one, from ``make`` or else for the caller to fill."""
+        """The leaders' rows. Keys that had none get one, which ``make`` or the caller fills."""
         assert self.index is not None
         count, xp = repeats.count, arrays.namespace(self.gpu)
         found = self.index.find(step, count, repeats.ids)

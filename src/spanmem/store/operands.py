@@ -144,7 +144,7 @@ def _holds(dtype: DType, values: Any) -> bool:
 
 
 class Result:
-    """A new array, of the library and in the place of ``like``, with a row for each of its items."""
+    """A new array with a row for each item of ``like``, of its library and on its device."""
 
     __slots__ = ("_address", "_on_device", "_width", "value")
 

@@ -38,10 +38,8 @@ class QuickGather:
         arguments = 0, 0, 0, 0, rows, self._units
         self._words, self._queue = gpu.prepare(SOURCE, f"gather_{unit}", THREADS, arguments)
         self._answer = np.frombuffer(gpu.cupy.cuda.alloc_pinned_memory(16), np.int64, 2)
-        arguments = 0, 0, 0, rows.length, arrays.address_of(self._answer)
-        self._check_words, self._queue_check = gpu.prepare(
-            SOURCE, "find_beyond", THREADS, arguments
-        )
+        checks = 0, 0, 0, rows.length, arrays.address_of(self._answer)
+        self._check_words, self._queue_check = gpu.prepare(SOURCE, "find_beyond", THREADS, checks)
         self._checked = gpu.record(gpu.home)
         self._comm = store.ctx._team if store.ctx.size > 1 else None
 

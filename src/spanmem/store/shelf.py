@@ -45,7 +45,7 @@ class Shelf:
         return self._locations[0]
 
     def grow(self, step: Step | None, rows: int, most: int) -> None:
-        """Have at least ``rows``. A move copies ``most`` at a time. If it raises, nothing changed."""
+        """Have ``rows`` or more, or raise with no change. A move copies ``most`` at a time."""
         if rows <= self.capacity:
             return
         width, had = self.form.nbytes, self.capacity

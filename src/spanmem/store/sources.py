@@ -1,7 +1,7 @@
 """Where rows are read from and written to, whatever lies behind."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -133,6 +133,7 @@ def source_over(
     if len({origin for _, origin in table}) == 1:
         return kind(Rows(table[0][1], stride, ids.start, len(ids)), regions)
     words = np.array(table, np.int64)
+    kept: Any
     if memory.gpu is None or kind is OnDisk:
         address, kept = arrays.address_of(words), words
     else:
@@ -144,7 +145,7 @@ def source_over(
 
 
 class Edit:
-    """The leaders' ``rows``, with their ids, for a kernel to change: in place, or else as a copy."""
+    """The leaders' ``rows``, with their ids, for a kernel to change in place or as a copy."""
 
     def __init__(self, step: Step, source: Source, repeats: Repeats, width: int) -> None:
         self._step, self._source, self._ids = step, source, 0

@@ -4,6 +4,7 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
+from spanmem.device.gpu import Stream
 from spanmem.memory.block import ALIGNMENT
 from spanmem.memory.buffer import Tier
 from spanmem.memory.ranges import round_up
@@ -33,6 +34,16 @@ class Step(Work):
         step = self.inner()
         step.gpu = None
         return step
+
+    def fork(self, stream: Stream) -> "Step":
+        """A step on another stream, from here on, which allocates nothing. Follow with `join`."""
+        if self.gpu:
+            stream.wait_event(self.gpu.record(self.stream))
+        return Step(self.memory, stream)
+
+    def join(self, other: "Step") -> None:
+        if self.gpu:
+            self.stream.wait_event(self.gpu.record(other.stream))
 
     def take(self, nbytes: int) -> int:
         """The address of scratch space where this step's kernels run."""

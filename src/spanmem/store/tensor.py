@@ -105,8 +105,8 @@ class DistTensor(TensorFiles):
         self._own_store().scatter(self._window, ids, rows, check, add=True)
 
     def __getitem__(self, index: Any) -> Any:
-        """With slices of the first one or two axes, a sub-tensor on the same memory; else `gather`."""
-        parts = index if isinstance(index, tuple) else (index,)
+        """`gather`; or with slices of the first two axes, a sub-tensor on the same memory."""
+        parts: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)
         if not any(isinstance(part, slice) for part in parts) and len(parts) == 1:
             return self.gather(parts[0])
         window, most = self._window, min(len(self.shape), 2)
@@ -114,6 +114,8 @@ class DistTensor(TensorFiles):
             isinstance(p, slice) and p.step in (None, 1) for p in parts
         ):
             raise IndexError(f"a sub-tensor takes up to {most} slices with no step, not {index!r}")
+        rows: range
+        kept: range
         rows, form, offset = window.rows[parts[0]], window.form, window.offset
         if len(parts) == 2:
             kept, inner = range(form.shape[0])[parts[1]], Form(form.dtype, form.shape[1:])

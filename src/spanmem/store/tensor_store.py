@@ -217,7 +217,7 @@ class TensorStore(Store):
 
     def _counting_cache(self) -> Cached | None:
         column = self.columns.get(ROWS)
-        return column and (column.copies or column.own_cache)
+        return (column.copies or column.own_cache) if column else None
 
     def _ids(self, call: Call, window: Window, given: Any, check: bool) -> Operand:
         self.check_open()

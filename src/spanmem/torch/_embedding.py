@@ -145,7 +145,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self._keep(ids, grads)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """False freezes the rows. Call it on the embedding itself, not on a module that holds it."""
+        """False freezes the rows. Call it on the embedding, not on a module that holds it."""
         self._anchor.requires_grad_(requires_grad)
         return self
 
@@ -168,7 +168,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         _wholegraph.write(self, os.fspath(prefix), overwrite)
 
     def read_parts(self, prefix: Name) -> None:
-        """The files that WholeGraph's embeddings save. Make the optimizer first, to get its state."""
+        """The files that WholeGraph's embeddings save. Make the optimizer first, for its state."""
         _wholegraph.read(self, os.fspath(prefix))
 
     def close(self) -> None:

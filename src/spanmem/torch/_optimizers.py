@@ -44,7 +44,7 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         members = [given] if isinstance(given, Embedding | torch.Tensor) else list(given)
         if not members or not all(isinstance(member, Embedding) for member in members):
             raise TypeError(
-                f"{type(self).__name__} takes spanmem embeddings themselves, not their parameters(); "
+                f"{type(self).__name__} takes spanmem embeddings themselves, not parameters; "
                 "give dense parameters to an optimizer of torch's"
             )
         self._check(self.defaults | param_group)

@@ -14,6 +14,7 @@ from spanmem.table.twins import Twins, fetch
 WAYS, SKETCH = 8, 4
 BYTES_A_SLOT = 8 + 4 + 4 * SKETCH + 1
 _READS_BEFORE_AGEING = 16  # for each slot
+_SCRATCH_BYTES = 80  # for each id
 _READ, _WRITE_THROUGH, _WRITE_BACK = range(3)
 _TWINS = Twins(__name__, __file__)
 
@@ -38,14 +39,18 @@ class Cached:
         self.behind, self._width, self._write_back = behind, width, write_back
         self._slots = slots = round_up(max(rows, 1), WAYS)
         self._index_bytes = round_up(BYTES_A_SLOT * slots, 256)
-        location, nbytes = "cuda" if memory.gpu else "cpu", self._index_bytes + 256 + slots * width
+        location, nbytes = (
+            "cuda" if memory.gpu else "cpu",
+            self._index_bytes + 256 + (slots + 1) * width,
+        )
         self._region = Region.private(memory, location, nbytes)
         tags = self._region.address
         heat, tally = tags + 12 * slots, tags + self._index_bytes
         self._sets = Sets(
             tags, tags + 8 * slots, heat, heat + 4 * SKETCH * slots, tally, slots // WAYS
         )
-        self._rows = Rows(tally + 256, width, 0, slots)
+        self._rows = Rows(tally + 256, width, 0, slots + 1)  # the last stays zeros
+        self._stream = memory.gpu and memory.gpu.cupy.cuda.Stream(non_blocking=True)
         self._reads, self._used, self._dirty = 0, False, False
 
     def read(
@@ -53,21 +58,25 @@ class Cached:
     ) -> None:
         width = self._width
         whole = out if span.width == width else scratch_rows(step, count, width)
-        slots, misses = self._probe(step, count, ids, _READ)
-        move(step, count, (self._rows, slots), (whole, 0), width, fill=fill)
-        echoes, evicted = (spare := step.take(16 * count)), spare + 8 * count
+        step.expect(_SCRATCH_BYTES * count + (1 << 17))
+        slots, misses = self._probe(step, count, ids, _READ, self._slots if fill else -1)
+        aside = step.fork(self._stream)
+        echoes = step.take(24 * count)
+        claims, evicted = echoes + 8 * count, echoes + 16 * count
         wanted = Repeats(step, count, misses).distinct(echoes=echoes)
         self.behind.read(step, count, wanted, whole, Span(0, width), fill=False)
+        move(aside, count, (self._rows, slots), (whole, 0), width)  # while the misses cross the bus
+        step.join(aside)
         move(step, count, (whole, echoes), (whole, 0), width, sparse=True)
-        _TWINS.run(step, "admit", count, wanted, self._sets, slots, evicted)
+        _TWINS.run(step, "admit", count, wanted, self._sets, claims, evicted)
         try:
             if self._dirty:
-                self.behind.write(step, count, evicted, self._rows, slots)
+                self.behind.write(step, count, evicted, self._rows, claims)
         except BaseException:
             step.fill(self._sets.uses, 4 * self._slots, 0)  # which ends the claims
             raise
-        move(step, count, (whole, 0), (self._rows, slots), width, sparse=True)
-        _TWINS.run(step, "occupy", count, wanted, self._sets, slots)
+        move(step, count, (whole, 0), (self._rows, claims), width, sparse=True)
+        _TWINS.run(step, "occupy", count, wanted, self._sets, claims)
         if whole is not out:
             move(step, count, (whole.shifted(span.offset), 0), (out, 0), span.width)
         self._used, self._reads = True, self._reads + count
@@ -105,7 +114,9 @@ class Cached:
         """Hits and misses so far."""
         return fetch(step, self._sets.tally, 2)
 
-    def _probe(self, step: Step, count: int, ids: int, purpose: int) -> tuple[int, int]:
+    def _probe(
+        self, step: Step, count: int, ids: int, purpose: int, blank: int = -1
+    ) -> tuple[int, int]:
         slots = step.take(16 * count)
-        _TWINS.run(step, "probe", count, ids, self._sets, purpose, slots, slots + 8 * count)
+        _TWINS.run(step, "probe", count, ids, self._sets, purpose, blank, slots, slots + 8 * count)
         return slots, slots + 8 * count

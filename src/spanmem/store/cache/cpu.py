@@ -36,7 +36,9 @@ def _dirty_id(sets: Sets, slot: int) -> Any:
 
 
 @kernel
-def probe(count: int, ids: int, sets: Sets, purpose: int, slots: int, misses: int) -> None:
+def probe(
+    count: int, ids: int, sets: Sets, purpose: int, blank: int, slots: int, misses: int
+) -> None:
     for i in range(count):
         number, slot = load_i64(ids + 8 * i), -1
         if number >= 0:
@@ -51,7 +53,7 @@ def probe(count: int, ids: int, sets: Sets, purpose: int, slots: int, misses: in
                 store_i64(tally, load_i64(tally) + 1)
             if purpose == _WRITE_BACK and slot >= 0:
                 store_i8(sets.dirty + slot, 1)
-        store_i64(slots + 8 * i, slot)
+        store_i64(slots + 8 * i, blank if number < 0 else slot)
         store_i64(misses + 8 * i, number if slot < 0 else -1)
 
 

@@ -17,8 +17,10 @@ __device__ __forceinline__ u32* heat_of(const Sets& sets, i64 id) {
 
 enum Purpose : i64 { READ, WRITE_THROUGH, WRITE_BACK };
 
-// Gives each id's slot, or else keeps it among the misses. The other is -1.
-extern "C" __global__ void probe(i64 count, const i64* ids, Sets sets, Purpose purpose, i64* slots, i64* misses) {
+// Gives each id's slot, or else keeps it among the misses. The other is -1. A negative id's slot is
+// `blank`.
+extern "C" __global__ void probe(i64 count, const i64* ids, Sets sets, Purpose purpose, i64 blank, i64* slots,
+                                 i64* misses) {
   const i64 i = thread_number(), id = i < count ? ids[i] : -1;
   i64 slot = -1;
   if (id >= 0) {
@@ -33,7 +35,7 @@ extern "C" __global__ void probe(i64 count, const i64* ids, Sets sets, Purpose p
     if (purpose == READ && __ldcg(counter) < MOST_USES) atomicAdd(counter, 1);
     if (purpose == WRITE_BACK && slot >= 0) sets.dirty[slot] = 1;
   }
-  if (i < count) slots[i] = slot, misses[i] = slot < 0 ? id : -1;
+  if (i < count) slots[i] = id < 0 ? blank : slot, misses[i] = slot < 0 ? id : -1;
   const int hits = __syncthreads_count(slot >= 0), asked = __syncthreads_count(id >= 0);
   if (purpose == READ && !threadIdx.x) atomicAdd(sets.tally, hits), atomicAdd(sets.tally + 1, asked - hits);
 }

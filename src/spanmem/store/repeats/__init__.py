@@ -59,7 +59,7 @@ class Repeats:
             _TWINS.run(step, "follow_lasts", count, self.leaders, lasts)
 
     def distinct(self, values: int = 0, echoes: int = 0) -> int:
-        """The ids, or other values, with -1 for all but the leaders. ``echoes`` gets the others'."""
+        """The leaders' ids or ``values``, among -1s. ``echoes`` gets the others' leaders."""
         kept = self._step.take(8 * self.count)
         arguments = self.leaders, values or self.ids, kept, echoes
         _TWINS.run(self._step, "keep_leaders", self.count, *arguments)

@@ -17,7 +17,8 @@ SOURCE = Path(__file__).with_name("kernels.cu")
 THREADS, TILE = 256, 1024
 _BUCKET_BITS = 14
 _WIDEST_SIFTED = 8 << 10
-FAR_BLOCKS = 128
+# Enough to fill the bus. More would only crowd the host's address translation.
+FAR_BLOCKS, FAR_UNITS = 32, TILE
 _TWINS = Twins(__name__, __file__)
 
 
@@ -92,8 +93,10 @@ def move(
     unit = unit_of(*rows[:2], *out[:2], width)
     grid = -(-count * (width // unit) // TILE), 1
     if (sparse or far) and width <= _WIDEST_SIFTED:
-        grid = min(-(-count // THREADS), FAR_BLOCKS if far else 1 << 30), 1
-        _TWINS.run(step, f"sift_{unit}", count, *source, *target, width // unit, fill, grid=grid)
+        batch = min(max(FAR_UNITS * unit // width, 1), THREADS) if far else THREADS
+        grid = min(-(-count // batch), FAR_BLOCKS if far else 1 << 30), 1
+        words = *source, *target, width // unit, fill, batch, far
+        _TWINS.run(step, f"sift_{unit}", count, *words, grid=grid)
     elif fill and ids and not (picks or out.chunks or out.first) and out.stride == width:
         _TWINS.run(
             step, f"gather_{unit}", count, ids, 8, out.origin, rows, width // unit, grid=grid
@@ -154,7 +157,7 @@ def _grid(units: int) -> tuple[int, int]:
 def widen(
     step: Step, count: int, ids: int, dtype: DType, within: range | None = None, shift: int = 0
 ) -> int:
-    """Ids of any type as 64-bit ones. Those not ``within`` become -1; the rest move by ``shift``."""
+    """Ids as 64-bit ones. Those not ``within`` become -1, and the rest move by ``shift``."""
     if within is None and ids and dtype.itemsize == 8:
         return ids
     out = step.take(8 * count)

@@ -65,7 +65,7 @@ def _widen(kind: int, bits: int) -> Any:
 @inlined
 def _narrow(kind: int, value: Any) -> Any:
     """To the nearest, and from a tie to the even."""
-    bits = np.int64(np.float32(value).view(np.uint32))
+    bits: Any = np.int64(np.float32(value).view(np.uint32))
     if value != value:
         return 0x7FFF
     if kind == _BF16:
