@@ -1,5 +1,8 @@
 """The scratch memory of one stretch of a store's call."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
 from spanmem.device import arrays
@@ -35,19 +38,23 @@ class Step(Work):
         step.gpu = None
         return step
 
-    def fork(self, stream: Stream) -> "Step":
-        """A step on another stream, from here on, which allocates nothing. Follow with `join`."""
+    @contextlib.contextmanager
+    def aside(self, stream: Stream, nbytes: int) -> Iterator["Step"]:
+        """A step that runs beside this one on another stream, with ``nbytes`` to take."""
+        other = self.keep(Step(self.memory, stream))
+        other._free = self.take(nbytes)
+        other._end = other._free + nbytes
         if self.gpu:
             stream.wait_event(self.gpu.record(self.stream))
-        return Step(self.memory, stream)
-
-    def join(self, other: "Step") -> None:
-        if self.gpu:
-            self.stream.wait_event(self.gpu.record(other.stream))
+        try:
+            yield other
+        finally:
+            if self.gpu:
+                self.stream.wait_event(self.gpu.record(stream))
 
     def take(self, nbytes: int) -> int:
         """The address of scratch space where this step's kernels run."""
-        if 0 < nbytes <= self._end - self._free:
+        if self._end and nbytes <= self._end - self._free:
             address, self._free = self._free, self._free + round_up(nbytes, ALIGNMENT)
             return address
         return self.allocate(nbytes, Tier.DEVICE if self.gpu else Tier.HOST).address

@@ -14,7 +14,7 @@ from spanmem.table.twins import Twins, fetch
 WAYS, SKETCH = 8, 4
 BYTES_A_SLOT = 8 + 4 + 4 * SKETCH + 1
 _READS_BEFORE_AGEING = 16  # for each slot
-_SCRATCH_BYTES = 80  # for each id
+_SCRATCH_BYTES, _SCRATCH_ASIDE = 72, 36  # for each id
 _READ, _WRITE_THROUGH, _WRITE_BACK = range(3)
 _TWINS = Twins(__name__, __file__)
 
@@ -60,15 +60,13 @@ class Cached:
         whole = out if span.width == width else scratch_rows(step, count, width)
         step.expect(_SCRATCH_BYTES * count + (1 << 17))
         slots, misses = self._probe(step, count, ids, _READ, self._slots if fill else -1)
-        aside = step.fork(self._stream)
-        echoes = step.take(24 * count)
-        claims, evicted = echoes + 8 * count, echoes + 16 * count
-        wanted = Repeats(step, count, misses).distinct(echoes=echoes)
-        self.behind.read(step, count, wanted, whole, Span(0, width), fill=False)
-        move(aside, count, (self._rows, slots), (whole, 0), width)  # while the misses cross the bus
-        step.join(aside)
-        move(step, count, (whole, echoes), (whole, 0), width, sparse=True)
-        _TWINS.run(step, "admit", count, wanted, self._sets, claims, evicted)
+        with step.aside(self._stream, _SCRATCH_ASIDE * count + 1024) as aside:
+            self.behind.read(step, count, misses, whole, Span(0, width), fill=False)
+            # While those cross the bus:
+            move(aside, count, (self._rows, slots), (whole, 0), width)
+            wanted, claims = Repeats(aside, count, misses).distinct(), aside.take(16 * count)
+            evicted = claims + 8 * count
+            _TWINS.run(aside, "admit", count, wanted, self._sets, claims, evicted)
         try:
             if self._dirty:
                 self.behind.write(step, count, evicted, self._rows, claims)

@@ -58,11 +58,10 @@ class Repeats:
         if last:
             _TWINS.run(step, "follow_lasts", count, self.leaders, lasts)
 
-    def distinct(self, values: int = 0, echoes: int = 0) -> int:
-        """The leaders' ids or ``values``, among -1s. ``echoes`` gets the others' leaders."""
+    def distinct(self, values: int = 0) -> int:
+        """The leaders' ids or ``values``, among -1s."""
         kept = self._step.take(8 * self.count)
-        arguments = self.leaders, values or self.ids, kept, echoes
-        _TWINS.run(self._step, "keep_leaders", self.count, *arguments)
+        _TWINS.run(self._step, "keep_leaders", self.count, self.leaders, values or self.ids, kept)
         return kept
 
     def by_rank(self, owners: Owners) -> ByRank:

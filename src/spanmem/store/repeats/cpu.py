@@ -46,12 +46,10 @@ def follow_lasts(count: int, leaders: int, lasts: int) -> None:
 
 
 @kernel
-def keep_leaders(count: int, leaders: int, values: int, kept: int, echoes: int) -> None:
+def keep_leaders(count: int, leaders: int, values: int, kept: int) -> None:
     for i in range(count):
         leader = load_i32(leaders + 4 * i)
         store_i64(kept + 8 * i, load_i64(values + 8 * i) if leader == i else -1)
-        if echoes:
-            store_i64(echoes + 8 * i, -1 if leader == i else leader)
 
 
 @inlined

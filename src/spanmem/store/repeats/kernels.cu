@@ -28,13 +28,10 @@ extern "C" __global__ void follow_lasts(i64 count, int* leaders, const int* last
   if (i < count && leaders[i] >= 0) leaders[i] = max(leaders[i], lasts[leaders[i]]);
 }
 
-// The leaders keep their values, and the others get -1. `echoes` is the reverse, and may be null.
-extern "C" __global__ void keep_leaders(i64 count, const int* leaders, const i64* values, i64* kept,
-                                        i64* echoes) {
+// The leaders keep their values, and the others get -1.
+extern "C" __global__ void keep_leaders(i64 count, const int* leaders, const i64* values, i64* kept) {
   const i64 i = thread_number();
-  if (i >= count) return;
-  kept[i] = leaders[i] == i ? values[i] : -1;
-  if (echoes) echoes[i] = leaders[i] == i ? -1 : leaders[i];
+  if (i < count) kept[i] = leaders[i] == i ? values[i] : -1;
 }
 
 // `firsts` has each rank's first id, or is null where keys are hashed. `via` is who gets its ids.

@@ -18,7 +18,7 @@ THREADS, TILE = 256, 1024
 _BUCKET_BITS = 14
 _WIDEST_SIFTED = 8 << 10
 # Enough to fill the bus. More would only crowd the host's address translation.
-FAR_BLOCKS, FAR_UNITS = 32, TILE
+_FAR_BLOCKS = 24
 _TWINS = Twins(__name__, __file__)
 
 
@@ -93,9 +93,8 @@ def move(
     unit = unit_of(*rows[:2], *out[:2], width)
     grid = -(-count * (width // unit) // TILE), 1
     if (sparse or far) and width <= _WIDEST_SIFTED:
-        batch = min(max(FAR_UNITS * unit // width, 1), THREADS) if far else THREADS
-        grid = min(-(-count // batch), FAR_BLOCKS if far else 1 << 30), 1
-        words = *source, *target, width // unit, fill, batch, far
+        grid = min(-(-count // THREADS), _FAR_BLOCKS if far else 1 << 30), 1
+        words = *source, *target, width // unit, fill, far
         _TWINS.run(step, f"sift_{unit}", count, *words, grid=grid)
     elif fill and ids and not (picks or out.chunks or out.first) and out.stride == width:
         _TWINS.run(

@@ -57,16 +57,16 @@ __device__ __forceinline__ void carry(i64 count, const Rows& from, const i64* fr
     if (has(to, targets[i])) store(row_at(to, targets[i]), places[i], values[i]);
 }
 
-// The same where few items move, or few blocks should: each lists the rows of `batch` items at a time.
+// The same where few items move, or few blocks should: each lists the rows of THREADS items at a time.
 // If they are `ordered`, those that do not move are last.
 template <typename Unit>
 __device__ __forceinline__ void sift(i64 count, const Rows& from, const i64* from_ids, const Rows& to,
-                                     const i64* to_ids, u32 units, bool fill, int batch, bool ordered) {
+                                     const i64* to_ids, u32 units, bool fill, bool ordered) {
   __shared__ const Unit* sources[THREADS];
   __shared__ Unit* targets[THREADS];
   __shared__ u32 warp_sums[THREADS / 32];
-  for (i64 first = i64(blockIdx.x) * batch; first < count; first += i64(gridDim.x) * batch) {
-    const i64 i = threadIdx.x < batch ? first + threadIdx.x : count;
+  for (i64 first = i64(blockIdx.x) * THREADS; first < count; first += i64(gridDim.x) * THREADS) {
+    const i64 i = first + threadIdx.x;
     const i64 source = i < count ? id_at(from_ids, i) : -1, target = i < count ? id_at(to_ids, i) : -1;
     const bool moves = has(to, target) && (fill || has(from, source));
     const u32 total = __syncthreads_count(moves) * units;
@@ -98,9 +98,8 @@ __device__ __forceinline__ void sift(i64 count, const Rows& from, const i64* fro
     if (id_bytes == 8) gather(count, (const i64*)ids, out, from, units);                          \
     else gather(count, (const int*)ids, out, from, units);                                        \
   }                                                                                               \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                           \
-      sift_##bytes(MOVES, i64 batch, i64 ordered) {                                               \
-    sift<Unit>(count, from, from_ids, to, to_ids, units, fill, batch, ordered);                   \
+  extern "C" __global__ void __launch_bounds__(THREADS) sift_##bytes(MOVES, i64 ordered) {        \
+    sift<Unit>(count, from, from_ids, to, to_ids, units, fill, ordered);                          \
   }                                                                                               \
   extern "C" __global__ void __launch_bounds__(THREADS) move_##bytes(MOVES) {                     \
     carry<Unit>(count, from, from_ids, to, to_ids, units, fill,                                   \
