@@ -82,7 +82,7 @@ def adam(_: sm.Context, zipf: bool) -> Outcome:
     shape = work.TRAINED_ROWS, WIDTH
     with sm.DistTensor(shape, torch.float32, layout="continuous", location="cuda") as x:
         work.fill(x.local())
-        embedding = Embedding.from_store(x)
+        embedding = Embedding.from_store(x, check=False)  # the peer checks no ids
         optimizer = Adam(embedding, lr=work.LEARNING_RATE)
 
         def step(ids: Tensor, gradients: Tensor) -> None:

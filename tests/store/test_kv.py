@@ -103,13 +103,17 @@ def test_auto_moves_a_store_down_as_it_grows(tight):
     assert (seen[0], seen[-1]) == (tight.device, "disk")
 
 
-def test_a_store_that_cannot_grow_keeps_its_rows(tight):
-    with sm.KVStore(256, "int64", "cuda") as kv:
-        with pytest.raises(sm.OutOfMemory):
-            for first in range(0, 10_000, 100):
-                kv.put(keys := np.arange(first, first + 100), np.repeat(keys[:, None], 256, 1))
-        assert kv.count() >= first > 4000
-        assert kv.get([0, first - 1])[0][:, 0].tolist() == [0, first - 1]
+def test_a_store_that_cannot_grow_says_so_on_all_ranks_and_keeps_its_rows(session):
+    def job(ctx):
+        with sm.KVStore(1 << 13, "int64", "cuda") as kv:
+            with pytest.raises(sm.OutOfMemory):
+                for first in range(0, 4000, 20):
+                    keys = np.arange(first + ctx.rank, first + 20, ctx.size)
+                    kv.put(keys, np.repeat(keys[:, None], 1 << 13, 1))
+            assert kv.count() >= first > 500
+            assert kv.get([0, first - 1])[0][:, 0].tolist() == [0, first - 1]
+
+    session.run(job)
 
 
 def test_bad_input_raises_on_all_ranks_and_changes_no_row(pair):

@@ -1,5 +1,7 @@
 import itertools
+import os
 import pickle
+import signal
 
 import numpy as np
 import pytest
@@ -278,6 +280,7 @@ def test_ranks_that_ask_for_different_tensors_all_raise(pair):
         (ValueError, "a size in the shape", {"shape": (-1, 2)}),
         (TypeError, "cannot hold 'U3'", {"dtype": "U3"}),
         (TypeError, "cannot hold None", {"dtype": None}),
+        (ValueError, "more than can be addressed", {"shape": (1 << 56, 1024)}),
         (ValueError, "not a layout", {"layout": "flat"}),
         (ValueError, "not a location", {"location": "gpu"}),
         (ValueError, "add up to 10", {"partition": [9]}),
@@ -370,3 +373,38 @@ def test_a_cache_keeps_frequent_rows_through_a_scan_and_follows_a_change(ctx):
             rate(np.tile(later, 10))
         assert rate(later) > 0.95
     assert ctx.stats().cache_hit_rate == x.cache_hit_rate > 0.5
+
+
+def test_rows_can_be_reordered_from_a_view_of_themselves(session):
+    def job(ctx):
+        values, ids = table(30_000, 4), np.arange(30_000)[::-1].copy()
+        for location in ("cuda", "cpu"):
+            with fill(ctx, sm.DistTensor(values.shape, "float32", location=location), values) as x:
+                x.scatter(ids[x.local_range], x.local())
+                same_bits(x.gather(ids), values)
+
+    session.run(job)
+
+
+def test_lists_of_the_largest_integers(ctx):
+    with sm.DistTensor((1, 2), "uint64") as x:
+        x[[0]] = [[(1 << 63) + 1, 1]]
+        assert x[0].tolist() == [(1 << 63) + 1, 1]
+
+
+def test_a_forked_process_reads_but_does_not_write(sessions):
+    def job(ctx):
+        ids = np.arange(8000)
+        with fill(ctx, sm.DistTensor((8000, 256), "float32"), values := table(8000, 256)) as x:
+            if not (child := os.fork()):
+                try:
+                    signal.alarm(60)
+                    same_bits(x.gather(ids), values)
+                    with pytest.raises(RuntimeError, match="forked process"):
+                        x.scatter(ids, values)
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            return os.waitpid(child, 0)[1]
+
+    assert sessions("cpu", 1).run(job) == [0]

@@ -224,3 +224,73 @@ def test_wholegraphs_files_carry_adams_state(pair, tmp_path):
 
     pair.run(job)
     assert len(list(tmp_path.glob("a_*_of_2"))) == 8
+
+
+def test_gradients_are_safe_from_what_happens_to_a_parameters(ctx):
+    with sm.torch.Embedding(3, 4, init=0) as embedding:
+        optimizer = sm.torch.SGD(embedding, lr=1.0)
+        shift = torch.nn.Parameter(torch.zeros(3, 4, device=ctx.device))
+        for _ in range(2):
+            rows = embedding([[0, 1, 2]]) + shift[None]
+            (rows @ torch.ones(4, 1, device=ctx.device)).sum().backward()
+        shift.grad.zero_()
+        optimizer.step()
+        assert embedding([0, 1, 2]).unique().tolist() == [-2]
+
+
+def test_reading_a_state_leaves_no_stale_row_in_a_cache(pair):
+    def job(ctx):
+        cache, ids = sm.Cache(1.0, write_back=True), torch.arange(64)
+        with sm.torch.Embedding(64, 4, init=0, layout="distributed", cache=cache) as embedding:
+            optimizer = sm.torch.Adam(embedding, lr=1.0)
+            for step in range(3):
+                rows = embedding(ids)
+                assert rows.round().unique().tolist() == [-step]
+                rows.sum().backward()
+                optimizer.step()
+                optimizer.row_state(embedding, "exp_avg").gather(ids)
+
+    pair.run(job)
+
+
+def test_errors_in_ids_or_init_are_raised_on_all_ranks(pair, tmp_path):
+    def twice(keys):
+        return torch.stack([keys, keys], 1) % 8
+
+    def job(ctx):
+        with pytest.raises(ValueError, match="init gave"):
+            sm.torch.Embedding(1, 2, init=lambda ids: ids)
+        with sm.torch.Embedding.from_store(sm.KVStore(2, "float32"), twice) as embedding:
+            assert embedding([(1 << 63) + 5, 1]).tolist() == [[5, 5], [1, 1]]
+            with pytest.raises(TypeError, match="integers"):
+                embedding(["a"] if ctx.rank else [1])
+            embedding.save(tmp_path / "a")
+            embedding.restore(tmp_path / "a")
+            assert embedding([2]).tolist() == [[2, 2]]
+        with sm.torch.Embedding.load(tmp_path / "a") as loaded:
+            with pytest.raises(ValueError, match="give that as init="):
+                loaded([3])
+            assert loaded([1]).tolist() == [[1, 1]] and loaded.store.dtype is torch.float32
+        with sm.torch.Embedding.load(tmp_path / "a", init=twice) as loaded:
+            assert loaded([3]).tolist() == [[3, 3]]
+
+    pair.run(job)
+
+
+def test_a_compiled_model_trains(ctx):
+    with sm.torch.Embedding(3, 4, init=0) as embedding:
+        model, optimizer = Model(embedding).to(ctx.device), sm.torch.SGD(embedding, lr=1.0)
+        ids = torch.tensor([1], device=ctx.device)
+        (loss := torch.compile(model, backend="eager")(ids)).backward()
+        torch.compile(optimizer.step, backend="eager")()
+        assert model(ids) < loss
+
+
+@pytest.mark.gpu
+def test_a_call_with_nothing_on_the_gpu_follows_torchs_stream():
+    with sm.init(device="cuda", device_memory="1GiB"), sm.DistTensor((9, 2), torch.int32) as x:
+        view = x.local()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000)
+            view.fill_(7)
+            assert x.gather([8]).tolist() == [[7, 7]]

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -164,5 +166,14 @@ def test_bad_arguments(ctx):
             optimizer.row_state(embedding, "m")
         with pytest.raises(ValueError, match=r"shape \(1, 2\)"):
             embedding.add_gradients([1], torch.ones(1, 3))
+        with pytest.raises(IndexError, match="id 4"):
+            embedding.add_gradients([4], torch.ones(1, 2))
+        with pytest.raises(ValueError, match="has no maximize"):
+            sm.torch.SGD([{"params": embedding, "maximize": True}])
+        with pytest.raises(TypeError, match="cannot leave"):
+            copy.deepcopy(optimizer)
+        earlier, optimizer = optimizer, sm.torch.SGD(embedding)
+        with pytest.raises(ValueError, match="a later optimizer"):
+            earlier.step()
     with pytest.raises(ValueError, match="is closed"):
         optimizer.step()

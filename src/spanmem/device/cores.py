@@ -1,5 +1,6 @@
 """A rank's share of the CPU, for kernels that release the GIL."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -23,12 +24,13 @@ def submit(threads: ThreadPoolExecutor, task: Callable[[], object]) -> Future[ob
 
 class Cores:
     def __init__(self, count: int) -> None:
-        self.count = count
+        self.count, self._pid = count, os.getpid()
         self._threads = ThreadPoolExecutor(count, "spanmem-core")
 
     def run(self, tasks: Sequence[Callable[[], object]], nbytes: int) -> None:
         """Run tasks that touch ``nbytes`` in all. None is still running when this returns."""
-        if self.count == 1 or nbytes < _WORTH_THREADS_BYTES:
+        forked = self._pid != os.getpid()  # and so without the threads
+        if self.count == 1 or nbytes < _WORTH_THREADS_BYTES or forked:
             for task in tasks:
                 task()
             return

@@ -94,6 +94,7 @@ class Region:
         gpu = self._memory.gpu if self.location == "cuda" else None
         if gpu:
             self.address = device_slabs.reserve(gpu, sum(sizes), self._undo)
+            self._mapped = sum(sizes)
         else:
             self._reserve(sum(sizes), mmap.PAGESIZE)
         place = self.address
@@ -108,6 +109,9 @@ class Region:
                     self._touch(place, nbytes)
             place += nbytes
         self._resident = libc.resident_file_bytes()
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.address < max(self._mapped, self.nbytes)
 
     def pin(self) -> None:
         """In one piece, since CUDA refuses a copy across two."""

@@ -14,13 +14,15 @@ from spanmem.store.cache.policy import Cache
 from spanmem.store.dtypes import Form, as_dtype
 from spanmem.store.placement import LAYOUTS, MAPPED, Wishes, locations_for
 
-_MOST_ROW_BYTES = 1 << 30
+_MOST_ROW_BYTES, _MOST_BYTES = 1 << 30, 1 << 60
 
 
-def row_form(dtype: Any, shape: Sequence[int]) -> Form:
+def row_form(dtype: Any, rows: int, shape: Sequence[int]) -> Form:
     form = Form(as_dtype(dtype), tuple(shape))
     if form.nbytes > _MOST_ROW_BYTES:
         raise ValueError(f"a row may have 1 GiB, not {format_size(form.nbytes)}; use more rows")
+    if rows * max(form.nbytes, 64) > _MOST_BYTES:
+        raise ValueError(f"{rows:,} rows of {form.nbytes:,} bytes are more than can be addressed")
     return form
 
 
@@ -35,7 +37,7 @@ def for_a_tensor(
         locations_for(ctx._manager, location)
         rows, *rest = _shape(shape)
         policy = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
-        return row_form(dtype, rest), _bounds(rows, partition, ctx.size), policy
+        return row_form(dtype, rows, rest), _bounds(rows, partition, ctx.size), policy
 
     def gist(found: tuple[Form, list[int], Cache | None]) -> str:
         form, bounds, policy = found

@@ -1,5 +1,6 @@
 """What a tensor and a key-value store share: calls, their order, and training."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -48,7 +49,7 @@ class Store(ABC):
         self.claimed: set[str] = set()
         """The states that an optimizer has taken since they were made or loaded."""
         self.lock = threading.RLock()
-        self.closed = False
+        self.closed, self.pid = False, os.getpid()
         self._last_stream = -1
         self._done = self.gpu and self.gpu.record(self.gpu.home)
 

@@ -1,6 +1,7 @@
 """One call on a store: its stream, what the ranks agree on first, and its rounds."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
@@ -26,12 +27,24 @@ class Call:
     """
 
     def __init__(
-        self, store: "Store", name: str, values: tuple[object, ...] = (), *, alone: bool = False
+        self,
+        store: "Store",
+        name: str,
+        values: tuple[object, ...] = (),
+        *,
+        alone: bool = False,
+        only_reads: bool = False,
     ) -> None:
         self._store, self._name, self._values = store, name, values
         self.together = not alone and store.ctx.size > 1
         self.count = self.total = self.room = self.stamp = self._longest = 0
         self._relied_on = False
+        self._error: Exception | None = None
+        if store.pid != os.getpid() and (store.gpu or self.together or not only_reads):
+            raise RuntimeError(
+                "a forked process, such as a DataLoader's worker, can only read a store on a CPU "
+                "that has no cache and needs no other rank; use it in the rank's own process"
+            )
 
     def __enter__(self) -> Self:
         store, gpu, stream = self._store, self._store.gpu, None
@@ -60,34 +73,50 @@ class Call:
 
     @contextlib.contextmanager
     def agreeing(self) -> Iterator[None]:
-        """An error inside is raised on all ranks. A later one fails the job."""
-        store, memory, own = self._store, self._store.memory, None
+        """An error inside is raised on all ranks. A later one that is no attempt fails the job."""
+        store, memory = self._store, self._store.memory
         if store.ctx.size > 1:
             store.ctx._team.check()
+        with self.attempting():
+            yield
+        pools = memory.pools.items()
+        least = min([min(regions.room(memory, t), pool.budget - pool.charged) for t, pool in pools])
+        self.room = max(least // _SHARES_OF_ROOM, _LEAST_ROOM)
+        self.total = self._longest = self.count
+        if self.together:
+            self.step.wait()
+            counts, rooms, stamps = zip(
+                *self.compare(self.count, self.room, store.stamp()), strict=True
+            )
+            self.total, self._longest, self.stamp = sum(counts), max(counts), sum(stamps)
+            self.room = min(rooms)
+
+    @contextlib.contextmanager
+    def attempting(self) -> Iterator[None]:
+        """Around this rank's own work. If others go on, an error waits for the next `compare`."""
         try:
             yield
         except Exception as error:
             if not self.together or isinstance(error, RankFailed):
                 raise
-            own = error
-        pools = memory.pools.items()
-        least = min([min(regions.room(memory, t), pool.budget - pool.charged) for t, pool in pools])
-        self.room = max(least // _SHARES_OF_ROOM, _LEAST_ROOM)
-        self.total = self._longest = self.count
+            self._error = self._error or error
+
+    def compare(self, *values: int) -> list[tuple[int, ...]]:
+        """Every rank's values. If an attempt has failed on any, all raise, and the job goes on."""
         if not self.together:
-            return
-        self.step.wait()
-        ours = own and _portable(own), self.count, self.room, store.stamp()
-        errors, counts, rooms, stamps = zip(*self._exchange(ours), strict=True)
+            return [values]
+        name, ours = f"{self._name} on {self._store.label}", self._error and _portable(self._error)
+        answers = self._store.ctx._team.exchange(name, (ours, values))
+        failed = [(rank, error) for rank, (error, _) in enumerate(answers) if error]
+        self._relied_on = not failed
+        if not failed:
+            return [theirs for _, theirs in answers]
+        failed[0][1].add_note(f"That was on rank {failed[0][0]}.")
         try:
-            for rank, theirs in enumerate(errors):
-                if theirs:
-                    theirs.add_note(f"That was on rank {rank}.")
-                    raise own or theirs
+            raise self._error or failed[0][1]
         finally:
-            del own, errors, theirs  # or they and this frame would be a cycle
-        self.total, self._longest, self.stamp = sum(counts), max(counts), sum(stamps)
-        self.room, self._relied_on = min(rooms), True
+            self._error = None
+            del answers, failed  # or the error and this frame would be a cycle
 
     def most_rows(self, width: int, sources: int = 1) -> int:
         """For a round, in which a rank may get as many from each of some ``sources``."""
@@ -105,11 +134,7 @@ class Call:
     def meet(self) -> None:
         """Return once every rank's GPU has done its part."""
         self.step.wait()
-        if self.together:
-            self._exchange(None)
-
-    def _exchange(self, value: object) -> list[tuple[object, ...]]:
-        return self._store.ctx._team.exchange(f"{self._name} on {self._store.label}", value)
+        self.compare()
 
 
 def _portable(error: Exception) -> Exception:

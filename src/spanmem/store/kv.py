@@ -45,8 +45,8 @@ class KVStore(KVFiles):
         job._manager.activate()
 
         def read() -> tuple[Form, list[str]]:
-            whole_number("capacity", capacity, 0)
-            form = row_form(dtype, [whole_number("width", width, 1)])
+            rows = whole_number("capacity", capacity, 0)
+            form = row_form(dtype, rows, [whole_number("width", width, 1)])
             return form, locations_for(job._manager, location)
 
         form, locations = alike(

@@ -44,54 +44,52 @@ class KeyedStore(Store):
 
     def get(self, name: str, given: Any, make: Maker | None = None) -> tuple[Any, Any]:
         """The rows, and whether each was there. With ``make``, keys that were not get new rows."""
-        with Call(self, f"get({name})" + " in training" * bool(make), (given,)) as call:
+        label = f"get({name})" + " in training" * bool(make)
+        with Call(self, label, (given,), only_reads=not make) as call:
             with call.agreeing():
                 keys, form = self._keys(call, given), self.columns[name].form
                 results = Result(keys, form, self.gpu), Result(keys, _FLAG, self.gpu)
             for step, start, count in call.rounds(self._width(call), traded=call.together):
-                wanted, outs = (
-                    keys.ids(step, start, count),
-                    [r.part(step, start, count) for r in results],
-                )
+                outs = replies = [result.part(step, start, count) for result in results]
+                route, wanted = None, keys.ids(step, start, count)
                 if call.together:
-                    route = Route(
-                        self.ctx, step, Repeats(step, count, wanted, ANY_KEY), self.owners
-                    )
-                    route.send()
-                    replies = [scratch_rows(step, route.count, out.stride) for out in outs]
-                    self._read(step, name, route.count, route.ids, replies, make)
+                    route = self._sent(step, count, wanted)
+                    count, wanted = route.count, route.ids
+                    replies = [scratch_rows(step, count, out.stride) for out in outs]
+                if make:
+                    with call.attempting():
+                        self._claim(step, Repeats(step, count, wanted, ANY_KEY), make)
+                self._read(step, name, count, wanted, replies)
+                if route:
                     route.answer(replies, outs)
-                else:
-                    self._read(step, name, count, wanted, outs, make)
                 for result, out in zip(results, outs, strict=True):
                     result.deliver(step, start, out)
             if make:
                 self._note_keys(keys)
+                call.compare()
         return results[0].value, results[1].value
 
     def put(self, given: Any, values: Mapping[str, Any]) -> None:
         with Call(self, f"put({', '.join(values)})", (given, *values.values())) as call:
             with call.agreeing():
                 keys = self._keys(call, given)
-                forms = [self.columns[name].form for name in values]
+                columns = [(self.columns[name], rows) for name, rows in values.items()]
                 brought = [
-                    Operand.of_rows(v, self.gpu, f, keys)
-                    for v, f in zip(values.values(), forms, strict=True)
+                    (c, Operand.of_rows(rows, self.gpu, c.form, keys)) for c, rows in columns
                 ]
             for step, start, count in call.rounds(self._width(call), traded=call.together):
-                parts = [
-                    b.part(step, start, count, f.nbytes)
-                    for b, f in zip(brought, forms, strict=True)
-                ]
+                parts = [rows.part(step, start, count, c.form.nbytes) for c, rows in brought]
                 repeats = Repeats(step, count, keys.ids(step, start, count), ANY_KEY, last=True)
                 if call.together:
                     route = Route(self.ctx, step, repeats, self.owners)
                     parts = route.send(*map(route.leading, parts))
                     repeats = Repeats(step, route.count, route.ids, ANY_KEY, last=True)
-                rows = repeats.distinct(self._claim(step, repeats))
-                for name, part in zip(values, parts, strict=True):
-                    self.columns[name].shard.write(step, repeats.count, rows, part)
+                with call.attempting():
+                    places = repeats.distinct(self._claim(step, repeats))
+                    for (column, _), part in zip(brought, parts, strict=True):
+                        column.shard.write(step, repeats.count, places, part)
             self._note_keys(keys)
+            call.compare()
 
     def delete(self, given: Any) -> None:
         with Call(self, "delete()", (given,)) as call:
@@ -101,12 +99,11 @@ class KeyedStore(Store):
             for step, start, count in call.rounds(0, traded=call.together):
                 wanted = keys.ids(step, start, count)
                 if call.together:
-                    route = Route(
-                        self.ctx, step, Repeats(step, count, wanted, ANY_KEY), self.owners
-                    )
-                    route.send()
+                    route = self._sent(step, count, wanted)
                     count, wanted = route.count, route.ids
-                self._remove(step, count, wanted)
+                with call.attempting():
+                    self._remove(step, count, wanted)
+            call.compare()
 
     def block(self, index: Index, first: int, names: Sequence[str]) -> tuple[int, list[Array]]:
         """Where the next block starts, and the keys and columns of this one, on the host."""
@@ -179,11 +176,12 @@ class KeyedStore(Store):
         self._most = call.most_rows(width)
         return width
 
-    def _read(
-        self, step: Step, name: str, count: int, keys: int, outs: list[Rows], make: Maker | None
-    ) -> None:
-        if make:
-            self._claim(step, Repeats(step, count, keys, ANY_KEY), make)
+    def _sent(self, step: Step, count: int, keys: int) -> Route:
+        route = Route(self.ctx, step, Repeats(step, count, keys, ANY_KEY), self.owners)
+        route.send()
+        return route
+
+    def _read(self, step: Step, name: str, count: int, keys: int, outs: list[Rows]) -> None:
         assert self.index is not None
         rows = self.index.find(step, count, keys)
         self.columns[name].shard.read(step, count, rows, outs[0], Span(0, outs[0].stride))

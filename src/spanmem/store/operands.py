@@ -10,6 +10,7 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.gpu import Gpu, Stream
+from spanmem.memory.regions import Region
 from spanmem.store import rows
 from spanmem.store.dtypes import INT64, KINDS, UINT64, DType, Form, as_dtype, from_torch, to_torch
 from spanmem.store.step import Step
@@ -29,11 +30,15 @@ def torchs_stream() -> Callable[[int], int]:
 def streams_of(gpu: Gpu, values: tuple[object, ...]) -> list[Stream]:
     """The stream to work on for these arguments, and any other that they are ordered on."""
     ours = gpu.current_stream()
+    cupys = any(isinstance(value, gpu.cupy.ndarray) for value in values)
     tensors: list[Any] = [value for value in values if arrays.is_tensor(value)]
-    if not any(t.is_cuda for t in tensors) or torchs_stream()(gpu.ordinal) == ours.ptr:
+    if not any(tensor.is_cuda for tensor in tensors):
+        # With nothing on the GPU to go by, either library may be using a view of the store.
+        return [ours] if cupys else [ours, *filter(None, [gpu.torch_stream()])]
+    if (pointer := torchs_stream()(gpu.ordinal)) == ours.ptr:
         return [ours]
-    theirs = gpu.torch_stream() if torchs_stream()(gpu.ordinal) else gpu.home
-    return [theirs, ours] if any(isinstance(v, gpu.cupy.ndarray) for v in values) else [theirs]
+    theirs = gpu.torch_stream() if pointer else gpu.home
+    return [theirs, ours] if cupys else [theirs]
 
 
 class Operand:
@@ -75,7 +80,7 @@ class Operand:
     def of_rows(cls, value: Any, gpu: Gpu | None, form: Form, ids: "Operand") -> "Operand":
         shape = (*ids.shape, *form.shape)
         if not arrays.is_array(value):
-            given = np.asarray(value)
+            given = _integers(value, "rows") if form.dtype == UINT64 else np.asarray(value)
             if given.size and not _holds(form.dtype, given):
                 raise TypeError(f"the store holds {form.dtype}, and these rows do not fit that")
             value = given.astype(form.dtype).reshape(shape if not given.size else given.shape)
@@ -93,6 +98,14 @@ class Operand:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def apart_from(self, region: Region, gpu: Gpu | None) -> "Operand":
+        """A copy, if it is a view of the memory that is about to be written."""
+        if not (self.size and region.holds(self.address)):
+            return self
+        return Operand(
+            self.value.clone() if self.library == "torch" else self.value.copy(), gpu, ""
+        )
 
     def part(self, step: Step, start: int, count: int, width: int) -> rows.Rows:
         """Some items of ``width`` bytes, where kernels can read them."""

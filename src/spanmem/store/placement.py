@@ -90,6 +90,7 @@ class Placed:
             self.addresses = {ctx.rank: self.region.address}
         self.own_cache: Cached | None = None
         self.copies: Cached | None = None
+        self.copies_stamp = 0
         self.shard = self.reader = self.plain(ctx.rank)
 
     def plain(self, *ranks: int) -> Source:

@@ -11,7 +11,8 @@ from spanmem.store.dtypes import INT64, KINDS, to_torch
 from spanmem.store.operands import past_the_end, torchs_stream
 from spanmem.store.rows import SOURCE, THREADS, TILE, Rows, unit_of
 from spanmem.store.sources import InMemory
-from spanmem.store.tensor_store import TensorStore, Window
+from spanmem.store.tensor_store import TensorStore
+from spanmem.store.window import Window
 
 _KINDS = {4: KINDS[np.dtype(np.int32)], 8: KINDS[INT64]}
 

@@ -14,7 +14,8 @@ from spanmem.store.files.tensor import TensorFiles
 from spanmem.store.operands import LIBRARIES, as_library
 from spanmem.store.placement import MAPPED, Placed
 from spanmem.store.quick import QuickGather, quick_gather
-from spanmem.store.tensor_store import TensorStore, Window
+from spanmem.store.tensor_store import TensorStore
+from spanmem.store.window import Window
 
 
 class DistTensor(TensorFiles):

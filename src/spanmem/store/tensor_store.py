@@ -1,6 +1,5 @@
 """The columns of a tensor, and the calls on them."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from spanmem.context import Context
@@ -17,27 +16,8 @@ from spanmem.store.placement import MAPPED, Placed, Wishes, place
 from spanmem.store.repeats import Repeats
 from spanmem.store.rows import Rows
 from spanmem.store.sharing import Board
-from spanmem.store.sources import Edit, Source, Span
 from spanmem.store.step import Step
-from spanmem.store.update import update
-
-
-@dataclass(frozen=True)
-class Window:
-    """Part of a column: some ``rows``, and in each a ``form`` that starts ``offset`` bytes in."""
-
-    column: str
-    rows: range
-    form: Form
-    offset: int = 0
-
-    @property
-    def span(self) -> Span:
-        return Span(self.offset, self.form.nbytes)
-
-    def __str__(self) -> str:
-        """What ranks must agree on."""
-        return f"{self.column}, {self.form.nbytes} bytes from byte {self.offset}"
+from spanmem.store.window import Change, Window, read
 
 
 class TensorStore(Store):
@@ -51,7 +31,7 @@ class TensorStore(Store):
         self.columns = {ROWS: place(ctx, form, wishes, cache)}
         self._alone = {ROWS: self.columns[ROWS].alone}
         self._board = Board(ctx) if len(set(wishes.hosts)) == 1 < ctx.size else None
-        self._writes, self._seen, self._counted = 0, 0, [0, 0]
+        self._writes, self._counted = 0, [0, 0]
         self.memory.stores.add(self)
 
     def stamp(self) -> int:
@@ -63,8 +43,8 @@ class TensorStore(Store):
         return self._alone[window.column] and (named or not check)
 
     def gather(self, window: Window, given: Any, check: bool, dtype: Any) -> Any:
-        alone = self.is_read_alone(window, check)
-        with Call(self, f"gather({window})", (given,), alone=alone) as call:
+        alone, plain = self.is_read_alone(window, check), not self.cache
+        with Call(self, f"gather({window})", (given,), alone=alone, only_reads=plain) as call:
             with call.agreeing():
                 ids, form = self._ids(call, window, given, check), window.form.cast(dtype)
                 result = Result(ids, form, self.gpu)
@@ -72,11 +52,9 @@ class TensorStore(Store):
             self._drop_outdated(call, column)
             width = max(column.form.nbytes, form.nbytes)
             for step, start, count in call.rounds(width, traded=not column.alone):
-                out, wanted = (
-                    result.part(step, start, count),
-                    ids.ids(step, start, count, window.rows),
-                )
-                _read(step, column.reader, count, wanted, out, window, form)
+                wanted = ids.ids(step, start, count, window.rows)
+                out = result.part(step, start, count)
+                read(step, column.reader, count, wanted, out, window, form)
                 result.deliver(step, start, out)
         return result.value
 
@@ -86,23 +64,27 @@ class TensorStore(Store):
             with call.agreeing():
                 ids = self._ids(call, window, given, check)
                 brought = Operand.of_rows(values, self.gpu, window.form, ids)
-            column = self.columns[window.column]
+                column = self.columns[window.column]
+                ids, brought = (each.apart_from(column.region, self.gpu) for each in (ids, brought))
             width = column.form.for_sums().nbytes
             for step, start, count in call.rounds(width, traded=call.together):
                 wanted = ids.ids(step, start, count, window.rows)
                 part, form = brought.part(step, start, count, window.form.nbytes), window.form
                 if call.together:
-                    route = Route(
-                        self.ctx, step, Repeats(step, count, wanted, last=not add), self.owners
-                    )
+                    repeats = Repeats(step, count, wanted, last=not add)
+                    route = Route(self.ctx, step, repeats, self.owners)
                     (part,) = route.send(route.summed(part, form) if add else route.leading(part))
                     count, wanted, form = route.count, route.ids, form.for_sums() if add else form
-                change = _Change(window, column.form.nbytes, count, part, form, add)
+                change = Change(window, column.form.nbytes, count, part, form, add)
                 if call.together or self.ctx.size == 1:
                     change.apply(step, column.shard, wanted)
                 else:
                     self._change_alone(step, column, change, wanted)
             self.finish_writing(call)
+
+    def check_ids(self, given: Any) -> None:
+        with Call(self, "", (given,), alone=True) as call:
+            Operand.of_ids(given, self.gpu).check_below(call.step, self.length)
 
     def export(self, window: Window, wanted: range) -> Array:
         """A copy on the host of some of this rank's rows in a window."""
@@ -113,9 +95,8 @@ class TensorStore(Store):
             column, result = self.columns[window.column], Result.on_host(len(wanted), window.form)
             for step, start, count in call.rounds(column.form.nbytes):
                 ids = rows.numbered(step, window.rows.start + wanted.start + start, count)
-                column.shard.read(
-                    step, count, ids, out := result.part(step, start, count), window.span
-                )
+                out = result.part(step, start, count)
+                column.shard.read(step, count, ids, out, window.span)
                 result.deliver(step, start, out)
         return result.value
 
@@ -129,9 +110,8 @@ class TensorStore(Store):
             for step, start, count in call.rounds(column.form.nbytes):
                 part = brought.part(step, start, count, form.nbytes)
                 ids = rows.numbered(step, window.rows.start + first + start, count)
-                _Change(window, column.form.nbytes, count, part, form, False).apply(
-                    step, column.shard, ids
-                )
+                change = Change(window, column.form.nbytes, count, part, form, add=False)
+                change.apply(step, column.shard, ids)
 
     def fill(self, name: str, make: Maker, like: object = None) -> None:
         """Give this rank's rows new values, on the stream of ``like``. All ranks call this."""
@@ -140,10 +120,12 @@ class TensorStore(Store):
                 self.check_open()
                 call.count = len(self.own_rows)
             column = self.columns[name]
-            for step, start, count in call.rounds(column.form.for_sums().nbytes):
-                ids = rows.numbered(step, self.own_rows.start + start, count)
-                column.shard.write(step, count, ids, make(step, count, ids))
+            with call.attempting():
+                for step, start, count in call.rounds(column.form.for_sums().nbytes):
+                    ids = rows.numbered(step, self.own_rows.start + start, count)
+                    column.shard.write(step, count, ids, make(step, count, ids))
             self.finish_writing(call)
+            call.compare()
 
     def finish_writing(self, call: Call) -> None:
         if self.ctx.size > 1 or any(c.location != "cuda" for c in self.columns.values()):
@@ -230,11 +212,11 @@ class TensorStore(Store):
     def _drop_outdated(self, call: Call, column: Placed) -> None:
         if column.copies:
             stamp = int(self._board.writes.sum()) if self._board else call.stamp
-            if stamp != self._seen:
+            if stamp != column.copies_stamp:
                 column.copies.drop(call.step)
-                self._seen = stamp
+                column.copies_stamp = stamp
 
-    def _change_alone(self, step: Step, column: Placed, change: "_Change", ids: int) -> None:
+    def _change_alone(self, step: Step, column: Placed, change: Change, ids: int) -> None:
         """A shard at a time, under its lock, so that rows stay whole and no sum is lost."""
         assert self._board is not None
         for rank in (self.ctx.rank, *self.ctx._team.in_turn()):
@@ -242,44 +224,3 @@ class TensorStore(Store):
                 within = rows.widen(part, change.count, ids, INT64, self.wishes.range_of(rank))
                 change.apply(part, column.plain(rank), within)
                 part.wait()
-
-
-def _read(
-    step: Step, source: Source, count: int, ids: int, out: Rows, window: Window, form: Form
-) -> None:
-    if form is window.form:
-        source.read(step, count, ids, out, window.span)
-    elif step.gpu and source.direct and not getattr(source, "far", False):
-        picked = source.direct.shifted(window.offset), ids
-        rows.cast(step, count, picked, out.origin, window.form, form)
-    else:
-        found = rows.scratch_rows(step, count, window.form.nbytes)
-        source.read(step, count, ids, found, window.span)
-        rows.cast(step, count, (found, 0), out.origin, window.form, form)
-
-
-@dataclass(frozen=True)
-class _Change:
-    """``count`` rows of a ``form``, to put or add in a window of rows ``width`` bytes long."""
-
-    window: Window
-    width: int
-    count: int
-    rows: Rows
-    form: Form
-    add: bool
-
-    def apply(self, step: Step, shard: Source, ids: int) -> None:
-        count, (offset, width) = self.count, self.window.span
-        repeats = Repeats(step, count, ids, last=not self.add)
-        if width == self.width and not self.add:
-            shard.write(step, count, repeats.distinct(), self.rows)
-            return
-        edit = Edit(step, shard, repeats, self.width)
-        target = edit.rows[0].shifted(offset), edit.rows[1]
-        if self.add:
-            update(step, repeats, (self.rows, self.form), (target, self.window.form))
-        else:
-            leaders = repeats.distinct(rows.numbered(step, 0, count))
-            rows.move(step, count, (self.rows, leaders), target, width)
-        edit.finish()

@@ -1,5 +1,6 @@
 """A module that looks rows up in a store, and keeps their gradients for an optimizer."""
 
+import contextlib
 import os
 import weakref
 from typing import TYPE_CHECKING, Any, Self
@@ -18,7 +19,7 @@ from spanmem.store.operands import Operand
 from spanmem.store.tensor import DistTensor
 from spanmem.torch import _wholegraph
 from spanmem.torch._gradients import Gradients, Lookup
-from spanmem.torch._new_rows import Init, maker
+from spanmem.torch._new_rows import Init, forgotten, maker
 
 if TYPE_CHECKING:
     from spanmem.torch._optimizers import RowOptimizer
@@ -80,22 +81,32 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         return embedding
 
     @classmethod
-    def load(cls, folder: Name, **options: Any) -> Self:
+    def load(
+        cls,
+        folder: Name,
+        *,
+        init: Init | None = None,
+        seed: int | None = None,
+        check: bool = True,
+        **options: Any,
+    ) -> Self:
         """What `save` wrote, on any number of ranks. ``options`` are the store's.
 
-        The first optimizer that is made for it goes on from the state that was saved.
+        The first optimizer that is made for it goes on from the state that was saved. ``init`` and
+        ``seed`` are for a `KVStore`'s unseen keys.
         """
         from spanmem.store.files.checkpoint import Checkpoint
 
         saved = Checkpoint(resolve(options.get("ctx")), None, folder, options.get("filesystem"))
-        kind = KVStore if saved.contents.kind == "kv" else DistTensor
-        with closed_on_error(kind.load(folder, **options)) as store:
-            return cls.from_store(store)
+        keyed = saved.contents.kind == "kv"
+        with closed_on_error((KVStore if keyed else DistTensor).load(folder, **options)) as store:
+            store._in_torch = True
+            return cls.from_store(store, init if keyed else None, seed=seed, check=check)
 
     def _open(self, store: DistTensor | KVStore, init: Any, seed: Any, check: bool) -> None:
         keyed, earlier = isinstance(store, KVStore), store._store.notes.get("init", {})
         if keyed and init is None:
-            init = earlier.get("deviation", 1.0)
+            init = forgotten if earlier.get("function") else earlier.get("deviation", 1.0)
         seed = earlier.get("seed", 0) if seed is None else seed
 
         def read() -> Form:
@@ -119,22 +130,32 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self._anchor = torch.zeros((), device=self._device, requires_grad=True)
         self._gradients = Gradients(self._device, self.embedding_dim)
         self._optimizer: weakref.ref[RowOptimizer] | None = None
-        if keyed and not callable(init):
-            store._notes["init"] = {"deviation": float(init), "seed": int(seed)}
+        if keyed:
+            drawn = {} if callable(init) else {"deviation": float(init), "seed": int(seed)}
+            store._notes["init"] = drawn or {"function": True}
         if self._make and isinstance(store, DistTensor):
             store._store.fill(ROWS, self._make, self._anchor)
 
     def forward(self, ids: Any, dtype: Any = None) -> torch.Tensor:
         """A row for each of ``ids``, on the rank's device. A tensor's negative ids give zeros."""
-        ids = self._here(ids)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(ids, dtype)
+        with contextlib.suppress(TypeError, ValueError):  # the store raises those, on all ranks
+            ids = self._ids(ids)
+        if not isinstance(ids, torch.Tensor):
+            return self._read(ids, dtype)
         if not (self._anchor.requires_grad and torch.is_grad_enabled()):
             return self._read(ids, dtype)
         kept = ids.to(torch.int64, copy=True)  # the caller may reuse its own before the step
         return Lookup.apply(self._anchor, kept, lambda: self._read(ids, dtype), self._keep)
 
     def add_gradients(self, ids: Any, grads: Any) -> None:
-        """What ``backward`` does for the rows of ``ids``. Change neither until the next step."""
-        ids, grads = self._here(ids), self._here(grads)
+        """What ``backward`` does for the rows of ``ids``, with no copy: change neither until the
+        next step. No other rank takes part.
+        """
+        ids, grads = self._ids(ids), self._here(grads)
+        if self.check and isinstance(self.store, DistTensor):
+            self.store._store.check_ids(ids)
         if ids.dtype is not torch.int64:
             ids = Operand.of_ids(ids, self.store._store.gpu).value.to(torch.int64)
         if grads.shape != (*ids.shape, self.embedding_dim) or not grads.is_floating_point():
@@ -158,10 +179,15 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def restore(self, folder: Name, **options: Any) -> None:
         """`load` in place. Its optimizer goes on from the state that was saved."""
+        ours = self.store._notes.get("init")
         self.store.restore(folder, **options)
         self._gradients.clear()
-        if isinstance(self.store, KVStore) and (saved := self.store._notes.get("init")):
-            self._make = maker(saved["deviation"], saved["seed"], self.store._form)
+        if isinstance(self.store, KVStore) and ours:
+            saved = self.store._notes.get("init", {})
+            if "deviation" in ours and "deviation" in saved:
+                self._make = maker(saved["deviation"], saved["seed"], self.store._form)
+            else:
+                self.store._notes["init"] = ours
 
     def to_parts(self, prefix: Name, overwrite: bool = False) -> None:
         """The files that WholeGraph's embeddings load, with the state of this one's optimizer."""
@@ -184,6 +210,11 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         return repr(self.store)
+
+    def _ids(self, given: Any) -> torch.Tensor:
+        if not isinstance(given, torch.Tensor):
+            given = Operand.of_ids(given, self.store._store.gpu).value
+        return self._here(given)
 
     def _here(self, values: Any) -> torch.Tensor:
         if isinstance(values, torch.Tensor) and values.device == self._device:

@@ -80,5 +80,6 @@ class Lookup(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grads: torch.Tensor) -> tuple[None, ...]:
-        ctx.keep(ctx.ids, grads)
+        # Autograd may give the same memory to a parameter, whose gradient is then changed in place.
+        ctx.keep(ctx.ids, grads.clone(memory_format=torch.contiguous_format))
         return None, None, None, None

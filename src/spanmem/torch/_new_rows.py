@@ -30,6 +30,13 @@ def maker(init: Any, seed: int, form: Form) -> Maker:
     return lambda step, count, ids: draw(step, count, ids, form, signed, float(init))
 
 
+def forgotten(keys: torch.Tensor) -> torch.Tensor:
+    """Stands for a function, which a checkpoint cannot hold."""
+    raise ValueError(
+        f"key {int(keys[0])} is new, and this store's rows came from a function; give that as init="
+    )
+
+
 def _called(init: Callable[..., Any], form: Form, step: Step, count: int, address: int) -> Rows:
     ids = torch.from_dlpack(step.view(address, count, np.int64)).clone()
     with torch.no_grad():

@@ -3,11 +3,12 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from spanmem.memory.reservation import refuse_pickling
 from spanmem.store.dtypes import FLOAT32, Form
 from spanmem.store.kv import KVStore
 from spanmem.store.tensor import DistTensor
@@ -21,6 +22,7 @@ Group = dict[str, Any]
 _STEP = Form(np.dtype(np.int32), (1,))
 _NUMBERS = {"lr", "lr_decay", "momentum", "betas", "alpha", "eps", "weight_decay"}
 _NUMBERS |= {"initial_accumulator_value"}
+_TORCHS_ALONE = {"amsgrad", "centered", "dampening", "maximize", "momentum", "nesterov"}
 
 
 class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
@@ -56,6 +58,10 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients that have come since the last step, and drop them."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(RowOptimizer.step)(self, closure)
+        if any(embedding._trainer() is not self for embedding in self._embeddings.values()):
+            raise ValueError("a later optimizer has taken an embedding of this one's; use that")
         loss = None
         if closure:
             with torch.enable_grad():
@@ -83,6 +89,9 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             )
         return embedding.store._states()[name]
 
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
     def _rule_for(self, embedding: Embedding) -> Rule:
         (group,) = (
             g for g in self.param_groups if any(p is embedding._anchor for p in g["params"])
@@ -95,6 +104,9 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _check(self, group: Group) -> None:
         if group["grad_reduce"] not in ("mean", "sum"):
             raise ValueError(f"grad_reduce must be 'mean' or 'sum', not {group['grad_reduce']!r}")
+        for name in sorted(_TORCHS_ALONE & group.keys() - self.defaults.keys()):
+            if group[name]:
+                raise ValueError(f"spanmem's {type(self).__name__} has no {name}; leave it out")
         for name in _NUMBERS & group.keys():
             most = 1 if name in ("betas", "alpha") else math.inf
             values = group[name] if name == "betas" else [group[name]]
