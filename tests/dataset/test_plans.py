@@ -193,7 +193,9 @@ def test_every_reader_gives_each_row_once_to_every_action(pair, tmp_path):
         readers |= {"csv": sm.read_csv, "jsonl": sm.read_json}
         found = [read(tmp_path / f"f.{kind}") for kind, read in readers.items()]
         some = sm.read_parquet(tmp_path / "f.parquet", ["s"], pc.field("v") < 10)
-        for number, ds in enumerate([*found, sm.concat([found[0], found[0]])]):
+        found[0].shuffle("k", 4).write_parquet(tmp_path / "by_key")
+        others = sm.concat([found[0], found[0]]), sm.read_parquet(tmp_path / "by_key")
+        for number, ds in enumerate([*found, *others]):
             wanted = sorted(ds.collect()["v"].to_pylist())
             own = [v for table in ds.iter_batches() for v in table["v"].to_arrow().to_pylist()]
             assert sorted(chain(*sm.all_gather(own))) == wanted
