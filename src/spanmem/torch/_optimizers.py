@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -25,7 +26,7 @@ _NUMBERS |= {"initial_accumulator_value"}
 _TORCHS_ALONE = {"amsgrad", "centered", "dampening", "maximize", "momentum", "nesterov"}
 
 
-class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
+class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
     """All ranks make it, and call `step`, together.
 
     A row's gradient is the sum over its uses on a rank, and the "mean" or "sum" of that over the
@@ -98,8 +99,8 @@ class RowOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         )
         return self._rule(group)
 
-    def _rule(self, group: Group) -> Rule:
-        raise NotImplementedError
+    @abstractmethod
+    def _rule(self, group: Group) -> Rule: ...
 
     def _check(self, group: Group) -> None:
         if group["grad_reduce"] not in ("mean", "sum"):
