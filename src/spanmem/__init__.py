@@ -1,8 +1,8 @@
 """GPUs, host memory and disks as one memory.
 
-The names in ``__all__``, and in the subpackages `dask`, `ray`, `streaming` and `torch`, are the
-public API; the other subpackages are private. Each name is imported on first use, so importing
-spanmem loads no other library and touches no GPU.
+The names in ``__all__``, and in the subpackages `compat`, `dask`, `pyg`, `ray`, `streaming` and
+`torch`, are the public API; the other subpackages are private. Each name is imported on first use,
+so importing spanmem loads no other library and touches no GPU.
 """
 
 from importlib import import_module as _import_module
@@ -21,6 +21,8 @@ _HOMES = {
     "DeviceUnusable": "errors",
     "DiskFull": "errors",
     "DistTensor": "store.tensor",
+    "Graph": "graph.graph",
+    "HeteroGraph": "graph.hetero",
     "KVStore": "store.kv",
     "LocalCUDACluster": "cluster.local",
     "OutOfMemory": "errors",
@@ -37,6 +39,8 @@ _HOMES = {
     "all_reduce_async": "collectives.reduction",
     "all_to_all": "collectives.values",
     "all_to_all_async": "collectives.values",
+    "add_self_loops": "graph.operations",
+    "append_unique": "graph.operations",
     "barrier": "collectives.values",
     "barrier_async": "collectives.values",
     "broadcast": "collectives.values",
@@ -69,6 +73,8 @@ __all__ = [
     "DeviceUnusable",
     "DiskFull",
     "DistTensor",
+    "Graph",
+    "HeteroGraph",
     "KVStore",
     "LocalCUDACluster",
     "OutOfMemory",
@@ -79,12 +85,14 @@ __all__ = [
     "SpanmemError",
     "Stats",
     "Table",
+    "add_self_loops",
     "all_gather",
     "all_gather_async",
     "all_reduce",
     "all_reduce_async",
     "all_to_all",
     "all_to_all_async",
+    "append_unique",
     "barrier",
     "barrier_async",
     "broadcast",
@@ -144,6 +152,9 @@ if _TYPE_CHECKING:
         RankFailed,
         SpanmemError,
     )
+    from spanmem.graph.graph import Graph
+    from spanmem.graph.hetero import HeteroGraph
+    from spanmem.graph.operations import add_self_loops, append_unique
     from spanmem.launch.attach import init
     from spanmem.launch.session import Session, run
     from spanmem.stats import Stats
@@ -155,7 +166,7 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("dask", "ray", "streaming", "torch"):
+        if name in ("compat", "dask", "pyg", "ray", "streaming", "torch"):
             return _import_module(f"spanmem.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'spanmem' has no attribute {name!r}")

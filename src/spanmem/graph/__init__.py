@@ -1,0 +1,1 @@
+"""Graphs in distributed tensors, and the sampling of their neighbourhoods."""

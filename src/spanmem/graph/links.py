@@ -1,0 +1,5 @@
+"""Sampling around links, with negative ones."""
+
+
+class LinkSampling:
+    pass

@@ -1,0 +1,1 @@
+"""Draws neighbourhoods, on either device."""

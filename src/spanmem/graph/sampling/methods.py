@@ -1,0 +1,5 @@
+"""The sampling methods of both kinds of graph."""
+
+
+class Sampling:
+    pass
