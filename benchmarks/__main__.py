@@ -13,6 +13,7 @@ from benchmarks import (
     dask_shuffle,
     dask_workers,
     gpu_shuffle,
+    graphs,
     lanes,
     operators,
     partition,
@@ -23,7 +24,7 @@ from benchmarks.measure import Absent
 from spanmem.device.discovery import visible_cards
 
 GPU_CASES = partition.CASES | gpu_shuffle.CASES | dask_workers.CASES | lanes.GPU_CASES
-GPU_CASES |= operators.CASES | tpch.GPU_CASES | stores.CASES
+GPU_CASES |= operators.CASES | tpch.GPU_CASES | stores.CASES | graphs.CASES
 CASES = GPU_CASES | cpu_shuffle.CASES | dask_shuffle.CASES | lanes.CPU_CASES | tpch.CPU_CASES
 
 

@@ -18,7 +18,7 @@ from benchmarks.store_work import BATCH, ROWS, WIDTH
 Outcome = tuple[float, list[Any]]
 
 
-def alone(job: Callable[..., Outcome], **options: Any) -> Outcome:
+def alone(job: Callable[..., Any], **options: Any) -> Any:
     """Runs it as the only rank, and leaves the card empty."""
     with sm.init(device="cuda") as ctx:
         outcome = job(ctx, **options)

@@ -1,9 +1,6 @@
 """Gathers, key lookups and Adam on the stores, beside WholeGraph at the best of its settings."""
 
-import atexit
 import functools
-import json
-import subprocess
 import sys
 from functools import partial
 from typing import Any
@@ -12,59 +9,12 @@ import numpy as np
 
 import spanmem as sm
 from benchmarks.measure import Absent, Result, installed
+from benchmarks.wholegraph_child import theirs
 
 _ADAM_TOLERANCE = 1e-4  # a hundredth of one step
 # Its gather runs 1,568 blocks by default. Tried too: as many as an H100 holds at once, and for
 # host memory, where the bus is the limit, far fewer.
 _GATHER_SMS = {"cuda": 264, "cpu": 32}
-
-
-class _Peer:
-    """One child for the whole run, started again only after a job has killed it."""
-
-    def __init__(self) -> None:
-        self._child: subprocess.Popen[str] | None = None
-        self._starts = True
-        atexit.register(self._stop)
-
-    def run(self, job: str, options: dict[str, Any]) -> list[Any]:
-        """The measurements that it finished."""
-        if self._starts and not self._child:
-            command, pipe = [sys.executable, "-m", "benchmarks.wholegraph_peer"], subprocess.PIPE
-            self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-            self._read()
-            self._starts = self._child is not None
-        if not self._child:
-            return []
-        print(json.dumps([job, options]), file=self._child.stdin, flush=True)
-        return self._read()
-
-    def _read(self) -> list[Any]:
-        found = []
-        for line in self._child.stdout:
-            if line == "\n":
-                return found
-            if line.endswith("\n"):
-                found.append(json.loads(line))
-        print(f"WholeGraph ended with status {self._stop()}", file=sys.stderr)
-        return found
-
-    def _stop(self) -> int | None:
-        child, self._child = self._child, None
-        if child:
-            child.communicate()
-        return child and child.returncode
-
-
-_peer = _Peer()
-
-
-@functools.cache
-def _theirs(name: str, job: str, **options: Any) -> list[tuple[float, str, list[Any]]]:
-    found = [(seconds, name + note, answer) for note, seconds, answer in _peer.run(job, options)]
-    for seconds, setting, _ in found:
-        print(f"WholeGraph {setting}, {options}: {seconds * 1e3:.3f} ms", file=sys.stderr)
-    return found
 
 
 def _side() -> Any:
@@ -107,21 +57,21 @@ def gather(
     table, sms = {"width": width, "location": location}, _GATHER_SMS[location]
     # In host memory, its chunked layout is its continuous one.
     layouts = [layout, "chunked"] if (layout, location) == ("continuous", "cuda") else [layout]
-    variants = [partial(_theirs, each, "tensor", layout=each, **table) for each in layouts]
+    variants = [partial(theirs, each, "tensor", layout=each, **table) for each in layouts]
     name = f"{layout}, gather_sms={sms}"
-    variants.append(partial(_theirs, name, "embedding", layout=layout, sms=sms, **table))
+    variants.append(partial(theirs, name, "embedding", layout=layout, sms=sms, **table))
     return _beside(_our_gather(width, layout, location, check), variants)
 
 
 def cached() -> Result:
     caches = {"all_devices cache": False, "local_device cache": True}
-    variants = [partial(_theirs, name, "cached", local=local) for name, local in caches.items()]
+    variants = [partial(theirs, name, "cached", local=local) for name, local in caches.items()]
     return _beside(_ours("cached"), variants)
 
 
 def adam(zipf: bool) -> Result:
     layouts = "continuous", "chunked"
-    variants = [partial(_theirs, each, "adam", layout=each, zipf=zipf) for each in layouts]
+    variants = [partial(theirs, each, "adam", layout=each, zipf=zipf) for each in layouts]
     return _beside(_ours("adam", zipf=zipf), variants, _ADAM_TOLERANCE)
 
 

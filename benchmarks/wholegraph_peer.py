@@ -1,4 +1,4 @@
-"""The store cases on WholeGraph, in a process of its own.
+"""The store and graph cases on WholeGraph, in a process of its own.
 
 Reads ``[job, options]`` as a line of JSON, and prints ``[note, seconds, answer]`` for each
 measurement as it ends. An empty line says that it holds no table and waits for the next job.
@@ -8,13 +8,14 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from benchmarks import store_work as work
+from benchmarks.graph_work import FANOUTS, Layers, Work
 from benchmarks.store_work import ROWS, WIDTH
 from benchmarks.wholegraph_start import start
 
@@ -66,6 +67,43 @@ class Jobs:
 
         yield "", *work.time_adam(step, x.gather, zipf)
 
+    def sample(self, layout: str, batch: int) -> Measurements:
+        graph = Work()
+        sample = self._sampler(graph, layout)
+        yield "", *graph.time_sampling(sample, _layers, graph.seed_batches(batch).int())
+
+    def train(self, layout: str) -> Measurements:
+        from benchmarks import graph_training
+
+        graph = Work()
+        sample = self._sampler(graph, layout)
+        features, labels = graph.features_and_labels()
+        x, seeds = self._copy(features, layout), graph.training_seeds().int()
+
+        def epoch() -> Iterator[graph_training.Batch]:
+            for batch in graph_training.shuffled(seeds):
+                layers = _layers(sample(batch))
+                yield x.gather(layers.nodes), layers, labels[batch]
+
+        yield "", *graph_training.time_epochs(graph, epoch)
+
+    def _sampler(self, graph: Work, layout: str) -> Callable[[torch.Tensor], Any]:
+        """Its seeds must be int32, as the columns are."""
+        src, dst = graph.edges()
+        degrees = torch.bincount(dst, minlength=graph.nodes)
+        offsets = torch.cat([degrees.new_zeros(1), degrees.cumsum(0)])
+        columns = src[dst.argsort(stable=True)].int()
+        structure = self._wg.GraphStructure()
+        structure.set_csr_graph(self._copy(offsets, layout), self._copy(columns, layout))
+        return lambda seeds: structure.multilayer_sample_without_replacement(seeds, FANOUTS)
+
+    def _copy(self, values: torch.Tensor, layout: str) -> Any:
+        comm, shape = self._wg.get_global_communicator(), list(values.shape)
+        x = self._wg.create_wholememory_tensor(comm, layout, "cuda", shape, values.dtype, None)
+        self._stack.callback(self._wg.destroy_wholememory_tensor, x)
+        x.get_local_tensor()[0].copy_(values)
+        return x
+
     def _communicator(self) -> Any:
         """An embedding's memory is freed with its communicator, not by ``destroy_embedding``."""
         comm = self._wg.create_group_communicator()
@@ -82,6 +120,12 @@ class Jobs:
 
 def _fill(tensor: Any, location: str) -> None:
     work.fill(*tensor.get_local_tensor(host_view=location == "cpu"))
+
+
+def _layers(sample: Any) -> Layers:
+    nodes, edges, _, _ = sample
+    # PyG's layers take int64.
+    return Layers(nodes[0], [each.long() for each in edges], [len(each) for each in nodes[1:]])
 
 
 def main() -> None:
