@@ -106,8 +106,11 @@ async def _act(
         await run_together(work, run, inlets[0], sink)
 
 
-def _network(ctx: Context, plan: Step, consumer: Consumer[Any], alone: bool = False) -> Network:
+def _network(
+    ctx: Context, plan: Step, consumer: Consumer[Any], alone: bool = False, room: int | None = None
+) -> Network:
     wiring = _Wiring(ctx, plan, alone)
+    wiring.run.room = min(wiring.run.room, room or wiring.run.room)
 
     async def consume(ctx: Context, run: Run, ends: Ends) -> Any:
         await (inlet := Inlet(*ends)).open()
@@ -117,9 +120,11 @@ def _network(ctx: Context, plan: Step, consumer: Consumer[Any], alone: bool = Fa
     return wiring.network
 
 
-def execute(ctx: Context, plan: Step, consumer: Consumer[_Result]) -> _Result:
-    """All ranks call this together, after `agree`."""
-    result: _Result = _network(ctx, plan, consumer).run()[-1]
+def execute(
+    ctx: Context, plan: Step, consumer: Consumer[_Result], room: int | None = None
+) -> _Result:
+    """All ranks call this together, after `agree`. ``room`` can lower `Run.room`."""
+    result: _Result = _network(ctx, plan, consumer, room=room).run()[-1]
     return result
 
 

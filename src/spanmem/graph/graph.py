@@ -1,0 +1,250 @@
+"""A graph with one type of edge. docs/graphs.md is the manual."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+from spanmem.context import Context, resolve
+from spanmem.dataset.dataset import Dataset
+from spanmem.files.agreement import alike
+from spanmem.graph import building, columns, shares
+from spanmem.graph.adjacency import Adjacency
+from spanmem.graph.attributes import Attributes, check_tensor
+from spanmem.graph.building import Built, node_count
+from spanmem.graph.links import LinkSampling
+from spanmem.graph.sampling.methods import Sampling
+from spanmem.graph.sampling.sampler import Sampler
+from spanmem.graph.shares import Share
+from spanmem.graph.values import FLOAT64, INT32
+from spanmem.memory.reservation import refuse_pickling
+from spanmem.store.dtypes import FLOAT32, INT64, DType
+from spanmem.store.files.pieces import closed_on_error
+from spanmem.store.tensor import DistTensor
+
+NumNodes = int | tuple[int, int]
+
+
+class Graph(Sampling, LinkSampling):
+    """The in-edges of each node, in tensors that are shared out among the ranks.
+
+    Make one with `from_edges`, `from_dataset`, `from_csr` or `load`. All ranks call these together,
+    but for `from_csr`, and if one raises then all do. ``layout`` and ``location`` are `DistTensor`'s.
+    """
+
+    def __init__(self) -> None:
+        raise TypeError("make a graph with Graph.from_edges, from_dataset, from_csr or load")
+
+    @classmethod
+    def _of(cls, adjacency: Adjacency, bipartite: bool, owned: Iterable[DistTensor]) -> Self:
+        graph = cls.__new__(cls)
+        graph._open(adjacency, bipartite, owned)
+        return graph
+
+    def _open(self, adjacency: Adjacency, bipartite: bool, owned: Iterable[DistTensor]) -> None:
+        ctx = adjacency.offsets._ctx
+        self._ctx, self._adjacency, self._bipartite = ctx, adjacency, bipartite
+        self._owned: list[DistTensor | Dataset] = list(owned)
+        self._node_attrs = Attributes(ctx, "nodes", [adjacency.sources, adjacency.targets])
+        self._edge_attrs = Attributes(ctx, "edges", [len(adjacency.neighbours)])
+        self._node_map: Dataset | None = None
+        self._closed = False
+        self._sampler = Sampler(ctx, adjacency)
+
+    @classmethod
+    def _owning(cls, built: Built, bipartite: bool) -> Self:
+        owned = [*built.adjacency.tensors, *built.edge_attrs.values()]
+        graph = cls._of(built.adjacency, bipartite, owned)
+        graph.edge_attrs.update(built.edge_attrs)
+        return graph
+
+    @classmethod
+    def _from_share(cls, share: Share, given: dict[str, int], options: dict[str, Any]) -> Self:
+        sources, targets = list(given) if len(given) == 2 else ("nodes", "nodes")
+        relations = {None: (sources, share, targets)}
+        counts = building.count_nodes(options["ctx"], relations, given)
+        return cls._owning(building.build(relations, counts, options)[None], sources != targets)
+
+    @classmethod
+    def from_edges(
+        cls,
+        src: Any,
+        dst: Any,
+        num_nodes: NumNodes | None = None,
+        weights: Any = None,
+        times: Any = None,
+        *,
+        edge_attrs: Mapping[str, Any] | None = None,
+        layout: str = "auto",
+        location: str = "auto",
+        ctx: Context | None = None,
+    ) -> Self:
+        """Each rank gives its share, as arrays of NumPy, CuPy or torch, or lists, which are copied.
+
+        An edge's id is its place in the shares joined in rank order. ``num_nodes`` is by default
+        the largest id plus one. A pair, of sources and targets, makes the graph bipartite.
+        """
+        ctx = resolve(ctx)
+        given, options = _agreed(ctx, num_nodes, layout, location)
+        with closing(shares.of_arrays(ctx, (src, dst), weights, times, edge_attrs)) as share:
+            return cls._from_share(share, given, options)
+
+    @classmethod
+    def from_csr(
+        cls,
+        offsets: DistTensor,
+        neighbours: DistTensor,
+        *,
+        num_sources: int | None = None,
+        weights: DistTensor | None = None,
+    ) -> Self:
+        """Borrows the tensors, and does not look at their values. No other rank takes part.
+
+        Target v's sources are the ``neighbours`` from ``offsets[v]`` to ``offsets[v + 1]``. An
+        edge's id is its place there, and in ``weights``.
+        """
+        ctx = _flat(None, offsets, "offsets", [INT64])._ctx
+        _flat(ctx, neighbours, "neighbours", [INT32, INT64])
+        if not len(offsets):
+            raise ValueError("offsets is empty; it needs an item for each node, and one more")
+        if weights is not None and len(_flat(ctx, weights, "weights", [FLOAT32, FLOAT64])) != len(
+            neighbours
+        ):
+            raise ValueError(
+                f"weights has a length of {len(weights):,}, but neighbours of "
+                f"{len(neighbours):,}; give one for each edge"
+            )
+        targets = len(offsets) - 1
+        sources = targets if num_sources is None else node_count(num_sources, "num_sources")
+        adjacency = Adjacency(offsets, neighbours, sources, weights=weights, aligned=False)
+        return cls._of(adjacency, sources != targets, [])
+
+    @property
+    def num_nodes(self) -> NumNodes:
+        """For a bipartite graph, the numbers of sources and of targets."""
+        return (self.num_sources, self.num_targets) if self._bipartite else self.num_targets
+
+    @property
+    def num_sources(self) -> int:
+        return self._adjacency.sources
+
+    @property
+    def num_targets(self) -> int:
+        return self._adjacency.targets
+
+    @property
+    def num_edges(self) -> int:
+        return len(self.neighbours)
+
+    @property
+    def layout(self) -> str:
+        """That of `neighbours`."""
+        return self.neighbours.layout
+
+    @property
+    def location(self) -> str:
+        """That of `neighbours`. With "auto", the other tensors may lie elsewhere."""
+        return self.neighbours.location
+
+    @property
+    def offsets(self) -> DistTensor:
+        """Target v's sources are the `neighbours` from ``offsets[v]`` to ``offsets[v + 1]``."""
+        return self._adjacency.offsets
+
+    @property
+    def neighbours(self) -> DistTensor:
+        """A target's lie in order of edge id. Do not write to this or to `offsets`."""
+        return self._adjacency.neighbours
+
+    @property
+    def node_attrs(self) -> Attributes:
+        """Tensors by name, with a row for each node. Those that are put here are borrowed."""
+        return self._node_attrs
+
+    @property
+    def edge_attrs(self) -> Attributes:
+        """The same, with a row for each edge id."""
+        return self._edge_attrs
+
+    @property
+    def node_map(self) -> Dataset | None:
+        """If the nodes were renumbered, each one's ``id`` and ``index``, in order of both."""
+        return self._node_map
+
+    def with_weights(self, values: Any) -> Self:
+        """A graph that shares this one's tensors and attributes, and owns only its weights.
+
+        All ranks call this. ``values`` is by edge id: a `DistTensor`, or an array of all of them.
+        """
+        return self._with("weights", values, "edges")
+
+    def with_times(self, values: Any, of: str = "edges") -> Self:
+        """Like `with_weights`. With ``of="sources"``, ``values`` is by node, and each edge takes
+        the time of its source.
+        """
+        return self._with("times", values, of)
+
+    def _with(self, role: str, values: Any, of: str) -> Self:
+        alike(self._ctx, self._check_open)
+        column = columns.by_place(self._ctx, self._adjacency, role, values, of)
+        with closed_on_error(column):
+            changes: dict[str, Any] = {role: column}
+            graph = self._of(replace(self._adjacency, **changes), self._bipartite, [column])
+        graph._node_attrs, graph._edge_attrs = self._node_attrs, self._edge_attrs
+        graph._node_map = self._node_map
+        return graph
+
+    def close(self) -> None:
+        """Free this rank's part of what the graph made, but nothing that it borrowed."""
+        self._closed = True
+        self._sampler.close()
+        while self._owned:
+            self._owned.pop().close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("this Graph is closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        nodes = f"{self.num_sources:,} sources, {self.num_targets:,} targets"
+        return (
+            f"<spanmem.Graph of {nodes if self._bipartite else f'{self.num_targets:,} nodes'} and "
+            f"{self.num_edges:,} edges, {self.layout} on {self.location}>"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+
+def _agreed(
+    ctx: Context, num_nodes: Any, layout: str, location: str
+) -> tuple[dict[str, int], dict[str, Any]]:
+    """The counts that were given, by kind of node, and the options for the tensors."""
+
+    def read() -> tuple[dict[str, int], dict[str, Any]]:
+        options = building.tensor_options(ctx, layout, location)
+        if not isinstance(num_nodes, tuple | list):
+            return {} if num_nodes is None else {"nodes": node_count(num_nodes)}, options
+        if len(num_nodes) != 2:
+            raise ValueError(f"num_nodes is a number, or (sources, targets), not {num_nodes!r}")
+        return dict(zip(("sources", "targets"), map(node_count, num_nodes), strict=True)), options
+
+    def gist(found: tuple[dict[str, int], dict[str, Any]]) -> str:
+        return f"a {layout} graph at {location} with num_nodes={[*found[0].values()] or None}"
+
+    return alike(ctx, read, gist)
+
+
+def _flat(ctx: Context | None, given: object, what: str, dtypes: Sequence[DType]) -> DistTensor:
+    tensor = check_tensor(ctx, given, what)
+    if tensor._dtype not in dtypes:
+        raise TypeError(f"{what} must be {' or '.join(map(str, dtypes))}, not {tensor._dtype}")
+    if len(tensor.shape) != 1:
+        raise ValueError(f"{what} must have one dimension, not shape {tensor.shape}")
+    return tensor

@@ -1,0 +1,201 @@
+"""A graph with several types of nodes and edges. docs/graphs.md is the manual."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from types import MappingProxyType
+from typing import Any, NoReturn, Self
+
+from spanmem.context import Context, resolve
+from spanmem.dataset.dataset import Dataset
+from spanmem.files.agreement import alike
+from spanmem.graph import building, shares
+from spanmem.graph.adjacency import EdgeType
+from spanmem.graph.attributes import Attributes, check_ranks
+from spanmem.graph.building import Relation, node_count
+from spanmem.graph.graph import Graph
+from spanmem.graph.links import LinkSampling
+from spanmem.graph.sampling.methods import Sampling
+from spanmem.graph.sampling.sampler import Sampler
+from spanmem.memory.reservation import refuse_pickling
+from spanmem.store.tensor import DistTensor
+
+
+class HeteroGraph(Sampling, LinkSampling):
+    """A `Graph` for each edge type, which is (the sources' type, a name, the targets' type).
+
+    The constructor borrows the graphs, and no other rank takes part in it. ``num_nodes`` may add
+    node types that no edge type has. All ranks call the other ways to make one together.
+    """
+
+    def __init__(
+        self, graphs: Mapping[EdgeType, Graph], num_nodes: Mapping[str, int] | None = None
+    ) -> None:
+        _check_edge_types(graphs, "graphs")
+        given, counts = _counts(num_nodes), dict[str, int]()
+        for edge_type, graph in graphs.items():
+            if not isinstance(graph, Graph):
+                raise TypeError(f"edge type {edge_type} needs a Graph, not {graph!r:.80}")
+            graph._check_open()
+            check_ranks(next(iter(graphs.values()))._ctx, graph._ctx, f"edge type {edge_type}")
+            ends = graph.num_sources, graph.num_targets
+            for type, count in zip(edge_type[::2], ends, strict=True):
+                if counts.setdefault(type, given.get(type, count)) != count:
+                    raise ValueError(
+                        f"edge type {edge_type} has {count:,} nodes of type {type!r}, but there "
+                        f"are {counts[type]:,} elsewhere; build each graph with the same num_nodes"
+                    )
+        self._graphs, self._num_nodes = dict(graphs), counts | given
+        self._ctx = ctx = next(iter(graphs.values()))._ctx
+        self._node_attrs = {
+            type: Attributes(ctx, f"nodes of type {type!r}", [count])
+            for type, count in self._num_nodes.items()
+        }
+        self._node_map: dict[str, Dataset] | None = None
+        self._owned: list[Graph | DistTensor | Dataset] = []
+        self._closed = False
+        adjacencies = {edge_type: graph._adjacency for edge_type, graph in graphs.items()}
+        self._sampler = Sampler(ctx, adjacencies, self._num_nodes)
+
+    @classmethod
+    def _from_shares(
+        cls, relations: Mapping[EdgeType, Relation], given: dict[str, int], options: dict[str, Any]
+    ) -> Self:
+        counts = building.count_nodes(options["ctx"], relations, given)
+        built = building.build(relations, counts, options)
+        graphs = {key: Graph._owning(each, key[0] != key[2]) for key, each in built.items()}
+        whole = cls(graphs, counts)
+        whole._owned += graphs.values()
+        return whole
+
+    @classmethod
+    def from_edges(
+        cls,
+        edges: Mapping[EdgeType, Any],
+        num_nodes: Mapping[str, int] | None = None,
+        weights: Mapping[EdgeType, Any] | None = None,
+        times: Mapping[EdgeType, Any] | None = None,
+        *,
+        edge_attrs: Mapping[EdgeType, Mapping[str, Any]] | None = None,
+        layout: str = "auto",
+        location: str = "auto",
+        ctx: Context | None = None,
+    ) -> Self:
+        """`Graph.from_edges` for each edge type's ``(src, dst)``. The other dicts may lack types.
+
+        A node type has by default one more than its largest id in any edge type.
+        """
+        ctx = resolve(ctx)
+        extras = {"weights": weights, "times": times, "edge_attrs": edge_attrs}
+        given, options = _agreed(ctx, edges, num_nodes, extras, layout, location)
+        with ExitStack() as exits:
+            relations = {}
+            for key, pair in edges.items():
+                own = [(extra or {}).get(key) for extra in extras.values()]
+                share = shares.of_arrays(ctx, pair, own[0], own[1], own[2], f" of {key}")
+                relations[key] = key[0], exits.enter_context(closing(share)), key[2]
+            return cls._from_shares(relations, given, options)
+
+    @property
+    def node_types(self) -> list[str]:
+        return list(self._num_nodes)
+
+    @property
+    def edge_types(self) -> list[EdgeType]:
+        return list(self._graphs)
+
+    @property
+    def num_nodes(self) -> dict[str, int]:
+        return dict(self._num_nodes)
+
+    @property
+    def num_edges(self) -> dict[EdgeType, int]:
+        return {edge_type: graph.num_edges for edge_type, graph in self._graphs.items()}
+
+    @property
+    def node_attrs(self) -> Mapping[str, Attributes]:
+        """`Graph.node_attrs` for each node type. Edge attributes are each edge type's graph's."""
+        return MappingProxyType(self._node_attrs)
+
+    @property
+    def node_map(self) -> dict[str, Dataset] | None:
+        """`Graph.node_map` for each node type."""
+        return None if self._node_map is None else dict(self._node_map)
+
+    def __getitem__(self, edge_type: EdgeType) -> Graph:
+        if edge_type not in self._graphs:
+            raise _unknown(edge_type, self._graphs, "the graph")
+        return self._graphs[edge_type]
+
+    def __contains__(self, edge_type: object) -> bool:
+        return edge_type in self._graphs
+
+    def __iter__(self) -> Iterator[EdgeType]:
+        return iter(self._graphs)
+
+    def close(self) -> None:
+        """Free this rank's part of what the graph made, but nothing that it borrowed."""
+        self._closed = True
+        self._sampler.close()
+        while self._owned:
+            self._owned.pop().close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("this HeteroGraph is closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        nodes = ", ".join(f"{count:,} {type}" for type, count in self._num_nodes.items())
+        edges = ", ".join(f"{count:,} {'-'.join(type)}" for type, count in self.num_edges.items())
+        return f"<spanmem.HeteroGraph of {nodes}; {edges}>"
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+
+def _unknown(edge_type: object, known: Mapping[EdgeType, Any], where: str) -> KeyError:
+    return KeyError(f"no edge type {edge_type!r} in {where}; it has {', '.join(map(str, known))}")
+
+
+def _check_edge_types(given: Any, what: str) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict by edge type, not a {type(given).__name__}")
+    if not given:
+        raise ValueError(f"{what} is empty; give an edge type at least, even one with no edges")
+    for key in given:
+        if not (isinstance(key, tuple) and len(key) == 3 and all(isinstance(n, str) for n in key)):
+            raise TypeError(f"an edge type is like ('user', 'buys', 'item'), not {key!r}")
+
+
+def _counts(num_nodes: Any) -> dict[str, int]:
+    if num_nodes is None:
+        return {}
+    if not isinstance(num_nodes, Mapping) or not all(isinstance(key, str) for key in num_nodes):
+        raise TypeError(f"num_nodes must be a dict by node type, not {num_nodes!r:.80}")
+    return {type: node_count(count, f"num_nodes[{type!r}]") for type, count in num_nodes.items()}
+
+
+def _agreed(
+    ctx: Context, edges: Any, num_nodes: Any, extras: Mapping[str, Any], layout: str, location: str
+) -> tuple[dict[str, int], dict[str, Any]]:
+    """The counts that were given, and the options for the tensors. ``extras`` are by edge type."""
+
+    def read() -> tuple[dict[str, int], dict[str, Any]]:
+        _check_edge_types(edges, "edges")
+        for what, extra in extras.items():
+            if extra is not None and not isinstance(extra, Mapping):
+                raise TypeError(f"{what} must be a dict by edge type, not a {type(extra).__name__}")
+            for key in extra or ():
+                if key not in edges:
+                    raise _unknown(key, edges, f"the edges, though {what} has one")
+        return _counts(num_nodes), building.tensor_options(ctx, layout, location)
+
+    def gist(found: tuple[dict[str, int], dict[str, Any]]) -> str:
+        return f"a {layout} graph of {list(edges)} at {location} with num_nodes={found[0] or None}"
+
+    return alike(ctx, read, gist)

@@ -1,0 +1,162 @@
+"""A rank's share of the edges of one type, checked and spillable."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.collectives.values import all_gather
+from spanmem.context import Context
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.files.agreement import alike, on_all_ranks
+from spanmem.graph import values
+from spanmem.graph.attributes import check_name
+from spanmem.graph.pieces import in_budget, piece_rows
+from spanmem.memory.manager import Manager
+from spanmem.store.dtypes import DType
+from spanmem.store.files.pieces import closed_on_error, spans
+from spanmem.store.operands import Operand
+from spanmem.store.tensor import DistTensor
+from spanmem.table.frame import Frame
+from spanmem.table.vector import Vector
+
+Maker = Callable[[dict[str, Any]], DistTensor]
+"""Makes an attribute, with these options for its tensor. All ranks call it together."""
+
+
+@dataclass
+class Share:
+    """``frames`` have the sources, the targets and then the ``columns``: weights, times or both.
+
+    ``names`` has what errors call each of those. ``ends`` has one more than the largest source and
+    target. Once ``renumbered``, the edge ids follow the targets, and the rows are in no order.
+    """
+
+    memory: Manager
+    names: Sequence[str]
+    columns: dict[str, DType]
+    attrs: dict[str, Maker] = field(default_factory=dict)
+    frames: list[Frame] = field(default_factory=list)
+    ends: list[int] = field(default_factory=lambda: [0, 0])
+    renumbered: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(frame.rows for frame in self.frames)
+
+    def add(self, pieces: Sequence[Array | Vector]) -> None:
+        """Copies one edge or more. Ids that are still to be renumbered come as vectors."""
+        rows = len(pieces[-1]) if arrays.is_array(pieces[-1]) else pieces[-1].rows
+        self.frames.append(Frame.of(self.memory, rows, list(self._checked(pieces))).compact())
+
+    def _checked(self, pieces: Sequence[Array | Vector]) -> Iterator[Vector]:
+        for side, ids in enumerate(pieces[:2]):
+            if not isinstance(ids, Vector):
+                ids, end = values.checked_ids(ids, self.names[side])
+                self.ends[side] = max(self.ends[side], end)
+            yield ids if isinstance(ids, Vector) else self._copy(ids)
+        others = zip(self.columns.items(), pieces[2:], self.names[2:], strict=True)
+        for (role, dtype), piece, name in others:
+            yield self._copy(values.checked(role, piece, dtype, name))
+
+    def _copy(self, piece: Array) -> Vector:
+        return Vector.of_array(self.memory, piece, pa.from_numpy_dtype(piece.dtype))
+
+    def close(self) -> None:
+        self.frames.clear()
+        self.attrs.clear()
+
+
+def of_arrays(
+    ctx: Context, pair: Any, weights: Any, times: Any, attrs: Any = None, where: str = ""
+) -> Share:
+    """All ranks call this together. ``where`` ends the names of the arrays in errors."""
+    memory = ctx._manager
+    roles = {k: v for k, v in {"weights": weights, "times": times}.items() if v is not None}
+    names = [name + where for name in ("src", "dst", *roles)]
+
+    def read() -> tuple[list[Array], dict[str, Operand]]:
+        if not hasattr(pair, "__len__") or isinstance(pair, Mapping) or len(pair) != 2:
+            raise TypeError(f"give the edges{where} as a pair (src, dst), not as {pair!r:.80}")
+        given = zip([*pair, *roles.values()], ["ids", "ids", *roles], names, strict=True)
+        found = [values.flat_array(*each, memory.gpu) for each in given]
+        for name, each in zip(names, found, strict=True):
+            _check_length(name, len(each), len(found[0]))
+        return found, _attributes(ctx, attrs, len(found[0]))
+
+    def gist(found: tuple[list[Array], dict[str, Operand]]) -> str:
+        return ", ".join([*names, *(f"attribute {name!r}" for name in found[1])])
+
+    def copy() -> None:
+        with in_budget(ctx):
+            for start, stop in spans(range(len(given[0])), piece_rows(memory)):
+                share.add([each[start:stop] for each in given])
+
+    memory.activate()
+    given, rows = alike(ctx, read, gist)
+    forms = {name: (each.dtype, each.shape[1:]) for name, each in rows.items()}
+    everyone = all_gather((len(given[0]), [each.dtype for each in given[2:]], forms), ctx)
+    counts = [count for count, _, _ in everyone]
+    voters = [each for each in everyone if each[0]] or everyone[:1]  # [] has no type of its own
+    columns = {
+        role: values.kept_type(role, [types[i] for _, types, _ in voters], names[2 + i])
+        for i, role in enumerate(roles)
+    }
+    share = Share(memory, names, columns)
+    for name, own in rows.items():
+        form = _one_form(name, [forms[name] for _, _, forms in voters])
+        share.attrs[name] = partial(_attribute, ctx, own.value, counts, form)
+    try:
+        on_all_ranks(ctx, copy)
+    except BaseException:
+        share.close()
+        raise
+    return share
+
+
+def _check_length(name: str, length: int, edges: int) -> None:
+    if length != edges:
+        raise ValueError(
+            f"{name} has a length of {length:,}, but src of {edges:,}; give one value for each "
+            "of this rank's edges"
+        )
+
+
+def _attributes(ctx: Context, attrs: Any, edges: int) -> dict[str, Operand]:
+    if attrs is not None and not isinstance(attrs, Mapping):
+        raise TypeError(f"edge_attrs must be a dict of names and arrays, not {attrs!r:.80}")
+    found = {}
+    for name, given in (attrs or {}).items():
+        what = f"attribute {check_name(name)!r}"
+        rows = given if arrays.is_array(given) else np.asarray(given)
+        found[name] = Operand(rows, ctx._manager.gpu, f"the rows of {what}")
+        _check_length(what, len(rows) if found[name].shape else 0, edges)
+    return found
+
+
+def _one_form(name: str, forms: list[tuple[DType, tuple[int, ...]]]) -> tuple[DType, Any]:
+    for dtype, shape in forms:
+        if (dtype, shape) != forms[0]:
+            raise ValueError(
+                f"attribute {name!r} has rows of {forms[0][0]} {forms[0][1]} on one rank, and of "
+                f"{dtype} {shape} on another; all ranks must give the same"
+            )
+    return forms[0]
+
+
+def _attribute(
+    ctx: Context, rows: Any, counts: list[int], form: tuple[DType, Any], options: dict[str, Any]
+) -> DistTensor:
+    dtype, shape = form
+    first, own, memory = sum(counts[: ctx.rank]), counts[ctx.rank], ctx._manager
+    with closed_on_error(DistTensor((sum(counts), *shape), dtype, **options)) as tensor:
+        step, nothing = min(all_gather(piece_rows(memory), ctx)), np.empty((0, *shape), dtype)
+        for start in range(0, max(counts), step):
+            ids = np.arange(first + start, first + min(start + step, own))
+            tensor.scatter(ids, rows[start : start + step] if len(ids) else nothing)
+        tensor.flush()
+    return tensor
