@@ -8,18 +8,19 @@ from typing import Any, NoReturn, Self
 from spanmem.context import Context, resolve
 from spanmem.dataset.dataset import Dataset
 from spanmem.files.agreement import alike
-from spanmem.graph import building, columns, shares
+from spanmem.graph import building, columns, csr, numbering, saving, shares
 from spanmem.graph.adjacency import Adjacency
-from spanmem.graph.attributes import Attributes, check_tensor
+from spanmem.graph.attributes import Attributes
 from spanmem.graph.building import Built, node_count
 from spanmem.graph.links import LinkSampling
+from spanmem.graph.numbering import Input
+from spanmem.graph.reading import check_dataset
 from spanmem.graph.sampling.methods import Sampling
 from spanmem.graph.sampling.sampler import Sampler
 from spanmem.graph.shares import Share
-from spanmem.graph.values import FLOAT64, INT32
 from spanmem.memory.reservation import refuse_pickling
-from spanmem.store.dtypes import FLOAT32, INT64, DType
 from spanmem.store.files.pieces import closed_on_error
+from spanmem.store.files.publishing import Name
 from spanmem.store.tensor import DistTensor
 
 NumNodes = int | tuple[int, int]
@@ -29,7 +30,7 @@ class Graph(Sampling, LinkSampling):
     """The in-edges of each node, in tensors that are shared out among the ranks.
 
     Make one with `from_edges`, `from_dataset`, `from_csr` or `load`. All ranks call these together,
-    but for `from_csr`, and if one raises then all do. ``layout`` and ``location`` are `DistTensor`'s.
+    but for `from_csr`, and raise alike. ``layout`` and ``location`` are as for a `DistTensor`.
     """
 
     def __init__(self) -> None:
@@ -90,6 +91,37 @@ class Graph(Sampling, LinkSampling):
             return cls._from_share(share, given, options)
 
     @classmethod
+    def from_dataset(
+        cls,
+        ds: Dataset,
+        src: str = "src",
+        dst: str = "dst",
+        weights: str | None = None,
+        times: str | None = None,
+        renumber: bool = False,
+        nodes: Dataset | None = None,
+        *,
+        num_nodes: NumNodes | None = None,
+        edge_attrs: Sequence[str] = (),
+        layout: str = "auto",
+        location: str = "auto",
+    ) -> Self:
+        """From the columns of these names. An edge's id is the number of its row.
+
+        With ``renumber``, ids are any integers or text, and are numbered in sorted order: those of
+        the edges, or those of ``nodes``, in its ``id`` or its only column. See `node_map`.
+        """
+        ctx = check_dataset(ds, "ds")._ctx
+        given, options = _agreed(ctx, num_nodes, layout, location, renumber)
+        edges = Input("nodes", "nodes", ds, [src, dst, weights, times, edge_attrs], "the dataset")
+        listed = {} if nodes is None else {"nodes": nodes}
+        with numbering.shared(ctx, {None: edges}, renumber, listed) as found:
+            graph = cls._from_share(found.relations[None][1], given | found.counts, options)
+        if renumber:
+            graph._keep_map(found.maps["nodes"])
+        return graph
+
+    @classmethod
     def from_csr(
         cls,
         offsets: DistTensor,
@@ -103,21 +135,27 @@ class Graph(Sampling, LinkSampling):
         Target v's sources are the ``neighbours`` from ``offsets[v]`` to ``offsets[v + 1]``. An
         edge's id is its place there, and in ``weights``.
         """
-        ctx = _flat(None, offsets, "offsets", [INT64])._ctx
-        _flat(ctx, neighbours, "neighbours", [INT32, INT64])
-        if not len(offsets):
-            raise ValueError("offsets is empty; it needs an item for each node, and one more")
-        if weights is not None and len(_flat(ctx, weights, "weights", [FLOAT32, FLOAT64])) != len(
-            neighbours
-        ):
-            raise ValueError(
-                f"weights has a length of {len(weights):,}, but neighbours of "
-                f"{len(neighbours):,}; give one for each edge"
-            )
-        targets = len(offsets) - 1
-        sources = targets if num_sources is None else node_count(num_sources, "num_sources")
-        adjacency = Adjacency(offsets, neighbours, sources, weights=weights, aligned=False)
-        return cls._of(adjacency, sources != targets, [])
+        adjacency = csr.borrowed(offsets, neighbours, num_sources, weights)
+        return cls._of(adjacency, adjacency.sources != adjacency.targets, [])
+
+    @classmethod
+    def load(
+        cls,
+        folder: Name,
+        *,
+        filesystem: Any = None,
+        layout: str = "auto",
+        location: str = "auto",
+        ctx: Context | None = None,
+    ) -> Self:
+        """What `save` wrote on any number of ranks, device, layout or location."""
+        from spanmem.graph.loading import Reader, load_graph
+
+        return load_graph(cls, Reader(resolve(ctx), "graph", folder, filesystem, layout, location))
+
+    def save(self, folder: Name, overwrite: bool = False, *, filesystem: Any = None) -> None:
+        """With attributes and `node_map`, whole or not at all. All ranks call this together."""
+        saving.save_graph(self, folder, overwrite, filesystem)
 
     @property
     def num_nodes(self) -> NumNodes:
@@ -201,6 +239,10 @@ class Graph(Sampling, LinkSampling):
         while self._owned:
             self._owned.pop().close()
 
+    def _keep_map(self, node_map: Dataset) -> None:
+        self._node_map = node_map
+        self._owned.append(node_map)
+
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("this Graph is closed")
@@ -223,12 +265,14 @@ class Graph(Sampling, LinkSampling):
 
 
 def _agreed(
-    ctx: Context, num_nodes: Any, layout: str, location: str
+    ctx: Context, num_nodes: Any, layout: str, location: str, renumber: bool = False
 ) -> tuple[dict[str, int], dict[str, Any]]:
     """The counts that were given, by kind of node, and the options for the tensors."""
 
     def read() -> tuple[dict[str, int], dict[str, Any]]:
         options = building.tensor_options(ctx, layout, location)
+        if renumber and num_nodes is not None:
+            raise ValueError("renumber=True counts the nodes; give nodes in place of num_nodes")
         if not isinstance(num_nodes, tuple | list):
             return {} if num_nodes is None else {"nodes": node_count(num_nodes)}, options
         if len(num_nodes) != 2:
@@ -239,12 +283,3 @@ def _agreed(
         return f"a {layout} graph at {location} with num_nodes={[*found[0].values()] or None}"
 
     return alike(ctx, read, gist)
-
-
-def _flat(ctx: Context | None, given: object, what: str, dtypes: Sequence[DType]) -> DistTensor:
-    tensor = check_tensor(ctx, given, what)
-    if tensor._dtype not in dtypes:
-        raise TypeError(f"{what} must be {' or '.join(map(str, dtypes))}, not {tensor._dtype}")
-    if len(tensor.shape) != 1:
-        raise ValueError(f"{what} must have one dimension, not shape {tensor.shape}")
-    return tensor

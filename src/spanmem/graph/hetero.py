@@ -1,6 +1,6 @@
 """A graph with several types of nodes and edges. docs/graphs.md is the manual."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from types import MappingProxyType
 from typing import Any, NoReturn, Self
@@ -8,15 +8,18 @@ from typing import Any, NoReturn, Self
 from spanmem.context import Context, resolve
 from spanmem.dataset.dataset import Dataset
 from spanmem.files.agreement import alike
-from spanmem.graph import building, shares
+from spanmem.graph import building, numbering, saving, shares
 from spanmem.graph.adjacency import EdgeType
 from spanmem.graph.attributes import Attributes, check_ranks
 from spanmem.graph.building import Relation, node_count
 from spanmem.graph.graph import Graph
 from spanmem.graph.links import LinkSampling
+from spanmem.graph.numbering import Input
+from spanmem.graph.reading import check_dataset
 from spanmem.graph.sampling.methods import Sampling
 from spanmem.graph.sampling.sampler import Sampler
 from spanmem.memory.reservation import refuse_pickling
+from spanmem.store.files.publishing import Name
 from spanmem.store.tensor import DistTensor
 
 
@@ -95,6 +98,65 @@ class HeteroGraph(Sampling, LinkSampling):
                 relations[key] = key[0], exits.enter_context(closing(share)), key[2]
             return cls._from_shares(relations, given, options)
 
+    @classmethod
+    def from_datasets(
+        cls,
+        edges: Mapping[EdgeType, Dataset],
+        src: str | Mapping[EdgeType, str] = "src",
+        dst: str | Mapping[EdgeType, str] = "dst",
+        weights: str | Mapping[EdgeType, str] | None = None,
+        times: str | Mapping[EdgeType, str] | None = None,
+        renumber: bool = False,
+        nodes: Mapping[str, Dataset] | None = None,
+        *,
+        num_nodes: Mapping[str, int] | None = None,
+        edge_attrs: Sequence[str] | Mapping[EdgeType, Sequence[str]] = (),
+        layout: str = "auto",
+        location: str = "auto",
+    ) -> Self:
+        """`Graph.from_dataset` for each edge type. Columns are named for all, or in a dict by type.
+
+        With ``renumber``, each node type is numbered over all the edge types that have it.
+        """
+        _check_edge_types(edges, "edges")
+        ctx = check_dataset(next(iter(edges.values())), "each of the edges")._ctx
+        named = {"src": src, "dst": dst, "weights": weights, "times": times}
+        names: dict[str, Any] = {**named, "edge_attrs": edge_attrs}
+        extras = {what: each for what, each in names.items() if isinstance(each, Mapping)}
+        given, options = _agreed(ctx, edges, num_nodes, extras, layout, location)
+        alike(ctx, lambda: _check_nodes(nodes, bool(renumber and given)))
+        inputs = {}
+        for key, ds in edges.items():
+            own = [
+                each.get(key, what if what in ("src", "dst") else None) if what in extras else each
+                for what, each in names.items()
+            ]
+            inputs[key] = Input(key[0], key[2], ds, own, f"the dataset of {key}")
+        with numbering.shared(ctx, inputs, renumber, nodes or {}) as found:
+            whole = cls._from_shares(found.relations, given | found.counts, options)
+        whole._keep_maps(found.maps)
+        return whole
+
+    @classmethod
+    def load(
+        cls,
+        folder: Name,
+        *,
+        filesystem: Any = None,
+        layout: str = "auto",
+        location: str = "auto",
+        ctx: Context | None = None,
+    ) -> Self:
+        """What `save` wrote on any number of ranks, device, layout or location."""
+        from spanmem.graph.loading import Reader, load_hetero
+
+        reader = Reader(resolve(ctx), "hetero", folder, filesystem, layout, location)
+        return load_hetero(cls, reader)
+
+    def save(self, folder: Name, overwrite: bool = False, *, filesystem: Any = None) -> None:
+        """With attributes and `node_map`, whole or not at all. All ranks call this together."""
+        saving.save_hetero(self, folder, overwrite, filesystem)
+
     @property
     def node_types(self) -> list[str]:
         return list(self._num_nodes)
@@ -139,6 +201,10 @@ class HeteroGraph(Sampling, LinkSampling):
         while self._owned:
             self._owned.pop().close()
 
+    def _keep_maps(self, maps: dict[str, Dataset]) -> None:
+        self._node_map = maps or None
+        self._owned += maps.values()
+
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("this HeteroGraph is closed")
@@ -178,6 +244,15 @@ def _counts(num_nodes: Any) -> dict[str, int]:
     if not isinstance(num_nodes, Mapping) or not all(isinstance(key, str) for key in num_nodes):
         raise TypeError(f"num_nodes must be a dict by node type, not {num_nodes!r:.80}")
     return {type: node_count(count, f"num_nodes[{type!r}]") for type, count in num_nodes.items()}
+
+
+def _check_nodes(nodes: Any, counted_twice: bool) -> None:
+    if nodes is not None and not (
+        isinstance(nodes, Mapping) and all(isinstance(key, str) for key in nodes)
+    ):
+        raise TypeError(f"nodes must be a dict of datasets by node type, not {nodes!r:.80}")
+    if counted_twice:
+        raise ValueError("renumber=True counts the nodes; give nodes in place of num_nodes")
 
 
 def _agreed(

@@ -132,7 +132,7 @@ def _runs(ctx: Context, frames: list[Frame], first: int, edges: int) -> list[tup
     targets = [target for theirs in all_gather(found, ctx) for target in theirs]
     counts = [(rows_before(target), rows_before(target + 1)) for target in targets]
     offsets = np.array(all_gather(counts, ctx), np.int64).sum(0).tolist()
-    return [(target, *pair) for target, pair in zip(targets, offsets, strict=True)]
+    return [(target, start, stop) for target, (start, stop) in zip(targets, offsets, strict=True)]
 
 
 def _dealt(

@@ -43,6 +43,7 @@ class Share:
     frames: list[Frame] = field(default_factory=list)
     ends: list[int] = field(default_factory=lambda: [0, 0])
     renumbered: bool = False
+    _others: list[list[Frame]] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
@@ -50,7 +51,7 @@ class Share:
 
     def add(self, pieces: Sequence[Array | Vector]) -> None:
         """Copies one edge or more. Ids that are still to be renumbered come as vectors."""
-        rows = len(pieces[-1]) if arrays.is_array(pieces[-1]) else pieces[-1].rows
+        rows = pieces[0].rows if isinstance(pieces[0], Vector) else len(pieces[0])
         self.frames.append(Frame.of(self.memory, rows, list(self._checked(pieces))).compact())
 
     def _checked(self, pieces: Sequence[Array | Vector]) -> Iterator[Vector]:
@@ -66,8 +67,14 @@ class Share:
     def _copy(self, piece: Array) -> Vector:
         return Vector.of_array(self.memory, piece, pa.from_numpy_dtype(piece.dtype))
 
+    def spillable(self) -> list[Frame]:
+        """A list for an attribute's rows, which `close` empties."""
+        self._others.append([])
+        return self._others[-1]
+
     def close(self) -> None:
-        self.frames.clear()
+        for frames in self.frames, *self._others:
+            frames.clear()
         self.attrs.clear()
 
 

@@ -1,8 +1,8 @@
-"""A folder of checksummed columns: what the checkpoints of both kinds of store share."""
+"""A folder of checksummed columns: what the checkpoints of stores and graphs share."""
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -38,7 +38,7 @@ def write(
 
     def write_own(draft: Draft) -> list[Shard]:
         with contextlib.ExitStack() as files:
-            shards = [_ShardWriter(files, draft, ctx.rank, i) for i in range(len(columns))]
+            shards = [ShardWriter(files, draft, ctx.rank, i) for i in range(len(columns))]
             fill([shard.append for shard in shards])
             return [shard.finish() for shard in shards]
 
@@ -50,7 +50,7 @@ def write(
     write_folder(ctx, folder, overwrite, filesystem, write_own, describe)
 
 
-class _ShardWriter:
+class ShardWriter:
     def __init__(self, files: contextlib.ExitStack, draft: Draft, rank: int, column: int) -> None:
         self._name = draft.name_for(f"part-{rank:05}-{column:05}.bin")
         self._writer = checked.Writer(files.enter_context(draft.create(self._name)))
@@ -75,7 +75,7 @@ class Checkpoint:
         self._ctx = ctx
         self.place, self.contents = alike(ctx, find, lambda found: found[1].fingerprint())
 
-    def read(self, column: int, rows: range, step: int) -> Iterator[Rows]:
+    def read(self, column: int, rows: range, step: int) -> Generator[Rows]:
         """Verified pieces of ``step`` rows, and then the rest."""
         form = self.contents.columns[column]
         shards = [shard for shard in self.contents.files if shard.column == column]

@@ -19,7 +19,8 @@ _FORMAT = "spanmem-checkpoint"
 _FORMAT_VERSION = 1
 _DIGITS = 16
 _END = b'"\n}\n'
-_CLASSES = {"tensor": "DistTensor", "kv": "KVStore"}
+_STORES = {"tensor": "DistTensor", "kv": "KVStore"}
+_CLASSES = _STORES | {"graph": "Graph", "hetero": "HeteroGraph"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Contents:
-    """Each column's ``files`` are in the order of their rows."""
+    """Each column's ``files`` are in the order of their rows. ``rows`` is a store's alone."""
 
     kind: str
     rows: int
@@ -61,6 +62,9 @@ class Contents:
         fields["columns"] = [asdict(c) | {"dtype": c.dtype.name} for c in self.columns]
         body = json.dumps(fields | {"checksum": ""}, indent=1).removesuffix('"\n}').encode()
         return _sealed(body)
+
+    def length_of(self, column: int) -> int:
+        return sum(file.rows for file in self.files if file.column == column)
 
     def fingerprint(self) -> str:
         return f"a checkpoint with checksum {self.to_bytes()[-_DIGITS - len(_END) :].decode()[:8]}"
@@ -88,10 +92,11 @@ class Contents:
             raise ValueError("its kind or columns are wrong")
         if any(os.path.basename(file.name) != file.name or file.rows < 0 for file in files):
             raise ValueError("a file's name or rows are wrong")
-        for index in range(len(columns)):
-            if sum(file.rows for file in files if file.column == index) != fields["rows"]:
-                raise ValueError("the files' rows do not add up")
-        return cls(fields["kind"], fields["rows"], columns, dict(fields["notes"]), files)
+        found = cls(fields["kind"], fields["rows"], columns, dict(fields["notes"]), files)
+        lengths = map(found.length_of, range(len(columns)))
+        if found.kind in _STORES and any(length != found.rows for length in lengths):
+            raise ValueError("the files' rows do not add up")
+        return found
 
 
 def _sealed(body: bytes) -> bytes:

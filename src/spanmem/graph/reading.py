@@ -1,0 +1,181 @@
+"""Shares of edges, and lists of nodes, from datasets. Each plan is run once."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.context import Context
+from spanmem.dataset.dataset import Dataset
+from spanmem.dataset.flow import Chunk
+from spanmem.dataset.inputs import Held
+from spanmem.device.arrays import Array
+from spanmem.files.agreement import on_all_ranks
+from spanmem.graph import values
+from spanmem.graph.pieces import in_budget, in_pieces, values_of
+from spanmem.graph.shares import Share
+from spanmem.store.dtypes import DType
+from spanmem.store.files.arrow import Features
+from spanmem.store.tensor import DistTensor
+from spanmem.table import compute, types
+from spanmem.table.compute.columns import has_nulls
+from spanmem.table.frame import Frame
+from spanmem.table.hash import find_column
+from spanmem.table.vector import Vector
+
+
+def check_dataset(ds: object, what: str) -> Dataset:
+    if not isinstance(ds, Dataset):
+        raise TypeError(
+            f"{what} must be a dataset, not a {type(ds).__name__}; make one with from_arrow"
+        )
+    return ds
+
+
+def held(ctx: Context, schema: pa.Schema, frames: Sequence[Frame]) -> Dataset:
+    return Dataset._of(ctx, Held(schema, [Chunk(0, frame) for frame in frames], "persisted"))
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column that has been found. ``label`` names it in errors, and ``type`` is plain."""
+
+    name: str
+    label: str
+    type: pa.DataType
+
+    @classmethod
+    def of(cls, ds: Dataset, name: Any, where: str) -> "Field":
+        if not isinstance(name, str):
+            raise TypeError(f"name a column of {where} with a string, not with {name!r:.80}")
+        type = ds.schema[find_column(ds.schema, name, where)].type
+        return cls(name, f"column {name!r} of {where}", types.plain(type))
+
+    def as_ids(self, renumber: bool) -> "Field":
+        if not (pa.types.is_integer(self.type) or (renumber and types.is_text(self.type))):
+            remedy = "; renumber=True takes text too" if types.is_text(self.type) else ""
+            wanted = "integers or text" if renumber else "integers"
+            raise TypeError(f"{self.label} is {self.type}, but node ids are {wanted}{remedy}")
+        return self
+
+    def kept_as(self, role: str) -> DType:
+        kind = self.type
+        is_time = pa.types.is_temporal(kind) and types.is_ordered(kind)
+        if not (types.is_number(kind) or (is_time if role == "times" else kind == pa.bool_())):
+            wanted = "numbers, dates or timestamps" if role == "times" else "numbers"
+            raise TypeError(f"{self.label} is {kind}, but {role} are {wanted}; cast it")
+        if role == "weights" and pa.types.is_decimal(kind):
+            return np.dtype(np.float32)
+        return values.kept_type(role, [self.dtype], self.label)
+
+    @property
+    def dtype(self) -> DType:
+        if pa.types.is_temporal(self.type):
+            return np.dtype(f"i{self.type.byte_width}")
+        return np.dtype("f8" if pa.types.is_decimal(self.type) else self.type.to_pandas_dtype())
+
+    def vector(self, frame: Frame, schema: pa.Schema, type: pa.DataType) -> Vector:
+        place = schema.get_field_index(self.name)
+        if has_nulls(frame.select([place])):
+            raise ValueError(f"{self.label} has a null; filter such rows out, or fill them")
+        vector = frame.vector(place).masked(None)
+        return compute.cast(frame.memory, vector, type) or vector
+
+    def array(self, frame: Frame, schema: pa.Schema) -> Array:
+        type = pa.float64() if pa.types.is_decimal(self.type) else self.type
+        return values_of(frame.memory, self.vector(frame, schema, type), self.dtype)
+
+
+@dataclass(frozen=True)
+class Edges:
+    """A dataset of edges, whose columns have been checked."""
+
+    ds: Dataset
+    ends: Sequence[Field]
+    columns: dict[str, tuple[Field, DType]]
+    attrs: Sequence[str]
+
+    @classmethod
+    def of(cls, ds: Dataset, names: Sequence[Any], renumber: bool, where: str) -> "Edges":
+        """``names`` has those of the sources, targets, weights, times and attributes."""
+        src, dst, weights, times, attrs = names
+        ends = [Field.of(ds, name, where).as_ids(renumber) for name in (src, dst)]
+        named = {"weights": weights, "times": times}
+        fields = {k: Field.of(ds, name, where) for k, name in named.items() if name is not None}
+        attrs = [attrs] if isinstance(attrs, str) else attrs or []
+        if not isinstance(attrs, list | tuple):
+            raise TypeError(f"edge_attrs must be a list of column names, not {attrs!r:.80}")
+        for name in attrs:
+            Features.of(ds.schema, Field.of(ds, name, where).name, None, where)
+        columns = {role: (field, field.kept_as(role)) for role, field in fields.items()}
+        return cls(ds, ends, columns, list(dict.fromkeys(attrs)))
+
+    @property
+    def fields(self) -> list[Field]:
+        return [*self.ends, *(field for field, _ in self.columns.values())]
+
+    def __str__(self) -> str:
+        """What the ranks must agree on."""
+        named = zip(["src", "dst", *self.columns], self.fields, strict=True)
+        roles = ", ".join(f"{role}={field.name!r} ({field.type})" for role, field in named)
+        return f"{roles}, edge_attrs={self.attrs}"
+
+    def share(self, id_types: Sequence[pa.DataType] | None) -> Share:
+        """All ranks call this together. With ``id_types``, the ids are only cast to those."""
+        ctx, fields = self.ds._ctx, self.fields
+        ds = self.ds.select(list(dict.fromkeys([*(field.name for field in fields), *self.attrs])))
+        columns = {role: dtype for role, (_, dtype) in self.columns.items()}
+        share, schema = Share(ctx._manager, [field.label for field in fields], columns), ds.schema
+        attrs = {name: share.spillable() for name in self.attrs}
+
+        def add(frame: Frame) -> None:
+            keys = [
+                f.vector(frame, schema, t) for f, t in zip(fields, id_types or (), strict=False)
+            ]
+            share.add([*keys, *(field.array(frame, schema) for field in fields[len(keys) :])])
+            for name, kept in attrs.items():
+                kept.append(frame.select([schema.get_field_index(name)]).compact())
+
+        for name, kept in attrs.items():
+            share.attrs[name] = partial(_attribute, schema.field(name), kept)
+        try:
+            _for_each_piece(ds, add)
+        except BaseException:
+            share.close()
+            raise
+        return share
+
+
+def read_nodes(ds: Dataset, field: Field, type: pa.DataType, kept: list[Frame]) -> None:
+    """All ranks call this together. Adds frames of ids of that ``type``."""
+    ds = ds.select(field.name)
+
+    def add(frame: Frame) -> None:
+        kept.append(Frame.of(frame.memory, frame.rows, [field.vector(frame, ds.schema, type)]))
+
+    _for_each_piece(ds, add)
+
+
+def _for_each_piece(ds: Dataset, take: Callable[[Frame], None]) -> None:
+    def frames() -> Generator[Frame]:
+        for table in tables.pop():
+            with table:
+                yield from table._frames()
+
+    def read() -> None:
+        with closing(frames()) as each, in_budget(ds._ctx):
+            for piece in in_pieces(each):
+                take(piece)
+
+    tables = [ds.iter_batches()]  # in a list, so that an error's traceback does not keep it going
+    on_all_ranks(ds._ctx, read)
+
+
+def _attribute(field: pa.Field, frames: list[Frame], options: dict[str, Any]) -> DistTensor:
+    with held(options["ctx"], pa.schema([field]), frames) as ds:
+        frames.clear()
+        return DistTensor.from_dataset(ds, field.name, **options)

@@ -1,0 +1,154 @@
+"""Writes a graph as one checkpoint. docs/formats.md describes it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from spanmem.context import Context
+from spanmem.dataset.dataset import Dataset
+from spanmem.dataset.inputs import Held
+from spanmem.files.agreement import alike
+from spanmem.files.output import Draft
+from spanmem.graph.attributes import check_tensor
+from spanmem.store.dtypes import INT64
+from spanmem.store.files.checkpoint import ShardWriter
+from spanmem.store.files.contents import Column, Contents, Shard
+from spanmem.store.files.pieces import drain
+from spanmem.store.files.publishing import Name, write_folder
+from spanmem.store.files.seams import Rows
+from spanmem.store.tensor import DistTensor
+from spanmem.table.table import Table
+
+if TYPE_CHECKING:
+    from spanmem.graph.graph import Graph
+    from spanmem.graph.hetero import HeteroGraph
+
+ROLES = "offsets", "neighbours", "edge_ids", "weights", "times"
+Notes = dict[str, Any]
+_Fill = Callable[[Callable[[Rows], None]], None]
+
+
+class _Catalogue:
+    """The columns to write. Each method adds some, and gives the notes that name their places."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self.columns: list[Column] = []
+        self.fills: list[_Fill] = []
+        self.tensors: list[DistTensor] = []
+        self.summary: list[str] = []
+
+    def of_graph(self, graph: "Graph", prefix: str = "") -> Notes:
+        graph._check_open()
+        found = {role: getattr(graph._adjacency, role) for role in ROLES}
+        return {
+            "sources": graph.num_sources,
+            "bipartite": graph._bipartite,
+            "topology": self._add_tensors(prefix, found),
+            "node_attrs": self._add_tensors(f"{prefix}node_attrs/", graph.node_attrs),
+            "edge_attrs": self._add_tensors(f"{prefix}edge_attrs/", graph.edge_attrs),
+            "node_map": self._add_map(f"{prefix}node_map/", graph.node_map),
+        }
+
+    def of_hetero(self, whole: "HeteroGraph") -> Notes:
+        whole._check_open()
+        edges = [
+            {"type": list(type), **self.of_graph(whole[type], f"{'/'.join(type)}/")}
+            for type in whole.edge_types
+        ]
+        nodes = [
+            {
+                "type": type,
+                "count": count,
+                "node_attrs": self._add_tensors(f"{type}/node_attrs/", whole.node_attrs[type]),
+                "node_map": self._add_map(f"{type}/node_map/", (whole.node_map or {}).get(type)),
+            }
+            for type, count in whole.num_nodes.items()
+        ]
+        return {"edges": edges, "nodes": nodes}
+
+    def _add(self, column: Column, fill: _Fill) -> int:
+        self.columns.append(column)
+        self.fills.append(fill)
+        return len(self.columns) - 1
+
+    def _add_tensors(self, prefix: str, named: Mapping[str, DistTensor | None]) -> dict[str, int]:
+        places = {}
+        for name, tensor in named.items():
+            if tensor is not None:
+                self.tensors.append(check_tensor(self._ctx, tensor, name))
+                column = Column(prefix + name, tensor._dtype, tensor.shape[1:])
+                places[name] = self._add(column, partial(drain, tensor))
+                self.summary.append(f"{column.name} {tensor.shape} {column.dtype}")
+        return places
+
+    def _add_map(self, prefix: str, ds: Dataset | None) -> dict[str, int] | None:
+        if ds is None:
+            return None
+        sizes = list[int]()
+
+        def write_blocks(append: Callable[[Rows], None]) -> None:
+            for block in _blocks(ds):
+                append(block)
+                sizes.append(len(block))
+
+        def write_sizes(append: Callable[[Rows], None]) -> None:
+            append(np.array(sizes, INT64))
+
+        self.summary.append(f"{prefix}id {ds.schema[0].type}")
+        return {
+            "blocks": self._add(Column(f"{prefix}blocks", np.dtype(np.uint8), ()), write_blocks),
+            "sizes": self._add(Column(f"{prefix}sizes", INT64, ()), write_sizes),
+        }
+
+
+def _blocks(node_map: Dataset) -> Iterator[Rows]:
+    """This rank's ids as small Arrow streams. The first has no rows, and is there for its type."""
+
+    def stream(*records: pa.RecordBatch) -> Rows:
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), schema) as writer:
+            for record in records:
+                writer.write_batch(record)
+        return np.frombuffer(sink.getvalue(), np.uint8)
+
+    schema, rows = pa.schema([node_map.schema[0]]), node_map._plan
+    assert isinstance(rows, Held)
+    yield stream()
+    for _, frame in rows.open_chunks():
+        ids = frame.select([0])
+        yield stream(*Table._of(ids.memory, schema, ids.form, [ids.batch])._records())
+
+
+def save_graph(graph: "Graph", folder: Name, overwrite: bool, filesystem: Any) -> None:
+    _save(graph._ctx, "graph", lambda made: made.of_graph(graph), (folder, overwrite, filesystem))
+
+
+def save_hetero(whole: "HeteroGraph", folder: Name, overwrite: bool, filesystem: Any) -> None:
+    _save(whole._ctx, "hetero", lambda made: made.of_hetero(whole), (folder, overwrite, filesystem))
+
+
+def _save(
+    ctx: Context, kind: str, list_all: Callable[[_Catalogue], Notes], place: tuple[Name, bool, Any]
+) -> None:
+    def write_own(draft: Draft) -> list[Shard]:
+        shards = []
+        for column, fill in enumerate(catalogue.fills):
+            with contextlib.ExitStack() as file:
+                writer = ShardWriter(file, draft, ctx.rank, column)
+                fill(writer.append)
+                shards.append(writer.finish())
+        return shards
+
+    def describe(draft: Draft, shares: list[list[Shard]]) -> Contents:
+        files = [shard for own in shares for shard in own]
+        return Contents(kind, 0, catalogue.columns, notes, files)
+
+    catalogue = _Catalogue(ctx)
+    notes = alike(ctx, lambda: list_all(catalogue), lambda _: ", ".join(catalogue.summary))
+    for tensor in catalogue.tensors:
+        tensor.flush()
+    write_folder(ctx, *place, write_own, describe)
