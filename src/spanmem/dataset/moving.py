@@ -31,10 +31,11 @@ class Mover:
     ) -> None:
         shuffler._note_schema(schema)
         self.shuffler, self._run, self._router, self._seed = shuffler, run, router, seed
-        self._coalescer = Coalescer(min(run.memory.batch_bytes, 256 << 20))
+        self._most = min(run.memory.batch_bytes, run.room)
+        self._coalescer = Coalescer(min(self._most, 256 << 20))
 
     def insert(self, frame: Frame) -> None:
-        for piece in frame.pieces(most=frame.memory.batch_bytes):
+        for piece in frame.pieces(most=self._most):
             self._send(self._coalescer.add(piece))
 
     def insert_all(self, frames: list[Frame]) -> None:
