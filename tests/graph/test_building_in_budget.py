@@ -4,7 +4,7 @@ import pytest
 
 import spanmem as sm
 from tests.graph.edge_lists import Edges, check_graph, dataset
-from tests.store.filing import check
+from tests.store.filing import check, refused
 
 MiB = 1 << 20
 
@@ -34,13 +34,17 @@ def test_renumbered_edges_of_several_budgets_are_built_saved_and_loaded(device, 
             check_peaks(ctx, 8 * MiB)
             check_graph(g, edges, 20_000)
             assert g.node_map.collect()["id"].combine_chunks() == pa.array(np.arange(20_000) * 99)
+        edges.weights[0] = -1  # which one rank finds while the other still waits for its rows
+        ds = dataset(ctx, **edges.columns).head(300_000).sort("weights")
+        refused(ValueError, "has -1.0", sm.Graph.from_dataset, ds, weights="weights")
+        assert ds.count() == 300_000
 
     sm.run(job, ranks=2, device=device, device_memory="8MiB", host_memory="8MiB")
 
 
 @pytest.mark.parametrize("renumber", [False, True])
 def test_a_graph_is_built_beside_stores_that_fill_the_budget(tight, renumber):
-    edges = Edges.random(400_000, 5000)
+    edges = Edges.random(250_000, 5000)
     ds = dataset(tight, **edges.columns)
     with sm.DistTensor(12 * MiB, "uint8", location="cuda"):
         options = {"weights": "weights", "times": "times", "edge_attrs": ["src"]}

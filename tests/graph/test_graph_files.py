@@ -60,18 +60,35 @@ def test_another_number_of_ranks_loads_both_kinds(sessions, device, tmp_path, sa
     check_no_drafts(tmp_path)
 
 
-def test_a_borrowed_csr_returns_aligned(pair, tmp_path):
+@pytest.mark.parametrize(
+    ("ends", "nodes", "places"),
+    [([0, 0, 1, 6, 6], 2, 1), ([4, 5, 6], 0, 4), ([0, 1, 2], 2, 2), ([0], 1, 0)],
+)
+def test_a_borrowed_csr_returns_aligned(pair, tmp_path, ends, nodes, places):
     def job(ctx):
-        ends, sources = np.array([0, 0, 1, 6, 6]), np.arange(6) % 4
-        with tensor_of(ends) as offsets, tensor_of(sources) as neighbours:
-            sm.Graph.from_csr(offsets, neighbours).save(tmp_path / "g")
+        sources = np.arange(6) % 4
+        with tensor_of(np.array(ends)) as offsets, tensor_of(sources) as neighbours:
+            sm.Graph.from_csr(offsets, neighbours, num_sources=4).save(tmp_path / "g")
         with sm.Graph.load(tmp_path / "g") as g:
-            check(g.offsets, ends)
+            check(g.offsets, np.array(ends))
             check(g.neighbours, sources)
             assert g._adjacency.edge_ids is None and g._adjacency.aligned
             return g.offsets.local_range, g.neighbours.local_range
 
-    assert pair.run(job) == [(range(2), range(1)), (range(2, 5), range(1, 6))]
+    first, second = pair.run(job)
+    assert first == (range(nodes), range(places))
+    assert second == (range(nodes, len(ends)), range(places, 6))
+
+
+def test_a_graph_with_no_edges_returns(pair, tmp_path):
+    def job(ctx):
+        for nodes in 0, 5:
+            with sm.Graph.from_edges([], [], nodes) as g:
+                g.save(tmp_path / "g", overwrite=True)
+            with sm.Graph.load(tmp_path / "g") as g:
+                check_graph(g, Edges(*np.empty((2, 0), int)), nodes)
+
+    pair.run(job)
 
 
 def test_the_files_are_as_documented(ctx, tmp_path):

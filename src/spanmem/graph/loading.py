@@ -135,8 +135,9 @@ class Reader:
             return int(self._rows(offsets, node, node + 1)[0])
 
         def run_at(place: int) -> tuple[int, int, int]:
-            target = bisect_right(range(targets), place, key=offset) - 1
-            return target, offset(target), offset(target + 1)
+            # A caller's own offsets need not span all of its neighbours.
+            target = max(bisect_right(range(targets), place, key=offset) - 1, 0)
+            return target, offset(target), offset(min(target + 1, targets))
 
         wanted = even_places(edges, ctx.size)[ctx.rank : ctx.rank + 1]
         own = on_all_ranks(ctx, lambda: list(map(run_at, wanted)))
