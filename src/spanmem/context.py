@@ -97,6 +97,7 @@ class Context:
         Tables that are still alive stay valid. Closing a split context leaves only that one.
         """
         if self._team is not self._group.world:
+            self._team.errands.wait()
             self._closed = self._team.closed = True
             self.state.clear()
             return

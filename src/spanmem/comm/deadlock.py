@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 _WARNING_SECONDS = 10.0
 _MACHINERY = {"distributed", "multiprocessing", "spanmem", "tornado", "ucxx"}
@@ -60,6 +60,13 @@ def mismatch(*calls: tuple[int, str]) -> ValueError:
     )
 
 
+class _Errand(Protocol):
+    thread: threading.Thread
+    waiters: set[threading.Thread]
+
+    def wait(self) -> None: ...
+
+
 class _Step(NamedTuple):
     rank: int
     case: int
@@ -80,7 +87,7 @@ class Detective:
     A probe that comes home has found a cycle, unless what some rank lacks is on its way. So the
     cycle is walked again backwards, behind any such message. It is an error if none of its ranks
     has another thread that might yet make the call, and else worth a warning. Threads in
-    ``bystanders`` are taken never to call.
+    ``bystanders`` are taken never to call, nor are those that wait for the stuck one's errand.
     """
 
     def __init__(
@@ -91,6 +98,8 @@ class Detective:
         lock: threading.Condition,
     ) -> None:
         self.bystanders: Collection[threading.Thread] = ()
+        self.errands: set[_Errand] = set()
+        """Those of all teams that have not ended."""
         self._rank, self._post, self._fail, self._lock = rank, post, fail, lock
         self._cases = itertools.count()
         self._stuck: _Case | None = None
@@ -148,6 +157,10 @@ class Detective:
 
     def _is_alone(self, waiter: threading.Thread) -> bool:
         others = set(threading.enumerate()) - {waiter, *self.bystanders}
+        for errand in list(self.errands):
+            if errand.thread is not waiter:
+                return False
+            others -= errand.waiters
         return not is_dasks(waiter) and all(map(_never_calls, others))
 
 

@@ -110,6 +110,8 @@ class Progress:
 
     def drain(self) -> None:
         """Let the calls in flight end, since other ranks may need their later steps."""
+        for errand in list(self._comm.detective.errands):
+            errand.wait()
         with self._comm.changed:
             left = list(self._pending)
         for pending in left:

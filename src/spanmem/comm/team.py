@@ -8,6 +8,7 @@ from typing import Any
 from spanmem.comm import pickling
 from spanmem.comm.communicator import Communicator
 from spanmem.comm.deadlock import Wait, mismatch
+from spanmem.comm.errands import Errands
 from spanmem.comm.mail import Mail
 
 
@@ -20,6 +21,7 @@ class Team:
         self.comm, self.mail, self.members, self.name = comm, mail, members, name
         self.rank, self.size = members.index(comm.rank), len(members)
         self.closed = False
+        self.errands = Errands(comm)
         self._epoch = self._calls = 0
 
     def check(self) -> None:
@@ -36,6 +38,7 @@ class Team:
 
     def next_call(self) -> Hashable:
         """A key for a collective call, which is the same on all ranks."""
+        self.errands.give_way()
         self.check()
         with self.comm.changed:
             if self._epoch != self.comm.epoch:

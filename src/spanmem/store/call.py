@@ -48,6 +48,8 @@ class Call:
 
     def __enter__(self) -> Self:
         store, gpu, stream = self._store, self._store.gpu, None
+        if self.together:
+            store.ctx._team.errands.give_way()
         self._exits = contextlib.ExitStack()
         with self._exits as exits:
             exits.enter_context(store.lock)
