@@ -33,7 +33,7 @@ class Edges:
 
 def own(ctx, rows):
     """Uneven shares, of which the second of three is empty."""
-    bounds = {1: [0, 6], 2: [0, 5, 6], 3: [0, 2, 2, 6]}[ctx.size]
+    bounds = {1: [0, 6], 2: [0, 5, 6], 3: [0, 2, 2, 6], 4: [0, 2, 2, 5, 6]}[ctx.size]
     return rows[len(rows) * bounds[ctx.rank] // 6 : len(rows) * bounds[ctx.rank + 1] // 6]
 
 

@@ -36,7 +36,7 @@ def _torch_cuda() -> Any:
     return cuda if cuda is not None and cuda.is_initialized() else None
 
 
-def _parameters(arguments: Sequence[int | tuple[int, ...]]) -> tuple["array[int]", "array[int]"]:
+def parameters(arguments: Sequence[int | tuple[int, ...]]) -> tuple["array[int]", "array[int]"]:
     """The words, and a pointer among them for each argument."""
     flat: list[int] = []
     starts = []
@@ -156,9 +156,8 @@ class Gpu:
         defines: tuple[str, ...] = (),
     ) -> None:
         """Queue a kernel whose parameters are 64-bit words, or as tuples structs of them."""
-        key = (source, name, defines, shared_bytes)
-        function = self._functions.get(key) or self._load(*key)
-        _words, pointers = _parameters(arguments)
+        function = self.function(source, name, defines, shared_bytes)
+        _words, pointers = parameters(arguments)
         shape = (*grid, 1, threads, 1, 1, shared_bytes)
         checked(
             self.driver.cuLaunchKernel(function, *shape, stream.ptr, pointers.buffer_info()[0], 0)
@@ -170,14 +169,21 @@ class Gpu:
         """For launches where microseconds count. Gives the parameters' words, to change in place,
         and a function of the number of blocks and a stream's pointer.
         """
-        function, launch = self._load(source, name, (), 0), self.driver.cuLaunchKernel
-        words, pointers = _parameters(arguments)
+        function, launch = self.function(source, name), self.driver.cuLaunchKernel
+        words, pointers = parameters(arguments)
 
         def queue(blocks: int, stream: int) -> None:
             at = pointers.buffer_info()[0]
             checked(launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, at, 0))
 
         return words, queue
+
+    def function(
+        self, source: Path, name: str, defines: tuple[str, ...] = (), shared_bytes: int = 0
+    ) -> Any:
+        """A kernel, which is compiled and loaded on first use."""
+        key = (source, name, defines, shared_bytes)
+        return self._functions.get(key) or self._load(*key)
 
     def _load(self, source: Path, name: str, defines: tuple[str, ...], shared_bytes: int) -> Any:
         driver = self.driver

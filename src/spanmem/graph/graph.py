@@ -50,7 +50,7 @@ class Graph(Sampling, LinkSampling):
         self._edge_attrs = Attributes(ctx, "edges", [len(adjacency.neighbours)])
         self._node_map: Dataset | None = None
         self._closed = False
-        self._sampler = Sampler(ctx, adjacency)
+        self._sampler = Sampler(ctx, adjacency, bipartite=bipartite)
 
     @classmethod
     def _owning(cls, built: Built, bipartite: bool) -> Self:

@@ -1,5 +1,59 @@
-"""The sampling methods of both kinds of graph."""
+"""The sampling methods of both kinds of graph. docs/sampling.md is the manual."""
+
+from typing import Any
+
+from spanmem.graph.sampling.request import Arguments
+from spanmem.graph.sampling.results import Block, Sample
+from spanmem.graph.sampling.sampler import Sampler
 
 
 class Sampling:
-    pass
+    _sampler: Sampler
+
+    def sample(
+        self,
+        seeds: Any,
+        fanouts: Any = (15, 10, 5),
+        seed: int | None = None,
+        weighted: bool = False,
+        replace: bool = False,
+        seed_times: Any = None,
+        *,
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        edge_ids: bool = True,
+        check: bool = True,
+    ) -> Sample:
+        """The subgraph of up to so many in-edges for each node that the hop before added.
+
+        A fanout of -1 takes all. With ``seed_times``, no edge is later than its seed, and each seed
+        has a ``disjoint`` subgraph. Results are of the seeds' library, on their device and stream.
+
+        All ranks call this together, unless a mapped layout was asked for by name. Without
+        ``check``, a bad argument may raise on its own rank alone.
+        """
+        drawing = seed, weighted, replace, seed_times, disjoint, temporal_strategy, edge_ids
+        sample: Sample = self._sampler.sample(Arguments(seeds, fanouts, *drawing, False), check)
+        return sample
+
+    def sample_blocks(
+        self,
+        seeds: Any,
+        fanouts: Any = (15, 10, 5),
+        seed: int | None = None,
+        weighted: bool = False,
+        replace: bool = False,
+        seed_times: Any = None,
+        *,
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        edge_ids: bool = True,
+        check: bool = True,
+    ) -> list[Block]:
+        """Like `sample`, but each hop draws anew for all nodes so far.
+
+        Gives a block for each layer of a model, so the seeds' hop, ``fanouts[0]``, comes last.
+        """
+        drawing = seed, weighted, replace, seed_times, disjoint, temporal_strategy, edge_ids
+        blocks: list[Block] = self._sampler.sample(Arguments(seeds, fanouts, *drawing, True), check)
+        return blocks

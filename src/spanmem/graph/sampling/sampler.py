@@ -1,17 +1,113 @@
+"""Chooses how a graph is sampled, on which stream, and with which other ranks."""
+
 from collections.abc import Mapping
+from typing import Any
 
 from spanmem.context import Context
 from spanmem.graph.adjacency import Adjacency, EdgeType
+from spanmem.graph.sampling.direct import Direct
+from spanmem.graph.sampling.outcome import Outcome
+from spanmem.graph.sampling.request import Arguments, Plan, read
+from spanmem.graph.sampling.results import package
+from spanmem.graph.sampling.staged import Staged
+from spanmem.graph.sampling.topology import Topology
+from spanmem.store.call import Call
+from spanmem.store.operands import streams_of
+from spanmem.store.step import Step
 
 
 class Sampler:
+    """No other rank takes part in making one. It keeps no tensor's memory alive between calls.
+
+    ``alone`` is whether a sample that is not checked needs no other rank.
+    """
+
     def __init__(
         self,
         ctx: Context,
         relations: Adjacency | Mapping[EdgeType, Adjacency],
         num_nodes: Mapping[str, int] | None = None,
+        *,
+        bipartite: bool = False,
     ) -> None:
-        pass
+        if isinstance(relations, Adjacency):
+            self._topology = Topology.plain(relations, bipartite)
+        else:
+            self._topology = Topology.typed(relations, num_nodes or {})
+        self._ctx, self._memory, self._closed = ctx, ctx._manager, False
+        self._tensors = tensors = self._topology.tensors
+        self.alone = all(t._store.is_read_alone(t._window, False) for t in tensors)
+        self._alone_if_checked = all(t._store.is_read_alone(t._window, True) for t in tensors)
+        at_hand = all(t._column().reader.direct for t in tensors)
+        self._direct = Direct(self._memory, self._topology) if at_hand else None
 
     def close(self) -> None:
-        pass
+        self._closed = True
+        if self._direct:
+            self._direct.close()
+        self._memory.collect()
+
+    def sample(self, given: Arguments, check: bool) -> Any:
+        alone = self._alone_if_checked if check else self.alone
+        if self._direct and alone:
+            plan, outcome = self._by_itself(self._direct, given)
+        else:
+            plan, outcome = self._in_a_call(given, alone)
+        return package(self._topology, plan, outcome)
+
+    def _by_itself(self, direct: Direct, given: Arguments) -> tuple[Plan, Outcome]:
+        """The short way. The graph has been read when it returns, so it needs no store's lock."""
+        gpu, stream = self._memory.gpu, None
+        if self._ctx.size > 1:
+            self._ctx._team.check()
+        if gpu:
+            gpu.activate()
+        request = read(self._topology, gpu, given)
+        if gpu:
+            stream = streams_of(gpu, (request.like.value,))[0]
+            if len(values := given.arrays) > 1 or not request.like.on_device:
+                for other in streams_of(gpu, values):
+                    if other.ptr != stream.ptr:
+                        stream.wait_event(gpu.record(other))
+        with Step(self._memory, stream) as step:
+            self._hold(step)
+            return request.plan, direct.sample(step, request)
+
+    def _in_a_call(self, given: Arguments, alone: bool) -> tuple[Plan, Outcome]:
+        with Call(self._tensors[0]._store, "sample()", given.arrays, alone=alone) as call:
+            if self._direct:
+                with call.agreeing():
+                    plan, outcome = self._by_itself(self._direct, given)
+                return plan, outcome
+            with call.step.arrays_in_budget():
+                with call.agreeing():
+                    self._hold(call.step)
+                    request = read(self._topology, self._memory.gpu, given)
+                    staged = Staged(call, self._topology, request)
+                if call.together:
+                    self._compare(call, request.plan)
+                return request.plan, staged.sample()
+
+    def _hold(self, step: Step) -> None:
+        """Keeps the tensors until the step ends, and puts it behind their last writes."""
+        if self._closed:
+            raise ValueError("this graph is closed")
+        for tensor in self._tensors:
+            store = tensor._store
+            if tensor._closed or not step.keep(store.columns):
+                raise ValueError("a tensor of this graph is closed, or the graph that it came from")
+            if step.gpu:
+                store.follow(step.stream.ptr)
+
+    def _compare(self, call: Call, plan: Plan) -> None:
+        """Since a rank draws for the others."""
+        found = self._ctx._team.exchange("sample()", str(plan).removeprefix("Plan"))
+        with call.attempting():
+            if len(set(found)) > 1:
+                rank = next(rank for rank, theirs in enumerate(found) if theirs != found[0])
+                raise ValueError(
+                    f"rank 0 samples with {found[0]}, but rank {rank} with {found[rank]}; all "
+                    "must give the same but for their seeds"
+                )
+        if len(set(found)) > 1:
+            call.compare()

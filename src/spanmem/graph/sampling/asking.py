@@ -1,0 +1,99 @@
+"""One hop on edges that this rank's kernels cannot reach."""
+
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from spanmem.collectives.values import all_to_all
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.graph.sampling.choosing import Asks, Chooser
+from spanmem.graph.sampling.request import Plan
+from spanmem.graph.sampling.structs import Fault, Rule
+from spanmem.graph.sampling.topology import Relation
+from spanmem.store.call import Call
+from spanmem.store.rows import Rows
+from spanmem.store.tensor import DistTensor
+
+
+class Found(NamedTuple):
+    """For each edge, the place of its target among those asked for, its source, and its id."""
+
+    cols: Array
+    sources: Array
+    ids: Array
+
+
+class Asker:
+    """Where each rank holds its targets' edges, it draws for them, and only the sample travels.
+    Otherwise the rank that asks draws, and gathers what it needs.
+
+    What is wrong with the graph waits for the call's next comparison, so that all ranks go on.
+    """
+
+    def __init__(self, call: Call, relation: Relation, plan: Plan) -> None:
+        self._call, self._relation, self._edge_ids = call, relation, plan.edge_ids
+        given = self._given = relation.adjacency
+        self._ctx, self._xp = given.offsets._ctx, arrays.namespace(call.step.gpu)
+        self._routed = given.aligned and not all(t._column().alone for t in given.tensors)
+        self._chooser = Chooser(call.step, relation, plan, whole=not self._routed)
+
+    def ask(self, rule: Rule, asks: Asks) -> Found:
+        """All ranks call this together. Edges come in the order of their targets."""
+        if not self._routed:
+            return self._draw(rule, asks)
+        xp, bounds = self._xp, self._given.offsets._store.wishes.bounds
+        owners = xp.searchsorted(xp.asarray(bounds[1:-1]), asks.ids, side="right")
+        order = xp.argsort(owners, kind="stable")
+        cuts = xp.searchsorted(owners[order], xp.arange(len(bounds))).tolist()
+        table = xp.stack(asks, axis=1)[order]
+        came = self._trade({rank: table[a:b] for rank, (a, b) in enumerate(pairwise(cuts))})
+        asked = xp.concatenate([table[:0], *came.values()])
+        found = xp.stack(self._draw(rule, Asks(*asked.T))[: 2 + self._edge_ids], axis=1)
+        firsts = [0, *accumulate(map(len, came.values()))]
+        ends = xp.searchsorted(xp.ascontiguousarray(found[:, 0]), xp.asarray(firsts)).tolist()
+        replies = {rank: found[a:b] for rank, (a, b) in zip(came, pairwise(ends), strict=True)}
+        for reply, first in zip(replies.values(), firsts, strict=False):
+            reply[:, 0] -= first
+        replies = self._trade(replies)
+        for rank, reply in replies.items():
+            reply[:, 0] = order[reply[:, 0] + cuts[rank]]
+        found = xp.concatenate([found[:0], *replies.values()])
+        found = found[xp.argsort(found[:, 0], kind="stable")]
+        return Found(found[:, 0], found[:, 1], found[:, -1])
+
+    def _trade(self, parts: dict[int, Array]) -> dict[int, Array]:
+        parts, rank = {rank: part for rank, part in parts.items() if len(part)}, self._ctx.rank
+        own = {rank: parts.pop(rank)} if rank in parts else {}
+        return all_to_all(parts, self._ctx) | own
+
+    def _draw(self, rule: Rule, asks: Asks) -> Found:
+        xp, given = self._xp, self._given
+        ends = xp.stack([asks.ids, asks.ids + 1], axis=1).reshape(-1)
+        if self._routed:  # the offset after this rank's last is the next rank's
+            beyond, last = ends == given.offsets.local_range.stop, given.neighbours.local_range.stop
+            spans = xp.where(beyond, last, self._read(given.offsets, xp.where(beyond, -1, ends)))
+        else:
+            spans = self._read(given.offsets, ends)
+        cols = places = xp.empty(0, np.int64)
+        with self._call.attempting():
+            cols, places = self._chooser.choose(self._call.step, rule, asks, spans)
+        sources = self._read(given.neighbours, places)
+        if self._edge_ids and given.edge_ids is not None:
+            places = self._read(given.edge_ids, places)
+        if not given.aligned and (bad := (sources < 0) | (sources >= given.sources)).any():
+            with self._call.attempting():
+                raise self._relation.error(Fault.NEIGHBOUR, int(asks.ids[cols[bad.argmax()]]))
+            return Found(cols[:0].astype(np.int64), sources[:0], places[:0])
+        return Found(cols.astype(np.int64), sources, places)
+
+    def _read(self, tensor: DistTensor, ids: Array) -> Array:
+        if not self._routed:
+            return tensor.gather(ids, check=False).astype(np.int64, copy=False)
+        values, span = self._xp.empty(len(ids), tensor._dtype), tensor._window.span
+        if len(ids):
+            with self._call.step.inner() as step:
+                out = Rows(arrays.address_of(values), span.width, 0, len(ids))
+                tensor._column().shard.read(step, len(ids), step.adopt(ids), out, span)
+        return values.astype(np.int64, copy=False)

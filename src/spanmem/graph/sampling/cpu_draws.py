@@ -1,0 +1,193 @@
+"""The Numba twins of uniform.cuh and scanned.cuh: which of a target's edges are drawn."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spanmem.device.pointers import (
+    high_product,
+    inlined,
+    kernel,
+    load_f32,
+    load_f64,
+    load_i32,
+    load_i64,
+    store_i64,
+)
+from spanmem.graph.sampling.structs import Column, Edges, Rule
+from spanmem.store.rows.cpu import row_at
+from spanmem.table.hash.cpu import fold, shift_right
+
+MOST_TRACED, _FEISTEL_ROUNDS = 64, 8
+_LEAST = -(1 << 63)
+
+
+class Target(NamedTuple):
+    start: int
+    degree: int
+    limit: int
+    stream: int
+
+
+@inlined
+def integer_at(column: Column, i: int) -> Any:
+    item = row_at(column.rows, i + column.shift)
+    return load_i64(item) if column.rows.stride == 8 else np.int64(load_i32(item))
+
+
+@inlined
+def _real_at(column: Column, i: int) -> Any:
+    item = row_at(column.rows, i + column.shift)
+    return load_f64(item) if column.rows.stride == 8 else np.float64(load_f32(item))
+
+
+@inlined
+def as_real(word: int, is_real: int) -> Any:
+    return np.int64(word).view(np.float64) if is_real else np.float64(word)
+
+
+@inlined
+def _bit_length(number: int) -> int:
+    bits = 0
+    while number >> bits:
+        bits += 1
+    return bits
+
+
+@inlined
+def taken(rule: Rule, eligible: int) -> int:
+    if rule.fanout < 0 or not eligible:
+        return eligible
+    return rule.fanout if rule.replace else min(rule.fanout, eligible)
+
+
+@inlined
+def _below(stream: int, slot: int, bound: int) -> Any:
+    return high_product(fold(stream, slot), bound)
+
+
+@inlined
+def _permuted(stream: int, slot: int, degree: int, half: int) -> int:
+    mask = (1 << half) - 1
+    while True:
+        left, right = slot >> half, slot & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ fold(stream, right * _FEISTEL_ROUNDS + turn) & mask
+        slot = left << half | right
+        if slot < degree:
+            return slot
+
+
+@inlined
+def draw_uniform(rule: Rule, target: Target, count: int, places: int, swaps: Any) -> None:
+    start, degree, _, stream = target
+    if rule.fanout < 0 or (degree <= rule.fanout and not rule.replace):
+        for slot in range(count):
+            store_i64(places + 8 * slot, start + slot)
+    elif rule.replace:
+        for slot in range(count):
+            store_i64(places + 8 * slot, start + _below(stream, slot, degree))
+    elif rule.fanout <= MOST_TRACED:
+        for slot in range(count):
+            place = swaps[slot] = slot + _below(stream, slot, degree - slot)
+            for earlier in range(slot - 1, -1, -1):
+                place = earlier if swaps[earlier] == place else place
+            store_i64(places + 8 * slot, start + place)
+    else:
+        half = (_bit_length(degree - 1) + 1) // 2
+        for slot in range(count):
+            store_i64(places + 8 * slot, start + _permuted(stream, slot, degree, half))
+
+
+@inlined
+def weight_of(edges: Edges, rule: Rule, target: Target, j: int) -> Any:
+    if edges.times.rows.stride:
+        time = integer_at(edges.times, target.start + j)
+        if edges.real_times or rule.real_limits:
+            if not as_real(time, edges.real_times) <= as_real(target.limit, rule.real_limits):
+                return 0.0
+        elif time > target.limit:
+            return 0.0
+    return _real_at(edges.weights, target.start + j) if edges.weights.rows.stride else 1.0
+
+
+@inlined
+def is_eligible(weight: float) -> bool:
+    return 0 < weight < math.inf
+
+
+@inlined
+def _key(edges: Edges, rule: Rule, target: Target, j: int, weight: float) -> Any:
+    if rule.last:
+        time = integer_at(edges.times, target.start + j)
+        return ~(_LEAST - time if edges.real_times and time < 0 else time)
+    bits = fold(target.stream, j)
+    if not edges.weights.rows.stride:
+        return shift_right(bits, 1)
+    return np.float64(-math.log((shift_right(bits, 12) + 0.5) * 2.0**-52) / weight).view(np.int64)
+
+
+@kernel
+def draw_distinct(edges: Edges, rule: Rule, target: Target, count: int, places: int) -> None:
+    """Keeps up to twice as many as are wanted, and then drops the worse half."""
+    keys, kept = np.empty(2 * count, np.int64), np.empty(2 * count, np.int64)
+    size, worst = 0, ~_LEAST
+    for j in range(target.degree):
+        weight = weight_of(edges, rule, target, j)
+        if is_eligible(weight):
+            keys[size], kept[size] = _key(edges, rule, target, j, weight), target.start + j
+            size += keys[size] <= worst
+            if size == 2 * count:
+                size, worst = count, _keep_best(keys, kept, size, count)
+    if size > count:
+        _keep_best(keys, kept, size, count)
+    for slot in range(count):
+        store_i64(places + 8 * slot, kept[slot] if slot < size else target.start)
+
+
+@kernel
+def _keep_best(keys: Any, kept: Any, size: int, count: int) -> Any:
+    """In their order, with the later of equal keys. Gives the worst key that is left."""
+    low, high, bound = keys[0], keys[0], 0
+    for k in range(size):
+        low, high = min(low, keys[k]), max(high, keys[k])
+    while low < high and bound != count:
+        middle, bound = (low >> 1) + (high >> 1) + (low & high & 1), 0
+        for k in range(size):
+            bound += keys[k] <= middle
+        low, high = (middle + 1, high) if bound < count else (low, middle)
+    skipped, to = -count, 0
+    for k in range(size):
+        skipped += keys[k] <= high
+    for k in range(size):
+        if keys[k] == high and skipped:
+            skipped -= 1
+        elif keys[k] <= high:
+            keys[to], kept[to] = keys[k], kept[k]
+            to += 1
+    return high
+
+
+@kernel
+def draw_again_and_again(edges: Edges, rule: Rule, target: Target, count: int, places: int) -> None:
+    heaviest, whole, unit = 0.0, 0, float(1 << 62 - _bit_length(target.degree))
+    for j in range(target.degree):
+        weight = weight_of(edges, rule, target, j)
+        heaviest = max(heaviest, weight) if is_eligible(weight) else heaviest
+    for j in range(target.degree):
+        whole += _share(weight_of(edges, rule, target, j), heaviest, unit)
+    points = np.empty(count, np.int64)
+    for slot in range(count):
+        points[slot] = _below(target.stream, slot, whole)
+    j, passed = -1, 0
+    for turn in np.argsort(points):
+        while passed <= points[turn] and j + 1 < target.degree:
+            j += 1
+            passed += _share(weight_of(edges, rule, target, j), heaviest, unit)
+        store_i64(places + 8 * turn, target.start + j)
+
+
+@inlined
+def _share(weight: float, heaviest: float, unit: float) -> int:
+    return math.ceil(weight / heaviest * unit) if is_eligible(weight) else 0

@@ -1,0 +1,245 @@
+// A hop is four kernels: measure, draw, tally and number. Sizes stay on the device, in cells.
+#include "scanned.cuh"
+
+constexpr u32 UNNUMBERED = 0x80000000u;
+constexpr u64 NO_KEY = ~0ull;
+constexpr i64 MOST_FOR_A_WARP = 2048, MOST_SCANNED = 0xFFFFFFFFll;
+
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+#define GIVEN const __grid_constant__
+
+// Puts a mark on a node unless it has a lower one, and gives its slot.
+__device__ __forceinline__ u32 claim(const Nodes& nodes, i64 batch, i64 node, u32 mark) {
+  u64 slot = node;
+  if (nodes.keys) {
+    const u64 key = batch * nodes.span + node;
+    for (slot = __umul64hi(fold(0, key), nodes.slots);; slot = slot + 1 < nodes.slots ? slot + 1 : 0) {
+      const u64 found = atomicCAS(nodes.keys + slot, NO_KEY, key);
+      if (found == NO_KEY || found == key) break;
+    }
+  }
+  atomicMin(nodes.marks + slot, mark);
+  return slot;
+}
+
+__device__ __forceinline__ i64 seed_at(const Seeds& seeds, i64 i) {
+  return seeds.width == 8 ? ((const i64*)seeds.ids)[i] : ((const int*)seeds.ids)[i];
+}
+
+KERNEL plant(i64 count, GIVEN Seeds seeds, GIVEN Nodes nodes, GIVEN Bed bed) {
+  const i64 i = thread_number();
+  if (i >= count) return;
+  if (i == 0) *bed.size = count, *bed.seed = seeds.seed;
+  const i64 node = nodes.ids[i] = seed_at(seeds, i), batch = nodes.batch ? seeds.first + i : 0;
+  if (nodes.batch) nodes.batch[i] = batch;
+  if (bed.limits) {
+    const i64 limit = bed.limits[batch] = seeds.times[i];
+    if (bed.real_limits && isnan(__longlong_as_double(limit))) bed.faults[BAD_SEED_TIME] = i;
+  }
+  if (u64(node) < nodes.span) claim(nodes, batch, node, i);
+  else bed.faults[BAD_SEED] = i;
+}
+
+// In place of measure and draw, for sources that are known.
+KERNEL enter(i64 count, GIVEN Seeds given, GIVEN Nodes nodes, GIVEN Drawn drawn, GIVEN Scratch scratch) {
+  const i64 i = thread_number();
+  if (i >= count) return;
+  if (i == 0) *drawn.size = count;
+  i64 node = seed_at(given, i);
+  if (u64(node) >= nodes.span) node = 0, scratch.faults[BAD_NEIGHBOUR] = i;
+  drawn.slots[i] = claim(nodes, 0, node, UNNUMBERED | i);
+}
+
+__device__ __forceinline__ Span edges_of(const Hop& hop, i64 i, i64 node) {
+  const Edges& edges = hop.edges;
+  if (u64(node) >= edges.targets) return {};
+  const Span span = edges.offsets ? Span{edges.offsets.integer(node), edges.offsets.integer(node + 1)}
+                                  : Span{hop.targets.spans[2 * i], hop.targets.spans[2 * i + 1]};
+  if (0 <= span.start && span.start <= span.stop && span.stop <= edges.places) return span;
+  hop.scratch.faults[BAD_OFFSETS] = node;
+  return {};
+}
+
+// The targets that a block has in hand, one for each thread.
+struct Tile {
+  i64 starts[THREADS], degrees[THREADS];
+  u64 streams[THREADS];
+
+  // Gives this thread's degree.
+  __device__ i64 load(const Hop& hop, i64 i, i64 stop) {
+    const Targets& targets = hop.targets;
+    Span span = {};
+    if (i < stop) {
+      const i64 node = targets.ids[i];
+      span = edges_of(hop, i, node);
+      streams[threadIdx.x] = fold(fold(targets.seeds[i * targets.seed_step], hop.rule.salt), node);
+    }
+    starts[threadIdx.x] = span.start;
+    return degrees[threadIdx.x] = span.size();
+  }
+
+  // Calls visit(group, t, target) for each that has edges: by a warp, or if it has many by the block.
+  template <typename Visit>
+  __device__ void for_each(const Hop& hop, i64 first, int count, Visit visit) const {
+    const auto target = [&](int t) {
+      const Targets& targets = hop.targets;
+      const i64 limit = hop.edges.times ? targets.limits[targets.batch ? targets.batch[first + t] : first + t] : 0;
+      return Target{hop, starts[t], degrees[t], limit, streams[t]};
+    };
+    __syncthreads();
+    for (int t = threadIdx.x / 32; t < count; t += WARPS)
+      if (degrees[t] && degrees[t] <= MOST_FOR_A_WARP) visit(Warp(), t, target(t));
+    if (__syncthreads_or(degrees[threadIdx.x] > MOST_FOR_A_WARP))
+      for (int t = 0; t < count; t++)
+        if (degrees[t] > MOST_FOR_A_WARP) visit(Block(), t, target(t));
+    __syncthreads();
+  }
+};
+
+__device__ __forceinline__ Span share_of(const Targets& targets) {
+  return share_of(count_in(targets.start), count_in(targets.stop));
+}
+
+KERNEL measure(GIVEN Hop hop) {
+  const Span mine = share_of(hop.targets);
+  i64 sum = 0;
+  for (i64 i = mine.start + threadIdx.x; i < mine.stop; i += THREADS)
+    sum += taken(hop.rule, edges_of(hop, i, hop.targets.ids[i]).size());
+  sum = Block::sum(sum);
+  if (threadIdx.x == 0) hop.scratch.sums[blockIdx.x] = sum;
+}
+
+KERNEL measure_scanned(GIVEN Hop hop) {
+  __shared__ Tile tile;
+  const Span mine = share_of(hop.targets);
+  i64 sum = 0;
+  for (i64 first = mine.start; first < mine.stop; first += THREADS) {
+    const i64 i = first + threadIdx.x;
+    if (tile.load(hop, i, mine.stop) > MOST_SCANNED)
+      tile.degrees[threadIdx.x] = 0, hop.scratch.faults[BAD_DEGREE] = hop.targets.ids[i];
+    if (i < mine.stop) hop.scratch.takes[i] = 0;
+    tile.for_each(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
+      const i64 count = taken(hop.rule, count_eligible<decltype(group)>(target, hop.targets.ids[first + t]));
+      if (group.lane() == 0) sum += hop.scratch.takes[first + t] = count;
+    });
+  }
+  sum = Block::sum(sum);
+  if (threadIdx.x == 0) hop.scratch.sums[blockIdx.x] = sum;
+}
+
+// Notes that the hop's edge number `edge` is the one at `place`, into target i.
+__device__ __forceinline__ void link(const Hop& hop, i64 edge, i64 i, i64 place) {
+  const Edges& edges = hop.edges;
+  hop.drawn.cols[edge] = i;
+  i64 node = edges.neighbours ? edges.neighbours.integer(place) : 0;
+  if (hop.drawn.ids) hop.drawn.ids[edge] = edges.ids ? edges.ids.integer(place) : place;
+  if (!edges.neighbours) return;
+  if (u64(node) >= edges.sources) node = 0, hop.scratch.faults[BAD_NEIGHBOUR] = hop.targets.ids[i];
+  hop.drawn.slots[edge] = claim(hop.nodes, hop.nodes.batch ? hop.targets.batch[i] : 0, node, UNNUMBERED | edge);
+}
+
+template <bool SCANNED>
+__device__ __forceinline__ void draw_share(const Hop& hop) {
+  __shared__ Tile tile;
+  __shared__ i64 firsts[THREADS], spare[SCANNED ? THREADS : 1];
+  const Span mine = share_of(hop.targets);
+  i64 total, done = blocks_before(hop.scratch.sums, total);
+  if (thread_number() == 0) *hop.drawn.size = total;
+  if (total > hop.drawn.capacity) return;
+
+  for (i64 first = mine.start; first < mine.stop; first += THREADS, done += total) {
+    // A thread a target, to find where its edges go.
+    const i64 i = first + threadIdx.x, degree = tile.load(hop, i, mine.stop);
+    const int count = min(mine.stop - first, i64(THREADS));
+    const i64 takes = !SCANNED ? taken(hop.rule, degree) : i < mine.stop ? hop.scratch.takes[i] : 0;
+    firsts[threadIdx.x] = Block::sum_before(takes, total);
+    if (done + total > hop.drawn.capacity) return;  // someone has written to the offsets
+    __syncthreads();
+
+    if constexpr (SCANNED)
+      tile.for_each(hop, first, count, [&](auto group, int t, const Target& target) {
+        using G = decltype(group);
+        i64 *places = hop.drawn.ids + done + firsts[t], *own = spare + threadIdx.x - G::lane();
+        const i64 wanted = hop.scratch.takes[first + t];
+        if (!wanted) return;
+        if (hop.rule.replace && hop.rule.fanout > 0) draw_again_and_again<G>(target, wanted, places, own);
+        else draw_distinct<G>(target, wanted, places, (u32*)own);
+      });
+
+    // A thread an edge.
+    for (i64 edge = threadIdx.x; edge < total; edge += THREADS) {
+      const int t = last_up_to(firsts, count, edge);
+      const i64 j = SCANNED ? min(u64(hop.drawn.ids[done + edge] - tile.starts[t]), u64(tile.degrees[t] - 1))
+                            : uniform_draw(hop.rule, tile.streams[t], edge - firsts[t], tile.degrees[t]);
+      link(hop, done + edge, first + t, tile.starts[t] + j);
+    }
+    __syncthreads();
+  }
+}
+
+KERNEL draw(GIVEN Hop hop) { draw_share<false>(hop); }
+KERNEL draw_scanned(GIVEN Hop hop) { draw_share<true>(hop); }
+
+__device__ __forceinline__ Span share_of(const Drawn& drawn) {
+  const i64 count = count_in(drawn.size);
+  return share_of(0, count <= drawn.capacity ? count : 0);
+}
+
+// Counts the edges that are the first to name their source.
+KERNEL tally(GIVEN Nodes nodes, GIVEN Drawn drawn, GIVEN Scratch scratch) {
+  const Span mine = share_of(drawn);
+  i64 sum = 0;
+#pragma unroll 4
+  for (u32 edge = mine.start + threadIdx.x; edge < mine.stop; edge += THREADS)
+    sum += nodes.marks[drawn.slots[edge]] == (UNNUMBERED | edge);
+  sum = Block::sum(sum);
+  if (threadIdx.x == 0) scratch.sums[blockIdx.x] = sum;
+}
+
+// Appends those sources, in the order of their edges.
+KERNEL number(GIVEN Nodes nodes, GIVEN Drawn drawn, GIVEN Scratch scratch) {
+  constexpr int EACH = 4;
+  const Span mine = share_of(drawn);
+  i64 every;
+  u32 done = count_in(drawn.before) + blocks_before(scratch.sums, every), total;
+  if (thread_number() == 0) *drawn.after = count_in(drawn.before) + every;
+  for (i64 first = mine.start; first < mine.stop; first += EACH * THREADS, done += total) {
+    u32 slots[EACH], fresh = 0;
+#pragma unroll
+    for (int k = 0; k < EACH; k++)
+      if (const u32 edge = first + EACH * threadIdx.x + k; edge < mine.stop)
+        fresh |= (nodes.marks[slots[k] = drawn.slots[edge]] == (UNNUMBERED | edge)) << k;
+    u32 at = done + Block::sum_before(u32(__popc(fresh)), total);
+#pragma unroll
+    for (int k = 0; k < EACH; k++) {
+      if (!(fresh >> k & 1)) continue;
+      u64 key = nodes.keys ? nodes.keys[slots[k]] : slots[k];
+      if (nodes.batch) {
+        const u64 batch = nodes.batch[at] = nodes.span ? key / nodes.span : 0;
+        key -= batch * nodes.span;
+      }
+      nodes.ids[at] = key;
+      nodes.marks[slots[k]] = at++;
+    }
+  }
+}
+
+KERNEL report(i64 count, const i64* cells, i64* out) {
+  for (int i = threadIdx.x; i < count; i += THREADS) out[i] = cells[i];
+}
+
+// Lays the pieces end to end, as 64-bit numbers.
+KERNEL hand_over(i64 count, const Piece* pieces, i64* __restrict__ out) {
+  const i64 step = i64(gridDim.x) * THREADS;
+  for (int p = 0; p < count; p++) {
+    const Piece piece = pieces[p];
+    const i64 size = count_in(piece.size);
+    const u32* narrow = (const u32*)piece.items;
+#pragma unroll 4
+    for (i64 i = thread_number(); i < size; i += step)
+      out[i] = piece.width == 8 ? __ldg((const i64*)piece.items + i)
+               : piece.marks    ? __ldg(piece.marks + __ldg(narrow + i))
+                                : __ldg(narrow + i);
+    out += size;
+  }
+}

@@ -1,0 +1,83 @@
+"""Runs the kernels, or their twins."""
+
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spanmem.graph.sampling.structs import (
+    MOST_BLOCKS,
+    MOST_ITEMS,
+    THREADS,
+    Drawn,
+    Hop,
+    Nodes,
+    Scratch,
+)
+from spanmem.store.step import Step
+
+SOURCE = Path(__file__).with_name("kernels.cu")
+_DENSE_WASTE = 8
+
+
+class Launch(NamedTuple):
+    name: str
+    blocks: int
+    arguments: tuple[Any, ...]
+
+    @property
+    def words(self) -> list[int | tuple[int, ...]]:
+        return [_flat(each) if isinstance(each, tuple) else each for each in self.arguments]
+
+    def run(self, step: Step) -> None:
+        if step.gpu is None:
+            getattr(twins(), self.name)(*self.arguments)
+        else:
+            step.gpu.launch(SOURCE, self.name, (self.blocks, 1), THREADS, self.words, step.stream)
+
+
+@cache
+def twins() -> Any:
+    return import_module(f"{__package__}.cpu")
+
+
+def _flat(struct: tuple[Any, ...]) -> tuple[int, ...]:
+    return tuple(w for each in struct for w in (_flat(each) if isinstance(each, tuple) else [each]))
+
+
+def blocks_for(items: int, each: int = THREADS) -> int:
+    return max(min(-(-items // each), MOST_BLOCKS), 1)
+
+
+def for_each(name: str, count: int, *arguments: Any) -> Launch:
+    """A thread an item."""
+    return Launch(name, -(-count // THREADS), (count, *arguments))
+
+
+def drawing(hop: Hop, targets: int) -> list[Launch]:
+    """Measure, then draw, for at most so many targets."""
+    suffix, blocks = "_scanned" if hop.scans else "", blocks_for(targets, 8)
+    return [Launch(name + suffix, blocks, (hop,)) for name in ("measure", "draw")]
+
+
+def numbering(step: Step, nodes: Nodes, drawn: Drawn, scratch: Scratch) -> list[Launch]:
+    """A CPU has done this along the way."""
+    names, blocks = ("tally", "number") if step.gpu else (), blocks_for(drawn.capacity, 4 * THREADS)
+    return [Launch(name, blocks, (nodes, drawn, scratch)) for name in names]
+
+
+def table_slots(most: int, span: int, disjoint: bool) -> tuple[int, bool]:
+    """For a table of up to ``most`` nodes, and whether it needs keys. Either way it is cleared in
+    a time that follows the sample's size.
+    """
+    if not disjoint and span <= min(_DENSE_WASTE * most, MOST_ITEMS):
+        return max(span, 1), False
+    return 2 * most + 1, True
+
+
+def check_size(count: int) -> None:
+    if count > MOST_ITEMS:
+        raise ValueError(
+            f"this sample would have {count:,} edges or nodes, and may have {MOST_ITEMS:,}; use "
+            "fewer seeds or smaller fanouts"
+        )

@@ -1,0 +1,209 @@
+"""A call's arguments, checked."""
+
+import random
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spanmem.config import whole_number
+from spanmem.device import arrays
+from spanmem.device.gpu import Gpu
+from spanmem.graph.adjacency import Adjacency
+from spanmem.graph.sampling.structs import MOST_ITEMS, Rule
+from spanmem.graph.sampling.topology import Topology
+from spanmem.store.dtypes import INT64, to_torch
+from spanmem.store.operands import Operand
+from spanmem.store.tensor import DistTensor
+
+FLOAT64 = np.dtype(np.float64)
+
+
+class Arguments(NamedTuple):
+    """As the caller gave them."""
+
+    seeds: Any
+    fanouts: Any
+    seed: Any
+    weighted: Any
+    replace: Any
+    seed_times: Any
+    disjoint: Any
+    temporal_strategy: Any
+    edge_ids: Any
+    blocks: bool
+
+    @property
+    def arrays(self) -> tuple[object, ...]:
+        """The first is the one that the results take after."""
+        if self.seed_times is None and type(self.seeds) is not dict:
+            return (self.seeds,)
+        groups = [g.values() if isinstance(g, Mapping) else [g] for g in (self[0], self.seed_times)]
+        return tuple(value for group in groups for value in group)
+
+
+class Plan(NamedTuple):
+    """All that decides which kernels run. ``fanouts`` is by hop, and then by edge type."""
+
+    fanouts: tuple[tuple[int, ...], ...]
+    blocks: bool
+    weighted: bool
+    replace: bool
+    timed: bool
+    real_limits: bool
+    last: bool
+    disjoint: bool
+    edge_ids: bool
+
+    def steering(self, edges: Adjacency) -> tuple[DistTensor | None, DistTensor | None]:
+        """The weights and times to draw by."""
+        return edges.weights if self.weighted else None, edges.times if self.timed else None
+
+    def rule(self, hop: int, relation: int, edges: Adjacency) -> Rule:
+        last = self.last and edges.times is not None
+        flags = self.replace and not last, last, self.real_limits
+        return Rule(self.fanouts[hop][relation], hop << 32 | relation, *map(int, flags))
+
+    def runs(self, relations: int) -> list[list[tuple[int, int]]]:
+        """The hops and edge types whose edges lie together in a result."""
+        hops = range(len(self.fanouts))
+        if self.blocks:
+            return [[(hop, relation)] for hop in hops for relation in range(relations)]
+        return [[(hop, relation) for hop in hops] for relation in range(relations)]
+
+
+class Sown(NamedTuple):
+    """One type's seeds, of which the first is number ``first`` of all. Times have 64 bits."""
+
+    kind: int
+    first: int
+    ids: Operand
+    times: Operand | None
+
+
+class Request(NamedTuple):
+    plan: Plan
+    seeds: list[Sown]
+    seed: int
+
+    @property
+    def like(self) -> Operand:
+        return self.seeds[0].ids
+
+
+def read(topology: Topology, gpu: Gpu | None, given: Arguments) -> Request:
+    seeds, timed = _seeds(topology, gpu, given.seeds), given.seed_times is not None
+    real = False
+    if timed:
+        seeds, real = _with_times(topology, gpu, seeds, given.seed_times)
+    if given.temporal_strategy not in ("uniform", "last"):
+        raise ValueError(
+            f"temporal_strategy must be 'uniform' or 'last', not {given.temporal_strategy!r}"
+        )
+    weighted, last = bool(given.weighted), given.temporal_strategy == "last"
+    if last and (weighted or not timed):
+        raise ValueError("temporal_strategy='last' needs seed_times, and cannot be weighted")
+    if weighted and all(each.adjacency.weights is None for each in topology.relations):
+        raise ValueError("the graph has no weights; build it with some, or use with_weights()")
+    disjoint = timed or bool(given.disjoint)
+    count = seeds[-1].first + seeds[-1].ids.shape[0]
+    if count > MOST_ITEMS or (disjoint and count * max(topology.counts) >> 63):
+        raise ValueError(f"{count:,} seeds are too many for one sample; use smaller batches")
+    fanouts, flags = _fanouts(topology, given.fanouts), (timed, real, last, disjoint)
+    plan = Plan(fanouts, given.blocks, weighted, bool(given.replace), *flags, bool(given.edge_ids))
+    if given.seed is None:
+        return Request(plan, seeds, random.getrandbits(63))
+    seed = whole_number("seed", given.seed, -(1 << 63), (1 << 64) - 1)
+    return Request(plan, seeds, seed - (1 << 64) if seed >= 1 << 63 else seed)
+
+
+def flat_ids(given: Any, gpu: Gpu | None, what: str) -> Operand:
+    ids = Operand.of_ids(given, gpu, what)
+    if len(ids.shape) != 1:
+        raise ValueError(f"{what} must have one dimension, not shape {ids.shape}")
+    return ids
+
+
+def _seeds(topology: Topology, gpu: Gpu | None, given: Any) -> list[Sown]:
+    if topology.names is None:
+        if isinstance(given, dict):
+            raise TypeError("seeds is a dict, but the graph has no node types; give an array")
+        return [Sown(len(topology.counts) - 1, 0, flat_ids(given, gpu, "seeds"), None)]
+    seeds, first = [], 0
+    for name, ids in _by_type(given, topology.names, "seeds", "node").items():
+        seeds.append(Sown(topology.names.index(name), first, flat_ids(ids, gpu, "seeds"), None))
+        first += seeds[-1].ids.size
+    return seeds or [Sown(0, 0, flat_ids([], gpu, "seeds"), None)]
+
+
+def _by_type(given: Any, known: list[Any], what: str, kind: str) -> Mapping[Any, Any]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict by {kind} type, not a {type(given).__name__}")
+    for name in given:
+        if name not in known:
+            raise KeyError(
+                f"{what} has {kind} type {name!r}, but the graph has {', '.join(map(repr, known))}"
+            )
+    return given
+
+
+def _with_times(
+    topology: Topology, gpu: Gpu | None, seeds: list[Sown], given: Any
+) -> tuple[list[Sown], bool]:
+    """Also gives whether the times are floats."""
+    if all(each.adjacency.times is None for each in topology.relations):
+        raise ValueError("the graph has no times; build it with some, or use with_times()")
+    if names := topology.names:
+        given = _by_type(given, names, "seed_times", "node")
+    found = []
+    for kind, _, ids, _ in seeds:
+        values = given.get(names[kind], []) if names else given
+        values = values if arrays.is_array(values) else np.asarray(values)
+        if isinstance(values, np.ndarray) and values.dtype.kind not in "iuf":
+            raise TypeError(f"seed_times must be numbers in the graph's unit, not {values.dtype}")
+        found.append(times := Operand(values, gpu, "seed_times"))
+        if times.dtype.kind in "bc":
+            raise TypeError(f"seed_times must be integers or floats, not {times.dtype}")
+        if times.shape != ids.shape:
+            whose = f" of type {names[kind]!r}" if names else ""
+            raise ValueError(
+                f"there are {ids.size:,} seeds{whose}, but seed_times has shape {times.shape}; "
+                "give a time for each"
+            )
+    real = any(times.size and times.dtype.kind not in "iu" for times in found)
+    wide = [_widened(times, gpu, real) for times in found]
+    return [each._replace(times=times) for each, times in zip(seeds, wide, strict=True)], real
+
+
+def _widened(times: Operand, gpu: Gpu | None, real: bool) -> Operand:
+    if times.dtype == (dtype := FLOAT64 if real else INT64):
+        return times
+    torchs, value = times.library == "torch", times.value
+    return Operand(value.to(to_torch(dtype)) if torchs else value.astype(dtype), gpu, "seed_times")
+
+
+def _fanouts(topology: Topology, given: Any) -> tuple[tuple[int, ...], ...]:
+    relations = topology.relations
+    if not (topology.names and isinstance(given, Mapping)):
+        numbers = _numbers(given)
+        if len(numbers) > 1 and not topology.names and len(topology.counts) > 1:
+            raise ValueError(
+                f"a bipartite graph has one hop, not {len(numbers)}; put it in a HeteroGraph "
+                "beside its reverse"
+            )
+        return tuple([(number,) * len(relations) for number in numbers])
+    names = [relation.name for relation in relations]
+    for name in set(names) - set(_by_type(given, names, "fanouts", "edge")):
+        raise ValueError(f"fanouts lacks edge type {name}; give it zeros to leave it out")
+    lists = [_numbers(given[name]) for name in names]
+    if len(lengths := {len(numbers) for numbers in lists}) > 1:
+        raise ValueError(f"each edge type needs as many fanouts, not {sorted(lengths)}")
+    return tuple(zip(*lists, strict=True))
+
+
+def _numbers(given: Any) -> list[int]:
+    if not isinstance(given, list | tuple):
+        if not (arrays.is_array(given) and given.ndim == 1):
+            raise TypeError(f"fanouts must be a list with a number for each hop, not {given!r:.80}")
+        given = given.tolist()
+    return [whole_number("a fanout", number, -1, MOST_ITEMS) for number in given]

@@ -1,0 +1,92 @@
+"""Samples a graph that lies on other ranks or on the disk, a hop at a time."""
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.arrays import Array
+from spanmem.graph.sampling.asking import Asker
+from spanmem.graph.sampling.choosing import Asks
+from spanmem.graph.sampling.direct import seeds_error
+from spanmem.graph.sampling.outcome import Outcome, words_like
+from spanmem.graph.sampling.request import Request
+from spanmem.graph.sampling.topology import Topology
+from spanmem.graph.sampling.unique import appended, operand
+from spanmem.store.call import Call
+from spanmem.store.operands import Operand
+
+
+class Staged:
+    """Making one checks the request, and needs no other rank. All ranks then call `sample`.
+
+    Nodes are kept as keys: ``batch * span + node``, or where seeds are not disjoint just the node.
+    """
+
+    def __init__(self, call: Call, topology: Topology, request: Request) -> None:
+        if error := seeds_error(topology, request):
+            raise error
+        self._call, self._topology, self._request = call, topology, request
+        self._xp = xp = arrays.namespace(call.step.gpu)
+        self._askers = [Asker(call, each, request.plan) for each in topology.relations]
+        self._spans = [max(count, 1) for count in topology.counts]
+        self._keys = [xp.empty(0, np.int64) for _ in topology.counts]
+        limits = [xp.empty(0, np.int64)]
+        for kind, first, ids, times in request.seeds:
+            self._keys[kind] = self._here(ids)
+            if request.plan.disjoint:
+                self._keys[kind] += xp.arange(first, first + ids.size) * self._spans[kind]
+            limits += [self._here(times)] if times else []
+        self._limits = xp.concatenate(limits)
+
+    def _here(self, values: Operand) -> Array:
+        with self._call.step.inner() as step:
+            address = values.ids(step, 0, values.size) if values.size else 0
+            return step.view(address, values.size, np.int64).copy()
+
+    def sample(self) -> Outcome:
+        plan, relations = self._request.plan, self._topology.relations
+        nodes, none = [[len(keys) for keys in self._keys]], self._xp.empty(0, np.int64)
+        starts, stages = [0] * len(self._keys), {}
+        for hop, fanouts in enumerate(plan.fanouts):
+            for number, relation in enumerate(relations):
+                targets = range(starts[relation.target], nodes[-1][relation.target])
+                found = self._hop(hop, number, targets) if fanouts[number] else [none] * 3
+                stages[hop, number] = found[: 2 + plan.edge_ids]
+            starts = starts if plan.blocks else nodes[-1]
+            nodes.append([len(keys) for keys in self._keys])
+        self._call.compare()
+        parts = []
+        for keys, span in zip(self._keys, self._spans, strict=True):
+            parts += [keys % span, keys // span] if plan.disjoint else [keys]
+        for run in plan.runs(len(relations)):
+            parts += [part for same in zip(*map(stages.get, run), strict=True) for part in same]
+        numbers, hops = range(len(relations)), range(len(plan.fanouts))
+        edges = [[len(stages[hop, number][0]) for number in numbers] for hop in hops]
+        return Outcome(self._joined(parts), nodes, edges)
+
+    def _hop(self, hop: int, number: int, targets: range) -> list[Array]:
+        """Gives rows, columns and edge ids."""
+        xp, step, (plan, _, seed) = self._xp, self._call.step, self._request
+        relation = self._topology.relations[number]
+        keys, span = self._keys[relation.target], self._spans[relation.target]
+        keys = keys[targets.start : targets.stop]
+        batch, ids = (keys // span, keys % span) if plan.disjoint else (None, keys)
+        seeds = xp.full(len(ids), seed, np.int64)
+        asks = Asks(ids, seeds, self._limits[batch] if plan.timed else seeds)
+        found = self._askers[number].ask(plan.rule(hop, number, relation.adjacency), asks)
+        keys, span = found.sources, self._spans[relation.source]
+        if batch is not None:
+            keys, span = batch[found.cols] * span + keys, span * max(self._seed_count(), 1)
+        known = operand(step, self._keys[relation.source])
+        self._keys[relation.source], rows = appended(step, known, operand(step, keys), span)
+        return [rows, found.cols + targets.start, found.ids]
+
+    def _seed_count(self) -> int:
+        return sum(each.ids.size for each in self._request.seeds)
+
+    def _joined(self, parts: list[Array]) -> Array:
+        step, count = self._call.step, sum(map(len, parts))
+
+        def write(address: int) -> None:
+            self._xp.concatenate(parts, out=step.view(address, count, np.int64))
+
+        return words_like(step, self._request.like, count, write)

@@ -1,0 +1,151 @@
+"""The arguments of the kernels, word for word as in structs.cuh. An absent address is 0.
+
+A cell is the address of a word that kernels pass on to each other. It is -1 until one is written.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from spanmem.store.rows import Rows
+
+THREADS, MOST_BLOCKS = 256, 1024
+MOST_ITEMS = (1 << 31) - 2
+"""Of a sample's nodes, or of a hop's edges, since a mark has a bit to tell which it numbers."""
+
+
+class Fault(IntEnum):
+    """Places in a row of cells. Each gets a target, or for the first two a seed's place."""
+
+    SEED = 0
+    SEED_TIME = 1
+    OFFSETS = 2
+    NEIGHBOUR = 3
+    WEIGHT = 4
+    DEGREE = 5
+
+
+class Column(NamedTuple):
+    """Item i is row ``i + shift``. With no stride, there is no such column."""
+
+    rows: Rows = Rows(0, 0, 0, 0)
+    shift: int = 0
+
+
+class Edges(NamedTuple):
+    """An `Adjacency`. With no ``offsets``, the targets bring their own ``spans``."""
+
+    places: int
+    targets: int
+    sources: int
+    offsets: Column = Column()
+    neighbours: Column = Column()
+    ids: Column = Column()
+    weights: Column = Column()
+    times: Column = Column()
+    real_times: int = 0
+
+
+class Rule(NamedTuple):
+    """``salt`` tells hops and edge types apart."""
+
+    fanout: int
+    salt: int
+    replace: int
+    last: int
+    real_limits: int
+
+
+class Targets(NamedTuple):
+    """Those from the cell ``start`` to the cell ``stop``. Target i has the random seed at
+    ``i * seed_step``, and the latest time at ``batch[i]``, or with no ``batch`` at i.
+    """
+
+    ids: int
+    batch: int
+    start: int
+    stop: int
+    limits: int
+    seeds: int
+    seed_step: int = 0
+    spans: int = 0
+
+
+class Nodes(NamedTuple):
+    """The nodes of one type so far, and a table that finds them, with all bits set at first.
+
+    A key is ``batch * span + node``. With no ``keys``, a node's slot is its id. A slot's 32-bit
+    mark is the node's number; until it has one, it is 2**31 plus the first edge that named it.
+    """
+
+    ids: int = 0
+    batch: int = 0
+    marks: int = 0
+    keys: int = 0
+    slots: int = 0
+    span: int = 0
+
+
+class Drawn(NamedTuple):
+    """Room for a hop's edges. The cell ``size`` gets their number, even if they do not fit.
+
+    ``slots`` (of their sources) and ``cols`` have 32 bits. ``ids`` holds places until edge ids take
+    over. The cells ``before`` and ``after`` count the nodes of the sources' type.
+    """
+
+    size: int
+    capacity: int = 0
+    slots: int = 0
+    cols: int = 0
+    ids: int = 0
+    before: int = 0
+    after: int = 0
+
+
+class Scratch(NamedTuple):
+    """``sums`` has a word a block. Where edges are scanned, ``takes`` has 32 bits a target."""
+
+    faults: int
+    sums: int
+    takes: int = 0
+
+
+class Hop(NamedTuple):
+    edges: Edges
+    rule: Rule
+    targets: Targets
+    nodes: Nodes
+    drawn: Drawn
+    scratch: Scratch
+
+    @property
+    def scans(self) -> bool:
+        return bool(self.edges.weights.rows.stride or self.edges.times.rows.stride)
+
+
+class Seeds(NamedTuple):
+    """One type's, of ``width`` bytes each. The first is number ``first`` among all types'."""
+
+    ids: int
+    width: int
+    times: int = 0
+    first: int = 0
+    seed: int = 0
+
+
+class Bed(NamedTuple):
+    """Where seeds go: their number and the random seed to cells, their times to ``limits``."""
+
+    faults: int
+    size: int
+    seed: int
+    limits: int = 0
+    real_limits: int = 0
+
+
+class Piece(NamedTuple):
+    """As many items as the cell ``size`` says, of ``width`` bytes; with ``marks``, slots there."""
+
+    size: int
+    items: int
+    width: int
+    marks: int = 0

@@ -1,0 +1,93 @@
+"""A program in memory of its own, ready to run again and again."""
+
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.gpu import Event, Gpu
+from spanmem.device.replay import Replay
+from spanmem.graph.sampling import launches
+from spanmem.graph.sampling.launches import SOURCE, Launch
+from spanmem.graph.sampling.program import Program, Sizes
+from spanmem.graph.sampling.request import Plan, Request
+from spanmem.graph.sampling.structs import THREADS, Seeds
+from spanmem.graph.sampling.topology import Topology
+from spanmem.memory.block import fence
+from spanmem.store import rows
+from spanmem.store.operands import Operand
+from spanmem.store.step import Step
+
+
+class Workspace:
+    """One call at a time uses it, and ends with `release`."""
+
+    def __init__(self, step: Step, topology: Topology, plan: Plan, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.nbytes = Program(step, topology, plan, sizes).nbytes
+        self._block = step.allocate(self.nbytes)
+        self._program = program = Program(step, topology, plan, sizes, self._block.address)
+        self.shape, table = program.shape, np.array(program.pieces, np.int64)
+        rows.copy(step, program.piece_table, rows.upload(step, table), table.nbytes)
+        self._handing = len(table), program.piece_table
+        self._used: tuple[int, Event] | None = None
+        if step.gpu:
+            self._prepare(step.gpu)
+
+    def _prepare(self, gpu: Gpu) -> None:
+        program, count = self._program, self.shape.cells
+        self._found = np.frombuffer(gpu.cupy.cuda.alloc_pinned_memory(8 * count), np.int64, count)
+        report = Launch("report", 1, (count, program.cells, arrays.address_of(self._found)))
+        kernels = [(each.name, each.blocks, each.words) for each in (*program.launches, report)]
+        self._replay = Replay(gpu, SOURCE, THREADS, kernels)
+        self._planting = [
+            gpu.prepare(SOURCE, "plant", THREADS, (0, Seeds(0, 0), nodes, bed))
+            for nodes, bed in zip(program.nodes, program.beds, strict=True)
+        ]
+        self._hand_over = gpu.prepare(SOURCE, "hand_over", THREADS, (*self._handing, 0))
+
+    def run(self, step: Step, request: Request) -> list[int]:
+        """Gives the cells. On a GPU this is the only wait of a sample."""
+        program, gpu = self._program, step.gpu
+        if self._used and (self._used[0] != step.stream.ptr or self._used[0] == 2):
+            step.stream.wait_event(self._used[1])  # each thread has a stream 2 of its own
+        step.fill(program.cells, program.cleared, 0xFF)
+        for kind, first, ids, times in request.seeds:
+            if not (count := ids.shape[0]):
+                continue
+            limits = times.part(step, 0, count, 8).origin if times else 0
+            seeds = Seeds(*readable(step, ids), limits, first, request.seed)
+            if gpu:
+                words, queue = self._planting[kind]
+                words[0], words[1], words[2], words[3], words[4], words[5] = count, *seeds
+                queue(-(-count // THREADS), step.stream.ptr)
+            else:
+                launches.twins().plant(count, seeds, program.nodes[kind], program.beds[kind])
+        if gpu:
+            self._replay.queue(step.stream.ptr)
+            step.stream.synchronize()
+        else:
+            for launch in program.launches:
+                launch.run(step)
+        found = self._found if gpu else step.view(program.cells, self.shape.cells, np.int64)
+        cells: list[int] = found.tolist()
+        return cells
+
+    def hand_over(self, step: Step, out: int, count: int) -> None:
+        """Writes the ``count`` words of the sample's `Outcome`."""
+        if step.gpu:
+            words, queue = self._hand_over
+            words[2] = out
+            queue(launches.blocks_for(count, 4 * THREADS), step.stream.ptr)
+        else:
+            launches.twins().hand_over(*self._handing, out)
+
+    def release(self, step: Step) -> None:
+        if step.gpu:
+            self._used = step.stream.ptr, fence(step.gpu, step.stream, [self._block])
+
+
+def readable(step: Step, ids: Operand) -> tuple[int, int]:
+    """An address and a width at which kernels can read some ids."""
+    count, width = ids.shape[0], ids.dtype.itemsize
+    if ids.dtype.kind != "i" or width < 4:
+        return ids.ids(step, 0, count), 8
+    return ids.address if ids.on_device else ids.part(step, 0, count, width).origin, width
