@@ -101,7 +101,8 @@ class Sampler:
 
     def _compare(self, call: Call, plan: Plan) -> None:
         """Since a rank draws for the others."""
-        found = self._ctx._team.exchange("sample()", str(plan).removeprefix("Plan"))
+        ours = ", ".join(f"{k}={v}" for k, v in plan._asdict().items() if k != "real_limits")
+        found = self._ctx._team.exchange("sample()", ours)
         with call.attempting():
             if len(set(found)) > 1:
                 rank = next(rank for rank, theirs in enumerate(found) if theirs != found[0])

@@ -71,14 +71,27 @@ class Staged:
         keys = keys[targets.start : targets.stop]
         batch, ids = (keys // span, keys % span) if plan.disjoint else (None, keys)
         seeds = xp.full(len(ids), seed, np.int64)
-        asks = Asks(ids, seeds, self._limits[batch] if plan.timed else seeds)
-        found = self._askers[number].ask(plan.rule(hop, number, relation.adjacency), asks)
+        rule, limits = plan.rule(hop, number, relation.adjacency), seeds
+        if (times := plan.steering(relation.adjacency)[1]) is not None:
+            rule = rule._replace(real_limits=int(times._dtype.kind == "f"))
+            limits = self._cast(self._limits[batch], to_real=bool(rule.real_limits))
+        found = self._askers[number].ask(rule, Asks(ids, seeds, limits))
         keys, span = found.sources, self._spans[relation.source]
         if batch is not None:
             keys, span = batch[found.cols] * span + keys, span * max(self._seed_count(), 1)
         known = operand(step, self._keys[relation.source])
         self._keys[relation.source], rows = appended(step, known, operand(step, keys), span)
         return [rows, found.cols + targets.start, found.ids]
+
+    def _cast(self, limits: Array, to_real: bool) -> Array:
+        """To the type of the edges' times, since ranks may have given different ones."""
+        if to_real == self._request.plan.real_limits:
+            return limits
+        if to_real:
+            return limits.astype(np.float64).view(np.int64)
+        xp, reals = self._xp, limits.view(np.float64)
+        whole = xp.floor(xp.clip(reals, -(2.0**63), np.nextafter(2.0**63, 0))).astype(np.int64)
+        return xp.where(reals >= 2.0**63, (1 << 63) - 1, whole)
 
     def _seed_count(self) -> int:
         return sum(each.ids.size for each in self._request.seeds)
