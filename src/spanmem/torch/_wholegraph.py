@@ -14,7 +14,7 @@ from spanmem.store.update import Method, Rule
 if TYPE_CHECKING:
     from spanmem.torch._embedding import Embedding
 
-_THEIR_NAMES = {"exp_avg": "m", "exp_avg_sq": "v", "sum": "state_sum", "square_avg": "v"}
+THEIR_NAMES = {"exp_avg": "m", "exp_avg_sq": "v", "sum": "state_sum", "square_avg": "v"}
 _ROWS_AT_ONCE = 1 << 16
 _LEAST_POWER = float(np.finfo(np.float32).tiny)
 
@@ -35,13 +35,15 @@ def read(embedding: "Embedding", prefix: str) -> None:
         for name, tensor in tensors.items():
             tensor.read_parts(f"{prefix}_{name}")
         if "beta12t" in tensors:
-            slower, beta = int(rule.b > rule.a), max(rule.a, rule.b, _LEAST_POWER)
+            betas, steps = (rule.a, rule.b), tensors["embedding_tensor"]._states()["step"]
+            _convert(tensors["beta12t"], steps, lambda powers: counts_of(powers, betas))
 
-            def counts(powers: Array) -> Array:
-                power = np.maximum(powers[:, [slower]].astype(float), _LEAST_POWER)
-                return np.rint(np.log(power) / np.log(beta))
 
-            _convert(tensors["beta12t"], tensors["embedding_tensor"]._states()["step"], counts)
+def counts_of(powers: Array, betas: tuple[float, ...]) -> Array:
+    """A column of the exponents, read from the beta whose powers vanish last."""
+    slower, beta = int(np.argmax(betas)), max(*betas, _LEAST_POWER)
+    power = np.maximum(powers[:, [slower]].astype(float), _LEAST_POWER)
+    return np.rint(np.log(power) / np.log(beta)).astype(np.int32)
 
 
 @contextlib.contextmanager
@@ -52,7 +54,7 @@ def _tensors(embedding: "Embedding") -> Iterator[tuple[dict[str, DistTensor], Ru
         raise TypeError("WholeGraph's files have no keys; use save() for a KVStore's embedding")
     rule, states = optimizer._rule_for(embedding) if optimizer else Rule(), store._states()
     tensors = {"embedding_tensor": store}
-    tensors |= {_THEIR_NAMES[n]: states[n] for n in rule.states if n in _THEIR_NAMES}
+    tensors |= {THEIR_NAMES[n]: states[n] for n in rule.states if n in THEIR_NAMES}
     with contextlib.ExitStack() as stack:
         if rule.method is Method.ADAM:
             shares = np.diff(store._store.wishes.bounds).tolist()

@@ -1,0 +1,3 @@
+from spanmem.compat.wholegraph import GraphStructure
+
+__all__ = ["GraphStructure"]

@@ -1,0 +1,71 @@
+"""What this process was told at start-up, and the context that follows from it."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from spanmem import context
+from spanmem.compat.wholegraph import _joining
+from spanmem.context import Context
+
+if TYPE_CHECKING:
+    from spanmem.compat.wholegraph._comm import WholeMemoryCommunicator
+
+
+@dataclass
+class World:
+    """``usual`` has the communicators of the job, the host and the device, by their sizes."""
+
+    rank: int
+    size: int
+    local_size: int
+    ctx: Context | None = None
+    is_ours: bool = False
+    usual: dict[int, "WholeMemoryCommunicator"] = field(default_factory=dict)
+    communicators: weakref.WeakSet["WholeMemoryCommunicator"] = field(
+        default_factory=weakref.WeakSet
+    )
+
+    def joined(self, store: Any = None) -> Context:
+        """The first call is collective. It is put off so that torch's group may start after us."""
+        if self.ctx is None:
+            ctx = context.running()
+            self.is_ours = ctx is None
+            if ctx is None:
+                store = self._groups_store() if store is None else store
+                ctx = _joining.enter(self.rank, self.size, self.local_size, store)
+            self.check_against(ctx.rank, ctx.size, "spanmem's job")
+            if gpu := ctx._manager.gpu:
+                torch.cuda.set_device(gpu.ordinal)
+            self.ctx = ctx
+        return self.ctx
+
+    def check_against(self, rank: int, size: int, where: str) -> None:
+        if (rank, size) != (self.rank, self.size):
+            raise ValueError(
+                f"this process is rank {rank} of {size} in {where}, not rank {self.rank} of "
+                f"{self.size}; give those numbers to init()"
+            )
+
+    def _groups_store(self) -> Any:
+        group = torch.distributed
+        if self.size == 1 or not group.is_initialized():
+            return None
+        self.check_against(group.get_rank(), group.get_world_size(), "torch's process group")
+        return group.distributed_c10d._get_default_store()
+
+
+current: World | None = None
+
+
+def world() -> World:
+    if current is None:
+        raise RuntimeError("WholeGraph's interface is not started; call init() or init_torch_env()")
+    return current
+
+
+def device_of(ctx: Context) -> torch.device:
+    gpu = ctx._manager.gpu
+    return torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")

@@ -1,0 +1,67 @@
+"""One hop of sampling, as functions of the ``wmb_tensor`` of a graph's tensors.
+
+A rank calls alone if they are all continuous or chunked, and otherwise all ranks call together.
+"""
+
+import numpy as np
+import torch
+
+from spanmem.compat.wholegraph._sampling import one_hop
+from spanmem.compat.wholegraph._tensor import WholeMemoryTensor, tensor_of
+
+__all__ = [
+    "generate_exponential_distribution_negative_float_cpu",
+    "generate_random_positive_int_cpu",
+    "unweighted_sample_without_replacement",
+    "weighted_sample_without_replacement",
+]
+
+
+def unweighted_sample_without_replacement(
+    wm_csr_row_ptr_tensor: WholeMemoryTensor,
+    wm_csr_col_ptr_tensor: WholeMemoryTensor,
+    center_nodes_tensor: torch.Tensor,
+    max_sample_count: int,
+    random_seed: int | None = None,
+    need_center_local_output: bool = False,
+    need_edge_output: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """Offsets and neighbours; then, if asked, each edge's centre's place, and its id.
+
+    A ``max_sample_count`` of 0 or less takes all neighbours.
+    """
+    graph = wm_csr_row_ptr_tensor, wm_csr_col_ptr_tensor, None
+    wanted = need_center_local_output, need_edge_output
+    return one_hop(*graph, center_nodes_tensor, max_sample_count, random_seed, *wanted)
+
+
+def weighted_sample_without_replacement(
+    wm_csr_row_ptr_tensor: WholeMemoryTensor,
+    wm_csr_col_ptr_tensor: WholeMemoryTensor,
+    wm_csr_weight_ptr_tensor: WholeMemoryTensor,
+    center_nodes_tensor: torch.Tensor,
+    max_sample_count: int,
+    random_seed: int | None = None,
+    need_center_local_output: bool = False,
+    need_edge_output: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """The same, in proportion to the weights. An edge of weight 0 is never drawn."""
+    graph = wm_csr_row_ptr_tensor, wm_csr_col_ptr_tensor, tensor_of(wm_csr_weight_ptr_tensor)
+    wanted = need_center_local_output, need_edge_output
+    return one_hop(*graph, center_nodes_tensor, max_sample_count, random_seed, *wanted)
+
+
+def generate_random_positive_int_cpu(
+    random_seed: int, sub_sequence: int, output_random_value_count: int
+) -> torch.Tensor:
+    """Uniform int32 from 0 up. They are not the numbers that the samplers draw."""
+    stream = np.random.default_rng([random_seed, sub_sequence])
+    return torch.from_numpy(stream.integers(1 << 31, size=output_random_value_count, dtype="i4"))
+
+
+def generate_exponential_distribution_negative_float_cpu(
+    random_seed: int, sub_sequence: int, output_random_value_count: int
+) -> torch.Tensor:
+    """Binary logarithms of uniform numbers below 1, as float32. Nor do the samplers draw these."""
+    stream = np.random.default_rng([random_seed, sub_sequence])
+    return torch.from_numpy(-stream.exponential(1 / np.log(2), output_random_value_count)).float()
