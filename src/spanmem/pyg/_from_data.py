@@ -1,0 +1,158 @@
+"""The contents of a Data or a HeteroData, of which every rank has the whole."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import HeteroData
+
+from spanmem.collectives.values import all_gather
+from spanmem.context import Context
+from spanmem.files.agreement import alike
+from spanmem.graph.graph import Graph
+from spanmem.pyg._contents import (
+    Attribute,
+    Attributes,
+    Contents,
+    Kind,
+    Same,
+    ends_of,
+    num_nodes_for,
+)
+from spanmem.pyg._edge_layouts import Pair, as_pair
+from spanmem.pyg._feature_store import write
+from spanmem.pyg._holdings import Holdings
+from spanmem.pyg._tensors import as_tensor, device_of, digest, edits
+from spanmem.store.files.pieces import closed_on_error
+from spanmem.store.tensor import DistTensor
+
+_STRUCTURE = ("edge_index", "num_nodes", "num_edges")
+_Names = dict[Kind, list[str]]
+
+
+def stores_of(data: Any) -> tuple[dict[Kind, Any], dict[Kind, Any]]:
+    """PyG's storages of nodes and of edges, by type."""
+    if isinstance(data, HeteroData):
+        return dict(data.node_items()), dict(data.edge_items())
+    both = {None: data.stores[0]}
+    return both, both
+
+
+def contents_of(ctx: Context, data: Any, holdings: Holdings, steering: Collection[Any]) -> Contents:
+    """All ranks call this together. The sampler copies the attributes named in ``steering``."""
+    nodes, edges = stores_of(data)
+    counts, pairs, node_names, edge_names = alike(ctx, lambda: _survey(data), _gist)
+    graphs = {
+        kind: _graph(ctx, holdings, kind, pair, [counts[end] for end in ends_of(kind)])
+        for kind, pair in pairs.items()
+    }
+    template, live = copy.copy(data), set()
+    found: tuple[Attributes, Attributes] = {}, {}
+    sides = zip((nodes, edges), stores_of(template), (node_names, edge_names), found, strict=True)
+    for stores, bare, names, attributes in sides:
+        for kind, store in stores.items():
+            attributes[kind] = {}
+            for name in names[kind]:
+                dim = data.__cat_dim__(name, store[name], store)
+                attribute = _attribute(ctx, holdings, name, store[name], dim)
+                attributes[kind][name] = attribute
+                if name not in steering and not isinstance(attribute.values, DistTensor):
+                    live.add((id(store), name))
+            for name in (*names[kind], *_STRUCTURE):
+                del bare[kind][name]
+    for store in template.stores:
+        for name, value in list(store.items()):
+            store[name] = value.to(device_of(ctx)) if isinstance(value, torch.Tensor) else value
+
+    def state() -> object:
+        return [
+            (name, Same(value), (id(store), name) in live or edits(value))
+            for store in data.stores
+            for name, value in store.items()
+        ]
+
+    return Contents(graphs, counts, *found, template, state)
+
+
+def _survey(data: Any) -> tuple[dict[Kind, int], dict[Kind, Pair], _Names, _Names]:
+    """Counts of nodes, edges, and the names of the attributes of each."""
+    nodes, edges = stores_of(data)
+    counts = {kind: store.num_nodes for kind, store in nodes.items()}
+    for kind in (*counts, *(end for each in edges for end in ends_of(each))):
+        if counts.get(kind) is None:
+            where = "data" if kind is None else f"data[{kind!r}]"
+            raise ValueError(f"the number of nodes in {where} is not known; set {where}.num_nodes")
+    pairs = {}
+    for kind, store in edges.items():
+        if "adj_t" in store or "adj" in store:
+            raise TypeError("the loaders read edge_index, not a sparse adj_t or adj; give that")
+        given = store.get("edge_index", torch.empty(2, 0, dtype=torch.int64))
+        src, dst = (as_tensor(end, "edge_index") for end in as_pair(given, "edge_index"))
+        pairs[kind] = src, dst
+    node_names = {
+        kind: sorted(n for n in store if n not in _STRUCTURE and store.is_node_attr(n))
+        for kind, store in nodes.items()
+    }
+    edge_names = {
+        kind: sorted(n for n in store if n not in _STRUCTURE and store.is_edge_attr(n))
+        for kind, store in edges.items()
+    }
+    return {kind: int(count) for kind, count in counts.items()}, pairs, node_names, edge_names
+
+
+def _gist(survey: tuple[dict[Kind, int], dict[Kind, Pair], _Names, _Names]) -> str:
+    counts, _, node_names, edge_names = survey
+    return f"data of {counts} nodes with attributes {node_names}, and edges with {edge_names}"
+
+
+def _own(ctx: Context, count: int) -> slice:
+    return slice(count * ctx.rank // ctx.size, count * (ctx.rank + 1) // ctx.size)
+
+
+def _reachable(ctx: Context, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.device == device_of(ctx) else tensor.cpu()
+
+
+def _graph(ctx: Context, holdings: Holdings, kind: Kind, pair: Pair, size: list[int]) -> Graph:
+    def build() -> Graph:
+        src, dst = (_reachable(ctx, end[_own(ctx, len(end))]) for end in pair)
+        return Graph.from_edges(src, dst, num_nodes, ctx=ctx)
+
+    num_nodes = num_nodes_for(kind, size)
+    return holdings.share("edges", (num_nodes, digest(*pair)), build)
+
+
+def _attribute(ctx: Context, holdings: Holdings, name: str, value: Any, dim: int) -> Attribute:
+    """A tensor on the rank's device is read where it lies. Any other is shared out."""
+    device = device_of(ctx)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        value = as_tensor(value, name)
+    if not isinstance(value, torch.Tensor) or value.requires_grad or value.layout != torch.strided:
+        return Attribute(value, lambda ids: _take(value, dim, ids), late=True)
+    # Ranks must choose alike, and data.to("cuda:0") would leave them differently placed.
+    if all(all_gather(value.device == device, ctx)):
+        return Attribute(value, lambda ids: value.index_select(dim, ids))
+    rows = as_tensor(value, name).movedim(dim, 0)
+
+    def build() -> DistTensor:
+        own = _own(ctx, len(rows))
+        with closed_on_error(DistTensor(tuple(rows.shape), rows.dtype, ctx=ctx)) as tensor:
+            write(tensor, torch.arange(own.start, own.stop), _reachable(ctx, rows[own]))
+        return tensor
+
+    tensor = holdings.share(f"values of {name!r}", digest(rows), build)
+    if dim % value.dim() == 0:
+        return Attribute.of(tensor)
+    return Attribute(tensor, lambda ids: tensor.gather(ids, False).movedim(0, dim).contiguous())
+
+
+def _take(value: Any, dim: int, ids: torch.Tensor) -> Any:
+    if isinstance(value, list | tuple):
+        return [value[each] for each in ids.tolist()]
+    if isinstance(value, np.ndarray):
+        return value.take(ids.cpu().numpy(), dim)
+    if isinstance(value, torch.Tensor):
+        return value.index_select(dim, ids.to(value.device)).to(ids.device)
+    return value[ids.to(value.device)].to(ids.device)  # a TensorFrame

@@ -1,0 +1,111 @@
+"""The contents of a feature store and a graph store."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch_geometric.data import Data, HeteroData
+
+from spanmem.context import Context
+from spanmem.files.agreement import alike
+from spanmem.graph.graph import Graph
+from spanmem.graph.hetero import HeteroGraph
+from spanmem.pyg._contents import Attribute, Attributes, Contents, Kind, Same, ends_of
+from spanmem.pyg._feature_store import FeatureStore
+from spanmem.pyg._graph_store import GraphStore
+from spanmem.store.tensor import DistTensor
+
+_Listing = dict[tuple[bool, Kind, str], DistTensor]
+"""By whether it is of edges, its type and its name."""
+_OF_NODES = ("x", "y", "pos")
+
+
+def contents_of(
+    ctx: Context, features: FeatureStore, edges: GraphStore, steering: Collection[Any], cls: Any
+) -> Contents:
+    """All ranks call this together. The sampler copies the attributes named in ``steering``."""
+    listing, counts = alike(ctx, lambda: _survey(features, edges), _gist)
+    edges._widen(counts)
+    graphs = {kind: entry.graph for kind, entry in edges._relations().items()}
+    found: tuple[Attributes, Attributes] = {k: {} for k in counts}, {k: {} for k in graphs}
+    for (of_edges, kind, name), tensor in listing.items():
+        found[of_edges][kind][name] = Attribute.of(tensor)
+    template = (cls or (Data if None in graphs else HeteroData))()
+    for kind in () if None in graphs else counts:
+        template.get_node_store(kind)
+    for kind in () if None in graphs else graphs:
+        template.get_edge_store(*kind)
+
+    def state() -> object:
+        tensors = _listing(features, edges).items()
+        return (
+            [(key, Same(t), key[2] in steering and t._store.stamp()) for key, t in tensors],
+            [(kind, Same(entry.graph)) for kind, entry in edges._relations().items()],
+            features._closed,
+        )
+
+    return Contents(graphs, counts, *found, template, state)
+
+
+def _listing(features: FeatureStore, edges: GraphStore) -> _Listing:
+    """A borrowed graph's own attributes, and then the feature store's."""
+    found: _Listing = {}
+    origin, relations = edges._origin, edges._relations()
+    if origin is not None:
+        groups: Any = {None: origin.node_attrs} if isinstance(origin, Graph) else origin.node_attrs
+        found |= {(False, kind, n): t for kind, group in groups.items() for n, t in group.items()}
+    for kind, entry in relations.items():
+        found |= {(True, kind, name): tensor for name, tensor in entry.graph.edge_attrs.items()}
+    for (group, name), tensor in features._tensors.items():
+        if None not in relations:
+            found[isinstance(group, tuple), group, name] = tensor
+            continue
+        graph = relations[None].graph
+        alone = len(tensor) != graph.num_targets and name not in _OF_NODES
+        found[len(tensor) == graph.num_edges and (alone or "edge" in name), None, name] = tensor
+    return found
+
+
+def _survey(features: FeatureStore, edges: GraphStore) -> tuple[_Listing, dict[Kind, int]]:
+    """The attributes, and the number of nodes of each type."""
+    features._check_open()
+    edges._check_open()
+    if not (relations := edges._relations()):
+        raise ValueError("the GraphStore is empty; put an edge index in it")
+    listing, origin = _listing(features, edges), edges._origin
+    stated: dict[Kind, int] = {}
+    if isinstance(origin, HeteroGraph):
+        stated |= origin.num_nodes.items()
+    least: dict[Kind, int] = {}
+    for kind, entry in relations.items():
+        entry.graph._check_open()
+        size = entry.graph.num_sources, entry.graph.num_targets
+        for end, count in zip(ends_of(kind), size, strict=True):
+            least[end] = max(least.get(end, 0), count)
+            if entry.sized:
+                stated.setdefault(end, count)
+    for (of_edges, kind, name), tensor in listing.items():
+        if (kind is None) != (None in relations) or (of_edges and kind not in relations):
+            known = ", ".join(map(str, relations))
+            raise KeyError(f"attribute {name!r} is of {kind}, but the edge types are {known}")
+        if not of_edges and kind not in stated:
+            least[kind] = max(least.get(kind, 0), len(tensor))
+    counts = least | stated
+    for kind, count in least.items():
+        if count > counts[kind]:
+            raise ValueError(
+                f"one edge type has {counts[kind]:,} nodes of type {kind!r}, but another has "
+                f"{count:,}; give each the same size"
+            )
+    for (of_edges, kind, name), tensor in listing.items():
+        wanted = relations[kind].graph.num_edges if of_edges else counts[kind]
+        if len(tensor) != wanted:
+            what = ("edges" if of_edges else "nodes") + (f" of type {kind!r}" if kind else "")
+            raise ValueError(
+                f"attribute {name!r} has {len(tensor):,} rows, but there are {wanted:,} {what}; "
+                "give a row for each, and the graph its number of nodes"
+            )
+    return listing, counts
+
+
+def _gist(survey: tuple[_Listing, dict[Kind, int]]) -> str:
+    return f"stores of {survey[1]} nodes with attributes {[key[1:] for key in survey[0]]}"

@@ -1,0 +1,234 @@
+"""The loader of batches around links."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch_geometric.data import EdgeLayout
+from torch_geometric.sampler import NegativeSampling
+
+from spanmem.context import Context
+from spanmem.device.arrays import Array
+from spanmem.files.agreement import alike
+from spanmem.graph.links import Negatives, Pool, ends_of_links
+from spanmem.pyg._batches import Draw
+from spanmem.pyg._contents import Contents, Kind, ends_of
+from spanmem.pyg._drawing import Drawer, Wishes
+from spanmem.pyg._edge_layouts import as_pair, in_layout
+from spanmem.pyg._inputs import agreed, times_of
+from spanmem.pyg._loader import Loader
+from spanmem.pyg._subgraph import Subgraph
+from spanmem.pyg._tensors import as_ids, device_of, one_each
+
+_OF_PAIRS = ("edge_label_index", "edge_label", "edge_label_time")
+
+
+class LinkNeighborLoader(Loader):
+    """PyG's, for all ranks together, in the way of `NeighborLoader`.
+
+    ``edge_label_index`` is all the links, the same on every rank, as are their labels and times.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        edge_label_index: Any = None,
+        edge_label: Any = None,
+        edge_label_time: Any = None,
+        replace: bool = False,
+        subgraph_type: Any = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        neg_sampling: Any = None,
+        neg_sampling_ratio: float | None = None,
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: None = None,
+        directed: bool = True,
+        *,
+        input_id: Any = None,
+        batch_size: int = 1,
+        shuffle: bool | None = False,
+        drop_last: bool = False,
+        generator: torch.Generator | None = None,
+        seed: int | None = None,
+        prefetch: bool = True,
+        ctx: Context | None = None,
+        **kwargs: Any,
+    ) -> None:
+        steering = temporal_strategy, time_attr, weight_attr
+        negatives = ("binary", neg_sampling_ratio) if neg_sampling_ratio else neg_sampling
+        given = _Given(edge_label_index, edge_label, edge_label_time, input_id, negatives)
+        super().__init__(
+            data,
+            Wishes(num_neighbors, replace, subgraph_type, disjoint, *steering, directed),
+            functools.partial(_Links, given),
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            generator=generator,
+            seed=seed,
+            prefetch=prefetch,
+            ctx=ctx,
+            neighbor_sampler=neighbor_sampler,
+            **kwargs,
+        )
+
+
+@dataclass(frozen=True)
+class _Given:
+    links: Any
+    labels: Any
+    times: Any
+    ids: Any
+    negatives: Any
+
+
+class _Links:
+    """The links stay on the host, where their negatives are drawn."""
+
+    def __init__(self, given: _Given, ctx: Context, contents: Contents, drawer: Drawer) -> None:
+        self._drawer, self._device = drawer, device_of(ctx)
+        self._kind, links = alike(
+            ctx,
+            lambda: _typed(contents, given.links),
+            lambda found: f"{'all' if found[1] is None else 'some'} links of type {found[0]}",
+        )
+        self._ends = ends_of(self._kind)
+        counts = [contents.counts[end] for end in self._ends]
+        if links is None:
+            links = in_layout(contents.graphs[self._kind], EdgeLayout.COO)
+        node_times = {
+            end: _numbers(drawer.times_of(end, torch.arange(count)))
+            for end, count in zip(self._ends, counts, strict=True)
+            if end in drawer.node_times and given.negatives is not None
+        }
+
+        def read() -> None:
+            pair = zip(as_pair(links, "edge_label_index"), counts, strict=True)
+            src, dst = (as_ids(end, "edge_label_index", count) for end, count in pair)
+            self._src = src.to("cpu", copy=True)
+            self._dst = one_each(dst, "the second row of edge_label_index", len(src), "links")
+            self._negatives = _negatives(given.negatives, counts, map(node_times.get, self._ends))
+            self._labels = _labels(given.labels, len(src), self._negatives)
+            self._times = times_of(given.times, "edge_label_time", len(src), drawer.temporal)
+            if self._times is None and drawer.temporal:
+                raise ValueError("time_attr needs edge_label_time, a time for each link")
+            ids = torch.arange(len(src)) if given.ids is None else given.ids
+            self._ids = one_each(ids, "input_id", len(src), "links")
+
+        alike(ctx, read)
+        columns = self._src, self._dst, self._labels, self._times, self._ids
+        agreed(ctx, "edge_label_index", self._kind, *columns)
+        self._triplets = bool(self._negatives and self._negatives.triplets)
+
+    def __len__(self) -> int:
+        return len(self._src)
+
+    def epoch(self, order: Array) -> Draw:
+        return lambda part, seed: self._draw(order[part], seed)
+
+    def _draw(self, picks: Array, seed: int) -> Subgraph:
+        drawer, count, places = self._drawer, len(picks), torch.from_numpy(picks)
+        times = None if self._times is None else self._times[places]
+        src, dst = self._src.numpy()[picks], self._dst.numpy()[picks]
+        moments = None if times is None else _numbers(times)
+        ends = ends_of_links(src, dst, moments, self._ends, self._negatives, seed, drawer.disjoint)
+        seeds = {kind: self._here(ids) for kind, ids in ends.seeds.items()}
+        seed_times = ends.times and {kind: self._here(each) for kind, each in ends.times.items()}
+        subgraph = drawer.draw(seeds, seed_times or None, seed)
+        if subgraph.batch:
+            links = self._here(ends.links)
+            subgraph.batch = {kind: links[batch] for kind, batch in subgraph.batch.items()}
+        index, total = self._here(ends.link_index), ends.link_index.shape[1]
+        ids = self._here(self._ids[places])
+        if self._negatives and self._triplets:
+            false = index[1, count:].view(int(self._negatives.amount), count).T.squeeze(1)
+            triplets = index[0, :count], index[1, :count], false.contiguous()
+            subgraph.metadata = ids, *triplets, self._here(times)
+            return subgraph
+        labels = None if self._labels is None else self._labels[places]
+        if labels is not None and total > count:
+            labels = torch.cat([labels, labels.new_zeros((total - count, *labels.shape[1:]))])
+        if times is not None and total > count:
+            times = times[torch.arange(total) % count]
+        subgraph.metadata = ids, index, self._here(labels), self._here(times)
+        return subgraph
+
+    def _here(self, values: Any) -> Any:
+        if values is None:
+            return None
+        return torch.as_tensor(values).to(self._device, non_blocking=True)
+
+    def label(self, nodes: dict[Kind, Any], edges: dict[Kind, Any], metadata: Any) -> None:
+        store = edges[self._kind]
+        store["input_id"] = metadata[0]
+        for place, name in enumerate(_OF_PAIRS, 1):
+            store[name] = None if self._triplets else metadata[place]
+        if self._triplets:
+            sources, targets = (nodes[end] for end in self._ends)
+            sources["src_index"], targets["dst_pos_index"], targets["dst_neg_index"] = metadata[1:4]
+            sources["seed_time"] = targets["seed_time"] = metadata[4]
+
+
+def _numbers(times: torch.Tensor) -> Array:
+    return (times.double() if times.is_floating_point() else times.long()).numpy()
+
+
+def _typed(contents: Contents, given: Any) -> tuple[Kind, Any]:
+    """The links' type, and the links, or None for all edges of that type."""
+    kind, paired = None, isinstance(given, tuple | list) and len(given) == 2
+    if isinstance(given, str) or _is_a_type(given):
+        kind, given = given, None
+    elif paired and (isinstance(given[0], str | None) or _is_a_type(given[0])):
+        kind, given = given
+    if not contents.hetero:
+        if kind is not None:
+            raise KeyError(f"edge_label_index names type {kind}, but the graph has no edge types")
+        return None, given
+    known = ", ".join(map(str, contents.graphs))
+    if kind is None:
+        raise ValueError(
+            f"edge_label_index must be a type, or (type, links); the types are {known}"
+        )
+    name = kind if isinstance(kind, str) else tuple(kind)
+    fitting = [each for each in contents.graphs if name in (each, each[1], each[::2])]
+    if len(fitting) != 1:
+        raise KeyError(f"edge_label_index names type {kind!r}, but the types are {known}")
+    return fitting[0], given
+
+
+def _is_a_type(given: Any) -> bool:
+    return isinstance(given, tuple | list) and {*map(type, given)} == {str}
+
+
+def _negatives(given: Any, counts: list[int], times: Any) -> Negatives | None:
+    if (wanted := NegativeSampling.cast(given)) is None:
+        return None
+    pools = []
+    for name, count, moments in zip(("src_weight", "dst_weight"), counts, times, strict=True):
+        if (weights := getattr(wanted, name)) is not None:
+            weights = one_each(weights, name, count, "nodes").double().numpy()
+        pools.append(Pool(count, weights, moments, name))
+    return Negatives(wanted.amount, wanted.mode.value, *pools)
+
+
+def _labels(given: Any, count: int, negatives: Negatives | None) -> torch.Tensor | None:
+    """With binary negatives, 0 is theirs. So as in PyG, labels that start from 0 go up by one."""
+    if negatives and negatives.triplets:
+        if given is not None:
+            raise ValueError("triplets have no edge_label; use src_index and the dst indices")
+        return None
+    if given is None:
+        return torch.ones(count) if negatives else None
+    labels = one_each(given, "edge_label", count, "links", flat=False)
+    return labels + 1 if negatives and labels.numel() and labels.min() == 0 else labels

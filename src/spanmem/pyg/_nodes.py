@@ -1,0 +1,139 @@
+"""The loader of batches around nodes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from spanmem.context import Context
+from spanmem.device.arrays import Array
+from spanmem.files.agreement import alike
+from spanmem.pyg._batches import Draw
+from spanmem.pyg._contents import Contents, Kind
+from spanmem.pyg._drawing import Drawer, Wishes
+from spanmem.pyg._inputs import agreed, times_of
+from spanmem.pyg._loader import Loader
+from spanmem.pyg._subgraph import Subgraph
+from spanmem.pyg._tensors import as_ids, as_tensor, device_of, one_each
+
+
+class NeighborLoader(Loader):
+    """PyG's, for all ranks together. Its batches are on the rank's device.
+
+    ``input_nodes`` is all the seeds, the same on every rank, and ``batch_size`` is a rank's. Each
+    seed goes to one rank in an epoch, and all ranks take ``len(loader)`` steps. Order and draws
+    follow from rank 0's ``seed``, or else its ``generator`` or torch's own. With ``prefetch``, the
+    next batch is made while this one is in use.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        input_nodes: Any = None,
+        input_time: Any = None,
+        replace: bool = False,
+        subgraph_type: Any = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: None = None,
+        directed: bool = True,
+        *,
+        input_id: Any = None,
+        batch_size: int = 1,
+        shuffle: bool | None = False,
+        drop_last: bool = False,
+        generator: torch.Generator | None = None,
+        seed: int | None = None,
+        prefetch: bool = True,
+        ctx: Context | None = None,
+        **kwargs: Any,
+    ) -> None:
+        steering = temporal_strategy, time_attr, weight_attr
+        super().__init__(
+            data,
+            Wishes(num_neighbors, replace, subgraph_type, disjoint, *steering, directed),
+            functools.partial(_Nodes, input_nodes, input_time, input_id),
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            generator=generator,
+            seed=seed,
+            prefetch=prefetch,
+            ctx=ctx,
+            neighbor_sampler=neighbor_sampler,
+            **kwargs,
+        )
+
+
+class _Nodes:
+    def __init__(
+        self, given: Any, times: Any, ids: Any, ctx: Context, contents: Contents, drawer: Drawer
+    ) -> None:
+        def read() -> tuple[Kind, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+            kind, seeds, places = _seeds(contents, given)
+            if ids is not None:
+                places = one_each(ids, "input_id", len(seeds), "input nodes")
+            if times is None and drawer.temporal and kind not in drawer.node_times:
+                raise ValueError("the input nodes have no times of their own; give input_time")
+            return kind, seeds, places, times_of(times, "input_time", len(seeds), drawer.temporal)
+
+        self._kind, seeds, places, moments = alike(ctx, read)
+        agreed(ctx, "input_nodes", self._kind, seeds, places, moments)
+        if moments is None and drawer.temporal:
+            moments = drawer.times_of(self._kind, seeds)
+        self._drawer, self._device = drawer, device_of(ctx)
+        self._columns = [c if c is None else c.to(self._device) for c in (seeds, places, moments)]
+        self._count = len(seeds)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def epoch(self, order: Array) -> Draw:
+        picks, kind = torch.from_numpy(order).to(self._device), self._kind
+        columns: list[Any] = [c if c is None else c[picks] for c in self._columns]
+        seeds, places, moments = columns
+
+        def draw(part: slice, seed: int) -> Subgraph:
+            times = None if moments is None else {kind: moments[part]}
+            subgraph = self._drawer.draw({kind: seeds[part]}, times, seed)
+            subgraph.metadata = places[part], times and times[kind]
+            return subgraph
+
+        return draw
+
+    def label(self, nodes: dict[Kind, Any], edges: dict[Kind, Any], metadata: Any) -> None:
+        store = nodes[self._kind]
+        store["input_id"], store["seed_time"] = metadata[:2]
+        store["batch_size"] = len(metadata[0])
+
+
+def _seeds(contents: Contents, given: Any) -> tuple[Kind, torch.Tensor, torch.Tensor]:
+    """Their type, the seeds on the host, and the ``input_id`` of each."""
+    kind = None
+    if isinstance(given, str):
+        kind, given = given, None
+    elif isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str | None):
+        kind, given = given
+    if kind not in contents.counts:
+        if not contents.hetero:
+            raise KeyError(f"input_nodes names type {kind!r}, but the graph has no node types")
+        known = ", ".join(contents.counts)
+        if kind is None:
+            raise ValueError(f"input_nodes must be a type, or (type, nodes); the types are {known}")
+        raise KeyError(f"input_nodes names type {kind!r}, but the types are {known}")
+    count = contents.counts[kind]
+    nodes = torch.arange(count) if given is None else as_tensor(given, "input_nodes").cpu()
+    if nodes.dtype is torch.bool:
+        nodes = one_each(nodes, "the mask input_nodes", count, "nodes").nonzero().view(-1)
+        return kind, nodes, nodes
+    return kind, as_ids(nodes, "input_nodes", count).clone(), torch.arange(len(nodes))

@@ -1,0 +1,79 @@
+"""Callers' arrays as torch's tensors, and ways to tell if they are the same or have changed."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from spanmem.context import Context
+
+_PIECE_BYTES = 32 << 20
+
+
+def device_of(ctx: Context) -> torch.device:
+    gpu = ctx._manager.gpu
+    return torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")
+
+
+def as_tensor(given: Any, what: str) -> torch.Tensor:
+    """A plain, dense tensor, where the values lie."""
+    if isinstance(given, np.ndarray):
+        given = np.require(given, requirements=("C", "W"))
+    try:
+        tensor = torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{what} must be a tensor of numbers, not {given!r:.80}") from None
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{what} must be a dense tensor, not one of layout {tensor.layout}")
+    if hasattr(tensor, "as_tensor"):  # PyG's Index and EdgeIndex
+        tensor = tensor.as_tensor()
+    return tensor.detach()
+
+
+def as_ids(given: Any, what: str, count: int | None = None) -> torch.Tensor:
+    """int64 in one dimension, and below ``count`` if that is given."""
+    ids = as_tensor(given, what)
+    if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool):
+        raise TypeError(f"{what} must be integers, not {ids.dtype}")
+    if ids.dim() != 1:
+        raise ValueError(f"{what} must have one dimension, not shape {tuple(ids.shape)}")
+    ids = ids.long()
+    if count is not None and len(ids):
+        least, most = map(int, ids.aminmax())
+        if least < 0 or most >= count:
+            raise IndexError(
+                f"{what} has node {least if least < 0 else most:,}, but there are {count:,} "
+                "nodes, numbered from 0"
+            )
+    return ids
+
+
+def one_each(given: Any, what: str, count: int, of: str, *, flat: bool = True) -> torch.Tensor:
+    """A copy on the host of an item for each of ``count``."""
+    values = as_tensor(given, what)
+    if values.shape[: None if flat else 1] != (count,):
+        raise ValueError(
+            f"{what} has shape {tuple(values.shape)}, but there are {count:,} {of}; "
+            "give one for each"
+        )
+    return values.to("cpu", copy=True)
+
+
+def digest(*tensors: torch.Tensor | None) -> str:
+    """Of their types, shapes and values, wherever they lie."""
+    state = xxhash.xxh3_64()
+    for tensor in tensors:
+        state.update(str(None if tensor is None else (tensor.dtype, tuple(tensor.shape))).encode())
+        if tensor is not None and tensor.numel():
+            for piece in tensor.split(max(_PIECE_BYTES * len(tensor) // tensor.nbytes, 1)):
+                flat = piece.cpu().contiguous().view(-1)
+                state.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+    return state.hexdigest()
+
+
+def edits(value: object) -> int:
+    """Grows when torch writes to a tensor in place. It has no public name for that."""
+    if isinstance(value, torch.Tensor) and not value.is_inference():
+        return int(value._version)
+    return 0
