@@ -83,6 +83,26 @@ def test_a_rank_may_bring_nothing(on_two_ranks):
     assert on_two_ranks(job) == [([], [0], []), ([[-0.5, 0.5, 1.5]], [0, 40], [*range(1, 41)])]
 
 
+def test_collective_memory_does_what_wholegraphs_cannot(on_two_ranks):
+    def job(wg, comm):
+        policy = wg.create_builtin_cache_policy("local_device", "hierarchy", "cpu", "ro", 0.5)
+        x, zero = (
+            embedding_of(wg, table(), "hierarchy", "cpu", cache_policy=policy),
+            torch.tensor([0]),
+        )
+        optimizer, rows = wg.create_wholememory_optimizer(x, "sgd", {}), x.get_embedding_tensor()
+        assert torch.equal(rows_of(rows.get_sub_tensor([4, 1], [9, -1])), table()[4:9, 1:])
+        rows.scatter(-table(), torch.arange(10))
+        assert torch.equal(rows_of(x), -table())
+        x.add_gradients(torch.arange(10), table())
+        optimizer.step(1.0)
+        assert torch.equal(rows_of(x), -3 * table())
+        nodes = star(wg, "hierarchy").multilayer_sample_without_replacement(zero, np.array([0]))[0]
+        assert nodes[0].tolist() == [*range(41)]
+
+    on_two_ranks(job)
+
+
 def test_one_ranks_mistake_is_raised_on_both(on_two_ranks, tmp_path):
     table().numpy().tofile(tmp_path / "rows")
 
