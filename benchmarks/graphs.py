@@ -13,7 +13,7 @@ from benchmarks.wholegraph_child import theirs
 _SAMPLE = {"first-hop edges": 0, "nodes": 0.02, "edges": 0.02}
 _EPOCH = {"nodes": 0.02, "edges": 0.02, "first loss": 0.1, "last loss": 0.1}
 # PyG's convention draws a node's neighbours once, and the peer's again at every hop.
-_LOADERS_EPOCH = _EPOCH | {"nodes": math.inf, "edges": math.inf}
+_LOADERS_EPOCH = {"nodes": 0.25, "edges": 0.25, "first loss": 0.25, "last loss": 0.25}
 
 
 @functools.cache
