@@ -33,14 +33,15 @@ def _of_batch(batch: Any) -> Layers:
     return Layers(batch.n_id, edges[::-1], targets[::-1])
 
 
-def sample(ctx: sm.Context, scale: float = 1.0) -> dict[tuple[int, bool], Outcome]:
-    """By the number of seeds, and whether edge ids are asked for."""
+def sample(ctx: sm.Context, scale: float = 1.0) -> dict[tuple[int, str], Outcome]:
+    """By the number of seeds, and the option that is on, if any."""
     work, found = Work(ctx.device, scale), {}
-    with _graph(work) as graph:
-        for batch, edge_ids in product([1024, 8192], [False, True]):
-            call = partial(graph.sample_blocks, fanouts=FANOUTS, edge_ids=edge_ids)
+    with _graph(work) as plain, plain.with_weights(work.weights()) as graph:
+        for batch, option in product([1024, 8192], ["", "edge_ids", "weighted"]):
+            options = {name: name == option for name in ("edge_ids", "weighted")}
+            call = partial(graph.sample_blocks, fanouts=FANOUTS, **options)
             outcome = work.time_sampling(call, _of_blocks, work.seed_batches(batch))
-            found[batch, edge_ids] = _told(f"{batch} seeds, {edge_ids=}", outcome)
+            found[batch, option] = _told(f"{batch} seeds, {options}", outcome)
     return found
 
 

@@ -59,6 +59,10 @@ class Work:
 
         return endpoints(), endpoints()
 
+    def weights(self) -> Tensor:
+        """For each edge, above 0 and up to 1."""
+        return 1 - torch.rand(self.nodes * _MEAN_DEGREE, **self._random(4))
+
     def features_and_labels(self) -> tuple[Tensor, Tensor]:
         random = self._random(1)
         labels = torch.randint(CLASSES, (self.nodes,), **random)

@@ -43,9 +43,10 @@ def _beside(
     return Result(ours[0], f"WholeGraph {setting}", seconds)
 
 
-def sample(batch: int, edge_ids: bool = False) -> Result:
+def sample(batch: int, option: str = "") -> Result:
     """The peer's multilayer sampler gives no edge ids."""
-    return _beside(_ours("sample", "torch")[batch, edge_ids], _SAMPLE, "sample", batch=batch)
+    ours = _ours("sample", "torch")[batch, option]
+    return _beside(ours, _SAMPLE, "sample", batch=batch, weighted=option == "weighted")
 
 
 def train(feed: str, parts: dict[str, float]) -> Result:
@@ -55,8 +56,10 @@ def train(feed: str, parts: dict[str, float]) -> Result:
 CASES = {
     "sample-1024": partial(sample, 1024),
     "sample-8192": partial(sample, 8192),
-    "sample-1024-edge-ids": partial(sample, 1024, edge_ids=True),
-    "sample-8192-edge-ids": partial(sample, 8192, edge_ids=True),
+    "sample-1024-edge-ids": partial(sample, 1024, "edge_ids"),
+    "sample-8192-edge-ids": partial(sample, 8192, "edge_ids"),
+    "sample-1024-weighted": partial(sample, 1024, "weighted"),
+    "sample-8192-weighted": partial(sample, 8192, "weighted"),
     "train-epoch": partial(train, "loader", _LOADERS_EPOCH),
     "train-epoch-blocks": partial(train, "blocks", _EPOCH),
 }

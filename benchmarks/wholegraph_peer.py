@@ -67,9 +67,9 @@ class Jobs:
 
         yield "", *work.time_adam(step, x.gather, zipf)
 
-    def sample(self, layout: str, batch: int) -> Measurements:
+    def sample(self, layout: str, batch: int, weighted: bool) -> Measurements:
         graph = Work()
-        sample = self._sampler(graph, layout)
+        sample = self._sampler(graph, layout, weighted)
         yield "", *graph.time_sampling(sample, _layers, graph.seed_batches(batch).int())
 
     def train(self, layout: str) -> Measurements:
@@ -87,15 +87,17 @@ class Jobs:
 
         yield "", *graph_training.time_epochs(graph, epoch)
 
-    def _sampler(self, graph: Work, layout: str) -> Callable[[torch.Tensor], Any]:
+    def _sampler(self, graph: Work, layout: str, weighted: bool = False) -> Callable[[Any], Any]:
         """Its seeds must be int32, as the columns are."""
         src, dst = graph.edges()
         degrees = torch.bincount(dst, minlength=graph.nodes)
         offsets = torch.cat([degrees.new_zeros(1), degrees.cumsum(0)])
-        columns = src[dst.argsort(stable=True)].int()
+        order = dst.argsort(stable=True)
         structure = self._wg.GraphStructure()
-        structure.set_csr_graph(self._copy(offsets, layout), self._copy(columns, layout))
-        return lambda seeds: structure.multilayer_sample_without_replacement(seeds, FANOUTS)
+        structure.set_csr_graph(self._copy(offsets, layout), self._copy(src[order].int(), layout))
+        if name := "weight" if weighted else None:
+            structure.set_edge_attribute(name, self._copy(graph.weights()[order], layout))
+        return lambda seeds: structure.multilayer_sample_without_replacement(seeds, FANOUTS, name)
 
     def _copy(self, values: torch.Tensor, layout: str) -> Any:
         comm, shape = self._wg.get_global_communicator(), list(values.shape)
