@@ -79,7 +79,9 @@ def leaving_nothing(ctx):
     def spillable():
         gc.collect()
         memory.collect()
-        return sum(map(memory.spillable_bytes, memory.pools))
+        # Reading an input may leave a copy of it in a second tier.
+        buffers = {buffer for tier in memory._residents.values() for buffer in tier}
+        return sum(buffer.nbytes for buffer in buffers)
 
     def open_stores():
         return {store for store in memory.stores if not store.closed}

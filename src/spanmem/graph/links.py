@@ -122,9 +122,8 @@ class Pool:
             return np.empty(0, np.int64)
         open_to: Any = self._count
         if self._times is not None:
-            open_to = np.searchsorted(self._times, _comparable(limits, self._times), "right").clip(
-                1
-            )
+            limits = _comparable(limits, self._times)
+            open_to = np.searchsorted(self._times, limits, "right").clip(1)
         if self._sums is None:
             places = rng.integers(open_to, size=count)
         else:

@@ -31,9 +31,8 @@ def append_unique(targets: Any, neighbours: Any, ctx: Context | None = None) -> 
         dtype = np.promote_types(known.dtype, more.dtype) if more.size else known.dtype
         if dtype.kind == "f" or dtype == np.int64:
             return nodes, places
-        return nodes.to(to_torch(dtype)) if known.library == "torch" else nodes.astype(
-            dtype
-        ), places
+        nodes = nodes.to(to_torch(dtype)) if known.library == "torch" else nodes.astype(dtype)
+        return nodes, places
 
 
 def add_self_loops(offsets: Any, neighbours: Any, ctx: Context | None = None) -> tuple[Any, Any]:
