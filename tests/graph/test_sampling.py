@@ -92,8 +92,8 @@ def test_a_nodes_draws_do_not_depend_on_the_other_seeds(graph):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rule", [rule for rule in RULES if "weighted" not in rule])
-def test_uniform_samples_are_equal_on_a_cpu_and_a_gpu(rule):
+@pytest.mark.parametrize("rule", RULES)
+def test_samples_are_equal_on_a_cpu_and_a_gpu(rule):
     edges, seeds, found = skewed(20_000, 600_000), np.arange(0, 20_000, 7), []
     options = dict(RULES[rule])
     if "seed_times" in options:
@@ -101,7 +101,8 @@ def test_uniform_samples_are_equal_on_a_cpu_and_a_gpu(rule):
     for device in "cpu", "cuda":
         with sm.init(device=device) as ctx, graph_of(ctx, edges, 20_000) as graph:
             calls = graph.sample, graph.sample_blocks
-            samples = [sample(seeds, f, 5, **options) for sample in calls for f in ([9, 5], [99])]
+            fanouts = [9, 5], [32, 1], [33], [99]
+            samples = [sample(seeds, f, 5, **options) for sample in calls for f in fanouts]
             found.append(plain(samples))
     equal = found[0] == found[1]  # apart, so that pytest prints no lists
     assert equal
@@ -114,7 +115,7 @@ def test_nodes_with_thousands_of_edges(ctx, rule):
     if "seed_times" in options:
         options["seed_times"] = options["seed_times"][:12]
     with graph_of(ctx, edges, 12) as graph:
-        for fanout in 3, 700, -1:
+        for fanout in 3, 32, 700, -1:
             found = graph.sample(np.arange(12), [fanout], 0, **options)
             check(found, edges, np.arange(12), [fanout], **options)
 

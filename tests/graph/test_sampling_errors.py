@@ -67,3 +67,20 @@ def test_a_closed_graph_is_not_read(ctx):
     for each in graph, weighted:
         with pytest.raises(ValueError, match="closed"):
             each.sample([0], [1])
+
+
+@pytest.mark.parametrize("location", ["auto", "disk"])
+def test_a_bad_weight_is_found_far_beyond_the_edges_that_would_be_enough(ctx, location):
+    def tensor(values, location="auto"):
+        made = sm.DistTensor(len(values), values.dtype, location=location)
+        made.scatter(np.arange(len(values)), values)
+        return made
+
+    weights = np.ones(4000, np.float32)
+    weights[[900, 3900]] = np.nan, -1
+    offsets, sources = tensor(np.array([0, 1000, 4000])), tensor(np.zeros(4000, np.int32), location)
+    graph = sm.Graph.from_csr(offsets, sources, weights=tensor(weights))
+    for node in 0, 1:
+        for fanout, replace in (3, False), (40, False), (3, True):
+            with pytest.raises(ValueError, match=f"node {node} has an edge whose weight"):
+                graph.sample([node], [fanout], weighted=True, replace=replace)

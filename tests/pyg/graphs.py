@@ -40,9 +40,9 @@ def shop(users=12, items=20):
     return data
 
 
-def stores(ctx, data, layout="auto"):
+def stores(ctx, data, layout="auto", location="auto"):
     """Each rank puts its part of the data."""
-    features, edges = FeatureStore(layout, ctx=ctx), GraphStore(layout, ctx=ctx)
+    features, edges = FeatureStore(layout, location, ctx=ctx), GraphStore(layout, location, ctx=ctx)
     for store in data.stores:
         for name, value in store.items():
             own = value.tensor_split(ctx.size, -1 if name == "edge_index" else 0)[ctx.rank]

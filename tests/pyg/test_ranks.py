@@ -57,9 +57,11 @@ def test_so_does_each_link_of_a_distributed_graph_with_times(pair):
     assert pair.run(job) == [list(range(rank, 60, 2)) for rank in (0, 1)]
 
 
+@pytest.mark.parametrize("location", ["auto", "cpu"])
 @pytest.mark.parametrize("prefetch", [True, False])
-def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefetch):
-    loader, makers = loader_of(ctx, prefetch=prefetch), []
+def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefetch, location):
+    data, makers = stores(ctx, plain(), location=location), []
+    loader = NeighborLoader(data, [3, 2], batch_size=4, prefetch=prefetch)
     sample = sm.Graph.sample
 
     def watched(*args, **options):
@@ -70,7 +72,8 @@ def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefe
     batches = iter(loader)
     next(batches)
     ctx._team.errands.wait()
-    assert makers == (["spanmem-errands"] * 2 if prefetch else [threading.current_thread().name])
+    on_gpu, caller = (ctx.device, location) == ("cuda", "auto"), threading.current_thread().name
+    assert makers == ([caller if on_gpu else "spanmem-errands"] * 2 if prefetch else [caller])
 
 
 def test_the_loop_may_make_collective_calls_and_use_another_loader(pair):
@@ -241,12 +244,26 @@ def test_so_it_is_across_hosts_where_its_rows_go_by_nccl_too(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_batch_is_not_reused_while_the_callers_stream_has_yet_to_read_it():
+@pytest.mark.parametrize("location", ["cuda", "cpu"])
+def test_a_batch_is_not_reused_while_the_callers_stream_has_yet_to_read_it(location):
     with sm.init(device="cuda", device_memory="256MiB", host_memory="256MiB") as ctx:
         data, found = plain(1000, 8000), []
         with torch.cuda.stream(torch.cuda.Stream()):
             busy = torch.ones(4096, 4096, device="cuda")
-            for batch in NeighborLoader(stores(ctx, data), [5], batch_size=50):
+            for batch in NeighborLoader(stores(ctx, data, location=location), [5], batch_size=50):
                 busy @ busy
                 found.append((batch.n_id.clone(), batch.x.clone()))
             assert all(torch.equal(x.cpu(), data.x[ids.cpu()]) for ids, x in found)
+
+
+@pytest.mark.gpu
+def test_a_batch_has_what_the_caller_wrote_two_steps_before():
+    with sm.init(device="cuda", device_memory="256MiB", host_memory="256MiB"):
+        data, found = plain(1000, 8000).to("cuda"), []
+        data.x.zero_()
+        busy = torch.ones(4096, 4096, device="cuda")
+        for batch in NeighborLoader(data, [5], batch_size=50):
+            found.append(batch.x.min())
+            busy @ busy
+            data.x += 1
+        assert all(least >= step - 1 for step, least in enumerate(found))

@@ -41,6 +41,7 @@ class Chooser:
         given, self._relation = relation.adjacency, relation
         weights, times = plan.steering(given)
         self._edges = edges_of(given, _in_place(weights, whole), _in_place(times, whole))
+        self._unchecked_weights = weights is not None and not given.aligned
         self._placed = [tensor._column() for tensor in (weights, times) if tensor is not None]
         locations = {placed.location for placed in self._placed}
         if locations == {"cuda", "disk"}:
@@ -70,18 +71,24 @@ class Chooser:
         hop = Hop(self._edges, rule, targets, Nodes(), Drawn(total), scratch)
         for launch in launches.drawing(hop, count):  # with no room, this only counts
             launch.run(step)
-        *found, size = fetch(step, faults, len(Fault) + 1)
-        for fault in Fault:
-            if found[fault] >= 0:
-                raise self._relation.error(fault, found[fault])
+        size = self._checked_size(step, faults)
         launches.check_size(size)
         cols, places = xp.empty(size, np.int32), xp.empty(size, np.int64)
         if size:
             drawn = Drawn(total, size, 0, arrays.address_of(cols), arrays.address_of(places))
             launches.drawing(hop._replace(drawn=drawn), count)[-1].run(step)
+            if self._unchecked_weights:  # counting stops short of those that a draw reads
+                self._checked_size(step, faults)
         for placed in self._placed:
             placed.region.loosen()
         return cols, places
+
+    def _checked_size(self, step: Step, faults: int) -> int:
+        *found, size = fetch(step, faults, len(Fault) + 1)
+        for fault in Fault:
+            if found[fault] >= 0:
+                raise self._relation.error(fault, found[fault])
+        return size
 
 
 def _in_place(tensor: DistTensor | None, whole: bool) -> Column:

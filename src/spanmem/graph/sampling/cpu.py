@@ -167,6 +167,9 @@ def draw_scanned(hop: Hop) -> None:
     _link(hop, done)
 
 
+draw_few = draw_scanned
+
+
 @kernel
 def _link(hop: Hop, count: int) -> None:
     """From places to sources and edge ids, in short loops whose cache misses overlap."""

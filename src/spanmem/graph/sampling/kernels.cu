@@ -84,7 +84,7 @@ struct Tile {
     const auto target = [&](int t) {
       const Targets& targets = hop.targets;
       const i64 limit = hop.edges.times ? targets.limits[targets.batch ? targets.batch[first + t] : first + t] : 0;
-      return Target{hop, starts[t], degrees[t], limit, streams[t]};
+      return Target{hop, targets.ids + first + t, starts[t], degrees[t], limit, streams[t]};
     };
     __syncthreads();
     for (int t = threadIdx.x / 32; t < count; t += WARPS)
@@ -119,7 +119,7 @@ KERNEL measure_scanned(GIVEN Hop hop) {
       tile.degrees[threadIdx.x] = 0, hop.scratch.faults[BAD_DEGREE] = hop.targets.ids[i];
     if (i < mine.stop) hop.scratch.takes[i] = 0;
     tile.for_each(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
-      const i64 count = taken(hop.rule, count_eligible<decltype(group)>(target, hop.targets.ids[first + t]));
+      const i64 count = count_taken<decltype(group)>(target);
       if (group.lane() == 0) sum += hop.scratch.takes[first + t] = count;
     });
   }
@@ -138,7 +138,7 @@ __device__ __forceinline__ void link(const Hop& hop, i64 edge, i64 i, i64 place)
   hop.drawn.slots[edge] = claim(hop.nodes, hop.nodes.batch ? hop.targets.batch[i] : 0, node, UNNUMBERED | edge);
 }
 
-template <bool SCANNED>
+template <bool SCANNED, bool FEW = false>
 __device__ __forceinline__ void draw_share(const Hop& hop) {
   __shared__ Tile tile;
   __shared__ i64 firsts[THREADS], spare[SCANNED ? THREADS : 1];
@@ -162,8 +162,8 @@ __device__ __forceinline__ void draw_share(const Hop& hop) {
         i64 *places = hop.drawn.ids + done + firsts[t], *own = spare + threadIdx.x - G::lane();
         const i64 wanted = hop.scratch.takes[first + t];
         if (!wanted) return;
-        if (hop.rule.replace && hop.rule.fanout > 0) draw_again_and_again<G>(target, wanted, places, own);
-        else draw_distinct<G>(target, wanted, places, (u32*)own);
+        if (!FEW && hop.rule.replace && hop.rule.fanout > 0) draw_again_and_again<G>(target, wanted, places, own);
+        else draw_distinct<G, FEW>(target, wanted, places, (u32*)own);
       });
 
     // A thread an edge.
@@ -179,6 +179,8 @@ __device__ __forceinline__ void draw_share(const Hop& hop) {
 
 KERNEL draw(GIVEN Hop hop) { draw_share<false>(hop); }
 KERNEL draw_scanned(GIVEN Hop hop) { draw_share<true>(hop); }
+// For 1 to 32 distinct edges. Apart, it needs half the registers.
+extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few(GIVEN Hop hop) { draw_share<true, true>(hop); }
 
 __device__ __forceinline__ Span share_of(const Drawn& drawn) {
   const i64 count = count_in(drawn.size);

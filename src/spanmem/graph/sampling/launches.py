@@ -17,7 +17,7 @@ from spanmem.graph.sampling.structs import (
 from spanmem.store.step import Step
 
 SOURCE = Path(__file__).with_name("kernels.cu")
-_DENSE_WASTE = 8
+_DENSE_WASTE, _MOST_LEADERS = 8, 32
 
 
 class Launch(NamedTuple):
@@ -56,8 +56,11 @@ def for_each(name: str, count: int, *arguments: Any) -> Launch:
 
 def drawing(hop: Hop, targets: int) -> list[Launch]:
     """Measure, then draw, for at most so many targets."""
-    suffix, blocks = "_scanned" if hop.scans else "", blocks_for(targets, 8)
-    return [Launch(name + suffix, blocks, (hop,)) for name in ("measure", "draw")]
+    names = "measure", "draw"
+    if hop.scans:
+        few = 0 < hop.rule.fanout <= _MOST_LEADERS and not hop.rule.replace
+        names = "measure_scanned", "draw_few" if few else "draw_scanned"
+    return [Launch(name, blocks_for(targets, 8), (hop,)) for name in names]
 
 
 def numbering(step: Step, nodes: Nodes, drawn: Drawn, scratch: Scratch) -> list[Launch]:

@@ -1,53 +1,20 @@
 // Draws by weight or time. A group reads a target's edges a few times, and keeps none of them.
 #pragma once
-#include "groups.cuh"
+#include "leaders.cuh"
 #include "uniform.cuh"
 
-constexpr i64 MOST = 0x7FFFFFFFFFFFFFFFll, LEAST = -MOST - 1;
-
-struct Target {
-  const Hop& hop;
-  i64 start, degree, limit;
-  u64 stream;
-
-  // 0 for an edge that may not be drawn.
-  __device__ double weight(i64 j) const {
-    const Edges& edges = hop.edges;
-    if (j >= degree || (edges.times && !is_in_time(edges.times.integer(start + j)))) return 0;
-    return edges.weights ? edges.weights.real(start + j) : 1;
-  }
-
-  // The edges with the smallest keys are drawn. By weight, a key is the time of an arrival.
-  __device__ i64 key(i64 j, double weight) const {
-    const Edges& edges = hop.edges;
-    if (hop.rule.last) {
-      const i64 time = edges.times.integer(start + j);
-      return ~(edges.real_times && time < 0 ? LEAST - time : time);
-    }
-    const u64 bits = fold(stream, j);
-    if (!edges.weights) return bits >> 1;
-    return __double_as_longlong(-log(((bits >> 12) + 0.5) * 0x1p-52) / weight);
-  }
-
- private:
-  __device__ bool is_in_time(i64 time) const {
-    const bool real = hop.edges.real_times, real_limit = hop.rule.real_limits;
-    if (!real && !real_limit) return time <= limit;
-    return (real ? __longlong_as_double(time) : time) <= (real_limit ? __longlong_as_double(limit) : limit);
-  }
-};
-
-__device__ __forceinline__ bool is_eligible(double weight) { return weight > 0 && !isinf(weight); }
-
+// It reads ever longer runs, and stops once it has found enough.
 template <typename G>
-__device__ i64 count_eligible(const Target& target, i64 node) {
+__device__ i64 count_taken(const Target& target) {
+  const Rule& rule = target.hop.rule;
+  const i64 enough = rule.fanout < 0 ? MOST : rule.replace ? 1 : rule.fanout;
   i64 count = 0;
-  for (i64 j = G::lane(); j < target.degree; j += G::SIZE) {
-    const double weight = target.weight(j);
-    count += is_eligible(weight);
-    if (weight != 0 && !is_eligible(weight)) target.hop.scratch.faults[BAD_WEIGHT] = node;
+  for (i64 first = 0, run = G::SIZE; first < target.degree && count < enough; first += run, run *= 4) {
+    u32 found = 0;
+    for (i64 j = first + G::lane(); j < min(first + run, target.degree); j += G::SIZE) found += target.weight(j) > 0;
+    count += G::SIZE == 32 ? __reduce_add_sync(ALL_LANES, found) : G::sum(found);
   }
-  return G::sum(count);
+  return taken(rule, count);
 }
 
 // Keys below `low` are drawn, and those from there to `high` but for the first `skipped`.
@@ -58,8 +25,8 @@ template <typename G>
 __device__ Cut find_cut(const Target& target, i64 wanted, u32* buckets) {
   i64 low = MOST, high = LEAST, inside = 0;
   for (i64 j = G::lane(); j < target.degree; j += G::SIZE)
-    if (const double weight = target.weight(j); is_eligible(weight)) {
-      const i64 key = target.key(j, weight);
+    if (const double weight = target.weight(j)) {
+      const i64 key = target.key(j, target.edge(j), weight);
       low = min(low, key), high = max(high, key), inside++;
     }
   low = G::least(low), high = G::most(high), inside = G::sum(inside);
@@ -69,8 +36,8 @@ __device__ Cut find_cut(const Target& target, i64 wanted, u32* buckets) {
     buckets[G::lane()] = 0;
     G::meet();
     for (i64 j = G::lane(); j < target.degree; j += G::SIZE)
-      if (const double weight = target.weight(j); is_eligible(weight))
-        if (const u64 above = u64(target.key(j, weight)) - u64(low); above <= range)
+      if (const double weight = target.weight(j))
+        if (const u64 above = u64(target.key(j, target.edge(j), weight)) - u64(low); above <= range)
           atomicAdd(buckets + (above >> shift), 1);
     G::meet();
     u32 total;
@@ -84,15 +51,16 @@ __device__ Cut find_cut(const Target& target, i64 wanted, u32* buckets) {
 }
 
 // In the order of the edges. Of equal keys, the later are drawn.
-template <typename G>
+template <typename G, bool FEW>
 __device__ void draw_distinct(const Target& target, i64 count, i64* places, u32* buckets) {
-  const bool all = count != target.hop.rule.fanout;
+  const bool all = count != target.hop.rule.fanout || count == target.degree;
+  if (FEW && !all) return draw_leaders<G>(target, count, places);
   const Cut cut = all ? Cut{LEAST, MOST, 0} : find_cut<G>(target, count, buckets);
   i64 under = 0, inside = -cut.skipped;
   for (i64 j = G::lane(); j - G::lane() < target.degree; j += G::SIZE) {
     const double weight = target.weight(j);
-    const bool eligible = is_eligible(weight);
-    const i64 key = eligible && !all ? target.key(j, weight) : 0;
+    const bool eligible = weight > 0;
+    const i64 key = eligible && !all ? target.key(j, target.edge(j), weight) : 0;
     const bool is_under = eligible && key < cut.low, is_inside = eligible && !is_under && key <= cut.high;
     u32 total;
     const u32 before = G::sum_before(u32(is_under) << 16 | is_inside, total);
@@ -107,12 +75,12 @@ template <typename G>
 __device__ void draw_again_and_again(const Target& target, i64 count, i64* places, i64* starts) {
   i64 largest = 0, whole = 0;
   for (i64 j = G::lane(); j < target.degree; j += G::SIZE)
-    if (const double weight = target.weight(j); is_eligible(weight))
+    if (const double weight = target.weight(j))
       largest = max(largest, __double_as_longlong(weight));
   const double heaviest = __longlong_as_double(G::most(largest)), unit = 1ll << __clzll(target.degree) - 2;
   const auto share = [&](i64 j) {
     const double weight = target.weight(j);
-    return is_eligible(weight) ? i64(ceil(weight / heaviest * unit)) : 0;
+    return weight ? i64(ceil(weight / heaviest * unit)) : 0;
   };
   for (i64 j = G::lane(); j < target.degree; j += G::SIZE) whole += share(j);
   whole = G::sum(whole);

@@ -15,9 +15,9 @@ struct Column {
     const u8* item = row_at(rows, i + shift);
     return rows.stride == 8 ? *(const i64*)item : *(const int*)item;
   }
-  __device__ double real(i64 i) const {
+  __device__ u64 word(i64 i) const {
     const u8* item = row_at(rows, i + shift);
-    return rows.stride == 8 ? *(const double*)item : *(const float*)item;
+    return rows.stride == 8 ? *(const u64*)item : *(const u32*)item;
   }
 };
 

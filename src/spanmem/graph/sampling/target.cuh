@@ -1,0 +1,58 @@
+// A target's edges, as draws by weight or time see them.
+#pragma once
+#include "structs.cuh"
+
+constexpr i64 MOST = 0x7FFFFFFFFFFFFFFFll, LEAST = -MOST - 1;
+
+struct Target {
+  const Hop& hop;
+  const i64* node;
+  i64 start, degree, limit;
+  u64 stream;
+
+  // As they are stored. Nothing waits for one until it is used, so several can be on their way.
+  struct Edge { i64 time; u64 weight; };
+
+  __device__ Edge edge(i64 j) const {
+    const Edges& edges = hop.edges;
+    return {edges.times ? i64(edges.times.word(start + j)) : 0, edges.weights ? edges.weights.word(start + j) : 0};
+  }
+
+  // 0 for an edge that may not be drawn.
+  __device__ double weight(const Edge& edge) const {
+    const Edges& edges = hop.edges;
+    if (edges.times && !is_in_time(edge.time)) return 0;
+    if (!edges.weights) return 1;
+    const double weight = edges.weights.rows.stride == 8 ? __longlong_as_double(edge.weight) : __uint_as_float(edge.weight);
+    if (weight >= 0 && !isinf(weight)) return weight;
+    hop.scratch.faults[BAD_WEIGHT] = *node;
+    return 0;
+  }
+  __device__ double weight(i64 j) const { return j < degree ? weight(edge(j)) : 0; }
+
+  // The edges with the smallest keys are drawn. By weight, a key is the time of an arrival.
+  __device__ i64 key(i64 j, const Edge& edge, double weight) const {
+    if (hop.rule.last || !hop.edges.weights) return unweighted_key(j, edge);
+    return __double_as_longlong(-log(chance(j)) / weight);
+  }
+
+  // False only if its key is above `bound`. It needs no logarithm, since -log(u) > 1 - u.
+  __device__ bool may_reach(i64 j, const Edge& edge, double weight, i64 bound) const {
+    if (hop.rule.last || !hop.edges.weights) return unweighted_key(j, edge) <= bound;
+    return bound == MOST || 1 - chance(j) <= __longlong_as_double(bound) * weight;
+  }
+
+ private:
+  __device__ double chance(i64 j) const { return ((fold(stream, j) >> 12) + 0.5) * 0x1p-52; }
+
+  __device__ i64 unweighted_key(i64 j, const Edge& edge) const {
+    if (!hop.rule.last) return fold(stream, j) >> 1;
+    return ~(hop.edges.real_times && edge.time < 0 ? LEAST - edge.time : edge.time);
+  }
+
+  __device__ bool is_in_time(i64 time) const {
+    const bool real = hop.edges.real_times, real_limit = hop.rule.real_limits;
+    if (!real && !real_limit) return time <= limit;
+    return (real ? __longlong_as_double(time) : time) <= (real_limit ? __longlong_as_double(limit) : limit);
+  }
+};
