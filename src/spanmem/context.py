@@ -161,6 +161,10 @@ def _guests_manager() -> Manager | None:
 process.finders.append(_guests_manager)
 
 
+def is_default(ctx: Context) -> bool:
+    return ctx is _default
+
+
 def resolve(ctx: Context | None) -> Context:
     """``ctx``, else the running actor's or job's, else a one-rank default."""
     global _default

@@ -73,3 +73,12 @@ def test_seeds_and_hops_are_independent(ctx):
         pairs = [graph.sample_blocks([0], [1, 1], seed) for seed in range(400)]
     drawn = [4 * int(outer.edge_ids[0]) + int(inner.edge_ids[0]) for outer, inner in pairs]
     check_chances(np.bincount(drawn, minlength=16), [1] * 16)
+
+
+@pytest.mark.parametrize("location", ["auto", "disk"])
+def test_disjoint_subgraphs_of_one_node_are_independent(ctx, location):
+    seeds, edges = np.zeros(2000, np.int64), [0] * 4
+    with sm.Graph.from_edges(edges, edges, times=edges, location=location) as graph:
+        for options in {"disjoint": True}, {"seed_times": seeds}:
+            pairs = graph.sample(seeds, [1], 3, **options).edge_ids.reshape(-1, 2)
+            check_chances(np.bincount(pairs @ [4, 1], minlength=16), [1] * 16)

@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import spanmem as sm
@@ -84,3 +85,31 @@ def test_a_bad_weight_is_found_far_beyond_the_edges_that_would_be_enough(ctx, lo
         for fanout, replace in (3, False), (40, False), (3, True):
             with pytest.raises(ValueError, match=f"node {node} has an edge whose weight"):
                 graph.sample([node], [fanout], weighted=True, replace=replace)
+
+
+@pytest.mark.parametrize("dtype", ["M8[ns]", "m8[s]", "u8"])
+def test_times_that_might_be_misread_are_refused(ctx, dtype):
+    times = np.array([1], dtype)
+    with sm.Graph.from_edges([0], [0], times=np.array([5], "M8[s]")) as graph:
+        with pytest.raises(TypeError, match="seed_times"):
+            graph.sample([0], [1], seed_times=times)
+        with pytest.raises(TypeError, match="link_times"):
+            graph.sample_links([0], [0], [1], link_times=times)
+        with pytest.raises(TypeError, match="node_times"):
+            graph.sample_links([0], [0], [1], link_times=[1], node_times=(None, times))
+
+
+def test_edge_types_must_count_time_in_one_unit(ctx):
+    def from_datasets(*types):
+        tables = (pa.table({"src": [0], "dst": [0], "at": pa.array([1], t)}) for t in types)
+        datasets = dict(zip((BUYS, SOLD), map(sm.from_arrow, tables), strict=True))
+        return sm.HeteroGraph.from_datasets(datasets, times="at")
+
+    times = {BUYS: np.array([1], "M8[s]"), SOLD: np.array([1], "M8[ms]")}
+    with pytest.raises(ValueError, match=r"\[s\] for .*buys.*\[ms\] for .*sold"):
+        sm.HeteroGraph.from_edges(dict.fromkeys(times, ([0], [0])), times=times)
+    for other in pa.timestamp("us"), pa.date32():
+        with pytest.raises(ValueError, match="one unit"):
+            from_datasets(pa.timestamp("ns"), other)
+    with from_datasets(pa.timestamp("ns"), pa.timestamp("ns", "UTC")) as graph:
+        assert graph.num_edges == {BUYS: 1, SOLD: 1}

@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 import weakref
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -39,6 +40,28 @@ def test_each_seed_goes_to_one_rank_and_the_batches_are_the_same_in_any_layout(p
     first, second = pair.run(job)
     assert [[*map(len, first)], [*map(len, second)]] == [[4, 4, 1], [4, 3, 1]]
     assert sorted(seed for seeds in first + second for seed in seeds) == list(range(17))
+
+
+@pytest.mark.parametrize("layout", ["distributed", "continuous"])
+def test_induced_edges_are_read_in_pieces_of_which_ranks_have_unequal_numbers(pair, layout):
+    def job(ctx):
+        data = plain()
+        with mock.patch("spanmem.pyg._induced._EDGES_AT_ONCE", 7):
+            given = stores(ctx, data, layout)
+            for batch in NeighborLoader(given, [3], batch_size=4, subgraph_type="induced"):
+                within = torch.isin(data.edge_index, checked(batch, data).n_id).all(0)
+                assert sorted(batch.e_id.tolist()) == within.nonzero().view(-1).tolist()
+
+    pair.run(job)
+
+
+def test_a_loader_warns_if_only_torch_has_joined_the_ranks(monkeypatch):
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    with pytest.warns(UserWarning, match=r"spanmem.init\(\)") as caught:
+        loader = NeighborLoader(plain(), [2], [0, 1, 2])
+    with loader, loader.enable_cpu_affinity():
+        assert (len(list(loader)), caught[-1].filename) == (3, __file__)
 
 
 def test_so_does_each_link_of_a_distributed_graph_with_times(pair):

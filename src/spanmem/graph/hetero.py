@@ -63,6 +63,7 @@ class HeteroGraph(Sampling, LinkSampling):
     def _from_shares(
         cls, relations: Mapping[EdgeType, Relation], given: dict[str, int], options: dict[str, Any]
     ) -> Self:
+        shares.check_time_units({key: share for key, (_, share, _) in relations.items()})
         counts = building.count_nodes(options["ctx"], relations, given)
         built = building.build(relations, counts, options)
         graphs = {key: Graph._owning(each, key[0] != key[2]) for key, each in built.items()}

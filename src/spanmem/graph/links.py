@@ -247,8 +247,10 @@ def _one_each(given: Any, role: str, what: str, count: int, gpu: Gpu | None) -> 
     values = _on_host(given, role, what, gpu)
     if len(values) != count:
         raise ValueError(f"{what} has {len(values):,} values, but needs {count:,}, one for each")
+    if role == "times" and (values.dtype.kind in "Mm" or values.dtype == np.uint64):
+        raise TypeError(f"{what} must be int64 or floats in the graph's unit, not {values.dtype}")
     if (values != values).any():
-        raise ValueError(f"{what} has a NaN or a NaT; give a value for each")
+        raise ValueError(f"{what} has a NaN; give a value for each")
     return values.astype(np.float64 if values.dtype.kind == "f" else np.int64, copy=False)
 
 

@@ -130,6 +130,8 @@ class Edges:
         ds = self.ds.select(list(dict.fromkeys([*(field.name for field in fields), *self.attrs])))
         columns = {role: dtype for role, (_, dtype) in self.columns.items()}
         share, schema = Share(ctx._manager, [field.label for field in fields], columns), ds.schema
+        if "times" in columns and pa.types.is_temporal(type := fields[-1].type):
+            share.time_unit = str(pa.timestamp(type.unit) if pa.types.is_timestamp(type) else type)
         attrs = {name: share.spillable() for name in self.attrs}
 
         def add(frame: Frame) -> None:

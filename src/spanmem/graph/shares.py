@@ -34,6 +34,7 @@ class Share:
 
     ``names`` has what errors call each of those. ``ends`` has one more than the largest source and
     target. Once ``renumbered``, the edge ids follow the targets, and the rows are in no order.
+    ``time_unit`` names what the times count, unless they were given as numbers.
     """
 
     memory: Manager
@@ -43,6 +44,7 @@ class Share:
     frames: list[Frame] = field(default_factory=list)
     ends: list[int] = field(default_factory=lambda: [0, 0])
     renumbered: bool = False
+    time_unit: str | None = None
     _others: list[list[Frame]] = field(default_factory=list)
 
     @property
@@ -114,6 +116,8 @@ def of_arrays(
         for i, role in enumerate(roles)
     }
     share = Share(memory, names, columns)
+    if "times" in roles and (given_as := voters[0][1][-1]).kind in "Mm":
+        share.time_unit = given_as.name
     for name, own in rows.items():
         form = _one_form(name, [forms[name] for _, _, forms in voters])
         share.attrs[name] = partial(_attribute, ctx, own.value, counts, form)
@@ -123,6 +127,14 @@ def of_arrays(
         share.close()
         raise
     return share
+
+
+def check_time_units(shares: Mapping[Any, Share]) -> None:
+    """A seed has one time, which is compared with those of every edge type."""
+    units = {share.time_unit: key for key, share in shares.items() if share.time_unit}
+    if len(units) > 1:
+        found = " and ".join(f"{unit} for {key}" for unit, key in units.items())
+        raise ValueError(f"the times are {found}; cast them to one unit")
 
 
 def _check_length(name: str, length: int, edges: int) -> None:

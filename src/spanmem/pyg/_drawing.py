@@ -14,6 +14,7 @@ from spanmem.graph.graph import Graph
 from spanmem.graph.hetero import HeteroGraph
 from spanmem.pyg._contents import Attributes, Contents, Kind, ends_of
 from spanmem.pyg._holdings import Holdings
+from spanmem.pyg._induced import edges_among
 from spanmem.pyg._subgraph import Subgraph
 from spanmem.pyg._tensors import as_tensor, device_of
 from spanmem.store.tensor import DistTensor
@@ -58,7 +59,7 @@ class Drawer:
 
         found = alike(ctx, read, lambda found: f"{found[1]} subgraphs of {found[0]} neighbours")
         self._fanouts, self._type, weights, self.node_times, edge_times = found
-        graphs = dict(contents.graphs)
+        self._graphs = graphs = dict(contents.graphs)
         for kind in graphs:
             if kind in weights:
                 graphs[kind] = holdings.own(graphs[kind].with_weights(weights[kind]))
@@ -109,12 +110,10 @@ class Drawer:
             yield
 
     def _induced(self, nodes: Seeds) -> Subgraph:
-        wider = self._sample(nodes, [-1], None, 0, check=False)
         subgraph = Subgraph(nodes, {}, {}, {}, {}, {})
-        for kind, edges in wider.edge_index.items():
-            kept = (edges[0] < len(nodes[ends_of(kind)[0]])).nonzero().view(-1)
-            subgraph.edge_index[kind] = edges[:, kept]
-            subgraph.edge_ids[kind] = wider.edge_ids[kind][kept]
+        for kind, graph in self._graphs.items():
+            found = edges_among(graph, *(nodes[end] for end in ends_of(kind)))
+            subgraph.edge_index[kind], subgraph.edge_ids[kind] = found
         return subgraph
 
     def _sample(self, seeds: Any, fanouts: Any, times: Any, seed: int, **options: Any) -> Subgraph:
@@ -144,7 +143,10 @@ def _check_found(contents: Contents, argument: str, name: str | None, found: boo
         ]
         known = ", ".join(sorted({each for group in groups for each in group})) or "none"
         owners = "nodes and edges" if of_nodes else "edges"
-        raise KeyError(f"{argument} is {name!r}, but the attributes of the {owners} are {known}")
+        error = KeyError(f"{argument} is {name!r}, but the attributes of the {owners} are {known}")
+        if name in contents.node_attrs.get(None, ()):
+            error.add_note("It is taken to be of the nodes. Put 'edge' in its name if it is not.")
+        raise error
 
 
 def _subgraph_type(wishes: Wishes, disjoint: bool) -> str:

@@ -1,17 +1,20 @@
 """What the loaders of nodes and of links share: their data, their epochs and their ranks."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch_geometric.data import Data, HeteroData
 
 from spanmem.comm.team import Team
 from spanmem.config import whole_number
-from spanmem.context import Context, resolve
+from spanmem.context import Context, is_default, resolve
 from spanmem.files.agreement import alike
 from spanmem.memory.reservation import refuse_pickling
 from spanmem.pyg import _from_data, _from_stores
@@ -42,6 +45,10 @@ _REFUSED = {
     "batch_sampler": "the loader shares its inputs out itself, so use batch_size= and shuffle=",
     "neighbor_sampler": "the loader has its own, so give it the sampler's arguments",
 }
+_NOT_JOINED = (
+    "torch.distributed has several ranks, but spanmem has not joined them, so this loader gives "
+    "all its inputs to this process; call spanmem.init() first to share them out"
+)
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,8 @@ class Loader:
             return f"{batch_size=}, shuffle={bool(shuffle)}, {drop_last=} and {prefetch=}"
 
         alike(ctx, read, str)
+        if is_default(ctx) and dist.is_initialized() and dist.get_world_size() > 1:
+            warnings.warn(_NOT_JOINED, stacklevel=3)
         self.data, self.batch_size, self.drop_last = data, int(batch_size), bool(drop_last)
         self.transform, self.transform_sampler_output = transform, transform_sampler_output
         self._wishes, self._read_inputs, self._class = wishes, read_inputs, custom_cls
@@ -135,6 +144,10 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """With ``seed``, go on as if so many epochs had begun."""
         self._epoch = whole_number("epoch", epoch, 0)
+
+    def enable_cpu_affinity(self, loader_cores: Any = None) -> contextlib.nullcontext[None]:
+        """Does nothing, since there are no workers."""
+        return contextlib.nullcontext()
 
     def __iter__(self) -> Iterator[Any]:
         ctx, setup = self._ctx, self._open()

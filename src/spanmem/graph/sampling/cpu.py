@@ -17,7 +17,7 @@ from spanmem.device.pointers import (
 )
 from spanmem.graph.sampling import cpu_draws as draws
 from spanmem.graph.sampling.cpu_draws import Target, integer_at
-from spanmem.graph.sampling.structs import Bed, Drawn, Fault, Hop, Nodes, Scratch, Seeds
+from spanmem.graph.sampling.structs import BATCH_STEP, Bed, Drawn, Fault, Hop, Nodes, Scratch, Seeds
 from spanmem.store.rows.cpu import row_at
 from spanmem.table.hash.cpu import fold, signed_at, unsigned_at
 
@@ -103,10 +103,10 @@ def _target(hop: Hop, i: int) -> Target:
     if not 0 <= start <= stop <= edges.places:
         start = stop = 0
         store_i64(hop.scratch.faults + 8 * Fault.OFFSETS, node)
+    batch = signed_at(targets.batch, 4, i) if targets.batch else 0
     if edges.times.rows.stride:
-        batch = signed_at(targets.batch, 4, i) if targets.batch else i
-        limit = load_i64(targets.limits + 8 * batch)
-    seed = load_i64(targets.seeds + 8 * i * targets.seed_step)
+        limit = load_i64(targets.limits + 8 * (batch if targets.batch else i))
+    seed = load_i64(targets.seeds + 8 * i * targets.seed_step) + batch * BATCH_STEP
     return Target(start, stop - start, limit, fold(fold(seed, hop.rule.salt), node))
 
 

@@ -2,7 +2,7 @@
 #include "scanned.cuh"
 
 constexpr u32 UNNUMBERED = 0x80000000u;
-constexpr u64 NO_KEY = ~0ull;
+constexpr u64 NO_KEY = ~0ull, BATCH_STEP = 0x2545F4914F6CDD1Dull;
 constexpr i64 MOST_FOR_A_WARP = 2048, MOST_SCANNED = 0xFFFFFFFFll;
 
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
@@ -72,7 +72,8 @@ struct Tile {
     if (i < stop) {
       const i64 node = targets.ids[i];
       span = edges_of(hop, i, node);
-      streams[threadIdx.x] = fold(fold(targets.seeds[i * targets.seed_step], hop.rule.salt), node);
+      const u64 seed = targets.seeds[i * targets.seed_step] + (targets.batch ? targets.batch[i] * BATCH_STEP : 0);
+      streams[threadIdx.x] = fold(fold(seed, hop.rule.salt), node);
     }
     starts[threadIdx.x] = span.start;
     return degrees[threadIdx.x] = span.size();

@@ -17,10 +17,14 @@ struct Leaders {
   int count;
   Entry own, last;
 
-  // Each lane offers one.
+  // Each lane offers one. The best go first, as far as half a key tells, so that few others get in.
   __device__ void admit(const Entry& offered) {
-    for (u32 waiting = ALL_LANES; waiting &= __ballot_sync(ALL_LANES, offered.beats(last)); waiting &= waiting - 1) {
-      const Entry next = offered.in_lane(__ffs(waiting) - 1), ahead = own.in_lane(Warp::lane() - 1);
+    const int rough = offered.key >> 32;
+    for (bool waits = true; __any_sync(ALL_LANES, waits = waits && offered.beats(last));) {
+      const int least = __reduce_min_sync(ALL_LANES, waits ? rough : int(MOST >> 32));
+      const int lane = __ffs(__ballot_sync(ALL_LANES, waits && rough == least)) - 1;
+      const Entry next = offered.in_lane(lane), ahead = own.in_lane(Warp::lane() - 1);
+      waits = waits && Warp::lane() != lane;
       if (next.beats(own)) own = Warp::lane() && next.beats(ahead) ? ahead : next;
       last = own.in_lane(count - 1);
     }

@@ -164,6 +164,8 @@ def _with_times(
         found.append(times := Operand(values, gpu, "seed_times"))
         if times.dtype.kind in "bc":
             raise TypeError(f"seed_times must be integers or floats, not {times.dtype}")
+        if times.dtype == np.uint64:
+            raise TypeError("seed_times is uint64, but times are signed; cast it to int64")
         if times.shape != ids.shape:
             whose = f" of type {names[kind]!r}" if names else ""
             raise ValueError(

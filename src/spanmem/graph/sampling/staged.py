@@ -9,6 +9,7 @@ from spanmem.graph.sampling.choosing import Asks
 from spanmem.graph.sampling.direct import seeds_error
 from spanmem.graph.sampling.outcome import Outcome, words_like
 from spanmem.graph.sampling.request import Request
+from spanmem.graph.sampling.structs import BATCH_STEP
 from spanmem.graph.sampling.topology import Topology
 from spanmem.graph.sampling.unique import appended, operand
 from spanmem.store.call import Call
@@ -70,7 +71,7 @@ class Staged:
         keys, span = self._keys[relation.target], self._spans[relation.target]
         keys = keys[targets.start : targets.stop]
         batch, ids = (keys // span, keys % span) if plan.disjoint else (None, keys)
-        seeds = xp.full(len(ids), seed, np.int64)
+        seeds = xp.full(len(ids), seed, np.int64) if batch is None else seed + batch * BATCH_STEP
         rule, limits = plan.rule(hop, number, relation.adjacency), seeds
         if (times := plan.steering(relation.adjacency)[1]) is not None:
             rule = rule._replace(real_limits=int(times._dtype.kind == "f"))

@@ -11,6 +11,8 @@ from spanmem.store.rows import Rows
 THREADS, MOST_BLOCKS = 256, 1024
 MOST_ITEMS = (1 << 31) - 2
 """Of a sample's nodes, or of a hop's edges, since a mark has a bit to tell which it numbers."""
+BATCH_STEP = 0x2545F4914F6CDD1D
+"""What each disjoint subgraph adds to the random seed of the one before."""
 
 
 class Fault(IntEnum):
