@@ -80,11 +80,9 @@ def test_so_does_each_link_of_a_distributed_graph_with_times(pair):
     assert pair.run(job) == [list(range(rank, 60, 2)) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("location", ["auto", "cpu"])
 @pytest.mark.parametrize("prefetch", [True, False])
-def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefetch, location):
-    data, makers = stores(ctx, plain(), location=location), []
-    loader = NeighborLoader(data, [3, 2], batch_size=4, prefetch=prefetch)
+def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefetch):
+    loader, makers = loader_of(ctx, prefetch=prefetch), []
     sample = sm.Graph.sample
 
     def watched(*args, **options):
@@ -95,8 +93,7 @@ def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefe
     batches = iter(loader)
     next(batches)
     ctx._team.errands.wait()
-    on_gpu, caller = (ctx.device, location) == ("cuda", "auto"), threading.current_thread().name
-    assert makers == ([caller if on_gpu else "spanmem-errands"] * 2 if prefetch else [caller])
+    assert makers == (["spanmem-errands"] * 2 if prefetch else [threading.current_thread().name])
 
 
 def test_the_loop_may_make_collective_calls_and_use_another_loader(pair):

@@ -24,7 +24,7 @@ from spanmem.pyg._drawing import Drawer, Wishes
 from spanmem.pyg._feature_store import FeatureStore
 from spanmem.pyg._graph_store import GraphStore
 from spanmem.pyg._holdings import Holdings
-from spanmem.pyg._prefetch import ahead, queued_ahead
+from spanmem.pyg._prefetch import ahead
 from spanmem.pyg._steps import Steps
 
 _FOR_WORKERS = {
@@ -53,16 +53,12 @@ _NOT_JOINED = (
 
 @dataclass(frozen=True)
 class _Setup:
-    """``teams`` are those on which a batch makes collective calls.
-
-    It is ``at_hand`` if the graph is in GPU memory, and kernels reach all the rows.
-    """
+    """``teams`` are those on which a batch makes collective calls."""
 
     contents: Contents
     state: object
     inputs: Inputs
     teams: list[Team]
-    at_hand: bool
     holdings: Holdings
 
 
@@ -129,8 +125,7 @@ class Loader:
             holdings.close()
             raise
         self.dataset = range(len(inputs))
-        at_hand = not teams and _is_at_hand(contents, drawer)
-        return _Setup(contents, contents.state(), inputs, teams, at_hand, holdings)
+        return _Setup(contents, contents.state(), inputs, teams, holdings)
 
     @property
     def _steps(self) -> Steps:
@@ -168,9 +163,6 @@ class Loader:
             return batches.draft(draw(part, seed))
 
         each = zip(steps.parts(), steps.seeds(seed), strict=True)
-        if self._prefetch and setup.at_hand and (gpu := ctx._manager.gpu):
-            draws = (functools.partial(draw, *step) for step in each)
-            return self._finished(setup, batches, queued_ahead(draws, batches.draft, gpu))
         tasks = (functools.partial(make, *step) for step in each)
         # The calls of one team can be kept in order, but not those of several.
         if self._prefetch and len(setup.teams) <= 1:
@@ -236,12 +228,6 @@ def _check(data: Any, others: dict[str, Any]) -> None:
             raise ValueError(f"{name} cannot be given: {_REFUSED[name]}")
         if name not in _REFUSED and name not in _FOR_WORKERS:
             raise TypeError(f"a loader has no argument {name!r}")
-
-
-def _is_at_hand(contents: Contents, drawer: Drawer) -> bool:
-    edges = drawer.graph._sampler._tensors
-    in_reach = all(t._column().reader.direct for t in (*edges, *contents.tensors))
-    return in_reach and all(t.location == "cuda" for t in edges)
 
 
 def _teams(ctx: Context, contents: Contents, drawer: Drawer) -> list[Team]:

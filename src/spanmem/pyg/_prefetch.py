@@ -1,6 +1,5 @@
-"""Makes batches one step ahead, on a side stream and, if they take waiting for, another thread."""
+"""Makes batches one step ahead, on a team's errand thread and a side stream."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,37 +10,12 @@ from spanmem.comm.team import Team
 from spanmem.context import Context
 from spanmem.device.gpu import Gpu
 from spanmem.pyg._batches import Draft
-from spanmem.pyg._subgraph import Subgraph
 
 Task = Callable[[], Draft]
 _STEPS_THAT_LOAD = 2
 """Loading a kernel may wait for the whole GPU, and a model's first steps load many. With DDP's
 kernel waiting on one rank and our NCCL lane's on another, neither rank could launch the other.
 """
-
-
-def queued_ahead(
-    draws: Iterable[Callable[[], Subgraph]], draft: Callable[[Subgraph], Draft], gpu: Gpu
-) -> Iterator[Draft]:
-    """On the caller's thread, for batches whose drawing is short and whose rows need only kernels.
-
-    A second thread would take the interpreter's lock from the model at each of its calls, which
-    costs more than such a batch does. Only the rows wait for what the caller has queued, so the
-    host is not held up by the step that is still running.
-    """
-    side, current = _SideStream(gpu), None
-    for draw in draws:
-        callers = torch.cuda.current_stream(gpu.ordinal)
-        with side.entered() as stream:
-            if current is None:  # for the epoch's seeds
-                stream.wait_stream(callers)
-            subgraph = draw()
-            stream.wait_stream(callers)
-            previous, current = current, (draft(subgraph), stream.record_event())
-        if previous:
-            yield side.receive(previous)
-    if current:
-        yield side.receive(current)
 
 
 def ahead(tasks: Iterable[Task], ctx: Context, team: Team, together: bool) -> Iterator[Draft]:
@@ -83,11 +57,6 @@ class _SideStream:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._torchs, self._cupys = _streams(gpu)
-
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[Any]:
-        with torch.cuda.stream(self._torchs), self._cupys:
-            yield self._torchs
 
     def send(self, task: Task) -> Callable[[], Any]:
         """The task sees what the caller has queued so far, and runs beside what it queues next."""
