@@ -198,7 +198,7 @@ def test_rmm_gives_what_need_not_be_mapped_while_it_is_on():
         import rmm
 
         meter = rmm.mr.StatisticsResourceAdaptor(
-            rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource())
+            rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), initial_pool_size=64 * MiB)
         )
         rmm.mr.set_current_device_resource(meter)
 
