@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import dask
 import psutil
 import pytest
 from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster, Status, Worker
@@ -55,11 +56,26 @@ def test_twenty_starts_restarts_and_closes_leave_nothing(device, tmp_path):
     }
 
 
-def test_a_killed_worker_comes_back_and_its_results_are_made_again(device):
+@pytest.fixture
+def impatient():
+    """No worker starts in the time that Dask gives it to come back."""
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "200ms"}):
+        yield
+
+
+def test_a_killed_worker_comes_back_and_its_results_are_made_again(device, impatient):
     with client_of(device, **TIGHT) as client:
         futures = fill(client, device, 20, 2 * MiB)
         os.kill(on_worker(client, lambda _: os.getpid()), 9)
         assert are_whole(client, futures)
+
+
+def test_a_worker_that_has_gone_for_good_can_be_replaced(impatient):
+    with client_of("cpu") as client:
+        client.retire_workers(addresses(client))
+        watch.until(lambda: not client.cluster.workers, "the cluster to forget it")
+        client.cluster.scale(1)
+        assert client.submit(abs, -1).result() == 1
 
 
 def budgets(client):

@@ -1,3 +1,4 @@
+import dask
 import pytest
 from distributed import Client, LocalCluster
 
@@ -22,7 +23,9 @@ def clusters():
         started[kind].wait_for_workers(2)
         return started[kind]
 
-    yield get
+    # Or Dask's own cluster drops a worker that is still restarting 15 s after an earlier death.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}):
+        yield get
     for client in started.values():
         cluster = client.cluster
         client.close()

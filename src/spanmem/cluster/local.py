@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 import dask
-from dask.utils import parse_bytes
-from distributed import LocalCluster
+from dask.utils import parse_bytes, parse_timedelta
+from distributed import LocalCluster, SpecCluster
 
 from spanmem.cluster.machine import Machine, Seat
 from spanmem.cluster.nanny import refuse_unknown
@@ -142,6 +142,25 @@ class LocalCUDACluster(LocalCluster):
 
     async def _start_workers(self) -> None:
         await self
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        """Dask would close the nanny of a worker that is slow to come back, though it is coming."""
+        if op == "remove":
+            self._look_later(self.scheduler_info["workers"][msg]["name"])
+        super(SpecCluster, self)._update_worker_status(op, msg)  # type: ignore[no-untyped-call]
+
+    def _look_later(self, name: int | str) -> None:
+        seconds = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
+        asyncio.get_running_loop().call_later(seconds, self._drop_if_lost, name)
+
+    def _drop_if_lost(self, name: int | str) -> None:
+        assert self.scheduler is not None
+        if name not in self.workers or name in self.scheduler.aliases:
+            return
+        if self.workers[name].awaits_a_worker:
+            self._look_later(name)
+        else:
+            self._futures.add(asyncio.ensure_future(self.workers.pop(name).close()))
 
     async def _reshare(self) -> None:
         assert self.scheduler is not None

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
-from distributed import Nanny, Worker
+from distributed import Nanny, Status, Worker
 from distributed.comm import get_address_host, unparse_host_port
 from distributed.utils import get_ip, import_term
 
@@ -33,6 +33,13 @@ class CUDANanny(Nanny):
         if attribute == "process" and value is not None:
             early.set_environment_first(value, on_a_gpu=self._starter.plan.card is not None)
         super().__setattr__(attribute, value)
+
+    @property
+    def awaits_a_worker(self) -> bool:
+        """Whether it has no worker, and one is on the way."""
+        if self.status not in (Status.init, Status.starting, Status.running):
+            return False
+        return not (self.process and self.process.status == Status.running and self.is_alive())
 
     async def reshare(self, share: Share) -> None:
         """Change the worker's part of the machine, for now and after any restart."""
