@@ -187,6 +187,7 @@ def ray_cluster(hosts, gpus=0):
     address = f"{hosts.address(0)}:{port}"
     env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     env["RAY_TMPDIR"] = f"/dev/shm/{port}"  # short enough for sockets, and gone with the hosts
+    env["RAY_worker_niceness"] = "0"  # or the tests that run beside this one starve its ranks
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
     start += ["--num-cpus=1", f"--num-gpus={gpus}", f"--object-store-memory={75 << 20}"]
     start += ["--min-worker-port=0", "--max-worker-port=0"]
