@@ -135,6 +135,7 @@ class Settings:
     startup_timeout: float = _setting(_seconds, default=120.0)
     map_device_memory: bool = _setting(_flag, default=True)
     rmm: bool = _setting(_flag, default=False)
+    compress: bool = _setting(_flag, default=True)
     lanes: tuple[str, ...] = _setting(_lanes, default=LANES)
     transport: str = _setting(_transport, default="auto")
     interface: str | None = _setting(str, default=None)

@@ -81,6 +81,7 @@ def join(
             )
             if settings.rmm or not site.memory:
                 Memory(memory).rmm = settings.rmm
+            memory.compress = settings.compress
             if meeting.size == 1:
                 return Context(memory, Group.alone(memory))
             transport = _open(meeting, seating, settings, site, tls)

@@ -62,6 +62,7 @@ class Manager:
         self.stored: dict[int, tuple[Tier, int]] = {}
         """The tier and size of each `Region`."""
         self.rmm = False
+        self.compress = True
         self.counted_resource: object = None
         """An RMM resource whose memory counts against the budget already."""
         self._lock = threading.Condition(threading.Lock())

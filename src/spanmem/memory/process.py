@@ -44,5 +44,5 @@ def current_manager() -> Manager:
             settings = Settings.resolve()
             card = next(iter(choose_cards(settings.device)), None)
             _default = make_manager(settings, card, Budgets.choose(settings, card))
-            _default.rmm = settings.rmm
+            _default.rmm, _default.compress = settings.rmm, settings.compress
         return _default
