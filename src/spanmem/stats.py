@@ -15,6 +15,7 @@ class Stats:
     Peaks count what a budget counts. ``seconds`` is wall time by phase, summed over threads, so
     phases that overlap can add up to more than the job took. ``transport`` carries control
     messages, and is None for a rank alone. ``lanes`` names the fastest lane to each other rank.
+    What was compressed had ``compressed_from_bytes`` before, and ``compressed_to_bytes`` after.
     """
 
     peak_device_bytes: int = 0
@@ -29,6 +30,8 @@ class Stats:
     sent_bytes_by_lane: Mapping[str, int] = field(default_factory=dict)
     cache_hits: int = 0
     cache_misses: int = 0
+    compressed_from_bytes: int = 0
+    compressed_to_bytes: int = 0
 
     @property
     def cache_hit_rate(self) -> float:
