@@ -24,9 +24,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--lengthy", action="store_true", help="run the tests marked lengthy too")
+
+
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Those that wait longest go first, while other tests can use the cores."""
+    if not config.getoption("--lengthy"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("lengthy")])
+        items[:] = [item for item in items if not item.get_closest_marker("lengthy")]
     first = {"tests.launch.test_on_clusters": 0, "tests.launch.test_across_hosts": 1}
     items.sort(key=lambda item: first.get(item.module.__name__, len(first)))
 

@@ -54,11 +54,11 @@ def _packages() -> Iterator[Finding]:
     if torch := _versions("torch"):
         yield Finding("ok", "torch", torch)
     else:
-        yield Finding("note", "torch", "missing; for tensors, pip install 'spanmem[torch]'")
+        yield Finding("note", "torch", "missing; for tensors, pip install torch")
     if engines := _versions("mpi4py", "ray", "distributed-ucxx-cu12", "distributed-ucxx-cu13"):
         yield Finding("ok", "engines", engines)
     if not tpch.generator():
-        yield Finding("note", "tpchgen-cli", "missing; for the demo, pip install 'spanmem[demo]'")
+        yield Finding("note", "tpchgen-cli", "missing; for the demo, pip install tpchgen-cli")
 
 
 def _host() -> Iterator[Finding]:
@@ -114,7 +114,7 @@ def _gpus() -> Iterator[Finding]:
                 "ok", "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}"
             )
         else:
-            cure = f"pip install 'spanmem[nccl{discovery.cuda_major()}]'"
+            cure = f"pip install nvidia-nccl-cu{discovery.cuda_major()}"
             yield Finding("note", "NCCL", f"missing; for GPUs on several hosts, {cure}")
     except DeviceUnusable as error:
         yield Finding("FAIL", "GPU", str(error))
