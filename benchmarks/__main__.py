@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import (
+    command,
     cpu_shuffle,
     dask_shuffle,
     dask_workers,
@@ -24,8 +25,9 @@ from benchmarks.measure import Absent
 from spanmem.device.discovery import visible_cards
 
 GPU_CASES = partition.CASES | gpu_shuffle.CASES | dask_workers.CASES | lanes.GPU_CASES
-GPU_CASES |= operators.CASES | tpch.GPU_CASES | stores.CASES | graphs.CASES
+GPU_CASES |= operators.CASES | tpch.GPU_CASES | stores.CASES | graphs.CASES | command.GPU_CASES
 CASES = GPU_CASES | cpu_shuffle.CASES | dask_shuffle.CASES | lanes.CPU_CASES | tpch.CPU_CASES
+CASES |= command.CPU_CASES
 
 
 def hardware(case: str) -> str:

@@ -5,10 +5,10 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
 
 import spanmem as sm
-from benchmarks import inputs
+from benchmarks import inputs, lineitem_chunks
 from benchmarks.measure import (
     Result,
     agree,
@@ -20,20 +20,21 @@ from benchmarks.measure import (
 
 CHUNK_BYTES, CHUNKS, BUDGET, PARTITIONS = 256 << 20, 32, 2 << 30, 32
 _RANKS = 4
+_AS_MANY_BYTES = "RapidsMPF, warm pinned pool, as many bytes"
 
 
-def _shuffle(chunks: Iterable[Any], check: bool = False) -> int:
-    """Every piece comes out on the device. With ``check``, gives the sum of all values."""
+def _shuffle(chunks: Iterable[sm.Table], check: bool = False) -> int:
+    """On the first column. Every piece comes out on the device. With ``check``, gives their sum."""
     total = 0
     with sm.Shuffler(PARTITIONS) as shuffler:
         for chunk in chunks:
-            shuffler.insert(chunk, on="key")
+            shuffler.insert(chunk, on=chunk.column_names[0])
             del chunk
         shuffler.finish()
         for partition in shuffler.local_partitions:
             for piece in shuffler.extract(partition):
                 if check:
-                    total += sum(int(piece[name].values.sum()) for name in inputs.COLUMNS)
+                    total += _sum_of([piece])
     return total
 
 
@@ -42,7 +43,12 @@ def _made_on_the_way() -> Iterable[sm.Table]:
 
 
 def _sum_of(chunks: Iterable[sm.Table]) -> int:
-    return sum(int(chunk[name].values.sum()) for chunk in chunks for name in inputs.COLUMNS)
+    """Of each value's hash times its key's, so that a value in the wrong row shows."""
+    total = 0
+    for chunk in chunks:
+        keys = chunk[chunk.column_names[0]].hash().values | 1
+        total += sum(int((chunk[name].hash().values * keys).sum()) for name in chunk.column_names)
+    return total
 
 
 def _spill_job(ctx: sm.Context) -> dict[str, float]:
@@ -59,9 +65,23 @@ def _spill_job(ctx: sm.Context) -> dict[str, float]:
     return {"cold": median_of(3, cold), "warm": median_of(7, warm)}
 
 
+def _lineitem_job(ctx: sm.Context, path: Path) -> dict[str, float]:
+    chunks = lineitem_chunks.Chunks(ctx, path, CHUNKS, CHUNK_BYTES)
+    agree(inputs.wrapped(_shuffle(chunks, check=True) - _sum_of(chunks)), 0)
+    taken, stats = median_of(7, lambda: device_seconds(lambda: _shuffle(chunks))), ctx.stats()
+    agree(stats.peak_device_bytes <= BUDGET, True)
+    ratio = stats.compressed_from_bytes / max(stats.compressed_to_bytes, 1)
+    print(f"lineitem compresses {ratio:.2f} times", file=sys.stderr)
+    return {"warm": taken}
+
+
 @functools.cache
-def _ours() -> dict[str, float]:
-    return sm.run(_spill_job, ranks=1, device="cuda", device_memory=BUDGET, host_memory="16GiB")[0]
+def _ours(data: str) -> dict[str, float]:
+    with sm.Session(ranks=1, device="cuda", device_memory=BUDGET, host_memory="16GiB") as session:
+        if data == "random":
+            return session.run(_spill_job)[0]
+        with inputs.lineitem(lineitem_chunks.SCALE) as path:
+            return session.run(_lineitem_job, path)[0]
 
 
 @functools.cache
@@ -71,8 +91,8 @@ def _peer(pool: str) -> dict[str, float]:
     return json.loads(output.splitlines()[-1])
 
 
-def spill(pool: str, run: str, baseline: str) -> Result:
-    ours = _ours()
+def spill(pool: str, run: str, baseline: str, data: str = "random") -> Result:
+    ours = _ours(data)
     if not installed("rapidsmpf"):
         return Result(ours[run], "RapidsMPF is not installed", None)
     return Result(ours[run], baseline, _peer(pool)[run])
@@ -102,5 +122,6 @@ CASES = {
     "shuffle-spill": lambda: spill("pageable", "warm", "RapidsMPF, defaults"),
     "shuffle-spill-pinned": lambda: spill("pinned", "warm", "RapidsMPF, warm pinned pool"),
     "shuffle-spill-cold": lambda: spill("pinned", "cold", "RapidsMPF, pool set-up and first run"),
+    "shuffle-spill-lineitem": lambda: spill("pinned", "warm", _AS_MANY_BYTES, "lineitem"),
     "shuffle-ranks": ranks,
 }

@@ -14,6 +14,7 @@ from spanmem.memory import access
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager
 from spanmem.memory.packed import Packed
+from spanmem.table import codec
 from spanmem.table.batch import Batch, intern
 from spanmem.table.form import Form, Ints
 from spanmem.table.partition import partition
@@ -36,9 +37,10 @@ class Address:
 class Parcel:
     """A buffer of packed pieces, or if ``kind`` is set of one opaque value.
 
-    ``pieces`` has a row for each: its bucket, its start and its bytes. ``counts`` has its
+    ``pieces`` has a row for each: its bucket, its start and its plain bytes. ``counts`` has its
     level counts, and for a wide table is large enough that it must be spillable too.
     ``serial`` is the parcel's place among those that its source sent to its owner.
+    A compressed parcel has the ``bits`` and ``bases`` of `Pieces`.
     """
 
     buffer: Buffer
@@ -49,6 +51,8 @@ class Parcel:
     dictionaries: tuple[Batch, ...] = ()
     kind: Kind | None = None
     serial: int = 0
+    bits: Ints | None = None
+    bases: Ints | None = None
 
     @classmethod
     def of_batch(cls, batch: Batch, partition: int, bucket: int) -> "Parcel":
@@ -76,11 +80,19 @@ class Parcel:
         access.read(memory, memory.hold_in_place(self.counts), row * found.nbytes, found)
         return found.view(np.int64)
 
+    def all_counts(self, memory: Manager) -> NDArray[Any]:
+        if not isinstance(self.counts, Buffer):
+            return self.counts
+        found = np.empty(self.counts.nbytes, np.uint8)
+        access.read(memory, memory.hold_in_place(self.counts), 0, found)
+        return found.view(np.int64).reshape(len(self.pieces), -1)
+
     def pack(self) -> Packed:
         header = io.BytesIO()
         packer = _Packer(header)
         packer.dump(self)
-        return Packed(header.getvalue(), tuple(packer.buffers))
+        name = "none" if self.bits is None else codec.NAME
+        return Packed(header.getvalue(), tuple(packer.buffers), name)
 
     @staticmethod
     def unpack(memory: Manager, packed: Packed) -> "Parcel":

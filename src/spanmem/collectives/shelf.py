@@ -8,12 +8,14 @@ from itertools import groupby
 
 import numpy as np
 
+from spanmem.collectives.compression import Compressor
 from spanmem.collectives.ownership import Buckets
 from spanmem.collectives.parcel import Parcel, split
 from spanmem.memory.manager import Manager
 from spanmem.table.batch import Batch
-from spanmem.table.concat import Pieces, concat_pieces
+from spanmem.table.concat import concat_pieces
 from spanmem.table.form import Form
+from spanmem.table.pieces import PLAIN, Pieces
 
 _MOST_PIECES = 1024  # in one run, which bounds the table of copies
 
@@ -61,8 +63,13 @@ class Shelf:
         counts = np.array([parcel.counts_of(self._memory, row) for parcel, row in run], np.int64)
         widths = np.array([parcel.widths for parcel, _ in run])
         buffers = [parcel.buffer for parcel, _ in run]
-        pieces = Pieces(buffers, starts, counts, widths, run[0][0].dictionaries)
-        return concat_pieces(self._memory, self._form, pieces)
+        pieces = Pieces(self._form, buffers, starts, counts, widths)
+        if any(parcel.bits is not None for parcel, _ in run):
+            plain = np.full(widths.shape[1], PLAIN)
+            frames = [(plain, plain) if p.bits is None else (p.bits, p.bases) for p, _ in run]
+            bits, bases = np.array(frames).swapaxes(0, 1)
+            pieces = replace(pieces, bits=bits, bases=bases)
+        return concat_pieces(self._memory, pieces, run[0][0].dictionaries)
 
     def _runs(self, bucket: int, most_bytes: int) -> Iterator[Run]:
         parcels, self._parcels[bucket] = self._parcels[bucket], []
@@ -88,13 +95,14 @@ class Shelf:
         """Sort a bucket of several partitions into finer buckets, through spillable parcels."""
         finer = Buckets.within(self._buckets.members(bucket))
         route, kept, parcels = finer.route(self._total), self._parcels[bucket], []
+        compressor = Compressor(self._memory)
         try:
             for run in self._runs(bucket, self._memory.batch_bytes):
                 if keys := run[0][0].address.keys:
                     parts = split(
                         self._memory, self._form, self.gather(run), keys, route, (0, len(finer))
                     )
-                    parcels += [parcel for _, parcel in parts]
+                    parcels += [parcel for _, parcel in compressor.apply(self._form, parts)]
                     continue
                 for parcel, _ in run:
                     pieces = parcel.pieces.copy()

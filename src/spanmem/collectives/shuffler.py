@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 import cloudpickle
 import pyarrow as pa
 
+from spanmem.collectives.compression import Compressor
 from spanmem.collectives.exchange import Exchange
 from spanmem.collectives.extraction import Extraction
 from spanmem.collectives.ownership import MOST_PARTITIONS, OWNERSHIPS, Ownership
@@ -20,10 +21,13 @@ from spanmem.device import arrays
 from spanmem.memory import access
 from spanmem.memory.reservation import refuse_pickling
 from spanmem.table import schemas
+from spanmem.table.batch import Batch
 from spanmem.table.concat import concat_batches
+from spanmem.table.form import Form
 from spanmem.table.frame import Frame
 from spanmem.table.hash import find_keys
 from spanmem.table.intake import Intake, is_tabular
+from spanmem.table.partition.plan import Route
 from spanmem.table.table import intake_of
 from spanmem.table.vector import Vector
 
@@ -70,6 +74,8 @@ class Shuffler:
         self._broken: Exception | None = None
         self._extraction: Extraction | None = None
         self._lock = threading.Lock()
+        members, far = self._ctx._team.members, self._ctx._group.far
+        self._compressor = Compressor(self._memory, {r for r, m in enumerate(members) if m in far})
         self._exchange = Exchange(self._ctx, f"Shuffler({self._partitions}, {ownership!r})")
 
     @property
@@ -101,9 +107,8 @@ class Shuffler:
             intake = intake_of(self._memory, table)
             keys = find_keys(intake.schema, intake.form, on)
             self._note_schema(intake.schema)
-            route, cuts = self._ownership.route, self._ownership.cuts
             for batch in intake.batches:
-                self._exchange.send(split(self._memory, intake.form, batch, keys, route, cuts))
+                self._scatter(intake.form, batch, keys, self._ownership.route)
 
     def insert_parts(self, parts: Mapping[int, Any]) -> None:
         """Insert a table or an opaque buffer into each of the named partitions.
@@ -123,7 +128,8 @@ class Shuffler:
                 if isinstance(part, Intake):
                     for batch in part.batches:
                         packed = concat_batches(self._memory, part.form, [batch])
-                        self._exchange.send([(owner, Parcel.of_batch(packed, pid, bucket))])
+                        parcels = [(owner, Parcel.of_batch(packed, pid, bucket))]
+                        self._exchange.send(self._compressor.apply(part.form, parcels))
                 else:
                     buffer = access.copy_in(self._memory, part[0])
                     self._exchange.send([(owner, Parcel.of_value(buffer, part[1], pid, bucket))])
@@ -188,8 +194,14 @@ class Shuffler:
         if isinstance(keys, Vector):
             route = replace(route, partitions=0)
         with self._memory.recorder.phase("insert"):
-            cuts = self._ownership.cuts
-            self._exchange.send(split(self._memory, frame.form, frame.batch, keys, route, cuts))
+            self._scatter(frame.form, frame.batch, keys, route)
+
+    def _scatter(
+        self, form: Form, batch: Batch, keys: tuple[int, ...] | Vector, route: Route
+    ) -> None:
+        parcels = split(self._memory, form, batch, keys, route, self._ownership.cuts)
+        parcels = self._compressor.apply(form, parcels)  # so that the plain ones are freed now
+        self._exchange.send(parcels)
 
     def _end(self) -> None:
         if not self._finished:

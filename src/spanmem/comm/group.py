@@ -47,6 +47,8 @@ class Group:
         self.inbox = Inbox(comm, self.courier)
         self.progress = Progress(comm, memory)
         self.descriptors: Descriptors | None = None
+        self.far: set[int] = set()
+        """The ranks on other hosts."""
 
     @classmethod
     def alone(cls, memory: Manager) -> "Group":
@@ -76,6 +78,9 @@ class Group:
                 lanes = _lanes(world, comm.transport, memory, settings, descriptors, abilities)
                 group = cls(comm, world, memory, lanes)
                 group.descriptors = descriptors
+                group.far = {
+                    p for p in comm.peers if abilities[p].host != abilities[comm.rank].host
+                }
                 undo.callback(group.close)
                 world.exchange("init()", None)  # so that nobody sends before all can receive
             except BaseException as error:

@@ -108,6 +108,7 @@ class Form:
         self.mergeable = True
         """False if a type cannot hold the rows of two batches in one array."""
         self._strips: list[tuple[int, int, int]] = []
+        self._masks: dict[int, int] = {}
         self._starts = [(0, 1, 0)]
         self._alone: dict[int, Form] = {}
         self.columns: list[Node] = []
@@ -120,6 +121,8 @@ class Form:
         self.opens: Ints = table[:, 2].copy()
         """The level that a strip of offsets points into; 0 for other strips."""
         self.is_offsets: Ints = (self.opens > 0).astype(np.int64)
+        self.masks: Ints = np.array([self._masks.get(s, -1) for s in range(len(table))], np.int64)
+        """The null mask of a strip of values or codes; -1 for other strips."""
 
     def sizes(self, counts: Ints, widths: Ints) -> Ints:
         """The bytes of each strip, for one row of level counts or for many."""
@@ -157,6 +160,7 @@ class Form:
         children = []
         if layout in (Layout.BOOLEAN, Layout.FIXED, Layout.DICTIONARY):
             data = self._strip(level, max(type.bit_width // 8, 1))
+            self._masks[data] = mask
             if layout is Layout.DICTIONARY:
                 dictionary = len(self.dictionaries)
                 self.dictionaries.append(Form([type.value_type]))

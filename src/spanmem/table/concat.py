@@ -1,37 +1,32 @@
 """Joins rows end to end into one packed batch, reading them from whichever tier they lie in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager
 from spanmem.memory.work import Work, perform
 from spanmem.table.batch import Batch
+from spanmem.table.codec.spans import Spans
+from spanmem.table.copies import copier
 from spanmem.table.form import Form, Ints
+from spanmem.table.pieces import PLAIN, Pieces
 
 
-@dataclass(frozen=True, eq=False)
-class Pieces:
-    """Packed pieces that share their dictionaries. Arrays have a row for each piece."""
-
-    buffers: Sequence[Buffer]
-    starts: Ints
-    counts: Ints
-    widths: Ints
-    dictionaries: tuple[Batch, ...]
-
-
-def concat_pieces(memory: Manager, form: Form, pieces: Pieces) -> Batch:
+def concat_pieces(memory: Manager, pieces: Pieces, dictionaries: tuple[Batch, ...]) -> Batch:
     """On a GPU this runs on the upward stream, beside the caller's kernels, and does not wait."""
 
     def operation(work: Work) -> Batch:
-        target = _Target(work, form, pieces.counts, pieces.widths)
-        offsets, sizes = form.pack(pieces.counts, pieces.widths)
+        target = _Target(work, pieces.form, pieces.counts, pieces.widths)
+        coded = None if pieces.bits is None else (pieces.bits != PLAIN) & (pieces.values > 0)
+        spans = None if coded is None else Spans(work, pieces, coded)
+        offsets, sizes = pieces.layout
         ranges = zip(pieces.buffers, pieces.starts.tolist(), sizes.tolist(), strict=True)
         bases, across_bus = work.read_in_place(list(ranges))
-        return target.fill(np.array(bases)[:, None] + offsets, across_bus, pieces.dictionaries)
+        sources = np.array(bases)[:, None] + offsets
+        if spans:
+            spans.unpack(target.places, sources, target.addends, across_bus)
+        return target.fill(sources, across_bus, dictionaries, coded)
 
     return perform(memory, operation, memory.gpu and memory.gpu.up)
 
@@ -58,30 +53,35 @@ def concat_batches(memory: Manager, form: Form, batches: Sequence[Batch]) -> Bat
 class _Target:
     """Takes all its memory when it is made, because afterwards the sources may hold the rest.
 
-    The twins get copies as rows of (source, target, bytes, addend). A source of 0 fills with ones,
-    and the addend is added to each int64.
+    Each source's strips go to ``places``, and ``addends`` are added to its offsets.
     """
 
     def __init__(self, work: Work, form: Form, counts: Ints, widths: Ints) -> None:
-        if work.gpu:
-            from spanmem.table.concat.cuda import prepare
-        else:
-            from spanmem.table.concat.cpu import prepare
         self._work, self._form, self._counts, self._widths = work, form, counts, widths
         self._total, self._widest = counts.sum(0), widths.max(0)
         self._offsets, nbytes = form.pack(self._total, self._widest)
         self._block = work.allocate(int(nbytes))
-        self._copy = prepare(work, len(counts) * int(np.count_nonzero(self._widest)), int(nbytes))
-
-    def fill(self, sources: Ints, across_bus: bool, dictionaries: tuple[Batch, ...]) -> Batch:
-        form, counts = self._form, self._counts
+        self._copy = copier(work, len(counts) * int(np.count_nonzero(self._widest)), int(nbytes))
         before = counts.cumsum(0) - counts
+        self.places = self._block.address + self._offsets + before[:, form.levels] * self._widest
+        self.addends = before[:, form.opens] * form.is_offsets
+
+    def fill(
+        self,
+        sources: Ints,
+        across_bus: bool,
+        dictionaries: tuple[Batch, ...],
+        done: Ints | None = None,
+    ) -> Batch:
+        """Copy the strips that are not ``done``."""
         copies = np.empty((*sources.shape, 4), np.int64)
         copies[..., 0] = sources * (self._widths > 0)
-        copies[..., 1] = self._block.address + self._offsets + before[:, form.levels] * self._widest
+        copies[..., 1] = self.places
         # Neighbours both write the offset between them, with the same value.
-        copies[..., 2] = form.sizes(counts, self._widest)
-        copies[..., 3] = before[:, form.opens] * form.is_offsets
+        copies[..., 2] = self._form.sizes(self._counts, self._widest)
+        copies[..., 3] = self.addends
+        if done is not None:
+            copies[done, 2] = 0
         self._copy(copies[copies[..., 2] > 0], across_bus)
         buffer = self._work.publish(self._block)
         homes = np.zeros_like(self._offsets)

@@ -1,0 +1,52 @@
+"""Runs of rows whose strips lie one after another, plain or compressed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from spanmem.memory.buffer import Buffer
+from spanmem.table.form import STRIP_ALIGNMENT, Form, Ints
+
+PLAIN = 64
+"""In place of the bits of a strip that is stored as it is."""
+SPAN = 16384
+SPAN_HEADER_BYTES = 16
+_SLACK_BYTES = 8  # so that a whole word can be read at the last value
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Arrays have an entry for each level or strip, in a row for each piece or in one for all.
+
+    With no ``bits`` they are packed as `Form.pack` says. Otherwise a strip that is not `PLAIN`
+    stores each value less its ``bases``, in that many bits, lowest first. Offsets are stored as the
+    lengths between them, and each `SPAN` of those follows a header with its first offset.
+    """
+
+    form: Form
+    buffers: Sequence[Buffer]
+    starts: Ints
+    counts: Ints
+    widths: Ints
+    bits: Ints | None = None
+    bases: Ints | None = None
+
+    @cached_property
+    def values(self) -> Ints:
+        """How many each strip holds."""
+        found: Ints = (self.counts[:, self.form.levels] + self.form.is_offsets) * (self.widths > 0)
+        return found
+
+    @cached_property
+    def layout(self) -> tuple[Ints, Ints]:
+        """Where each strip starts in its piece, and the bytes of each piece."""
+        if self.bits is None:
+            return self.form.pack(self.counts, self.widths)
+        values = self.values
+        headers = -(-values // SPAN) * (SPAN_HEADER_BYTES * self.form.is_offsets)
+        coded = (values * self.bits + 7) // 8 + headers + _SLACK_BYTES * (values > 0)
+        sizes = np.where(self.bits == PLAIN, values * self.widths, coded)
+        sizes = (sizes + (STRIP_ALIGNMENT - 1)) & -STRIP_ALIGNMENT
+        return sizes.cumsum(-1) - sizes, sizes.sum(-1)
