@@ -46,7 +46,7 @@ def test_ranks_take_cards_in_turn_and_share_their_budgets(three_gpus):
 
 def test_a_gpu_that_cannot_be_used_is_an_error_with_the_cure(three_gpus, monkeypatch):
     monkeypatch.setattr(discovery, "missing_gpu_packages", lambda: ["cupy"])
-    with pytest.raises(sm.DeviceUnusable, match=r"no cupy; run pip install 'spanmem\[cuda12\]'"):
+    with pytest.raises(sm.DeviceUnusable, match="no cupy; run pip install 'cupy-cuda12x"):
         discovery.choose_cards("auto")
     assert discovery.choose_cards("cpu") == []
 

@@ -15,7 +15,7 @@ def generator() -> str | None:
 
 def make(folder: Path, scale: float, *options: str) -> None:
     if not (program := generator()):
-        raise FileNotFoundError("tpchgen-cli is not installed; run pip install 'spanmem[demo]'")
+        raise FileNotFoundError("tpchgen-cli is not installed; run pip install tpchgen-cli")
     command = [program, "parquet", "-s", f"{scale:g}", *options]
     done = subprocess.run([*command, "--output-dir", folder], capture_output=True, text=True)
     if done.returncode:

@@ -192,8 +192,12 @@ def missing_gpu_packages() -> list[str]:
 
 
 def install_command() -> str:
-    """The command that adds GPU support for this machine's driver."""
-    return f"pip install 'spanmem[cuda{cuda_major()}]'"
+    """The command that adds GPU support for this machine's driver, as the extra does."""
+    cuda = cuda_major()
+    return (
+        f"pip install 'cupy-cuda{cuda}x>=14' 'cuda-core[cu{cuda}]>=1.2' "
+        f"'cuda-toolkit[cudart,nvrtc]=={cuda}.*'"
+    )
 
 
 def choose_cards(device: str, devices: str | None = None) -> list[Card]:

@@ -83,7 +83,7 @@ def _board(launch: Launch, settings: Settings, identity: object) -> Board:
 
 def _join_by_mpi(launch: Launch, settings: Settings, site: Site) -> context.Context:
     if not importlib.util.find_spec("mpi4py"):
-        raise ImportError("joining ranks through MPI needs mpi4py; run pip install 'spanmem[mpi]'")
+        raise ImportError("joining ranks through MPI needs mpi4py; run pip install mpi4py")
     from spanmem.launch.mpi import MpiMeeting
 
     with contextlib.closing(MpiMeeting(launch.rank, launch.size, settings)) as meeting:

@@ -10,7 +10,7 @@ from typing import Any
 try:
     import ray
 except ImportError as error:
-    raise ImportError("spanmem.ray needs Ray; run pip install 'spanmem[ray]'") from error
+    raise ImportError("spanmem.ray needs Ray; run pip install ray") from error
 from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -94,7 +94,7 @@ def is_main_process() -> bool:
 def _under_mpi(args: Namespace, main: Main) -> None:
     if not importlib.util.find_spec("mpi4py"):
         raise ImportError(
-            "the launch agent 'mpi' needs mpi4py; run pip install 'spanmem[mpi]', or give "
+            "the launch agent 'mpi' needs mpi4py; run pip install mpi4py, or give "
             "--launch-agent spawn or pytorch"
         )
     from mpi4py import MPI
