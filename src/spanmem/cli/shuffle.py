@@ -69,6 +69,7 @@ class Summary:
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster's workers.")
 @connecting.connection_options
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
+@click.option("--profile", metavar="FILE", help="Write a trace of all ranks, for `spanmem report`.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def command(source: str, target: str, on: str, as_json: bool, **options: Any) -> None:
     """Bring the rows with equal keys into the same file.
@@ -127,13 +128,15 @@ def shuffle_files(
     from spanmem.table.hash import find_keys
 
     start = time.perf_counter()
-    Settings.resolve(**settings)
+    profile = Settings.resolve(**settings).profile
     if partitions is not None:
         whole_number("--partitions", partitions, 1, MOST_PARTITIONS)
     folder = locate(target)
     output = output_at(folder, overwrite)
     if folder.system:
         target = folder.label  # a URI may hold a secret
+    if profile and locate(profile).lies_in(folder):
+        raise ValueError(f"the trace {profile} would be replaced with {target}; put it elsewhere")
     with warnings.catch_warnings(record=True) as doubts:
         found = open_any(source)
     for doubt in doubts:

@@ -10,6 +10,7 @@ A buffer that never spills is *lent*: the offer says where it lies, to be pulled
 import itertools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -72,6 +73,7 @@ class Courier:
         self._lock = threading.Lock()
         self._offered: dict[int, _Shipment] = {}
         self._talks: dict[tuple[int, int, bool], Talk] = {}
+        self._sent: Counter[tuple[int, str]] = Counter()
         self._gone: set[int] = set()
         self._closed = False
         self._senders = Threads(SENDERS * bool(lanes), "spanmem-send", memory.activate)
@@ -88,6 +90,11 @@ class Courier:
         reaching = (lane for lane in self._lanes.values() if lane.reaches(peer))
         tier = self._memory.compute
         return next(x.name for x in reaching if not isinstance(x, PullingLane) or x.tier is tier)
+
+    def sent(self) -> dict[tuple[int, str], int]:
+        """The bytes that have gone so far, by peer and lane."""
+        with self._lock:
+            return dict(self._sent)
 
     def listen(self, address: Hashable, addressee: Addressee) -> None:
         """Until `forget`, or until it is collected. Payloads for no addressee are refused."""
@@ -200,7 +207,7 @@ class Courier:
         with self._lock:
             shipment = self._offered.pop(number, None)
         if shipment:
-            self._memory.recorder.add_sent(lane, shipment.packed.nbytes)
+            self._count_sent(peer, lane, shipment.packed.nbytes)
             shipment.on_done()
 
     def _fill(self, talk: Talk, tier: Tier, room: Block | Extent) -> Buffer:
@@ -233,7 +240,12 @@ class Courier:
                 talk.say(lane.name)
                 if lane.send(talk, source, goal):
                     break
-        self._memory.recorder.add_sent(lane.name, buffer.nbytes)
+        self._count_sent(talk.peer, lane.name, buffer.nbytes)
+
+    def _count_sent(self, peer: int, lane: str, nbytes: int) -> None:
+        self._memory.recorder.add_sent(lane, nbytes)
+        with self._lock:
+            self._sent[peer, lane] += nbytes
 
     def _on_note(self, peer: int, number: int, sending: bool, note: object) -> None:
         if talk := self._talks.get((peer, number, sending)):
