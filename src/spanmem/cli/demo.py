@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from spanmem.cli import tpch
 from spanmem.cli.shuffle import shuffle_files
@@ -23,8 +24,29 @@ _MIB_A_SCALE = 1080  # lineitem in memory
     help="TPC-H scale factor; 1 is six million rows.",
 )
 @click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), help="Default: auto.")
-def command(scale: float, device: str | None) -> None:
-    """Shuffle TPC-H lineitem through budgets far too small for it, and check the result."""
+@click.option("--full", is_flag=True, help="Run the whole pipeline. Needs torch and PyG.")
+@click.option("--size", help="With --full, the data's size in memory.  [default: 512MiB]")
+@click.option("--workers", type=int, help="With --full. Default: one a GPU, and at least 2.")
+def command(scale: float, device: str | None, full: bool, **of_full: Any) -> None:
+    """Shuffle TPC-H lineitem through budgets far too small for it, and check the result.
+
+    With --full, go from Parquet files to a trained graph model on Dask workers instead.
+    """
+    given = {name: value for name, value in of_full.items() if value is not None}
+    if full:
+        if click.get_current_context().get_parameter_source("scale") is not ParameterSource.DEFAULT:
+            raise click.UsageError("--scale is for TPC-H; with --full, give --size")
+        from spanmem.cli.examples import pipeline
+
+        click.echo(f"$ python {pipeline.__file__}")
+        pipeline.main(device=device, **given)
+    elif given:
+        raise click.UsageError(f"--{min(given)} needs --full")
+    else:
+        _shuffle_lineitem(scale, device)
+
+
+def _shuffle_lineitem(scale: float, device: str | None) -> None:
     budget = f"{max(int(scale * _MIB_A_SCALE / 8), 8)}MiB"
     with tempfile.TemporaryDirectory(prefix="spanmem-demo-") as scratch:
         click.echo(f"Making TPC-H lineitem at scale {scale:g}")

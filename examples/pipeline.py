@@ -1,0 +1,1 @@
+../src/spanmem/cli/examples/pipeline.py

@@ -1,0 +1,1 @@
+"""Whole programs that the commands run, and that users may copy."""
