@@ -1,6 +1,7 @@
 from datetime import datetime
 from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
@@ -122,3 +123,33 @@ def test_a_large_dictionary_is_not_stored_whole_for_a_few_rows(ctx, tmp_path):
     column = pa.DictionaryArray.from_arrays(pa.array([7, None, 99_999, 7], pa.int32()), words)
     assert written(ctx, tmp_path / "a.parquet", [column]).to_pylist() == column.to_pylist()
     assert (tmp_path / "a.parquet").stat().st_size < 2000
+
+
+def test_encodings_are_chosen_by_column_and_others_read_them(ctx, tmp_path):
+    rng, rows = np.random.default_rng(0), 50_000
+    wide = rng.integers(-(2**63), 2**63, rows)
+    data = pa.table(
+        {
+            "id": np.arange(rows),
+            "hash": pa.array(wide.view(np.uint64), mask=wide % 5 == 0),
+            "sparse": wide[rng.integers(0, 3000, rows)],
+            "price": pa.array(wide % 10**7).cast(pa.decimal128(21, 2)).cast(pa.decimal128(12, 2)),
+            "time": pa.array(wide >> 33, pa.timestamp("ms")),
+            "noise": rng.random(rows),
+            "a.word": pa.array(["x", "yz"]).take(wide % 2).cast(pa.string_view()),
+            "name": wide.astype(str),
+            "none": pa.nulls(rows, pa.int16()),
+        },
+        metadata={"origin": "test"},
+    )
+    path = tmp_path / "a.parquet"
+    write(ctx, path, [sm.Table.from_arrow(data[:999]), sm.Table.from_arrow(data[999:])])
+    group = pq.read_metadata(path).row_group(0)
+    chunks = {name: group.column(i) for i, name in enumerate(data.column_names)}
+    deltas = [name for name, chunk in chunks.items() if "DELTA_BINARY_PACKED" in chunk.encodings]
+    assert deltas == ["id", "hash", "price", "time"]
+    assert [n for n, c in chunks.items() if c.has_dictionary_page] == ["sparse", "a.word", "none"]
+    assert pq.read_table(path).equals(data, check_metadata=True)
+    duckdb, polars = map(pytest.importorskip, ("duckdb", "polars"))
+    for other in (duckdb.read_parquet(str(path)), polars.read_parquet(path)):
+        assert pa.table(other).cast(data.schema).equals(data)

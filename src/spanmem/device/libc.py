@@ -13,10 +13,12 @@ _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
 _libc.mprotect.argtypes = _libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
 _libc.munmap.argtypes = [c_void_p, c_size_t]
 _libc.fallocate.argtypes = [c_int, c_int, c_int64, c_int64]
+_libc.sync_file_range.argtypes = [c_int, c_int64, c_int64, c_uint]
 _libc.process_vm_readv.restype = c_long
 _libc.process_vm_readv.argtypes = [c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong]
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_START_WRITING = 2
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 _AT_FDCWD = -100
 _PR_SET_PDEATHSIG = 1
@@ -75,6 +77,11 @@ def resident_file_bytes() -> int:
 def punch_hole(descriptor: int, offset: int, nbytes: int) -> None:
     """Give part of a file back to its file system, where that can do it."""
     _libc.fallocate(descriptor, _PUNCH_HOLE, offset, nbytes)
+
+
+def start_writing_back(descriptor: int) -> None:
+    """Without waiting. A later fsync reports any error."""
+    _libc.sync_file_range(descriptor, 0, 0, _START_WRITING)
 
 
 def read_process(pid: int, source: int, target: int, nbytes: int) -> bool:

@@ -53,6 +53,13 @@ load_f32, store_f32 = _access(types.float32)
 load_f64, store_f64 = _access(types.float64)
 
 
+@inlined
+def load_u8(address: int) -> int:
+    """As an int64, since Numba makes a float of a signed and an unsigned word."""
+    byte: int = load_i8(address) & 255
+    return byte
+
+
 def _copy_bytes(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         to, start = (builder.inttoptr(a, ir.IntType(8).as_pointer()) for a in args[:2])
@@ -89,3 +96,13 @@ def _high_product(typing: Any, a: Any, b: Any) -> Any:
 
 
 high_product = intrinsic(_high_product)
+
+
+def _swap_bytes(typing: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bswap(args[0])
+
+    return types.int64(types.int64), emit
+
+
+swap_bytes = intrinsic(_swap_bytes)

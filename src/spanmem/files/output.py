@@ -51,6 +51,9 @@ class Draft(Protocol):
     def create(self, name: str) -> contextlib.AbstractContextManager[pa.NativeFile]:
         """The file is durable once the block ends."""
 
+    def hasten(self, sink: pa.NativeFile) -> None:
+        """Start making durable what has been written to a file from `create`."""
+
     def exists(self) -> bool: ...
 
     def discard(self) -> None:
@@ -70,6 +73,9 @@ class DiskDraft:
             with pa.OSFile(str(self.path / name), "wb") as sink:
                 yield sink
             sync(self.path / name)
+
+    def hasten(self, sink: pa.NativeFile) -> None:
+        libc.start_writing_back(sink.fileno())
 
     def exists(self) -> bool:
         return self.path.is_dir()

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from spanmem.table.form import as_large
+
 _SAMPLE_ROWS = 16
 _SHORT_ENTRY_BYTES = 128
 _SMALL_CHUNK_BYTES = 8 << 20
-_TEXTS = dict.fromkeys([pa.string(), pa.large_string(), pa.string_view()], pa.large_string())
-_TEXTS |= dict.fromkeys([pa.binary(), pa.large_binary(), pa.binary_view()], pa.large_binary())
 
 Opener = Callable[[list[int]], pq.ParquetFile]
 """Opens the file, to read these of its leaf columns as dictionaries."""
@@ -51,7 +51,7 @@ def decode(
         for i, leaf in leaves.items()
         if leaf.physical_type == "BYTE_ARRAY" and len(columns.get(leaf.path, ())) == 1
         if len(columns) == len(schema)
-        if schema.field(leaf.path).type in list(_TEXTS)  # extension types have no hash
+        if as_large(schema.field(leaf.path).type)
     }
     coded = {leaf for leaf in texts if all(_is_all_codes(f.column(leaf)) for f in footers)}
     others = {leaf: name for leaf, name in texts.items() if leaf not in coded}
@@ -162,7 +162,7 @@ def _expand(
     for start, end in pairwise([*starts, len(record)]):
         arrays = record[start:end].columns
         for field, column in zip(fields, columns, strict=True):
-            entries = column.dictionary.cast(pa.large_binary()).view(_TEXTS[field.type])
+            entries = column.dictionary.cast(pa.large_binary()).view(as_large(field.type))
             arrays.append(entries.take(column.indices[start:end]))
         yield pa.RecordBatch.from_arrays(arrays, record.schema.names + [f.name for f in fields])
 

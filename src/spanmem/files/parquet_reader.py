@@ -1,11 +1,10 @@
 """Parquet into tables, on several threads, within the host budget."""
 
 import re
-import threading
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,10 +19,15 @@ from spanmem.files.systems import naming_the_file
 from spanmem.table.form import Form
 from spanmem.table.table import Table
 
+if TYPE_CHECKING:
+    from spanmem.files.pages.decoding import Column
+
 MiB = 1 << 20
 _COLUMN_BYTES = 3 * MiB  # a page as stored, the same decompressed, and a dictionary
 _CONSTANT_BYTES = 16
 _REQUESTS_A_CORE = 4
+OWN_KERNELS_FROM_BYTES = 64 * MiB  # less does not repay loading them
+_WHOLE_COPIES = 2.5  # of a row group that they decode: as stored, decompressed, and the result
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,14 @@ def _row_bytes(scan: Scan, names: Sequence[str]) -> dict[int, float]:
     }
 
 
+@dataclass(frozen=True)
+class _Footer:
+    """``flat`` are the columns, if our own kernels can decode them."""
+
+    metadata: Any
+    flat: "list[Column] | None"
+
+
 class _Reader:
     """The allowance sets how large a batch is, and how many threads decode."""
 
@@ -110,6 +122,11 @@ class _Reader:
         good = max(min(allowance // cores - pages, int(sum(sizes))) // copies, 4 * MiB)
         self._batch_bytes = reading.batch_bytes_within(ctx, min(good, allowance // copies))
         each = copies * int(min(self._batch_bytes, sum(sizes))) + pages + 1
+        whole = int(_WHOLE_COPIES * max(*sizes, min(self._batch_bytes, sum(sizes)), 0))
+        self._has_own_kernels = sum(sizes) >= OWN_KERNELS_FROM_BYTES
+        if self._has_own_kernels and whole * min(cores, len(groups)) <= 2 * allowance:
+            each = max(each, whole)
+        self._bytes_a_thread = min(each, allowance)
         waiting = _REQUESTS_A_CORE if scan.listing.files[0].place.system else 1
         self.threads = max(min(allowance // each, cores * waiting, len(groups)), 1)
         self.reserved = min(self.threads * each, allowance)
@@ -120,8 +137,7 @@ class _Reader:
         self._joins_groups = not Form(
             [f.type for f in scan.schema if f.name in stored]
         ).dictionaries
-        self._lock = threading.Lock()
-        self._footer: tuple[int, Any] = (-1, None)
+        self._footers: dict[int, _Footer] = {}
 
     def runs(self) -> Iterator[list[RowGroup]]:
         """Small row groups of one file are read together."""
@@ -155,21 +171,33 @@ class _Reader:
         file = self._scan.listing.files[index]
         names = None if self._needed == self._scan.schema.names else self._stored
         with naming_the_file(file.label, "Parquet"), file.open() as source:
-            opener = partial(self._open, source, self._metadata(run, source))
-            yield from decode(opener, [group.number for group in run], names, self._batch_bytes)
+            footer, numbers = self._footer(run, source), [group.number for group in run]
+            if footer.flat:
+                from spanmem.files.pages.decoding import decode as decode_pages
 
-    def _metadata(self, run: list[RowGroup], source: pa.NativeFile) -> Any:
-        with self._lock:
-            index, metadata = self._footer
-        if index != run[0].file:
-            metadata = pq.ParquetFile(source).metadata
-            with self._lock:
-                self._footer = run[0].file, metadata
+                groups = [footer.metadata.row_group(number) for number in numbers]
+                taken = [decode_pages(source, groups, footer.flat, self._bytes_a_thread)]
+                if taken[0] is not None:
+                    yield taken.pop()
+                    return
+            opener = partial(self._open, source, footer.metadata)
+            yield from decode(opener, numbers, names, self._batch_bytes)
+
+    def _footer(self, run: list[RowGroup], source: pa.NativeFile) -> _Footer:
+        """That of the latest file is kept."""
+        if not (footer := self._footers.get(run[0].file)):
+            footer = _Footer(metadata := pq.ParquetFile(source).metadata, None)
+            if self._has_own_kernels:
+                from spanmem.files.pages.decoding import flat_columns
+
+                footer = _Footer(metadata, flat_columns(metadata, self._stored))
+            self._footers = {run[0].file: footer}
+        metadata = footer.metadata
         if run[-1].number >= metadata.num_row_groups or any(
             metadata.row_group(group.number).num_rows != group.rows for group in run
         ):
             raise self._scan.listing.files[run[0].file].changed()
-        return metadata
+        return footer
 
     def _open(
         self, source: pa.NativeFile, metadata: Any, as_dictionaries: list[int]

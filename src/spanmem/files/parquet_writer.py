@@ -1,9 +1,11 @@
 """Tables into Parquet files, on several threads, within the budgets."""
 
 import threading
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from operator import length_hint
 
 import pyarrow as pa
@@ -12,12 +14,16 @@ import pyarrow.parquet as pq
 from spanmem.context import Context
 from spanmem.files.manifest import Part
 from spanmem.files.output import Draft
-from spanmem.table import schemas
-from spanmem.table.form import Form, Layout, Node
+from spanmem.files.parquet_encoding import options_for
+from spanmem.memory import access
+from spanmem.table import cdata, schemas
+from spanmem.table.compute.columns import exportable
+from spanmem.table.form import Form, Layout, Node, as_large, form_of
+from spanmem.table.restore import restore
 from spanmem.table.table import Table
 
 MiB = 1 << 20
-_COPIES = 3  # of a row group: as Arrow arrays, encoded, and compressed
+_COPIES = 3  # of a row group: in the host tier, encoded, and compressed
 _GOOD_GROUP_BYTES = 16 * MiB
 _SMALL_DICTIONARY = 4096
 
@@ -47,6 +53,8 @@ def write(
     waiting, lock, failed = iter(files), threading.Lock(), threading.Event()
     # A reader builds one dictionary for a row group, which small codes may not be able to index.
     least_bytes = 0 if _has_small_codes(Form(schema.types)) else group_bytes // 2
+    # Text goes to pyarrow as it lies, and the footer then names the true types.
+    handed = pa.schema([f.with_type(as_large(f.type) or f.type) for f in schema], schema.metadata)
     written: dict[str, Part] = {}
 
     def work() -> None:
@@ -56,7 +64,7 @@ def write(
                     if (file := next(waiting, None)) is None:
                         return
                 name, pieces = file
-                groups = _row_groups(pieces(group_bytes), schema, least_bytes)
+                groups = _row_groups(pieces(group_bytes), schema, handed, least_bytes)
                 written[name] = write_file(draft.name_for(name), groups)
                 del file, pieces, groups
         except BaseException:
@@ -66,20 +74,23 @@ def write(
     def write_file(name: str, groups: Iterator[pa.Table]) -> Part:
         rows = 0
         with draft.create(name) as sink:
-            with pq.ParquetWriter(sink, schema, write_page_checksum=True) as writer:
-                for group in groups:
-                    if failed.is_set():
-                        break
+            group = next(groups, None)
+            options = options_for(group) if group else {}
+            with pq.ParquetWriter(sink, handed if group else schema, **options) as writer:
+                while group and not failed.is_set():
                     with memory.recorder.phase("write"):
                         writer.write_table(group, row_group_size=len(group))
+                        draft.hasten(sink)
                     rows += len(group)
                     if on_rows:
                         on_rows(len(group))
                     del group
+                    group = next(groups, None)
+                writer.add_key_value_metadata({"ARROW:schema": b64encode(schema.serialize())})
             return Part(name, rows, sink.tell())
 
     with (
-        closing(ctx.memory.reserve(threads * _COPIES * group_bytes, "host")),
+        closing(ctx.memory.reserve(threads * (_COPIES - 1) * group_bytes, "host")),
         ThreadPoolExecutor(threads, "spanmem-write") as pool,
     ):
         try:
@@ -91,15 +102,15 @@ def write(
     return written
 
 
-def _row_groups(pieces: Iterable[Table], schema: pa.Schema, least_bytes: int) -> Iterator[pa.Table]:
+def _row_groups(
+    pieces: Iterable[Table], schema: pa.Schema, handed: pa.Schema, least_bytes: int
+) -> Iterator[pa.Table]:
     tables, nbytes = [], 0
     for piece in pieces:
         if len(piece):
             if fault := schemas.difference(schema, piece.schema, "the output", "a table"):
                 raise ValueError(f"the schemas disagree: {fault}")
-            table = pa.Table.from_arrays(piece.to_arrow().columns, schema=schema)
-            tables.append(_without_unused_entries(table))
-            del table
+            tables.append(_without_unused_entries(_in_place(piece, handed)))
             nbytes += max(piece.nbytes, tables[-1].get_total_buffer_size())
         piece.close()
         if tables and nbytes >= least_bytes:
@@ -107,6 +118,16 @@ def _row_groups(pieces: Iterable[Table], schema: pa.Schema, least_bytes: int) ->
             tables, nbytes = [], 0
     if tables:
         yield pa.concat_tables(tables)
+
+
+def _in_place(piece: Table, handed: pa.Schema) -> pa.Table:
+    """Over the host tier's own memory, which stays held until the result is collected."""
+    memory, form = piece._memory, form_of(handed.types)
+    exports = (
+        restore(form, batch, partial(access.lend_on_host, memory), None)
+        for batch in exportable(memory, piece._form, piece._batches)
+    )
+    return pa.Table.from_batches([cdata.to_record_batch(each, handed) for each in exports], handed)
 
 
 def _has_small_codes(form: Form) -> bool:

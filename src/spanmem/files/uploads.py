@@ -86,6 +86,9 @@ class StoreDraft:
         with self._system.open_output_stream((self.folder / name).path, compression=None) as sink:
             yield sink
 
+    def hasten(self, sink: pa.NativeFile) -> None:
+        """Its parts go up as they are written."""
+
     def exists(self) -> bool:
         marker = self.folder / (_MARKER + self.token)
         return bool(self._system.get_file_info(marker.path).type == pafs.FileType.File)

@@ -57,6 +57,14 @@ def lend(memory: Manager, buffer: Buffer) -> Array:
     return arrays.view(hold.copy.address, buffer.nbytes, owner, memory.gpu)
 
 
+def lend_on_host(memory: Manager, buffer: Buffer) -> Array:
+    """`lend` for the host tier, once the bytes are there. CUDA may refuse to copy from it."""
+    hold = memory.patiently(lambda: memory.hold(buffer, Tier.HOST))
+    if hold.copy.ready:
+        hold.copy.ready.synchronize()
+    return arrays.view(hold.copy.address, buffer.nbytes, hold)
+
+
 def give(memory: Manager, buffer: Buffer, *, lending: bool = True) -> Array:
     """A buffer as a NumPy array that the caller may keep for ever.
 

@@ -69,6 +69,15 @@ def layout_of(type: pa.DataType) -> Layout:
     raise TypeError(f"the Arrow type {type} is newer than this spanmem; cast it to another")
 
 
+def as_large(type: pa.DataType) -> pa.DataType | None:
+    """For text and bytes, the type that Arrow lays out as we do."""
+    if _is.is_string(type) or _is.is_large_string(type) or _is.is_string_view(type):
+        return pa.large_string()
+    if _is.is_binary(type) or _is.is_large_binary(type) or _is.is_binary_view(type):
+        return pa.large_binary()
+    return None
+
+
 def storage_of(type: pa.DataType) -> pa.DataType:
     while isinstance(type, pa.BaseExtensionType):
         type = type.storage_type

@@ -13,7 +13,7 @@ from spanmem.device import arrays
 from spanmem.memory.manager import Manager
 from spanmem.table import cdata
 from spanmem.table.batch import Batch
-from spanmem.table.form import Form
+from spanmem.table.form import Form, form_of
 from spanmem.table.lower import Source, lower
 from spanmem.table.rows import Rows
 
@@ -50,7 +50,7 @@ def take_in(memory: Manager, data: Any, limit: int | None = None) -> Intake:
         schema, capsules = _from_pyarrow(pa.RecordBatchReader.from_stream(data))
     else:
         schema, capsules = _from_pyarrow(pa.record_batch(data))
-    form = Form(schema.types)
+    form = form_of(schema.types)
     lowered = map(partial(_open, memory, form, limit or memory.batch_bytes), capsules)
     return Intake(schema, form, chain.from_iterable(lowered))
 

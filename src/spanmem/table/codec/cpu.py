@@ -21,18 +21,15 @@ _GREATEST = (1 << 63) - 1
 @inlined
 def _value(plain: int, i: int, width: int, lengths: int) -> int:
     """Of a wide value, the lowest word."""
-    value: int
     if lengths:
-        value = load_i64(plain + 8 * i) - load_i64(plain + 8 * i - 8)
-    elif width == 1:
-        value = load_i8(plain + i)
-    elif width == 2:
-        value = load_i16(plain + 2 * i)
-    elif width == 4:
-        value = load_i32(plain + 4 * i)
-    else:
-        value = load_i64(plain + width * i)
-    return value
+        return int(load_i64(plain + 8 * i) - load_i64(plain + 8 * i - 8))
+    if width == 1:
+        return int(load_i8(plain + i))
+    if width == 2:
+        return int(load_i16(plain + 2 * i))
+    if width == 4:
+        return int(load_i32(plain + 4 * i))
+    return int(load_i64(plain + width * i))
 
 
 @inlined

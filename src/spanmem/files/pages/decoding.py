@@ -1,0 +1,190 @@
+"""Says which columns the kernels can decode, and gives them their memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from spanmem.files.pages import chunks
+from spanmem.files.pages.numbers import SLACK_BYTES
+from spanmem.table.form import as_large
+
+_SIZES = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
+_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "DELTA_BINARY_PACKED"}
+_UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+_GAP_BYTES = 64 << 10  # between two chunks that are read at once
+
+
+@dataclass(frozen=True)
+class Column:
+    """``kind``, ``size`` and ``width`` are those of `chunks.CHUNK`. Text has a large ``type``."""
+
+    name: str
+    type: pa.DataType
+    leaf: int
+    optional: bool
+    kind: int
+    size: int
+    width: int
+
+
+def flat_columns(metadata: Any, names: Sequence[str]) -> list[Column] | None:
+    """None unless all of them can be decoded here."""
+    stored: pq.ParquetSchema = metadata.schema
+    schema = stored.to_arrow_schema()
+    leaves = [stored.column(i) for i in range(metadata.num_columns)]
+    numbers = {leaf.path: i for i, leaf in enumerate(leaves)}
+    if len(numbers) < len(leaves) or len(set(schema.names)) < len(schema):
+        return None
+    columns = []
+    for name in names:
+        if name not in numbers or name not in schema.names:
+            return None
+        leaf, type = leaves[numbers[name]], schema.field(name).type
+        if leaf.max_repetition_level or not (storage := _storage(leaf, type)):
+            return None
+        type = as_large(type) or type
+        columns.append(Column(name, type, numbers[name], leaf.max_definition_level > 0, *storage))
+    return columns
+
+
+def _storage(leaf: Any, type: pa.DataType) -> tuple[int, int, int] | None:
+    """Only where Arrow's value is the stored one, cut or widened."""
+    kinds, size = pa.types, _SIZES.get(leaf.physical_type)
+    if isinstance(type, pa.BaseExtensionType):
+        return None
+    if leaf.physical_type == "BYTE_ARRAY":
+        return (chunks.TEXT, 0, 8) if as_large(type) else None
+    if kinds.is_boolean(type):
+        return chunks.BITS, 0, 1
+    if kinds.is_decimal(type):
+        kind = chunks.LITTLE_ENDIAN if size else chunks.BIG_ENDIAN
+        size = size or leaf.length
+        return (kind, size, type.byte_width) if 0 < size <= type.byte_width <= 16 else None
+    if kinds.is_timestamp(type) or kinds.is_time(type):
+        same = f"timeUnit={_UNITS.get(type.unit)}" in str(leaf.logical_type)
+    else:
+        tests = kinds.is_integer, kinds.is_floating, kinds.is_date32, kinds.is_duration
+        same = any(test(type) for test in tests)
+    fits = same and size and type.byte_width <= size
+    return (chunks.LITTLE_ENDIAN, size, type.byte_width) if fits and size else None
+
+
+def decode(
+    source: pa.NativeFile, groups: Sequence[Any], columns: Sequence[Column], most_bytes: int
+) -> pa.RecordBatch | None:
+    """The row groups with these footers, unless that takes more than ``most_bytes`` of memory."""
+    if (found := _locate(groups, columns, source.size())) is None:
+        return None
+    counts = np.array([group.num_rows for group in groups])
+    starts, stored, plain, snappy = found
+    facts = np.array([(c.kind, c.size, c.width, c.optional) for c in columns])
+    kinds, sizes, widths, optional = facts.T
+    is_text, rows = kinds == chunks.TEXT, int(counts.sum())
+    stays = np.broadcast_to(is_text | (sizes > 8), plain.shape)
+    rooms = (plain + SLACK_BYTES) * stays
+    # One after another: the rooms that stay, the room that the others share, words and entries,
+    # each column's places, and each column's mask.
+    parts = [rooms.sum(), (plain * ~stays).max() + SLACK_BYTES, 8 * counts.max(), 8 * counts.max()]
+    bounds = np.cumsum([0, *parts, *(8 * rows * is_text), *(rows * optional)])
+    runs = _runs(starts.ravel(), stored.ravel())
+    most_bytes -= int(bounds[-1] + (rows * widths).sum()) + sum(end - start for start, end in runs)
+    if most_bytes < 0:
+        return None
+    scratch, (data, addresses) = pa.allocate_buffer(int(bounds[-1])), _read(source, runs, starts)
+    values = [pa.allocate_buffer((rows + (c.kind == chunks.TEXT)) * c.width) for c in columns]
+    outputs = np.array([buffer.address for buffer in values])
+    places, masks = (scratch.address + bounds[4:-1]).reshape(2, -1)
+    offsets = {i: np.frombuffer(values[i], np.int64) for i in np.flatnonzero(is_text).tolist()}
+    for own in offsets.values():
+        own[0] = 0
+
+    table, before = np.empty(plain.shape, chunks.CHUNK), (counts.cumsum() - counts)[:, None]
+    table["start"], table["end"] = addresses, addresses + stored
+    apart = rooms.cumsum().reshape(rooms.shape) - rooms
+    table["room"] = scratch.address + np.where(stays, apart, bounds[1])
+    table["room_end"] = table["room"] + plain
+    table["rows"], table["snappy"], table["kind"], table["size"] = (
+        counts[:, None],
+        snappy,
+        kinds,
+        sizes,
+    )
+    table["values"], table["width"] = outputs + before * widths, widths
+    table["mask"], table["places"] = (masks + before) * optional, places + 8 * before
+    if not chunks.decode(table.ravel(), *(scratch.address + bounds[2:4]).tolist()):
+        return None
+    del data
+
+    lengths = {i: int(own[-1]) for i, own in offsets.items()}
+    if sum(lengths.values()) > most_bytes:
+        return None
+    texts = {i: pa.allocate_buffer(length + SLACK_BYTES) for i, length in lengths.items()}
+    joins = [(places[i], outputs[i], text.address) for i, text in texts.items()]
+    chunks.join_texts(np.array(joins, np.int64).reshape(-1, 3), rows)
+    arrays = []
+    for i, column in enumerate(columns):
+        mask = np.frombuffer(scratch, np.uint8, rows * column.optional, masks[i] - scratch.address)
+        buffers = [None if mask.all() else _bits(mask), values[i]]
+        if column.kind == chunks.BITS:
+            buffers[1] = _bits(np.frombuffer(values[i], np.uint8))
+        buffers += [texts[i][: lengths[i]]] if i in texts else []
+        arrays.append(pa.Array.from_buffers(column.type, rows, buffers))
+    return pa.RecordBatch.from_arrays(arrays, [column.name for column in columns])
+
+
+def _bits(flags: Any) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def _locate(groups: Sequence[Any], columns: Sequence[Column], file_bytes: int) -> Any:
+    """Each chunk's start, stored bytes, plain bytes and compression, by group and column."""
+    found = []
+    for group in groups:
+        for column in columns:
+            chunk = group.column(column.leaf)
+            start, codec = chunk.data_page_offset, chunk.compression
+            if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+                start = chunk.dictionary_page_offset
+            stored, plain = chunk.total_compressed_size, chunk.total_uncompressed_size
+            usual = (
+                codec in ("SNAPPY", "UNCOMPRESSED")
+                and not set(chunk.encodings) - _ENCODINGS - {"BIT_PACKED"}
+                and not chunk.file_path
+                and 0 < chunk.num_values == group.num_rows < 1 << 31
+                and 0 < start < start + stored <= file_bytes
+                and 0 < plain < 1 << 31
+            )
+            if not usual:
+                return None
+            found.append((start, stored, plain, codec == "SNAPPY"))
+    return np.array(found).T.reshape(4, len(groups), len(columns))
+
+
+def _runs(starts: Any, sizes: Any) -> list[list[int]]:
+    """Ranges of the file that cover the chunks."""
+    runs: list[list[int]] = []
+    for start, end in sorted(zip(starts.tolist(), (starts + sizes).tolist(), strict=True)):
+        if runs and start <= runs[-1][1] + _GAP_BYTES:
+            runs[-1][1] = max(runs[-1][1], end)
+        else:
+            runs.append([start, end])
+    return runs
+
+
+def _read(source: pa.NativeFile, runs: list[list[int]], starts: Any) -> tuple[pa.Buffer, Any]:
+    """Those ranges, and the address of each of ``starts`` in them."""
+    firsts, ends = np.array(runs).T
+    offsets = np.append(0, (ends - firsts).cumsum())
+    data = pa.allocate_buffer(int(offsets[-1]) + SLACK_BYTES)
+    for (start, end), offset in zip(runs, offsets.tolist(), strict=False):
+        source.seek(start)
+        while start < end:
+            if not (count := source.readinto(memoryview(data)[offset : offset + end - start])):
+                raise OSError("the file ends within a column")
+            start, offset = start + count, offset + count
+    run = firsts.searchsorted(starts, "right") - 1
+    return data, data.address + offsets[run] + starts - firsts[run]

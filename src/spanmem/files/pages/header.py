@@ -1,0 +1,80 @@
+"""A page's header, which is a Thrift struct in the compact protocol, and its checksum."""
+
+import numpy as np
+
+from spanmem.device.pointers import kernel, load_i64, load_u8
+from spanmem.files.pages.numbers import signed, varint
+from spanmem.table.form import Ints
+
+# A field's place is its id, plus 16 times that of the struct that it lies in.
+KIND, PLAIN_BYTES, STORED_BYTES, CHECKSUM = 1, 2, 3, 4
+V1_COUNT, V1_ENCODING, V1_LEVEL_ENCODING = 0x51, 0x52, 0x53
+DICTIONARY_COUNT, DICTIONARY_ENCODING = 0x71, 0x72
+V2_COUNT, V2_ENCODING, V2_LEVEL_BYTES, V2_REPEAT_BYTES, V2_COMPRESSED = 0x81, 0x84, 0x85, 0x86, 0x87
+FIELDS = 256
+ABSENT = -1 << 62
+
+_STOP, _TRUE, _FALSE, _I16, _I64, _BINARY, _STRUCT = 0, 1, 2, 4, 6, 8, 12
+
+
+@kernel
+def parse(at: int, end: int, fields: Ints) -> int:
+    """Gives the address after the header, or one beyond ``end``. Statistics are passed over."""
+    for place in range(FIELDS):
+        fields[place] = ABSENT
+    depth = path = 0  # the latest id at each depth, in four bits each
+    while at < end:
+        step, kind = load_u8(at) >> 4, load_u8(at) & 15
+        at += 1
+        if kind == _STOP:
+            if depth == 0:
+                return at
+            depth, path = depth - 1, path >> 4
+            continue
+        if step == 0 or (path & 15) + step > 15 or depth > 2:
+            break
+        path += step
+        value = int(kind == _TRUE)
+        if kind == _STRUCT:
+            depth, path = depth + 1, path << 4
+            continue
+        if _I16 <= kind <= _I64:
+            value, at = varint(at, end)
+            value = signed(value)
+        elif kind == _BINARY:
+            length, at = varint(at, end)
+            if not 0 <= length <= end - at:
+                break
+            at += length
+        elif kind > _FALSE:
+            break
+        if depth < 2:
+            fields[path] = value
+    return end + 1
+
+
+def _crc_tables() -> Ints:
+    tables = np.zeros((8, 256), np.int64)
+    remainders = np.arange(256)
+    for table in tables:
+        for _ in range(8):
+            remainders = remainders >> 1 ^ 0xEDB88320 * (remainders & 1)
+        table[:] = remainders
+    return tables
+
+
+_CRC = _crc_tables().astype(np.uint32)
+
+
+@kernel
+def crc32(at: int, end: int) -> int:
+    """zlib's, eight bytes at a time."""
+    crc = 0xFFFF_FFFF
+    while end - at >= 8:
+        word, crc = load_i64(at) ^ crc, 0
+        for byte in range(8):
+            crc ^= int(_CRC[7 - byte, word >> 8 * byte & 255])
+        at += 8
+    for place in range(at, end):
+        crc = crc >> 8 ^ int(_CRC[0, (crc ^ load_u8(place)) & 255])
+    return crc ^ 0xFFFF_FFFF

@@ -1,0 +1,99 @@
+"""Parquet's ways to store integers: varints, runs with bit packing, and deltas.
+
+Each reads the bytes from ``at`` to ``end``, which must be followed by `SLACK_BYTES` that can be
+read, and gives False or an address beyond ``end`` if they do not hold what they should.
+"""
+
+from spanmem.device.pointers import inlined, kernel, load_i64, load_u8, store_i64
+
+SLACK_BYTES = 32
+
+
+@kernel
+def varint(at: int, end: int) -> tuple[int, int]:
+    """The value, and the address after it. This one needs no slack."""
+    value = 0
+    for shift in range(0, 70, 7):
+        if at >= end:
+            break
+        byte = load_u8(at)
+        at, value = at + 1, value | (byte & 127) << shift
+        if byte < 128:
+            return value, at
+    return 0, end + 1
+
+
+@inlined
+def signed(zigzag: int) -> int:
+    return (zigzag >> 1 & 0x7FFF_FFFF_FFFF_FFFF) ^ -(zigzag & 1)
+
+
+@kernel
+def unpack(at: int, bits: int, count: int, words: int) -> None:
+    """Checks nothing."""
+    if bits <= 56:
+        mask = (1 << bits) - 1
+        for i in range(count):
+            store_i64(words + 8 * i, load_i64(at + (i * bits >> 3)) >> (i * bits & 7) & mask)
+        return
+    mask = (1 << bits - 32) - 1
+    for i in range(count):
+        place, skip = at + (i * bits >> 3), i * bits & 7
+        low, high = load_i64(place) >> skip & 0xFFFF_FFFF, load_i64(place + 4) >> skip & mask
+        store_i64(words + 8 * i, low | high << 32)
+
+
+@kernel
+def runs(at: int, end: int, bits: int, count: int, words: int) -> bool:
+    """The hybrid of repeats and bit packing."""
+    if bits > 32:
+        return False
+    while count:
+        header, at = varint(at, end)
+        if not 2 <= header < 1 << 32:
+            return False
+        length = min(header >> 1 << 3 * (header & 1), count)
+        nbytes = (length * bits + 7 if header & 1 else bits + 7) >> 3
+        if at + nbytes > end:
+            return False
+        if header & 1:
+            unpack(at, bits, length, words)
+        else:
+            value = load_i64(at) & (1 << 8 * nbytes) - 1
+            if value >> bits:
+                return False
+            for i in range(length):
+                store_i64(words + 8 * i, value)
+        at, count, words = at + nbytes, count - length, words + 8 * length
+    return True
+
+
+@kernel
+def deltas(at: int, end: int, width: int, count: int, words: int) -> bool:
+    """DELTA_BINARY_PACKED, of integers that wrap at ``width`` bytes."""
+    block, at = varint(at, end)
+    parts, at = varint(at, end)
+    stated, at = varint(at, end)
+    value, at = varint(at, end)
+    if at > end or stated != count or not 0 < parts <= block < 1 << 31 or block % (32 * parts):
+        return False
+    value, done, spare = signed(value), 1, 64 - 8 * width
+    if count:
+        store_i64(words, value << spare >> spare)
+    while done < count:
+        least, sizes = varint(at, end)
+        at, least = sizes + parts, signed(least)
+        if at > end:
+            return False
+        for part in range(parts):
+            bits, length = load_u8(sizes + part), min(block // parts, count - done)
+            if not length:
+                break
+            if bits > 8 * width or at + (length * bits + 7 >> 3) > end:
+                return False
+            unpack(at, bits, length, words + 8 * done)
+            for i in range(done, done + length):
+                value += least + load_i64(words + 8 * i)
+                store_i64(words + 8 * i, value << spare >> spare)
+            at, done = at + block // parts * bits // 8, done + length
+    return True
