@@ -22,12 +22,14 @@ def share(ctx, table, chunk=None):
 def cramped(ctx, room):
     """Operators plan as if the budgets were tiny, so that few rows take the out-of-core paths."""
     memory = ctx._manager
-    before = memory.batch_bytes, memory.room_bytes
-    memory.batch_bytes, memory.room_bytes = (room, room) if room else before
+    if room:
+        memory.batch_bytes = memory.room_bytes = room
+        memory.size_work = lambda: None
     try:
         yield
     finally:
-        memory.batch_bytes, memory.room_bytes = before
+        vars(memory).pop("size_work", None)
+        memory.size_work()
 
 
 def _job(ctx, build, tables, room):

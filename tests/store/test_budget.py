@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
@@ -36,6 +37,18 @@ def test_making_a_store_spills_a_shuffle(pair):
                 return sum(len(t) for p in shuffler.local_partitions for t in shuffler.extract(p))
 
     assert sum(pair.run(job)) == 2 * 32 * MiB // 8
+
+
+@pytest.mark.parametrize("location", ["cuda", "cpu"])
+def test_plans_work_in_what_stores_leave(tight, tmp_path, location):
+    rows = pa.table({"k": np.arange(20_000), "v": list(np.ones((20_000, 64)))})
+    pq.write_table(rows, tmp_path / "in.parquet", row_group_size=1000)
+    before = tight._manager.batch_bytes
+    with sm.DistTensor((12, MiB), "int8", location=location):
+        ds = sm.read_parquet(tmp_path / "in.parquet")
+        ds.join(ds.select("k"), on="k").write_parquet(tmp_path / "out")
+    assert pq.read_table(tmp_path / "out").sort_by("k").equals(rows)
+    assert tight._manager.batch_bytes == before
 
 
 def test_making_a_store_spills_a_dask_workers_results(device):

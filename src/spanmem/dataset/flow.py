@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from spanmem.collectives.values import all_gather_async
 from spanmem.context import Context
 from spanmem.errors import OutOfMemory
+from spanmem.memory.buffer import Tier
 from spanmem.streaming import Receiver, Sender, compute
 from spanmem.streaming._actors import in_order
 from spanmem.table.frame import Frame
@@ -107,7 +108,7 @@ class Run:
         """Those that share the files out, even where the steps run in a context of one rank."""
         self.memory = memory = ctx._manager
         self.room = memory.room_bytes
-        self.read_allowance = ctx.memory.host_budget // 4 // max(scans, 1)
+        self.read_allowance = memory.working_bytes(Tier.HOST) // 4 // max(scans, 1)
         fitting = max(2 * self.room // memory.batch_bytes, 1)
         self.threads = 1 if memory.gpu else min(memory.cores.count, fitting)
         self._turns = asyncio.Semaphore(self.threads)

@@ -16,6 +16,7 @@ from spanmem.dataset.plan import Step
 from spanmem.dataset.running import execute, streamed
 from spanmem.files.destination import Files
 from spanmem.files.source import Partitioning
+from spanmem.memory.buffer import Tier
 from spanmem.table.frame import Frame
 from spanmem.table.table import Table
 
@@ -34,7 +35,7 @@ def write(
     on_frame: Callable[[Frame], None] = lambda frame: None,
 ) -> Partitioning | None:
     """``on_frame`` sees all rows, before a shuffle that ends the plan."""
-    allowance = ctx.memory.host_budget // 4
+    allowance = ctx._manager.working_bytes(Tier.HOST) // 4
     if not isinstance(plan, Shuffle) or plan.is_needless:
         with streamed(ctx, in_rank_order(plan, ctx.size)) as (placement, chunks):
             file_bytes = min(_FILE_BYTES, max(ctx._manager.batch_bytes, allowance // 4, 32 << 20))

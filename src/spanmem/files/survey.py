@@ -19,6 +19,7 @@ from spanmem.files import reading
 from spanmem.files.agreement import on_all_ranks
 from spanmem.files.systems import each
 from spanmem.files.text import LONGEST_RECORD_BYTES, Fault, Grammar, Text
+from spanmem.memory.buffer import Tier
 
 COPIES = 8
 """Of a block, while it is parsed."""
@@ -110,7 +111,7 @@ def _run(
             if ctx:
                 sizes = [(t.end or texts[t.file].file.size) - t.start for t in todo.values()]
                 numbers = reading.share(numbers, [max(size, 0) for size in sizes], ctx)
-                room = ctx.memory.host_budget // 4 // COPIES
+                room = ctx._manager.working_bytes(Tier.HOST) // 4 // COPIES
                 threads = max(min(ctx._manager.cores.count, room // _GUESS_BYTES), 1)
                 block_bytes = min(room // threads, block_bytes)
                 reserved = ctx.memory.reserve(threads * COPIES * block_bytes, "host")

@@ -36,7 +36,7 @@ class Manager:
 
     ``compute`` is the tier that kernels work in. Work is cut into batches of ``batch_bytes``, so
     that an operator's input, output and traffic fit side by side. What must be whole, such as the
-    indexed side of a join, may have ``room_bytes``.
+    indexed side of a join, may have ``room_bytes``. Both shrink as stores fill the budgets.
     """
 
     def __init__(
@@ -52,6 +52,8 @@ class Manager:
                 budgets.device, DeviceSlabs(budgets.device, gpu), gpu
             )
         self.compute = DEVICE if gpu else HOST
+        self.stored: dict[int, tuple[Tier, int]] = {}
+        """The tier and size of each `Region`. Follow a change with `size_work`."""
         self.set_budget(HOST, budgets.host)
         self.disk = Disk(spill_dir)
         self.copier = Copier(gpu, self._host, self.disk)
@@ -59,8 +61,6 @@ class Manager:
         self.caches: list[Callable[[], object]] = []
         """Each frees device memory that another library keeps for reuse."""
         self.stores: WeakSet[Store] = WeakSet()
-        self.stored: dict[int, tuple[Tier, int]] = {}
-        """The tier and size of each `Region`."""
         self.rmm = False
         self.compress = True
         self.counted_resource: object = None
@@ -73,9 +73,22 @@ class Manager:
     def set_budget(self, tier: Tier, nbytes: int) -> None:
         """No more than the tier began with. What is taken already stays until it is evicted."""
         self.pools[tier].budget = nbytes
+        self.size_work()
+
+    def unstored(self, tier: Tier) -> int:
+        """What stores have left of a budget."""
+        stored = sum(nbytes for where, nbytes in list(self.stored.values()) if where is tier)
+        return self.pools[tier].budget - stored
+
+    def working_bytes(self, tier: Tier) -> int:
+        """What work is sized by: `unstored`, but not so little that batches dwindle to nothing."""
+        return max(self.unstored(tier), self.pools[tier].budget // 16)
+
+    def size_work(self) -> None:
+        """Takes no lock, since the collector may free a store."""
         # On a CPU small batches cost nothing, and let sending begin sooner.
         largest = 1 << 30 if self.gpu else 64 << 20
-        self.room_bytes = min(pool.budget for pool in self.pools.values()) // 8
+        self.room_bytes = min(map(self.working_bytes, self.pools)) // 8
         self.batch_bytes = min(largest, self.room_bytes)
 
     def activate(self) -> None:

@@ -25,8 +25,7 @@ _LEAST_MAPPED_BYTES = 128 << 20
 
 def room(memory: Manager, tier: Tier) -> int:
     """What stores have left of a budget."""
-    stored = sum(nbytes for where, nbytes in list(memory.stored.values()) if where is tier)
-    return memory.pools[tier].budget - stored
+    return memory.unstored(tier)
 
 
 def fits(memory: Manager, location: str, nbytes: int) -> bool:
@@ -54,6 +53,8 @@ class Region:
         self.free.atexit = False
         if tier := _TIERS.get(location):
             memory.stored[id(self._undo)] = tier, nbytes
+            memory.size_work()
+            self._undo.callback(memory.size_work)
             self._undo.callback(memory.stored.pop, id(self._undo))
 
     @classmethod

@@ -64,8 +64,9 @@ def load_tensor(
         elif rows is None:
             rows = _count_ids(ds.select(ids), ids)
         arguments = (rows, *features.row_shape), as_given(dtype, features.dtype)
+        batch_bytes = ctx._manager.batch_bytes
         with closed_on_error(make(*arguments, **options | {"ctx": ctx})) as tensor:
-            is_crowded = not all(all_gather(_has_room_for_a_plan(ctx), ctx))
+            is_crowded = not all(all_gather(_has_room_for_a_plan(ctx, batch_bytes), ctx))
         if is_crowded:
             tensor.close()
             ds = exits.enter_context(_in_small_chunks(ds, features))
@@ -157,9 +158,9 @@ def _chosen(
         yield ds, features if features.is_shaped else _shaped(ds, features)
 
 
-def _has_room_for_a_plan(ctx: Context) -> bool:
-    """Plans size their batches by the budget, not by what stores have left of it."""
-    nbytes = _BATCHES_IN_A_PLAN * ctx._manager.batch_bytes
+def _has_room_for_a_plan(ctx: Context, batch_bytes: int) -> bool:
+    """A plan's inputs may have been cut into batches before there were any stores."""
+    nbytes = _BATCHES_IN_A_PLAN * batch_bytes
     return all(can_reserve(ctx, tier, nbytes) for tier in ctx._manager.pools)
 
 
