@@ -1,16 +1,16 @@
 """What makes a plan run: counting, collecting, keeping and iterating."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import repeat, takewhile
 
 import pyarrow as pa
 
+from spanmem.collectives.cutting import even_share
 from spanmem.collectives.values import all_gather, all_to_all
 from spanmem.context import Context
 from spanmem.dataset.flow import Chunk, Inlet, Run
-from spanmem.dataset.functions import table_of
-from spanmem.dataset.grouping import emptied
+from spanmem.dataset.frames import emptied, in_runs, table_of
 from spanmem.dataset.inputs import Held, Scan
 from spanmem.dataset.moving import Balance, in_rank_order
 from spanmem.dataset.plan import Select, Step
@@ -108,8 +108,8 @@ def batches(ctx: Context, plan: Step, size: int | None, equal_steps: bool) -> It
     steps = -(-max(counts) // size) if size else max(pieces)
     if size and (steps - 1) * size < min(counts):
         return _in_batches(emptied(frames), make, size)
-    sizes = [rows * (step + 1) // steps - rows * step // steps for step in range(steps)]
-    return map(make, _cut(emptied(frames), sizes))
+    sizes = [len(even_share(rows, step, steps)) for step in range(steps)]
+    return map(make, in_runs(emptied(frames), sizes))
 
 
 def _local_frames(ctx: Context, plan: Step) -> Iterator[Frame]:
@@ -121,17 +121,4 @@ def _in_batches(frames: Iterator[Frame], make: partial[Table], size: int | None)
     if size is None:
         pieces = (p for frame in frames for p in frame.pieces(most=frame.memory.batch_bytes))
         return (make([piece.compact()]) for piece in pieces)
-    return (make(run) for run in takewhile(bool, _cut(frames, repeat(size))))
-
-
-def _cut(frames: Iterator[Frame], sizes: Iterable[int]) -> Iterator[list[Frame]]:
-    frame, done = None, 0
-    for size in sizes:
-        run = []
-        while size and (frame := frame or next(frames, None)):
-            rows = min(size, frame.rows - done)
-            run.append(frame.part(done, rows).compact())
-            size, done = size - rows, done + rows
-            if done == frame.rows:
-                frame, done = None, 0
-        yield run
+    return (make(run) for run in takewhile(bool, in_runs(frames, repeat(size))))

@@ -7,6 +7,7 @@ from typing import Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spanmem.dataset.plan import places_of
 from spanmem.memory.manager import Manager
 from spanmem.table import compute, hashtable, types
 from spanmem.table.aggregate import Reduction, reduce
@@ -30,6 +31,8 @@ _STATES = {
 }
 _ROWS = {"min": Reduction.LEAST_ROW, "max": Reduction.GREATEST_ROW}
 _is = pa.types
+_State = tuple[str, int | None]
+"""Its name, and the place of its column unless it counts rows."""
 
 
 class Reducer(Protocol):
@@ -117,20 +120,20 @@ class Aggregator:
     """
 
     def __init__(self, schema: pa.Schema, keys: Sequence[str], wanted: Sequence[Aggregate]) -> None:
-        def place(name: str | None) -> int:
-            return -1 if name is None else int(schema.get_field_index(name))
+        def place(name: str | None) -> int | None:
+            return None if name is None else int(schema.get_field_index(name))
 
-        self._given_keys, self.keys = tuple(map(place, keys)), tuple(range(len(keys)))
+        self._given_keys, self.keys = places_of(schema, keys), tuple(range(len(keys)))
         self._wanted = [(aggregate, place(aggregate.column)) for aggregate in wanted]
         states = ((state, column) for a, column in self._wanted for state in _STATES[a.function])
         self._states = list(dict.fromkeys(states))
         self.added_row_bytes = 16 * len(self._states)
 
     def start(self, frame: Frame) -> Frame:
-        groups, found = _Groups(frame, self._given_keys), dict[tuple[str, int], Vector]()
+        groups, found = _Groups(frame, self._given_keys), dict[_State, Vector]()
         counts: dict[object, Vector] = {}
         for state, column in self._states:
-            values = None if column < 0 else _values(frame, column)
+            values = None if column is None else _values(frame, column)
             if state == "count":
                 if (mask := values and values.mask) not in counts:
                     counts[mask] = groups.reduce(Reduction.COUNT, values)
@@ -145,7 +148,7 @@ class Aggregator:
         return groups.beside_keys(found)
 
     def combine(self, partials: Frame) -> Frame:
-        groups, found = _Groups(partials, self.keys), dict[tuple[str, int], Vector]()
+        groups, found = _Groups(partials, self.keys), dict[_State, Vector]()
         memory, old = partials.memory, self._read(partials)
         for (state, column), values in old.items():
             if state == "squares":
@@ -169,7 +172,7 @@ class Aggregator:
                 ) from None
         return Frame.of(partial.memory, partial.rows, [partial.select(self.keys), *made])
 
-    def _read(self, partial: Frame) -> dict[tuple[str, int], Vector]:
+    def _read(self, partial: Frame) -> dict[_State, Vector]:
         return {state: partial.vector(len(self.keys) + i) for i, state in enumerate(self._states)}
 
 
@@ -203,7 +206,7 @@ class _Groups:
         apart = _do(memory, Op.SUBTRACT, values, means)
         return _do(memory, Op.MULTIPLY, apart, apart)
 
-    def beside_keys(self, states: Mapping[tuple[str, int], Vector]) -> Frame:
+    def beside_keys(self, states: Mapping[_State, Vector]) -> Frame:
         return Frame.of(self._memory, self._count, [*self._keys, *states.values()])
 
 

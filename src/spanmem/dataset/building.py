@@ -1,6 +1,6 @@
 """Checks a method's arguments, and makes the steps that it stands for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from spanmem.dataset.aggregates import Aggregate
 from spanmem.dataset.grouping import Distinct, GroupBy
+from spanmem.dataset.heads import Head, Top
 from spanmem.dataset.joining import Join
 from spanmem.dataset.moving import in_rank_order
 from spanmem.dataset.plan import Select, Step, among, select
 from spanmem.dataset.recipe import HOWS, Recipe
 from spanmem.dataset.recoding import Recode, with_wide_codes
-from spanmem.dataset.sorting import Head, Sort, Top
+from spanmem.dataset.sorting import Sort
 from spanmem.table import schemas, types
 from spanmem.table.hash import find_column
 
@@ -72,14 +73,20 @@ def head(plan: Step, count: int, ranks: int) -> Step:
 
 
 def join(
-    left: Step, right: Step, given: Sequence[Any], how: str, suffix: str, nulls_equal: bool
+    left: Step,
+    right: Step,
+    on: Any,
+    left_on: Any,
+    right_on: Any,
+    how: str,
+    suffix: str,
+    nulls_equal: bool,
 ) -> Step:
-    on, left_on, right_on = given
     if how not in HOWS:
         raise ValueError(f"how must be one of {', '.join(HOWS)}, not {how!r}")
     if not isinstance(suffix, str):
         raise TypeError(f"suffix must be a string, not {suffix!r}")
-    if [names is None for names in given] not in ([False, True, True], [True, False, False]):
+    if not (on is not None) == (left_on is None) == (right_on is None):
         raise ValueError("give the keys of a join either as on, or as both left_on and right_on")
     names = [_listed(on)] * 2 if on is not None else [_listed(left_on), _listed(right_on)]
     if len(names[0]) != len(names[1]) or not names[0]:
@@ -99,7 +106,7 @@ def group_by(plan: Step, by: list[str], given: Mapping[str, object]) -> Step:
         raise ValueError("agg needs an aggregate, such as n=(None, 'count'); or use distinct")
     fields = [*map(plan.schema.field, by), *(each.field for each in wanted)]
     schemas.with_distinct_names(pa.schema(fields))
-    plan = plan.narrowed(among(plan.schema, by, [each.column or "" for each in wanted]))
+    plan = plan.narrowed(among(plan.schema, by, [each.column for each in wanted]))
     return with_wide_codes(lambda source: _aggregated(source, by, wanted), plan)
 
 
@@ -110,7 +117,7 @@ def _aggregated(plan: Step, by: list[str], wanted: list[Aggregate]) -> Step:
     parts: list[Step] = [GroupBy(plan, by, usual)] if usual else []
     for each in wanted:
         if each.function == "count_distinct":
-            pairs = among(plan.schema, by, [each.column or ""])
+            pairs = among(plan.schema, by, [each.column])
             distinct = Distinct(select(plan, {name: name for name in pairs}), pairs)
             parts.append(GroupBy(distinct, by, [replace(each, function="count")]))
     result = parts[0]

@@ -1,30 +1,33 @@
 """The lazy table that all ranks share."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import pyarrow as pa
 
 from spanmem.collectives.call import check_rank
 from spanmem.collectives.ownership import MOST_PARTITIONS
+from spanmem.collectives.ranks import same_ranks
 from spanmem.config import whole_number
 from spanmem.context import Context
 from spanmem.dataset import actions, building, writing
+from spanmem.dataset.flow import Chunk
 from spanmem.dataset.functions import Filter, MapBatches, WithColumns
 from spanmem.dataset.inputs import Held
 from spanmem.dataset.moving import Shuffle, in_rank_order
 from spanmem.dataset.plan import Step, select
 from spanmem.dataset.running import agree
 from spanmem.files.destination import Destination
-from spanmem.memory.reservation import refuse_pickling
+from spanmem.memory.holder import Holder
 from spanmem.table import schemas
+from spanmem.table.frame import Frame
 from spanmem.table.table import Table
 
 Names = str | Sequence[str]
 
 
-class Dataset:
+class Dataset(Holder):
     """A table over all ranks, of any size. Make one with `read_parquet`, `from_arrow` and the like.
 
     Methods that give a dataset only extend a plan, and check it. The others run the plan, each
@@ -42,6 +45,10 @@ class Dataset:
         dataset = cls.__new__(cls)
         dataset._ctx, dataset._plan = ctx, plan
         return dataset
+
+    @classmethod
+    def _holding(cls, ctx: Context, schema: pa.Schema, frames: Iterable[Frame]) -> Self:
+        return cls._of(ctx, Held(schema, [Chunk(0, frame) for frame in frames], "persisted"))
 
     def _then(self, plan: Step) -> "Dataset":
         return Dataset._of(self._ctx, plan)
@@ -129,7 +136,7 @@ class Dataset:
         """
         self._check_fellow(other, "join")
         keys = on, left_on, right_on
-        return self._then(building.join(self._plan, other._plan, keys, how, suffix, nulls_equal))
+        return self._then(building.join(self._plan, other._plan, *keys, how, suffix, nulls_equal))
 
     def group_by(self, *keys: Names) -> "Grouping":
         """Follow it with `Grouping.agg`. With no keys, the result has one row."""
@@ -175,26 +182,12 @@ class Dataset:
             self._plan.chunks = None
             self._ctx._manager.collect()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
         return f"<spanmem.Dataset: {columns}>"
 
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
-
     def _check_fellow(self, other: object, what: str) -> None:
-        if not isinstance(other, Dataset):
-            raise TypeError(
-                f"{what} takes datasets, not a {type(other).__name__}; make one with from_arrow"
-            )
-        ours, theirs = self._ctx, other._ctx
-        if ours._group is not theirs._group or [*ours._team.members] != [*theirs._team.members]:
+        if not same_ranks(self._ctx, check_dataset(other, f"each input of {what}")._ctx):
             raise ValueError(f"cannot {what} datasets of different contexts")
 
 
@@ -211,3 +204,11 @@ class Grouping:
         ``(None, "count")`` counts rows.
         """
         return self._dataset._then(building.group_by(self._dataset._plan, self._keys, aggregates))
+
+
+def check_dataset(ds: object, what: str) -> Dataset:
+    if not isinstance(ds, Dataset):
+        raise TypeError(
+            f"{what} must be a dataset, not a {type(ds).__name__}; make one with from_arrow"
+        )
+    return ds

@@ -47,6 +47,14 @@ class Chunk(NamedTuple):
     frame: Frame
 
 
+class Seen(NamedTuple):
+    """Of what a rank has of something. If ``whole``, that is all there will be."""
+
+    nbytes: int
+    rows: int
+    whole: bool
+
+
 class Inlet:
     """A step's input. Await `open` first, which starts the step that fills it."""
 
@@ -65,8 +73,8 @@ class Inlet:
         return found
 
     @property
-    def seen(self) -> tuple[int, int, bool]:
-        return self.nbytes, self.rows, self.ended
+    def seen(self) -> Seen:
+        return Seen(self.nbytes, self.rows, self.ended)
 
     async def read_ahead(self) -> bool:
         """False at the end."""
@@ -186,11 +194,6 @@ def parts_of(room: int, nbytes: float, rows: float) -> float:
     return max(nbytes / room, 32 * rows / room, rows / (1 << 30))
 
 
-def size_of(frames: Sequence[Frame]) -> tuple[int, int]:
-    """Bytes and rows."""
-    return sum(frame.nbytes for frame in frames), sum(frame.rows for frame in frames)
-
-
 async def from_all(ctx: Context, value: _Result) -> list[_Result]:
     return [value] if ctx.size == 1 else await all_gather_async(value, ctx)
 
@@ -209,8 +212,7 @@ class Total:
         return parts_of(self.room, self.nbytes, self.rows)
 
 
-async def totals(ctx: Context, run: Run, sizes: Sequence[tuple[int, int, bool]]) -> list[Total]:
-    """Each size is this rank's bytes and rows, and whether that is all there will be."""
+async def totals(ctx: Context, run: Run, sizes: Sequence[Seen]) -> list[Total]:
     rooms, everyones = zip(*await from_all(ctx, (run.room, sizes)), strict=True)
     columns = (zip(*same, strict=True) for same in zip(*everyones, strict=True))
     return [

@@ -1,12 +1,13 @@
 """The steps that call users' functions. Each is first called on an empty table, for its types."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import pyarrow as pa
 
 from spanmem.dataset.flow import renamed
+from spanmem.dataset.frames import table_of as table_of
 from spanmem.dataset.plan import Rowwise, Step, fields_of, places_of
 from spanmem.device import arrays
 from spanmem.memory.manager import Manager
@@ -24,12 +25,6 @@ from spanmem.table.take.lists import chosen
 from spanmem.table.vector import BOOL
 
 Function = Callable[[Table], Any]
-
-
-def table_of(schema: pa.Schema, frames: Sequence[Frame], memory: Manager) -> Table:
-    table = Table._of(memory, schema, form_of(schema.types), [frame.batch for frame in frames])
-    table._for_expressions = True
-    return table
 
 
 def _name_of(function: object) -> str:
@@ -70,7 +65,7 @@ class Filter(Rowwise):
         super().__init__(source.schema, source, {name: name for name in source.schema.names})
         self._function, self._places = function, places_of(source.schema, source.schema.names)
         table = table_of(source.schema, [], memory)
-        if not isinstance(found := function(table), Column) and not hasattr(found, "__len__"):
+        if not isinstance(found := function(table), Column | Sized):
             raise TypeError(f"filter's function must give a boolean for each row, not {found!r}")
         if (type := _column(found, table, "filter's function").type) not in (BOOL, pa.null()):
             raise TypeError(f"filter's function must give booleans, not {type}")

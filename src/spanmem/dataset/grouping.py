@@ -6,9 +6,10 @@ import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.dataset.aggregates import Aggregate, Aggregator, Deduplicator, Reducer
-from spanmem.dataset.flow import Chunk, Halving, Inlet, Placement, Run, from_all, size_of, totals
-from spanmem.dataset.functions import table_of
-from spanmem.dataset.moving import across_ranks, partitions_for, split, unnamed
+from spanmem.dataset.flow import Chunk, Halving, Inlet, Placement, Run, Seen, from_all, totals
+from spanmem.dataset.frames import emptied as emptied
+from spanmem.dataset.frames import size_of, table_of, unnamed
+from spanmem.dataset.moving import across_ranks, by_keys, partitions_for, split
 from spanmem.dataset.plan import Step, among, places_of
 from spanmem.streaming import Sender
 from spanmem.table.frame import Frame
@@ -72,15 +73,8 @@ class Partials:
             yield whole
         else:
             count, depth = partitions_for(run.parts_for(*size), run.room), self._depth + 1
-            for part in split(self._ctx, run, frames, count, lambda _: reducer.keys, depth):
+            for part in split(self._ctx, run, frames, count, by_keys(reducer.keys), depth):
                 yield from Partials(self._ctx, run, reducer, depth).combined(emptied(part))
-
-
-def emptied(frames: list[Frame]) -> Iterator[Frame]:
-    """So that each is freed once it has been used."""
-    frames.reverse()
-    while frames:
-        yield frames.pop()
 
 
 class Reduce(Step):
@@ -134,10 +128,10 @@ class Reduce(Step):
                 frames = [nothing, *(frame for table in tables for frame in table._frames())]
                 await run.send(self._finished(partials.combined(frames)), sink)
             return
-        (total,) = await totals(ctx, run, [(*size_of(frames), True)])
+        (total,) = await totals(ctx, run, [Seen(*size_of(frames), whole=True)])
         placement = Placement(self._keys, partitions_for(total.parts, total.room, ctx.size))
         self.notes[:] = [f"combined locally, then shuffled into {placement.partitions}"]
-        moving = across_ranks(ctx, run, placement.partitions, schema, lambda _: reducer.keys)
+        moving = across_ranks(ctx, run, placement.partitions, schema, by_keys(reducer.keys))
         async with moving as mover:
             await mover.finish(frames)
             sink.send_metadata(placement)

@@ -3,14 +3,15 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, Total, from_all, renamed, totals
-from spanmem.dataset.functions import table_of
+from spanmem.dataset.frames import table_of, unnamed
 from spanmem.dataset.matching import LEFT, RIGHT, Matcher, Terms, join_frames
-from spanmem.dataset.moving import Mover, across_ranks, partitions_for, unnamed
+from spanmem.dataset.moving import Mover, across_ranks, by_keys, partitions_for
 from spanmem.dataset.plan import Step, among
 from spanmem.dataset.recipe import SIDES, Recipe, key_type
 from spanmem.dataset.sieve import Sieve
@@ -20,6 +21,13 @@ from spanmem.table import compute, schemas, types
 from spanmem.table.frame import Frame
 from spanmem.table.table import Table
 from spanmem.table.vector import Vector
+
+
+class _Layout(NamedTuple):
+    """How a side is partitioned: by which of the join's keys, by number, and into how many."""
+
+    keys: tuple[int, ...]
+    partitions: int
 
 
 class Join(Step):
@@ -38,7 +46,8 @@ class Join(Step):
                 kinds[side].append(pa.int8())
         terms = Terms(recipe.how, recipe.nulls_equal, tuple(kinds), tuple(map(tuple, keys)), ())
         fields, outputs = [], list[tuple[int | None, int | None]]()
-        for name, *sources in recipe.outputs:
+        for output in recipe.outputs:
+            name, sources = output.name, output.sources
             if (first := sources[LEFT]) is not None and sources[RIGHT] is not None:
                 key = recipe.keys[LEFT].index(first)
                 fields.append(pa.field(name, kinds[LEFT][keys[LEFT][key]]))
@@ -68,10 +77,10 @@ class Join(Step):
         return f"{self._recipe.how} join on {', '.join(pairs) or 'nothing'}, {way}"
 
     def _with_at_least(self, names: Sequence[str]) -> Step:
-        recipe, by_name = self._recipe, {output[0]: output for output in self._recipe.outputs}
+        recipe, by_name = self._recipe, {output.name: output for output in self._recipe.outputs}
         recipe = replace(recipe, outputs=tuple(by_name[name] for name in names))
         left, right = (
-            step.narrowed(among(step.schema, keys, [o[1 + side] or "" for o in recipe.outputs]))
+            step.narrowed(among(step.schema, keys, [o.sources[side] for o in recipe.outputs]))
             for side, (step, keys) in enumerate(zip(self.inputs, recipe.keys, strict=True))
         )
         return Join(left, right, recipe)
@@ -80,20 +89,20 @@ class Join(Step):
         own = self.inputs[side].schema.field(self._recipe.keys[side][key]).type
         return types.hashed_as(own) == types.hashed_as(self._casts[key] or own)
 
-    def _layout(self, side: int, placement: Placement | None) -> tuple[tuple[int, ...], int] | None:
-        """The keys by which a side is partitioned already, by number, and into how many."""
+    def _layout(self, side: int, placement: Placement | None) -> _Layout | None:
+        """The one that a side has already."""
         names = self._recipe.keys[side]
         if placement is None or not set(placement.keys) <= set(names):
             return None
         keys = tuple(map(names.index, placement.keys))
-        return (
-            (keys, placement.partitions) if all(self._hashes_alike(side, k) for k in keys) else None
-        )
+        alike = all(self._hashes_alike(side, key) for key in keys)
+        return _Layout(keys, placement.partitions) if alike else None
 
     def _names(self, side: int) -> dict[str, str]:
         """The new names of a side's columns, unless rows without that side make them null."""
         outputs, whole = self._recipe.outputs, not self._terms.keeps_unmatched(1 - side)
-        return {old: o[0] for o in outputs if (old := o[1 + side]) and (whole or None not in o)}
+        kept = (output for output in outputs if whole or output.is_shared)
+        return {old: output.name for output in kept if (old := output.sources[side]) is not None}
 
     def _placed(self, keys: Sequence[int], partitions: int) -> Placement | None:
         for side in (LEFT, RIGHT):
@@ -118,7 +127,7 @@ class Join(Step):
         """A value that the other side's type cannot reach matches nothing, like a null."""
         with contextlib.suppress(OverflowError):
             return compute.cast(memory, key, type) or key
-        if self._recipe.nulls_equal or any(None not in output for output in self._recipe.outputs):
+        if self._recipe.nulls_equal or any(output.is_shared for output in self._recipe.outputs):
             raise OverflowError(
                 f"a value of key {name!r} ({key.type}) does not fit {type}, in which the keys are "
                 "compared; cast both keys to a type that holds it"
@@ -150,10 +159,11 @@ class Join(Step):
                 await self._broadcast(ctx, run, inlets, sink, side)
                 return
         keys = tuple(range(len(self._terms.keys[LEFT])))
-        layout = layouts[1 - small] or layouts[small]
-        layout = layout or (keys, partitions_for(sizes[small].parts, sizes[small].room, ctx.size))
+        fresh = _Layout(keys, partitions_for(sizes[small].parts, sizes[small].room, ctx.size))
+        layout = layouts[1 - small] or layouts[small] or fresh
         moved = [side for side in (small, 1 - small) if layouts[side] != layout]
-        self.notes[:] = [f"shuffled {' and '.join(SIDES[side] for side in moved)} into {layout[1]}"]
+        named = " and ".join(SIDES[side] for side in moved)
+        self.notes[:] = [f"shuffled {named} into {layout.partitions}"]
         sieve = None
         if 1 - small in moved and not self._terms.keeps_unmatched(1 - small):
             other = sizes[1 - small]
@@ -162,9 +172,9 @@ class Join(Step):
         async with contextlib.AsyncExitStack() as stack:
             movers: list[Mover | None] = [None, None]
             for side in moved:
-                places = tuple(self._terms.keys[side][key] for key in layout[0])
+                places = tuple(self._terms.keys[side][key] for key in layout.keys)
                 schema = unnamed(self._terms.types[side])
-                moving = across_ranks(ctx, run, layout[1], schema, lambda _, p=places: p)  # type: ignore[misc]
+                moving = across_ranks(ctx, run, layout.partitions, schema, by_keys(places))
                 movers[side] = mover = await stack.enter_async_context(moving)
                 await self._move(run, inlets[side], side, mover, None if side == small else sieve)
             if sieve:
@@ -216,7 +226,7 @@ class Join(Step):
         run: Run,
         inlets: list[Inlet],
         sink: Sender[Chunk],
-        layout: tuple[tuple[int, ...], int],
+        layout: _Layout,
         movers: list[Mover | None],
     ) -> None:
         keys, count = layout

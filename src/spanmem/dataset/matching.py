@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.dataset.aggregates import Deduplicator
-from spanmem.dataset.flow import Run, size_of
-from spanmem.dataset.grouping import Partials, emptied
-from spanmem.dataset.moving import partitions_for, split
+from spanmem.dataset.flow import Run
+from spanmem.dataset.frames import emptied, size_of
+from spanmem.dataset.grouping import Partials
+from spanmem.dataset.moving import by_keys, partitions_for, split
 from spanmem.table import compute
 from spanmem.table.compute.operands import Constant, Op, Outcome
 from spanmem.table.frame import Frame, most_bytes, most_rows
@@ -163,8 +164,8 @@ def join_frames(
         yield from matcher.rest()
     elif tries < _TRIES:
         count = max(partitions_for(parts[side], run.room), 8)
-        lefts = split(ctx, run, sides[LEFT], count, lambda _: terms.keys[LEFT], depth + 1)
-        rights = split(ctx, run, sides[RIGHT], count, lambda _: terms.keys[RIGHT], depth + 1)
+        lefts = split(ctx, run, sides[LEFT], count, by_keys(terms.keys[LEFT]), depth + 1)
+        rights = split(ctx, run, sides[RIGHT], count, by_keys(terms.keys[RIGHT]), depth + 1)
         for pair in zip(lefts, rights, strict=True):
             stuck = min(run.parts_for(*size_of(frames)) for frames in pair) > 0.8 * parts[side]
             yield from join_frames(ctx, run, terms, list(pair), depth + 1, tries + stuck)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 import pyarrow as pa
@@ -10,7 +9,7 @@ import pyarrow as pa
 from spanmem.collectives.shuffler import Shuffler
 from spanmem.context import Context
 from spanmem.dataset.flow import Chunk, Inlet, Placement, Run, from_all
-from spanmem.dataset.functions import table_of
+from spanmem.dataset.frames import dealt, table_of, unnamed
 from spanmem.dataset.plan import Step, among, places_of
 from spanmem.streaming import Sender
 from spanmem.table.frame import Frame
@@ -21,6 +20,10 @@ FAN_OUT = 256
 _LEAST_PIECE_BYTES = 32 << 10
 Router = Callable[[Frame], tuple[int, ...] | Vector]
 """Gives a frame's key columns, or each row's partition."""
+
+
+def by_keys(places: tuple[int, ...]) -> Router:
+    return lambda frame: places
 
 
 class Mover:
@@ -63,10 +66,6 @@ class Mover:
 
     async def take(self, partition: int) -> list[Frame]:
         return await self._run.do(list, self.extract(partition))
-
-
-def unnamed(types: Sequence[pa.DataType]) -> pa.Schema:
-    return pa.schema((str(place), type) for place, type in enumerate(types))
 
 
 @contextlib.asynccontextmanager
@@ -129,8 +128,7 @@ class Shuffle(Step):
         return Shuffle(source, self._keys, self._asked, self._ranks)
 
     def router(self) -> Router:
-        keys = places_of(self.schema, self._keys)
-        return lambda frame: keys
+        return by_keys(places_of(self.schema, self._keys))
 
     async def run(self, ctx: Context, run: Run, inlets: list[Inlet], sink: Sender[Chunk]) -> None:
         if self._will_do(found := await inlets[0].open()):
@@ -172,20 +170,18 @@ class Balance(Step):
         starts = [
             sum(totals[:i]) + sum(theirs[i] for theirs in everyone[: ctx.rank]) for i in range(runs)
         ]
-        ends = [-(-sum(totals) * (rank + 1) // ctx.size) for rank in range(ctx.size)]
+        bounds = [-(-sum(totals) * rank // ctx.size) for rank in range(ctx.size + 1)]
 
         def deal(shuffler: Shuffler) -> None:
             while inlet.kept:
                 part, frame = inlet.kept.popleft()
-                part, done = part * (runs > 1), 0
-                while done < frame.rows:
-                    rank = bisect_right(ends, starts[part])
-                    rows = min(frame.rows - done, ends[rank] - starts[part])
-                    piece = table_of(self.schema, [frame.part(done, rows)], run.memory)
-                    shuffler.insert_parts({rank * runs + part: piece})
-                    done, starts[part] = done + rows, starts[part] + rows
+                part *= runs > 1
+                for rank, piece in dealt(frame, starts[part], bounds):
+                    table = table_of(self.schema, [piece], run.memory)
+                    shuffler.insert_parts({rank * runs + part: table})
+                starts[part] += frame.rows
 
-        async with across_ranks(ctx, run, ctx.size * runs, self.schema, lambda _: ()) as mover:
+        async with across_ranks(ctx, run, ctx.size * runs, self.schema, by_keys(())) as mover:
             await run.do(deal, mover.shuffler)
             await mover.finish()
             sink.send_metadata(None)

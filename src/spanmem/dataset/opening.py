@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spanmem.context import Context, resolve
-from spanmem.dataset.dataset import Dataset
+from spanmem.dataset.dataset import Dataset, check_dataset
 from spanmem.dataset.flow import Chunk
 from spanmem.dataset.inputs import Concat, Held, Scan, evened
 from spanmem.files import opening
@@ -103,9 +103,9 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """The rows of each in turn. All have the same columns, in any order, with the same types."""
     if not (datasets := list(datasets)):
         raise ValueError("concat needs at least one dataset")
-    first, plans = datasets[0], []
+    first, plans = check_dataset(datasets[0], "each input of concat"), []
     for dataset in datasets:
-        Dataset._check_fellow(first if isinstance(first, Dataset) else dataset, dataset, "concat")
+        first._check_fellow(dataset, "concat")
         alike = sorted(dataset.schema.names) == sorted(first.schema.names)
         plans.append(dataset._plan.narrowed(first.schema.names) if alike else dataset._plan)
     return first._then(Concat(plans))

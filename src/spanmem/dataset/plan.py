@@ -89,7 +89,7 @@ def places_of(schema: pa.Schema, names: Sequence[str]) -> tuple[int, ...]:
     return tuple(map(schema.get_field_index, names))
 
 
-def among(schema: pa.Schema, *wanted: Sequence[str]) -> list[str]:
+def among(schema: pa.Schema, *wanted: Sequence[str | None]) -> list[str]:
     """Those of the schema's names that are in any of the lists, in its order."""
     return [name for name in schema.names if any(name in names for names in wanted)]
 

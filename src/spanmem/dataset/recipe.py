@@ -14,13 +14,25 @@ SIDES = ("left", "right")
 
 
 @dataclass(frozen=True)
+class Output:
+    """A column of the result. ``sources`` has its name on each side, or None."""
+
+    name: str
+    sources: tuple[str | None, str | None]
+
+    @property
+    def is_shared(self) -> bool:
+        return None not in self.sources
+
+
+@dataclass(frozen=True)
 class Recipe:
-    """``outputs`` has each result's name and its name on each side, or None."""
+    """``keys`` has those of each side."""
 
     how: str
     nulls_equal: bool
     keys: tuple[tuple[str, ...], ...]
-    outputs: tuple[tuple[str, str | None, str | None], ...]
+    outputs: tuple[Output, ...]
 
     @classmethod
     def of(
@@ -34,14 +46,15 @@ class Recipe:
     ) -> "Recipe":
         """With ``shared`` the keys have the same names on both sides, and appear once."""
         once = keys[LEFT] if shared else ()
-        outputs: list[tuple[str, str | None, str | None]] = []
+        outputs: list[Output] = []
         for name in sides[LEFT].names:
             from_right = name in once and how in ("right", "full")
             from_left = not (name in once and how == "right")
-            outputs.append((name, name if from_left else None, name if from_right else None))
+            sources = name if from_left else None, name if from_right else None
+            outputs.append(Output(name, sources))
         for name in sides[RIGHT].names if how not in ("semi", "anti") else ():
             if name not in once:
-                outputs.append((name + suffix * (name in sides[LEFT].names), None, name))
+                outputs.append(Output(name + suffix * (name in sides[LEFT].names), (None, name)))
         return cls(how, nulls_equal, tuple(map(tuple, keys)), tuple(outputs))
 
 

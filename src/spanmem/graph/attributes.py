@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, MutableMapping, Sequence
 
+from spanmem.collectives.ranks import same_ranks
 from spanmem.context import Context
 from spanmem.store.tensor import DistTensor
 
@@ -13,7 +14,7 @@ def check_name(name: object) -> str:
 
 
 def check_ranks(ours: Context, theirs: Context, what: str) -> None:
-    if ours._group is not theirs._group or [*ours._team.members] != [*theirs._team.members]:
+    if not same_ranks(ours, theirs):
         raise ValueError(f"{what} has other ranks than the graph; make both in one context")
 
 

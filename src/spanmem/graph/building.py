@@ -3,15 +3,16 @@
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from spanmem.collectives.cutting import spans
 from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
 from spanmem.context import Context
-from spanmem.dataset.grouping import emptied
+from spanmem.dataset.frames import emptied
 from spanmem.errors import DiskFull, OutOfMemory
 from spanmem.files.agreement import on_all_ranks
 from spanmem.graph.adjacency import Adjacency
@@ -21,14 +22,19 @@ from spanmem.graph.pieces import in_budget, library_of, piece_rows, put, values_
 from spanmem.graph.shares import Share
 from spanmem.graph.values import MOST_NODES
 from spanmem.store.dtypes import INT64
-from spanmem.store.files.pieces import spans
-from spanmem.store.placement import LAYOUTS, locations_for
+from spanmem.store.placement import check_wishes
 from spanmem.store.tensor import DistTensor
 from spanmem.table.frame import Frame
 
 _Key = TypeVar("_Key", bound=Hashable)
-Relation = tuple[str, Share, str]
-"""The edges, between the types of their sources and of their targets."""
+
+
+class Relation(NamedTuple):
+    """The edges, between the types of their sources and of their targets."""
+
+    sources: str
+    share: Share
+    targets: str
 
 
 @dataclass(frozen=True)
@@ -39,9 +45,7 @@ class Built:
 
 def tensor_options(ctx: Context, layout: str, location: str) -> dict[str, Any]:
     """Checked now, rather than after the sort."""
-    if layout not in (*LAYOUTS, "auto"):
-        raise ValueError(f"{layout!r} is not a layout; choose from {', '.join(LAYOUTS)}, auto")
-    locations_for(ctx._manager, location)
+    check_wishes(ctx._manager, layout, location)
     return {"layout": layout, "location": location, "ctx": ctx}
 
 
@@ -80,11 +84,11 @@ def build(
         for key, (sources, share, targets) in relations.items()
     }
     with ExitStack() as made:
-        for key, (sources, share, _) in relations.items():
-            tensors = _filled(made, share.frames, *orders[key], options)
-            built[key] = Built(Adjacency(sources=counts[sources], aligned=True, **tensors))
-        for key, (_, share, _) in relations.items():
-            for name, make in share.attrs.items():
+        for key, each in relations.items():
+            tensors = _filled(made, each.share.frames, *orders[key], options)
+            built[key] = Built(Adjacency(sources=counts[each.sources], aligned=True, **tensors))
+        for key, each in relations.items():
+            for name, make in each.share.attrs.items():
                 built[key].edge_attrs[name] = made.enter_context(make(options))
         made.pop_all()
     return built

@@ -13,8 +13,8 @@ from spanmem.graph import values
 from spanmem.graph.adjacency import Adjacency
 from spanmem.graph.attributes import check_tensor
 from spanmem.graph.pieces import in_budget, library_of, own_rows, piece_rows, put
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.dtypes import BFLOAT16, FLOAT32
-from spanmem.store.files.pieces import closed_on_error
 from spanmem.store.tensor import DistTensor
 
 

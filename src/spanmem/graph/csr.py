@@ -7,8 +7,7 @@ from spanmem.context import Context
 from spanmem.graph.adjacency import Adjacency
 from spanmem.graph.attributes import check_tensor
 from spanmem.graph.building import node_count
-from spanmem.graph.values import FLOAT64, INT32
-from spanmem.store.dtypes import FLOAT32, INT64, DType
+from spanmem.store.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from spanmem.store.tensor import DistTensor
 
 

@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from spanmem.store.dtypes import INT64, DType
 from spanmem.store.tensor import DistTensor
+
+
+class EdgeRun(NamedTuple):
+    """A target's edges are at the places from ``start`` to ``stop``."""
+
+    target: int
+    start: int
+    stop: int
 
 
 def even_places(edges: int, ranks: int) -> list[int]:
@@ -22,10 +30,8 @@ class Cuts:
     places: list[int]
 
     @classmethod
-    def around(
-        cls, targets: int, edges: int, ranks: int, runs: Sequence[tuple[int, int, int]]
-    ) -> "Cuts":
-        """``runs`` has the target at each of the `even_places`, and its two offsets."""
+    def around(cls, targets: int, edges: int, ranks: int, runs: Sequence[EdgeRun]) -> "Cuts":
+        """``runs`` has the one at each of the `even_places`."""
         inner = [
             (target, start) if place - start <= stop - place else (target + 1, stop)
             for place, (target, start, stop) in zip(even_places(edges, ranks), runs, strict=True)

@@ -3,30 +3,28 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from spanmem.context import Context, resolve
-from spanmem.dataset.dataset import Dataset
+from spanmem.dataset.dataset import Dataset, check_dataset
 from spanmem.files.agreement import alike
 from spanmem.graph import building, columns, csr, numbering, saving, shares
 from spanmem.graph.adjacency import Adjacency
 from spanmem.graph.attributes import Attributes
-from spanmem.graph.building import Built, node_count
-from spanmem.graph.links import LinkSampling
+from spanmem.graph.base import GraphBase
+from spanmem.graph.building import Built, Relation, node_count
 from spanmem.graph.numbering import Input
-from spanmem.graph.reading import check_dataset
-from spanmem.graph.sampling.methods import Sampling
+from spanmem.graph.reading import Names
 from spanmem.graph.sampling.sampler import Sampler
 from spanmem.graph.shares import Share
-from spanmem.memory.reservation import refuse_pickling
-from spanmem.store.files.pieces import closed_on_error
-from spanmem.store.files.publishing import Name
+from spanmem.memory.holder import closed_on_error
+from spanmem.store.files.seams import Name
 from spanmem.store.tensor import DistTensor
 
 NumNodes = int | tuple[int, int]
 
 
-class Graph(Sampling, LinkSampling):
+class Graph(GraphBase):
     """The in-edges of each node, in tensors that are shared out among the ranks.
 
     Make one with `from_edges`, `from_dataset`, `from_csr` or `load`. All ranks call these together,
@@ -45,11 +43,10 @@ class Graph(Sampling, LinkSampling):
     def _open(self, adjacency: Adjacency, bipartite: bool, owned: Iterable[DistTensor]) -> None:
         ctx = adjacency.offsets._ctx
         self._ctx, self._adjacency, self._bipartite = ctx, adjacency, bipartite
-        self._owned: list[DistTensor | Dataset] = list(owned)
+        self._owned = list(owned)
         self._node_attrs = Attributes(ctx, "nodes", [adjacency.sources, adjacency.targets])
         self._edge_attrs = Attributes(ctx, "edges", [len(adjacency.neighbours)])
         self._node_map: Dataset | None = None
-        self._closed = False
         self._sampler = Sampler(ctx, adjacency, bipartite=bipartite)
 
     @classmethod
@@ -62,7 +59,7 @@ class Graph(Sampling, LinkSampling):
     @classmethod
     def _from_share(cls, share: Share, given: dict[str, int], options: dict[str, Any]) -> Self:
         sources, targets = list(given) if len(given) == 2 else ("nodes", "nodes")
-        relations = {None: (sources, share, targets)}
+        relations = {None: Relation(sources, share, targets)}
         counts = building.count_nodes(options["ctx"], relations, given)
         return cls._owning(building.build(relations, counts, options)[None], sources != targets)
 
@@ -113,10 +110,11 @@ class Graph(Sampling, LinkSampling):
         """
         ctx = check_dataset(ds, "ds")._ctx
         given, options = _agreed(ctx, num_nodes, layout, location, renumber)
-        edges = Input("nodes", "nodes", ds, [src, dst, weights, times, edge_attrs], "the dataset")
+        names = Names(src, dst, weights, times, edge_attrs)
+        edges = Input("nodes", "nodes", ds, names, "the dataset")
         listed = {} if nodes is None else {"nodes": nodes}
         with numbering.shared(ctx, {None: edges}, renumber, listed) as found:
-            graph = cls._from_share(found.relations[None][1], given | found.counts, options)
+            graph = cls._from_share(found.relations[None].share, given | found.counts, options)
         if renumber:
             graph._keep_map(found.maps["nodes"])
         return graph
@@ -232,26 +230,9 @@ class Graph(Sampling, LinkSampling):
         graph._node_map = self._node_map
         return graph
 
-    def close(self) -> None:
-        """Free this rank's part of what the graph made, but nothing that it borrowed."""
-        self._closed = True
-        self._sampler.close()
-        while self._owned:
-            self._owned.pop().close()
-
     def _keep_map(self, node_map: Dataset) -> None:
         self._node_map = node_map
         self._owned.append(node_map)
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError("this Graph is closed")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         nodes = f"{self.num_sources:,} sources, {self.num_targets:,} targets"
@@ -259,9 +240,6 @@ class Graph(Sampling, LinkSampling):
             f"<spanmem.Graph of {nodes if self._bipartite else f'{self.num_targets:,} nodes'} and "
             f"{self.num_edges:,} edges, {self.layout} on {self.location}>"
         )
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
 
 
 def _agreed(

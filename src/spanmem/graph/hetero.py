@@ -3,27 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from types import MappingProxyType
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from spanmem.context import Context, resolve
-from spanmem.dataset.dataset import Dataset
+from spanmem.dataset.dataset import Dataset, check_dataset
 from spanmem.files.agreement import alike
 from spanmem.graph import building, numbering, saving, shares
 from spanmem.graph.adjacency import EdgeType
 from spanmem.graph.attributes import Attributes, check_ranks
+from spanmem.graph.base import GraphBase
 from spanmem.graph.building import Relation, node_count
 from spanmem.graph.graph import Graph
-from spanmem.graph.links import LinkSampling
 from spanmem.graph.numbering import Input
-from spanmem.graph.reading import check_dataset
-from spanmem.graph.sampling.methods import Sampling
+from spanmem.graph.reading import Names
 from spanmem.graph.sampling.sampler import Sampler
-from spanmem.memory.reservation import refuse_pickling
-from spanmem.store.files.publishing import Name
-from spanmem.store.tensor import DistTensor
+from spanmem.store.files.seams import Name
 
 
-class HeteroGraph(Sampling, LinkSampling):
+class HeteroGraph(GraphBase):
     """A `Graph` for each edge type, which is (the sources' type, a name, the targets' type).
 
     The constructor borrows the graphs, and no other rank takes part in it. ``num_nodes`` may add
@@ -54,8 +51,7 @@ class HeteroGraph(Sampling, LinkSampling):
             for type, count in self._num_nodes.items()
         }
         self._node_map: dict[str, Dataset] | None = None
-        self._owned: list[Graph | DistTensor | Dataset] = []
-        self._closed = False
+        self._owned = []
         adjacencies = {edge_type: graph._adjacency for edge_type, graph in graphs.items()}
         self._sampler = Sampler(ctx, adjacencies, self._num_nodes)
 
@@ -63,7 +59,7 @@ class HeteroGraph(Sampling, LinkSampling):
     def _from_shares(
         cls, relations: Mapping[EdgeType, Relation], given: dict[str, int], options: dict[str, Any]
     ) -> Self:
-        shares.check_time_units({key: share for key, (_, share, _) in relations.items()})
+        shares.check_time_units({key: each.share for key, each in relations.items()})
         counts = building.count_nodes(options["ctx"], relations, given)
         built = building.build(relations, counts, options)
         graphs = {key: Graph._owning(each, key[0] != key[2]) for key, each in built.items()}
@@ -94,9 +90,9 @@ class HeteroGraph(Sampling, LinkSampling):
         with ExitStack() as exits:
             relations = {}
             for key, pair in edges.items():
-                own = [(extra or {}).get(key) for extra in extras.values()]
-                share = shares.of_arrays(ctx, pair, own[0], own[1], own[2], f" of {key}")
-                relations[key] = key[0], exits.enter_context(closing(share)), key[2]
+                own = {what: (extra or {}).get(key) for what, extra in extras.items()}
+                share = shares.of_arrays(ctx, pair, **own, where=f" of {key}")
+                relations[key] = Relation(key[0], exits.enter_context(closing(share)), key[2])
             return cls._from_shares(relations, given, options)
 
     @classmethod
@@ -128,11 +124,9 @@ class HeteroGraph(Sampling, LinkSampling):
         alike(ctx, lambda: _check_nodes(nodes, bool(renumber and given)))
         inputs = {}
         for key, ds in edges.items():
-            own = [
-                each.get(key, what if what in ("src", "dst") else None) if what in extras else each
-                for what, each in names.items()
-            ]
-            inputs[key] = Input(key[0], key[2], ds, own, f"the dataset of {key}")
+            own = {what: each for what, each in names.items() if what not in extras}
+            own |= {what: each[key] for what, each in extras.items() if key in each}
+            inputs[key] = Input(key[0], key[2], ds, Names(**own), f"the dataset of {key}")
         with numbering.shared(ctx, inputs, renumber, nodes or {}) as found:
             whole = cls._from_shares(found.relations, given | found.counts, options)
         whole._keep_maps(found.maps)
@@ -195,34 +189,14 @@ class HeteroGraph(Sampling, LinkSampling):
     def __iter__(self) -> Iterator[EdgeType]:
         return iter(self._graphs)
 
-    def close(self) -> None:
-        """Free this rank's part of what the graph made, but nothing that it borrowed."""
-        self._closed = True
-        self._sampler.close()
-        while self._owned:
-            self._owned.pop().close()
-
     def _keep_maps(self, maps: dict[str, Dataset]) -> None:
         self._node_map = maps or None
         self._owned += maps.values()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError("this HeteroGraph is closed")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         nodes = ", ".join(f"{count:,} {type}" for type, count in self._num_nodes.items())
         edges = ", ".join(f"{count:,} {'-'.join(type)}" for type, count in self.num_edges.items())
         return f"<spanmem.HeteroGraph of {nodes}; {edges}>"
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
 
 
 def _unknown(edge_type: object, known: Mapping[EdgeType, Any], where: str) -> KeyError:

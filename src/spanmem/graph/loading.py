@@ -7,22 +7,21 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from spanmem.collectives.cutting import even_share
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.dataset.dataset import Dataset
 from spanmem.files.agreement import alike, on_all_ranks
 from spanmem.graph.adjacency import Adjacency
 from spanmem.graph.building import tensor_options
-from spanmem.graph.cuts import Cuts, even_places
+from spanmem.graph.cuts import Cuts, EdgeRun, even_places
 from spanmem.graph.graph import Graph
 from spanmem.graph.hetero import HeteroGraph
 from spanmem.graph.numbering import node_map
 from spanmem.graph.pieces import in_pieces
 from spanmem.graph.saving import ROLES, Notes
 from spanmem.store.files.checkpoint import Checkpoint
-from spanmem.store.files.pieces import room, row_bytes
-from spanmem.store.files.publishing import Name
-from spanmem.store.files.seams import Rows
+from spanmem.store.files.seams import Name, Rows
 from spanmem.store.tensor import DistTensor
 from spanmem.table.frame import Frame
 from spanmem.table.table import Table
@@ -112,11 +111,8 @@ class Reader:
         def read() -> pa.DataType:
             sizes = self._rows(places["sizes"], 0, self._contents.length_of(places["sizes"]))
             starts = [0, *accumulate(sizes.tolist())]
-            first, last = (
-                bisect_left(starts, starts[-1] * rank // ctx.size)
-                for rank in (ctx.rank, ctx.rank + 1)
-            )
-            for at in range(first, last):
+            own = even_share(starts[-1], ctx.rank, ctx.size)
+            for at in range(bisect_left(starts, own.start), bisect_left(starts, own.stop)):
                 with Table.from_arrow(block(*starts[at : at + 2]), ctx) as table:
                     frames.extend(in_pieces(table._frames()))
             return block(*starts[:2]).schema[0].type
@@ -134,10 +130,10 @@ class Reader:
         def offset(node: int) -> int:
             return int(self._rows(offsets, node, node + 1)[0])
 
-        def run_at(place: int) -> tuple[int, int, int]:
+        def run_at(place: int) -> EdgeRun:
             # A caller's own offsets need not span all of its neighbours.
             target = max(bisect_right(range(targets), place, key=offset) - 1, 0)
-            return target, offset(target), offset(min(target + 1, targets))
+            return EdgeRun(target, offset(target), offset(min(target + 1, targets)))
 
         wanted = even_places(edges, ctx.size)[ctx.rank : ctx.rank + 1]
         own = on_all_ranks(ctx, lambda: list(map(run_at, wanted)))
@@ -145,12 +141,7 @@ class Reader:
         return Cuts.around(targets, edges, ctx.size, runs)
 
     def _filled(self, tensor: DistTensor, column: int) -> DistTensor:
-        def fill() -> None:
-            with room(self._ctx, row_bytes(tensor), copies=3) as step:
-                for piece, rows in enumerate(self._saved.read(column, own, step)):
-                    tensor._absorb(own.start + piece * step, rows)
-
-        own = self.made.enter_context(tensor).local_range
-        on_all_ranks(self._ctx, fill)
+        self.made.enter_context(tensor)
+        on_all_ranks(self._ctx, lambda: self._saved.fill(tensor, column))
         tensor.flush()
         return tensor

@@ -1,7 +1,7 @@
 """Datasets of edges as shares, with arbitrary ids numbered in sorted order if need be."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
-from spanmem.dataset.dataset import Dataset
+from spanmem.dataset.dataset import Dataset, check_dataset
 from spanmem.dataset.opening import concat
 from spanmem.files.agreement import alike
 from spanmem.graph.attributes import check_ranks
 from spanmem.graph.building import Relation
 from spanmem.graph.ordering import numbered, run_into, schema_of
-from spanmem.graph.reading import Edges, Field, check_dataset, held, read_nodes
+from spanmem.graph.reading import Edges, Field, Names, read_nodes
 from spanmem.table import types
 from spanmem.table.frame import Frame
 
@@ -25,12 +25,12 @@ _ENDS = "neighbours", "targets"
 
 @dataclass(frozen=True)
 class Input:
-    """Edges between two types of node. ``names`` is for `Edges.of`, and ``where`` for errors."""
+    """Edges between two types of node. ``where`` names the dataset in errors."""
 
     sources: str
     targets: str
     ds: Any
-    names: list[Any]
+    names: Names
     where: str
 
 
@@ -65,7 +65,8 @@ def shared(
         for (key, each), edges in zip(inputs.items(), found.edges, strict=True):
             ends = each.sources, each.targets
             share = edges.share([found.id_types[type] for type in ends] if renumber else None)
-            result.relations[key] = each.sources, exits.enter_context(closing(share)), each.targets
+            exits.callback(share.close)
+            result.relations[key] = Relation(each.sources, share, each.targets)
         if renumber:
             _renumber(ctx, found, result, on_error)
         yield result
@@ -75,7 +76,7 @@ def shared(
 def node_map(ctx: Context, type: pa.DataType, frames: list[Frame]) -> Dataset:
     """All ranks call this together, with their runs of the sorted ids, which it takes."""
     schema = pa.schema([("id", type), ("index", pa.int64())])
-    return held(ctx, schema, list(numbered(ctx, frames, 1, pa.int64())))
+    return Dataset._holding(ctx, schema, list(numbered(ctx, frames, 1, pa.int64())))
 
 
 def _check(
@@ -114,7 +115,7 @@ def _renumber(ctx: Context, found: _Checked, result: Shared[Any], on_error: Exit
         for key, (sources, share, targets) in result.relations.items():
             totals[key] = sum(all_gather(share.rows, ctx))
             schema = schema_of(share, found.id_types[sources], found.id_types[targets], totals[key])
-            ds = held(ctx, schema, list(numbered(ctx, share.frames, 2)))
+            ds = Dataset._holding(ctx, schema, list(numbered(ctx, share.frames, 2)))
             edges[key] = exits.enter_context(ds)
             for type, name in zip((sources, targets), _ENDS, strict=True):
                 ids[type].append(ds.select(name).rename({name: "id"}))
@@ -123,7 +124,9 @@ def _renumber(ctx: Context, found: _Checked, result: Shared[Any], on_error: Exit
             exits.callback(frames.clear)
             if type in found.nodes:
                 read_nodes(*found.nodes[type], id_type, frames)
-                ids[type] = [exits.enter_context(held(ctx, pa.schema([("id", id_type)]), frames))]
+                ids[type] = [
+                    exits.enter_context(Dataset._holding(ctx, pa.schema([("id", id_type)]), frames))
+                ]
                 frames.clear()
             run_into(ctx, concat(ids[type]).distinct().sort("id")._plan, frames)
             result.counts[type] = sum(all_gather(sum(frame.rows for frame in frames), ctx))

@@ -13,8 +13,9 @@ from spanmem.graph.sampling.request import flat_ids
 from spanmem.graph.sampling.unique import appended
 from spanmem.memory.manager import Manager
 from spanmem.store.dtypes import Form, to_torch
-from spanmem.store.operands import Operand, as_library, streams_of
+from spanmem.store.operands import Operand, as_library
 from spanmem.store.step import Step
+from spanmem.store.streams import streams_of
 
 
 def append_unique(targets: Any, neighbours: Any, ctx: Context | None = None) -> tuple[Any, Any]:

@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from spanmem.collectives.cutting import in_line
 from spanmem.collectives.shuffler import Shuffler
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.dataset.flow import Chunk, Inlet, Run
-from spanmem.dataset.functions import table_of
-from spanmem.dataset.grouping import emptied
+from spanmem.dataset.frames import dealt, emptied, table_of
 from spanmem.dataset.plan import Step
 from spanmem.dataset.running import agree, execute
 from spanmem.dataset.sorting import Sort
-from spanmem.graph.cuts import Cuts, even_places
+from spanmem.graph.cuts import Cuts, EdgeRun, even_places
 from spanmem.graph.pieces import free_room, in_pieces
 from spanmem.graph.shares import Share
 from spanmem.graph.values import index_type
-from spanmem.store.files.pieces import overlaps
 from spanmem.streaming import Sender
 from spanmem.table import compute
 from spanmem.table.frame import Frame
@@ -71,10 +70,10 @@ def numbered(ctx: Context, frames: list[Frame], column: int, type: Any = None) -
             yield Frame.of(memory, frame.rows, [*vectors[:column], numbers, *vectors[column:]])
             first += frame.rows
 
-    counts, memory = all_gather(sum(frame.rows for frame in frames), ctx), ctx._manager
-    kind, taken = type or arrow_index(sum(counts)), frames[:]
+    own, total = in_line(ctx, sum(frame.rows for frame in frames))
+    memory, kind, taken = ctx._manager, type or arrow_index(total), frames[:]
     frames.clear()
-    return each(sum(counts[: ctx.rank]))
+    return each(own.start)
 
 
 def arrow_index(count: int) -> pa.DataType:
@@ -100,7 +99,7 @@ def put_in_order(ctx: Context, share: Share, sources: int, targets: int) -> tupl
     run_into(ctx, Sort(source, by, [1] * len(by)), share.frames)
     if ctx.size == 1:
         return schema, Cuts.around(targets, edges, 1, [])
-    first = sum(all_gather(share.rows, ctx)[: ctx.rank])
+    first = in_line(ctx, share.rows)[0].start
     cuts = Cuts.around(targets, edges, ctx.size, _runs(ctx, share.frames, first, edges))
     share.frames = _dealt(ctx, schema, share.frames, first, cuts)
     return schema, cuts
@@ -112,7 +111,7 @@ def _cast(frame: Frame, types: Sequence[pa.DataType]) -> Frame:
     return Frame.of(frame.memory, frame.rows, vectors)
 
 
-def _runs(ctx: Context, frames: list[Frame], first: int, edges: int) -> list[tuple[int, int, int]]:
+def _runs(ctx: Context, frames: list[Frame], first: int, edges: int) -> list[EdgeRun]:
     """For `Cuts.around`. The sort may have left a target's edges on several ranks."""
     starts = [0, *accumulate(frame.rows for frame in frames)]
     own = range(starts[-1])
@@ -132,7 +131,7 @@ def _runs(ctx: Context, frames: list[Frame], first: int, edges: int) -> list[tup
     targets = [target for theirs in all_gather(found, ctx) for target in theirs]
     counts = [(rows_before(target), rows_before(target + 1)) for target in targets]
     offsets = np.array(all_gather(counts, ctx), np.int64).sum(0).tolist()
-    return [(target, start, stop) for target, (start, stop) in zip(targets, offsets, strict=True)]
+    return [EdgeRun(target, *both) for target, both in zip(targets, offsets, strict=True)]
 
 
 def _dealt(
@@ -143,8 +142,7 @@ def _dealt(
     with Shuffler(2 * ctx.size, "contiguous", ctx) as shuffler:
         shuffler._note_schema(schema)
         for frame in emptied(frames):
-            for rank, start, stop in overlaps(cuts.places, first, first + frame.rows):
-                part = frame.part(cuts.places[rank] + start - first, stop - start)
+            for rank, part in dealt(frame, first, cuts.places):
                 if rank == ctx.rank:
                     kept.append(part)
                 else:

@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from spanmem.context import Context
 from spanmem.dataset.dataset import Dataset
-from spanmem.dataset.flow import Chunk
-from spanmem.dataset.inputs import Held
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import on_all_ranks
 from spanmem.graph import values
 from spanmem.graph.pieces import in_budget, in_pieces, values_of
 from spanmem.graph.shares import Share
-from spanmem.store.dtypes import DType
+from spanmem.memory.holder import closed_on_error
+from spanmem.store.dtypes import FLOAT32, DType
 from spanmem.store.files.arrow import Features
 from spanmem.store.tensor import DistTensor
 from spanmem.table import compute, types
@@ -28,16 +26,15 @@ from spanmem.table.hash import find_column
 from spanmem.table.vector import Vector
 
 
-def check_dataset(ds: object, what: str) -> Dataset:
-    if not isinstance(ds, Dataset):
-        raise TypeError(
-            f"{what} must be a dataset, not a {type(ds).__name__}; make one with from_arrow"
-        )
-    return ds
+@dataclass(frozen=True)
+class Names:
+    """The columns of a dataset of edges, as the caller gave them."""
 
-
-def held(ctx: Context, schema: pa.Schema, frames: Sequence[Frame]) -> Dataset:
-    return Dataset._of(ctx, Held(schema, [Chunk(0, frame) for frame in frames], "persisted"))
+    src: Any = "src"
+    dst: Any = "dst"
+    weights: Any = None
+    times: Any = None
+    edge_attrs: Any = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Field:
             wanted = "numbers, dates or timestamps" if role == "times" else "numbers"
             raise TypeError(f"{self.label} is {kind}, but {role} are {wanted}; cast it")
         if role == "weights" and pa.types.is_decimal(kind):
-            return np.dtype(np.float32)
+            return FLOAT32
         return values.kept_type(role, [self.dtype], self.label)
 
     @property
@@ -100,11 +97,9 @@ class Edges:
     attrs: Sequence[str]
 
     @classmethod
-    def of(cls, ds: Dataset, names: Sequence[Any], renumber: bool, where: str) -> "Edges":
-        """``names`` has those of the sources, targets, weights, times and attributes."""
-        src, dst, weights, times, attrs = names
-        ends = [Field.of(ds, name, where).as_ids(renumber) for name in (src, dst)]
-        named = {"weights": weights, "times": times}
+    def of(cls, ds: Dataset, names: Names, renumber: bool, where: str) -> "Edges":
+        ends = [Field.of(ds, name, where).as_ids(renumber) for name in (names.src, names.dst)]
+        named, attrs = {"weights": names.weights, "times": names.times}, names.edge_attrs
         fields = {k: Field.of(ds, name, where) for k, name in named.items() if name is not None}
         attrs = [attrs] if isinstance(attrs, str) else attrs or []
         if not isinstance(attrs, list | tuple):
@@ -144,11 +139,8 @@ class Edges:
 
         for name, kept in attrs.items():
             share.attrs[name] = partial(_attribute, schema.field(name), kept)
-        try:
+        with closed_on_error(share):
             _for_each_piece(ds, add)
-        except BaseException:
-            share.close()
-            raise
         return share
 
 
@@ -178,6 +170,6 @@ def _for_each_piece(ds: Dataset, take: Callable[[Frame], None]) -> None:
 
 
 def _attribute(field: pa.Field, frames: list[Frame], options: dict[str, Any]) -> DistTensor:
-    with held(options["ctx"], pa.schema([field]), frames) as ds:
+    with Dataset._holding(options["ctx"], pa.schema([field]), frames) as ds:
         frames.clear()
         return DistTensor.from_dataset(ds, field.name, **options)

@@ -1,6 +1,5 @@
 """Writes a graph as one checkpoint. docs/formats.md describes it."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,14 +11,13 @@ from spanmem.context import Context
 from spanmem.dataset.dataset import Dataset
 from spanmem.dataset.inputs import Held
 from spanmem.files.agreement import alike
-from spanmem.files.output import Draft
 from spanmem.graph.attributes import check_tensor
 from spanmem.store.dtypes import INT64
-from spanmem.store.files.checkpoint import ShardWriter
-from spanmem.store.files.contents import Column, Contents, Shard
+from spanmem.store.files import checkpoint
+from spanmem.store.files.checkpoint import Append, Opener
+from spanmem.store.files.contents import Column, Outline
 from spanmem.store.files.pieces import drain
-from spanmem.store.files.publishing import Name, write_folder
-from spanmem.store.files.seams import Rows
+from spanmem.store.files.seams import Name, Rows
 from spanmem.store.tensor import DistTensor
 from spanmem.table.table import Table
 
@@ -29,7 +27,7 @@ if TYPE_CHECKING:
 
 ROLES = "offsets", "neighbours", "edge_ids", "weights", "times"
 Notes = dict[str, Any]
-_Fill = Callable[[Callable[[Rows], None]], None]
+_Fill = Callable[[Append], None]
 
 
 class _Catalogue:
@@ -91,12 +89,12 @@ class _Catalogue:
             return None
         sizes = list[int]()
 
-        def write_blocks(append: Callable[[Rows], None]) -> None:
+        def write_blocks(append: Append) -> None:
             for block in _blocks(ds):
                 append(block)
                 sizes.append(len(block))
 
-        def write_sizes(append: Callable[[Rows], None]) -> None:
+        def write_sizes(append: Append) -> None:
             append(np.array(sizes, INT64))
 
         self.summary.append(f"{prefix}id {ds.schema[0].type}")
@@ -124,31 +122,29 @@ def _blocks(node_map: Dataset) -> Iterator[Rows]:
 
 
 def save_graph(graph: "Graph", folder: Name, overwrite: bool, filesystem: Any) -> None:
-    _save(graph._ctx, "graph", lambda made: made.of_graph(graph), (folder, overwrite, filesystem))
+    _save(graph._ctx, "graph", lambda made: made.of_graph(graph), folder, overwrite, filesystem)
 
 
 def save_hetero(whole: "HeteroGraph", folder: Name, overwrite: bool, filesystem: Any) -> None:
-    _save(whole._ctx, "hetero", lambda made: made.of_hetero(whole), (folder, overwrite, filesystem))
+    _save(whole._ctx, "hetero", lambda made: made.of_hetero(whole), folder, overwrite, filesystem)
 
 
 def _save(
-    ctx: Context, kind: str, list_all: Callable[[_Catalogue], Notes], place: tuple[Name, bool, Any]
+    ctx: Context,
+    kind: str,
+    list_all: Callable[[_Catalogue], Notes],
+    folder: Name,
+    overwrite: bool,
+    filesystem: Any,
 ) -> None:
-    def write_own(draft: Draft) -> list[Shard]:
-        shards = []
-        for column, fill in enumerate(catalogue.fills):
-            with contextlib.ExitStack() as file:
-                writer = ShardWriter(file, draft, ctx.rank, column)
-                fill(writer.append)
-                shards.append(writer.finish())
-        return shards
-
-    def describe(draft: Draft, shares: list[list[Shard]]) -> Contents:
-        files = [shard for own in shares for shard in own]
-        return Contents(kind, 0, catalogue.columns, notes, files)
+    def fill(open_column: Opener) -> None:
+        for column, fill_column in enumerate(catalogue.fills):
+            with open_column(column) as append:
+                fill_column(append)
 
     catalogue = _Catalogue(ctx)
     notes = alike(ctx, lambda: list_all(catalogue), lambda _: ", ".join(catalogue.summary))
     for tensor in catalogue.tensors:
         tensor.flush()
-    write_folder(ctx, *place, write_own, describe)
+    outline = Outline(kind, catalogue.columns, notes)
+    checkpoint.write(ctx, outline, fill, folder, overwrite, filesystem)

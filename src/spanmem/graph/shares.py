@@ -1,6 +1,6 @@
 """A rank's share of the edges of one type, checked and spillable."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from spanmem.collectives.cutting import spans
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.device import arrays
@@ -16,9 +17,9 @@ from spanmem.files.agreement import alike, on_all_ranks
 from spanmem.graph import values
 from spanmem.graph.attributes import check_name
 from spanmem.graph.pieces import in_budget, piece_rows
+from spanmem.memory.holder import closed_on_error
 from spanmem.memory.manager import Manager
 from spanmem.store.dtypes import DType
-from spanmem.store.files.pieces import closed_on_error, spans
 from spanmem.store.operands import Operand
 from spanmem.store.tensor import DistTensor
 from spanmem.table.frame import Frame
@@ -81,7 +82,7 @@ class Share:
 
 
 def of_arrays(
-    ctx: Context, pair: Any, weights: Any, times: Any, attrs: Any = None, where: str = ""
+    ctx: Context, pair: Any, weights: Any, times: Any, edge_attrs: Any = None, where: str = ""
 ) -> Share:
     """All ranks call this together. ``where`` ends the names of the arrays in errors."""
     memory = ctx._manager
@@ -89,13 +90,13 @@ def of_arrays(
     names = [name + where for name in ("src", "dst", *roles)]
 
     def read() -> tuple[list[Array], dict[str, Operand]]:
-        if not hasattr(pair, "__len__") or isinstance(pair, Mapping) or len(pair) != 2:
+        if not _is_pair(pair):
             raise TypeError(f"give the edges{where} as a pair (src, dst), not as {pair!r:.80}")
         given = zip([*pair, *roles.values()], ["ids", "ids", *roles], names, strict=True)
         found = [values.flat_array(*each, memory.gpu) for each in given]
         for name, each in zip(names, found, strict=True):
             _check_length(name, len(each), len(found[0]))
-        return found, _attributes(ctx, attrs, len(found[0]))
+        return found, _attributes(ctx, edge_attrs, len(found[0]))
 
     def gist(found: tuple[list[Array], dict[str, Operand]]) -> str:
         return ", ".join([*names, *(f"attribute {name!r}" for name in found[1])])
@@ -121,11 +122,8 @@ def of_arrays(
     for name, own in rows.items():
         form = _one_form(name, [forms[name] for _, _, forms in voters])
         share.attrs[name] = partial(_attribute, ctx, own.value, counts, form)
-    try:
+    with closed_on_error(share):
         on_all_ranks(ctx, copy)
-    except BaseException:
-        share.close()
-        raise
     return share
 
 
@@ -135,6 +133,10 @@ def check_time_units(shares: Mapping[Any, Share]) -> None:
     if len(units) > 1:
         found = " and ".join(f"{unit} for {key}" for unit, key in units.items())
         raise ValueError(f"the times are {found}; cast them to one unit")
+
+
+def _is_pair(given: object) -> bool:
+    return isinstance(given, Sized) and not isinstance(given, Mapping) and len(given) == 2
 
 
 def _check_length(name: str, length: int, edges: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,9 @@ import numpy as np
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.device.gpu import Gpu
-from spanmem.store.dtypes import BFLOAT16, FLOAT32, INT64, DType, from_torch
+from spanmem.store.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, from_torch
 from spanmem.store.operands import Operand
 
-INT32, FLOAT64 = np.dtype(np.int32), np.dtype(np.float64)
 MOST_NODES = 1 << 53
 _KINDS = {
     "ids": ("iu", "integers"),
@@ -39,7 +39,7 @@ def flat_array(given: Any, role: str, what: str, gpu: Gpu | None) -> Array:
     if values.ndim != 1:
         found = f"have shape {values.shape}" if values.ndim else f"be {given!r:.80}"
         raise ValueError(f"{what} must be an array or a list of one dimension, not {found}")
-    if role == "times" and len(values) and values.dtype == object and hasattr(values[0], "year"):
+    if role == "times" and len(values) and values.dtype == object and isinstance(values[0], date):
         with contextlib.suppress(TypeError, ValueError):
             values = values.astype("datetime64")
     if len(values):

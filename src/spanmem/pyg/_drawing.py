@@ -2,69 +2,40 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch_geometric.sampler import NumNeighbors
 
 from spanmem.context import Context
 from spanmem.files.agreement import alike
 from spanmem.graph.graph import Graph
 from spanmem.graph.hetero import HeteroGraph
-from spanmem.pyg._contents import Attributes, Contents, Kind, ends_of
+from spanmem.pyg._contents import Contents, Kind, ends_of
 from spanmem.pyg._holdings import Holdings
 from spanmem.pyg._induced import edges_among
 from spanmem.pyg._subgraph import Subgraph
-from spanmem.pyg._tensors import as_tensor, device_of
+from spanmem.pyg._wishes import Wishes, checked
 from spanmem.store.tensor import DistTensor
+from spanmem.torch._device import device_of
 
-_SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
 Seeds = dict[Kind, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """The arguments of these names, unchecked."""
-
-    num_neighbors: Any
-    replace: bool
-    subgraph_type: Any
-    disjoint: bool
-    temporal_strategy: str
-    time_attr: str | None
-    weight_attr: str | None
-    directed: bool
 
 
 class Drawer:
     """All ranks make one together. ``node_times`` has the times of each type of node with any."""
 
     def __init__(self, ctx: Context, contents: Contents, wishes: Wishes, holdings: Holdings):
-        self.temporal = wishes.time_attr is not None
-        self.disjoint = bool(wishes.disjoint) or self.temporal
+        self.temporal, self.disjoint = wishes.time_attr is not None, wishes.keeps_seeds_apart
         self._hetero = contents.hetero
 
-        def read() -> tuple[Any, str, dict[Kind, Any], dict[Kind, Any], dict[Kind, Any]]:
-            weights = _named(contents.edge_attrs, wishes.weight_attr)
-            times = [
-                _named(a, wishes.time_attr) for a in (contents.node_attrs, contents.edge_attrs)
-            ]
-            _check_found(contents, "weight_attr", wishes.weight_attr, bool(weights))
-            _check_found(contents, "time_attr", wishes.time_attr, any(times))
-            if all(times):
-                raise ValueError(f"both nodes and edges have a {wishes.time_attr!r}; rename one")
-            fanouts = _fanouts(contents, wishes.num_neighbors)
-            return fanouts, _subgraph_type(wishes, self.disjoint), weights, times[0], times[1]
-
-        found = alike(ctx, read, lambda found: f"{found[1]} subgraphs of {found[0]} neighbours")
-        self._fanouts, self._type, weights, self.node_times, edge_times = found
+        found = alike(ctx, lambda: checked(contents, wishes), str)
+        self._fanouts, self._type, self.node_times = found.fanouts, found.type, found.node_times
         self._graphs = graphs = dict(contents.graphs)
         for kind in graphs:
-            if kind in weights:
-                graphs[kind] = holdings.own(graphs[kind].with_weights(weights[kind]))
-            if kind in edge_times:
-                graphs[kind] = holdings.own(graphs[kind].with_times(edge_times[kind]))
+            if kind in found.weights:
+                graphs[kind] = holdings.own(graphs[kind].with_weights(found.weights[kind]))
+            if kind in found.edge_times:
+                graphs[kind] = holdings.own(graphs[kind].with_times(found.edge_times[kind]))
             elif (times := self.node_times.get(ends_of(kind)[0])) is not None:
                 graphs[kind] = holdings.own(graphs[kind].with_times(times, of="sources"))
         self.graph: Graph | HeteroGraph = (
@@ -122,57 +93,3 @@ class Drawer:
         s = self.graph.sample(seeds, fanouts, seed, seed_times=times, **options)
         counts = s.num_sampled_nodes, s.num_sampled_edges
         return Subgraph.of(self._hetero, s.nodes, s.edge_index, s.edge_ids, s.batch, *counts)
-
-
-def _named(attributes: Attributes, name: str | None) -> dict[Kind, Any]:
-    found = {kind: group[name].values for kind, group in attributes.items() if name in group}
-    return {
-        kind: values if isinstance(values, DistTensor) else as_tensor(values, repr(name))
-        for kind, values in found.items()
-    }
-
-
-def _check_found(contents: Contents, argument: str, name: str | None, found: bool) -> None:
-    """Weights and times that a graph was built with serve under any name."""
-    role, of_nodes = ("times", True) if argument == "time_attr" else ("weights", False)
-    built_in = (getattr(graph._adjacency, role) is not None for graph in contents.graphs.values())
-    if name is not None and not found and not any(built_in):
-        groups = [
-            *(contents.node_attrs.values() if of_nodes else ()),
-            *contents.edge_attrs.values(),
-        ]
-        known = ", ".join(sorted({each for group in groups for each in group})) or "none"
-        owners = "nodes and edges" if of_nodes else "edges"
-        error = KeyError(f"{argument} is {name!r}, but the attributes of the {owners} are {known}")
-        if name in contents.node_attrs.get(None, ()):
-            error.add_note("It is taken to be of the nodes. Put 'edge' in its name if it is not.")
-        raise error
-
-
-def _subgraph_type(wishes: Wishes, disjoint: bool) -> str:
-    name = getattr(wishes.subgraph_type, "value", wishes.subgraph_type)
-    if name not in _SUBGRAPH_TYPES:
-        raise ValueError(f"subgraph_type must be one of {_SUBGRAPH_TYPES}, not {name!r}")
-    name = name if wishes.directed else "induced"
-    if name == "induced" and disjoint:
-        raise ValueError("an induced subgraph cannot be disjoint or temporal; choose another type")
-    return str(name)
-
-
-def _fanouts(contents: Contents, given: Any) -> Any:
-    default = None
-    if isinstance(given, NumNeighbors):
-        given, default = given.values, given.default
-    if not isinstance(given, dict):
-        return given
-    if not contents.hetero:
-        raise TypeError("num_neighbors is a dict, but the graph has no edge types; give a list")
-    named, fanouts = NumNeighbors(given).get_values(), {}
-    for kind in (*named, *contents.graphs):
-        if kind not in contents.graphs:
-            known = ", ".join(map(str, contents.graphs))
-            raise KeyError(f"num_neighbors has edge type {kind}, but the graph has {known}")
-        if kind not in named and default is None:
-            raise ValueError(f"num_neighbors lacks edge type {kind}; give it zeros to leave it out")
-        fanouts[kind] = named.get(kind, default)
-    return fanouts

@@ -6,9 +6,8 @@ import torch
 from torch_geometric.data import EdgeLayout
 
 from spanmem.graph.graph import Graph
-from spanmem.pyg._feature_store import write
 from spanmem.pyg._tensors import as_ids, as_tensor
-from spanmem.store.files.pieces import closed_on_error
+from spanmem.pyg._writing import written
 from spanmem.store.tensor import DistTensor
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -59,6 +58,4 @@ def by_edge_id(graph: Graph) -> DistTensor:
     offsets = graph.offsets.gather(torch.arange(len(graph.offsets)))
     targets = torch.searchsorted(offsets, places, right=True) - 1
     rows = torch.stack([graph.neighbours.gather(places).long(), targets], dim=1)
-    with closed_on_error(DistTensor((graph.num_edges, 2), torch.int64, ctx=graph._ctx)) as edges:
-        write(edges, places if ids is None else ids.gather(places), rows)
-    return edges
+    return written(graph._ctx, graph.num_edges, places if ids is None else ids.gather(places), rows)

@@ -1,20 +1,21 @@
 """PyG's feature store, over distributed tensors."""
 
 import numbers
-from typing import Any, NoReturn, Self
+from typing import Any
 
 import numpy as np
 import torch
 import torch_geometric.data as pyg
 
+from spanmem.collectives.cutting import in_line
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context, resolve
 from spanmem.files.agreement import alike, on_all_ranks
-from spanmem.memory.reservation import refuse_pickling
-from spanmem.pyg._tensors import as_ids, as_tensor, device_of
+from spanmem.memory.holder import Holder
+from spanmem.pyg._tensors import as_ids, as_tensor
+from spanmem.pyg._writing import reachable, write, written
 from spanmem.store.cache.policy import Cache
 from spanmem.store.dtypes import from_torch, to_torch
-from spanmem.store.files.pieces import closed_on_error
 from spanmem.store.tensor import DistTensor
 from spanmem.torch import Embedding
 
@@ -22,7 +23,7 @@ Key = tuple[Any, str]
 """A group, which is None, a node type or an edge type, and an attribute's name."""
 
 
-class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
+class FeatureStore(pyg.FeatureStore, Holder):  # type: ignore[misc]
     """Each attribute is a `DistTensor`, made with ``layout``, ``location`` and ``cache``.
 
     ``store[group, name, None] = rows`` copies each rank's rows, joined in rank order, or borrows a
@@ -54,9 +55,8 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
                 self._tensors[key] = rows
             return True
         if ids is None:
-            counts = all_gather(len(rows), ctx)
-            ids, length = torch.arange(len(rows)) + sum(counts[: ctx.rank]), sum(counts)
-            form = (length, *rows.shape[1:]), rows.dtype
+            own, length = in_line(ctx, len(rows))
+            ids, form = torch.arange(own.start, own.stop), ((length, *rows.shape[1:]), rows.dtype)
             if old is not None and (key not in self._owned or form != (old.shape, old.dtype)):
                 old = None
         elif old is None:
@@ -65,9 +65,7 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
         if old is not None:
             write(old, ids, rows)
             return True
-        new = DistTensor((length, *rows.shape[1:]), rows.dtype, ctx=ctx, **self._options)
-        with closed_on_error(new):
-            write(new, ids, rows)
+        new = written(ctx, length, ids, rows, **self._options)
         self._drop(key)
         self._tensors[key] = new
         self._owned.add(key)
@@ -94,8 +92,7 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
             rows = rows[None]
         if not rows.dim():
             raise ValueError(f"attribute {name!r} needs a row for each node or edge, not a scalar")
-        if rows.device != device_of(self._ctx):
-            rows = rows.cpu()
+        rows = reachable(self._ctx, rows)
         if attr.index is None:
             return rows, None
         ids = _ids(attr.index, len(self._tensors[key]) if key in self._tensors else None)
@@ -113,7 +110,7 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
         if (tensor := self._tensors.get(_key(attr))) is None:
             known = ", ".join(map(str, self._tensors)) or "none"
             raise KeyError(f"no attribute {_key(attr)} in this FeatureStore; it has {known}")
-        if tensor._store.is_read_alone(tensor._window, True):
+        if tensor._is_read_alone(check=True):
             ids = _ids(attr.index, len(tensor))
         else:
             ids = on_all_ranks(tensor._ctx, lambda: _ids(attr.index, len(tensor)))
@@ -151,20 +148,6 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
         self._closed = True
         for key in list(self._tensors):
             self._drop(key)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
-
-
-def write(tensor: DistTensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
-    """All ranks call this together, even for a layout in which they need not."""
-    on_all_ranks(tensor._ctx, lambda: tensor.scatter(ids, rows))
 
 
 def _key(attr: pyg.TensorAttr) -> Key:

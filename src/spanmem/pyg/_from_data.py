@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch_geometric.data import HeteroData
 
+from spanmem.collectives.cutting import even_share
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.files.agreement import alike
@@ -22,14 +24,31 @@ from spanmem.pyg._contents import (
     num_nodes_for,
 )
 from spanmem.pyg._edge_layouts import Pair, as_pair
-from spanmem.pyg._feature_store import write
 from spanmem.pyg._holdings import Holdings
-from spanmem.pyg._tensors import as_tensor, device_of, digest, edits
-from spanmem.store.files.pieces import closed_on_error
+from spanmem.pyg._tensors import as_tensor, digest, edits
+from spanmem.pyg._writing import reachable, written
 from spanmem.store.tensor import DistTensor
+from spanmem.torch._device import device_of
 
 _STRUCTURE = ("edge_index", "num_nodes", "num_edges")
 _Names = dict[Kind, list[str]]
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """Counts of nodes, edges, and the names of the attributes of each."""
+
+    counts: dict[Kind, int]
+    pairs: dict[Kind, Pair]
+    node_names: _Names
+    edge_names: _Names
+
+    def __str__(self) -> str:
+        """What the ranks must agree on."""
+        return (
+            f"data of {self.counts} nodes with attributes {self.node_names}, and edges with "
+            f"{self.edge_names}"
+        )
 
 
 def stores_of(data: Any) -> tuple[dict[Kind, Any], dict[Kind, Any]]:
@@ -43,14 +62,15 @@ def stores_of(data: Any) -> tuple[dict[Kind, Any], dict[Kind, Any]]:
 def contents_of(ctx: Context, data: Any, holdings: Holdings, steering: Collection[Any]) -> Contents:
     """All ranks call this together. The sampler copies the attributes named in ``steering``."""
     nodes, edges = stores_of(data)
-    counts, pairs, node_names, edge_names = alike(ctx, lambda: _survey(data), _gist)
+    survey = alike(ctx, lambda: _survey(data), str)
+    counts, listed = survey.counts, (survey.node_names, survey.edge_names)
     graphs = {
         kind: _graph(ctx, holdings, kind, pair, [counts[end] for end in ends_of(kind)])
-        for kind, pair in pairs.items()
+        for kind, pair in survey.pairs.items()
     }
     template, live = copy.copy(data), set()
     found: tuple[Attributes, Attributes] = {}, {}
-    sides = zip((nodes, edges), stores_of(template), (node_names, edge_names), found, strict=True)
+    sides = zip((nodes, edges), stores_of(template), listed, found, strict=True)
     for stores, bare, names, attributes in sides:
         for kind, store in stores.items():
             attributes[kind] = {}
@@ -76,8 +96,7 @@ def contents_of(ctx: Context, data: Any, holdings: Holdings, steering: Collectio
     return Contents(graphs, counts, *found, template, state)
 
 
-def _survey(data: Any) -> tuple[dict[Kind, int], dict[Kind, Pair], _Names, _Names]:
-    """Counts of nodes, edges, and the names of the attributes of each."""
+def _survey(data: Any) -> _Survey:
     nodes, edges = stores_of(data)
     counts = {kind: store.num_nodes for kind, store in nodes.items()}
     for kind in (*counts, *(end for each in edges for end in ends_of(each))):
@@ -99,25 +118,17 @@ def _survey(data: Any) -> tuple[dict[Kind, int], dict[Kind, Pair], _Names, _Name
         kind: sorted(n for n in store if n not in _STRUCTURE and store.is_edge_attr(n))
         for kind, store in edges.items()
     }
-    return {kind: int(count) for kind, count in counts.items()}, pairs, node_names, edge_names
+    return _Survey({kind: int(n) for kind, n in counts.items()}, pairs, node_names, edge_names)
 
 
-def _gist(survey: tuple[dict[Kind, int], dict[Kind, Pair], _Names, _Names]) -> str:
-    counts, _, node_names, edge_names = survey
-    return f"data of {counts} nodes with attributes {node_names}, and edges with {edge_names}"
-
-
-def _own(ctx: Context, count: int) -> slice:
-    return slice(count * ctx.rank // ctx.size, count * (ctx.rank + 1) // ctx.size)
-
-
-def _reachable(ctx: Context, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.device == device_of(ctx) else tensor.cpu()
+def _own(ctx: Context, tensor: torch.Tensor) -> tuple[range, torch.Tensor]:
+    own = even_share(len(tensor), ctx.rank, ctx.size)
+    return own, reachable(ctx, tensor[own.start : own.stop])
 
 
 def _graph(ctx: Context, holdings: Holdings, kind: Kind, pair: Pair, size: list[int]) -> Graph:
     def build() -> Graph:
-        src, dst = (_reachable(ctx, end[_own(ctx, len(end))]) for end in pair)
+        src, dst = (_own(ctx, end)[1] for end in pair)
         return Graph.from_edges(src, dst, num_nodes, ctx=ctx)
 
     num_nodes = num_nodes_for(kind, size)
@@ -137,10 +148,8 @@ def _attribute(ctx: Context, holdings: Holdings, name: str, value: Any, dim: int
     rows = as_tensor(value, name).movedim(dim, 0)
 
     def build() -> DistTensor:
-        own = _own(ctx, len(rows))
-        with closed_on_error(DistTensor(tuple(rows.shape), rows.dtype, ctx=ctx)) as tensor:
-            write(tensor, torch.arange(own.start, own.stop), _reachable(ctx, rows[own]))
-        return tensor
+        own, part = _own(ctx, rows)
+        return written(ctx, len(rows), torch.arange(own.start, own.stop), part)
 
     tensor = holdings.share(f"values of {name!r}", digest(rows), build)
     if dim % value.dim() == 0:

@@ -1,7 +1,7 @@
 """The contents of a feature store and a graph store."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_geometric.data import Data, HeteroData
 
@@ -14,8 +14,14 @@ from spanmem.pyg._feature_store import FeatureStore
 from spanmem.pyg._graph_store import GraphStore
 from spanmem.store.tensor import DistTensor
 
-_Listing = dict[tuple[bool, Kind, str], DistTensor]
-"""By whether it is of edges, its type and its name."""
+
+class _Key(NamedTuple):
+    of_edges: bool
+    kind: Kind
+    name: str
+
+
+_Listing = dict[_Key, DistTensor]
 _OF_NODES = ("x", "y", "pos")
 
 
@@ -38,7 +44,7 @@ def contents_of(
     def state() -> object:
         tensors = _listing(features, edges).items()
         return (
-            [(key, Same(t), key[2] in steering and t._store.stamp()) for key, t in tensors],
+            [(key, Same(t), key.name in steering and t._store.stamp()) for key, t in tensors],
             [(kind, Same(entry.graph)) for kind, entry in edges._relations().items()],
             features._closed,
         )
@@ -52,16 +58,17 @@ def _listing(features: FeatureStore, edges: GraphStore) -> _Listing:
     origin, relations = edges._origin, edges._relations()
     if origin is not None:
         groups: Any = {None: origin.node_attrs} if isinstance(origin, Graph) else origin.node_attrs
-        found |= {(False, kind, n): t for kind, group in groups.items() for n, t in group.items()}
+        found |= {_Key(False, k, n): t for k, group in groups.items() for n, t in group.items()}
     for kind, entry in relations.items():
-        found |= {(True, kind, name): tensor for name, tensor in entry.graph.edge_attrs.items()}
+        found |= {_Key(True, kind, name): t for name, t in entry.graph.edge_attrs.items()}
     for (group, name), tensor in features._tensors.items():
         if None not in relations:
-            found[isinstance(group, tuple), group, name] = tensor
+            found[_Key(isinstance(group, tuple), group, name)] = tensor
             continue
         graph = relations[None].graph
         alone = len(tensor) != graph.num_targets and name not in _OF_NODES
-        found[len(tensor) == graph.num_edges and (alone or "edge" in name), None, name] = tensor
+        of_edges = len(tensor) == graph.num_edges and (alone or "edge" in name)
+        found[_Key(of_edges, None, name)] = tensor
     return found
 
 
@@ -108,4 +115,5 @@ def _survey(features: FeatureStore, edges: GraphStore) -> tuple[_Listing, dict[K
 
 
 def _gist(survey: tuple[_Listing, dict[Kind, int]]) -> str:
-    return f"stores of {survey[1]} nodes with attributes {[key[1:] for key in survey[0]]}"
+    listing, counts = survey
+    return f"stores of {counts} nodes with attributes {[(key.kind, key.name) for key in listing]}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 import torch_geometric.data as pyg
@@ -13,10 +13,10 @@ from spanmem.context import Context, resolve
 from spanmem.files.agreement import alike
 from spanmem.graph.graph import Graph
 from spanmem.graph.hetero import HeteroGraph
-from spanmem.memory.reservation import refuse_pickling
+from spanmem.memory.holder import Holder
 from spanmem.pyg._contents import Kind, ends_of, num_nodes_for
 from spanmem.pyg._edge_layouts import Pair, by_edge_id, expanded, in_layout
-from spanmem.pyg._tensors import device_of
+from spanmem.torch._device import device_of
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class Entry:
     is_sorted: bool = False
 
 
-class GraphStore(pyg.GraphStore):  # type: ignore[misc]
+class GraphStore(pyg.GraphStore, Holder):  # type: ignore[misc]
     """Each edge index is a `Graph`, made with ``layout`` and ``location``.
 
     All ranks put, get and remove together. Each puts its own edges, whose ids run on in rank order,
@@ -161,15 +161,6 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
         self._closed, self._origin = True, None
         for key in list(self._entries):
             self._drop(key)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
 
 
 def _key(attr: pyg.EdgeAttr) -> tuple[Kind, pyg.EdgeLayout]:

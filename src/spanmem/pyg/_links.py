@@ -12,15 +12,17 @@ from torch_geometric.sampler import NegativeSampling
 from spanmem.context import Context
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import alike
-from spanmem.graph.links import Negatives, Pool, ends_of_links
+from spanmem.graph.negatives import Negatives, Pool, ends_of_links
 from spanmem.pyg._batches import Draw
 from spanmem.pyg._contents import Contents, Kind, ends_of
-from spanmem.pyg._drawing import Drawer, Wishes
+from spanmem.pyg._drawing import Drawer
 from spanmem.pyg._edge_layouts import as_pair, in_layout
 from spanmem.pyg._inputs import agreed, times_of
 from spanmem.pyg._loader import Loader
 from spanmem.pyg._subgraph import Subgraph
-from spanmem.pyg._tensors import as_ids, device_of, one_each
+from spanmem.pyg._tensors import as_ids, one_each
+from spanmem.pyg._wishes import Wishes
+from spanmem.torch._device import device_of
 
 _OF_PAIRS = ("edge_label_index", "edge_label", "edge_label_time")
 

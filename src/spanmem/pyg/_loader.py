@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,16 +16,17 @@ from spanmem.comm.team import Team
 from spanmem.config import whole_number
 from spanmem.context import Context, is_default, resolve
 from spanmem.files.agreement import alike
-from spanmem.memory.reservation import refuse_pickling
+from spanmem.memory.holder import Holder, closed_on_error
 from spanmem.pyg import _from_data, _from_stores
 from spanmem.pyg._batches import Batches, Draft, Inputs
 from spanmem.pyg._contents import Contents
-from spanmem.pyg._drawing import Drawer, Wishes
+from spanmem.pyg._drawing import Drawer
 from spanmem.pyg._feature_store import FeatureStore
 from spanmem.pyg._graph_store import GraphStore
 from spanmem.pyg._holdings import Holdings
 from spanmem.pyg._prefetch import ahead
 from spanmem.pyg._steps import Steps
+from spanmem.pyg._wishes import Wishes
 
 _FOR_WORKERS = {
     "collate_fn",
@@ -62,7 +63,7 @@ class _Setup:
     holdings: Holdings
 
 
-class Loader:
+class Loader(Holder):
     """All ranks make one, and iterate over it, together."""
 
     def __init__(
@@ -112,7 +113,7 @@ class Loader:
         ctx, wishes, holdings = self._ctx, self._wishes, Holdings(self._ctx)
         steering = wishes.time_attr, wishes.weight_attr
         ctx._manager.activate()
-        try:
+        with closed_on_error(holdings):
             if isinstance(self.data, Data | HeteroData):
                 contents = _from_data.contents_of(ctx, self.data, holdings, steering)
             else:
@@ -121,9 +122,6 @@ class Loader:
             drawer = Drawer(ctx, contents, wishes, holdings)
             teams = alike(ctx, lambda: _teams(ctx, contents, drawer))
             inputs = self._read_inputs(ctx, contents, drawer)
-        except BaseException:
-            holdings.close()
-            raise
         self.dataset = range(len(inputs))
         return _Setup(contents, contents.state(), inputs, teams, holdings)
 
@@ -202,17 +200,8 @@ class Loader:
         if setup:
             self._release(setup)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"<spanmem.pyg.{type(self).__name__} of {len(self):,} steps>"
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
 
 
 def _check(data: Any, others: dict[str, Any]) -> None:
@@ -232,9 +221,7 @@ def _check(data: Any, others: dict[str, Any]) -> None:
 
 def _teams(ctx: Context, contents: Contents, drawer: Drawer) -> list[Team]:
     teams = [] if drawer.graph._sampler.alone else [drawer.graph._ctx._team]
-    teams += [
-        t._ctx._team for t in contents.tensors if not t._store.is_read_alone(t._window, False)
-    ]
+    teams += [t._ctx._team for t in contents.tensors if not t._is_read_alone(check=False)]
     for team in teams:
         if not {*team.members} <= {*ctx._team.members}:
             raise ValueError(

@@ -11,11 +11,13 @@ from spanmem.device.arrays import Array
 from spanmem.files.agreement import alike
 from spanmem.pyg._batches import Draw
 from spanmem.pyg._contents import Contents, Kind
-from spanmem.pyg._drawing import Drawer, Wishes
+from spanmem.pyg._drawing import Drawer
 from spanmem.pyg._inputs import agreed, times_of
 from spanmem.pyg._loader import Loader
 from spanmem.pyg._subgraph import Subgraph
-from spanmem.pyg._tensors import as_ids, as_tensor, device_of, one_each
+from spanmem.pyg._tensors import as_ids, as_tensor, one_each
+from spanmem.pyg._wishes import Wishes
+from spanmem.torch._device import device_of
 
 
 class NeighborLoader(Loader):

@@ -5,15 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-
-from spanmem.context import Context
+from torch_geometric import EdgeIndex, HashTensor, Index
 
 _PIECE_BYTES = 32 << 20
-
-
-def device_of(ctx: Context) -> torch.device:
-    gpu = ctx._manager.gpu
-    return torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")
 
 
 def as_tensor(given: Any, what: str) -> torch.Tensor:
@@ -26,7 +20,7 @@ def as_tensor(given: Any, what: str) -> torch.Tensor:
         raise TypeError(f"{what} must be a tensor of numbers, not {given!r:.80}") from None
     if tensor.layout != torch.strided:
         raise TypeError(f"{what} must be a dense tensor, not one of layout {tensor.layout}")
-    if hasattr(tensor, "as_tensor"):  # PyG's Index and EdgeIndex
+    if isinstance(tensor, Index | EdgeIndex | HashTensor):
         tensor = tensor.as_tensor()
     return tensor.detach()
 

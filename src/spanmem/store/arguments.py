@@ -12,7 +12,7 @@ from spanmem.context import Context
 from spanmem.files.agreement import alike
 from spanmem.store.cache.policy import Cache
 from spanmem.store.dtypes import Form, as_dtype
-from spanmem.store.placement import LAYOUTS, MAPPED, Wishes, locations_for
+from spanmem.store.placement import MAPPED, Wishes, check_wishes
 
 _MOST_ROW_BYTES, _MOST_BYTES = 1 << 30, 1 << 60
 
@@ -32,9 +32,7 @@ def for_a_tensor(
     """All ranks call this together, and if one raises then all do."""
 
     def read() -> tuple[Form, list[int], Cache | None]:
-        if layout not in (*LAYOUTS, "auto"):
-            raise ValueError(f"{layout!r} is not a layout; choose from {', '.join(LAYOUTS)}, auto")
-        locations_for(ctx._manager, location)
+        check_wishes(ctx._manager, layout, location)
         rows, *rest = _shape(shape)
         policy = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         return row_form(dtype, rows, rest), _bounds(rows, partition, ctx.size), policy

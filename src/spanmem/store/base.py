@@ -50,7 +50,7 @@ class Store(ABC):
         """The states that an optimizer has taken since they were made or loaded."""
         self.lock = threading.RLock()
         self.closed, self.pid = False, os.getpid()
-        self._last_stream = -1
+        self._last_stream: int | None = None
         self._done = self.gpu and self.gpu.record(self.gpu.home)
 
     def check_open(self) -> None:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Self
 
 from spanmem.errors import RankFailed
 from spanmem.memory import regions
-from spanmem.store.operands import streams_of
 from spanmem.store.step import Step
+from spanmem.store.streams import streams_of
 
 if TYPE_CHECKING:
     from spanmem.store.base import Store

@@ -12,14 +12,13 @@ import numpy as np
 DType = np.dtype[Any]
 
 BFLOAT16, FLOAT32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
-INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+INT32, INT64, UINT64 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint64)
+FLOAT64 = np.dtype(np.float64)
 REALS = (np.dtype(np.float16), BFLOAT16, FLOAT32)
 """Those that are computed in float32."""
 
 _WHOLE = [np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")]
-KINDS: dict[DType, int] = {
-    dtype: kind for kind, dtype in enumerate((*_WHOLE, *REALS, np.dtype(np.float64)))
-}
+KINDS: dict[DType, int] = {dtype: kind for kind, dtype in enumerate((*_WHOLE, *REALS, FLOAT64))}
 """As in rows/numbers.cuh. A complex number is two of its parts."""
 KINDS |= {np.dtype(np.complex64): KINDS[FLOAT32], np.dtype(np.complex128): len(KINDS) - 1}
 _BY_NAME = {dtype.name: dtype for dtype in KINDS}

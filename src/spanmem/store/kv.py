@@ -1,7 +1,7 @@
 """Rows that all ranks read and write by any 64-bit keys."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from spanmem.config import whole_number
 from spanmem.context import Context, resolve
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import alike
-from spanmem.memory.reservation import refuse_pickling
+from spanmem.memory.holder import Holder
 from spanmem.store.arguments import row_form
 from spanmem.store.base import ROWS
 from spanmem.store.call import Call
@@ -23,7 +23,7 @@ from spanmem.store.placement import locations_for
 _SKEW = 1.03
 
 
-class KVStore(KVFiles):
+class KVStore(KVFiles, Holder):
     """A row of ``width`` values for each key, in a hash table that grows, shared out by key.
 
     ``location`` is "cuda", "cpu" or "disk"; with "auto" a rank's part moves down as it outgrows
@@ -108,17 +108,8 @@ class KVStore(KVFiles):
         if self._name == ROWS:
             self._store.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"<spanmem.KVStore of {self.width} {self._dtype}>"
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
 
     def _walk(self, names: Sequence[str]) -> Iterator[list[Array]]:
         self._store.check_open()

@@ -9,6 +9,7 @@ from spanmem.context import Context
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import on_all_ranks
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.base import ROWS, Maker, Store
 from spanmem.store.call import Call
 from spanmem.store.dtypes import UINT64, WORD, Form
@@ -17,7 +18,7 @@ from spanmem.store.index import SLOT_BYTES, Index, mark_found
 from spanmem.store.operands import Operand, Result
 from spanmem.store.repeats import ANY_KEY, Owners, Repeats
 from spanmem.store.rows import Rows, copy, numbered, scratch_rows
-from spanmem.store.shelf import Shelf, at_first_with_room
+from spanmem.store.shelf import Option, Shelf, at_first_with_room
 from spanmem.store.sources import Span
 from spanmem.store.step import Step
 
@@ -132,12 +133,9 @@ class KeyedStore(Store):
             forms = {name: column.form for name, column in self.columns.items()}
             self.index, self.columns, self._spare = None, {}, None
             self.live = self._top = self._slots_used = 0
-            try:
+            with closed_on_error(self):
                 self.index = self._new_index(2 * self._expected)
                 self.columns = {name: self._new_shelf(form) for name, form in forms.items()}
-            except BaseException:
-                self.close()
-                raise
 
     def finish_writing(self, call: Call) -> None:
         """Every read goes through the owner, behind its writes."""
@@ -253,7 +251,7 @@ class KeyedStore(Store):
 
     def _new_index(self, slots: int) -> Index:
         slots = max(slots, _LEAST_SLOTS)
-        options = [(location, slots, SLOT_BYTES * slots) for location in self._locations]
+        options = [Option(location, slots, SLOT_BYTES * slots) for location in self._locations]
         return at_first_with_room(self.memory, options, lambda at, n: Index(self.memory, at, n))
 
     def _new_shelf(self, form: Form) -> Shelf:

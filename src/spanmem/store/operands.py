@@ -1,44 +1,19 @@
 """A caller's arrays, of any library, and results of the same kind."""
 
-import functools
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from spanmem.device import arrays
-from spanmem.device.gpu import Gpu, Stream
+from spanmem.device.gpu import Gpu
 from spanmem.memory.regions import Region
 from spanmem.store import rows
 from spanmem.store.dtypes import INT64, KINDS, UINT64, DType, Form, as_dtype, from_torch, to_torch
 from spanmem.store.step import Step
 
 LIBRARIES = ("numpy", "cupy", "torch")
-
-
-@functools.cache
-def torchs_stream() -> Callable[[int], int]:
-    """A function from a device to its current stream's pointer. The public way takes 5 µs."""
-    import torch
-
-    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return quick or (lambda device: int(torch.cuda.current_stream(device).cuda_stream))
-
-
-def streams_of(gpu: Gpu, values: tuple[object, ...]) -> list[Stream]:
-    """The stream to work on for these arguments, and any other that they are ordered on."""
-    ours = gpu.current_stream()
-    cupys = any(isinstance(value, gpu.cupy.ndarray) for value in values)
-    tensors: list[Any] = [value for value in values if arrays.is_tensor(value)]
-    if not any(tensor.is_cuda for tensor in tensors):
-        # With nothing on the GPU to go by, either library may be using a view of the store.
-        return [ours] if cupys else [ours, *filter(None, [gpu.torch_stream()])]
-    if (pointer := torchs_stream()(gpu.ordinal)) == ours.ptr:
-        return [ours]
-    theirs = gpu.torch_stream() if pointer else gpu.home
-    return [theirs, ours] if cupys else [theirs]
 
 
 class Operand:

@@ -52,6 +52,12 @@ class Wishes:
         return Owners(len(self.hosts), self.bounds[:-1], via)
 
 
+def check_wishes(memory: Manager, layout: str, location: str) -> None:
+    if layout not in (*LAYOUTS, "auto"):
+        raise ValueError(f"{layout!r} is not a layout; choose from {', '.join(LAYOUTS)}, auto")
+    locations_for(memory, location)
+
+
 def locations_for(memory: Manager, location: str) -> list[str]:
     """Those to try, in order. Without a GPU, "cuda" means host memory."""
     if location not in (*LOCATIONS, "auto"):

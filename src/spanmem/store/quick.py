@@ -7,14 +7,15 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.gpu import Gpu
-from spanmem.store.dtypes import INT64, KINDS, to_torch
-from spanmem.store.operands import past_the_end, torchs_stream
+from spanmem.store.dtypes import INT32, INT64, KINDS, to_torch
+from spanmem.store.operands import past_the_end
 from spanmem.store.rows import SOURCE, THREADS, TILE, Rows, unit_of
 from spanmem.store.sources import InMemory
+from spanmem.store.streams import torchs_stream
 from spanmem.store.tensor_store import TensorStore
 from spanmem.store.window import Window
 
-_KINDS = {4: KINDS[np.dtype(np.int32)], 8: KINDS[INT64]}
+_KINDS = {4: KINDS[INT32], 8: KINDS[INT64]}
 
 
 def quick_gather(store: TensorStore, window: Window) -> "QuickGather | None":

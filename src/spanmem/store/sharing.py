@@ -1,15 +1,7 @@
 """Memory that the ranks take together, and that those on one host can all map."""
 
 import contextlib
-import fcntl
-import mmap
-import os
-import struct
-import time
-import weakref
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 from spanmem.collectives.values import all_gather
 from spanmem.comm.descriptors import Service
@@ -18,15 +10,13 @@ from spanmem.device.gpu import DriverError
 from spanmem.files.agreement import on_all_ranks
 from spanmem.memory.regions import Region
 
-_POLL_SECONDS = 0.0002
-
 
 class Unmappable(ValueError):
     """The ranks cannot reach each other's memory."""
 
 
 @contextlib.contextmanager
-def _lending(ctx: Context, own: int) -> Iterator[list[int]]:
+def lending(ctx: Context, own: int) -> Iterator[list[int]]:
     """Every rank's descriptor, or -1 where it has none. All ranks enter together."""
     descriptors = ctx._group.descriptors
     assert descriptors is not None
@@ -59,7 +49,7 @@ def map_all(ctx: Context, location: str, sizes: Sequence[int]) -> Region:
             ) from None
 
     try:
-        with _lending(ctx, on_all_ranks(ctx, region.offer)) as descriptors:
+        with lending(ctx, on_all_ranks(ctx, region.offer)) as descriptors:
             on_all_ranks(ctx, join)
         on_all_ranks(ctx, region.pin)
     except BaseException:
@@ -80,38 +70,3 @@ def own_of_all(ctx: Context, location: str, nbytes: int, rmm: bool) -> Region:
             region.free()
         raise
     return made.pop()
-
-
-class Board:
-    """For ranks that call alone: how often each has written, and a lock on each shard.
-
-    All ranks make one together. The system frees the locks of a rank that dies.
-    """
-
-    def __init__(self, ctx: Context) -> None:
-        self._ctx, own = ctx, -1 if ctx.rank else os.memfd_create("spanmem-board")
-        with contextlib.ExitStack() as stack:
-            if not ctx.rank:
-                stack.callback(os.close, own)
-                os.ftruncate(own, 8 * ctx.size)
-            first = stack.enter_context(_lending(ctx, own))[0]
-            self._file = os.open(f"/proc/self/fd/{first}", os.O_RDWR)  # afresh, for its own locks
-        weakref.finalize(self, os.close, self._file)
-        self.writes = np.frombuffer(mmap.mmap(self._file, 8 * ctx.size), np.int64)
-
-    @contextlib.contextmanager
-    def holding(self, shard: int) -> Iterator[None]:
-        while not self._set(shard, fcntl.F_WRLCK):
-            self._ctx._team.check()
-            time.sleep(_POLL_SECONDS)
-        try:
-            yield
-        finally:
-            self._set(shard, fcntl.F_UNLCK)
-
-    def _set(self, shard: int, kind: int) -> bool:
-        try:
-            fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, struct.pack("hhqqq", kind, 0, shard, 1, 0))
-        except (BlockingIOError, PermissionError):
-            return False
-        return True

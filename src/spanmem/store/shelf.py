@@ -1,7 +1,7 @@
 """Rows of one rank's that grow in number."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from spanmem.errors import OutOfMemory
 from spanmem.memory import regions
@@ -16,17 +16,26 @@ _Made = TypeVar("_Made")
 _LEAST_BYTES = 64 << 10
 
 
+class Option(NamedTuple):
+    """Where to make something, of which ``size``, and the ``nbytes`` that this would take."""
+
+    location: str
+    size: int
+    nbytes: int
+
+
 def at_first_with_room(
-    memory: Manager, options: Sequence[tuple[str, int, int]], make: Callable[[str, int], _Made]
+    memory: Manager, options: Sequence[Option], make: Callable[[str, int], _Made]
 ) -> _Made:
-    """Options are (location, size, bytes). Only the last may take the room to work in."""
-    for location, size, nbytes in options[:-1]:
-        if regions.fits(memory, location, nbytes):
+    """Only the last option may take the room to work in."""
+    *others, last = options
+    for option in others:
+        if regions.fits(memory, option.location, option.nbytes):
             try:
-                return make(location, size)
+                return make(option.location, option.size)
             except OutOfMemory:
                 pass
-    return make(*options[-1][:2])
+    return make(last.location, last.size)
 
 
 class Shelf:
@@ -51,7 +60,7 @@ class Shelf:
         width, had = self.form.nbytes, self.capacity
         sizes = [max(rows, had + had // share, _LEAST_BYTES // width) for share in (2, 16)]
         options = [
-            (location, size, width * (size - had * (location == self.location)))
+            Option(location, size, width * (size - had * (location == self.location)))
             for location in self._locations
             for size in sizes
         ]

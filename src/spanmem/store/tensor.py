@@ -1,11 +1,11 @@
 """Rows that all ranks read and write by their numbers."""
 
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from spanmem.context import Context, resolve
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.memory.reservation import refuse_pickling
+from spanmem.memory.holder import Holder
 from spanmem.store import arguments
 from spanmem.store.base import ROWS
 from spanmem.store.cache.policy import Cache
@@ -18,7 +18,7 @@ from spanmem.store.tensor_store import TensorStore
 from spanmem.store.window import Window
 
 
-class DistTensor(TensorFiles):
+class DistTensor(TensorFiles, Holder):
     """One tensor, of zeros at first, whose rows are shared out among the ranks.
 
     ``layout`` is "continuous", "chunked", "distributed" or "hierarchy", and ``location`` is "cuda",
@@ -163,17 +163,8 @@ class DistTensor(TensorFiles):
         if self._owns:
             self._store.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"<spanmem.DistTensor {self.shape} {self._dtype}, {self.layout} on {self.location}>"
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
 
     def _own_store(self) -> TensorStore:
         """A store that is closed says so itself, on all ranks."""
@@ -187,6 +178,9 @@ class DistTensor(TensorFiles):
     def _column(self) -> Placed:
         self._store.check_open()
         return self._store.columns[self._window.column]
+
+    def _is_read_alone(self, check: bool) -> bool:
+        return self._store.is_read_alone(self._window, check)
 
     def _range_of(self, rank: int) -> range:
         rows, shard = self._window.rows, self._store.wishes.range_of(rank)

@@ -6,6 +6,7 @@ from spanmem.context import Context
 from spanmem.device.arrays import Array
 from spanmem.store import rows
 from spanmem.store.base import ROWS, Maker, Store
+from spanmem.store.board import Board
 from spanmem.store.cache import Cached
 from spanmem.store.cache.policy import Cache
 from spanmem.store.call import Call
@@ -15,7 +16,6 @@ from spanmem.store.operands import Operand, Result
 from spanmem.store.placement import MAPPED, Placed, Wishes, place
 from spanmem.store.repeats import Repeats
 from spanmem.store.rows import Rows
-from spanmem.store.sharing import Board
 from spanmem.store.step import Step
 from spanmem.store.window import Change, Window, read
 

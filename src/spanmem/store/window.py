@@ -6,7 +6,7 @@ from spanmem.store import rows
 from spanmem.store.dtypes import Form
 from spanmem.store.repeats import Repeats
 from spanmem.store.rows import Rows
-from spanmem.store.sources import Edit, Source, Span
+from spanmem.store.sources import Edit, InMemory, Source, Span
 from spanmem.store.step import Step
 from spanmem.store.update import update
 
@@ -35,8 +35,8 @@ def read(
     """Into packed rows of a ``form``, which may be a cast."""
     if form is window.form:
         source.read(step, count, ids, out, window.span)
-    elif step.gpu and source.direct and not getattr(source, "far", False):
-        picked = source.direct.shifted(window.offset), ids
+    elif step.gpu and isinstance(source, InMemory) and not source.far:
+        picked = source.rows.shifted(window.offset), ids
         rows.cast(step, count, picked, out.origin, window.form, form)
     else:
         found = rows.scratch_rows(step, count, window.form.nbytes)

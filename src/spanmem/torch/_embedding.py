@@ -11,20 +11,20 @@ from spanmem.collectives.values import broadcast
 from spanmem.config import whole_number
 from spanmem.context import Context, resolve
 from spanmem.files.agreement import alike
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.base import ROWS
 from spanmem.store.dtypes import REALS, Form, as_dtype, to_torch
-from spanmem.store.files.pieces import closed_on_error
+from spanmem.store.files.seams import Name
 from spanmem.store.kv import KVStore
 from spanmem.store.operands import Operand
 from spanmem.store.tensor import DistTensor
 from spanmem.torch import _wholegraph
+from spanmem.torch._device import device_of
 from spanmem.torch._gradients import Gradients, Lookup
 from spanmem.torch._new_rows import Init, forgotten, maker
 
 if TYPE_CHECKING:
     from spanmem.torch._optimizers import RowOptimizer
-
-Name = str | os.PathLike[str]
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
@@ -125,8 +125,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         gist = f"init={'a function' if callable(init) else init} and seed={seed}"
         form = alike(store._ctx, read, lambda _: gist)
         self.store, self.check, self.embedding_dim = store, check, form.shape[0]
-        gpu = store._store.gpu
-        self._device = torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")
+        self._device = device_of(store._ctx)
         self._anchor = torch.zeros((), device=self._device, requires_grad=True)
         self._gradients = Gradients(self._device, self.embedding_dim)
         self._optimizer: weakref.ref[RowOptimizer] | None = None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from spanmem.store.dtypes import REALS, to_torch
-from spanmem.store.operands import torchs_stream
+from spanmem.store.streams import torchs_stream
 
 _REALS = {to_torch(dtype) for dtype in REALS}
 _MIXER = 0x2545F4914F6CDD1D

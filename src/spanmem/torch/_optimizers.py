@@ -6,11 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from spanmem.memory.reservation import refuse_pickling
-from spanmem.store.dtypes import FLOAT32, Form
+from spanmem.store.dtypes import FLOAT32, INT32, Form
 from spanmem.store.kv import KVStore
 from spanmem.store.tensor import DistTensor
 from spanmem.store.update import Method, Rule
@@ -20,7 +19,7 @@ from spanmem.torch._gradients import split
 Embeddings = Embedding | Iterable[Embedding] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
 
-_STEP = Form(np.dtype(np.int32), (1,))
+_STEP = Form(INT32, (1,))
 _NUMBERS = {"lr", "lr_decay", "momentum", "betas", "alpha", "eps", "weight_decay"}
 _NUMBERS |= {"initial_accumulator_value"}
 _TORCHS_ALONE = {"amsgrad", "centered", "dampening", "maximize", "momentum", "nesterov"}
@@ -82,7 +81,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
 
     def row_state(self, embedding: Embedding, name: str) -> DistTensor | KVStore:
         """A state, by torch's name for it, with a row for each of the embedding's."""
-        known = self._states.get(getattr(embedding, "_anchor", None))
+        known = self._states.get(embedding._anchor) if isinstance(embedding, Embedding) else None
         if known is None or name not in known:
             has = f"it has {', '.join(sorted(known)) or 'none'}" if known is not None else ""
             raise KeyError(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from spanmem.collectives.cutting import spans
 from spanmem.device.arrays import Array
 from spanmem.store.files import parts
 from spanmem.store.tensor import DistTensor
@@ -64,8 +65,7 @@ def _tensors(embedding: "Embedding") -> Iterator[tuple[dict[str, DistTensor], Ru
 
 
 def _convert(source: DistTensor, target: DistTensor, function: Callable[[Array], Array]) -> None:
-    own = source.local_range
-    for start in own[::_ROWS_AT_ONCE]:
-        values = function(source._export(start, min(start + _ROWS_AT_ONCE, own.stop)))
+    for start, stop in spans(source.local_range, _ROWS_AT_ONCE):
+        values = function(source._export(start, stop))
         target._absorb(start, values.astype(target._dtype))
     target.flush()

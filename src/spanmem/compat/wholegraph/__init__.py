@@ -29,7 +29,6 @@ from spanmem.compat.wholegraph._embedding import (
     create_embedding_from_filelist,
     destroy_embedding,
 )
-from spanmem.compat.wholegraph._files import get_part_file_list, get_part_file_name
 from spanmem.compat.wholegraph._graph import GraphStructure
 from spanmem.compat.wholegraph._launch import (
     add_distributed_launch_options,
@@ -39,6 +38,7 @@ from spanmem.compat.wholegraph._launch import (
     get_rank,
     get_world_size,
 )
+from spanmem.compat.wholegraph._listing import get_part_file_list, get_part_file_name
 from spanmem.compat.wholegraph._optimizer import (
     WholeMemoryOptimizer,
     create_wholememory_optimizer,

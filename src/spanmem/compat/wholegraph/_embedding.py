@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from spanmem.compat.wholegraph import _files
+from spanmem.compat.wholegraph import _files, _listing
 from spanmem.compat.wholegraph._cache import WholeMemoryCachePolicy, cache_for
 from spanmem.compat.wholegraph._comm import WholeMemoryCommunicator, context_of
-from spanmem.compat.wholegraph._files import Names
+from spanmem.compat.wholegraph._listing import Names
 from spanmem.compat.wholegraph._round_robin import RoundRobin
 from spanmem.compat.wholegraph._tensor import WholeMemoryTensor, allocate, moved
 from spanmem.config import whole_number
 from spanmem.files.agreement import alike
-from spanmem.store.files.pieces import closed_on_error
-from spanmem.store.files.publishing import Name
+from spanmem.memory.holder import closed_on_error
+from spanmem.store.files.seams import Name
 from spanmem.store.tensor import DistTensor
 from spanmem.torch._embedding import Embedding
 from spanmem.torch._optimizers import RowOptimizer
@@ -207,7 +207,7 @@ def create_embedding_from_filelist(
     expected: dict[str, Any] = {"rows": expected_entry_count, "shape": expected_shape}
     expected["strict"] = fail_on_dtype_mismatch
     ctx = context_of(comm)
-    listing = _files.survey(ctx, filelist, file_format, dtype, last_dim_size, **expected)
+    listing = _listing.survey(ctx, filelist, file_format, dtype, last_dim_size, **expected)
     if len(listing.shape) == 1:
         raise ValueError("these files give one dimension; for an embedding, give last_dim_size=1")
     embedding = create_embedding(

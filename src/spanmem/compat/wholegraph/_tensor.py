@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
-from spanmem.compat.wholegraph import _files
+from spanmem.compat.wholegraph import _files, _listing
 from spanmem.compat.wholegraph._choices import check_place
 from spanmem.compat.wholegraph._comm import WholeMemoryCommunicator, context_of
-from spanmem.compat.wholegraph._files import Listing, Names
+from spanmem.compat.wholegraph._listing import Listing, Names
 from spanmem.compat.wholegraph._startup import allocating
-from spanmem.compat.wholegraph._world import device_of
 from spanmem.config import whole_number
 from spanmem.device import arrays
 from spanmem.files.agreement import alike
 from spanmem.graph.graph import Graph
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.cache.policy import Cache
 from spanmem.store.dtypes import as_dtype, to_torch
-from spanmem.store.files.pieces import closed_on_error
-from spanmem.store.files.publishing import Name
+from spanmem.store.files.seams import Name
 from spanmem.store.tensor import DistTensor
+from spanmem.torch._device import device_of
 
 
 class WholeMemoryTensor:
@@ -120,15 +120,15 @@ class WholeMemoryTensor:
 
     def to_file_prefix(self, file_prefix: Name) -> None:
         rank, size = self._comm.get_rank(), self._comm.get_size()
-        self.local_to_file(_files.get_part_file_name(file_prefix, rank, size))
+        self.local_to_file(_listing.get_part_file_name(file_prefix, rank, size))
 
     def _survey(self, filelist: Names, file_format: str = "binary") -> Listing:
         width = max(self.shape[1:], default=0)
-        return _files.survey(self._comm._ctx, filelist, file_format, self.dtype, width)
+        return _listing.survey(self._comm._ctx, filelist, file_format, self.dtype, width)
 
     def _survey_parts(self, prefix: Name, count: int | None) -> Listing:
         count = self._comm.get_size() if count is None else count
-        return self._survey(_files.get_part_file_list(prefix, count))
+        return self._survey(_listing.get_part_file_list(prefix, count))
 
     def _seen(self, view: torch.Tensor, on_host: bool) -> torch.Tensor:
         if on_host and view.is_cuda:
@@ -224,7 +224,7 @@ def create_wholememory_tensor_from_filelist(
     fail_on_dtype_mismatch: bool = False,
 ) -> WholeMemoryTensor:
     """The files' rows, joined in order. A ``last_dim_size`` of 0 gives one dimension."""
-    listing = _files.survey(
+    listing = _listing.survey(
         context_of(comm),
         filelist,
         file_format,

@@ -64,8 +64,3 @@ def world() -> World:
     if current is None:
         raise RuntimeError("WholeGraph's interface is not started; call init() or init_torch_env()")
     return current
-
-
-def device_of(ctx: Context) -> torch.device:
-    gpu = ctx._manager.gpu
-    return torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")

@@ -12,11 +12,9 @@ from spanmem.device.gpu import Gpu
 from spanmem.graph.adjacency import Adjacency
 from spanmem.graph.sampling.structs import MOST_ITEMS, Rule
 from spanmem.graph.sampling.topology import Topology
-from spanmem.store.dtypes import INT64, to_torch
+from spanmem.store.dtypes import FLOAT64, INT64, to_torch
 from spanmem.store.operands import Operand
 from spanmem.store.tensor import DistTensor
-
-FLOAT64 = np.dtype(np.float64)
 
 
 class Arguments(NamedTuple):

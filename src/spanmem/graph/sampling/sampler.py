@@ -12,8 +12,8 @@ from spanmem.graph.sampling.results import package
 from spanmem.graph.sampling.staged import Staged
 from spanmem.graph.sampling.topology import Topology
 from spanmem.store.call import Call
-from spanmem.store.operands import streams_of
 from spanmem.store.step import Step
+from spanmem.store.streams import streams_of
 
 
 class Sampler:
@@ -36,8 +36,8 @@ class Sampler:
             self._topology = Topology.typed(relations, num_nodes or {})
         self._ctx, self._memory, self._closed = ctx, ctx._manager, False
         self._tensors = tensors = self._topology.tensors
-        self.alone = all(t._store.is_read_alone(t._window, False) for t in tensors)
-        self._alone_if_checked = all(t._store.is_read_alone(t._window, True) for t in tensors)
+        self.alone = all(t._is_read_alone(check=False) for t in tensors)
+        self._alone_if_checked = all(t._is_read_alone(check=True) for t in tensors)
         at_hand = all(t._column().reader.direct for t in tensors)
         self._direct = Direct(self._memory, self._topology) if at_hand else None
 

@@ -7,6 +7,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 
 from spanmem.errors import DamagedData
 from spanmem.files.systems import Place
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.files.seams import Rows
 
 BLOCK_BYTES = 64 << 10
@@ -63,11 +64,8 @@ class Reader:
             self._file = place.open()
         except FileNotFoundError:
             raise self._damaged("is missing") from None
-        try:
+        with closed_on_error(self):
             self._sums = self._read_sums(checksum)
-        except BaseException:
-            self.close()
-            raise
 
     def _read_sums(self, checksum: str) -> Rows:
         blocks = -(-self._nbytes // BLOCK_BYTES)

@@ -2,66 +2,72 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from spanmem.collectives.cutting import overlaps, spans
 from spanmem.context import Context
+from spanmem.files import publication
 from spanmem.files.agreement import alike
 from spanmem.files.output import Draft
 from spanmem.files.systems import Place, locate
 from spanmem.store.files import checked
-from spanmem.store.files.contents import Column, Contents, Shard
-from spanmem.store.files.pieces import overlaps, room, spans
-from spanmem.store.files.publishing import Name, write_folder
-from spanmem.store.files.seams import Rows, Store
+from spanmem.store.files.contents import Column, Contents, Outline, Shard
+from spanmem.store.files.pieces import room, row_bytes
+from spanmem.store.files.seams import Name, Rows, Store, Tensor
 
-Appenders = Sequence[Callable[[Rows], None]]
-"""For each column, the way to add rows to this rank's file."""
+Append = Callable[[Rows], None]
+Opener = Callable[[int], contextlib.AbstractContextManager[Append]]
+"""Opens this rank's file of a column, by the column's place."""
 
 
-def write(
-    store: Store,
-    kind: str,
-    columns: list[Column],
-    fill: Callable[[Appenders], None],
-    folder: Name,
-    overwrite: bool,
-    filesystem: Any,
-) -> None:
-    ctx = store._ctx
+def notes_of(store: Store, columns: Sequence[Column]) -> dict[str, Any]:
+    """A copy. All ranks call this together, and raise unless they have the same columns."""
 
     def snapshot() -> dict[str, Any]:
         return dict(json.loads(json.dumps(store._notes)))
 
+    return alike(store._ctx, snapshot, lambda _: ", ".join(map(str, columns)))
+
+
+def write(
+    ctx: Context,
+    outline: Outline,
+    fill: Callable[[Opener], None],
+    folder: Name,
+    overwrite: bool,
+    filesystem: Any,
+) -> None:
+    """All ranks call this together. ``fill`` opens each column once."""
+
     def write_own(draft: Draft) -> list[Shard]:
-        with contextlib.ExitStack() as files:
-            shards = [ShardWriter(files, draft, ctx.rank, i) for i in range(len(columns))]
-            fill([shard.append for shard in shards])
-            return [shard.finish() for shard in shards]
+        shards: list[Shard] = []
+        fill(partial(_shard, draft, ctx.rank, shards))
+        return sorted(shards, key=lambda shard: shard.column)
 
     def describe(draft: Draft, shares: list[list[Shard]]) -> Contents:
-        rows = sum(share[0].rows for share in shares)
-        return Contents(kind, rows, columns, notes, [shard for own in shares for shard in own])
+        return outline.with_files([shard for own in shares for shard in own])
 
-    notes = alike(ctx, snapshot, lambda _: ", ".join(map(str, columns)))
-    write_folder(ctx, folder, overwrite, filesystem, write_own, describe)
+    publication.of_a_folder(ctx, folder, overwrite, filesystem, describe).complete(write_own)
 
 
-class ShardWriter:
-    def __init__(self, files: contextlib.ExitStack, draft: Draft, rank: int, column: int) -> None:
-        self._name = draft.name_for(f"part-{rank:05}-{column:05}.bin")
-        self._writer = checked.Writer(files.enter_context(draft.create(self._name)))
-        self._column, self._rows = column, 0
+@contextlib.contextmanager
+def _shard(draft: Draft, rank: int, shards: list[Shard], column: int) -> Iterator[Append]:
+    name, count = draft.name_for(f"part-{rank:05}-{column:05}.bin"), 0
 
-    def append(self, rows: Rows) -> None:
-        self._writer.write(rows)
-        self._rows += len(rows)
+    def append(rows: Rows) -> None:
+        nonlocal count
+        writer.write(rows)
+        count += len(rows)
 
-    def finish(self) -> Shard:
-        return Shard(self._name, self._column, self._rows, self._writer.finish())
+    with draft.create(name) as sink:
+        writer = checked.Writer(sink)
+        yield append
+        shards.append(Shard(name, column, count, writer.finish()))
 
 
 class Checkpoint:
@@ -80,7 +86,7 @@ class Checkpoint:
         form = self.contents.columns[column]
         shards = [shard for shard in self.contents.files if shard.column == column]
         starts = [0, *accumulate(shard.rows for shard in shards)]
-        width, current = form.row_bytes, -1
+        width, current = form.row_bytes, None
         with contextlib.ExitStack() as opened:
             for start, stop in spans(rows, step):
                 runs = []
@@ -95,6 +101,13 @@ class Checkpoint:
                         runs.append(reader.read(first * width, last * width))
                 runs = runs if len(runs) == 1 else [np.concatenate(runs)]
                 yield runs.pop().view(form.dtype).reshape(stop - start, *form.row_shape)
+
+    def fill(self, tensor: Tensor, column: int) -> None:
+        """This rank's rows. Other ranks see them once the tensor has settled."""
+        own = tensor.local_range
+        with room(self._ctx, row_bytes(tensor), copies=3) as step:
+            for piece, rows in enumerate(self.read(column, own, step)):
+                tensor._absorb(own.start + piece * step, rows)
 
     def verify(self, rows: range) -> None:
         for index, column in enumerate(self.contents.columns):

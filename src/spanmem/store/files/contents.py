@@ -99,6 +99,19 @@ class Contents:
         return found
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a checkpoint before its files are written."""
+
+    kind: str
+    columns: list[Column]
+    notes: dict[str, Any]
+
+    def with_files(self, files: list[Shard]) -> Contents:
+        rows = sum(file.rows for file in files if file.column == 0) if self.kind in _STORES else 0
+        return Contents(self.kind, rows, self.columns, self.notes, files)
+
+
 def _sealed(body: bytes) -> bytes:
     return body + xxh3_64_hexdigest(body).encode() + _END
 

@@ -8,33 +8,24 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from spanmem.collectives.cutting import in_line, spans
+from spanmem.collectives.ranks import same_ranks
 from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
 from spanmem.context import Context, resolve
-from spanmem.dataset.dataset import Dataset
-from spanmem.dataset.flow import Chunk
-from spanmem.dataset.inputs import Held
+from spanmem.dataset.dataset import Dataset, check_dataset
 from spanmem.dataset.moving import in_rank_order
 from spanmem.dataset.opening import from_arrow
 from spanmem.files.agreement import alike, on_all_ranks
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.files import arrow
 from spanmem.store.files.arrow import Features, Names
 from spanmem.store.files.casting import as_given
-from spanmem.store.files.pieces import (
-    can_reserve,
-    closed_on_error,
-    in_rounds,
-    piece_bytes,
-    room,
-    row_bytes,
-    spans,
-)
-from spanmem.store.files.seams import Keyed, Rows, Tensor
+from spanmem.store.files.pieces import can_reserve, in_rounds, piece_bytes, room, row_bytes
+from spanmem.store.files.seams import Rows, SomeKeyed, SomeTensor, Tensor
 from spanmem.table.hash import find_column
 from spanmem.table.table import Table
 
-_Tensor = TypeVar("_Tensor", bound=Tensor)
-_Keyed = TypeVar("_Keyed", bound=Keyed)
 _Item = TypeVar("_Item")
 Records = Generator[pa.RecordBatch]
 Pair = tuple[Rows, Rows]
@@ -46,14 +37,14 @@ _MOST_ROWS = (1 << 63) - 1
 
 
 def load_tensor(
-    make: Callable[..., _Tensor],
+    make: Callable[..., SomeTensor],
     ds: Dataset,
     values: Names,
     ids: str | None,
     rows: int | None,
     dtype: Any,
     options: dict[str, Any],
-) -> _Tensor:
+) -> SomeTensor:
     ctx = _context(ds, options)
     rows = alike(
         ctx, lambda: None if rows is None else whole_number("rows", rows, 0), "rows={}".format
@@ -84,13 +75,13 @@ def load_tensor(
 
 
 def load_keyed(
-    make: Callable[..., _Keyed],
+    make: Callable[..., SomeKeyed],
     ds: Dataset,
     values: Names,
     keys: str,
     dtype: Any,
     options: dict[str, Any],
-) -> _Keyed:
+) -> SomeKeyed:
     ctx = _context(ds, options)
     if keys is None:
         raise TypeError("keys must name a column of integers, not be None")
@@ -127,12 +118,8 @@ def of_tensor(tensor: Tensor) -> Dataset:
 
 
 def _context(ds: Dataset, options: dict[str, Any]) -> Context:
-    if not isinstance(ds, Dataset):
-        raise TypeError(
-            f"from_dataset takes a dataset, not a {type(ds).__name__}; make one with from_arrow"
-        )
-    ctx = resolve(options.get("ctx") or ds._ctx)
-    if ctx._group is not ds._ctx._group or [*ctx._team.members] != [*ds._ctx._team.members]:
+    theirs = check_dataset(ds, "ds")._ctx
+    if not same_ranks(ctx := resolve(options.get("ctx") or theirs), theirs):
         raise ValueError("ctx has other ranks than the dataset; leave it out")
     return ctx
 
@@ -168,8 +155,8 @@ def _in_small_chunks(ds: Dataset, features: Features) -> Dataset:
     """Each rank's rows, spillable, in chunks that can come back beside a large tensor."""
     nbytes = ds._ctx._manager.batch_bytes // _CHUNKS_IN_A_BATCH
     tables = ds.iter_batches(max(nbytes // (features.row_bytes + _ID_BYTES), 1))
-    chunks = on_all_ranks(ds._ctx, lambda: [Chunk(0, f) for t in tables for f in t._frames()])
-    return ds._then(Held(ds.schema, chunks, "persisted"))
+    frames = on_all_ranks(ds._ctx, lambda: [f for table in tables for f in table._frames()])
+    return Dataset._holding(ds._ctx, ds.schema, frames)
 
 
 def _shaped(ds: Dataset, features: Features) -> Features:
@@ -228,14 +215,10 @@ def _by_id(records: Records, features: Features, name: str, rows: int) -> Genera
 def _place_in_order(ds: Dataset, features: Features, rows: int | None) -> tuple[int, range]:
     """The number of rows, and which of them this rank reads."""
     ctx, lengths = ds._ctx, _each(_records(ds, features.row_bytes), len)
-    own = on_all_ranks(ctx, lambda: sum(lengths))
-    counts = all_gather(own, ctx)
-    if rows not in (None, sum(counts)):
-        raise ValueError(
-            f"rows is {rows:,}, but {_WHERE} has {sum(counts):,}; leave it out, or give ids"
-        )
-    start = sum(counts[: ctx.rank])
-    return sum(counts), range(start, start + own)
+    own, total = in_line(ctx, on_all_ranks(ctx, lambda: sum(lengths)))
+    if rows not in (None, total):
+        raise ValueError(f"rows is {rows:,}, but {_WHERE} has {total:,}; leave it out, or give ids")
+    return total, own
 
 
 def _in_order(records: Records, features: Features, own: range) -> Generator[Pair]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -11,12 +11,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from spanmem.collectives.cutting import overlaps, spans
 from spanmem.files.agreement import on_all_ranks
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.files.casting import cast
 from spanmem.store.files.checked import bytes_of, read_into
-from spanmem.store.files.pieces import changing, drain, overlaps, room, spans
-from spanmem.store.files.publishing import Name, on_disk
-from spanmem.store.files.seams import Rows, Shape, Tensor
+from spanmem.store.files.pieces import changing, drain, room
+from spanmem.store.files.publishing import on_disk
+from spanmem.store.files.seams import Name, Rows, Shape, SomeTensor, Tensor
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,21 @@ def size_of(path: Path) -> int:
         return os.fstat(file.fileno()).st_size
 
 
+def joined_shape(files: Sequence[FlatFile]) -> Shape:
+    return sum(file.shape[0] for file in files), *files[0].shape[1:]
+
+
 def fingerprint(files: Sequence[FlatFile]) -> str:
     digest = xxh3_64_hexdigest(repr([(f.path.name, f.shape, f.dtype) for f in files]).encode())
-    return f"{sum(f.shape[0] for f in files):,} rows from {files[0].path.name} ({digest[:8]})"
+    return f"{joined_shape(files)[0]:,} rows from {files[0].path.name} ({digest[:8]})"
+
+
+def load(
+    make: Callable[..., SomeTensor], files: Sequence[FlatFile], dtype: Any, options: dict[str, Any]
+) -> SomeTensor:
+    with closed_on_error(make(joined_shape(files), dtype, **options)) as tensor:
+        fill(tensor, files)
+    return tensor
 
 
 def fill(tensor: Tensor, files: Sequence[FlatFile]) -> None:

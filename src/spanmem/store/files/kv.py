@@ -1,16 +1,12 @@
 """The methods of `KVStore` that read and write files. docs/store-files.md is the manual."""
 
-import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from spanmem.store.files.seams import Keyed
+from spanmem.store.files.seams import Keyed, Name, SomeKeyed
 
 if TYPE_CHECKING:
     from spanmem.dataset.dataset import Dataset
-
-_Keyed = TypeVar("_Keyed", bound=Keyed)
-Name = str | os.PathLike[str]
 
 
 class KVFiles:
@@ -26,8 +22,8 @@ class KVFiles:
 
     @classmethod
     def load(
-        cls: Callable[..., _Keyed], folder: Name, *, filesystem: Any = None, **options: Any
-    ) -> _Keyed:
+        cls: Callable[..., SomeKeyed], folder: Name, *, filesystem: Any = None, **options: Any
+    ) -> SomeKeyed:
         """From a checkpoint of any number of ranks, device or location."""
         from spanmem.store.files import kv_checkpoint
 
@@ -41,13 +37,13 @@ class KVFiles:
 
     @classmethod
     def from_dataset(
-        cls: Callable[..., _Keyed],
+        cls: Callable[..., SomeKeyed],
         ds: "Dataset",
         values: str | Sequence[str],
         keys: str,
         dtype: Any = None,
         **options: Any,
-    ) -> _Keyed:
+    ) -> SomeKeyed:
         """``values`` are scalar columns, one a feature, or one column of lists."""
         from spanmem.store.files import datasets
 

@@ -1,20 +1,20 @@
 """Saves and restores a key-value store with its states."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeVar
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
-from spanmem.context import Context, resolve
+from spanmem.collectives.cutting import even_share
+from spanmem.context import resolve
 from spanmem.files.agreement import on_all_ranks
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.files import checkpoint
-from spanmem.store.files.checkpoint import Appenders, Checkpoint
-from spanmem.store.files.contents import Column
-from spanmem.store.files.pieces import changing, closed_on_error, in_rounds, room
-from spanmem.store.files.publishing import Name
-from spanmem.store.files.seams import Keyed, Rows
-
-_Keyed = TypeVar("_Keyed", bound=Keyed)
+from spanmem.store.files.checkpoint import Checkpoint, Opener
+from spanmem.store.files.contents import Column, Outline
+from spanmem.store.files.pieces import changing, in_rounds, room
+from spanmem.store.files.seams import Keyed, Name, Rows, SomeKeyed
 
 
 def _columns(store: Keyed) -> list[Column]:
@@ -24,20 +24,23 @@ def _columns(store: Keyed) -> list[Column]:
 
 
 def save(store: Keyed, folder: Name, overwrite: bool, filesystem: Any) -> None:
-    def fill(appenders: Appenders) -> None:
-        for keys, values in store._blocks():
-            arrays = [keys, *(values[column.name] for column in columns[1:])]
-            for append, array in zip(appenders, arrays, strict=True):
-                append(array)
+    def fill(open_column: Opener) -> None:
+        with ExitStack() as files:
+            appenders = [files.enter_context(open_column(i)) for i in range(len(columns))]
+            for keys, values in store._blocks():
+                arrays = [keys, *(values[column.name] for column in columns[1:])]
+                for append, array in zip(appenders, arrays, strict=True):
+                    append(array)
 
     store._settle()
     columns = _columns(store)
-    checkpoint.write(store, "kv", columns, fill, folder, overwrite, filesystem)
+    outline = Outline("kv", columns, checkpoint.notes_of(store, columns))
+    checkpoint.write(store._ctx, outline, fill, folder, overwrite, filesystem)
 
 
 def load(
-    make: Callable[..., _Keyed], folder: Name, filesystem: Any, options: dict[str, Any]
-) -> _Keyed:
+    make: Callable[..., SomeKeyed], folder: Name, filesystem: Any, options: dict[str, Any]
+) -> SomeKeyed:
     saved = Checkpoint(resolve(options.get("ctx")), "kv", folder, filesystem)
     rows = saved.contents.columns[1]
     store = make(rows.row_shape[0], rows.dtype, **{"capacity": saved.contents.rows} | options)
@@ -48,15 +51,11 @@ def load(
 
 def restore(store: Keyed, folder: Name, filesystem: Any) -> None:
     store._settle()
-    saved = Checkpoint(store._ctx, "kv", folder, filesystem)
+    ctx = store._ctx
+    saved = Checkpoint(ctx, "kv", folder, filesystem)
     saved.check_fits(saved.contents.columns[1:], _columns(store)[1:])
-    on_all_ranks(store._ctx, lambda: saved.verify(_share(store._ctx, saved)))
+    on_all_ranks(ctx, lambda: saved.verify(even_share(saved.contents.rows, ctx.rank, ctx.size)))
     _take(store, saved)
-
-
-def _share(ctx: Context, saved: Checkpoint) -> range:
-    rows = saved.contents.rows
-    return range(rows * ctx.rank // ctx.size, rows * (ctx.rank + 1) // ctx.size)
 
 
 def _take(store: Keyed, saved: Checkpoint) -> None:
@@ -68,7 +67,7 @@ def _take(store: Keyed, saved: Checkpoint) -> None:
 
     def pieces() -> Generator[Sequence[Rows]]:
         with room(ctx, sum(column.row_bytes for column in columns + others), copies=2) as step:
-            own = _share(ctx, saved)
+            own = even_share(saved.contents.rows, ctx.rank, ctx.size)
             yield from zip(*(saved.read(i, own, step) for i in range(len(columns))), strict=True)
 
     def put(arrays: Sequence[Rows]) -> None:

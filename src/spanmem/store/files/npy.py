@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -18,11 +18,10 @@ from spanmem.store.dtypes import as_dtype
 from spanmem.store.files import flat
 from spanmem.store.files.casting import as_given, check_castable
 from spanmem.store.files.flat import FlatFile
-from spanmem.store.files.pieces import closed_on_error, row_bytes
-from spanmem.store.files.publishing import Name, on_disk, write_files
-from spanmem.store.files.seams import Tensor
+from spanmem.store.files.pieces import row_bytes
+from spanmem.store.files.publishing import on_disk, write_files
+from spanmem.store.files.seams import Name, SomeTensor, Tensor
 
-_Tensor = TypeVar("_Tensor", bound=Tensor)
 _OPAQUE = np.dtype("V2")  # what NumPy saves bfloat16 as
 
 
@@ -75,14 +74,14 @@ def _survey(paths: Name | Sequence[Name], dtype: Any) -> tuple[list[FlatFile], n
 
 
 def load(
-    make: Callable[..., _Tensor], paths: Name | Sequence[Name], dtype: Any, options: dict[str, Any]
-) -> _Tensor:
+    make: Callable[..., SomeTensor],
+    paths: Name | Sequence[Name],
+    dtype: Any,
+    options: dict[str, Any],
+) -> SomeTensor:
     ctx = resolve(options.get("ctx"))
     files, found = alike(ctx, lambda: _survey(paths, dtype), lambda got: flat.fingerprint(got[0]))
-    shape = sum(file.shape[0] for file in files), *files[0].shape[1:]
-    with closed_on_error(make(shape, as_given(dtype, found), **options)) as tensor:
-        flat.fill(tensor, files)
-    return tensor
+    return flat.load(make, files, as_given(dtype, found), options)
 
 
 def write(tensor: Tensor, path: Name, overwrite: bool) -> None:

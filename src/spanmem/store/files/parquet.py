@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from spanmem.collectives.cutting import overlaps, spans
 from spanmem.context import Context, resolve
+from spanmem.files import publication
 from spanmem.files.agreement import alike, on_all_ranks, on_first_rank
 from spanmem.files.destination import Written, complete
 from spanmem.files.manifest import Part
@@ -19,26 +22,25 @@ from spanmem.files.output import Draft
 from spanmem.files.parquet_reader import ParquetSource
 from spanmem.files.paths import Paths, find_files
 from spanmem.files.scan import scan
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.files import arrow
 from spanmem.store.files.arrow import Features, Names
 from spanmem.store.files.casting import as_given
-from spanmem.store.files.pieces import changing, closed_on_error, overlaps, piece_bytes, room, spans
-from spanmem.store.files.publishing import Name, write_folder
-from spanmem.store.files.seams import Tensor
+from spanmem.store.files.pieces import changing, piece_bytes, room
+from spanmem.store.files.seams import Name, SomeTensor, Tensor
 
-_Tensor = TypeVar("_Tensor", bound=Tensor)
 _NUMBERED = ["id", "values"]
 _ENCODED_BYTES = 8  # of a value of any type while pyarrow encodes it, with its levels
 
 
 def load(
-    make: Callable[..., _Tensor],
+    make: Callable[..., SomeTensor],
     paths: Paths,
     columns: Names | None,
     dtype: Any,
     filesystem: Any,
     options: dict[str, Any],
-) -> _Tensor:
+) -> SomeTensor:
     ctx = resolve(options.get("ctx"))
     source, features = alike(
         ctx,
@@ -140,6 +142,5 @@ def write(
                     writer.write_batch(record, row_group_size=len(record))
             return Written(schema, runs=[Part(name, len(own), sink.tell())])
 
-    write_folder(
-        ctx, folder, overwrite, filesystem, write_own, lambda d, shares: complete(d, shares, None)
-    )
+    describe = partial(complete, partitioning=None)
+    publication.of_a_folder(ctx, folder, overwrite, filesystem, describe).complete(write_own)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,10 @@ from spanmem.files.agreement import alike
 from spanmem.store.dtypes import as_dtype
 from spanmem.store.files import flat
 from spanmem.store.files.flat import FlatFile
-from spanmem.store.files.pieces import closed_on_error, row_bytes
-from spanmem.store.files.publishing import Name, on_disk, write_files
-from spanmem.store.files.seams import Shape, Tensor
+from spanmem.store.files.pieces import row_bytes
+from spanmem.store.files.publishing import on_disk, write_files
+from spanmem.store.files.seams import Name, Shape, SomeTensor, Tensor
 
-_Tensor = TypeVar("_Tensor", bound=Tensor)
 Source = Name | Sequence[Name]
 
 
@@ -76,21 +75,18 @@ def _describe(source: Source, dtype: np.dtype[Any], row_shape: Shape) -> list[Fl
 
 
 def load(
-    make: Callable[..., _Tensor],
+    make: Callable[..., SomeTensor],
     source: Source,
     dtype: Any,
     width: int | None,
     options: dict[str, Any],
-) -> _Tensor:
+) -> SomeTensor:
     def survey() -> list[FlatFile]:
         count = 0 if width is None else whole_number("width", width, 0)
         return _describe(source, as_dtype(dtype), (count,) if count else ())
 
     files = alike(resolve(options.get("ctx")), survey, flat.fingerprint)
-    shape = sum(file.shape[0] for file in files), *files[0].shape[1:]
-    with closed_on_error(make(shape, dtype, **options)) as tensor:
-        flat.fill(tensor, files)
-    return tensor
+    return flat.load(make, files, dtype, options)
 
 
 def matching(tensor: Tensor, source: Source) -> list[FlatFile]:
@@ -98,7 +94,7 @@ def matching(tensor: Tensor, source: Source) -> list[FlatFile]:
     tensor._settle()
     form = tensor._dtype, tuple(tensor.shape[1:])
     files = alike(tensor._ctx, lambda: _describe(source, *form), flat.fingerprint)
-    if row_bytes(tensor) and (rows := sum(file.shape[0] for file in files)) != tensor.shape[0]:
+    if row_bytes(tensor) and (rows := flat.joined_shape(files)[0]) != tensor.shape[0]:
         more = f" and {len(files) - 1:,} more" if files[1:] else ""
         raise ValueError(
             f"there are {rows:,} rows in {files[0].path}{more}, but the tensor has "

@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
+from spanmem.collectives.cutting import spans
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.errors import OutOfMemory
@@ -14,7 +14,6 @@ from spanmem.memory.buffer import Tier
 from spanmem.store.files.seams import Rows, Store, Tensor
 
 _Item = TypeVar("_Item")
-_Store = TypeVar("_Store", bound=Store)
 _MOST_BYTES = 32 << 20
 _LEAST_BYTES = 64 << 10
 
@@ -53,22 +52,6 @@ def room(ctx: Context, bytes_a_row: int, copies: int = 1) -> Iterator[int]:
         yield rows
 
 
-def spans(rows: range, step: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + step, rows.stop)) for start in rows[::step])
-
-
-def overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """Each file that has some of these rows, and which of its own rows they are.
-
-    ``starts`` has the first row of each file, and then the number of rows.
-    """
-    while start < stop:
-        file = bisect_right(starts, start) - 1
-        end = min(stop, starts[file + 1])
-        yield file, start - starts[file], end - starts[file]
-        start = end
-
-
 def drain(tensor: Tensor, take: Callable[[Rows], object]) -> None:
     """Hands over this rank's rows in order."""
     with room(tensor._ctx, row_bytes(tensor)) as step:
@@ -84,15 +67,6 @@ def changing(*stores: Store) -> Iterator[None]:
     yield
     for store in stores:
         store._settle()
-
-
-@contextlib.contextmanager
-def closed_on_error(store: _Store) -> Iterator[_Store]:
-    try:
-        yield store
-    except BaseException:
-        store.close()
-        raise
 
 
 def in_rounds(

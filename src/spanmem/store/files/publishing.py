@@ -1,24 +1,15 @@
-"""Output that all ranks write together, and that counts only once it is whole."""
+"""Loose files on a disk, which all ranks write together and which appear once all are whole."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
-from spanmem.collectives.values import all_to_all
 from spanmem.context import Context
-from spanmem.errors import RankFailed
-from spanmem.files.agreement import alike, on_all_ranks, on_first_rank
-from spanmem.files.destination import check_in_sight
-from spanmem.files.manifest import Description
-from spanmem.files.output import DiskDraft, Draft, Drafting, naming_the_folder, output_at, sync
+from spanmem.files.output import DiskDraft, Drafting, naming_the_folder, sync
+from spanmem.files.publication import Publication
 from spanmem.files.systems import locate
 from spanmem.files.uploads import already_there
-
-_Share = TypeVar("_Share")
-_Draft = TypeVar("_Draft", bound=Draft)
-Name = str | os.PathLike[str]
+from spanmem.store.files.seams import Name
 
 
 def on_disk(path: Name) -> Path:
@@ -28,29 +19,6 @@ def on_disk(path: Name) -> Path:
             "a disk, or use a checkpoint or Parquet"
         )
     return Path(locate(path).path)
-
-
-def write_folder(
-    ctx: Context,
-    folder: Name,
-    overwrite: bool,
-    filesystem: Any,
-    write: Callable[[Draft], _Share],
-    describe: Callable[[Draft, list[_Share]], Description],
-) -> None:
-    """Each rank calls ``write``. The first then calls ``describe`` on the results, in order."""
-    place = alike(
-        ctx,
-        lambda: locate(folder, filesystem),
-        lambda place: f"the output {place.path if place.system else os.path.abspath(place.path)}",
-    )
-
-    def begin(exits: contextlib.ExitStack) -> tuple[Draft, Callable[[list[_Share]], None]]:
-        output = output_at(place, overwrite)
-        exits.enter_context(output)
-        return output.files, lambda shares: output.publish(describe(output.files, shares))
-
-    _together(ctx, place.label, begin, write)
 
 
 def write_files(
@@ -83,7 +51,7 @@ def write_files(
         with naming_the_folder(target.parent):
             write(draft.path)
 
-    _together(ctx, str(target.parent), begin, write_own)
+    Publication(ctx, str(target.parent), begin).complete(write_own)
 
 
 def _move_in(draft: Path, folder: Path, old: list[Path]) -> None:
@@ -99,37 +67,3 @@ def _move_in(draft: Path, folder: Path, old: list[Path]) -> None:
                     undo.callback(destination.replace, source)
             sync(folder)
         undo.pop_all()
-
-
-def _together(
-    ctx: Context,
-    label: str,
-    begin: Callable[[contextlib.ExitStack], tuple[_Draft, Callable[[list[_Share]], None]]],
-    write: Callable[[_Draft], _Share],
-) -> None:
-    """On the first rank, ``begin`` gives a draft and the way to publish it."""
-    exits, publishers = contextlib.ExitStack(), []
-
-    def open_draft() -> _Draft:
-        draft, publisher = begin(exits)
-        publishers.append(publisher)
-        return draft
-
-    def write_own() -> _Share:
-        with ctx._manager.recorder.phase("write"):
-            return write(draft)
-
-    def publish() -> None:
-        with exits:
-            publishers[0]([shares[rank] for rank in range(ctx.size)])
-
-    with exits:
-        draft = on_first_rank(ctx, open_draft)
-        try:
-            on_all_ranks(ctx, lambda: check_in_sight(draft, label))
-            shares = all_to_all({0: on_all_ranks(ctx, write_own)}, ctx)
-            on_first_rank(ctx, publish)
-        except RankFailed as error:
-            if ctx.rank and error.rank == ctx._team.members[0]:  # else that rank cleans up
-                draft.discard()
-            raise

@@ -1,13 +1,15 @@
 """What reading and writing need of a store."""
 
+import os
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spanmem.context import Context
 
+Name = str | os.PathLike[str]
 Rows = NDArray[Any]
 Shape = tuple[int, ...]
 
@@ -63,3 +65,7 @@ class Keyed(Store, Protocol):
     def _states(self) -> Mapping[str, "Keyed"]: ...
 
     def _add_state(self, name: str, dtype: Any, row_shape: Shape, /) -> "Keyed": ...
+
+
+SomeTensor = TypeVar("SomeTensor", bound=Tensor)
+SomeKeyed = TypeVar("SomeKeyed", bound=Keyed)

@@ -3,17 +3,13 @@
 Each imports its format when called, so that a tensor alone does not load the readers and writers.
 """
 
-import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from spanmem.store.files.seams import Tensor
+from spanmem.store.files.seams import Name, SomeTensor, Tensor
 
 if TYPE_CHECKING:
     from spanmem.dataset.dataset import Dataset
-
-_Tensor = TypeVar("_Tensor", bound=Tensor)
-Name = str | os.PathLike[str]
 
 
 class TensorFiles:
@@ -31,8 +27,8 @@ class TensorFiles:
 
     @classmethod
     def load(
-        cls: Callable[..., _Tensor], folder: Name, *, filesystem: Any = None, **options: Any
-    ) -> _Tensor:
+        cls: Callable[..., SomeTensor], folder: Name, *, filesystem: Any = None, **options: Any
+    ) -> SomeTensor:
         """From a checkpoint of any number of ranks, device, layout or location."""
         from spanmem.store.files import tensor_checkpoint
 
@@ -46,8 +42,11 @@ class TensorFiles:
 
     @classmethod
     def from_npy(
-        cls: Callable[..., _Tensor], paths: Name | Sequence[Name], dtype: Any = None, **options: Any
-    ) -> _Tensor:
+        cls: Callable[..., SomeTensor],
+        paths: Name | Sequence[Name],
+        dtype: Any = None,
+        **options: Any,
+    ) -> SomeTensor:
         """Several files are joined in the order given."""
         from spanmem.store.files import npy
 
@@ -55,14 +54,14 @@ class TensorFiles:
 
     @classmethod
     def from_parquet(
-        cls: Callable[..., _Tensor],
+        cls: Callable[..., SomeTensor],
         paths: Name | Sequence[Name],
         columns: str | Sequence[str] | None = None,
         dtype: Any = None,
         *,
         filesystem: Any = None,
         **options: Any,
-    ) -> _Tensor:
+    ) -> SomeTensor:
         """The rows in the files' order: from scalar columns, one a feature, or one of lists.
 
         A scalar column that is named alone, not in a list, gives one dimension.
@@ -73,14 +72,14 @@ class TensorFiles:
 
     @classmethod
     def from_dataset(
-        cls: Callable[..., _Tensor],
+        cls: Callable[..., SomeTensor],
         ds: "Dataset",
         values: str | Sequence[str],
         ids: str | None = None,
         rows: int | None = None,
         dtype: Any = None,
         **options: Any,
-    ) -> _Tensor:
+    ) -> SomeTensor:
         """``values`` are columns as in `from_parquet`. The plan may be run more than once.
 
         With ``ids``, rows that are not named are zeros, and ``rows`` is by default the largest id
@@ -92,12 +91,12 @@ class TensorFiles:
 
     @classmethod
     def from_parts(
-        cls: Callable[..., _Tensor],
+        cls: Callable[..., SomeTensor],
         source: Name | Sequence[Name],
         dtype: Any,
         width: int | None = None,
         **options: Any,
-    ) -> _Tensor:
+    ) -> SomeTensor:
         """WholeGraph's binary files, by their prefix or as a list. No ``width``, or 0, is 1-D."""
         from spanmem.store.files import parts
 

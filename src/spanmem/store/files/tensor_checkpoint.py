@@ -1,20 +1,19 @@
 """Saves and restores a tensor with its states."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from spanmem.collectives.cutting import spans
 from spanmem.context import resolve
 from spanmem.files.agreement import on_all_ranks
+from spanmem.memory.holder import closed_on_error
 from spanmem.store.files import checkpoint
-from spanmem.store.files.checkpoint import Appenders, Checkpoint
-from spanmem.store.files.contents import Column
-from spanmem.store.files.pieces import changing, closed_on_error, drain, room, row_bytes, spans
-from spanmem.store.files.publishing import Name
-from spanmem.store.files.seams import Tensor
-
-_Tensor = TypeVar("_Tensor", bound=Tensor)
+from spanmem.store.files.checkpoint import Checkpoint, Opener
+from spanmem.store.files.contents import Column, Outline
+from spanmem.store.files.pieces import changing, drain, room, row_bytes
+from spanmem.store.files.seams import Name, SomeTensor, Tensor
 
 
 def _columns(tensor: Tensor) -> list[Column]:
@@ -23,20 +22,23 @@ def _columns(tensor: Tensor) -> list[Column]:
 
 
 def save(tensor: Tensor, folder: Name, overwrite: bool, filesystem: Any) -> None:
-    def fill(appenders: Appenders) -> None:
-        for each, append in zip(tensors, appenders, strict=True):
-            drain(each, append)
+    def fill(open_column: Opener) -> None:
+        for column, each in enumerate(tensors):
+            with open_column(column) as append:
+                drain(each, append)
 
     tensor._settle()
     tensors = [tensor, *tensor._states().values()]
     for state in tensors[1:]:
         state._settle()
-    checkpoint.write(tensor, "tensor", _columns(tensor), fill, folder, overwrite, filesystem)
+    columns = _columns(tensor)
+    outline = Outline("tensor", columns, checkpoint.notes_of(tensor, columns))
+    checkpoint.write(tensor._ctx, outline, fill, folder, overwrite, filesystem)
 
 
 def load(
-    make: Callable[..., _Tensor], folder: Name, filesystem: Any, options: dict[str, Any]
-) -> _Tensor:
+    make: Callable[..., SomeTensor], folder: Name, filesystem: Any, options: dict[str, Any]
+) -> SomeTensor:
     saved = Checkpoint(resolve(options.get("ctx")), "tensor", folder, filesystem)
     rows = saved.contents.columns[0]
     tensor = make((saved.contents.rows, *rows.row_shape), rows.dtype, **options)
@@ -71,9 +73,7 @@ def _take(tensor: Tensor, saved: Checkpoint) -> None:
 
     def fill() -> None:
         for column, target in enumerate(targets):
-            with room(tensor._ctx, row_bytes(target), copies=3) as step:
-                for piece, rows in enumerate(saved.read(column, own, step)):
-                    target._absorb(own.start + piece * step, rows)
+            saved.fill(target, column)
         for state in others:
             with room(tensor._ctx, row_bytes(state)) as step:
                 for start, stop in spans(own, step):

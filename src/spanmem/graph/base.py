@@ -1,0 +1,23 @@
+"""What both kinds of graph share: sampling, and closing what they made."""
+
+from spanmem.context import Context
+from spanmem.graph.links import LinkSampling
+from spanmem.graph.sampling.methods import Sampling
+from spanmem.memory.holder import Holder
+
+
+class GraphBase(Sampling, LinkSampling, Holder):
+    _ctx: Context
+    _owned: list[Holder]
+    _closed = False
+
+    def close(self) -> None:
+        """Free this rank's part of what the graph made, but nothing that it borrowed."""
+        self._closed = True
+        self._sampler.close()
+        while self._owned:
+            self._owned.pop().close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"this {type(self).__name__} is closed")

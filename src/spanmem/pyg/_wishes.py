@@ -1,0 +1,113 @@
+"""The arguments of a loader that say how to draw, and their checks."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from torch_geometric.sampler import NumNeighbors
+
+from spanmem.pyg._contents import Attributes, Contents, Kind
+from spanmem.pyg._tensors import as_tensor
+from spanmem.store.tensor import DistTensor
+
+_SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The arguments of these names, unchecked."""
+
+    num_neighbors: Any
+    replace: bool
+    subgraph_type: Any
+    disjoint: bool
+    temporal_strategy: str
+    time_attr: str | None
+    weight_attr: str | None
+    directed: bool
+
+    @property
+    def keeps_seeds_apart(self) -> bool:
+        return bool(self.disjoint) or self.time_attr is not None
+
+
+@dataclass(frozen=True)
+class Checked:
+    """``type`` is the subgraphs'. Weights and times are there for each kind that has them."""
+
+    fanouts: Any
+    type: str
+    weights: dict[Kind, Any]
+    node_times: dict[Kind, Any]
+    edge_times: dict[Kind, Any]
+
+    def __str__(self) -> str:
+        """What the ranks must agree on."""
+        return f"{self.type} subgraphs of {self.fanouts} neighbours"
+
+
+def checked(contents: Contents, wishes: Wishes) -> Checked:
+    weights = _named(contents.edge_attrs, wishes.weight_attr)
+    node_times = _named(contents.node_attrs, wishes.time_attr)
+    edge_times = _named(contents.edge_attrs, wishes.time_attr)
+    _check_found(contents, "weight_attr", wishes.weight_attr, bool(weights))
+    _check_found(contents, "time_attr", wishes.time_attr, bool(node_times or edge_times))
+    if node_times and edge_times:
+        raise ValueError(f"both nodes and edges have a {wishes.time_attr!r}; rename one")
+    fanouts = _fanouts(contents, wishes.num_neighbors)
+    return Checked(fanouts, _subgraph_type(wishes), weights, node_times, edge_times)
+
+
+def _named(attributes: Attributes, name: str | None) -> dict[Kind, Any]:
+    found = {kind: group[name].values for kind, group in attributes.items() if name in group}
+    return {
+        kind: values if isinstance(values, DistTensor) else as_tensor(values, repr(name))
+        for kind, values in found.items()
+    }
+
+
+def _check_found(contents: Contents, argument: str, name: str | None, found: bool) -> None:
+    """Weights and times that a graph was built with serve under any name."""
+    role, of_nodes = ("times", True) if argument == "time_attr" else ("weights", False)
+    built_in = (getattr(graph._adjacency, role) is not None for graph in contents.graphs.values())
+    if name is not None and not found and not any(built_in):
+        groups = [
+            *(contents.node_attrs.values() if of_nodes else ()),
+            *contents.edge_attrs.values(),
+        ]
+        known = ", ".join(sorted({each for group in groups for each in group})) or "none"
+        owners = "nodes and edges" if of_nodes else "edges"
+        error = KeyError(f"{argument} is {name!r}, but the attributes of the {owners} are {known}")
+        if name in contents.node_attrs.get(None, ()):
+            error.add_note("It is taken to be of the nodes. Put 'edge' in its name if it is not.")
+        raise error
+
+
+def _subgraph_type(wishes: Wishes) -> str:
+    given = wishes.subgraph_type
+    name = given.value if isinstance(given, Enum) else given
+    if name not in _SUBGRAPH_TYPES:
+        raise ValueError(f"subgraph_type must be one of {_SUBGRAPH_TYPES}, not {name!r}")
+    name = name if wishes.directed else "induced"
+    if name == "induced" and wishes.keeps_seeds_apart:
+        raise ValueError("an induced subgraph cannot be disjoint or temporal; choose another type")
+    return str(name)
+
+
+def _fanouts(contents: Contents, given: Any) -> Any:
+    default = None
+    if isinstance(given, NumNeighbors):
+        given, default = given.values, given.default
+    if not isinstance(given, dict):
+        return given
+    if not contents.hetero:
+        raise TypeError("num_neighbors is a dict, but the graph has no edge types; give a list")
+    named, fanouts = NumNeighbors(given).get_values(), {}
+    for kind in (*named, *contents.graphs):
+        if kind not in contents.graphs:
+            known = ", ".join(map(str, contents.graphs))
+            raise KeyError(f"num_neighbors has edge type {kind}, but the graph has {known}")
+        if kind not in named and default is None:
+            raise ValueError(f"num_neighbors lacks edge type {kind}; give it zeros to leave it out")
+        fanouts[kind] = named.get(kind, default)
+    return fanouts
