@@ -55,6 +55,7 @@ class Dataset(Holder):
 
     @property
     def schema(self) -> pa.Schema:
+        """The columns' names and types, which are known without running the plan."""
         return self._plan.schema
 
     def select(self, *names: Names) -> "Dataset":
@@ -62,11 +63,12 @@ class Dataset(Holder):
         return self._then(self._plan.narrowed(building.columns(self.schema, names, "select")))
 
     def drop(self, *names: Names) -> "Dataset":
+        """All columns but these. Like `select`, it spares reading them."""
         dropped = building.columns(self.schema, names, "drop", at_least=0)
         return self.select([name for name in self.schema.names if name not in dropped])
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
-        """``names`` maps old to new."""
+        """``names`` maps old to new. Other columns keep theirs. All must still be distinct."""
         if not isinstance(names, Mapping) or not all(isinstance(n, str) for n in names.values()):
             raise TypeError(f"rename takes a dict of old names to new ones, not {names!r}")
         building.columns(self.schema, list(names), "rename", at_least=0)
@@ -147,6 +149,7 @@ class Dataset(Holder):
         return self._then(actions.persist(self._ctx, self._plan))
 
     def count(self) -> int:
+        """The rows of all ranks. Where Parquet's footers tell, no row is read."""
         return actions.count(self._ctx, self._plan)
 
     def collect(self, root: int | None = None) -> pa.Table | None:
@@ -167,13 +170,17 @@ class Dataset(Holder):
     def write_parquet(
         self, folder: str | os.PathLike[str], overwrite: bool = False, filesystem: Any = None
     ) -> None:
-        """A folder that appears whole or not at all, and records how the rows are partitioned."""
+        """A folder that appears whole or not at all, and records how the rows are partitioned.
+
+        One that exists raises `FileExistsError`; with ``overwrite`` it stands until the new one is
+        whole. It may be a URL, or on a ``filesystem`` of pyarrow's or fsspec's.
+        """
         schema = agree(self._ctx, self._plan, "write_parquet()")
         with Destination(self._ctx, folder, overwrite, filesystem) as destination:
             destination.commit(writing.write(self._ctx, self._plan, schema, destination.write))
 
     def explain(self) -> str:
-        """The plan, a step a line, with what its last run chose."""
+        """The plan, a step a line, with what its last run chose. Nothing is run."""
         return "\n".join(self._plan.explain())
 
     def close(self) -> None:

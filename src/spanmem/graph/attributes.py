@@ -27,7 +27,10 @@ def check_tensor(ctx: Context | None, tensor: object, what: str) -> DistTensor:
 
 
 class Attributes(MutableMapping[str, DistTensor]):
-    """Borrows what is put in it. Each tensor has one of the ``lengths``."""
+    """A dict of `DistTensor`s by name, each with a row for each node or each edge.
+
+    It borrows what is put in it, and checks its length and its ranks. No other rank takes part.
+    """
 
     def __init__(self, ctx: Context, of: str, lengths: Sequence[int]) -> None:
         self._ctx, self._of, self._lengths = ctx, of, list(dict.fromkeys(lengths))

@@ -152,34 +152,37 @@ class Graph(GraphBase):
         return load_graph(cls, Reader(resolve(ctx), "graph", folder, filesystem, layout, location))
 
     def save(self, folder: Name, overwrite: bool = False, *, filesystem: Any = None) -> None:
-        """With attributes and `node_map`, whole or not at all. All ranks call this together."""
+        """A checkpoint with attributes and `node_map`, whole or not at all. All ranks call this."""
         saving.save_graph(self, folder, overwrite, filesystem)
 
     @property
     def num_nodes(self) -> NumNodes:
-        """For a bipartite graph, the numbers of sources and of targets."""
+        """Of all ranks. For a bipartite graph, the numbers of sources and of targets."""
         return (self.num_sources, self.num_targets) if self._bipartite else self.num_targets
 
     @property
     def num_sources(self) -> int:
+        """The nodes that edges may come from: all of them, unless the graph is bipartite."""
         return self._adjacency.sources
 
     @property
     def num_targets(self) -> int:
+        """The nodes that edges may lead to, and so those that can be seeds."""
         return self._adjacency.targets
 
     @property
     def num_edges(self) -> int:
+        """Of all ranks. Edge ids are the numbers below this."""
         return len(self.neighbours)
 
     @property
     def layout(self) -> str:
-        """That of `neighbours`."""
+        """The `DistTensor.layout` of `neighbours`."""
         return self.neighbours.layout
 
     @property
     def location(self) -> str:
-        """That of `neighbours`. With "auto", the other tensors may lie elsewhere."""
+        """The location of `neighbours`. With "auto", the other tensors may lie elsewhere."""
         return self.neighbours.location
 
     @property
@@ -189,7 +192,7 @@ class Graph(GraphBase):
 
     @property
     def neighbours(self) -> DistTensor:
-        """A target's lie in order of edge id. Do not write to this or to `offsets`."""
+        """The sources of each target in turn, in order of edge id. Only read it, and `offsets`."""
         return self._adjacency.neighbours
 
     @property
@@ -199,7 +202,7 @@ class Graph(GraphBase):
 
     @property
     def edge_attrs(self) -> Attributes:
-        """The same, with a row for each edge id."""
+        """Like `node_attrs`, with a row for each edge id."""
         return self._edge_attrs
 
     @property

@@ -149,23 +149,27 @@ class HeteroGraph(GraphBase):
         return load_hetero(cls, reader)
 
     def save(self, folder: Name, overwrite: bool = False, *, filesystem: Any = None) -> None:
-        """With attributes and `node_map`, whole or not at all. All ranks call this together."""
+        """A checkpoint with attributes and `node_map`, whole or not at all. All ranks call this."""
         saving.save_hetero(self, folder, overwrite, filesystem)
 
     @property
     def node_types(self) -> list[str]:
+        """Those of the edge types, as they first appear, and then any that have no edges."""
         return list(self._num_nodes)
 
     @property
     def edge_types(self) -> list[EdgeType]:
+        """In the order in which they were given."""
         return list(self._graphs)
 
     @property
     def num_nodes(self) -> dict[str, int]:
+        """By node type. Each type's nodes are numbered from 0."""
         return dict(self._num_nodes)
 
     @property
     def num_edges(self) -> dict[EdgeType, int]:
+        """By edge type. Each type's edge ids start at 0."""
         return {edge_type: graph.num_edges for edge_type, graph in self._graphs.items()}
 
     @property
@@ -179,14 +183,17 @@ class HeteroGraph(GraphBase):
         return None if self._node_map is None else dict(self._node_map)
 
     def __getitem__(self, edge_type: EdgeType) -> Graph:
+        """The `Graph` of an edge type, which has its edge attributes."""
         if edge_type not in self._graphs:
             raise _unknown(edge_type, self._graphs, "the graph")
         return self._graphs[edge_type]
 
     def __contains__(self, edge_type: object) -> bool:
+        """Whether it has this edge type."""
         return edge_type in self._graphs
 
     def __iter__(self) -> Iterator[EdgeType]:
+        """The `edge_types`."""
         return iter(self._graphs)
 
     def _keep_maps(self, maps: dict[str, Dataset]) -> None:

@@ -130,6 +130,7 @@ class FeatureStore(pyg.FeatureStore, Holder):  # type: ignore[misc]
         return self._drop(_key(attr))
 
     def get_all_tensor_attrs(self) -> list[pyg.TensorAttr]:
+        """The group and name of each attribute. No other rank takes part."""
         return [pyg.TensorAttr(*key) for key in self._tensors]
 
     def _drop(self, key: Key) -> bool:

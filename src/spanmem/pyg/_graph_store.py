@@ -100,6 +100,7 @@ class GraphStore(pyg.GraphStore, Holder):  # type: ignore[misc]
         return self._drop(_key(edge_attr))
 
     def get_all_edge_attrs(self) -> list[pyg.EdgeAttr]:
+        """Each edge type in each of its layouts, with its size. No other rank takes part."""
         return [
             pyg.EdgeAttr(
                 kind,
@@ -111,12 +112,18 @@ class GraphStore(pyg.GraphStore, Holder):  # type: ignore[misc]
         ]
 
     def coo(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
+        """PyG's, with all ranks' edges, on the host. All ranks call this together.
+
+        With ``store`` the layout is listed from then on, and takes no more memory.
+        """
         return self._offer(super().coo(edge_types), pyg.EdgeLayout.COO, edge_types, store)
 
     def csr(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
+        """Like `coo`, with the sources as pointers."""
         return self._offer(super().csr(edge_types), pyg.EdgeLayout.CSR, edge_types, store)
 
     def csc(self, edge_types: list[Any] | None = None, store: bool = False) -> Any:
+        """Like `coo`, with the targets as pointers."""
         return self._offer(super().csc(edge_types), pyg.EdgeLayout.CSC, edge_types, store)
 
     def _offer(self, result: Any, layout: Any, kinds: list[Any] | None, store: bool) -> Any:

@@ -143,6 +143,7 @@ class Loader(Holder):
         return contextlib.nullcontext()
 
     def __iter__(self) -> Iterator[Any]:
+        """Begins an epoch, on all ranks together. It first takes up any change to the data."""
         ctx, setup = self._ctx, self._open()
         ctx._manager.activate()
         news = self._next_seed(), setup.state != setup.contents.state()

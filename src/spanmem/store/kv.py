@@ -58,6 +58,7 @@ class KVStore(KVFiles, Holder):
 
     @property
     def width(self) -> int:
+        """The values in a row."""
         return self._form.shape[0]
 
     @property
@@ -67,7 +68,7 @@ class KVStore(KVFiles, Holder):
 
     @property
     def location(self) -> str:
-        """Where this rank's rows lie now."""
+        """Where this rank's rows lie now: "cuda", "cpu" or "disk". Ranks may differ."""
         self._store.check_open()
         return self._store.columns[self._name].location
 
@@ -78,16 +79,23 @@ class KVStore(KVFiles, Holder):
         return self._store.live
 
     def count(self) -> int:
-        """How many keys all ranks hold."""
+        """How many keys all ranks hold. They all call this together."""
         self._settle()
         return sum(all_gather(self._store.live, self._ctx))
 
     def put(self, keys: Any, rows: Any) -> None:
-        """Add or replace rows. Of equal keys one whole row wins: within a rank, the last."""
+        """Add or replace rows. Of equal keys one whole row wins: within a rank, the last.
+
+        ``rows`` has the store's dtype, and is copied. If the store cannot grow, this raises
+        `OutOfMemory` on all ranks, and may have stored some of the keys.
+        """
         self._store.put(keys, {self._name: rows})
 
     def get(self, keys: Any) -> tuple[Any, Any]:
-        """The rows, zeros where a key is absent, and whether each was found; of the keys' kind."""
+        """The rows, zeros where a key is absent, and whether each was found.
+
+        Both are of the keys' library, on their device and stream.
+        """
         return self._store.get(self._name, keys)
 
     def delete(self, keys: Any) -> None:
@@ -100,7 +108,7 @@ class KVStore(KVFiles, Holder):
         return self._given(np.concatenate(keys), np.concatenate(rows))
 
     def iter_items(self) -> Iterator[tuple[Any, Any]]:
-        """The same in batches. Put no new keys meanwhile."""
+        """`items` in batches. No other rank takes part. Put no new keys meanwhile."""
         return (self._given(keys, rows) for keys, rows in self._walk([self._name]) if len(keys))
 
     def close(self) -> None:

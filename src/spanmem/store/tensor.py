@@ -58,6 +58,7 @@ class DistTensor(TensorFiles, Holder):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The rows of all ranks, and then a row's sizes."""
         return len(self._window.rows), *self._window.form.shape
 
     @property
@@ -67,15 +68,17 @@ class DistTensor(TensorFiles, Holder):
 
     @property
     def layout(self) -> str:
+        """The one that was asked for, or what "auto" chose. All ranks have the same."""
         return self._layout
 
     @property
     def location(self) -> str:
+        """Where the rows lie: "cuda", "cpu" or "disk". Without a GPU it is never "cuda"."""
         return self._location
 
     @property
     def local_range(self) -> range:
-        """The rows that this rank holds."""
+        """The ids of the rows that this rank holds, which may be none."""
         return self._range_of(self._ctx.rank)
 
     @property
@@ -127,9 +130,11 @@ class DistTensor(TensorFiles, Holder):
         )
 
     def __setitem__(self, ids: Any, rows: Any) -> None:
+        """`scatter`, with its check."""
         self.scatter(ids, rows)
 
     def __len__(self) -> int:
+        """The rows of all ranks."""
         return len(self._window.rows)
 
     def __iter__(self) -> NoReturn:

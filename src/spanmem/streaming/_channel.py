@@ -60,6 +60,11 @@ class End:
         self._count(+1)
 
     def close(self) -> None:
+        """Never waits.
+
+        Once all senders have closed, receivers get what is left and then `EndOfChannel`; once all
+        receivers have, what is left is dropped.
+        """
         if not self._closed:
             self._closed = True
             self._count(-1)
@@ -127,7 +132,7 @@ class Receiver(End, Generic[_Value]):
     """``async for`` takes each message until the channel ends. Each goes to one receiver."""
 
     async def receive(self) -> _Value:
-        """Raises `EndOfChannel` after the last."""
+        """Waits for the next message. Raises `EndOfChannel` after the last."""
         await self._arrival(self._queue.messages, "to receive")
         value: _Value = unstow(current().ctx, self._queue.messages[0])
         self._take()

@@ -170,6 +170,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients that wait for a step. A module that holds it does not call this."""
         self._gradients.clear()
 
     def save(self, folder: Name, overwrite: bool = False, **options: Any) -> None:
@@ -197,7 +198,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         _wholegraph.read(self, os.fspath(prefix))
 
     def close(self) -> None:
-        """Close the store."""
+        """Close the store, even one from `from_store`, and drop the gradients."""
         self._gradients.clear()
         self.store.close()
 
@@ -208,6 +209,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self.close()
 
     def extra_repr(self) -> str:
+        """The store, for ``repr()``."""
         return repr(self.store)
 
     def _ids(self, given: Any) -> torch.Tensor:

@@ -26,12 +26,7 @@ _TORCHS_ALONE = {"amsgrad", "centered", "dampening", "maximize", "momentum", "ne
 
 
 class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
-    """All ranks make it, and call `step`, together.
-
-    A row's gradient is the sum over its uses on a rank, and the "mean" or "sum" of that over the
-    ranks. A row with none is left alone, and counts no step. ``state_dict()`` holds the settings
-    only: the rows' state is in float32 beside them, and in the embedding's checkpoints.
-    """
+    """What the optimizers share, which `Adam` describes. Each gives a `Rule` for a group."""
 
     def __init__(self, embeddings: Embeddings, **defaults: Any) -> None:
         self._embeddings: dict[torch.Tensor, Embedding] = {}
@@ -41,7 +36,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
         super().__init__(given if grouped else [{"params": given}], defaults)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Its "params" are embeddings."""
+        """Its "params" are embeddings. All ranks call this together, as it makes their states."""
         given = param_group["params"]
         members = [given] if isinstance(given, Embedding | torch.Tensor) else list(given)
         if not members or not all(isinstance(member, Embedding) for member in members):
@@ -76,6 +71,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients that wait for a step. `step` does so too."""
         for embedding in self._embeddings.values():
             embedding.zero_grad()
 
@@ -147,7 +143,13 @@ class SGD(RowOptimizer):
 
 
 class Adam(RowOptimizer):
-    __doc__ = f"``torch.optim.Adam``, row by row. {RowOptimizer.__doc__}"
+    """``torch.optim.Adam``, row by row. All ranks make it, and call `step`, together.
+
+    A row's gradient is the sum over its uses on a rank, and by ``grad_reduce`` the "mean" or "sum"
+    of that over the ranks. A row with none is left alone, and counts no step. ``state_dict()``
+    holds the settings only: the rows' state is in float32 beside them, and in the embedding's
+    checkpoints.
+    """
 
     def __init__(
         self,
@@ -168,7 +170,7 @@ class Adam(RowOptimizer):
 
 
 class AdamW(Adam):
-    """``torch.optim.AdamW``, row by row. See `Adam`."""
+    """``torch.optim.AdamW``, row by row. See `Adam` for what these optimizers share."""
 
     def __init__(
         self,

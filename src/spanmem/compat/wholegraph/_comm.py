@@ -24,9 +24,11 @@ class WholeMemoryCommunicator:
         world().communicators.add(self)
 
     def get_rank(self) -> int:
+        """This rank's number among the communicator's own."""
         return self._ctx.rank
 
     def get_size(self) -> int:
+        """How many ranks it has."""
         return self._ctx.size
 
     def get_clique_info(self) -> tuple[bool, int, int, int, int, int]:
@@ -38,6 +40,7 @@ class WholeMemoryCommunicator:
         barrier(self._ctx)
 
     def support_type_location(self, memory_type: str, memory_location: str) -> bool:
+        """False only for "continuous" and "chunked" where its ranks are on several hosts."""
         check_place(memory_type, memory_location)
         return self._on_one_host or memory_type not in MAPPED
 
@@ -49,6 +52,7 @@ class WholeMemoryCommunicator:
 
     @property
     def distributed_backend(self) -> str:
+        """Always "nccl". Setting "nvshmem" warns, and changes nothing."""
         return "nccl"
 
     @distributed_backend.setter
@@ -138,6 +142,7 @@ def get_local_mnnvl_communicator() -> WholeMemoryCommunicator:
 def comm_set_distributed_backend(
     wm_comm: WholeMemoryCommunicator, distributed_backend: str
 ) -> None:
+    """Sets `WholeMemoryCommunicator.distributed_backend`."""
     wm_comm.distributed_backend = distributed_backend
 
 

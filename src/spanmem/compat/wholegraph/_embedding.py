@@ -35,9 +35,11 @@ class WholeMemoryEmbedding:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Rows and width. With ``round_robin_size`` there may be more rows than were asked for."""
         return self._tensor.shape
 
     def dim(self) -> int:
+        """Always 2."""
         return 2
 
     def need_grad(self) -> bool:
@@ -67,10 +69,11 @@ class WholeMemoryEmbedding:
         """Changes nothing: a cache goes on admitting rows, and needs no other rank for that."""
 
     def writeback_all_cache(self) -> None:
+        """Bring the tensor up to date. Where the cache holds writes, all ranks call this."""
         self._settle(drop=False)
 
     def drop_all_cache(self) -> None:
-        """Rows that have changed are written back first."""
+        """`writeback_all_cache`, and then empty the cache."""
         self._settle(drop=True)
 
     def get_embedding_tensor(self) -> WholeMemoryTensor:
@@ -78,9 +81,11 @@ class WholeMemoryEmbedding:
         return self._tensor
 
     def get_optimizer_state_names(self) -> list[str]:
+        """WholeGraph's names for its optimizer's states. There are none until it has one."""
         return list(self._states)
 
     def get_optimizer_state(self, state_name: str) -> WholeMemoryTensor:
+        """One of `get_optimizer_state_names`, with no copy. But views of "beta12t" are copies."""
         if state_name not in self._states:
             raise KeyError(f"no state {state_name!r}; it has {', '.join(self._states) or 'none'}")
         return self._states[state_name]
@@ -132,6 +137,7 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         self.wm_embedding = wm_embedding
 
     def forward(self, indice: torch.Tensor, force_dtype: Any = None) -> torch.Tensor:
+        """`WholeMemoryEmbedding.gather`, with gradients in training if it has an optimizer."""
         embedding = self.wm_embedding
         if self.training and embedding._training:
             return embedding._training[0](embedding._placed(indice), force_dtype)

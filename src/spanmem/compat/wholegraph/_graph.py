@@ -27,9 +27,11 @@ class GraphStructure:
         self.csr_row_ptr, self.csr_col_ind = csr_row_ptr, csr_col_ind
 
     def set_node_attribute(self, attr_name: str, attr_tensor: WholeMemoryTensor) -> None:
+        """Borrows a tensor with a row for each node of `set_csr_graph`, under a new name."""
         _add(self.node_attributes, attr_name, attr_tensor, self.node_count, "nodes")
 
     def set_edge_attribute(self, attr_name: str, attr_tensor: WholeMemoryTensor) -> None:
+        """Like `set_node_attribute`, with a row for each edge. It can serve as weights."""
         _add(self.edge_attributes, attr_name, attr_tensor, self.edge_count, "edges")
 
     def unweighted_sample_without_replacement_one_hop(
@@ -56,7 +58,7 @@ class GraphStructure:
         need_center_local_output: bool = False,
         need_edge_output: bool = False,
     ) -> tuple[torch.Tensor, ...]:
-        """The same, in proportion to an edge attribute. An edge of weight 0 is never drawn."""
+        """Like the unweighted one, in proportion to an edge attribute. Weight 0 is never drawn."""
         asked = center_nodes_tensor, max_sample_count, random_seed
         wanted = need_center_local_output, need_edge_output
         return _sampling.one_hop(*self._csr(), self._weights(weight_name), *asked, *wanted)

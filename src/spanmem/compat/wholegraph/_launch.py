@@ -80,14 +80,17 @@ def get_local_size() -> int:
 
 
 def get_master_addr() -> str:
+    """As `distributed_launch` found it, or empty."""
     return _place.master_addr
 
 
 def get_master_port() -> int:
+    """As `distributed_launch` found it, or -1."""
     return _place.master_port
 
 
 def is_main_process() -> bool:
+    """Whether `distributed_launch` found this to be rank 0."""
     return _place.rank == 0
 
 

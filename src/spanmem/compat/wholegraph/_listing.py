@@ -35,6 +35,7 @@ def get_part_file_list(prefix: Name, part_count: int) -> list[str]:
 
 
 def get_file_size(filename: Name) -> int:
+    """In bytes. Raises `ValueError` if the file cannot be read."""
     try:
         return flat.size_of(Path(filename))
     except OSError as error:

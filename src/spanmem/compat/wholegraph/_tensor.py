@@ -46,10 +46,12 @@ class WholeMemoryTensor:
 
     @property
     def dtype(self) -> torch.dtype:
+        """Always torch's."""
         return self._rows.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The rows of all ranks, and in two dimensions their width without any padding."""
         return tuple(self._rows.shape)
 
     @property
@@ -58,15 +60,19 @@ class WholeMemoryTensor:
         return self
 
     def dim(self) -> int:
+        """1 or 2."""
         return len(self.shape)
 
     def stride(self) -> tuple[int, ...]:
+        """In values. A sub-tensor has its parent's."""
         return (self._stride, 1)[: self.dim()]
 
     def storage_offset(self) -> int:
+        """How many values lie before a sub-tensor's first, in the tensor that was created."""
         return self._offset
 
     def get_comm(self) -> WholeMemoryCommunicator:
+        """The communicator that it was created with."""
         return self._comm
 
     def gather(self, indice: torch.Tensor, *, force_dtype: Any = None) -> torch.Tensor:
@@ -107,11 +113,14 @@ class WholeMemoryTensor:
     def from_filelist(
         self, filelist: Names, round_robin_size: int = 0, file_format: str = "binary"
     ) -> None:
-        """With ``round_robin_size``, the ranks take blocks of that many rows in turn."""
+        """Fill it with the files' rows, joined in order. Binary ones may fill only its first rows.
+
+        With ``round_robin_size``, the ranks take blocks of that many rows in turn.
+        """
         _files.read(self._rows, self._survey(filelist, file_format), round_robin_size)
 
     def from_file_prefix(self, file_prefix: Name, part_count: int | None = None) -> None:
-        """By default there are as many parts as ranks."""
+        """What `to_file_prefix` wrote. By default there are as many parts as ranks."""
         _files.read(self._rows, self._survey_parts(file_prefix, part_count))
 
     def local_to_file(self, filename: Name) -> None:
@@ -119,6 +128,7 @@ class WholeMemoryTensor:
         _files.write(self._rows, filename)
 
     def to_file_prefix(self, file_prefix: Name) -> None:
+        """Each rank replaces its own file, which `get_part_file_name` names."""
         rank, size = self._comm.get_rank(), self._comm.get_size()
         self.local_to_file(_listing.get_part_file_name(file_prefix, rank, size))
 

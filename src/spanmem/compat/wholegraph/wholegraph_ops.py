@@ -45,7 +45,7 @@ def weighted_sample_without_replacement(
     need_center_local_output: bool = False,
     need_edge_output: bool = False,
 ) -> tuple[torch.Tensor, ...]:
-    """The same, in proportion to the weights. An edge of weight 0 is never drawn."""
+    """Like the unweighted one, in proportion to the weights. Weight 0 is never drawn."""
     graph = wm_csr_row_ptr_tensor, wm_csr_col_ptr_tensor, tensor_of(wm_csr_weight_ptr_tensor)
     wanted = need_center_local_output, need_edge_output
     return one_hop(*graph, center_nodes_tensor, max_sample_count, random_seed, *wanted)

@@ -27,7 +27,7 @@ class _Edges:
 
     @property
     def col(self) -> Any:
-        """Each edge's target, likewise. It never falls."""
+        """Each edge's target, as a place in ``nodes``. It never falls."""
         return self._side(1)
 
     def _side(self, side: int) -> Any:
@@ -38,10 +38,12 @@ class _Edges:
 
 @dataclass(frozen=True, eq=False)
 class Sample(_Edges):
-    """A subgraph as PyG has it: the seeds first, and then what each hop added.
+    """A subgraph as PyG has it: its ``nodes`` are the seeds, and then what each hop added.
 
-    ``batch`` has the number of each node's seed, if they are disjoint. For a `HeteroGraph`, all
-    fields are dicts by type.
+    ``edge_index`` has `row` above `col`, and ``edge_ids`` each edge's id in the graph, or None if
+    they were not asked for. ``batch`` has the number of each node's seed if they are disjoint, and
+    else is None. All are int64. ``num_sampled_nodes`` counts the seeds and then each hop's nodes,
+    and ``num_sampled_edges`` each hop's edges. For a `HeteroGraph`, all fields are dicts by type.
     """
 
     num_sampled_nodes: Any
@@ -50,7 +52,10 @@ class Sample(_Edges):
 
 @dataclass(frozen=True, eq=False)
 class Block(_Edges):
-    """The edges of one layer, from its ``nodes`` into the first ``num_targets`` of them."""
+    """The edges of one layer, from its ``nodes`` into the first ``num_targets`` of them.
+
+    ``edge_index``, ``edge_ids`` and ``batch`` are as in a `Sample`.
+    """
 
     num_targets: Any
 

@@ -44,7 +44,10 @@ class KVFiles:
         dtype: Any = None,
         **options: Any,
     ) -> SomeKeyed:
-        """``values`` are scalar columns, one a feature, or one column of lists."""
+        """A row for each of the integers in column ``keys``. Of equal keys, one whole row wins.
+
+        ``values`` are scalar columns, one a feature, or one column of lists.
+        """
         from spanmem.store.files import datasets
 
         return datasets.load_keyed(cls, ds, values, keys, dtype, options)

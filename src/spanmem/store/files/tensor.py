@@ -47,7 +47,7 @@ class TensorFiles:
         dtype: Any = None,
         **options: Any,
     ) -> SomeTensor:
-        """Several files are joined in the order given."""
+        """From files on a disk, joined in the order given. Each rank reads only its own rows."""
         from spanmem.store.files import npy
 
         return npy.load(cls, paths, dtype, options)
