@@ -15,6 +15,7 @@ Size = int | float
 """Bytes as an int, or a share of the whole as a float."""
 
 MEMORY_SETTINGS = ("device", "device_memory", "host_memory", "spill_dir")
+MOST_RANKS = 1024
 LANES = ("mapped", "direct", "ring", "nccl")
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)", re.IGNORECASE)
@@ -66,7 +67,7 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
 
 
 def _ranks(value: Any) -> int:
-    return whole_number("the count", int(value) if isinstance(value, str) else value, 1, 1024)
+    return whole_number("the count", int(value) if isinstance(value, str) else value, 1, MOST_RANKS)
 
 
 def _device(value: Any) -> str:

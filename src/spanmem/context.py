@@ -15,6 +15,7 @@ from spanmem.memory import process
 from spanmem.memory.buffer import Tier
 from spanmem.memory.manager import Manager
 from spanmem.memory.reservation import Memory, refuse_pickling
+from spanmem.profiling import nvtx
 from spanmem.stats import Stats
 
 _lock = threading.Lock()
@@ -26,27 +27,35 @@ acting: ContextVar["Context | None"] = ContextVar("spanmem actor", default=None)
 
 
 class Context:
-    """What a job gets as its first argument, and what `init` returns.
+    """One rank of a job: what a job gets as its first argument, and what `init` returns.
 
-    ``state`` is a dict that lasts between the calls of a `Session`.
+    Whatever takes ``ctx=None`` uses the running job's. A context cannot be pickled. As a context
+    manager it closes on leaving, and an exception then fails the job on the other ranks.
     """
 
     def __init__(self, _manager: Manager, _group: Group, _team: Team | None = None) -> None:
         self._manager, self._group = _manager, _group
         self._comm, self._team = _group.comm, _team or _group.world
         self._report: Callable[[object], None] = lambda news: None
+        self._before_close: list[Callable[[], object]] = []
         self._on_close: list[Callable[[], object]] = []
         self._earlier = _manager.recorder.snapshot()
         self._closed = False
         self.memory = Memory(_manager)
+        """The rank's budgets, and ``reserve``, which makes room within them."""
         self.state: dict[Any, Any] = {}
+        """For the job's own use. It lasts between the calls of a `Session`."""
+        if _manager.gpu:
+            nvtx.offer(_manager.recorder)
 
     @property
     def rank(self) -> int:
+        """This rank's number, from 0 to ``size - 1``."""
         return self._team.rank
 
     @property
     def size(self) -> int:
+        """How many ranks there are."""
         return self._team.size
 
     @property
@@ -55,16 +64,24 @@ class Context:
         return "cuda" if self._manager.gpu else "cpu"
 
     def stats(self) -> Stats:
-        pools, transport, team = self._manager.pools, self._comm.transport, self._team
+        """This rank's totals so far. It needs no other rank, but may wait for the GPU."""
+        transport, team = self._comm.transport, self._team
         for store in list(self._manager.stores):
             store.report()
         lane_to = self._group.courier.lane_to
         return replace(
+            self._totals(),
+            transport=transport.name if transport else None,
+            lanes={rank: lane_to(team.members[rank]) for rank in sorted(team.in_turn())},
+        )
+
+    def _totals(self) -> Stats:
+        """The part of `stats` that never waits."""
+        pools = self._manager.pools
+        return replace(
             self._manager.recorder.snapshot(self._earlier),
             peak_device_bytes=pools[Tier.DEVICE].peak if Tier.DEVICE in pools else 0,
             peak_host_bytes=pools[Tier.HOST].peak,
-            transport=transport.name if transport else None,
-            lanes={rank: lane_to(team.members[rank]) for rank in sorted(team.in_turn())},
         )
 
     def split(self, color: Hashable, key: int = 0) -> "Context | None":
@@ -112,10 +129,14 @@ class Context:
             if self._closed:
                 return
             self._closed = True
-        self.state.clear()
-        self._group.close()
-        while self._on_close:
-            self._on_close.pop()()
+        try:
+            while self._before_close:
+                self._before_close.pop()()
+        finally:
+            self.state.clear()
+            self._group.close()
+            while self._on_close:
+                self._on_close.pop()()
 
     def __enter__(self) -> Self:
         return self

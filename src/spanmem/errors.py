@@ -18,7 +18,7 @@ class DiskFull(SpanmemError, OSError):
 
 
 class DamagedData(SpanmemError, ValueError):
-    """Bytes read from a disk are cut off, or are not the bytes that were written."""
+    """A file is cut off, changed since it was written, or not in a format that is known."""
 
 
 class DeviceUnusable(SpanmemError, RuntimeError):
@@ -27,6 +27,9 @@ class DeviceUnusable(SpanmemError, RuntimeError):
 
 class RankFailed(SpanmemError, RuntimeError):
     """Another rank raised, died or stopped answering.
+
+    Where `run` or `Session.run` raises it because a rank raised, it is also an instance of that
+    exception's class.
 
     ``rank`` is the rank at fault, ``reason`` says what happened to it, and ``traceback`` is its
     traceback as text, or None if it left none.
@@ -39,5 +42,9 @@ class RankFailed(SpanmemError, RuntimeError):
         self.traceback = traceback
 
     def __str__(self) -> str:
-        summary = f"rank {self.rank} {self.reason}"
-        return f"{summary}\n\n{self.traceback}" if self.traceback else summary
+        return f"{in_short(self)}\n\n{self.traceback}" if self.traceback else in_short(self)
+
+
+def in_short(failure: RankFailed) -> str:
+    """Without the traceback."""
+    return f"rank {failure.rank} {failure.reason}"

@@ -3,35 +3,48 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+
+Watcher = Callable[[str, str], Callable[[], object]]
+"""Is told the name and detail of a span that this thread begins. It gives what ends the span."""
+
+_UNWATCHED = nullcontext()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """One rank's totals since it started.
-
-    Peaks count what a budget counts. ``seconds`` is wall time by phase, summed over threads, so
-    phases that overlap can add up to more than the job took. ``transport`` carries control
-    messages, and is None for a rank alone. ``lanes`` names the fastest lane to each other rank.
-    What was compressed had ``compressed_from_bytes`` before, and ``compressed_to_bytes`` after.
-    """
+    """One rank's totals since it started, as `Context.stats` gives them."""
 
     peak_device_bytes: int = 0
+    """The most that has counted against the device budget. It is 0 on a CPU."""
     peak_host_bytes: int = 0
+    """The most that has counted against the host budget."""
     spilled_to_host_bytes: int = 0
+    """Copied from the device to host memory, to make room."""
     spilled_to_disk_bytes: int = 0
+    """Written to ``spill_dir``."""
     sent_bytes: int = 0
+    """Of payloads to other ranks. Small values travel in control messages, and do not count."""
     received_bytes: int = 0
+    """Of payloads from other ranks."""
     seconds: Mapping[str, float] = field(default_factory=dict)
+    """Wall time by phase, summed over threads. Phases overlap, so the sum can exceed the job's."""
     transport: str | None = None
+    """What carries control messages. It is None for a rank alone."""
     lanes: Mapping[int, str] = field(default_factory=dict)
+    """The fastest lane to each other rank."""
     sent_bytes_by_lane: Mapping[str, int] = field(default_factory=dict)
+    """`sent_bytes`, by the lane that they took."""
     cache_hits: int = 0
+    """Rows that a store's cache was asked for, and had."""
     cache_misses: int = 0
+    """Rows that it had to fetch."""
     compressed_from_bytes: int = 0
+    """The size of all that was compressed, before."""
     compressed_to_bytes: int = 0
+    """Its size after."""
 
     @property
     def cache_hit_rate(self) -> float:
@@ -39,10 +52,37 @@ class Stats:
         return self.cache_hits / max(self.cache_hits + self.cache_misses, 1)
 
 
+class _Span:
+    __slots__ = ("_detail", "_ends", "_name", "_recorder", "_start")
+
+    def __init__(self, recorder: "Recorder", name: str, detail: str) -> None:
+        self._recorder, self._name, self._detail = recorder, name, detail
+
+    def __enter__(self) -> None:
+        self._ends = [watcher(self._name, self._detail) for watcher in self._recorder.watchers]
+
+    def __exit__(self, *error: object) -> None:
+        while self._ends:
+            self._ends.pop()()
+
+
+class _Phase(_Span):
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._start = time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self._recorder.add_seconds(self._name, time.perf_counter() - self._start)
+        super().__exit__()
+
+
 class Recorder:
-    """Totals that any thread may add to."""
+    """Totals that any thread may add to, and the spans that a profile or NVTX shows."""
 
     def __init__(self) -> None:
+        self.watchers: tuple[Watcher, ...] = ()
         self._lock = threading.Lock()
         self._bytes: Counter[str] = Counter()
         self._by_lane: Counter[str] = Counter()
@@ -58,14 +98,30 @@ class Recorder:
             self._bytes["sent_bytes"] += nbytes
             self._by_lane[lane] += nbytes
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
+    def add_seconds(self, phase: str, seconds: float) -> None:
+        with self._lock:
+            self._seconds[phase] = self._seconds.get(phase, 0.0) + seconds
+
+    def span(self, name: str, detail: str = "") -> AbstractContextManager[None]:
+        """Shows a block to the watchers, and without any does nothing.
+
+        A thread's spans must nest, so the block may not yield or await. ``name`` is one of those
+        in `spanmem.profiling.kinds`, and ``detail`` is any text.
+        """
+        return _Span(self, name, detail) if self.watchers else _UNWATCHED
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """A `span` that counts in `Stats.seconds` too."""
+        return _Phase(self, name, "")
+
+    def watch(self, watcher: Watcher) -> None:
+        with self._lock:
+            self.watchers = tuple(dict.fromkeys((*self.watchers, watcher)))
+
+    def unwatch(self, watcher: Watcher) -> None:
+        """It is still told of the ends of spans that it saw begin."""
+        with self._lock:
+            self.watchers = tuple(other for other in self.watchers if other != watcher)
 
     def snapshot(self, since: Stats | None = None) -> Stats:
         """The totals, less an earlier snapshot's."""

@@ -9,7 +9,7 @@ import pytest
 
 from spanmem.cli.run import plan
 from spanmem.device import binding, host
-from spanmem.launch.scripts import LONGEST_LINE
+from spanmem.launch.output import LONGEST_LINE
 from tests.watch import alive, until
 
 LAUNCHER = """

@@ -5,14 +5,14 @@ import sys
 import click
 
 from spanmem import __version__
-from spanmem.cli import config, demo, doctor, run, shuffle, signals, worker
-from spanmem.errors import RankFailed, SpanmemError
+from spanmem.cli import config, demo, doctor, report, run, shuffle, signals, worker
+from spanmem.errors import RankFailed, SpanmemError, in_short
 
 _USERS_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryError, ImportError)
 
 
 @click.group(
-    commands=[file.command for file in (config, demo, doctor, run, shuffle, worker)],
+    commands=[file.command for file in (config, demo, doctor, report, run, shuffle, worker)],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)
@@ -36,5 +36,5 @@ def _in_short(error: BaseException) -> str:
     if isinstance(error, RankFailed):
         if isinstance(error.__cause__, SpanmemError | OSError):
             return _in_short(error.__cause__)
-        return f"rank {error.rank} {error.reason}"
+        return in_short(error)
     return str(error.args[0] if isinstance(error, KeyError) else error)

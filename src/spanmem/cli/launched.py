@@ -14,7 +14,7 @@ import click
 from spanmem.cli import signals
 from spanmem.collectives.values import all_gather, all_to_all, barrier, broadcast
 from spanmem.context import Context
-from spanmem.errors import RankFailed
+from spanmem.errors import RankFailed, in_short
 from spanmem.launch.attach import call_the_roll, init
 from spanmem.launch.boards import FileBoard
 from spanmem.launch.star import NOT_JOINED
@@ -89,7 +89,7 @@ def _join(folder: str, target: str, settings: dict[str, Any]) -> Context | None:
     except RankFailed as error:
         if not error.reason.startswith(NOT_JOINED):
             raise
-        say(f"spanmem: rank {error.rank} {error.reason}, so this process runs alone")
+        say(f"spanmem: {in_short(error)}, so this process runs alone")
         return None
     finally:
         reminder.cancel()

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 import click
 
 from spanmem.cli import signals
+from spanmem.config import MOST_RANKS, Settings, whole_number
 
 if TYPE_CHECKING:
     from spanmem.device.discovery import Card
     from spanmem.launch.scripts import Rank
 
-_MOST_RANKS = 1024
 _BINDINGS = ("cpu", "memory", "network")
 
 
@@ -35,6 +35,7 @@ _BINDINGS = ("cpu", "memory", "network")
     type=click.Choice([*_BINDINGS, "all", "none"]),
     help="Keep each rank near its GPU; may be repeated. Default: all, or none without a GPU.",
 )
+@click.option("--profile", metavar="FILE", help="Write a trace of all ranks, for `spanmem report`.")
 @click.argument("words", nargs=-1, required=True, metavar="SCRIPT [ARGS]...")
 def command(
     size: int | None,
@@ -43,6 +44,7 @@ def command(
     module: bool,
     tag_output: bool,
     bind_to: tuple[str, ...],
+    profile: str | None,
     words: tuple[str, ...],
 ) -> None:
     """Start copies of a script on this host, which sm.init() joins.
@@ -51,9 +53,13 @@ def command(
     of the first rank to fail.
     """
     from spanmem.launch.scripts import Scripts
+    from spanmem.profiling.scribe import trace_target
 
     if tag_output:
         exports = ("PYTHONUNBUFFERED=1", *exports)
+    trace = Settings.chosen(profile=profile)["profile"] if profile else None
+    if trace:
+        exports, earlier = (*exports, f"SPANMEM_PROFILE={trace}"), trace_target(trace).stamp()
     ranks = plan(words, module=module, size=size, gpus=gpus, exports=exports, bind_to=bind_to)
     with closing(Scripts(ranks, tag_output=tag_output, warn_unbound=bool(bind_to))) as scripts:
         try:
@@ -62,6 +68,8 @@ def command(
         except signals.Stopped as stopped:
             scripts.pass_on(stopped.number)
             raise
+    if trace and not status and trace_target(trace).stamp() == earlier:
+        click.echo("spanmem: no trace was written; the script must call sm.init()", err=True)
     sys.exit(status)
 
 
@@ -78,8 +86,8 @@ def plan(
     from spanmem.device import binding, host
     from spanmem.launch.scripts import Rank
 
-    if size is not None and not 1 <= size <= _MOST_RANKS:
-        raise ValueError(f"-n must be from 1 to {_MOST_RANKS:,}, not {size:,}")
+    if size is not None:
+        whole_number("-n", size, 1, MOST_RANKS)
     kinds, exported = _binding_kinds(bind_to), _parse_exports(exports)
     given = os.environ | exported
     line, cards = _command_line(words, module, given), _cards(gpus, given)

@@ -27,6 +27,9 @@ def init(**settings: Any) -> context.Context:
     Takes the settings of `Session`. All ranks call it. Until it is closed, the context is the one
     that ``ctx=None`` means. CuPy's allocator is left as it is, so CuPy arrays count against the
     budget only while a table refers to them.
+
+    With ``profile``, the first rank that was given one writes the trace of all. On closing, it
+    waits up to ``heartbeat_timeout`` for the others to close too.
     """
     if context.running():
         raise RuntimeError("this process is a rank already; use its context, or close that first")

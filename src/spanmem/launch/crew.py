@@ -1,6 +1,7 @@
 """The seam between a `Session` and whatever runs its ranks."""
 
 import queue
+import signal
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,13 @@ EXIT_SECONDS = 10.0
 @dataclass(frozen=True)
 class Loss:
     reason: str
+
+
+def ending_of(code: int) -> str:
+    """A process's exit code, or minus its signal, in words."""
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
 class Crew(Protocol):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol, Self
@@ -14,13 +15,15 @@ from spanmem.comm.tcp import Tls
 from spanmem.comm.transport import Transport
 from spanmem.config import Settings
 from spanmem.context import Context
-from spanmem.device.discovery import Card, choose_cards
+from spanmem.device.discovery import Card, choose_cards, visible_cards
 from spanmem.errors import RankFailed
 from spanmem.launch.seating import Seat, Seating
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.manager import Manager
 from spanmem.memory.process import make_manager
 from spanmem.memory.reservation import Memory
+from spanmem.profiling.relay import Relay
+from spanmem.profiling.scribe import trace_target
 
 _NEEDS = {
     "mpi": "sm.init() under mpiexec or srun, and an mpi4py with MPI_THREAD_MULTIPLE",
@@ -68,13 +71,15 @@ def join(
 ) -> Context:
     """All ranks call this, and if one raises then all do. Takes ``budgets`` if they are settled."""
     with _Round(meeting) as first:
-        cards, tls = _cards(settings, site), site.tls or Tls.of(settings)
+        cards, tls = _cards(meeting.rank, settings, site), site.tls or Tls.of(settings)
         first.say(asdict(_seat(settings, site, cards, tls)))
     seating = Seating([Seat(**answer) for answer in first.answers], meeting.rank)
     settings = replace(settings, heartbeat_timeout=seating.heartbeat_timeout)
     with contextlib.ExitStack() as undo:
         with _Round(meeting) as second:
             seating.check_alike()
+            writes = settings.profile and seating.trace_writer == meeting.rank
+            target = trace_target(str(settings.profile)) if writes else None
             card = cards[seating.turn] if cards else None
             memory = site.memory or site.furnish(
                 settings, card, budgets or seating.budgets(settings, card)
@@ -82,16 +87,31 @@ def join(
             if settings.rmm or not site.memory:
                 Memory(memory).rmm = settings.rmm
             memory.compress = settings.compress
-            if meeting.size == 1:
-                return Context(memory, Group.alone(memory))
-            transport = _open(meeting, seating, settings, site, tls)
-            undo.callback(transport.close)
-            second.say(transport.contact)
-        transport.connect(second.answers)
+            if meeting.size > 1:
+                transport = _open(meeting, seating, settings, site, tls)
+                undo.callback(transport.close)
+                second.say(transport.contact)
+        if meeting.size == 1:
+            group = Group.alone(memory)
+        else:
+            transport.connect(second.answers)
+            undo.pop_all()
+            comm = Communicator(meeting.rank, meeting.size, transport)
+            group = Group.over(comm, memory, settings, meeting.secret, one_host=seating.on_one_host)
+            undo.callback(group.close)
+        ctx = Context(memory, group)
+        if (writer := seating.trace_writer) is not None:
+            patience = settings.heartbeat_timeout
+            relay = Relay(group, memory, ctx._totals, _program(), writer, target, patience)
+            ctx._before_close.append(relay.close)
         undo.pop_all()
-    comm = Communicator(meeting.rank, meeting.size, transport)
-    group = Group.over(comm, memory, settings, meeting.secret, one_host=seating.on_one_host)
-    return Context(memory, group)
+    return ctx
+
+
+def _program() -> str:
+    """Without its arguments, which may hold secrets."""
+    module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
+    return module.removesuffix(".__main__") or os.path.basename(next(iter(sys.argv), ""))
 
 
 class _Round:
@@ -120,9 +140,10 @@ class _Round:
                 self.answers.append(answer)
 
 
-def _cards(settings: Settings, site: Site) -> list[Card]:
+def _cards(rank: int, settings: Settings, site: Site) -> list[Card]:
     if not site.memory:
-        return choose_cards(settings.device)
+        silently = rank and settings.device == "auto" and not visible_cards()  # rank 0 says so
+        return [] if silently else choose_cards(settings.device)
     gpu = site.memory.gpu
     for name, value in site.insisted.items():
         if not (name == "device" and value in ("auto", "cuda" if gpu else "cpu")):
@@ -144,6 +165,7 @@ def _seat(settings: Settings, site: Site, cards: list[Card], tls: Tls | None) ->
         offers=list(site.transports),
         alike={"device": device, "transport": settings.transport, "TLS": tls is not None},
         heartbeat_timeout=settings.heartbeat_timeout,
+        profiles=settings.profile is not None,
     )
 
 

@@ -18,7 +18,7 @@ from spanmem.comm.switchboard import Switchboard
 from spanmem.comm.transport import DIED
 from spanmem.config import Settings
 from spanmem.device import host
-from spanmem.launch.crew import EXIT_SECONDS, Loss
+from spanmem.launch.crew import EXIT_SECONDS, Loss, ending_of
 from spanmem.launch.join import Site
 from spanmem.launch.placement import Placement, place
 from spanmem.launch.rank import Rank, Start, take_process_over
@@ -77,10 +77,8 @@ class Processes:
             code = self._children[rank].wait(1 if loss.reason == DIED else 0)
         except subprocess.TimeoutExpired:
             return loss.reason
-        if code >= 0:
-            return f"exited with code {code}"
         hint = ", as when the host runs out of memory" if code == -signal.SIGKILL else ""
-        return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+        return ending_of(code) + hint
 
     def stop(self, *, gently: bool) -> None:
         if os.getpid() != self._owner:

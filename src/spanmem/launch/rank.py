@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from spanmem import context
@@ -20,6 +21,7 @@ from spanmem.memory.budgets import Budgets
 from spanmem.memory.cupy_allocator import allocator
 from spanmem.memory.manager import Manager
 from spanmem.memory.process import make_manager
+from spanmem.profiling.profiler import Profiler
 
 SWITCH_SECONDS = 0.0002
 """Transfers are a few short steps of Python each, and by default each step could wait 5 ms."""
@@ -65,6 +67,12 @@ def take_process_over(settings: Settings, card: Card | None, budgets: Budgets) -
     return memory
 
 
+def _name_of(job: object) -> str:
+    while isinstance(job, partial):
+        job = job.func
+    return str(getattr(job, "__name__", type(job).__name__))
+
+
 class Rank:
     """Orders and news are pickled. A ``guest`` shares its process with other work."""
 
@@ -72,6 +80,7 @@ class Rank:
         self.orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._send, self._site, self._guest = send, site, guest
         self._ctx: context.Context | None = None
+        self._profiler: Profiler | None = None
         self._stopped = False
         self.rank, self.size, self.secret = 0, 1, b""
 
@@ -110,8 +119,12 @@ class Rank:
             return False
         self.rank, self.size, self.secret = start.rank, start.size, start.secret
         try:
-            settings = Settings.resolve(**start.settings)
-            self._ctx = join(self, settings, self._site, start.budgets)
+            # The caller writes the trace, and alone says whether there is one.
+            settings = replace(Settings.resolve(**start.settings), profile=None)
+            ctx = self._ctx = join(self, settings, self._site, start.budgets)
+            if start.settings.get("profile"):
+                self._profiler = Profiler(ctx._group, ctx._manager, ctx._totals, self._tell)
+                ctx._before_close.append(self._profiler.close)
         except Exception as error:
             self._tell(Outcome.of_error(self.rank, error))
             self._next_order()
@@ -134,6 +147,8 @@ class Rank:
         try:
             with visits.visiting(ctx) if self._guest else contextlib.nullcontext():
                 function, args, kwargs = pickle.loads(job.call)
+                if self._profiler:
+                    self._profiler.begin_job(_name_of(function))
                 outcome = Outcome(pickling.dumps(function(ctx, *args, **kwargs)))
                 ctx._group.progress.drain()
                 comm.check()
@@ -143,6 +158,8 @@ class Rank:
             comm.fail(outcome.failure)
             ctx._group.progress.drain()
         comm.end_job()
+        if self._profiler:
+            self._profiler.end_job()
         ctx._manager.collect()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # broken, closed or None

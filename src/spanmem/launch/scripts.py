@@ -3,8 +3,6 @@
 import os
 import queue
 import resource
-import select
-import selectors
 import signal
 import subprocess
 import threading
@@ -12,16 +10,16 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
 
 import psutil
 
 from spanmem.device import libc
 from spanmem.device.binding import Binding
+from spanmem.launch.crew import ending_of
+from spanmem.launch.output import Stream, relay
 
 FAILURE_GRACE_SECONDS = 10.0
 SIGNAL_GRACE_SECONDS = 3.0
-LONGEST_LINE = 1 << 20  # also the most that a pipe holds, so one read empties it
 
 
 @dataclass(frozen=True)
@@ -53,12 +51,12 @@ class Scripts:
         # Our own lines are relayed too, so that they split no other and never wait for a reader.
         source, sink = os.pipe()
         self._notices = os.fdopen(sink, "wb", buffering=0)
-        self._streams = streams = [_Stream(os.fdopen(source, "rb"), 2)]
+        self._streams = streams = [Stream(os.fdopen(source, "rb"), 2)]
         for number, child in enumerate(self._children):
             threading.Thread(target=self._watch, args=(number,), daemon=True).start()
             pipes = enumerate((child.stdout, child.stderr), start=1)
-            streams += [_Stream(pipe, target, b"[%d] " % number) for target, pipe in pipes if pipe]
-        self._relay = threading.Thread(target=_relay, args=(streams,), daemon=True)
+            streams += [Stream(pipe, target, b"[%d] " % number) for target, pipe in pipes if pipe]
+        self._relay = threading.Thread(target=relay, args=(streams,), daemon=True)
         self._relay.start()
 
     def wait(self) -> int:
@@ -99,8 +97,7 @@ class Scripts:
         rank, code = self._exits.get(timeout=timeout)
         self._running.discard(rank)
         if code and not quietly:
-            killed = code < 0 and f"was killed by signal {-code} ({signal.strsignal(-code)})"
-            self._say(f"rank {rank} {killed or f'exited with code {code}'}")
+            self._say(f"rank {rank} {ending_of(code)}")
         return code if code >= 0 else 128 - code
 
     def _allow(self, seconds: float, quietly: bool = False) -> None:
@@ -148,48 +145,3 @@ def _spawn(number: int, rank: Rank, piped: bool, warn_unbound: bool) -> subproce
         start_new_session=True,  # in a mere group of its own, reading the terminal is a SIGTTIN
         preexec_fn=prepare,
     )
-
-
-@dataclass
-class _Stream:
-    source: IO[bytes]
-    target: int
-    tag: bytes = b""
-    rest: bytes = b""
-    error: OSError | None = None
-
-    def copy(self) -> bool:
-        """Pass on the whole lines that have come. False once the stream is of no more use."""
-        data = os.read(self.source.fileno(), LONGEST_LINE)
-        *lines, self.rest = (self.rest + data).split(b"\n")
-        if self.rest and (not data or len(self.rest) >= LONGEST_LINE):
-            lines, self.rest = [*lines, self.rest], b""
-        self.write(lines)
-        return bool(data) and not (self.error and self.tag)
-
-    def write(self, lines: list[bytes]) -> None:
-        data = b"".join(self.tag + line + b"\n" for line in lines)
-        try:
-            while data:
-                select.select([], [self.target], [])
-                with suppress(BlockingIOError):
-                    data = data[os.write(self.target, data) :]
-        except OSError as error:
-            self.error = error
-
-
-def _relay(streams: list[_Stream]) -> None:
-    """Ends with the first stream, since a grandchild may hold the others open for ever."""
-    with selectors.DefaultSelector() as selector:
-        for stream in streams:
-            selector.register(stream.source, selectors.EVENT_READ, stream)
-        while not streams[0].source.closed:
-            for key, _ in selector.select():
-                if not key.data.copy():
-                    selector.unregister(key.fileobj)
-                    key.data.source.close()  # after `| head`, the rank now meets a broken pipe
-        for key, _ in selector.select(0):
-            key.data.copy()
-    for stream in streams:
-        if stream.rest:
-            stream.write([stream.rest])

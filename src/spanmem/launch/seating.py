@@ -14,6 +14,7 @@ from spanmem.memory.budgets import Budgets
 class Seat:
     """``cpus`` is equal for equal affinities, and ``cards`` are the visible ones. ``address`` is
     known to be reachable, ``offers`` are the engine's transports, and ``alike`` must match.
+    ``profiles`` is whether it was asked for a trace.
     """
 
     host: str
@@ -23,6 +24,7 @@ class Seat:
     offers: list[str]
     alike: dict[str, Any]
     heartbeat_timeout: float
+    profiles: bool
 
 
 class Seating:
@@ -42,6 +44,7 @@ class Seating:
             seated[seat.host] += 1
         self.turn = self._turns[rank]
         self.heartbeat_timeout = max(seat.heartbeat_timeout for seat in seats)
+        self.trace_writer = next((n for n, seat in enumerate(seats) if seat.profiles), None)
         self.on_one_host = len(seated) == 1
         self.offered_by_all = [o for o in self._own.offers if all(o in s.offers for s in seats)]
 

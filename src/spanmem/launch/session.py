@@ -12,17 +12,18 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from spanmem.comm import pickling
 from spanmem.config import Settings, whole_number
-from spanmem.errors import RankFailed
+from spanmem.errors import RankFailed, in_short
 from spanmem.launch.crew import Crew, Loss
 from spanmem.launch.outcome import Outcome, blame
 from spanmem.launch.processes import Processes
 from spanmem.launch.rank import Job, Word
 from spanmem.memory.reservation import refuse_pickling
+from spanmem.profiling.records import Update
+from spanmem.profiling.scribe import Scribe, trace_target
 
 _Result = TypeVar("_Result")
-_GRACE_SECONDS = (
-    5.0  # for the other ranks to meet `RankFailed` and clean up, before they are killed
-)
+_GRACE_SECONDS = 5.0
+"""For the other ranks to meet `RankFailed` and clean up, before they are killed."""
 
 Crews = Callable[[dict[str, Any]], Crew]
 """Starts ranks, from the settings that were chosen."""
@@ -33,7 +34,9 @@ class Session:
 
     ``ranks`` defaults to one a GPU, one on a CPU, or one a worker. ``device`` is "auto", "cuda" or
     "cpu". ``device_memory`` and ``host_memory`` are each rank's budgets: "8GiB", bytes, or a share
-    such as 0.8. docs/settings.md lists the rest. Bad settings raise before any process starts.
+    such as 0.8. ``profile`` names a file for a trace of all its jobs, which is complete once the
+    session has ended. docs/settings.md lists the rest. Bad settings raise before any process
+    starts, and this returns once all ranks are ready. As a context manager it closes on leaving.
     """
 
     def __init__(
@@ -45,18 +48,21 @@ class Session:
         host_memory: int | float | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
         client: Any = None,
+        profile: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
-        settings |= {"ranks": ranks, "device": device, "spill_dir": spill_dir}
+        settings |= {"ranks": ranks, "device": device, "spill_dir": spill_dir, "profile": profile}
         settings |= {"device_memory": device_memory, "host_memory": host_memory}
         self._open(_crews(client, settings), settings)
 
     @property
     def size(self) -> int:
+        """How many ranks there are."""
         return self._crew.size
 
     @property
     def device(self) -> str:
+        """Either "cuda" or "cpu"."""
         return self._device
 
     def run(
@@ -90,7 +96,9 @@ class Session:
         self._ended: str | None = None
         self._lost_a_rank = False
         chosen = Settings.chosen(**settings)
+        target = trace_target(chosen["profile"]) if "profile" in chosen else None
         self._crew = crews(chosen)
+        self._scribe = Scribe(target, self.size) if target else None
         atexit.register(self.close)
         try:
             deadline = time.monotonic() + Settings(**chosen).startup_timeout
@@ -115,6 +123,8 @@ class Session:
                 self._epoch += 1
                 raise
             except BaseException:
+                if self._scribe:
+                    self._scribe.fail("the job was interrupted")
                 self._end("was interrupted")
                 raise
         return [pickle.loads(result) for result in results]
@@ -138,6 +148,8 @@ class Session:
                 news = Outcome(None, RankFailed(rank, self._crew.explain(rank, news)), lost=True)
             if isinstance(news, Word):
                 self._pass_on(words, rank, news)
+            elif isinstance(news, Update) and self._scribe:
+                self._scribe.add(news)
             elif not isinstance(news, Outcome):
                 self._on_news(news)
             else:
@@ -148,8 +160,11 @@ class Session:
                     end = time.monotonic() + grace
                     deadline = min(deadline or end, end)
         if failure := blame(outcomes):
+            if self._scribe:
+                self._scribe.fail(in_short(failure))
+                self._scribe.write()
             if self._lost_a_rank or len(outcomes) < self.size:
-                self._end(f"ended when rank {failure.rank} {failure.reason}")
+                self._end(f"ended when {in_short(failure)}")
             raise failure
         return [outcomes[rank].pickled or b"" for rank in range(self.size)]
 
@@ -167,6 +182,8 @@ class Session:
             self._crew.stop(gently=gently)
             for rank in range(self.size):
                 self._crew.news.put((rank, Loss("was stopped")))
+            if self._scribe:
+                self._scribe.close()
 
 
 def _crews(client: Any, settings: dict[str, Any]) -> Crews:
@@ -195,7 +212,8 @@ def run(
 
     Takes the settings of `Session`. It works in a notebook, and needs no ``__main__`` guard. Once a
     rank has failed, the others have five seconds to end. If it died, froze or was cut off, the job
-    is run again from its start, up to ``retries`` times.
+    is run again from its start, up to ``retries`` times. Otherwise this raises as `Session.run`
+    does. With ``profile``, it leaves a trace of the last attempt in that file, failed or not.
     """
     return attempt(_crews(client, settings), pickle_call(job, args, kwargs), settings, retries)
 
@@ -230,6 +248,6 @@ def attempt(
             if not (left and session._lost_a_rank):
                 raise
             logging.getLogger("spanmem").warning(
-                "spanmem: rank %d %s; running the job again", error.rank, error.reason
+                "spanmem: %s; running the job again", in_short(error)
             )
         left -= 1

@@ -15,7 +15,8 @@ class Session(_session.Session):
     """A `spanmem.Session` whose ranks are actors on the cluster that ``ray.init`` connected to.
 
     ``ranks`` defaults to one for each of the cluster's GPUs, or without any to one a node.
-    ``actor_options`` go to Ray, and replace those that spanmem would choose.
+    ``actor_options`` go to Ray, and replace those that spanmem would choose. The other keywords
+    are the settings of `spanmem.Session`. If Ray is not running, this starts it.
     """
 
     def __init__(self, *, actor_options: Mapping[str, Any] | None = None, **settings: Any) -> None:
@@ -30,6 +31,9 @@ def run(
     actor_options: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> list[_Result]:
-    """`spanmem.run` on fresh actors. Takes the settings of `Session`."""
+    """Call ``job(ctx, *args, **kwargs)`` on fresh actors, and give the results in rank order.
+
+    It fails and retries as `spanmem.run` does, and takes the settings of `Session`.
+    """
     call = _session.pickle_call(job, args, kwargs)
     return _session.attempt(_RayCrews(actor_options), call, settings, retries)

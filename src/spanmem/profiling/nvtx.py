@@ -1,0 +1,24 @@
+"""Spans as NVTX ranges, for Nsight."""
+
+import os
+from collections.abc import Callable
+
+from spanmem.profiling.records import label_of, printable
+from spanmem.stats import Recorder
+
+
+def offer(recorder: Recorder) -> None:
+    """NVTX finds a tool by this variable, which Nsight sets. Without one, ranges go nowhere."""
+    if os.environ.get("NVTX_INJECTION64_PATH"):
+        from cupy.cuda import nvtx
+
+        if nvtx.available:
+            recorder.watch(_push)
+
+
+def _push(name: str, detail: str) -> Callable[[], object]:
+    from cupy.cuda import nvtx
+
+    nvtx.RangePush(printable(label_of(name, detail)))
+    pop: Callable[[], object] = nvtx.RangePop
+    return pop

@@ -1,0 +1,146 @@
+"""Watches one rank, and passes on what it sees as it goes, in case the rank is lost."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from spanmem.comm.communicator import failure_of
+from spanmem.comm.group import Group
+from spanmem.errors import in_short
+from spanmem.memory.buffer import Tier
+from spanmem.memory.manager import Manager
+from spanmem.profiling import compiling
+from spanmem.profiling.clock import align
+from spanmem.profiling.records import Level, Summary, Traffic, Update, printable
+from spanmem.profiling.timeline import Timeline
+from spanmem.stats import Stats
+
+_SAMPLE_SECONDS = 0.01
+_UPDATE_SECONDS = 0.5
+_UPDATES_A_SECOND = 128  # from all ranks together
+_SPANS = 250_000  # of all ranks together
+_LEAST_SPANS = 1000
+
+_profilers: "weakref.WeakSet[Profiler]" = weakref.WeakSet()
+
+
+class Profiler:
+    """All ranks make one together. It watches only during a job.
+
+    ``totals`` gives the rank's statistics, and ``deliver`` takes each update, on any thread.
+    Neither may wait.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        memory: Manager,
+        totals: Callable[[], Stats],
+        deliver: Callable[[Update], None],
+    ) -> None:
+        self._group, self._memory, self._totals, self._deliver = group, memory, totals, deliver
+        self._clock = align(group.world)
+        self._timeline = Timeline(self._clock, max(_SPANS // group.comm.size, _LEAST_SPANS))
+        self._changed = threading.Condition()
+        self._running = self._closed = False
+        self._levels: list[Level] = []
+        self._latest: tuple[int, ...] = ()
+        self._told: BaseException | None = None
+        self._due = 0.0
+        self._stop_listening: Callable[[], object] | None = None
+        self._thread = threading.Thread(target=self._run, name="spanmem-profile", daemon=True)
+        self._thread.start()
+        _profilers.add(self)
+
+    def begin_job(self, name: str) -> None:
+        """From the job's own thread."""
+        with self._changed:
+            self._timeline.begin_job(name)
+            self._memory.recorder.watch(self._timeline.begin)
+            self._running = True
+            self._update()
+            self._changed.notify()
+
+    def end_job(self) -> None:
+        with self._changed:
+            if self._running:
+                self._running = False
+                self._timeline.end_job()
+                for store in () if self._group.comm.failure() else list(self._memory.stores):
+                    with contextlib.suppress(Exception):  # the job has its outcome already
+                        store.report()
+                self._memory.recorder.unwatch(self._timeline.begin)
+                self._update()
+
+    def close(self) -> None:
+        if not self._closed:
+            self.end_job()
+            with self._changed:
+                self._closed = True
+                self._changed.notify()
+            self._thread.join()
+            if self._stop_listening:
+                self._stop_listening()
+
+    def _run(self) -> None:
+        with self._changed:
+            while not self._closed:
+                if self._running:
+                    self._sample()
+                    has_failed = self._group.comm.failure() is not self._told
+                    if has_failed or time.monotonic() >= self._due:
+                        self._update()
+                self._changed.wait(_SAMPLE_SECONDS if self._running else None)
+
+    def _sample(self) -> None:
+        self._stop_listening = self._stop_listening or compiling.listen(self._memory.recorder)
+        found: list[int] = []
+        for pool in map(self._memory.pools.get, (Tier.DEVICE, Tier.HOST)):
+            found += (pool.busy_bytes() + pool.charged, pool.taken) if pool else (0, 0)
+        if (latest := (*found, self._memory.disk._used)) != self._latest:
+            self._latest = latest
+            self._levels.append(Level(self._clock() // 1000, *latest))
+
+    def _update(self) -> None:
+        self._sample()
+        memory, comm = self._memory, self._group.comm
+        self._due = time.monotonic() + max(_UPDATE_SECONDS, comm.size / _UPDATES_A_SECOND)
+        spans, unfinished, totals, threads = self._timeline.take()
+        summary = Summary(
+            rank=comm.rank,
+            host=printable(socket.gethostname()),
+            gpu=memory.gpu.card.name if memory.gpu else "",
+            spill_dir=printable(memory.disk.folder),
+            device_budget=memory.pools[Tier.DEVICE].budget if memory.gpu else 0,
+            host_budget=memory.pools[Tier.HOST].budget,
+            clock_error=self._clock.error // 1000,
+            until=self._clock() // 1000,
+            running=self._running,
+            shortest=self._timeline.shortest,
+            counts={name: n for name, n in vars(self._totals()).items() if isinstance(n, int)},
+            sent=[Traffic(*way, n) for way, n in self._group.courier.sent().items()],
+            threads=threads,
+            totals=totals,
+        )
+        self._told = comm.failure()
+        failure = in_short(failure_of(comm.rank, self._told)) if self._told else None
+        levels, self._levels = self._levels, []
+        self._deliver(Update(summary, spans, unfinished, levels, failure))
+
+    def _disown(self) -> None:
+        """A forked child, such as a DataLoader's worker, has no thread to pass anything on."""
+        self._closed, self._running, self._changed = True, False, threading.Condition()
+        self._memory.recorder.watchers = ()
+        self._timeline.forget_the_lock()
+
+
+def _disown_in_child() -> None:
+    for profiler in list(_profilers):
+        profiler._disown()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,91 @@
+"""Reading traces back, and making them up."""
+
+import json
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from spanmem.profiling import trace
+from spanmem.profiling.records import Level, Summary, Total, Trace, Traffic
+from spanmem.profiling.report.findings import Findings
+from spanmem.profiling.report.verdict import verdict_on
+
+MiB = 1 << 20
+
+
+def events(path):
+    return json.loads(Path(path).read_bytes().decode("utf-8"))["traceEvents"]
+
+
+def spans(path):
+    """By rank. It checks what Perfetto needs: that each thread is named, and its spans nest."""
+    found, stacks, ranks, threads = defaultdict(list), defaultdict(list), {}, {}
+    for event in events(path):
+        if event["name"] == "process_name":
+            ranks[event["pid"]] = int(event["args"]["name"].split()[1])
+        elif event["name"] == "thread_name":
+            assert event["tid"] not in threads
+            threads[event["tid"]] = event["args"]["name"]
+        elif event["ph"] == "X":
+            end, stack = event["ts"] + event["dur"], stacks[event["tid"]]
+            while stack and stack[-1] <= event["ts"]:
+                stack.pop()
+            assert 0 <= event["ts"] <= end <= min(stack, default=end)
+            stack.append(end)
+            found[ranks[event["pid"]]].append(event | {"thread": threads[event["tid"]]})
+    return dict(found)
+
+
+def names(path):
+    return {rank: {span["name"] for span in each} for rank, each in spans(path).items()}
+
+
+def findings(path):
+    return Findings(trace.read(str(path)))
+
+
+def verdict(path):
+    return verdict_on(findings(path))
+
+
+def compute(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+def made_up(shares, *, failures=(), size=None, **fields):
+    """``shares`` has each rank's seconds by the name of a span."""
+    summaries, levels = [], {}
+    for rank, own in enumerate(shares):
+        until = int(sum(own.values()) * 1e6)
+        peers = [peer for peer in range(len(shares)) if peer != rank]
+        sent = [Traffic(peer, "tcp", (1 + rank * peer % 7) * MiB) for peer in peers]
+        totals = [Total(name, "", 10, seconds, seconds) for name, seconds in own.items()]
+        summary = Summary(
+            rank,
+            f"host{rank // 8}",
+            "",
+            "/spill",
+            0,
+            64 * MiB,
+            0,
+            until,
+            False,
+            0,
+            {},
+            sent,
+            [],
+            totals,
+        )
+        summaries.append(summary._replace(**fields))
+        levels[rank] = [
+            Level(until * n // 20, *[(n + rank % 5) * MiB, 30 * MiB] * 2, n * (rank + 1) * MiB)
+            for n in range(20)
+        ]
+    return Trace(size or len(shares), list(failures), summaries, levels)
+
+
+def save(made, path):
+    path.write_text("".join(trace.encode(made, defaultdict(list))))
+    return path
