@@ -44,7 +44,7 @@ def read_ipc(
     filesystem: Any = None,
     ctx: Context | None = None,
 ) -> Dataset:
-    """Arrow IPC, as files (Feather) or streams."""
+    """Arrow IPC, as files (Feather) or streams. The arguments are as for `read_parquet`."""
     return _scan(resolve(ctx), opening.open_ipc(path, columns, filesystem))
 
 
@@ -55,7 +55,10 @@ def read_json(
     filesystem: Any = None,
     ctx: Context | None = None,
 ) -> Dataset:
-    """JSON Lines. All ranks call this together, and read it now for the types not in ``schema``."""
+    """JSON Lines, with ``path``, ``columns`` and ``filesystem`` as for `read_parquet`.
+
+    All ranks call this together, and read it now for the types not in ``schema``.
+    """
     ctx = resolve(ctx)
     return _scan(ctx, opening.open_json(path, columns, schema, filesystem, ctx))
 
@@ -69,8 +72,12 @@ def read_csv(
     ctx: Context | None = None,
     **options: Any,
 ) -> Dataset:
-    """CSV in any usual dialect. All ranks call this together, and read it now for the types not in
-    ``schema``. docs/files.md lists the ``options``.
+    """CSV in any usual dialect. ``path``, ``columns`` and ``filesystem`` are `read_parquet`'s.
+
+    All ranks call this together, and read it now for the types not in ``schema``. The
+    ``separator``, and the ``options`` ``header``, ``skip_lines``, ``decimal`` and ``date_format``,
+    are found from the files unless given. The other options are ``quote``, ``encoding`` and
+    ``keep_empty_rows``.
     """
     ctx = resolve(ctx)
     source = opening.open_csv(path, columns, schema, separator, filesystem, ctx, **options)

@@ -20,9 +20,10 @@ from spanmem.graph.values import flat_array
 
 @dataclass(frozen=True, eq=False)
 class LinkSample:
-    """``link_index`` has the places of each link's source and target in ``sample.nodes``.
+    """The ``sample`` around some links, with the places of their ends in its nodes.
 
-    The first ``num_positive`` links are those given. Link i is made for link ``i % num_positive``.
+    ``link_index`` has a row of sources and one of targets. The first ``num_positive`` links are
+    those given. Link i is made for link ``i % num_positive``.
     """
 
     sample: Sample

@@ -178,7 +178,10 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self.store.save(folder, overwrite, **options)
 
     def restore(self, folder: Name, **options: Any) -> None:
-        """`load` in place. Its optimizer goes on from the state that was saved."""
+        """`load` in place. Its optimizer goes on from the state that was saved.
+
+        All ranks call this together.
+        """
         ours = self.store._notes.get("init")
         self.store.restore(folder, **options)
         self._gradients.clear()
@@ -190,11 +193,17 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
                 self.store._notes["init"] = ours
 
     def to_parts(self, prefix: Name, overwrite: bool = False) -> None:
-        """The files that WholeGraph's embeddings load, with the state of this one's optimizer."""
+        """The files that WholeGraph's embeddings load, with the state of this one's optimizer.
+
+        All ranks call this together.
+        """
         _wholegraph.write(self, os.fspath(prefix), overwrite)
 
     def read_parts(self, prefix: Name) -> None:
-        """The files that WholeGraph's embeddings save. Make the optimizer first, for its state."""
+        """The files that WholeGraph's embeddings save. Make the optimizer first, for its state.
+
+        All ranks call this together.
+        """
         _wholegraph.read(self, os.fspath(prefix))
 
     def close(self) -> None:

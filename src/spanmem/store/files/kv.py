@@ -10,12 +10,14 @@ if TYPE_CHECKING:
 
 
 class KVFiles:
-    """All ranks call each method together, and raise the same error. ``options`` are those of the
-    constructor. A folder may be a URL, or on a ``filesystem`` of pyarrow's or fsspec's.
-    """
+    """An error on any rank is raised on all."""
 
     def save(self: Keyed, folder: Name, overwrite: bool = False, *, filesystem: Any = None) -> None:
-        """A checkpoint with the optimizer's state, which appears whole or not at all."""
+        """A checkpoint with the optimizer's state, which appears whole or not at all.
+
+        All ranks call this together. The path may be a URL, or on a ``filesystem`` of pyarrow's or
+        fsspec's.
+        """
         from spanmem.store.files import kv_checkpoint
 
         kv_checkpoint.save(self, folder, overwrite, filesystem)
@@ -24,13 +26,21 @@ class KVFiles:
     def load(
         cls: Callable[..., SomeKeyed], folder: Name, *, filesystem: Any = None, **options: Any
     ) -> SomeKeyed:
-        """From a checkpoint of any number of ranks, device or location."""
+        """From a checkpoint of any number of ranks, device or location.
+
+        All ranks call this together. ``options`` are the constructor's. The path may be a URL, or
+        on a ``filesystem`` of pyarrow's or fsspec's.
+        """
         from spanmem.store.files import kv_checkpoint
 
         return kv_checkpoint.load(cls, folder, filesystem, options)
 
     def restore(self: Keyed, folder: Name, *, filesystem: Any = None) -> None:
-        """`load` in place, once the whole checkpoint is verified. Other keys are dropped."""
+        """`load` in place, once the whole checkpoint is verified. Other keys are dropped.
+
+        All ranks call this together. The path may be a URL, or on a ``filesystem`` of pyarrow's or
+        fsspec's.
+        """
         from spanmem.store.files import kv_checkpoint
 
         kv_checkpoint.restore(self, folder, filesystem)
@@ -46,7 +56,8 @@ class KVFiles:
     ) -> SomeKeyed:
         """A row for each of the integers in column ``keys``. Of equal keys, one whole row wins.
 
-        ``values`` are scalar columns, one a feature, or one column of lists.
+        ``values`` are scalar columns, one a feature, or one column of lists. All ranks call this
+        together. ``options`` are the constructor's.
         """
         from spanmem.store.files import datasets
 

@@ -13,14 +13,16 @@ if TYPE_CHECKING:
 
 
 class TensorFiles:
-    """All ranks call each method together, and raise the same error. ``options`` are those of the
-    constructor. A path may be a URL wherever there is a ``filesystem``, pyarrow's or fsspec's.
-    """
+    """An error on any rank is raised on all."""
 
     def save(
         self: Tensor, folder: Name, overwrite: bool = False, *, filesystem: Any = None
     ) -> None:
-        """A checkpoint with the optimizer's state, which appears whole or not at all."""
+        """A checkpoint with the optimizer's state, which appears whole or not at all.
+
+        All ranks call this together. The path may be a URL, or on a ``filesystem`` of pyarrow's or
+        fsspec's.
+        """
         from spanmem.store.files import tensor_checkpoint
 
         tensor_checkpoint.save(self, folder, overwrite, filesystem)
@@ -29,13 +31,21 @@ class TensorFiles:
     def load(
         cls: Callable[..., SomeTensor], folder: Name, *, filesystem: Any = None, **options: Any
     ) -> SomeTensor:
-        """From a checkpoint of any number of ranks, device, layout or location."""
+        """From a checkpoint of any number of ranks, device, layout or location.
+
+        All ranks call this together. ``options`` are the constructor's. The path may be a URL, or
+        on a ``filesystem`` of pyarrow's or fsspec's.
+        """
         from spanmem.store.files import tensor_checkpoint
 
         return tensor_checkpoint.load(cls, folder, filesystem, options)
 
     def restore(self: Tensor, folder: Name, *, filesystem: Any = None) -> None:
-        """`load` in place, once the whole checkpoint is verified. State that it lacks is zeroed."""
+        """`load` in place, once the whole checkpoint is verified. State that it lacks is zeroed.
+
+        All ranks call this together. The path may be a URL, or on a ``filesystem`` of pyarrow's or
+        fsspec's.
+        """
         from spanmem.store.files import tensor_checkpoint
 
         tensor_checkpoint.restore(self, folder, filesystem)
@@ -47,7 +57,10 @@ class TensorFiles:
         dtype: Any = None,
         **options: Any,
     ) -> SomeTensor:
-        """From files on a disk, joined in the order given. Each rank reads only its own rows."""
+        """From files on a disk, joined in the order given. Each rank reads only its own rows.
+
+        All ranks call this together. ``options`` are the constructor's.
+        """
         from spanmem.store.files import npy
 
         return npy.load(cls, paths, dtype, options)
@@ -64,7 +77,9 @@ class TensorFiles:
     ) -> SomeTensor:
         """The rows in the files' order: from scalar columns, one a feature, or one of lists.
 
-        A scalar column that is named alone, not in a list, gives one dimension.
+        A scalar column that is named alone, not in a list, gives one dimension. All ranks call this
+        together. ``options`` are the constructor's. The path may be a URL, or on a ``filesystem``
+        of pyarrow's or fsspec's.
         """
         from spanmem.store.files import parquet
 
@@ -83,7 +98,8 @@ class TensorFiles:
         """``values`` are columns as in `from_parquet`. The plan may be run more than once.
 
         With ``ids``, rows that are not named are zeros, and ``rows`` is by default the largest id
-        plus one. Without, the rows are in the dataset's order.
+        plus one. Without, the rows are in the dataset's order. All ranks call this together.
+        ``options`` are the constructor's.
         """
         from spanmem.store.files import datasets
 
@@ -97,25 +113,37 @@ class TensorFiles:
         width: int | None = None,
         **options: Any,
     ) -> SomeTensor:
-        """WholeGraph's binary files, by their prefix or as a list. No ``width``, or 0, is 1-D."""
+        """WholeGraph's binary files, by their prefix or as a list. No ``width``, or 0, is 1-D.
+
+        All ranks call this together. ``options`` are the constructor's.
+        """
         from spanmem.store.files import parts
 
         return parts.load(cls, source, dtype, width, options)
 
     def read_parts(self: Tensor, source: Name | Sequence[Name]) -> None:
-        """`from_parts` in place. No row changes unless the files have exactly the tensor's size."""
+        """`from_parts` in place. No row changes unless the files have exactly the tensor's size.
+
+        All ranks call this together.
+        """
         from spanmem.store.files import parts
 
         parts.read(self, source)
 
     def to_parts(self: Tensor, prefix: Name, overwrite: bool = False) -> None:
-        """``{prefix}_part_{i}_of_{n}``, one a rank. They replace all parts with that prefix."""
+        """``{prefix}_part_{i}_of_{n}``, one a rank. They replace all parts with that prefix.
+
+        All ranks call this together.
+        """
         from spanmem.store.files import parts
 
         parts.write(self, prefix, overwrite)
 
     def to_npy(self: Tensor, path: Name, overwrite: bool = False) -> None:
-        """One file at exactly this path, which appears whole or not at all."""
+        """One file at exactly this path, which appears whole or not at all.
+
+        All ranks call this together.
+        """
         from spanmem.store.files import npy
 
         npy.write(self, path, overwrite)
@@ -130,14 +158,18 @@ class TensorFiles:
     ) -> None:
         """Columns ``id`` and ``values``; or with ``scalar_columns``, ``f0``, ``f1`` and so on.
 
-        The folder appears whole or not at all. bfloat16 is written as float32.
+        The folder appears whole or not at all. bfloat16 is written as float32. All ranks call this
+        together. The path may be a URL, or on a ``filesystem`` of pyarrow's or fsspec's.
         """
         from spanmem.store.files import parquet
 
         parquet.write(self, folder, overwrite, scalar_columns, filesystem)
 
     def to_dataset(self: Tensor) -> "Dataset":
-        """A spillable copy, with columns ``id`` and ``values``."""
+        """A spillable copy, with columns ``id`` and ``values``.
+
+        All ranks call this together.
+        """
         from spanmem.store.files import datasets
 
         return datasets.of_tensor(self)
