@@ -1,4 +1,4 @@
-"""Our own decoding of Parquet's pages, against pyarrow's."""
+"""Our own decoding and encoding of Parquet's pages, against pyarrow's."""
 
 import zlib
 
@@ -12,8 +12,11 @@ from hypothesis import strategies as st
 import spanmem as sm
 from spanmem.files import parquet_reader
 from spanmem.files.opening import open_parquet
-from spanmem.files.pages import decoding, header, snappy
+from spanmem.files.pages import chunk_writer, decoding, header, snappy
+from spanmem.files.pages.columns import flat_columns
+from spanmem.files.pages.encoding import Writer
 from spanmem.files.pages.numbers import SLACK_BYTES
+from spanmem.files.parquet_encoding import USUAL
 from spanmem.table.form import as_large
 from tests import oracle, samples
 from tests.files.sources import read_all, tables_of
@@ -29,7 +32,7 @@ TYPES += [pa.decimal128(p, 1) for p in (2, 9, 10, 18, 19, 30)] + [pa.timestamp("
 def decoded(data, names=None, most_bytes=1 << 30):
     source = pa.BufferReader(data)
     metadata = pq.read_metadata(source)
-    columns = decoding.flat_columns(metadata, names or metadata.schema.to_arrow_schema().names)
+    columns = flat_columns(metadata, names or metadata.schema.to_arrow_schema().names)
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
     return columns and decoding.decode(source, groups, columns, most_bytes)
 
@@ -135,6 +138,108 @@ def test_snappy_and_the_checksum(repeats):
     assert target[: len(text)].tobytes() == text
     assert header.crc32(first, first + len(text)) == zlib.crc32(text)
     assert not snappy.expand(at, at + len(packed) - 1, first, len(text))
+
+
+@given(st.lists(st.tuples(st.binary(max_size=300), st.integers(1, 700)), max_size=6), st.booleans())
+def test_what_we_squeeze_pyarrow_expands(repeats, noisy):
+    noise = np.random.default_rng(0).bytes(70_000 * noisy)
+    text = noise.join(part * times for part, times in repeats)
+    source, target = slack(text), slack(bytes(snappy.most_bytes(len(text))))
+    first, at, table = source.ctypes.data, target.ctypes.data, slack(bytes(snappy.TABLE_BYTES))
+    nbytes = snappy.squeeze(first, first + len(text), at, table.ctypes.data) - at
+    assert pa.decompress(target[:nbytes], len(text), "snappy", asbytes=True) == text
+    assert nbytes <= 1.05 * len(pa.compress(text, "snappy")) + 16
+
+
+def written(table, encoding=None, rows=1 << 20):
+    """``encoding`` is for the columns that can have it."""
+    stored = pq.read_metadata(pa.BufferReader(encoded(table[:0], **USUAL))).schema
+    able = [c.path for c in stored if encoding == "PLAIN" or c.physical_type[:3] == "INT"]
+    options = {"use_dictionary": False, "column_encoding": dict.fromkeys(able, encoding)}
+    sink = pa.BufferOutputStream()
+    with Writer.open(sink, table.schema, USUAL | (options if encoding else {})) as writer:
+        large = pa.schema(f.with_type(as_large(f.type) or f.type) for f in table.schema)
+        writer.write_table(table.cast(large), rows)
+    return sink.getvalue()
+
+
+def assert_read_back(data, table):
+    found = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+    assert found.schema_arrow.equals(pq.read_schema(pa.BufferReader(encoded(table[:0]))), True)
+    assert oracle.rows_of(found.read()) == oracle.rows_of(table)
+    assert_as_pyarrow(decoded(data), data)
+    start = 0
+    for group in map(found.metadata.row_group, range(found.num_row_groups)):
+        own = encoded(table[start : start + group.num_rows], **USUAL)
+        theirs, start = pq.read_metadata(pa.BufferReader(own)).row_group(0), start + group.num_rows
+        for i in range(table.num_columns):
+            assert facts(group.column(i).statistics) == facts(theirs.column(i).statistics)
+
+
+def facts(statistics):
+    extremes = statistics.has_min_max and (statistics.min_raw, statistics.max_raw)
+    return statistics.null_count, repr(extremes)
+
+
+WRITTEN = [t for t in TYPES if t != pa.time32("s") and getattr(t, "precision", 0) <= 18]
+
+
+@settings(max_examples=150)
+@given(
+    types=st.lists(st.sampled_from(WRITTEN), min_size=1, max_size=4),
+    rows=st.sampled_from([1, 9, 34, 130, 700]),
+    nulls=st.sampled_from([0, 0.3, 1]),
+    required=st.booleans(),
+    encoding=st.sampled_from([None, "PLAIN", "DELTA_BINARY_PACKED"]),
+    group=st.sampled_from([40, 1000]),
+)
+def test_pyarrow_reads_what_we_write(types, rows, nulls, required, encoding, group):
+    table = samples.table(rows, types, rows, nulls)
+    if required and not nulls:
+        table = table.cast(pa.schema(field.with_nullable(False) for field in table.schema))
+    assert_read_back(written(table, encoding, group), table)
+
+
+@pytest.mark.parametrize("encoding", [None, "PLAIN", "DELTA_BINARY_PACKED"])
+def test_many_pages_and_long_texts_for_other_readers(encoding, tmp_path):
+    rng, rows = np.random.default_rng(0), chunk_writer.MOST_ENTRIES + 1000
+    wide = rng.integers(-(2**63), 2**63, rows)
+    texts = ["", "a", "a\0", "seven 7", "eight  8", "eight  9", "the same end", "The same end"]
+    long = ["x"] * rows
+    long[70_000:70_003] = ["y" * 3_000_000, "z" * 700_000, "w" * 700_000]
+    table = pa.table(
+        {
+            "wide": wide,
+            "wrapping": pa.array(wide.astype(np.int32), mask=wide % 3 == 0),
+            "late": pa.array(wide % 1000, mask=np.arange(rows) < 100_000),
+            "words": pa.array(texts).take(wide % len(texts)),
+            "unique": wide.astype(str),
+            "long": long,
+            "flag": pa.array(wide % 2 == 0, mask=wide % 7 == 0),
+        }
+    )
+    (path := tmp_path / "a.parquet").write_bytes(written(table, encoding))
+    assert pq.read_table(path, page_checksum_verification=True).equals(table)
+    assert not pq.read_metadata(path).row_group(0).column(5).statistics.has_min_max
+    duckdb, polars = map(pytest.importorskip, ("duckdb", "polars"))
+    for other in (duckdb.read_parquet(str(path)), polars.read_parquet(path)):
+        assert pa.table(other).cast(table.schema).equals(table)
+
+
+@pytest.mark.parametrize(
+    "type",
+    [pa.timestamp("s"), pa.date64(), pa.decimal128(19), pa.list_(pa.int8()), pa.null(), pa.uuid()],
+    ids=str,
+)
+def test_types_that_pyarrow_must_write(type):
+    sink = pa.BufferOutputStream()
+    assert Writer.open(sink, pa.schema({"c": type}), USUAL) is None and sink.tell() == 0
+
+
+def test_a_null_in_a_column_that_is_not_nullable():
+    schema = pa.schema([pa.field("c", pa.int8(), nullable=False)])
+    with pytest.raises(ValueError, match="column 'c' has nulls"):
+        Writer.open(pa.BufferOutputStream(), schema, USUAL).write_table(pa.table({"c": [None]}), 1)
 
 
 def test_a_snappy_copy_with_a_four_byte_distance():

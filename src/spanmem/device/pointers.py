@@ -106,3 +106,13 @@ def _swap_bytes(typing: Any, word: Any) -> Any:
 
 
 swap_bytes = intrinsic(_swap_bytes)
+
+
+def _trailing_zeros(typing: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
+trailing_zeros = intrinsic(_trailing_zeros)

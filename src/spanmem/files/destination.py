@@ -17,6 +17,7 @@ from spanmem.files import parquet_writer
 from spanmem.files.agreement import alike, on_all_ranks, on_first_rank
 from spanmem.files.manifest import Key, Manifest, Part, part_name
 from spanmem.files.output import Draft, Output, output_at
+from spanmem.files.parquet_encoding import USUAL
 from spanmem.files.parquet_writer import Pieces
 from spanmem.files.source import Partitioning
 from spanmem.files.systems import Place, each, locate
@@ -104,7 +105,7 @@ def _one_schema(shares: Sequence[Written]) -> pa.Schema:
 
 
 def _empty_files(draft: Draft, schema: pa.Schema, names: Iterable[str]) -> list[Part]:
-    pq.ParquetWriter(encoded := pa.BufferOutputStream(), schema).close()
+    pq.ParquetWriter(encoded := pa.BufferOutputStream(), schema, **USUAL).close()
     data = encoded.getvalue()
 
     def one(name: str) -> Part:

@@ -1,10 +1,9 @@
-"""Chooses how pyarrow stores each column of a file, from a sample of its first rows.
+"""Chooses how each column of a file is stored, from a sample of its first rows.
 
-Left to itself it builds a dictionary for every column of every row group, and gives up on one only
-at a mebibyte. For ids and prices, deltas are five times faster and half the size.
+Otherwise a dictionary is built for every column of every row group, and given up only at a
+mebibyte. For ids and prices, deltas are five times faster and half the size.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,16 @@ import pyarrow.compute as pc
 
 from spanmem.table.form import Ints
 
+USUAL = {"write_page_checksum": True, "store_decimal_as_integer": True}
 _LEAST_ROWS = 1 << 15  # to repay the sampling
 _SAMPLE_ROWS = 4096
-_MOST_ENTRIES = 100_000
-_SPARE_BITS = 2  # that deltas may take beyond a dictionary's codes
+_FEW_ENTRIES, _MOST_ENTRIES = 256, 100_000
+_SPARE = 8  # deltas may take three bits more than codes, since they need no dictionary
 
 
 def options_for(rows: pa.Table) -> dict[str, Any]:
     """Keywords for a ``ParquetWriter``."""
-    options: dict[str, Any] = {"write_page_checksum": True, "store_decimal_as_integer": True}
+    options: dict[str, Any] = dict(USUAL)
     names = rows.column_names
     # pyarrow names the leaves of nested columns by paths with dots.
     flat = not any(t.num_fields or isinstance(t, pa.BaseExtensionType) for t in rows.schema.types)
@@ -45,9 +45,7 @@ def _encoding(column: pa.ChunkedArray, picks: Ints) -> str | None:
     if not len(sample):
         return None
     if whole:
-        words = np.frombuffer(sample.buffers()[1], f"i{min(type.byte_width, 8)}")
-        words = words[:: max(type.byte_width // 8, 1)][sample.offset :][: len(sample)]
-        counts = np.unique(words, return_counts=True)[1]
+        counts = np.unique(_words(sample), return_counts=True)[1]
     else:
         found = pc.value_counts(sample).field(1)
         counts = np.frombuffer(found.buffers()[1], np.int64, len(found))
@@ -56,8 +54,18 @@ def _encoding(column: pa.ChunkedArray, picks: Ints) -> str | None:
     entries = len(counts) + once * (once - 1) / (2 * twice + 2)
     if not whole:
         return "PLAIN" if entries > _MOST_ENTRIES else None
-    dense = math.log2(int(words.max()) - int(words.min()) + 1) <= math.log2(entries) + _SPARE_BITS
-    return "DELTA_BINARY_PACKED" if entries > _MOST_ENTRIES or (dense and entries > 256) else None
+    steps = np.diff(_words(_take(column, np.arange(_SAMPLE_ROWS)).drop_null()).astype(float))
+    close = entries > _FEW_ENTRIES and len(steps) and np.ptp(steps) <= _SPARE * entries
+    return "DELTA_BINARY_PACKED" if close or entries > _MOST_ENTRIES else None
+
+
+def _words(values: pa.Array) -> Any:
+    """Of a wide decimal, the lowest."""
+    width = values.type.byte_width
+    words = np.frombuffer(
+        values.buffers()[1] or b"", np.uint8, (values.offset + len(values)) * width
+    )
+    return words.view(f"i{min(width, 8)}")[:: max(width // 8, 1)][values.offset :]
 
 
 def _take(column: pa.ChunkedArray, picks: Ints) -> pa.Array:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,15 +12,13 @@ from xxhash import xxh3_64_hexdigest
 
 from spanmem.context import Context
 from spanmem.files import reading
+from spanmem.files.pages.columns import Column, flat_columns
 from spanmem.files.parquet_decoding import decode
 from spanmem.files.scan import RowGroup, Scan
 from spanmem.files.source import Partitioning
 from spanmem.files.systems import naming_the_file
 from spanmem.table.form import Form
 from spanmem.table.table import Table
-
-if TYPE_CHECKING:
-    from spanmem.files.pages.decoding import Column
 
 MiB = 1 << 20
 _COLUMN_BYTES = 3 * MiB  # a page as stored, the same decompressed, and a dictionary
@@ -101,7 +99,7 @@ class _Footer:
     """``flat`` are the columns, if our own kernels can decode them."""
 
     metadata: Any
-    flat: "list[Column] | None"
+    flat: list[Column] | None
 
 
 class _Reader:
@@ -186,11 +184,9 @@ class _Reader:
     def _footer(self, run: list[RowGroup], source: pa.NativeFile) -> _Footer:
         """That of the latest file is kept."""
         if not (footer := self._footers.get(run[0].file)):
-            footer = _Footer(metadata := pq.ParquetFile(source).metadata, None)
-            if self._has_own_kernels:
-                from spanmem.files.pages.decoding import flat_columns
-
-                footer = _Footer(metadata, flat_columns(metadata, self._stored))
+            metadata = pq.ParquetFile(source).metadata
+            flat = flat_columns(metadata, self._stored) if self._has_own_kernels else None
+            footer = _Footer(metadata, flat)
             self._footers = {run[0].file: footer}
         metadata = footer.metadata
         if run[-1].number >= metadata.num_row_groups or any(

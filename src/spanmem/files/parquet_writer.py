@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from operator import length_hint
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from spanmem.context import Context
 from spanmem.files.manifest import Part
 from spanmem.files.output import Draft
-from spanmem.files.parquet_encoding import options_for
+from spanmem.files.parquet_encoding import USUAL, options_for
 from spanmem.memory import access
 from spanmem.table import cdata, schemas
 from spanmem.table.compute.columns import exportable
@@ -26,6 +27,7 @@ MiB = 1 << 20
 _COPIES = 3  # of a row group: in the host tier, encoded, and compressed
 _GOOD_GROUP_BYTES = 16 * MiB
 _SMALL_DICTIONARY = 4096
+OWN_KERNELS_FROM_BYTES = 8 * MiB  # in a row group; less does not repay loading them
 
 Pieces = Callable[[int], Iterable[Table]]
 """Gives a file's rows in tables of about this many bytes."""
@@ -41,7 +43,7 @@ def write(
 ) -> dict[str, Part]:
     """Write each named file durably, and say what became of it.
 
-    At most ``allowance`` host bytes are reserved for pyarrow's encoding. That sets how many files
+    At most ``allowance`` host bytes are reserved for encoding. That sets how many files
     are open at once, and their row groups' size. Each thread takes a file when it is ready for it.
     """
     memory = ctx._manager
@@ -49,11 +51,11 @@ def write(
     allowance = min(allowance, _COPIES * room)
     most = min(memory.cores.count, length_hint(files, memory.cores.count))
     threads = max(min(allowance // (_COPIES * _GOOD_GROUP_BYTES), most), 1)
-    group_bytes = max(min(allowance // (_COPIES * threads), 128 * MiB), 1)
+    group_bytes = max(min(allowance // (_COPIES * threads), 64 * MiB), 1)
     waiting, lock, failed = iter(files), threading.Lock(), threading.Event()
     # A reader builds one dictionary for a row group, which small codes may not be able to index.
     least_bytes = 0 if _has_small_codes(Form(schema.types)) else group_bytes // 2
-    # Text goes to pyarrow as it lies, and the footer then names the true types.
+    # So that text is handed over as it lies.
     handed = pa.schema([f.with_type(as_large(f.type) or f.type) for f in schema], schema.metadata)
     written: dict[str, Part] = {}
 
@@ -75,8 +77,7 @@ def write(
         rows = 0
         with draft.create(name) as sink:
             group = next(groups, None)
-            options = options_for(group) if group else {}
-            with pq.ParquetWriter(sink, handed if group else schema, **options) as writer:
+            with _open(sink, schema, group) as writer:
                 while group and not failed.is_set():
                     with memory.recorder.phase("write"):
                         writer.write_table(group, row_group_size=len(group))
@@ -86,7 +87,6 @@ def write(
                         on_rows(len(group))
                     del group
                     group = next(groups, None)
-                writer.add_key_value_metadata({"ARROW:schema": b64encode(schema.serialize())})
             return Part(name, rows, sink.tell())
 
     with (
@@ -100,6 +100,21 @@ def write(
             failed.set()
             raise
     return written
+
+
+def _open(sink: pa.NativeFile, schema: pa.Schema, first: pa.Table | None) -> Any:
+    """A writer for row groups like ``first``, whose footer names the types of ``schema``."""
+    if first is None:
+        return pq.ParquetWriter(sink, schema, **USUAL)
+    options = options_for(first)
+    if first.nbytes >= OWN_KERNELS_FROM_BYTES:
+        from spanmem.files.pages.encoding import Writer
+
+        if own := Writer.open(sink, schema, options):
+            return own
+    writer = pq.ParquetWriter(sink, first.schema, **options)
+    writer.add_key_value_metadata({"ARROW:schema": b64encode(schema.serialize())})
+    return writer
 
 
 def _row_groups(

@@ -18,7 +18,7 @@ from spanmem.table.intake import take_in
 from spanmem.table.table import Table
 
 _Unit = TypeVar("_Unit")
-_LARGEST_BATCH_BYTES = 32 << 20
+_LARGEST_BATCH_BYTES = {"cpu": 32 << 20, "cuda": 96 << 20}
 _LEAST_BATCH_BYTES = 32 << 10
 
 Records = Callable[[], Iterable[pa.RecordBatch]]
@@ -57,7 +57,8 @@ def share(units: Sequence[_Unit], sizes: Sequence[float], ctx: Context) -> list[
 
 
 def batch_bytes_within(ctx: Context, room: int) -> int:
-    return max(min(ctx._manager.batch_bytes // 2, _LARGEST_BATCH_BYTES, room), _LEAST_BATCH_BYTES)
+    largest = _LARGEST_BATCH_BYTES["cuda" if ctx._manager.gpu else "cpu"]
+    return max(min(ctx._manager.batch_bytes // 2, largest, room), _LEAST_BATCH_BYTES)
 
 
 def refuse_partitions(by_partition: bool, name: str) -> None:

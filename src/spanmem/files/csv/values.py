@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 
 from spanmem.files.csv.options import Options
 
-_MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"])
-_ONE = pa.scalar("1")
+_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"]
 _FEW, _SOME = 32, 1024
 _NUMBER = r"^[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?$"
 _NOT_A_QUANTITY = r"^[-+]?0[0-9xX]"
@@ -153,7 +152,7 @@ def _fits(texts: pa.Array, type: pa.DataType, mark: str, options: Options) -> bo
         return False
     if type not in _CHAINS[0]:
         return True
-    suspects = texts.filter(pc.less(texts, _ONE))  # which begin with a sign or a zero
+    suspects = texts.filter(pc.less(texts, "1"))  # which begin with a sign or a zero
     if len(suspects) and pc.any(pc.match_substring_regex(suspects, _NOT_A_QUANTITY)).as_py():
         return False
     # A float would round an integer that is too long even for a decimal.
@@ -176,7 +175,7 @@ def _all_match(texts: pa.Array, pattern: str) -> bool:
 
 def _tidy(texts: pa.Array) -> pa.Array:
     trimmed = pc.utf8_trim_whitespace(texts)
-    return pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
+    return pc.if_else(pc.is_in(trimmed, pa.array(_MISSING)), None, trimmed)
 
 
 def _present(texts: pa.Array) -> pa.Array:

@@ -1,5 +1,5 @@
-"""Parquet's pages of flat columns, decoded by Numba kernels in two calls for a whole batch.
+"""Parquet's pages of flat columns, decoded and encoded by Numba kernels.
 
-pyarrow takes three times as long over them, and needs the interpreter's lock many times a batch.
-It stays the judge of a file: whatever here is unusual, damaged or too large is left to it.
+pyarrow takes two to three times as long over them. It still reads footers and writes schemas, and
+whatever is unusual, damaged or too large is left to it.
 """

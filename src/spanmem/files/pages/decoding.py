@@ -1,76 +1,17 @@
-"""Says which columns the kernels can decode, and gives them their memory."""
+"""Reads row groups whole, and gives the kernels that decode them their memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from spanmem.files.pages import chunks
+from spanmem.files.pages import chunk_reader
+from spanmem.files.pages.columns import BITS, TEXT, Column
 from spanmem.files.pages.numbers import SLACK_BYTES
-from spanmem.table.form import as_large
 
-_SIZES = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
 _ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "DELTA_BINARY_PACKED"}
-_UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _GAP_BYTES = 64 << 10  # between two chunks that are read at once
-
-
-@dataclass(frozen=True)
-class Column:
-    """``kind``, ``size`` and ``width`` are those of `chunks.CHUNK`. Text has a large ``type``."""
-
-    name: str
-    type: pa.DataType
-    leaf: int
-    optional: bool
-    kind: int
-    size: int
-    width: int
-
-
-def flat_columns(metadata: Any, names: Sequence[str]) -> list[Column] | None:
-    """None unless all of them can be decoded here."""
-    stored: pq.ParquetSchema = metadata.schema
-    schema = stored.to_arrow_schema()
-    leaves = [stored.column(i) for i in range(metadata.num_columns)]
-    numbers = {leaf.path: i for i, leaf in enumerate(leaves)}
-    if len(numbers) < len(leaves) or len(set(schema.names)) < len(schema):
-        return None
-    columns = []
-    for name in names:
-        if name not in numbers or name not in schema.names:
-            return None
-        leaf, type = leaves[numbers[name]], schema.field(name).type
-        if leaf.max_repetition_level or not (storage := _storage(leaf, type)):
-            return None
-        type = as_large(type) or type
-        columns.append(Column(name, type, numbers[name], leaf.max_definition_level > 0, *storage))
-    return columns
-
-
-def _storage(leaf: Any, type: pa.DataType) -> tuple[int, int, int] | None:
-    """Only where Arrow's value is the stored one, cut or widened."""
-    kinds, size = pa.types, _SIZES.get(leaf.physical_type)
-    if isinstance(type, pa.BaseExtensionType):
-        return None
-    if leaf.physical_type == "BYTE_ARRAY":
-        return (chunks.TEXT, 0, 8) if as_large(type) else None
-    if kinds.is_boolean(type):
-        return chunks.BITS, 0, 1
-    if kinds.is_decimal(type):
-        kind = chunks.LITTLE_ENDIAN if size else chunks.BIG_ENDIAN
-        size = size or leaf.length
-        return (kind, size, type.byte_width) if 0 < size <= type.byte_width <= 16 else None
-    if kinds.is_timestamp(type) or kinds.is_time(type):
-        same = f"timeUnit={_UNITS.get(type.unit)}" in str(leaf.logical_type)
-    else:
-        tests = kinds.is_integer, kinds.is_floating, kinds.is_date32, kinds.is_duration
-        same = any(test(type) for test in tests)
-    fits = same and size and type.byte_width <= size
-    return (chunks.LITTLE_ENDIAN, size, type.byte_width) if fits and size else None
 
 
 def decode(
@@ -83,7 +24,7 @@ def decode(
     starts, stored, plain, snappy = found
     facts = np.array([(c.kind, c.size, c.width, c.optional) for c in columns])
     kinds, sizes, widths, optional = facts.T
-    is_text, rows = kinds == chunks.TEXT, int(counts.sum())
+    is_text, rows = kinds == TEXT, int(counts.sum())
     stays = np.broadcast_to(is_text | (sizes > 8), plain.shape)
     rooms = (plain + SLACK_BYTES) * stays
     # One after another: the rooms that stay, the room that the others share, words and entries,
@@ -95,14 +36,14 @@ def decode(
     if most_bytes < 0:
         return None
     scratch, (data, addresses) = pa.allocate_buffer(int(bounds[-1])), _read(source, runs, starts)
-    values = [pa.allocate_buffer((rows + (c.kind == chunks.TEXT)) * c.width) for c in columns]
+    values = [pa.allocate_buffer((rows + (c.kind == TEXT)) * c.width) for c in columns]
     outputs = np.array([buffer.address for buffer in values])
     places, masks = (scratch.address + bounds[4:-1]).reshape(2, -1)
     offsets = {i: np.frombuffer(values[i], np.int64) for i in np.flatnonzero(is_text).tolist()}
     for own in offsets.values():
         own[0] = 0
 
-    table, before = np.empty(plain.shape, chunks.CHUNK), (counts.cumsum() - counts)[:, None]
+    table, before = np.empty(plain.shape, chunk_reader.CHUNK), (counts.cumsum() - counts)[:, None]
     table["start"], table["end"] = addresses, addresses + stored
     apart = rooms.cumsum().reshape(rooms.shape) - rooms
     table["room"] = scratch.address + np.where(stays, apart, bounds[1])
@@ -115,7 +56,7 @@ def decode(
     )
     table["values"], table["width"] = outputs + before * widths, widths
     table["mask"], table["places"] = (masks + before) * optional, places + 8 * before
-    if not chunks.decode(table.ravel(), *(scratch.address + bounds[2:4]).tolist()):
+    if not chunk_reader.decode(table.ravel(), *(scratch.address + bounds[2:4]).tolist()):
         return None
     del data
 
@@ -124,12 +65,12 @@ def decode(
         return None
     texts = {i: pa.allocate_buffer(length + SLACK_BYTES) for i, length in lengths.items()}
     joins = [(places[i], outputs[i], text.address) for i, text in texts.items()]
-    chunks.join_texts(np.array(joins, np.int64).reshape(-1, 3), rows)
+    chunk_reader.join_texts(np.array(joins, np.int64).reshape(-1, 3), rows)
     arrays = []
     for i, column in enumerate(columns):
         mask = np.frombuffer(scratch, np.uint8, rows * column.optional, masks[i] - scratch.address)
         buffers = [None if mask.all() else _bits(mask), values[i]]
-        if column.kind == chunks.BITS:
+        if column.kind == BITS:
             buffers[1] = _bits(np.frombuffer(values[i], np.uint8))
         buffers += [texts[i][: lengths[i]]] if i in texts else []
         arrays.append(pa.Array.from_buffers(column.type, rows, buffers))

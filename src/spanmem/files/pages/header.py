@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from spanmem.device.pointers import kernel, load_i64, load_u8
-from spanmem.files.pages.numbers import signed, varint
+from spanmem.device.pointers import inlined, kernel, load_i64, load_u8, store_i8
+from spanmem.files.pages.columns import DATA_PAGE, DICTIONARY_PAGE, RUNS
+from spanmem.files.pages.numbers import put_varint, signed, varint, zigzag
 from spanmem.table.form import Ints
 
 # A field's place is its id, plus 16 times that of the struct that it lies in.
@@ -13,8 +14,9 @@ DICTIONARY_COUNT, DICTIONARY_ENCODING = 0x71, 0x72
 V2_COUNT, V2_ENCODING, V2_LEVEL_BYTES, V2_REPEAT_BYTES, V2_COMPRESSED = 0x81, 0x84, 0x85, 0x86, 0x87
 FIELDS = 256
 ABSENT = -1 << 62
+MOST_BYTES = 48  # of one that we write
 
-_STOP, _TRUE, _FALSE, _I16, _I64, _BINARY, _STRUCT = 0, 1, 2, 4, 6, 8, 12
+_STOP, _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 0, 1, 2, 4, 5, 6, 8, 12
 
 
 @kernel
@@ -51,6 +53,26 @@ def parse(at: int, end: int, fields: Ints) -> int:
         if depth < 2:
             fields[path] = value
     return end + 1
+
+
+@kernel
+def put(at: int, kind: int, nbytes: int, stored: int, crc: int, count: int, encoding: int) -> int:
+    """Of a dictionary or a data page. Gives the address after it."""
+    for value in (kind, nbytes, stored, crc << 32 >> 32):
+        at = _put_next(at, value)
+    store_i8(at, (1 if kind == DATA_PAGE else 3) << 4 | _STRUCT)
+    at = _put_next(_put_next(at + 1, count), encoding)
+    for _ in range(0 if kind == DICTIONARY_PAGE else 2):
+        at = _put_next(at, RUNS)
+    store_i8(at, _STOP)
+    store_i8(at + 1, _STOP)
+    return at + 2
+
+
+@inlined
+def _put_next(at: int, value: int) -> int:
+    store_i8(at, 1 << 4 | _I32)
+    return put_varint(at + 1, zigzag(value))
 
 
 def _crc_tables() -> Ints:

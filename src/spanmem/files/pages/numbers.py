@@ -1,12 +1,14 @@
 """Parquet's ways to store integers: varints, runs with bit packing, and deltas.
 
-Each reads the bytes from ``at`` to ``end``, which must be followed by `SLACK_BYTES` that can be
-read, and gives False or an address beyond ``end`` if they do not hold what they should.
+A reader takes the bytes from ``at`` to ``end``, and gives False or an address beyond ``end`` if
+they do not hold what they should. A ``put_`` function gives the address after what it wrote. Both
+may touch `SLACK_BYTES` further on.
 """
 
-from spanmem.device.pointers import inlined, kernel, load_i64, load_u8, store_i64
+from spanmem.device.pointers import inlined, kernel, load_i64, load_u8, store_i8, store_i64
 
 SLACK_BYTES = 32
+_BLOCK, _PARTS, _PART = 128, 4, 32  # of the deltas that we write
 
 
 @kernel
@@ -97,3 +99,86 @@ def deltas(at: int, end: int, width: int, count: int, words: int) -> bool:
                 store_i64(words + 8 * i, value << spare >> spare)
             at, done = at + block // parts * bits // 8, done + length
     return True
+
+
+@kernel
+def put_varint(at: int, value: int) -> int:
+    while value >> 7:
+        store_i8(at, value | 128)
+        at, value = at + 1, value >> 7 & (1 << 57) - 1
+    store_i8(at, value)
+    return at + 1
+
+
+@inlined
+def zigzag(value: int) -> int:
+    return value << 1 ^ value >> 63
+
+
+@inlined
+def bit_length(word: int) -> int:
+    bits = 0
+    while bits < 64 and word >> bits:
+        bits += 1
+    return bits
+
+
+@kernel
+def put_packed(at: int, bits: int, count: int, words: int) -> int:
+    """In groups of eight, the last filled up with zeros."""
+    end, word, filled = at + (count + 7) // 8 * bits, 0, 0
+    for i in range(count):
+        value = load_i64(words + 8 * i)
+        word |= value << filled
+        filled += bits
+        if filled >= 64:
+            store_i64(at, word)
+            at, filled = at + 8, filled - 64
+            word = value >> bits - filled & (1 << filled) - 1 if filled else 0
+    while at < end:
+        store_i64(at, word)
+        at, word = at + 8, 0
+    return end
+
+
+@kernel
+def put_run(at: int, bits: int, count: int, words: int) -> int:
+    """For `runs`. Compression finds the repeats."""
+    if not count:
+        return at
+    first, differs = load_i64(words), 0
+    for i in range(count):
+        differs |= load_i64(words + 8 * i) ^ first
+    if differs:
+        return put_packed(put_varint(at, (count + 7) // 8 << 1 | 1), bits, count, words)
+    at = put_varint(at, count << 1)
+    store_i64(at, first)
+    return at + (bits + 7) // 8
+
+
+@kernel
+def put_deltas(at: int, width: int, count: int, words: int) -> int:
+    """The words are overwritten."""
+    value, spare = load_i64(words) if count else 0, 64 - 8 * width
+    for number in (_BLOCK, _PARTS, count, zigzag(value << spare >> spare)):
+        at = put_varint(at, number)
+    for first in range(1, count, _BLOCK):
+        last, least = min(first + _BLOCK, count), (1 << 63) - 1
+        for i in range(first, last):
+            before, value = value, load_i64(words + 8 * i)
+            store_i64(words + 8 * i, value - before << spare >> spare)
+            least = min(least, value - before << spare >> spare)
+        sizes = put_varint(at, zigzag(least))
+        at = sizes + _PARTS
+        for part in range(_PARTS):
+            start, union = first + part * _PART, 0
+            length = max(min(last - start, _PART), 0)
+            for i in range(start, start + length):
+                store_i64(words + 8 * i, load_i64(words + 8 * i) - least)
+                union |= load_i64(words + 8 * i)
+            bits = bit_length(union)
+            store_i8(sizes + part, bits)
+            for place in range(put_packed(at, bits, length, words + 8 * start), at + 4 * bits):
+                store_i8(place, 0)
+            at += _PART // 8 * bits
+    return at

@@ -1,7 +1,23 @@
 """Snappy's raw format. A call of pyarrow's for each page would need the interpreter's lock."""
 
-from spanmem.device.pointers import copy_bytes, kernel, load_i64, load_u8, store_i8, store_i64
-from spanmem.files.pages.numbers import varint
+from spanmem.device.pointers import (
+    copy_bytes,
+    inlined,
+    kernel,
+    load_i16,
+    load_i32,
+    load_i64,
+    load_u8,
+    store_i8,
+    store_i16,
+    store_i32,
+    store_i64,
+    trailing_zeros,
+)
+from spanmem.files.pages.numbers import put_varint, varint
+
+TABLE_BYTES = 32 << 10
+_BLOCK_BYTES = 64 << 10
 
 
 @kernel
@@ -43,3 +59,68 @@ def expand(at: int, end: int, first: int, nbytes: int) -> bool:
                 store_i8(target + i, load_u8(source + i))
         target += length
     return at == end and target == last
+
+
+def most_bytes(nbytes: int) -> int:
+    return nbytes + nbytes // 6 + 32
+
+
+@kernel
+def squeeze(first: int, end: int, at: int, table: int) -> int:
+    """Gives the address after what it wrote. Both ranges are followed by slack.
+
+    ``table`` has `TABLE_BYTES`, for where in the block each hash of four bytes was last seen.
+    """
+    at = put_varint(at, end - first)
+    for block in range(first, end, _BLOCK_BYTES):
+        last, pending, here, misses = min(block + _BLOCK_BYTES, end), block, block + 1, 32
+        for slot in range(table, table + TABLE_BYTES, 8):
+            store_i64(slot, 0)
+        while here + 4 <= last:
+            slot = _slot(table, here)
+            match = block + (load_i16(slot) & 0xFFFF)
+            store_i16(slot, here - block)
+            if load_i32(match) != load_i32(here):
+                here, misses = here + (misses >> 5), misses + 1  # hurries through noise
+                continue
+            length = 4
+            while True:
+                differs = load_i64(match + length) ^ load_i64(here + length)
+                length += trailing_zeros(differs) >> 3
+                if differs or here + length >= last:
+                    break
+            length = min(length, last - here)
+            at = _put_copy(_put_literal(at, pending, here - pending), here - match, length)
+            pending = here = here + length
+            misses = 32
+            store_i16(_slot(table, here - 1), here - 1 - block)
+        at = _put_literal(at, pending, last - pending)
+    return at
+
+
+@inlined
+def _slot(table: int, at: int) -> int:
+    return table + int(load_i32(at) * 0x9E3779B1 >> 17 & TABLE_BYTES - 2)
+
+
+@inlined
+def _put_literal(at: int, source: int, length: int) -> int:
+    if length <= 16:
+        store_i8(at, length - 1 << 2)
+        copy_bytes(at + 1, source, 16)
+        return at + length + (length > 0)
+    store_i32(at, length - 1 << 2 if length <= 60 else 61 << 2 | length - 1 << 8)
+    at += 1 if length <= 60 else 3
+    copy_bytes(at, source, length)
+    return at + length
+
+
+@inlined
+def _put_copy(at: int, distance: int, length: int) -> int:
+    while length > 64:
+        store_i32(at, 2 | 59 << 2 | distance << 8)
+        at, length = at + 3, length - 60
+    short = (length < 12) & (distance < 2048)
+    brief = 1 | length - 4 << 2 | distance >> 8 << 5 | (distance & 255) << 8
+    store_i32(at, brief if short else 2 | length - 1 << 2 | distance << 8)
+    return at + 3 - short

@@ -18,11 +18,22 @@ from spanmem.device.pointers import (
     swap_bytes,
 )
 from spanmem.files.pages import header, snappy
+from spanmem.files.pages.columns import (
+    BIG_ENDIAN,
+    BITS,
+    CODES,
+    DATA_PAGE,
+    DATA_PAGE_V2,
+    DELTAS,
+    DICTIONARY_PAGE,
+    LITTLE_ENDIAN,
+    OLD_CODES,
+    PLAIN,
+    RUNS,
+    TEXT,
+)
 from spanmem.files.pages.numbers import deltas, runs, unpack
 from spanmem.table.form import Ints
-
-BITS, LITTLE_ENDIAN, BIG_ENDIAN, TEXT = range(4)
-"""How values are stored."""
 
 CHUNK = np.dtype([(name, np.int64) for name in (
     "start", "end",  # its pages as stored
@@ -32,9 +43,6 @@ CHUNK = np.dtype([(name, np.int64) for name in (
     "mask",  # a byte for each row, or 0 if no row can be null
     "places",  # for texts, where each lies
 )])  # fmt: skip
-
-_DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
-_PLAIN, _OLD_CODES, _RUNS, _DELTAS, _CODES = 0, 2, 3, 5, 8
 
 
 @kernel
@@ -59,15 +67,15 @@ def _walk(chunk: np.void, fields: Ints, words: int, entries: int) -> bool:
         if crc != header.ABSENT and header.crc32(at, at + stored) != crc & 0xFFFF_FFFF:
             return False
         levels, compressed = 0, chunk["snappy"] != 0
-        if kind == _DATA_V2:
+        if kind == DATA_PAGE_V2:
             count, encoding = fields[header.V2_COUNT], fields[header.V2_ENCODING]
             levels = fields[header.V2_LEVEL_BYTES]
             compressed &= fields[header.V2_COMPRESSED] != 0
             if fields[header.V2_REPEAT_BYTES] or not 0 <= levels <= min(stored, nbytes):
                 return False
-        elif kind == _DATA:
+        elif kind == DATA_PAGE:
             count, encoding = fields[header.V1_COUNT], fields[header.V1_ENCODING]
-        elif kind == _DICTIONARY and not (done or known):
+        elif kind == DICTIONARY_PAGE and not (done or known):
             count, encoding = fields[header.DICTIONARY_COUNT], fields[header.DICTIONARY_ENCODING]
         else:
             return False
@@ -81,16 +89,16 @@ def _walk(chunk: np.void, fields: Ints, words: int, entries: int) -> bool:
         page, end, at = room, room + nbytes, at + stored
         if chunk["kind"] == TEXT or chunk["size"] > 8:
             room = end
-        if kind == _DICTIONARY:
+        if kind == DICTIONARY_PAGE:
             known = count
-            if encoding not in (_PLAIN, _OLD_CODES) or not _plain(chunk, page, end, count, entries):
+            if encoding not in (PLAIN, OLD_CODES) or not _plain(chunk, page, end, count, entries):
                 return False
             continue
         present = count
         if chunk["mask"]:
-            if kind == _DATA:
+            if kind == DATA_PAGE:
                 levels, page = load_i32(page), page + 4
-                if fields[header.V1_LEVEL_ENCODING] != _RUNS or not 0 <= levels <= end - page:
+                if fields[header.V1_LEVEL_ENCODING] != RUNS or not 0 <= levels <= end - page:
                     return False
             if not runs(page, page + levels, 1, count, words):
                 return False
@@ -135,13 +143,13 @@ def _words(
     entries: int,
     known: int,
 ) -> bool:
-    if encoding == _PLAIN:
+    if encoding == PLAIN:
         return _plain(chunk, at, end, count, words)
-    if encoding == _DELTAS and chunk["kind"] == LITTLE_ENDIAN:
+    if encoding == DELTAS and chunk["kind"] == LITTLE_ENDIAN:
         return deltas(at, end, chunk["size"], count, words)
-    if encoding == _RUNS and chunk["kind"] == BITS:
+    if encoding == RUNS and chunk["kind"] == BITS:
         return 0 <= load_i32(at) <= end - at - 4 and runs(at + 4, end, 1, count, words)
-    if encoding not in (_CODES, _OLD_CODES) or not runs(at + 1, end, load_u8(at), count, words):
+    if encoding not in (CODES, OLD_CODES) or not runs(at + 1, end, load_u8(at), count, words):
         return False
     for i in range(count):
         code = load_i64(words + 8 * i)

@@ -1,0 +1,245 @@
+"""Turns an Arrow array into the compressed pages of a column chunk, and finds its extremes.
+
+The values that are not null are first made *words*: a number itself, or the row of a text.
+"""
+
+import numpy as np
+
+from spanmem.device.pointers import (
+    copy_bytes,
+    inlined,
+    kernel,
+    load_i8,
+    load_i16,
+    load_i32,
+    load_i64,
+    load_u8,
+    store_i8,
+    store_i32,
+    store_i64,
+    swap_bytes,
+)
+from spanmem.files.pages import header, snappy
+from spanmem.files.pages.columns import BITS, CODES, DATA_PAGE, DELTAS, DICTIONARY_PAGE, PLAIN, TEXT
+from spanmem.files.pages.numbers import bit_length, put_deltas, put_packed, put_run
+from spanmem.table.form import Ints
+
+PAGE_ROWS, PAGE_BYTES = 1 << 16, 1 << 20
+MOST_ENTRIES = 1 << 17
+SIGNED, UNSIGNED, FLOATING = range(3)
+_LEAST_WORD = -1 << 63
+_ODD = 0x2545F4914F6CDD1D
+
+CHUNK = np.dtype([(name, np.int64) for name in (
+    "rows", "first", "validity", "values", "text", "text_end",  # the array; `values` may be offsets
+    "optional", "kind", "size", "width", "order",
+    "encoding",  # CODES becomes PLAIN if there are too many
+    "words", "levels",  # scratch: a word for each row, and for each row of a page
+    "entries", "slots",  # two words for each entry, and two int32 that start as zeros
+    "page", "squeezed", "table",
+    "at",  # where the next page goes
+    "present", "least", "greatest", "data_at", "plain_bytes",  # the extremes are words
+)])  # fmt: skip
+
+
+@kernel
+def encode(chunks: Ints) -> None:
+    """Of the one chunk in the array."""
+    chunk = chunks[0]
+    words, present = chunk["words"], _gather(chunk)
+    known = _number(chunk, present) if chunk["encoding"] == CODES else 0
+    if known:
+        _find_extremes(chunk, chunk["entries"], known)
+        end = _put_plain(chunk, chunk["page"], known, chunk["entries"])
+        _put_page(chunk, DICTIONARY_PAGE, end, known, PLAIN)
+    else:
+        if chunk["encoding"] == CODES:
+            chunk["encoding"], present = PLAIN, _gather(chunk)
+        _find_extremes(chunk, words, present)
+    chunk["present"], chunk["data_at"], row = present, chunk["at"], 0
+    while row < chunk["rows"]:
+        count = present = min(PAGE_ROWS, chunk["rows"] - row)
+        offsets = chunk["values"] + 8 * (chunk["first"] + row)
+        while chunk["kind"] == TEXT and not known and count > 1:
+            if load_i64(offsets + 8 * count) - load_i64(offsets) <= PAGE_BYTES:
+                break
+            count = present = count // 2
+        at = chunk["page"]
+        if chunk["optional"]:
+            present = 0
+            for i in range(count):
+                valid = _is_valid(chunk, row + i)
+                store_i64(chunk["levels"] + 8 * i, valid)
+                present += valid
+            at = put_run(at + 4, 1, count, chunk["levels"])
+            store_i32(chunk["page"], at - chunk["page"] - 4)
+        if known:
+            bits = max(bit_length(known - 1), 1)
+            store_i8(at, bits)
+            at = put_run(at + 1, bits, present, words)
+        elif chunk["encoding"] == DELTAS:
+            at = put_deltas(at, chunk["size"], present, words)
+        else:
+            at = _put_plain(chunk, at, present, words)
+        _put_page(chunk, DATA_PAGE, at, count, chunk["encoding"])
+        row, words = row + count, words + 8 * present
+
+
+@inlined
+def _bit(bits: int, number: int) -> int:
+    return load_u8(bits + (number >> 3)) >> (number & 7) & 1
+
+
+@inlined
+def _is_valid(chunk: np.void, row: int) -> int:
+    return _bit(chunk["validity"], chunk["first"] + row) if chunk["validity"] else 1
+
+
+@kernel
+def _gather(chunk: np.void) -> int:
+    """Gives the number of words."""
+    kind, width, values, words = chunk["kind"], chunk["width"], chunk["values"], chunk["words"]
+    keep = (1 << 8 * width) - 1 if chunk["order"] == UNSIGNED and width < 8 else -1
+    first, validity, present = chunk["first"], chunk["validity"], 0
+    for row in range(first, first + chunk["rows"]):
+        if kind == TEXT:
+            word = row
+        elif kind == BITS:
+            word = _bit(values, row)
+        elif width == 1:
+            word = load_i8(values + row)
+        elif width == 2:
+            word = load_i16(values + 2 * row)
+        elif width == 4:
+            word = load_i32(values + 4 * row)
+        else:
+            word = load_i64(values + width * row)
+        store_i64(words + 8 * present, word & keep)
+        present += _bit(validity, row) if validity else 1
+    return present
+
+
+@inlined
+def _span(offsets: int, text: int, row: int) -> tuple[int, int]:
+    start = load_i64(offsets + 8 * row)
+    return text + start, load_i64(offsets + 8 * row + 8) - start
+
+
+@inlined
+def _eight(at: int, length: int, text_end: int) -> int:
+    """Up to eight bytes of a text, filled up with zeros."""
+    word = 0
+    if at + 8 <= text_end:
+        word = load_i64(at) & (-1 if length >= 8 else (1 << 8 * length) - 1)
+    else:
+        for i in range(min(length, 8)):
+            word |= load_u8(at + i) << 8 * i
+    return word
+
+
+@inlined
+def _compare(offsets: int, text: int, text_end: int, row: int, other: int) -> int:
+    (at, length), (theirs, their_length) = _span(offsets, text, row), _span(offsets, text, other)
+    for i in range(0, min(length, their_length), 8):
+        ours = swap_bytes(_eight(at + i, length - i, text_end)) ^ _LEAST_WORD
+        word = swap_bytes(_eight(theirs + i, their_length - i, text_end)) ^ _LEAST_WORD
+        if ours != word:
+            return -1 if ours < word else 1
+    return length - their_length
+
+
+@inlined
+def _digest(offsets: int, text: int, text_end: int, row: int) -> tuple[int, int]:
+    """With its length. Under eight bytes it is the text itself, and otherwise it is negative."""
+    at, length = _span(offsets, text, row)
+    digest = _eight(at, length, text_end)
+    for place in range(8, length, 8):
+        digest = (digest ^ digest >> 29) * _ODD + _eight(at + place, length - place, text_end)
+    return digest | length << 56 if length < 8 else digest + length | _LEAST_WORD, length
+
+
+@kernel
+def _number(chunk: np.void, count: int) -> int:
+    """Replace the words with codes. Gives the number of entries, or 0 if they outgrow a page."""
+    words, entries, slots = chunk["words"], chunk["entries"], chunk["slots"]
+    offsets, text, text_end = chunk["values"], chunk["text"], chunk["text_end"]
+    digests, is_text, known, nbytes = entries + 8 * MOST_ENTRIES, chunk["kind"] == TEXT, 0, 0
+    for i in range(count):
+        word = load_i64(words + 8 * i)
+        digest, length = _digest(offsets, text, text_end, word) if is_text else (word, 0)
+        start = (digest ^ digest >> 32) * _ODD >> 46
+        for turn in range(start, start + 2 * MOST_ENTRIES):
+            slot = slots + 4 * (turn & 2 * MOST_ENTRIES - 1)
+            code = load_i32(slot) - 1
+            if code < 0:
+                break
+            if load_i64(digests + 8 * code) == digest and (
+                length < 8
+                or not _compare(offsets, text, text_end, word, load_i64(entries + 8 * code))
+            ):
+                break
+        if code < 0:
+            code, known, nbytes = known, known + 1, nbytes + 8 + length
+            if nbytes > PAGE_BYTES:
+                return 0
+            store_i32(slot, known)
+            store_i64(entries + 8 * code, word)
+            store_i64(digests + 8 * code, digest)
+        store_i64(words + 8 * i, code)
+    return known
+
+
+@kernel
+def _find_extremes(chunk: np.void, words: int, count: int) -> None:
+    """NaNs count only where there is nothing else."""
+    offsets, text, text_end = chunk["values"], chunk["text"], chunk["text_end"]
+    least = greatest = load_i64(words)
+    if chunk["kind"] == TEXT:
+        for i in range(count):
+            row = load_i64(words + 8 * i)
+            least = row if _compare(offsets, text, text_end, row, least) < 0 else least
+            greatest = row if _compare(offsets, text, text_end, row, greatest) > 0 else greatest
+    else:
+        floating, flip = chunk["order"] == FLOATING, _LEAST_WORD * (chunk["order"] == UNSIGNED)
+        size = (1 << 8 * chunk["size"] - 1) - 1 if floating else 0
+        infinity = 0x7F80_0000 if chunk["size"] == 4 else 0x7FF << 52
+        low, high = ~_LEAST_WORD, _LEAST_WORD
+        for i in range(count):
+            word = load_i64(words + 8 * i)
+            if word & size <= infinity:
+                key = word ^ flip ^ word >> 63 & size
+                low, high = min(low, key), max(high, key)
+        if low <= high:
+            least, greatest = low ^ flip ^ low >> 63 & size, high ^ flip ^ high >> 63 & size
+    chunk["least"], chunk["greatest"] = least, greatest
+
+
+@kernel
+def _put_plain(chunk: np.void, at: int, count: int, words: int) -> int:
+    if chunk["kind"] == BITS:
+        return put_packed(at, 1, count, words)
+    offsets, text, text_end, size = chunk["values"], chunk["text"], chunk["text_end"], chunk["size"]
+    for i in range(count):
+        if size:
+            store_i64(at, load_i64(words + 8 * i))
+            at += size
+            continue
+        start, length = _span(offsets, text, load_i64(words + 8 * i))
+        store_i32(at, length)
+        if length <= 48 <= text_end - start:
+            copy_bytes(at + 4, start, 48)
+        else:
+            copy_bytes(at + 4, start, length)
+        at += 4 + length
+    return at
+
+
+@kernel
+def _put_page(chunk: np.void, kind: int, end: int, count: int, encoding: int) -> None:
+    page, squeezed = chunk["page"], chunk["squeezed"]
+    stored = snappy.squeeze(page, end, squeezed, chunk["table"]) - squeezed
+    crc = header.crc32(squeezed, squeezed + stored)
+    at = header.put(chunk["at"], kind, end - page, stored, crc, count, encoding)
+    copy_bytes(at, squeezed, stored)
+    chunk["plain_bytes"] += at - chunk["at"] + end - page
+    chunk["at"] = at + stored
