@@ -11,6 +11,7 @@ import pytest
 from tests import engines, oracle, samples
 from tests.hosts import Hosts
 from tests.launch import jobs, program
+from tests.profiling import traces
 from tests.watch import lane_on_one_host, until
 
 
@@ -25,19 +26,30 @@ def toured(job, per_host=1):
     return transport, facts[0]["lanes"]
 
 
+def traced(path):
+    """The names of the spans that all ranks have."""
+    found = traces.findings(path)
+    assert [rank.host for rank in found.ranks] == ["host0", "host1", "host2"]
+    assert not found.warnings()
+    return set.intersection(*traces.names(path).values())
+
+
 def tls(folder):
     files = engines.certificates(folder)
     return {"tls_ca_file": files.ca, "tls_cert": files.cert, "tls_key": files.key}
 
 
-def test_torchrun_beside_the_programs_process_group(hosts, device):
-    job = engines.torchrun(hosts, program.argv(program.tour_beside_torch, device=device))
+def test_torchrun_beside_the_programs_process_group(hosts, device, tmp_path):
+    argv = program.argv(program.tour_beside_torch, device=device, profile=tmp_path / "t")
+    job = engines.torchrun(hosts, argv)
     assert toured(job) == ("tcp", ["nccl" if device == "cuda" else "tcp"] * 2)
+    assert "job: tests.launch.program" in traced(tmp_path / "t")
 
 
-def test_mpiexec_beside_the_programs_own_messages(hosts):
-    job = engines.mpiexec(hosts, program.argv(program.tour_beside_mpi, device="cpu"))
-    assert toured(job) == ("mpi", ["mpi", "mpi"])
+def test_mpiexec_beside_the_programs_own_messages(hosts, tmp_path):
+    argv = program.argv(program.tour_beside_mpi, device="cpu", profile=tmp_path / "t")
+    assert toured(engines.mpiexec(hosts, argv)) == ("mpi", ["mpi", "mpi"])
+    assert traced(tmp_path / "t") >= {"insert", "send", "receive"}
 
 
 def test_srun_with_two_ranks_a_host_and_tls(hosts, tmp_path):

@@ -15,6 +15,7 @@ import pytest
 import spanmem as sm
 from tests import engines, samples
 from tests.launch import jobs
+from tests.profiling import traces
 from tests.watch import alive, until
 from tests.workers import needs
 
@@ -121,7 +122,7 @@ def on_ray(device, folder, cut, heal):
         assert all(facts["lanes"] == ["nccl"] * 2 for facts in found), found
         return
     check_tour(run, "tcp", "tcp")
-    with sm.ray.Session(ranks=2) as session:
+    with sm.ray.Session(ranks=2, profile=folder / "trace") as session:
         session.run(lambda ctx: ctx.state.update(kept=ctx.rank))
         assert session.run(lambda ctx, ref: ray.get(sm.broadcast(ref)), ray.put(7)) == [7, 7]
         assert ray.get(session.run(lambda ctx: ray.put(ctx.rank))) == [0, 1]
@@ -129,6 +130,7 @@ def on_ray(device, folder, cut, heal):
             session.run(lambda ctx: sm.barrier() if ctx.rank else sm.recv(1))
         pids = session.run(lambda ctx: sm.all_gather(ctx.state["kept"]) == [0, 1] and os.getpid())
     until(lambda: all(pids) and not any(map(alive, pids)), "the actors to end")
+    assert all("job: <lambda>" in traces.names(folder / "trace")[rank] for rank in (0, 1))
     with pytest.raises(sm.DeviceUnusable, match="has no GPU"):
         run(print, device="cuda")
     with pytest.raises(sm.RankFailed, match="could not be placed"):

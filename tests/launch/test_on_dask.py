@@ -14,6 +14,7 @@ from distributed import Client, LocalCluster
 import spanmem as sm
 from tests import watch, workers
 from tests.launch import jobs
+from tests.profiling import traces
 from tests.workers import MiB
 
 
@@ -34,6 +35,7 @@ def shared_pools(client):
 def leftovers(client):
     """Each worker's ranks and their threads."""
     parts = ("rank", "spanmem-control", "spanmem-listener", "spanmem-send", "spanmem-receive")
+    parts += ("spanmem-profile",)
     found = client.run(lambda: [t.name for t in threading.enumerate() if t.name.startswith(parts)])
     return [name for names in found.values() for name in names]
 
@@ -53,6 +55,14 @@ def test_ranks_are_the_workers_and_keep_state(client, device):
     assert sm.run(lambda ctx: (ctx.size, ctx.stats().sent_bytes), client=client, ranks=1) == [
         (1, 0)
     ]
+
+
+def test_a_trace_comes_to_the_caller_and_leaves_the_workers_unwatched(client, tmp_path):
+    sm.run(lambda ctx: sm.all_gather(bytes(MiB)) and None, client=client, profile=tmp_path / "t")
+    names = traces.names(tmp_path / "t")
+    assert names[0] & names[1] >= {"job: <lambda>", "receive"}
+    assert sm.run(lambda ctx: ctx._manager.recorder.watchers, client=client) == [(), ()]
+    watch.until(lambda: not leftovers(client), "the ranks' threads to end")
 
 
 def test_a_job_and_the_workers_results_share_one_budget(client, device):
