@@ -54,7 +54,7 @@ def connect(
     """A Dask client."""
     from distributed import Client
 
-    from spanmem.cluster.cuda_worker import scheduler_address
+    from spanmem.cluster.addresses import scheduler_address
 
     address = scheduler_address(scheduler, scheduler_file)
     secured = security("client", tls_ca_file, tls_cert, tls_key)

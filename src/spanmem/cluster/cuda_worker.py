@@ -8,12 +8,11 @@ from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import dask
 from distributed import Nanny, Status
 from distributed.comm.addressing import get_address_host_port
 from distributed.deploy.cluster import Cluster
-from distributed.utils import parse_ports
 
+from spanmem.cluster.addresses import check_addresses, ports_for, scheduler_address
 from spanmem.cluster.machine import Machine
 from spanmem.cluster.nanny import refuse_unknown
 from spanmem.cluster.options import Given
@@ -86,7 +85,7 @@ class CUDAWorker:
         seats = machine.first
         scheme, _, place = (address or "").rpartition("://")
         protocol = machine.options.transports.protocol(kwargs.get("protocol") or scheme or None)
-        _check_addresses(host, interface, listen_address, contact_address, worker_port, len(seats))
+        check_addresses(host, interface, listen_address, contact_address, worker_port, len(seats))
         if listen_address:
             host, worker_port = get_address_host_port(listen_address, strict=True)
         if isinstance(scheduler, Cluster):
@@ -108,7 +107,7 @@ class CUDAWorker:
             "dashboard_address": dashboard_address,
             "http_prefix": dashboard_prefix or "/",
         }
-        ports = _ports(worker_port, len(seats))
+        ports = ports_for(worker_port, len(seats))
         self._pid_file = pid_file and Path(pid_file).absolute()
         if self._pid_file:
             self._pid_file.write_text(str(os.getpid()))
@@ -133,7 +132,7 @@ class CUDAWorker:
         return self.start().__await__()
 
     async def start(self) -> Self:
-        """If one worker cannot start, none is left running."""
+        """Start the workers, as awaiting does. If one cannot start, none is left running."""
         outcomes = await asyncio.gather(*self.nannies, return_exceptions=True)
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
@@ -142,9 +141,11 @@ class CUDAWorker:
         return self
 
     async def finished(self) -> None:
+        """Wait until every worker has been closed, from here or by the scheduler."""
         await asyncio.gather(*(nanny.finished() for nanny in self.nannies))
 
     async def close(self, timeout: float = 5) -> None:
+        """Stop the workers and remove ``pid_file``. After ``timeout`` seconds they are killed."""
         await asyncio.gather(*(nanny.close(timeout=timeout) for nanny in self.nannies))
         if self._pid_file:
             self._pid_file.unlink(missing_ok=True)
@@ -154,53 +155,6 @@ class CUDAWorker:
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
-
-
-def scheduler_address(scheduler: Any, scheduler_file: Any) -> str | None:
-    """None where it is in the file."""
-    if isinstance(scheduler, Cluster):
-        scheduler = scheduler.scheduler_address
-    if str(scheduler).startswith("-"):
-        raise ValueError(f"there is no option {scheduler}, and an address cannot start with '-'")
-    if scheduler_file:
-        return None
-    if not (address := scheduler or dask.config.get("scheduler-address", None)):
-        raise ValueError(
-            "no scheduler specified; give its address, a scheduler file, or Dask's "
-            "scheduler-address setting"
-        )
-    if not isinstance(address, str):
-        raise TypeError(f"the scheduler must be an address or a cluster, not {address!r}")
-    return address
-
-
-def _check_addresses(
-    host: Any, interface: Any, listen: Any, contact: Any, port: Any, workers: int
-) -> None:
-    if host and interface:
-        raise ValueError("host and interface both say where to listen; drop one")
-    if listen and (host or interface or port):
-        raise ValueError("listen_address replaces host, interface and worker_port; drop those")
-    if contact and not listen:
-        raise ValueError("contact_address needs listen_address, the address that it forwards to")
-    if listen and workers > 1:
-        raise ValueError(
-            f"{workers} workers cannot share one listen_address; give host and a range for "
-            "worker_port, or start one for each GPU with CUDA_VISIBLE_DEVICES"
-        )
-
-
-def _ports(given: Any, workers: int) -> list[Any]:
-    """With several workers, each may try every one that is not another's first choice."""
-    ports = parse_ports(given or 0)
-    if ports == [0]:
-        return [0] * workers
-    if len(ports) < workers:
-        raise ValueError(
-            f"not enough ports in worker_port for {workers} workers; give a range such as "
-            f"{ports[0]}:{(ports[0] or 0) + workers - 1}"
-        )
-    return [[port, *ports[workers:]] for port in ports[:workers]]
 
 
 def _resources(given: str | Mapping[str, float] | None) -> dict[str, float] | None:

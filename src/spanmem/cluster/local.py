@@ -104,7 +104,10 @@ class LocalCUDACluster(LocalCluster):
                 raise
 
     def new_worker_spec(self) -> dict[Any, Any]:
-        """The first free seat. The specs of its neighbours change to make room."""
+        """The spec of one more worker, by its name. Dask calls this as the cluster grows.
+
+        The specs of the workers that share its card change to make room.
+        """
         seat = next(s for s in self._machine.seats() if s.name not in self.worker_spec)
         self._seats[seat.name] = seat
         taken = [*self._taken(), seat]
@@ -113,7 +116,11 @@ class LocalCUDACluster(LocalCluster):
         return {seat.name: specs[seat.name]}
 
     def scale(self, n: int = 0, memory: Any = None, cores: int | None = None) -> Any:
-        """Raises at once, and changes nothing, if that many workers do not fit the cards."""
+        """Start or stop workers to have ``n``, or enough for so much ``memory`` or ``cores``.
+
+        Those on one card divide its default budgets anew. It raises at once, and changes nothing,
+        if that many do not fit the cards.
+        """
         wanted = max(n, math.ceil((cores or 0) / self.new_spec["options"]["nthreads"]))
         if memory is not None and self.memory_limit:
             wanted = max(wanted, math.ceil(parse_bytes(memory) / self.memory_limit))
@@ -129,7 +136,10 @@ class LocalCUDACluster(LocalCluster):
     scale_up = scale
 
     def adapt(self, *args: Any, **kwargs: Any) -> Any:
-        """With no ``maximum``, it keeps to one worker for each GPU, or as many as it began with."""
+        """Scale with the load, as Dask's clusters do, and with the same arguments.
+
+        With no ``maximum``, it keeps to one worker for each GPU, or as many as it began with.
+        """
         machine = self._machine
         if len(args) < 3 and not any(name.startswith("maximum") for name in kwargs):
             most = max(len(machine.cards) or host.core_count(), len(machine.first))
@@ -137,6 +147,7 @@ class LocalCUDACluster(LocalCluster):
         return super().adapt(*args, **kwargs)
 
     async def scale_down(self, workers: Any) -> None:
+        """Close the workers with these names. The rest divide the default budgets anew."""
         await super().scale_down(workers)  # type: ignore[no-untyped-call]
         await self._reshare()
 

@@ -12,6 +12,15 @@ SENDERS, RECEIVERS = 4, 3
 Source = Hold[Block | Extent]
 
 
+def finished_block(source: Source) -> Block:
+    """A source that lies in memory, once whatever fills it has ended."""
+    block = source.copy
+    assert isinstance(block, Block)
+    if block.ready:
+        block.ready.synchronize()
+    return block
+
+
 class Conversation(Protocol):
     """Ordered notes between the two ends of one transfer."""
 

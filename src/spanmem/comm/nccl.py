@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from spanmem.comm.communicator import Communicator
-from spanmem.comm.lane import Conversation, Source
+from spanmem.comm.lane import Conversation, Source, finished_block
 from spanmem.comm.rounds import Rounds, Transfer
 from spanmem.config import Settings
 from spanmem.device import nccl
@@ -72,10 +72,7 @@ class NcclLane:
         return source.tier is goal is Tier.DEVICE and source.copy.nbytes > 0
 
     def send(self, talk: Conversation, source: Source, goal: Tier | None) -> bool:
-        block = source.copy
-        assert isinstance(block, Block)
-        if block.ready:
-            block.ready.synchronize()
+        block = finished_block(source)
         outcome = self._enter((self._comm.rank, talk.peer, talk.number), block, talk.peer)
         talk.say(None)
         return self._settle(talk, outcome)

@@ -35,6 +35,7 @@ class Pending(Generic[_Result]):
         self._resume: Callable[[], contextlib.AbstractContextManager[object]]
 
     def done(self) -> bool:
+        """Whether the call has ended, with a result or an error. It never waits."""
         return self._future.done()
 
     def result(self) -> _Result:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
-from spanmem.comm.lane import Conversation, Source
+from spanmem.comm.lane import Conversation, Source, finished_block
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Tier
 from spanmem.memory.disk import Extent
@@ -34,11 +34,7 @@ class PullingLane(ABC):
         return source.tier is goal is self.tier
 
     def send(self, talk: Conversation, source: Source, goal: Tier | None) -> bool:
-        block = source.copy
-        assert isinstance(block, Block)
-        if block.ready:
-            block.ready.synchronize()
-        talk.say(self.locate(block))
+        talk.say(self.locate(finished_block(source)))
         if not (pulled := talk.hear()):
             self._peers.discard(talk.peer)
         return bool(pulled)
