@@ -10,6 +10,7 @@ from spanmem.comm.deadlock import Detective, Wait
 from spanmem.comm.transport import MOST_MESSAGE_BYTES, Transport
 from spanmem.config import format_size
 from spanmem.errors import RankFailed
+from spanmem.stats import Recorder
 
 _MOST_REPORT_CHARACTERS = 100_000
 _SUSPICION_SECONDS = 0.5
@@ -45,6 +46,8 @@ class Communicator:
         self.changed = threading.Condition()
         self.detective = Detective(rank, self.post, self.fail, self.changed)
         self.transport = transport
+        self.recorder = Recorder()
+        """A `Group` puts its manager's here."""
         self._handlers: dict[str, Callable[..., object]] = {
             "failed": self._on_failed,
             "left": self._on_left,
@@ -141,7 +144,7 @@ class Communicator:
         return False
 
     def wait(self, wait: Wait) -> None:
-        with self.changed:
+        with self.recorder.span("wait", wait.what or "transfers"), self.changed:
             suspect_at = time.monotonic() + _SUSPICION_SECONDS
             try:
                 while not self.is_over(wait):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from spanmem.comm.communicator import Communicator
+from spanmem.stats import Recorder
 
 _Result = TypeVar("_Result")
 _IDLE_SECONDS = 1.0
@@ -17,8 +18,10 @@ _solitary: "set[Errand[Any]]" = set()
 class Errand(Generic[_Result]):
     """It runs to its end whether or not anything waits for it, since other ranks may need it."""
 
-    def __init__(self, work: Callable[[], _Result], together: bool, thread: threading.Thread):
-        self.together, self.thread = together, thread
+    def __init__(
+        self, work: Callable[[], _Result], together: bool, thread: threading.Thread, spans: Recorder
+    ) -> None:
+        self.together, self.thread, self._spans = together, thread, spans
         self.waiters: set[threading.Thread] = set()
         self.done = threading.Event()
         self._work = work
@@ -31,7 +34,8 @@ class Errand(Generic[_Result]):
             return
         self.waiters.add(waiter)
         try:
-            self.done.wait()
+            with self._spans.span("idle", "reading ahead"):
+                self.done.wait()
         finally:
             self.waiters.discard(waiter)
 
@@ -75,7 +79,7 @@ class Errands:
                 thread = threading.Thread(target=self._run, name="spanmem-errands", daemon=True)
                 thread.start()
                 self._thread = thread
-            errand = self._last = Errand(work, together, self._thread)
+            errand = self._last = Errand(work, together, self._thread, self._comm.recorder)
             self._comm.detective.errands.add(errand)
             if together:
                 self._last_together = errand

@@ -43,6 +43,7 @@ class Group:
 
     def __init__(self, comm: Communicator, world: Team, memory: Manager, lanes: list[Lane]) -> None:
         self.comm, self.world = comm, world
+        comm.recorder = memory.recorder
         self.courier = Courier(comm, memory, lanes)
         self.inbox = Inbox(comm, self.courier)
         self.progress = Progress(comm, memory)

@@ -76,6 +76,10 @@ class Progress:
         self._running = False
 
     def run(self, steps: Steps[_Result]) -> _Result:
+        with self._memory.recorder.span("collective"):
+            return self._drive(steps)
+
+    def _drive(self, steps: Steps[_Result]) -> _Result:
         self._memory.activate()
         try:
             wait = next(steps)

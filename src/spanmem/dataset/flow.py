@@ -14,6 +14,7 @@ from spanmem.errors import OutOfMemory
 from spanmem.memory.buffer import Tier
 from spanmem.streaming import Receiver, Sender, compute
 from spanmem.streaming._actors import in_order
+from spanmem.streaming._stage import doing
 from spanmem.table.frame import Frame
 from spanmem.table.take import TooLarge
 
@@ -130,7 +131,8 @@ class Run:
     async def do(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """For work that waits for no other rank's code."""
         if self.threads == 1:
-            return function(*args)
+            with self.memory.recorder.span(*doing.get()):
+                return function(*args)
         async with self._turns:
             return await compute(function, *args)
 

@@ -31,6 +31,11 @@ def _name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def _applied(function: Function, table: Table, step: str) -> Any:
+    with table._memory.recorder.span("function", f"{_name_of(function)} in {step}"):
+        return function(table)
+
+
 def _check_callable(function: object, step: str) -> None:
     if not callable(function):
         raise TypeError(
@@ -80,7 +85,7 @@ class Filter(Rowwise):
 
     def apply(self, frame: Frame) -> Iterator[Frame]:
         table, what = table_of(self.inputs[0].schema, [frame], frame.memory), "filter's function"
-        flags = _column(self._function(table), table, what)
+        flags = _column(_applied(self._function, table, "filter"), table, what)
         if flags.type != pa.null():
             rows = chosen(frame.memory, _checked(flags, BOOL, what).vector(0))
             yield frame.select(self._places).take(rows)
@@ -118,7 +123,7 @@ class WithColumns(Rowwise):
     def _call(name: str, function: Any, table: Table) -> Column:
         if isinstance(function, Column):
             raise TypeError(f"give column {name!r} as a function of a table, not as a Column")
-        value = function(table) if callable(function) else function
+        value = _applied(function, table, f"column {name}") if callable(function) else function
         return _column(value, table, f"the function for column {name!r}")
 
     def apply(self, frame: Frame) -> Iterator[Frame]:
@@ -161,7 +166,7 @@ class MapBatches(Rowwise):
         return "map_batches"
 
     def _call(self, table: Table) -> Intake:
-        made = self._function(table)
+        made = _applied(self._function, table, "map_batches")
         # Whether a pandas index with no name becomes a column depends on which rows are left.
         if type(made).__module__.startswith("pandas") and made.index.names == [None]:
             made = made.reset_index(drop=True)

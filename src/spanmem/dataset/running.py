@@ -13,9 +13,10 @@ import pyarrow as pa
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.dataset.flow import Chunk, Inlet, Placement, Run
-from spanmem.dataset.inputs import Held
+from spanmem.dataset.inputs import Held, Scan
 from spanmem.dataset.plan import Rowwise, Step, run_together
 from spanmem.streaming import EndOfChannel, Network, Receiver, Sender, channel, fan_out
+from spanmem.streaming._stage import doing
 from spanmem.table import schemas
 
 _Result = TypeVar("_Result")
@@ -59,6 +60,7 @@ class _Wiring:
 
     def __init__(self, ctx: Context, plan: Step, alone: bool) -> None:
         self.network = Network(ctx._alone() if alone else ctx)
+        self.network._span = "plan"
         self.run = Run(ctx, plan.open_scans)
         self._readers = Counter(source for step in plan.walk() for source in step.inputs)
         self._branches: dict[Step, list[Ends]] = {}
@@ -100,6 +102,11 @@ async def _act(
     except EndOfChannel:  # its readers have stopped short of it
         return
     inlets = [Inlet(*ends) for ends in inputs]
+    if isinstance(work, Scan):
+        doing.set(("read", work.source.description))
+    else:
+        steps = [work] if isinstance(work, Step) else work
+        doing.set(("operator", "; ".join(step.describe() for step in steps)))
     if isinstance(work, Step):
         await work.run(ctx, run, inlets, sink)
     else:
@@ -113,6 +120,7 @@ def _network(
     wiring.run.room = min(wiring.run.room, room or wiring.run.room)
 
     async def consume(ctx: Context, run: Run, ends: Ends) -> Any:
+        doing.set(("operator", "the action"))
         await (inlet := Inlet(*ends)).open()
         return await consumer(ctx, run, inlet)
 
@@ -146,8 +154,12 @@ def streamed(ctx: Context, plan: Step) -> Generator[tuple[Placement | None, Gene
             await taken.wait()
             taken.clear()
 
+    def next_item() -> tuple[Any, Callable[[], object]] | None:
+        with ctx._manager.recorder.span("idle", "the next batch"):
+            return news.get()
+
     def items() -> Generator[Any]:
-        while item := news.get():
+        while item := next_item():
             with contextlib.suppress(RuntimeError):  # the network has failed, and says so next
                 item[1]()
             yield item[0]

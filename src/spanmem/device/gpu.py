@@ -11,6 +11,7 @@ from typing import Any
 from spanmem.device import compiler
 from spanmem.device.discovery import Card, install_command
 from spanmem.errors import DeviceUnusable
+from spanmem.stats import Recorder
 
 Stream = Any
 """A ``cupy.cuda.Stream``."""
@@ -74,6 +75,8 @@ class Gpu:
                 f"card has room, run {install_command()}, or choose device='cpu'"
             ) from error
         self.card = card
+        self.recorder = Recorder()
+        """A manager puts its own here."""
         self._cache_dir = cache_dir
         self._lock = threading.Lock()
         self._modules: dict[tuple[Path, tuple[str, ...]], Any] = {}
@@ -190,8 +193,9 @@ class Gpu:
         with self._lock:
             if (source, defines) not in self._modules:
                 arch = "sm_{}{}".format(*self.card.capability)
-                cubin = compiler.build(source, arch, defines, self._cache_dir)
-                self._modules[source, defines] = checked(driver.cuModuleLoadData(cubin))
+                with self.recorder.span("compile", "NVRTC"):
+                    cubin = compiler.build(source, arch, defines, self._cache_dir)
+                    self._modules[source, defines] = checked(driver.cuModuleLoadData(cubin))
             module = self._modules[source, defines]
             function = checked(driver.cuModuleGetFunction(module, name.encode()))
             most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -75,7 +75,7 @@ def write(
 
     def write_file(name: str, groups: Iterator[pa.Table]) -> Part:
         rows = 0
-        with draft.create(name) as sink:
+        with memory.recorder.span("write", "opening and closing"), draft.create(name) as sink:
             group = next(groups, None)
             with _open(sink, schema, group) as writer:
                 while group and not failed.is_set():
@@ -95,7 +95,8 @@ def write(
     ):
         try:
             for worker in [pool.submit(work) for _ in range(threads)]:
-                worker.result()
+                with memory.recorder.span("idle", "the writers"):
+                    worker.result()
         except BaseException:
             failed.set()
             raise

@@ -16,6 +16,7 @@ from spanmem.config import format_size
 from spanmem.device import libc
 from spanmem.errors import DamagedData, DiskFull
 from spanmem.memory.ranges import FreeRanges, round_up
+from spanmem.stats import Recorder
 
 CHECKED_BYTES = 64 << 10  # under one checksum, and so the least that a read fetches
 _PAGE = 4096
@@ -89,8 +90,8 @@ def _checksums(data: memoryview) -> "array[int]":
 
 
 class Disk:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, recorder: Recorder) -> None:
+        self.folder, self._recorder = folder, recorder
         self.retired: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
@@ -117,7 +118,7 @@ class Disk:
 
     def write(self, position: int, data: memoryview) -> None:
         assert self._file is not None
-        with self.naming_the_folder():
+        with self.naming_the_folder(), self._recorder.span("disk write"):
             while len(data):
                 count = os.pwrite(self._file.fileno(), data, position)
                 position, data = position + count, data[count:]
@@ -125,10 +126,11 @@ class Disk:
     def read(self, position: int, target: memoryview) -> bool:
         """False if the file ends too soon."""
         assert self._file is not None
-        while len(target):
-            if not (count := os.preadv(self._file.fileno(), [target], position)):
-                return False
-            position, target = position + count, target[count:]
+        with self._recorder.span("disk read"):
+            while len(target):
+                if not (count := os.preadv(self._file.fileno(), [target], position)):
+                    return False
+                position, target = position + count, target[count:]
         return True
 
     def collect(self) -> None:

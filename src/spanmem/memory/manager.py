@@ -48,6 +48,7 @@ class Manager:
         self._host = Pool(budgets.host, HostSlabs(budgets.host, gpu), gpu)
         self.pools: dict[Tier, Ledger] = {HOST: self._host}
         if gpu:
+            gpu.recorder = self.recorder
             self.pools[DEVICE] = device_pool or Pool(
                 budgets.device, DeviceSlabs(budgets.device, gpu), gpu
             )
@@ -55,7 +56,7 @@ class Manager:
         self.stored: dict[int, tuple[Tier, int]] = {}
         """The tier and size of each `Region`. Follow a change with `size_work`."""
         self.set_budget(HOST, budgets.host)
-        self.disk = Disk(spill_dir)
+        self.disk = Disk(spill_dir, self.recorder)
         self.copier = Copier(gpu, self._host, self.disk)
         self.tenant: Tenant | None = None
         self.caches: list[Callable[[], object]] = []

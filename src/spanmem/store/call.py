@@ -52,6 +52,9 @@ class Call:
             store.ctx._team.errands.give_way()
         self._exits = contextlib.ExitStack()
         with self._exits as exits:
+            if store.memory.recorder.watchers and self._name not in ("", "sample()"):
+                verb = self._name.partition("(")[0]
+                exits.enter_context(store.memory.recorder.span("store", verb))
             exits.enter_context(store.lock)
             if gpu:
                 gpu.activate()

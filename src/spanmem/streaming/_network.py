@@ -42,7 +42,7 @@ class Network:
         self._ctx = resolve(ctx)
         self._actors: list[_Actor] = []
         self._given: list[End] = []
-        self._has_run = False
+        self._has_run, self._span = False, "actors"
         self._lock = threading.Lock()
         self._stopped = False
         self._interrupt: Callable[[], object] = lambda: None
@@ -72,7 +72,8 @@ class Network:
             return self._begin()()
         outcome = self._start()  # as in a notebook, where a loop has this thread already
         try:
-            return outcome.result()
+            with self._ctx._manager.recorder.span("idle", "all actors"):
+                return outcome.result()
         finally:
             self._stop()
             outcome.exception()
@@ -135,7 +136,8 @@ class Network:
             ended = False
             try:
                 runner = asyncio.Runner(loop_factory=stage.make_loop)
-                with stage.threads, stage.streams(), runner:
+                span = ctx._manager.recorder.span(self._span)
+                with span, stage.threads, stage.streams(), runner:
                     results = runner.run(self._direct(stage, key, actors))
                 ended = True
                 return results

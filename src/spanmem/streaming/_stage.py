@@ -10,12 +10,15 @@ from typing import Any, ParamSpec, TypeVar
 
 from spanmem.context import Context
 from spanmem.errors import SpanmemError
+from spanmem.stats import Recorder
 
 _Result = TypeVar("_Result")
 _Arguments = ParamSpec("_Arguments")
 _MOST_THREADS = 1024  # they are started as needed, and some only wait
 
 _current = contextvars.ContextVar["Stage"]("spanmem network")
+doing = contextvars.ContextVar[tuple[str, str]]("spanmem span")
+"""The span for what an actor computes, where that is no function of a user's."""
 
 
 class Deadlock(SpanmemError, RuntimeError):
@@ -26,9 +29,13 @@ class _Selector(selectors.DefaultSelector):
     """A loop asks to wait with no timeout only when no task can run and no timer is set."""
 
     on_idle: Callable[[], float | None]
+    recorder: Recorder
 
     def select(self, timeout: float | None = None) -> Any:
-        return super().select(self.on_idle() if timeout is None else timeout)
+        if (timeout := self.on_idle() if timeout is None else timeout) == 0:
+            return super().select(0)
+        with self.recorder.span("idle", "all actors"):
+            return super().select(timeout)
 
 
 class Stage:
@@ -48,7 +55,7 @@ class Stage:
 
     def make_loop(self) -> asyncio.AbstractEventLoop:
         selector = _Selector()
-        selector.on_idle = self._idle
+        selector.on_idle, selector.recorder = self._idle, self.ctx._manager.recorder
         return asyncio.SelectorEventLoop(selector)
 
     def enter(self) -> None:
@@ -102,11 +109,12 @@ async def compute(
     first waits for the call to return.
     """
     stage = current()
+    span = doing.get(None) or ("function", str(getattr(function, "__name__", "")))
 
     def call() -> _Result:
         stage.ctx._manager.activate()
         try:
-            with stage.streams():
+            with stage.streams(), stage.ctx._manager.recorder.span(*span):
                 return function(*args, **kwargs)
         except StopIteration as error:  # which no future can carry
             raise RuntimeError("the function raised StopIteration") from error

@@ -49,11 +49,12 @@ class Sampler:
 
     def sample(self, given: Arguments, check: bool) -> Any:
         alone = self._alone_if_checked if check else self.alone
-        if self._direct and alone:
-            plan, outcome = self._by_itself(self._direct, given)
-        else:
-            plan, outcome = self._in_a_call(given, alone)
-        return package(self._topology, plan, outcome)
+        with self._memory.recorder.span("sample"):
+            if self._direct and alone:
+                plan, outcome = self._by_itself(self._direct, given)
+            else:
+                plan, outcome = self._in_a_call(given, alone)
+            return package(self._topology, plan, outcome)
 
     def _by_itself(self, direct: Direct, given: Arguments) -> tuple[Plan, Outcome]:
         """The short way. The graph has been read when it returns, so it needs no store's lock."""
