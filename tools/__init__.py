@@ -1,0 +1,1 @@
+"""What builds the site and pins the public API."""
