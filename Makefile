@@ -7,7 +7,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[2
 # The tests start hundreds of processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-dask test-ucx lint sanitize
+.PHONY: demo test test-install test-oldest-dask test-ucx lint docs pin sanitize
 
 demo: .venv/.demo
 	$(BIN)/spanmem demo
@@ -18,6 +18,10 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(if $(CUDA),,-n 3 --dist workste
 
 test: .venv/.dev
 	$(PYTEST) $(ARGS)
+
+# One at a time, since each makes a virtual environment or starts a cluster.
+test-install: .venv/.dev
+	$(BIN)/pytest --lengthy -m lengthy --timeout 1800 tests/install tests/docs $(ARGS)
 
 # The version is the least that pyproject.toml allows. One cluster shows each way to end a worker.
 test-oldest-dask: .venv/.dev
@@ -38,6 +42,12 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
+
+pin: .venv/.dev
+	$(BIN)/python -m tools.pin
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. With host backtraces, memory that
 # Python has let go of stays in use.

@@ -144,3 +144,11 @@ def three_gpus(monkeypatch):
         monkeypatch.setattr(pynvml, f"nvml{name}", fake)
     monkeypatch.setattr(discovery, "missing_gpu_packages", list)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture
+def block(request):
+    """The block of the docs that the test is marked with."""
+    from tests.docs import pages
+
+    return pages.find(*request.node.get_closest_marker("block").args)
