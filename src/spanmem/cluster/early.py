@@ -12,26 +12,18 @@ from typing import Any
 
 from distributed.nanny import WorkerProcess
 
-# It runs before ``sys.path`` is set, so it can use only the standard library. After cuInit nothing
-# can change the devices, and the context is made while Python goes on importing.
-_PRELUDE = """
-import contextlib, ctypes, os, threading
-os.environ.update(environment)
-if on_a_gpu:
-    with contextlib.suppress(OSError):
-        cuda = ctypes.CDLL("libcuda.so.1")
-        if cuda.cuInit(0) == 0:
-            first = ctypes.byref(ctypes.c_void_p()), 0
-            threading.Thread(target=cuda.cuDevicePrimaryCtxRetain, args=first).start()
-"""
+from spanmem.device.early import FIX_THE_DEVICES
+
+_SET_THE_ENVIRONMENT = "import os; os.environ.update(environment)"
 
 
 class _Prelude:
     def __init__(self, environment: dict[str, str], on_a_gpu: bool) -> None:
-        self._names = {"environment": environment, "on_a_gpu": on_a_gpu}
+        self._source = _SET_THE_ENVIRONMENT + (FIX_THE_DEVICES if on_a_gpu else "")
+        self._names = {"environment": environment}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return exec, (_PRELUDE, self._names)
+        return exec, (self._source, self._names)
 
 
 class _Name(str):

@@ -17,7 +17,7 @@ from spanmem.comm.streams import allow_sockets
 from spanmem.comm.switchboard import Switchboard
 from spanmem.comm.transport import DIED
 from spanmem.config import Settings
-from spanmem.device import host
+from spanmem.device import early, host
 from spanmem.launch.crew import EXIT_SECONDS, Loss, ending_of
 from spanmem.launch.join import Site
 from spanmem.launch.placement import Placement, place
@@ -25,10 +25,9 @@ from spanmem.launch.rank import Rank, Start, take_process_over
 
 _PARENT = 0
 # The caller's path comes first, so that ranks import what it does, spanmem included.
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[4:]; from spanmem.launch.processes import main; "
-    "main(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3])"
-)
+_BOOT = """import sys; sys.path[:] = sys.argv[3:]
+{prelude}
+from spanmem.launch.processes import main; main(int(sys.argv[1]), float(sys.argv[2]))"""
 
 
 class Processes:
@@ -111,12 +110,14 @@ def _import_path() -> list[str]:
 
 
 def _spawn(placement: Placement, descriptor: int, timeout: float) -> subprocess.Popen[bytes]:
-    environment, cpus = dict(os.environ), ""
+    environment, prelude = dict(os.environ), ""
     if placement.cards:
-        cpus = ",".join(map(str, host.cpus_near(placement.cards[0].cpus)))
+        cpus = sorted(host.cpus_near(placement.cards[0].cpus))
+        prelude = f"import os; os.sched_setaffinity(0, {cpus}){early.IN_THE_BACKGROUND}"
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in placement.cards)
+    boot = _BOOT.format(prelude=prelude)
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOT, str(descriptor), str(timeout), cpus, *_import_path()],
+        [sys.executable, "-c", boot, str(descriptor), str(timeout), *_import_path()],
         env=environment,
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],
@@ -124,10 +125,8 @@ def _spawn(placement: Placement, descriptor: int, timeout: float) -> subprocess.
     )
 
 
-def main(descriptor: int, timeout: float, cpus: str) -> None:
+def main(descriptor: int, timeout: float) -> None:
     """The program of a rank's process."""
-    if cpus:
-        os.sched_setaffinity(0, map(int, cpus.split(",")))
     os.set_inheritable(descriptor, False)
     parent = Switchboard({_PARENT: socket.socket(fileno=descriptor)}, timeout)
     parent.pulse.watching = False  # a busy caller is not a dead one
