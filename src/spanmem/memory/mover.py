@@ -1,0 +1,222 @@
+"""Moves buffers between the tiers."""
+
+import contextlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from spanmem.device.gpu import Gpu
+from spanmem.errors import OutOfMemory
+from spanmem.memory.block import Block
+from spanmem.memory.buffer import Buffer, Hold, Tier
+from spanmem.memory.copier import Copier
+from spanmem.memory.disk import Disk, Extent
+from spanmem.memory.pool import Pool
+from spanmem.memory.residents import Residents
+from spanmem.memory.workers import Workers
+from spanmem.stats import Recorder
+
+DEVICE, HOST = Tier.DEVICE, Tier.HOST
+
+
+class Mover(ABC):
+    """The half of a `Manager` that knows each buffer's copies. No lock is held during a copy."""
+
+    def __init__(self, gpu: Gpu | None, host: Pool, spill_dir: str) -> None:
+        self.gpu, self._host = gpu, host
+        self.recorder = Recorder()
+        self.disk = Disk(spill_dir, self.recorder)
+        self.copier = Copier(gpu, host, self.disk)
+        self._lock = threading.Condition(threading.Lock())
+        self.working = Workers(self._lock)
+        self._residents = {tier: Residents() for tier in ((HOST, DEVICE) if gpu else (HOST,))}
+        self._duplicated = Residents()  # in the host tier and in another
+
+    @abstractmethod
+    def allocate(self, tier: Tier, nbytes: int) -> Block: ...
+
+    @abstractmethod
+    def _pageable(self, nbytes: int) -> Block: ...
+
+    def activate(self) -> None:
+        if self.gpu:
+            self.gpu.activate()
+
+    def publish(self, tier: Tier, filled: Block | Extent) -> Buffer:
+        """Make a filled block spillable. It can be freed only once the caller drops it."""
+        buffer = Buffer(tier, filled)
+        with self._lock:
+            if buffer.blocks:
+                self._residents[tier].touch(buffer)
+            self.working.changed()
+        return buffer
+
+    def hold(self, buffer: Buffer, tier: Tier, *, pageable: bool = False) -> Hold[Block]:
+        """Bring a buffer to a tier. Its contents are there after the block's ``ready`` event.
+
+        A ``pageable`` copy is read from the disk into ordinary memory, which overdraws the budget
+        if it must. Other libraries can give that to CUDA, which refuses a range across two slabs.
+        """
+        with self._lock:
+            while tier not in buffer.blocks and buffer.moving:
+                self.working.wait(self.working.changes, give_up=False)
+            if tier in buffer.blocks:
+                self._residents[tier].touch(buffer)
+                return Hold(buffer.blocks[tier], tier)
+            buffer.moving = True
+        with self.working:
+            try:
+                self.activate()
+                if tier is DEVICE:
+                    self._copy_to_device(buffer)
+                else:
+                    room = self._pageable if pageable else lambda n: self.allocate(HOST, n)
+                    self._copy_to_host(buffer, room(buffer.nbytes))
+                return Hold(buffer.blocks[tier], tier)
+            finally:
+                self._settle(buffer)
+
+    def hold_in_place(self, buffer: Buffer) -> Hold[Block | Extent]:
+        """Hold the highest copy there is. Never allocates or waits."""
+        with self._lock:
+            for tier in (DEVICE, HOST):
+                if tier in buffer.blocks:
+                    return Hold(buffer.blocks[tier], tier)
+            assert buffer.extent is not None
+            return Hold(buffer.extent, None)
+
+    def hold_block(
+        self, buffer: Buffer, tier: Tier, block: Block, *, rewritten: bool
+    ) -> Hold[Block] | None:
+        """Hold ``block`` if it is still the buffer's copy in a tier. Never allocates or waits.
+
+        If it may have been ``rewritten``, the other copies are dropped.
+        """
+        with self._lock:
+            if buffer.blocks.get(tier) is not block:
+                return None
+            if rewritten:
+                buffer.rewritten = tier
+                if not buffer.moving:
+                    self._drop_outdated(buffer)
+            return Hold(block, tier)
+
+    def spillable_bytes(self, tier: Tier) -> int:
+        """Of all the buffers in a tier, held or not."""
+        with self._lock:
+            return self._residents[tier].nbytes()
+
+    def evict(self, buffer: Buffer, tier: Tier) -> bool:
+        """Drop a buffer's copy in a tier, once there is a lower one. False if it cannot go."""
+        with self._lock:
+            if buffer.moving or tier not in buffer.blocks or buffer.blocks[tier].holds:
+                return False
+            buffer.moving = True
+        with self.working:
+            self._evict(buffer, tier)
+        return True
+
+    def _held_bytes(self, tier: Tier) -> int:
+        with self._lock:
+            return sum(b.nbytes for b in self._residents[tier] if b.blocks[tier].holds)
+
+    def _claim(
+        self, tier: Tier, among: Residents, wanted: Callable[[Buffer], bool] = bool
+    ) -> Buffer | None:
+        with self._lock:
+            for buffer in among:
+                if not buffer.moving and not buffer.blocks[tier].holds and wanted(buffer):
+                    buffer.moving = True
+                    return buffer
+        return None
+
+    def _settle(self, buffer: Buffer) -> None:
+        with self._lock:
+            buffer.moving = False
+            self._drop_outdated(buffer)
+            if HOST in buffer.blocks and (DEVICE in buffer.blocks or buffer.extent):
+                self._duplicated.touch(buffer)
+            else:
+                self._duplicated.discard(buffer)
+            self.working.changed()
+
+    def _drop_outdated(self, buffer: Buffer) -> None:
+        """Needs the lock."""
+        if buffer.rewritten:
+            for tier in buffer.blocks.keys() - {buffer.rewritten}:
+                del buffer.blocks[tier]
+                self._residents[tier].discard(buffer)
+            buffer.extent = buffer.rewritten = None
+            self._duplicated.discard(buffer)
+
+    def _write_ahead(self, wanted: int) -> None:
+        """Start copying the next victims down, to keep the bus busy while the caller computes."""
+
+        def next_in_line(buffer: Buffer) -> bool:
+            nonlocal wanted
+            within = wanted > 0
+            wanted -= buffer.nbytes
+            return within and HOST not in buffer.blocks and buffer.extent is None
+
+        if wanted and (buffer := self._claim(DEVICE, self._residents[DEVICE], next_in_line)):
+            try:
+                if target := self._host.try_allocate(buffer.nbytes):
+                    self._spill_to_host(buffer, target)
+            finally:
+                self._settle(buffer)
+
+    def _staging(self, nbytes: int) -> Block | None:
+        """Host memory on the way between the device and the disk, if there is room for it."""
+        with contextlib.suppress(OutOfMemory, OSError):
+            return self.allocate(HOST, nbytes)
+        return None
+
+    # The rest needs the buffer to be marked as moving.
+
+    def _evict(self, buffer: Buffer, tier: Tier) -> None:
+        try:
+            if len(buffer.blocks) == 1 and buffer.extent is None:
+                with self.recorder.phase("spill"):
+                    self._spill(buffer, tier)
+            with self._lock:
+                if not buffer.blocks[tier].holds and not buffer.rewritten:
+                    del buffer.blocks[tier]
+                    self._residents[tier].discard(buffer)
+        finally:
+            self._settle(buffer)
+
+    def _spill(self, buffer: Buffer, tier: Tier) -> None:
+        if tier is DEVICE and (target := self._staging(buffer.nbytes)):
+            self._spill_to_host(buffer, target)
+        else:
+            buffer.extent = self.copier.write(buffer.blocks[tier], tier is DEVICE)
+            self.recorder.add("spilled_to_disk_bytes", buffer.nbytes)
+
+    def _spill_to_host(self, buffer: Buffer, target: Block) -> None:
+        self._copy_to_host(buffer, target)
+        self.recorder.add("spilled_to_host_bytes", buffer.nbytes)
+        self._host.grow_ahead(max(2 * buffer.nbytes, 8 * self._host.slabs.size))
+
+    def _copy_to_host(self, buffer: Buffer, target: Block) -> None:
+        if DEVICE in buffer.blocks:
+            self.copier.to_host(target, buffer.blocks[DEVICE])
+        else:
+            assert buffer.extent is not None
+            self.copier.read(target, buffer.extent, on_device=False)
+        self._add_copy(buffer, HOST, target)
+
+    def _copy_to_device(self, buffer: Buffer) -> None:
+        if HOST not in buffer.blocks and (staging := self._staging(buffer.nbytes)):
+            self._copy_to_host(buffer, staging)
+        target = self.allocate(DEVICE, buffer.nbytes)
+        if HOST in buffer.blocks:
+            self.copier.to_device(target, buffer.blocks[HOST])
+        else:
+            assert buffer.extent is not None
+            self.copier.read(target, buffer.extent, on_device=True)
+        self._add_copy(buffer, DEVICE, target)
+
+    def _add_copy(self, buffer: Buffer, tier: Tier, block: Block) -> None:
+        with self._lock:
+            buffer.blocks[tier] = block
+            self._residents[tier].touch(buffer)
