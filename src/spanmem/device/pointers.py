@@ -53,6 +53,28 @@ load_f32, store_f32 = _access(types.float32)
 load_f64, store_f64 = _access(types.float64)
 
 
+def _word_at(builder: Any, words: Any, index: Any) -> Any:
+    return builder.gep(builder.inttoptr(words, ir.IntType(64).as_pointer()), [index])
+
+
+def _load_word(typing: Any, words: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_word_at(builder, *args), align=1)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+def _store_word(typing: Any, words: Any, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], _word_at(builder, *args[:2]), align=1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+load_word, store_word = intrinsic(_load_word), intrinsic(_store_word)
+"""Of an array of int64. Given only addresses, LLVM makes a simple loop into slow gathers."""
+
+
 @inlined
 def load_u8(address: int) -> int:
     """As an int64, since Numba makes a float of a signed and an unsigned word."""
@@ -116,3 +138,13 @@ def _trailing_zeros(typing: Any, word: Any) -> Any:
 
 
 trailing_zeros = intrinsic(_trailing_zeros)
+
+
+def _leading_zeros(typing: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctlz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
+leading_zeros = intrinsic(_leading_zeros)

@@ -1,9 +1,10 @@
-"""Chooses how each column of a file is stored, from a sample of its first rows.
+"""Chooses how each column is stored, from a sample of the first rows written.
 
 Otherwise a dictionary is built for every column of every row group, and given up only at a
 mebibyte. For ids and prices, deltas are five times faster and half the size.
 """
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,19 @@ _LEAST_ROWS = 1 << 15  # to repay the sampling
 _SAMPLE_ROWS = 4096
 _FEW_ENTRIES, _MOST_ENTRIES = 256, 100_000
 _SPARE = 8  # deltas may take three bits more than codes, since they need no dictionary
+
+
+class Encodings:
+    """One choice for files of one schema, since sampling holds the interpreter's lock."""
+
+    def __init__(self) -> None:
+        self._lock, self._options = threading.Lock(), USUAL
+
+    def options_for(self, rows: pa.Table) -> dict[str, Any]:
+        with self._lock:
+            if self._options == USUAL:
+                self._options = options_for(rows)
+            return self._options
 
 
 def options_for(rows: pa.Table) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from spanmem.context import Context
 from spanmem.files.manifest import Part
 from spanmem.files.output import Draft
-from spanmem.files.parquet_encoding import USUAL, options_for
+from spanmem.files.parquet_encoding import USUAL, Encodings
 from spanmem.memory import access
 from spanmem.table import cdata, schemas
 from spanmem.table.compute.columns import exportable
@@ -57,7 +57,7 @@ def write(
     least_bytes = 0 if _has_small_codes(Form(schema.types)) else group_bytes // 2
     # So that text is handed over as it lies.
     handed = pa.schema([f.with_type(as_large(f.type) or f.type) for f in schema], schema.metadata)
-    written: dict[str, Part] = {}
+    written, encodings = dict[str, Part](), Encodings()
 
     def work() -> None:
         try:
@@ -77,7 +77,7 @@ def write(
         rows = 0
         with memory.recorder.span("write", "opening and closing"), draft.create(name) as sink:
             group = next(groups, None)
-            with _open(sink, schema, group) as writer:
+            with _open(sink, schema, group, encodings) as writer:
                 while group and not failed.is_set():
                     with memory.recorder.phase("write"):
                         writer.write_table(group, row_group_size=len(group))
@@ -103,11 +103,11 @@ def write(
     return written
 
 
-def _open(sink: pa.NativeFile, schema: pa.Schema, first: pa.Table | None) -> Any:
+def _open(sink: pa.NativeFile, schema: pa.Schema, first: pa.Table | None, chosen: Encodings) -> Any:
     """A writer for row groups like ``first``, whose footer names the types of ``schema``."""
     if first is None:
         return pq.ParquetWriter(sink, schema, **USUAL)
-    options = options_for(first)
+    options = chosen.options_for(first)
     if first.nbytes >= OWN_KERNELS_FROM_BYTES:
         from spanmem.files.pages.encoding import Writer
 

@@ -4,6 +4,7 @@ A page's values are first made *words*: a number itself, or the address of a tex
 """
 
 import numpy as np
+import numpy.typing as npt
 
 from spanmem.device.pointers import (
     copy_bytes,
@@ -11,10 +12,12 @@ from spanmem.device.pointers import (
     load_i32,
     load_i64,
     load_u8,
+    load_word,
     store_i8,
     store_i16,
     store_i32,
     store_i64,
+    store_word,
     swap_bytes,
 )
 from spanmem.files.pages import header, snappy
@@ -46,7 +49,7 @@ CHUNK = np.dtype([(name, np.int64) for name in (
 
 
 @kernel
-def decode(chunks: Ints, words: int, entries: int) -> bool:
+def decode(chunks: npt.NDArray[np.void], words: int, entries: int) -> bool:
     """``words`` and ``entries`` each have a word for each row of the longest chunk."""
     fields = np.empty(header.FIELDS, np.int64)
     for i in range(len(chunks)):  # noqa: SIM110
@@ -118,8 +121,8 @@ def _walk(chunk: np.void, fields: Ints, words: int, entries: int) -> bool:
 def _mask(words: int, count: int, mask: int) -> int:
     present = 0
     for i in range(count):
-        store_i8(mask + i, load_i64(words + 8 * i))
-        present += load_i64(words + 8 * i)
+        store_i8(mask + i, load_word(words, i))
+        present += load_word(words, i)
     return present
 
 
@@ -129,7 +132,7 @@ def _spread(words: int, present: int, count: int, mask: int) -> None:
     for i in range(count - 1, -1, -1):
         valid = load_u8(mask + i)
         present -= valid
-        store_i64(words + 8 * i, load_i64(words + 8 * present) & -valid)
+        store_word(words, i, load_word(words, present) & -valid)
 
 
 @kernel
@@ -152,10 +155,10 @@ def _words(
     if encoding not in (CODES, OLD_CODES) or not runs(at + 1, end, load_u8(at), count, words):
         return False
     for i in range(count):
-        code = load_i64(words + 8 * i)
+        code = load_word(words, i)
         if code >= known:
             return False
-        store_i64(words + 8 * i, load_i64(entries + 8 * code))
+        store_word(words, i, load_word(entries, code))
     return True
 
 
@@ -167,7 +170,7 @@ def _plain(chunk: np.void, at: int, end: int, count: int, words: int) -> bool:
             length = int(load_i32(at))
             if not 0 <= length <= end - at - 4:
                 return False
-            store_i64(words + 8 * i, at + 4)
+            store_word(words, i, at + 4)
             at += 4 + length
         return True
     if ((count + 7) // 8 if kind == BITS else count * size) > end - at:
@@ -176,13 +179,13 @@ def _plain(chunk: np.void, at: int, end: int, count: int, words: int) -> bool:
         unpack(at, 1, count, words)
     elif size > 8:
         for i in range(count):
-            store_i64(words + 8 * i, at + size * i)
+            store_word(words, i, at + size * i)
     elif kind == BIG_ENDIAN:
         for i in range(count):
-            store_i64(words + 8 * i, swap_bytes(load_i64(at + size * i)) >> 64 - 8 * size)
+            store_word(words, i, swap_bytes(load_i64(at + size * i)) >> 64 - 8 * size)
     elif size == 4:
         for i in range(count):
-            store_i64(words + 8 * i, load_i32(at + 4 * i))
+            store_word(words, i, load_i32(at + 4 * i))
     else:
         copy_bytes(words, at, 8 * count)
     return True
@@ -196,23 +199,23 @@ def _store(chunk: np.void, words: int, first: int, count: int) -> None:
         offset = load_i64(values)
         copy_bytes(chunk["places"] + 8 * first, words, 8 * count)
         for i in range(count):
-            place = load_i64(words + 8 * i)
+            place = load_word(words, i)
             offset += load_i32(place - 4) if place else 0
             store_i64(values + 8 * i + 8, offset)
     elif width == 1:
         for i in range(count):
-            store_i8(values + i, load_i64(words + 8 * i))
+            store_i8(values + i, load_word(words, i))
     elif width == 2:
         for i in range(count):
-            store_i16(values + 2 * i, load_i64(words + 8 * i))
+            store_i16(values + 2 * i, load_word(words, i))
     elif width == 4:
         for i in range(count):
-            store_i32(values + 4 * i, load_i64(words + 8 * i))
+            store_i32(values + 4 * i, load_word(words, i))
     elif width == 8:
         copy_bytes(values, words, 8 * count)
     else:
         for i in range(count):
-            low = load_i64(words + 8 * i)
+            low = load_word(words, i)
             high = low >> 63
             if size > 8 and low:
                 high = swap_bytes(load_i64(low)) >> 128 - 8 * size
@@ -227,7 +230,7 @@ def join_texts(columns: Ints, rows: int) -> None:
     for c in range(len(columns)):
         places, offsets, text = columns[c, 0], columns[c, 1], columns[c, 2]
         for i in range(rows):
-            start, place = load_i64(offsets + 8 * i), load_i64(places + 8 * i)
+            start, place = load_word(offsets, i), load_word(places, i)
             length = load_i64(offsets + 8 * i + 8) - start
             if length > 32:
                 copy_bytes(text + start, place, length)

@@ -4,6 +4,7 @@ The values that are not null are first made *words*: a number itself, or the row
 """
 
 import numpy as np
+import numpy.typing as npt
 
 from spanmem.device.pointers import (
     copy_bytes,
@@ -14,15 +15,16 @@ from spanmem.device.pointers import (
     load_i32,
     load_i64,
     load_u8,
+    load_word,
     store_i8,
     store_i32,
     store_i64,
+    store_word,
     swap_bytes,
 )
 from spanmem.files.pages import header, snappy
 from spanmem.files.pages.columns import BITS, CODES, DATA_PAGE, DELTAS, DICTIONARY_PAGE, PLAIN, TEXT
-from spanmem.files.pages.numbers import bit_length, put_deltas, put_packed, put_run
-from spanmem.table.form import Ints
+from spanmem.files.pages.numbers import bit_length, put_deltas, put_packed, put_repeat, put_run
 
 PAGE_ROWS, PAGE_BYTES = 1 << 16, 1 << 20
 MOST_ENTRIES = 1 << 17
@@ -43,7 +45,7 @@ CHUNK = np.dtype([(name, np.int64) for name in (
 
 
 @kernel
-def encode(chunks: Ints) -> None:
+def encode(chunks: npt.NDArray[np.void]) -> None:
     """Of the one chunk in the array."""
     chunk = chunks[0]
     words, present = chunk["words"], _gather(chunk)
@@ -61,17 +63,12 @@ def encode(chunks: Ints) -> None:
         count = present = min(PAGE_ROWS, chunk["rows"] - row)
         offsets = chunk["values"] + 8 * (chunk["first"] + row)
         while chunk["kind"] == TEXT and not known and count > 1:
-            if load_i64(offsets + 8 * count) - load_i64(offsets) <= PAGE_BYTES:
+            if load_word(offsets, count) - load_i64(offsets) <= PAGE_BYTES:
                 break
             count = present = count // 2
         at = chunk["page"]
         if chunk["optional"]:
-            present = 0
-            for i in range(count):
-                valid = _is_valid(chunk, row + i)
-                store_i64(chunk["levels"] + 8 * i, valid)
-                present += valid
-            at = put_run(at + 4, 1, count, chunk["levels"])
+            at, present = _put_levels(chunk, at + 4, row, count)
             store_i32(chunk["page"], at - chunk["page"] - 4)
         if known:
             bits = max(bit_length(known - 1), 1)
@@ -90,9 +87,16 @@ def _bit(bits: int, number: int) -> int:
     return load_u8(bits + (number >> 3)) >> (number & 7) & 1
 
 
-@inlined
-def _is_valid(chunk: np.void, row: int) -> int:
-    return _bit(chunk["validity"], chunk["first"] + row) if chunk["validity"] else 1
+@kernel
+def _put_levels(chunk: np.void, at: int, row: int, count: int) -> tuple[int, int]:
+    """Gives the address after them, and how many of the rows are not null."""
+    validity, levels, first, present = chunk["validity"], chunk["levels"], chunk["first"] + row, 0
+    if not validity:
+        return put_repeat(at, 1, count, 1), count
+    for i in range(count):
+        store_word(levels, i, _bit(validity, first + i))
+        present += _bit(validity, first + i)
+    return put_run(at, 1, count, levels), present
 
 
 @kernel
@@ -100,28 +104,37 @@ def _gather(chunk: np.void) -> int:
     """Gives the number of words."""
     kind, width, values, words = chunk["kind"], chunk["width"], chunk["values"], chunk["words"]
     keep = (1 << 8 * width) - 1 if chunk["order"] == UNSIGNED and width < 8 else -1
-    first, validity, present = chunk["first"], chunk["validity"], 0
-    for row in range(first, first + chunk["rows"]):
-        if kind == TEXT:
-            word = row
-        elif kind == BITS:
-            word = _bit(values, row)
-        elif width == 1:
-            word = load_i8(values + row)
-        elif width == 2:
-            word = load_i16(values + 2 * row)
-        elif width == 4:
-            word = load_i32(values + 4 * row)
-        else:
-            word = load_i64(values + width * row)
-        store_i64(words + 8 * present, word & keep)
-        present += _bit(validity, row) if validity else 1
+    first, rows, validity, present = chunk["first"], chunk["rows"], chunk["validity"], 0
+    # A loop for each case, since a choice within one costs as much as the rest of it.
+    if kind == TEXT:
+        for i in range(rows):
+            store_word(words, i, first + i)
+    elif kind == BITS:
+        for i in range(rows):
+            store_word(words, i, _bit(values, first + i))
+    elif width == 1:
+        for i in range(rows):
+            store_word(words, i, load_i8(values + first + i) & keep)
+    elif width == 2:
+        for i in range(rows):
+            store_word(words, i, load_i16(values + 2 * (first + i)) & keep)
+    elif width == 4:
+        for i in range(rows):
+            store_word(words, i, load_i32(values + 4 * (first + i)) & keep)
+    else:
+        for i in range(rows):
+            store_word(words, i, load_i64(values + width * (first + i)))
+    if not validity:
+        return int(rows)
+    for i in range(rows):
+        store_word(words, present, load_word(words, i))
+        present += _bit(validity, first + i)
     return present
 
 
 @inlined
 def _span(offsets: int, text: int, row: int) -> tuple[int, int]:
-    start = load_i64(offsets + 8 * row)
+    start = load_word(offsets, row)
     return text + start, load_i64(offsets + 8 * row + 8) - start
 
 
@@ -135,6 +148,14 @@ def _eight(at: int, length: int, text_end: int) -> int:
         for i in range(min(length, 8)):
             word |= load_u8(at + i) << 8 * i
     return word
+
+
+@inlined
+def _head(offsets: int, text: int, text_end: int, row: int) -> int:
+    """Orders texts as their first eight bytes do."""
+    at, length = _span(offsets, text, row)
+    head: int = swap_bytes(_eight(at, length, text_end)) ^ _LEAST_WORD
+    return head
 
 
 @inlined
@@ -165,7 +186,7 @@ def _number(chunk: np.void, count: int) -> int:
     offsets, text, text_end = chunk["values"], chunk["text"], chunk["text_end"]
     digests, is_text, known, nbytes = entries + 8 * MOST_ENTRIES, chunk["kind"] == TEXT, 0, 0
     for i in range(count):
-        word = load_i64(words + 8 * i)
+        word = load_word(words, i)
         digest, length = _digest(offsets, text, text_end, word) if is_text else (word, 0)
         start = (digest ^ digest >> 32) * _ODD >> 46
         for turn in range(start, start + 2 * MOST_ENTRIES):
@@ -173,9 +194,8 @@ def _number(chunk: np.void, count: int) -> int:
             code = load_i32(slot) - 1
             if code < 0:
                 break
-            if load_i64(digests + 8 * code) == digest and (
-                length < 8
-                or not _compare(offsets, text, text_end, word, load_i64(entries + 8 * code))
+            if load_word(digests, code) == digest and (
+                length < 8 or not _compare(offsets, text, text_end, word, load_word(entries, code))
             ):
                 break
         if code < 0:
@@ -183,9 +203,9 @@ def _number(chunk: np.void, count: int) -> int:
             if nbytes > PAGE_BYTES:
                 return 0
             store_i32(slot, known)
-            store_i64(entries + 8 * code, word)
-            store_i64(digests + 8 * code, digest)
-        store_i64(words + 8 * i, code)
+            store_word(entries, code, word)
+            store_word(digests, code, digest)
+        store_word(words, i, code)
     return known
 
 
@@ -195,20 +215,24 @@ def _find_extremes(chunk: np.void, words: int, count: int) -> None:
     offsets, text, text_end = chunk["values"], chunk["text"], chunk["text_end"]
     least = greatest = load_i64(words)
     if chunk["kind"] == TEXT:
+        low = high = _head(offsets, text, text_end, least)
         for i in range(count):
-            row = load_i64(words + 8 * i)
-            least = row if _compare(offsets, text, text_end, row, least) < 0 else least
-            greatest = row if _compare(offsets, text, text_end, row, greatest) > 0 else greatest
+            row = load_word(words, i)
+            head = _head(offsets, text, text_end, row)
+            if head <= low and _compare(offsets, text, text_end, row, least) < 0:
+                least, low = row, head
+            if head >= high and _compare(offsets, text, text_end, row, greatest) > 0:
+                greatest, high = row, head
     else:
         floating, flip = chunk["order"] == FLOATING, _LEAST_WORD * (chunk["order"] == UNSIGNED)
         size = (1 << 8 * chunk["size"] - 1) - 1 if floating else 0
         infinity = 0x7F80_0000 if chunk["size"] == 4 else 0x7FF << 52
         low, high = ~_LEAST_WORD, _LEAST_WORD
         for i in range(count):
-            word = load_i64(words + 8 * i)
-            if word & size <= infinity:
-                key = word ^ flip ^ word >> 63 & size
-                low, high = min(low, key), max(high, key)
+            word = load_word(words, i)
+            key, counts = word ^ flip ^ word >> 63 & size, word & size <= infinity
+            low = min(low, key if counts else ~_LEAST_WORD)
+            high = max(high, key if counts else _LEAST_WORD)
         if low <= high:
             least, greatest = low ^ flip ^ low >> 63 & size, high ^ flip ^ high >> 63 & size
     chunk["least"], chunk["greatest"] = least, greatest
@@ -221,10 +245,10 @@ def _put_plain(chunk: np.void, at: int, count: int, words: int) -> int:
     offsets, text, text_end, size = chunk["values"], chunk["text"], chunk["text_end"], chunk["size"]
     for i in range(count):
         if size:
-            store_i64(at, load_i64(words + 8 * i))
+            store_i64(at, load_word(words, i))
             at += size
             continue
-        start, length = _span(offsets, text, load_i64(words + 8 * i))
+        start, length = _span(offsets, text, load_word(words, i))
         store_i32(at, length)
         if length <= 48 <= text_end - start:
             copy_bytes(at + 4, start, 48)

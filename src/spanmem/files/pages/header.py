@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from spanmem.device.pointers import inlined, kernel, load_i64, load_u8, store_i8
+from spanmem.device.pointers import inlined, kernel, load_i32, load_u8, store_i8
 from spanmem.files.pages.columns import DATA_PAGE, DICTIONARY_PAGE, RUNS
 from spanmem.files.pages.numbers import put_varint, signed, varint, zigzag
 from spanmem.table.form import Ints
@@ -76,7 +76,7 @@ def _put_next(at: int, value: int) -> int:
 
 
 def _crc_tables() -> Ints:
-    tables = np.zeros((8, 256), np.int64)
+    tables = np.zeros((16, 256), np.int64)
     remainders = np.arange(256)
     for table in tables:
         for _ in range(8):
@@ -90,13 +90,15 @@ _CRC = _crc_tables().astype(np.uint32)
 
 @kernel
 def crc32(at: int, end: int) -> int:
-    """zlib's, eight bytes at a time."""
+    """zlib's, sixteen bytes at a time."""
     crc = 0xFFFF_FFFF
-    while end - at >= 8:
-        word, crc = load_i64(at) ^ crc, 0
-        for byte in range(8):
-            crc ^= int(_CRC[7 - byte, word >> 8 * byte & 255])
-        at += 8
+    while end - at >= 16:
+        word, crc = load_i32(at) ^ crc, 0
+        for byte in range(4, 16):
+            crc ^= int(_CRC[15 - byte, load_u8(at + byte)])
+        for byte in range(4):
+            crc ^= int(_CRC[15 - byte, word >> 8 * byte & 255])
+        at += 16
     for place in range(at, end):
         crc = crc >> 8 ^ int(_CRC[0, (crc ^ load_u8(place)) & 255])
     return crc ^ 0xFFFF_FFFF

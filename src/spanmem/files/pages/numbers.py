@@ -5,7 +5,17 @@ they do not hold what they should. A ``put_`` function gives the address after w
 may touch `SLACK_BYTES` further on.
 """
 
-from spanmem.device.pointers import inlined, kernel, load_i64, load_u8, store_i8, store_i64
+from spanmem.device.pointers import (
+    inlined,
+    kernel,
+    leading_zeros,
+    load_i64,
+    load_u8,
+    load_word,
+    store_i8,
+    store_i64,
+    store_word,
+)
 
 SLACK_BYTES = 32
 _BLOCK, _PARTS, _PART = 128, 4, 32  # of the deltas that we write
@@ -36,13 +46,13 @@ def unpack(at: int, bits: int, count: int, words: int) -> None:
     if bits <= 56:
         mask = (1 << bits) - 1
         for i in range(count):
-            store_i64(words + 8 * i, load_i64(at + (i * bits >> 3)) >> (i * bits & 7) & mask)
+            store_word(words, i, load_i64(at + (i * bits >> 3)) >> (i * bits & 7) & mask)
         return
     mask = (1 << bits - 32) - 1
     for i in range(count):
         place, skip = at + (i * bits >> 3), i * bits & 7
         low, high = load_i64(place) >> skip & 0xFFFF_FFFF, load_i64(place + 4) >> skip & mask
-        store_i64(words + 8 * i, low | high << 32)
+        store_word(words, i, low | high << 32)
 
 
 @kernel
@@ -65,7 +75,7 @@ def runs(at: int, end: int, bits: int, count: int, words: int) -> bool:
             if value >> bits:
                 return False
             for i in range(length):
-                store_i64(words + 8 * i, value)
+                store_word(words, i, value)
         at, count, words = at + nbytes, count - length, words + 8 * length
     return True
 
@@ -95,8 +105,8 @@ def deltas(at: int, end: int, width: int, count: int, words: int) -> bool:
                 return False
             unpack(at, bits, length, words + 8 * done)
             for i in range(done, done + length):
-                value += least + load_i64(words + 8 * i)
-                store_i64(words + 8 * i, value << spare >> spare)
+                value += least + load_word(words, i)
+                store_word(words, i, value << spare >> spare)
             at, done = at + block // parts * bits // 8, done + length
     return True
 
@@ -117,9 +127,7 @@ def zigzag(value: int) -> int:
 
 @inlined
 def bit_length(word: int) -> int:
-    bits = 0
-    while bits < 64 and word >> bits:
-        bits += 1
+    bits: int = 64 - leading_zeros(word)
     return bits
 
 
@@ -127,8 +135,15 @@ def bit_length(word: int) -> int:
 def put_packed(at: int, bits: int, count: int, words: int) -> int:
     """In groups of eight, the last filled up with zeros."""
     end, word, filled = at + (count + 7) // 8 * bits, 0, 0
-    for i in range(count):
-        value = load_i64(words + 8 * i)
+    done = count & -8 if bits <= 8 else 0
+    for i in range(0, done, 8):
+        group = 0
+        for place in range(8):
+            group |= load_word(words, i + place) << place * bits
+        store_i64(at, group)
+        at += bits
+    for i in range(done, count):
+        value = load_word(words, i)
         word |= value << filled
         filled += bits
         if filled >= 64:
@@ -148,11 +163,16 @@ def put_run(at: int, bits: int, count: int, words: int) -> int:
         return at
     first, differs = load_i64(words), 0
     for i in range(count):
-        differs |= load_i64(words + 8 * i) ^ first
+        differs |= load_word(words, i) ^ first
     if differs:
         return put_packed(put_varint(at, (count + 7) // 8 << 1 | 1), bits, count, words)
+    return put_repeat(at, bits, count, first)
+
+
+@kernel
+def put_repeat(at: int, bits: int, count: int, value: int) -> int:
     at = put_varint(at, count << 1)
-    store_i64(at, first)
+    store_i64(at, value)
     return at + (bits + 7) // 8
 
 
@@ -165,8 +185,8 @@ def put_deltas(at: int, width: int, count: int, words: int) -> int:
     for first in range(1, count, _BLOCK):
         last, least = min(first + _BLOCK, count), (1 << 63) - 1
         for i in range(first, last):
-            before, value = value, load_i64(words + 8 * i)
-            store_i64(words + 8 * i, value - before << spare >> spare)
+            before, value = value, load_word(words, i)
+            store_word(words, i, value - before << spare >> spare)
             least = min(least, value - before << spare >> spare)
         sizes = put_varint(at, zigzag(least))
         at = sizes + _PARTS
@@ -174,8 +194,8 @@ def put_deltas(at: int, width: int, count: int, words: int) -> int:
             start, union = first + part * _PART, 0
             length = max(min(last - start, _PART), 0)
             for i in range(start, start + length):
-                store_i64(words + 8 * i, load_i64(words + 8 * i) - least)
-                union |= load_i64(words + 8 * i)
+                store_word(words, i, load_word(words, i) - least)
+                union |= load_word(words, i)
             bits = bit_length(union)
             store_i8(sizes + part, bits)
             for place in range(put_packed(at, bits, length, words + 8 * start), at + 4 * bits):
