@@ -1,5 +1,7 @@
 """The ``spanmem`` command. Each subcommand has a file, and imports the runtime only to run."""
 
+import atexit
+import gc
 import sys
 
 import click
@@ -21,6 +23,7 @@ def group() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python would search all that was imported for garbage
     try:
         signals.raise_on_the_first()
         group(prog_name="spanmem")

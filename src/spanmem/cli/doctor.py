@@ -1,6 +1,5 @@
 """``spanmem doctor``"""
 
-import importlib.metadata
 import os
 import platform
 import shutil
@@ -40,6 +39,8 @@ def command() -> None:
 
 
 def _versions(*names: str) -> str:
+    import importlib.metadata
+
     found = []
     for name in names:
         for package in importlib.metadata.distributions(name=name):

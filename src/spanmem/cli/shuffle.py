@@ -3,20 +3,20 @@
 import json
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
-from rich.console import Console
-from rich.progress import Progress
 
 from spanmem.cli import connecting, signals
 from spanmem.config import Settings, format_size, whole_number
 
 if TYPE_CHECKING:
     from spanmem.files.systems import Place
+    from spanmem.launch.processes import Processes
 
 _LEAST_DEFAULT_PARTITIONS = 32
 _DEFAULT_PARTITION_BYTES = 256 << 20
@@ -97,9 +97,27 @@ def command(source: str, target: str, on: str, as_json: bool, **options: Any) ->
 
         summary = as_a_rank(shuffle, target, options, {"IN": resolved(source), "--on": on})
     else:
-        summary = shuffle(**options)
+        with _head_start(options) as waiting:
+            summary = shuffle(waiting=waiting, **options)
     if summary:
         click.echo(json.dumps(asdict(summary)) if as_json else summary)
+
+
+@contextmanager
+def _head_start(settings: dict[str, Any]) -> Iterator["Processes | None"]:
+    """The ranks' processes, so that they import while this one does and opens the input."""
+    from spanmem.device.discovery import visible_cards
+    from spanmem.launch.processes import Processes
+
+    # The notice that there is no GPU must not come before a complaint about the arguments.
+    if Settings.resolve(**settings).device != "cpu" and not visible_cards():
+        yield None
+        return
+    processes = Processes(Settings.chosen(**settings), abrupt=True)
+    try:
+        yield processes
+    finally:
+        processes.stop(gently=False)
 
 
 def shuffle_files(
@@ -112,9 +130,13 @@ def shuffle_files(
     before_commit: Callable[[], None] = lambda: None,
     run: Callable[..., list[Any]] | None = None,
     client: Any = None,
+    waiting: "Processes | None" = None,
     **settings: Any,
 ) -> Summary:
     """``run`` stands in for `run_watched` where the ranks exist already."""
+    from rich.console import Console
+    from rich.progress import Progress
+
     from spanmem.collectives.ownership import MOST_PARTITIONS
     from spanmem.dataset.command import shuffle_share
     from spanmem.errors import DamagedData
@@ -151,7 +173,7 @@ def shuffle_files(
 
     console = Console(stderr=True)
     quiet = run is not None or not console.is_terminal
-    run = run or partial(run_watched, client=client, **settings)
+    run = run or partial(run_watched, client=client, waiting=waiting, **settings)
     with output, Progress(console=console, transient=True, disable=quiet) as bars:
         steps = {
             "read": bars.add_task("reading and partitioning", total=found.rows),

@@ -1,6 +1,5 @@
 """``spanmem worker``"""
 
-import asyncio
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -95,6 +94,8 @@ def command(
 
     A SIZE is for each worker: 8GiB, 500MB, or a share such as 0.8.
     """
+    import asyncio
+
     import dask
     from distributed.config import get_loop_factory
 
@@ -109,6 +110,8 @@ def command(
 
 
 async def _serve(options: dict[str, Any]) -> None:
+    import asyncio
+
     from spanmem.cluster.cuda_worker import CUDAWorker
 
     workers, stop = CUDAWorker(**options), asyncio.Event()

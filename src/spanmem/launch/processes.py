@@ -9,8 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from spanmem.comm.secret import new_secret
 from spanmem.comm.streams import allow_sockets
@@ -19,15 +18,14 @@ from spanmem.comm.transport import DIED
 from spanmem.config import Settings
 from spanmem.device import early, host
 from spanmem.launch.crew import EXIT_SECONDS, Loss, ending_of
-from spanmem.launch.join import Site
+from spanmem.launch.orders import Start
 from spanmem.launch.placement import Placement, place
-from spanmem.launch.rank import Rank, Start, take_process_over
 
-_PARENT = 0
-# The caller's path comes first, so that ranks import what it does, spanmem included.
-_BOOT = """import sys; sys.path[:] = sys.argv[3:]
+# The caller's path comes first, so that ranks import what it does, spanmem included. Importing
+# makes no garbage to speak of.
+_BOOT = """import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]
 {prelude}
-from spanmem.launch.processes import main; main(int(sys.argv[1]), float(sys.argv[2]))"""
+from spanmem.launch.child import main; main(int(sys.argv[1]), float(sys.argv[2]))"""
 
 
 class Processes:
@@ -35,13 +33,19 @@ class Processes:
     stopping a rank stops what it started. A rank ends itself when its line to the caller closes.
     """
 
-    def __init__(self, chosen: dict[str, Any]) -> None:
-        settings = Settings(**chosen)
-        placements = place(settings, settings.ranks)
+    def __init__(self, chosen: dict[str, Any], *, abrupt: bool = False) -> None:
+        """The processes begin to import, and then wait for `start`.
+
+        Those that run no user's code may be ``abrupt``: they are killed, which is faster than
+        Python's own ending.
+        """
+        self._abrupt = abrupt
+        settings = self._settings = Settings(**chosen)
+        placements = self._placements = place(settings, settings.ranks)
         self.size = len(placements)
         self.news: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
         self._children: list[subprocess.Popen[bytes]] = []
-        self._owner = os.getpid()
+        self._owner, self._stopped = os.getpid(), False
         timeout = settings.heartbeat_timeout
         allow_sockets(self.size)
         lines: dict[int, socket.socket] = {}
@@ -56,11 +60,14 @@ class Processes:
         self._board = Switchboard(lines, timeout)
         self._board.pulse.watching = False
         self._board.start(lambda rank, m: self.news.put((rank, pickle.loads(m))), self._on_loss)
-        secret = new_secret()
+
+    def start(self) -> Self:
+        secret, settings, placements = new_secret(), self._settings, self._placements
         # Given "auto", each rank would choose again, and say again that there is no GPU.
         settled = vars(settings) | {"device": "cuda" if placements[0].cards else "cpu"}
         for each in placements:
             self.tell(each.rank, Start(each.rank, self.size, secret, settled, each.budgets))
+        return self
 
     def import_path(self) -> list[str]:
         return _import_path()
@@ -80,10 +87,10 @@ class Processes:
         return ending_of(code) + hint
 
     def stop(self, *, gently: bool) -> None:
-        if os.getpid() != self._owner:
+        if os.getpid() != self._owner or self._stopped:
             return
         try:
-            if gently:
+            if gently and not self._abrupt:
                 for rank in range(len(self._children)):
                     self.tell(rank, None)
                 deadline = time.monotonic() + EXIT_SECONDS
@@ -93,6 +100,7 @@ class Processes:
         finally:
             self._kill()
             self._board.close()
+            self._stopped = True
 
     def _kill(self) -> None:
         for child in self._children:
@@ -123,13 +131,3 @@ def _spawn(placement: Placement, descriptor: int, timeout: float) -> subprocess.
         pass_fds=[descriptor],
         start_new_session=True,
     )
-
-
-def main(descriptor: int, timeout: float) -> None:
-    """The program of a rank's process."""
-    os.set_inheritable(descriptor, False)
-    parent = Switchboard({_PARENT: socket.socket(fileno=descriptor)}, timeout)
-    parent.pulse.watching = False  # a busy caller is not a dead one
-    rank = Rank(partial(parent.send, _PARENT), Site(furnish=take_process_over))
-    parent.start(lambda _, order: rank.orders.put(order), lambda *_: os.killpg(0, signal.SIGKILL))
-    rank.serve()

@@ -6,7 +6,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from spanmem.config import Settings
 from spanmem.device.discovery import Card
 from spanmem.errors import RankFailed
 from spanmem.launch.join import Site, join
+from spanmem.launch.orders import Job, Start, Word
 from spanmem.launch.outcome import Outcome
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.cupy_allocator import allocator
@@ -25,34 +26,6 @@ from spanmem.profiling.profiler import Profiler
 
 SWITCH_SECONDS = 0.0002
 """Transfers are a few short steps of Python each, and by default each step could wait 5 ms."""
-
-
-@dataclass(frozen=True)
-class Start:
-    """A rank's first order. Then come the answers to its `Word`s, each `Job`, and at last None."""
-
-    rank: int
-    size: int
-    secret: bytes
-    settings: dict[str, Any]
-    budgets: Budgets | None = None
-
-
-@dataclass(frozen=True)
-class Word:
-    """A rank's part in a meeting, which the caller gathers for all."""
-
-    value: Any
-
-
-@dataclass(frozen=True)
-class Job:
-    """``path`` goes before the rank's own import path."""
-
-    number: int
-    epoch: int
-    path: list[str]
-    call: bytes
 
 
 def take_process_over(settings: Settings, card: Card | None, budgets: Budgets) -> Manager:

@@ -15,7 +15,8 @@ from spanmem.comm.transport import DIED
 from spanmem.config import Settings
 from spanmem.launch.crew import EXIT_SECONDS, Loss
 from spanmem.launch.join import Site
-from spanmem.launch.rank import Rank, Start
+from spanmem.launch.orders import Start
+from spanmem.launch.rank import Rank
 
 _LISTEN_SECONDS = 2.0
 

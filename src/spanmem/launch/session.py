@@ -14,9 +14,9 @@ from spanmem.comm import pickling
 from spanmem.config import Settings, whole_number
 from spanmem.errors import RankFailed, in_short
 from spanmem.launch.crew import Crew, Loss
+from spanmem.launch.orders import Job, Word
 from spanmem.launch.outcome import Outcome, blame
 from spanmem.launch.processes import Processes
-from spanmem.launch.rank import Job, Word
 from spanmem.memory.reservation import refuse_pickling
 from spanmem.profiling.records import Update
 from spanmem.profiling.scribe import Scribe, trace_target
@@ -188,7 +188,7 @@ class Session:
 
 def _crews(client: Any, settings: dict[str, Any]) -> Crews:
     if client is None:
-        return Processes
+        return lambda chosen: Processes(chosen).start()
     from spanmem.launch.dask_crew import DaskCrews
 
     return DaskCrews(client, settings)
@@ -223,10 +223,15 @@ def run_watched(
     job: Callable[..., _Result],
     *args: Any,
     client: Any = None,
+    waiting: Processes | None = None,
     **settings: Any,
 ) -> list[_Result]:
-    """`run`, calling ``on_news`` here with whatever the ranks report."""
-    return attempt(_crews(client, settings), pickle_call(job, args, None), settings, 0, on_news)
+    """`run`, calling ``on_news`` here with whatever the ranks report.
+
+    Processes that are ``waiting`` already, with these settings, become the ranks.
+    """
+    crews = (lambda chosen: waiting.start()) if waiting else _crews(client, settings)
+    return attempt(crews, pickle_call(job, args, None), settings, 0, on_news)
 
 
 def attempt(

@@ -1,0 +1,23 @@
+"""The program of a rank that `Processes` starts."""
+
+import gc
+import os
+import signal
+import socket
+from functools import partial
+
+from spanmem.comm.switchboard import Switchboard
+from spanmem.launch.join import Site
+from spanmem.launch.rank import Rank, take_process_over
+
+_PARENT = 0
+
+
+def main(descriptor: int, timeout: float) -> None:
+    gc.enable()
+    os.set_inheritable(descriptor, False)
+    parent = Switchboard({_PARENT: socket.socket(fileno=descriptor)}, timeout)
+    parent.pulse.watching = False  # a busy caller is not a dead one
+    rank = Rank(partial(parent.send, _PARENT), Site(furnish=take_process_over))
+    parent.start(lambda _, order: rank.orders.put(order), lambda *_: os.killpg(0, signal.SIGKILL))
+    rank.serve()
