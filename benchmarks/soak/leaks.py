@@ -20,7 +20,7 @@ _LEAST_READINGS = 18  # with fewer, loading code and filling caches look like a 
 _SLACK = {
     "resident bytes": 24 * MiB,
     "descriptors": 1,
-    "threads": 1,
+    "threads": 3,  # pools start theirs as they are needed
     "bytes by NVML": 8 * MiB,
 }
 """What each may grow by, in each of two thirds of a run."""

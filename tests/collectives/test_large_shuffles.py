@@ -35,8 +35,8 @@ def shuffle_counting_rows(ctx, mebibytes):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, tmp_path):
+@pytest.mark.parametrize(("ranks", "compress"), [(1, False), (2, True), (4, False)])
+def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, compress, tmp_path):
     def warm_up(ctx):
         shuffle_counting_rows(ctx, 16)
         sm.barrier()
@@ -50,15 +50,17 @@ def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, tmp_path):
         return rows, ctx.stats(), watch.resident("VmHWM"), watch.open_files_in(tmp_path)
 
     budgets = {"device_memory": "64MiB", "host_memory": "64MiB", "spill_dir": tmp_path}
-    with sm.Session(ranks=ranks, device=device, **budgets) as session:
+    with sm.Session(ranks=ranks, device=device, compress=compress, **budgets) as session:
         idle = session.run(warm_up)
         with watch.card_growth() if device == "cuda" else nullcontext() as card:
             rows, stats, resident, files = zip(*session.run(job), strict=True)
     assert sum(rows) == 256 * CHUNK_ROWS
     assert not os.listdir(tmp_path) and not any(files)
     assert all(max(s.peak_device_bytes, s.peak_host_bytes) <= 64 * MiB for s in stats)
-    assert sum(s.spilled_to_disk_bytes for s in stats) >= (1024 - 128 * ranks) * MiB
-    assert sum(s.sent_bytes for s in stats) >= (1024 - 1024 // ranks) * MiB * 0.99
+    kept = 1024 * MiB - sum(s.compressed_from_bytes - s.compressed_to_bytes for s in stats)
+    assert 256 * MiB < kept < 512 * MiB if compress else kept == 1024 * MiB
+    assert sum(s.spilled_to_disk_bytes for s in stats) >= kept - 128 * ranks * MiB
+    assert sum(s.sent_bytes for s in stats) >= (kept - kept // ranks) * 0.99
     assert all(s.seconds["insert"] > 0 and s.seconds["extract"] > 0 for s in stats)
     assert all(
         peak - before < (64 + 100) * MiB for peak, before in zip(resident, idle, strict=True)

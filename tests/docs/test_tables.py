@@ -45,6 +45,19 @@ def test_the_measured_command(snippet):
 
 
 @lengthy
+@shows("profiling.md", "spanmem report trace.json")
+def test_profiling_the_command(snippet):
+    shop.stock(snippet.folder)
+    assert "The report is in trace.html" in snippet.shell()
+    assert "Time by phase" in Path("trace.html").read_text()
+
+
+@only_checks("profiling.md", "nsys profile", because="it needs Nsight Systems and a GPU")
+def test_nsight_is_asked_for_the_ranges(block):
+    assert "nvtx" in re.search(r"--trace=(\S+)", block.text)[1].split(",")
+
+
+@lengthy
 @shows("performance.md", "[CASE ...]")
 def test_the_benchmarks_command(snippet, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=":")

@@ -71,8 +71,8 @@ def test_a_sessions_trace_has_all_its_jobs_however_they_end(device, tmp_path):
     assert os.listdir(tmp_path) == ["t.json"]
 
 
-def spill(megabytes):
-    part = np.zeros(MiB, np.uint8)
+def spill(megabytes, device="cpu"):
+    part = (pytest.importorskip("cupy") if device == "cuda" else np).zeros(MiB, np.uint8)
     with sm.Shuffler(1) as shuffler:
         for _ in range(megabytes):
             shuffler.insert_parts({0: part})
@@ -83,7 +83,7 @@ def spill(megabytes):
 def test_counters_follow_the_tiers(device, tmp_path, monkeypatch):
     monkeypatch.setenv("SPANMEM_PROFILE", str(path := tmp_path / "t.json"))
     with sm.init(device=device, **SMALL) as ctx:
-        for _ in spill(64):
+        for _ in spill(64, device):
             stats = ctx.stats()
             until(
                 lambda: path.exists() and trace.read(path).levels[0][-1].disk >= 32 * MiB,
