@@ -1,6 +1,7 @@
 """``spanmem shuffle``"""
 
 import json
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -109,6 +110,7 @@ def _head_start(settings: dict[str, Any]) -> Iterator["Processes | None"]:
     from spanmem.device.discovery import visible_cards
     from spanmem.launch.processes import Processes
 
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts them, and they spin
     # The notice that there is no GPU must not come before a complaint about the arguments.
     if Settings.resolve(**settings).device != "cpu" and not visible_cards():
         yield None

@@ -7,23 +7,23 @@ than once for each dtype. None of them needs an aligned address.
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+
+from spanmem.device.jit import jit
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def kernel(function: _Function) -> _Function:
     """Compile on first use, keep the result on disk, and run without the GIL."""
-    return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return cast(_Function, jit(function))
 
 
 def inlined(function: _Function) -> _Function:
     """A `kernel` for other kernels' inner loops."""
-    options = {"cache": True, "nogil": True, "error_model": "numpy", "forceinline": True}
-    return cast(_Function, numba.njit(**options)(function))
+    return cast(_Function, jit(function, forceinline=True))
 
 
 def _access(word: Any) -> tuple[Any, Any]:

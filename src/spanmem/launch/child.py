@@ -14,6 +14,7 @@ _PARENT = 0
 
 
 def main(descriptor: int, timeout: float) -> None:
+    gc.freeze()
     gc.enable()
     os.set_inheritable(descriptor, False)
     parent = Switchboard({_PARENT: socket.socket(fileno=descriptor)}, timeout)
