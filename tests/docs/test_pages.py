@@ -13,6 +13,7 @@ import click
 import pytest
 
 import spanmem as sm
+from benchmarks import chart
 from spanmem.cli import group
 from tests.docs import pages
 from tests.docs.pages import PAGES, ROOT
@@ -113,3 +114,9 @@ def test_commands_have_their_flags_targets_and_extras(page):
         if block.language in SHELLS:
             for line in re.sub(r"\\?\n +|\\\n", " ", block.text).splitlines():
                 check_command(shlex.split(line, comments=True))
+
+
+def test_the_chart_shows_the_tables():
+    page = "| case | speedup | target |\n|---|---|---|\n| `a` | 2.5 | 3 |\n| `b` | 1 | |\n"
+    assert chart.speedups(page) == [("a", 2.5, 3)]
+    assert (chart.DOCS / "performance.svg").read_text() == chart.current(), "run benchmarks.chart"
