@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the tables of docs/performance.md: `python -m benchmarks.chart`."""
+"""Draws docs/performance.svg from the tables of docs/performance.md."""
 
 import math
 from pathlib import Path

@@ -6,11 +6,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 Watcher = Callable[[str, str], Callable[[], object]]
 """Is told the name and detail of a span that this thread begins. It gives what ends the span."""
 
 _UNWATCHED = nullcontext()
+
+
+def name_of(function: object) -> str:
+    """What a user's function is called in plans and spans."""
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 @dataclass(frozen=True, kw_only=True)

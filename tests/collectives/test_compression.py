@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 import spanmem as sm
+from spanmem.collectives.compression import Compressor
 from tests import engines, oracle
 from tests.hosts import Hosts
 
@@ -30,6 +31,19 @@ def shuffle(ctx):
 
 def test_rows_cross_a_host_plain(pair):
     assert all(0.49 < share < 0.51 for share in pair.run(shuffle))
+
+
+def test_a_far_value_keeps_only_its_own_batch_plain(ctx, monkeypatch):
+    monkeypatch.setattr(Compressor, "_is_pressed", lambda self: True)
+    compressed = []
+    with sm.Shuffler(2) as shuffler:
+        for far in (0, 2**60, 0):
+            values, before = np.arange(ROWS) % 1000, ctx.stats().compressed_from_bytes
+            values[123_457] = far
+            shuffler.insert({"k": values}, "k")
+            compressed.append(ctx.stats().compressed_from_bytes > before)
+        shuffler.finish()
+    assert compressed == [True, False, True]
 
 
 def test_rows_go_to_another_host_compressed(device, tmp_path):

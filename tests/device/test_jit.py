@@ -28,3 +28,13 @@ def test_a_cached_kernel_loads_without_the_compiler_and_others_still_compile(tmp
     )
     assert first.split() == ["10", "0", "True"]
     assert second.split() == ["10", "1", "False", "7"]
+
+
+def test_kernels_run_with_nowhere_to_cache_them(tmp_path):
+    """The user may be root, so a file stands where each folder would be."""
+    (program := tmp_path / "program.py").write_text(MODULE)
+    (tmp_path / "__pycache__").touch()
+    environment = {k: v for k, v in os.environ.items() if "CACHE" not in k} | {"HOME": os.devnull}
+    done = subprocess.run([sys.executable, program], env=environment, capture_output=True)
+    assert done.stdout.split()[:2] == [b"10", b"0"], done.stderr
+    assert done.stderr.count(b"set NUMBA_CACHE_DIR") == 1

@@ -11,6 +11,7 @@ import spanmem as sm
 from spanmem.files import parquet_writer
 from spanmem.files.opening import open_parquet
 from spanmem.files.output import DiskDraft
+from spanmem.files.parquet_encoding import Encodings
 from tests import oracle, samples
 from tests.files.sources import read_all, tables_of
 
@@ -137,6 +138,7 @@ def test_encodings_are_chosen_by_column_and_others_read_them(ctx, tmp_path, monk
             "sparse": wide[rng.integers(0, 3000, rows)],
             "price": pa.array(wide % 10**7).cast(pa.decimal128(21, 2)).cast(pa.decimal128(12, 2)),
             "time": pa.array(wide >> 33, pa.timestamp("ms")),
+            "step": np.cumsum(rng.integers(-(2**27), 2**27, rows)) + 2**50,
             "noise": rng.random(rows),
             "a.word": pa.array(["x", "yz"]).take(wide % 2).cast(pa.string_view()),
             "name": wide.astype(str),
@@ -149,13 +151,24 @@ def test_encodings_are_chosen_by_column_and_others_read_them(ctx, tmp_path, monk
     group = pq.read_metadata(path).row_group(0)
     chunks = {name: group.column(i) for i, name in enumerate(data.column_names)}
     deltas = [name for name, chunk in chunks.items() if "DELTA_BINARY_PACKED" in chunk.encodings]
-    assert deltas == ["id", "hash", "price", "time"]
-    assert [name for name in list(chunks)[:-1] if chunks[name].has_dictionary_page] == [
-        "sparse",
-        "a.word",
-    ]
+    coded = [name for name in list(chunks)[:-1] if chunks[name].has_dictionary_page]
+    if writer == "spanmem":
+        assert (deltas, coded) == (["id", "step"], ["sparse", "a.word"])
+    else:
+        assert not deltas and not {"noise", "name"} & set(coded)
     assert pq.read_metadata(path).created_by.startswith(writer)
     assert pq.read_table(path).equals(data, check_metadata=True)
     duckdb, polars = map(pytest.importorskip, ("duckdb", "polars"))
     for other in (duckdb.read_parquet(str(path)), polars.read_parquet(path)):
         assert pa.table(other).cast(data.schema).equals(data)
+    names, fastparquet = ["id", "time", "step"], pytest.importorskip("fastparquet")
+    found = pa.table(fastparquet.ParquetFile(str(path)).to_pandas(names))
+    assert found.cast(data.select(names).schema).equals(data.select(names))
+
+
+def test_files_that_are_not_alike_each_get_their_own_encodings():
+    unique, few = (pa.table({"x": np.arange(50_000.0) % most}) for most in (50_000, 3))
+    for alike, coded in {True: [], False: ["x"]}.items():
+        encodings = Encodings(alike)
+        assert encodings.options_for(unique)["use_dictionary"] == []
+        assert encodings.options_for(few)["use_dictionary"] == coded

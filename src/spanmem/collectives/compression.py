@@ -71,8 +71,10 @@ class Compressor:
         if strips is None or self._batches_left < 0:
             strips = self._strips = codec.promising(memory, pieces)
             self._batches_left = _BATCHES_A_SAMPLE - 1
-        if strips is None or not (coded := codec.compress(memory, pieces, strips, cuts)):
-            self._strips = None
+        if strips is None:
+            return parcels
+        if not (coded := codec.compress(memory, pieces, strips, cuts)):
+            self._batches_left = 0  # the next batch is sampled afresh
             return parcels
         found = []
         for parcel, first in zip(parcels, cuts, strict=False):

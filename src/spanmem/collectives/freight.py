@@ -145,9 +145,9 @@ class _Packer(PeerPickler):
             self.buffers.append(value)
             return _buffer, (len(self.buffers) - 1,)
         if _is_exactly(value, "spanmem.table.table", "Table"):
-            return _table, (value.schema, value._batches)
+            return _rebuilt, (value.schema, value._batches)
         if _is_exactly(value, "spanmem.table.column", "Column"):
-            return _column, (value._field, value._batches)
+            return _rebuilt, (value._field, value._batches)
         if _is_on_our_gpu(self._memory, value) or (_is_plain_tensor(value) and value.is_cpu):
             data, kind = arrays.flatten(value)
             trains = _trains(value)
@@ -175,20 +175,7 @@ def _array(data: Any, kind: Kind, trains: bool) -> Any:
     return array.requires_grad_() if trains else array
 
 
-def _table(schema: Any, batches: "list[Batch]") -> object:
-    from spanmem.table.form import Form
-    from spanmem.table.table import Table
+def _rebuilt(described: Any, batches: "list[Batch]") -> object:
+    from spanmem.table.rebuilding import rebuilt
 
-    return Table._of(_opening.get()[0], schema, Form(schema.types), map(_interned, batches))
-
-
-def _column(field: Any, batches: "list[Batch]") -> object:
-    from spanmem.table.column import Column
-
-    return Column(_opening.get()[0], field, list(map(_interned, batches)))
-
-
-def _interned(batch: "Batch") -> "Batch":
-    from spanmem.table.batch import with_shared_dictionaries
-
-    return with_shared_dictionaries(_opening.get()[0], batch)
+    return rebuilt(_opening.get()[0], described, batches)

@@ -7,8 +7,9 @@ from spanmem.context import Context
 from spanmem.dataset import writing
 from spanmem.dataset.inputs import Scan
 from spanmem.dataset.moving import Shuffle
-from spanmem.files.destination import Written, check_in_sight
+from spanmem.files.destination import Written
 from spanmem.files.output import Draft
+from spanmem.files.publication import check_in_sight
 from spanmem.files.source import Source
 from spanmem.stats import Stats
 from spanmem.table.frame import Frame

@@ -11,6 +11,7 @@ from spanmem.dataset.frames import table_of as table_of
 from spanmem.dataset.plan import Rowwise, Step, fields_of, places_of
 from spanmem.device import arrays
 from spanmem.memory.manager import Manager
+from spanmem.stats import name_of
 from spanmem.table import schemas
 from spanmem.table.column import Column
 from spanmem.table.compute.columns import has_nulls
@@ -27,12 +28,8 @@ from spanmem.table.vector import BOOL
 Function = Callable[[Table], Any]
 
 
-def _name_of(function: object) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))
-
-
 def _applied(function: Function, table: Table, step: str) -> Any:
-    with table._memory.recorder.span("function", f"{_name_of(function)} in {step}"):
+    with table._memory.recorder.span("function", f"{name_of(function)} in {step}"):
         return function(table)
 
 
@@ -78,7 +75,7 @@ class Filter(Rowwise):
     def describe(self) -> str:
         narrow = len(self.schema) < len(self.inputs[0].schema)
         keeping = f", keeping {', '.join(self.schema.names) or 'no column'}" if narrow else ""
-        return f"filter {_name_of(self._function)}{keeping}"
+        return f"filter {name_of(self._function)}{keeping}"
 
     def signature(self) -> str:
         return "filter"
@@ -160,7 +157,7 @@ class MapBatches(Rowwise):
         self.schema = schemas.without_row_labels(pa.schema(schema))  # the function's own metadata
 
     def describe(self) -> str:
-        return f"map batches {_name_of(self._function)}"
+        return f"map batches {name_of(self._function)}"
 
     def signature(self) -> str:
         return "map_batches"

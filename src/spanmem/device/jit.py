@@ -4,6 +4,8 @@ Before it loads anything, Numba imports all that it can compile, which costs eac
 of a second. Compiled kernels need only its runtime. This relies on private parts of its cache.
 """
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +23,21 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             return super().load_overload(signature, context)
 
 
+@functools.cache
+def _announce_no_cache() -> None:
+    logging.getLogger("spanmem").warning(
+        "spanmem: each process compiles its CPU kernels anew; set NUMBA_CACHE_DIR to a folder "
+        "that it can write"
+    )
+
+
 def jit(function: Callable[..., Any], **options: bool) -> Any:
-    dispatcher = numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+    compiler = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    try:
+        dispatcher = compiler(cache=True)
+    except RuntimeError:  # it can write neither beside the source nor in the home folder
+        _announce_no_cache()
+        return compiler()
     if type(getattr(dispatcher, "_cache", None)) is FunctionCache:
         dispatcher._cache.__class__ = _Cache
     return dispatcher

@@ -1,27 +1,23 @@
 """A folder of Parquet files that all ranks write together."""
 
 import os
-import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spanmem.collectives.values import all_to_all
 from spanmem.context import Context
 from spanmem.errors import RankFailed
 from spanmem.files import parquet_writer
-from spanmem.files.agreement import alike, on_all_ranks, on_first_rank
 from spanmem.files.manifest import Key, Manifest, Part, part_name
-from spanmem.files.output import Draft, Output, output_at
+from spanmem.files.output import Draft
 from spanmem.files.parquet_encoding import USUAL
 from spanmem.files.parquet_writer import Pieces
+from spanmem.files.publication import of_a_folder
 from spanmem.files.source import Partitioning
-from spanmem.files.systems import Place, each, locate
-from spanmem.files.uploads import StoreDraft, Upload
+from spanmem.files.systems import each
 from spanmem.table import schemas
 from spanmem.table.hash import HASH_VERSION, find_column
 
@@ -62,7 +58,7 @@ class Written:
 
         self.schema = schema
         todo = list(named()) if isinstance(files, Sequence) else named()
-        parts = parquet_writer.write(ctx, draft, schema, todo, allowance, on_rows)
+        parts = parquet_writer.write(ctx, draft, schema, todo, allowance, on_rows, bool(partitions))
         self.partitions |= {partition: parts[name] for partition, name in partitions.items()}
         self.runs += [parts[name] for name in runs]
 
@@ -116,23 +112,8 @@ def _empty_files(draft: Draft, schema: pa.Schema, names: Iterable[str]) -> list[
     return each(one, list(map(draft.name_for, names)))
 
 
-def check_in_sight(draft: Draft, folder: str) -> None:
-    if not draft.exists():
-        raise FileNotFoundError(
-            f"{socket.gethostname()} does not see {folder}; write where all hosts can"
-        )
-
-
-def _as_output(place: Place) -> str:
-    return f"the output {place.path if place.system else os.path.abspath(place.path)}"
-
-
 class Destination:
-    """All ranks enter it together, `write` their files, and `commit` together.
-
-    An error in entering or committing is raised as itself on every rank, and the context stays
-    usable. Leaving without a commit removes what was written.
-    """
+    """A `Publication`: all ranks enter it together, `write` their files, and `commit` together."""
 
     def __init__(
         self,
@@ -143,24 +124,17 @@ class Destination:
     ) -> None:
         self._ctx, self._folder = ctx, folder
         self._overwrite, self._filesystem = overwrite, filesystem
-        self._written, self._exits = Written(), ExitStack()
-        self._committing = False
+        self._written = Written()
+        self._partitioning: Partitioning | None = None
 
     def __enter__(self) -> Self:
-        def begin() -> Draft:
-            self._output: Output | Upload = output_at(place, self._overwrite)
-            self._exits.enter_context(self._output)
-            return self._output.files
+        def describe(draft: Draft, shares: list[Written]) -> Manifest:
+            return complete(draft, shares, self._partitioning)
 
-        ctx = self._ctx
-        place = alike(ctx, lambda: locate(self._folder, self._filesystem), _as_output)
-        self._label = place.label
-        try:
-            self._draft = on_first_rank(ctx, begin)
-            on_all_ranks(ctx, lambda: check_in_sight(self._draft, place.label))
-        except BaseException:
-            self._exits.close()
-            raise
+        self._publication = of_a_folder(
+            self._ctx, self._folder, self._overwrite, self._filesystem, describe
+        ).__enter__()
+        self._draft = self._publication.draft
         return self
 
     def write(
@@ -182,24 +156,12 @@ class Destination:
                 raise
             # Another rank removed the draft, and its error is the one to report.
             self._ctx._comm.check()
-            raise RankFailed(0, f"gave up writing {self._label}") from None
+            raise RankFailed(0, f"gave up writing {self._publication.label}") from None
 
     def commit(self, partitioning: Partitioning | None) -> None:
         """On return the output is there for every rank."""
-
-        def publish() -> None:
-            in_order = [shares[rank] for rank in range(self._ctx.size)]
-            self._output.publish(complete(self._draft, in_order, partitioning))
-            self._exits.close()
-
-        self._committing = True
-        shares = all_to_all({0: self._written}, self._ctx)
-        on_first_rank(self._ctx, publish)
+        self._partitioning = partitioning
+        self._publication.commit(self._written)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._exits.close()
-        if error and self._ctx.rank:
-            # The first rank cleans up, unless it is dead or does not know of the latest uploads.
-            orphaned = isinstance(error, RankFailed) and error.rank == self._ctx._team.members[0]
-            if orphaned or (isinstance(self._draft, StoreDraft) and not self._committing):
-                self._draft.discard()
+        self._publication.__exit__(kind, error, trace)

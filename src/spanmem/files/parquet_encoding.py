@@ -21,14 +21,14 @@ _SPARE = 8  # deltas may take three bits more than codes, since they need no dic
 
 
 class Encodings:
-    """One choice for files of one schema, since sampling holds the interpreter's lock."""
+    """Files that are ``alike`` share one choice, since sampling holds the interpreter's lock."""
 
-    def __init__(self) -> None:
-        self._lock, self._options = threading.Lock(), USUAL
+    def __init__(self, alike: bool) -> None:
+        self._alike, self._lock, self._options = alike, threading.Lock(), USUAL
 
     def options_for(self, rows: pa.Table) -> dict[str, Any]:
         with self._lock:
-            if self._options == USUAL:
+            if self._options == USUAL or not self._alike:
                 self._options = options_for(rows)
             return self._options
 
@@ -46,6 +46,18 @@ def options_for(rows: pa.Table) -> dict[str, Any]:
     options["use_dictionary"] = [name for name in names if chosen[name] is None]
     options["column_encoding"] = {name: chosen[name] for name in names if chosen[name]}
     return options
+
+
+def without_deltas(options: dict[str, Any]) -> dict[str, Any]:
+    """For pyarrow's writer, whose deltas fastparquet misreads."""
+    if "column_encoding" not in options:
+        return options
+    plain = {name: kind for name, kind in options["column_encoding"].items() if kind == "PLAIN"}
+    others = [name for name in options["column_encoding"] if name not in plain]
+    return options | {
+        "column_encoding": plain,
+        "use_dictionary": options["use_dictionary"] + others,
+    }
 
 
 def _encoding(column: pa.ChunkedArray, picks: Ints) -> str | None:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from spanmem.context import Context
 from spanmem.files.manifest import Part
 from spanmem.files.output import Draft
-from spanmem.files.parquet_encoding import USUAL, Encodings
+from spanmem.files.parquet_encoding import USUAL, Encodings, without_deltas
 from spanmem.memory import access
 from spanmem.table import cdata, schemas
 from spanmem.table.compute.columns import exportable
@@ -40,11 +40,13 @@ def write(
     files: Iterable[tuple[str, Pieces]],
     allowance: int,
     on_rows: Callable[[int], None] | None = None,
+    alike: bool = False,
 ) -> dict[str, Part]:
     """Write each named file durably, and say what became of it.
 
     At most ``allowance`` host bytes are reserved for encoding. That sets how many files
     are open at once, and their row groups' size. Each thread takes a file when it is ready for it.
+    Files are ``alike`` if any one is a fair sample of all, as hash partitions are.
     """
     memory = ctx._manager
     room = min(pool.budget for pool in memory.pools.values()) // 4
@@ -57,7 +59,7 @@ def write(
     least_bytes = 0 if _has_small_codes(Form(schema.types)) else group_bytes // 2
     # So that text is handed over as it lies.
     handed = pa.schema([f.with_type(as_large(f.type) or f.type) for f in schema], schema.metadata)
-    written, encodings = dict[str, Part](), Encodings()
+    written, encodings = dict[str, Part](), Encodings(alike)
 
     def work() -> None:
         try:
@@ -113,7 +115,7 @@ def _open(sink: pa.NativeFile, schema: pa.Schema, first: pa.Table | None, chosen
 
         if own := Writer.open(sink, schema, options):
             return own
-    writer = pq.ParquetWriter(sink, first.schema, **options)
+    writer = pq.ParquetWriter(sink, first.schema, **without_deltas(options))
     writer.add_key_value_metadata({"ARROW:schema": b64encode(schema.serialize())})
     return writer
 

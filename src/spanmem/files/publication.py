@@ -1,6 +1,7 @@
 """Output that all ranks write together, and that counts only once it is whole."""
 
 import os
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Generic, Self, TypeVar
@@ -9,7 +10,6 @@ from spanmem.collectives.values import all_to_all
 from spanmem.context import Context
 from spanmem.errors import RankFailed
 from spanmem.files.agreement import alike, on_all_ranks, on_first_rank
-from spanmem.files.destination import check_in_sight
 from spanmem.files.manifest import Description
 from spanmem.files.output import Draft, output_at
 from spanmem.files.systems import locate
@@ -20,6 +20,13 @@ _Share = TypeVar("_Share")
 
 Begin = Callable[[ExitStack], tuple[_Draft, Callable[[list[_Share]], None]]]
 """Gives a draft, which the stack will remove, and the way to publish it from the ranks' shares."""
+
+
+def check_in_sight(draft: Draft, folder: str) -> None:
+    if not draft.exists():
+        raise FileNotFoundError(
+            f"{socket.gethostname()} does not see {folder}; write where all hosts can"
+        )
 
 
 class Publication(Generic[_Draft, _Share]):

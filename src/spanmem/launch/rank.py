@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from spanmem import context
@@ -23,6 +22,7 @@ from spanmem.memory.cupy_allocator import allocator
 from spanmem.memory.manager import Manager
 from spanmem.memory.process import make_manager
 from spanmem.profiling.profiler import Profiler
+from spanmem.stats import name_of
 
 SWITCH_SECONDS = 0.0002
 """Transfers are a few short steps of Python each, and by default each step could wait 5 ms."""
@@ -38,12 +38,6 @@ def take_process_over(settings: Settings, card: Card | None, budgets: Budgets) -
     if memory.gpu:
         memory.gpu.cupy.cuda.set_allocator(allocator(memory))
     return memory
-
-
-def _name_of(job: object) -> str:
-    while isinstance(job, partial):
-        job = job.func
-    return str(getattr(job, "__name__", type(job).__name__))
 
 
 class Rank:
@@ -121,7 +115,7 @@ class Rank:
             with visits.visiting(ctx) if self._guest else contextlib.nullcontext():
                 function, args, kwargs = pickle.loads(job.call)
                 if self._profiler:
-                    self._profiler.begin_job(_name_of(function))
+                    self._profiler.begin_job(name_of(function))
                 outcome = Outcome(pickling.dumps(function(ctx, *args, **kwargs)))
                 ctx._group.progress.drain()
                 comm.check()

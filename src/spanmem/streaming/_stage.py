@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from spanmem.context import Context
 from spanmem.errors import SpanmemError
-from spanmem.stats import Recorder
+from spanmem.stats import Recorder, name_of
 
 _Result = TypeVar("_Result")
 _Arguments = ParamSpec("_Arguments")
@@ -109,7 +109,7 @@ async def compute(
     first waits for the call to return.
     """
     stage = current()
-    span = doing.get(None) or ("function", str(getattr(function, "__name__", "")))
+    span = doing.get(None) or ("function", name_of(function))
 
     def call() -> _Result:
         stage.ctx._manager.activate()

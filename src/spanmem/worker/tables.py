@@ -30,25 +30,10 @@ def buffers_of(table: Any) -> Iterator[Buffer]:
 
 def reduce(table: Any) -> tuple[Any, ...]:
     """For a pickler that knows what to do with a `Buffer`."""
-    if hasattr(table, "_field"):
-        return _column, (table._field, table._batches)
-    return _table, (table.schema, table._batches)
+    return _rebuilt, (table._field if hasattr(table, "_field") else table.schema, table._batches)
 
 
-def _table(schema: Any, batches: "list[Batch]") -> object:
-    from spanmem.table.form import Form
-    from spanmem.table.table import Table
+def _rebuilt(described: Any, batches: "list[Batch]") -> object:
+    from spanmem.table.rebuilding import rebuilt
 
-    return Table._of(current_manager(), schema, Form(schema.types), map(_interned, batches))
-
-
-def _column(field: Any, batches: "list[Batch]") -> object:
-    from spanmem.table.column import Column
-
-    return Column(current_manager(), field, list(map(_interned, batches)))
-
-
-def _interned(batch: "Batch") -> "Batch":
-    from spanmem.table.batch import with_shared_dictionaries
-
-    return with_shared_dictionaries(current_manager(), batch)
+    return rebuilt(current_manager(), described, batches)

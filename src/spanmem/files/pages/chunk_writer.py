@@ -29,13 +29,14 @@ from spanmem.files.pages.numbers import bit_length, put_deltas, put_packed, put_
 PAGE_ROWS, PAGE_BYTES = 1 << 16, 1 << 20
 MOST_ENTRIES = 1 << 17
 SIGNED, UNSIGNED, FLOATING = range(3)
+_MOST_DELTA_BITS = 28  # wider ones save little, and fastparquet misreads them
 _LEAST_WORD = -1 << 63
 _ODD = 0x2545F4914F6CDD1D
 
 CHUNK = np.dtype([(name, np.int64) for name in (
     "rows", "first", "validity", "values", "text", "text_end",  # the array; `values` may be offsets
     "optional", "kind", "size", "width", "order",
-    "encoding",  # CODES becomes PLAIN if there are too many
+    "encoding",  # becomes PLAIN where there are too many codes, or the deltas are wide
     "words", "levels",  # scratch: a word for each row, and for each row of a page
     "entries", "slots",  # two words for each entry, and two int32 that start as zeros
     "page", "squeezed", "table",
@@ -57,6 +58,8 @@ def encode(chunks: npt.NDArray[np.void]) -> None:
     else:
         if chunk["encoding"] == CODES:
             chunk["encoding"], present = PLAIN, _gather(chunk)
+        elif chunk["encoding"] == DELTAS and not _steps_are_small(words, present):
+            chunk["encoding"] = PLAIN
         _find_extremes(chunk, words, present)
     chunk["present"], chunk["data_at"], row = present, chunk["at"], 0
     while row < chunk["rows"]:
@@ -207,6 +210,15 @@ def _number(chunk: np.void, count: int) -> int:
             store_word(digests, code, digest)
         store_word(words, i, code)
     return known
+
+
+@kernel
+def _steps_are_small(words: int, count: int) -> bool:
+    low = high = 0
+    for i in range(1, count):
+        step = load_word(words, i) - load_word(words, i - 1)
+        low, high = min(low, step), max(high, step)
+    return (high - low) >> _MOST_DELTA_BITS == 0
 
 
 @kernel
