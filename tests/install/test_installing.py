@@ -82,7 +82,7 @@ def origin(request):
     if request.param == "wheel":
         urls = {name: path.as_uri() for name, path in request.getfixturevalue("wheels").items()}
     else:
-        url = f"git+{ROOT.as_uri()}"
+        url = "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # an older pip needs a host
         urls = {"spanmem": url, "spanmem-dropin": f"{url}#subdirectory=dropin"}
     return lambda name, extra=None: f"{name}{f'[{extra}]' if extra else ''} @ {urls[name]}"
 
