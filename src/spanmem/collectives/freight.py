@@ -145,9 +145,9 @@ class _Packer(PeerPickler):
             self.buffers.append(value)
             return _buffer, (len(self.buffers) - 1,)
         if _is_exactly(value, "spanmem.table.table", "Table"):
-            return _rebuilt, (value.schema, value._batches)
+            return _rebuilt, (value.schema, value._under(self._memory)._batches)
         if _is_exactly(value, "spanmem.table.column", "Column"):
-            return _rebuilt, (value._field, value._batches)
+            return _rebuilt, (value._field, value._under(self._memory)._batches)
         if _is_on_our_gpu(self._memory, value) or (_is_plain_tensor(value) and value.is_cpu):
             data, kind = arrays.flatten(value)
             trains = _trains(value)

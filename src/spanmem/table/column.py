@@ -13,14 +13,14 @@ from spanmem.device.arrays import Array
 from spanmem.memory import access
 from spanmem.memory.manager import Manager
 from spanmem.memory.reservation import refuse_pickling
-from spanmem.table import cdata, compute, hashtable, types
+from spanmem.table import compute, hashtable, types
 from spanmem.table.batch import Batch
 from spanmem.table.compute import columns
 from spanmem.table.compute.operands import Constant, Op, Operand, Outcome, literal
 from spanmem.table.concat import concat_batches
 from spanmem.table.form import form_of
 from spanmem.table.frame import Frame
-from spanmem.table.restore import restore
+from spanmem.table.intake import take_in
 from spanmem.table.vector import BOOL, Vector
 
 _LESS, _EQUAL, _GREATER = Outcome.LESS, Outcome.EQUAL, Outcome.GREATER
@@ -159,7 +159,7 @@ class Column:
         """As in SQL: % is any run of characters, _ is any one, and a backslash escapes."""
         self._require(types.is_text, "like", "text")
         if not isinstance(pattern, str) or (len(pattern) - len(pattern.rstrip("\\"))) % 2:
-            raise ValueError(f"a pattern is a string that ends in no lone backslash: {pattern!r}")
+            raise ValueError(f"like takes text that ends in no lone backslash, not {pattern!r}")
         return self._map(lambda text: compute.like(self._memory, text, pattern), self)
 
     def year(self) -> "Column":
@@ -178,9 +178,8 @@ class Column:
 
     def to_arrow(self) -> pa.ChunkedArray:
         fetch, schema = partial(access.give, self._memory), pa.schema([self._field])
-        batches = columns.exportable(self._memory, self._form, self._batches)
-        exports = (restore(self._form, batch, fetch, None) for batch in batches)
-        return pa.chunked_array([cdata.to_record_batch(e, schema)[0] for e in exports], self.type)
+        records = columns.records(self._memory, self._form, schema, self._batches, fetch)
+        return pa.chunked_array([record[0] for record in records], self.type)
 
     @property
     def values(self) -> Array:
@@ -217,13 +216,20 @@ class Column:
         if not test(types.plain(self.type)):
             raise TypeError(f"{what} takes {wanted}, not {_describe(self)}")
 
+    def _under(self, memory: Manager) -> "Column":
+        """Itself, or a copy if it is another manager's: two must never spill one buffer."""
+        if self._memory is memory:
+            return self
+        intake = take_in(memory, pa.table([self.to_arrow()], schema=pa.schema([self._field])))
+        return Column(memory, self._field, list(intake.batches))
+
     def _frames(self) -> list[Frame]:
         """One at least, so that an empty column's results have types too."""
         frames = [Frame(self._memory, self._form, batch) for batch in self._batches]
         return frames or [Frame.empty(self._memory, [self.type])]
 
     def _map(self, function: Callable[..., Vector], *operands: "Column") -> "Column":
-        aligned = columns.aligned([column._frames() for column in operands])
+        aligned = columns.aligned([column._under(self._memory)._frames() for column in operands])
         return self._with(function(*(frame.vector(0) for frame in frames)) for frames in aligned)
 
     def _with(self, parts: Iterable[Frame | Vector], type: pa.DataType | None = None) -> "Column":
@@ -266,10 +272,11 @@ def where(condition: Column, then: Any, otherwise: Any) -> Column:
     if not isinstance(condition, Column):
         raise TypeError(f"the condition must be a Column of booleans, not {condition!r}")
     condition._require(lambda type: type == BOOL, "where", "booleans first")
-    given = [side for side in (then, otherwise) if isinstance(side, Column)]
+    sides = [s._under(condition._memory) if isinstance(s, Column) else s for s in (then, otherwise)]
+    given = [side for side in sides if isinstance(side, Column)]
     sides = [
         side if isinstance(side, Column) else columns.scalar_for(side, given and given[0].type)
-        for side in (then, otherwise)
+        for side in sides
     ]
     type = sides[0].type
     if type != sides[1].type and not (type := types.common(*(types.plain(s.type) for s in sides))):

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, Protocol, Self
 
 import pyarrow as pa
 
 from spanmem.memory import access
+from spanmem.memory.holder import Holder
 from spanmem.memory.manager import Manager
 from spanmem.memory.process import current_manager
-from spanmem.memory.reservation import refuse_pickling
 from spanmem.memory.work import Work
 from spanmem.table import cdata
 from spanmem.table.batch import Batch
 from spanmem.table.column import Column
-from spanmem.table.compute.columns import aligned, exportable
+from spanmem.table.compute.columns import aligned, records
 from spanmem.table.form import Form, form_of
 from spanmem.table.frame import Frame
 from spanmem.table.hash import find_column
@@ -30,7 +30,7 @@ class _HasMemory(Protocol):
     def _manager(self) -> Manager: ...
 
 
-class Table:
+class Table(Holder):
     """Arrow columns on the rank's device. Make one with `from_arrow`.
 
     A table may be larger than the budgets: the parts that are not in use spill. Its memory is freed
@@ -115,10 +115,7 @@ class Table:
 
     def _records(self, lending: bool = True) -> Iterator[pa.RecordBatch]:
         fetch = partial(access.give, self._memory, lending=lending)
-        return (
-            cdata.to_record_batch(restore(self._form, batch, fetch, None), self._schema)
-            for batch in exportable(self._memory, self._form, self._batches)
-        )
+        return records(self._memory, self._form, self._schema, self._batches, fetch)
 
     def __arrow_c_schema__(self) -> object:
         return self._schema.__arrow_c_schema__()
@@ -145,6 +142,13 @@ class Table:
     def _as_one_batch(self) -> Batch:
         return merge(self._frames() or [Frame.empty(self._memory, self._form.types)]).batch
 
+    def _under(self, memory: Manager) -> Self:
+        """As `Column._under`."""
+        if self._memory is memory:
+            return self
+        intake = intake_of(memory, self)
+        return self._of(memory, intake.schema, intake.form, intake.batches)
+
     def _frames(self) -> list[Frame]:
         return [Frame(self._memory, self._form, batch) for batch in self._batches]
 
@@ -152,15 +156,6 @@ class Table:
         """Free the memory. Columns and views that were taken from the table stay valid."""
         self._stored = None
         self._memory.collect()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
 
 
 def intake_of(memory: Manager, data: Any) -> Intake:
@@ -176,9 +171,9 @@ def intake_of(memory: Manager, data: Any) -> Intake:
 
 def column_of(memory: Manager, name: str, values: Any) -> Column:
     """From a `Column`, or from an array that a dict for `Table.from_arrow` could hold."""
-    if isinstance(values, Column) and values._memory is memory:
-        return values
-    intake = take_in(memory, {name: values.to_arrow() if isinstance(values, Column) else values})
+    if isinstance(values, Column):
+        return values._under(memory)
+    intake = take_in(memory, {name: values})
     return Column(memory, intake.schema[0], list(intake.batches))
 
 

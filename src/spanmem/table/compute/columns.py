@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spanmem.device.arrays import Array
 from spanmem.memory import access
+from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager
 from spanmem.table import cdata, compute, types
 from spanmem.table.batch import Batch
@@ -55,6 +57,20 @@ def exportable(memory: Manager, form: Form, batches: Iterable[Batch]) -> Iterato
             yield frame.compact().batch if memory.gpu else batch
 
 
+def records(
+    memory: Manager,
+    form: Form,
+    schema: pa.Schema,
+    batches: Iterable[Batch],
+    fetch: Callable[[Buffer], Array],
+) -> Iterator[pa.RecordBatch]:
+    """Each is made when it is asked for. ``fetch`` gives a buffer's bytes on the host."""
+    return (
+        cdata.to_record_batch(restore(form, batch, fetch, None), schema)
+        for batch in exportable(memory, form, batches)
+    )
+
+
 def of_array(memory: Manager, values: pa.Array) -> list[Frame]:
     intake = take_in(memory, pa.record_batch([values], ["values"]))
     frames = [Frame(memory, intake.form, batch) for batch in intake.batches]
@@ -67,10 +83,7 @@ def by_arrow(
     """A function of one column, computed on the host."""
     memory, fetch = frame.memory, partial(access.give, frame.memory)
     schema = pa.schema([("values", frame.form.types[0] if type is None else type)])
-    exports = (
-        restore(frame.form, b, fetch, None) for b in exportable(memory, frame.form, [frame.batch])
-    )
-    arrays = (function(cdata.to_record_batch(export, schema)[0]) for export in exports)
+    arrays = (function(r[0]) for r in records(memory, frame.form, schema, [frame.batch], fetch))
     return [made for array in arrays for made in of_array(memory, array)]
 
 
