@@ -3,6 +3,7 @@ import os
 import random
 import signal
 import threading
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -153,6 +154,20 @@ def test_each_branch_of_a_fan_out_has_its_own_message(ctx):
     (sink, source), (sinks, (a, b, c)) = st.channel(), channels("abc")
     found = run((begin, sink), (st.fan_out, source, sinks), (spoil, a), (spoil, b), (leave, c))
     assert found[2:4] == [["hello", (100_000, MiB // 8), (10, MiB // 8)]] * 2
+
+
+@pytest.mark.parametrize("count", [10, 100_000])
+def test_a_sender_may_reuse_what_it_sent_in_a_named_tuple(ctx, count):
+    Message = namedtuple("Message", "array rows")
+
+    async def reuse(ctx, sink):
+        await sink.send(message := Message(np.ones(count), table(0)))
+        message.array[:] = 0
+        message.rows.close()
+
+    sink, source = st.channel()
+    (found,) = run((reuse, sink), (consume, source))[1]
+    assert (found.array.sum(), len(found.rows)) == (count, MiB // 8)
 
 
 @pytest.mark.parametrize("step", [1, 7], ids=["dense", "with gaps"])
@@ -355,6 +370,13 @@ def test_mistakes_are_named(ctx):
         run((lambda ctx: 1,))
     with pytest.raises(RuntimeError, match="StopIteration"):
         run((lambda ctx: st.compute(next, iter([])),))
+    (numbered, ordered), (source, results) = channels("ab")
+    with pytest.raises(ValueError, match="channel 'a' gave message 0 where the least allowed is 1"):
+        run(
+            (produce, numbered, [(1, "b"), (0, "a")]),
+            (st.restore_order, [source], ordered),
+            (consume, results),
+        )
     with pytest.raises(ValueError, match="capacity"):
         st.channel(0)
     with pytest.raises(RuntimeError, match="only in an actor"):

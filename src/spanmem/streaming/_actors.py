@@ -65,8 +65,11 @@ async def restore_order(
             for source in [s for s in sources if s not in heads]:
                 if source._queue.messages:
                     number, _ = heads[source] = await source.receive()
-                    if number < latest.get(source, 0):
-                        raise ValueError(f"message {number} came after {latest.get(source, 0)}")
+                    if number < (least := latest.get(source, 0)):
+                        raise ValueError(
+                            f"{source._queue.name} gave message {number} where the least allowed "
+                            f"is {least}; number each source's messages in rising order from 0"
+                        )
                     latest[source] = number
                 elif not source._queue.senders:
                     sources.remove(source)

@@ -1,6 +1,7 @@
 """A queue between the actors of one rank."""
 
 import asyncio
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,13 +71,8 @@ class End:
             self._count(-1)
             self._queue.changed()
 
-    def _count(self, change: int) -> None:
-        if isinstance(self, Sender):
-            self._queue.senders += change
-        else:
-            self._queue.receivers += change
-            if not self._queue.receivers:
-                self._queue.clear()
+    @abstractmethod
+    def _count(self, change: int) -> None: ...
 
     def _open_queue(self) -> Queue:
         if self._closed:
@@ -113,6 +109,9 @@ class Sender(End, Generic[_Value]):
         if (queue := self._open_queue()).receivers:
             queue.metadata.append(value)
             queue.changed()
+
+    def _count(self, change: int) -> None:
+        self._queue.senders += change
 
     async def _room(self) -> None:
         await asyncio.sleep(0)  # so that an actor that never has to wait can still be cancelled
@@ -151,6 +150,11 @@ class Receiver(End, Generic[_Value]):
             return await self.receive()
         except EndOfChannel:
             raise StopAsyncIteration from None
+
+    def _count(self, change: int) -> None:
+        self._queue.receivers += change
+        if not self._queue.receivers:
+            self._queue.clear()
 
     async def _arrival(self, lane: deque[Any], what: str, *, or_metadata: bool = False) -> None:
         while (queue := self._open_queue()) and not (lane or (or_metadata and queue.metadata)):

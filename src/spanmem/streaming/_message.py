@@ -55,6 +55,8 @@ def _own(value: Any) -> Any:
         return Table._of(value._memory, value.schema, value._form, value._batches)
     if type(value) in (tuple, list):
         return type(value)(map(_own, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        return value._make(map(_own, value))
     if type(value) is dict:
         return {key: _own(item) for key, item in value.items()}
     if arrays.is_tensor(value):
