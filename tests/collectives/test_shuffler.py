@@ -249,6 +249,8 @@ def test_misuse_is_named(pair):
                 s.insert_parts({0: b"not inserted", 2: b""})
             with pytest.raises(TypeError, match="a table, an array or bytes-like"):
                 s.insert_parts({0: "text"})
+            with pytest.raises(TypeError, match="name or a list of them, not None"):
+                s.insert({"k": [1]}, None)
             with pytest.raises(ValueError, match=r"finish\(\) before"):
                 s.extract(ctx.rank)
             s.finish()

@@ -10,7 +10,7 @@ from spanmem.errors import OutOfMemory
 from spanmem.memory.pool import plan_slabs
 from spanmem.memory.ranges import round_up
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _PINNING_THREADS = 8
 
 
@@ -30,9 +30,7 @@ class HostSlabs:
 
     def __init__(self, budget: int, gpu: Gpu | None) -> None:
         self.size, self.count = plan_slabs(budget, 64 << 10)
-        self.base = round_up(
-            libc.reserve_addresses(self.size * self.count + _HUGE_PAGE), _HUGE_PAGE
-        )
+        self.base = round_up(libc.reserve_addresses(self.size * self.count + HUGE_PAGE), HUGE_PAGE)
         self._gpu = gpu
         self._threads = ThreadPoolExecutor(_PINNING_THREADS, "spanmem-pin")
         self._pinning: dict[int, Future[object]] = {}

@@ -14,12 +14,12 @@ from spanmem.device.gpu import DriverError, Gpu, checked
 from spanmem.errors import OutOfMemory
 from spanmem.memory import device_slabs, host_slabs
 from spanmem.memory.buffer import Tier
+from spanmem.memory.host_slabs import HUGE_PAGE
 from spanmem.memory.manager import Manager
 from spanmem.memory.ranges import round_up
 
 LOCATIONS = ("cuda", "cpu", "disk")
 _TIERS = {"cuda": Tier.DEVICE, "cpu": Tier.HOST}
-_HUGE_PAGE = 2 << 20
 _LEAST_MAPPED_BYTES = 128 << 20
 
 
@@ -140,7 +140,7 @@ class Region:
         else:
             self._charge()
             length = round_up(self.nbytes, mmap.PAGESIZE)
-            self._reserve(length, _HUGE_PAGE if length > _HUGE_PAGE else mmap.PAGESIZE)
+            self._reserve(length, HUGE_PAGE if length > HUGE_PAGE else mmap.PAGESIZE)
             if not libc.commit(self.address, length):
                 raise OutOfMemory("the system refuses more host memory; lower host_memory")
             if gpu:
@@ -171,7 +171,7 @@ class Region:
     def _touch(self, address: int, nbytes: int) -> None:
         """Threads fault pages in far faster than pinning does, and on this rank's node."""
         pages, cores = arrays.view(address, nbytes), self._memory.cores
-        step = round_up(-(-nbytes // cores.count), _HUGE_PAGE)
+        step = round_up(-(-nbytes // cores.count), HUGE_PAGE)
         parts = (pages[at : at + step : mmap.PAGESIZE] for at in range(0, nbytes, step))
         tasks: list[Callable[[], object]] = [partial(part.fill, 0) for part in parts]
         cores.run(tasks, nbytes)

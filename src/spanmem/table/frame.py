@@ -91,7 +91,7 @@ class Frame:
         return self if rows == self.rows else self.take(range(start, start + rows))
 
     def pieces(self, added_row_bytes: int = 0, most: int | None = None) -> Iterator["Frame"]:
-        """Each of about ``most`` bytes at most, even once its rows are wider. None is empty."""
+        """Each of about ``most`` bytes at most, even once its rows are wider, and never empty."""
         memory, rows = self.memory, self.rows
         nbytes = self.nbytes + rows * added_row_bytes
         count = max(-(-rows // most_rows(memory)), round(nbytes / (most or most_bytes(memory))), 1)

@@ -86,7 +86,8 @@ def _result_type(op: Op, a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         if _is.is_floating(both):
             return pa.float32() if both.bit_width < 64 else both
         if _is.is_decimal(both):
-            return types.decimal(38 if op is Op.MULTIPLY else both.precision + 1, both.scale)
+            digits = types.MOST_DIGITS if op is Op.MULTIPLY else both.precision + 1
+            return types.decimal(digits, both.scale)
         return both
     if op is Op.MULTIPLY and {True} == {_is.is_duration(x) or _is.is_integer(x) for x in (a, b)}:
         return None if _is.is_duration(a) == _is.is_duration(b) else a if _is.is_duration(a) else b

@@ -1,7 +1,7 @@
 """The hash of keys. It is a stored format: docs/formats.md defines it, and tests pin it."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from spanmem.memory.work import Work
 from spanmem.table.batch import Batch
-from spanmem.table.form import BYTE_LAYOUTS, Form, Ints, Layout, Node
+from spanmem.table.form import BYTE_LAYOUTS, Form, Ints, Layout
+from spanmem.table.types import is_flat
 
 HASH_VERSION = 1
 _SOURCE = Path(__file__).with_name("kernels.cu")
@@ -40,12 +41,14 @@ def find_keys(
     schema: pa.Schema, form: Form, on: str | Sequence[str], where: str = "the table"
 ) -> tuple[int, ...]:
     """The positions of the key columns, checked."""
+    if not isinstance(on, Iterable):
+        raise TypeError(f"a key is a column's name or a list of them, not {on!r}")
     names = [on] if isinstance(on, str) else list(on)
     if not names:
         raise ValueError("there is no key; name at least one column")
     positions = tuple(find_column(schema, name, where) for name in names)
     for name, position in zip(names, positions, strict=True):
-        if not _is_flat(form, form.columns[position]):
+        if not is_flat(form.types[position]):
             raise TypeError(
                 f"column {name!r} cannot be a key because its type, {schema[position].type}, is "
                 "nested; use columns of flat types"
@@ -62,15 +65,6 @@ def find_column(schema: pa.Schema, name: str, where: str = "the table") -> int:
     if len(found) > 1:
         raise KeyError(f"{len(found)} columns in {where} are named {name!r}; rename all but one")
     return found[0]
-
-
-def _is_flat(form: Form, node: Node) -> bool:
-    if node.layout is Layout.DICTIONARY:
-        values = form.dictionaries[node.dictionary]
-        return _is_flat(values, values.columns[0])
-    if node.layout is Layout.RUN_ENDS:
-        return _is_flat(form, node.children[0])
-    return node.layout in (Layout.NULL, Layout.BOOLEAN, Layout.FIXED, *BYTE_LAYOUTS)
 
 
 def describe_keys(work: Work, form: Form, batch: Batch, keys: Sequence[int]) -> Ints:
