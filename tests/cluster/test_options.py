@@ -94,6 +94,11 @@ def test_the_host_is_divided_too(three_gpus, with_packages):
     assert sm.worker_spec(memory_limit=0)["GPU-aa"]["options"]["memory_limit"] is None
 
 
+@pytest.mark.parametrize("given", [",".join, list, iter])
+def test_a_list_of_names_may_be_text_or_any_iterable(given):
+    assert plans(device="cpu", pre_import=given(["os", " json"]))[0].pre_import == ("os", "json")
+
+
 def in_a_loop(**given):
     async def make():
         given["nthreads"] = given.pop("threads_per_worker", 1)

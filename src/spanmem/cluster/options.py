@@ -142,9 +142,10 @@ def read_size(name: str, value: Any) -> Size | None:
 
 def _names(option: str, value: Any) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else () if value is None else value
-    if not isinstance(items, Iterable) or not all(isinstance(item, str) for item in items):
+    names = list(items) if isinstance(items, Iterable) else [items]
+    if not all(isinstance(name, str) for name in names):
         raise ValueError(f"{option} takes a list of names, or 'one,two', not {value!r}")
-    return tuple(filter(None, map(str.strip, items)))
+    return tuple(filter(None, map(str.strip, names)))
 
 
 def _make_writable(option: str, folder: Any) -> str:
