@@ -84,8 +84,8 @@ def test_a_partition_that_comes_while_the_budget_is_full(tight):
     tables = [pa.table({"n": range(first, first + 200_000)}) for first in (0, 200_000)]
     _depot.open_depot(tight, "token")
     with tight.memory.reserve(tight.memory.host_budget, "host"):
-        _depot.put("token", 0, 1, tables[1])
-    _depot.put("token", 0, 0, tables[0])
+        _depot.put(_depot.Place("token", 0, 1), tables[1])
+    _depot.put(_depot.Place("token", 0, 0), tables[0])
     _depot.make_dataset(tight, "token", tables[0].schema, "rows")
     assert tight.state["rows"].collect() == pa.concat_tables(tables)
 

@@ -118,7 +118,7 @@ def test_the_shuffle_command_refuses_two_inputs_for_one_output(tmp_path):
         spanmem.cli.main()
     """
     for output in launch("RANK", {"WORLD_SIZE": "2"}, tmp_path, script=script):
-        assert f"IN is {tmp_path}/0 on rank 0 and {tmp_path}/1 on rank 1" in output
+        assert f"IN is '{tmp_path}/0' on rank 0 and '{tmp_path}/1' on rank 1" in output
     assert sorted(os.listdir(tmp_path)) == ["0", "1"]
 
 

@@ -16,8 +16,8 @@ from spanmem.collectives.values import all_gather, all_to_all, barrier, broadcas
 from spanmem.context import Context
 from spanmem.errors import RankFailed, in_short
 from spanmem.launch.attach import call_the_roll, init
-from spanmem.launch.boards import FileBoard
-from spanmem.launch.star import NOT_JOINED
+from spanmem.launch.boards import NOT_JOINED, FileBoard
+from spanmem.launch.seating import check_alike
 
 _Summary = TypeVar("_Summary")
 _REMINDER_SECONDS = 15
@@ -40,7 +40,7 @@ def as_a_rank(
     if ctx := _join(folder, target, settings):
         with ctx:
             if len(set(all_gather(target))) == 1 and _all_see(ctx, folder):
-                _check_alike(all_gather(alike))
+                check_alike(all_gather(alike), "ranks that share an OUT")
                 return _together(ctx, command)
     return command(**settings)
 
@@ -52,16 +52,6 @@ def _all_see(ctx: Context, folder: str) -> bool:
             board.post("here")
         barrier()
         return all(all_gather(board.read()))
-
-
-def _check_alike(arguments: list[dict[str, str]]) -> None:
-    for rank, theirs in enumerate(arguments):
-        for name, first in arguments[0].items():
-            if theirs[name] != first:
-                raise ValueError(
-                    f"{name} is {first} on rank 0 and {theirs[name]} on rank {rank}; "
-                    "give ranks that share an OUT the same"
-                )
 
 
 def _together(ctx: Context, command: Callable[..., _Summary]) -> _Summary | None:

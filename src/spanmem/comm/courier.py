@@ -44,7 +44,7 @@ class _Shipment:
 
 
 class _Offer(NamedTuple):
-    """A ``loan`` is a lane's name, and a location on it."""
+    """A ``loan`` is a lane's name, and a location on it. A dataclass would pickle more slowly."""
 
     epoch: int
     address: Hashable

@@ -5,13 +5,13 @@ import contextlib
 import hmac
 import queue
 import threading
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from distributed.comm import Comm, connect, listen
 from distributed.protocol import to_serialize
 
-from spanmem.comm.lane import Conversation
+from spanmem.comm.lane import Conversation, ended_by
 from spanmem.comm.pulse import Pulse
 from spanmem.comm.transport import (
     DIED,
@@ -146,7 +146,7 @@ class DaskTransport:
             raise RankFailed(late, f"did not connect within {patience:g} s")
         self._listener.stop()
 
-    async def _until(self, condition: Any, seconds: float) -> bool:
+    async def _until(self, condition: Callable[[], object], seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():
@@ -237,4 +237,4 @@ def _next_of(arrivals: queue.SimpleQueue[Any]) -> Any:
 
 def _check(talk: Conversation) -> None:
     if talk.over:
-        raise ConnectionError(f"rank {talk.peer} ended the transfer")
+        raise ended_by(talk.peer)

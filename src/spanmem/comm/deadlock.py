@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 _WARNING_SECONDS = 10.0
 _MACHINERY = {"distributed", "multiprocessing", "spanmem", "tornado", "ucxx"}
@@ -67,14 +67,16 @@ class _Errand(Protocol):
     def wait(self) -> None: ...
 
 
-class _Step(NamedTuple):
+@dataclass(frozen=True)
+class _Step:
     rank: int
     case: int
     what: str
     alone: bool
 
 
-class _Case(NamedTuple):
+@dataclass(frozen=True)
+class _Case:
     number: int
     wait: Wait
     thread: threading.Thread

@@ -108,11 +108,8 @@ class Endpoint:
         while not self._closed:
             try:
                 self._greet(self._listener.accept()[0])
-            except (
-                OSError,
-                RuntimeError,
-            ):  # a caller has hung up, or descriptors or threads ran out
-                time.sleep(0.01)
+            except (OSError, RuntimeError):
+                time.sleep(0.01)  # a caller has hung up, or descriptors or threads ran out
 
     def _greet(self, connection: socket.socket) -> None:
         try:

@@ -4,12 +4,18 @@ from typing import Any, Protocol
 
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Hold, Tier
-from spanmem.memory.disk import Extent
+from spanmem.memory.disk import CHECKED_BYTES, Extent
+from spanmem.memory.ranges import round_up
 
 SENDERS, RECEIVERS = 4, 3
 """The most transfers that a rank sends, and receives, at once."""
 
 Source = Hold[Block | Extent]
+
+
+def cell_size(host_budget: int, cells: int) -> int:
+    """For a lane that stages payloads in so many cells, which share a sixteenth of the budget."""
+    return min(round_up(host_budget // 16 // cells, CHECKED_BYTES), 4 << 20)
 
 
 def finished_block(source: Source) -> Block:
@@ -39,6 +45,11 @@ class Conversation(Protocol):
 
     def hear(self) -> Any:
         """Raises `ConnectionError` once the other end has given up or gone."""
+
+
+def ended_by(peer: int) -> ConnectionError:
+    """What to raise once a `Conversation` is over."""
+    return ConnectionError(f"rank {peer} ended the transfer")
 
 
 class Lane(Protocol):

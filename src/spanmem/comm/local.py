@@ -9,8 +9,13 @@ import time
 _CREDENTIALS = struct.Struct("iII")
 
 
+def hashed_name(identity: object) -> str:
+    """The same in every process for the same ``repr``, which it does not give away."""
+    return "spanmem-" + hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
 def socket_name(*parts: object) -> str:
-    return "\0spanmem-" + hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return "\0" + hashed_name(parts)
 
 
 def is_same_user(connection: socket.socket) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from spanmem.comm.lane import Conversation
+from spanmem.comm.lane import Conversation, ended_by
 from spanmem.comm.pulse import Pulse
 from spanmem.comm.transport import (
     DIED,
@@ -99,7 +99,7 @@ class MpiTransport:
             while not request.Test():
                 if talk.over:
                     abandoned.append(request)
-                    raise ConnectionError(f"rank {talk.peer} ended the transfer")
+                    raise ended_by(talk.peer)
                 # Bytes move only while we call, so nap only if this has surely stalled.
                 _rest(min(began + len(piece) / 1e8, time.monotonic()))
         except MPI.Exception as error:

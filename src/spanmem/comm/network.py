@@ -4,22 +4,20 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spanmem.comm.lane import RECEIVERS, SENDERS, Conversation, Source
+from spanmem.comm.lane import RECEIVERS, SENDERS, Conversation, Source, cell_size
 from spanmem.comm.transport import Transport
 from spanmem.device import arrays
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Tier
-from spanmem.memory.disk import CHECKED_BYTES, Extent
+from spanmem.memory.disk import Extent
 from spanmem.memory.manager import Manager
 from spanmem.memory.pool import Pool
-from spanmem.memory.ranges import round_up
 
 _CELLS = SENDERS + RECEIVERS
 
 
 def cell_bytes_for(memory: Manager) -> int:
-    share = memory.pools[Tier.HOST].budget // 16 // _CELLS
-    return min(round_up(share, CHECKED_BYTES), 4 << 20)
+    return cell_size(memory.pools[Tier.HOST].budget, _CELLS)
 
 
 class NetworkLane:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
-from spanmem.comm.lane import Conversation, Source, finished_block
+from spanmem.comm.lane import Conversation, Source, ended_by, finished_block
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Tier
 from spanmem.memory.disk import Extent
@@ -47,5 +47,5 @@ class PullingLane(ABC):
     def take(self, talk: Conversation, location: Any, target: Block) -> bool:
         pulled = self.pull(talk.peer, location, target)
         if talk.over:  # so the sender may have reused its memory meanwhile
-            raise ConnectionError(f"rank {talk.peer} ended the transfer")
+            raise ended_by(talk.peer)
         return pulled

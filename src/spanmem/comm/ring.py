@@ -9,14 +9,13 @@ from collections.abc import Collection
 import numpy as np
 
 from spanmem.comm.descriptors import Descriptors, Service
-from spanmem.comm.lane import SENDERS, Conversation, Source
+from spanmem.comm.lane import SENDERS, Conversation, Source, cell_size
 from spanmem.device import arrays
 from spanmem.memory import access
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Tier
-from spanmem.memory.disk import CHECKED_BYTES, Extent
+from spanmem.memory.disk import Extent
 from spanmem.memory.manager import Manager
-from spanmem.memory.ranges import round_up
 from spanmem.memory.reservation import Reservation
 
 _CELLS_A_TRANSFER = 2  # one being filled while the other is read
@@ -35,8 +34,7 @@ class RingLane:
 
     def __init__(self, memory: Manager, descriptors: Descriptors, peers: Collection[int]) -> None:
         self._memory, self._descriptors, self._peers = memory, descriptors, set(peers)
-        share = memory.pools[Tier.HOST].budget // 16 // _CELLS
-        self._cell_bytes = min(round_up(share, CHECKED_BYTES), 4 << 20)
+        self._cell_bytes = cell_size(memory.pools[Tier.HOST].budget, _CELLS)
         nbytes = _CELLS * self._cell_bytes
         self._reservation = Reservation(memory, Tier.HOST, nbytes)
         self._file = os.memfd_create("spanmem-ring")

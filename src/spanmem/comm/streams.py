@@ -8,6 +8,7 @@ import ssl
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,20 @@ from spanmem.comm import local, tcp
 from spanmem.comm.endpoint import Endpoint, Place, break_off, call
 from spanmem.comm.lane import Conversation
 from spanmem.comm.switchboard import Switchboard
-from spanmem.comm.transport import MOST_MESSAGE_BYTES, OnLoss, OnMessage
+from spanmem.comm.transport import DIED, MOST_MESSAGE_BYTES, OnLoss, OnMessage
 from spanmem.config import Settings
 from spanmem.errors import RankFailed
 
 _CONTROL = 0  # the number of a pair's first line
 
-_Key = tuple[int, int, bool]
-"""A payload line's peer, its number, and whether we write to it."""
+
+@dataclass(frozen=True, slots=True)
+class _Key:
+    """Names a payload's line. The end that writes to it has chosen the number."""
+
+    peer: int
+    number: int
+    writing: bool
 
 
 def allow_sockets(count: int) -> None:
@@ -103,22 +110,22 @@ class StreamTransport:
 
     def write(self, talk: Conversation, pieces: Iterable[memoryview]) -> None:
         with self._lock:
-            key = next((key for key in self._idle if key[0] == talk.peer and key[2]), None)
+            key = next((key for key in self._idle if key.peer == talk.peer and key.writing), None)
             line = key and self._idle.pop(key)
-        key = key or (talk.peer, next(self._numbers), True)
+        key = key or _Key(talk.peer, next(self._numbers), writing=True)
         with self._using(key):
             line = self._watch(key, line) if line else self._call(key)
-            talk.say(key[1])
+            talk.say(key.number)
             for piece in pieces:
                 with _as_broken():
                     line.sendall(piece, _flag(line, socket.MSG_NOSIGNAL))
             talk.hear()
 
     def read(self, talk: Conversation, pieces: Iterable[memoryview]) -> None:
-        key = (talk.peer, talk.hear(), False)
+        key = _Key(talk.peer, talk.hear(), writing=False)
         with self._lock:
             line = self._idle.pop(key, None)
-        line = line or self._endpoint.accept(talk.peer, key[1], self._settings.heartbeat_timeout)
+        line = line or self._endpoint.accept(key.peer, key.number, self._settings.heartbeat_timeout)
         with self._using(key):
             self._watch(key, line)
             for piece in pieces:
@@ -135,20 +142,20 @@ class StreamTransport:
     def _call(self, key: _Key) -> socket.socket:
         """Waits longer than heartbeats do, because they can tell who is at fault."""
         timeout, watch = 2 * self._settings.heartbeat_timeout, partial(self._watch, key)
-        place = self._places[key[0]]
+        place = self._places[key.peer]
         with _as_broken():
-            return call(place, self._secret, self._tls, timeout, self._rank, key[1], watch)
+            return call(place, self._secret, self._tls, timeout, self._rank, key.number, watch)
 
     def _watch(self, key: _Key, line: socket.socket) -> socket.socket:
         with self._lock:
             self._busy[key] = line
-            if key[0] in self._lost:
-                raise ConnectionError(f"rank {key[0]} is lost")
+            if key.peer in self._lost:
+                raise ConnectionError(f"rank {key.peer} is lost")
         return line
 
     def _unreachable(self, peer: int, error: OSError) -> str:
         if isinstance(place := self._places[peer], str):
-            return "died"
+            return DIED
         return (
             f"cannot be reached from rank {self._rank} at {place[0]}, port {place[1]} ({error}); "
             "check the firewall, the setting interface, and any TLS files"
@@ -164,7 +171,7 @@ class StreamTransport:
         finally:
             with self._lock:
                 line = self._busy.pop(key, None)
-                if line and whole and key[0] not in self._lost:
+                if line and whole and key.peer not in self._lost:
                     self._idle[key] = line
                 elif line:
                     break_off(line)
@@ -173,10 +180,10 @@ class StreamTransport:
     def _drop(self, peers: set[int]) -> None:
         with self._lock:
             self._lost |= peers
-            for key in [key for key in self._idle if key[0] in peers]:
+            for key in [key for key in self._idle if key.peer in peers]:
                 self._idle.pop(key).close()
             for key, line in self._busy.items():
-                if key[0] in peers:
+                if key.peer in peers:
                     break_off(line)
 
 

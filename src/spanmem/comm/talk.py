@@ -4,6 +4,7 @@ import queue
 from typing import Any
 
 from spanmem.comm.communicator import Communicator
+from spanmem.comm.lane import ended_by
 
 _OVER = object()
 
@@ -25,7 +26,7 @@ class Talk:
 
     def hear(self) -> Any:
         if (note := self.notes.get()) is _OVER:
-            raise ConnectionError(f"rank {self.peer} ended the transfer")
+            raise ended_by(self.peer)
         return note
 
     def break_off(self) -> None:

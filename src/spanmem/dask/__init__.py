@@ -3,7 +3,7 @@
 try:
     import pandas as _pandas  # noqa: F401
 except ImportError as error:
-    raise ImportError("spanmem.dask needs pandas: pip install 'dask[dataframe]'") from error
+    raise ImportError("spanmem.dask needs pandas; run pip install 'dask[dataframe]'") from error
 
 from spanmem.dask._datasets import from_dataset, to_dataset
 from spanmem.dask._operations import merge, shuffle

@@ -16,6 +16,7 @@ from distributed import Client, Future, as_completed
 from spanmem.dask import _depot
 from spanmem.dask._arrow import column_names, common_schema, to_frame, to_table
 from spanmem.dask._beside import current_client, submit_to, workers_of
+from spanmem.dask._depot import Place
 from spanmem.dask._operations import checked_meta
 from spanmem.dask._spool import Spool
 from spanmem.launch.session import Session
@@ -31,10 +32,10 @@ def to_dataset(session: Session, ddf: dd.DataFrame, name: str) -> None:
     with _transfer(session, name) as token:
         session.run(_depot.open_depot, token)
         tables = [delayed(to_table)(part) for part in ddf.to_delayed()]
-        places = [(token, n * session.size // len(tables), n) for n in range(len(tables))]
+        places = [Place(token, n * session.size // len(tables), n) for n in range(len(tables))]
 
-        def send(place: tuple[str, int, int], table: Any) -> Any:
-            return session.run(_depot.put_on, *place, table)[place[1]]
+        def send(place: Place, table: Any) -> Any:
+            return session.run(_depot.put_on, place, table)[place.rank]
 
         if (client := current_client()) is None:
             sends = map(delayed(send, pure=False), places, tables)
@@ -43,7 +44,7 @@ def to_dataset(session: Session, ddf: dd.DataFrame, name: str) -> None:
             receipts = list(compute(*sends, scheduler=local))
         elif workers := workers_of(client, token, session.size):
             puts = [
-                submit_to(client, workers[p[1]], f"put-{token}-{p[2]}", _depot.put, *p, table)
+                submit_to(client, workers[p.rank], f"put-{token}-{p.number}", _depot.put, p, table)
                 for p, table in zip(places, client.compute(tables), strict=True)
             ]
             receipts = client.gather(puts)
@@ -69,11 +70,13 @@ def from_dataset(session: Session, name: str) -> dd.DataFrame:
         stocks = session.run(_depot.stock_dataset, token, name)
         with_nulls = frozenset().union(*(stock.with_nulls for stock in stocks))
         meta = clear_known_categories(to_frame(stocks[0].schema.empty_table(), with_nulls))
-        places = [(token, r, n) for r, stock in enumerate(stocks) for n in range(stock.partitions)]
+        places = [
+            Place(token, r, n) for r, stock in enumerate(stocks) for n in range(stock.partitions)
+        ]
         if not places:
             empty = to_frame(stocks[0].schema.empty_table(), with_nulls)
             return _of_parts([delayed(empty)], meta)
-        tables = (session.run(_depot.take_from, *place)[place[1]] for place in places)
+        tables = (session.run(_depot.take_from, place)[place.rank] for place in places)
         if (client := current_client()) is None:
             spool = Spool()
             for table in tables:
@@ -104,10 +107,10 @@ def _transfer(session: Session, name: str) -> Iterator[str]:
 
 
 def _fetched(
-    client: Client, workers: list[str], places: list[Any], with_nulls: Collection[str]
+    client: Client, workers: list[str], places: list[Place], with_nulls: Collection[str]
 ) -> list["Future[Any]"]:
     futures = [
-        submit_to(client, workers[place[1]], f"get-{place[0]}-{n}", _get, place, with_nulls)
+        submit_to(client, workers[place.rank], f"get-{place.token}-{n}", _get, place, with_nulls)
         for n, place in enumerate(places)
     ]
     for future in as_completed(futures):
@@ -116,8 +119,8 @@ def _fetched(
     return futures
 
 
-def _get(place: tuple[str, int, int], with_nulls: Collection[str]) -> pd.DataFrame:
-    return to_frame(_depot.get(*place), with_nulls)
+def _get(place: Place, with_nulls: Collection[str]) -> pd.DataFrame:
+    return to_frame(_depot.get(place), with_nulls)
 
 
 def _read(spool: Spool, number: int, with_nulls: Collection[str]) -> pd.DataFrame:

@@ -28,6 +28,15 @@ class _Depot:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a partition waits: in which transfer, on which rank, and under what number."""
+
+    token: str
+    rank: int
+    number: int
+
+
+@dataclass(frozen=True)
 class Stock:
     """What a rank has of a dataset."""
 
@@ -52,9 +61,9 @@ def ranks_here(token: str, size: int) -> list[int]:
     return [rank for rank in range(size) if (token, rank) in _depots]
 
 
-def put(token: str, rank: int, number: int, table: pa.Table) -> tuple[pa.Schema, int]:
+def put(place: Place, table: pa.Table) -> tuple[pa.Schema, int]:
     """Gives its schema and its rows. Doing it again does no harm."""
-    depot = _find(token, rank)
+    depot, number = _find(place.token, place.rank), place.number
     try:
         depot.partitions[number] = [Table.from_arrow(table, depot.ctx)] if len(table) else []
     except OutOfMemory:
@@ -66,19 +75,20 @@ def put(token: str, rank: int, number: int, table: pa.Table) -> tuple[pa.Schema,
     return table.schema, len(table)
 
 
-def get(token: str, rank: int, number: int) -> pa.Table:
-    return pa.concat_tables(table.to_arrow() for table in _find(token, rank).partitions[number])
+def get(place: Place) -> pa.Table:
+    tables = _find(place.token, place.rank).partitions[place.number]
+    return pa.concat_tables(table.to_arrow() for table in tables)
 
 
-def put_on(ctx: Context, token: str, rank: int, number: int, table: pa.Table) -> object:
-    return put(token, rank, number, table) if ctx.rank == rank else None
+def put_on(ctx: Context, place: Place, table: pa.Table) -> object:
+    return put(place, table) if ctx.rank == place.rank else None
 
 
-def take_from(ctx: Context, token: str, rank: int, number: int) -> pa.Table | None:
-    if ctx.rank != rank:
+def take_from(ctx: Context, place: Place) -> pa.Table | None:
+    if ctx.rank != place.rank:
         return None
-    table = get(token, rank, number)
-    del _find(token, rank).partitions[number]
+    table = get(place)
+    del _find(place.token, place.rank).partitions[place.number]
     return table
 
 

@@ -1,7 +1,6 @@
 """Places where rank 0 can leave a notice for ranks on other hosts."""
 
 import contextlib
-import hashlib
 import os
 import tempfile
 import time
@@ -9,7 +8,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
+from spanmem.comm.local import hashed_name
 from spanmem.errors import RankFailed
+
+NOT_JOINED = "did not call init()"
+"""How the reason begins for a rank that never came to a meeting. Callers look for it."""
 
 
 class Board(Protocol):
@@ -23,15 +26,11 @@ class Board(Protocol):
         """Takes down what this process posted."""
 
 
-def _name_of(identity: object) -> str:
-    return "spanmem-" + hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-
-
 class FileBoard:
     """A file that only this user can read, in a folder that all hosts share."""
 
     def __init__(self, folder: str, identity: object, setting: str = "meeting_dir") -> None:
-        self._path, self._posted = Path(folder, _name_of(identity)), False
+        self._path, self._posted = Path(folder, hashed_name(identity)), False
         self._cure = f"choose another {setting}"
 
     def __str__(self) -> str:
@@ -70,7 +69,7 @@ class TorchBoard:
     """
 
     def __init__(self, rank: int, identity: object, patience: float) -> None:
-        self._key, self._posted = _name_of(identity), False
+        self._key, self._posted = hashed_name(identity), False
         self._place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._patience, self._deadline = patience, time.monotonic() + patience
         self._store: Any = None
@@ -105,7 +104,7 @@ class TorchBoard:
                 self._store = self._open(is_master=False)
             except RuntimeError:
                 if time.monotonic() > self._deadline:
-                    late = f"did not call init() within {self._patience:g} s, or open {self}"
+                    late = f"{NOT_JOINED} within {self._patience:g} s, or open {self}"
                     raise RankFailed(0, late) from None
                 time.sleep(0.1)
         return self._store

@@ -1,6 +1,7 @@
 """What follows for a rank from where all the ranks turn out to be."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,13 +50,7 @@ class Seating:
         self.offered_by_all = [o for o in self._own.offers if all(o in s.offers for s in seats)]
 
     def check_alike(self) -> None:
-        for name, first in self._seats[0].alike.items():
-            for rank, seat in enumerate(self._seats):
-                if seat.alike[name] != first:
-                    raise ValueError(
-                        f"{name} is {first!r} on rank 0 and {seat.alike[name]!r} on rank {rank}; "
-                        "give all ranks the same"
-                    )
+        check_alike([seat.alike for seat in self._seats], "all ranks")
 
     def budgets(self, settings: Settings, card: Card | None) -> Budgets:
         near = [seat for seat in self._seats if seat.host == self._own.host]
@@ -69,3 +64,14 @@ class Seating:
         theirs = (s.address for s in self._seats if s.address and s.host != self._own.host)
         found = self._own.address or next(filter(None, map(hosts.address_towards, theirs)), None)
         return found or next(iter(hosts.addresses()), hosts.LOOPBACK)
+
+
+def check_alike(values: Sequence[Mapping[str, object]], who: str) -> None:
+    """``values`` are each rank's, by name. ``who`` says which ranks must agree."""
+    for name, first in values[0].items():
+        for rank, theirs in enumerate(values):
+            if theirs[name] != first:
+                raise ValueError(
+                    f"{name} is {first!r} on rank 0 and {theirs[name]!r} on rank {rank}; "
+                    f"give {who} the same"
+                )

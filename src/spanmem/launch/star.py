@@ -15,9 +15,8 @@ from spanmem.comm.secret import SECRET_BYTES, new_secret, receive_exactly
 from spanmem.comm.streams import allow_sockets
 from spanmem.config import Settings
 from spanmem.errors import RankFailed
-from spanmem.launch.boards import Board
+from spanmem.launch.boards import NOT_JOINED, Board
 
-NOT_JOINED = "did not call init()"
 _CALL_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 

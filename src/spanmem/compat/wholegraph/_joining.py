@@ -16,10 +16,10 @@ from spanmem.context import Context
 from spanmem.device.discovery import Card, choose_cards
 from spanmem.errors import RankFailed
 from spanmem.launch import attach
-from spanmem.launch.boards import TorchBoard
+from spanmem.launch.boards import NOT_JOINED, TorchBoard
 from spanmem.launch.join import Site, join
 from spanmem.launch.launchers import find_launch
-from spanmem.launch.star import NOT_JOINED, Star
+from spanmem.launch.star import Star
 from spanmem.memory import process
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.manager import Manager
