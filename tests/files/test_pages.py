@@ -1,5 +1,7 @@
 """Our own decoding and encoding of Parquet's pages, against pyarrow's."""
 
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -12,10 +14,9 @@ from hypothesis import strategies as st
 import spanmem as sm
 from spanmem.files import parquet_reader
 from spanmem.files.opening import open_parquet
-from spanmem.files.pages import chunk_writer, decoding, header, snappy
+from spanmem.files.pages import decoding, entries, header, snappy
 from spanmem.files.pages.columns import flat_columns
 from spanmem.files.pages.encoding import Writer
-from spanmem.files.pages.numbers import SLACK_BYTES
 from spanmem.files.parquet_encoding import USUAL
 from spanmem.table.form import as_large
 from tests import oracle, samples
@@ -125,7 +126,7 @@ def test_text_that_swells_beyond_the_allowance_is_left_too():
 
 
 def slack(data):
-    return np.frombuffer(bytes(data) + bytes(SLACK_BYTES), np.uint8).copy()
+    return np.frombuffer(bytes(data) + bytes(entries.SLACK_BYTES), np.uint8).copy()
 
 
 @given(st.lists(st.tuples(st.binary(max_size=300), st.integers(1, 400)), max_size=6))
@@ -143,12 +144,22 @@ def test_snappy_and_the_checksum(repeats):
 @given(st.lists(st.tuples(st.binary(max_size=300), st.integers(1, 700)), max_size=6), st.booleans())
 def test_what_we_squeeze_pyarrow_expands(repeats, noisy):
     noise = np.random.default_rng(0).bytes(70_000 * noisy)
-    text = noise.join(part * times for part, times in repeats)
-    source, target = slack(text), slack(bytes(snappy.most_bytes(len(text))))
-    first, at, table = source.ctypes.data, target.ctypes.data, slack(bytes(snappy.TABLE_BYTES))
+    squeezed(noise.join(part * times for part, times in repeats))
+
+
+def test_we_squeeze_about_as_well_as_pyarrow():
+    words = np.random.default_rng(0).choice([b"final ", b"ironic ", b"deposits ", b"x"], 50_000)
+    for text in (b"".join(words), bytes(50_000), *map(bytes, range(60, 140))):
+        assert len(squeezed(text)) <= 1.05 * len(pa.compress(text, "snappy")) + 2
+
+
+def squeezed(text):
+    source, target = slack(text), slack(bytes(entries.most_squeezed_bytes(len(text))))
+    table = slack(bytes(entries.SNAPPY_TABLE_BYTES))
+    first, at = source.ctypes.data, target.ctypes.data
     nbytes = snappy.squeeze(first, first + len(text), at, table.ctypes.data) - at
     assert pa.decompress(target[:nbytes], len(text), "snappy", asbytes=True) == text
-    assert nbytes <= 1.05 * len(pa.compress(text, "snappy")) + 16
+    return target[:nbytes]
 
 
 def written(table, encoding=None, rows=1 << 20):
@@ -202,7 +213,7 @@ def test_pyarrow_reads_what_we_write(types, rows, nulls, required, encoding, gro
 
 @pytest.mark.parametrize("encoding", [None, "PLAIN", "DELTA_BINARY_PACKED"])
 def test_many_pages_and_long_texts_for_other_readers(encoding, tmp_path):
-    rng, rows = np.random.default_rng(0), chunk_writer.MOST_ENTRIES + 1000
+    rng, rows = np.random.default_rng(0), entries.MOST_ENTRIES + 1000
     wide = rng.integers(-(2**63), 2**63, rows)
     texts = ["", "a", "a\0", "seven 7", "eight  8", "eight  9", "the same end", "The same end"]
     long = ["x"] * rows
@@ -304,3 +315,10 @@ def test_a_row_group_beyond_the_allowance_is_streamed(tight, eager, tmp_path):
     pq.write_table(samples.numbers(0, 500_000), tmp_path / "a.parquet")
     assert sum(map(len, tables_of(tight, open_parquet(tmp_path)))) == 500_000
     assert eager == [None]
+
+
+def test_once_cached_the_kernels_need_no_numba():
+    assert len(decoded(written(pa.table({"c": ["a", "b"]})))) == 2
+    calls = "for entry in (e.decode, e.join_text, e.encode): entry._load()"
+    code = f"import sys, spanmem.files.pages.entries as e\n{calls}\nprint('numba' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"False"

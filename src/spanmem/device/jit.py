@@ -4,14 +4,18 @@ Before it loads anything, Numba imports all that it can compile, which costs eac
 of a second. Compiled kernels need only its runtime. This relies on private parts of its cache.
 """
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
+
+from spanmem.device.kernel_cache import python_digest
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
@@ -40,4 +44,8 @@ def jit(function: Callable[..., Any], **options: bool) -> Any:
         return compiler()
     if type(getattr(dispatcher, "_cache", None)) is FunctionCache:
         dispatcher._cache.__class__ = _Cache
+        # Numba watches only the kernel's own file, so an upgrade would leave old callees in it.
+        with contextlib.suppress(AttributeError, OSError):
+            digest = python_digest(Path(function.__code__.co_filename))
+            dispatcher._cache._cache_file._source_stamp = digest
     return dispatcher

@@ -75,6 +75,16 @@ load_word, store_word = intrinsic(_load_word), intrinsic(_store_word)
 """Of an array of int64. Given only addresses, LLVM makes a simple loop into slow gathers."""
 
 
+def _record_after(typing: Any, first: Any, steps: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(args[0], [args[1]])
+
+    return first(first, types.int64), emit
+
+
+record_after = intrinsic(_record_after)
+
+
 @inlined
 def load_u8(address: int) -> int:
     """As an int64, since Numba makes a float of a signed and an unsigned word."""

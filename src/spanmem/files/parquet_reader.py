@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from spanmem.context import Context
 from spanmem.files import reading
+from spanmem.files.pages import decoding
 from spanmem.files.pages.columns import Column, flat_columns
 from spanmem.files.parquet_decoding import decode
 from spanmem.files.scan import RowGroup, Scan
@@ -171,10 +172,8 @@ class _Reader:
         with naming_the_file(file.label, "Parquet"), file.open() as source:
             footer, numbers = self._footer(run, source), [group.number for group in run]
             if footer.flat:
-                from spanmem.files.pages.decoding import decode as decode_pages
-
                 groups = [footer.metadata.row_group(number) for number in numbers]
-                taken = [decode_pages(source, groups, footer.flat, self._bytes_a_thread)]
+                taken = [decoding.decode(source, groups, footer.flat, self._bytes_a_thread)]
                 if taken[0] is not None:
                     yield taken.pop()
                     return

@@ -15,6 +15,7 @@ from spanmem.comm.tcp import Tls
 from spanmem.comm.transport import Transport
 from spanmem.config import Settings
 from spanmem.context import Context
+from spanmem.device import machine_code
 from spanmem.device.discovery import Card, choose_cards, visible_cards
 from spanmem.errors import RankFailed
 from spanmem.launch.seating import Seat, Seating
@@ -86,7 +87,7 @@ def join(
             )
             if settings.rmm or not site.memory:
                 Memory(memory).rmm = settings.rmm
-            memory.compress = settings.compress
+            memory.compress, machine_code.cache_dir = settings.compress, settings.cache_dir
             if meeting.size > 1:
                 transport = _open(meeting, seating, settings, site, tls)
                 undo.callback(transport.close)

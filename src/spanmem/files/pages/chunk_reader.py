@@ -1,10 +1,10 @@
 """Walks the pages of column chunks, and leaves their values in Arrow's layouts.
 
 A page's values are first made *words*: a number itself, or the address of a text or wide decimal.
+The public functions are compiled as `entries`.
 """
 
 import numpy as np
-import numpy.typing as npt
 
 from spanmem.device.pointers import (
     copy_bytes,
@@ -13,6 +13,7 @@ from spanmem.device.pointers import (
     load_i64,
     load_u8,
     load_word,
+    record_after,
     store_i8,
     store_i16,
     store_i32,
@@ -38,24 +39,17 @@ from spanmem.files.pages.columns import (
 from spanmem.files.pages.numbers import deltas, runs, unpack
 from spanmem.table.form import Ints
 
-CHUNK = np.dtype([(name, np.int64) for name in (
-    "start", "end",  # its pages as stored
-    "room", "room_end",  # for them decompressed, where texts stay until they are joined
-    "rows", "snappy", "kind", "size",  # `size` is the bytes of a stored value
-    "values", "width",  # the output; for texts, offsets of which the first is set
-    "mask",  # a byte for each row, or 0 if no row can be null
-    "places",  # for texts, where each lies
-)])  # fmt: skip
 
+def decode(first: np.void, count: int, fields: Ints, words: int, entries: int) -> int:
+    """Gives how many it decoded, of an array of `TO_DECODE`.
 
-@kernel
-def decode(chunks: npt.NDArray[np.void], words: int, entries: int) -> bool:
-    """``words`` and ``entries`` each have a word for each row of the longest chunk."""
-    fields = np.empty(header.FIELDS, np.int64)
-    for i in range(len(chunks)):  # noqa: SIM110
-        if not _walk(chunks[i], fields, words, entries):
-            return False
-    return True
+    ``fields`` has `HEADER_FIELDS` words. ``words`` and ``entries`` each have one for each row of
+    the longest chunk.
+    """
+    done = 0
+    while done < count and _walk(record_after(first, done), fields, words, entries):
+        done += 1
+    return done
 
 
 @kernel
@@ -224,15 +218,12 @@ def _store(chunk: np.void, words: int, first: int, count: int) -> None:
             store_i64(values + 16 * i + 8, high)
 
 
-@kernel
-def join_texts(columns: Ints, rows: int) -> None:
-    """Each row of ``columns`` has the addresses of its places, its offsets and its text."""
-    for c in range(len(columns)):
-        places, offsets, text = columns[c, 0], columns[c, 1], columns[c, 2]
-        for i in range(rows):
-            start, place = load_word(offsets, i), load_word(places, i)
-            length = load_i64(offsets + 8 * i + 8) - start
-            if length > 32:
-                copy_bytes(text + start, place, length)
-            elif place:
-                copy_bytes(text + start, place, 32)  # the next rows overwrite the excess
+def join_text(places: int, offsets: int, text: int, rows: int) -> int:
+    for i in range(rows):
+        start, place = load_word(offsets, i), load_word(places, i)
+        length = load_i64(offsets + 8 * i + 8) - start
+        if length > 32:
+            copy_bytes(text + start, place, length)
+        elif place:
+            copy_bytes(text + start, place, 32)  # the next rows overwrite the excess
+    return rows

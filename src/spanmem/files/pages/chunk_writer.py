@@ -1,10 +1,10 @@
 """Turns an Arrow array into the compressed pages of a column chunk, and finds its extremes.
 
 The values that are not null are first made *words*: a number itself, or the row of a text.
+`encode` is compiled as one of the `entries`.
 """
 
 import numpy as np
-import numpy.typing as npt
 
 from spanmem.device.pointers import (
     copy_bytes,
@@ -24,31 +24,16 @@ from spanmem.device.pointers import (
 )
 from spanmem.files.pages import header, snappy
 from spanmem.files.pages.columns import BITS, CODES, DATA_PAGE, DELTAS, DICTIONARY_PAGE, PLAIN, TEXT
+from spanmem.files.pages.entries import FLOATING, MOST_ENTRIES, PAGE_BYTES, PAGE_ROWS, UNSIGNED
 from spanmem.files.pages.numbers import bit_length, put_deltas, put_packed, put_repeat, put_run
 
-PAGE_ROWS, PAGE_BYTES = 1 << 16, 1 << 20
-MOST_ENTRIES = 1 << 17
-SIGNED, UNSIGNED, FLOATING = range(3)
 _MOST_DELTA_BITS = 28  # wider ones save little, and fastparquet misreads them
 _LEAST_WORD = -1 << 63
 _ODD = 0x2545F4914F6CDD1D
 
-CHUNK = np.dtype([(name, np.int64) for name in (
-    "rows", "first", "validity", "values", "text", "text_end",  # the array; `values` may be offsets
-    "optional", "kind", "size", "width", "order",
-    "encoding",  # becomes PLAIN where there are too many codes, or the deltas are wide
-    "words", "levels",  # scratch: a word for each row, and for each row of a page
-    "entries", "slots",  # two words for each entry, and two int32 that start as zeros
-    "page", "squeezed", "table",
-    "at",  # where the next page goes
-    "present", "least", "greatest", "data_at", "plain_bytes",  # the extremes are words
-)])  # fmt: skip
 
-
-@kernel
-def encode(chunks: npt.NDArray[np.void]) -> None:
-    """Of the one chunk in the array."""
-    chunk = chunks[0]
+def encode(chunk: np.void) -> int:
+    """Of a `TO_ENCODE`. Gives the address after its pages."""
     words, present = chunk["words"], _gather(chunk)
     known = _number(chunk, present) if chunk["encoding"] == CODES else 0
     if known:
@@ -83,6 +68,7 @@ def encode(chunks: npt.NDArray[np.void]) -> None:
             at = _put_plain(chunk, at, present, words)
         _put_page(chunk, DATA_PAGE, at, count, chunk["encoding"])
         row, words = row + count, words + 8 * present
+    return int(chunk["at"])
 
 
 @inlined

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from spanmem.files.pages import chunk_reader
+from spanmem.files.pages import entries
 from spanmem.files.pages.columns import BITS, TEXT, Column
-from spanmem.files.pages.numbers import SLACK_BYTES
+from spanmem.files.pages.entries import HEADER_FIELDS, SLACK_BYTES
 
 _ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "DELTA_BINARY_PACKED"}
 _GAP_BYTES = 64 << 10  # between two chunks that are read at once
@@ -43,7 +43,7 @@ def decode(
     for own in offsets.values():
         own[0] = 0
 
-    table, before = np.empty(plain.shape, chunk_reader.CHUNK), (counts.cumsum() - counts)[:, None]
+    table, before = np.empty(plain.shape, entries.TO_DECODE), (counts.cumsum() - counts)[:, None]
     table["start"], table["end"] = addresses, addresses + stored
     apart = rooms.cumsum().reshape(rooms.shape) - rooms
     table["room"] = scratch.address + np.where(stays, apart, bounds[1])
@@ -56,7 +56,8 @@ def decode(
     )
     table["values"], table["width"] = outputs + before * widths, widths
     table["mask"], table["places"] = (masks + before) * optional, places + 8 * before
-    if not chunk_reader.decode(table.ravel(), *(scratch.address + bounds[2:4]).tolist()):
+    fields, shared = np.empty(HEADER_FIELDS, np.int64), (scratch.address + bounds[2:4]).tolist()
+    if entries.decode(table.ctypes.data, table.size, fields.ctypes.data, *shared) < table.size:
         return None
     del data
 
@@ -64,8 +65,8 @@ def decode(
     if sum(lengths.values()) > most_bytes:
         return None
     texts = {i: pa.allocate_buffer(length + SLACK_BYTES) for i, length in lengths.items()}
-    joins = [(places[i], outputs[i], text.address) for i, text in texts.items()]
-    chunk_reader.join_texts(np.array(joins, np.int64).reshape(-1, 3), rows)
+    for i, text in texts.items():
+        entries.join_text(int(places[i]), values[i].address, text.address, rows)
     arrays = []
     for i, column in enumerate(columns):
         mask = np.frombuffer(scratch, np.uint8, rows * column.optional, masks[i] - scratch.address)

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spanmem import __version__
-from spanmem.files.pages import chunk_writer, header, snappy, thrift
-from spanmem.files.pages.chunk_writer import CHUNK, MOST_ENTRIES, PAGE_BYTES, PAGE_ROWS
+from spanmem.files.pages import entries, thrift
 from spanmem.files.pages.columns import BITS, CODES, DELTAS, PLAIN, RUNS, TEXT, Column, flat_columns
+from spanmem.files.pages.entries import MOST_ENTRIES, PAGE_BYTES, PAGE_ROWS, TO_ENCODE
 from spanmem.files.pages.thrift import Long, struct
 from spanmem.table.form import as_large
 
@@ -105,7 +105,7 @@ class Writer:
 
 
 def _encode(column: Column, array: pa.Array, encoding: int) -> tuple[dict[str, int], Any, int]:
-    """What the kernel left in its `CHUNK`, the pages, and where in them the first of data is."""
+    """What the kernel left in its record, the pages, and where in them the first of data is."""
     rows, text_bytes, longest = len(array), 0, 0
     addresses = [buffer.address if buffer else 0 for buffer in (*array.buffers(), None)]
     text_end = addresses[2]
@@ -118,22 +118,22 @@ def _encode(column: Column, array: pa.Array, encoding: int) -> tuple[dict[str, i
     # A value takes at most nine bytes besides its text. Halving cuts a page into at most 17.
     page = max(PAGE_BYTES, longest) + 9 * PAGE_ROWS + _SPARE_BYTES
     pages = 3 + rows // PAGE_ROWS + 32 * text_bytes // PAGE_BYTES
-    stored = snappy.most_bytes(9 * rows + text_bytes + PAGE_BYTES)
+    stored = entries.most_squeezed_bytes(9 * rows + text_bytes + PAGE_BYTES)
     rooms = {
         "slots": 8 * MOST_ENTRIES * (encoding == CODES),
         "entries": 16 * MOST_ENTRIES * (encoding == CODES),
         "words": 8 * rows + 8,
         "levels": 8 * PAGE_ROWS,
-        "table": snappy.TABLE_BYTES,
+        "table": entries.SNAPPY_TABLE_BYTES,
         "page": page,
-        "squeezed": snappy.most_bytes(page) + _SPARE_BYTES,
-        "at": stored + pages * (header.MOST_BYTES + _SPARE_BYTES),
+        "squeezed": entries.most_squeezed_bytes(page) + _SPARE_BYTES,
+        "at": stored + pages * (entries.MOST_HEADER_BYTES + _SPARE_BYTES),
     }
-    scratch, record = pa.allocate_buffer(sum(rooms.values())), np.zeros(1, CHUNK)
+    scratch, record = pa.allocate_buffer(sum(rooms.values())), np.zeros(1, TO_ENCODE)
     np.frombuffer(scratch, np.uint8, rooms["slots"])[:] = 0
     starts = scratch.address + np.cumsum([0, *rooms.values()])
-    order = chunk_writer.UNSIGNED * pa.types.is_unsigned_integer(column.type)
-    order += chunk_writer.FLOATING * pa.types.is_floating(column.type)
+    order = entries.UNSIGNED * pa.types.is_unsigned_integer(column.type)
+    order += entries.FLOATING * pa.types.is_floating(column.type)
     given = dict(zip(rooms, starts.tolist(), strict=False))
     given |= {
         "rows": rows,
@@ -143,11 +143,11 @@ def _encode(column: Column, array: pa.Array, encoding: int) -> tuple[dict[str, i
     given |= {"values": addresses[1], "text": addresses[2], "text_end": text_end}
     given |= {"optional": column.optional, "kind": column.kind, "size": column.size}
     given |= {"width": column.width, "order": order, "encoding": encoding}
-    names = CHUNK.names or ()
+    names = TO_ENCODE.names or ()
     record[0] = tuple(given.get(name, 0) for name in names)
-    chunk_writer.encode(record)
+    end = entries.encode(record.ctypes.data)
     found = dict(zip(names, record[0].tolist(), strict=True))
-    written = scratch[given["at"] - scratch.address : found["at"] - scratch.address]
+    written = scratch[given["at"] - scratch.address : end - scratch.address]
     return found, written, found["data_at"] - given["at"]
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from spanmem.device.pointers import inlined, kernel, load_i32, load_u8, store_i8
 from spanmem.files.pages.columns import DATA_PAGE, DICTIONARY_PAGE, RUNS
+from spanmem.files.pages.entries import HEADER_FIELDS
 from spanmem.files.pages.numbers import put_varint, signed, varint, zigzag
 from spanmem.table.form import Ints
 
@@ -12,9 +13,7 @@ KIND, PLAIN_BYTES, STORED_BYTES, CHECKSUM = 1, 2, 3, 4
 V1_COUNT, V1_ENCODING, V1_LEVEL_ENCODING = 0x51, 0x52, 0x53
 DICTIONARY_COUNT, DICTIONARY_ENCODING = 0x71, 0x72
 V2_COUNT, V2_ENCODING, V2_LEVEL_BYTES, V2_REPEAT_BYTES, V2_COMPRESSED = 0x81, 0x84, 0x85, 0x86, 0x87
-FIELDS = 256
 ABSENT = -1 << 62
-MOST_BYTES = 48  # of one that we write
 
 _STOP, _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 0, 1, 2, 4, 5, 6, 8, 12
 
@@ -22,7 +21,7 @@ _STOP, _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 0, 1, 2, 4, 5, 6, 8, 
 @kernel
 def parse(at: int, end: int, fields: Ints) -> int:
     """Gives the address after the header, or one beyond ``end``. Statistics are passed over."""
-    for place in range(FIELDS):
+    for place in range(HEADER_FIELDS):
         fields[place] = ABSENT
     depth = path = 0  # the latest id at each depth, in four bits each
     while at < end:

@@ -17,7 +17,6 @@ from spanmem.device.pointers import (
     store_word,
 )
 
-SLACK_BYTES = 32
 _BLOCK, _PARTS, _PART = 128, 4, 32  # of the deltas that we write
 
 

@@ -14,9 +14,9 @@ from spanmem.device.pointers import (
     store_i64,
     trailing_zeros,
 )
+from spanmem.files.pages.entries import SNAPPY_TABLE_BYTES
 from spanmem.files.pages.numbers import put_varint, varint
 
-TABLE_BYTES = 32 << 10
 _BLOCK_BYTES = 64 << 10
 
 
@@ -61,20 +61,16 @@ def expand(at: int, end: int, first: int, nbytes: int) -> bool:
     return at == end and target == last
 
 
-def most_bytes(nbytes: int) -> int:
-    return nbytes + nbytes // 6 + 32
-
-
 @kernel
 def squeeze(first: int, end: int, at: int, table: int) -> int:
     """Gives the address after what it wrote. Both ranges are followed by slack.
 
-    ``table`` has `TABLE_BYTES`, for where in the block each hash of four bytes was last seen.
+    ``table`` has `SNAPPY_TABLE_BYTES`, for where each hash of four bytes was last seen.
     """
     at = put_varint(at, end - first)
     for block in range(first, end, _BLOCK_BYTES):
         last, pending, here, misses = min(block + _BLOCK_BYTES, end), block, block + 1, 32
-        for slot in range(table, table + TABLE_BYTES, 8):
+        for slot in range(table, table + SNAPPY_TABLE_BYTES, 8):
             store_i64(slot, 0)
         while here + 4 <= last:
             slot = _slot(table, here)
@@ -100,7 +96,7 @@ def squeeze(first: int, end: int, at: int, table: int) -> int:
 
 @inlined
 def _slot(table: int, at: int) -> int:
-    return table + int(load_i32(at) * 0x9E3779B1 >> 17 & TABLE_BYTES - 2)
+    return table + int(load_i32(at) * 0x9E3779B1 >> 17 & SNAPPY_TABLE_BYTES - 2)
 
 
 @inlined
@@ -118,9 +114,9 @@ def _put_literal(at: int, source: int, length: int) -> int:
 @inlined
 def _put_copy(at: int, distance: int, length: int) -> int:
     while length > 64:
-        store_i32(at, 2 | 59 << 2 | distance << 8)
-        at, length = at + 3, length - 60
-    short = (length < 12) & (distance < 2048)
+        store_i32(at, 2 | 63 << 2 | distance << 8)
+        at, length = at + 3, length - 64
+    short = (length >= 4) & (length < 12) & (distance < 2048)
     brief = 1 | length - 4 << 2 | distance >> 8 << 5 | (distance & 255) << 8
     store_i32(at, brief if short else 2 | length - 1 << 2 | distance << 8)
     return at + 3 - short
