@@ -3,7 +3,7 @@ import os
 import random
 import signal
 import threading
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -157,17 +157,17 @@ def test_each_branch_of_a_fan_out_has_its_own_message(ctx):
 
 
 @pytest.mark.parametrize("count", [10, 100_000])
-def test_a_sender_may_reuse_what_it_sent_in_a_named_tuple(ctx, count):
-    Message = namedtuple("Message", "array rows")
+def test_a_sender_may_reuse_what_it_sent_in_a_named_tuple_or_an_ordered_dict(ctx, count):
+    Message = namedtuple("Message", "arrays rows")
 
     async def reuse(ctx, sink):
-        await sink.send(message := Message(np.ones(count), table(0)))
-        message.array[:] = 0
+        await sink.send(message := Message(OrderedDict(a=np.ones(count)), table(0)))
+        message.arrays["a"][:] = 0
         message.rows.close()
 
     sink, source = st.channel()
     (found,) = run((reuse, sink), (consume, source))[1]
-    assert (found.array.sum(), len(found.rows)) == (count, MiB // 8)
+    assert (found.arrays["a"].sum(), len(found.rows)) == (count, MiB // 8)
 
 
 @pytest.mark.parametrize("step", [1, 7], ids=["dense", "with gaps"])

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,8 +58,10 @@ def _own(value: Any) -> Any:
         return type(value)(map(_own, value))
     if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
         return value._make(map(_own, value))
-    if type(value) is dict:
-        return {key: _own(item) for key, item in value.items()}
+    if type(value) in (dict, OrderedDict, defaultdict):
+        own = value.copy()
+        own.update((key, _own(item)) for key, item in value.items())
+        return own
     if arrays.is_tensor(value):
         return value.clone()
     return copy.copy(value) if arrays.is_array(value) else value
