@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LEAST_DEFAULT_PARTITIONS = 32
 _DEFAULT_PARTITION_BYTES = 256 << 20
+_RANKS_MODULES = "spanmem.dataset.command", "spanmem.files.parquet_reader"
 
 
 @dataclass(frozen=True)
@@ -112,10 +113,12 @@ def _head_start(settings: dict[str, Any]) -> Iterator["Processes | None"]:
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts them, and they spin
     # The notice that there is no GPU must not come before a complaint about the arguments.
-    if Settings.resolve(**settings).device != "cpu" and not visible_cards():
+    on_gpu = Settings.resolve(**settings).device != "cpu"
+    if on_gpu and not visible_cards():
         yield None
         return
-    processes = Processes(Settings.chosen(**settings), abrupt=True)
+    ahead = [*_RANKS_MODULES, *["cupy"] * on_gpu]
+    processes = Processes(Settings.chosen(**settings), abrupt=True, ahead=ahead)
     try:
         yield processes
     finally:

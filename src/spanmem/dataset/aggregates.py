@@ -15,8 +15,8 @@ from spanmem.table.compute import columns
 from spanmem.table.compute.operands import Constant, Op, Operand, Outcome
 from spanmem.table.form import storage_of
 from spanmem.table.frame import Frame, take_vector
-from spanmem.table.hash import find_column
 from spanmem.table.merge import merge
+from spanmem.table.schemas import find_column
 from spanmem.table.vector import BOOL, FLOAT64, INT64, Vector
 
 _STATES = {

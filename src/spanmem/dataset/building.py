@@ -17,7 +17,7 @@ from spanmem.dataset.recipe import HOWS, Recipe
 from spanmem.dataset.recoding import Recode, with_wide_codes
 from spanmem.dataset.sorting import Sort
 from spanmem.table import schemas, types
-from spanmem.table.hash import find_column
+from spanmem.table.schemas import find_column
 
 
 def _listed(names: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from spanmem.dataset.matching import LEFT, RIGHT
 from spanmem.table import types
-from spanmem.table.hash import find_column
+from spanmem.table.schemas import find_column
 
 HOWS = ("inner", "left", "right", "full", "semi", "anti")
 SIDES = ("left", "right")

@@ -19,7 +19,8 @@ from spanmem.files.publication import of_a_folder
 from spanmem.files.source import Partitioning
 from spanmem.files.systems import each
 from spanmem.table import schemas
-from spanmem.table.hash import HASH_VERSION, find_column
+from spanmem.table.hash import HASH_VERSION
+from spanmem.table.schemas import find_column
 
 Files = Iterable[tuple[int | None, Pieces]]
 """Each file's partition, or None where the output has no keys, and its rows."""

@@ -4,7 +4,7 @@ import threading
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from operator import length_hint
 from typing import Any
@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from spanmem.context import Context
 from spanmem.files.manifest import Part
 from spanmem.files.output import Draft
+from spanmem.files.pages.encoding import Writer
 from spanmem.files.parquet_encoding import USUAL, Encodings, without_deltas
 from spanmem.memory import access
 from spanmem.table import cdata, schemas
@@ -44,8 +45,8 @@ def write(
 ) -> dict[str, Part]:
     """Write each named file durably, and say what became of it.
 
-    At most ``allowance`` host bytes are reserved for encoding. That sets how many files
-    are open at once, and their row groups' size. Each thread takes a file when it is ready for it.
+    At most ``allowance`` host bytes are reserved for encoding. That sets how many files are encoded
+    at once, and their row groups' size. Each thread takes a file when it is ready for it.
     Files are ``alike`` if any one is a fair sample of all, as hash partitions are.
     """
     memory = ctx._manager
@@ -60,43 +61,50 @@ def write(
     # So that text is handed over as it lies.
     handed = pa.schema([f.with_type(as_large(f.type) or f.type) for f in schema], schema.metadata)
     written, encodings = dict[str, Part](), Encodings(alike)
+    turns = threading.Semaphore(threads)
 
     def work() -> None:
         try:
-            while not failed.is_set():
-                with lock:
-                    if (file := next(waiting, None)) is None:
-                        return
-                name, pieces = file
-                groups = _row_groups(pieces(group_bytes), schema, handed, least_bytes)
-                written[name] = write_file(draft.name_for(name), groups)
-                del file, pieces, groups
+            while not failed.is_set() and write_next():
+                pass
         except BaseException:
             failed.set()
             raise
 
-    def write_file(name: str, groups: Iterator[pa.Table]) -> Part:
-        rows = 0
-        with memory.recorder.span("write", "opening and closing"), draft.create(name) as sink:
-            group = next(groups, None)
-            with _open(sink, schema, group, encodings) as writer:
-                while group and not failed.is_set():
-                    with memory.recorder.phase("write"):
-                        writer.write_table(group, row_group_size=len(group))
-                        draft.hasten(sink)
-                    rows += len(group)
-                    if on_rows:
-                        on_rows(len(group))
-                    del group
-                    group = next(groups, None)
-            return Part(name, rows, sink.tell())
+    def write_next() -> bool:
+        """Another thread has the turn while this one waits for its file to become durable."""
+        with ExitStack() as until_durable, turns:
+            with lock:
+                if failed.is_set() or (file := next(waiting, None)) is None:
+                    return False
+            name, stored_name = file[0], draft.name_for(file[0])
+            groups = _row_groups(file[1](group_bytes), schema, handed, least_bytes)
+            until_durable.enter_context(memory.recorder.span("write", "opening and closing"))
+            sink = until_durable.enter_context(draft.create(stored_name))
+            written[name] = Part(stored_name, encode(sink, groups), sink.tell())
+            del file, groups
+        return True
+
+    def encode(sink: pa.NativeFile, groups: Iterator[pa.Table]) -> int:
+        rows, group = 0, next(groups, None)
+        with _open(sink, schema, group, encodings) as writer:
+            while group and not failed.is_set():
+                with memory.recorder.phase("write"):
+                    writer.write_table(group, row_group_size=len(group))
+                    draft.hasten(sink)
+                rows += len(group)
+                if on_rows:
+                    on_rows(len(group))
+                del group
+                group = next(groups, None)
+        return rows
 
     with (
         closing(ctx.memory.reserve(threads * (_COPIES - 1) * group_bytes, "host")),
-        ThreadPoolExecutor(threads, "spanmem-write") as pool,
+        ThreadPoolExecutor(2 * threads, "spanmem-write") as pool,
     ):
         try:
-            for worker in [pool.submit(work) for _ in range(threads)]:
+            for worker in [pool.submit(work) for _ in range(2 * threads)]:
                 with memory.recorder.span("idle", "the writers"):
                     worker.result()
         except BaseException:
@@ -110,11 +118,8 @@ def _open(sink: pa.NativeFile, schema: pa.Schema, first: pa.Table | None, chosen
     if first is None:
         return pq.ParquetWriter(sink, schema, **USUAL)
     options = chosen.options_for(first)
-    if first.nbytes >= OWN_KERNELS_FROM_BYTES:
-        from spanmem.files.pages.encoding import Writer
-
-        if own := Writer.open(sink, schema, options):
-            return own
+    if first.nbytes >= OWN_KERNELS_FROM_BYTES and (own := Writer.open(sink, schema, options)):
+        return own
     writer = pq.ParquetWriter(sink, first.schema, **without_deltas(options))
     writer.add_key_value_metadata({"ARROW:schema": b64encode(schema.serialize())})
     return writer

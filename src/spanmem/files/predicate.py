@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.fs as pafs
 
-from spanmem.table.hash import find_column
+from spanmem.table.schemas import find_column
 
 _MOST_CASES = 32
 

@@ -13,8 +13,8 @@ from spanmem.context import Context
 from spanmem.files.ahead import in_order
 from spanmem.table.batch import Batch
 from spanmem.table.form import Form
-from spanmem.table.hash import find_column
 from spanmem.table.intake import take_in
+from spanmem.table.schemas import find_column
 from spanmem.table.table import Table
 
 _Unit = TypeVar("_Unit")

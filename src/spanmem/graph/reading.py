@@ -22,7 +22,7 @@ from spanmem.store.tensor import DistTensor
 from spanmem.table import compute, types
 from spanmem.table.compute.columns import has_nulls
 from spanmem.table.frame import Frame
-from spanmem.table.hash import find_column
+from spanmem.table.schemas import find_column
 from spanmem.table.vector import Vector
 
 

@@ -1,10 +1,12 @@
 """The program of a rank that `Processes` starts."""
 
+import contextlib
 import gc
 import os
 import signal
 import socket
 from functools import partial
+from importlib import import_module
 
 from spanmem.comm.switchboard import Switchboard
 from spanmem.launch.join import Site
@@ -13,7 +15,10 @@ from spanmem.launch.rank import Rank, take_process_over
 _PARENT = 0
 
 
-def main(descriptor: int, timeout: float) -> None:
+def main(descriptor: int, timeout: float, ahead: list[str]) -> None:
+    for module in ahead:
+        with contextlib.suppress(Exception):  # it will fail again, where the caller hears of it
+            import_module(module)
     gc.freeze()
     gc.enable()
     os.set_inheritable(descriptor, False)

@@ -25,6 +25,14 @@ class Word:
 
 
 @dataclass(frozen=True)
+class Ready:
+    """A rank's answer to `Start`."""
+
+    device: str
+    heartbeat_timeout: float
+
+
+@dataclass(frozen=True)
 class Job:
     """``path`` goes before the rank's own import path."""
 

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any, Self
 
 from spanmem.comm.secret import new_secret
@@ -25,7 +26,7 @@ from spanmem.launch.placement import Placement, place
 # makes no garbage to speak of.
 _BOOT = """import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]
 {prelude}
-from spanmem.launch.child import main; main(int(sys.argv[1]), float(sys.argv[2]))"""
+from spanmem.launch.child import main; main(int(sys.argv[1]), float(sys.argv[2]), {ahead})"""
 
 
 class Processes:
@@ -33,8 +34,10 @@ class Processes:
     stopping a rank stops what it started. A rank ends itself when its line to the caller closes.
     """
 
-    def __init__(self, chosen: dict[str, Any], *, abrupt: bool = False) -> None:
-        """The processes begin to import, and then wait for `start`.
+    def __init__(
+        self, chosen: dict[str, Any], *, abrupt: bool = False, ahead: Sequence[str] = ()
+    ) -> None:
+        """The processes import the runtime and the modules ``ahead``, and then wait for `start`.
 
         Those that run no user's code may be ``abrupt``: they are killed, which is faster than
         Python's own ending.
@@ -53,9 +56,11 @@ class Processes:
             for placement in placements:
                 lines[placement.rank], theirs = socket.socketpair()
                 with theirs:
-                    self._children.append(_spawn(placement, theirs.fileno(), timeout))
+                    self._children.append(_spawn(placement, theirs.fileno(), timeout, ahead))
         except BaseException:
             self._kill()
+            for line in lines.values():
+                line.close()
             raise
         self._board = Switchboard(lines, timeout)
         self._board.pulse.watching = False
@@ -117,13 +122,15 @@ def _import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
-def _spawn(placement: Placement, descriptor: int, timeout: float) -> subprocess.Popen[bytes]:
+def _spawn(
+    placement: Placement, descriptor: int, timeout: float, ahead: Sequence[str]
+) -> subprocess.Popen[bytes]:
     environment, prelude = dict(os.environ), ""
     if placement.cards:
         cpus = sorted(host.cpus_near(placement.cards[0].cpus))
         prelude = f"import os; os.sched_setaffinity(0, {cpus}){early.IN_THE_BACKGROUND}"
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in placement.cards)
-    boot = _BOOT.format(prelude=prelude)
+    boot = _BOOT.format(prelude=prelude, ahead=list(ahead))
     return subprocess.Popen(
         [sys.executable, "-c", boot, str(descriptor), str(timeout), *_import_path()],
         env=environment,

@@ -15,7 +15,7 @@ from spanmem.config import Settings
 from spanmem.device.discovery import Card
 from spanmem.errors import RankFailed
 from spanmem.launch.join import Site, join
-from spanmem.launch.orders import Job, Start, Word
+from spanmem.launch.orders import Job, Ready, Start, Word
 from spanmem.launch.outcome import Outcome
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.cupy_allocator import allocator
@@ -101,7 +101,7 @@ class Rank:
             context.occupy(self._ctx)
         idle = deadlock.workers_own_threads() if self._guest else set(threading.enumerate())
         self._ctx._comm.detective.bystanders = idle - {threading.current_thread()}
-        self._tell(Outcome(pickle.dumps((self._ctx.device, settings.heartbeat_timeout))))
+        self._tell(Outcome(pickle.dumps(Ready(self._ctx.device, settings.heartbeat_timeout))))
         return True
 
     def _run(self, job: Job) -> Outcome:

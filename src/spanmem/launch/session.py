@@ -14,7 +14,7 @@ from spanmem.comm import pickling
 from spanmem.config import Settings, whole_number
 from spanmem.errors import RankFailed, in_short
 from spanmem.launch.crew import Crew, Loss
-from spanmem.launch.orders import Job, Word
+from spanmem.launch.orders import Job, Ready, Word
 from spanmem.launch.outcome import Outcome, blame
 from spanmem.launch.processes import Processes
 from spanmem.memory.reservation import refuse_pickling
@@ -98,16 +98,17 @@ class Session:
         chosen = Settings.chosen(**settings)
         target = trace_target(chosen["profile"]) if "profile" in chosen else None
         self._crew = crews(chosen)
-        self._scribe = Scribe(target, self.size) if target else None
+        self._scribe: Scribe | None = None
         atexit.register(self.close)
         try:
+            self._scribe = Scribe(target, self.size) if target else None
             deadline = time.monotonic() + Settings(**chosen).startup_timeout
-            started = [pickle.loads(facts) for facts in self._gather(grace=0, deadline=deadline)]
+            ranks: list[Ready] = list(map(pickle.loads, self._gather(grace=0, deadline=deadline)))
         except BaseException:
             self._end("failed to start")
             raise
-        self._device: str = started[0][0]
-        self._crew.watch(max(timeout for _, timeout in started))
+        self._device = ranks[0].device
+        self._crew.watch(max(rank.heartbeat_timeout for rank in ranks))
 
     def _run(self, call: bytes, grace: float | None) -> list[Any]:
         with self._lock:

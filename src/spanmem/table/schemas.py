@@ -1,4 +1,4 @@
-"""The one schema of tables that are brought together."""
+"""A schema's columns by name, and the one schema of tables that are brought together."""
 
 import contextlib
 import json
@@ -7,6 +7,17 @@ from collections.abc import Collection
 from typing import Any
 
 import pyarrow as pa
+
+
+def find_column(schema: pa.Schema, name: str, where: str = "the table") -> int:
+    if not isinstance(name, str):
+        raise TypeError(f"a column is named by a string, not by {name!r}")
+    found: list[int] = schema.get_all_field_indices(name)
+    if not found:
+        raise KeyError(f"no column {name!r} in {where}; it has {', '.join(schema.names)}")
+    if len(found) > 1:
+        raise KeyError(f"{len(found)} columns in {where} are named {name!r}; rename all but one")
+    return found[0]
 
 
 def difference(

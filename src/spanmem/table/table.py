@@ -17,10 +17,10 @@ from spanmem.table.column import Column
 from spanmem.table.compute.columns import aligned, records
 from spanmem.table.form import Form, form_of
 from spanmem.table.frame import Frame
-from spanmem.table.hash import find_column
 from spanmem.table.intake import Intake, take_in
 from spanmem.table.merge import merge
 from spanmem.table.restore import restore
+from spanmem.table.schemas import find_column
 
 
 class _HasMemory(Protocol):

@@ -19,7 +19,7 @@ from spanmem.files.systems import File, each
 from spanmem.files.text import Text
 from spanmem.files.text_reader import TextSource
 from spanmem.table import schemas
-from spanmem.table.hash import find_column
+from spanmem.table.schemas import find_column
 
 
 def open_separated(

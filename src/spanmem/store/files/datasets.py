@@ -23,7 +23,7 @@ from spanmem.store.files.arrow import Features, Names
 from spanmem.store.files.casting import as_given
 from spanmem.store.files.pieces import can_reserve, in_rounds, piece_bytes, room, row_bytes
 from spanmem.store.files.seams import Rows, SomeKeyed, SomeTensor, Tensor
-from spanmem.table.hash import find_column
+from spanmem.table.schemas import find_column
 from spanmem.table.table import Table
 
 _Item = TypeVar("_Item")

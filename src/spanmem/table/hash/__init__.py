@@ -10,6 +10,7 @@ import pyarrow as pa
 from spanmem.memory.work import Work
 from spanmem.table.batch import Batch
 from spanmem.table.form import BYTE_LAYOUTS, Form, Ints, Layout
+from spanmem.table.schemas import find_column
 from spanmem.table.types import is_flat
 
 HASH_VERSION = 1
@@ -54,17 +55,6 @@ def find_keys(
                 "nested; use columns of flat types"
             )
     return positions
-
-
-def find_column(schema: pa.Schema, name: str, where: str = "the table") -> int:
-    if not isinstance(name, str):
-        raise TypeError(f"a column is named by a string, not by {name!r}")
-    found: list[int] = schema.get_all_field_indices(name)
-    if not found:
-        raise KeyError(f"no column {name!r} in {where}; it has {', '.join(schema.names)}")
-    if len(found) > 1:
-        raise KeyError(f"{len(found)} columns in {where} are named {name!r}; rename all but one")
-    return found[0]
 
 
 def describe_keys(work: Work, form: Form, batch: Batch, keys: Sequence[int]) -> Ints:
