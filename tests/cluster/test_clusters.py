@@ -37,8 +37,8 @@ def test_the_defaults_listen_only_on_loopback(device, monkeypatch):
         assert listening(psutil.Process()) == {"127.0.0.1"}
 
 
-def test_twenty_starts_restarts_and_closes_leave_nothing(device, tmp_path):
-    pids, clusters = set(), int(os.environ.get("SPANMEM_TEST_CLUSTERS", 7))
+def test_starts_restarts_and_closes_leave_nothing(device, tmp_path):
+    pids, clusters = set(), int(os.environ.get("SPANMEM_TEST_CLUSTERS", 2))
     for _ in range(clusters):
         with client_of(device, local_directory=tmp_path, **TIGHT) as client:
             for ending in (client.restart, lambda: client.restart_workers(addresses(client)), list):

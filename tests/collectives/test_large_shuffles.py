@@ -69,7 +69,9 @@ def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, compress, tmp
         assert 32 * MiB < card.peak <= ranks * 64 * MiB
 
 
-@pytest.mark.parametrize("type", [pa.string(), pa.list_(pa.uint8())], ids=str)
+@pytest.mark.parametrize(
+    "type", [pa.string(), pytest.param(pa.list_(pa.uint8()), marks=pytest.mark.lengthy)], ids=str
+)
 def test_a_partition_of_more_than_2_to_the_31_elements(device, type):
     def job(ctx):
         rows, length, total = 1024, 1 << 17, 0

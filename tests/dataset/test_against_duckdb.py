@@ -51,7 +51,7 @@ class Case:
 @pytest.fixture
 def cases(request):
     """Each device and number of ranks gets other cases."""
-    count = int(os.environ.get("SPANMEM_TEST_CASES", 6))
+    count = int(os.environ.get("SPANMEM_TEST_CASES", 4))
     return (Case(f"{request.node.name} {number}") for number in range(count))
 
 

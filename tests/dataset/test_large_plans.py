@@ -85,7 +85,14 @@ def operate(ctx, operator, rows, folder):
 
 @pytest.mark.parametrize(
     ("ranks", "operator"),
-    [(1, "join"), (2, "join"), (2, "group_by"), (1, "distinct"), (2, "sort"), (1, "files")],
+    [
+        pytest.param(1, "join", marks=pytest.mark.lengthy),
+        (2, "join"),
+        (2, "group_by"),
+        (1, "distinct"),
+        (2, "sort"),
+        (1, "files"),
+    ],
 )
 def test_ten_times_the_budgets(device, ranks, operator, tmp_path):
     rows = 10 * BUDGET * ranks * (1 + (device == "cuda")) // ROW_BYTES
