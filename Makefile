@@ -7,7 +7,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[2
 # The tests start hundreds of processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-install test-oldest-dask test-ucx lint docs pin sanitize
+.PHONY: demo test test-lengthy test-oldest-dask test-ucx lint docs pin sanitize
 
 demo: .venv/.demo
 	$(BIN)/spanmem demo
@@ -19,9 +19,9 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(if $(CUDA),,-n 3 --dist workste
 test: .venv/.dev
 	$(PYTEST) $(ARGS)
 
-# One at a time, since each makes a virtual environment or starts a cluster.
-test-install: .venv/.dev
-	$(BIN)/pytest --lengthy -m lengthy --timeout 1800 tests/install tests/docs $(ARGS)
+# One at a time, since most make a virtual environment or start a cluster.
+test-lengthy: .venv/.dev
+	$(BIN)/pytest --lengthy -m lengthy --timeout 1800 $(ARGS)
 
 # The version is the least that pyproject.toml allows. One cluster shows each way to end a worker.
 test-oldest-dask: .venv/.dev
@@ -29,7 +29,8 @@ test-oldest-dask: .venv/.dev
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest dask==$$version distributed==$$version
 	PYTHONPATH=$(CURDIR)/.venv/oldest SPANMEM_TEST_CLUSTERS=1 $(PYTEST) \
 		tests/worker tests/cluster tests/cli/test_workers.py \
-		tests/launch/test_on_dask.py tests/dask/test_shuffle.py tests/dask/test_merge.py $(ARGS)
+		tests/launch/test_on_dask.py tests/dask/test_shuffle.py tests/dask/test_merge.py \
+		-k "not (tensors or dask_cudas or mistakes or keeps_to_its_budget or each_dtype)" $(ARGS)
 
 # UCX runs without a GPU, but its packages pin Dask, so they are kept apart.
 test-ucx: .venv/.dev

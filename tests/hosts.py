@@ -94,7 +94,8 @@ class Hosts:
     def start(self, i, argv, env=None, **options):
         """``env`` adds to this process's environment."""
         log = self.folder / f"{next(self._numbers)}-{self.name(i)}.log"
-        env = {**os.environ, "HOME": self.home, "RAY_USAGE_STATS_ENABLED": 0, **(env or {})}
+        own = {"HOME": self.home, "XDG_CACHE_HOME": self.home / ".cache"}
+        env = {**os.environ, **own, "RAY_USAGE_STATS_ENABLED": 0, **(env or {})}
         env = {name: str(value) for name, value in env.items()} | {_TAG: str(log)}
         paths = [env.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(ROOT)]
         env["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))

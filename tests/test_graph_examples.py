@@ -46,6 +46,7 @@ def test_graphsage_on_cora(score_of, public_data):
     assert score_of(graphsage, public_data / "cora") >= 0.78
 
 
+@pytest.mark.lengthy
 def test_graphsage_makes_up_a_graph_and_learns_from_its_edges(alone):
     """A node's own features would give about 0.55."""
     assert alone(graphsage) > 0.9

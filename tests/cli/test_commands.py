@@ -210,6 +210,7 @@ def test_a_terminal_gets_a_progress_bar(big, tmp_path):
 
 
 @needs_tpch
+@pytest.mark.lengthy
 def test_resident_memory_does_not_grow_with_the_input(tmp_path):
     def peak(scale):
         source, highest = tpch.make_lineitem(tmp_path / str(scale), scale), 0

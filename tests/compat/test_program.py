@@ -115,7 +115,9 @@ def theirs(tmp_path_factory):
     return Run(tmp_path_factory.mktemp("theirs"), "cuda", 1, ["-c", LOADED], {})
 
 
-@pytest.mark.parametrize("ranks", [1, 2], ids="{}ranks".format)
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(1, marks=pytest.mark.lengthy), 2], ids="{}ranks".format
+)
 def test_spanmem_runs_it(ours, device, ranks):
     """One test for all sections, so that workers of xdist do not each run the program."""
     run = ours(device, ranks)

@@ -89,7 +89,7 @@ def operate(ctx, operator, rows, folder):
         pytest.param(1, "join", marks=pytest.mark.lengthy),
         (2, "join"),
         (2, "group_by"),
-        (1, "distinct"),
+        pytest.param(1, "distinct", marks=pytest.mark.lengthy),
         (2, "sort"),
         (1, "files"),
     ],

@@ -11,7 +11,7 @@ KERNELS = [(path, ()) for path in sorted(Path(spanmem.__file__).parent.rglob("*.
 
 
 # The oldest and the newest, which NVRTC compiles differently. No source asks which it is.
-@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_100", marks=pytest.mark.lengthy)])
 @pytest.mark.parametrize(
     ("source", "defines"),
     [*KERNELS, (SOURCE, WIDE)],

@@ -1,4 +1,4 @@
-"""Installs spanmem as a new user would, with each extra alone. ``make test-install`` runs all."""
+"""Installs spanmem as a new user would, with each extra alone. ``make test-lengthy`` runs all."""
 
 import sys
 import tomllib
