@@ -41,10 +41,11 @@ def shuffle_counting_rows(ctx, mebibytes):
 )
 def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, compress, tmp_path):
     def warm_up(ctx):
-        shuffle_counting_rows(ctx, 16)
+        """The codec's kernels are loaded, outside the budget, only once something spills."""
+        shuffle_counting_rows(ctx, 192 if compress else 16)
         sm.barrier()
         ctx._manager.trim()
-        return watch.resident()
+        return watch.resident(), ctx.stats()
 
     def job(ctx):
         rows = shuffle_counting_rows(ctx, 1024)
@@ -54,13 +55,16 @@ def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, compress, tmp
 
     budgets = {"device_memory": "64MiB", "host_memory": "64MiB", "spill_dir": tmp_path}
     with sm.Session(ranks=ranks, device=device, compress=compress, **budgets) as session:
-        idle = session.run(warm_up)
+        idle, warm = zip(*session.run(warm_up), strict=True)
         with watch.card_growth() if device == "cuda" else nullcontext() as card:
             rows, stats, resident, files = zip(*session.run(job), strict=True)
     assert sum(rows) == 256 * CHUNK_ROWS
     assert not os.listdir(tmp_path) and not any(files)
     assert all(max(s.peak_device_bytes, s.peak_host_bytes) <= 64 * MiB for s in stats)
-    kept = 1024 * MiB - sum(s.compressed_from_bytes - s.compressed_to_bytes for s in stats)
+    early, saved = (
+        sum(s.compressed_from_bytes - s.compressed_to_bytes for s in each) for each in (warm, stats)
+    )
+    kept = 1024 * MiB - (saved - early)
     assert 256 * MiB < kept < 512 * MiB if compress else kept == 1024 * MiB
     assert sum(s.spilled_to_disk_bytes for s in stats) >= kept - 128 * ranks * MiB
     assert sum(s.sent_bytes for s in stats) >= (kept - kept // ranks) * 0.99

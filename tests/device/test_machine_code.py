@@ -31,6 +31,11 @@ def plain(record, n):
         raise ValueError
     return record["base"] + twice(n)
 
+LARGE = np.arange(1 << 18) * 2
+
+def looking_up(record, n):
+    return LARGE[n]
+
 def allocating(record, n):
     return np.arange(n).sum()
 """
@@ -41,6 +46,7 @@ from spanmem.device.machine_code import Entry
 
 record = np.array([(100,)], [("base", np.int64)])
 entry = Entry("spanmem.trial_caller", sys.argv[1], record.dtype, int)
+{}
 try:
     print(entry(record.ctypes.data, int(sys.argv[2])), "numba" in sys.modules)
 except RuntimeError as error:
@@ -57,13 +63,18 @@ def package(tmp_path):
     return copy
 
 
-def call(package, name, number):
-    environment = os.environ | {"SPANMEM_CACHE_DIR": str(package.parent / "cache")}
-    words = [sys.executable, "-c", PROGRAM, name, str(number)]
-    return subprocess.check_output(words, cwd=package.parent, env=environment, text=True).strip()
+def call(package, name, number, before="", **variables):
+    environment = os.environ | {"SPANMEM_CACHE_DIR": str(package.parent / "cache")} | variables
+    words = [sys.executable, "-c", PROGRAM.format(before), name, str(number)]
+    done = subprocess.run(
+        words, cwd=package.parent, env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
 
 
 def test_cached_code_runs_without_numba_until_a_callee_changes(package):
+    assert call(package, "plain", 5, NUMBA_LOOP_VECTORIZE="0") == "107 True"
     assert call(package, "plain", 5) == "107 True"
     assert call(package, "plain", 5) == "107 False"
     assert call(package, "plain", -1) == "the kernel spanmem.trial_caller.plain raised an exception"
@@ -71,5 +82,24 @@ def test_cached_code_runs_without_numba_until_a_callee_changes(package):
     assert call(package, "plain", 5) == "125 True"
 
 
-def test_a_kernel_that_needs_numbas_runtime_is_compiled_each_time(package):
-    assert [call(package, "allocating", 5) for _ in "12"] == ["10 True"] * 2
+@pytest.mark.parametrize("name", ["allocating", "looking_up"])
+def test_a_kernel_that_needs_something_of_its_process_is_compiled_each_time(package, name):
+    assert [call(package, name, 5) for _ in "12"] == ["10 True"] * 2
+
+
+def test_an_upgrade_under_a_live_process_leaves_nothing_stale(package):
+    upgrade = f"open(old.__file__, 'w').write({CALLEE.format(10)!r})"
+    call(package, "plain", 5, f"import spanmem.trial_callee as old; {upgrade}")
+    assert call(package, "plain", 5) == "125 True"
+
+
+def test_another_thread_imports_kernels_while_one_is_compiled(package):
+    before = """
+import threading, time
+def meanwhile():
+    while "numba" not in sys.modules:
+        time.sleep(0.001)
+    import spanmem.device.pointers
+threading.Thread(target=meanwhile).start()
+"""
+    assert call(package, "plain", 5, before) == "107 True"

@@ -15,7 +15,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
-from spanmem.device.kernel_cache import python_digest
+from spanmem.device.kernel_cache import numba_options, python_digest
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
@@ -47,5 +47,5 @@ def jit(function: Callable[..., Any], **options: bool) -> Any:
         # Numba watches only the kernel's own file, so an upgrade would leave old callees in it.
         with contextlib.suppress(AttributeError, OSError):
             digest = python_digest(Path(function.__code__.co_filename))
-            dispatcher._cache._cache_file._source_stamp = digest
+            dispatcher._cache._cache_file._source_stamp = digest, numba_options()
     return dispatcher

@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import spanmem
+
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _IMPORT = re.compile(r"^from (spanmem[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 _ROOT = Path(__file__).parents[2]
@@ -42,6 +44,12 @@ def cuda_sources(path: Path) -> list[str]:
     return [text, *(source for header in headers for source in cuda_sources(header))]
 
 
+def numba_options() -> list[str | None]:
+    """Those of its variables that change the code that it makes."""
+    names = "OPT", "CPU_NAME", "CPU_FEATURES", "DEBUGINFO", "BOUNDSCHECK", "LOOP_VECTORIZE"
+    return [os.environ.get(f"NUMBA_{name}") for name in names]
+
+
 def file_of(module: str) -> Path | None:
     """Without importing it. None if the name is of no module of ours."""
     stem = _ROOT.joinpath(*module.split("."))
@@ -66,4 +74,6 @@ def _survey(path: Path) -> tuple[str, list[Path]]:
         if file := file_of(module):
             inside = re.findall(r"\w+", names) if file.stem == "__init__" else []
             imported += [file, *filter(None, (file_of(f"{module}.{name}") for name in inside))]
+    if path.is_relative_to(_ROOT / "spanmem") and path.stat().st_ctime_ns > spanmem._IMPORTED_NS:
+        text = os.urandom(16)  # upgraded under this process, which may hold the module as it was
     return hashlib.sha256(text).hexdigest(), imported

@@ -19,6 +19,7 @@ from spanmem.device import kernel_cache
 
 _SYMBOL = "spanmem_entry"
 _ALWAYS_THERE = ("llvm.", "memcpy", "memmove", "memset")
+_OF_THIS_PROCESS = "numba.dynamic.globals"  # addresses, as of large arrays
 _lock = threading.Lock()
 
 cache_dir: str | None = None
@@ -65,18 +66,23 @@ class Entry:
     def _code(self, machine: Any, tools: object) -> bytes:
         def if_it_stands_alone() -> bytes:
             module = self._compile(machine)
-            outside = (v for v in (*module.functions, *module.global_variables) if v.is_declaration)
-            alone = all(value.name.startswith(_ALWAYS_THERE) for value in outside)
-            return machine.emit_object(module) if alone else b""
+            for value in (*module.functions, *module.global_variables):
+                outside = value.is_declaration and not value.name.startswith(_ALWAYS_THERE)
+                if outside or value.name.startswith(_OF_THIS_PROCESS):
+                    return b""
+            return bytes(machine.emit_object(module))
 
         files = kernel_cache.file_of(self._module), Path(__file__)
-        recipe = [kernel_cache.python_digest(f) for f in files if f], self._parameters, tools
+        digests = [kernel_cache.python_digest(file) for file in files if file]
+        recipe = digests, self._parameters, tools, kernel_cache.numba_options()
         folder = cache_dir or Settings.resolve().cache_dir
         code = kernel_cache.cached(folder, f"{self._name}.o", recipe, if_it_stands_alone)
         return code or bytes(machine.emit_object(self._compile(machine)))
 
     def _compile(self, machine: Any) -> Any:
         """An LLVM module without Numba's wrappers, which call into Python."""
+        # First, since threads that enter Numba's modules in different orders get half of them.
+        function = getattr(import_module(self._module), self._name)
         import llvmlite.binding as llvm
         import numba
 
@@ -87,7 +93,7 @@ class Entry:
             return pointee if kind.names else numba.types.CPointer(pointee)
 
         compiler = numba.cfunc(numba.int64(*map(type_of, self._parameters)), error_model="numpy")
-        compiled = compiler(getattr(import_module(self._module), self._name))
+        compiled = compiler(function)
         module = llvm.parse_assembly(compiled.inspect_llvm())
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration:

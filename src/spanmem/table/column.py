@@ -1,6 +1,6 @@
 """One column of a table, and what can be computed from columns."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -177,9 +177,11 @@ class Column:
         return self._map(lambda key: hashtable.hashes(self._memory, [key]), self)
 
     def to_arrow(self) -> pa.ChunkedArray:
+        return pa.chunked_array([record[0] for record in self._records()], self.type)
+
+    def _records(self) -> Iterator[pa.RecordBatch]:
         fetch, schema = partial(access.give, self._memory), pa.schema([self._field])
-        records = columns.records(self._memory, self._form, schema, self._batches, fetch)
-        return pa.chunked_array([record[0] for record in records], self.type)
+        return columns.records(self._memory, self._form, schema, self._batches, fetch)
 
     @property
     def values(self) -> Array:
@@ -220,7 +222,8 @@ class Column:
         """Itself, or a copy if it is another manager's: two must never spill one buffer."""
         if self._memory is memory:
             return self
-        intake = take_in(memory, pa.table([self.to_arrow()], schema=pa.schema([self._field])))
+        reader = pa.RecordBatchReader.from_batches(pa.schema([self._field]), self._records())
+        intake = take_in(memory, reader)
         return Column(memory, self._field, list(intake.batches))
 
     def _frames(self) -> list[Frame]:
