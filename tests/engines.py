@@ -82,10 +82,14 @@ def torchrun(hosts, argv, env=None, per_host=1):
     return Job(hosts, agents)
 
 
+def find_hydra():
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    return shutil.which("mpiexec.hydra", path=path) or pytest.skip("MPICH is not installed")
+
+
 def mpiexec(hosts, argv, env=None, per_host=1):
     _require("mpi4py")
-    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    hydra = shutil.which("mpiexec.hydra", path=path) or pytest.skip("MPICH is not installed")
+    hydra = find_hydra()
     names = [hosts.name(i) for i in range(hosts.count)]
     cases = "".join(
         f'    {name}) exec {shlex.join(hosts.command(i, ["sh", "-c"]))} "exec $*";;\n'

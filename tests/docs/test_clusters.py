@@ -107,6 +107,7 @@ def test_launchers(snippet, hosts):
     lines = [torchrun, torchrun.replace("--node-rank 0", "--node-rank 1")]
     job = engines.Job(hosts, [hosts.start(i, shlex.split(lines[i]), SMALL) for i in range(2)])
     assert job.wait() == [0, 0] and job.output.splitlines().count("1") == 2, job.output
+    engines.find_hydra()  # the line has MPICH's options
     job = engines.Job(
         hosts, [hosts.start(0, shlex.split(mpiexec), SMALL | {"HYDRA_LAUNCHER": "fork"})]
     )

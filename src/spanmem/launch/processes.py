@@ -27,6 +27,7 @@ from spanmem.launch.placement import Placement, place
 _BOOT = """import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]
 {prelude}
 from spanmem.launch.child import main; main(int(sys.argv[1]), float(sys.argv[2]), {ahead})"""
+_DYING_SECONDS = 5  # its line closes first, and a busy GPU takes seconds to let a process go
 
 
 class Processes:
@@ -85,7 +86,7 @@ class Processes:
 
     def explain(self, rank: int, loss: Loss) -> str:
         try:
-            code = self._children[rank].wait(1 if loss.reason == DIED else 0)
+            code = self._children[rank].wait(_DYING_SECONDS if loss.reason == DIED else 0)
         except subprocess.TimeoutExpired:
             return loss.reason
         hint = ", as when the host runs out of memory" if code == -signal.SIGKILL else ""
