@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +82,12 @@ def tour_beside_mpi(**settings):
         if not last:
             ctx.close()
     report(ctx.rank, facts)
+    threads = []  # the latest callback runs first, as soon as MPI begins to end
+    note = MPI.Comm.Create_keyval(delete_fn=lambda *_: threads.extend(threading.enumerate()))
+    MPI.COMM_SELF.Set_attr(note, 0)
     MPI.Finalize()
+    assert threads and "spanmem-control" not in [thread.name for thread in threads]
+    assert MPI.Finalize.__name__ == "Finalize"
 
 
 def send_over_2_gib():

@@ -42,17 +42,30 @@ class MpiMeeting:
             comm.Free()
 
     def look_after(self, ctx: Context) -> None:
-        """Close it before MPI ends, and note whether it lost a rank."""
-        contexts = [ctx]
+        """Close it before MPI ends, and note whether it lost a rank.
+
+        MPICH stops locking before it runs callbacks, and may then abort if our thread was in a
+        call. So ``MPI.Finalize`` is wrapped, and the callback serves only other ways to end it.
+        """
+        contexts, finalize = [ctx], MPI.Finalize
 
         def before_finalizing(*_: object) -> None:
             if contexts:
                 contexts.pop().close()
 
+        def close_and_finalize() -> None:
+            try:
+                ctx.close()
+            finally:
+                finalize()
+
+        vars(MPI)["Finalize"] = close_and_finalize
         key = MPI.Comm.Create_keyval(delete_fn=before_finalizing)
         MPI.COMM_SELF.Set_attr(key, 0)
 
         def forget() -> None:
+            if MPI.Finalize is close_and_finalize:
+                vars(MPI)["Finalize"] = finalize
             _losses.extend(filter(None, [ctx._comm.lost]))
             if contexts:
                 contexts.clear()
