@@ -37,6 +37,7 @@ def tour(ctx):
     ours = xp(ctx.device).full(300_000, ctx.rank + 1)
     assert (sm.all_reduce(ours) == ctx.size * (ctx.size + 1) // 2).all()
     assert (sm.broadcast(ours, root=ctx.size - 1) == ctx.size).all()
+    sm.barrier()  # if rank 0 left during the others' transfers, they would give up NCCL
     stats = ctx.stats()
     return {
         "host": socket.gethostname(),

@@ -41,6 +41,7 @@ def outlast_rank_0(**settings):
     with sm.init(**settings) as ctx:
         ones = xp(ctx.device).ones(1 << 20)
         sm.all_reduce(ones)
+        sm.barrier()  # so that no transfer is under way when it leaves
         if ctx.rank:
             until(lambda: ctx._group.courier._lanes["nccl"]._stopping, "rank 0 to leave")
             other = 3 - ctx.rank
