@@ -91,6 +91,7 @@ def shuffle_until_it_fails(ctx, phase, fault, folder, cut=None):
         queue = (nccl := courier._lanes["nccl"]._nccl).queue
         nccl.queue = lambda *moves: (before_a_round(), queue(*moves))
     try:
+        sm.barrier()  # or a slow rank would hear of the fault in its init(), and note nothing
         reach("start")
         rows = 0
         with sm.Shuffler(6) as s:
