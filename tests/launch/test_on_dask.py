@@ -58,9 +58,13 @@ def test_ranks_are_the_workers_and_keep_state(client, device):
 
 
 def test_a_trace_comes_to_the_caller_and_leaves_the_workers_unwatched(client, tmp_path):
-    sm.run(lambda ctx: sm.all_gather(bytes(MiB)) and None, client=client, profile=tmp_path / "t")
+    def swap(ctx):
+        sm.barrier()  # since what arrives before a rank begins its job is not traced
+        sm.all_gather(bytes(MiB))
+
+    sm.run(swap, client=client, profile=tmp_path / "t")
     names = traces.names(tmp_path / "t")
-    assert names[0] & names[1] >= {"job: <lambda>", "receive"}
+    assert names[0] & names[1] >= {"job: swap", "receive"}
     assert sm.run(lambda ctx: ctx._manager.recorder.watchers, client=client) == [(), ()]
     watch.until(lambda: not leftovers(client), "the ranks' threads to end")
 
