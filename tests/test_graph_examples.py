@@ -37,7 +37,7 @@ def under_torchrun(device):
     return run
 
 
-@pytest.fixture(params=[pytest.param("alone", marks=pytest.mark.lengthy), "under_torchrun"])
+@pytest.fixture(params=["alone", pytest.param("under_torchrun", marks=pytest.mark.lengthy)])
 def score_of(request, device):
     return request.getfixturevalue(request.param)
 

@@ -37,7 +37,7 @@ def shuffle_counting_rows(ctx, mebibytes):
 @pytest.mark.alone
 @pytest.mark.parametrize(
     ("ranks", "compress"),
-    [(1, False), (2, True), pytest.param(4, False, marks=pytest.mark.lengthy)],
+    [(2, True), *(pytest.param(ranks, False, marks=pytest.mark.lengthy) for ranks in (1, 4))],
 )
 def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, compress, tmp_path):
     def warm_up(ctx):

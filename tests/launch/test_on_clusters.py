@@ -135,11 +135,27 @@ def on_ray(device, folder, cut, heal):
         run(print, device="cuda")
     with pytest.raises(sm.RankFailed, match="could not be placed"):
         run(print, actor_options={"num_cpus": 2})
-    check_faults(run, jobs.FAULTS, folder, cut, heal, recover=lambda: None)
+    check_faults(run, ["raises", "killed"], folder, cut, heal, recover=lambda: None)
     check_retries(run, folder, with_raylet=True)
+
+
+def silent_on_ray(folder, cut, heal):
+    import ray
+
+    ray.init()
+    run = functools.partial(sm.ray.run, **jobs.BUDGETS)
+    check_faults(run, ["frozen", "cut"], folder, cut, heal, recover=lambda: None)
+    check_tour(run, "tcp", "tcp")
 
 
 def test_ray(hosts, device, tmp_path):
     with engines.ray_cluster(hosts, gpus=int(device == "cuda")) as cluster:
         commands = hosts.cut_command(1), hosts.heal_command()
         engines.drive(hosts, cluster, on_ray, device, tmp_path, *commands)
+
+
+@pytest.mark.lengthy
+def test_a_rank_on_ray_falls_silent(hosts, tmp_path):
+    with engines.ray_cluster(hosts, gpus=0) as cluster:
+        commands = hosts.cut_command(1), hosts.heal_command()
+        engines.drive(hosts, cluster, silent_on_ray, tmp_path, *commands)
