@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
+from weakref import WeakSet
 
 from xxhash import xxh3_64_intdigest
 
@@ -40,10 +41,11 @@ def check_spill_dir(folder: str) -> None:
 class Extent:
     """Bytes in the spill file, freed with their last reference."""
 
-    __slots__ = ("_checksums", "_disk", "_start", "holds", "nbytes")
+    __slots__ = ("_checksums", "_disk", "_file", "_retired", "_start", "holds", "nbytes")
 
-    def __init__(self, disk: "Disk", start: int, nbytes: int) -> None:
+    def __init__(self, disk: "Disk", file: IO[bytes], start: int, nbytes: int) -> None:
         self._disk, self._start, self._checksums = disk, start, array("Q")
+        self._file, self._retired = file, disk.retired  # after a fork the disk has others
         self.nbytes = nbytes
         self.holds: set[int] = set()
 
@@ -68,7 +70,7 @@ class Extent:
 
     def _read_checked(self, offset: int, target: memoryview) -> None:
         first = offset // CHECKED_BYTES
-        filled = self._disk.read(self._start + offset, target)
+        filled = self._disk.read(self._file, self._start + offset, target)
         found = _checksums(target)
         if not filled or found != self._checksums[first : first + len(found)]:
             raise DamagedData(
@@ -77,7 +79,7 @@ class Extent:
             )
 
     def __del__(self) -> None:
-        self._disk.retired.append((self._start, _room_for(self.nbytes)))
+        self._retired.append((self._start, _room_for(self.nbytes)))
 
 
 def _room_for(nbytes: int) -> int:
@@ -92,14 +94,19 @@ def _checksums(data: memoryview) -> "array[int]":
 class Disk:
     def __init__(self, folder: str, recorder: Recorder) -> None:
         self.folder, self._recorder = folder, recorder
+        self.limit: int | None = None
+        """Dask's ``max-spill``."""
+        self.start_afresh()
+        _disks.add(self)
+
+    def start_afresh(self) -> None:
+        """A forked process must too, or it would overwrite and free its parent's extents."""
         self.retired: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
         self._free = FreeRanges()
         self._free.add(0, 1 << 62)
         self._used = 0
-        self.limit: int | None = None
-        """Dask's ``max-spill``."""
 
     def allocate(self, nbytes: int) -> Extent:
         self.collect()
@@ -114,7 +121,7 @@ class Disk:
             start = self._free.take(_room_for(nbytes))
             assert start is not None
             self._used += _room_for(nbytes)
-        return Extent(self, start, nbytes)
+            return Extent(self, self._file, start, nbytes)
 
     def write(self, position: int, data: memoryview) -> None:
         assert self._file is not None
@@ -123,12 +130,11 @@ class Disk:
                 count = os.pwrite(self._file.fileno(), data, position)
                 position, data = position + count, data[count:]
 
-    def read(self, position: int, target: memoryview) -> bool:
+    def read(self, file: IO[bytes], position: int, target: memoryview) -> bool:
         """False if the file ends too soon."""
-        assert self._file is not None
         with self._recorder.span("disk read"):
             while len(target):
-                if not (count := os.preadv(self._file.fileno(), [target], position)):
+                if not (count := os.preadv(file.fileno(), [target], position)):
                     return False
                 position, target = position + count, target[count:]
         return True
@@ -158,3 +164,12 @@ class Disk:
                 "choose another spill_dir, or raise the memory budgets"
             )
             raise full from None
+
+
+def _in_child() -> None:
+    for disk in _disks:
+        disk.start_afresh()
+
+
+_disks: WeakSet[Disk] = WeakSet()
+os.register_at_fork(after_in_child=_in_child)
