@@ -1,7 +1,5 @@
 import itertools
-import os
 import pickle
-import signal
 
 import numpy as np
 import pytest
@@ -35,6 +33,7 @@ def tour(ctx, x):
     same_bits(x.gather(ids.astype(np.int32), dtype="float64"), gathered(values, ids).astype("f8"))
     same_bits(x.gather(on(ctx, ids + 50), check=False), gathered(values, ids + 50))
     same_bits(x.gather(ids[: 5 * ctx.rank]), gathered(values, ids[: 5 * ctx.rank]))
+    sm.barrier()  # a writable view drops the rows that other ranks have cached
     same_bits(x.local(), values[x.local_range])
     sm.barrier()
 
@@ -390,21 +389,3 @@ def test_lists_of_the_largest_integers(ctx):
     with sm.DistTensor((1, 2), "uint64") as x:
         x[[0]] = [[(1 << 63) + 1, 1]]
         assert x[0].tolist() == [(1 << 63) + 1, 1]
-
-
-def test_a_forked_process_reads_but_does_not_write(sessions):
-    def job(ctx):
-        ids = np.arange(8000)
-        with fill(ctx, sm.DistTensor((8000, 256), "float32"), values := table(8000, 256)) as x:
-            if not (child := os.fork()):
-                try:
-                    signal.alarm(60)
-                    same_bits(x.gather(ids), values)
-                    with pytest.raises(RuntimeError, match="forked process"):
-                        x.scatter(ids, values)
-                    os._exit(0)
-                finally:
-                    os._exit(1)
-            return os.waitpid(child, 0)[1]
-
-    assert sessions("cpu", 1).run(job) == [0]

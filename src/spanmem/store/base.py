@@ -1,9 +1,10 @@
 """What a tensor and a key-value store share: calls, their order, and training."""
 
+import contextlib
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from spanmem.context import Context
@@ -49,13 +50,25 @@ class Store(ABC):
         self.claimed: set[str] = set()
         """The states that an optimizer has taken since they were made or loaded."""
         self.lock = threading.RLock()
-        self.closed, self.pid = False, os.getpid()
+        self.closed, self.writers, self._pid = False, 0, os.getpid()
         self._last_stream: int | None = None
         self._done = self.gpu and self.gpu.record(self.gpu.home)
 
     def check_open(self) -> None:
         if self.closed:
             raise ValueError(f"this {self.kind} is closed")
+
+    def is_forked(self) -> bool:
+        return self._pid != os.getpid()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Tells a process that is forked meanwhile not to trust its copy. Needs the lock."""
+        self.writers += 1
+        try:
+            yield
+        finally:
+            self.writers -= 1
 
     def follow(self, stream: int) -> None:
         """Put a stream behind the last call. Needs the lock, as does `mark`."""
@@ -77,7 +90,11 @@ class Store(ABC):
         return 0
 
     def close(self) -> None:
+        if self.is_forked():
+            self.closed = True
+            return
         with self.lock:
+            self.let_go()
             self.closed, self.columns = True, {}
         self.memory.collect()
 
@@ -129,6 +146,10 @@ class Store(ABC):
                 self.zero_state(name)
             self.take_state(name, form)
             self.claimed.add(name)
+
+    @abstractmethod
+    def let_go(self) -> None:
+        """Of whatever it holds beside its columns, as it closes."""
 
     @abstractmethod
     def finish_writing(self, call: Call) -> None:

@@ -1,13 +1,12 @@
 """One call on a store: its stream, what the ranks agree on first, and its rounds."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
 from spanmem.errors import RankFailed
 from spanmem.memory import regions
-from spanmem.store.step import Step
+from spanmem.store.step import ForkedStep, Step
 from spanmem.store.streams import streams_of
 
 if TYPE_CHECKING:
@@ -40,10 +39,16 @@ class Call:
         self.count = self.total = self.room = self.stamp = self._longest = 0
         self._relied_on = False
         self._error: Exception | None = None
-        if store.pid != os.getpid() and (store.gpu or self.together or not only_reads):
+        self._only_reads, self._forked = only_reads, store.is_forked()
+        if self._forked and (store.gpu or self.together or not only_reads):
             raise RuntimeError(
                 "a forked process, such as a DataLoader's worker, can only read a store on a CPU "
                 "that has no cache and needs no other rank; use it in the rank's own process"
+            )
+        if self._forked and store.writers:
+            raise RuntimeError(
+                "this process was forked while another thread was writing to the store; "
+                "let the write end before the fork"
             )
 
     def __enter__(self) -> Self:
@@ -51,11 +56,16 @@ class Call:
         if self.together:
             store.ctx._team.errands.give_way()
         self._exits = contextlib.ExitStack()
+        if self._forked:  # it only reads, and the locks' holders are gone
+            self.step: Step = self._exits.enter_context(ForkedStep(store.memory))
+            return self
         with self._exits as exits:
             if store.memory.recorder.watchers and self._name not in ("", "sample()"):
                 verb = self._name.partition("(")[0]
                 exits.enter_context(store.memory.recorder.span("store", verb))
             exits.enter_context(store.lock)
+            if not (gpu or self._only_reads):
+                exits.enter_context(store.writing())
             if gpu:
                 gpu.activate()
                 stream, *others = streams_of(gpu, self._values)

@@ -108,7 +108,7 @@ class KeyedStore(Store):
 
     def block(self, index: Index, first: int, names: Sequence[str]) -> tuple[int, list[Array]]:
         """Where the next block starts, and the keys and columns of this one, on the host."""
-        with Call(self, "", alone=True) as call:
+        with Call(self, "", alone=True, only_reads=True) as call:
             with call.agreeing():
                 self.check_open()
                 if index is not self.index:
@@ -128,7 +128,7 @@ class KeyedStore(Store):
 
     def clear(self) -> None:
         """Drop this rank's keys."""
-        with self.lock:
+        with self.lock, self.writing():
             self.check_open()
             forms = {name: column.form for name, column in self.columns.items()}
             self.index, self.columns, self._spare = None, {}, None
@@ -153,10 +153,8 @@ class KeyedStore(Store):
     def zero_state(self, name: str) -> None:
         self.add_state(name, self.columns.pop(name).form)
 
-    def close(self) -> None:
-        with self.lock:
-            self.index = self._spare = None
-            super().close()
+    def let_go(self) -> None:
+        self.index = self._spare = None
 
     def _keys(self, call: Call, given: Any) -> Operand:
         self.check_open()

@@ -30,7 +30,7 @@ class Step(Work):
         self._end = 0
 
     def inner(self) -> "Step":
-        return Step(self.memory, self.stream)
+        return type(self)(self.memory, self.stream)
 
     def on_host(self) -> "Step":
         """An inner step whose kernels are the CPU's."""
@@ -91,3 +91,13 @@ class Step(Work):
     def wait(self) -> None:
         if self.gpu:
             self.stream.synchronize()
+
+
+class ForkedStep(Step):
+    """Keeps away from the manager, which a thread of the parent may have left locked."""
+
+    def take(self, nbytes: int) -> int:
+        return round_up(self.adopt(np.empty(nbytes + ALIGNMENT, np.uint8)), ALIGNMENT)
+
+    def expect(self, nbytes: int) -> None:
+        """NumPy's allocations cost too little to pool."""

@@ -83,12 +83,12 @@ class TensorStore(Store):
             self.finish_writing(call)
 
     def check_ids(self, given: Any) -> None:
-        with Call(self, "", (given,), alone=True) as call:
+        with Call(self, "", (given,), alone=True, only_reads=True) as call:
             Operand.of_ids(given, self.gpu).check_below(call.step, self.length)
 
     def export(self, window: Window, wanted: range) -> Array:
         """A copy on the host of some of this rank's rows in a window."""
-        with Call(self, "", alone=True) as call:
+        with Call(self, "", alone=True, only_reads=not self.cache) as call:
             with call.agreeing():
                 self.check_open()
                 call.count = len(wanted)
@@ -191,11 +191,9 @@ class TensorStore(Store):
             for stream in filter(None, (self.gpu.current_stream(), self.gpu.torch_stream())):
                 stream.synchronize()
 
-    def close(self) -> None:
-        with self.lock:
-            self.cache_counts()
-            self._board = None
-            super().close()
+    def let_go(self) -> None:
+        self.cache_counts()
+        self._board = None
 
     def _counting_cache(self) -> Cached | None:
         column = self.columns.get(ROWS)

@@ -1,0 +1,205 @@
+"""Forked processes, such as a DataLoader's workers, beside a parent that goes on working."""
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import spanmem as sm
+from spanmem.store.call import Call
+from tests.store.arrays import fill, same_bits, table
+from tests.workers import MiB
+
+IDS, VALUES = np.arange(8000, dtype=np.int32), table(8000, 64)
+
+
+def fork(work):
+    """Gives what lets the child do its work, and then gives its status."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            os.read(reading, 1)
+            work()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def finish():
+        os.write(writing, b".")
+        os.close(reading), os.close(writing)
+        return os.waitpid(child, 0)[1]
+
+    return finish
+
+
+@contextlib.contextmanager
+def another_thread_inside(*contexts):
+    inside, leave = threading.Event(), threading.Event()
+
+    def stay():
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
+            inside.set()
+            leave.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        staying = pool.submit(stay)
+        try:
+            assert inside.wait(60)
+            yield
+        finally:
+            leave.set()
+        staying.result()
+
+
+@pytest.fixture
+def run(sessions):
+    return lambda job: sessions("cpu", 1).run(job)[0]
+
+
+def filled(ctx, kind):
+    """A store, and what checks all its rows."""
+    if kind == "keys":
+        (x := sm.KVStore(64, "float32")).put(IDS, VALUES)
+        return x, lambda: same_bits(x.get(IDS)[0], VALUES)
+    x = fill(ctx, sm.DistTensor(VALUES.shape, "float32", location=kind), VALUES)
+    return x, lambda: same_bits(x.gather(IDS), VALUES)
+
+
+every_kind = pytest.mark.parametrize("kind", ["cpu", "disk", "keys"])
+
+
+def test_it_reads_but_does_not_write(run):
+    def job(ctx):
+        ids = np.arange(8000)
+        with fill(ctx, sm.DistTensor((8000, 256), "float32"), values := table(8000, 256)) as x:
+
+            def work():
+                same_bits(x.gather(ids), values)
+                with pytest.raises(RuntimeError, match="forked process"):
+                    x.scatter(ids, values)
+
+            return fork(work)()
+
+    assert run(job) == 0
+
+
+@every_kind
+def test_it_needs_no_lock_that_another_thread_had(run, kind):
+    def job(ctx):
+        x, check = filled(ctx, kind)
+        with x:
+            check()
+            memory = ctx._manager
+            locks = memory._lock, memory._host._lock, memory.recorder._lock, memory.disk._lock
+            with another_thread_inside(Call(x._store, "", only_reads=True), *locks):
+                status = fork(lambda: (check(), x.close()))()
+            check()
+            return status
+
+    assert run(job) == 0
+
+
+@every_kind
+def test_it_refuses_a_store_that_was_half_written(run, kind):
+    def job(ctx):
+        x, check = filled(ctx, kind)
+
+        def refused():
+            with pytest.raises(RuntimeError, match="while another thread was writing"):
+                check()
+
+        with x:
+            with another_thread_inside(Call(x._store, "")):
+                during = fork(refused)()
+            return during, fork(check)()
+
+    assert run(job) == (0, 0)
+
+
+@pytest.mark.parametrize("library", ["numba", "llvmlite"])
+def test_during_compiling_it_runs_loaded_kernels_and_refuses_others(run, library):
+    def job(ctx):
+        import numba
+        from llvmlite.binding import ffi
+        from numba.core.compiler_lock import global_compiler_lock
+
+        x, check = filled(ctx, "cpu")
+        kernel = numba.njit(lambda: 1)
+
+        def work():
+            check()
+            with pytest.raises(RuntimeError, match="while another thread was loading"):
+                kernel()
+
+        with x:
+            check()
+            held = global_compiler_lock if library == "numba" else ffi.lib._lock
+            with another_thread_inside(held):
+                during = fork(work)()
+            return during, fork(kernel)()
+
+    assert run(job) == (0, 0)
+
+
+def test_it_refuses_kernels_that_were_half_imported(run, tmp_path):
+    (tmp_path / "slow.py").write_text("import sys\nsys.gate.wait(60)\nsys.gate.wait(60)\n")
+
+    def job(ctx):
+        def work():
+            with pytest.raises(RuntimeError, match="while another thread was loading"):
+                importlib.import_module("spanmem.slow")
+
+        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
+            patch.setattr(sm, "__path__", [*sm.__path__, str(tmp_path)])
+            patch.setattr(sys, "gate", threading.Barrier(2), raising=False)
+            pool.submit(importlib.import_module, "spanmem.slow")
+            sys.gate.wait(60)
+            status = fork(work)()
+            sys.gate.wait(60)
+        del sys.modules["spanmem.slow"], sm.slow
+        return status
+
+    assert run(job) == 0
+
+
+@pytest.mark.parametrize("child", ["spills", "frees"])
+def test_it_leaves_its_parents_spilled_rows_alone(run, child):
+    def rows(number):
+        return pa.table({"v": np.arange(MiB // 8) + number})
+
+    def tables(numbers):
+        return {number: sm.Table.from_arrow(rows(number)) for number in numbers}
+
+    def damaged(made):
+        return [number for number, t in made.items() if not t.to_arrow().equals(rows(number))]
+
+    def job(ctx):
+        first = tables(range(80))
+
+        def work():
+            if child == "spills":
+                assert not damaged(tables(range(500, 580)) | {3: first[3]})
+            else:
+                del first[1], first[2]
+                ctx._manager.collect()
+
+        finish = fork(work)
+        first = {number: first[number] for number in range(10)}  # so that it spills others
+        later = tables(range(100, 180))
+        return finish(), damaged(first | later), ctx.stats().spilled_to_disk_bytes > 0
+
+    assert run(job) == (0, [], True)
