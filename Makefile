@@ -30,7 +30,6 @@ test-oldest-dask: .venv/.dev
 	PYTHONPATH=$(CURDIR)/.venv/oldest SPANMEM_TEST_CLUSTERS=1 $(PYTEST) \
 		tests/worker tests/cluster tests/cli/test_workers.py \
 		tests/launch/test_on_dask.py tests/dask/test_shuffle.py tests/dask/test_merge.py \
-		-k "not (tensors or dask_cudas or mistakes or keeps_to_its_budget or each_dtype or forkserver)" \
 		$(ARGS)
 
 # UCX runs without a GPU, but its packages pin Dask, so they are kept apart.

@@ -52,5 +52,6 @@ def test_graphsage_makes_up_a_graph_and_learns_from_its_edges(alone):
     assert alone(graphsage) > 0.9
 
 
+@pytest.mark.lengthy
 def test_link_prediction(score_of):
     assert score_of(link_prediction) > 0.85

@@ -67,6 +67,7 @@ def test_partitions_whose_types_differ_and_ranks_with_no_rows(pair):
     pd.testing.assert_frame_equal(empty, frames.numbered(0)[:0].reset_index(drop=True))
 
 
+@pytest.mark.lengthy
 def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monkeypatch):
     rows, count = 2 * MiB // 24, 24
     ddf = dd.from_map(frames.numbered, range(count), rows=rows)

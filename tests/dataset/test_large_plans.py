@@ -88,7 +88,7 @@ def operate(ctx, operator, rows, folder):
     [
         pytest.param(1, "join", marks=pytest.mark.lengthy),
         (2, "join"),
-        (2, "group_by"),
+        pytest.param(2, "group_by", marks=pytest.mark.lengthy),
         pytest.param(1, "distinct", marks=pytest.mark.lengthy),
         (2, "sort"),
         (1, "files"),

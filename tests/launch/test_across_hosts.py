@@ -58,6 +58,7 @@ def test_srun_with_two_ranks_a_host_and_tls(hosts, tmp_path):
     assert not os.listdir(hosts.home / ".cache/spanmem/meetings")
 
 
+@pytest.mark.lengthy
 def test_mpi_carries_a_message_of_over_2_gib(tmp_path):
     with Hosts(tmp_path, count=2) as hosts:
         job = engines.mpiexec(hosts, program.argv(program.send_over_2_gib))

@@ -87,7 +87,7 @@ def on_dask(address, protocol, lane, faults, folder, cut, heal):
             check_retries(run, folder)
 
 
-@pytest.mark.parametrize("protocol", ["tcp", "tls", UCX])
+@pytest.mark.parametrize("protocol", ["tcp", pytest.param("tls", marks=pytest.mark.lengthy), UCX])
 def test_dask(hosts, device, protocol, tmp_path):
     faults = [] if protocol == "tls" else jobs.FAULTS
     lane = "nccl" if device == "cuda" else protocol

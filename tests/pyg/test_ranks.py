@@ -237,6 +237,7 @@ def train_on_cora(ctx, folder, meeting=None):
     return sum(sm.all_gather(int(torch.cat(right).sum()))) / len(testing)
 
 
+@pytest.mark.lengthy
 def test_graphsage_learns_cora_on_one_rank(ctx, public_data):
     assert train_on_cora(ctx, public_data / "cora") >= 0.78
 
