@@ -1,6 +1,7 @@
 """One rank's device, memory, communicator and statistics."""
 
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from spanmem.comm import visits
 from spanmem.comm.group import Group
 from spanmem.comm.team import Team
 from spanmem.config import whole_number
+from spanmem.device import forks
 from spanmem.memory import process
 from spanmem.memory.buffer import Tier
 from spanmem.memory.manager import Manager
@@ -19,6 +21,7 @@ from spanmem.profiling import nvtx
 from spanmem.stats import Stats
 
 _lock = threading.Lock()
+forks.renew(sys.modules[__name__])
 _numbers = itertools.count()
 _running: "Context | None" = None
 _default: "Context | None" = None

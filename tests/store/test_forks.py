@@ -1,68 +1,19 @@
 """Forked processes, such as a DataLoader's workers, beside a parent that goes on working."""
 
-import contextlib
 import importlib
-import os
-import signal
 import sys
 import threading
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import spanmem as sm
 from spanmem.store.call import Call
+from tests.forking import another_thread_inside, fork
 from tests.store.arrays import fill, same_bits, table
-from tests.workers import MiB
 
 IDS, VALUES = np.arange(8000, dtype=np.int32), table(8000, 64)
-
-
-def fork(work):
-    """Gives what lets the child do its work, and then gives its status."""
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(60)
-            os.read(reading, 1)
-            work()
-            os._exit(0)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-
-    def finish():
-        os.write(writing, b".")
-        os.close(reading), os.close(writing)
-        return os.waitpid(child, 0)[1]
-
-    return finish
-
-
-@contextlib.contextmanager
-def another_thread_inside(*contexts):
-    inside, leave = threading.Event(), threading.Event()
-
-    def stay():
-        with contextlib.ExitStack() as stack:
-            for context in contexts:
-                stack.enter_context(context)
-            inside.set()
-            leave.wait()
-
-    with ThreadPoolExecutor(1) as pool:
-        staying = pool.submit(stay)
-        try:
-            assert inside.wait(60)
-            yield
-        finally:
-            leave.set()
-        staying.result()
 
 
 @pytest.fixture
@@ -174,32 +125,3 @@ def test_it_refuses_kernels_that_were_half_imported(run, tmp_path):
         return status
 
     assert run(job) == 0
-
-
-@pytest.mark.parametrize("child", ["spills", "frees"])
-def test_it_leaves_its_parents_spilled_rows_alone(run, child):
-    def rows(number):
-        return pa.table({"v": np.arange(MiB // 8) + number})
-
-    def tables(numbers):
-        return {number: sm.Table.from_arrow(rows(number)) for number in numbers}
-
-    def damaged(made):
-        return [number for number, t in made.items() if not t.to_arrow().equals(rows(number))]
-
-    def job(ctx):
-        first = tables(range(80))
-
-        def work():
-            if child == "spills":
-                assert not damaged(tables(range(500, 580)) | {3: first[3]})
-            else:
-                del first[1], first[2]
-                ctx._manager.collect()
-
-        finish = fork(work)
-        first = {number: first[number] for number in range(10)}  # so that it spills others
-        later = tables(range(100, 180))
-        return finish(), damaged(first | later), ctx.stats().spilled_to_disk_bytes > 0
-
-    assert run(job) == (0, [], True)

@@ -5,6 +5,7 @@ else. Such a kernel should not allocate, since then each process has to compile 
 """
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from importlib import import_module
@@ -15,12 +16,13 @@ from typing import Any
 import numpy as np
 
 from spanmem.config import Settings
-from spanmem.device import kernel_cache
+from spanmem.device import forks, kernel_cache
 
 _SYMBOL = "spanmem_entry"
 _ALWAYS_THERE = ("llvm.", "memcpy", "memmove", "memset")
 _OF_THIS_PROCESS = "numba.dynamic.globals"  # addresses, as of large arrays
 _lock = threading.Lock()
+forks.guard(sys.modules[__name__], forks.LOADING)
 
 cache_dir: str | None = None
 """A rank's setting. Outside a job, the environment's applies."""

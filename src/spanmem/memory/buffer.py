@@ -18,15 +18,13 @@ class Buffer:
     Only the manager touches these fields, under its lock. Everyone else takes a `Hold`.
     """
 
-    __slots__ = ("__weakref__", "blocks", "extent", "moving", "nbytes", "rewritten")
+    __slots__ = ("__weakref__", "blocks", "extent", "nbytes", "rewritten")
 
     def __init__(self, tier: Tier, copy: Block | Extent) -> None:
         """``tier`` is that of a block."""
         self.nbytes = copy.nbytes
         self.blocks = {tier: copy} if isinstance(copy, Block) else {}
         self.extent = copy if isinstance(copy, Extent) else None
-        self.moving = False
-        """Whether a thread is making another copy."""
         self.rewritten: Tier | None = None
         """Where it was written to while it was moving, so that its other copies must go."""
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from spanmem.device import arrays
+from spanmem.device import arrays, forks
 from spanmem.device.gpu import Event, Gpu, Stream
 from spanmem.memory.block import Block, fence
 from spanmem.memory.disk import Disk, Extent
@@ -27,6 +27,7 @@ class Copier:
         self._lock = threading.Lock()
         self._totals: defaultdict[tuple[str, str], float] = defaultdict(int)
         self._timed: deque[tuple[str, Event, Event]] = deque()
+        forks.renew(self)
 
     def to_host(self, target: Block, source: Block) -> None:
         assert self._gpu is not None

@@ -9,12 +9,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
-from weakref import WeakSet
 
 from xxhash import xxh3_64_intdigest
 
 from spanmem.config import format_size
-from spanmem.device import libc
+from spanmem.device import forks, libc
 from spanmem.errors import DamagedData, DiskFull
 from spanmem.memory.ranges import FreeRanges, round_up
 from spanmem.stats import Recorder
@@ -96,10 +95,10 @@ class Disk:
         self.folder, self._recorder = folder, recorder
         self.limit: int | None = None
         """Dask's ``max-spill``."""
-        self.start_afresh()
-        _disks.add(self)
+        self._start_afresh()
+        forks.in_child(self, Disk._start_afresh)
 
-    def start_afresh(self) -> None:
+    def _start_afresh(self) -> None:
         """A forked process must too, or it would overwrite and free its parent's extents."""
         self.retired: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
@@ -164,12 +163,3 @@ class Disk:
                 "choose another spill_dir, or raise the memory budgets"
             )
             raise full from None
-
-
-def _in_child() -> None:
-    for disk in _disks:
-        disk.start_afresh()
-
-
-_disks: WeakSet[Disk] = WeakSet()
-os.register_at_fork(after_in_child=_in_child)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 
 from spanmem.config import format_size
+from spanmem.device import forks
 from spanmem.device.gpu import Gpu, Stream
 from spanmem.errors import OutOfMemory
 from spanmem.memory.block import Block, Remains
@@ -27,6 +28,8 @@ class Ledger(ABC):
         self._charging = threading.Lock()  # unlike the other, never held across a driver call
         self._retired: deque[Remains] = deque()
         self._fenced: list[Remains] = []
+        forks.guard(self, forks.BOOKKEEPING)
+        forks.renew(self, "_charging")
 
     @property
     @abstractmethod

@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from spanmem.device import forks
 from spanmem.device.gpu import Gpu
 from spanmem.errors import OutOfMemory
 from spanmem.memory.block import Block
@@ -31,6 +32,10 @@ class Mover(ABC):
         self.working = Workers(self._lock)
         self._residents = {tier: Residents() for tier in ((HOST, DEVICE) if gpu else (HOST,))}
         self._duplicated = Residents()  # in the host tier and in another
+        self._moving: set[Buffer] = set()  # a thread is making another copy of each
+        forks.guard(self, forks.BOOKKEEPING)
+        forks.renew(self.recorder)
+        forks.in_child(self, lambda mover: mover._moving.clear())  # no half-made copy is listed
 
     @abstractmethod
     def allocate(self, tier: Tier, nbytes: int) -> Block: ...
@@ -58,12 +63,12 @@ class Mover(ABC):
         if it must. Other libraries can give that to CUDA, which refuses a range across two slabs.
         """
         with self._lock:
-            while tier not in buffer.blocks and buffer.moving:
+            while tier not in buffer.blocks and buffer in self._moving:
                 self.working.wait(self.working.changes, give_up=False)
             if tier in buffer.blocks:
                 self._residents[tier].touch(buffer)
                 return Hold(buffer.blocks[tier], tier)
-            buffer.moving = True
+            self._moving.add(buffer)
         with self.working:
             try:
                 self.activate()
@@ -97,7 +102,7 @@ class Mover(ABC):
                 return None
             if rewritten:
                 buffer.rewritten = tier
-                if not buffer.moving:
+                if buffer not in self._moving:
                     self._drop_outdated(buffer)
             return Hold(block, tier)
 
@@ -109,9 +114,9 @@ class Mover(ABC):
     def evict(self, buffer: Buffer, tier: Tier) -> bool:
         """Drop a buffer's copy in a tier, once there is a lower one. False if it cannot go."""
         with self._lock:
-            if buffer.moving or tier not in buffer.blocks or buffer.blocks[tier].holds:
+            if buffer in self._moving or tier not in buffer.blocks or buffer.blocks[tier].holds:
                 return False
-            buffer.moving = True
+            self._moving.add(buffer)
         with self.working:
             self._evict(buffer, tier)
         return True
@@ -125,14 +130,14 @@ class Mover(ABC):
     ) -> Buffer | None:
         with self._lock:
             for buffer in among:
-                if not buffer.moving and not buffer.blocks[tier].holds and wanted(buffer):
-                    buffer.moving = True
+                if buffer not in self._moving and not buffer.blocks[tier].holds and wanted(buffer):
+                    self._moving.add(buffer)
                     return buffer
         return None
 
     def _settle(self, buffer: Buffer) -> None:
         with self._lock:
-            buffer.moving = False
+            self._moving.discard(buffer)
             self._drop_outdated(buffer)
             if HOST in buffer.blocks and (DEVICE in buffer.blocks or buffer.extent):
                 self._duplicated.touch(buffer)
@@ -171,7 +176,7 @@ class Mover(ABC):
             return self.allocate(HOST, nbytes)
         return None
 
-    # The rest needs the buffer to be marked as moving.
+    # The rest needs the buffer to be in `_moving`.
 
     def _evict(self, buffer: Buffer, tier: Tier) -> None:
         try:

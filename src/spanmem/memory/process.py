@@ -1,9 +1,11 @@
 """The process's one manager."""
 
+import sys
 import threading
 from collections.abc import Callable
 
 from spanmem.config import Settings
+from spanmem.device import forks
 from spanmem.device.discovery import Card, choose_cards
 from spanmem.device.gpu import Gpu
 from spanmem.memory.budgets import Budgets
@@ -11,6 +13,7 @@ from spanmem.memory.disk import check_spill_dir
 from spanmem.memory.manager import Manager
 
 _lock = threading.Lock()
+forks.renew(sys.modules[__name__])
 _installed: Manager | None = None
 _default: Manager | None = None
 finders: list[Callable[[], Manager | None]] = []

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from spanmem.device import forks
 from spanmem.errors import OutOfMemory
 
 _Result = TypeVar("_Result")
@@ -27,6 +28,15 @@ class Workers:
         self._retry_turn = threading.Lock()
         self.changes = 0
         """Counts the events that may have freed memory. Read it before trying to get some."""
+        forks.guard(self, forks.BOOKKEEPING)
+        forks.renew(self, "_retry_turn")
+        forks.in_child(self, Workers._forget_others)
+
+    def _forget_others(self) -> None:
+        me = threading.get_ident()
+        self._depths = {thread: depth for thread, depth in self._depths.items() if thread == me}
+        self._first_tries &= {me}
+        self._stuck_at, self._retries_waiting = {}, 0
 
     def __enter__(self) -> None:
         me = threading.get_ident()

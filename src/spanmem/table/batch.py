@@ -3,10 +3,10 @@
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from spanmem.device.forks import cached_property
 from spanmem.memory import access
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.manager import Manager

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from spanmem.device.forks import cached_property
 from spanmem.memory.buffer import Buffer
 from spanmem.table.form import STRIP_ALIGNMENT, Form, Ints
 

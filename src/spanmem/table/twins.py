@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-import spanmem.device.forks  # noqa: F401
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.device.gpu import Gpu

@@ -1,0 +1,169 @@
+"""Tables in a forked process, beside a parent that goes on working."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import spanmem as sm
+from spanmem import context
+from spanmem.device import forks, machine_code
+from spanmem.memory import process
+from tests.forking import another_thread_inside, fork
+from tests.workers import MiB
+
+
+@pytest.fixture
+def run(sessions):
+    return lambda job: sessions("cpu", 1).run(job)[0]
+
+
+def rows(number):
+    return pa.table({"v": np.arange(MiB // 8) + number})
+
+
+def tables(numbers):
+    return {number: sm.Table.from_arrow(rows(number)) for number in numbers}
+
+
+def damaged(made):
+    return [number for number, t in made.items() if not t.to_arrow().equals(rows(number))]
+
+
+@pytest.mark.parametrize("child", ["spills", "frees"])
+def test_it_leaves_its_parents_spilled_rows_alone(run, child):
+    def job(ctx):
+        first = tables(range(80))
+
+        def work():
+            if child == "spills":
+                assert not damaged(tables(range(500, 580)) | {3: first[3]})
+            else:
+                del first[1], first[2]
+                ctx._manager.collect()
+
+        finish = fork(work)
+        first = {number: first[number] for number in range(10)}  # so that it spills others
+        later = tables(range(100, 180))
+        return finish(), damaged(first | later), ctx.stats().spilled_to_disk_bytes > 0
+
+    assert run(job) == (0, [], True)
+
+
+def checks(made):
+    def check():
+        assert not damaged(made)
+
+    return check
+
+
+@pytest.mark.parametrize("holder", ["manager", "pool"])
+def test_it_refuses_memory_that_was_half_changed(run, holder):
+    def job(ctx):
+        check, memory = checks(tables(range(80))), ctx._manager
+
+        def refused():
+            with pytest.raises(RuntimeError, match="while another thread was allocating"):
+                check()
+
+        def refused_in_its_child_too():
+            refused()
+            assert fork(refused)() == 0
+
+        with another_thread_inside(memory._lock if holder == "manager" else memory._host._lock):
+            during = fork(refused_in_its_child_too)()
+        return during, fork(check)()
+
+    assert run(job) == (0, 0)
+
+
+def test_it_needs_no_other_lock_that_a_thread_had(run):
+    def job(ctx):
+        check, memory = checks(tables(range(80))), ctx._manager
+
+        def work():
+            check()
+            assert ctx.stats().spilled_to_disk_bytes > 0
+            memory._host.overdraw(0)
+            with process._lock, context._lock, memory.working._retry_turn:
+                pass
+
+        locks = memory.recorder._lock, memory.copier._lock, memory.disk._lock, process._lock
+        locks += context._lock, memory._host._charging, memory.working._retry_turn
+        with another_thread_inside(*locks):
+            return fork(work)()
+
+    assert run(job) == 0
+
+
+def test_it_reads_a_table_that_another_thread_was_fetching_from_disk(run):
+    def job(ctx):
+        made, gate, parent = tables(range(80)), threading.Barrier(2), os.getpid()
+        read, first = ctx._manager.copier.read, [True]
+
+        def slow(*arguments, **options):
+            if os.getpid() == parent and first and first.pop():
+                gate.wait(60), gate.wait(60)
+            read(*arguments, **options)
+
+        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
+            patch.setattr(ctx._manager.copier, "read", slow)
+            fetching = pool.submit(damaged, {0: made[0]})
+            gate.wait(60)
+            status = fork(checks(made))()
+            gate.wait(60)
+        return status, fetching.result()
+
+    assert run(job) == (0, [])
+
+
+def test_it_does_not_wait_for_memory_that_another_thread_would_have_freed(run):
+    def job(ctx):
+        memory, size = ctx._manager, ctx.memory.host_budget * 2 // 3
+
+        def work():
+            with pytest.raises(sm.OutOfMemory):
+                ctx.memory.reserve(size)
+
+        working = memory.working
+        with ctx.memory.reserve(size), another_thread_inside(working.first_try(), working):
+            return fork(work)()
+
+    assert run(job) == 0
+
+
+def test_it_refuses_machine_code_that_was_half_loaded(run):
+    def job(ctx):
+        def work():
+            with pytest.raises(RuntimeError, match="while another thread was loading"):
+                machine_code.Entry("spanmem", "any")()
+
+        with another_thread_inside(machine_code._lock):
+            return fork(work)()
+
+    assert run(job) == 0
+
+
+def test_it_computes_a_property_that_another_thread_was_computing(run):
+    def job(ctx):
+        gate, parent, cached = threading.Barrier(2), os.getpid(), forks.cached_property
+
+        class Slow:
+            @cached
+            def value(self):
+                if os.getpid() == parent:
+                    gate.wait(60), gate.wait(60)
+                return object()
+
+        slow = Slow()
+        with ThreadPoolExecutor(1) as pool:
+            computing = pool.submit(lambda: slow.value)
+            gate.wait(60)
+            status = fork(lambda: Slow().value)()
+            gate.wait(60)
+        return status, computing.result() is slow.value
+
+    assert run(job) == (0, True)
