@@ -152,3 +152,8 @@ def block(request):
     from tests.docs import pages
 
     return pages.find(*request.node.get_closest_marker("block").args)
+
+
+@pytest.fixture
+def on_one_cpu_rank(sessions):
+    return lambda job: sessions("cpu", 1).run(job)[0]

@@ -16,11 +16,6 @@ from tests.forking import another_thread_inside, fork
 from tests.workers import MiB
 
 
-@pytest.fixture
-def run(sessions):
-    return lambda job: sessions("cpu", 1).run(job)[0]
-
-
 def rows(number):
     return pa.table({"v": np.arange(MiB // 8) + number})
 
@@ -34,7 +29,7 @@ def damaged(made):
 
 
 @pytest.mark.parametrize("child", ["spills", "frees"])
-def test_it_leaves_its_parents_spilled_rows_alone(run, child):
+def test_it_leaves_its_parents_spilled_rows_alone(on_one_cpu_rank, child):
     def job(ctx):
         first = tables(range(80))
 
@@ -50,7 +45,7 @@ def test_it_leaves_its_parents_spilled_rows_alone(run, child):
         later = tables(range(100, 180))
         return finish(), damaged(first | later), ctx.stats().spilled_to_disk_bytes > 0
 
-    assert run(job) == (0, [], True)
+    assert on_one_cpu_rank(job) == (0, [], True)
 
 
 def checks(made):
@@ -61,7 +56,7 @@ def checks(made):
 
 
 @pytest.mark.parametrize("holder", ["manager", "pool"])
-def test_it_refuses_memory_that_was_half_changed(run, holder):
+def test_it_refuses_memory_that_was_half_changed(on_one_cpu_rank, holder):
     def job(ctx):
         check, memory = checks(tables(range(80))), ctx._manager
 
@@ -77,10 +72,10 @@ def test_it_refuses_memory_that_was_half_changed(run, holder):
             during = fork(refused_in_its_child_too)()
         return during, fork(check)()
 
-    assert run(job) == (0, 0)
+    assert on_one_cpu_rank(job) == (0, 0)
 
 
-def test_it_needs_no_other_lock_that_a_thread_had(run):
+def test_it_needs_no_other_lock_that_a_thread_had(on_one_cpu_rank):
     def job(ctx):
         check, memory = checks(tables(range(80))), ctx._manager
 
@@ -96,10 +91,10 @@ def test_it_needs_no_other_lock_that_a_thread_had(run):
         with another_thread_inside(*locks):
             return fork(work)()
 
-    assert run(job) == 0
+    assert on_one_cpu_rank(job) == 0
 
 
-def test_it_reads_a_table_that_another_thread_was_fetching_from_disk(run):
+def test_it_reads_a_table_that_another_thread_was_fetching_from_disk(on_one_cpu_rank):
     def job(ctx):
         made, gate, parent = tables(range(80)), threading.Barrier(2), os.getpid()
         read, first = ctx._manager.copier.read, [True]
@@ -117,10 +112,10 @@ def test_it_reads_a_table_that_another_thread_was_fetching_from_disk(run):
             gate.wait(60)
         return status, fetching.result()
 
-    assert run(job) == (0, [])
+    assert on_one_cpu_rank(job) == (0, [])
 
 
-def test_it_does_not_wait_for_memory_that_another_thread_would_have_freed(run):
+def test_it_does_not_wait_for_memory_that_another_thread_would_have_freed(on_one_cpu_rank):
     def job(ctx):
         memory, size = ctx._manager, ctx.memory.host_budget * 2 // 3
 
@@ -132,10 +127,10 @@ def test_it_does_not_wait_for_memory_that_another_thread_would_have_freed(run):
         with ctx.memory.reserve(size), another_thread_inside(working.first_try(), working):
             return fork(work)()
 
-    assert run(job) == 0
+    assert on_one_cpu_rank(job) == 0
 
 
-def test_it_refuses_machine_code_that_was_half_loaded(run):
+def test_it_refuses_machine_code_that_was_half_loaded(on_one_cpu_rank):
     def job(ctx):
         def work():
             with pytest.raises(RuntimeError, match="while another thread was loading"):
@@ -144,10 +139,10 @@ def test_it_refuses_machine_code_that_was_half_loaded(run):
         with another_thread_inside(machine_code._lock):
             return fork(work)()
 
-    assert run(job) == 0
+    assert on_one_cpu_rank(job) == 0
 
 
-def test_it_computes_a_property_that_another_thread_was_computing(run):
+def test_it_computes_a_property_that_another_thread_was_computing(on_one_cpu_rank):
     def job(ctx):
         gate, parent, cached = threading.Barrier(2), os.getpid(), forks.cached_property
 
@@ -166,4 +161,4 @@ def test_it_computes_a_property_that_another_thread_was_computing(run):
             gate.wait(60)
         return status, computing.result() is slow.value
 
-    assert run(job) == (0, True)
+    assert on_one_cpu_rank(job) == (0, True)

@@ -16,11 +16,6 @@ from tests.store.arrays import fill, same_bits, table
 IDS, VALUES = np.arange(8000, dtype=np.int32), table(8000, 64)
 
 
-@pytest.fixture
-def run(sessions):
-    return lambda job: sessions("cpu", 1).run(job)[0]
-
-
 def filled(ctx, kind):
     """A store, and what checks all its rows."""
     if kind == "keys":
@@ -33,7 +28,7 @@ def filled(ctx, kind):
 every_kind = pytest.mark.parametrize("kind", ["cpu", "disk", "keys"])
 
 
-def test_it_reads_but_does_not_write(run):
+def test_it_reads_but_does_not_write(on_one_cpu_rank):
     def job(ctx):
         ids = np.arange(8000)
         with fill(ctx, sm.DistTensor((8000, 256), "float32"), values := table(8000, 256)) as x:
@@ -45,11 +40,11 @@ def test_it_reads_but_does_not_write(run):
 
             return fork(work)()
 
-    assert run(job) == 0
+    assert on_one_cpu_rank(job) == 0
 
 
 @every_kind
-def test_it_needs_no_lock_that_another_thread_had(run, kind):
+def test_it_needs_no_lock_that_another_thread_had(on_one_cpu_rank, kind):
     def job(ctx):
         x, check = filled(ctx, kind)
         with x:
@@ -61,11 +56,11 @@ def test_it_needs_no_lock_that_another_thread_had(run, kind):
             check()
             return status
 
-    assert run(job) == 0
+    assert on_one_cpu_rank(job) == 0
 
 
 @every_kind
-def test_it_refuses_a_store_that_was_half_written(run, kind):
+def test_it_refuses_a_store_that_was_half_written(on_one_cpu_rank, kind):
     def job(ctx):
         x, check = filled(ctx, kind)
 
@@ -78,11 +73,11 @@ def test_it_refuses_a_store_that_was_half_written(run, kind):
                 during = fork(refused)()
             return during, fork(check)()
 
-    assert run(job) == (0, 0)
+    assert on_one_cpu_rank(job) == (0, 0)
 
 
 @pytest.mark.parametrize("library", ["numba", "llvmlite"])
-def test_during_compiling_it_runs_loaded_kernels_and_refuses_others(run, library):
+def test_during_compiling_it_runs_loaded_kernels_and_refuses_others(on_one_cpu_rank, library):
     def job(ctx):
         import numba
         from llvmlite.binding import ffi
@@ -103,10 +98,10 @@ def test_during_compiling_it_runs_loaded_kernels_and_refuses_others(run, library
                 during = fork(work)()
             return during, fork(kernel)()
 
-    assert run(job) == (0, 0)
+    assert on_one_cpu_rank(job) == (0, 0)
 
 
-def test_it_refuses_kernels_that_were_half_imported(run, tmp_path):
+def test_it_refuses_kernels_that_were_half_imported(on_one_cpu_rank, tmp_path):
     (tmp_path / "slow.py").write_text("import sys\nsys.gate.wait(60)\nsys.gate.wait(60)\n")
 
     def job(ctx):
@@ -124,4 +119,4 @@ def test_it_refuses_kernels_that_were_half_imported(run, tmp_path):
         del sys.modules["spanmem.slow"], sm.slow
         return status
 
-    assert run(job) == 0
+    assert on_one_cpu_rank(job) == 0

@@ -2,33 +2,21 @@
 
 import contextlib
 import math
-import os
 import selectors
 import socket
 import ssl
 import struct
 import threading
 import time
-import weakref
 from collections import deque
 
 from spanmem.comm.pulse import Pulse
 from spanmem.comm.transport import DIED, LINGER_SECONDS, OVERSIZED, OnLoss, OnMessage
+from spanmem.device import forks
 
 _LENGTH = struct.Struct("<Q")  # before each message; alone, and 0, it is a heartbeat
 _READ_BYTES = 256 << 10  # more than a TLS record, so nothing waits unseen in TLS's own buffer
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-
-_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    """A forked child's copy of a socket would hide its parent's death."""
-    for connection in list(_open):
-        connection.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
 
 
 class _Link:
@@ -36,7 +24,8 @@ class _Link:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        _open.add(connection)
+        # A forked child's copy would hide its parent's death.
+        forks.in_child(connection, lambda copy: copy.close())
         self.socket = connection
         self.lock = threading.Lock()
         self.outgoing: deque[memoryview] = deque()

@@ -1,15 +1,14 @@
 """Watches one rank, and passes on what it sees as it goes, in case the rank is lost."""
 
 import contextlib
-import os
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Callable
 
 from spanmem.comm.communicator import failure_of
 from spanmem.comm.group import Group
+from spanmem.device import forks
 from spanmem.errors import in_short
 from spanmem.memory.buffer import Tier
 from spanmem.memory.manager import Manager
@@ -24,8 +23,6 @@ _UPDATE_SECONDS = 0.5
 _UPDATES_A_SECOND = 128  # from all ranks together
 _SPANS = 250_000  # of all ranks together
 _LEAST_SPANS = 1000
-
-_profilers: "weakref.WeakSet[Profiler]" = weakref.WeakSet()
 
 
 class Profiler:
@@ -54,7 +51,7 @@ class Profiler:
         self._stop_listening: Callable[[], object] | None = None
         self._thread = threading.Thread(target=self._run, name="spanmem-profile", daemon=True)
         self._thread.start()
-        _profilers.add(self)
+        forks.in_child(self, Profiler._disown)
 
     def begin_job(self, name: str) -> None:
         """From the job's own thread."""
@@ -136,11 +133,3 @@ class Profiler:
         self._closed, self._running, self._changed = True, False, threading.Condition()
         self._memory.recorder.watchers = ()
         self._timeline.forget_the_lock()
-
-
-def _disown_in_child() -> None:
-    for profiler in list(_profilers):
-        profiler._disown()
-
-
-os.register_at_fork(after_in_child=_disown_in_child)
