@@ -42,15 +42,15 @@ def recv_async(source: int, tag: int | str = 0, ctx: Context | None = None) -> P
     return ctx._group.progress.start(_recv(ctx, source, tag), optional=True)
 
 
-def _queue(ctx: Context, tag: Any) -> Hashable:
-    ctx._team.check()
+def _queue(ctx: Context, peer: int, tag: Any) -> Hashable:
+    ctx._team.check(alone=peer == ctx.rank)
     if not isinstance(tag, str):
         tag = whole_number("a tag that is not text", tag, -(1 << 63))
     return ctx._team.name, "tag", tag
 
 
 def _send(ctx: Context, value: Any, to: int, tag: Any) -> Steps[None]:
-    to, key, out = check_rank(ctx, "to", to), _queue(ctx, tag), Outgoing(ctx._comm)
+    to, key, out = check_rank(ctx, "to", to), _queue(ctx, to, tag), Outgoing(ctx._comm)
     mail, member = ctx._team.mail, ctx._team.members[to]
     freight = pack(ctx, value, mail.room_at(member), snapshot=to == ctx.rank)
     ship(ctx, to, freight, out)
@@ -59,7 +59,7 @@ def _send(ctx: Context, value: Any, to: int, tag: Any) -> Steps[None]:
 
 
 def _recv(ctx: Context, source: int, tag: Any) -> Steps[Any]:
-    team, key = ctx._team, _queue(ctx, tag)
+    team, key = ctx._team, _queue(ctx, source, tag)
     member = team.members[check_rank(ctx, "source", source)]
     slot = team.mail.claim(member, key)
     try:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from spanmem.comm.deadlock import Detective, Wait
 from spanmem.comm.transport import MOST_MESSAGE_BYTES, Transport
 from spanmem.config import format_size
+from spanmem.device import forks
 from spanmem.errors import RankFailed
 from spanmem.stats import Recorder
 
@@ -60,6 +61,9 @@ class Communicator:
         self._left: dict[int, float] = {}
         self._latest_left = -1.0
         self._closed = False
+        self.forked = False
+        """Whether this is a forked process's copy, which must leave the other ranks alone."""
+        forks.in_child(self, Communicator._disown)
 
     def handle(self, kind: str, handler: Callable[..., None]) -> None:
         """``handler(peer, *fields)`` runs on the transport's thread, and must not block."""
@@ -73,6 +77,8 @@ class Communicator:
         """A message to this rank itself is handled at once."""
         if peer == self.rank:
             self._handlers[kind](peer, *fields)
+            return
+        if self.forked:  # as when it closes its copy of a context; the parent is still there
             return
         message = pickle.dumps((kind, fields), pickle.HIGHEST_PROTOCOL)
         if len(message) > MOST_MESSAGE_BYTES:
@@ -125,6 +131,14 @@ class Communicator:
         if self._closed:
             raise ValueError("this context is closed")
 
+    def check_reach(self) -> None:
+        """Before anything that involves another rank."""
+        if self.forked:
+            raise RuntimeError(
+                "a forked process, such as a DataLoader's worker, cannot reach other ranks; "
+                "make this call in the rank's own process"
+            )
+
     def notify(self) -> None:
         """Call after changing something that a `Wait` looks at."""
         with self.changed:
@@ -160,9 +174,14 @@ class Communicator:
         with self.changed:
             self._closed = True
             self.changed.notify_all()
-        if self.transport:
+        if self.transport and not self.forked:
             self._tell_all("left", _FOR_GOOD)
             self.transport.close()
+
+    def _disown(self) -> None:
+        self.forked, self.changed = True, threading.Condition()
+        self.detective = Detective(self.rank, self.post, self.fail, self.changed)
+        self._handlers.update(probe=self.detective.on_probe, cycle=self.detective.on_cycle)
 
     def _tell_all(self, kind: str, *fields: object) -> None:
         for peer in self.peers:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from spanmem.comm.communicator import Communicator
+from spanmem.device import forks
 from spanmem.stats import Recorder
 
 _Result = TypeVar("_Result")
@@ -32,6 +33,8 @@ class Errand(Generic[_Result]):
         """This ends when a rank fails, because the errand's own waits do."""
         if self.done.is_set() or (waiter := threading.current_thread()) is self.thread:
             return
+        if not (self.thread.is_alive() or self.done.is_set()):
+            raise RuntimeError(forks.LEFT_BEHIND)
         self.waiters.add(waiter)
         try:
             with self._spans.span("idle", "reading ahead"):
@@ -66,6 +69,10 @@ class Errands:
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
+        self._begin()
+        forks.in_child(self, Errands._begin)
+
+    def _begin(self) -> None:
         self._changed = threading.Condition()
         self._queue: deque[Errand[Any]] = deque()
         self._thread: threading.Thread | None = None

@@ -92,6 +92,8 @@ class Group:
 
     def close(self) -> None:
         self.comm.close()
+        if self.comm.forked:  # the lanes are the parent's
+            return
         self.courier.close()
         self.inbox.close()
         if self.descriptors:

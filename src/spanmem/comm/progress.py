@@ -10,6 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from spanmem.comm.communicator import Communicator
 from spanmem.comm.deadlock import Wait
+from spanmem.device import forks
 from spanmem.memory.manager import Manager
 from spanmem.memory.reservation import refuse_pickling
 
@@ -74,6 +75,7 @@ class Progress:
         self._comm, self._memory = comm, memory
         self._pending: dict[Pending[Any], None] = {}
         self._running = False
+        forks.in_child(self, Progress._disown)
 
     def run(self, steps: Steps[_Result]) -> _Result:
         with self._memory.recorder.span("collective"):
@@ -128,6 +130,12 @@ class Progress:
             self._comm.changed.notify_all()
         for pending in left:
             pending._future.exception()
+
+    def _disown(self) -> None:
+        for pending in self._pending:
+            pending._future = Future()  # the old one's lock may have been held
+            pending._future.set_exception(RuntimeError(forks.LEFT_BEHIND))
+        self._pending, self._running = {}, False
 
     def _run(self) -> None:
         self._memory.activate()

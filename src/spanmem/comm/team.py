@@ -24,7 +24,10 @@ class Team:
         self.errands = Errands(comm)
         self._epoch = self._calls = 0
 
-    def check(self) -> None:
+    def check(self, *, alone: bool = False) -> None:
+        """``alone`` is for a call that involves no other rank."""
+        if self.size > 1 and not alone:
+            self.comm.check_reach()
         self.comm.check()
         if self.closed:
             raise ValueError("this context is closed")

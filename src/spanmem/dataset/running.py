@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import queue
 from collections import Counter
 from collections.abc import Awaitable, Callable, Generator
@@ -15,6 +16,7 @@ from spanmem.context import Context
 from spanmem.dataset.flow import Chunk, Inlet, Placement, Run
 from spanmem.dataset.inputs import Held, Scan
 from spanmem.dataset.plan import Rowwise, Step, run_together
+from spanmem.device import forks
 from spanmem.streaming import EndOfChannel, Network, Receiver, Sender, channel, fan_out
 from spanmem.streaming._stage import doing
 from spanmem.table import schemas
@@ -142,7 +144,7 @@ def streamed(ctx: Context, plan: Step) -> Generator[tuple[Placement | None, Gene
 
     Only a plan that `is_local` may be read at a pace that depends on other ranks.
     """
-    alone = is_local(ctx, plan)
+    alone, owner = is_local(ctx, plan), os.getpid()
     news = queue.SimpleQueue[tuple[Any, Callable[[], object]] | None]()
 
     async def hand_over(ctx: Context, run: Run, inlet: Inlet) -> None:
@@ -155,6 +157,8 @@ def streamed(ctx: Context, plan: Step) -> Generator[tuple[Placement | None, Gene
             taken.clear()
 
     def next_item() -> tuple[Any, Callable[[], object]] | None:
+        if os.getpid() != owner:
+            raise RuntimeError(forks.LEFT_BEHIND)
         with ctx._manager.recorder.span("idle", "the next batch"):
             return news.get()
 
@@ -176,5 +180,6 @@ def streamed(ctx: Context, plan: Step) -> Generator[tuple[Placement | None, Gene
             ctx._comm.fail(error)
         raise
     finally:
-        network._stop()
-        outcome.exception()
+        if os.getpid() == owner:
+            network._stop()
+            outcome.exception()

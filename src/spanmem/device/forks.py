@@ -22,6 +22,7 @@ LOADING = "loading CPU kernels, so it can load no more; make the same call once 
 BOOKKEEPING = (
     "allocating or moving memory, so it cannot use tables; fork while no other thread uses them"
 )
+LEFT_BEHIND = "this call was under way when the process was forked, and goes on only in the parent"
 _repairs: WeakKeyDictionary[Any, list[Callable[[Any], object]]] = WeakKeyDictionary()
 
 

@@ -37,7 +37,7 @@ class Board:
     @contextlib.contextmanager
     def holding(self, shard: int) -> Iterator[None]:
         while not self._set(shard, fcntl.F_WRLCK):
-            self._ctx._team.check()
+            self._ctx._team.check(alone=True)
             time.sleep(_POLL_SECONDS)
         try:
             yield

@@ -91,7 +91,7 @@ class Call:
         """An error inside is raised on all ranks. A later one that is no attempt fails the job."""
         store, memory = self._store, self._store.memory
         if store.ctx.size > 1:
-            store.ctx._team.check()
+            store.ctx._team.check(alone=not self.together)
         with self.attempting():
             yield
         pools = memory.pools.items()

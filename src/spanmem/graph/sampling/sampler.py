@@ -60,7 +60,7 @@ class Sampler:
         """The short way. The graph has been read when it returns, so it needs no store's lock."""
         gpu, stream = self._memory.gpu, None
         if self._ctx.size > 1:
-            self._ctx._team.check()
+            self._ctx._team.check(alone=True)
         if gpu:
             gpu.activate()
         request = read(self._topology, gpu, given)
