@@ -7,7 +7,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks.soak import Fault, planted
+from benchmarks.soak import Fault, leaks, planted
 from benchmarks.soak.rounds import Soak
 
 
@@ -38,6 +38,7 @@ def main(words: list[str] | None = None) -> int:
     options, began = parse(words), time.monotonic()
     first, last = options.rounds or (0, None)
     number = first
+    leaks.keep_no_freed_memory()
     print(f"seed {options.seed}", flush=True)
     with tempfile.TemporaryDirectory(prefix="spanmem-soak-") as folder:
         given = options.seed, options.device, options.ranks, options.patience, options.alone

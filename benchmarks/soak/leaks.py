@@ -16,6 +16,7 @@ from benchmarks.soak import require
 
 MiB = 1 << 20
 _PROBE_BYTES = 74 * MiB
+_M_ARENA_MAX = -8
 _LEAST_READINGS = 18  # with fewer, loading code and filling caches look like a leak
 _SLACK = {
     "resident bytes": 24 * MiB,
@@ -24,6 +25,16 @@ _SLACK = {
     "bytes by NVML": 8 * MiB,
 }
 """What each may grow by, in each of two thirds of a run."""
+
+
+def keep_no_freed_memory() -> None:
+    """For the caller, before it checks anything. The ranks keep the allocators that users have.
+
+    Threads' own arenas, and Arrow's mimalloc, keep hundreds of MiB of the checks' freed tables
+    however they are trimmed, which looks like a leak and could hide one.
+    """
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    pa.set_memory_pool(pa.system_memory_pool())
 
 
 def of_process() -> dict[str, int]:
