@@ -32,6 +32,12 @@ def checked(answer: tuple[Any, ...]) -> Any:
     return answer[1] if len(answer) > 1 else None
 
 
+def _cure(error: Exception) -> str:
+    if isinstance(error, DriverError) and error.out_of_memory:
+        return "Each process needs room there for a context: stop others on it, start fewer ranks"
+    return f"Check that the card has room, run {install_command()}"
+
+
 def _torch_cuda() -> Any:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda is not None and cuda.is_initialized() else None
@@ -71,8 +77,8 @@ class Gpu:
             self.multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
         except (ImportError, RuntimeError) as error:
             raise DeviceUnusable(
-                f"cannot start CUDA on GPU {card.index} ({card.name}): {error}. Check that the "
-                f"card has room, run {install_command()}, or choose device='cpu'"
+                f"cannot start CUDA on GPU {card.index} ({card.name}): {error}. {_cure(error)}, "
+                "or choose device='cpu'"
             ) from error
         self.card = card
         self.recorder = Recorder()
