@@ -106,6 +106,8 @@ def test_ten_times_the_budgets(device, ranks, operator, tmp_path):
         return ctx.stats(), watch.resident("VmHWM") - idle, watch.open_files_in(tmp_path / "spill")
 
     budgets = {"device_memory": BUDGET, "host_memory": BUDGET, "spill_dir": tmp_path / "spill"}
+    # Some kernels serve only large inputs. Other processes compile them, which takes memory.
+    sm.run(operate, operator, rows, tmp_path, ranks=ranks, device=device, **budgets)
     for stats, growth, files in sm.run(job, ranks=ranks, device=device, **budgets):
         assert max(stats.peak_device_bytes, stats.peak_host_bytes) <= BUDGET
         assert 5 * BUDGET < stats.spilled_to_disk_bytes < 12 * rows * ROW_BYTES / ranks
