@@ -6,6 +6,7 @@ import resource
 import signal
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -149,6 +150,16 @@ def test_one_array_under_many_keys_spills_nothing(store, device):
     assert not store.cumulative_metrics
     store.clear()
     assert store.evictor.backlog.device_bytes == len(store.evictor.backlog) == 0
+
+
+def test_eviction_does_not_wait_for_the_lock_of_a_new_result(store, device):
+    """The lock's holder may itself be waiting for memory."""
+    store["busy"] = numbers(device, 1)
+    store["idle"] = numbers(device, 2)
+    with ThreadPoolExecutor(1) as pool, store._results["busy"].lock:
+        pool.submit(push_down, store).result(timeout=60)
+    assert store.disk == {"idle"}
+    assert is_numbers(store["busy"], 1) and is_numbers(store["idle"], 2)
 
 
 def test_spilling_frees_the_original_and_spilling_again_is_free(store, device):

@@ -13,7 +13,9 @@ class Backlog:
     def __init__(self, note: Callable[[Hashable, Result], None]) -> None:
         self._note = note
         self._entries: dict[Hashable, tuple[Result, int]] = {}
-        self._counting, self._settling = threading.Lock(), threading.Lock()
+        self._counting = threading.Lock()
+        self._settling_one = threading.Lock()
+        self._settling_all = threading.Lock()
         self.device_bytes = 0
 
     def __len__(self) -> int:
@@ -30,7 +32,8 @@ class Backlog:
             self.device_bytes -= self._entries.pop(key, (None, 0))[1]
 
     def settle(self, key: Hashable, result: Result) -> None:
-        result.settle()
+        with self._settling_one:
+            result.settle()
         self._note(key, result)
         with self._counting:
             if self._entries.get(key, (None, 0))[0] is result:
@@ -40,7 +43,7 @@ class Backlog:
         """False if there was none."""
         if not self._entries:
             return False
-        with self._settling:
+        with self._settling_all:
             for key in list(self._entries):
                 if entry := self._entries.get(key):
                     self.settle(key, entry[0])

@@ -156,7 +156,7 @@ class Evictor:
 
     @contextlib.contextmanager
     def _claim(self, result: Result) -> Iterator[bool]:
-        if not result.can_freeze or not result.lock.acquire(blocking=False):
+        if result.unsettled or not result.can_freeze or not result.lock.acquire(blocking=False):
             yield False
             return
         try:

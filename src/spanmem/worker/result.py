@@ -88,13 +88,15 @@ class Result:
         return sum(b.nbytes for b, home in homes if home is tier and tier not in b.blocks)
 
     def settle(self) -> None:
-        """Give it its buffers, if that was put off. Takes the lock."""
+        """Give it its buffers, if that was put off. Only one thread may call this at a time.
+
+        It does not take ``lock``, whose holder may be waiting for the memory that the caller is
+        trying to free. Nothing else changes a result that is not settled.
+        """
         if self.unsettled:
-            with self.lock:
-                if self.unsettled:
-                    self._charge = None
-                    self._come_alive(self.value, {}, 0, 0)
-                    self.unsettled = None
+            self._charge = None
+            self._come_alive(self.value, {}, 0, 0)
+            self.unsettled = None
 
     def let_go(self) -> bool:
         """Freeze it, and hold nothing. False if that is so already. Raises what pickling does."""
