@@ -35,8 +35,8 @@ class Result:
     """*Live*, it is the very object that the task returned, and holds the buffers under it.
     *Frozen*, it is a recipe, and its buffers may spill.
 
-    ``homes`` has the tier that each buffer is used in. Changing state needs ``lock``, and leaves
-    the result as it was if it fails. Any thread may read the fields.
+    ``homes`` has the tier that each buffer is used in. Freezing, fetching and thawing need
+    ``lock``, and leave the result as it was if they fail. Any thread may read the fields.
     """
 
     def __init__(self, allocations: Allocations, value: object, lazily: bool = False) -> None:
@@ -88,10 +88,11 @@ class Result:
         return sum(b.nbytes for b, home in homes if home is tier and tier not in b.blocks)
 
     def settle(self) -> None:
-        """Give it its buffers, if that was put off. Only one thread may call this at a time.
+        """Find and hold the buffers under a result that has only been counted so far.
 
-        It does not take ``lock``, whose holder may be waiting for the memory that the caller is
-        trying to free. Nothing else changes a result that is not settled.
+        Only one thread may call this at a time, and nothing else changes such a result. The
+        method does not take ``lock``, whose holder may be waiting for the memory that the caller
+        is trying to free.
         """
         if self.unsettled:
             self._charge = None
