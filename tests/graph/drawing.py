@@ -104,13 +104,26 @@ def _check_nodes(found, nodes, disjoint):
 
 
 def _check_draws(
-    drawn, edges, node, limit, fanout, weighted=False, replace=False, temporal_strategy="uniform"
+    drawn,
+    edges,
+    node,
+    limit,
+    fanout,
+    weighted=False,
+    replace=False,
+    temporal_strategy="uniform",
+    strict_time=False,
+    time_window=None,
 ):
     eligible = np.flatnonzero(edges.dst == node)
     if weighted and edges.weights is not None:
         eligible = eligible[edges.weights[eligible] > 0]
     if timed := limit is not None and edges.times is not None:
-        eligible = eligible[edges.times[eligible] <= limit]
+        times = edges.times[eligible]
+        in_time = times < limit if strict_time else times <= limit
+        if time_window is not None:
+            in_time &= times >= limit - time_window
+        eligible = eligible[in_time]
     if fanout < 0:
         assert drawn == eligible.tolist()
     elif timed and temporal_strategy == "last":

@@ -14,8 +14,9 @@ from spanmem.device.gpu import Gpu
 from spanmem.files.agreement import alike
 from spanmem.graph.adjacency import EdgeType
 from spanmem.graph.negatives import Ends, Negatives, Pool, Types, ends_of_links
+from spanmem.graph.sampling.exclusion import excluded_types, links_to_exclude
 from spanmem.graph.sampling.results import Sample
-from spanmem.graph.values import flat_array
+from spanmem.graph.values import ids_on_host, on_host
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +48,12 @@ class LinkSampling:
         mode: str = "binary",
         node_weights: tuple[Any, Any] = (None, None),
         node_times: tuple[Any, Any] = (None, None),
+        exclude: str | None = None,
+        reverse_edge_type: EdgeType | None = None,
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
+        strict_time: bool = False,
+        time_window: float | None = None,
         edge_ids: bool = True,
         check: bool = True,
     ) -> LinkSample:
@@ -57,33 +62,48 @@ class LinkSampling:
         In ``mode`` "binary" both ends of those are drawn, and in "triplet" only the target.
         ``node_weights`` and ``node_times`` steer that, each with an array or None for the sources
         and for the targets. Results are of the kind of ``src``, whose values are read on the host.
+
+        ``exclude="links"`` leaves the given links out of the sample, and "links_and_reverses" their
+        reverses too, which in a `HeteroGraph` are of ``reverse_edge_type``.
         """
         gpu, apart = self._ctx._manager.gpu, bool(disjoint) or link_times is not None
         self._ctx._manager.activate()
 
-        def read() -> tuple[Ends, int, int]:
+        def read() -> tuple[Ends, Any, int, int]:
             types, counts = _types_and_counts(self, edge_type)
-            sources, targets = _ids(src, "src", counts[0], gpu), _ids(dst, "dst", counts[1], gpu)
+            sources = ids_on_host(src, "src", counts[0], gpu)
+            targets = ids_on_host(dst, "dst", counts[1], gpu)
             if len(sources) != len(targets):
                 raise ValueError(f"src has {len(sources):,} nodes, but dst has {len(targets):,}")
             times = _one_each(link_times, "times", "link_times", len(sources), gpu)
             pools = _pools(counts, node_weights, node_times, times is not None, gpu)
             drawn = secrets.randbits(63) if seed is None else whole_number("seed", seed, -(1 << 63))
             wanted = Negatives(negatives, mode, *pools)
-            return (
-                ends_of_links(sources, targets, times, types, wanted, drawn, apart),
-                drawn,
-                len(sources),
-            )
+            ends = ends_of_links(sources, targets, times, types, wanted, drawn, apart)
+            edge_types = None if edge_type is None else self.edge_types
+            losing = excluded_types(edge_types, edge_type, exclude, reverse_edge_type)
+            return ends, links_to_exclude(losing, sources, targets), drawn, len(sources)
 
-        ends, drawn, count = alike(self._ctx if check and not self._sampler.alone else None, read)
+        together = check and not self._sampler.alone
+        ends, excluded, drawn, count = alike(self._ctx if together else None, read)
         seeds: Any = {type: _like(src, ids, gpu) for type, ids in ends.seeds.items()}
         times: Any = ends.times and {t: _like(src, each, gpu) for t, each in ends.times.items()}
         if None in seeds:
             seeds, times = seeds[None], times and times[None]
-        options = {"temporal_strategy": temporal_strategy, "edge_ids": edge_ids, "check": check}
         sample = self.sample(
-            seeds, fanouts, drawn, weighted, replace, times, disjoint=apart, **options
+            seeds,
+            fanouts,
+            drawn,
+            weighted,
+            replace,
+            times,
+            disjoint=apart,
+            temporal_strategy=temporal_strategy,
+            strict_time=strict_time,
+            time_window=time_window,
+            exclude_links=excluded,
+            edge_ids=edge_ids,
+            check=check,
         )
         return LinkSample(sample, _like(src, ends.link_index, gpu), count)
 
@@ -107,24 +127,11 @@ def _types_and_counts(graph: Any, edge_type: Any) -> tuple[Types, list[int]]:
     return (edge_type[0], edge_type[2]), [links.num_sources, links.num_targets]
 
 
-def _on_host(given: Any, role: str, what: str, gpu: Gpu | None) -> Array:
-    values = flat_array(given, role, what, gpu)
-    return values.get() if arrays.on_device(values) else values
-
-
-def _ids(given: Any, what: str, count: int, gpu: Gpu | None) -> Array:
-    ids = _on_host(given, "ids", what, gpu)
-    for id in (int(ids.min()), int(ids.max())) if len(ids) else ():
-        if not 0 <= id < count:
-            raise IndexError(f"{what} has node {id:,}, but there are {count:,}, numbered from 0")
-    return ids.astype(np.int64, copy=False)
-
-
 def _one_each(given: Any, role: str, what: str, count: int, gpu: Gpu | None) -> Array:
     """Weights or times as int64 or float64, or None for None."""
     if given is None:
         return None
-    values = _on_host(given, role, what, gpu)
+    values = on_host(given, role, what, gpu)
     if len(values) != count:
         raise ValueError(f"{what} has {len(values):,} values, but needs {count:,}, one for each")
     if role == "times" and (values.dtype.kind in "Mm" or values.dtype == np.uint64):

@@ -49,6 +49,21 @@ def flat_array(given: Any, role: str, what: str, gpu: Gpu | None) -> Array:
     return values
 
 
+def on_host(given: Any, role: str, what: str, gpu: Gpu | None) -> Array:
+    """Like `flat_array`, but gives NumPy's. It waits for values on a GPU."""
+    values = flat_array(given.cpu() if arrays.is_tensor(given) else given, role, what, gpu)
+    return values.get() if arrays.on_device(values) else values
+
+
+def ids_on_host(given: Any, what: str, count: int, gpu: Gpu | None) -> Array:
+    """Gives int64 ids, which are checked to be among ``count`` nodes."""
+    ids = on_host(given, "ids", what, gpu)
+    for id in (int(ids.min()), int(ids.max())) if len(ids) else ():
+        if not 0 <= id < count:
+            raise IndexError(f"{what} has node {id:,}, but there are {count:,}, numbered from 0")
+    return ids.astype(np.int64, copy=False)
+
+
 def check_kind(dtype: DType, role: str, what: str) -> None:
     kinds, wanted = _KINDS[role]
     if ("f" if dtype == BFLOAT16 else dtype.kind) not in kinds:

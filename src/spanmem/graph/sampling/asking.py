@@ -32,12 +32,38 @@ class Asker:
     What is wrong with the graph waits for the call's next comparison, so that all ranks go on.
     """
 
-    def __init__(self, call: Call, relation: Relation, plan: Plan) -> None:
+    def __init__(self, call: Call, relation: Relation, plan: Plan, excluding: bool) -> None:
         self._call, self._relation, self._edge_ids = call, relation, plan.edge_ids
         given = self._given = relation.adjacency
         self._ctx, self._xp = given.offsets._ctx, arrays.namespace(call.step.gpu)
         self._routed = given.aligned and not all(t._column().alone for t in given.tensors)
-        self._chooser = Chooser(call.step, relation, plan, whole=not self._routed)
+        self._chooser = Chooser(
+            call.step, relation, plan, whole=not self._routed, excluding=excluding
+        )
+        self._excluding = excluding
+
+    def exclude(self, links: Array) -> None:
+        """Takes this rank's link table to the ranks that draw. All ranks call this together.
+
+        A rank's links are left out of its own sample only, so their keys hold its number.
+        """
+        xp = self._xp
+        if not self._routed:
+            self._chooser.exclude(xp.asarray(links))
+            return
+        bounds = self._given.offsets._store.wishes.bounds
+        cuts = np.searchsorted(links[0], bounds).tolist()
+        pairs = xp.asarray(np.ascontiguousarray(links.T))
+        came = self._trade({rank: pairs[a:b] for rank, (a, b) in enumerate(pairwise(cuts))})
+        none, ranks = xp.empty(0, np.int64), sorted(came)
+        keys = [self._link_keys(rank, came[rank][:, 0]) for rank in ranks]
+        sources = [came[rank][:, 1] for rank in ranks]
+        self._chooser.exclude(
+            xp.concatenate([none, *keys, *sources]).reshape(2, sum(map(len, keys)))
+        )
+
+    def _link_keys(self, rank: int, targets: Array) -> Array:
+        return targets + rank * self._given.targets
 
     def ask(self, rule: Rule, asks: Asks) -> Found:
         """All ranks call this together. Edges come in the order of their targets."""
@@ -47,10 +73,14 @@ class Asker:
         owners = xp.searchsorted(xp.asarray(bounds[1:-1]), asks.ids, side="right")
         order = xp.argsort(owners, kind="stable")
         cuts = xp.searchsorted(owners[order], xp.arange(len(bounds))).tolist()
-        table = xp.stack(asks, axis=1)[order]
+        table = xp.stack([column for column in asks if column is not None], axis=1)[order]
         came = self._trade({rank: table[a:b] for rank, (a, b) in enumerate(pairwise(cuts))})
         asked = xp.concatenate([table[:0], *came.values()])
-        found = xp.stack(self._draw(rule, Asks(*asked.T))[: 2 + self._edge_ids], axis=1)
+        asks = Asks(*asked.T)
+        if self._excluding:
+            keys = [self._link_keys(rank, part[:, 0]) for rank, part in came.items()]
+            asks = asks._replace(link_keys=xp.concatenate([asks.ids[:0], *keys]))
+        found = xp.stack(self._draw(rule, asks)[: 2 + self._edge_ids], axis=1)
         firsts = [0, *accumulate(map(len, came.values()))]
         ends = xp.searchsorted(xp.ascontiguousarray(found[:, 0]), xp.asarray(firsts)).tolist()
         replies = {rank: found[a:b] for rank, (a, b) in zip(came, pairwise(ends), strict=True)}

@@ -14,6 +14,7 @@ from spanmem.graph.sampling.structs import (
     Drawn,
     Fault,
     Hop,
+    LinkTable,
     Nodes,
     Rule,
     Scratch,
@@ -27,29 +28,46 @@ from spanmem.table.twins import fetch, upload
 
 
 class Asks(NamedTuple):
-    """For each target, its id, its random seed, and the bits of its latest time."""
+    """The columns of `Targets`, as int64 arrays with an item for each target."""
 
     ids: Array
     seeds: Array
-    limits: Array
+    limits: Array = None
+    real_limits: Array = None
+    link_keys: Array = None
 
 
 class Chooser:
-    """Reads weights and times where they lie: this rank's shard of them, or if ``whole`` all."""
+    """Reads weights and times where they lie: this rank's shard of them, or if ``whole`` all.
 
-    def __init__(self, step: Step, relation: Relation, plan: Plan, whole: bool) -> None:
+    If it is ``excluding`` links, it reads the neighbours in the same way.
+    """
+
+    def __init__(
+        self, step: Step, relation: Relation, plan: Plan, whole: bool, excluding: bool
+    ) -> None:
         given, self._relation = relation.adjacency, relation
         weights, times = plan.steering(given)
-        self._edges = edges_of(given, _in_place(weights, whole), _in_place(times, whole))
+        neighbours = given.neighbours if excluding else None
+        edges = edges_of(given, _in_place(weights, whole), _in_place(times, whole))
+        self._edges = edges._replace(neighbours=_in_place(neighbours, whole))
+        self._links: Array = None
         self._unchecked_weights = weights is not None and not given.aligned
-        self._placed = [tensor._column() for tensor in (weights, times) if tensor is not None]
+        self._placed = [
+            tensor._column() for tensor in (weights, times, neighbours) if tensor is not None
+        ]
         locations = {placed.location for placed in self._placed}
         if locations == {"cuda", "disk"}:
             raise ValueError(
-                "of the weights and the times, one lies on the GPU and one on the disk; build the "
-                "graph with location='cpu' or 'disk' to draw by both"
+                "of the weights, times and neighbours that this draw reads, one lies on the GPU "
+                "and one on the disk; build the graph with location='cpu' or 'disk'"
             )
         self._on_host = step.gpu is not None and "disk" in locations
+
+    def exclude(self, links: Array) -> None:
+        """Takes the two rows of a `LinkTable`, which lie where the asks will."""
+        if links.size:
+            self._links = links.get() if self._on_host else links
 
     def choose(self, outer: Step, rule: Rule, asks: Asks, spans: Array) -> tuple[Array, Array]:
         """For each edge that is drawn, the place of its target in ``asks``, and its own place."""
@@ -57,7 +75,8 @@ class Chooser:
             with outer.inner() as step:
                 return self._choose(step, rule, asks, spans)
         with outer.on_host() as step:
-            found = self._choose(step, rule, Asks(*(each.get() for each in asks)), spans.get())
+            asks = Asks(*(None if column is None else column.get() for column in asks))
+            found = self._choose(step, rule, asks, spans.get())
         xp = arrays.namespace(outer.gpu)
         return xp.asarray(found[0]), xp.asarray(found[1])
 
@@ -65,10 +84,15 @@ class Chooser:
         xp, count = arrays.namespace(step.gpu), len(asks.ids)
         faults = upload(step, [[-1] * len(Fault), [0, 0, count]])
         total, start, stop = (faults + 8 * (len(Fault) + k) for k in range(3))
-        ids, seeds, limits, runs = (step.adopt(xp.ascontiguousarray(a)) for a in (*asks, spans))
-        targets = Targets(ids, 0, start, stop, limits, seeds, 1, runs)
+        ids, seeds, limits, real_limits, link_keys = (_address(step, column) for column in asks)
+        targets = Targets(
+            ids, 0, start, stop, limits, seeds, 1, _address(step, spans), real_limits, link_keys
+        )
+        excluded = 0
+        if self._links is not None:
+            excluded = upload(step, [LinkTable(_address(step, self._links), self._links.shape[1])])
         scratch = Scratch(faults, step.take(8 * MOST_BLOCKS), step.take(4 * count + 4))
-        hop = Hop(self._edges, rule, targets, Nodes(), Drawn(total), scratch)
+        hop = Hop(self._edges, rule, targets, Nodes(), Drawn(total), scratch, excluded)
         for launch in launches.drawing(hop, count):  # with no room, this only counts
             launch.run(step)
         size = self._checked_size(step, faults)
@@ -91,13 +115,21 @@ class Chooser:
         return size
 
 
+def _address(step: Step, values: Array) -> int:
+    """Gives an address at which the step's kernels read the values, or 0 for None."""
+    if values is None:
+        return 0
+    return step.adopt(arrays.namespace(step.gpu).ascontiguousarray(values))
+
+
 def _in_place(tensor: DistTensor | None, whole: bool) -> Column:
     if tensor is None:
         return Column()
     source = tensor._column().reader if whole else tensor._column().shard
     if not isinstance(source, InMemory | OnDisk):
         raise ValueError(
-            "to draw by weights or times that are distributed or cached, build the graph with "
-            "from_edges or from_dataset; or give from_csr mapped tensors with no cache"
+            "to draw by weights or times, or to exclude links, where the tensors are distributed "
+            "or cached, build the graph with from_edges or from_dataset; or give from_csr mapped "
+            "tensors with no cache"
         )
     return column_of(tensor, source.rows)

@@ -107,7 +107,30 @@ def _target(hop: Hop, i: int) -> Target:
     if edges.times.rows.stride:
         limit = load_i64(targets.limits + 8 * (batch if targets.batch else i))
     seed = load_i64(targets.seeds + 8 * i * targets.seed_step) + batch * BATCH_STEP
-    return Target(start, stop - start, limit, fold(fold(seed, hop.rule.salt), node))
+    stream = fold(fold(seed, hop.rule.salt), node)
+    real = load_i64(targets.real_limits + 8 * i) if targets.real_limits else hop.rule.real_limits
+    excluded, excluded_count = 0, 0
+    if hop.excluded:
+        key = load_i64(targets.link_keys + 8 * i) if targets.link_keys else node
+        excluded, excluded_count = _excluded_sources(hop.excluded, key)
+    return Target(start, stop - start, limit, stream, real, excluded, excluded_count)
+
+
+@kernel
+def _excluded_sources(table: int, key: int) -> tuple[int, int]:
+    """Gives the address and the number of a target's sources in a `LinkTable`."""
+    keys, size = load_i64(table), load_i64(table + 8)
+    first = draws.lower_bound(keys, size, key)
+    stop = draws.lower_bound(keys, size, key + 1)
+    return keys + 8 * (size + first), stop - first
+
+
+@inlined
+def _is_scanned(hop: Hop, target: Target) -> bool:
+    """A target with no weights, times or excluded links is drawn for without reading its edges."""
+    return (
+        hop.edges.weights.rows.stride | hop.edges.times.rows.stride | target.excluded_count
+    ) != 0
 
 
 @kernel
@@ -118,16 +141,23 @@ def measure(hop: Hop) -> None:
     store_i64(hop.drawn.size, total)
 
 
+@inlined
+def _count_eligible(hop: Hop, target: Target, i: int) -> int:
+    eligible = 0
+    for j in range(target.degree):
+        weight = draws.weight_of(hop.edges, hop.rule, target, j)
+        eligible += draws.is_eligible(weight)
+        if weight != 0 and not draws.is_eligible(weight):
+            store_i64(hop.scratch.faults + 8 * Fault.WEIGHT, load_i64(hop.targets.ids + 8 * i))
+    return eligible
+
+
 @kernel
 def measure_scanned(hop: Hop) -> None:
     total = 0
     for i in range(_count_in(hop.targets.start), _count_in(hop.targets.stop)):
-        target, eligible = _target(hop, i), 0
-        for j in range(target.degree):
-            weight = draws.weight_of(hop.edges, hop.rule, target, j)
-            eligible += draws.is_eligible(weight)
-            if weight != 0 and not draws.is_eligible(weight):
-                store_i64(hop.scratch.faults + 8 * Fault.WEIGHT, load_i64(hop.targets.ids + 8 * i))
+        target = _target(hop, i)
+        eligible = _count_eligible(hop, target, i) if _is_scanned(hop, target) else target.degree
         store_i32(hop.scratch.takes + 4 * i, draws.taken(hop.rule, eligible))
         total += draws.taken(hop.rule, eligible)
     store_i64(hop.drawn.size, total)
@@ -155,11 +185,14 @@ def draw(hop: Hop) -> None:
 @kernel
 def draw_scanned(hop: Hop) -> None:
     drawn, rule, done = hop.drawn, hop.rule, 0
+    swaps = np.empty(draws.MOST_TRACED, np.int64)
     if load_i64(drawn.size) <= drawn.capacity:
         for i in range(_count_in(hop.targets.start), _count_in(hop.targets.stop)):
             target, places = _target(hop, i), drawn.ids + 8 * done
             count = signed_at(hop.scratch.takes, 4, i)
-            if count and rule.replace and rule.fanout > 0:
+            if not _is_scanned(hop, target):
+                draws.draw_uniform(rule, target, count, places, swaps)
+            elif count and rule.replace and rule.fanout > 0:
                 draws.draw_again_and_again(hop.edges, rule, target, count, places)
             elif count:
                 draws.draw_distinct(hop.edges, rule, target, count, places)
@@ -167,14 +200,14 @@ def draw_scanned(hop: Hop) -> None:
     _link(hop, done)
 
 
-draw_few = draw_scanned
+draw_few = draw_few_excluding = draw_scanned
 
 
 @kernel
 def _link(hop: Hop, count: int) -> None:
     """From places to sources and edge ids, in short loops whose cache misses overlap."""
     edges, drawn, nodes = hop.edges, hop.drawn, hop.nodes
-    if not edges.neighbours.rows.stride:
+    if not nodes.marks:
         return
     known, sources = _count_in(drawn.before), np.empty(_AT_ONCE, np.int64)
     for first in range(0, count, _AT_ONCE):

@@ -28,6 +28,10 @@ class Target(NamedTuple):
     degree: int
     limit: int
     stream: int
+    real_limit: int
+    excluded: int
+    """The address of the sources, in rising order, whose edges may not be drawn."""
+    excluded_count: int
 
 
 @inlined
@@ -81,7 +85,7 @@ def _permuted(stream: int, slot: int, degree: int, half: int) -> int:
 
 @inlined
 def draw_uniform(rule: Rule, target: Target, count: int, places: int, swaps: Any) -> None:
-    start, degree, _, stream = target
+    start, degree, stream = target.start, target.degree, target.stream
     if rule.fanout < 0 or (degree <= rule.fanout and not rule.replace):
         for slot in range(count):
             store_i64(places + 8 * slot, start + slot)
@@ -100,16 +104,51 @@ def draw_uniform(rule: Rule, target: Target, count: int, places: int, swaps: Any
             store_i64(places + 8 * slot, start + _permuted(stream, slot, degree, half))
 
 
+@kernel
+def lower_bound(values: int, count: int, value: int) -> int:
+    """Gives the place of the first of some rising values that is at least ``value``."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) // 2
+        if load_i64(values + 8 * middle) < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inlined
+def _is_excluded(target: Target, source: int) -> Any:
+    place = lower_bound(target.excluded, target.excluded_count, source)
+    return place < target.excluded_count and load_i64(target.excluded + 8 * place) == source
+
+
+@inlined
+def _is_in_time(edges: Edges, rule: Rule, target: Target, time: int) -> Any:
+    """Integers are compared exactly. If either time is a float, both are compared as float64."""
+    if not (edges.real_times or target.real_limit):
+        is_before = time < target.limit if rule.strict else time <= target.limit
+        age = np.uint64(target.limit) - np.uint64(time)
+        return is_before and age <= np.uint64(rule.whole_window)
+    edge_time = as_real(time, edges.real_times)
+    seed_time = as_real(target.limit, target.real_limit)
+    is_before = edge_time < seed_time if rule.strict else edge_time <= seed_time
+    # With no window, an infinite seed time gives a NaN, and no edge is too old.
+    is_too_old = edge_time < seed_time - as_real(rule.real_window, 1)
+    return is_before and not is_too_old
+
+
 @inlined
 def weight_of(edges: Edges, rule: Rule, target: Target, j: int) -> Any:
-    if edges.times.rows.stride:
-        time = integer_at(edges.times, target.start + j)
-        if edges.real_times or rule.real_limits:
-            if not as_real(time, edges.real_times) <= as_real(target.limit, rule.real_limits):
-                return 0.0
-        elif time > target.limit:
-            return 0.0
-    return _real_at(edges.weights, target.start + j) if edges.weights.rows.stride else 1.0
+    """Gives 0 for an edge that may not be drawn."""
+    place = target.start + j
+    if edges.times.rows.stride and not _is_in_time(
+        edges, rule, target, integer_at(edges.times, place)
+    ):
+        return 0.0
+    if target.excluded_count and _is_excluded(target, integer_at(edges.neighbours, place)):
+        return 0.0
+    return _real_at(edges.weights, place) if edges.weights.rows.stride else 1.0
 
 
 @inlined

@@ -64,6 +64,7 @@ __device__ __forceinline__ Span edges_of(const Hop& hop, i64 i, i64 node) {
 struct Tile {
   i64 starts[THREADS], degrees[THREADS];
   u64 streams[THREADS];
+  bool scanned[THREADS];
 
   // Gives this thread's degree.
   __device__ i64 load(const Hop& hop, i64 i, i64 stop) {
@@ -79,20 +80,30 @@ struct Tile {
     return degrees[threadIdx.x] = span.size();
   }
 
-  // Calls visit(group, t, target) for each that has edges: by a warp, or if it has many by the block.
-  template <typename Visit>
+  // After `load`, in kernels that scan. A target with no weights, times or excluded links needs no scan.
+  template <bool EXCLUDING>
+  __device__ bool decide_scan(const Hop& hop, i64 i) {
+    bool scans = degrees[threadIdx.x] > 0;
+    if (EXCLUDING && scans && !hop.edges.weights && !hop.edges.times) scans = excluded_sources(hop, i).count > 0;
+    return scanned[threadIdx.x] = scans;
+  }
+
+  // Calls visit(group, t, target) for each that is scanned: by a warp, or if it has many edges by the block.
+  template <bool EXCLUDING, typename Visit>
   __device__ void for_each(const Hop& hop, i64 first, int count, Visit visit) const {
     const auto target = [&](int t) {
       const Targets& targets = hop.targets;
       const i64 limit = hop.edges.times ? targets.limits[targets.batch ? targets.batch[first + t] : first + t] : 0;
-      return Target{hop, targets.ids + first + t, starts[t], degrees[t], limit, streams[t]};
+      const bool real_limit = targets.real_limits ? targets.real_limits[first + t] : hop.rule.real_limits;
+      const ExcludedSources excluded = EXCLUDING ? excluded_sources(hop, first + t) : ExcludedSources{nullptr, 0};
+      return Target{hop, targets.ids + first + t, starts[t], degrees[t], limit, streams[t], real_limit, excluded};
     };
     __syncthreads();
     for (int t = threadIdx.x / 32; t < count; t += WARPS)
-      if (degrees[t] && degrees[t] <= MOST_FOR_A_WARP) visit(Warp(), t, target(t));
-    if (__syncthreads_or(degrees[threadIdx.x] > MOST_FOR_A_WARP))
+      if (scanned[t] && degrees[t] <= MOST_FOR_A_WARP) visit(Warp(), t, target(t));
+    if (__syncthreads_or(scanned[threadIdx.x] && degrees[threadIdx.x] > MOST_FOR_A_WARP))
       for (int t = 0; t < count; t++)
-        if (degrees[t] > MOST_FOR_A_WARP) visit(Block(), t, target(t));
+        if (scanned[t] && degrees[t] > MOST_FOR_A_WARP) visit(Block(), t, target(t));
     __syncthreads();
   }
 };
@@ -118,8 +129,9 @@ KERNEL measure_scanned(GIVEN Hop hop) {
     const i64 i = first + threadIdx.x;
     if (tile.load(hop, i, mine.stop) > MOST_SCANNED)
       tile.degrees[threadIdx.x] = 0, hop.scratch.faults[BAD_DEGREE] = hop.targets.ids[i];
-    if (i < mine.stop) hop.scratch.takes[i] = 0;
-    tile.for_each(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
+    const bool scans = tile.decide_scan<true>(hop, i);
+    if (i < mine.stop) sum += hop.scratch.takes[i] = scans ? 0 : taken(hop.rule, tile.degrees[threadIdx.x]);
+    tile.for_each<true>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
       const i64 count = count_taken<decltype(group)>(target);
       if (group.lane() == 0) sum += hop.scratch.takes[first + t] = count;
     });
@@ -132,14 +144,14 @@ KERNEL measure_scanned(GIVEN Hop hop) {
 __device__ __forceinline__ void link(const Hop& hop, i64 edge, i64 i, i64 place) {
   const Edges& edges = hop.edges;
   hop.drawn.cols[edge] = i;
-  i64 node = edges.neighbours ? edges.neighbours.integer(place) : 0;
+  i64 node = hop.nodes.marks ? edges.neighbours.integer(place) : 0;
   if (hop.drawn.ids) hop.drawn.ids[edge] = edges.ids ? edges.ids.integer(place) : place;
-  if (!edges.neighbours) return;
+  if (!hop.nodes.marks) return;
   if (u64(node) >= edges.sources) node = 0, hop.scratch.faults[BAD_NEIGHBOUR] = hop.targets.ids[i];
   hop.drawn.slots[edge] = claim(hop.nodes, hop.nodes.batch ? hop.targets.batch[i] : 0, node, UNNUMBERED | edge);
 }
 
-template <bool SCANNED, bool FEW = false>
+template <bool SCANNED, bool FEW = false, bool EXCLUDING = SCANNED>
 __device__ __forceinline__ void draw_share(const Hop& hop) {
   __shared__ Tile tile;
   __shared__ i64 firsts[THREADS], spare[SCANNED ? THREADS : 1];
@@ -153,12 +165,13 @@ __device__ __forceinline__ void draw_share(const Hop& hop) {
     const i64 i = first + threadIdx.x, degree = tile.load(hop, i, mine.stop);
     const int count = min(mine.stop - first, i64(THREADS));
     const i64 takes = !SCANNED ? taken(hop.rule, degree) : i < mine.stop ? hop.scratch.takes[i] : 0;
+    if constexpr (SCANNED) tile.decide_scan<EXCLUDING>(hop, i);
     firsts[threadIdx.x] = Block::sum_before(takes, total);
     if (done + total > hop.drawn.capacity) return;  // someone has written to the offsets
     __syncthreads();
 
     if constexpr (SCANNED)
-      tile.for_each(hop, first, count, [&](auto group, int t, const Target& target) {
+      tile.for_each<EXCLUDING>(hop, first, count, [&](auto group, int t, const Target& target) {
         using G = decltype(group);
         i64 *places = hop.drawn.ids + done + firsts[t], *own = spare + threadIdx.x - G::lane();
         const i64 wanted = hop.scratch.takes[first + t];
@@ -170,7 +183,8 @@ __device__ __forceinline__ void draw_share(const Hop& hop) {
     // A thread an edge.
     for (i64 edge = threadIdx.x; edge < total; edge += THREADS) {
       const int t = last_up_to(firsts, count, edge);
-      const i64 j = SCANNED ? min(u64(hop.drawn.ids[done + edge] - tile.starts[t]), u64(tile.degrees[t] - 1))
+      const bool scanned = SCANNED && (!EXCLUDING || tile.scanned[t]);
+      const i64 j = scanned ? min(u64(hop.drawn.ids[done + edge] - tile.starts[t]), u64(tile.degrees[t] - 1))
                             : uniform_draw(hop.rule, tile.streams[t], edge - firsts[t], tile.degrees[t]);
       link(hop, done + edge, first + t, tile.starts[t] + j);
     }
@@ -181,7 +195,8 @@ __device__ __forceinline__ void draw_share(const Hop& hop) {
 KERNEL draw(GIVEN Hop hop) { draw_share<false>(hop); }
 KERNEL draw_scanned(GIVEN Hop hop) { draw_share<true>(hop); }
 // For 1 to 32 distinct edges. Apart, it needs half the registers.
-extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few(GIVEN Hop hop) { draw_share<true, true>(hop); }
+extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few(GIVEN Hop hop) { draw_share<true, true, false>(hop); }
+KERNEL draw_few_excluding(GIVEN Hop hop) { draw_share<true, true>(hop); }
 
 __device__ __forceinline__ Span share_of(const Drawn& drawn) {
   const i64 count = count_in(drawn.size);

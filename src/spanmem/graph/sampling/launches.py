@@ -59,7 +59,8 @@ def drawing(hop: Hop, targets: int) -> list[Launch]:
     names = "measure", "draw"
     if hop.scans:
         few = 0 < hop.rule.fanout <= _MOST_LEADERS and not hop.rule.replace
-        names = "measure_scanned", "draw_few" if few else "draw_scanned"
+        draw_few = "draw_few_excluding" if hop.excluded else "draw_few"
+        names = "measure_scanned", draw_few if few else "draw_scanned"
     return [Launch(name, blocks_for(targets, 8), (hop,)) for name in names]
 
 

@@ -21,6 +21,9 @@ class Sampling:
         *,
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
+        strict_time: bool = False,
+        time_window: float | None = None,
+        exclude_links: Any = None,
         edge_ids: bool = True,
         check: bool = True,
     ) -> Sample:
@@ -29,11 +32,17 @@ class Sampling:
         A fanout of -1 takes all. With ``seed_times``, no edge is later than its seed, and each seed
         has a ``disjoint`` subgraph. Results are of the seeds' library, on their device and stream.
 
+        With ``strict_time`` an edge must be earlier than its seed, and with ``time_window`` at most
+        so much earlier. ``exclude_links`` is ``(src, dst)``, or a dict of those by edge type. No
+        edge from ``src[i]`` to ``dst[i]`` is drawn, and others are drawn in its place.
+
         All ranks call this together, unless a mapped layout was asked for by name. Without
         ``check``, a bad argument may raise on its own rank alone.
         """
         drawing = seed, weighted, replace, seed_times, disjoint, temporal_strategy, edge_ids
-        sample: Sample = self._sampler.sample(Arguments(seeds, fanouts, *drawing, False), check)
+        filters = strict_time, time_window, exclude_links
+        given = Arguments(seeds, fanouts, *drawing, *filters, blocks=False)
+        sample: Sample = self._sampler.sample(given, check)
         return sample
 
     def sample_blocks(
@@ -47,6 +56,9 @@ class Sampling:
         *,
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
+        strict_time: bool = False,
+        time_window: float | None = None,
+        exclude_links: Any = None,
         edge_ids: bool = True,
         check: bool = True,
     ) -> list[Block]:
@@ -55,5 +67,7 @@ class Sampling:
         Gives a block for each layer of a model, so the seeds' hop, ``fanouts[0]``, comes last.
         """
         drawing = seed, weighted, replace, seed_times, disjoint, temporal_strategy, edge_ids
-        blocks: list[Block] = self._sampler.sample(Arguments(seeds, fanouts, *drawing, True), check)
+        filters = strict_time, time_window, exclude_links
+        given = Arguments(seeds, fanouts, *drawing, *filters, blocks=True)
+        blocks: list[Block] = self._sampler.sample(given, check)
         return blocks

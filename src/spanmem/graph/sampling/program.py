@@ -14,6 +14,7 @@ from spanmem.graph.sampling.structs import (
     Drawn,
     Fault,
     Hop,
+    LinkTable,
     Nodes,
     Piece,
     Scratch,
@@ -103,7 +104,9 @@ class Program:
             for table, room in zip(tables, shape.room, strict=True)
         ]
         self._limits = self._take(8 * sum(sizes.seeds), plan.timed)
-        takes = self._take(4 * max(shape.room), plan.weighted or plan.timed)
+        self.link_tables = {n: self._take(8 * len(LinkTable._fields)) for n in plan.excluding}
+        scans = plan.weighted or plan.timed or bool(plan.excluding)
+        takes = self._take(4 * max(shape.room), scans)
         self._scratch = Scratch(0, self._take(8 * MOST_BLOCKS), takes)
         self.beds = [
             Bed(self.cells, self._at(cell), self._at(shape.seed), self._limits, +plan.real_limits)
@@ -143,12 +146,14 @@ class Program:
         count, start, stop, before, after = map(self._at, slot[2:])
         nodes, seed = self.nodes[relation.target], self._at(self.shape.seed)
         targets = Targets(nodes.ids, nodes.batch, start, stop, self._limits, seed)
-        places = plan.edge_ids or not step.gpu or weights is not None or times is not None
+        excluded = self.link_tables.get(stage[1], 0)
+        scans = weights is not None or times is not None or bool(excluded)
+        places = plan.edge_ids or not step.gpu or scans
         arrays = self._take(4 * room), self._take(4 * room), self._take(8 * room, places)
         scratch = self._scratch._replace(faults=self._at(len(Fault) * (1 + stage[1])))
         drawn = Drawn(count, room, *arrays, before, after)
         rule = plan.rule(*stage, given)
-        return Hop(edges, rule, targets, self.nodes[relation.source], drawn, scratch)
+        return Hop(edges, rule, targets, self.nodes[relation.source], drawn, scratch, excluded)
 
     def _pieces(self, hops: Mapping[Stage, Hop], relations: int) -> list[Piece]:
         """In the order of an `Outcome`'s words."""

@@ -1,15 +1,21 @@
 """A call's arguments, checked."""
 
+import math
 import random
+import struct
+import sys
 from collections.abc import Mapping
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spanmem.config import whole_number
 from spanmem.device import arrays
+from spanmem.device.arrays import Array
 from spanmem.device.gpu import Gpu
 from spanmem.graph.adjacency import Adjacency
+from spanmem.graph.sampling import exclusion
 from spanmem.graph.sampling.structs import MOST_ITEMS, Rule
 from spanmem.graph.sampling.topology import Topology
 from spanmem.store.dtypes import FLOAT64, INT64, to_torch
@@ -29,19 +35,26 @@ class Arguments(NamedTuple):
     disjoint: Any
     temporal_strategy: Any
     edge_ids: Any
+    strict_time: Any
+    time_window: Any
+    exclude_links: Any
     blocks: bool
 
     @property
     def arrays(self) -> tuple[object, ...]:
         """The first is the one that the results take after."""
-        if self.seed_times is None and type(self.seeds) is not dict:
+        if self.seed_times is None and self.exclude_links is None and type(self.seeds) is not dict:
             return (self.seeds,)
         groups = [g.values() if isinstance(g, Mapping) else [g] for g in (self[0], self.seed_times)]
+        groups.append(exclusion.arrays_in(self.exclude_links))
         return tuple(value for group in groups for value in group)
 
 
 class Plan(NamedTuple):
-    """All that decides which kernels run. ``fanouts`` is by hop, and then by edge type."""
+    """All that decides which kernels run. ``fanouts`` is by hop, and then by edge type.
+
+    ``excluding`` has the numbers of the edge types for which links to exclude were given.
+    """
 
     fanouts: tuple[tuple[int, ...], ...]
     blocks: bool
@@ -52,6 +65,9 @@ class Plan(NamedTuple):
     last: bool
     disjoint: bool
     edge_ids: bool
+    strict_time: bool
+    time_window: int | float
+    excluding: tuple[int, ...]
 
     def steering(self, edges: Adjacency) -> tuple[DistTensor | None, DistTensor | None]:
         """The weights and times to draw by."""
@@ -59,8 +75,17 @@ class Plan(NamedTuple):
 
     def rule(self, hop: int, relation: int, edges: Adjacency) -> Rule:
         last = self.last and edges.times is not None
-        flags = self.replace and not last, last, self.real_limits
-        return Rule(self.fanouts[hop][relation], hop << 32 | relation, *map(int, flags))
+        whole_window, real_window = _window_words(self.time_window)
+        return Rule(
+            fanout=self.fanouts[hop][relation],
+            salt=hop << 32 | relation,
+            replace=int(self.replace and not last),
+            last=int(last),
+            real_limits=int(self.real_limits),
+            strict=int(self.strict_time),
+            whole_window=whole_window,
+            real_window=real_window,
+        )
 
     def runs(self, relations: int) -> list[list[tuple[int, int]]]:
         """The hops and edge types whose edges lie together in a result."""
@@ -68,6 +93,12 @@ class Plan(NamedTuple):
         if self.blocks:
             return [[(hop, relation)] for hop in hops for relation in range(relations)]
         return [[(hop, relation) for hop in hops] for relation in range(relations)]
+
+
+def _window_words(window: int | float) -> tuple[int, int]:
+    """Gives the bits of a `Rule`'s two windows. Any two int64 times differ by a uint64."""
+    whole = int(min(window, (1 << 64) - 1))
+    return struct.unpack("qq", struct.pack("Qd", whole, window))
 
 
 class Sown(NamedTuple):
@@ -80,9 +111,12 @@ class Sown(NamedTuple):
 
 
 class Request(NamedTuple):
+    """``excluded`` has an `exclusion.link_table` for each of the plan's ``excluding``."""
+
     plan: Plan
     seeds: list[Sown]
     seed: int
+    excluded: dict[int, Array]
 
     @property
     def like(self) -> Operand:
@@ -108,11 +142,55 @@ def read(topology: Topology, gpu: Gpu | None, given: Arguments) -> Request:
     if count > MOST_ITEMS or (disjoint and count * max(topology.counts) >> 63):
         raise ValueError(f"{count:,} seeds are too many for one sample; use smaller batches")
     fanouts, flags = _fanouts(topology, given.fanouts), (timed, real, last, disjoint)
-    plan = Plan(fanouts, given.blocks, weighted, bool(given.replace), *flags, bool(given.edge_ids))
+    if not timed and (given.strict_time or given.time_window is not None):
+        raise ValueError("strict_time and time_window need a time for each seed or link")
+    excluded = _excluded(topology, gpu, given.exclude_links)
+    plan = Plan(
+        fanouts,
+        given.blocks,
+        weighted,
+        bool(given.replace),
+        *flags,
+        edge_ids=bool(given.edge_ids),
+        strict_time=bool(given.strict_time),
+        time_window=_time_window(given.time_window),
+        excluding=tuple(excluded),
+    )
     if given.seed is None:
-        return Request(plan, seeds, random.getrandbits(63))
+        return Request(plan, seeds, random.getrandbits(63), excluded)
     seed = whole_number("seed", given.seed, -(1 << 63), (1 << 64) - 1)
-    return Request(plan, seeds, seed - (1 << 64) if seed >= 1 << 63 else seed)
+    return Request(plan, seeds, seed - (1 << 64) if seed >= 1 << 63 else seed, excluded)
+
+
+def _time_window(given: Any) -> int | float:
+    """Gives infinity for no window, and an int for a whole number, so that none is rounded."""
+    if given is None:
+        return math.inf
+    if not isinstance(given, Real) or isinstance(given, bool | np.timedelta64):
+        raise TypeError(f"time_window must be a number in the graph's unit, not {given!r:.80}")
+    window = int(given) if isinstance(given, Integral) else float(given)
+    if not window >= 0:
+        raise ValueError(f"time_window must be a number from 0 up, not {given}")
+    if window > sys.float_info.max:
+        return math.inf
+    return window if window % 1 else int(window)
+
+
+def _excluded(topology: Topology, gpu: Gpu | None, given: Any) -> dict[int, Array]:
+    if given is None:
+        return {}
+    relations = topology.relations
+    if topology.names is None:
+        return {0: exclusion.link_table(given, relations[0].adjacency, "exclude_links", gpu)}
+    given = _by_type(given, [relation.name for relation in relations], "exclude_links", "edge")
+    tables = {}
+    for number, relation in enumerate(relations):
+        if relation.name in given:
+            what = f"exclude_links[{relation.name}]"
+            tables[number] = exclusion.link_table(
+                given[relation.name], relation.adjacency, what, gpu
+            )
+    return tables
 
 
 def flat_ids(given: Any, gpu: Gpu | None, what: str) -> Operand:

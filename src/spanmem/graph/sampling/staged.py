@@ -27,7 +27,10 @@ class Staged:
             raise error
         self._call, self._topology, self._request = call, topology, request
         self._xp = xp = arrays.namespace(call.step.gpu)
-        self._askers = [Asker(call, each, request.plan) for each in topology.relations]
+        self._askers = [
+            Asker(call, relation, request.plan, excluding=number in request.excluded)
+            for number, relation in enumerate(topology.relations)
+        ]
         self._spans = [max(count, 1) for count in topology.counts]
         self._keys = [xp.empty(0, np.int64) for _ in topology.counts]
         limits = [xp.empty(0, np.int64)]
@@ -47,6 +50,8 @@ class Staged:
         plan, relations = self._request.plan, self._topology.relations
         nodes, none = [[len(keys) for keys in self._keys]], self._xp.empty(0, np.int64)
         starts, stages = [0] * len(self._keys), {}
+        for number, links in self._request.excluded.items():
+            self._askers[number].exclude(links)
         for hop, fanouts in enumerate(plan.fanouts):
             for number, relation in enumerate(relations):
                 targets = range(starts[relation.target], nodes[-1][relation.target])
@@ -66,33 +71,24 @@ class Staged:
 
     def _hop(self, hop: int, number: int, targets: range) -> list[Array]:
         """Gives rows, columns and edge ids."""
-        xp, step, (plan, _, seed) = self._xp, self._call.step, self._request
+        xp, step = self._xp, self._call.step
+        plan, seed = self._request.plan, self._request.seed
         relation = self._topology.relations[number]
         keys, span = self._keys[relation.target], self._spans[relation.target]
         keys = keys[targets.start : targets.stop]
         batch, ids = (keys // span, keys % span) if plan.disjoint else (None, keys)
         seeds = xp.full(len(ids), seed, np.int64) if batch is None else seed + batch * BATCH_STEP
-        rule, limits = plan.rule(hop, number, relation.adjacency), seeds
-        if (times := plan.steering(relation.adjacency)[1]) is not None:
-            rule = rule._replace(real_limits=int(times._dtype.kind == "f"))
-            limits = self._cast(self._limits[batch], to_real=bool(rule.real_limits))
-        found = self._askers[number].ask(rule, Asks(ids, seeds, limits))
+        asks = Asks(ids, seeds)
+        if plan.timed and relation.adjacency.times is not None:
+            real_limits = xp.full(len(ids), int(plan.real_limits), np.int64)
+            asks = Asks(ids, seeds, self._limits[batch], real_limits)
+        found = self._askers[number].ask(plan.rule(hop, number, relation.adjacency), asks)
         keys, span = found.sources, self._spans[relation.source]
         if batch is not None:
             keys, span = batch[found.cols] * span + keys, span * max(self._seed_count(), 1)
         known = operand(step, self._keys[relation.source])
         self._keys[relation.source], rows = appended(step, known, operand(step, keys), span)
         return [rows, found.cols + targets.start, found.ids]
-
-    def _cast(self, limits: Array, to_real: bool) -> Array:
-        """To the type of the edges' times, since ranks may have given different ones."""
-        if to_real == self._request.plan.real_limits:
-            return limits
-        if to_real:
-            return limits.astype(np.float64).view(np.int64)
-        xp, reals = self._xp, limits.view(np.float64)
-        whole = xp.floor(xp.clip(reals, -(2.0**63), np.nextafter(2.0**63, 0))).astype(np.int64)
-        return xp.where(reals >= 2.0**63, (1 << 63) - 1, whole)
 
     def _seed_count(self) -> int:
         return sum(each.ids.size for each in self._request.seeds)

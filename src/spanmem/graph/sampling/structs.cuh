@@ -22,12 +22,13 @@ struct Column {
 };
 
 struct Edges { i64 places, targets, sources; Column offsets, neighbours, ids, weights, times; i64 real_times; };
-struct Rule { i64 fanout, salt, replace, last, real_limits; };
-struct Targets { const i64* ids; const u32* batch; const i64 *start, *stop, *limits, *seeds; i64 seed_step; const i64* spans; };
+struct Rule { i64 fanout, salt, replace, last, real_limits, strict; u64 whole_window; double real_window; };
+struct Targets { const i64* ids; const u32* batch; const i64 *start, *stop, *limits, *seeds; i64 seed_step; const i64 *spans, *real_limits, *link_keys; };
+struct LinkTable { const i64* keys; i64 size; };
 struct Nodes { i64* ids; u32 *batch, *marks; u64* keys; i64 slots, span; };
 struct Drawn { i64* size; i64 capacity; u32 *slots, *cols; i64* ids; const i64* before; i64* after; };
 struct Scratch { i64 *faults, *sums; u32* takes; };
-struct Hop { Edges edges; Rule rule; Targets targets; Nodes nodes; Drawn drawn; Scratch scratch; };
+struct Hop { Edges edges; Rule rule; Targets targets; Nodes nodes; Drawn drawn; Scratch scratch; const LinkTable* excluded; };
 struct Seeds { const u8* ids; i64 width; const i64* times; i64 first, seed; };
 struct Bed { i64 *faults, *size, *seed, *limits; i64 real_limits; };
 struct Piece { const i64* size; const u8* items; i64 width; const u32* marks; };

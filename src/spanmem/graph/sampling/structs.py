@@ -48,18 +48,28 @@ class Edges(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """``salt`` tells hops and edge types apart."""
+    """``salt`` tells hops and edge types apart.
+
+    The time window is there twice: as the bits of a uint64 for integers, and of a float64.
+    """
 
     fanout: int
     salt: int
     replace: int
     last: int
     real_limits: int
+    strict: int
+    whole_window: int
+    real_window: int
 
 
 class Targets(NamedTuple):
     """Those from the cell ``start`` to the cell ``stop``. Target i has the random seed at
     ``i * seed_step``, and the latest time at ``batch[i]``, or with no ``batch`` at i.
+
+    Where targets come from several ranks, ``real_limits`` says for each whether its time is a
+    float, in place of the rule, and ``link_keys`` has its key in the `LinkTable`, in place of
+    its id.
     """
 
     ids: int
@@ -70,6 +80,15 @@ class Targets(NamedTuple):
     seeds: int
     seed_step: int = 0
     spans: int = 0
+    real_limits: int = 0
+    link_keys: int = 0
+
+
+class LinkTable(NamedTuple):
+    """The excluded links: ``size`` keys of targets, and then as many sources, sorted by both."""
+
+    keys: int
+    size: int
 
 
 class Nodes(NamedTuple):
@@ -112,16 +131,19 @@ class Scratch(NamedTuple):
 
 
 class Hop(NamedTuple):
+    """``excluded`` is the address of a `LinkTable`. With no ``nodes``, sources are not numbered."""
+
     edges: Edges
     rule: Rule
     targets: Targets
     nodes: Nodes
     drawn: Drawn
     scratch: Scratch
+    excluded: int = 0
 
     @property
     def scans(self) -> bool:
-        return bool(self.edges.weights.rows.stride or self.edges.times.rows.stride)
+        return bool(self.edges.weights.rows.stride or self.edges.times.rows.stride or self.excluded)
 
 
 class Seeds(NamedTuple):

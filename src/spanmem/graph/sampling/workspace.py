@@ -3,13 +3,14 @@
 import numpy as np
 
 from spanmem.device import arrays
+from spanmem.device.arrays import Array
 from spanmem.device.gpu import Event, Gpu
 from spanmem.device.replay import Replay
 from spanmem.graph.sampling import launches
 from spanmem.graph.sampling.launches import SOURCE, Launch
 from spanmem.graph.sampling.program import Program, Sizes
 from spanmem.graph.sampling.request import Plan, Request
-from spanmem.graph.sampling.structs import THREADS, Seeds
+from spanmem.graph.sampling.structs import THREADS, LinkTable, Seeds
 from spanmem.graph.sampling.topology import Topology
 from spanmem.memory.block import fence
 from spanmem.store import rows
@@ -50,6 +51,8 @@ class Workspace:
         if self._used and (self._used[0] != step.stream.ptr or self._used[0] == 2):
             step.stream.wait_event(self._used[1])  # each thread has a stream 2 of its own
         step.fill(program.cells, program.cleared, 0xFF)
+        for relation, links in request.excluded.items():
+            _upload_links(step, links, program.link_tables[relation])
         for kind, first, ids, times in request.seeds:
             if not (count := ids.shape[0]):
                 continue
@@ -83,6 +86,13 @@ class Workspace:
     def release(self, step: Step) -> None:
         if step.gpu:
             self._used = step.stream.ptr, fence(step.gpu, step.stream, [self._block])
+
+
+def _upload_links(step: Step, links: Array, address: int) -> None:
+    """Writes a `LinkTable` at an address. The links themselves last as long as the step."""
+    table = LinkTable(rows.upload(step, links) if links.size else 0, links.shape[1])
+    words = np.array(table, np.int64)
+    rows.copy(step, address, rows.upload(step, words), words.nbytes)
 
 
 def readable(step: Step, ids: Operand) -> tuple[int, int]:
