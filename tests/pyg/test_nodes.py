@@ -219,7 +219,8 @@ def test_drop_last_drops_only_a_batch_that_is_not_full(ctx):
 def test_ranks_take_equal_steps_with_no_empty_batch_and_repeat_a_seed_only_if_they_must():
     for count, size, ranks, drop in itertools.product(range(20), (1, 2, 5), (1, 2, 3), (0, 1)):
         shares = [Steps(count, size, True, drop, rank, ranks) for rank in range(ranks)]
-        batches = [steps.order(7)[part].tolist() for steps in shares for part in steps.parts()]
+        dealt = [steps.deal(7) for steps in shares]
+        batches = [order[part].tolist() for order, parts in dealt for part in parts]
         seeds = [seed for batch in batches for seed in batch]
         assert len(batches) == ranks * len(shares[0])
         assert all((size if drop else 1) <= len(batch) <= size for batch in batches)
@@ -279,7 +280,10 @@ def test_loaders_share_a_graph_and_see_changes_to_the_data_from_the_next_epoch(c
         (plain, {"temporal_strategy": "first"}, ValueError, "temporal_strategy"),
         (plain, {"num_neighbors": [-2]}, ValueError, "-2"),
         (plain, {"batch_size": 0}, ValueError, "batch_size must be at least 1"),
-        (plain, {"sampler": [0]}, ValueError, "use shuffle="),
+        (plain, {"sampler": iter([0])}, TypeError, "sampler must have a length"),
+        (plain, {"sampler": [0], "shuffle": True}, ValueError, "exclusive with shuffle"),
+        (plain, {"replicated": False}, ValueError, "needs this rank's own input_nodes"),
+        (plain, {"input_end_time": [0]}, ValueError, "as time_window"),
         (plain, {"batchsize": 2}, TypeError, "no argument 'batchsize'"),
         (shop, {}, ValueError, "the types are user, item"),
         (

@@ -2,7 +2,8 @@
 
 from spanmem.pyg._feature_store import FeatureStore
 from spanmem.pyg._graph_store import GraphStore
+from spanmem.pyg._layerwise import infer_layerwise
 from spanmem.pyg._links import LinkNeighborLoader
 from spanmem.pyg._nodes import NeighborLoader
 
-__all__ = ["FeatureStore", "GraphStore", "LinkNeighborLoader", "NeighborLoader"]
+__all__ = ["FeatureStore", "GraphStore", "LinkNeighborLoader", "NeighborLoader", "infer_layerwise"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from spanmem.comm.team import Team
 from spanmem.context import Context
 from spanmem.files.agreement import alike
 from spanmem.graph.graph import Graph
@@ -15,6 +16,7 @@ from spanmem.pyg._holdings import Holdings
 from spanmem.pyg._induced import edges_among
 from spanmem.pyg._subgraph import Subgraph
 from spanmem.pyg._wishes import Wishes, checked
+from spanmem.pyg._writing import written
 from spanmem.store.tensor import DistTensor
 from spanmem.torch._device import device_of
 
@@ -22,27 +24,39 @@ Seeds = dict[Kind, torch.Tensor]
 
 
 class Drawer:
-    """All ranks make one together. ``node_times`` has the times of each type of node with any."""
+    """All ranks make one together.
+
+    ``node_times`` has the times of each type of node with any. ``team`` is the one on which a draw
+    makes collective calls, or None.
+    """
 
     def __init__(self, ctx: Context, contents: Contents, wishes: Wishes, holdings: Holdings):
         self.temporal, self.disjoint = wishes.time_attr is not None, wishes.keeps_seeds_apart
         self._hetero = contents.hetero
 
         found = alike(ctx, lambda: checked(contents, wishes), str)
-        self._fanouts, self._type, self.node_times = found.fanouts, found.type, found.node_times
+        self._fanouts, self._type, self._counts = found.fanouts, found.type, contents.counts
+        weights, edge_times, self.node_times = (
+            {kind: _flat(values, holdings) for kind, values in group.items()}
+            for group in (found.weights, found.edge_times, found.node_times)
+        )
         self._graphs = graphs = dict(contents.graphs)
         for kind in graphs:
-            if kind in found.weights:
-                graphs[kind] = holdings.own(graphs[kind].with_weights(found.weights[kind]))
-            if kind in found.edge_times:
-                graphs[kind] = holdings.own(graphs[kind].with_times(found.edge_times[kind]))
+            if kind in weights:
+                graphs[kind] = holdings.own(graphs[kind].with_weights(weights[kind]))
+            if kind in edge_times:
+                graphs[kind] = holdings.own(graphs[kind].with_times(edge_times[kind]))
             elif (times := self.node_times.get(ends_of(kind)[0])) is not None:
                 graphs[kind] = holdings.own(graphs[kind].with_times(times, of="sources"))
-        self.graph: Graph | HeteroGraph = (
-            holdings.own(HeteroGraph(graphs, contents.counts)) if self._hetero else graphs[None]
-        )
-        sampler, strategy = self.graph._sampler, wishes.temporal_strategy
-        self._locks = [] if sampler.alone else [t._store.lock for t in sampler._tensors]
+        self._graph: Graph | HeteroGraph | None = graphs.get(None)
+        if self._hetero and graphs:
+            self._graph = holdings.own(HeteroGraph(graphs, contents.counts))
+        self.team: Team | None = None
+        self._locks = []
+        if self._graph is not None and not self._graph._sampler.alone:
+            self.team = self._graph._ctx._team
+            self._locks = [tensor._store.lock for tensor in self._graph._sampler._tensors]
+        strategy = wishes.temporal_strategy
         self._options = {
             "weighted": wishes.weight_attr is not None,
             "replace": bool(wishes.replace),
@@ -63,7 +77,7 @@ class Drawer:
 
     def draw(self, seeds: Seeds, times: Seeds | None, seed: int) -> Subgraph:
         """The seeds are on the rank's device, and known to be in range."""
-        with self._kept_open() if self._locks else nullcontext():
+        with self._kept_open(self.team) if self.team else nullcontext():
             subgraph = self._sample(seeds, self._fanouts, times, seed, check=False, **self._options)
             if self._type == "induced":
                 return self._induced(subgraph.nodes)
@@ -72,9 +86,9 @@ class Drawer:
         return subgraph
 
     @contextmanager
-    def _kept_open(self) -> Iterator[None]:
+    def _kept_open(self, team: Team) -> Iterator[None]:
         """The caller may close the graph meanwhile, and other ranks rely on this one to go on."""
-        self.graph._ctx._team.errands.give_way()
+        team.errands.give_way()
         with ExitStack() as held:
             for lock in self._locks:
                 held.enter_context(lock)
@@ -88,8 +102,32 @@ class Drawer:
         return subgraph
 
     def _sample(self, seeds: Any, fanouts: Any, times: Any, seed: int, **options: Any) -> Subgraph:
+        if self._graph is None:
+            return self._only_seeds(seeds)
         if not self._hetero:
             seeds, times = seeds[None], times and times[None]
-        s = self.graph.sample(seeds, fanouts, seed, seed_times=times, **options)
+        s = self._graph.sample(seeds, fanouts, seed, seed_times=times, **options)
         counts = s.num_sampled_nodes, s.num_sampled_edges
         return Subgraph.of(self._hetero, s.nodes, s.edge_index, s.edge_ids, s.batch, *counts)
+
+    def _only_seeds(self, seeds: Seeds) -> Subgraph:
+        """Return the sample of a graph that has no edge types."""
+        none = next(iter(seeds.values()))[:0]
+        nodes = {kind: seeds.get(kind, none).clone() for kind in self._counts}
+        counts = {kind: [len(ids)] + [0] * len(self._fanouts) for kind, ids in nodes.items()}
+        batch = {}
+        if self.disjoint:
+            sizes = [len(ids) for ids in seeds.values()]
+            numbers = torch.arange(sum(sizes), device=none.device).split(sizes)
+            batch = dict.fromkeys(nodes, none) | dict(zip(seeds, numbers, strict=True))
+        return Subgraph(nodes, {}, {}, batch, counts, {})
+
+
+def _flat(values: Any, holdings: Holdings) -> Any:
+    """Return times or weights of shape (N, 1) in one dimension. All ranks call this together."""
+    if values.shape[1:] != (1,):
+        return values
+    if not isinstance(values, DistTensor):
+        return values[:, 0]
+    own = torch.arange(values.local_range.start, values.local_range.stop)
+    return holdings.own(written(values._ctx, len(values), own, values.gather(own)[:, 0]))

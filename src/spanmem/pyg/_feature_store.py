@@ -9,7 +9,7 @@ import torch_geometric.data as pyg
 
 from spanmem.collectives.cutting import in_line
 from spanmem.collectives.values import all_gather
-from spanmem.context import Context, resolve
+from spanmem.context import Context, resolve_joined
 from spanmem.files.agreement import alike, on_all_ranks
 from spanmem.memory.holder import Holder
 from spanmem.pyg._tensors import as_ids, as_tensor
@@ -39,7 +39,7 @@ class FeatureStore(pyg.FeatureStore, Holder):  # type: ignore[misc]
         ctx: Context | None = None,
     ) -> None:
         super().__init__()
-        self._ctx = resolve(ctx)
+        self._ctx = resolve_joined(ctx)
         self._options: dict[str, Any] = {"layout": layout, "location": location, "cache": cache}
         self._tensors: dict[Key, DistTensor] = {}
         self._owned: set[Key] = set()

@@ -1,6 +1,6 @@
 """The contents of a feature store and a graph store."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch_geometric.data import Data, HeteroData
@@ -10,8 +10,10 @@ from spanmem.files.agreement import alike
 from spanmem.graph.graph import Graph
 from spanmem.graph.hetero import HeteroGraph
 from spanmem.pyg._contents import Attribute, Attributes, Contents, Kind, Same, ends_of
-from spanmem.pyg._feature_store import FeatureStore
+from spanmem.pyg._feature_store import FeatureStore, Key
 from spanmem.pyg._graph_store import GraphStore
+from spanmem.pyg._holdings import Holdings
+from spanmem.pyg._other_stores import StoredRows, copied_edges, stored_rows
 from spanmem.store.tensor import DistTensor
 
 
@@ -21,20 +23,27 @@ class _Key(NamedTuple):
     name: str
 
 
-_Listing = dict[_Key, DistTensor]
+_Stored = Mapping[Key, DistTensor | StoredRows]
+_Listing = dict[_Key, DistTensor | StoredRows]
 _OF_NODES = ("x", "y", "pos")
 
 
 def contents_of(
-    ctx: Context, features: FeatureStore, edges: GraphStore, steering: Collection[Any], cls: Any
+    ctx: Context, features: Any, edges: Any, holdings: Holdings, steering: Collection[Any], cls: Any
 ) -> Contents:
     """All ranks call this together. The sampler copies the attributes named in ``steering``."""
-    listing, counts = alike(ctx, lambda: _survey(features, edges), _gist)
+    if not isinstance(edges, GraphStore):
+        edges = copied_edges(ctx, edges, holdings)
+    stored = alike(ctx, lambda: _stored(features))
+    listing, counts = alike(ctx, lambda: _survey(stored, edges), _gist)
     edges._widen(counts)
     graphs = {kind: entry.graph for kind, entry in edges._relations().items()}
     found: tuple[Attributes, Attributes] = {k: {} for k in counts}, {k: {} for k in graphs}
     for (of_edges, kind, name), tensor in listing.items():
-        found[of_edges][kind][name] = Attribute.of(tensor)
+        if isinstance(tensor, StoredRows):
+            found[of_edges][kind][name] = tensor.attribute(steers=name in steering)
+        else:
+            found[of_edges][kind][name] = Attribute.of(tensor)
     template = (cls or (Data if None in graphs else HeteroData))()
     for kind in () if None in graphs else counts:
         template.get_node_store(kind)
@@ -42,17 +51,26 @@ def contents_of(
         template.get_edge_store(*kind)
 
     def state() -> object:
-        tensors = _listing(features, edges).items()
+        listed = _listing(stored, edges).items()
+        tensors = [(key, rows) for key, rows in listed if isinstance(rows, DistTensor)]
         return (
             [(key, Same(t), key.name in steering and t._store.stamp()) for key, t in tensors],
             [(kind, Same(entry.graph)) for kind, entry in edges._relations().items()],
-            features._closed,
+            isinstance(features, FeatureStore) and features._closed,
         )
 
     return Contents(graphs, counts, *found, template, state)
 
 
-def _listing(features: FeatureStore, edges: GraphStore) -> _Listing:
+def _stored(features: Any) -> _Stored:
+    """Return the store's attributes. For spanmem's own store, the result follows its changes."""
+    if not isinstance(features, FeatureStore):
+        return stored_rows(features)
+    features._check_open()
+    return features._tensors
+
+
+def _listing(stored: _Stored, edges: GraphStore) -> _Listing:
     """A borrowed graph's own attributes, and then the feature store's."""
     found: _Listing = {}
     origin, relations = edges._origin, edges._relations()
@@ -61,24 +79,24 @@ def _listing(features: FeatureStore, edges: GraphStore) -> _Listing:
         found |= {_Key(False, k, n): t for k, group in groups.items() for n, t in group.items()}
     for kind, entry in relations.items():
         found |= {_Key(True, kind, name): t for name, t in entry.graph.edge_attrs.items()}
-    for (group, name), tensor in features._tensors.items():
+    for (group, name), tensor in stored.items():
         if None not in relations:
             found[_Key(isinstance(group, tuple), group, name)] = tensor
             continue
         graph = relations[None].graph
         alone = len(tensor) != graph.num_targets and name not in _OF_NODES
         of_edges = len(tensor) == graph.num_edges and (alone or "edge" in name)
+        of_edges = of_edges or isinstance(group, tuple)
         found[_Key(of_edges, None, name)] = tensor
     return found
 
 
-def _survey(features: FeatureStore, edges: GraphStore) -> tuple[_Listing, dict[Kind, int]]:
+def _survey(stored: _Stored, edges: GraphStore) -> tuple[_Listing, dict[Kind, int]]:
     """The attributes, and the number of nodes of each type."""
-    features._check_open()
     edges._check_open()
     if not (relations := edges._relations()):
         raise ValueError("the GraphStore is empty; put an edge index in it")
-    listing, origin = _listing(features, edges), edges._origin
+    listing, origin = _listing(stored, edges), edges._origin
     stated: dict[Kind, int] = {}
     if isinstance(origin, HeteroGraph):
         stated |= origin.num_nodes.items()

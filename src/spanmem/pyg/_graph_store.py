@@ -9,7 +9,7 @@ import torch_geometric.data as pyg
 
 from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
-from spanmem.context import Context, resolve
+from spanmem.context import Context, resolve_joined
 from spanmem.files.agreement import alike
 from spanmem.graph.graph import Graph
 from spanmem.graph.hetero import HeteroGraph
@@ -46,7 +46,7 @@ class GraphStore(pyg.GraphStore, Holder):  # type: ignore[misc]
         replicated: bool | None = None,
     ) -> None:
         super().__init__()
-        self._ctx = resolve(ctx)
+        self._ctx = resolve_joined(ctx)
         self._options: dict[str, Any] = {"layout": layout, "location": location, "ctx": self._ctx}
         self._replicated = replicated
         self._entries: dict[tuple[Kind, pyg.EdgeLayout], Entry] = {}

@@ -37,7 +37,7 @@ class Holdings:
             if theirs != answers[0][0]:
                 raise ValueError(
                     f"ranks 0 and {rank} have different {what}; give every rank the same whole "
-                    "graph, or put each rank's part in a FeatureStore and a GraphStore"
+                    "graph, or put each rank's part in spanmem.pyg's FeatureStore and GraphStore"
                 )
         # One rank's garbage collector may have dropped what another's has not.
         if not (holding and all(has for _, has in answers)):

@@ -10,15 +10,34 @@ from spanmem.pyg._contents import Kind
 from spanmem.pyg._tensors import digest, one_each
 
 
-def agreed(ctx: Context, what: str, kind: Kind, *columns: torch.Tensor | None) -> None:
-    """All ranks call this together."""
-    gists = all_gather((kind, digest(*columns)), ctx) if ctx.size > 1 else []
-    for rank, gist in enumerate(gists):
-        if gist != gists[0]:
-            raise ValueError(
-                f"ranks 0 and {rank} give different {what}, or labels or times for them; give "
-                "every rank all of them in the same order, and the loader will share them out"
-            )
+def agreed(
+    ctx: Context, what: str, kind: Kind, *columns: torch.Tensor | None, replicated: bool
+) -> None:
+    """Check that the ranks' inputs are copies, or else shares of one form. All ranks call this."""
+    if ctx.size == 1:
+        return
+    if replicated:
+        gist: object = digest(*columns)
+        fault = (
+            f"give different {what}, or labels or times for them; give every rank all of them in "
+            "the same order, or pass replicated=False if each rank gives its own share"
+        )
+    else:
+        gist = [column is None for column in columns]
+        fault = f"give {what} of different types, or only one of them gives labels or times"
+    gists = all_gather((kind, gist), ctx)
+    for rank, theirs in enumerate(gists):
+        if theirs != gists[0]:
+            raise ValueError(f"ranks 0 and {rank} {fault}")
+
+
+def check_given(inputs: Any, what: str, *, replicated: bool) -> None:
+    """Refuse a share that is not named, since it would be all the inputs on every rank."""
+    if inputs is None and not replicated:
+        raise ValueError(
+            f"replicated=False needs this rank's own {what}; leave it out to have all of them "
+            "shared among the ranks"
+        )
 
 
 def times_of(given: Any, what: str, count: int, temporal: bool) -> torch.Tensor | None:

@@ -6,31 +6,35 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch_geometric.loader as pyg
 from torch_geometric.data import EdgeLayout
 from torch_geometric.sampler import NegativeSampling
 
+from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import alike
 from spanmem.graph.negatives import Negatives, Pool, ends_of_links
+from spanmem.pyg._arguments import by_name
 from spanmem.pyg._batches import Draw
 from spanmem.pyg._contents import Contents, Kind, ends_of
 from spanmem.pyg._drawing import Drawer
 from spanmem.pyg._edge_layouts import as_pair, in_layout
-from spanmem.pyg._inputs import agreed, times_of
+from spanmem.pyg._inputs import agreed, check_given, times_of
 from spanmem.pyg._loader import Loader
 from spanmem.pyg._subgraph import Subgraph
 from spanmem.pyg._tensors import as_ids, one_each
-from spanmem.pyg._wishes import Wishes
+from spanmem.pyg._wishes import SamplerSettings
 from spanmem.torch._device import device_of
 
 _OF_PAIRS = ("edge_label_index", "edge_label", "edge_label_time")
 
 
-class LinkNeighborLoader(Loader):
+class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):  # type: ignore[misc]
     """PyG's, for all ranks together, in the way of `NeighborLoader`.
 
     ``edge_label_index`` is all the links, the same on every rank, as are their labels and times.
+    With ``replicated=False``, each rank gives its own.
     """
 
     def __init__(
@@ -56,6 +60,8 @@ class LinkNeighborLoader(Loader):
         directed: bool = True,
         *,
         input_id: Any = None,
+        replicated: bool = True,
+        custom_cls: Any = None,
         batch_size: int = 1,
         shuffle: bool | None = False,
         drop_last: bool = False,
@@ -65,25 +71,14 @@ class LinkNeighborLoader(Loader):
         ctx: Context | None = None,
         **kwargs: Any,
     ) -> None:
-        steering = temporal_strategy, time_attr, weight_attr
+        named = by_name(locals())
         negatives = ("binary", neg_sampling_ratio) if neg_sampling_ratio else neg_sampling
-        given = _Given(edge_label_index, edge_label, edge_label_time, input_id, negatives)
-        super().__init__(
-            data,
-            Wishes(num_neighbors, replace, subgraph_type, disjoint, *steering, directed),
-            functools.partial(_Links, given),
-            transform=transform,
-            transform_sampler_output=transform_sampler_output,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            generator=generator,
-            seed=seed,
-            prefetch=prefetch,
-            ctx=ctx,
-            neighbor_sampler=neighbor_sampler,
-            **kwargs,
+        given = _Given(
+            edge_label_index, edge_label, edge_label_time, input_id, negatives, replicated
         )
+        super().__init__(named, kwargs, functools.partial(_Links, given))
+        self.link_sampler = SamplerSettings.of(self._wishes)
+        self.neg_sampling = NegativeSampling.cast(negatives)
 
 
 @dataclass(frozen=True)
@@ -93,6 +88,7 @@ class _Given:
     times: Any
     ids: Any
     negatives: Any
+    replicated: bool
 
 
 class _Links:
@@ -105,6 +101,9 @@ class _Links:
             lambda: _typed(contents, given.links),
             lambda found: f"{'all' if found[1] is None else 'some'} links of type {found[0]}",
         )
+        check_given(links, "edge_label_index", replicated=given.replicated)
+        if self._kind not in contents.graphs:
+            contents.template.get_edge_store(*self._kind)
         self._ends = ends_of(self._kind)
         counts = [contents.counts[end] for end in self._ends]
         if links is None:
@@ -130,7 +129,9 @@ class _Links:
 
         alike(ctx, read)
         columns = self._src, self._dst, self._labels, self._times, self._ids
-        agreed(ctx, "edge_label_index", self._kind, *columns)
+        agreed(ctx, "edge_label_index", self._kind, *columns, replicated=given.replicated)
+        if self._negatives and self._labels is not None:
+            self._labels = _above_zero(ctx, self._labels)
         self._triplets = bool(self._negatives and self._negatives.triplets)
 
     def __len__(self) -> int:
@@ -203,10 +204,23 @@ def _typed(contents: Contents, given: Any) -> tuple[Kind, Any]:
             f"edge_label_index must be a type, or (type, links); the types are {known}"
         )
     name = kind if isinstance(kind, str) else tuple(kind)
+    if not contents.graphs and given is not None:
+        return _new_type(contents, name), given
     fitting = [each for each in contents.graphs if name in (each, each[1], each[::2])]
     if len(fitting) != 1:
         raise KeyError(f"edge_label_index names type {kind!r}, but the types are {known}")
     return fitting[0], given
+
+
+def _new_type(contents: Contents, name: Any) -> Kind:
+    """Return the type of links in a graph with no edge types. PyG calls an unnamed one "to"."""
+    if isinstance(name, str) or len(name) not in (2, 3):
+        raise KeyError(f"the graph has no edge types, so give the links' in full, not {name!r}")
+    for end in (name[0], name[-1]):
+        if end not in contents.counts:
+            known = ", ".join(contents.counts)
+            raise KeyError(f"edge_label_index names nodes {end!r}, but the node types are {known}")
+    return name if len(name) == 3 else (name[0], "to", name[1])
 
 
 def _is_a_type(given: Any) -> bool:
@@ -225,12 +239,20 @@ def _negatives(given: Any, counts: list[int], times: Any) -> Negatives | None:
 
 
 def _labels(given: Any, count: int, negatives: Negatives | None) -> torch.Tensor | None:
-    """With binary negatives, 0 is theirs. So as in PyG, labels that start from 0 go up by one."""
     if negatives and negatives.triplets:
         if given is not None:
             raise ValueError("triplets have no edge_label; use src_index and the dst indices")
         return None
     if given is None:
         return torch.ones(count) if negatives else None
-    labels = one_each(given, "edge_label", count, "links", flat=False)
-    return labels + 1 if negatives and labels.numel() and labels.min() == 0 else labels
+    return one_each(given, "edge_label", count, "links", flat=False)
+
+
+def _above_zero(ctx: Context, labels: torch.Tensor) -> torch.Tensor:
+    """Leave label 0 to the negatives: as in PyG, labels that start from 0 go up by one.
+
+    All ranks call this together, since one rank's share may lack the least label.
+    """
+    minima = all_gather(labels.min().item() if labels.numel() else None, ctx)
+    least = min((each for each in minima if each is not None), default=None)
+    return labels + 1 if least == 0 else labels

@@ -3,49 +3,31 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
-from torch_geometric.data import Data, HeteroData
+from torch.utils.data import DataLoader
+from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 
+from spanmem.collectives.values import all_gather
 from spanmem.comm.team import Team
-from spanmem.config import whole_number
-from spanmem.context import Context, is_default, resolve
+from spanmem.context import Context, is_default
 from spanmem.files.agreement import alike
 from spanmem.memory.holder import Holder, closed_on_error
-from spanmem.pyg import _from_data, _from_stores
+from spanmem.pyg._arguments import checked_batching
 from spanmem.pyg._batches import Batches, Draft, Inputs
 from spanmem.pyg._contents import Contents
 from spanmem.pyg._drawing import Drawer
-from spanmem.pyg._feature_store import FeatureStore
-from spanmem.pyg._graph_store import GraphStore
+from spanmem.pyg._epochs import Epochs, RankSampler
 from spanmem.pyg._holdings import Holdings
 from spanmem.pyg._prefetch import ahead
-from spanmem.pyg._steps import Steps
+from spanmem.pyg._reading import contents_of, context_of
+from spanmem.pyg._steps import SamplerSteps, Schedule, ShareSteps, Steps, draw_seeds
+from spanmem.pyg._tensors import as_places
 from spanmem.pyg._wishes import Wishes
 
-_FOR_WORKERS = {
-    "collate_fn",
-    "dataset",
-    "in_order",
-    "multiprocessing_context",
-    "num_workers",
-    "persistent_workers",
-    "pin_memory",
-    "pin_memory_device",
-    "prefetch_factor",
-    "timeout",
-    "worker_init_fn",
-}
-_REFUSED = {
-    "sampler": "the loader shares its inputs out itself, so choose them, and use shuffle=",
-    "batch_sampler": "the loader shares its inputs out itself, so use batch_size= and shuffle=",
-    "neighbor_sampler": "the loader has its own, so give it the sampler's arguments",
-}
 _NOT_JOINED = (
     "torch.distributed has several ranks, but spanmem has not joined them, so this loader gives "
     "all its inputs to this process; call spanmem.init() first to share them out"
@@ -63,108 +45,140 @@ class _Setup:
     holdings: Holdings
 
 
-class Loader(Holder):
-    """All ranks make one, and iterate over it, together."""
+class Loader(Holder, DataLoader):  # type: ignore[misc]
+    """All ranks make one, and iterate over it, together.
+
+    It is a `DataLoader` of the places of its inputs, but has no workers and makes its own batches.
+    """
 
     def __init__(
         self,
-        data: Any,
-        wishes: Wishes,
+        named: Mapping[str, Any],
+        others: Mapping[str, Any],
         read_inputs: Callable[[Context, Contents, Drawer], Inputs],
-        *,
-        transform: Any,
-        transform_sampler_output: Any,
-        batch_size: int,
-        shuffle: bool | None,
-        drop_last: bool,
-        generator: torch.Generator | None,
-        seed: int | None,
-        prefetch: bool,
-        ctx: Context | None,
-        custom_cls: Any = None,
-        **others: Any,
     ) -> None:
-        stores = isinstance(data, tuple | list) and len(data) == 2 and data[1]
-        self._ctx = ctx = (
-            stores._ctx if ctx is None and isinstance(stores, GraphStore) else resolve(ctx)
+        """``named`` has the arguments that the subclass names, and ``others`` the rest."""
+        # Lightning makes a loader again from its attributes, and would lose any that is missing.
+        self.__dict__.update(named)
+        self.data = named["data"]
+        self.transform = named["transform"]
+        self.transform_sampler_output = named["transform_sampler_output"]
+        self._ctx = ctx = context_of(self.data, named["ctx"])
+        self.__dict__.update(ctx=ctx, filter_per_worker=True)
+
+        self._batching = batching = alike(
+            ctx, lambda: checked_batching(named, others, ctx.size), str
         )
-
-        def read() -> str:
-            _check(data, others)
-            whole_number("batch_size", batch_size, 1)
-            if seed is not None:
-                whole_number("seed", seed, -(1 << 63))
-            if not isinstance(generator, torch.Generator | None):
-                raise TypeError(f"generator must be a torch.Generator, not {generator!r:.80}")
-            return f"{batch_size=}, shuffle={bool(shuffle)}, {drop_last=} and {prefetch=}"
-
-        alike(ctx, read, str)
-        if is_default(ctx) and dist.is_initialized() and dist.get_world_size() > 1:
+        if is_default(ctx) and _torch_has_ranks() and not batching.by_sampler:
             warnings.warn(_NOT_JOINED, stacklevel=3)
-        self.data, self.batch_size, self.drop_last = data, int(batch_size), bool(drop_last)
-        self.transform, self.transform_sampler_output = transform, transform_sampler_output
-        self._wishes, self._read_inputs, self._class = wishes, read_inputs, custom_cls
-        self._shuffle, self._prefetch = bool(shuffle), bool(prefetch)
-        self._seed, self._generator, self._epoch = seed, generator, 0
-        self._setup: _Setup | None = None
-        self._setup = self._set_up()
+        self.batch_size = batching.batch_size
+        self.drop_last = batching.drop_last
+        self._wishes, self._read_inputs = Wishes.of(named), read_inputs
+        self._class = named["custom_cls"]
+        self._epochs = Epochs(named["seed"], named["generator"])
+        self._setup: _Setup | None = self._set_up()
+        self.dataset = range(len(self._setup.inputs))
+        with closed_on_error(self):
+            self._become_data_loader(named["generator"])
+
+    def _become_data_loader(self, generator: Any) -> None:
+        batching = self._batching
+        sampler, shuffle = batching.sampler, batching.shuffle
+        if self._ctx.size > 1:
+            replicated = batching.replicated
+            sampler = RankSampler(self.dataset, self._ctx, self._epochs, replicated=replicated)
+            shuffle = False
+        DataLoader.__init__(
+            self,
+            self.dataset,
+            batch_size=batching.batch_size,
+            shuffle=shuffle and len(self.dataset) > 0,  # torch refuses to shuffle nothing
+            sampler=sampler,
+            batch_sampler=batching.batch_sampler,
+            drop_last=batching.drop_last,
+            generator=generator,
+        )
+        del self.collate_fn  # torch's default, which hides the method
 
     def _set_up(self) -> _Setup:
         ctx, wishes, holdings = self._ctx, self._wishes, Holdings(self._ctx)
         steering = wishes.time_attr, wishes.weight_attr
         ctx._manager.activate()
         with closed_on_error(holdings):
-            if isinstance(self.data, Data | HeteroData):
-                contents = _from_data.contents_of(ctx, self.data, holdings, steering)
-            else:
-                features, edges = self.data
-                contents = _from_stores.contents_of(ctx, features, edges, steering, self._class)
+            contents = contents_of(ctx, self.data, holdings, steering, self._class)
             drawer = Drawer(ctx, contents, wishes, holdings)
             teams = alike(ctx, lambda: _teams(ctx, contents, drawer))
             inputs = self._read_inputs(ctx, contents, drawer)
-        self.dataset = range(len(inputs))
+            self._steps = self._own_schedule(len(inputs))
         return _Setup(contents, contents.state(), inputs, teams, holdings)
 
-    @property
-    def _steps(self) -> Steps:
-        ranks = self._ctx.rank, self._ctx.size
-        return Steps(len(self.dataset), self.batch_size, self._shuffle, self.drop_last, *ranks)
+    def _own_schedule(self, count: int) -> Schedule:
+        ctx, batching = self._ctx, self._batching
+        cutting = batching.batch_size, batching.shuffle, batching.drop_last
+        if batching.replicated or ctx.size == 1:
+            return Steps(count, *cutting, ctx.rank, ctx.size)
+        return ShareSteps(all_gather(count, ctx), *cutting, ctx.rank)
+
+    def _schedule(self) -> Schedule:
+        if self._batching.by_sampler:
+            return SamplerSteps(len(self.dataset), self.batch_sampler)
+        return self._steps
 
     def __len__(self) -> int:
         """The steps of an epoch, which are as many on every rank."""
-        return len(self._steps)
+        return len(self._schedule())
 
     def set_epoch(self, epoch: int) -> None:
         """With ``seed``, go on as if so many epochs had begun."""
-        self._epoch = whole_number("epoch", epoch, 0)
-
-    def enable_cpu_affinity(self, loader_cores: Any = None) -> contextlib.nullcontext[None]:
-        """Does nothing, since there are no workers."""
-        return contextlib.nullcontext()
+        self._epochs.resume_at(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         """Begins an epoch, on all ranks together. It first takes up any change to the data."""
+        setup, seed = self._begin("iter", self._epochs.begin)
+        return self._epoch(setup, self._schedule(), seed)
+
+    def __call__(self, index: Any) -> Any:
+        """Return the batch of the inputs at these places. All ranks call this together."""
+        setup, seed = self._begin("call", self._epochs.seed_for_call)
+        places = alike(self._ctx, lambda: as_places(index, "the indices", len(setup.inputs)))
+        (seed,) = draw_seeds(seed, self._ctx.rank, 1)
+        subgraph = setup.inputs.epoch(places)(slice(None), seed)
+        batches = self._batches(setup)
+        return batches.finish(batches.draft(subgraph))
+
+    def _begin(self, call: str, next_seed: Callable[[], int]) -> tuple[_Setup, int]:
+        """Take up any change to the data, and agree on rank 0's seed."""
         ctx, setup = self._ctx, self._open()
         ctx._manager.activate()
-        news = self._next_seed(), setup.state != setup.contents.state()
-        answers = ctx._team.exchange(f"iter({type(self).__name__})", news)
+        news = next_seed(), setup.state != setup.contents.state()
+        answers = ctx._team.exchange(f"{call}({type(self).__name__})", news)
         if any(changed for _, changed in answers):
             old, setup = setup, self._set_up()
             self._setup = setup
             self._release(old)
-        steps, seed = self._steps, answers[0][0]
-        draw = setup.inputs.epoch(steps.order(seed))
-        batches = Batches(
-            setup.contents, setup.inputs, self.transform, self.transform_sampler_output
-        )
+            self._resize(len(setup.inputs))
+        return setup, answers[0][0]
+
+    def _resize(self, count: int) -> None:
+        self.__dict__["dataset"] = range(count)  # torch forbids setting it in the usual way
+        if not self._batching.by_sampler:
+            self.sampler.data_source = self.dataset
+
+    def _batches(self, setup: _Setup) -> Batches:
+        return Batches(setup.contents, setup.inputs, self.transform, self.transform_sampler_output)
+
+    def _epoch(self, setup: _Setup, schedule: Schedule, seed: int) -> Iterator[Any]:
+        ctx, batches = self._ctx, self._batches(setup)
+        order, parts = schedule.deal(seed)
+        draw = setup.inputs.epoch(order)
 
         def make(part: slice, seed: int) -> Draft:
             return batches.draft(draw(part, seed))
 
-        each = zip(steps.parts(), steps.seeds(seed), strict=True)
+        each = zip(parts, draw_seeds(seed, ctx.rank, len(parts)), strict=True)
         tasks = (functools.partial(make, *step) for step in each)
         # The calls of one team can be kept in order, but not those of several.
-        if self._prefetch and len(setup.teams) <= 1:
+        if self._batching.prefetch and len(setup.teams) <= 1:
             team = setup.teams[0] if setup.teams else ctx._team
             return self._finished(setup, batches, ahead(tasks, ctx, team, bool(setup.teams)))
         return self._finished(setup, batches, (task() for task in tasks))
@@ -177,13 +191,37 @@ class Loader(Holder):
                 return
             yield batches.finish(draft)
 
-    def _next_seed(self) -> int:
-        self._epoch += 1
-        if self._seed is not None:
-            entropy = np.random.SeedSequence([int(self._seed) % (1 << 64), self._epoch])
-            return int(entropy.generate_state(1, np.uint64)[0])
-        device = self._generator.device if self._generator else "cpu"
-        return int(torch.randint(1 << 62, (), generator=self._generator, device=device))
+    def collate_fn(self, index: Any) -> Any:
+        """Return the finished batch, as PyG's does with ``filter_per_worker``."""
+        return self(index)
+
+    def filter_fn(self, out: Any) -> Any:
+        """Return what `collate_fn` gave, which is finished already."""
+        if isinstance(out, SamplerOutput | HeteroSamplerOutput):
+            raise TypeError(
+                "the loader uses only its own samples; call it with indices"
+            )
+        return out
+
+    def enable_cpu_affinity(self, loader_cores: Any = None) -> contextlib.nullcontext[None]:
+        """Does nothing, since there are no workers."""
+        return contextlib.nullcontext()
+
+    def enable_multithreading(self, worker_threads: Any = None) -> contextlib.nullcontext[None]:
+        """Does nothing, since there are no workers."""
+        return contextlib.nullcontext()
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate leaves the loader as it is, unless there are processes that it alone knows.
+
+        Then it shares the inputs out with a `DataLoader` of its own, which calls `collate_fn`.
+        """
+        return self._ctx.size > 1 or not _torch_has_ranks()
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        pass
 
     def _open(self) -> _Setup:
         if self._setup is None:
@@ -201,27 +239,13 @@ class Loader(Holder):
         if setup:
             self._release(setup)
 
-    def __repr__(self) -> str:
-        return f"<spanmem.pyg.{type(self).__name__} of {len(self):,} steps>"
 
-
-def _check(data: Any, others: dict[str, Any]) -> None:
-    pair = isinstance(data, tuple | list) and len(data) == 2
-    stores = pair and isinstance(data[0], FeatureStore) and isinstance(data[1], GraphStore)
-    if not (stores or isinstance(data, Data | HeteroData)):
-        raise TypeError(
-            "data must be a Data, a HeteroData, or spanmem.pyg's (FeatureStore, GraphStore), "
-            f"not {data!r:.80}"
-        )
-    for name, value in others.items():
-        if name in _REFUSED and value is not None:
-            raise ValueError(f"{name} cannot be given: {_REFUSED[name]}")
-        if name not in _REFUSED and name not in _FOR_WORKERS:
-            raise TypeError(f"a loader has no argument {name!r}")
+def _torch_has_ranks() -> bool:
+    return bool(dist.is_initialized() and dist.get_world_size() > 1)
 
 
 def _teams(ctx: Context, contents: Contents, drawer: Drawer) -> list[Team]:
-    teams = [] if drawer.graph._sampler.alone else [drawer.graph._ctx._team]
+    teams = [] if drawer.team is None else [drawer.team]
     teams += [t._ctx._team for t in contents.tensors if not t._is_read_alone(check=False)]
     for team in teams:
         if not {*team.members} <= {*ctx._team.members}:

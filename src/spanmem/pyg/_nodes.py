@@ -1,32 +1,37 @@
 """The loader of batches around nodes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch_geometric.loader as pyg
 
 from spanmem.context import Context
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import alike
+from spanmem.pyg._arguments import by_name
+from spanmem.pyg._basic_gnn import device_of_inference, for_inference
 from spanmem.pyg._batches import Draw
 from spanmem.pyg._contents import Contents, Kind
 from spanmem.pyg._drawing import Drawer
-from spanmem.pyg._inputs import agreed, times_of
+from spanmem.pyg._inputs import agreed, check_given, times_of
 from spanmem.pyg._loader import Loader
+from spanmem.pyg._steps import Steps
 from spanmem.pyg._subgraph import Subgraph
 from spanmem.pyg._tensors import as_ids, as_tensor, one_each
-from spanmem.pyg._wishes import Wishes
+from spanmem.pyg._wishes import SamplerSettings
 from spanmem.torch._device import device_of
 
 
-class NeighborLoader(Loader):
+class NeighborLoader(Loader, pyg.NeighborLoader):  # type: ignore[misc]
     """PyG's, for all ranks together. Its batches are on the rank's device.
 
     ``input_nodes`` is all the seeds, the same on every rank, and ``batch_size`` is a rank's. Each
     seed goes to one rank in an epoch, and all ranks take ``len(loader)`` steps. Order and draws
     follow from rank 0's ``seed``, or else its ``generator`` or torch's own. With ``prefetch``, the
-    next batch is made while this one is in use.
+    next batch is made while this one is in use. With ``replicated=False``, each rank gives its own
+    seeds, and gets those.
     """
 
     def __init__(
@@ -49,6 +54,8 @@ class NeighborLoader(Loader):
         directed: bool = True,
         *,
         input_id: Any = None,
+        replicated: bool = True,
+        custom_cls: Any = None,
         batch_size: int = 1,
         shuffle: bool | None = False,
         drop_last: bool = False,
@@ -58,31 +65,38 @@ class NeighborLoader(Loader):
         ctx: Context | None = None,
         **kwargs: Any,
     ) -> None:
-        steering = temporal_strategy, time_attr, weight_attr
-        super().__init__(
-            data,
-            Wishes(num_neighbors, replace, subgraph_type, disjoint, *steering, directed),
-            functools.partial(_Nodes, input_nodes, input_time, input_id),
-            transform=transform,
-            transform_sampler_output=transform_sampler_output,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            generator=generator,
-            seed=seed,
-            prefetch=prefetch,
-            ctx=ctx,
-            neighbor_sampler=neighbor_sampler,
-            **kwargs,
-        )
+        named = by_name(locals())
+        read_inputs = functools.partial(_Nodes, input_nodes, input_time, input_id, replicated)
+        super().__init__(named, kwargs, read_inputs)
+        self.node_sampler = SamplerSettings.of(self._wishes)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Begins an epoch, on all ranks together. It first takes up any change to the data.
+
+        For PyG's ``BasicGNN.inference``, the epoch has all the seeds in order, on every rank.
+        """
+        device = device_of_inference()
+        if device is None:
+            return super().__iter__()
+        setup, seed = self._begin("inference", self._epochs.seed_for_call)
+        size = self._batching.batch_size
+        whole = Steps(len(setup.inputs), size, shuffle=False, drop_last=False, rank=0, ranks=1)
+        return for_inference(self._epoch(setup, whole, seed), device)
 
 
 class _Nodes:
     def __init__(
-        self, given: Any, times: Any, ids: Any, ctx: Context, contents: Contents, drawer: Drawer
+        self,
+        given: Any,
+        times: Any,
+        ids: Any,
+        replicated: bool,
+        ctx: Context,
+        contents: Contents,
+        drawer: Drawer,
     ) -> None:
         def read() -> tuple[Kind, torch.Tensor, torch.Tensor, torch.Tensor | None]:
-            kind, seeds, places = _seeds(contents, given)
+            kind, seeds, places = _seeds(contents, given, replicated)
             if ids is not None:
                 places = one_each(ids, "input_id", len(seeds), "input nodes")
             if times is None and drawer.temporal and kind not in drawer.node_times:
@@ -90,7 +104,7 @@ class _Nodes:
             return kind, seeds, places, times_of(times, "input_time", len(seeds), drawer.temporal)
 
         self._kind, seeds, places, moments = alike(ctx, read)
-        agreed(ctx, "input_nodes", self._kind, seeds, places, moments)
+        agreed(ctx, "input_nodes", self._kind, seeds, places, moments, replicated=replicated)
         if moments is None and drawer.temporal:
             moments = drawer.times_of(self._kind, seeds)
         self._drawer, self._device = drawer, device_of(ctx)
@@ -119,7 +133,9 @@ class _Nodes:
         store["batch_size"] = len(metadata[0])
 
 
-def _seeds(contents: Contents, given: Any) -> tuple[Kind, torch.Tensor, torch.Tensor]:
+def _seeds(
+    contents: Contents, given: Any, replicated: bool
+) -> tuple[Kind, torch.Tensor, torch.Tensor]:
     """Their type, the seeds on the host, and the ``input_id`` of each."""
     kind = None
     if isinstance(given, str):
@@ -133,6 +149,7 @@ def _seeds(contents: Contents, given: Any) -> tuple[Kind, torch.Tensor, torch.Te
         if kind is None:
             raise ValueError(f"input_nodes must be a type, or (type, nodes); the types are {known}")
         raise KeyError(f"input_nodes names type {kind!r}, but the types are {known}")
+    check_given(given, "input_nodes", replicated=replicated)
     count = contents.counts[kind]
     nodes = torch.arange(count) if given is None else as_tensor(given, "input_nodes").cpu()
     if nodes.dtype is torch.bool:

@@ -1,11 +1,23 @@
 """Which inputs a rank takes at each step of an epoch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import Any, Protocol
 
 import numpy as np
 
 from spanmem.device.arrays import Array
+from spanmem.pyg._tensors import as_places
+
+
+class Schedule(Protocol):
+    """A way to cut the inputs into batches. Its length is the same on every rank."""
+
+    def __len__(self) -> int: ...
+
+    def deal(self, seed: int) -> tuple[Array, list[slice]]:
+        """Return the places of this rank's inputs for an epoch, and each step's part of them."""
 
 
 @dataclass(frozen=True)
@@ -23,27 +35,84 @@ class Steps:
         whole, rest = divmod(self.count, self.batch_size * self.ranks)
         return whole + bool(rest and not self.drop_last)
 
-    @property
-    def _dealt(self) -> int:
-        """The first inputs are dealt again only if there are too few for one in every batch."""
-        return max(self.count, len(self) * self.ranks)
-
-    def order(self, seed: int) -> Array:
-        """The places of this rank's inputs, for an epoch's ``seed``, which all ranks share."""
-        every = np.arange(self.count)
-        if self.shuffle:
-            np.random.default_rng(seed).shuffle(every)
-        return every[np.arange(self.rank, self._dealt, self.ranks) % max(self.count, 1)]
-
-    def parts(self) -> list[slice]:
-        """Of `order`. A last batch that would be empty takes an input from the one before."""
-        own = len(range(self.rank, self._dealt, self.ranks))
-        cuts = [min(step * self.batch_size, own) for step in range(len(self) + 1)]
+    def deal(self, seed: int) -> tuple[Array, list[slice]]:
+        """All ranks give the same ``seed``."""
+        # The first inputs are dealt again only if there are too few for one in every batch.
+        dealt = max(self.count, len(self) * self.ranks)
+        every = _ordered(self.count, self.shuffle, seed)
+        order = every[np.arange(self.rank, dealt, self.ranks) % max(self.count, 1)]
+        cuts = [min(step * self.batch_size, len(order)) for step in range(len(self) + 1)]
+        # A last batch that would be empty takes an input from the one before.
         if len(cuts) > 2 and cuts[-2] == cuts[-1]:
             cuts[-2] -= 1
-        return [slice(*ends) for ends in pairwise(cuts)]
+        return order, _between(cuts)
 
-    def seeds(self, seed: int) -> list[int]:
-        """For the draws of each step, which differ by rank."""
-        rng = np.random.default_rng([seed, self.rank + 1])
-        return rng.integers(1 << 63, size=len(self)).tolist()  # type: ignore[no-any-return]
+
+@dataclass(frozen=True)
+class ShareSteps:
+    """Each rank takes its own inputs, of which rank r has ``counts[r]``."""
+
+    counts: Sequence[int]
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    rank: int
+
+    def __post_init__(self) -> None:
+        least, most = min(self.counts), max(self.counts)
+        if self.drop_last and most // self.batch_size > len(self) + 1:
+            raise ValueError(
+                f"the ranks' shares have from {least:,} to {most:,} inputs, so drop_last would "
+                f"leave only {len(self) * self.batch_size:,} of each; make the shares even, or "
+                "leave drop_last out"
+            )
+
+    def __len__(self) -> int:
+        if self.drop_last:
+            return min(self.counts) // self.batch_size
+        return -(-max(self.counts) // self.batch_size)
+
+    def deal(self, seed: int) -> tuple[Array, list[slice]]:
+        """A share that is too small to reach the last step in full batches is spread evenly."""
+        own, steps = self.counts[self.rank], len(self)
+        if own > (steps - 1) * self.batch_size:
+            cuts = [min(step * self.batch_size, own) for step in range(steps + 1)]
+        else:
+            cuts = [-(-step * own // steps) for step in range(steps + 1)]
+        return _ordered(own, self.shuffle, [seed, self.rank, 1]), _between(cuts)
+
+
+@dataclass(frozen=True)
+class SamplerSteps:
+    """One of torch's batch samplers chooses among the ``count`` inputs of a lone rank."""
+
+    count: int
+    batch_sampler: Any
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)
+
+    def deal(self, seed: int) -> tuple[Array, list[slice]]:
+        """The sampler has its own random numbers, so ``seed`` is not used."""
+        batches = [
+            as_places(batch, "the sampler's indices", self.count) for batch in self.batch_sampler
+        ]
+        cuts = list(accumulate(map(len, batches), initial=0))
+        return np.concatenate([np.arange(0), *batches]), _between(cuts)
+
+
+def draw_seeds(seed: int, rank: int, steps: int) -> list[int]:
+    """Return the seed of each step's draws, which differ by rank."""
+    rng = np.random.default_rng([seed, rank + 1])
+    return rng.integers(1 << 63, size=steps).tolist()  # type: ignore[no-any-return]
+
+
+def _ordered(count: int, shuffle: bool, seed: int | list[int]) -> Array:
+    places = np.arange(count)
+    if shuffle:
+        np.random.default_rng(seed).shuffle(places)
+    return places
+
+
+def _between(cuts: list[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(cuts)]

@@ -7,6 +7,8 @@ import torch
 import xxhash
 from torch_geometric import EdgeIndex, HashTensor, Index
 
+from spanmem.device.arrays import Array
+
 _PIECE_BYTES = 32 << 20
 
 
@@ -43,9 +45,20 @@ def as_ids(given: Any, what: str, count: int | None = None) -> torch.Tensor:
     return ids
 
 
+def as_places(given: Any, what: str, count: int) -> Array:
+    """Return places among ``count`` inputs, on the host. Negative ones count from the end."""
+    places = as_ids(given, what).cpu().numpy()
+    outside = places[(places < -count) | (places >= count)]
+    if len(outside):
+        raise IndexError(f"{what} include {outside[0]:,}, but the loader has {count:,} inputs")
+    return places % max(count, 1)
+
+
 def one_each(given: Any, what: str, count: int, of: str, *, flat: bool = True) -> torch.Tensor:
-    """A copy on the host of an item for each of ``count``."""
+    """A copy on the host of an item for each of ``count``. A column counts as ``flat``."""
     values = as_tensor(given, what)
+    if flat and values.shape == (count, 1):
+        values = values[:, 0]
     if values.shape[: None if flat else 1] != (count,):
         raise ValueError(
             f"{what} has shape {tuple(values.shape)}, but there are {count:,} {of}; "

@@ -1,10 +1,12 @@
 """The arguments of a loader that say how to draw, and their checks."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from enum import Enum
-from typing import Any
+from typing import Any, Self
 
 from torch_geometric.sampler import NumNeighbors
+from torch_geometric.sampler.base import SubgraphType
 
 from spanmem.pyg._contents import Attributes, Contents, Kind
 from spanmem.pyg._tensors import as_tensor
@@ -18,17 +20,46 @@ class Wishes:
     """The arguments of these names, unchecked."""
 
     num_neighbors: Any
-    replace: bool
-    subgraph_type: Any
-    disjoint: bool
-    temporal_strategy: str
-    time_attr: str | None
-    weight_attr: str | None
-    directed: bool
+    replace: bool = False
+    subgraph_type: Any = "directional"
+    disjoint: bool = False
+    temporal_strategy: str = "uniform"
+    time_attr: str | None = None
+    weight_attr: str | None = None
+    directed: bool = True
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """Pick them out of all of a loader's arguments."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     @property
     def keeps_seeds_apart(self) -> bool:
         return bool(self.disjoint) or self.time_attr is not None
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    """What programs read from a loader's ``node_sampler`` or ``link_sampler``, in PyG's types."""
+
+    num_neighbors: NumNeighbors
+    replace: bool
+    subgraph_type: SubgraphType
+    disjoint: bool
+    temporal_strategy: str
+
+    @classmethod
+    def of(cls, wishes: Wishes) -> Self:
+        fanouts = wishes.num_neighbors
+        if not isinstance(fanouts, NumNeighbors):
+            fanouts = NumNeighbors(fanouts if isinstance(fanouts, dict) else list(fanouts))
+        return cls(
+            num_neighbors=fanouts,
+            replace=bool(wishes.replace),
+            subgraph_type=SubgraphType(_subgraph_type(wishes)),
+            disjoint=wishes.keeps_seeds_apart,
+            temporal_strategy=wishes.temporal_strategy,
+        )
 
 
 @dataclass(frozen=True)
@@ -100,6 +131,8 @@ def _fanouts(contents: Contents, given: Any) -> Any:
         given, default = given.values, given.default
     if not isinstance(given, dict):
         return given
+    if not given and not contents.graphs:
+        return default or []
     if not contents.hetero:
         raise TypeError("num_neighbors is a dict, but the graph has no edge types; give a list")
     named, fanouts = NumNeighbors(given).get_values(), {}

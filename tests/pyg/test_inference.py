@@ -1,0 +1,122 @@
+"""Inference a layer at a time gives what a full forward pass gives."""
+
+import pytest
+import torch
+from torch_geometric.nn import GAT, GCN, GraphConv, GraphSAGE, HeteroConv, SAGEConv, TAGConv
+
+import spanmem as sm
+from spanmem.pyg import NeighborLoader, infer_layerwise
+from tests.pyg.graphs import BOUGHT, BUYS, KNOWS, plain, shop, stores
+
+
+def made(kind, *sizes, **options):
+    torch.manual_seed(0)
+    return kind(*sizes, **options).eval()
+
+
+def assert_rows(tensor, wanted):
+    with tensor:
+        found = tensor.gather(torch.arange(len(tensor)))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+def check_pygs_inference(ctx):
+    data, model = plain(), made(GraphSAGE, 4, 8, 2, 3)
+    wanted = model(data.x, data.edge_index)
+    with NeighborLoader(data, [-1], batch_size=7, shuffle=True, drop_last=True) as loader:
+        found = [model.inference(loader), model.inference(loader, cache=True)]
+        model.to(ctx.device)
+        found.append(model.inference(loader, ctx.device))
+        found.append(model.inference(loader, ctx.device, ctx.device, cache=True).cpu())
+        assert sum(batch.batch_size for batch in loader) == 28 // ctx.size
+    for each in found:
+        torch.testing.assert_close(each, wanted, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="every node once and in order"):
+        model.inference(NeighborLoader(data, [-1], torch.arange(32).flip(0)), ctx.device)
+
+
+def test_pygs_own_inference_gets_every_node_in_order(ctx):
+    check_pygs_inference(ctx)
+
+
+def test_so_it_does_on_each_of_several_ranks(pair):
+    pair.run(check_pygs_inference)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(GraphSAGE, {"norm": "batch_norm", "jk": "last"}), (GCN, {}), (GAT, {"heads": 2})],
+)
+def test_a_basic_model_is_run_into_a_dist_tensor(ctx, kind, options):
+    data, model = plain(), made(kind, 4, 8, 3, 2, **options)
+    wanted = model(data.x, data.edge_index)
+    assert_rows(infer_layerwise(model.to(ctx.device), data, batch_size=5), wanted)
+
+
+def test_ranks_share_the_work_even_if_there_are_fewer_nodes_than_steps(pair):
+    def job(ctx):
+        for data, size in (plain(), 5), (plain(3, 5), 1):
+            model = made(GraphSAGE, 4, 8, 2)
+            wanted, given = model(data.x, data.edge_index), stores(ctx, data, "distributed")
+            options = {"batch_size": size, "layout": "distributed"}
+            found = infer_layerwise(model.to(ctx.device), given, **options)
+            assert found.layout == "distributed"
+            assert_rows(found, wanted)
+
+    pair.run(job)
+
+
+def test_layers_of_a_heterogeneous_graph_take_and_give_dicts(pair):
+    def job(ctx):
+        torch.manual_seed(0)
+        data = shop()
+        sizes = {BUYS: (4, 3), BOUGHT: (3, 4), KNOWS: (4, 4)}
+        first = HeteroConv({kind: SAGEConv(sizes[kind], 6) for kind in sizes}).eval()
+        last = HeteroConv({kind: SAGEConv(6, 2) for kind in (BOUGHT, KNOWS)}).eval()
+        wanted = last(first(data.x_dict, data.edge_index_dict), data.edge_index_dict)
+        layers = [first.to(ctx.device), last.to(ctx.device)]
+        found = infer_layerwise(layers, data, {"user": "x", "item": data["item"].x}, batch_size=6)
+        assert list(found) == ["user"]
+        assert_rows(found["user"], wanted["user"])
+
+    pair.run(job)
+
+
+def test_the_input_may_be_a_dist_tensor_or_a_function_and_edges_may_have_weights(ctx):
+    data, conv = plain(), made(GraphConv, 4, 3)
+    data.edge_weight = data.edge_attr[:, 0]
+    wanted = conv(data.x, data.edge_index, data.edge_weight)
+    with sm.DistTensor((32, 4), "float32") as x:
+        x.scatter(torch.arange(32), data.x)
+        for source in x, torch.nn.Embedding.from_pretrained(data.x).to(ctx.device):
+            layers = [conv.to(ctx.device)]
+            assert_rows(infer_layerwise(layers, data, source, edge_attrs=["edge_weight"]), wanted)
+
+
+def test_a_layer_that_reads_beyond_its_hops_is_refused_until_it_has_more(ctx):
+    data, conv = plain(), made(TAGConv, 4, 3, K=2, normalize=False)
+    wanted, layers = conv(data.x, data.edge_index), [conv.to(ctx.device)]
+    with pytest.raises(ValueError, match="give a larger hops="):
+        infer_layerwise(layers, data, batch_size=4)
+    assert_rows(infer_layerwise(layers, data, batch_size=4, hops=2), wanted)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "error", "words"),
+    [
+        (GraphSAGE(4, 8, 2), {}, ValueError, r"call eval\(\)"),
+        (made(GraphSAGE, 4, 8, 2, jk="cat"), {}, ValueError, "all layers at once"),
+        (made(GraphSAGE, 4, 8, 2, norm="layer_norm"), {}, ValueError, "normalises over"),
+        ([lambda x, edges: x - x.mean(0)], {}, ValueError, "normalise over"),
+        (made(GCN, 4, 8, 2, cached=True), {}, ValueError, "cached=False"),
+        (made(GCN, 4, 8, 2), {"edge_attrs": ["edge_attr"]}, ValueError, "no edge attributes"),
+        (made(GCN, 4, 8, 2), {"x": "z"}, KeyError, "attributes are"),
+        (made(GCN, 4, 8, 2), {"x": torch.ones(3, 4)}, ValueError, "3 rows, for 32 nodes"),
+        (made(SAGEConv, 4, 8), {}, TypeError, "a function of x and edge_index for each layer"),
+        ([lambda x, edges: x[:1]], {}, ValueError, "a row for each"),
+    ],
+)
+def test_what_would_differ_from_a_full_pass_is_refused(ctx, model, options, error, words):
+    model = model if isinstance(model, list) else model.to(ctx.device)
+    with pytest.raises(error, match=words):
+        infer_layerwise(model, plain(), batch_size=2, **options)
