@@ -127,7 +127,7 @@ def test_a_loop(snippet, ctx, data, device):
 
 
 @pyg
-@shows("pyg.md", "LinkNeighborLoader(")
+@shows("pyg.md", "(buys, links)")
 def test_a_loader_of_links(snippet, ctx):
     import torch
     from torch_geometric.data import HeteroData
@@ -137,6 +137,46 @@ def test_a_loader_of_links(snippet, ctx):
     given = {"data": data, "buys": BUYS, "links": links[:, :2]}
     (batch,) = snippet.run(LinkNeighborLoader=sm.pyg.LinkNeighborLoader, **given).loader
     assert batch[BUYS].edge_label.tolist() == [1, 1, 0, 0]
+
+
+@pyg
+@shows("pyg.md", "reverse_edge_type=bought_by")
+def test_leaving_the_links_out(snippet, ctx):
+    import torch
+    from torch_geometric.data import HeteroData
+
+    data, bought_by = HeteroData(), ("item", "bought_by", "user")
+    data["user"].num_nodes, data["item"].num_nodes = 2, 1
+    data[BUYS].edge_index = torch.tensor([[0, 1], [0, 0]])
+    data[bought_by].edge_index = data[BUYS].edge_index.flip(0)
+    given = {"data": data, "buys": BUYS, "bought_by": bought_by}
+    loader = snippet.run(LinkNeighborLoader=sm.pyg.LinkNeighborLoader, **given).loader
+    found = [(batch[BUYS].e_id.tolist(), batch[bought_by].e_id.tolist()) for batch in loader]
+    assert found == [([1], [1]), ([0], [0])]
+
+
+@pyg
+@shows("pyg.md", "own_seeds")
+def test_a_share_for_each_rank(snippet, pair, data):
+    def job(ctx):
+        given = {"data": data, "NeighborLoader": sm.pyg.NeighborLoader}
+        (batch,) = snippet.run(own_seeds=[[0, 1, 2], [4]][ctx.rank], **given).loader
+        return sorted(batch.n_id[: batch.batch_size].tolist())
+
+    assert pair.run(job) == [[0, 1, 2], [4]]
+
+
+@pyg
+@shows("pyg.md", "infer_layerwise(")
+def test_inference(snippet, ctx, data):
+    import torch
+    from torch_geometric.nn import GraphSAGE
+
+    torch.manual_seed(0)
+    model = GraphSAGE(1, 8, 2, 5)
+    wanted = model(data.x, data.edge_index).argmax(1)
+    names = snippet.run(model=model.to(ctx.device), data=data, ids=torch.arange(5))
+    assert torch.equal(names.classes, wanted)
 
 
 @pyg

@@ -119,6 +119,25 @@ def test_so_they_do_on_several_ranks_if_each_has_the_whole(pair):
     pair.run(job)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch_geometric.distributed")
+def test_pygs_local_stores_keep_edges_with_their_attributes_and_must_not_be_partitions(ctx):
+    local = pytest.importorskip("torch_geometric.distributed")
+
+    def given(first_node=0, first_edge=0):
+        nodes, edges = torch.arange(32) + first_node, torch.arange(150)
+        return (
+            local.LocalFeatureStore.from_data(nodes, data.x, data.y, edges, data.edge_attr),
+            local.LocalGraphStore.from_data(edges + first_edge, data.edge_index, 32),
+        )
+
+    data = plain()
+    assert checked(NeighborLoader(given(), [-1])(range(32)), data).num_edges == 150
+    with pytest.raises(ValueError, match="are not 0, 1, 2"):
+        NeighborLoader(given(first_node=32), [2])
+    with pytest.raises(ValueError, match="only some edge ids"):
+        NeighborLoader(given(first_edge=150), [2])
+
+
 def test_a_hetero_data_may_have_no_edges(ctx):
     data = HeteroData(user={"x": torch.arange(5.0), "time": torch.arange(5)}, item={"num_nodes": 3})
     for fanouts, options in ({}, {}), ([2], {"time_attr": "time"}), ([2], {"directed": False}):

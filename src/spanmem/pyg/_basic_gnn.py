@@ -20,7 +20,7 @@ def device_of_inference() -> Any:
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code is _INFERENCE:
-            return frame.f_locals["embedding_device"]
+            return frame.f_locals["embedding_device"] or "cpu"
         frame = frame.f_back
     return None
 

@@ -12,6 +12,7 @@ from spanmem.files.agreement import alike
 from spanmem.graph.graph import Graph
 from spanmem.graph.hetero import HeteroGraph
 from spanmem.pyg._contents import Contents, Kind, ends_of
+from spanmem.pyg._exclusion import Excluded, remove_links
 from spanmem.pyg._holdings import Holdings
 from spanmem.pyg._induced import edges_among
 from spanmem.pyg._subgraph import Subgraph
@@ -32,7 +33,7 @@ class Drawer:
 
     def __init__(self, ctx: Context, contents: Contents, wishes: Wishes, holdings: Holdings):
         self.temporal, self.disjoint = wishes.time_attr is not None, wishes.keeps_seeds_apart
-        self._hetero = contents.hetero
+        self._ctx, self._hetero = ctx, contents.hetero
 
         found = alike(ctx, lambda: checked(contents, wishes), str)
         self._fanouts, self._type, self._counts = found.fanouts, found.type, contents.counts
@@ -57,32 +58,43 @@ class Drawer:
             self.team = self._graph._ctx._team
             self._locks = [tensor._store.lock for tensor in self._graph._sampler._tensors]
         strategy = wishes.temporal_strategy
-        self._options = {
+        self._options: dict[str, Any] = {
             "weighted": wishes.weight_attr is not None,
             "replace": bool(wishes.replace),
             "disjoint": self.disjoint,
             "temporal_strategy": "uniform"
             if strategy == "last" and not self.temporal
             else strategy,
+            "strict_time": found.strict_time,
+            "time_window": wishes.time_window,
         }
-        # So that the sampler refuses its arguments now, rather than in the first batch.
-        none = {next(iter(contents.counts)): torch.arange(0, device=device_of(ctx))}
+        self.check_arguments()
+
+    def check_arguments(self, excluded: Excluded | None = None) -> None:
+        """Have the sampler refuse them now, not in the first batch. All ranks call this."""
+        none = {next(iter(self._counts)): torch.arange(0, device=device_of(self._ctx))}
         times = none if self.temporal else None
-        alike(ctx, lambda: self._sample(none, self._fanouts, times, 0, **self._options))
+        alike(self._ctx, lambda: self._sample(none, times, 0, excluded, check=True))
 
     def times_of(self, kind: Kind, ids: torch.Tensor) -> torch.Tensor:
         """Of some nodes, on the host. All ranks call this together."""
         times = self.node_times[kind]
         return times.gather(ids) if isinstance(times, DistTensor) else times.cpu()[ids]
 
-    def draw(self, seeds: Seeds, times: Seeds | None, seed: int) -> Subgraph:
+    def draw(
+        self, seeds: Seeds, times: Seeds | None, seed: int, excluded: Excluded | None = None
+    ) -> Subgraph:
         """The seeds are on the rank's device, and known to be in range."""
         with self._kept_open(self.team) if self.team else nullcontext():
-            subgraph = self._sample(seeds, self._fanouts, times, seed, check=False, **self._options)
+            subgraph = self._sample(seeds, times, seed, excluded, check=False)
+            if self._type == "directional":
+                return subgraph
             if self._type == "induced":
-                return self._induced(subgraph.nodes)
+                subgraph = self._induced(subgraph.nodes)
         if self._type == "bidirectional":
-            return Subgraph.from_pyg(subgraph.to_pyg().to_bidirectional())
+            subgraph = Subgraph.from_pyg(subgraph.to_pyg().to_bidirectional())
+        # Both kinds add edges to those that were drawn, and so may bring a link back.
+        remove_links(subgraph, excluded or {})
         return subgraph
 
     @contextmanager
@@ -101,12 +113,20 @@ class Drawer:
             subgraph.edge_index[kind], subgraph.edge_ids[kind] = found
         return subgraph
 
-    def _sample(self, seeds: Any, fanouts: Any, times: Any, seed: int, **options: Any) -> Subgraph:
+    def _sample(self, seeds: Any, times: Any, seed: int, excluded: Any, check: bool) -> Subgraph:
         if self._graph is None:
             return self._only_seeds(seeds)
         if not self._hetero:
-            seeds, times = seeds[None], times and times[None]
-        s = self._graph.sample(seeds, fanouts, seed, seed_times=times, **options)
+            seeds, times, excluded = seeds[None], times and times[None], excluded and excluded[None]
+        s = self._graph.sample(
+            seeds,
+            self._fanouts,
+            seed,
+            seed_times=times,
+            exclude_links=excluded,
+            check=check,
+            **self._options,
+        )
         counts = s.num_sampled_nodes, s.num_sampled_edges
         return Subgraph.of(self._hetero, s.nodes, s.edge_index, s.edge_ids, s.batch, *counts)
 

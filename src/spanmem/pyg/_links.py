@@ -15,11 +15,13 @@ from spanmem.context import Context
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import alike
 from spanmem.graph.negatives import Negatives, Pool, ends_of_links
+from spanmem.graph.sampling.exclusion import excluded_types, links_to_exclude
 from spanmem.pyg._arguments import by_name
 from spanmem.pyg._batches import Draw
 from spanmem.pyg._contents import Contents, Kind, ends_of
 from spanmem.pyg._drawing import Drawer
 from spanmem.pyg._edge_layouts import as_pair, in_layout
+from spanmem.pyg._exclusion import Excluded
 from spanmem.pyg._inputs import agreed, check_given, times_of
 from spanmem.pyg._loader import Loader
 from spanmem.pyg._subgraph import Subgraph
@@ -34,7 +36,8 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):  # type: ignore[misc]
     """PyG's, for all ranks together, in the way of `NeighborLoader`.
 
     ``edge_label_index`` is all the links, the same on every rank, as are their labels and times.
-    With ``replicated=False``, each rank gives its own.
+    With ``replicated=False``, each rank gives its own. ``exclude`` and ``reverse_edge_type`` leave
+    a batch's links out of its subgraph, as in `Graph.sample_links`.
     """
 
     def __init__(
@@ -61,6 +64,11 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):  # type: ignore[misc]
         *,
         input_id: Any = None,
         replicated: bool = True,
+        exclude: str | None = None,
+        reverse_edge_type: Any = None,
+        strict_time: bool = False,
+        time_window: float | None = None,
+        temporal_comparison: str | None = None,
         custom_cls: Any = None,
         batch_size: int = 1,
         shuffle: bool | None = False,
@@ -74,7 +82,14 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):  # type: ignore[misc]
         named = by_name(locals())
         negatives = ("binary", neg_sampling_ratio) if neg_sampling_ratio else neg_sampling
         given = _Given(
-            edge_label_index, edge_label, edge_label_time, input_id, negatives, replicated
+            links=edge_label_index,
+            labels=edge_label,
+            times=edge_label_time,
+            ids=input_id,
+            negatives=negatives,
+            replicated=replicated,
+            exclude=exclude,
+            reverse_type=reverse_edge_type,
         )
         super().__init__(named, kwargs, functools.partial(_Links, given))
         self.link_sampler = SamplerSettings.of(self._wishes)
@@ -89,6 +104,8 @@ class _Given:
     ids: Any
     negatives: Any
     replicated: bool
+    exclude: Any
+    reverse_type: Any
 
 
 class _Links:
@@ -133,6 +150,15 @@ class _Links:
         if self._negatives and self._labels is not None:
             self._labels = _above_zero(ctx, self._labels)
         self._triplets = bool(self._negatives and self._negatives.triplets)
+        self._losing = alike(
+            ctx,
+            lambda: _losing_types(contents, self._kind, given),
+            lambda _: f"exclude={given.exclude!r} and reverse_edge_type={given.reverse_type!r}",
+        )
+        self._excludes = given.exclude is not None
+        if self._excludes:
+            none = self._src.numpy()[:0]
+            drawer.check_arguments(self._excluded(none, none))
 
     def __len__(self) -> int:
         return len(self._src)
@@ -148,7 +174,8 @@ class _Links:
         ends = ends_of_links(src, dst, moments, self._ends, self._negatives, seed, drawer.disjoint)
         seeds = {kind: self._here(ids) for kind, ids in ends.seeds.items()}
         seed_times = ends.times and {kind: self._here(each) for kind, each in ends.times.items()}
-        subgraph = drawer.draw(seeds, seed_times or None, seed)
+        excluded = self._excluded(src, dst) if self._excludes else None
+        subgraph = drawer.draw(seeds, seed_times or None, seed, excluded)
         if subgraph.batch:
             links = self._here(ends.links)
             subgraph.batch = {kind: links[batch] for kind, batch in subgraph.batch.items()}
@@ -166,6 +193,10 @@ class _Links:
             times = times[torch.arange(total) % count]
         subgraph.metadata = ids, index, self._here(labels), self._here(times)
         return subgraph
+
+    def _excluded(self, src: Array, dst: Array) -> Excluded:
+        found = links_to_exclude(self._losing, src, dst)
+        return {None: found} if self._kind is None else dict(found)
 
     def _here(self, values: Any) -> Any:
         if values is None:
@@ -203,13 +234,29 @@ def _typed(contents: Contents, given: Any) -> tuple[Kind, Any]:
         raise ValueError(
             f"edge_label_index must be a type, or (type, links); the types are {known}"
         )
-    name = kind if isinstance(kind, str) else tuple(kind)
     if not contents.graphs and given is not None:
-        return _new_type(contents, name), given
+        return _new_type(contents, kind if isinstance(kind, str) else tuple(kind)), given
+    return _edge_type(contents, kind, "edge_label_index"), given
+
+
+def _edge_type(contents: Contents, given: Any, what: str) -> Kind:
+    """Return the edge type that is given in full, by its name or by its two ends, as in PyG."""
+    name = tuple(given) if isinstance(given, list) else given
     fitting = [each for each in contents.graphs if name in (each, each[1], each[::2])]
     if len(fitting) != 1:
-        raise KeyError(f"edge_label_index names type {kind!r}, but the types are {known}")
-    return fitting[0], given
+        known = ", ".join(map(str, contents.graphs))
+        raise KeyError(f"{what} names type {given!r}, but the types are {known}")
+    return fitting[0]
+
+
+def _losing_types(contents: Contents, kind: Kind, given: _Given) -> tuple[list[Kind], list[Kind]]:
+    """Return the edge types that lose a batch's links, and those that lose their reverses."""
+    if not contents.hetero:
+        return excluded_types(None, None, given.exclude, given.reverse_type)
+    reverse = given.reverse_type
+    if reverse is not None:
+        reverse = _edge_type(contents, reverse, "reverse_edge_type")
+    return excluded_types(list(contents.graphs), kind, given.exclude, reverse)
 
 
 def _new_type(contents: Contents, name: Any) -> Kind:

@@ -198,9 +198,7 @@ class Loader(Holder, DataLoader):  # type: ignore[misc]
     def filter_fn(self, out: Any) -> Any:
         """Return what `collate_fn` gave, which is finished already."""
         if isinstance(out, SamplerOutput | HeteroSamplerOutput):
-            raise TypeError(
-                "the loader uses only its own samples; call it with indices"
-            )
+            raise TypeError("the loader uses only its own samples; call it with indices")
         return out
 
     def enable_cpu_affinity(self, loader_cores: Any = None) -> contextlib.nullcontext[None]:

@@ -63,8 +63,19 @@ def stored_rows(features: Any) -> dict[Key, StoredRows]:
                 f"attribute {attr.attr_name!r} needs a row for each node or edge, but the "
                 f"{type(features).__name__} gives its size as {size}"
             )
+        _check_numbering(features, attr.group_name)
         found[attr.group_name, attr.attr_name] = StoredRows(features, attr, int(size[0]))
     return found
+
+
+def _check_numbering(features: Any, group: Any) -> None:
+    """PyG's ``LocalFeatureStore`` may hold a partition, whose rows have other ids than places."""
+    ids = features.get_global_id(group) if hasattr(features, "get_global_id") else None
+    if ids is not None and not _count_from_zero(ids):
+        raise ValueError(
+            f"the {type(features).__name__}'s ids for {group} are not 0, 1, 2 and so on; give "
+            "every rank all the rows in order, or put each rank's in spanmem.pyg's FeatureStore"
+        )
 
 
 def copied_edges(ctx: Context, store: Any, holdings: Holdings) -> GraphStore:
@@ -90,6 +101,25 @@ def _read_edges(store: Any) -> _Edges:
     found: _Edges = {}
     for kind, attr in chosen.items():
         pair, _ = expanded(store.get_edge_index(attr), pyg.EdgeLayout(attr.layout))
+        pair = _in_order_of_ids(store, attr, pair)
         stated = attr.size is not None and None not in attr.size
         found[kind] = pair, tuple(map(int, attr.size)) if stated else None
     return found
+
+
+def _in_order_of_ids(store: Any, attr: Any, pair: Pair) -> Pair:
+    """PyG's ``LocalGraphStore`` sorts its edges, and keeps the ids that their attributes follow."""
+    ids = store.get_edge_id(attr) if hasattr(store, "get_edge_id") else None
+    if ids is None:
+        return pair
+    ids, order = ids.sort()
+    if not _count_from_zero(ids):
+        raise ValueError(
+            f"the {type(store).__name__} has only some edge ids of type {attr.edge_type}; give "
+            "every rank all the edges, or put each rank's in spanmem.pyg's GraphStore"
+        )
+    return pair[0][order], pair[1][order]
+
+
+def _count_from_zero(ids: torch.Tensor) -> bool:
+    return bool((ids == torch.arange(len(ids), device=ids.device)).all())

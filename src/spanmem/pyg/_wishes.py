@@ -13,6 +13,8 @@ from spanmem.pyg._tensors import as_tensor
 from spanmem.store.tensor import DistTensor
 
 _SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
+_STRICTNESS = {"monotonically_decreasing": False, "strictly_decreasing": True}
+"""Whether each of cuGraph-PyG's comparisons that look back in time is strict."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Wishes:
     time_attr: str | None = None
     weight_attr: str | None = None
     directed: bool = True
+    strict_time: bool = False
+    time_window: float | None = None
+    temporal_comparison: str | None = None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
@@ -71,6 +76,7 @@ class Checked:
     weights: dict[Kind, Any]
     node_times: dict[Kind, Any]
     edge_times: dict[Kind, Any]
+    strict_time: bool
 
     def __str__(self) -> str:
         """What the ranks must agree on."""
@@ -86,7 +92,35 @@ def checked(contents: Contents, wishes: Wishes) -> Checked:
     if node_times and edge_times:
         raise ValueError(f"both nodes and edges have a {wishes.time_attr!r}; rename one")
     fanouts = _fanouts(contents, wishes.num_neighbors)
-    return Checked(fanouts, _subgraph_type(wishes), weights, node_times, edge_times)
+    strict_time = _is_strict(wishes, fanouts)
+    return Checked(fanouts, _subgraph_type(wishes), weights, node_times, edge_times, strict_time)
+
+
+def _is_strict(wishes: Wishes, fanouts: Any) -> bool:
+    """Read ``strict_time``, or cuGraph-PyG's ``temporal_comparison`` where it means the same."""
+    comparison = wishes.temporal_comparison
+    if wishes.time_attr is None and (
+        wishes.strict_time or wishes.time_window is not None or comparison is not None
+    ):
+        raise ValueError("strict_time, time_window and temporal_comparison need time_attr")
+    if comparison is None:
+        return bool(wishes.strict_time)
+    if not isinstance(comparison, str) or comparison not in _STRICTNESS:
+        raise ValueError(
+            f"temporal_comparison must be one of {tuple(_STRICTNESS)}, not {comparison!r}: the "
+            "loader only looks back in time. For the latest edges, give temporal_strategy='last'"
+        )
+    strict = _STRICTNESS[comparison]
+    if wishes.strict_time and not strict:
+        raise ValueError(f"strict_time contradicts temporal_comparison={comparison!r}; give one")
+    by_type = fanouts.values() if isinstance(fanouts, dict) else [fanouts]
+    if any(len(hops) > 1 for hops in by_type):
+        raise ValueError(
+            "from the second hop, cuGraph-PyG's temporal_comparison compares an edge with the one "
+            "that led to it, but this loader compares every edge with its seed, as PyG does. If "
+            f"that is what you want, give strict_time={strict} in its place"
+        )
+    return strict
 
 
 def _named(attributes: Attributes, name: str | None) -> dict[Kind, Any]:
