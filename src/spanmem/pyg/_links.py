@@ -26,7 +26,7 @@ from spanmem.pyg._inputs import agreed, check_given, times_of
 from spanmem.pyg._loader import Loader
 from spanmem.pyg._subgraph import Subgraph
 from spanmem.pyg._tensors import as_ids, one_each
-from spanmem.pyg._wishes import SamplerSettings
+from spanmem.pyg._wishes import sampler_settings
 from spanmem.torch._device import device_of
 
 _OF_PAIRS = ("edge_label_index", "edge_label", "edge_label_time")
@@ -92,7 +92,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):  # type: ignore[misc]
             reverse_type=reverse_edge_type,
         )
         super().__init__(named, kwargs, functools.partial(_Links, given))
-        self.link_sampler = SamplerSettings.of(self._wishes)
+        self.link_sampler = sampler_settings(self._wishes)
         self.neg_sampling = NegativeSampling.cast(negatives)
 
 

@@ -20,7 +20,7 @@ from spanmem.pyg._loader import Loader
 from spanmem.pyg._steps import Steps
 from spanmem.pyg._subgraph import Subgraph
 from spanmem.pyg._tensors import as_ids, as_tensor, one_each
-from spanmem.pyg._wishes import SamplerSettings
+from spanmem.pyg._wishes import sampler_settings
 from spanmem.torch._device import device_of
 
 
@@ -71,7 +71,7 @@ class NeighborLoader(Loader, pyg.NeighborLoader):  # type: ignore[misc]
         named = by_name(locals())
         read_inputs = functools.partial(_Nodes, input_nodes, input_time, input_id, replicated)
         super().__init__(named, kwargs, read_inputs)
-        self.node_sampler = SamplerSettings.of(self._wishes)
+        self.node_sampler = sampler_settings(self._wishes)
 
     def __iter__(self) -> Iterator[Any]:
         """Begins an epoch, on all ranks together. It first takes up any change to the data.

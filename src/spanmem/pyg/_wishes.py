@@ -53,18 +53,19 @@ class SamplerSettings:
     disjoint: bool
     temporal_strategy: str
 
-    @classmethod
-    def of(cls, wishes: Wishes) -> Self:
-        fanouts = wishes.num_neighbors
-        if not isinstance(fanouts, NumNeighbors):
-            fanouts = NumNeighbors(fanouts if isinstance(fanouts, dict) else list(fanouts))
-        return cls(
-            num_neighbors=fanouts,
-            replace=bool(wishes.replace),
-            subgraph_type=SubgraphType(_subgraph_type(wishes)),
-            disjoint=wishes.keeps_seeds_apart,
-            temporal_strategy=wishes.temporal_strategy,
-        )
+
+def sampler_settings(wishes: Wishes) -> SamplerSettings:
+    """Return them for wishes that have been checked."""
+    fanouts = wishes.num_neighbors
+    if not isinstance(fanouts, NumNeighbors):
+        fanouts = NumNeighbors(fanouts if isinstance(fanouts, dict) else list(fanouts))
+    return SamplerSettings(
+        num_neighbors=fanouts,
+        replace=bool(wishes.replace),
+        subgraph_type=SubgraphType(_subgraph_type(wishes)),
+        disjoint=wishes.keeps_seeds_apart,
+        temporal_strategy=wishes.temporal_strategy,
+    )
 
 
 @dataclass(frozen=True)
