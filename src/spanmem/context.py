@@ -194,14 +194,20 @@ def is_default(ctx: Context) -> bool:
 def resolve_joined(ctx: Context | None) -> Context:
     """`resolve` for a collective call, which must not pass over ranks that a launcher started."""
     found = resolve(ctx)
-    launcher = find_variables() if ctx is None and is_default(found) else None
+    if ctx is None:
+        check_joined(found)
+    return found
+
+
+def check_joined(ctx: Context) -> None:
+    """Raise if this is the one-rank default, in one of several processes of a launcher."""
+    launcher = find_variables() if is_default(ctx) else None
     if launcher and os.environ[launcher.size] != "1":
         raise RuntimeError(
             f"this process is one of {os.environ[launcher.size]} ({launcher.size}), but has not "
             "joined the others, so the call would involve it alone; make it inside "
-            "`with spanmem.init():`"
+            "`with sm.init():`"
         )
-    return found
 
 
 def resolve(ctx: Context | None) -> Context:

@@ -496,7 +496,7 @@ def test_a_launched_process_that_has_not_joined_the_others_is_refused(monkeypatc
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "4")
     for call in sm.barrier, sm.AllGather, lambda: sm.all_reduce(1), lambda: sm.all_gather(1):
-        with pytest.raises(RuntimeError, match=r"one of 4 \(WORLD_SIZE\).*spanmem.init"):
+        with pytest.raises(RuntimeError, match=r"one of 4 \(WORLD_SIZE\).*sm.init"):
             call()
     assert sm.from_arrow({"x": [1, 2]}).sort("x").count() == 2  # which needs no other rank
     monkeypatch.setenv("WORLD_SIZE", "1")

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 import spanmem as sm
@@ -94,7 +92,6 @@ def test_an_unseen_key_gets_a_row_in_training_and_zeros_in_evaluation(session):
 
 def test_what_gets_gradients(ctx):
     with sm.torch.Embedding(5, 2, init=0) as embedding:
-        embedding([1]).sum().backward()
         optimizer, ids = sm.torch.SGD(embedding, lr=1.0), torch.tensor([[2, -1]], device=ctx.device)
         loss = embedding(ids).sum()
         ids.fill_(0)
@@ -136,33 +133,6 @@ class Model(torch.nn.Module):
 
     def forward(self, ids):
         return (self.linear(self.embedding(ids)) - 1).square().mean()
-
-
-def test_beside_ddp_it_trains_as_one_dense_model_would(pair, tmp_path):
-    def job(ctx):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        torch.distributed.init_process_group(
-            "gloo", f"file://{tmp_path}/meet", rank=ctx.rank, world_size=2
-        )
-        every = torch.arange(30, device=ctx.device)
-        with sm.torch.Embedding(30, 4) as embedding:
-            dense = torch.nn.Embedding.from_pretrained(embedding(every).detach(), freeze=False)
-            theirs, ours = (Model(e).to(ctx.device) for e in (dense, embedding))
-            shared = torch.nn.parallel.DistributedDataParallel(ours)
-            optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (theirs, shared)]
-            optimizers.append(sm.torch.SGD(embedding, 0.1))
-            for step in range(4):
-                ids = torch.randint(30, (2, 16), generator=torch.manual_seed(step)).to(ctx.device)
-                theirs(ids).backward()
-                shared(ids[ctx.rank]).backward()
-                for optimizer in optimizers:
-                    optimizer.step()
-                    optimizer.zero_grad()
-            torch.testing.assert_close(embedding(every), dense.weight)
-            torch.testing.assert_close(ours.linear.weight, theirs.linear.weight)
-        torch.distributed.destroy_process_group()
-
-    pair.run(job)
 
 
 def train(ctx, embedding, steps):

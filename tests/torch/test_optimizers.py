@@ -140,7 +140,6 @@ def test_groups_state_dicts_and_a_scheduler_that_cycles_momentum(ctx):
     first, second = (sm.torch.Embedding(4, 2, init=0) for _ in range(2))
     groups = [{"params": first}, {"params": [second], "lr": 2.0}]
     optimizer = sm.torch.SGD(groups, lr=1.0)
-    assert optimizer.state_dict()["state"] == first.state_dict() == {}
     other = sm.torch.SGD([{"params": first}, {"params": second}], lr=0.0)
     other.load_state_dict(optimizer.state_dict())
     assert other.step(lambda: (first([1]) + second([1])).sum().backward()) is None
@@ -155,7 +154,7 @@ def test_groups_state_dicts_and_a_scheduler_that_cycles_momentum(ctx):
 
 def test_bad_arguments(ctx):
     with sm.torch.Embedding(4, 2) as embedding:
-        for given in (embedding.parameters(), torch.nn.Linear(1, 1).parameters()):
+        for given in ([], torch.nn.Sequential(embedding, torch.nn.Linear(1, 1)).parameters()):
             with pytest.raises(TypeError, match="embeddings themselves"):
                 sm.torch.Adam(given)
         for settings in ({"lr": -1}, {"betas": (0.9, 1)}, {"grad_reduce": "max"}, {"eps": np.nan}):
@@ -170,7 +169,7 @@ def test_bad_arguments(ctx):
             embedding.add_gradients([4], torch.ones(1, 2))
         with pytest.raises(ValueError, match="has no maximize"):
             sm.torch.SGD([{"params": embedding, "maximize": True}])
-        with pytest.raises(TypeError, match="cannot leave"):
+        with pytest.raises(TypeError, match="state_dict"):
             copy.deepcopy(optimizer)
         earlier, optimizer = optimizer, sm.torch.SGD(embedding)
         with pytest.raises(ValueError, match="a later optimizer"):

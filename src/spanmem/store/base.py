@@ -5,20 +5,22 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from spanmem.context import Context
 from spanmem.store.call import Call
-from spanmem.store.dtypes import Form, from_torch
+from spanmem.store.dtypes import FLOAT32, Form, from_torch, to_torch
 from spanmem.store.exchange import Route
 from spanmem.store.repeats import Owners, Repeats
-from spanmem.store.rows import Rows
+from spanmem.store.rows import Rows, copy
 from spanmem.store.sources import Edit, Source
 from spanmem.store.step import Step
-from spanmem.store.update import Rule, scratch_bytes, update
+from spanmem.store.update import TO_NEAREST, Rounding, Rule, scratch_bytes, update
 
 ROWS = "rows"
 """The column of the rows themselves. Any others hold an optimizer's state."""
+STEPS = "steps"
+"""The note that counts an optimizer's steps. It seeds the rounding of half-precision rows."""
 
 Maker = Callable[[Step, int, int], Rows]
 """Gives new rows for a count of ids."""
@@ -35,6 +37,14 @@ class Column(Protocol):
         """This rank's rows."""
 
 
+class _OwnedGradients(NamedTuple):
+    """The gradients that have come for this rank's rows, and the address of their ids."""
+
+    item_count: int
+    ids: int
+    gradients: tuple[Rows, Form]
+
+
 class Store(ABC):
     """Calls on one take turns, on threads and on streams alike. All ranks make one together."""
 
@@ -49,6 +59,8 @@ class Store(ABC):
         self.notes: dict[str, Any] = {}
         self.claimed: set[str] = set()
         """The states that an optimizer has taken since they were made or loaded."""
+        self.restored = False
+        """Whether the rows have come from a checkpoint."""
         self.lock = threading.RLock()
         self.closed, self.writers, self._pid = False, 0, os.getpid()
         self._last_stream: int | None = None
@@ -99,37 +111,78 @@ class Store(ABC):
         self.memory.collect()
 
     def train(self, ids: Any, grads: Any, rule: Rule, split: Splitter) -> None:
-        """All ranks call this together. Each row is updated once, with all that they bring it."""
+        """Update each row once, with all the gradients that the ranks bring it.
+
+        All ranks call this together, with contiguous tensors on the device and the ids as int64.
+        """
         with Call(self, f"step({rule.method.name})", (ids, grads)) as call:
             with call.agreeing():
                 self.check_open()
                 call.count = len(ids)
             columns = [self.columns[name] if name else None for name in (ROWS, *rule.states)]
-            width = self.columns[ROWS].form.for_sums().nbytes
             in_place = self.ctx.size == 1 and all(c.shard.direct for c in columns if c)
-            parts = -(-call.total * (16 + width // (64 if in_place else 1)) // call.room)
-            for some_ids, some_grads in split(ids, grads, parts) if parts > 1 else [(ids, grads)]:
+            self.notes[STEPS] = self.notes.get(STEPS, 0) + 1
+            for some_ids, some_grads in self._in_parts(call, ids, grads, split, in_place):
                 with call.step.inner() as step:
-                    self._train(step, some_ids, some_grads, columns, rule)
+                    self._train(
+                        step, self._send_to_owners(step, some_ids, some_grads), columns, rule
+                    )
             self.finish_writing(call)
 
+    def sum_gradients(self, ids: Any, grads: Any, split: Splitter) -> list[tuple[Any, Any]]:
+        """Sum each row's gradients on the rank that owns it. It is called as `train` is.
+
+        The result is pairs of tensors that train as the given ones would: ids, and float32
+        gradients. Of equal ids one has the sum, and the others have zeros, as do ids of no row.
+        """
+        results = []
+        with Call(self, "the sum of the gradients", (ids, grads), only_reads=True) as call:
+            with call.agreeing():
+                self.check_open()
+                call.count = len(ids)
+            form = self.columns[ROWS].form.for_sums()
+            for some_ids, some_grads in self._in_parts(call, ids, grads, split, self.ctx.size == 1):
+                with call.step.inner() as step:
+                    count, owned, gradients = self._send_to_owners(step, some_ids, some_grads)
+                    owned_ids = ids.new_empty(count)
+                    sums = grads.new_zeros((count, *form.shape), dtype=to_torch(form.dtype))
+                    copy(step, owned_ids.data_ptr(), owned, 8 * count)
+                    target = Rows(sums.data_ptr(), form.nbytes, 0, count)
+                    update(step, self.locate(step, count, owned), gradients, ((target, 0), form))
+                    results.append((owned_ids, sums))
+        return results
+
+    def _in_parts(
+        self, call: Call, ids: Any, grads: Any, split: Splitter, in_place: bool
+    ) -> Iterable[tuple[Any, Any]]:
+        """Cut the gradients into parts whose scratch memory fits, equally many on all ranks."""
+        width = self.columns[ROWS].form.for_sums().nbytes
+        scratch_an_id = 16 + (width // 64 if in_place else width)
+        parts = -(-call.total * scratch_an_id // call.room)
+        return split(ids, grads, parts) if parts > 1 else [(ids, grads)]
+
+    def _send_to_owners(self, step: Step, ids: Any, grads: Any) -> _OwnedGradients:
+        count = len(ids)
+        form = self.columns[ROWS].form.of(from_torch(grads.dtype))
+        rows = Rows(grads.data_ptr(), form.nbytes, 0, count)
+        if self.ctx.size == 1:
+            return _OwnedGradients(count, ids.data_ptr(), (rows, form))
+        repeats = Repeats(step, count, ids.data_ptr(), self.length)
+        route = Route(self.ctx, step, repeats, self.owners)
+        (rows,) = route.send(route.summed(rows, form))
+        return _OwnedGradients(route.count, route.ids, (rows, form.for_sums()))
+
     def _train(
-        self, step: Step, given_ids: Any, given: Any, columns: list[Column | None], rule: Rule
+        self, step: Step, owned: _OwnedGradients, columns: list[Column | None], rule: Rule
     ) -> None:
-        """Takes contiguous tensors on the device, the ids as int64."""
-        count, ids, weights = len(given_ids), given_ids.data_ptr(), self.columns[ROWS].form
-        form = weights.of(from_torch(given.dtype))
-        grads = Rows(given.data_ptr(), form.nbytes, 0, count)
-        if self.ctx.size > 1:
-            route = Route(self.ctx, step, Repeats(step, count, ids, self.length), self.owners)
-            (grads,) = route.send(route.summed(grads, form))
-            count, ids, form = route.count, route.ids, form.for_sums()
-        step.expect(scratch_bytes(count, weights))
-        repeats = self.locate(step, count, ids)
+        form = self.columns[ROWS].form
+        step.expect(scratch_bytes(owned.item_count, form))
+        repeats = self.locate(step, owned.item_count, owned.ids)
         edits = [Edit(step, c.shard, repeats, c.form.nbytes) if c else None for c in columns]
         rows, *states = [edit.rows if edit else None for edit in edits]
         assert rows is not None
-        update(step, repeats, (grads, form), (rows, weights), states, rule)
+        rounding = TO_NEAREST if form.dtype == FLOAT32 else Rounding(owned.ids, self.notes[STEPS])
+        update(step, repeats, owned.gradients, (rows, form), states, rule, rounding)
         for edit in filter(None, edits):
             edit.finish()
 

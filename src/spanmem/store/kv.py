@@ -7,7 +7,7 @@ import numpy as np
 
 from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
-from spanmem.context import Context, resolve
+from spanmem.context import Context, resolve_joined
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import alike
 from spanmem.memory.holder import Holder
@@ -41,7 +41,7 @@ class KVStore(KVFiles, Holder):
         capacity: int = 0,
         ctx: Context | None = None,
     ) -> None:
-        job = resolve(ctx)
+        job = resolve_joined(ctx)
         job._manager.activate()
 
         def read() -> tuple[Form, list[str]]:
@@ -155,6 +155,9 @@ class KVStore(KVFiles, Holder):
     def _settle(self) -> None:
         with Call(self._store, "count() or save()") as call, call.agreeing():
             self._store.check_open()
+
+    def _mark_restored(self) -> None:
+        self._store.restored = True
 
     def _states(self) -> dict[str, "KVStore"]:
         states = {}

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from spanmem.context import Context, resolve
+from spanmem.context import Context, resolve_joined
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.memory.holder import Holder
@@ -41,7 +41,7 @@ class DistTensor(TensorFiles, Holder):
         partition: Any = None,
         ctx: Context | None = None,
     ) -> None:
-        ctx = resolve(ctx)
+        ctx = resolve_joined(ctx)
         ctx._manager.activate()
         chosen = arguments.for_a_tensor(ctx, shape, dtype, layout, location, cache, partition)
         store = TensorStore(ctx, *chosen)
@@ -253,6 +253,9 @@ class DistTensor(TensorFiles, Holder):
 
     def _settle(self) -> None:
         self.flush()
+
+    def _mark_restored(self) -> None:
+        self._store.restored = True
 
     def _export(self, start: int, stop: int) -> Array:
         return self._store.export(self._window, range(start, stop))

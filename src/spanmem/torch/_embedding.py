@@ -1,61 +1,67 @@
 """A module that looks rows up in a store, and keeps their gradients for an optimizer."""
 
 import contextlib
+import operator
 import os
-import weakref
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import torch
 
 from spanmem.collectives.values import broadcast
 from spanmem.config import whole_number
-from spanmem.context import Context, resolve
+from spanmem.context import Context, check_joined, resolve_joined
 from spanmem.files.agreement import alike
 from spanmem.memory.holder import closed_on_error
-from spanmem.store.base import ROWS
+from spanmem.store.base import ROWS, Maker
 from spanmem.store.dtypes import REALS, Form, as_dtype, to_torch
 from spanmem.store.files.seams import Name
 from spanmem.store.kv import KVStore
 from spanmem.store.operands import Operand
 from spanmem.store.tensor import DistTensor
-from spanmem.torch import _wholegraph
+from spanmem.torch import _module_state, _tracing, _wholegraph
+from spanmem.torch._dense_tools import exclude_stand_ins
 from spanmem.torch._device import device_of
-from spanmem.torch._gradients import Gradients, Lookup
-from spanmem.torch._new_rows import Init, forgotten, maker
-
-if TYPE_CHECKING:
-    from spanmem.torch._optimizers import RowOptimizer
+from spanmem.torch._new_rows import Init, as_int64, forgotten, maker
+from spanmem.torch._stand_in import NO_WEIGHT_TENSOR, Lookup, StandIn, Weight
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
     """Like ``torch.nn.Embedding``, with its rows in a `DistTensor` that all ranks share.
 
     ``init`` is the standard deviation of the rows, which depend only on ``seed`` (by default drawn
-    by torch on rank 0) and their ids; or a function from ids to rows. ``options`` are the tensor's.
+    by torch on rank 0) and their ids; or a function from ids to rows. The row of ``padding_idx``
+    starts as zeros and gets no gradient. ``options`` are the tensor's.
 
-    The rows are no parameter. So DDP and dense optimizers leave them alone, ``to()`` does not move
-    them, and ``state_dict()`` holds nothing of them: use `save`. Ranks call it as they would
-    `DistTensor.gather`, with ``check``.
+    Its one parameter has no elements, and stands for the rows when a model is frozen, or its
+    gradients are cleared, clipped or unscaled. Only spanmem's optimizers train the rows, and
+    ``to()`` does not move them. ``state_dict()`` holds them, unless ``in_state_dict`` is False.
+    Ranks call it as they would `DistTensor.gather`, with ``check``.
     """
+
+    _version = _module_state.VERSION
 
     def __init__(
         self,
         rows: int,
         width: int,
         *,
+        padding_idx: int | None = None,
         dtype: Any = torch.float32,
         init: Init = 1.0,
         seed: int | None = None,
         check: bool = True,
+        in_state_dict: bool = True,
         ctx: Context | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        ctx = resolve(ctx)
+        ctx = resolve_joined(ctx)
         store = DistTensor((rows, width), to_torch(as_dtype(dtype)), ctx=ctx, **options)
+        self.check, self.in_state_dict = check, in_state_dict
         with closed_on_error(store):
-            drawn = broadcast(int(torch.randint(1 << 62, ())), ctx=ctx) if seed is None else seed
-            self._open(store, init, drawn, check)
+            self._open(store, init, seed, padding_idx)
 
     @classmethod
     def from_store(
@@ -63,21 +69,26 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         store: DistTensor | KVStore,
         init: Init | None = None,
         *,
+        padding_idx: int | None = None,
         seed: int | None = None,
         check: bool = True,
+        in_state_dict: bool = True,
     ) -> Self:
-        """All ranks call this together. A tensor keeps its rows, unless ``init`` is given.
+        """Make an embedding over a store. All ranks call this together.
 
-        In a `KVStore`, an unseen key gets a row from ``init`` in training, and zeros in evaluation.
-        ``init`` and ``seed`` are by default those that it last had, or else 1.0 and 0.
+        A tensor keeps its rows, unless ``init`` is given. In a `KVStore`, an unseen key gets a row
+        from ``init`` in a lookup that trains, and zeros in any other. ``init``, ``seed`` and
+        ``padding_idx`` are by default those that the store last had, or else the constructor's.
         """
         if not isinstance(store, DistTensor | KVStore):
             raise TypeError(
                 f"an embedding needs a DistTensor or a KVStore, not a {type(store).__name__}"
             )
+        check_joined(store._ctx)
         embedding = cls.__new__(cls)
         torch.nn.Module.__init__(embedding)
-        embedding._open(store, init, seed, check)
+        embedding.check, embedding.in_state_dict = check, in_state_dict
+        embedding._open(store, init, seed, padding_idx)
         return embedding
 
     @classmethod
@@ -85,72 +96,96 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         cls,
         folder: Name,
         *,
+        optimizer_state: bool = True,
         init: Init | None = None,
         seed: int | None = None,
         check: bool = True,
+        in_state_dict: bool = True,
         **options: Any,
     ) -> Self:
-        """What `save` wrote, on any number of ranks. ``options`` are the store's.
+        """Load what `save` wrote, on any number of ranks. ``options`` are the store's.
 
-        The first optimizer that is made for it goes on from the state that was saved. ``init`` and
-        ``seed`` are for a `KVStore`'s unseen keys.
+        The first optimizer that is made for it goes on from the state that was saved. Without
+        ``optimizer_state``, that takes no memory. ``init`` and ``seed`` are for a `KVStore`'s
+        unseen keys.
         """
         from spanmem.store.files.checkpoint import Checkpoint
 
-        saved = Checkpoint(resolve(options.get("ctx")), None, folder, options.get("filesystem"))
-        keyed = saved.contents.kind == "kv"
-        with closed_on_error((KVStore if keyed else DistTensor).load(folder, **options)) as store:
+        ctx = resolve_joined(options.get("ctx"))
+        keyed = Checkpoint(ctx, None, folder, options.get("filesystem")).contents.kind == "kv"
+        kind = KVStore if keyed else DistTensor
+        store = kind.load(folder, optimizer_state=optimizer_state, **options)
+        with closed_on_error(store):
             store._in_torch = True
-            return cls.from_store(store, init if keyed else None, seed=seed, check=check)
+            init = init if keyed else None
+            return cls.from_store(store, init, seed=seed, check=check, in_state_dict=in_state_dict)
 
-    def _open(self, store: DistTensor | KVStore, init: Any, seed: Any, check: bool) -> None:
-        keyed, earlier = isinstance(store, KVStore), store._store.notes.get("init", {})
+    def _open(self, store: DistTensor | KVStore, init: Any, seed: Any, padding_idx: Any) -> None:
+        keyed, notes = isinstance(store, KVStore), store._store.notes
+        earlier = notes.get("init", {})
         if keyed and init is None:
             init = forgotten if earlier.get("function") else earlier.get("deviation", 1.0)
-        seed = earlier.get("seed", 0) if seed is None else seed
+        if padding_idx is None:
+            padding_idx = notes.get("padding_idx")
+        if seed is None and init is not None:
+            seed = earlier["seed"] if "seed" in earlier else _draw_seed(store._ctx)
+        self.store = store
 
-        def read() -> Form:
-            store._store.check_open()
-            form = store._store.columns[ROWS].form
-            if form.dtype not in REALS or len(form.shape) != 1 or not form.nbytes:
-                raise TypeError(
-                    "an embedding's rows are vectors of float32, float16 or bfloat16, not "
-                    f"{form.shape} of {form.dtype}"
-                )
-            if not store._is_whole:
-                raise ValueError("an embedding needs a whole store, not a part or a state of one")
-            self._make = init is not None and maker(init, whole_number("seed", seed, 0), form)
-            return form
+        def read_arguments() -> None:
+            form = _row_form(store)
+            self.embedding_dim = form.shape[0]
+            self.padding_idx = None if padding_idx is None else _padding_id(store, padding_idx)
+            self._make: Maker | None = None
+            if init is not None:
+                self._make = maker(init, whole_number("seed", seed, 0), form, self.padding_idx)
 
-        gist = f"init={'a function' if callable(init) else init} and seed={seed}"
-        form = alike(store._ctx, read, lambda _: gist)
-        self.store, self.check, self.embedding_dim = store, check, form.shape[0]
+        described = "a function" if callable(init) else init
+        gist = f"init={described}, seed={seed} and padding_idx={padding_idx}"
+        alike(store._ctx, read_arguments, lambda _: gist)
+        if self.padding_idx is not None:
+            notes["padding_idx"] = self.padding_idx
+        if keyed and callable(init):
+            notes["init"] = {"function": True}
+        elif keyed:
+            notes["init"] = {"deviation": float(init), "seed": int(seed)}
+
+        exclude_stand_ins()
         self._device = device_of(store._ctx)
-        self._anchor = torch.zeros((), device=self._device, requires_grad=True)
-        self._gradients = Gradients(self._device, self.embedding_dim)
-        self._optimizer: weakref.ref[RowOptimizer] | None = None
-        if keyed:
-            drawn = {} if callable(init) else {"deviation": float(init), "seed": int(seed)}
-            store._notes["init"] = drawn or {"function": True}
+        self._load_faults: set[str] = set()
+        """Each says why a load has not given the rows. A lookup raises while there is one."""
+        # Assigning a parameter would register it under that name too.
+        self.__dict__["_stand_in"] = self._parameters["weight"] = StandIn.of(self)
         if self._make and isinstance(store, DistTensor):
-            store._store.fill(ROWS, self._make, self._anchor)
+            store._store.fill(ROWS, self._make, self._stand_in)
+
+    @property
+    def weight(self) -> Weight:
+        """The rows' ``requires_grad``, ``grad``, ``shape``, ``dtype`` and ``device``: no tensor."""
+        rows = self.store.local_count if isinstance(self.store, KVStore) else len(self.store)
+        return Weight(self._stand_in, (rows, self.embedding_dim), to_torch(self.store._dtype))
 
     def forward(self, ids: Any, dtype: Any = None) -> torch.Tensor:
-        """A row for each of ``ids``, on the rank's device. A tensor's negative ids give zeros."""
+        """Give the rows of ``ids``, on the rank's device. A tensor's negative ids give zeros."""
+        _tracing.check_not_recorded(ids)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.forward)(ids, dtype)
+        if self._load_faults:
+            _module_state.check_loaded(self)
         with contextlib.suppress(TypeError, ValueError):  # the store raises those, on all ranks
             ids = self._ids(ids)
-        if not isinstance(ids, torch.Tensor):
-            return self._read(ids, dtype)
-        if not (self._anchor.requires_grad and torch.is_grad_enabled()):
-            return self._read(ids, dtype)
+        needs_gradient = self._stand_in.requires_grad and torch.is_grad_enabled()
+        if not (needs_gradient and isinstance(ids, torch.Tensor)):
+            return self._read(ids, dtype, insert=needs_gradient)
+        if ids.is_cuda and torch.cuda.is_current_stream_capturing():
+            _tracing.refuse("a CUDA graph")
         kept = ids.to(torch.int64, copy=True)  # the caller may reuse its own before the step
-        return Lookup.apply(self._anchor, kept, lambda: self._read(ids, dtype), self._keep)
+        read = partial(self._read, ids, dtype, insert=True)
+        return Lookup.apply(self._stand_in, read, partial(self._record_gradients, kept))
 
     def add_gradients(self, ids: Any, grads: Any) -> None:
-        """What ``backward`` does for the rows of ``ids``, with no copy: change neither until the
-        next step. No other rank takes part.
+        """Do what ``backward`` does for the rows of ``ids``. No other rank takes part.
+
+        Neither is copied, so change neither until the next step.
         """
         ids, grads = self._ids(ids), self._here(grads)
         if self.check and isinstance(self.store, DistTensor):
@@ -162,19 +197,12 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
                 f"the gradients must be floats of shape {(*ids.shape, self.embedding_dim)}, not "
                 f"{grads.dtype} of {tuple(grads.shape)}"
             )
-        self._keep(ids, grads)
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """False freezes the rows. Call it on the embedding, not on a module that holds it."""
-        self._anchor.requires_grad_(requires_grad)
-        return self
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients that wait for a step. A module that holds it does not call this."""
-        self._gradients.clear()
+        stand_in = self._stand_in
+        if stand_in.requires_grad:
+            stand_in.add([stand_in.gradient.batch_of(*self._without_padding(ids, grads))])
 
     def save(self, folder: Name, overwrite: bool = False, **options: Any) -> None:
-        """A checkpoint of the rows and their optimizer state. All ranks call this together."""
+        """Write a checkpoint of the rows and their state. All ranks call this together."""
         self.store.save(folder, overwrite, **options)
 
     def restore(self, folder: Name, **options: Any) -> None:
@@ -182,25 +210,21 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
         All ranks call this together.
         """
-        ours = self.store._notes.get("init")
+        own_notes = dict(self.store._notes)
         self.store.restore(folder, **options)
-        self._gradients.clear()
-        if isinstance(self.store, KVStore) and ours:
-            saved = self.store._notes.get("init", {})
-            if "deviation" in ours and "deviation" in saved:
-                self._make = maker(saved["deviation"], saved["seed"], self.store._form)
-            else:
-                self.store._notes["init"] = ours
+        self._stand_in.gradient.clear()
+        self._reconcile_notes(own_notes)
+        self._load_faults.clear()
 
     def to_parts(self, prefix: Name, overwrite: bool = False) -> None:
-        """The files that WholeGraph's embeddings load, with the state of this one's optimizer.
+        """Write the files that WholeGraph's embeddings load, with the optimizer's state.
 
         All ranks call this together.
         """
         _wholegraph.write(self, os.fspath(prefix), overwrite)
 
     def read_parts(self, prefix: Name) -> None:
-        """The files that WholeGraph's embeddings save. Make the optimizer first, for its state.
+        """Read what WholeGraph's embeddings save. Make the optimizer first, for its state.
 
         All ranks call this together.
         """
@@ -208,7 +232,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def close(self) -> None:
         """Close the store, even one from `from_store`, and drop the gradients."""
-        self._gradients.clear()
+        self._stand_in.gradient.clear()
         self.store.close()
 
     def __enter__(self) -> Self:
@@ -218,8 +242,43 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self.close()
 
     def extra_repr(self) -> str:
-        """The store, for ``repr()``."""
-        return repr(self.store)
+        """Describe the store, for ``repr()``."""
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.store!r}{padding}"
+
+    # What torch.nn.Module calls.
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _: bool) -> None:
+        if self.in_state_dict:
+            destination[f"{prefix}weight"] = _module_state.export(self)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(*arguments)
+        _module_state.load(self, *arguments)
+
+    def _apply(self, conversion: Callable[[Any], Any], recurse: bool = True) -> Self:
+        self._stand_in.convert(conversion)
+        self._parameters["weight"] = None  # torch would convert its gradient too
+        try:
+            super()._apply(conversion, recurse)
+        finally:
+            self._parameters["weight"] = self._stand_in
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise TypeError(NO_WEIGHT_TENSOR)
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "a spanmem Embedding cannot be copied or pickled, nor can a model that holds one, "
+            "since the ranks share its rows; copy or save the model's state_dict() instead"
+        )
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        _tracing.refuse("torch.jit.script")
 
     def _ids(self, given: Any) -> torch.Tensor:
         if not isinstance(given, torch.Tensor):
@@ -231,15 +290,62 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             return values
         return torch.as_tensor(values, device=self._device)
 
-    def _read(self, ids: torch.Tensor, dtype: Any) -> torch.Tensor:
+    def _read(self, ids: torch.Tensor, dtype: Any, insert: bool) -> torch.Tensor:
         if isinstance(self.store, DistTensor):
             return self.store.gather(ids, self.check, dtype=dtype)
-        rows = self.store._store.get(ROWS, ids, (self.training and self._make) or None)[0]
+        make = self._make if insert and self.training else None
+        rows = self.store._store.get(ROWS, ids, make)[0]
         return rows if dtype is None else rows.to(dtype)
 
-    def _trainer(self) -> "RowOptimizer | None":
-        return self._optimizer() if self._optimizer else None
+    def _record_gradients(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
+        self._stand_in.record(*self._without_padding(ids, grads))
 
-    def _keep(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
-        if self._trainer():  # or they would pile up for ever
-            self._gradients.add(ids, grads)
+    def _without_padding(self, ids: torch.Tensor, grads: torch.Tensor) -> tuple[Any, Any]:
+        if self.padding_idx is None:
+            return ids, grads
+        is_padding = ids == self.padding_idx
+        if isinstance(self.store, DistTensor):
+            return ids.masked_fill(is_padding, -1), grads
+        return ids[~is_padding], grads[~is_padding]  # -1 is a key like any other
+
+    def _reconcile_notes(self, own_notes: dict[str, Any]) -> None:
+        """After a load, keep its padding and function, but take the saved deviation and seed."""
+        notes = self.store._notes
+        notes.pop("padding_idx", None)
+        if self.padding_idx is not None:
+            notes["padding_idx"] = self.padding_idx
+        if not isinstance(self.store, KVStore):
+            return
+        own_init, saved_init = own_notes.get("init", {}), notes.get("init", {})
+        if "deviation" in own_init and "deviation" in saved_init:
+            deviation, seed = saved_init["deviation"], saved_init["seed"]
+            self._make = maker(deviation, seed, self.store._form, self.padding_idx)
+        elif own_init:
+            notes["init"] = own_init
+
+
+def _draw_seed(ctx: Context) -> int:
+    return int(broadcast(int(torch.randint(1 << 62, (), device="cpu")), ctx=ctx))
+
+
+def _row_form(store: DistTensor | KVStore) -> Form:
+    store._store.check_open()
+    form = store._store.columns[ROWS].form
+    if form.dtype not in REALS or len(form.shape) != 1 or not form.nbytes:
+        raise TypeError(
+            "an embedding's rows are vectors of float32, float16 or bfloat16, not "
+            f"{form.shape} of {form.dtype}"
+        )
+    if not store._is_whole:
+        raise ValueError("an embedding needs a whole store, not a part or a state of one")
+    return form
+
+
+def _padding_id(store: DistTensor | KVStore, padding_idx: Any) -> int:
+    """As in torch, a negative one counts from a tensor's end. In a `KVStore` it is a key."""
+    index = operator.index(padding_idx)
+    if isinstance(store, KVStore):
+        return as_int64(index)
+    if not -len(store) <= index < len(store):
+        raise ValueError(f"padding_idx is {index}, but the embedding has {len(store):,} rows")
+    return index % len(store)

@@ -1,57 +1,129 @@
 """The gradients that an embedding's rows get between two steps."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
+from spanmem.collectives.values import all_gather
+from spanmem.store.base import ROWS, Store
 from spanmem.store.dtypes import REALS, to_torch
 from spanmem.store.streams import torchs_stream
+from spanmem.torch._device import device_of
 
 _REALS = {to_torch(dtype) for dtype in REALS}
 _MIXER = 0x2545F4914F6CDD1D
 
 
-class Gradients:
-    def __init__(self, device: torch.device, width: int) -> None:
-        self._device, self._width = device, width
-        self._waiting: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
-        self._last: Any = None
+class GradientBatch(NamedTuple):
+    """A gradient for each of some ids, and the CUDA stream on which they are ready."""
 
-    def add(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
-        """Both are kept as they are, on the device."""
+    ids: torch.Tensor
+    grads: torch.Tensor
+    stream: Any
+
+
+class SparseGradient:
+    """This rank's contributions to the gradient of a whole table.
+
+    The table's gradient is the sum of all ranks' contributions, times ``reduce_factor``. Nothing is
+    summed until a step, a norm or a clamp needs it, so a step that nobody clips pays for no norm.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.device = device_of(store.ctx)
+        self.reduce_factor = 1.0
+        self._width = store.columns[ROWS].form.shape[0]
+        self._batches: list[GradientBatch] = []
+        self._last_stream: Any = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._batches
+
+    def batch_of(self, ids: torch.Tensor, grads: torch.Tensor) -> GradientBatch:
+        """Flatten int64 ids and their gradients for `add`, with no copy if they are contiguous."""
         if grads.dtype not in _REALS:
             grads = grads.float()
         if grads.requires_grad or ids.dim() != 1:
             ids, grads = ids.reshape(-1), grads.detach().reshape(-1, self._width)
-        self._waiting.append((ids.contiguous(), grads.contiguous(), self._stream()))
+        return GradientBatch(ids.contiguous(), grads.contiguous(), self._current_stream())
 
-    def _stream(self) -> Any:
-        """The current one. Asking torch for its object takes longer than a launch."""
-        if self._device.type == "cpu":
-            return None
-        if self._last is None or self._last.cuda_stream != torchs_stream()(self._device.index):
-            self._last = torch.cuda.current_stream(self._device)
-        return self._last
+    def add(self, batch: GradientBatch) -> None:
+        self._batches.append(batch)
+
+    def clear(self) -> None:
+        self._batches.clear()
 
     def take(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """All as one, on the current stream."""
-        waiting, self._waiting = self._waiting, []
-        if not waiting:
-            grads = torch.empty(0, self._width, device=self._device, dtype=torch.float32)
-            return torch.empty(0, dtype=torch.int64, device=self._device), grads
-        current = self._stream()
-        for ids, grads, stream in waiting:
+        """Remove all ids and gradients, and give them as one batch on the current stream."""
+        batches = self._ready_batches()
+        self._batches = []
+        return self._concatenate(batches)
+
+    def multiply(self, factor: torch.Tensor | float) -> None:
+        """Multiply by a number, which must be the same on all ranks.
+
+        It makes new tensors, since those from ``add_gradients`` still belong to the caller.
+        """
+        batches = self._ready_batches()
+        self._batches = [self.batch_of(ids, grads.float() * factor) for ids, grads, _ in batches]
+
+    def norm(self, order: float) -> torch.Tensor:
+        """Give the norm of the whole table's gradient. All ranks call this together."""
+        self._sum_on_owners()
+        norms = [torch.zeros((), dtype=torch.float32, device=self.device)]
+        norms += [_norm(batch.grads, order) for batch in self._batches if len(batch.ids)]
+        own_norm = _norm(torch.stack(norms), order) * self.reduce_factor
+        if self.store.ctx.size == 1:
+            return own_norm
+        all_norms = all_gather(own_norm.item(), self.store.ctx)
+        return _norm(own_norm.new_tensor(all_norms), order)
+
+    def clamp(self, lowest: float, highest: float) -> None:
+        """Clamp the whole table's gradient to a range around 0. All ranks call this together."""
+        self._sum_on_owners()
+        for batch in self._batches:
+            batch.grads.clamp_(lowest / self.reduce_factor, highest / self.reduce_factor)
+
+    def _sum_on_owners(self) -> None:
+        """Leave each row's whole gradient in one place, on the rank that owns the row."""
+        ids, grads = self._concatenate(self._ready_batches())
+        sums = self.store.sum_gradients(ids, grads, split)
+        self._batches = [self.batch_of(*pair) for pair in sums]
+
+    def _ready_batches(self) -> list[GradientBatch]:
+        """Make the current stream wait for the batches that others have made."""
+        current = self._current_stream()
+        for ids, grads, stream in self._batches:
             if stream is not current and stream != current:
                 current.wait_stream(stream)
                 ids.record_stream(current)
                 grads.record_stream(current)
-        if len(waiting) == 1:
-            return waiting[0][:2]
-        return torch.cat([each[0] for each in waiting]), torch.cat([each[1] for each in waiting])
+        return self._batches
 
-    def clear(self) -> None:
-        self._waiting.clear()
+    def _concatenate(self, batches: list[GradientBatch]) -> tuple[torch.Tensor, torch.Tensor]:
+        if not batches:
+            grads = torch.empty(0, self._width, device=self.device, dtype=torch.float32)
+            return torch.empty(0, dtype=torch.int64, device=self.device), grads
+        if len(batches) == 1:
+            return batches[0].ids, batches[0].grads
+        return torch.cat([b.ids for b in batches]), torch.cat([b.grads for b in batches])
+
+    def _current_stream(self) -> Any:
+        """The stream's object is cached, since asking torch for it takes longer than a launch."""
+        if self.device.type == "cpu":
+            return None
+        handle = torchs_stream()(self.device.index)
+        if self._last_stream is None or self._last_stream.cuda_stream != handle:
+            self._last_stream = torch.cuda.current_stream(self.device)
+        return self._last_stream
+
+
+def _norm(values: torch.Tensor, order: float) -> torch.Tensor:
+    # Row by row first: on a CPU, one float32 sum of millions of squares loses digits.
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(values, order, dim=-1), order)
 
 
 def split(ids: torch.Tensor, grads: torch.Tensor, parts: int) -> Iterator[tuple[Any, Any]]:
@@ -62,24 +134,3 @@ def split(ids: torch.Tensor, grads: torch.Tensor, parts: int) -> Iterator[tuple[
     homes = ((distinct ^ distinct >> 29) * _MIXER >> 32) % parts
     order, sizes = homes.argsort(), torch.bincount(homes, minlength=parts).tolist()
     return ((distinct[some], sums[some]) for some in order.split(sizes))
-
-
-class Lookup(torch.autograd.Function):  # type: ignore[misc]
-    """``anchor`` is a leaf that only makes autograd come here."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        anchor: torch.Tensor,
-        ids: torch.Tensor,
-        read: Callable[[], torch.Tensor],
-        keep: Callable[[torch.Tensor, torch.Tensor], None],
-    ) -> torch.Tensor:
-        ctx.ids, ctx.keep = ids, keep
-        return read()
-
-    @staticmethod
-    def backward(ctx: Any, grads: torch.Tensor) -> tuple[None, ...]:
-        # Autograd may give the same memory to a parameter, whose gradient is then changed in place.
-        ctx.keep(ctx.ids, grads.clone(memory_format=torch.contiguous_format))
-        return None, None, None, None

@@ -17,7 +17,23 @@ from spanmem.store.update import draw
 Init = float | Callable[[torch.Tensor], torch.Tensor]
 
 
-def maker(init: Any, seed: int, form: Form) -> Maker:
+def maker(init: Any, seed: int, form: Form, padding_id: int | None) -> Maker:
+    """Give the function that makes rows by ``init``, and zeros for the padding."""
+    make = _by_init(init, seed, form)
+    if padding_id is None:
+        return make
+
+    def make_padded(step: Step, count: int, ids: int) -> Rows:
+        rows = make(step, count, ids)
+        with step.arrays_in_budget():
+            is_padding = step.view(ids, count, np.int64) == padding_id
+            step.view(rows.origin, count * form.nbytes).reshape(count, -1)[is_padding] = 0
+        return rows
+
+    return make_padded
+
+
+def _by_init(init: Any, seed: int, form: Form) -> Maker:
     if callable(init):
         return lambda step, count, ids: _called(init, form, step, count, ids)
     if isinstance(init, bool) or not isinstance(init, numbers.Real):
@@ -26,8 +42,13 @@ def maker(init: Any, seed: int, form: Form) -> Maker:
         )
     if not 0 <= float(init) < math.inf:
         raise ValueError(f"init is a standard deviation, which cannot be {init}")
-    signed = (seed + (1 << 63)) % (1 << 64) - (1 << 63)
+    signed = as_int64(seed)
     return lambda step, count, ids: draw(step, count, ids, form, signed, float(init))
+
+
+def as_int64(number: int) -> int:
+    """Give the int64 with the same low 64 bits."""
+    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def forgotten(keys: torch.Tensor) -> torch.Tensor:
@@ -45,5 +66,5 @@ def _called(init: Callable[..., Any], form: Form, step: Step, count: int, addres
         raise ValueError(
             f"init gave {tuple(rows.shape)} for {count:,} ids; it must give {(count, *form.shape)}"
         )
-    rows = step.keep(rows.to(ids.device, to_torch(form.dtype)).contiguous())
+    rows = step.keep(rows.to(ids.device, to_torch(form.dtype), copy=True).contiguous())
     return Rows(rows.data_ptr(), form.nbytes, 0, count)

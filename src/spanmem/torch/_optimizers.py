@@ -8,13 +8,15 @@ from typing import Any, NoReturn
 
 import torch
 
-from spanmem.memory.reservation import refuse_pickling
 from spanmem.store.dtypes import FLOAT32, INT32, Form
 from spanmem.store.kv import KVStore
 from spanmem.store.tensor import DistTensor
 from spanmem.store.update import Method, Rule
+from spanmem.torch import _row_states
+from spanmem.torch._dense_tools import check_shared_by_torchs_ranks
 from spanmem.torch._embedding import Embedding
 from spanmem.torch._gradients import split
+from spanmem.torch._stand_in import StandIn
 
 Embeddings = Embedding | Iterable[Embedding] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
@@ -28,9 +30,11 @@ _TORCHS_ALONE = {"amsgrad", "centered", "dampening", "maximize", "momentum", "ne
 class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
     """What the optimizers share, which `Adam` describes. Each gives a `Rule` for a group."""
 
+    trains_rows = True
+
     def __init__(self, embeddings: Embeddings, **defaults: Any) -> None:
-        self._embeddings: dict[torch.Tensor, Embedding] = {}
-        self._states: dict[torch.Tensor, set[str]] = {}
+        self._embeddings: dict[StandIn, Embedding] = {}
+        self._states: dict[StandIn, set[str]] = {}
         given: list[Any] = [embeddings] if isinstance(embeddings, Embedding) else list(embeddings)
         grouped = given and all(isinstance(each, dict) for each in given)
         super().__init__(given if grouped else [{"params": given}], defaults)
@@ -38,46 +42,81 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
     def add_param_group(self, param_group: Group) -> None:
         """Its "params" are embeddings. All ranks call this together, as it makes their states."""
         given = param_group["params"]
-        members = [given] if isinstance(given, Embedding | torch.Tensor) else list(given)
+        listed = [given] if isinstance(given, Embedding | torch.Tensor) else list(given)
+        members: list[Any] = [e.embedding() if isinstance(e, StandIn) else e for e in listed]
         if not members or not all(isinstance(member, Embedding) for member in members):
             raise TypeError(
-                f"{type(self).__name__} takes spanmem embeddings themselves, not parameters; "
-                "give dense parameters to an optimizer of torch's"
+                f"{type(self).__name__} takes spanmem embeddings themselves, and no other "
+                "parameters; give dense parameters to an optimizer of torch's"
             )
         self._check(self.defaults | param_group)
-        super().add_param_group(param_group | {"params": [member._anchor for member in members]})
-        for embedding in members:
-            self._embeddings[embedding._anchor], self._states[embedding._anchor] = embedding, set()
-            self._provide(embedding, self._rule(self.param_groups[-1]))
-            embedding._optimizer = weakref.ref(self)
+        stand_ins = [member._stand_in for member in members]
+        for stand_in in stand_ins:
+            check_shared_by_torchs_ranks(stand_in)
+        super().add_param_group(param_group | {"params": stand_ins})
+        for stand_in, embedding in zip(stand_ins, members, strict=True):
+            self._embeddings[stand_in], self._states[stand_in] = embedding, set()
+            self._provide(stand_in, self._rule(self.param_groups[-1]).states)
+            stand_in.optimizer = weakref.ref(self)
+        self._link_groups()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients that have come since the last step, and drop them."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(RowOptimizer.step)(self, closure)
-        if any(embedding._trainer() is not self for embedding in self._embeddings.values()):
+        if any(stand_in.optimizer() is not self for stand_in in self._embeddings):
             raise ValueError("a later optimizer has taken an embedding of this one's; use that")
         loss = None
         if closure:
             with torch.enable_grad():
                 loss = closure()
         for group in self.param_groups:
-            for embedding in (self._embeddings[anchor] for anchor in group["params"]):
-                store, rule = embedding.store._store, self._rule(group)
-                if group["grad_reduce"] == "mean" and store.ctx.size > 1:
-                    rule = rule._replace(scale=1 / store.ctx.size)
-                self._provide(embedding, rule)
-                store.train(*embedding._gradients.take(), rule, split)
+            for stand_in in group["params"]:
+                gradient, rule = stand_in.gradient, self._rule(group)
+                if gradient.store.ctx.size > 1:
+                    rule = rule._replace(scale=_reduce_factor(group, stand_in))
+                self._provide(stand_in, rule.states)
+                gradient.store.train(*gradient.take(), rule, split)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients that wait for a step. `step` does so too."""
-        for embedding in self._embeddings.values():
-            embedding.zero_grad()
+        for stand_in in self._embeddings:
+            stand_in.gradient.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give the settings and the rows' state, as the embedding's ``state_dict()`` gives rows."""
+        packed: dict[str, Any] = super().state_dict()
+        for group, packed_group in zip(self.param_groups, packed["param_groups"], strict=True):
+            for stand_in, index in zip(group["params"], packed_group["params"], strict=True):
+                embedding, names = self._embeddings[stand_in], self._states[stand_in]
+                if embedding.in_state_dict:
+                    packed["state"][index] = _row_states.export(embedding, names, self._rule(group))
+        return packed
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict` gave, or torch's optimizer of the same name for the same table.
+
+        All ranks call this together. Rows for which it has no state keep theirs.
+        """
+        groups = [self.defaults | group for group in state_dict["param_groups"]]
+        loads = []
+        # If the groups differ in number or size, torch says so below.
+        for group, own_group in zip(groups, self.param_groups, strict=False):
+            self._check(group)
+            for index, stand_in in zip(group["params"], own_group["params"], strict=False):
+                if saved := state_dict["state"].get(index):
+                    _row_states.check(self._embeddings[stand_in], self._rule(group), saved)
+                    loads.append((stand_in, self._rule(group), saved))
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        self._link_groups()
+        for stand_in, rule, saved in loads:
+            self._provide(stand_in, [*rule.states, *sorted(_row_states.saved_names(saved))])
+            _row_states.load(self._embeddings[stand_in], self._states[stand_in], rule, saved)
 
     def row_state(self, embedding: Embedding, name: str) -> DistTensor | KVStore:
         """A state, by torch's name for it, with a row for each of the embedding's."""
-        known = self._states.get(embedding._anchor) if isinstance(embedding, Embedding) else None
+        known = self._states.get(embedding._stand_in) if isinstance(embedding, Embedding) else None
         if known is None or name not in known:
             has = f"it has {', '.join(sorted(known)) or 'none'}" if known is not None else ""
             raise KeyError(
@@ -86,11 +125,21 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
         return embedding.store._states()[name]
 
     def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
+        raise TypeError(
+            f"spanmem's {type(self).__name__} cannot be copied or pickled, since the ranks share "
+            "its state; copy or save its state_dict() instead"
+        )
+
+    def _link_groups(self) -> None:
+        for group in self.param_groups:
+            for stand_in in group["params"]:
+                stand_in.gradient.reduce_factor = _reduce_factor(group, stand_in)
+                # torch.distributed.checkpoint would step an optimizer whose state has no entry.
+                self.state.setdefault(stand_in, {})
 
     def _rule_for(self, embedding: Embedding) -> Rule:
         (group,) = (
-            g for g in self.param_groups if any(p is embedding._anchor for p in g["params"])
+            g for g in self.param_groups if any(p is embedding._stand_in for p in g["params"])
         )
         return self._rule(group)
 
@@ -110,14 +159,13 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
                 raise ValueError(f"{name} must be at least 0 and below {most}, not {group[name]}")
         self._rule(group)
 
-    def _provide(self, embedding: Embedding, rule: Rule) -> None:
-        """A scheduler may turn momentum on at any step."""
-        known = self._states[embedding._anchor]
-        if missing := [name for name in rule.states if name and name not in known]:
-            moment = Form(FLOAT32, (embedding.embedding_dim,))
-            embedding.store._store.claim_states(
-                {n: _STEP if n == "step" else moment for n in missing}
-            )
+    def _provide(self, stand_in: StandIn, names: Iterable[str | None]) -> None:
+        """Make the states that are missing. A scheduler may turn momentum on at any step."""
+        known = self._states[stand_in]
+        if missing := [name for name in names if name and name not in known]:
+            moment = Form(FLOAT32, (self._embeddings[stand_in].embedding_dim,))
+            forms = {name: _STEP if name == "step" else moment for name in missing}
+            stand_in.gradient.store.claim_states(forms)
             known.update(missing)
 
 
@@ -137,6 +185,13 @@ class SGD(RowOptimizer):
         settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
         super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Give the settings and the rows' state, with the ``dampening`` that torch's SGD needs."""
+        packed = super().state_dict()
+        for group in packed["param_groups"]:
+            group["dampening"] = 0
+        return packed
+
     def _rule(self, group: Group) -> Rule:
         states = "momentum_buffer" if group["momentum"] else None, None, None
         return _common(Method.SGD, group, group["momentum"], group["nesterov"], states)
@@ -146,9 +201,9 @@ class Adam(RowOptimizer):
     """``torch.optim.Adam``, row by row. All ranks make it, and call `step`, together.
 
     A row's gradient is the sum over its uses on a rank, and by ``grad_reduce`` the "mean" or "sum"
-    of that over the ranks. A row with none is left alone, and counts no step. ``state_dict()``
-    holds the settings only: the rows' state is in float32 beside them, and in the embedding's
-    checkpoints.
+    of that over the ranks. A row with none is left alone, and counts no step. The rows' state is
+    in float32 beside them. It is in ``state_dict()`` if the rows are in the embedding's, and in the
+    embedding's checkpoints.
     """
 
     def __init__(
@@ -232,6 +287,10 @@ class RMSprop(RowOptimizer):
 
     def _rule(self, group: Group) -> Rule:
         return _common(Method.RMSPROP, group, group["alpha"], 0, ("square_avg", None, None))
+
+
+def _reduce_factor(group: Group, stand_in: StandIn) -> float:
+    return 1 / stand_in.gradient.store.ctx.size if group["grad_reduce"] == "mean" else 1.0
 
 
 def _common(method: Method, group: Group, a: Any, b: Any, states: Any) -> Rule:

@@ -50,7 +50,7 @@ def counts_of(powers: Array, betas: tuple[float, ...]) -> Array:
 @contextlib.contextmanager
 def _tensors(embedding: "Embedding") -> Iterator[tuple[dict[str, DistTensor], Rule]]:
     """By the names in the files. In place of Adam's step counts it has the betas' powers."""
-    store, optimizer = embedding.store, embedding._trainer()
+    store, optimizer = embedding.store, embedding._stand_in.optimizer()
     if not isinstance(store, DistTensor):
         raise TypeError("WholeGraph's files have no keys; use save() for a KVStore's embedding")
     rule, states = optimizer._rule_for(embedding) if optimizer else Rule(), store._states()

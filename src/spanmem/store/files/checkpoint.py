@@ -136,3 +136,4 @@ class Checkpoint:
     def restore_notes(self, store: Store) -> None:
         store._notes.clear()
         store._notes.update(self.contents.notes)
+        store._mark_restored()

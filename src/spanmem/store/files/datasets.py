@@ -12,7 +12,7 @@ from spanmem.collectives.cutting import in_line, spans
 from spanmem.collectives.ranks import same_ranks
 from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
-from spanmem.context import Context, resolve
+from spanmem.context import Context, check_joined, resolve
 from spanmem.dataset.dataset import Dataset, check_dataset
 from spanmem.dataset.in_memory import from_arrow
 from spanmem.dataset.moving import in_rank_order
@@ -124,6 +124,7 @@ def _context(ds: Dataset, options: dict[str, Any]) -> Context:
     theirs = check_dataset(ds, "ds")._ctx
     if not same_ranks(ctx := resolve(options.get("ctx") or theirs), theirs):
         raise ValueError("ctx has other ranks than the dataset; leave it out")
+    check_joined(ctx)
     return ctx
 
 

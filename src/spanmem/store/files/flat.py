@@ -89,6 +89,7 @@ def fill(tensor: Tensor, files: Sequence[FlatFile]) -> None:
 
     with changing(tensor):
         on_all_ranks(ctx, read)
+    tensor._mark_restored()
 
 
 def write_rows(tensor: Tensor, path: Path, offset: int = 0, header: bytes = b"") -> None:

@@ -24,16 +24,22 @@ class KVFiles:
 
     @classmethod
     def load(
-        cls: Callable[..., SomeKeyed], folder: Name, *, filesystem: Any = None, **options: Any
+        cls: Callable[..., SomeKeyed],
+        folder: Name,
+        *,
+        filesystem: Any = None,
+        optimizer_state: bool = True,
+        **options: Any,
     ) -> SomeKeyed:
         """From a checkpoint of any number of ranks, device or location.
 
         All ranks call this together. ``options`` are the constructor's. The path may be a URL, or
-        on a ``filesystem`` of pyarrow's or fsspec's.
+        on a ``filesystem`` of pyarrow's or fsspec's. Without ``optimizer_state``, only the rows are
+        read and held.
         """
         from spanmem.store.files import kv_checkpoint
 
-        return kv_checkpoint.load(cls, folder, filesystem, options)
+        return kv_checkpoint.load(cls, folder, filesystem, optimizer_state, options)
 
     def restore(self: Keyed, folder: Name, *, filesystem: Any = None) -> None:
         """`load` in place, once the whole checkpoint is verified. Other keys are dropped.

@@ -39,13 +39,19 @@ def save(store: Keyed, folder: Name, overwrite: bool, filesystem: Any) -> None:
 
 
 def load(
-    make: Callable[..., SomeKeyed], folder: Name, filesystem: Any, options: dict[str, Any]
+    make: Callable[..., SomeKeyed],
+    folder: Name,
+    filesystem: Any,
+    optimizer_state: bool,
+    options: dict[str, Any],
 ) -> SomeKeyed:
-    saved = Checkpoint(resolve(options.get("ctx")), "kv", folder, filesystem)
-    rows = saved.contents.columns[1]
-    store = make(rows.row_shape[0], rows.dtype, **{"capacity": saved.contents.rows} | options)
+    ctx = resolve(options.get("ctx"))
+    saved = Checkpoint(ctx, "kv", folder, filesystem)
+    keys, rows, *states = saved.contents.columns
+    options = {"capacity": saved.contents.rows} | options | {"ctx": ctx}
+    store = make(rows.row_shape[0], rows.dtype, **options)
     with closed_on_error(store):
-        _take(store, saved)
+        _take(store, saved, [keys, rows, *states] if optimizer_state else [keys, rows])
     return store
 
 
@@ -55,11 +61,11 @@ def restore(store: Keyed, folder: Name, filesystem: Any) -> None:
     saved = Checkpoint(ctx, "kv", folder, filesystem)
     saved.check_fits(saved.contents.columns[1:], _columns(store)[1:])
     on_all_ranks(ctx, lambda: saved.verify(even_share(saved.contents.rows, ctx.rank, ctx.size)))
-    _take(store, saved)
+    _take(store, saved, list(saved.contents.columns))
 
 
-def _take(store: Keyed, saved: Checkpoint) -> None:
-    ctx, columns = store._ctx, saved.contents.columns
+def _take(store: Keyed, saved: Checkpoint, columns: list[Column]) -> None:
+    ctx = store._ctx
     for state in columns[2:]:
         store._add_state(state.name, state.dtype, state.row_shape)
     names = [column.name for column in columns[1:]]

@@ -81,7 +81,7 @@ def load(
 ) -> SomeTensor:
     ctx = resolve(options.get("ctx"))
     files, found = alike(ctx, lambda: _survey(paths, dtype), lambda got: flat.fingerprint(got[0]))
-    return flat.load(make, files, as_given(dtype, found), options)
+    return flat.load(make, files, as_given(dtype, found), options | {"ctx": ctx})
 
 
 def write(tensor: Tensor, path: Name, overwrite: bool) -> None:

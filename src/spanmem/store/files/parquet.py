@@ -74,6 +74,7 @@ def load(
 
     if not features.is_shaped:
         features = on_first_rank(ctx, peek)
+    options = options | {"ctx": ctx}
     tensor = make((rows, *features.row_shape), as_given(dtype, features.dtype), **options)
     with closed_on_error(tensor), changing(tensor):
         on_all_ranks(ctx, fill)

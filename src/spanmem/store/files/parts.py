@@ -85,8 +85,9 @@ def load(
         count = 0 if width is None else whole_number("width", width, 0)
         return _describe(source, as_dtype(dtype), (count,) if count else ())
 
-    files = alike(resolve(options.get("ctx")), survey, flat.fingerprint)
-    return flat.load(make, files, dtype, options)
+    ctx = resolve(options.get("ctx"))
+    files = alike(ctx, survey, flat.fingerprint)
+    return flat.load(make, files, dtype, options | {"ctx": ctx})
 
 
 def matching(tensor: Tensor, source: Source) -> list[FlatFile]:

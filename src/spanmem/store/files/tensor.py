@@ -29,16 +29,22 @@ class TensorFiles:
 
     @classmethod
     def load(
-        cls: Callable[..., SomeTensor], folder: Name, *, filesystem: Any = None, **options: Any
+        cls: Callable[..., SomeTensor],
+        folder: Name,
+        *,
+        filesystem: Any = None,
+        optimizer_state: bool = True,
+        **options: Any,
     ) -> SomeTensor:
         """From a checkpoint of any number of ranks, device, layout or location.
 
         All ranks call this together. ``options`` are the constructor's. The path may be a URL, or
-        on a ``filesystem`` of pyarrow's or fsspec's.
+        on a ``filesystem`` of pyarrow's or fsspec's. Without ``optimizer_state``, only the rows are
+        read and held.
         """
         from spanmem.store.files import tensor_checkpoint
 
-        return tensor_checkpoint.load(cls, folder, filesystem, options)
+        return tensor_checkpoint.load(cls, folder, filesystem, optimizer_state, options)
 
     def restore(self: Tensor, folder: Name, *, filesystem: Any = None) -> None:
         """`load` in place, once the whole checkpoint is verified. State that it lacks is zeroed.

@@ -37,13 +37,18 @@ def save(tensor: Tensor, folder: Name, overwrite: bool, filesystem: Any) -> None
 
 
 def load(
-    make: Callable[..., SomeTensor], folder: Name, filesystem: Any, options: dict[str, Any]
+    make: Callable[..., SomeTensor],
+    folder: Name,
+    filesystem: Any,
+    optimizer_state: bool,
+    options: dict[str, Any],
 ) -> SomeTensor:
-    saved = Checkpoint(resolve(options.get("ctx")), "tensor", folder, filesystem)
-    rows = saved.contents.columns[0]
-    tensor = make((saved.contents.rows, *rows.row_shape), rows.dtype, **options)
+    ctx = resolve(options.get("ctx"))
+    saved = Checkpoint(ctx, "tensor", folder, filesystem)
+    rows, *states = saved.contents.columns
+    tensor = make((saved.contents.rows, *rows.row_shape), rows.dtype, **options | {"ctx": ctx})
     with closed_on_error(tensor):
-        _take(tensor, saved)
+        _take(tensor, saved, states if optimizer_state else [])
     return tensor
 
 
@@ -59,13 +64,13 @@ def restore(tensor: Tensor, folder: Name, filesystem: Any) -> None:
         )
     saved.check_fits(states, _columns(tensor)[1:])
     on_all_ranks(tensor._ctx, lambda: saved.verify(tensor.local_range))
-    _take(tensor, saved)
+    _take(tensor, saved, states)
 
 
-def _take(tensor: Tensor, saved: Checkpoint) -> None:
+def _take(tensor: Tensor, saved: Checkpoint, state_columns: list[Column]) -> None:
     states = {
         column.name: tensor._add_state(column.name, column.dtype, column.row_shape)
-        for column in saved.contents.columns[1:]
+        for column in state_columns
         if tensor._is_whole
     }
     others = [state for name, state in tensor._states().items() if name not in states]

@@ -57,7 +57,19 @@ class Rule(NamedTuple):
         return struct.unpack("6q", struct.pack("12f", *values, *logs, 1))
 
 
+class Rounding(NamedTuple):
+    """Seeds the stochastic rounding of half-precision rows, which keeps small steps on average.
+
+    A draw depends only on ``seed``, the column and the item's key, so not on the ranks. ``keys`` is
+    the address of those, or 0 to round to the nearest.
+    """
+
+    keys: int = 0
+    seed: int = 0
+
+
 ADD = Rule()
+TO_NEAREST = Rounding()
 
 
 def update(
@@ -67,6 +79,7 @@ def update(
     weights: tuple[Picked, Form],
     states: Sequence[Picked | None] = (None, None, None),
     rule: Rule = ADD,
+    rounding: Rounding = TO_NEAREST,
 ) -> None:
     """Item i brings row i of ``grads``. The other rows must exist for each leader."""
     count, (given, given_form), (rows, form) = repeats.count, grads, weights
@@ -82,17 +95,19 @@ def update(
     chains = repeats.leaders, links, paces - 8, paces + 8 * count, spares, paces * bool(states[2])
     if step.gpu is None:
         _TWINS.run(step, "link", count, chains)
-        rest = *rows, form.kind, *first, *second, *steps, method, factors
+        rest = *rows, form.kind, *first, *second, *steps, method, factors, tuple(rounding)
         _TWINS.run(step, f"update_{name}", count, chains, given, given_form.kind, numbers, *rest)
         return
     _TWINS.run(step, "link", count, chains, (*steps[0], steps[1]), method, factors)
     _TWINS.run(step, f"overflow_{name}", count, chains, given, given_form.kind, numbers)
     if name == "real" and numbers % 4 == 0 and _packs(given, given_form) and _packs(rows[0], form):
         name, numbers = "reals", numbers // 4
+    if rounding.keys:
+        name += "_stochastic"
     shift = min((numbers - 1).bit_length(), 5)
     columns = (*rows[0], rows[1]), form.kind, (*first[0], first[1]), (*second[0], second[1])
     arguments = chains, given, given_form.kind, numbers, shift, *columns, method, factors
-    _TWINS.run(step, f"update_{name}", count, *arguments, tile=THREADS >> shift)
+    _TWINS.run(step, f"update_{name}", count, *arguments, tuple(rounding), tile=THREADS >> shift)
 
 
 def _spare_bytes(count: int, width: int) -> int:

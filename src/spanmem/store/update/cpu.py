@@ -77,6 +77,20 @@ def _narrow(kind: int, value: Any) -> Any:
 
 
 @kernel
+def _round_stochastically(kind: int, values: _Floats, row_seed: int) -> None:
+    """Round each to one of its two nearest half-precision values, with no bias."""
+    for k in range(len(values)):
+        nearest_bits = _narrow(kind, values[k])
+        nearest = _widen(kind, nearest_bits)
+        if nearest == values[k] or not math.isfinite(nearest):
+            continue
+        other = _widen(kind, nearest_bits + (1 if abs(values[k]) > abs(nearest) else -1))
+        chance = (values[k] - nearest) / (other - nearest)
+        if shift_right(fold(row_seed, k), 40) * 2.0**-24 < chance:
+            values[k] = other
+
+
+@kernel
 def _add_row(kind: int, row: int, sums: _Floats) -> None:
     if kind == _F32:
         for k in range(len(sums)):
@@ -145,7 +159,9 @@ def update_real(
     step_ids: int,
     method: int,
     words: tuple[int, ...],
+    rounding: tuple[int, ...],
 ) -> None:
+    keys, rounding_seed = rounding
     g, w = np.empty(numbers, np.float32), np.empty(numbers, np.float32)
     packed = np.empty(len(words), np.int64)
     for k in range(len(words)):
@@ -168,6 +184,8 @@ def update_real(
         step_at = _row(steps, step_ids, i)
         step = load_i32(step_at) if step_at else 0
         _apply(method, factors, step, g, w, _row(first, first_ids, i), _row(second, second_ids, i))
+        if keys:
+            _round_stochastically(kind, w, fold(fold(0, rounding_seed), load_i64(keys + 8 * i)))
         _store_row(kind, row, w)
         if step_at and step < 0x7FFFFFFF:
             store_i32(step_at, step + 1)

@@ -14,6 +14,7 @@ struct Chains { const int* leaders; Link* links; u32 *spare_count, *spare_of; u8
 struct Column { Rows rows; const i64* ids; };
 
 enum Rule : i64 { ADD, SGD, ADAM, ADAGRAD, RMSPROP };
+struct Rounding { const i64* keys; u64 seed; };
 struct Factors { float scale, lr, decay, shrink, a, b, not_a, not_b, eps, log_a, log_b, unused; };
 
 __device__ __forceinline__ u8* row_of(const Column& column, i64 i) {
@@ -75,11 +76,21 @@ __device__ __forceinline__ void apply(Rule rule, const Factors& f, Pace pace, fl
   }
 }
 
+// Rounds to one of the two nearest half-precision values, so that the expected result is `value`.
+__device__ __forceinline__ float round_stochastically(Number kind, float value, u64 random) {
+  const u16 nearest_bits = narrow(kind, value);
+  const float nearest = widen(kind, nearest_bits);
+  const float other = widen(kind, fabsf(value) > fabsf(nearest) ? nearest_bits + 1 : nearest_bits - 1);
+  const float chance = (value - nearest) / (other - nearest);  // 0 or NaN if either is not finite
+  return u32(random >> 40) * 0x1p-24f < chance ? other : nearest;
+}
+
 // 2^`shift` lanes share a row. States that a rule lacks have no rows.
-template <typename T, int N>
+template <typename T, int N, bool STOCHASTIC>
 __device__ __forceinline__ void update(i64 count, const Chains& chains, const Rows& grads, Number grad_kind,
                                        i64 packs, int shift, const Column& weights, Number kind,
-                                       const Column& first, const Column& second, Rule rule, const Factors& f) {
+                                       const Column& first, const Column& second, Rule rule, const Factors& f,
+                                       const Rounding& rounding) {
   typedef Pack<T, N> Values;
   constexpr bool TRAINS = sizeof(T) == 4;
   const i64 i = thread_number() >> shift;
@@ -104,6 +115,11 @@ __device__ __forceinline__ void update(i64 count, const Chains& chains, const Ro
     for (int j = 0; j < N; j++)
       if constexpr (TRAINS) apply(rule, f, pace, g.at[j], w.at[j], m.at[j], v.at[j]);
       else w.at[j] += g.at[j];
+    if constexpr (STOCHASTIC) {
+      const u64 row_seed = fold(fold(0, rounding.seed), rounding.keys[i]);
+#pragma unroll
+      for (int j = 0; j < N; j++) w.at[j] = round_stochastically(kind, w.at[j], fold(row_seed, k * N + j));
+    }
     store_pack(kind, w_row, k, w);
     if (m_row) m_row[k] = m;
     if (v_row) v_row[k] = v;
@@ -119,16 +135,19 @@ OVERFLOW(real, float)
 OVERFLOW(double, double)
 OVERFLOW(whole, i64)
 
-#define UPDATE(name, T, N)                                                                          \
+#define UPDATE(name, T, N, STOCHASTIC)                                                              \
   extern "C" __global__ void __launch_bounds__(THREADS) update_##name(                              \
       i64 count, Chains chains, Rows grads, Number grad_kind, i64 packs, i64 shift, Column weights, \
-      Number kind, Column first, Column second, Rule rule, Factors f) {                             \
-    update<T, N>(count, chains, grads, grad_kind, packs, shift, weights, kind, first, second, rule, f); \
+      Number kind, Column first, Column second, Rule rule, Factors f, Rounding rounding) {          \
+    update<T, N, STOCHASTIC>(count, chains, grads, grad_kind, packs, shift, weights, kind, first,   \
+                             second, rule, f, rounding);                                            \
   }
-UPDATE(reals, float, 4)
-UPDATE(real, float, 1)
-UPDATE(double, double, 1)
-UPDATE(whole, i64, 1)
+UPDATE(reals, float, 4, false)
+UPDATE(real, float, 1, false)
+UPDATE(reals_stochastic, float, 4, true)
+UPDATE(real_stochastic, float, 1, true)
+UPDATE(double, double, 1, false)
+UPDATE(whole, i64, 1, false)
 
 // Normal values, each a function of the seed, its row's key and its column.
 extern "C" __global__ void draw(i64 count, const i64* keys, u8* out, Number kind, i64 numbers, u64 seed,

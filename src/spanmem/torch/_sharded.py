@@ -1,0 +1,139 @@
+"""The tensor in a state dict for a table whose rows are shared out among several ranks."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+_CHUNK_BYTES = 256 << 20
+
+
+class ShardedRows(torch.Tensor):  # type: ignore[misc]
+    """A tensor of the whole table's shape, of which this rank holds ``shard``.
+
+    ``torch.distributed.checkpoint`` saves and loads each rank's shard. Anything else, pickling
+    included, acts on the whole table if this rank can read that alone, and otherwise raises.
+    """
+
+    shard: torch.Tensor
+    own_rows: range
+    read_whole: Callable[[], torch.Tensor] | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(
+        cls,
+        shard: torch.Tensor,
+        own_rows: range,
+        length: int,
+        read_whole: Callable[[], torch.Tensor] | None = None,
+    ) -> Self:
+        shape = length, *shard.shape[1:]
+        rows: Self = cls._make_wrapper_subclass(cls, shape, dtype=shard.dtype, device=shard.device)
+        rows.shard, rows.own_rows, rows.read_whole = shard, own_rows, read_whole
+        return rows
+
+    def whole(self) -> torch.Tensor:
+        if self.read_whole is None:
+            raise RuntimeError(
+                "this rank holds only a share of a spanmem Embedding, so it cannot save or use the "
+                "whole alone; on all ranks, save the state dict with torch.distributed.checkpoint, "
+                "or make the embedding with in_state_dict=False and call its save()"
+            )
+        return self.read_whole()
+
+    def _like(self, shard: torch.Tensor) -> "ShardedRows":
+        return ShardedRows(shard, self.own_rows, len(self))
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        aten, first, kwargs = torch.ops.aten, args[0], kwargs or {}
+        if func is aten.detach.default:
+            return ShardedRows(first.shard, first.own_rows, len(first), first.read_whole)
+        if func in (aten.clone.default, aten._to_copy.default) and first.read_whole is None:
+            return first._like(func(first.shard, **kwargs))
+        # With the next three, async_save makes its copy of each shard.
+        if func in (aten.empty_like.default, aten.zeros_like.default):
+            return first._like(func(first.shard, **kwargs))
+        if func is aten.new_empty.default and tuple(args[1]) == first.shape:
+            return first._like(first.shard.new_empty(first.shard.shape, **kwargs))
+        if func is aten.copy_.default and _have_the_same_rows(first, args[1]):
+            first.shard.copy_(args[1].shard)
+            return first
+        if func._schema.is_mutable and isinstance(first, ShardedRows):
+            # Every rank would make the change to every row.
+            raise RuntimeError(
+                "the ranks share the rows of a spanmem Embedding, so they cannot be changed "
+                "through its state dict; put new ones in the dict, and load that on all ranks"
+            )
+        args, kwargs = tree_map_only(ShardedRows, ShardedRows.whole, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().__reduce_ex__(protocol)
+
+    def numpy(self, **options: Any) -> Any:
+        return self.whole().numpy(**options)
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    def __repr__(self) -> str:
+        own = self.own_rows
+        return f"<rows {own.start} to {own.stop} of a spanmem table of {tuple(self.shape)}>"
+
+    # The three methods by which torch.distributed.checkpoint knows a sharded tensor.
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        row_shape = self.shape[1:]
+        return [
+            ChunkStorageMetadata(
+                offsets=torch.Size([start, *(0 for _ in row_shape)]),
+                sizes=torch.Size([len(self._chunk_at(start)), *row_shape]),
+            )
+            for start in self.own_rows[:: self._chunk_rows()]
+        ]
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        if len(self.own_rows) < len(self) and not torch.distributed.is_initialized():
+            raise RuntimeError(
+                "without a process group, torch.distributed.checkpoint would keep only one rank's "
+                "rows of a spanmem Embedding; call torch.distributed.init_process_group() first"
+            )
+        properties = TensorProperties(dtype=self.dtype)
+        return [
+            WriteItem(
+                index=MetadataIndex(fqn, chunk.offsets),
+                type=WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        return self._chunk_at(index.offset[0])
+
+    def _chunk_rows(self) -> int:
+        """A chunk is copied to the host whole, so its size is limited."""
+        return max(_CHUNK_BYTES // (self.shape[1:].numel() * self.element_size()), 1)
+
+    def _chunk_at(self, start: int) -> torch.Tensor:
+        first = start - self.own_rows.start
+        return self.shard[first : first + self._chunk_rows()]
+
+
+def _have_the_same_rows(first: object, second: object) -> bool:
+    if not (isinstance(first, ShardedRows) and isinstance(second, ShardedRows)):
+        return False
+    return first.own_rows == second.own_rows and first.shape == second.shape

@@ -1,0 +1,168 @@
+"""The parameter that stands for an embedding's rows in a model's ``parameters()``."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import torch
+
+from spanmem.torch._grad_proxy import GradProxy
+from spanmem.torch._gradients import GradientBatch, SparseGradient
+
+if TYPE_CHECKING:
+    from spanmem.torch._embedding import Embedding
+
+
+class StandIn(torch.nn.Parameter):  # type: ignore[misc]
+    """A parameter of no elements, through which torch freezes, clears, clips and unscales the rows.
+
+    Its ``grad`` is a `GradProxy`. Autograd's own gradient for it is empty, and is never shown.
+    """
+
+    data: torch.Tensor
+    gradient: SparseGradient
+    embedding: "weakref.ref[Embedding]"
+    optimizer: Callable[[], Any]
+    """Gives the optimizer that trains the rows, or None."""
+    _proxy: GradProxy
+    _computed: list[GradientBatch]
+    _complete: list[GradientBatch]
+
+    @classmethod
+    def of(cls, embedding: "Embedding") -> Self:
+        gradient = SparseGradient(embedding.store._store)
+        stand_in = cls(torch.empty(0, device=gradient.device))
+        stand_in.gradient = gradient
+        stand_in.embedding = weakref.ref(embedding)
+        stand_in.optimizer = lambda: None
+        stand_in._proxy = GradProxy.of(gradient)
+        stand_in._computed, stand_in._complete = [], []
+        # Both hooks run in backward(), but only the first in torch.autograd.grad(), which must
+        # leave the gradient as it is. A strong reference would keep the store until a collection.
+        weak = weakref.proxy(stand_in)
+        stand_in.register_hook(lambda _: weak._end_pass())
+        stand_in.register_post_accumulate_grad_hook(cls._accumulate)
+        return stand_in
+
+    @property
+    def grad(self) -> GradProxy | None:
+        """On several ranks there always is one, since another rank may have gradients."""
+        is_shared = self.gradient.store.ctx.size > 1 and self.optimizer() is not None
+        return self._proxy if is_shared or not self.gradient.is_empty else None
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if value is self._proxy:
+            return
+        if value is not None and value.numel():
+            raise TypeError("to give a spanmem Embedding gradients, use its add_gradients()")
+        self.gradient.clear()
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.gradient.clear()
+
+    def record(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
+        """Hold one lookup's gradients until autograd accumulates them."""
+        self._computed.append(self.gradient.batch_of(ids, grads))
+
+    def add(self, batches: list[GradientBatch]) -> None:
+        if self.optimizer() is None:
+            raise RuntimeError(
+                "this spanmem Embedding got gradients, but has no optimizer, and torch's "
+                "cannot train its rows; make and keep one such as sm.torch.Adam(embedding), or "
+                "freeze it with embedding.requires_grad_(False)"
+            )
+        for batch in batches:
+            self.gradient.add(batch)
+
+    def convert(self, conversion: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Follow the model's ``to()``, so that its parameters agree. The rows stay as they are."""
+        torch.Tensor.grad.__set__(self, None)
+        self.data = conversion(self.data)
+
+    def _end_pass(self) -> None:
+        self._complete, self._computed = self._computed, []
+
+    def _accumulate(self) -> None:
+        batches, self._complete = self._complete, []
+        if batches:
+            self.add(batches)
+
+    def __repr__(self) -> str:
+        return "<the parameter that stands for a spanmem Embedding's rows>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Parameter:
+        return torch.nn.Parameter(self.data.clone(), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class Lookup(torch.autograd.Function):  # type: ignore[misc]
+    """Reads rows, and in the backward pass hands their gradients to ``keep``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        stand_in: StandIn,
+        read: Callable[[], torch.Tensor],
+        keep: Callable[[torch.Tensor], None],
+    ) -> torch.Tensor:
+        ctx.stand_in, ctx.keep = stand_in, keep
+        return read()
+
+    @staticmethod
+    def backward(ctx: Any, grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        # Autograd may give the same memory to a parameter, whose gradient is then changed in place.
+        ctx.keep(grads.clone(memory_format=torch.contiguous_format))
+        return ctx.stand_in.new_empty(0), None, None
+
+
+class Weight:
+    """What ``embedding.weight`` gives: the flags of a parameter, and a clear error for its values.
+
+    The stand-in itself would take ``weight.data.normal_()`` and the like, and change no row.
+    """
+
+    __slots__ = ("_stand_in", "device", "dtype", "shape")
+
+    def __init__(self, stand_in: StandIn, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._stand_in = stand_in
+        self.device, self.dtype, self.shape = stand_in.gradient.device, dtype, torch.Size(shape)
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self._stand_in.requires_grad)
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self._stand_in.requires_grad_(requires_grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad(self) -> GradProxy | None:
+        return self._stand_in.grad
+
+    @grad.setter
+    def grad(self, value: None) -> None:
+        self._stand_in.grad = value
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(NO_WEIGHT_TENSOR)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(NO_WEIGHT_TENSOR)
+
+    @classmethod
+    def __torch_function__(cls, *call: Any, **options: Any) -> NoReturn:
+        raise TypeError(NO_WEIGHT_TENSOR)
+
+
+NO_WEIGHT_TENSOR = (
+    "the weight of a spanmem Embedding is no tensor, since its rows lie in embedding.store; read "
+    "them with embedding(ids), and set them with init= or load_state_dict({'weight': rows})"
+)
