@@ -39,7 +39,7 @@ def check_shared_by_torchs_ranks(stand_in: StandIn) -> None:
 def _without_stand_ins(add_param_group: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(add_param_group)
     def wrapper(self: Any, param_group: Any) -> None:
-        is_dense = not getattr(self, "trains_rows", False)
+        is_dense = not getattr(self, "_trains_rows", False)
         if is_dense and isinstance(param_group, dict) and "params" in param_group:
             param_group["params"] = _dense_only(param_group["params"])
         add_param_group(self, param_group)

@@ -159,7 +159,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             store._store.fill(ROWS, self._make, self._stand_in)
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> Any:
         """The rows' ``requires_grad``, ``grad``, ``shape``, ``dtype`` and ``device``: no tensor."""
         rows = self.store.local_count if isinstance(self.store, KVStore) else len(self.store)
         return Weight(self._stand_in, (rows, self.embedding_dim), to_torch(self.store._dtype))

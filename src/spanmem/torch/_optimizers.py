@@ -30,7 +30,7 @@ _TORCHS_ALONE = {"amsgrad", "centered", "dampening", "maximize", "momentum", "ne
 class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
     """What the optimizers share, which `Adam` describes. Each gives a `Rule` for a group."""
 
-    trains_rows = True
+    _trains_rows = True
 
     def __init__(self, embeddings: Embeddings, **defaults: Any) -> None:
         self._embeddings: dict[StandIn, Embedding] = {}
