@@ -1,6 +1,7 @@
 """A rank's control messages, and what it knows of the others' health."""
 
 import pickle
+import sys
 import threading
 import time
 import traceback
@@ -8,13 +9,16 @@ from collections.abc import Callable
 
 from spanmem.comm.deadlock import Detective, Wait
 from spanmem.comm.transport import MOST_MESSAGE_BYTES, Transport
+from spanmem.comm.watchdog import CallSite, Watch, Watchdog
 from spanmem.config import format_size
 from spanmem.device import forks
 from spanmem.errors import RankFailed
 from spanmem.stats import Recorder
 
+CHECK_SECONDS = 0.5
+"""How often a wait is looked into, for a deadlock and for its length."""
+
 _MOST_REPORT_CHARACTERS = 100_000
-_SUSPICION_SECONDS = 0.5
 _FOR_GOOD = float("inf")
 
 
@@ -46,6 +50,7 @@ class Communicator:
         self.on_epoch: list[Callable[[int], None]] = []
         self.changed = threading.Condition()
         self.detective = Detective(rank, self.post, self.fail, self.changed)
+        self.watchdog = Watchdog(rank, self.post, self.changed)
         self.transport = transport
         self.recorder = Recorder()
         """A `Group` puts its manager's here."""
@@ -55,6 +60,8 @@ class Communicator:
             "lost": self._on_lost,
             "probe": self.detective.on_probe,
             "cycle": self.detective.on_cycle,
+            "busy?": self.watchdog.on_question,
+            "busy": self.watchdog.on_busy,
         }
         self._job = 0
         self._failures: dict[int, BaseException] = {}
@@ -159,12 +166,16 @@ class Communicator:
 
     def wait(self, wait: Wait) -> None:
         with self.recorder.span("wait", wait.what or "transfers"), self.changed:
-            suspect_at = time.monotonic() + _SUSPICION_SECONDS
+            since, watch = time.monotonic(), None
+            suspect_at = since + CHECK_SECONDS
             try:
                 while not self.is_over(wait):
                     if time.monotonic() >= suspect_at:
-                        suspect_at = time.monotonic() + _SUSPICION_SECONDS
+                        suspect_at = time.monotonic() + CHECK_SECONDS
                         self.detective.investigate(wait)
+                        if not self.detective.is_unawaited_errand():
+                            watch = watch or Watch(CallSite.of(sys._getframe()), since)
+                            self.watchdog.check(watch, wait)
                     else:
                         self.changed.wait(suspect_at - time.monotonic())
             finally:

@@ -119,6 +119,11 @@ class Detective:
         if self._stuck and self._stuck.wait is wait:
             self._stuck = None
 
+    def is_unawaited_errand(self) -> bool:
+        """Whether this thread works ahead of need, and so holds up nothing yet."""
+        own = [each for each in list(self.errands) if each.thread is threading.current_thread()]
+        return bool(own) and not any(errand.waiters for errand in own)
+
     def on_probe(self, peer: int, path: list[_Step]) -> None:
         with self._lock:
             if not ((case := self._stuck) and (absent := case.wait.absent())):

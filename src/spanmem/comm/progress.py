@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
+import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Generic, NoReturn, TypeVar
 
+from spanmem.comm import communicator
 from spanmem.comm.communicator import Communicator
 from spanmem.comm.deadlock import Wait
+from spanmem.comm.watchdog import CallSite, Watch
 from spanmem.device import forks
 from spanmem.memory.manager import Manager
 from spanmem.memory.reservation import refuse_pickling
@@ -33,6 +37,7 @@ class Pending(Generic[_Result]):
         self._future.set_running_or_notify_cancel()
         self._wait = Wait(lambda: True)
         self._dropped = False
+        self._watch: Watch | None = None
         self._resume: Callable[[], contextlib.AbstractContextManager[object]]
 
     def done(self) -> bool:
@@ -45,10 +50,18 @@ class Pending(Generic[_Result]):
         return self._future.result()
 
     def __await__(self) -> Generator[Any, None, _Result]:
-        return asyncio.wrap_future(self._future).__await__()
+        future = asyncio.wrap_future(self._future)
+        if not self.done():
+            # The progress thread checks it. A timer here would hide a network's deadlocks.
+            self._watch = Watch(CallSite.of(sys._getframe(1)), time.monotonic())
+            future.add_done_callback(self._unwatch)
+        return future.__await__()
 
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
+
+    def _unwatch(self, _: object) -> None:
+        self._watch = None
 
     def _join(self) -> None:
         def absent() -> Any:
@@ -148,7 +161,8 @@ class Progress:
                 if not self._pending:
                     self._running = False
                     return False
-                self._comm.changed.wait()
+                self._check_awaited_calls()
+                self._comm.changed.wait(communicator.CHECK_SECONDS)
         for pending, error in able:
             pending._advance(error)
         with self._comm.changed:
@@ -157,6 +171,11 @@ class Progress:
                     del self._pending[pending]
             self._comm.changed.notify_all()
         return True
+
+    def _check_awaited_calls(self) -> None:
+        for pending in self._pending:
+            if watch := pending._watch:
+                self._comm.watchdog.check(watch, pending._wait)
 
     def _able(self) -> list[tuple[Pending[Any], BaseException | None]]:
         able: list[tuple[Pending[Any], BaseException | None]] = []
