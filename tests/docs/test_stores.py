@@ -110,6 +110,30 @@ def test_training_beside_ddp(snippet, ctx, monkeypatch):
 
 
 @needs("torch")
+@shows("embeddings.md", "clip_grad_norm_(")
+def test_scaling_and_clipping(snippet, ctx, device):
+    import torch
+
+    users = sm.torch.Embedding(2, 1, init=0.0)
+    given = {"optimizers": [sm.torch.SGD(users, lr=0.5)], "scaler": torch.amp.GradScaler(device)}
+    snippet.run(torch=torch, model=torch.nn.Sequential(users), batch=[1], **given)
+    np.testing.assert_allclose(users([0, 1]).tolist(), [[0], [-0.5]], rtol=1e-5)
+
+
+@needs("torch")
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@shows("embeddings.md", "dcp.save(")
+def test_torchs_checkpoints(snippet, ctx):
+    users = sm.torch.Embedding(2, 1, init=0.0)
+    optimizer = sm.torch.Adam(users, lr=1.0)
+    users([1]).sum().backward()
+    optimizer.step()
+    dcp = snippet.run(model=users, optimizer=optimizer).dcp
+    dcp.load({"model": (other := sm.torch.Embedding(2, 1))}, checkpoint_id="step-100")
+    np.testing.assert_allclose(other([0, 1]).tolist(), [[0], [-1]], rtol=1e-5)
+
+
+@needs("torch")
 @shows("embeddings.md", "Embedding.load(")
 def test_resuming(snippet, ctx):
     users = sm.torch.Embedding(2, 1, init=0.0)

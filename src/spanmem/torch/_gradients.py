@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.linalg import vector_norm
 
 from spanmem.collectives.values import all_gather
 from spanmem.store.base import ROWS, Store
@@ -36,6 +37,7 @@ class SparseGradient:
         self.reduce_factor = 1.0
         self._width = store.columns[ROWS].form.shape[0]
         self._batches: list[GradientBatch] = []
+        self._is_summed = False
         self._last_stream: Any = None
 
     @property
@@ -52,6 +54,7 @@ class SparseGradient:
 
     def add(self, batch: GradientBatch) -> None:
         self._batches.append(batch)
+        self._is_summed = False
 
     def clear(self) -> None:
         self._batches.clear()
@@ -73,13 +76,16 @@ class SparseGradient:
     def norm(self, order: float) -> torch.Tensor:
         """Give the norm of the whole table's gradient. All ranks call this together."""
         self._sum_on_owners()
-        norms = [torch.zeros((), dtype=torch.float32, device=self.device)]
-        norms += [_norm(batch.grads, order) for batch in self._batches if len(batch.ids)]
-        own_norm = _norm(torch.stack(norms), order) * self.reduce_factor
+        # Row by row first: on a CPU, one float32 sum of millions of squares loses digits.
+        row_norms = [vector_norm(b.grads, order, dim=1) for b in self._batches if len(b.ids)]
+        if row_norms:
+            own_norm = vector_norm(_joined(row_norms), order)
+        else:
+            own_norm = torch.zeros((), dtype=torch.float32, device=self.device)
         if self.store.ctx.size == 1:
             return own_norm
-        all_norms = all_gather(own_norm.item(), self.store.ctx)
-        return _norm(own_norm.new_tensor(all_norms), order)
+        all_norms = all_gather(own_norm.item() * self.reduce_factor, self.store.ctx)
+        return vector_norm(own_norm.new_tensor(all_norms), order)
 
     def clamp(self, lowest: float, highest: float) -> None:
         """Clamp the whole table's gradient to a range around 0. All ranks call this together."""
@@ -89,9 +95,13 @@ class SparseGradient:
 
     def _sum_on_owners(self) -> None:
         """Leave each row's whole gradient in one place, on the rank that owns the row."""
-        ids, grads = self._concatenate(self._ready_batches())
+        batches = self._ready_batches()
+        if self._is_summed and self.store.ctx.size == 1:  # another rank may have added more
+            return
+        ids, grads = self._concatenate(batches)
         sums = self.store.sum_gradients(ids, grads, split)
         self._batches = [self.batch_of(*pair) for pair in sums]
+        self._is_summed = True
 
     def _ready_batches(self) -> list[GradientBatch]:
         """Make the current stream wait for the batches that others have made."""
@@ -107,9 +117,7 @@ class SparseGradient:
         if not batches:
             grads = torch.empty(0, self._width, device=self.device, dtype=torch.float32)
             return torch.empty(0, dtype=torch.int64, device=self.device), grads
-        if len(batches) == 1:
-            return batches[0].ids, batches[0].grads
-        return torch.cat([b.ids for b in batches]), torch.cat([b.grads for b in batches])
+        return _joined([b.ids for b in batches]), _joined([b.grads for b in batches])
 
     def _current_stream(self) -> Any:
         """The stream's object is cached, since asking torch for it takes longer than a launch."""
@@ -121,9 +129,8 @@ class SparseGradient:
         return self._last_stream
 
 
-def _norm(values: torch.Tensor, order: float) -> torch.Tensor:
-    # Row by row first: on a CPU, one float32 sum of millions of squares loses digits.
-    return torch.linalg.vector_norm(torch.linalg.vector_norm(values, order, dim=-1), order)
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 def split(ids: torch.Tensor, grads: torch.Tensor, parts: int) -> Iterator[tuple[Any, Any]]:
