@@ -109,11 +109,20 @@ def _target(hop: Hop, i: int) -> Target:
     seed = load_i64(targets.seeds + 8 * i * targets.seed_step) + batch * BATCH_STEP
     stream = fold(fold(seed, hop.rule.salt), node)
     real = load_i64(targets.real_limits + 8 * i) if targets.real_limits else hop.rule.real_limits
-    excluded, excluded_count = 0, 0
-    if hop.excluded:
-        key = load_i64(targets.link_keys + 8 * i) if targets.link_keys else node
-        excluded, excluded_count = _excluded_sources(hop.excluded, key)
-    return Target(start, stop - start, limit, stream, real, excluded, excluded_count)
+    return Target(start, stop - start, limit, stream, real, 0, 0)
+
+
+@inlined
+def _scanned_target(hop: Hop, i: int) -> Target:
+    """Also finds the target's excluded links, which only the kernels that scan look at."""
+    target = _target(hop, i)
+    if not hop.excluded:
+        return target
+    key = load_i64((hop.targets.link_keys or hop.targets.ids) + 8 * i)
+    sources, count = _excluded_sources(hop.excluded, key)
+    return Target(
+        target.start, target.degree, target.limit, target.stream, target.real_limit, sources, count
+    )
 
 
 @kernel
@@ -156,7 +165,7 @@ def _count_eligible(hop: Hop, target: Target, i: int) -> int:
 def measure_scanned(hop: Hop) -> None:
     total = 0
     for i in range(_count_in(hop.targets.start), _count_in(hop.targets.stop)):
-        target = _target(hop, i)
+        target = _scanned_target(hop, i)
         eligible = _count_eligible(hop, target, i) if _is_scanned(hop, target) else target.degree
         store_i32(hop.scratch.takes + 4 * i, draws.taken(hop.rule, eligible))
         total += draws.taken(hop.rule, eligible)
@@ -188,7 +197,7 @@ def draw_scanned(hop: Hop) -> None:
     swaps = np.empty(draws.MOST_TRACED, np.int64)
     if load_i64(drawn.size) <= drawn.capacity:
         for i in range(_count_in(hop.targets.start), _count_in(hop.targets.stop)):
-            target, places = _target(hop, i), drawn.ids + 8 * done
+            target, places = _scanned_target(hop, i), drawn.ids + 8 * done
             count = signed_at(hop.scratch.takes, 4, i)
             if not _is_scanned(hop, target):
                 draws.draw_uniform(rule, target, count, places, swaps)
@@ -200,6 +209,7 @@ def draw_scanned(hop: Hop) -> None:
     _link(hop, done)
 
 
+measure_excluding = measure_scanned
 draw_few = draw_few_excluding = draw_scanned
 
 

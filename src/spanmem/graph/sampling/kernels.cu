@@ -121,7 +121,8 @@ KERNEL measure(GIVEN Hop hop) {
   if (threadIdx.x == 0) hop.scratch.sums[blockIdx.x] = sum;
 }
 
-KERNEL measure_scanned(GIVEN Hop hop) {
+template <bool EXCLUDING>
+__device__ __forceinline__ void measure_share(const Hop& hop) {
   __shared__ Tile tile;
   const Span mine = share_of(hop.targets);
   i64 sum = 0;
@@ -129,9 +130,9 @@ KERNEL measure_scanned(GIVEN Hop hop) {
     const i64 i = first + threadIdx.x;
     if (tile.load(hop, i, mine.stop) > MOST_SCANNED)
       tile.degrees[threadIdx.x] = 0, hop.scratch.faults[BAD_DEGREE] = hop.targets.ids[i];
-    const bool scans = tile.decide_scan<true>(hop, i);
+    const bool scans = tile.decide_scan<EXCLUDING>(hop, i);
     if (i < mine.stop) sum += hop.scratch.takes[i] = scans ? 0 : taken(hop.rule, tile.degrees[threadIdx.x]);
-    tile.for_each<true>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
+    tile.for_each<EXCLUDING>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
       const i64 count = count_taken<decltype(group)>(target);
       if (group.lane() == 0) sum += hop.scratch.takes[first + t] = count;
     });
@@ -139,6 +140,10 @@ KERNEL measure_scanned(GIVEN Hop hop) {
   sum = Block::sum(sum);
   if (threadIdx.x == 0) hop.scratch.sums[blockIdx.x] = sum;
 }
+
+// Looking for excluded links takes registers, so draws with none have kernels without it.
+KERNEL measure_scanned(GIVEN Hop hop) { measure_share<false>(hop); }
+KERNEL measure_excluding(GIVEN Hop hop) { measure_share<true>(hop); }
 
 // Notes that the hop's edge number `edge` is the one at `place`, into target i.
 __device__ __forceinline__ void link(const Hop& hop, i64 edge, i64 i, i64 place) {

@@ -60,7 +60,8 @@ def drawing(hop: Hop, targets: int) -> list[Launch]:
     if hop.scans:
         few = 0 < hop.rule.fanout <= _MOST_LEADERS and not hop.rule.replace
         draw_few = "draw_few_excluding" if hop.excluded else "draw_few"
-        names = "measure_scanned", draw_few if few else "draw_scanned"
+        measure = "measure_excluding" if hop.excluded else "measure_scanned"
+        names = measure, draw_few if few else "draw_scanned"
     return [Launch(name, blocks_for(targets, 8), (hop,)) for name in names]
 
 
