@@ -1,5 +1,9 @@
 """Edges that could be read in two ways are refused."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -69,3 +73,28 @@ def test_pandas_times_with_a_zone_keep_their_unit(ctx, unit):
     with sm.Graph.from_edges([1, 2], [0, 0], times=times) as graph:
         sample = graph.sample([0], [-1], seed_times=times[:1].astype("int64").to_numpy())
     assert sample.nodes.tolist() == [0, 1]
+
+
+def test_a_launched_process_builds_alone_only_from_all_the_edges(device, tmp_path):
+    script = """
+import sys, pytest, spanmem as sm
+kind, ends = ("user", "knows", "user"), ([0, 1], [1, 2])
+rows = sm.from_arrow({"src": ends[0], "dst": ends[1], "cost": [5, 6]})
+sm.Graph.from_dataset(rows, renumber=True, edge_attrs=["cost"]).save(sys.argv[1])
+pytest.MonkeyPatch().setenv("WORLD_SIZE", "2")
+for build, given in (
+    (sm.Graph.from_edges, ends),
+    (sm.Graph.from_dataset, [rows]),
+    (sm.HeteroGraph.from_edges, [{kind: ends}]),
+    (sm.HeteroGraph.from_datasets, [{kind: rows}]),
+):
+    with pytest.raises(RuntimeError, match=r"one of 2.*sm.init"):
+        build(*given)
+whole = sm.Graph.from_edges(*ends, edge_attrs={"cost": [5, 6]}, replicated=True)
+for graph in whole, sm.Graph.load(sys.argv[1]):
+    found = graph.with_times([0, 0]).sample([2], [1, 1], seed_times=[0])
+    print(graph.edge_attrs["cost"].gather(found.edge_ids).tolist())
+"""
+    variables = os.environ | {"SPANMEM_DEVICE": device, "RANK": "0", "WORLD_SIZE": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "g"], env=variables)
+    assert printed.splitlines() == [b"[6, 5]"] * 2

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
 
-from spanmem.context import Context, resolve
+from spanmem.context import Context, check_joined, resolve, resolve_joined
 from spanmem.dataset.dataset import Dataset, check_dataset
 from spanmem.files.agreement import alike
 from spanmem.graph import building, columns, csr, numbering, saving, shares
@@ -86,7 +86,7 @@ class Graph(GraphBase):
         With ``replicated=True`` each rank gives all the edges, which count once. If all ranks give
         the same edges, this raises unless ``replicated`` says which of the two is meant.
         """
-        ctx = resolve(ctx)
+        ctx = resolve(ctx) if replicated else resolve_joined(ctx)
         given, options = _agreed(ctx, num_nodes, layout, location)
         share = shares.of_arrays(ctx, (src, dst), weights, times, edge_attrs, replicated=replicated)
         with closing(share):
@@ -114,6 +114,7 @@ class Graph(GraphBase):
         the edges, or those of ``nodes``, in its ``id`` or its only column. See `node_map`.
         """
         ctx = check_dataset(ds, "ds")._ctx
+        check_joined(ctx)
         given, options = _agreed(ctx, num_nodes, layout, location, renumber)
         names = Names(src, dst, weights, times, edge_attrs)
         edges = Input("nodes", "nodes", ds, names, "the dataset")

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from types import MappingProxyType
 from typing import Any, Self
 
-from spanmem.context import Context, resolve
+from spanmem.context import Context, check_joined, resolve, resolve_joined
 from spanmem.dataset.dataset import Dataset, check_dataset
 from spanmem.files.agreement import alike
 from spanmem.graph import building, numbering, saving, shares
@@ -86,7 +86,7 @@ class HeteroGraph(GraphBase):
 
         A node type has by default one more than its largest id in any edge type.
         """
-        ctx = resolve(ctx)
+        ctx = resolve(ctx) if replicated else resolve_joined(ctx)
         extras = {"weights": weights, "times": times, "edge_attrs": edge_attrs}
         given, options = _agreed(ctx, edges, num_nodes, extras, layout, location)
         with ExitStack() as exits:
@@ -121,6 +121,7 @@ class HeteroGraph(GraphBase):
         """
         _check_edge_types(edges, "edges")
         ctx = check_dataset(next(iter(edges.values())), "each of the edges")._ctx
+        check_joined(ctx)
         named = {"src": src, "dst": dst, "weights": weights, "times": times}
         names: dict[str, Any] = {**named, "edge_attrs": edge_attrs}
         extras = {what: each for what, each in names.items() if isinstance(each, Mapping)}
