@@ -251,7 +251,7 @@ def test_a_cuda_worker_joins_a_cluster_and_leaves_it(device, tmp_path):
 def test_a_spec_cluster(device, by_name):
     options = {"device": device, "n_workers": 1, "host": "127.0.0.1", **TIGHT}
     named = {0: {"cls": "spanmem.CUDAWorker", "options": options}}
-    workers = named if by_name else sm.worker_spec(**options)
+    workers = named if by_name else sm.worker_spec(cls=Nanny, **options)
     with SpecCluster(workers, SCHEDULER) as cluster, Client(cluster) as client:
         assert are_whole(client, fill(client, device, 20, 2 * MiB))
         assert moved(client, "disk-write")

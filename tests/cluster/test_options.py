@@ -7,6 +7,7 @@ import os
 
 import psutil
 import pytest
+from distributed import Nanny, Worker
 from distributed.system import MEMORY_LIMIT
 
 import spanmem as sm
@@ -241,3 +242,25 @@ def test_questions_about_devices(three_gpus, monkeypatch):
     for bad in (lambda: devices.get_gpu_uuid(9), lambda: devices.parse_cuda_visible_device("x")):
         with pytest.raises(ValueError):
             bad()
+
+
+def test_worker_spec_takes_a_class(three_gpus):
+    class OwnNanny(Nanny):
+        pass
+
+    class OwnWorker(Worker):
+        pass
+
+    for cls in Nanny, OwnNanny:
+        specs = sm.worker_spec(cls=cls, CUDA_VISIBLE_DEVICES=[0, 1])
+        assert [issubclass(spec["cls"], cls) for spec in specs.values()] == [True, True]
+        assert "cls" not in specs[0]["options"]
+    for given in {"cls": OwnWorker}, {"cls": Nanny, "worker_class": OwnWorker}:
+        specs = sm.worker_spec(CUDA_VISIBLE_DEVICES=[0], **given)
+        assert specs[0]["options"]["worker_class"] is OwnWorker
+    with pytest.raises(TypeError, match="give only one"):
+        sm.worker_spec(cls=OwnNanny, worker_class=OwnWorker)
+    with pytest.raises(TypeError, match="subclass of Worker or Nanny"):
+        sm.worker_spec(cls=dict)
+    with pytest.raises(TypeError, match="no option 'nthread'"):
+        sm.worker_spec(cls=Nanny, nthread=1)

@@ -49,6 +49,24 @@ def test_under_mpi_with_the_programs_own_process_group():
     assert subprocess.check_output(command, env=environment(**on_spanmem("cpu"))) == b"[6, 5] []\n"
 
 
+@pytest.mark.parametrize(("ranks", "finalizes"), [(1, 1), (2, 0)])
+def test_torchs_process_group_stands_in_for_init(device, ranks, finalizes):
+    script, variables = (
+        Path(__file__).with_name("without_init.py"),
+        environment(**on_spanmem(device)),
+    )
+    command = ["timeout", "120", sys.executable, script]
+    processes = [
+        subprocess.Popen(
+            [*command, *map(str, (rank, ranks, finalizes))], env=variables, stdout=subprocess.PIPE
+        )
+        for rank in range(ranks)
+    ]
+    printed = [process.communicate()[0].splitlines()[-1:] for process in processes]
+    assert printed == [[b"done"]] * ranks
+    assert [process.returncode for process in processes] == [0] * ranks
+
+
 @needs("hatchling")
 def test_the_dropins_wheel_has_every_module():
     builder = importlib.import_module("hatchling.builders.wheel").WheelBuilder(str(DROPIN))

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from distributed import Nanny
+
 from spanmem.cluster.machine import Machine
 from spanmem.cluster.nanny import refuse_unknown
 from spanmem.cluster.options import Given
@@ -19,17 +21,24 @@ def worker_spec(
     enable_tcp_over_ucx: bool | None = None,
     enable_infiniband: bool | None = None,
     enable_nvlink: bool | None = None,
+    *,
+    cls: type | str | None = None,
     **kwargs: Any,
 ) -> dict[int | str, dict[str, Any]]:
     """The ``workers=`` of a ``SpecCluster``: one for each GPU of this machine, by name.
 
     It also takes the workers' options of `LocalCUDACluster` as keywords. Any others go to the
-    nannies.
+    nannies. ``cls`` is dask-cuda's ``cls=Nanny``; any other class is taken as ``worker_class``.
     """
     given = Given.among(locals() | kwargs)
     others = {name: value for name, value in kwargs.items() if name not in Given.names()}
     n_workers, memory_limit = others.pop("n_workers", None), others.pop("memory_limit", "auto")
-    if (worker_class := others.pop("worker_class", None)) is None:
+    worker_class = others.pop("worker_class", None)
+    if cls is not None and cls is not Nanny:
+        if worker_class is not None:
+            raise TypeError("cls and worker_class both name the workers' class; give only one")
+        worker_class = cls
+    if worker_class is None:
         refuse_unknown(others, Given)
     machine = Machine(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
     others |= {

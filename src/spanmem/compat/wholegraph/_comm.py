@@ -116,7 +116,7 @@ def destroy_communicator(wm_comm: WholeMemoryCommunicator | None) -> None:
 
 
 def get_global_communicator(distributed_backend: str = "nccl") -> WholeMemoryCommunicator:
-    """Of all ranks, which make the first call together."""
+    """Of all ranks, which make the first call together. Before `init`, they are torch's."""
     _check_backend(distributed_backend)
     return _usual(world().size)
 

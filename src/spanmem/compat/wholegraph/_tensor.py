@@ -205,8 +205,13 @@ def create_wholememory_tensor(
 ) -> WholeMemoryTensor:
     """Zeros, in one or two dimensions. All ranks of ``comm`` call this together."""
 
+    def read_sizes() -> tuple[int, ...]:
+        # cuGraph-PyG gives the number of rows as a tensor.
+        numbers = [size.tolist() if isinstance(size, torch.Tensor) else size for size in sizes]
+        return tuple(whole_number("a size", number, 0) for number in numbers)
+
     def padded() -> tuple[int, ...]:
-        shape = tuple(whole_number("a size", size, 0) for size in sizes)
+        shape = read_sizes()
         if len(shape) not in (1, 2):
             raise ValueError(f"a tensor has 1 or 2 sizes, not {shape}")
         if strides is None:
@@ -219,7 +224,8 @@ def create_wholememory_tensor(
 
     shape = alike(context_of(comm), padded)
     owner = allocate(comm, memory_type, memory_location, shape, dtype, tensor_entry_partition)
-    rows = owner if shape == tuple(sizes) else owner[:, : sizes[1]]
+    unpadded = read_sizes()
+    rows = owner if shape == unpadded else owner[:, : unpadded[1]]
     return WholeMemoryTensor(comm, rows, max(shape[1:], default=1), 0, owner)
 
 

@@ -61,6 +61,17 @@ current: World | None = None
 
 
 def world() -> World:
+    """Gives what `init` was told. Before that, as in WholeGraph, torch's process group stands in.
+
+    cuGraph-PyG relies on this: its stores ask for the global communicator and never call `init`.
+    """
+    global current
     if current is None:
-        raise RuntimeError("WholeGraph's interface is not started; call init() or init_torch_env()")
+        group = torch.distributed
+        if not group.is_initialized():
+            raise RuntimeError(
+                "WholeGraph's interface is not started; call init_torch_env(), init(), or torch's "
+                "init_process_group()"
+            )
+        current = World(group.get_rank(), group.get_world_size(), local_size=1)
     return current
