@@ -60,7 +60,7 @@ class Store(ABC):
         self.claimed: set[str] = set()
         """The states that an optimizer has taken since they were made or loaded."""
         self.restored = False
-        """Whether the rows have come from a checkpoint."""
+        """Whether the rows have come from a checkpoint, a state dict or other files."""
         self.lock = threading.RLock()
         self.closed, self.writers, self._pid = False, 0, os.getpid()
         self._last_stream: int | None = None

@@ -69,6 +69,7 @@ def load(
 ) -> SomeTensor:
     with closed_on_error(make(joined_shape(files), dtype, **options)) as tensor:
         fill(tensor, files)
+    tensor._mark_restored()
     return tensor
 
 
@@ -89,7 +90,6 @@ def fill(tensor: Tensor, files: Sequence[FlatFile]) -> None:
 
     with changing(tensor):
         on_all_ranks(ctx, read)
-    tensor._mark_restored()
 
 
 def write_rows(tensor: Tensor, path: Path, offset: int = 0, header: bytes = b"") -> None:

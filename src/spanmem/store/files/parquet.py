@@ -78,6 +78,7 @@ def load(
     tensor = make((rows, *features.row_shape), as_given(dtype, features.dtype), **options)
     with closed_on_error(tensor), changing(tensor):
         on_all_ranks(ctx, fill)
+    tensor._mark_restored()
     return tensor
 
 

@@ -108,6 +108,7 @@ def read(tensor: Tensor, source: Source) -> None:
     files = matching(tensor, source)
     if row_bytes(tensor):
         flat.fill(tensor, files)
+    tensor._mark_restored()
 
 
 def write(tensor: Tensor, prefix: Name, overwrite: bool) -> None:
