@@ -109,9 +109,21 @@ def scaling_gradients_by_hand(run):
     def halve():
         for parameter in run.model.parameters():
             parameter.grad /= 4
-            parameter.grad.data.mul_(2)
+            parameter.grad.data *= 2
 
     loop(run, 0, halve)
+
+
+def skipping_a_batch_whose_backward_pass_fails(run):
+    def run_out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    earlier, later = run.model.embedding(run.ids(7)) * 2, run.model.embedding(run.ids(8))
+    earlier.register_hook(run_out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        (earlier + later).sum().backward()
+    run.model.zero_grad()
+    loop(run, 0)
 
 
 HABITS = [
@@ -126,6 +138,7 @@ HABITS = [
     freezing,
     gradients_that_are_only_looked_at,
     scaling_gradients_by_hand,
+    skipping_a_batch_whose_backward_pass_fails,
 ]
 
 
@@ -160,6 +173,37 @@ def test_a_habit_gives_what_it_gives_with_torchs_embedding(one_or_two, habit, tm
                     compare(ctx, embedding, habit)
 
     one_or_two.run(job)
+
+
+def test_a_compiled_step_clips(ctx):
+    def habit(run):
+        @torch.compile(backend="aot_eager")
+        def step(ids):
+            run.model(ids).backward()
+            clip_grad_norm_(run.model.parameters(), 0.1)
+            for optimizer in run.optimizers:
+                optimizer.step()
+            run.model.zero_grad()
+
+        for number in range(2):
+            step(run.ids(number))
+
+    with models.make_embedding("auto") as embedding:
+        compare(ctx, embedding, habit)
+
+
+def test_a_subclass_keeps_its_own_parameters_and_forward(ctx):
+    class Scaled(sm.torch.Embedding):
+        def __init__(self, scale):
+            super().__init__(3, 2, init=lambda ids: torch.ones(len(ids), 2))
+            self.scale = torch.nn.Parameter(torch.tensor(scale))
+
+        def forward(self, ids):
+            return super().forward(ids) * self.scale
+
+    with Scaled(3.0) as saved, Scaled(1.0).to(ctx.device) as loaded:
+        loaded.load_state_dict(saved.state_dict())
+        assert torch.compile(loaded, backend="eager")(torch.tensor([1])).tolist() == [[3, 3]]
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(pair):

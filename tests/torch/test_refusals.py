@@ -54,6 +54,24 @@ def test_a_cuda_graph_cannot_capture_training():
         assert embedding(ids).all()
 
 
+def test_habits_that_cannot_reach_the_rows_are_refused(ctx):
+    from torch.utils.checkpoint import checkpoint
+
+    with models.make_embedding("keyed") as embedding:
+        optimizer, ids = sm.torch.SGD([embedding.weight], 1.0), torch.tensor([5], device=ctx.device)
+        scale = torch.ones((), requires_grad=True)
+        rows = checkpoint(lambda factor: embedding(ids) * factor, scale, use_reentrant=True)
+        with pytest.raises(RuntimeError, match="use_reentrant=False"):
+            rows.sum().backward()
+        with pytest.raises(TypeError, match="is no tensor"):
+            torch.func.functional_call(embedding, {"weight": torch.ones(9, 4)}, ids)
+        (parameter,) = embedding.parameters()
+        with pytest.raises(TypeError, match="cannot be assigned"):
+            (parameter.grad,) = torch.autograd.grad(embedding(ids).sum(), parameter)
+        with pytest.raises(ValueError, match="over one store"):
+            optimizer.add_param_group({"params": sm.torch.Embedding.from_store(embedding.store)})
+
+
 def test_under_a_launcher_a_store_needs_init(monkeypatch, tmp_path):
     with models.make_embedding("auto") as embedding:
         expected = models.rows_of(embedding)

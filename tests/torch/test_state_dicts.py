@@ -67,7 +67,7 @@ def test_on_one_rank_it_is_interchangeable_with_torchs(ctx, name, settings):
 
     current, unbroken = make(ours=False), make(ours=False)
     unbroken[0].load_state_dict(current[0].state_dict())
-    for ours in (False, True, True, False):
+    for ours in (False, True, True, False, True):
         following = make(ours)
         for source, target in zip(current, following, strict=True):
             target.load_state_dict(through_a_file(source.state_dict()))
@@ -235,9 +235,11 @@ def test_a_state_dict_without_rows_loads_but_needs_a_checkpoint(ctx, kind, tmp_p
         assert fresh([0]).any()
         for state, strict in [(old, True), (old, False), (dict(old), True)]:
             with models.make_embedding(kind, 2) as embedding:
+                embedding.load_state_dict(fresh.state_dict())
                 assert not any(models.Model(embedding).load_state_dict(state, strict))
-                with pytest.raises(RuntimeError, match=r"has no rows.*restore\(\)"):
-                    embedding([0])
+                for use in (lambda: embedding([0]), embedding.state_dict):
+                    with pytest.raises(RuntimeError, match=r"has no rows.*restore\(\)"):
+                        use()
                 embedding.restore(tmp_path / "rows")
                 assert torch.equal(models.rows_of(embedding), expected)
         with sm.torch.Embedding.load(tmp_path / "rows") as loaded:
@@ -299,8 +301,26 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(one_or_two):
             other = sm.torch.Adagrad(tensor).state_dict()
             with pytest.raises(ValueError, match="has no exp_avg"):
                 sm.torch.Adam(tensor).load_state_dict(other)
-            if ctx.size > 1:
-                with pytest.raises(RuntimeError, match="cannot be changed"):
-                    tensor.state_dict()["weight"].mul_(2)
 
     one_or_two.run(job)
+
+
+@pytest.mark.parametrize("layout", ["continuous", "chunked"])
+def test_shared_rows_are_read_but_not_written_through_the_state_dict(pair, layout):
+    def job(ctx):
+        with models.make_embedding(layout) as embedding:
+            expected, weight = models.rows_of(embedding), embedding.state_dict()["weight"]
+            for write in (
+                lambda: weight.mul_(2),
+                lambda: weight[:5].T.zero_(),
+                lambda: torch._foreach_mul_([weight], 2),
+                lambda: torch.add(weight, 1, out=weight),
+            ):
+                with pytest.raises(RuntimeError, match="cannot be changed"):
+                    write()
+            with pytest.raises(RuntimeError, match="safetensors"):
+                weight.untyped_storage()
+            assert weight[29, 1].item() == expected[29, 1] and weight.tolist() == expected.tolist()
+            assert torch.equal((weight[3:].T * 2).cpu(), expected[3:].T * 2)
+
+    pair.run(job)

@@ -60,7 +60,7 @@ class Store(ABC):
         self.claimed: set[str] = set()
         """The states that an optimizer has taken since they were made or loaded."""
         self.restored = False
-        """Whether the rows have come from a checkpoint, a state dict or other files."""
+        """Whether the rows have come from a checkpoint or other files."""
         self.lock = threading.RLock()
         self.closed, self.writers, self._pid = False, 0, os.getpid()
         self._last_stream: int | None = None
@@ -157,8 +157,8 @@ class Store(ABC):
     ) -> Iterable[tuple[Any, Any]]:
         """Cut the gradients into parts whose scratch memory fits, equally many on all ranks."""
         width = self.columns[ROWS].form.for_sums().nbytes
-        scratch_an_id = 16 + (width // 64 if in_place else width)
-        parts = -(-call.total * scratch_an_id // call.room)
+        scratch_per_id = 16 + (width // 64 if in_place else width)
+        parts = -(-call.total * scratch_per_id // call.room)
         return split(ids, grads, parts) if parts > 1 else [(ids, grads)]
 
     def _send_to_owners(self, step: Step, ids: Any, grads: Any) -> _OwnedGradients:
@@ -202,7 +202,7 @@ class Store(ABC):
 
     @abstractmethod
     def let_go(self) -> None:
-        """Of whatever it holds beside its columns, as it closes."""
+        """Release whatever the store holds beside its columns, as it closes."""
 
     @abstractmethod
     def finish_writing(self, call: Call) -> None:

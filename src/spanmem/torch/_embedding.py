@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -23,8 +23,8 @@ from spanmem.store.tensor import DistTensor
 from spanmem.torch import _module_state, _tracing, _wholegraph
 from spanmem.torch._dense_tools import exclude_stand_ins
 from spanmem.torch._device import device_of
-from spanmem.torch._new_rows import Init, as_int64, forgotten, maker
-from spanmem.torch._stand_in import NO_WEIGHT_TENSOR, Lookup, StandIn, Weight
+from spanmem.torch._new_rows import Init, as_int64, maker, unsaved_function
+from spanmem.torch._stand_in import NO_WEIGHT_TENSOR, Lookup, StandIn, Weight, backward_pass
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
@@ -124,7 +124,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         keyed, notes = isinstance(store, KVStore), store._store.notes
         earlier = notes.get("init", {})
         if keyed and init is None:
-            init = forgotten if earlier.get("function") else earlier.get("deviation", 1.0)
+            init = unsaved_function if earlier.get("function") else earlier.get("deviation", 1.0)
         if padding_idx is None:
             padding_idx = notes.get("padding_idx")
         if seed is None and init is not None:
@@ -168,9 +168,11 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         """Give the rows of ``ids``, on the rank's device. A tensor's negative ids give zeros."""
         _tracing.check_not_recorded(ids)
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.forward)(ids, dtype)
+            return torch.compiler.disable(Embedding.forward)(self, ids, dtype)
         if self._load_faults:
             _module_state.check_loaded(self)
+        if self._parameters["weight"] is not self._stand_in and self._parameters["weight"].numel():
+            raise TypeError(NO_WEIGHT_TENSOR)  # torch.func.functional_call has put other rows there
         with contextlib.suppress(TypeError, ValueError):  # the store raises those, on all ranks
             ids = self._ids(ids)
         needs_gradient = self._stand_in.requires_grad and torch.is_grad_enabled()
@@ -203,6 +205,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def save(self, folder: Name, overwrite: bool = False, **options: Any) -> None:
         """Write a checkpoint of the rows and their state. All ranks call this together."""
+        _module_state.check_has_rows(self)
         self.store.save(folder, overwrite, **options)
 
     def restore(self, folder: Name, **options: Any) -> None:
@@ -248,27 +251,37 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     # What torch.nn.Module calls.
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         if self.in_state_dict:
             destination[f"{prefix}weight"] = _module_state.export(self)
+        with self._hiding_the_stand_in():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(*arguments)
+        with self._hiding_the_stand_in():
+            super()._load_from_state_dict(*arguments)
         _module_state.load(self, *arguments)
 
     def _apply(self, conversion: Callable[[Any], Any], recurse: bool = True) -> Self:
         self._stand_in.convert(conversion)
-        self._parameters["weight"] = None  # torch would convert its gradient too
-        try:
+        with self._hiding_the_stand_in():
             super()._apply(conversion, recurse)
+        return self
+
+    @contextlib.contextmanager
+    def _hiding_the_stand_in(self) -> Iterator[None]:
+        """Leave torch to handle only the parameters and buffers that a subclass has added."""
+        self._parameters["weight"] = None
+        try:
+            yield
         finally:
             self._parameters["weight"] = self._stand_in
-        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            raise TypeError(NO_WEIGHT_TENSOR)
+            raise TypeError(f"{NO_WEIGHT_TENSOR}. Tell FSDP to ignore its parameters()")
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -294,6 +307,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         if isinstance(self.store, DistTensor):
             return self.store.gather(ids, self.check, dtype=dtype)
         make = self._make if insert and self.training else None
+        if make and backward_pass() is not None:
+            make = _refuse_late_insertion
         rows = self.store._store.get(ROWS, ids, make)[0]
         return rows if dtype is None else rows.to(dtype)
 
@@ -326,6 +341,13 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
 def _draw_seed(ctx: Context) -> int:
     return int(broadcast(int(torch.randint(1 << 62, (), device="cpu")), ctx=ctx))
+
+
+def _refuse_late_insertion(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "activation checkpointing looked up a new key under no_grad, where it gave zeros, and now "
+        "repeats that with gradients; give checkpoint() use_reentrant=False"
+    )
 
 
 def _row_form(store: DistTensor | KVStore) -> Form:

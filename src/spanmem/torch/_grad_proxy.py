@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 
 from spanmem.torch._gradients import SparseGradient
+from spanmem.torch._tracing import uncompiled
 
-_METADATA = {"device", "dtype", "grad_fn", "is_cpu", "is_cuda", "is_leaf", "is_sparse", "layout"}
-_METADATA |= {"requires_grad", "requires_grad_", "shape", "ndim", "dim", "size", "numel"}
-_METADATA |= {"element_size", "is_complex", "is_floating_point", "__hash__"}
+_METADATA = {"device", "dtype", "grad_fn", "layout", "requires_grad", "requires_grad_"}
+_METADATA |= {"shape", "ndim", "dim", "size", "numel", "element_size", "__hash__"}
 
 
 class GradProxy(torch.Tensor):  # type: ignore[misc]
@@ -34,16 +34,27 @@ class GradProxy(torch.Tensor):  # type: ignore[misc]
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        is_property = func.__name__ == "__get__"
+        if func.__name__ == "__set__" and args[0] is args[1]:  # as in ``grad.data *= 2``
+            return None
+        is_property = func.__name__ in ("__get__", "__set__")
         name = getattr(func.__self__, "__name__", "that") if is_property else func.__name__
-        if name in _METADATA:
+        if func.__name__ == "__set__" and name != "requires_grad":
+            raise _unsupported(f"{name} to assign")
+        if name in _METADATA or name.startswith("is_"):
             return super().__torch_function__(func, types, args, kwargs)
         if name in _OPERATIONS and args and isinstance(args[0], GradProxy | list | tuple):
-            return _OPERATIONS[name](*args, **kwargs or {})
+            return uncompiled(_OPERATIONS[name], *args, **kwargs or {})
         raise _unsupported(name)
 
     def __repr__(self) -> str:
         return "<the gradient of a spanmem Embedding's rows>"
+
+
+def hide_from_the_compiler() -> None:
+    """Make torch.compile break its graph at an operation on a proxy, which it cannot trace."""
+    import torch._dynamo.config  # slow to import, but any optimizer has done so
+
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(GradProxy)
 
 
 def _unsupported(what: str) -> RuntimeError:
@@ -51,7 +62,7 @@ def _unsupported(what: str) -> RuntimeError:
     return RuntimeError(
         f"the gradient of a spanmem Embedding is sparse and spread over the ranks, so it has no "
         f"{what}; it has norm(), isfinite(), mul_(), div_(), clamp_() and zero_(). To pass over it "
-        "in a loop, skip the parameters whose numel() is 0"
+        "in a loop, skip the parameters whose numel() is 0, and tell FSDP to ignore them"
     )
 
 

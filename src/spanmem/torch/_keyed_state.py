@@ -8,7 +8,7 @@ plain object. Whichever rank loads a slot sends its keys to their owners.
 
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from spanmem.store.dtypes import INT64, Form, to_torch
 from spanmem.store.files.pieces import in_rounds
 from spanmem.store.kv import KVStore
 from spanmem.store.operands import as_library
-from spanmem.torch._sharded import ShardedRows
+from spanmem.torch._sharded import ShardedRows, rows_of
 
 _SLOTS = 256
 _KEYS = Form(INT64, ())
@@ -76,12 +76,13 @@ def notes_of(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def check(store: KVStore, saved: object) -> None:
     """Raise ValueError unless this is what `export` gave for a store of the same width."""
-    if not isinstance(saved, Mapping) or "slots" not in saved:
+    if not isinstance(saved, Mapping) or "key_counts" not in saved:
         raise ValueError("this embedding is over a KVStore, but the state dict has no keys")
-    if not all(str(slot) in saved["slots"] for slot in _own_slots(store)):
+    expected = int(rows_of(saved["key_counts"], _own_slots(store)).sum())
+    if (found := _count_keys(_own_blocks(store, saved))) != expected:
         raise ValueError(
-            "the state dict has only another rank's keys; save and load it with "
-            "torch.distributed.checkpoint"
+            f"the state dict should have {expected:,} keys for this rank, but has {found:,}; "
+            "load it as state_dict() or torch.distributed.checkpoint gave it"
         )
     names = columns_of(saved)
     for _, *columns in _own_blocks(store, saved):
@@ -157,10 +158,10 @@ def _own_slots(store: KVStore) -> range:
 
 def _own_blocks(store: KVStore, saved: Mapping[str, Any]) -> Generator[Block]:
     for slot in _own_slots(store):
-        yield from saved["slots"][str(slot)]
+        yield from saved.get("slots", {}).get(str(slot), ())  # torch may have dropped empty ones
 
 
-def _count_keys(blocks: Sequence[Block]) -> int:
+def _count_keys(blocks: Iterable[Block]) -> int:
     return sum(len(block[0]) for block in blocks)
 
 

@@ -29,6 +29,7 @@ _NOT_APPLIED = (
 
 def export(embedding: "Embedding") -> Any:
     """No other rank takes part."""
+    check_has_rows(embedding)
     store, faults = embedding.store, embedding._load_faults
     if isinstance(store, KVStore):
         return _keyed_state.export(store, ["rows"], lambda: faults.add(_NOT_APPLIED))
@@ -47,27 +48,31 @@ def load(
 ) -> None:
     """Take the arguments of ``_load_from_state_dict``. With rows to load, all ranks call this."""
     key = f"{prefix}weight"
-    for other in state_dict:
-        name = other.removeprefix(prefix).partition(".")[0]
-        if other.startswith(prefix) and other != key and name not in embedding._modules:
-            unexpected_keys.append(other)
+    if key in unexpected_keys:  # torch has loaded the rest, and does not know of this one
+        unexpected_keys.remove(key)
     if key in state_dict:
         try:
             _load_rows(embedding, state_dict[key])
         except ValueError as error:
             errors.append(f"for {key}, {error}")
     elif embedding.in_state_dict:
-        is_partial = metadata.get("version") != 1 and not _is_strict()
-        if is_partial:
+        if metadata.get("version") != 1 and not _is_strict():
             missing_keys.append(key)
         else:
             embedding._load_faults.add(_NO_ROWS)
 
 
-def check_loaded(embedding: "Embedding") -> None:
+def check_has_rows(embedding: "Embedding") -> None:
     """Raise unless the rows that a load left out have come from a checkpoint, before or since."""
     if embedding.store._store.restored:
         embedding._load_faults.discard(_NO_ROWS)
+    if _NO_ROWS in embedding._load_faults:
+        raise RuntimeError(_NO_ROWS)
+
+
+def check_loaded(embedding: "Embedding") -> None:
+    """Raise if a load was begun, and has not given the rows or their optimizer state."""
+    check_has_rows(embedding)
     if embedding._load_faults:
         raise RuntimeError(min(embedding._load_faults))
 
@@ -83,8 +88,7 @@ def _load_rows(embedding: "Embedding", saved: Any) -> None:
     else:
         on_all_ranks(store._ctx, lambda: _tensor_state.check(store, saved))
         _tensor_state.load(store, saved)
-    store._mark_restored()
-    embedding._load_faults.discard(_NOT_APPLIED)
+    embedding._load_faults.difference_update([_NO_ROWS, _NOT_APPLIED])
 
 
 def _is_strict() -> bool:

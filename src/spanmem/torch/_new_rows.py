@@ -51,8 +51,8 @@ def as_int64(number: int) -> int:
     return (number + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
-def forgotten(keys: torch.Tensor) -> torch.Tensor:
-    """Stands for a function, which a checkpoint cannot hold."""
+def unsaved_function(keys: torch.Tensor) -> torch.Tensor:
+    """Raise in place of the ``init`` function that a store had, since no checkpoint holds one."""
     raise ValueError(
         f"key {int(keys[0])} is new, and this store's rows came from a function; give that as init="
     )

@@ -15,8 +15,9 @@ from spanmem.store.update import Method, Rule
 from spanmem.torch import _row_states
 from spanmem.torch._dense_tools import check_shared_by_torchs_ranks
 from spanmem.torch._embedding import Embedding
+from spanmem.torch._grad_proxy import hide_from_the_compiler
 from spanmem.torch._gradients import split
-from spanmem.torch._stand_in import StandIn
+from spanmem.torch._stand_in import StandIn, Weight
 
 Embeddings = Embedding | Iterable[Embedding] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
@@ -24,7 +25,7 @@ Group = dict[str, Any]
 _STEP = Form(INT32, (1,))
 _NUMBERS = {"lr", "lr_decay", "momentum", "betas", "alpha", "eps", "weight_decay"}
 _NUMBERS |= {"initial_accumulator_value"}
-_TORCHS_ALONE = {"amsgrad", "centered", "dampening", "maximize", "momentum", "nesterov"}
+_UNSUPPORTED = {"amsgrad", "centered", "dampening", "maximize", "momentum", "nesterov"}
 
 
 class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
@@ -38,12 +39,13 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
         given: list[Any] = [embeddings] if isinstance(embeddings, Embedding) else list(embeddings)
         grouped = given and all(isinstance(each, dict) for each in given)
         super().__init__(given if grouped else [{"params": given}], defaults)
+        hide_from_the_compiler()
 
     def add_param_group(self, param_group: Group) -> None:
         """Its "params" are embeddings. All ranks call this together, as it makes their states."""
         given = param_group["params"]
-        listed = [given] if isinstance(given, Embedding | torch.Tensor) else list(given)
-        members: list[Any] = [e.embedding() if isinstance(e, StandIn) else e for e in listed]
+        listed = [given] if isinstance(given, Embedding | Weight | torch.Tensor) else list(given)
+        members = [_embedding_of(each) for each in listed]
         if not members or not all(isinstance(member, Embedding) for member in members):
             raise TypeError(
                 f"{type(self).__name__} takes spanmem embeddings themselves, and no other "
@@ -51,6 +53,12 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
             )
         self._check(self.defaults | param_group)
         stand_ins = [member._stand_in for member in members]
+        embeddings = {*members, *self._embeddings.values()}
+        if len({embedding.store._store for embedding in embeddings}) < len(embeddings):
+            raise ValueError(
+                "two of these embeddings are over one store, whose rows would take two steps; "
+                "use one embedding in both places"
+            )
         for stand_in in stand_ins:
             check_shared_by_torchs_ranks(stand_in)
         super().add_param_group(param_group | {"params": stand_ins})
@@ -76,7 +84,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
                 if gradient.store.ctx.size > 1:
                     rule = rule._replace(scale=_reduce_factor(group, stand_in))
                 self._provide(stand_in, rule.states)
-                gradient.store.train(*gradient.take(), rule, split)
+                gradient.store.train(*stand_in.take(), rule, split)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -149,7 +157,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
     def _check(self, group: Group) -> None:
         if group["grad_reduce"] not in ("mean", "sum"):
             raise ValueError(f"grad_reduce must be 'mean' or 'sum', not {group['grad_reduce']!r}")
-        for name in sorted(_TORCHS_ALONE & group.keys() - self.defaults.keys()):
+        for name in sorted(_UNSUPPORTED & group.keys() - self.defaults.keys()):
             if group[name]:
                 raise ValueError(f"spanmem's {type(self).__name__} has no {name}; leave it out")
         for name in _NUMBERS & group.keys():
@@ -287,6 +295,12 @@ class RMSprop(RowOptimizer):
 
     def _rule(self, group: Group) -> Rule:
         return _common(Method.RMSPROP, group, group["alpha"], 0, ("square_avg", None, None))
+
+
+def _embedding_of(given: Any) -> Any:
+    """An embedding may be given as its parameter or its ``weight``."""
+    parameter = given._stand_in if isinstance(given, Weight) else given
+    return parameter.embedding() if isinstance(parameter, StandIn) else given
 
 
 def _reduce_factor(group: Group, stand_in: StandIn) -> float:

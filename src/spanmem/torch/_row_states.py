@@ -17,6 +17,8 @@ from spanmem.store.update import Method, Rule
 from spanmem.torch import _keyed_state, _tensor_state
 from spanmem.torch._embedding import Embedding
 
+_COUNTED_AT = "row_steps_at"
+"""The "step" that "row_steps" is for. torch's optimizers keep both, and advance only "step"."""
 _NOT_APPLIED = (
     "a checkpoint was read into the state dict of this embedding's optimizer, but not applied; "
     "call the optimizer's load_state_dict() with it"
@@ -31,6 +33,8 @@ def export(embedding: Embedding, names: Collection[str], rule: Rule) -> dict[str
         states = store._states()
         for name in sorted(names):
             entry[_saved_name(name)] = _tensor_state.export(states[name], _offset(name, rule))
+        if "step" in names:
+            entry[_COUNTED_AT] = int(entry["step"])
     elif names:
         faults = embedding._load_faults
         entry["keyed"] = _keyed_state.export(store, sorted(names), lambda: faults.add(_NOT_APPLIED))
@@ -61,7 +65,7 @@ def saved_names(saved: Mapping[str, Any]) -> set[str]:
     """Give the names of the states that an entry has for each row."""
     if "keyed" in saved:
         return set(_keyed_state.columns_of(saved["keyed"]))
-    names = {name for name, value in saved.items() if name != "step" and value is not None}
+    names = {name for name, value in saved.items() if value is not None} - {"step", _COUNTED_AT}
     return {"step" if name == "row_steps" else name for name in names}
 
 
@@ -82,6 +86,8 @@ def load(
             if rows is None:
                 fill = torch.tensor(steps if name == "step" else 0)
                 rows = fill.expand(states[name].shape)
+            elif name == "step" and (later_steps := steps - saved.get(_COUNTED_AT, steps)):
+                rows = rows + later_steps
             _tensor_state.load(states[name], rows, _offset(name, rule))
     store._notes[STEPS] = steps
     embedding._load_faults.discard(_NOT_APPLIED)

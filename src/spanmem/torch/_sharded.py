@@ -1,15 +1,83 @@
 """The tensor in a state dict for a table whose rows are shared out among several ranks."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _CHUNK_BYTES = 256 << 20
+_HOW_TO_SAVE = (
+    "on all ranks, save the state dict with torch.distributed.checkpoint, or make the embedding "
+    "with in_state_dict=False and call its save()"
+)
 
 
-class ShardedRows(torch.Tensor):  # type: ignore[misc]
+class ReadOnlyRows(torch.Tensor):  # type: ignore[misc]
+    """Rows that several ranks share, or a view of them. Operations read them through `whole`.
+
+    A write raises, since every rank would make it to the same rows.
+    """
+
+    read_whole: Callable[[], torch.Tensor] | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def of(view: torch.Tensor) -> "ReadOnlyRows":
+        layout = {"strides": view.stride(), "dtype": view.dtype, "device": view.device}
+        rows: ReadOnlyRows = torch.Tensor._make_wrapper_subclass(ReadOnlyRows, view.shape, **layout)
+        rows.read_whole = lambda: view
+        return rows
+
+    def whole(self) -> torch.Tensor:
+        if self.read_whole is None:
+            raise RuntimeError(
+                "this rank holds only a share of a spanmem Embedding, so it cannot save or use the "
+                f"whole alone; {_HOW_TO_SAVE}"
+            )
+        return self.read_whole()
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        written = tree_leaves([args[0], kwargs.get("out")]) if func._schema.is_mutable else []
+        if any(isinstance(each, ReadOnlyRows) for each in written):
+            raise RuntimeError(
+                "the ranks share the rows of a spanmem Embedding, so they cannot be changed "
+                "through its state dict; put new ones in the dict, and load that on all ranks"
+            )
+        args, kwargs = tree_map_only(ReadOnlyRows, ReadOnlyRows.whole, (args, kwargs))
+        result = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, ReadOnlyRows.of, result) if func.is_view else result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().__reduce_ex__(protocol)
+
+    def numpy(self, **options: Any) -> Any:
+        array = self.whole().numpy(**options)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    def untyped_storage(self) -> NoReturn:
+        raise RuntimeError(
+            "the rows of a spanmem Embedding on several ranks have no one storage, which "
+            f"safetensors needs; {_HOW_TO_SAVE}"
+        )
+
+    def __repr__(self) -> str:
+        return repr(self.whole())
+
+
+class ShardedRows(ReadOnlyRows):
     """A tensor of the whole table's shape, of which this rank holds ``shard``.
 
     ``torch.distributed.checkpoint`` saves and loads each rank's shard. Anything else, pickling
@@ -18,9 +86,6 @@ class ShardedRows(torch.Tensor):  # type: ignore[misc]
 
     shard: torch.Tensor
     own_rows: range
-    read_whole: Callable[[], torch.Tensor] | None
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(
         cls,
@@ -34,15 +99,6 @@ class ShardedRows(torch.Tensor):  # type: ignore[misc]
         rows.shard, rows.own_rows, rows.read_whole = shard, own_rows, read_whole
         return rows
 
-    def whole(self) -> torch.Tensor:
-        if self.read_whole is None:
-            raise RuntimeError(
-                "this rank holds only a share of a spanmem Embedding, so it cannot save or use the "
-                "whole alone; on all ranks, save the state dict with torch.distributed.checkpoint, "
-                "or make the embedding with in_state_dict=False and call its save()"
-            )
-        return self.read_whole()
-
     def _like(self, shard: torch.Tensor) -> "ShardedRows":
         return ShardedRows(shard, self.own_rows, len(self))
 
@@ -51,6 +107,8 @@ class ShardedRows(torch.Tensor):  # type: ignore[misc]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         aten, first, kwargs = torch.ops.aten, args[0], kwargs or {}
+        if not isinstance(first, ShardedRows):
+            return super().__torch_dispatch__(func, types, args, kwargs)
         if func is aten.detach.default:
             return ShardedRows(first.shard, first.own_rows, len(first), first.read_whole)
         if func in (aten.clone.default, aten._to_copy.default) and first.read_whole is None:
@@ -63,26 +121,7 @@ class ShardedRows(torch.Tensor):  # type: ignore[misc]
         if func is aten.copy_.default and _have_the_same_rows(first, args[1]):
             first.shard.copy_(args[1].shard)
             return first
-        if func._schema.is_mutable and isinstance(first, ShardedRows):
-            # Every rank would make the change to every row.
-            raise RuntimeError(
-                "the ranks share the rows of a spanmem Embedding, so they cannot be changed "
-                "through its state dict; put new ones in the dict, and load that on all ranks"
-            )
-        args, kwargs = tree_map_only(ShardedRows, ShardedRows.whole, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.whole().__reduce_ex__(protocol)
-
-    def numpy(self, **options: Any) -> Any:
-        return self.whole().numpy(**options)
-
-    def tolist(self) -> Any:
-        return self.whole().tolist()
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def __repr__(self) -> str:
         own = self.own_rows
@@ -137,3 +176,12 @@ def _have_the_same_rows(first: object, second: object) -> bool:
     if not (isinstance(first, ShardedRows) and isinstance(second, ShardedRows)):
         return False
     return first.own_rows == second.own_rows and first.shape == second.shape
+
+
+def rows_of(table: torch.Tensor, rows: range) -> torch.Tensor:
+    """Give some rows of a state dict's tensor, whether that is sharded or plain."""
+    if isinstance(table, ShardedRows) and table.own_rows == rows:
+        return table.shard
+    if isinstance(table, ReadOnlyRows):
+        table = table.whole()
+    return table.to_dense()[rows.start : rows.stop]

@@ -2,15 +2,24 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 
 from spanmem.torch._grad_proxy import GradProxy
 from spanmem.torch._gradients import GradientBatch, SparseGradient
+from spanmem.torch._tracing import uncompiled
 
 if TYPE_CHECKING:
     from spanmem.torch._embedding import Embedding
+
+
+def backward_pass() -> int | None:
+    """Give the number of the backward pass that this thread is in, if any."""
+    # A private name of torch's. The test of a failed backward pass fails if it changes.
+    number: int = torch._C._current_graph_task_id()
+    return None if number < 0 else number
 
 
 class StandIn(torch.nn.Parameter):  # type: ignore[misc]
@@ -25,8 +34,10 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
     optimizer: Callable[[], Any]
     """Gives the optimizer that trains the rows, or None."""
     _proxy: GradProxy
-    _computed: list[GradientBatch]
-    _complete: list[GradientBatch]
+    _by_pass: dict[int | None, list[GradientBatch]]
+    """The lookups' gradients in each backward pass that is under way, or has failed."""
+    _last_pass: list[GradientBatch]
+    """Those of the pass that ended last, until autograd accumulates them."""
 
     @classmethod
     def of(cls, embedding: "Embedding") -> Self:
@@ -36,12 +47,12 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
         stand_in.embedding = weakref.ref(embedding)
         stand_in.optimizer = lambda: None
         stand_in._proxy = GradProxy.of(gradient)
-        stand_in._computed, stand_in._complete = [], []
+        stand_in._by_pass, stand_in._last_pass = {}, []
         # Both hooks run in backward(), but only the first in torch.autograd.grad(), which must
         # leave the gradient as it is. A strong reference would keep the store until a collection.
-        weak = weakref.proxy(stand_in)
-        stand_in.register_hook(lambda _: weak._end_pass())
-        stand_in.register_post_accumulate_grad_hook(cls._accumulate)
+        weak: Callable[[], Any] = weakref.ref(stand_in)
+        stand_in.register_hook(lambda _: uncompiled(cls._end_pass, weak()))
+        stand_in.register_post_accumulate_grad_hook(partial(uncompiled, cls._accumulate))
         return stand_in
 
     @property
@@ -54,8 +65,11 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
     def grad(self, value: torch.Tensor | None) -> None:
         if value is self._proxy:
             return
-        if value is not None and value.numel():
-            raise TypeError("to give a spanmem Embedding gradients, use its add_gradients()")
+        if value is not None and (value.numel() or self._last_pass):
+            raise TypeError(
+                "a spanmem Embedding's gradient cannot be assigned, and torch.autograd.grad does "
+                "not return it; use backward(), or the embedding's add_gradients()"
+            )
         self.gradient.clear()
 
     @grad.deleter
@@ -64,7 +78,14 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
 
     def record(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
         """Hold one lookup's gradients until autograd accumulates them."""
-        self._computed.append(self.gradient.batch_of(ids, grads))
+        self._by_pass.setdefault(backward_pass(), []).append(self.gradient.batch_of(ids, grads))
+
+    def take(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Remove the ids and gradients for a step, and drop those that were never accumulated."""
+        self._last_pass = []
+        if self._by_pass and backward_pass() is None:
+            self._by_pass.clear()
+        return self.gradient.take()
 
     def add(self, batches: list[GradientBatch]) -> None:
         if self.optimizer() is None:
@@ -82,10 +103,10 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
         self.data = conversion(self.data)
 
     def _end_pass(self) -> None:
-        self._complete, self._computed = self._computed, []
+        self._last_pass = self._by_pass.pop(backward_pass(), [])
 
     def _accumulate(self) -> None:
-        batches, self._complete = self._complete, []
+        batches, self._last_pass = self._last_pass, []
         if batches:
             self.add(batches)
 
@@ -109,14 +130,14 @@ class Lookup(torch.autograd.Function):  # type: ignore[misc]
         read: Callable[[], torch.Tensor],
         keep: Callable[[torch.Tensor], None],
     ) -> torch.Tensor:
-        ctx.stand_in, ctx.keep = stand_in, keep
+        ctx.dtype, ctx.device, ctx.keep = stand_in.dtype, stand_in.device, keep
         return read()
 
     @staticmethod
     def backward(ctx: Any, grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         # Autograd may give the same memory to a parameter, whose gradient is then changed in place.
-        ctx.keep(grads.clone(memory_format=torch.contiguous_format))
-        return ctx.stand_in.new_empty(0), None, None
+        uncompiled(ctx.keep, grads.clone(memory_format=torch.contiguous_format))
+        return torch.empty(0, dtype=ctx.dtype, device=ctx.device), None, None
 
 
 class Weight:

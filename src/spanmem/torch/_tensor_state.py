@@ -10,7 +10,7 @@ from spanmem.store.dtypes import to_torch
 from spanmem.store.files.pieces import changing, room, row_bytes
 from spanmem.store.tensor import DistTensor
 from spanmem.torch._device import device_of
-from spanmem.torch._sharded import ShardedRows
+from spanmem.torch._sharded import ShardedRows, rows_of
 
 
 def export(tensor: DistTensor, offset: float = 0.0) -> torch.Tensor:
@@ -55,7 +55,7 @@ def load(tensor: DistTensor, saved: torch.Tensor, offset: float = 0.0) -> None:
     own_rows, dtype = tensor.local_range, to_torch(tensor._dtype)
 
     def copy_own_rows() -> None:
-        source = _rows_of(saved.detach(), own_rows)
+        source = rows_of(saved.detach(), own_rows)
         if source.data_ptr() == tensor.local("torch").data_ptr():
             return  # torch.distributed.checkpoint has loaded them in place
         with room(tensor._ctx, row_bytes(tensor)) as piece_rows:
@@ -67,11 +67,3 @@ def load(tensor: DistTensor, saved: torch.Tensor, offset: float = 0.0) -> None:
 
     with changing(tensor):
         on_all_ranks(tensor._ctx, copy_own_rows)
-
-
-def _rows_of(table: torch.Tensor, rows: range) -> torch.Tensor:
-    if isinstance(table, ShardedRows):
-        if table.own_rows == rows:
-            return table.shard
-        table = table.whole()
-    return table.to_dense()[rows.start : rows.stop]

@@ -1,8 +1,16 @@
-"""Refuses the tools that record a model's tensor operations, since a lookup is not one."""
+"""Keeps lookups from the tools that record tensor operations, which cannot see into a store."""
 
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
+
+
+def uncompiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a function unseen by torch.compile, which breaks its graph there."""
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)
+    return function(*args, **kwargs)
 
 
 def refuse(tool: str) -> NoReturn:
