@@ -1,47 +1,56 @@
-"""A model as a list of layers, each with the depth of neighbourhood that it reads."""
+"""Splits a model into the layers that inference runs one at a time."""
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch_geometric.nn import GCNConv, norm
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
-from spanmem.config import whole_number
+from spanmem.pyg._receptive_field import check_module
+
+Layer = Callable[..., Any]
+"""It is called with ``x``, ``edge_index`` and any edge attributes, and gives a row a node."""
 
 
-@dataclass(frozen=True)
-class Layer:
-    """``apply(x, edge_index, ...)`` gives a node's row from the nodes within ``hops`` of it."""
-
-    apply: Callable[..., Any]
-    hops: int
-
-
-def layers_of(model: Any, hops: int | None, *, has_edge_attrs: bool) -> list[Layer]:
+def layers_of(model: Any, *, has_edge_attrs: bool) -> list[Layer]:
     """Split a ``BasicGNN`` into its layers, or check a list of them."""
-    if hops is not None:
-        whole_number("hops", hops, 1)
-    if isinstance(model, DistributedDataParallel):
-        model = model.module
+    model = _unwrapped(model)
     if isinstance(model, BasicGNN):
         _check_basic(model, has_edge_attrs)
-        return [
-            Layer(functools.partial(_basic_layer, model, number), hops or _hops_of(conv))
-            for number, conv in enumerate(model.convs)
-        ]
+        return [functools.partial(_basic_layer, model, n) for n in range(len(model.convs))]
+    if isinstance(model, torch.fx.GraphModule):
+        raise TypeError(
+            "a model from to_hetero cannot be split into its layers; give a list with a HeteroConv "
+            "or a to_hetero module for each layer, or give [model] with its depth as hops="
+        )
     layers = list(model) if isinstance(model, Iterable) else []
     if not layers or not all(map(callable, layers)):
         raise TypeError(
             "model must be one of PyG's BasicGNN models, or a list with a function of x and "
             f"edge_index for each layer, not {model!r:.80}"
         )
-    for layer in layers:
-        _check_modules(layer)
-    return [Layer(layer, hops or _hops_of(layer)) for layer in layers]
+    return [_unwrapped(layer) for layer in layers]
+
+
+def check_takes_dicts(model: Any) -> None:
+    """Refuse a model that cannot run on a heterogeneous graph."""
+    model = _unwrapped(model)
+    if isinstance(model, BasicGNN):
+        raise TypeError(
+            f"{type(model).__name__} is for a homogeneous graph, but this one has types; give a "
+            "list of layers that take and give dicts by type, as HeteroConv does"
+        )
+
+
+def _unwrapped(model: Any) -> Any:
+    """Return the module inside any wrappers of DDP and ``torch.compile``."""
+    if isinstance(model, DistributedDataParallel):
+        return _unwrapped(model.module)
+    if isinstance(model, torch.nn.Module) and hasattr(model, "_orig_mod"):
+        return _unwrapped(model._orig_mod)
+    return model
 
 
 def _basic_layer(model: Any, number: int, x: torch.Tensor, edge_index: torch.Tensor) -> Any:
@@ -49,7 +58,8 @@ def _basic_layer(model: Any, number: int, x: torch.Tensor, edge_index: torch.Ten
 
 
 def _check_basic(model: Any, has_edge_attrs: bool) -> None:
-    _check_modules(model)
+    for module in model.modules():
+        check_module(module)
     if model.jk_mode not in (None, "last"):
         raise ValueError(f"jk={model.jk_mode!r} needs all layers at once; only 'last' does not")
     if has_edge_attrs:
@@ -57,37 +67,3 @@ def _check_basic(model: Any, has_edge_attrs: bool) -> None:
             "a BasicGNN's layers take no edge attributes one by one; give a list with a function "
             "for each layer"
         )
-
-
-def _check_modules(layer: Any) -> None:
-    for module in _modules(layer):
-        if module.training:
-            raise ValueError(f"{type(module).__name__} is in training mode; call eval() first")
-        if getattr(module, "cached", False) is True:
-            raise ValueError(
-                f"{type(module).__name__} would reuse one batch's edges for all; make it with "
-                "cached=False"
-            )
-        if _normalises_over_nodes(module):
-            raise ValueError(
-                f"{type(module).__name__} normalises over all of a graph's nodes, which no batch "
-                "has; use BatchNorm, or LayerNorm with mode='node'"
-            )
-
-
-def _normalises_over_nodes(module: Any) -> bool:
-    if isinstance(module, norm.LayerNorm):
-        return bool(module.mode == "graph")
-    if isinstance(module, norm.InstanceNorm):
-        return not module.track_running_stats
-    others = norm.GraphNorm, norm.GraphSizeNorm, norm.MeanSubtractionNorm, norm.PairNorm
-    return isinstance(module, others)
-
-
-def _hops_of(layer: Any) -> int:
-    """A GCN divides by its neighbours' degrees, and only a second hop has their edges."""
-    return 2 if any(isinstance(m, GCNConv) and m.normalize for m in _modules(layer)) else 1
-
-
-def _modules(layer: Any) -> list[Any]:
-    return list(layer.modules()) if isinstance(layer, torch.nn.Module) else []

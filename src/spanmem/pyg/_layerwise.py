@@ -8,14 +8,18 @@ from typing import Any
 import torch
 
 from spanmem.collectives.cutting import even_share
+from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
 from spanmem.context import Context
 from spanmem.files.agreement import alike, on_all_ranks
-from spanmem.pyg._contents import Contents, Kind
+from spanmem.pyg._contents import Contents, Kind, ends_of
 from spanmem.pyg._drawing import Drawer, Seeds
 from spanmem.pyg._holdings import Holdings
-from spanmem.pyg._layers import Layer, layers_of
+from spanmem.pyg._layers import Layer, check_takes_dicts, layers_of
+from spanmem.pyg._probes import probe_batches
 from spanmem.pyg._reading import contents_of, context_of
+from spanmem.pyg._receptive_field import ReceptiveField, receptive_field, traced_modules
+from spanmem.pyg._subgraph import Subgraph
 from spanmem.pyg._wishes import Wishes
 from spanmem.pyg._writing import write
 from spanmem.store.tensor import DistTensor
@@ -24,6 +28,7 @@ from spanmem.torch._device import device_of
 _Readers = dict[Kind, Callable[[torch.Tensor], torch.Tensor]]
 """For each type of node, a function from ids to rows."""
 _Rows = dict[Kind, torch.Tensor]
+_PROBE_FANOUT = 8
 
 
 def infer_layerwise(
@@ -48,59 +53,105 @@ def infer_layerwise(
     ``layer(x, edge_index, *edge_attrs)``, with dicts by type for a heterogeneous graph. ``data`` is
     what a loader takes. ``x`` names the first layer's input among its attributes, or is a tensor, a
     `DistTensor`, or a function of node ids such as an `Embedding`; or a dict of those by type.
-    ``hops`` is how far a layer reads: by default 1, and 2 for one that has a ``GCNConv``.
+    ``hops`` is how far a layer reads: by default 1, and 2 for one that normalises by degrees.
     """
     ctx = context_of(data, ctx)
 
     def read_layers() -> list[Layer]:
         whole_number("batch_size", batch_size, 1)
-        return layers_of(model, hops, has_edge_attrs=bool(edge_attrs))
+        if hops is not None:
+            whole_number("hops", hops, 1)
+        return layers_of(model, has_edge_attrs=bool(edge_attrs))
 
     def gist(layers: list[Layer]) -> str:
-        return f"{batch_size=} and layers of {[layer.hops for layer in layers]} hops"
+        return f"{batch_size=}, {hops=} and {len(layers)} layers"
 
     layers = alike(ctx, read_layers, gist)
     ctx._manager.activate()
     with contextlib.closing(Holdings(ctx)) as holdings, torch.no_grad():
         contents = contents_of(ctx, data, holdings)
+        if contents.hetero:
+            alike(ctx, lambda: check_takes_dicts(model))
         readers = alike(ctx, lambda: _readers(contents, x), lambda found: f"x for {list(found)}")
         alike(ctx, lambda: _check_edge_attrs(contents, edge_attrs))
         options = {"layout": layout, "location": location}
-        sweep = _Sweep(ctx, contents, holdings, batch_size, edge_attrs, options)
+        steps = max(-(-sum(contents.counts.values()) // (batch_size * ctx.size)), 1)
+        runner = _LayerRunner(ctx, contents, holdings, steps, edge_attrs, options)
+        probes = probe_batches(contents, steps * ctx.size, device_of(ctx))
         outputs: dict[Kind, DistTensor] = {}
         for number, layer in enumerate(layers):
             with contextlib.ExitStack() as inputs:
                 for tensor in outputs.values():
                     inputs.enter_context(tensor)
-                outputs = sweep.run(number, layer, readers)
+                field = runner.trace(layer, readers, probes[0], hops)
+                runner.check_field(number, layer, field, readers, probes)
+                outputs = runner.run(layer, field, readers)
             readers = {kind: tensor.gather for kind, tensor in outputs.items()}
     return outputs if contents.hetero else outputs[None]
 
 
 @dataclass(frozen=True)
-class _Sweep:
-    """One layer's pass over all the nodes. All ranks call its methods together."""
+class _LayerRunner:
+    """Runs a layer over all the nodes in ``steps`` batches a rank. All ranks call it together."""
 
     ctx: Context
     contents: Contents
     holdings: Holdings
-    batch_size: int
+    steps: int
     edge_attrs: Sequence[str]
     tensor_options: dict[str, Any]
 
-    def run(self, number: int, layer: Layer, readers: _Readers) -> dict[Kind, DistTensor]:
-        counts = self.contents.counts
-        steps = max(-(-sum(counts.values()) // (self.batch_size * self.ctx.size)), 1)
-        drawer = self._drawer([-1] * layer.hops)
+    def trace(
+        self, layer: Layer, readers: _Readers, seeds: Seeds, hops: int | None
+    ) -> ReceptiveField:
+        """Run the layer on one small batch, to check its modules and learn how far they read."""
+        modules = []
+
+        def traced(*arguments: Any) -> Any:
+            with traced_modules() as called:
+                rows = layer(*arguments)
+            modules.extend(called)
+            return rows
+
+        self._apply(traced, self._drawer([_PROBE_FANOUT]), readers, seeds)
+        return alike(self.ctx, lambda: receptive_field(modules, hops), str)
+
+    def check_field(
+        self,
+        number: int,
+        layer: Layer,
+        field: ReceptiveField,
+        readers: _Readers,
+        probes: list[Seeds],
+    ) -> None:
+        """Refuse a layer whose rows change when a batch gains a hop and changes its order."""
+        fanouts = [_PROBE_FANOUT] * field.hops
+        drawer, deeper_drawer = self._drawer(fanouts), self._drawer([*fanouts, 2])
+        differs = False
+        for seeds in probes:
+            rows = self._apply(layer, drawer, readers, seeds, field.last_hop_for_degrees)
+            # A node gets the same draws in a hop, wherever it is in the batch.
+            flipped = {kind: ids.flip(0) for kind, ids in seeds.items()}
+            deeper = self._apply(layer, deeper_drawer, readers, flipped)
+            differs |= any(_differ(part, deeper[kind].flip(0)) for kind, part in rows.items())
+        if any(all_gather(differs, self.ctx)):
+            raise ValueError(
+                f"layer {number} gives a node other rows when the batch reaches beyond "
+                f"{field.hops} hop(s), so it would differ from a full pass. If it reads further, "
+                "or its neighbours' degrees, give a larger hops=. It cannot drop out, cache its "
+                "edges, or normalise over the graph's nodes"
+            )
+
+    def run(self, layer: Layer, field: ReceptiveField, readers: _Readers) -> dict[Kind, DistTensor]:
+        drawer = self._drawer([-1] * field.hops)
         outputs: dict[Kind, DistTensor] = {}
         with contextlib.ExitStack() as on_error:
-            for step in range(steps):
-                seeds = self._seeds(step, steps)
-                rows = self._apply(layer, drawer, readers, seeds)
+            for step in range(self.steps):
+                seeds = self._seeds(step)
+                rows = self._apply(layer, drawer, readers, seeds, field.last_hop_for_degrees)
                 if step == 0:
-                    self._check_reach(number, layer, readers, seeds, rows)
                     for kind, part in rows.items():
-                        shape = counts[kind], *part.shape[1:]
+                        shape = self.contents.counts[kind], *part.shape[1:]
                         tensor = DistTensor(shape, part.dtype, ctx=self.ctx, **self.tensor_options)
                         outputs[kind] = on_error.enter_context(tensor)
                 for kind, tensor in outputs.items():
@@ -111,18 +162,27 @@ class _Sweep:
     def _drawer(self, fanouts: list[int]) -> Drawer:
         return Drawer(self.ctx, self.contents, Wishes(fanouts), self.holdings)
 
-    def _seeds(self, step: int, steps: int) -> Seeds:
+    def _seeds(self, step: int) -> Seeds:
         """Return some nodes of each type. Node 0 stands in for none, which a layer may refuse."""
         seeds = {}
         for kind, count in self.contents.counts.items():
-            own = even_share(count, self.ctx.rank * steps + step, self.ctx.size * steps)
+            own = even_share(count, self.ctx.rank * self.steps + step, self.ctx.size * self.steps)
             own = own or range(min(count, 1))
             seeds[kind] = torch.arange(own.start, own.stop, device=device_of(self.ctx))
         return seeds
 
-    def _apply(self, layer: Layer, drawer: Drawer, readers: _Readers, seeds: Seeds) -> _Rows:
+    def _apply(
+        self,
+        layer: Layer,
+        drawer: Drawer,
+        readers: _Readers,
+        seeds: Seeds,
+        merge_last_hop: bool = False,
+    ) -> _Rows:
         """Return the layer's rows for the seeds, of each type for which it gives any."""
         subgraph = drawer.draw(seeds, None, 0)
+        if merge_last_hop:
+            _merge_last_hop(subgraph)
         arguments = [
             {kind: read(subgraph.nodes[kind]) for kind, read in readers.items()},
             subgraph.edge_index,
@@ -135,30 +195,26 @@ class _Sweep:
 
         def call() -> _Rows:
             if self.contents.hetero:
-                rows = layer.apply(*arguments)
+                rows = layer(*arguments)
             else:
-                rows = {None: layer.apply(*(argument[None] for argument in arguments))}
+                rows = {None: layer(*(argument[None] for argument in arguments))}
             _check_rows(rows, subgraph.nodes)
             return {kind: rows[kind][: len(ids)] for kind, ids in seeds.items() if kind in rows}
 
         return on_all_ranks(self.ctx, call)
 
-    def _check_reach(
-        self, number: int, layer: Layer, readers: _Readers, seeds: Seeds, rows: _Rows
-    ) -> None:
-        """Refuse a layer whose rows change when the batch gains edges beyond its hops."""
-        deeper = self._apply(layer, self._drawer([-1] * layer.hops + [2]), readers, seeds)
 
-        def compare() -> None:
-            if any(_differ(part, deeper[kind]) for kind, part in rows.items()):
-                raise ValueError(
-                    f"layer {number} gives a node other rows when the batch reaches beyond "
-                    f"{layer.hops} hop(s), so it would differ from a full pass. If it reads "
-                    "further, or its neighbours' degrees, give a larger hops=. It cannot drop out, "
-                    "or normalise over the graph's nodes"
-                )
+def _merge_last_hop(subgraph: Subgraph) -> None:
+    """Let the first node that the last hop added stand for all of those, in place.
 
-        on_all_ranks(self.ctx, compare)
+    Every other node keeps its degree, and the features of the merged ones need not be read.
+    """
+    stand_ins = {kind: sum(counts[:-1]) for kind, counts in subgraph.num_sampled_nodes.items()}
+    for kind, stand_in in stand_ins.items():
+        subgraph.nodes[kind] = subgraph.nodes[kind][: stand_in + 1]
+    for edge_type, edge_index in subgraph.edge_index.items():
+        source_type, _ = ends_of(edge_type)
+        edge_index[0].clamp_(max=stand_ins[source_type])
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
