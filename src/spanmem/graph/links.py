@@ -81,8 +81,8 @@ class LinkSampling:
             wanted = Negatives(negatives, mode, *pools)
             ends = ends_of_links(sources, targets, times, types, wanted, drawn, apart)
             edge_types = None if edge_type is None else self.edge_types
-            losing = excluded_types(edge_types, edge_type, exclude, reverse_edge_type)
-            return ends, links_to_exclude(losing, sources, targets), drawn, len(sources)
+            excluded_from = excluded_types(edge_types, edge_type, exclude, reverse_edge_type)
+            return ends, links_to_exclude(excluded_from, sources, targets), drawn, len(sources)
 
         together = check and not self._sampler.alone
         ends, excluded, drawn, count = alike(self._ctx if together else None, read)

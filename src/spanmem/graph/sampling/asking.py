@@ -8,7 +8,7 @@ import numpy as np
 from spanmem.collectives.values import all_to_all
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.graph.sampling.choosing import Asks, Chooser
+from spanmem.graph.sampling.choosing import Chooser, Frontier
 from spanmem.graph.sampling.request import Plan
 from spanmem.graph.sampling.structs import Fault, Rule
 from spanmem.graph.sampling.topology import Relation
@@ -65,22 +65,22 @@ class Asker:
     def _link_keys(self, rank: int, targets: Array) -> Array:
         return targets + rank * self._given.targets
 
-    def ask(self, rule: Rule, asks: Asks) -> Found:
+    def ask(self, rule: Rule, frontier: Frontier) -> Found:
         """All ranks call this together. Edges come in the order of their targets."""
         if not self._routed:
-            return self._draw(rule, asks)
+            return self._draw(rule, frontier)
         xp, bounds = self._xp, self._given.offsets._store.wishes.bounds
-        owners = xp.searchsorted(xp.asarray(bounds[1:-1]), asks.ids, side="right")
+        owners = xp.searchsorted(xp.asarray(bounds[1:-1]), frontier.ids, side="right")
         order = xp.argsort(owners, kind="stable")
         cuts = xp.searchsorted(owners[order], xp.arange(len(bounds))).tolist()
-        table = xp.stack([column for column in asks if column is not None], axis=1)[order]
+        table = xp.stack([column for column in frontier if column is not None], axis=1)[order]
         came = self._trade({rank: table[a:b] for rank, (a, b) in enumerate(pairwise(cuts))})
         asked = xp.concatenate([table[:0], *came.values()])
-        asks = Asks(*asked.T)
+        frontier = Frontier(*asked.T)
         if self._excluding:
             keys = [self._link_keys(rank, part[:, 0]) for rank, part in came.items()]
-            asks = asks._replace(link_keys=xp.concatenate([asks.ids[:0], *keys]))
-        found = xp.stack(self._draw(rule, asks)[: 2 + self._edge_ids], axis=1)
+            frontier = frontier._replace(link_keys=xp.concatenate([frontier.ids[:0], *keys]))
+        found = xp.stack(self._draw(rule, frontier)[: 2 + self._edge_ids], axis=1)
         firsts = [0, *accumulate(map(len, came.values()))]
         ends = xp.searchsorted(xp.ascontiguousarray(found[:, 0]), xp.asarray(firsts)).tolist()
         replies = {rank: found[a:b] for rank, (a, b) in zip(came, pairwise(ends), strict=True)}
@@ -98,9 +98,9 @@ class Asker:
         own = {rank: parts.pop(rank)} if rank in parts else {}
         return all_to_all(parts, self._ctx) | own
 
-    def _draw(self, rule: Rule, asks: Asks) -> Found:
+    def _draw(self, rule: Rule, frontier: Frontier) -> Found:
         xp, given = self._xp, self._given
-        ends = xp.stack([asks.ids, asks.ids + 1], axis=1).reshape(-1)
+        ends = xp.stack([frontier.ids, frontier.ids + 1], axis=1).reshape(-1)
         if self._routed:  # the offset after this rank's last is the next rank's
             beyond, last = ends == given.offsets.local_range.stop, given.neighbours.local_range.stop
             spans = xp.where(beyond, last, self._read(given.offsets, xp.where(beyond, -1, ends)))
@@ -108,13 +108,13 @@ class Asker:
             spans = self._read(given.offsets, ends)
         cols = places = xp.empty(0, np.int64)
         with self._call.attempting():
-            cols, places = self._chooser.choose(self._call.step, rule, asks, spans)
+            cols, places = self._chooser.choose(self._call.step, rule, frontier, spans)
         sources = self._read(given.neighbours, places)
         if self._edge_ids and given.edge_ids is not None:
             places = self._read(given.edge_ids, places)
         if not given.aligned and (bad := (sources < 0) | (sources >= given.sources)).any():
             with self._call.attempting():
-                raise self._relation.error(Fault.NEIGHBOUR, int(asks.ids[cols[bad.argmax()]]))
+                raise self._relation.error(Fault.NEIGHBOUR, int(frontier.ids[cols[bad.argmax()]]))
             return Found(cols[:0].astype(np.int64), sources[:0], places[:0])
         return Found(cols.astype(np.int64), sources, places)
 

@@ -27,7 +27,7 @@ from spanmem.store.tensor import DistTensor
 from spanmem.table.twins import fetch, upload
 
 
-class Asks(NamedTuple):
+class Frontier(NamedTuple):
     """The columns of `Targets`, as int64 arrays with an item for each target."""
 
     ids: Array
@@ -65,26 +65,30 @@ class Chooser:
         self._on_host = step.gpu is not None and "disk" in locations
 
     def exclude(self, links: Array) -> None:
-        """Takes the two rows of a `LinkTable`, which lie where the asks will."""
+        """Takes the two rows of a `LinkTable`, which lie where the frontier will."""
         if links.size:
             self._links = links.get() if self._on_host else links
 
-    def choose(self, outer: Step, rule: Rule, asks: Asks, spans: Array) -> tuple[Array, Array]:
-        """For each edge that is drawn, the place of its target in ``asks``, and its own place."""
+    def choose(
+        self, outer: Step, rule: Rule, frontier: Frontier, spans: Array
+    ) -> tuple[Array, Array]:
+        """Gives each drawn edge's target, as an index into ``frontier``, and its own index."""
         if not self._on_host:
             with outer.inner() as step:
-                return self._choose(step, rule, asks, spans)
+                return self._choose(step, rule, frontier, spans)
         with outer.on_host() as step:
-            asks = Asks(*(None if column is None else column.get() for column in asks))
-            found = self._choose(step, rule, asks, spans.get())
+            frontier = Frontier(*(None if column is None else column.get() for column in frontier))
+            found = self._choose(step, rule, frontier, spans.get())
         xp = arrays.namespace(outer.gpu)
         return xp.asarray(found[0]), xp.asarray(found[1])
 
-    def _choose(self, step: Step, rule: Rule, asks: Asks, spans: Array) -> tuple[Array, Array]:
-        xp, count = arrays.namespace(step.gpu), len(asks.ids)
+    def _choose(
+        self, step: Step, rule: Rule, frontier: Frontier, spans: Array
+    ) -> tuple[Array, Array]:
+        xp, count = arrays.namespace(step.gpu), len(frontier.ids)
         faults = upload(step, [[-1] * len(Fault), [0, 0, count]])
         total, start, stop = (faults + 8 * (len(Fault) + k) for k in range(3))
-        ids, seeds, limits, real_limits, link_keys = (_address(step, column) for column in asks)
+        ids, seeds, limits, real_limits, link_keys = (_address(step, column) for column in frontier)
         targets = Targets(
             ids, 0, start, stop, limits, seeds, 1, _address(step, spans), real_limits, link_keys
         )

@@ -1,6 +1,7 @@
 """The links that a sample leaves out: which they are, and the table in which kernels find them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,29 @@ from spanmem.graph.values import ids_on_host
 _MODES = (None, "links", "links_and_reverses")
 
 
+@dataclass(frozen=True)
+class ExcludedTypes:
+    """The edge types from which the links are removed, and those from which their reverses are."""
+
+    links: list[Any]
+    reverses: list[Any]
+
+
 def excluded_types(
     edge_types: list[EdgeType] | None, edge_type: Any, exclude: Any, reverse_edge_type: Any
-) -> tuple[list[Any], list[Any]]:
-    """Gives the edge types that lose the links, and those that lose their reverses.
+) -> ExcludedTypes:
+    """Checks ``exclude`` and ``reverse_edge_type``, and gives the edge types that they name.
 
     ``edge_types`` and ``edge_type`` are None for a `Graph`, whose one type is None.
     """
     if not (exclude is None or (isinstance(exclude, str) and exclude in _MODES)):
         raise ValueError(f"exclude must be one of {_MODES}, not {exclude!r:.80}")
     if exclude == "links_and_reverses":
-        return [edge_type], [_reverse_type(edge_types, edge_type, reverse_edge_type)]
+        reverse_type = _reverse_type(edge_types, edge_type, reverse_edge_type)
+        return ExcludedTypes(links=[edge_type], reverses=[reverse_type])
     if reverse_edge_type is not None:
         raise ValueError("reverse_edge_type needs exclude='links_and_reverses'")
-    return [edge_type] if exclude else [], []
+    return ExcludedTypes(links=[edge_type] if exclude else [], reverses=[])
 
 
 def _reverse_type(edge_types: list[EdgeType] | None, edge_type: Any, given: Any) -> EdgeType | None:
@@ -52,11 +62,10 @@ def _reverse_type(edge_types: list[EdgeType] | None, edge_type: Any, given: Any)
     return candidates[candidates.index(given)]
 
 
-def links_to_exclude(types: tuple[list[Any], list[Any]], src: Array, dst: Array) -> Any:
-    """Gives ``exclude_links`` for some links on the host, from what `excluded_types` gave."""
-    forward, backward = types
-    links = dict.fromkeys(forward, (src, dst))
-    for edge_type in backward:
+def links_to_exclude(types: ExcludedTypes, src: Array, dst: Array) -> Any:
+    """Gives ``exclude_links`` for some links on the host."""
+    links = dict.fromkeys(types.links, (src, dst))
+    for edge_type in types.reverses:
         if edge_type in links:
             links[edge_type] = np.concatenate([src, dst]), np.concatenate([dst, src])
         else:

@@ -5,7 +5,7 @@ import numpy as np
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.graph.sampling.asking import Asker
-from spanmem.graph.sampling.choosing import Asks
+from spanmem.graph.sampling.choosing import Frontier
 from spanmem.graph.sampling.direct import seeds_error
 from spanmem.graph.sampling.outcome import Outcome, words_like
 from spanmem.graph.sampling.request import Request
@@ -78,11 +78,11 @@ class Staged:
         keys = keys[targets.start : targets.stop]
         batch, ids = (keys // span, keys % span) if plan.disjoint else (None, keys)
         seeds = xp.full(len(ids), seed, np.int64) if batch is None else seed + batch * BATCH_STEP
-        asks = Asks(ids, seeds)
+        frontier = Frontier(ids, seeds)
         if plan.timed and relation.adjacency.times is not None:
             real_limits = xp.full(len(ids), int(plan.real_limits), np.int64)
-            asks = Asks(ids, seeds, self._limits[batch], real_limits)
-        found = self._askers[number].ask(plan.rule(hop, number, relation.adjacency), asks)
+            frontier = Frontier(ids, seeds, self._limits[batch], real_limits)
+        found = self._askers[number].ask(plan.rule(hop, number, relation.adjacency), frontier)
         keys, span = found.sources, self._spans[relation.source]
         if batch is not None:
             keys, span = batch[found.cols] * span + keys, span * max(self._seed_count(), 1)
