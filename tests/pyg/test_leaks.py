@@ -34,6 +34,20 @@ def test_the_edges_are_those_whose_times_the_comparison_allows(ctx, options, wan
         assert torch.equal(checked(batch, data).e_id.sort().values, allowed)
 
 
+def test_times_in_a_list_are_not_rounded(ctx):
+    data, moment = plain(), 1_700_000_100.0
+    data.edge_time = moment + torch.arange(150, dtype=torch.float64) % 2
+    listed = data.clone()
+    listed.edge_time = data.edge_time.tolist()
+    options = {"time_attr": "edge_time", "batch_size": 32}
+    for given in data, listed:
+        for time, wanted in (moment - 20, []), (moment, list(range(0, 150, 2))):
+            (nodes,) = NeighborLoader(given, [-1], None, [time] * 32, **options)
+            ends = torch.arange(32).view(2, 16)
+            (links,) = LinkNeighborLoader(given, [-1], ends, None, [time] * 16, **options)
+            assert sorted(nodes.e_id.tolist()) == sorted(links.e_id.tolist()) == wanted
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -70,7 +84,12 @@ def check_exclusion(ctx, subgraph_type, layout="auto"):
     cases = (both_ways, None, None), (shop(), BUYS, BOUGHT), (shop(), KNOWS, KNOWS)
     for data, kind, reverse in cases:
         own = sides(data, kind)[1].edge_index[:, : 5 if ctx.rank == 0 else 0]
-        options = {"subgraph_type": subgraph_type, "batch_size": 3, "replicated": False}
+        options = {
+            "subgraph_type": subgraph_type,
+            "batch_size": 3,
+            "replicated": False,
+            "allow_empty_batches": True,
+        }
         for exclude in "links", "links_and_reverses":
             excluding = {"exclude": exclude}
             if exclude == "links_and_reverses" and kind == BUYS:

@@ -13,12 +13,23 @@ from tests.pyg.graphs import BUYS, checked, plain, shop, stores
 def test_every_share_is_taken_once_in_equal_steps_and_a_batch_is_empty_only_if_it_must_be():
     for counts, size in itertools.product(itertools.product(range(9), repeat=2), (1, 2, 5)):
         for rank, count in enumerate(counts):
-            order, parts = ShareSteps(counts, size, True, False, rank).deal(7)
+            order, parts = ShareSteps(counts, size, True, False, rank, True).deal(7)
             batches = [order[part].tolist() for part in parts]
             assert len(batches) == len(range(0, max(counts), size))
             assert sorted(itertools.chain(*batches)) == list(range(count))
             assert all(len(batch) <= size for batch in batches)
             assert sum(map(bool, batches)) == min(count, len(batches))
+
+
+def test_by_default_shares_are_refused_exactly_when_a_batch_would_be_empty():
+    for counts, size in itertools.product(itertools.product(range(9), repeat=2), (1, 2, 5)):
+        rank = counts.index(min(counts))
+        order, parts = ShareSteps(counts, size, False, False, rank, True).deal(0)
+        if all(len(order[part]) for part in parts):
+            assert len(ShareSteps(counts, size, False, False, rank)) == len(parts)
+        else:
+            with pytest.raises(ValueError, match="would be empty"):
+                ShareSteps(counts, size, False, False, 1 - rank)
 
 
 @pytest.mark.parametrize("layout", ["auto", "distributed"])
@@ -35,7 +46,8 @@ def test_each_rank_gets_its_own_seeds_however_few(pair, layout):
             (([], []), {"shuffle": True}),
         ]:
             own = list(shares[ctx.rank])
-            loader = NeighborLoader(given, [3, 2], own, batch_size=4, replicated=False, **options)
+            options |= {"replicated": False, "allow_empty_batches": len(shares[0]) == 0}
+            loader = NeighborLoader(given, [3, 2], own, batch_size=4, **options)
             batches = [checked(batch, data) for batch in loader]
             seeds = [batch.n_id[: batch.batch_size].tolist() for batch in batches]
             assert seeds == [[own[place] for place in batch.input_id] for batch in batches]
@@ -54,7 +66,7 @@ def test_each_rank_gets_its_own_links_and_labels_rise_on_all_ranks_or_none(pair)
         data = shop()
         given, links = stores(ctx, data, "distributed"), data[BUYS].edge_index
         own, labels = links[:, :4].tensor_split([3], 1)[ctx.rank], [[0, 1, 1], [1]][ctx.rank]
-        options = {"replicated": False, "batch_size": 2}
+        options = {"replicated": False, "allow_empty_batches": True, "batch_size": 2}
         found = []
         for batch in LinkNeighborLoader(
             given, [2], (BUYS, own), labels, neg_sampling="binary", **options
@@ -80,9 +92,12 @@ def test_shares_that_could_be_misread_are_refused_on_all_ranks(pair):
             ({}, "pass replicated=False"),
             ({"replicated": bool(ctx.rank)}, "rank 1 has .*replicated=True"),
             ({"replicated": False, "drop_last": True}, "from 1 to 21 inputs"),
+            ({"replicated": False}, "rank 0 has 1 inputs.* 6 steps.*allow_empty_batches=True"),
         ]:
             with pytest.raises(ValueError, match=words):
                 NeighborLoader(data, [2], own, batch_size=4, **options)
+        with pytest.raises(ValueError, match="rank 0 has 0 inputs"):
+            LinkNeighborLoader(data, [2], data.edge_index[:, : ctx.rank], replicated=False)
         with pytest.raises(ValueError, match="only one of them gives labels"):
             LinkNeighborLoader(data, [2], [[0], [1]], [None, [1]][ctx.rank], replicated=False)
 

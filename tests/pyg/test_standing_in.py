@@ -32,6 +32,39 @@ def test_they_are_pygs_loaders_and_print_as_those_do(ctx):
     assert gone() is None
 
 
+def test_input_data_is_a_copy_of_the_inputs_in_pygs_form(ctx):
+    data = shop()
+    loader = NeighborLoader(data, [2], ("item", torch.arange(20) > 17))
+    loader.input_data.node.zero_()
+    nodes = loader.input_data
+    assert (nodes.input_type, nodes.time) == ("item", None)
+    assert nodes.node.tolist() == nodes.input_id.tolist() == [18, 19]
+    links = LinkNeighborLoader(data, [2], BUYS, torch.arange(60) * 2).input_data[[3, 1]]
+    assert torch.equal(torch.stack([links.row, links.col]), data[BUYS].edge_index[:, [3, 1]])
+    assert (links.input_type, links.label.tolist()) == (BUYS, [6, 2])
+
+
+@pytest.mark.parametrize("base", [NeighborLoader, LinkNeighborLoader])
+def test_a_subclass_keeps_its_attributes_but_cannot_replace_steps_that_never_run(ctx, base):
+    class Own(base):
+        def __init__(self):
+            self.seed, self.ctx = "mine", "also mine"
+            super().__init__(plain(), [2], batch_size=150)
+
+        def shuffle(self):
+            return "a method"
+
+    loader = Own()
+    assert (loader.seed, loader.ctx, loader.shuffle()) == ("mine", "also mine", "a method")
+    assert len(list(loader)) == 1
+    for name in "collate_fn", "filter_fn":
+        with pytest.raises(TypeError, match=f"replaces {name}.*transform="):
+            type("Replacing", (base,), {name: lambda self, given: given})(plain(), [2])
+    loader.collate_fn = list
+    with pytest.raises(TypeError, match="replaces collate_fn"):
+        iter(loader)
+
+
 def test_a_call_gives_the_batch_of_some_inputs_and_leaves_the_epochs_alone(ctx):
     data = plain()
     loader, twin = (NeighborLoader(data, [2], [5, 3, 30], shuffle=True, seed=1) for _ in range(2))
@@ -140,7 +173,13 @@ def test_pygs_local_stores_keep_edges_with_their_attributes_and_must_not_be_part
 
 def test_a_hetero_data_may_have_no_edges(ctx):
     data = HeteroData(user={"x": torch.arange(5.0), "time": torch.arange(5)}, item={"num_nodes": 3})
-    for fanouts, options in ({}, {}), ([2], {"time_attr": "time"}), ([2], {"directed": False}):
+    for fanouts, options in [
+        ({}, {}),
+        ([2], {"time_attr": "time"}),
+        ([2], {"directed": False}),
+        ([2], {"subgraph_type": "bidirectional"}),
+        ([2], {"transform_sampler_output": lambda out: out}),
+    ]:
         (batch,) = NeighborLoader(data, fanouts, ("user", [4, 1]), batch_size=2, **options)
         assert (batch["user"].x.tolist(), batch["item"].num_nodes) == ([4, 1], 0)
         assert batch.edge_types == []
@@ -151,6 +190,14 @@ def test_a_hetero_data_may_have_no_edges(ctx):
         links.tolist()
     )
     assert data.edge_types == []
+    for fanouts, options, error, words in [
+        (5, {}, TypeError, "a list with a number for each hop"),
+        ([-2], {}, ValueError, "a fanout"),
+        ([2], {"temporal_strategy": "first"}, ValueError, "'uniform' or 'last'"),
+        ([2], {"time_attr": "time", "time_window": -1}, ValueError, "from 0 up"),
+    ]:
+        with pytest.raises(error, match=words):
+            NeighborLoader(data, fanouts, "user", **options)
 
 
 @pytest.mark.parametrize("owner", ["item", BOUGHT], ids=["nodes", "edges"])
@@ -170,7 +217,7 @@ def test_under_a_launcher_without_init_a_loader_works_alone_but_the_stores_refus
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     for store in FeatureStore, GraphStore:
-        with pytest.raises(RuntimeError, match=r"one of 2.*spanmem\.init\(\)"):
+        with pytest.raises(RuntimeError, match=r"one of 2.*sm\.init\(\)"):
             store()
     data = shop()
     data["item"].time = torch.arange(20).view(-1, 1)

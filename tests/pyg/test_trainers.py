@@ -1,6 +1,7 @@
 """Lightning and Accelerate, which make a ``DataLoader`` again to share it among processes."""
 
 import contextlib
+import functools
 import os
 from unittest import mock
 
@@ -92,12 +93,15 @@ def test_lightning_gives_each_seed_to_one_process_whoever_shares_them_out(pair, 
 
     def job(ctx):
         alone, own = ctx.split(ctx.rank), [SEEDS[:11], SEEDS[11:]][ctx.rank]
+        shared = {"replicated": False, "allow_empty_batches": True}
         makers = [
             lambda **options: loader_of(ctx, **options),
-            lambda **options: loader_of(ctx, own, replicated=False, **options),
+            lambda **options: loader_of(ctx, own, **shared, **options),
             lambda **options: loader_of(alone, **options),
         ]
         with torchs_ranks(ctx, tmp_path / "meet"):
+            with pytest.raises(ValueError, match="would shard them again"):
+                fit_and_predict(lambda **options: loader_of(alone, own, **shared), 2, False)
             return [fit_and_predict(make, 2, hook) for make in makers for hook in (False, True)]
 
     for first, second in zip(*pair.run(job), strict=True):
@@ -105,21 +109,46 @@ def test_lightning_gives_each_seed_to_one_process_whoever_shares_them_out(pair, 
             assert own and others and sorted(own + others) == SEEDS
 
 
-def test_so_does_accelerate(pair, tmp_path):
+def test_lightning_pads_seeds_that_do_not_divide_only_for_a_loader_made_alone(pair, tmp_path):
+    pytest.importorskip("lightning")
+
+    def job(ctx):
+        makers = [
+            functools.partial(loader_of, each, SEEDS[:11]) for each in (ctx, ctx.split(ctx.rank))
+        ]
+        with torchs_ranks(ctx, tmp_path / "meet"):
+            return [fit_and_predict(make, 2, False)[0] for make in makers]
+
+    joined, alone = (own + others for own, others in zip(*pair.run(job), strict=True))
+    assert sorted(joined) == sorted(set(alone)) == SEEDS[:11] and len(alone) == 12
+
+
+def test_accelerate_does_likewise_and_gathers_each_seed_once(pair, tmp_path):
     pytest.importorskip("accelerate")
 
     def job(ctx):
         from accelerate import Accelerator
         from accelerate.state import AcceleratorState
 
-        joined, alone = loader_of(ctx), loader_of(ctx.split(ctx.rank))
+        lone = ctx.split(ctx.rank)
+        joined, alone = loader_of(ctx, SEEDS[:11]), loader_of(lone, SEEDS[:11])
+        share = loader_of(lone, replicated=False)
         with torchs_ranks(ctx, tmp_path / "meet"):
             try:
-                prepared = Accelerator(cpu=True).prepare(joined, alone)
+                accelerator = Accelerator(cpu=True)
+                with pytest.raises(ValueError, match="would shard them again"):
+                    accelerator.prepare(share)
+                prepared = accelerator.prepare(joined, alone)
                 assert prepared[0] is joined
+                for loader in prepared:
+                    gathered = []
+                    for batch in loader:
+                        seeds = seeds_of(batch)
+                        gathered += accelerator.gather_for_metrics(seeds, use_gather_object=True)
+                    assert sorted(gathered) == SEEDS[:11]
                 return [[seed for batch in each for seed in seeds_of(batch)] for each in prepared]
             finally:
                 AcceleratorState._reset_state(reset_partial_state=True)
 
-    for own, others in zip(*pair.run(job), strict=True):
-        assert len(own) == 6 and sorted(own + others) == SEEDS
+    joined, alone = (own + others for own, others in zip(*pair.run(job), strict=True))
+    assert sorted(joined) == sorted(set(alone)) == SEEDS[:11] and len(alone) == 12

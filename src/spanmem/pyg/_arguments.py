@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from spanmem.config import whole_number
 from spanmem.pyg._epochs import RankSampler
@@ -33,6 +34,12 @@ _REFUSED = {
     "input_end_time": _NO_BOUNDS,
 }
 _SAMPLERS = ("sampler", "batch_sampler")
+SHARDED_TWICE = (
+    "replicated=False says that the inputs are this process's own share, but the loader has only "
+    "one rank, so Lightning, Accelerate or a DistributedSampler would shard them again and lose "
+    "some. Make it within spanmem.init(), or give every process all the inputs without "
+    "replicated=False"
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class Batching:
     shuffle: bool
     drop_last: bool
     replicated: bool
+    allow_empty_batches: bool
     prefetch: bool
     sampler: Any
     batch_sampler: Any
@@ -53,7 +61,14 @@ class Batching:
 
     def __str__(self) -> str:
         """Say what the ranks must agree on."""
-        names = "batch_size", "shuffle", "drop_last", "replicated", "prefetch"
+        names = (
+            "batch_size",
+            "shuffle",
+            "drop_last",
+            "replicated",
+            "allow_empty_batches",
+            "prefetch",
+        )
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
@@ -74,8 +89,9 @@ def checked_batching(named: Mapping[str, Any], others: Mapping[str, Any], ranks:
         whole_number("seed", named["seed"], -(1 << 63))
     if not isinstance(named["generator"], torch.Generator | None):
         raise TypeError(f"generator must be a torch.Generator, not {named['generator']!r:.80}")
-    if not isinstance(named["replicated"], bool):
-        raise TypeError(f"replicated must be True or False, not {named['replicated']!r:.80}")
+    for name in "replicated", "allow_empty_batches":
+        if not isinstance(named[name], bool):
+            raise TypeError(f"{name} must be True or False, not {named[name]!r:.80}")
 
     batch_size, drop_last = named["batch_size"], named["drop_last"]
     sampler, batch_sampler = others.get("sampler"), others.get("batch_sampler")
@@ -91,12 +107,19 @@ def checked_batching(named: Mapping[str, Any], others: Mapping[str, Any], ranks:
             )
         if not isinstance(value, Sized | None):
             raise TypeError(f"{name} must have a length, but {value!r:.80} has none")
+    if not named["replicated"] and _shards(getattr(batch_sampler, "sampler", sampler)):
+        raise ValueError(SHARDED_TWICE)
     return Batching(
         batch_size=whole_number("batch_size", batch_size, 1),
         shuffle=bool(named["shuffle"]),
         drop_last=bool(drop_last),
         replicated=named["replicated"],
+        allow_empty_batches=named["allow_empty_batches"],
         prefetch=bool(named["prefetch"]),
         sampler=sampler,
         batch_sampler=batch_sampler,
     )
+
+
+def _shards(sampler: Any) -> bool:
+    return isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1

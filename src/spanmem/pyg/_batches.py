@@ -20,6 +20,9 @@ class Inputs(Protocol):
 
     def __len__(self) -> int: ...
 
+    def to_pyg(self) -> Any:
+        """Return a copy on the host, in the form that PyG's samplers take."""
+
     def epoch(self, order: Array) -> Draw:
         """``order`` has the places of this rank's inputs."""
 

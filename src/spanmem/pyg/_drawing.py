@@ -117,7 +117,10 @@ class Drawer:
         if self._graph is None:
             return self._only_seeds(seeds)
         if not self._hetero:
-            seeds, times, excluded = seeds[None], times and times[None], excluded and excluded[None]
+            # A homogeneous graph's sampler takes the values of its one type, without the dicts.
+            seeds = seeds[None]
+            times = times[None] if times else None
+            excluded = excluded[None] if excluded else None
         s = self._graph.sample(
             seeds,
             self._fanouts,

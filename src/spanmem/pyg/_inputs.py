@@ -7,7 +7,7 @@ import torch
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.pyg._contents import Kind
-from spanmem.pyg._tensors import digest, one_each
+from spanmem.pyg._tensors import as_times, digest, one_each
 
 
 def agreed(
@@ -45,7 +45,7 @@ def times_of(given: Any, what: str, count: int, temporal: bool) -> torch.Tensor 
         return None
     if not temporal:
         raise ValueError(f"{what} needs time_attr, the name of the nodes' or the edges' times")
-    times = one_each(given, what, count, "inputs")
+    times = one_each(as_times(given, what), what, count, "inputs")
     if times.is_complex() or times.dtype is torch.bool:
         raise TypeError(f"{what} must be real numbers, not {times.dtype}")
     if times.isnan().any():

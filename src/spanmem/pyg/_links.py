@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch_geometric.loader as pyg
 from torch_geometric.data import EdgeLayout
-from torch_geometric.sampler import NegativeSampling
+from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
 
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.device.arrays import Array
 from spanmem.files.agreement import alike
 from spanmem.graph.negatives import Negatives, Pool, ends_of_links
-from spanmem.graph.sampling.exclusion import excluded_types, links_to_exclude
+from spanmem.graph.sampling.exclusion import ExcludedTypes, excluded_types, links_to_exclude
 from spanmem.pyg._arguments import by_name
 from spanmem.pyg._batches import Draw
 from spanmem.pyg._contents import Contents, Kind, ends_of
@@ -25,7 +25,7 @@ from spanmem.pyg._exclusion import Excluded
 from spanmem.pyg._inputs import agreed, check_given, times_of
 from spanmem.pyg._loader import Loader
 from spanmem.pyg._subgraph import Subgraph
-from spanmem.pyg._tensors import as_ids, one_each
+from spanmem.pyg._tensors import as_ids, host_copy, one_each
 from spanmem.pyg._wishes import sampler_settings
 from spanmem.torch._device import device_of
 
@@ -64,6 +64,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):  # type: ignore[misc]
         *,
         input_id: Any = None,
         replicated: bool = True,
+        allow_empty_batches: bool = False,
         exclude: str | None = None,
         reverse_edge_type: Any = None,
         strict_time: bool = False,
@@ -150,9 +151,9 @@ class _Links:
         if self._negatives and self._labels is not None:
             self._labels = _above_zero(ctx, self._labels)
         self._triplets = bool(self._negatives and self._negatives.triplets)
-        self._losing = alike(
+        self._excluded_types = alike(
             ctx,
-            lambda: _losing_types(contents, self._kind, given),
+            lambda: _excluded_types(contents, self._kind, given),
             lambda _: f"exclude={given.exclude!r} and reverse_edge_type={given.reverse_type!r}",
         )
         self._excludes = given.exclude is not None
@@ -162,6 +163,10 @@ class _Links:
 
     def __len__(self) -> int:
         return len(self._src)
+
+    def to_pyg(self) -> EdgeSamplerInput:
+        columns = self._ids, self._src, self._dst, self._labels, self._times
+        return EdgeSamplerInput(*map(host_copy, columns), input_type=self._kind)
 
     def epoch(self, order: Array) -> Draw:
         return lambda part, seed: self._draw(order[part], seed)
@@ -195,7 +200,7 @@ class _Links:
         return subgraph
 
     def _excluded(self, src: Array, dst: Array) -> Excluded:
-        found = links_to_exclude(self._losing, src, dst)
+        found = links_to_exclude(self._excluded_types, src, dst)
         return {None: found} if self._kind is None else dict(found)
 
     def _here(self, values: Any) -> Any:
@@ -249,8 +254,8 @@ def _edge_type(contents: Contents, given: Any, what: str) -> Kind:
     return fitting[0]
 
 
-def _losing_types(contents: Contents, kind: Kind, given: _Given) -> tuple[list[Kind], list[Kind]]:
-    """Return the edge types that lose a batch's links, and those that lose their reverses."""
+def _excluded_types(contents: Contents, kind: Kind, given: _Given) -> ExcludedTypes:
+    """Return the edge types from which a batch's links and their reverses are removed."""
     if not contents.hetero:
         return excluded_types(None, None, given.exclude, given.reverse_type)
     reverse = given.reverse_type

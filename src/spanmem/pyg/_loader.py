@@ -16,7 +16,7 @@ from spanmem.comm.team import Team
 from spanmem.context import Context, is_default
 from spanmem.files.agreement import alike
 from spanmem.memory.holder import Holder, closed_on_error
-from spanmem.pyg._arguments import checked_batching
+from spanmem.pyg._arguments import SHARDED_TWICE, checked_batching
 from spanmem.pyg._batches import Batches, Draft, Inputs
 from spanmem.pyg._contents import Contents
 from spanmem.pyg._drawing import Drawer
@@ -48,7 +48,7 @@ class _Setup:
 class Loader(Holder, DataLoader):  # type: ignore[misc]
     """All ranks make one, and iterate over it, together.
 
-    It is a `DataLoader` of the places of its inputs, but has no workers and makes its own batches.
+    It is a `DataLoader` of its inputs' indices, but has no workers and makes its own batches.
     """
 
     def __init__(
@@ -58,13 +58,13 @@ class Loader(Holder, DataLoader):  # type: ignore[misc]
         read_inputs: Callable[[Context, Contents, Drawer], Inputs],
     ) -> None:
         """``named`` has the arguments that the subclass names, and ``others`` the rest."""
-        # Lightning makes a loader again from its attributes, and would lose any that is missing.
-        self.__dict__.update(named)
+        self._refuse_overrides()
         self.data = named["data"]
         self.transform = named["transform"]
         self.transform_sampler_output = named["transform_sampler_output"]
         self._ctx = ctx = context_of(self.data, named["ctx"])
-        self.__dict__.update(ctx=ctx, filter_per_worker=True)
+        self._expose_arguments({**named, "ctx": ctx})
+        self.__dict__["filter_per_worker"] = True
 
         self._batching = batching = alike(
             ctx, lambda: checked_batching(named, others, ctx.size), str
@@ -80,6 +80,25 @@ class Loader(Holder, DataLoader):  # type: ignore[misc]
         self.dataset = range(len(self._setup.inputs))
         with closed_on_error(self):
             self._become_data_loader(named["generator"])
+
+    def _expose_arguments(self, arguments: Mapping[str, Any]) -> None:
+        """Keep them as attributes, from which Lightning makes a loader again.
+
+        A name that a subclass already uses is left to it.
+        """
+        for name, value in arguments.items():
+            if not hasattr(type(self), name):
+                self.__dict__.setdefault(name, value)
+
+    def _refuse_overrides(self) -> None:
+        """An epoch calls neither of PyG's two steps, so a replacement would have no effect."""
+        for name in "collate_fn", "filter_fn":
+            if name in vars(self) or getattr(type(self), name) is not getattr(Loader, name):
+                raise TypeError(
+                    f"this {type(self).__name__} replaces {name}, which spanmem's loader does not "
+                    "call; change the batch with transform=, or the sample with "
+                    "transform_sampler_output="
+                )
 
     def _become_data_loader(self, generator: Any) -> None:
         batching = self._batching
@@ -114,10 +133,11 @@ class Loader(Holder, DataLoader):  # type: ignore[misc]
 
     def _own_schedule(self, count: int) -> Schedule:
         ctx, batching = self._ctx, self._batching
-        cutting = batching.batch_size, batching.shuffle, batching.drop_last
+        options = batching.batch_size, batching.shuffle, batching.drop_last
         if batching.replicated or ctx.size == 1:
-            return Steps(count, *cutting, ctx.rank, ctx.size)
-        return ShareSteps(all_gather(count, ctx), *cutting, ctx.rank)
+            return Steps(count, *options, ctx.rank, ctx.size)
+        counts = all_gather(count, ctx)
+        return ShareSteps(counts, *options, ctx.rank, batching.allow_empty_batches)
 
     def _schedule(self) -> Schedule:
         if self._batching.by_sampler:
@@ -127,6 +147,11 @@ class Loader(Holder, DataLoader):  # type: ignore[misc]
     def __len__(self) -> int:
         """The steps of an epoch, which are as many on every rank."""
         return len(self._schedule())
+
+    @property
+    def input_data(self) -> Any:
+        """A copy of this rank's inputs, as PyG's ``NodeSamplerInput`` or ``EdgeSamplerInput``."""
+        return self._open().inputs.to_pyg()
 
     def set_epoch(self, epoch: int) -> None:
         """With ``seed``, go on as if so many epochs had begun."""
@@ -138,7 +163,7 @@ class Loader(Holder, DataLoader):  # type: ignore[misc]
         return self._epoch(setup, self._schedule(), seed)
 
     def __call__(self, index: Any) -> Any:
-        """Return the batch of the inputs at these places. All ranks call this together."""
+        """Return the batch of the inputs at these indices. All ranks call this together."""
         setup, seed = self._begin("call", self._epochs.seed_for_call)
         places = alike(self._ctx, lambda: as_places(index, "the indices", len(setup.inputs)))
         (seed,) = draw_seeds(seed, self._ctx.rank, 1)
@@ -149,9 +174,11 @@ class Loader(Holder, DataLoader):  # type: ignore[misc]
     def _begin(self, call: str, next_seed: Callable[[], int]) -> tuple[_Setup, int]:
         """Take up any change to the data, and agree on rank 0's seed."""
         ctx, setup = self._ctx, self._open()
+        self._refuse_overrides()
         ctx._manager.activate()
-        news = next_seed(), setup.state != setup.contents.state()
-        answers = ctx._team.exchange(f"{call}({type(self).__name__})", news)
+        seed = next_seed()
+        data_changed = setup.state != setup.contents.state()
+        answers = ctx._team.exchange(f"{call}({type(self).__name__})", (seed, data_changed))
         if any(changed for _, changed in answers):
             old, setup = setup, self._set_up()
             self._setup = setup
@@ -215,7 +242,11 @@ class Loader(Holder, DataLoader):  # type: ignore[misc]
 
         Then it shares the inputs out with a `DataLoader` of its own, which calls `collate_fn`.
         """
-        return self._ctx.size > 1 or not _torch_has_ranks()
+        if self._ctx.size > 1 or not _torch_has_ranks():
+            return True
+        if not self._batching.replicated:
+            raise ValueError(SHARDED_TWICE)
+        return False
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, prepared: bool) -> None:

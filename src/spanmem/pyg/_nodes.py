@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch_geometric.loader as pyg
+from torch_geometric.sampler import NodeSamplerInput
 
 from spanmem.context import Context
 from spanmem.device.arrays import Array
@@ -19,7 +20,7 @@ from spanmem.pyg._inputs import agreed, check_given, times_of
 from spanmem.pyg._loader import Loader
 from spanmem.pyg._steps import Steps
 from spanmem.pyg._subgraph import Subgraph
-from spanmem.pyg._tensors import as_ids, as_tensor, one_each
+from spanmem.pyg._tensors import as_ids, as_tensor, host_copy, one_each
 from spanmem.pyg._wishes import sampler_settings
 from spanmem.torch._device import device_of
 
@@ -31,7 +32,7 @@ class NeighborLoader(Loader, pyg.NeighborLoader):  # type: ignore[misc]
     seed goes to one rank in an epoch, and all ranks take ``len(loader)`` steps. Order and draws
     follow from rank 0's ``seed``, or else its ``generator`` or torch's own. With ``prefetch``, the
     next batch is made while this one is in use. With ``replicated=False``, each rank gives its own
-    seeds, and gets those.
+    seeds, and gets those. A share with fewer seeds than steps needs ``allow_empty_batches``.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class NeighborLoader(Loader, pyg.NeighborLoader):  # type: ignore[misc]
         *,
         input_id: Any = None,
         replicated: bool = True,
+        allow_empty_batches: bool = False,
         strict_time: bool = False,
         time_window: float | None = None,
         temporal_comparison: str | None = None,
@@ -116,6 +118,10 @@ class _Nodes:
 
     def __len__(self) -> int:
         return self._count
+
+    def to_pyg(self) -> NodeSamplerInput:
+        seeds, input_ids, times = map(host_copy, self._columns)
+        return NodeSamplerInput(input_ids, seeds, times, self._kind)
 
     def epoch(self, order: Array) -> Draw:
         picks, kind = torch.from_numpy(order).to(self._device), self._kind

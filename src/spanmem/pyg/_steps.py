@@ -57,6 +57,7 @@ class ShareSteps:
     shuffle: bool
     drop_last: bool
     rank: int
+    allow_empty_batches: bool = False
 
     def __post_init__(self) -> None:
         least, most = min(self.counts), max(self.counts)
@@ -65,6 +66,14 @@ class ShareSteps:
                 f"the ranks' shares have from {least:,} to {most:,} inputs, so drop_last would "
                 f"leave only {len(self) * self.batch_size:,} of each; make the shares even, or "
                 "leave drop_last out"
+            )
+        if least < len(self) and not self.allow_empty_batches:
+            raise ValueError(
+                f"rank {self.counts.index(least)} has {least:,} inputs, but the largest share of "
+                f"{most:,} needs {len(self):,} steps, so some batches would be empty, and a mean "
+                "over one is NaN. Make the shares more even or batch_size larger, or give every "
+                "rank all the inputs without replicated=False. If your loss and metrics allow "
+                "for empty batches, pass allow_empty_batches=True"
             )
 
     def __len__(self) -> int:

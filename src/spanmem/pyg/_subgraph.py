@@ -54,7 +54,11 @@ class Subgraph:
         if None in self.nodes:
             plain = {name: field.get(None) for name, field in fields.items()}
             return SamplerOutput(**plain, metadata=self.metadata)
-        typed = {name: field or None for name, field in fields.items()}
+        # PyG reads the edges' fields even if there are no edge types.
+        required = "row", "col", "edge"
+        typed = {
+            name: field or ({} if name in required else None) for name, field in fields.items()
+        }
         return HeteroSamplerOutput(**typed, metadata=self.metadata)
 
     @property

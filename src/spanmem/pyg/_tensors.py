@@ -27,6 +27,14 @@ def as_tensor(given: Any, what: str) -> torch.Tensor:
     return tensor.detach()
 
 
+def as_times(given: Any, what: str) -> torch.Tensor:
+    """Read Python's floats as float64. torch's float32 would round a Unix time by a minute."""
+    times = as_tensor(given, what)
+    if times.is_floating_point() and not isinstance(given, torch.Tensor | np.ndarray):
+        return torch.as_tensor(given, dtype=torch.float64)
+    return times
+
+
 def as_ids(given: Any, what: str, count: int | None = None) -> torch.Tensor:
     """int64 in one dimension, and below ``count`` if that is given."""
     ids = as_tensor(given, what)
@@ -65,6 +73,10 @@ def one_each(given: Any, what: str, count: int, of: str, *, flat: bool = True) -
             "give one for each"
         )
     return values.to("cpu", copy=True)
+
+
+def host_copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.to("cpu", copy=True)
 
 
 def digest(*tensors: torch.Tensor | None) -> str:

@@ -1,15 +1,17 @@
 """The arguments of a loader that say how to draw, and their checks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from enum import Enum
+from numbers import Real
 from typing import Any, Self
 
 from torch_geometric.sampler import NumNeighbors
 from torch_geometric.sampler.base import SubgraphType
 
+from spanmem.config import whole_number
 from spanmem.pyg._contents import Attributes, Contents, Kind
-from spanmem.pyg._tensors import as_tensor
+from spanmem.pyg._tensors import as_tensor, as_times
 from spanmem.store.tensor import DistTensor
 
 _SUBGRAPH_TYPES = ("directional", "bidirectional", "induced")
@@ -85,16 +87,33 @@ class Checked:
 
 
 def checked(contents: Contents, wishes: Wishes) -> Checked:
-    weights = _named(contents.edge_attrs, wishes.weight_attr)
-    node_times = _named(contents.node_attrs, wishes.time_attr)
-    edge_times = _named(contents.edge_attrs, wishes.time_attr)
+    weights = _named(contents.edge_attrs, wishes.weight_attr, as_tensor)
+    node_times = _named(contents.node_attrs, wishes.time_attr, as_times)
+    edge_times = _named(contents.edge_attrs, wishes.time_attr, as_times)
     _check_found(contents, "weight_attr", wishes.weight_attr, bool(weights))
     _check_found(contents, "time_attr", wishes.time_attr, bool(node_times or edge_times))
     if node_times and edge_times:
         raise ValueError(f"both nodes and edges have a {wishes.time_attr!r}; rename one")
     fanouts = _fanouts(contents, wishes.num_neighbors)
+    if not contents.graphs:
+        _check_without_sampler(wishes, fanouts)
     strict_time = _is_strict(wishes, fanouts)
     return Checked(fanouts, _subgraph_type(wishes), weights, node_times, edge_times, strict_time)
+
+
+def _check_without_sampler(wishes: Wishes, fanouts: Any) -> None:
+    """Check what the sampler would, for a graph that has no edge types and so no sampler."""
+    if not isinstance(fanouts, list | tuple) and getattr(fanouts, "ndim", None) != 1:
+        raise TypeError(
+            f"num_neighbors must be a list with a number for each hop, not {fanouts!r:.80}"
+        )
+    for fanout in fanouts.tolist() if hasattr(fanouts, "tolist") else fanouts:
+        whole_number("a fanout", fanout, -1)
+    strategy, window = wishes.temporal_strategy, wishes.time_window
+    if strategy not in ("uniform", "last"):
+        raise ValueError(f"temporal_strategy must be 'uniform' or 'last', not {strategy!r}")
+    if window is not None and not (isinstance(window, Real) and window >= 0):
+        raise ValueError(f"time_window must be a number from 0 up, not {window!r:.80}")
 
 
 def _is_strict(wishes: Wishes, fanouts: Any) -> bool:
@@ -124,10 +143,12 @@ def _is_strict(wishes: Wishes, fanouts: Any) -> bool:
     return strict
 
 
-def _named(attributes: Attributes, name: str | None) -> dict[Kind, Any]:
+def _named(
+    attributes: Attributes, name: str | None, read: Callable[[Any, str], Any]
+) -> dict[Kind, Any]:
     found = {kind: group[name].values for kind, group in attributes.items() if name in group}
     return {
-        kind: values if isinstance(values, DistTensor) else as_tensor(values, repr(name))
+        kind: values if isinstance(values, DistTensor) else read(values, repr(name))
         for kind, values in found.items()
     }
 
