@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import dask
@@ -21,6 +22,7 @@ import spanmem as sm
 from spanmem.memory.buffer import Tier
 from spanmem.memory.reservation import Reservation
 from spanmem.worker import turns
+from spanmem.worker.turns import Turns
 from tests import watch
 from tests.workers import (
     MiB,
@@ -148,6 +150,21 @@ def test_tasks_that_fit_only_one_at_a_time_take_turns(device):
 
     with client_of(device, threads_per_worker=4, **budget(device, 256 * MiB)) as client:
         assert client.gather(client.map(work, range(12))) == [(n, 200 * MiB) for n in range(12)]
+
+
+def test_a_task_waits_for_one_that_is_just_getting_its_memory():
+    turns = Turns()
+    turns.begin()
+    turns.begin()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        lucky, unlucky = turns.more_chances(), turns.more_chances()
+        first.submit(next, lucky).result()
+        second.submit(next, unlucky).result()
+        another_chance = second.submit(next, unlucky, "gave up")
+        watch.until(lambda: another_chance.done() or turns._blocked, "the second to wait")
+        lucky.close()
+        turns.end()
+        assert another_chance.result() is None
 
 
 def test_a_seceded_task_waits_its_turn_too(device):

@@ -19,6 +19,8 @@ class Turns:
         self._begun = self._ended = 0
         self._last_end = time.monotonic()
         self._seceded_waiting = 0
+        self._blocked: set[int] = set()
+        """The waiting threads that have tried since the last end. Any other may yet get memory."""
         self.seceded: Callable[[], Collection[Hashable]] = tuple
         """The keys of tasks that have left the thread pool. Nobody should wait for those."""
         self.waiting = 0
@@ -40,6 +42,7 @@ class Turns:
         with self._changed:
             self._ended += 1
             self._last_end = time.monotonic()
+            self._blocked.clear()
             self._changed.notify_all()
 
     def more_chances(self) -> Generator[None]:
@@ -55,8 +58,10 @@ class Turns:
             while True:
                 with self._changed:
                     while seen == self._ended:
-                        if time.monotonic() > deadline or self.running <= self.waiting:
+                        self._blocked.add(threading.get_ident())
+                        if time.monotonic() > deadline or self.running <= len(self._blocked):
                             # In this same step, so that the others go on waiting for our end.
+                            self._blocked.remove(threading.get_ident())
                             self._count(-1, seceded)
                             counted = False
                             return
