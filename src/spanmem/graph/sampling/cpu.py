@@ -209,8 +209,8 @@ def draw_scanned(hop: Hop) -> None:
     _link(hop, done)
 
 
-measure_excluding = measure_scanned
-draw_few = draw_few_excluding = draw_scanned
+measure_weighted = measure_timed = measure_excluding = measure_scanned
+draw_few_weighted = draw_few_timed = draw_few_excluding = draw_scanned
 
 
 @kernel

@@ -5,6 +5,9 @@ constexpr u32 UNNUMBERED = 0x80000000u;
 constexpr u64 NO_KEY = ~0ull, BATCH_STEP = 0x2545F4914F6CDD1Dull;
 constexpr i64 MOST_FOR_A_WARP = 2048, MOST_SCANNED = 0xFFFFFFFFll;
 
+// What may rule an edge out, besides its weight. Each takes registers, so draws without it have their own kernels.
+enum Filters { NO_FILTERS, TIMES, TIMES_AND_LINKS };
+
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
 #define GIVEN const __grid_constant__
 
@@ -81,22 +84,23 @@ struct Tile {
   }
 
   // After `load`, in kernels that scan. A target with no weights, times or excluded links needs no scan.
-  template <bool EXCLUDING>
+  template <Filters FILTERS>
   __device__ bool decide_scan(const Hop& hop, i64 i) {
     bool scans = degrees[threadIdx.x] > 0;
-    if (EXCLUDING && scans && !hop.edges.weights && !hop.edges.times) scans = excluded_sources(hop, i).count > 0;
+    if (FILTERS == TIMES_AND_LINKS && scans && !hop.edges.weights && !hop.edges.times) scans = excluded_sources(hop, i).count > 0;
     return scanned[threadIdx.x] = scans;
   }
 
   // Calls visit(group, t, target) for each that is scanned: by a warp, or if it has many edges by the block.
-  template <bool EXCLUDING, typename Visit>
+  template <Filters FILTERS, typename Visit>
   __device__ void for_each(const Hop& hop, i64 first, int count, Visit visit) const {
     const auto target = [&](int t) {
       const Targets& targets = hop.targets;
-      const i64 limit = hop.edges.times ? targets.limits[targets.batch ? targets.batch[first + t] : first + t] : 0;
+      const bool has_times = FILTERS != NO_FILTERS && hop.edges.times;
+      const i64 limit = has_times ? targets.limits[targets.batch ? targets.batch[first + t] : first + t] : 0;
       const bool real_limit = targets.real_limits ? targets.real_limits[first + t] : hop.rule.real_limits;
-      const ExcludedSources excluded = EXCLUDING ? excluded_sources(hop, first + t) : ExcludedSources{nullptr, 0};
-      return Target{hop, targets.ids + first + t, starts[t], degrees[t], limit, streams[t], real_limit, excluded};
+      const ExcludedSources excluded = FILTERS == TIMES_AND_LINKS ? excluded_sources(hop, first + t) : ExcludedSources{nullptr, 0};
+      return Target{hop, targets.ids + first + t, starts[t], degrees[t], limit, streams[t], has_times, real_limit, excluded};
     };
     __syncthreads();
     for (int t = threadIdx.x / 32; t < count; t += WARPS)
@@ -121,7 +125,7 @@ KERNEL measure(GIVEN Hop hop) {
   if (threadIdx.x == 0) hop.scratch.sums[blockIdx.x] = sum;
 }
 
-template <bool EXCLUDING>
+template <Filters FILTERS>
 __device__ __forceinline__ void measure_share(const Hop& hop) {
   __shared__ Tile tile;
   const Span mine = share_of(hop.targets);
@@ -130,9 +134,9 @@ __device__ __forceinline__ void measure_share(const Hop& hop) {
     const i64 i = first + threadIdx.x;
     if (tile.load(hop, i, mine.stop) > MOST_SCANNED)
       tile.degrees[threadIdx.x] = 0, hop.scratch.faults[BAD_DEGREE] = hop.targets.ids[i];
-    const bool scans = tile.decide_scan<EXCLUDING>(hop, i);
+    const bool scans = tile.decide_scan<FILTERS>(hop, i);
     if (i < mine.stop) sum += hop.scratch.takes[i] = scans ? 0 : taken(hop.rule, tile.degrees[threadIdx.x]);
-    tile.for_each<EXCLUDING>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
+    tile.for_each<FILTERS>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
       const i64 count = count_taken<decltype(group)>(target);
       if (group.lane() == 0) sum += hop.scratch.takes[first + t] = count;
     });
@@ -141,9 +145,9 @@ __device__ __forceinline__ void measure_share(const Hop& hop) {
   if (threadIdx.x == 0) hop.scratch.sums[blockIdx.x] = sum;
 }
 
-// Looking for excluded links takes registers, so draws with none have kernels without it.
-KERNEL measure_scanned(GIVEN Hop hop) { measure_share<false>(hop); }
-KERNEL measure_excluding(GIVEN Hop hop) { measure_share<true>(hop); }
+KERNEL measure_weighted(GIVEN Hop hop) { measure_share<NO_FILTERS>(hop); }
+KERNEL measure_timed(GIVEN Hop hop) { measure_share<TIMES>(hop); }
+KERNEL measure_excluding(GIVEN Hop hop) { measure_share<TIMES_AND_LINKS>(hop); }
 
 // Notes that the hop's edge number `edge` is the one at `place`, into target i.
 __device__ __forceinline__ void link(const Hop& hop, i64 edge, i64 i, i64 place) {
@@ -156,7 +160,7 @@ __device__ __forceinline__ void link(const Hop& hop, i64 edge, i64 i, i64 place)
   hop.drawn.slots[edge] = claim(hop.nodes, hop.nodes.batch ? hop.targets.batch[i] : 0, node, UNNUMBERED | edge);
 }
 
-template <bool SCANNED, bool FEW = false, bool EXCLUDING = SCANNED>
+template <bool SCANNED, bool FEW = false, Filters FILTERS = SCANNED ? TIMES_AND_LINKS : NO_FILTERS>
 __device__ __forceinline__ void draw_share(const Hop& hop) {
   __shared__ Tile tile;
   __shared__ i64 firsts[THREADS], spare[SCANNED ? THREADS : 1];
@@ -170,13 +174,13 @@ __device__ __forceinline__ void draw_share(const Hop& hop) {
     const i64 i = first + threadIdx.x, degree = tile.load(hop, i, mine.stop);
     const int count = min(mine.stop - first, i64(THREADS));
     const i64 takes = !SCANNED ? taken(hop.rule, degree) : i < mine.stop ? hop.scratch.takes[i] : 0;
-    if constexpr (SCANNED) tile.decide_scan<EXCLUDING>(hop, i);
+    if constexpr (SCANNED) tile.decide_scan<FILTERS>(hop, i);
     firsts[threadIdx.x] = Block::sum_before(takes, total);
     if (done + total > hop.drawn.capacity) return;  // someone has written to the offsets
     __syncthreads();
 
     if constexpr (SCANNED)
-      tile.for_each<EXCLUDING>(hop, first, count, [&](auto group, int t, const Target& target) {
+      tile.for_each<FILTERS>(hop, first, count, [&](auto group, int t, const Target& target) {
         using G = decltype(group);
         i64 *places = hop.drawn.ids + done + firsts[t], *own = spare + threadIdx.x - G::lane();
         const i64 wanted = hop.scratch.takes[first + t];
@@ -188,7 +192,7 @@ __device__ __forceinline__ void draw_share(const Hop& hop) {
     // A thread an edge.
     for (i64 edge = threadIdx.x; edge < total; edge += THREADS) {
       const int t = last_up_to(firsts, count, edge);
-      const bool scanned = SCANNED && (!EXCLUDING || tile.scanned[t]);
+      const bool scanned = SCANNED && (FILTERS != TIMES_AND_LINKS || tile.scanned[t]);
       const i64 j = scanned ? min(u64(hop.drawn.ids[done + edge] - tile.starts[t]), u64(tile.degrees[t] - 1))
                             : uniform_draw(hop.rule, tile.streams[t], edge - firsts[t], tile.degrees[t]);
       link(hop, done + edge, first + t, tile.starts[t] + j);
@@ -200,7 +204,8 @@ __device__ __forceinline__ void draw_share(const Hop& hop) {
 KERNEL draw(GIVEN Hop hop) { draw_share<false>(hop); }
 KERNEL draw_scanned(GIVEN Hop hop) { draw_share<true>(hop); }
 // For 1 to 32 distinct edges. Apart, it needs half the registers.
-extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few(GIVEN Hop hop) { draw_share<true, true, false>(hop); }
+extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_weighted(GIVEN Hop hop) { draw_share<true, true, NO_FILTERS>(hop); }
+extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_timed(GIVEN Hop hop) { draw_share<true, true, TIMES>(hop); }
 KERNEL draw_few_excluding(GIVEN Hop hop) { draw_share<true, true>(hop); }
 
 __device__ __forceinline__ Span share_of(const Drawn& drawn) {

@@ -59,9 +59,10 @@ def drawing(hop: Hop, targets: int) -> list[Launch]:
     names = "measure", "draw"
     if hop.scans:
         few = 0 < hop.rule.fanout <= _MOST_LEADERS and not hop.rule.replace
-        draw_few = "draw_few_excluding" if hop.excluded else "draw_few"
-        measure = "measure_excluding" if hop.excluded else "measure_scanned"
-        names = measure, draw_few if few else "draw_scanned"
+        variant = "timed" if hop.edges.times.rows.stride else "weighted"
+        if hop.excluded:
+            variant = "excluding"
+        names = f"measure_{variant}", f"draw_few_{variant}" if few else "draw_scanned"
     return [Launch(name, blocks_for(targets, 8), (hop,)) for name in names]
 
 

@@ -9,7 +9,7 @@ struct Target {
   const i64* node;
   i64 start, degree, limit;
   u64 stream;
-  bool real_limit;
+  bool has_times, real_limit;
   ExcludedSources excluded;
 
   // As they are stored. Nothing waits for one until it is used, so several can be on their way.
@@ -17,7 +17,7 @@ struct Target {
 
   __device__ Edge edge(i64 j) const {
     const Edges& edges = hop.edges;
-    return {edges.times ? i64(edges.times.word(start + j)) : 0,
+    return {has_times ? i64(edges.times.word(start + j)) : 0,
             edges.weights ? edges.weights.word(start + j) : 0,
             excluded.count ? edges.neighbours.integer(start + j) : 0};
   }
@@ -25,7 +25,7 @@ struct Target {
   // 0 for an edge that may not be drawn.
   __device__ double weight(const Edge& edge) const {
     const Edges& edges = hop.edges;
-    if (edges.times && !is_in_time(edge.time)) return 0;
+    if (has_times && !is_in_time(edge.time)) return 0;
     if (excluded.count && excluded.has(edge.source)) return 0;
     if (!edges.weights) return 1;
     const double weight = edges.weights.rows.stride == 8 ? __longlong_as_double(edge.weight) : __uint_as_float(edge.weight);
