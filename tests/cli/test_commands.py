@@ -203,6 +203,26 @@ def test_stopping_part_way(replacing, tmp_path, fault, moment):
     assert not any(map(watch.alive, ranks))
 
 
+def test_ctrl_c_is_not_lost_where_its_exception_is_swallowed():
+    program = """if True:
+        import signal, threading
+        from spanmem.cli import signals
+        signals.raise_on_the_first()
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except BaseException:
+            pass
+        try:
+            threading.Event().wait(60)
+        except signals.Stopped:
+            signal.raise_signal(signal.SIGTERM)
+            signals.ignore()
+            print("cleaned up")
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("cleaned up\n", "")
+
+
 def test_a_terminal_gets_a_progress_bar(big, tmp_path):
     ours, theirs = pty.openpty()
     command = [*SPANMEM, "shuffle", big, tmp_path / "out", "--on", "k", "--device", "cpu"]

@@ -28,6 +28,7 @@ def main() -> None:
         signals.raise_on_the_first()
         group(prog_name="spanmem")
     except signals.Stopped as stopped:
+        signals.ignore()
         click.echo("spanmem: interrupted", err=True)
         sys.exit(128 + stopped.number)
     except _USERS_ERRORS as error:
