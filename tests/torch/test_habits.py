@@ -101,7 +101,7 @@ def freezing(run):
 
 
 def gradients_that_are_only_looked_at(run):
-    torch.autograd.grad(run.model(run.ids(7)), list(run.model.parameters()))
+    torch.autograd.grad(run.model(run.ids(7)), list(run.model.linear.parameters()))
     loop(run, 0)
 
 

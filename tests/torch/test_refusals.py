@@ -65,11 +65,41 @@ def test_habits_that_cannot_reach_the_rows_are_refused(ctx):
             rows.sum().backward()
         with pytest.raises(TypeError, match="is no tensor"):
             torch.func.functional_call(embedding, {"weight": torch.ones(9, 4)}, ids)
-        (parameter,) = embedding.parameters()
-        with pytest.raises(TypeError, match="cannot be assigned"):
-            (parameter.grad,) = torch.autograd.grad(embedding(ids).sum(), parameter)
         with pytest.raises(ValueError, match="over one store"):
             optimizer.add_param_group({"params": sm.torch.Embedding.from_store(embedding.store)})
+
+
+def test_a_loop_over_parameters_cannot_quietly_leave_the_rows_out(ctx):
+    with models.make_embedding("auto") as embedding:
+        ours, theirs = models.twins(ctx, embedding)
+        optimizer, ids = sm.torch.SGD(embedding, 0.1), models.batch(ctx, 0)
+        (p,) = embedding.parameters()
+        shadow = p.detach().clone()
+        for write in (
+            lambda: torch.nn.init.uniform_(p),
+            lambda: torch.nn.init.zeros_(p),
+            lambda: p.data.normal_(),
+            lambda: p.detach().copy_(shadow),
+            lambda: p.lerp_(shadow, 0.1),
+            lambda: torch._foreach_lerp_([p], [shadow], 0.1),
+            lambda: setattr(p, "data", 0.9 * p.data + 0.1 * shadow),
+        ):
+            with pytest.raises(RuntimeError, match="would change none"), torch.no_grad():
+                write()
+        for penalty in (p.pow(2).sum(), p.norm(), torch.cat([p.view(-1), p]).abs().sum()):
+            with pytest.raises(RuntimeError, match="weight_decay"):
+                (ours(ids) + 0.01 * penalty).backward()
+        with pytest.raises(RuntimeError, match=r"use backward\(\)"):
+            torch.autograd.grad(ours(ids), list(ours.parameters()))
+
+        ours.zero_grad()
+        p.data = p.data.double().to(ctx.device)
+        ours.float().share_memory()
+        (ours(ids).type_as(p) + 0 * sum(each.sum() for each in ours.parameters())).backward()
+        optimizer.step()
+        theirs(ids).backward()
+        torch.optim.SGD(theirs.embedding.parameters(), 0.1).step()
+        models.assert_alike(ours, theirs)
 
 
 def test_under_a_launcher_a_store_needs_init(monkeypatch, tmp_path):

@@ -9,6 +9,7 @@ import torch
 
 from spanmem.torch._grad_proxy import GradProxy
 from spanmem.torch._gradients import GradientBatch, SparseGradient
+from spanmem.torch._no_values import NoValues
 from spanmem.torch._tracing import uncompiled
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def backward_pass() -> int | None:
     return None if number < 0 else number
 
 
-class StandIn(torch.nn.Parameter):  # type: ignore[misc]
+class StandIn(NoValues, torch.nn.Parameter):  # type: ignore[misc]
     """A parameter of no elements, through which torch freezes, clears, clips and unscales the rows.
 
     Its ``grad`` is a `GradProxy`. Autograd's own gradient for it is empty, and is never shown.
@@ -36,8 +37,6 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
     _proxy: GradProxy
     _by_pass: dict[int | None, list[GradientBatch]]
     """The lookups' gradients in each backward pass that is under way, or has failed."""
-    _last_pass: list[GradientBatch]
-    """Those of the pass that ended last, until autograd accumulates them."""
 
     @classmethod
     def of(cls, embedding: "Embedding") -> Self:
@@ -47,11 +46,7 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
         stand_in.embedding = weakref.ref(embedding)
         stand_in.optimizer = lambda: None
         stand_in._proxy = GradProxy.of(gradient)
-        stand_in._by_pass, stand_in._last_pass = {}, []
-        # Both hooks run in backward(), but only the first in torch.autograd.grad(), which must
-        # leave the gradient as it is. A strong reference would keep the store until a collection.
-        weak: Callable[[], Any] = weakref.ref(stand_in)
-        stand_in.register_hook(lambda _: uncompiled(cls._end_pass, weak()))
+        stand_in._by_pass = {}
         stand_in.register_post_accumulate_grad_hook(partial(uncompiled, cls._accumulate))
         return stand_in
 
@@ -65,11 +60,8 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
     def grad(self, value: torch.Tensor | None) -> None:
         if value is self._proxy:
             return
-        if value is not None and (value.numel() or self._last_pass):
-            raise TypeError(
-                "a spanmem Embedding's gradient cannot be assigned, and torch.autograd.grad does "
-                "not return it; use backward(), or the embedding's add_gradients()"
-            )
+        if value is not None and value.numel():
+            raise TypeError("to give a spanmem Embedding gradients, use its add_gradients()")
         self.gradient.clear()
 
     @grad.deleter
@@ -82,7 +74,6 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
 
     def take(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Remove the ids and gradients for a step, and drop those that were never accumulated."""
-        self._last_pass = []
         if self._by_pass and backward_pass() is None:
             self._by_pass.clear()
         return self.gradient.take()
@@ -100,13 +91,10 @@ class StandIn(torch.nn.Parameter):  # type: ignore[misc]
     def convert(self, conversion: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Follow the model's ``to()``, so that its parameters agree. The rows stay as they are."""
         torch.Tensor.grad.__set__(self, None)
-        self.data = conversion(self.data)
-
-    def _end_pass(self) -> None:
-        self._last_pass = self._by_pass.pop(backward_pass(), [])
+        self.data = conversion(self.data).as_subclass(NoValues)
 
     def _accumulate(self) -> None:
-        batches, self._last_pass = self._last_pass, []
+        batches = self._by_pass.pop(backward_pass(), [])
         if batches:
             self.add(batches)
 
@@ -143,7 +131,7 @@ class Lookup(torch.autograd.Function):  # type: ignore[misc]
 class Weight:
     """What ``embedding.weight`` gives: the flags of a parameter, and a clear error for its values.
 
-    The stand-in itself would take ``weight.data.normal_()`` and the like, and change no row.
+    The stand-in has no elements, so ``weight.shape`` or ``weight.norm()`` of it would mislead.
     """
 
     __slots__ = ("_stand_in", "device", "dtype", "shape")
