@@ -87,4 +87,4 @@ def main(ctx, folder):
 if __name__ == "__main__":
     with sm.init(device=sys.argv[1], device_memory="64MiB") as ctx:
         main(ctx, Path(sys.argv[2]))
-        print("resumed alike on", ctx.size)
+        sys.stdout.write(f"resumed alike on {ctx.size}\n")  # one write, which no rank splits
