@@ -100,24 +100,24 @@ def start(package: str) -> Outcome:
 
 
 def _our_store(folder: str) -> tuple[MutableMapping[Any, Any], Callable[[], None]]:
+    from spanmem.cluster.worker.store import ResultStore
     from spanmem.config import Settings
-    from spanmem.device.discovery import choose_cards
+    from spanmem.device.discovery import choose_devices
     from spanmem.memory.budgets import Budgets
     from spanmem.memory.buffer import Tier
     from spanmem.memory.cupy_allocator import caching_allocator
-    from spanmem.memory.process import make_manager
-    from spanmem.worker.store import Store
+    from spanmem.runtime.current import make_runtime
 
     settings = Settings.resolve(spill_dir=folder)
-    memory = make_manager(settings, choose_cards("cuda")[0], Budgets(8 * GiB, 16 * GiB))
-    memory.gpu.cupy.cuda.set_allocator(caching_allocator(memory))
-    store = Store(memory, limit=1)
+    runtime = make_runtime(settings, choose_devices("cuda")[0], Budgets(8 * GiB, 16 * GiB))
+    runtime.gpu.cupy.cuda.set_allocator(caching_allocator(runtime.memory))
+    store = ResultStore(runtime, limit=1)
 
     def finish() -> None:
-        while memory.pools[Tier.DEVICE].busy_bytes() >= GiB // 4:
+        while runtime.memory.pools[Tier.DEVICE].busy_bytes() >= GiB // 4:
             store.spiller.shed()
-            memory.gpu.down.synchronize()
-            memory.collect()
+            runtime.gpu.d2h_stream.synchronize()
+            runtime.memory.collect()
 
     return store, finish
 

@@ -56,7 +56,7 @@ def _spill_job(ctx: sm.Context) -> dict[str, float]:
         return device_seconds(lambda: _shuffle(_made_on_the_way()))
 
     def cold() -> float:
-        ctx._manager.trim()  # both pools start empty again
+        ctx.runtime.memory.trim()  # both pools start empty again
         return warm()
 
     total = inputs.wrapped(_shuffle(_made_on_the_way(), check=True))

@@ -13,7 +13,7 @@ import numpy as np
 import spanmem as sm
 from benchmarks.measure import agree
 from spanmem.comm import hosts
-from spanmem.comm.tcp import Tls
+from spanmem.comm.transports.tcp import Tls
 from spanmem.config import Settings
 
 NBYTES = 1 << 30

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow.parquet as pq
 
 import spanmem as sm
-from spanmem.memory import access
-from spanmem.table.concat import concat_batches
+from spanmem.runtime import buffer_access
+from spanmem.table.ops.pack import concat_batches
 
 SCALE = 8  # 9 GB in memory
 
@@ -21,15 +21,15 @@ class Chunks:
     def __init__(self, ctx: sm.Context, path: Path, count: int, nbytes: int) -> None:
         import cupy
 
-        self._memory, self._kept = ctx._manager, []
+        self._runtime, self._kept = ctx.runtime, []
         whole = pq.read_table(path)
         with sm.Table.from_arrow(whole[:1_000_000]) as sample:
             rows = int(1.001 * nbytes * len(sample) / sample.nbytes)
         for start in islice(range(0, len(whole) - rows, rows), count):
             with sm.Table.from_arrow(whole[start : start + rows]) as table:
-                batch = concat_batches(self._memory, table._form, table._batches)
-                self._schema, self._form = table.schema, table._form
-            data = access.lend(self._memory, batch.buffers[0])
+                batch = concat_batches(self._runtime, table.layout, table._batches)
+                self._schema, self._form = table.schema, table.layout
+            data = buffer_access.borrow_view(self._runtime, batch.buffers[0])
             with cupy.cuda.using_allocator(None):
                 self._kept.append((replace(batch, buffers=()), data.copy()))
         assert len(self._kept) == count
@@ -39,5 +39,5 @@ class Chunks:
         return (self._table(*kept) for kept in self._kept)
 
     def _table(self, batch: Any, data: Any) -> sm.Table:
-        batches = [replace(batch, buffers=(access.copy_in(self._memory, data),))]
-        return sm.Table._of(self._memory, self._schema, self._form, batches)
+        batches = [replace(batch, buffers=(buffer_access.copy_in(self._runtime, data),))]
+        return sm.Table._of(self._runtime, self._schema, self._form, batches)

@@ -6,14 +6,14 @@ from typing import Any
 import spanmem as sm
 from benchmarks import inputs
 from benchmarks.measure import Absent, Result, agree, device_seconds, installed, median_of
-from spanmem.memory import access
-from spanmem.memory.manager import Manager
-from spanmem.table import hashtable
-from spanmem.table.aggregate import Reduction, reduce
-from spanmem.table.frame import take_vector
-from spanmem.table.join import Index
-from spanmem.table.sort import sort_order
-from spanmem.table.vector import FLOAT64, INT64, Vector
+from spanmem.runtime import buffer_access
+from spanmem.runtime.runtime import Runtime
+from spanmem.table.flat_column import FLOAT64, INT64, FlatColumn
+from spanmem.table.kernels import hashtable
+from spanmem.table.kernels.aggregate import ReductionKind, reduce
+from spanmem.table.kernels.join import JoinHashTable
+from spanmem.table.kernels.sort import sort_order
+from spanmem.table.record_batch import take_column
 
 ROWS = 100_000_000
 _MATCHING = 0.9
@@ -38,13 +38,13 @@ def _drawn(keys: Any) -> Any:
     return keys[_torch().randint(len(keys), (ROWS,), device="cuda")]
 
 
-def _vector(memory: Manager, tensor: Any) -> Vector:
+def _vector(runtime: Runtime, tensor: Any) -> FlatColumn:
     type = FLOAT64 if tensor.is_floating_point() else INT64
-    return Vector.of_array(memory, memory.gpu.cupy.from_dlpack(tensor), type)
+    return FlatColumn.from_array(runtime, runtime.gpu.cupy.from_dlpack(tensor), type)
 
 
-def _tensor(memory: Manager, vector: Vector, dtype: str) -> Any:
-    data = access.lend(memory, vector.data[0])[vector.data[1] :].view(dtype)
+def _tensor(runtime: Runtime, vector: FlatColumn, dtype: str) -> Any:
+    data = buffer_access.borrow_view(runtime, vector.data[0])[vector.data[1] :].view(dtype)
     return _torch().from_dlpack(data[: vector.rows])
 
 
@@ -64,15 +64,15 @@ def join(stored_rows: int) -> Result:
         return rows, order[places[rows]]
 
     with sm.init(device="cuda", device_memory="24GiB") as ctx:
-        memory = ctx._manager
-        sides = _vector(memory, stored), _vector(memory, probe)
+        runtime = ctx.runtime
+        sides = _vector(runtime, stored), _vector(runtime, probe)
 
         def ours() -> Any:
-            index = Index(memory, sides[:1], False)
+            index = JoinHashTable(runtime, sides[:1], False)
             return next(index.pairs(index.find(sides[1:]), ROWS))
 
         for found, wanted in zip(ours(), theirs(), strict=True):
-            agree(torch.equal(_tensor(memory, found, "i4").long(), wanted), True)
+            agree(torch.equal(_tensor(runtime, found, "i4").long(), wanted), True)
         return _times(ours, theirs, "PyTorch sort and searchsorted")
 
 
@@ -85,27 +85,27 @@ def group_by(groups: int) -> Result:
         return distinct, values.new_zeros(len(distinct)).index_add_(0, numbers, values)
 
     with sm.init(device="cuda", device_memory="24GiB") as ctx:
-        memory = ctx._manager
-        key, value = _vector(memory, keys), _vector(memory, values)
+        runtime = ctx.runtime
+        key, value = _vector(runtime, keys), _vector(runtime, values)
 
-        def ours() -> tuple[Vector, Vector]:
-            table = hashtable.group(memory, [key])
-            sums = reduce(memory, ROWS, table.numbers, table.count, Reduction.SUM, value)
-            return take_vector(memory, key, table.firsts), sums
+        def ours() -> tuple[FlatColumn, FlatColumn]:
+            table = hashtable.group(runtime, [key])
+            sums = reduce(runtime, ROWS, table.group_ids, table.count, ReductionKind.SUM, value)
+            return take_column(runtime, key, table.first_rows), sums
 
         found, wanted = ours(), theirs()
-        distinct, order = _tensor(memory, found[0], "i8").sort()
+        distinct, order = _tensor(runtime, found[0], "i8").sort()
         agree(torch.equal(distinct, wanted[0]), True)
-        agree(torch.allclose(_tensor(memory, found[1], "f8")[order], wanted[1], 1e-9), True)
+        agree(torch.allclose(_tensor(runtime, found[1], "f8")[order], wanted[1], 1e-9), True)
         return _times(ours, theirs, "PyTorch unique and index_add")
 
 
 def sort() -> Result:
     torch, keys = _torch(), _distinct_keys(ROWS)
     with sm.init(device="cuda", device_memory="24GiB") as ctx:
-        ours = partial(sort_order, ctx._manager, [_vector(ctx._manager, keys)], [1])
+        ours = partial(sort_order, ctx.runtime, [_vector(ctx.runtime, keys)], [1])
         theirs = partial(keys.argsort, stable=True)
-        agree(torch.equal(_tensor(ctx._manager, ours(), "i4").long(), theirs()), True)
+        agree(torch.equal(_tensor(ctx.runtime, ours(), "i4").long(), theirs()), True)
         return _times(ours, theirs, "PyTorch argsort")
 
 

@@ -10,17 +10,17 @@ import pyarrow.parquet as pq
 import spanmem as sm
 from benchmarks import inputs
 from benchmarks.measure import Result, agree, device_copy_seconds, device_seconds, median_of
-from spanmem.table.partition import partition
-from spanmem.table.partition.plan import Route
+from spanmem.table.kernels.partition import partition
+from spanmem.table.kernels.partition.plan import PartitionRoute
 
 _CHECKED_ROWS = 1_000_000
 
 
 def _measure(table: sm.Table, key: str, partitions: int) -> float:
-    keys, route = [table.column_names.index(key)], Route(partitions, partitions)
+    keys, route = [table.column_names.index(key)], PartitionRoute(partitions, partitions)
 
     def run() -> list[Any]:
-        return [partition(table._memory, table._form, b, keys, route) for b in table._batches]
+        return [partition(table._runtime, table.layout, b, keys, route) for b in table._batches]
 
     agree(sum(int(parted.counts[:, 0].sum()) for parted in run()), table.num_rows)
     return median_of(11, lambda: device_seconds(run))

@@ -22,15 +22,15 @@ def share(ctx, table, chunk=None):
 @contextlib.contextmanager
 def cramped(ctx, room):
     """Operators plan as if the budgets were tiny, so that few rows take the out-of-core paths."""
-    memory = ctx._manager
+    runtime = ctx.runtime
     if room:
-        memory.batch_bytes = memory.room_bytes = room
-        memory.size_work = lambda: None
+        runtime.batch_bytes = runtime.operator_budget = room
+        runtime.update_batch_sizes = lambda: None
     try:
         yield
     finally:
-        vars(memory).pop("size_work", None)
-        memory.size_work()
+        vars(runtime).pop("size_work", None)
+        runtime.update_batch_sizes()
 
 
 def _job(ctx, build, tables, room):

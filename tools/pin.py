@@ -100,9 +100,9 @@ def _modules(module: griffe.Module) -> Iterator[griffe.Module]:
 def facts() -> list[str]:
     """Each is a name, a colon and what holds of it. Users get a <Class>, but do not make one."""
     from spanmem.cli import group
-    from spanmem.cluster.options import Given
+    from spanmem.cluster.options import WorkerArguments
     from spanmem.config import Settings
-    from spanmem.files.csv.options import Options
+    from spanmem.io.csv.options import CsvOptions
     from spanmem.preload import dask_setup
 
     spanmem, *drop_ins = public.load("spanmem", "dask_cuda", "pylibwholegraph")
@@ -120,8 +120,8 @@ def facts() -> list[str]:
             lines.append(f"{name}: is {first[thing.path]}")
     for title, record in {
         "setting": Settings,
-        "worker option": Given,
-        "CSV option": Options,
+        "worker option": WorkerArguments,
+        "CSV option": CsvOptions,
     }.items():
         lines += _fields(title, record)
     return [*lines, *_flags("spanmem", group), *_flags("--preload spanmem.preload", dask_setup)]

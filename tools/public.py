@@ -58,12 +58,19 @@ def names(spanmem: griffe.Module) -> dict[str, griffe.Object]:
     return {name: thing for module in modules for name, thing in exports(module)}
 
 
+def is_internal(member: griffe.Object | griffe.Alias) -> bool:
+    """Whether a public class has this member only for spanmem's other packages."""
+    docstring = definition(member).docstring
+    return docstring is not None and docstring.value.startswith("Internal:")
+
+
 def members(cls: griffe.Class) -> dict[str, griffe.Object]:
     """Its own and those of spanmem's other classes, operators included."""
     return {
         name: definition(member)
         for name, member in sorted(cls.all_members.items())
         if not name.startswith("_") or (name.endswith("__") and name[2:-2] not in _NOT_FOR_USERS)
+        if not is_internal(member)
     }
 
 

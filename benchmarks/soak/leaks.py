@@ -51,12 +51,15 @@ def of_process() -> dict[str, int]:
 
 def of_rank(ctx: sm.Context) -> dict[str, int]:
     """Also what its pools and its spill file hold."""
-    memory = ctx._manager
+    runtime = ctx.runtime
     gc.collect()
     sm.barrier()  # the others have let go of what they were reading here
-    memory.trim()
-    found = {f"bytes in the {tier.value} pool": pool.taken for tier, pool in memory.pools.items()}
-    found["bytes in the spill file"] = memory.disk._used
+    runtime.memory.trim()
+    found = {
+        f"bytes in the {tier.value} pool": pool.used_bytes
+        for tier, pool in runtime.memory.pools.items()
+    }
+    found["bytes in the spill file"] = runtime.memory.disk.used_bytes
     if (entry := ctx.state.get("nvml")) is not None:
         found["bytes by NVML"] = _on_the_card(ctx)[entry]
     return found | of_process()
@@ -68,7 +71,7 @@ def find_in_nvml(ctx: sm.Context, alone: bool) -> bool:
     In a container NVML knows processes by other ids, or not at all. If nothing else uses the
     card, which ``alone`` promises, then its total will do.
     """
-    cuda = ctx._manager.gpu.cupy.cuda
+    cuda = ctx.runtime.gpu.cupy.cuda
     for turn in range(ctx.size):
         sm.barrier()
         if turn == ctx.rank:
@@ -86,7 +89,7 @@ def find_in_nvml(ctx: sm.Context, alone: bool) -> bool:
 def _on_the_card(ctx: sm.Context) -> dict[int | str, int]:
     pynvml.nvmlInit()
     try:
-        card = pynvml.nvmlDeviceGetHandleByUUID(ctx._manager.gpu.card.uuid)
+        card = pynvml.nvmlDeviceGetHandleByUUID(ctx.runtime.gpu.info.uuid)
         used: dict[int | str, int] = defaultdict(
             int, card=pynvml.nvmlDeviceGetMemoryInfo(card).used
         )

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 import spanmem as sm
 from benchmarks.soak import require, tables
-from spanmem.files.manifest import PARQUET_NAME, Manifest
+from spanmem.io.listing.manifest import PARQUET_NAME, Manifest
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ class Pool(_Quick):
 
 class SpillFile(_Quick):
     def leak(self, ctx: sm.Context) -> object:
-        return ctx._manager.disk.allocate(1)
+        return ctx.runtime.memory.disk.allocate(1)
 
 
 class Process(_Quick):

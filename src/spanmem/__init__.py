@@ -121,10 +121,9 @@ if _TYPE_CHECKING:
     from spanmem.cluster.initialize import initialize
     from spanmem.cluster.local import LocalCUDACluster
     from spanmem.cluster.spec import worker_spec
-    from spanmem.collectives.gathering import AllGather
-    from spanmem.collectives.messages import recv, recv_async, send, send_async
+    from spanmem.collectives.point_to_point import recv, recv_async, send, send_async
     from spanmem.collectives.reduction import all_reduce, all_reduce_async
-    from spanmem.collectives.shuffler import Shuffler
+    from spanmem.collectives.streaming_all_gather import AllGather
     from spanmem.collectives.values import (
         all_gather,
         all_gather_async,
@@ -135,19 +134,8 @@ if _TYPE_CHECKING:
         broadcast,
         broadcast_async,
     )
-    from spanmem.comm.progress import Pending
+    from spanmem.comm.groups.progress import Pending
     from spanmem.context import Context
-    from spanmem.dataset.dataset import Dataset
-    from spanmem.dataset.in_memory import (
-        concat,
-        from_arrow,
-    )
-    from spanmem.dataset.opening import (
-        read_csv,
-        read_ipc,
-        read_json,
-        read_parquet,
-    )
     from spanmem.errors import (
         DamagedData,
         DeviceUnusable,
@@ -161,6 +149,10 @@ if _TYPE_CHECKING:
     from spanmem.graph.operations import add_self_loops, append_unique
     from spanmem.launch.attach import init
     from spanmem.launch.session import Session, run
+    from spanmem.query.dataset import Dataset
+    from spanmem.query.from_files import read_csv, read_ipc, read_json, read_parquet
+    from spanmem.query.from_memory import concat, from_arrow
+    from spanmem.shuffle.shuffler import Shuffler
     from spanmem.stats import Stats
     from spanmem.store.cache.policy import Cache
     from spanmem.store.kv import KVStore

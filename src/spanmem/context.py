@@ -1,4 +1,4 @@
-"""One rank's device, memory, communicator and statistics."""
+"""A rank's `Context`, and how a call with ``ctx=None`` finds the right one."""
 
 import itertools
 import os
@@ -9,25 +9,25 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
-from spanmem.comm import visits
-from spanmem.comm.group import Group
+from spanmem.comm import job_scope
+from spanmem.comm.groups.process_group import ProcessGroup
+from spanmem.comm.groups.runtime import CommRuntime
 from spanmem.comm.launcher_variables import find_variables
-from spanmem.comm.team import Team
 from spanmem.config import whole_number
 from spanmem.device import forks
-from spanmem.memory import process
 from spanmem.memory.buffer import Tier
-from spanmem.memory.manager import Manager
 from spanmem.memory.reservation import Memory, refuse_pickling
 from spanmem.profiling import nvtx
+from spanmem.runtime import current
+from spanmem.runtime.runtime import Runtime
 from spanmem.stats import Stats
 
 _lock = threading.Lock()
 forks.renew(sys.modules[__name__])
-_numbers = itertools.count()
-_running: "Context | None" = None
+_single_rank_numbers = itertools.count()
+_installed: "Context | None" = None
 _default: "Context | None" = None
-acting: ContextVar["Context | None"] = ContextVar("spanmem actor", default=None)
+actor_context: ContextVar["Context | None"] = ContextVar("spanmem actor", default=None)
 """The context of the streaming actor that is running."""
 
 
@@ -38,59 +38,72 @@ class Context:
     manager it closes on leaving, and an exception then fails the job on the other ranks.
     """
 
-    def __init__(self, _manager: Manager, _group: Group, _team: Team | None = None) -> None:
-        self._manager, self._group = _manager, _group
-        self._comm, self._team = _group.comm, _team or _group.world
-        self._report: Callable[[object], None] = lambda news: None
-        self._before_close: list[Callable[[], object]] = []
-        self._on_close: list[Callable[[], object]] = []
-        self._earlier = _manager.recorder.snapshot()
-        self._closed = False
-        self.memory = Memory(_manager)
+    def __init__(self, _runtime: Runtime, _comm_runtime: CommRuntime) -> None:
+        self.memory = Memory(_runtime.memory)
         """The rank's budgets, and ``reserve``, which makes room within them."""
         self.state: dict[Any, Any] = {}
-        """For the job's own use. It lasts between the calls of a `Session`."""
-        if _manager.gpu:
-            nvtx.offer(_manager.recorder)
+        """A dictionary for the job's own use. It lasts between the calls of a `Session`."""
+
+        self.runtime = _runtime
+        """Internal: the rank's memory, GPU, cores, recorder and batch sizes."""
+        self.comm_runtime = _comm_runtime
+        """Internal: the rank's transfers and progress engine, which split contexts share."""
+        self.communicator = _comm_runtime.comm
+        """Internal: carries control messages and failures between all the job's ranks."""
+        self.process_group = _comm_runtime.world
+        """Internal: the ranks that this context's collective calls involve."""
+        self.report_progress: Callable[[object], None] = lambda progress: None
+        """Internal: sends a value to whoever started the job."""
+        self.before_close: list[Callable[[], object]] = []
+        """Internal: hooks that run, last first, while the other ranks can still be reached."""
+        self.after_close: list[Callable[[], object]] = []
+        """Internal: hooks that run, last first, once the rank has left the job."""
+        self.is_closed = False
+        """Internal: whether the context has begun to close."""
+
+        self._stats_at_start = _runtime.recorder.snapshot()
+        if _runtime.gpu:
+            nvtx.enable_under_nsight(_runtime.recorder)
 
     @property
     def rank(self) -> int:
         """This rank's number, from 0 to ``size - 1``."""
-        return self._team.rank
+        return self.process_group.rank
 
     @property
     def size(self) -> int:
-        """How many ranks there are."""
-        return self._team.size
+        """The number of ranks."""
+        return self.process_group.size
 
     @property
     def device(self) -> str:
         """Either "cuda" or "cpu"."""
-        return "cuda" if self._manager.gpu else "cpu"
+        return "cuda" if self.runtime.gpu else "cpu"
 
     def stats(self) -> Stats:
-        """This rank's totals so far. It needs no other rank, but may wait for the GPU."""
-        transport, team = self._comm.transport, self._team
-        for store in list(self._manager.stores):
+        """Return this rank's totals so far. This needs no other rank, but may wait for the GPU."""
+        for store in list(self.runtime.stores):
             store.report()
-        lane_to = self._group.courier.lane_to
+        group = self.process_group
+        lane_to = self.comm_runtime.transfers.lane_to
+        transport = self.communicator.transport
         return replace(
-            self._totals(),
+            self.totals_so_far(),
             transport=transport.name if transport else None,
-            lanes={rank: lane_to(team.members[rank]) for rank in sorted(team.in_turn())},
+            lanes={rank: lane_to(group.members[rank]) for rank in sorted(group.peers())},
         )
 
-    def _totals(self) -> Stats:
-        """The part of `stats` that never waits."""
-        pools = self._manager.pools
+    def totals_so_far(self) -> Stats:
+        """Internal: return the part of `stats` that never waits."""
+        pools = self.runtime.memory.pools
         return replace(
-            self._manager.recorder.snapshot(self._earlier),
+            self.runtime.recorder.snapshot(self._stats_at_start),
             peak_device_bytes=pools[Tier.DEVICE].peak if Tier.DEVICE in pools else 0,
             peak_host_bytes=pools[Tier.HOST].peak,
         )
 
     def split(self, color: Hashable, key: int = 0) -> "Context | None":
-        """A context of the ranks that give an equal ``color``, to pass to other calls as ``ctx``.
+        """Return a context of the ranks that give an equal ``color``, to pass on as ``ctx``.
 
         All ranks call this. Those that give None get None. The new ranks are in order of ``key``,
         and then of the old ones. They share this context's memory, statistics and failures.
@@ -101,55 +114,62 @@ class Context:
             raise TypeError(
                 f"a color is a number, text or a tuple of them, not {color!r}"
             ) from None
-        team = self._team.split(color, whole_number("key", key, -(1 << 63)))
-        return self._for(team) if team else None
+        group = self.process_group.split(color, whole_number("key", key, -(1 << 63)))
+        return self.with_group(group) if group else None
 
-    def _alone(self) -> "Context":
-        """This rank by itself, with no other rank's knowledge."""
-        return self._for(self._team.branch(("alone", next(_numbers)), alone=True))
+    def single_rank(self) -> "Context":
+        """Internal: return a context of this rank alone. No other rank need call this."""
+        name = "alone", next(_single_rank_numbers)
+        return self.with_group(self.process_group.duplicate(name, alone=True))
 
-    def _for(self, team: Team) -> "Context":
-        part = object.__new__(Context)
-        vars(part).update(vars(self), _team=team, _on_close=[], state={})
-        return part
+    def with_group(self, group: ProcessGroup) -> "Context":
+        """Internal: return a context that shares this one's resources, over other ranks."""
+        other = object.__new__(Context)
+        vars(other).update(vars(self))
+        other.process_group = group
+        other.after_close = []
+        other.state = {}
+        return other
 
     def close(self) -> None:
         """Leave the job, once the calls in flight have ended, and give back all idle memory.
 
         Tables that are still alive stay valid. Closing a split context leaves only that one.
         """
-        if self._team is not self._group.world:
-            self._team.errands.wait()
-            self._closed = self._team.closed = True
+        if self.process_group is not self.comm_runtime.world:
+            self.process_group.prefetch.wait()
+            self.is_closed = self.process_group.closed = True
             self.state.clear()
             return
         try:
-            self._group.progress.drain()
+            self.comm_runtime.progress.drain()
         finally:
-            self._leave()
-        self._manager.trim()
+            self.leave_job()
+        self.runtime.memory.trim()
 
-    def _leave(self) -> None:
+    def leave_job(self) -> None:
+        """Internal: run the hooks and disconnect, without waiting for the calls in flight."""
         with _lock:
-            if self._closed:
+            if self.is_closed:
                 return
-            self._closed = True
+            self.is_closed = True
         try:
-            while self._before_close:
-                self._before_close.pop()()
+            while self.before_close:
+                self.before_close.pop()()
         finally:
             self.state.clear()
-            self._group.close()
-            while self._on_close:
-                self._on_close.pop()()
+            self.comm_runtime.close()
+            while self.after_close:
+                self.after_close.pop()()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        leaving = self._team is self._group.world and not self._closed
-        if error and leaving and not (isinstance(error, SystemExit) and not error.code):
-            self._comm.fail(error)
+        leaves_the_job = self.process_group is self.comm_runtime.world and not self.is_closed
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        if error and leaves_the_job and not is_clean_exit:
+            self.communicator.fail(error)
         self.close()
 
     def __repr__(self) -> str:
@@ -160,34 +180,37 @@ class Context:
 
 
 def running() -> Context | None:
-    return visits.own_guest() or _running
+    """Return the context of the job that this thread or process is running, if there is one."""
+    return job_scope.current_job_context() or _installed
 
 
-def occupy(ctx: Context) -> Context:
-    """Make ``ctx=None`` mean this one on every thread, until it is closed."""
-    global _running
-    before = process.installed()
+def install_context(ctx: Context) -> Context:
+    """Make ``ctx=None`` mean this context on every thread, until it is closed."""
+    global _installed
+    previous_runtime = current.installed()
 
-    def vacate() -> None:
-        global _running
-        _running = None
-        process.install(before)
+    def uninstall() -> None:
+        global _installed
+        _installed = None
+        current.install(previous_runtime)
 
-    _running = ctx
-    process.install(ctx._manager)
-    ctx._on_close.append(vacate)
+    _installed = ctx
+    current.install(ctx.runtime)
+    ctx.after_close.append(uninstall)
     return ctx
 
 
-def _guests_manager() -> Manager | None:
-    found = acting.get() or next(iter(visits.possible_guests()), None)
-    return found._manager if found else None
+def _runtime_of_this_thread() -> Runtime | None:
+    """Return the runtime of the actor, or the job in a Dask worker, that this thread works for."""
+    ctx = actor_context.get() or next(iter(job_scope.possible_job_contexts()), None)
+    return ctx.runtime if ctx else None
 
 
-process.finders.append(_guests_manager)
+current.finders.append(_runtime_of_this_thread)
 
 
 def is_default(ctx: Context) -> bool:
+    """Return whether this is the one-rank context that calls use outside any job."""
     return ctx is _default
 
 
@@ -211,23 +234,25 @@ def check_joined(ctx: Context) -> None:
 
 
 def resolve(ctx: Context | None) -> Context:
-    """``ctx``, else the running actor's or job's, else a one-rank default."""
+    """Return ``ctx``, or else the running actor's or job's context, or else a one-rank default."""
     global _default
     if ctx is not None:
         if not isinstance(ctx, Context):
             raise TypeError(f"ctx must be a spanmem.Context or None, not {ctx!r}")
         return ctx
-    if actors := acting.get():
-        return actors
-    guests: list[Context] = visits.possible_guests()
-    if len(guests) > 1:
+    if of_actor := actor_context.get():
+        return of_actor
+    in_dask_worker: list[Context] = job_scope.possible_job_contexts()
+    if len(in_dask_worker) > 1:
         raise ValueError(
             "several jobs are running in this Dask worker, so pass ctx= on this thread"
         )
-    if found := next(iter(guests), _running):
-        return found
+    if in_dask_worker:
+        return in_dask_worker[0]
+    if _installed:
+        return _installed
     with _lock:
-        if _default is None or _default._comm.failure():
-            manager = process.current_manager()
-            _default = Context(manager, Group.alone(manager))
+        if _default is None or _default.communicator.failure():
+            runtime = current.current_runtime()
+            _default = Context(runtime, CommRuntime.single_rank(runtime))
         return _default

@@ -60,7 +60,7 @@ class Stats:
         return self.cache_hits / max(self.cache_hits + self.cache_misses, 1)
 
 
-class _Span:
+class _WatchedSpan:
     __slots__ = ("_detail", "_ends", "_name", "_recorder", "_start")
 
     def __init__(self, recorder: "Recorder", name: str, detail: str) -> None:
@@ -74,7 +74,7 @@ class _Span:
             self._ends.pop()()
 
 
-class _Phase(_Span):
+class _TimedSpan(_WatchedSpan):
     __slots__ = ()
 
     def __enter__(self) -> None:
@@ -114,13 +114,13 @@ class Recorder:
         """Shows a block to the watchers, and without any does nothing.
 
         A thread's spans must nest, so the block may not yield or await. ``name`` is one of those
-        in `spanmem.profiling.kinds`, and ``detail`` is any text.
+        in `spanmem.profiling.categories`, and ``detail`` is any text.
         """
-        return _Span(self, name, detail) if self.watchers else _UNWATCHED
+        return _WatchedSpan(self, name, detail) if self.watchers else _UNWATCHED
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """A `span` that counts in `Stats.seconds` too."""
-        return _Phase(self, name, "")
+        return _TimedSpan(self, name, "")
 
     def watch(self, watcher: Watcher) -> None:
         with self._lock:

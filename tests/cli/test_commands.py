@@ -16,7 +16,7 @@ import pytest
 from pyarrow import feather
 
 from spanmem.cli import tpch
-from spanmem.files.manifest import Key, Manifest
+from spanmem.io.listing.manifest import Manifest, PartitionKey
 from tests import oracle, samples, watch
 
 SPANMEM = [sys.executable, "-m", "spanmem"]
@@ -65,7 +65,7 @@ def test_files_to_files(device, ranks, tmp_path):
     assert (summary["rows"], summary["ranks"], summary["device"]) == (3000, ranks, device)
     oracle.assert_partitioned(found, pq.read_table(tmp_path / "in.parquet"), ["c0", "c1"], 5)
     manifest = Manifest.read(tmp_path / "out")
-    assert manifest.keys == [Key("c0", "string"), Key("c1", "int32")]
+    assert manifest.keys == [PartitionKey("c0", "string"), PartitionKey("c1", "int32")]
     assert [part.rows for part in manifest.files] == [len(found[p]) for p in range(5)]
     assert sorted(os.listdir(tmp_path)) == ["in.parquet", "out"]
 

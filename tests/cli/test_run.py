@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from spanmem.cli.run import plan
-from spanmem.device import binding, host
-from spanmem.launch.output import LONGEST_LINE
+from spanmem.device import host, numa
+from spanmem.launch.launchers.script_output import LONGEST_LINE
 from tests.watch import alive, until
 
 LAUNCHER = """
@@ -113,18 +113,18 @@ def test_only_a_rank_with_a_gpu_is_bound_by_default(three_gpus, monkeypatch):
     monkeypatch.delenv("SPANMEM_DEVICE", raising=False)
     monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
     monkeypatch.setenv("NCCL_IB_HCA", "mine")
-    monkeypatch.setattr(binding, "infiniband_ports", lambda nodes, root: ("mlx5_0:1",))
+    monkeypatch.setattr(numa, "infiniband_ports", lambda nodes, root: ("mlx5_0:1",))
     (rank,) = plan(["true"], gpus="0")
     assert rank.binding.cpus == host.cpus_near(frozenset({1, 2, 64}))
     assert rank.environment.items() >= {("UCX_NET_DEVICES", "mlx5_0:1"), ("NCCL_IB_HCA", "mine")}
     for (rank,) in plan(["true"], gpus="0", bind_to=["none"]), plan(["true"], gpus=""):
-        assert rank.binding == binding.Binding()
+        assert rank.binding == numa.NumaBinding()
 
 
 def test_a_refused_binding_is_a_warning_and_the_rest_holds(start):
     patch, options = "binding.numa_nodes = lambda *_: [1000]", ["-n", "2", "--bind-to", "all"]
     launcher = start("say(rank, *sorted(os.sched_getaffinity(0)))", *options, "s.py", patch=patch)
-    shares = [sorted(binding.share_of(os.sched_getaffinity(0), rank, 2)) for rank in range(2)]
+    shares = [sorted(numa.share_of(os.sched_getaffinity(0), rank, 2)) for rank in range(2)]
     assert [cpus for _, *cpus in hear(launcher, 2)] == shares
     assert (launcher.stderr.read().count(b"not be bound to the memory"), launcher.wait()) == (2, 0)
 

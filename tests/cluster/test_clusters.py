@@ -13,7 +13,7 @@ import pytest
 from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster, Status, Worker
 
 import spanmem as sm
-from spanmem.cluster import machine
+from spanmem.cluster import planner
 from spanmem.cluster.inspection import get_cluster_configuration, wait_workers
 from spanmem.device.discovery import visible_cards
 from tests import watch
@@ -156,7 +156,7 @@ def test_a_worker_keeps_near_its_gpu_but_within_its_allowance(monkeypatch, near)
     allowed = os.sched_getaffinity(0)
     cpus = frozenset({min(allowed)} if near == "inside" else {max(allowed) + 1})
     monkeypatch.setattr(
-        machine, "choose_cards", lambda *_: [replace(visible_cards()[0], cpus=cpus)]
+        planner, "choose_devices", lambda *_: [replace(visible_cards()[0], cpus=cpus)]
     )
 
     def affinities(_):

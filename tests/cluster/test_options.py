@@ -12,9 +12,9 @@ from distributed.system import MEMORY_LIMIT
 
 import spanmem as sm
 from spanmem.cluster import devices, options
-from spanmem.cluster.ucx import Transports
+from spanmem.cluster.ucx import UcxTransports
+from spanmem.cluster.worker.config import WorkerBudgets
 from spanmem.device import host
-from spanmem.worker.plan import Share
 
 GiB = 1 << 30
 
@@ -63,7 +63,7 @@ def test_each_card_and_slice_gives_its_own_budget(three_gpus):
     shares = {name: plan.share for name, plan in plans().items()}
     sizes = {"GPU-aa": 80, "GPU-bb": 40, "MIG-0": 10, "MIG-2": 10, "MIG-3": 10}
     assert shares == {
-        name: Share(9 * n * GiB // 10, 8 * n * GiB // 10) for name, n in sizes.items()
+        name: WorkerBudgets(9 * n * GiB // 10, 8 * n * GiB // 10) for name, n in sizes.items()
     }
     assert list(plans(CUDA_VISIBLE_DEVICES="2")) == ["MIG-0", "MIG-2", "MIG-3"]
 
@@ -85,7 +85,7 @@ def test_each_card_and_slice_gives_its_own_budget(three_gpus):
     ],
 )
 def test_sizes(three_gpus, with_packages, given, budget, limit):
-    assert plans(CUDA_VISIBLE_DEVICES="1", **given)[1].share == Share(budget, limit)
+    assert plans(CUDA_VISIBLE_DEVICES="1", **given)[1].share == WorkerBudgets(budget, limit)
 
 
 def test_the_host_is_divided_too(three_gpus, with_packages):
@@ -223,7 +223,9 @@ def test_arguments_keep_dask_cudas_order():
     ],
 )
 def test_ucx_transports(given, on):
-    assert [name for name, value in Transports(**given).settings().items() if value] == on.split()
+    assert [
+        name for name, value in UcxTransports(**given).settings().items() if value
+    ] == on.split()
 
 
 def test_questions_about_devices(three_gpus, monkeypatch):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import spanmem as sm
-from spanmem.comm import communicator, watchdog
+from spanmem.comm.control import communicator, watchdog
 from spanmem.streaming import Network
 
 PERIOD = 0.2
@@ -63,7 +63,7 @@ def call_of(ctx, kind):
         shuffler = sm.Shuffler(2)
         return lambda: shuffle(shuffler)
     if kind == "prefetch":
-        return lambda: ctx._team.errands.start(sm.barrier, together=True).take()
+        return lambda: ctx.process_group.prefetch.start(sm.barrier, together=True).take()
     return {
         "build": lambda: sm.Graph.from_edges([ctx.rank], [0]).close(),
         "dataset": lambda: sm.from_arrow(pa.table({"a": [ctx.rank]})).collect(),
@@ -139,7 +139,7 @@ def test_work_that_is_only_slow_is_not_warned_of(pair):
             rows.map_batches(slow, schema=rows.schema).sort("a").collect()
             time.sleep(ctx.rank)  # rank 0 works on beside its calls in flight
             pending = sm.barrier_async()
-            errand = ctx._team.errands.start(sm.barrier, together=True)
+            errand = ctx.process_group.prefetch.start(sm.barrier, together=True)
             while not (pending.done() and errand.done.is_set()):
                 time.sleep(0.01)
         return messages

@@ -12,7 +12,7 @@ from spanmem import streaming
 def refilled(ctx, wrap, rows=5):
     """Yield views of one array, which holds 0, then 1 and then 2."""
     on_gpu = ctx.device == "cuda" and wrap is as_table
-    array = (ctx._manager.gpu.cupy if on_gpu else np).zeros(rows, "int64")
+    array = (ctx.runtime.gpu.cupy if on_gpu else np).zeros(rows, "int64")
     for value in range(3):
         array[:] = value
         yield wrap(array)

@@ -303,7 +303,7 @@ def test_with_other_threads_about_a_cycle_of_waits_is_only_warned_of(sessions):
     def job(ctx):
         import logging
 
-        from spanmem.comm import deadlock
+        from spanmem.comm.control import deadlock
 
         warnings, handler = queue.SimpleQueue(), logging.Handler()
         handler.emit = lambda record: warnings.put(record.getMessage())
@@ -466,7 +466,7 @@ def test_slabs_that_have_moved_since_another_rank_mapped_them_are_read_aright(se
         from spanmem.memory.buffer import Tier
 
         slabs, rng, kept, moves = (
-            ctx._manager.pools[Tier.DEVICE].slabs,
+            ctx.runtime.memory.pools[Tier.DEVICE].slabs,
             np.random.default_rng(0),
             [],
             [],

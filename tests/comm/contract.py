@@ -20,9 +20,9 @@ import numpy as np
 import pytest
 
 from spanmem.comm import hosts
-from spanmem.comm.streams import StreamTransport
-from spanmem.comm.tcp import Tls
-from spanmem.comm.transport import MOST_MESSAGE_BYTES
+from spanmem.comm.transports.protocol import MAX_MESSAGE_BYTES
+from spanmem.comm.transports.sockets import SocketTransport
+from spanmem.comm.transports.tcp import Tls
 from spanmem.config import Settings
 from tests.watch import until
 
@@ -171,7 +171,7 @@ def when_one_end_gives_up_the_other_does_and_later_transfers_work(end):
 @clause()
 def too_long_a_message_loses_its_sender(end):
     if end.rank == 0:
-        end.transport.send(1, b"x" * (MOST_MESSAGE_BYTES + 1))
+        end.transport.send(1, b"x" * (MAX_MESSAGE_BYTES + 1))
         end.board.swap()
     else:
         assert end.next() == "sent a control message of more than 64 MiB"
@@ -197,17 +197,17 @@ def a_frozen_peer_is_lost_and_ends_what_waits_on_it(end):
 
 def make(kind, rank, secret, settings):
     if kind == "mpi":
-        from spanmem.launch.mpi import MpiMeeting
+        from spanmem.launch.rendezvous.mpi import MpiRendezvous
 
-        meeting = MpiMeeting(rank, 2, settings)
+        meeting = MpiRendezvous(rank, 2, settings)
         return meeting.transports["mpi"](meeting, settings, "")
     if "://" in kind:
-        from spanmem.comm.dask import DaskTransport
+        from spanmem.comm.transports.dask import DaskTransport
 
         address = kind + (hosts.addresses()[0] if kind == "ucx://" else "127.0.0.1")
         return DaskTransport(rank, secret, settings, address, loop)
     address = None if kind == "unix" else "127.0.0.1"
-    return StreamTransport(rank, 2, secret, settings, address, Tls.of(settings))
+    return SocketTransport(rank, 2, secret, settings, address, Tls.of(settings))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 import spanmem as sm
-from spanmem.comm.communicator import Communicator
+from spanmem.comm.control.communicator import Communicator
 
 
 def test_a_rank_announces_only_the_failure_that_it_raises():

@@ -94,7 +94,7 @@ def test_calls_in_flight_stay_the_parents(sessions, ranks):
             assert own.result() == "note"
             ctx.close()
 
-        with another_thread_inside(ctx._comm.changed):
+        with another_thread_inside(ctx.communicator.changed):
             finish = fork(work)
         status = finish()
         sm.barrier()
@@ -106,7 +106,7 @@ def test_calls_in_flight_stay_the_parents(sessions, ranks):
 
 def test_errands_stay_the_parents(on_one_cpu_rank):
     def job(ctx):
-        errands, go = ctx._team.errands, threading.Event()
+        errands, go = ctx.process_group.prefetch, threading.Event()
         errand = errands.start(go.wait, together=True)
 
         def work():

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
-from spanmem.memory import regions
+from spanmem.runtime import regions
 
 torch = pytest.importorskip("torch")
 
@@ -282,7 +282,7 @@ def test_mistakes(wg):
 
 def test_what_is_destroyed_is_freed_and_refuses(wg, ctx):
     def room():
-        return regions.room(ctx._manager, ctx._manager.compute)
+        return regions.unstored_bytes(ctx.runtime, ctx.runtime.memory.compute_tier)
 
     graph, zero = star(wg), torch.tensor([0])
     x, y = tensor_of(wg, table(1 << 20, 4)), embedding_of(wg, table(1 << 20, 4))

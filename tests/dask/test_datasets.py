@@ -13,7 +13,8 @@ import pyarrow as pa
 import pytest
 
 import spanmem as sm
-from spanmem.dask import _depot, from_dataset, merge, shuffle, to_dataset
+from spanmem.dask import from_dataset, merge, shuffle, to_dataset
+from spanmem.dask._transfer import staging
 from tests.dask import frames
 from tests.workers import MiB
 
@@ -120,7 +121,7 @@ def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monk
     ddf = dd.from_map(frames.numbered, range(count), rows=rows)
     with sm.Session(client=tight_client) as session:
         for name in ("put_on", "take_from"):
-            monkeypatch.delattr(f"spanmem.dask._depot.{name}")
+            monkeypatch.delattr(f"spanmem.dask._transfer.staging.{name}")
         to_dataset(session, ddf, "large")
         back = from_dataset(session, "large")
     firsts = back.map_partitions(lambda part: part["id"][:1]).compute()
@@ -130,11 +131,11 @@ def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monk
 
 def test_a_partition_that_comes_while_the_budget_is_full(tight):
     tables = [pa.table({"n": range(first, first + 200_000)}) for first in (0, 200_000)]
-    _depot.open_depot(tight, "token")
+    staging.open_depot(tight, "token")
     with tight.memory.reserve(tight.memory.host_budget, "host"):
-        _depot.put(_depot.Place("token", 0, 1), tables[1])
-    _depot.put(_depot.Place("token", 0, 0), tables[0])
-    _depot.make_dataset(tight, "token", tables[0].schema, "rows")
+        staging.put(staging.StagedPartition("token", 0, 1), tables[1])
+    staging.put(staging.StagedPartition("token", 0, 0), tables[0])
+    staging.make_dataset(tight, "token", tables[0].schema, "rows")
     assert tight.state["rows"].collect() == pa.concat_tables(tables)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from spanmem.device.binding import Binding, numa_nodes, share_of
+from spanmem.device.numa import NumaBinding, numa_nodes, share_of
 
 ALL = ("cpu", "memory", "network")
 
@@ -40,8 +40,8 @@ def in_a_thread(function):
 
 
 def test_memory_and_network_follow_the_cpus(root):
-    binding = Binding.around(frozenset({7, 9}), ALL, root)
-    assert binding == Binding(frozenset({7, 9}), 1, ("mlx5_1:2", "mlx5_2:1"))
+    binding = NumaBinding.around(frozenset({7, 9}), ALL, root)
+    assert binding == NumaBinding(frozenset({7, 9}), 1, ("mlx5_1:2", "mlx5_2:1"))
     assert binding.variables() == {
         "UCX_NET_DEVICES": "mlx5_1:2,mlx5_2:1",
         "NCCL_IB_HCA": "=mlx5_1:2,mlx5_2:1",
@@ -50,16 +50,18 @@ def test_memory_and_network_follow_the_cpus(root):
 
 def test_only_what_is_asked_for_is_bound(root):
     cpus = frozenset({4})
-    assert Binding.around(cpus, ["cpu"], root) == Binding(cpus=cpus)
-    assert Binding.around(cpus, ["memory"], root) == Binding(node=1)
-    assert Binding.around(cpus, ["network"], root) == Binding(ports=("mlx5_1:2", "mlx5_2:1"))
+    assert NumaBinding.around(cpus, ["cpu"], root) == NumaBinding(cpus=cpus)
+    assert NumaBinding.around(cpus, ["memory"], root) == NumaBinding(node=1)
+    assert NumaBinding.around(cpus, ["network"], root) == NumaBinding(
+        ports=("mlx5_1:2", "mlx5_2:1")
+    )
 
 
 def test_what_is_not_there_stays_unbound(root):
-    no_active_port = Binding.around(frozenset({8}), ALL, root)
+    no_active_port = NumaBinding.around(frozenset({8}), ALL, root)
     assert (no_active_port.node, no_active_port.variables()) == (0, {})
-    assert Binding.around(frozenset({3, 4}), ALL, root).node is None
-    assert Binding.around(frozenset({0}), ALL, root / "no_sysfs") == Binding(frozenset({0}))
+    assert NumaBinding.around(frozenset({3, 4}), ALL, root).node is None
+    assert NumaBinding.around(frozenset({0}), ALL, root / "no_sysfs") == NumaBinding(frozenset({0}))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_the_kernel_reports_the_binding():
         pytest.skip("the kernel has no NUMA")
 
     def bind():
-        if refused := Binding(cpus, nodes[0]).apply():
+        if refused := NumaBinding(cpus, nodes[0]).apply():
             pytest.skip(f"the system refuses {refused}")
         return os.sched_getaffinity(0), Path("/proc/thread-self/numa_maps").read_text().split()[1]
 
@@ -84,6 +86,6 @@ def test_the_kernel_reports_the_binding():
 
 
 def test_refusals_are_returned():
-    cpus, memory = in_a_thread(Binding(frozenset({100_000}), 1000).apply)
+    cpus, memory = in_a_thread(NumaBinding(frozenset({100_000}), 1000).apply)
     assert cpus == "CPUs 100000 (Invalid argument)"
     assert memory.startswith("the memory of NUMA node 1000 (")

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 import spanmem
-from spanmem.device import compiler
-from spanmem.table.partition.cuda import SOURCE, WIDE
+from spanmem.device.kernels import cuda_compiler
+from spanmem.table.kernels.partition.cuda import KERNELS as PARTITION
+from spanmem.table.kernels.partition.cuda import WIDE
 
 pytest.importorskip("cuda.core")
 KERNELS = [(path, ()) for path in sorted(Path(spanmem.__file__).parent.rglob("*.cu"))]
@@ -14,11 +15,11 @@ KERNELS = [(path, ()) for path in sorted(Path(spanmem.__file__).parent.rglob("*.
 @pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_100", marks=pytest.mark.lengthy)])
 @pytest.mark.parametrize(
     ("source", "defines"),
-    [*KERNELS, (SOURCE, WIDE)],
+    [*KERNELS, (PARTITION.source, WIDE)],
     ids=lambda value: value.parent.name if isinstance(value, Path) else "".join(value),
 )
 def test_every_kernel_compiles_without_a_gpu(source, defines, arch, tmp_path):
-    assert compiler.build(source, arch, defines, tmp_path).startswith(b"\x7fELF")
+    assert cuda_compiler.build(source, arch, defines, tmp_path).startswith(b"\x7fELF")
 
 
 @pytest.fixture
@@ -30,17 +31,17 @@ def source(tmp_path):
 
 
 def test_the_cache_is_used_until_a_header_changes(source, tmp_path, monkeypatch):
-    first = compiler.build(source, "sm_90", (), tmp_path)
+    first = cuda_compiler.build(source, "sm_90", (), tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr(compiler, "_compile")
-        assert compiler.build(source, "sm_90", (), tmp_path) == first
+        patch.delattr(cuda_compiler, "_compile")
+        assert cuda_compiler.build(source, "sm_90", (), tmp_path) == first
     (tmp_path / "value.cuh").write_text("#define VALUE 2\n")
-    assert compiler.build(source, "sm_90", (), tmp_path) != first
+    assert cuda_compiler.build(source, "sm_90", (), tmp_path) != first
 
 
 def test_a_damaged_or_unwritable_cache_does_no_harm(source, tmp_path):
-    first = compiler.build(source, "sm_90", (), tmp_path)
+    first = cuda_compiler.build(source, "sm_90", (), tmp_path)
     (entry,) = (tmp_path / "kernels").iterdir()
     entry.write_bytes(entry.read_bytes()[:100])
-    assert compiler.build(source, "sm_90", (), tmp_path) == first
-    assert compiler.build(source, "sm_90", (), source) == first
+    assert cuda_compiler.build(source, "sm_90", (), tmp_path) == first
+    assert cuda_compiler.build(source, "sm_90", (), source) == first

@@ -7,7 +7,7 @@ import pytest
 import spanmem as sm
 from spanmem.config import Settings
 from spanmem.device import discovery, host
-from spanmem.launch.placement import place
+from spanmem.launch.topology.placement import place_ranks
 
 GiB = 1 << 30
 
@@ -36,8 +36,8 @@ def test_a_name_that_is_not_one_gpu(three_gpus, monkeypatch, visible):
 
 
 def test_ranks_take_cards_in_turn_and_share_their_budgets(three_gpus):
-    assert len(place(Settings(), None)) == 5
-    ranks = place(Settings(), 6)
+    assert len(place_ranks(Settings(), None)) == 5
+    ranks = place_ranks(Settings(), 6)
     assert [rank.budgets.device // GiB for rank in ranks] == [32, 32, 8, 8, 8, 32]
     assert [card.uuid for card in ranks[1].cards] == ["GPU-bb", "MIG-0", "MIG-2", "MIG-3", "GPU-aa"]
     assert ranks[0].cards[0].cpus == {1, 2, 64}
@@ -47,13 +47,13 @@ def test_ranks_take_cards_in_turn_and_share_their_budgets(three_gpus):
 def test_a_gpu_that_cannot_be_used_is_an_error_with_the_cure(three_gpus, monkeypatch):
     monkeypatch.setattr(discovery, "missing_gpu_packages", lambda: ["cupy"])
     with pytest.raises(sm.DeviceUnusable, match="no cupy; run pip install 'cupy-cuda12x"):
-        discovery.choose_cards("auto")
-    assert discovery.choose_cards("cpu") == []
+        discovery.choose_devices("auto")
+    assert discovery.choose_devices("cpu") == []
 
 
 def test_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert discovery.choose_cards("auto") == []
+    assert discovery.choose_devices("auto") == []
     with pytest.raises(sm.DeviceUnusable, match="no GPU is visible"):
         sm.Session(device="cuda")
 

@@ -5,7 +5,7 @@ import sys
 MODULE = """
 import sys
 import numpy as np
-from spanmem.device.pointers import kernel
+from spanmem.device.kernels.intrinsics import kernel
 
 @kernel
 def total(n):
@@ -44,7 +44,7 @@ def test_ranks_that_compile_different_signatures_at_once_do_not_mix_them_up(tmp_
     """One writes the index last, and the other its code."""
     (program := tmp_path / "program.py").write_text(
         "import sys\n"
-        "from spanmem.device.pointers import kernel\n"
+        "from spanmem.device.kernels.intrinsics import kernel\n"
         "twice = kernel(lambda x: x + x)\n"
         "print(twice(1.25 if sys.argv[1] == 'float' else 3), len(twice.stats.cache_hits))\n"
     )

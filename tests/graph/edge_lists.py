@@ -47,7 +47,7 @@ def everything(tensor):
 
 def check_graph(graph, edges, sources, targets=None):
     """Against a stable sort. Each rank looks at the rows that it holds."""
-    targets, found = sources if targets is None else targets, graph._adjacency
+    targets, found = sources if targets is None else targets, graph.adjacency
     order = np.argsort(edges.dst, kind="stable")
     offsets = np.append(0, np.bincount(edges.dst, minlength=targets).cumsum())
     assert (graph.num_sources, graph.num_targets, graph.num_edges) == (sources, targets, len(order))
@@ -78,15 +78,15 @@ def leaving_nothing(ctx):
 
     def spillable():
         gc.collect()
-        memory.collect()
+        runtime.memory.collect()
         # Reading an input may leave a copy of it in a second tier.
-        buffers = {buffer for tier in memory._residents.values() for buffer in tier}
+        buffers = {buffer for tier in runtime.memory._residents.values() for buffer in tier}
         return sum(buffer.nbytes for buffer in buffers)
 
     def open_stores():
-        return {store for store in memory.stores if not store.closed}
+        return {store for store in runtime.stores if not store.closed}
 
-    memory = ctx._manager
+    runtime = ctx.runtime
     before, stores = spillable(), open_stores()
     yield
     assert open_stores() <= stores

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import spanmem as sm
 from tests.graph.edge_lists import Edges, check_graph, everything, leaving_nothing, own
 from tests.store.arrays import LAYOUTS, LOCATIONS, on
-from tests.store.filing import check, refused, sample, tensor_of
+from tests.store.file_checks import check, refused, sample, tensor_of
 
 BUYS, KNOWS, LIKES = ("user", "buys", "item"), ("user", "knows", "user"), ("user", "likes", "item")
 EDGES = Edges.random(3000, 200)
@@ -81,7 +81,7 @@ def test_ids_weights_and_times_of_any_type(pair):
             src, dst = ([], []) if ctx.rank else ([0, 1], [1, 0])
             given = {name: [] if ctx.rank else values for name, values in given.items()}
             with sm.Graph.from_edges(src, dst, **given) as g:
-                found = everything(getattr(g._adjacency, *given))
+                found = everything(getattr(g.adjacency, *given))
                 return found.dtype, found.tolist()[::-1]
 
         assert kept(weights=np.array([0.1, 0.0])) == ("f8", [0.1, 0.0])
@@ -121,7 +121,7 @@ def test_other_weights_and_times_share_the_topology(ranks):
                     with weighted.with_times(on(ctx, EDGES.times)) as both:
                         check_graph(both, EDGES, 200)
                         assert both.neighbours is g.neighbours and both.edge_attrs is g.edge_attrs
-                        assert both._adjacency.times.location == g.location
+                        assert both.adjacency.times.location == g.location
                     check_graph(weighted, Edges(bare.src, bare.dst, EDGES.weights), 200)
                 with g.with_times(ages, of="sources") as timed:
                     check_graph(timed, Edges(bare.src, bare.dst, None, ages[bare.src]), 200)
@@ -134,10 +134,10 @@ def test_a_callers_csr_is_borrowed(pair):
     def job(ctx):
         with tensor_of(np.array([0, 2, 2, 3])) as offsets, tensor_of(np.array([9, 4, 0, 1])) as all:
             with sm.Graph.from_csr(offsets, all[1:], num_sources=5) as g:
-                assert (g.num_nodes, g.num_edges, g._adjacency.aligned) == ((5, 3), 3, False)
+                assert (g.num_nodes, g.num_edges, g.adjacency.aligned) == ((5, 3), 3, False)
                 with g.with_weights([1, 2, 3]) as a, a.with_times(np.arange(5), "sources") as b:
-                    check(b._adjacency.weights, np.array([1, 2, 3], "f4"))
-                    check(b._adjacency.times, np.array([4, 0, 1]))
+                    check(b.adjacency.weights, np.array([1, 2, 3], "f4"))
+                    check(b.adjacency.times, np.array([4, 0, 1]))
             check(all, np.array([9, 4, 0, 1]))
             make = sm.Graph.from_csr
             refused(TypeError, "offsets must be a DistTensor, not a list", make, [0], all)

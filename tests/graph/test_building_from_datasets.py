@@ -7,7 +7,7 @@ import pytest
 
 import spanmem as sm
 from tests.graph.edge_lists import Edges, check_graph, dataset, everything, leaving_nothing
-from tests.store.filing import check, check_and_close, refused, sample
+from tests.store.file_checks import check, check_and_close, refused, sample
 
 BUYS, KNOWS = ("user", "buys", "item"), ("user", "knows", "user")
 EDGES = Edges.random(2000, 100)
@@ -50,7 +50,7 @@ def test_columns_of_any_fitting_type(ctx):
         ends = pa.array([0, 1], "uint8"), pa.array([1, 0], "int16").dictionary_encode()
         ds = dataset(ctx, a=ends[0], b=ends[1], c=values)
         with sm.Graph.from_dataset(ds, "a", "b", **{role: "c"}) as g:
-            found = everything(getattr(g._adjacency, role))
+            found = everything(getattr(g.adjacency, role))
         return found.dtype, found.tolist()[::-1]
 
     halves = pa.array([decimal.Decimal("0.5"), decimal.Decimal("2.0")])

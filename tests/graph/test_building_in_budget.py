@@ -4,7 +4,7 @@ import pytest
 
 import spanmem as sm
 from tests.graph.edge_lists import Edges, check_graph, dataset
-from tests.store.filing import check, refused
+from tests.store.file_checks import check, refused
 
 MiB = 1 << 20
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanmem as sm
-from tests.graph.drawing import check, check_typed, graph_of, plain, skewed
 from tests.graph.edge_lists import Edges
+from tests.graph.reference_sampler import check, check_typed, graph_of, plain, skewed
 from tests.store.arrays import host, on
 
 EDGES = skewed()
@@ -218,7 +218,7 @@ def test_threads_sample_at_once(ctx, graph):
 def test_memory_stays_flat_over_ten_thousand_rounds(ctx, graph):
     def used():
         gc.collect()
-        ctx._manager.collect()
+        ctx.runtime.memory.collect()
         stats = ctx.stats()
         return stats.peak_device_bytes, stats.peak_host_bytes, len(gc.get_objects())
 

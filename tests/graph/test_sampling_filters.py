@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import spanmem as sm
-from tests.graph.drawing import check, check_chances, check_typed, graph_of, plain
 from tests.graph.edge_lists import Edges
+from tests.graph.reference_sampler import check, check_chances, check_typed, graph_of, plain
 from tests.graph.test_sampling import EDGES, HUB, RULES, SEEDS, TIMES
 from tests.graph.test_sampling_on_ranks import csr_of
 from tests.store.arrays import LAYOUTS, host, on

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import spanmem as sm
-from tests.graph.drawing import check, graph_of, plain
+from tests.graph.reference_sampler import check, graph_of, plain
 from tests.graph.test_sampling import EDGES, RULES, SEEDS
 from tests.store.arrays import LAYOUTS, LOCATIONS, on
 

@@ -43,20 +43,22 @@ def kernels(major):
     import cupy
     from cuda.bindings import nvrtc
 
-    from spanmem.device import compiler, discovery
-    from spanmem.table.partition.cuda import SOURCE, WIDE
+    from spanmem.device import discovery
+    from spanmem.device.kernels import cuda_compiler
+    from spanmem.table.kernels.partition.cuda import KERNELS as PARTITION
+    from spanmem.table.kernels.partition.cuda import WIDE
 
     assert cupy.ndarray and not discovery.missing_gpu_packages()
     assert nvrtc.nvrtcVersion()[1] == int(major)
     sources = [(path, ()) for path in Path(sm.__file__).parent.rglob("*.cu")]
-    for source, defines in [*sources, (SOURCE, WIDE)]:
-        assert compiler.build(source, "sm_90", defines, "kernels").startswith(b"\x7fELF")
+    for source, defines in [*sources, (PARTITION.source, WIDE)]:
+        assert cuda_compiler.build(source, "sm_90", defines, "kernels").startswith(b"\x7fELF")
 
 
-def nccl():
-    from spanmem.device import nccl
+def nccl_library():
+    from spanmem.comm.lanes import nccl_library
 
-    assert nccl.version() >= 22800
+    assert nccl_library.version() >= 22800
     loaded = [line for line in Path("/proc/self/maps").read_text().split() if "libnccl" in line]
     assert loaded and all(Path(path).is_relative_to(sys.prefix) for path in loaded)
 

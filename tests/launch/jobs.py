@@ -84,7 +84,7 @@ def shuffle_until_it_fails(ctx, phase, fault, folder, cut=None):
             reach("nccl")
 
     (folder / f"pid-{os.getpid()}").touch()
-    courier = ctx._group.courier
+    courier = ctx.comm_runtime.transfers
     carry = courier._carry
     courier._carry = lambda *transfer: (reach("transfer"), carry(*transfer))
     if phase == "nccl":

@@ -43,7 +43,7 @@ def outlast_rank_0(**settings):
         sm.all_reduce(ones)
         sm.barrier()  # so that no transfer is under way when it leaves
         if ctx.rank:
-            until(lambda: ctx._group.courier._lanes["nccl"]._stopping, "rank 0 to leave")
+            until(lambda: ctx.comm_runtime.transfers._lanes["nccl"]._stopping, "rank 0 to leave")
             other = 3 - ctx.rank
             before = ctx.stats().lanes[other]
             sm.send("looked", other), sm.recv(other)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
-from spanmem.launch.launchers import find_launch
+from spanmem.launch.rendezvous.environment import read_launch_environment
 
 SCRIPT = """
 import sys, spanmem as sm
@@ -170,4 +170,4 @@ SLURMS = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
 def test_the_innermost_launcher_counts(variables, wanted, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
-    assert astuple(find_launch())[:4] == wanted
+    assert astuple(read_launch_environment())[:4] == wanted

@@ -65,7 +65,7 @@ def test_a_trace_comes_to_the_caller_and_leaves_the_workers_unwatched(client, tm
     sm.run(swap, client=client, profile=tmp_path / "t")
     names = traces.names(tmp_path / "t")
     assert names[0] & names[1] >= {"job: swap", "receive"}
-    assert sm.run(lambda ctx: ctx._manager.recorder.watchers, client=client) == [(), ()]
+    assert sm.run(lambda ctx: ctx.runtime.recorder.watchers, client=client) == [(), ()]
     watch.until(lambda: not leftovers(client), "the ranks' threads to end")
 
 
@@ -106,13 +106,13 @@ def test_init_in_a_task_shares_the_workers_memory_and_leaves_it_in_place(client)
     def task():
         from distributed import get_worker
 
-        from spanmem.memory import process
+        from spanmem.runtime import current
 
         with sm.init() as ctx:
-            shared = ctx._manager is get_worker().data.memory
+            shared = ctx.runtime is get_worker().data.runtime
         with sm.init(device="cpu", host_memory="8MiB") as ctx:
             own = ctx.memory.host_budget
-        return shared, own, process.installed() is get_worker().data.memory
+        return shared, own, current.installed() is get_worker().data.runtime
 
     assert client.submit(task).result() == (True, 8 * MiB, True)
 
@@ -156,7 +156,7 @@ def test_a_failed_jobs_thread_does_not_speak_for_the_next_job(client, tmp_path):
 
 def test_trouble_after_a_job_has_returned_ends_the_session(client):
     def job(ctx):
-        ctx._comm.end_job = lambda: 1 / 0
+        ctx.communicator.end_job = lambda: 1 / 0
 
     with sm.Session(client=client) as session:
         with pytest.raises(ZeroDivisionError):
@@ -217,7 +217,7 @@ def test_plain_workers_in_this_process_get_budgets_of_their_own():
     ):
         with sm.Session(client=client, device="cpu", **jobs.BUDGETS) as session:
             assert len(session.run(jobs.tour)) == 3
-            tables = session.run(lambda c: sm.Table.from_arrow({"k": [1]})._memory is c._manager)
+            tables = session.run(lambda c: sm.Table.from_arrow({"k": [1]})._runtime is c.runtime)
             assert tables == [True] * 3
             assert session.run(lambda ctx: ctx.memory.host_budget) == [16 * MiB] * 3
         assert client.submit(sum, [1, 2]).result() == 3
@@ -232,6 +232,8 @@ def test_plain_workers_keep_to_their_limit_and_their_own_settings(tmp_path):
         Client(cluster, set_as_default=False) as client,
         sm.Session(client=client) as session,
     ):
-        found = session.run(lambda ctx: (ctx.memory.host_budget, ctx._manager.disk.folder.path))
+        found = session.run(
+            lambda ctx: (ctx.memory.host_budget, ctx.runtime.memory.disk.folder.path)
+        )
         assert session._crew._pulse._timeout == 77
     assert found == [(300 * MiB, str(tmp_path))]

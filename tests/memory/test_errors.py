@@ -19,15 +19,15 @@ import pytest
 import spanmem as sm
 from spanmem.device import arrays
 from spanmem.device.gpu import DriverError
-from spanmem.memory import access
 from spanmem.memory.buffer import Tier
-from spanmem.memory.device_slabs import DeviceSlabs
-from spanmem.memory.host_slabs import HostSlabs
-from spanmem.memory.pool import Pool
-from spanmem.memory.work import perform
+from spanmem.memory.pools.device_slabs import DeviceSlabs
+from spanmem.memory.pools.host_slabs import HostSlabs
+from spanmem.memory.pools.slab_pool import SlabPool
+from spanmem.runtime import buffer_access
+from spanmem.runtime.work import run_operator
 
 MiB = 1 << 20
-PACKAGE = os.path.dirname(access.__file__)
+PACKAGE = os.path.dirname(buffer_access.__file__)
 
 
 @pytest.fixture
@@ -42,13 +42,13 @@ def small(device, tmp_path):
 
 def exercise(ctx, kept):
     """Allocate, spill, fetch, split, borrow, reserve and free. Fills ``kept`` with buffers."""
-    memory = ctx._manager
-    xp = memory.gpu.cupy if memory.gpu else np
-    size = memory.pools[memory.compute].budget // 5
+    runtime = ctx.runtime
+    xp = runtime.gpu.cupy if runtime.gpu else np
+    size = runtime.memory.pools[runtime.memory.compute_tier].budget // 5
 
     def halves(work):
         work.read(kept[0])
-        return work.publish_parts(work.allocate(size), [0, 4096, 8192])
+        return work.make_parts_spillable(work.allocate(size), [0, 4096, 8192])
 
     def greedy(work):
         if next(attempts) == 0:
@@ -56,39 +56,45 @@ def exercise(ctx, kept):
         work.allocate(3 * size)
 
     attempts = itertools.count()
-    for mark in range(9 if memory.gpu else 6):
-        kept[mark] = access.copy_in(memory, xp.full(size, mark, np.uint8))
-    parts = perform(memory, halves)
-    borrowed = memory.borrow(xp.zeros(size // 2, np.uint8))
-    view = access.lend(memory, kept[1])
-    memory.hold(kept[2], Tier.HOST, pageable=True)
+    for mark in range(9 if runtime.gpu else 6):
+        kept[mark] = buffer_access.copy_in(runtime, xp.full(size, mark, np.uint8))
+    parts = run_operator(runtime, halves)
+    borrowed = runtime.memory.borrow(xp.zeros(size // 2, np.uint8))
+    view = buffer_access.borrow_view(runtime, kept[1])
+    runtime.memory.pin(kept[2], Tier.HOST, pageable=True)
     del parts, borrowed, view, kept[3]
-    perform(memory, greedy)
+    run_operator(runtime, greedy)
     with ctx.memory.reserve(2 * size):
         pass
-    memory.trim()
+    runtime.memory.trim()
 
 
 def check_sound(ctx, kept):
     """The buffers are whole, another thread can work, and the whole budget comes back."""
-    memory, passed = ctx._manager, []
-    assert not memory.working.inside()
+    runtime, passed = ctx.runtime, []
+    assert not runtime.memory.operations.inside()
 
     def check():
         for mark in list(kept):
-            found = access.lend(memory, kept.pop(mark))
+            found = buffer_access.borrow_view(runtime, kept.pop(mark))
             assert found.min() == mark == found.max()
             del found
         gc.collect()
-        memory.trim()
-        for tier, pool in memory.pools.items():
-            assert (pool.taken, pool.charged, memory.spillable_bytes(tier)) == (0, 0, 0)
-            whole = perform(memory, lambda _, t=tier, p=pool: memory.allocate(t, p.budget))
+        runtime.memory.trim()
+        for tier, pool in runtime.memory.pools.items():
+            assert (pool.used_bytes, pool.charged_bytes, runtime.memory.spillable_bytes(tier)) == (
+                0,
+                0,
+                0,
+            )
+            whole = run_operator(
+                runtime, lambda _, t=tier, p=pool: runtime.memory.allocate(t, p.budget)
+            )
             assert pool.try_allocate(1) is None
             assert pool.peak <= pool.budget or tier is Tier.HOST  # a pageable copy may overdraw
             del whole
-        memory.trim()
-        assert memory.disk._used == 0
+        runtime.memory.trim()
+        assert runtime.memory.disk.used_bytes == 0
         passed.append(True)
 
     thread = threading.Thread(target=check, daemon=True)
@@ -242,7 +248,7 @@ def fake_gpu(failing):
 @pytest.mark.parametrize("failing", range(32))
 def test_a_driver_call_that_fails_while_device_slabs_are_made_moved_or_released(failing):
     gpu = fake_gpu(failing)
-    pool, blocks = Pool(6 * MiB, DeviceSlabs(6 * MiB, gpu), gpu), []
+    pool, blocks = SlabPool(6 * MiB, DeviceSlabs(6 * MiB, gpu), gpu), []
     with pytest.raises(DriverError):
         for _ in range(6):
             blocks.append(pool.try_allocate(MiB))
@@ -255,12 +261,12 @@ def test_a_driver_call_that_fails_while_device_slabs_are_made_moved_or_released(
     assert used == gpu.driver.mapped.keys() and len(gpu.driver.handles) == 6
     blocks.clear()
     pool.trim()
-    assert (pool.taken, gpu.driver.handles, gpu.driver.mapped) == (0, set(), {})
+    assert (pool.used_bytes, gpu.driver.handles, gpu.driver.mapped) == (0, set(), {})
 
 
 def test_a_slab_that_could_not_be_pinned_is_not_used_again():
     gpu = fake_gpu(failing=2)
-    pool = Pool(4 * MiB, HostSlabs(4 * MiB, gpu), gpu)
+    pool = SlabPool(4 * MiB, HostSlabs(4 * MiB, gpu), gpu)
     with pytest.raises(sm.OutOfMemory, match="cannot pin"):
         pool.try_allocate(MiB)
     block = pool.try_allocate(4 * MiB)
@@ -268,4 +274,4 @@ def test_a_slab_that_could_not_be_pinned_is_not_used_again():
     assert len(gpu.driver.pinned) == 4 * MiB // pool.slabs.size
     del block
     pool.trim()
-    assert (pool.taken, gpu.driver.pinned) == (0, set())
+    assert (pool.used_bytes, gpu.driver.pinned) == (0, set())

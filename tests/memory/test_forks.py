@@ -10,8 +10,9 @@ import pytest
 
 import spanmem as sm
 from spanmem import context
-from spanmem.device import forks, machine_code
-from spanmem.memory import process
+from spanmem.device import forks
+from spanmem.device.kernels import module
+from spanmem.runtime import current
 from tests.forking import another_thread_inside, fork
 from tests.workers import MiB
 
@@ -38,7 +39,7 @@ def test_it_leaves_its_parents_spilled_rows_alone(on_one_cpu_rank, child):
                 assert not damaged(tables(range(500, 580)) | {3: first[3]})
             else:
                 del first[1], first[2]
-                ctx._manager.collect()
+                ctx.runtime.memory.collect()
 
         finish = fork(work)
         first = {number: first[number] for number in range(10)}  # so that it spills others
@@ -58,7 +59,7 @@ def checks(made):
 @pytest.mark.parametrize("holder", ["manager", "pool"])
 def test_it_refuses_memory_that_was_half_changed(on_one_cpu_rank, holder):
     def job(ctx):
-        check, memory = checks(tables(range(80))), ctx._manager
+        check, runtime = checks(tables(range(80))), ctx.runtime
 
         def refused():
             with pytest.raises(RuntimeError, match="while another thread was allocating"):
@@ -68,7 +69,9 @@ def test_it_refuses_memory_that_was_half_changed(on_one_cpu_rank, holder):
             refused()
             assert fork(refused)() == 0
 
-        with another_thread_inside(memory._lock if holder == "manager" else memory._host._lock):
+        with another_thread_inside(
+            runtime.memory._lock if holder == "manager" else runtime.memory._host._lock
+        ):
             during = fork(refused_in_its_child_too)()
         return during, fork(check)()
 
@@ -77,17 +80,26 @@ def test_it_refuses_memory_that_was_half_changed(on_one_cpu_rank, holder):
 
 def test_it_needs_no_other_lock_that_a_thread_had(on_one_cpu_rank):
     def job(ctx):
-        check, memory = checks(tables(range(80))), ctx._manager
+        check, runtime = checks(tables(range(80))), ctx.runtime
 
         def work():
             check()
             assert ctx.stats().spilled_to_disk_bytes > 0
-            memory._host.overdraw(0)
-            with process._lock, context._lock, memory.working._retry_turn:
+            runtime.memory._host.overdraw(0)
+            with current._lock, context._lock, runtime.memory.operations._retry_turn:
                 pass
 
-        locks = memory.recorder._lock, memory.copier._lock, memory.disk._lock, process._lock
-        locks += context._lock, memory._host._charging, memory.working._retry_turn
+        locks = (
+            runtime.recorder._lock,
+            runtime.memory.copier._lock,
+            runtime.memory.disk._lock,
+            current._lock,
+        )
+        locks += (
+            context._lock,
+            runtime.memory._host._charging,
+            runtime.memory.operations._retry_turn,
+        )
         with another_thread_inside(*locks):
             return fork(work)()
 
@@ -97,7 +109,7 @@ def test_it_needs_no_other_lock_that_a_thread_had(on_one_cpu_rank):
 def test_it_reads_a_table_that_another_thread_was_fetching_from_disk(on_one_cpu_rank):
     def job(ctx):
         made, gate, parent = tables(range(80)), threading.Barrier(2), os.getpid()
-        read, first = ctx._manager.copier.read, [True]
+        read, first = ctx.runtime.memory.copier.read, [True]
 
         def slow(*arguments, **options):
             if os.getpid() == parent and first and first.pop():
@@ -105,7 +117,7 @@ def test_it_reads_a_table_that_another_thread_was_fetching_from_disk(on_one_cpu_
             read(*arguments, **options)
 
         with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
-            patch.setattr(ctx._manager.copier, "read", slow)
+            patch.setattr(ctx.runtime.memory.copier, "read", slow)
             fetching = pool.submit(damaged, {0: made[0]})
             gate.wait(60)
             status = fork(checks(made))()
@@ -117,26 +129,26 @@ def test_it_reads_a_table_that_another_thread_was_fetching_from_disk(on_one_cpu_
 
 def test_it_does_not_wait_for_memory_that_another_thread_would_have_freed(on_one_cpu_rank):
     def job(ctx):
-        memory, size = ctx._manager, ctx.memory.host_budget * 2 // 3
+        runtime, size = ctx.runtime, ctx.memory.host_budget * 2 // 3
 
         def work():
             with pytest.raises(sm.OutOfMemory):
                 ctx.memory.reserve(size)
 
-        working = memory.working
+        working = runtime.memory.operations
         with ctx.memory.reserve(size), another_thread_inside(working.first_try(), working):
             return fork(work)()
 
     assert on_one_cpu_rank(job) == 0
 
 
-def test_it_refuses_machine_code_that_was_half_loaded(on_one_cpu_rank):
+def test_it_refuses_kernels_that_were_half_loaded(on_one_cpu_rank):
     def job(ctx):
         def work():
             with pytest.raises(RuntimeError, match="while another thread was loading"):
-                machine_code.Entry("spanmem", "any")()
+                module.KernelModule(sm.__file__).cpu.kernel()
 
-        with another_thread_inside(machine_code._lock):
+        with another_thread_inside(module._lock):
             return fork(work)()
 
     assert on_one_cpu_rank(job) == 0

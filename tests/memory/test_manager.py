@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import spanmem as sm
-from spanmem.memory import access
 from spanmem.memory.buffer import Tier
-from spanmem.memory.work import Work
+from spanmem.runtime import buffer_access
+from spanmem.runtime.work import Work
 
 MiB = 1 << 20
 
@@ -21,23 +21,23 @@ def payload(seed, nbytes=MiB + 13):
     return np.random.default_rng(seed).integers(0, 256, nbytes, np.uint8)
 
 
-def store(memory, seed):
+def store(runtime, seed):
     """A buffer whose only copy is in the compute tier."""
-    return access.copy_in(
-        memory, memory.gpu.cupy.asarray(payload(seed)) if memory.gpu else payload(seed)
+    return buffer_access.copy_in(
+        runtime, runtime.gpu.cupy.asarray(payload(seed)) if runtime.gpu else payload(seed)
     )
 
 
-def holds(memory, buffer, seed):
-    found = access.lend(memory, buffer)
-    return np.array_equal(found.get() if memory.gpu else found, payload(seed))
+def holds(runtime, buffer, seed):
+    found = buffer_access.borrow_view(runtime, buffer)
+    return np.array_equal(found.get() if runtime.gpu else found, payload(seed))
 
 
 def test_buffers_return_from_every_tier_and_evicting_again_is_free(tight):
-    memory = tight._manager
-    buffers = [store(memory, seed) for seed in range(80)]
+    runtime = tight.runtime
+    buffers = [store(runtime, seed) for seed in range(80)]
     for _ in range(2):
-        assert all(holds(memory, buffer, seed) for seed, buffer in enumerate(buffers))
+        assert all(holds(runtime, buffer, seed) for seed, buffer in enumerate(buffers))
     stats = tight.stats()
     assert 40 * MiB < stats.spilled_to_disk_bytes <= sum(buffer.nbytes for buffer in buffers)
     assert (stats.spilled_to_host_bytes > 0) == (tight.device == "cuda")
@@ -45,7 +45,7 @@ def test_buffers_return_from_every_tier_and_evicting_again_is_free(tight):
 
 
 def test_any_range_can_be_read_from_the_disk(tight):
-    extent = tight._manager.disk.allocate(payload(0).nbytes)
+    extent = tight.runtime.memory.disk.allocate(payload(0).nbytes)
     for part in np.split(payload(0), [1 << 17]):
         extent.append(part.data)
     for start, length in [(0, 0), (5, 9), (65535, 2), (65536, 65536), (70_000, 900_000), (MiB, 13)]:
@@ -55,44 +55,47 @@ def test_any_range_can_be_read_from_the_disk(tight):
 
 
 def test_a_held_buffer_never_moves(tight):
-    memory = tight._manager
-    buffer = store(memory, 0)
-    view = access.lend(memory, buffer)
-    others = [store(memory, seed) for seed in range(1, 50)]
-    assert memory.compute in buffer.blocks and memory.compute not in others[0].blocks
+    runtime = tight.runtime
+    buffer = store(runtime, 0)
+    view = buffer_access.borrow_view(runtime, buffer)
+    others = [store(runtime, seed) for seed in range(1, 50)]
+    assert (
+        runtime.memory.compute_tier in buffer.blocks
+        and runtime.memory.compute_tier not in others[0].blocks
+    )
     assert view.tobytes() == payload(0).tobytes()
 
 
 def test_a_reservation_spills_others_and_gives_the_memory_back(tight):
-    memory = tight._manager
-    pool = memory.pools[memory.compute]
-    buffers = [store(memory, seed) for seed in range(10)]
+    runtime = tight.runtime
+    pool = runtime.memory.pools[runtime.memory.compute_tier]
+    buffers = [store(runtime, seed) for seed in range(10)]
     with tight.memory.reserve("12MiB") as reservation:
         assert reservation.nbytes == 12 * MiB
-        assert pool.taken - pool.charged <= 4 * MiB
-        tier = memory.compute.value
+        assert pool.used_bytes - pool.charged_bytes <= 4 * MiB
+        tier = runtime.memory.compute_tier.value
         wanted = f"8 MiB of {tier} memory from a budget of 16 MiB: reservations .* hold 12 MiB"
         with pytest.raises(sm.OutOfMemory, match=wanted):
             tight.memory.reserve("8MiB")
     with tight.memory.reserve(1.0):
-        assert pool.taken == pool.charged
-    assert all(holds(memory, buffer, seed) for seed, buffer in enumerate(buffers))
+        assert pool.used_bytes == pool.charged_bytes
+    assert all(holds(runtime, buffer, seed) for seed, buffer in enumerate(buffers))
     with pytest.raises(MemoryError, match="17 MiB"):
         tight.memory.reserve("17MiB")
 
 
 def test_inputs_count_while_we_hold_them(tight):
-    pool = tight._manager.pools[tight._manager.compute]
+    pool = tight.runtime.memory.pools[tight.runtime.memory.compute_tier]
     xp = np if tight.device == "cpu" else pytest.importorskip("cupy")
     with sm.Table.from_arrow({"x": xp.arange(100_000)}):
-        assert pool.charged == 800_000
-    assert pool.charged == 0
+        assert pool.charged_bytes == 800_000
+    assert pool.charged_bytes == 0
 
 
 def test_threads_wait_for_each_others_memory_rather_than_fail(tight):
     def work(seed):
         for _ in range(20):
-            with Work(tight._manager) as work:
+            with Work(tight.runtime) as work:
                 work.allocate(10 * MiB)
                 payload(seed)
         return seed
@@ -106,7 +109,7 @@ def test_threads_that_would_wait_for_ever_raise(tight):
 
     def work(_):
         try:
-            with Work(tight._manager) as work:
+            with Work(tight.runtime) as work:
                 work.allocate(6 * MiB)
                 both.wait()
                 work.allocate(6 * MiB)
@@ -118,25 +121,25 @@ def test_threads_that_would_wait_for_ever_raise(tight):
 
 
 def test_the_spill_file_is_private_and_has_no_name_and_damage_is_found(tight, tmp_path):
-    memory = tight._manager
-    buffers = [store(memory, seed) for seed in range(60)]
-    descriptor = memory.disk._file.fileno()
+    runtime = tight.runtime
+    buffers = [store(runtime, seed) for seed in range(60)]
+    descriptor = runtime.memory.disk._file.fileno()
     assert os.readlink(f"/proc/self/fd/{descriptor}").startswith(str(tmp_path))
     assert stat.S_IMODE(os.fstat(descriptor).st_mode) == 0o600
     assert not os.listdir(tmp_path)
     os.pwrite(descriptor, b"rot", 70_000)
     with pytest.raises(sm.DamagedData, match=f"spilled to {tmp_path} came back changed"):
         for buffer in buffers:
-            memory.hold(buffer, Tier.HOST)
+            runtime.memory.pin(buffer, Tier.HOST)
     del buffers, buffer
     gc.collect()
-    memory.collect()
-    assert memory.disk._file is None
+    runtime.memory.collect()
+    assert runtime.memory.disk._file is None
 
 
 def test_a_full_disk_names_the_folder_and_loses_nothing(tight, tmp_path):
-    memory, buffers = tight._manager, []
-    holds(memory, store(memory, 0), 0)
+    runtime, buffers = tight.runtime, []
+    holds(runtime, store(runtime, 0), 0)
     limits, handler = (
         resource.getrlimit(resource.RLIMIT_FSIZE),
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
@@ -145,11 +148,11 @@ def test_a_full_disk_names_the_folder_and_loses_nothing(tight, tmp_path):
     try:
         with pytest.raises(sm.DiskFull, match=f"{tmp_path} is full"):
             for seed in range(80):
-                buffers.append(store(memory, seed))
+                buffers.append(store(runtime, seed))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert all(holds(memory, buffer, seed) for seed, buffer in enumerate(buffers))
+    assert all(holds(runtime, buffer, seed) for seed, buffer in enumerate(buffers))
 
 
 def test_budgets_too_small_to_work_in(device):
@@ -179,12 +182,12 @@ def test_cupy_draws_on_the_budget_of_a_rank_that_we_start():
 
 def test_a_first_try_gives_way_to_a_locks_holder_that_waits_for_memory(tight):
     """Each would otherwise wait for the other, as two of a Dask worker's threads can."""
-    memory, lock, tried = tight._manager, threading.Lock(), threading.Event()
-    working, budget = memory.working, tight.memory.host_budget
+    runtime, lock, tried = tight.runtime, threading.Lock(), threading.Event()
+    working, budget = runtime.memory.operations, tight.memory.host_budget
 
     def first_try():
         with working.first_try(), working:
-            taken = [memory.allocate(Tier.HOST, budget * 3 // 4)]
+            taken = [runtime.memory.allocate(Tier.HOST, budget * 3 // 4)]
             tried.set()
             with pytest.raises(sm.OutOfMemory), working.locking(lock):
                 pass
@@ -194,5 +197,5 @@ def test_a_first_try_gives_way_to_a_locks_holder_that_waits_for_memory(tight):
         with lock:
             gave_way = pool.submit(first_try)
             assert tried.wait(60)
-            assert memory.allocate(Tier.HOST, budget // 2).nbytes >= budget // 2
+            assert runtime.memory.allocate(Tier.HOST, budget // 2).nbytes >= budget // 2
         gave_way.result()

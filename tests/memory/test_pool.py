@@ -15,18 +15,18 @@ steps = st.tuples(
 )
 
 
-def contents(memory, block):
-    return arrays.view(block.address, block.nbytes, None, memory.gpu)
+def contents(runtime, block):
+    return arrays.view(block.address, block.nbytes, None, runtime.gpu)
 
 
 @settings(max_examples=40)
 @given(st.lists(steps, min_size=10, max_size=60))
 def test_blocks_never_overlap_or_change_and_the_budget_holds(tight, steps):
-    memory = tight._manager
-    pool, live, charges = memory.pools[memory.compute], [], []
+    runtime = tight.runtime
+    pool, live, charges = runtime.memory.pools[runtime.memory.compute_tier], [], []
     for mark, (step, size) in enumerate(steps):
         if step == "take" and (block := pool.try_allocate(size)):
-            contents(memory, block)[:] = mark
+            contents(runtime, block)[:] = mark
             live.append((block, mark))
         elif step == "free" and live:
             live.pop(size % len(live))
@@ -40,24 +40,24 @@ def test_blocks_never_overlap_or_change_and_the_budget_holds(tight, steps):
         charged = sum(charge.nbytes for charge in charges)
         spans = sorted((b.address, b.address + b.nbytes) for b, _ in live)
         assert all(first[1] <= second[0] for first, second in pairwise(spans))
-        assert sum(b.nbytes for b, _ in live) + charged <= pool.taken <= pool.budget
-    assert all(bool((contents(memory, b) == mark).all()) for b, mark in live)
+        assert sum(b.nbytes for b, _ in live) + charged <= pool.used_bytes <= pool.budget
+    assert all(bool((contents(runtime, b) == mark).all()) for b, mark in live)
     live.clear()
     charges.clear()
     pool.trim()
-    assert pool.taken == 0
+    assert pool.used_bytes == 0
 
 
 def test_scattered_free_memory_serves_one_large_request(tight):
-    memory = tight._manager
-    pool = memory.pools[memory.compute]
+    runtime = tight.runtime
+    pool = runtime.memory.pools[runtime.memory.compute_tier]
     blocks = [pool.try_allocate(2 * MiB) for _ in range(8)]
     assert pool.try_allocate(1) is None
     for mark in range(8):
-        contents(memory, blocks[mark])[:] = mark
+        contents(runtime, blocks[mark])[:] = mark
     del blocks[::2]
-    contents(memory, pool.try_allocate(8 * MiB))[:] = 255
-    assert [int(np.max(contents(memory, block))) for block in blocks] == [1, 3, 5, 7]
+    contents(runtime, pool.try_allocate(8 * MiB))[:] = 255
+    assert [int(np.max(contents(runtime, block))) for block in blocks] == [1, 3, 5, 7]
     assert pool.peak == 16 * MiB
 
 
@@ -69,7 +69,7 @@ def collect_in_a_cycle(make):
 
 
 def test_a_block_that_dies_in_a_cycle_keeps_its_fences_and_owner(tight):
-    pool, ended = tight._manager.pools[tight._manager.compute], []
+    pool, ended = tight.runtime.memory.pools[tight.runtime.memory.compute_tier], []
 
     class Thing:
         done = False
@@ -79,7 +79,7 @@ def test_a_block_that_dies_in_a_cycle_keeps_its_fences_and_owner(tight):
 
     def make():
         block = pool.borrowed(0, 0, Thing(), 0)
-        block.remains.fences[0] = Thing()
+        block.record.fences[0] = Thing()
         return block
 
     collect_in_a_cycle(make)
@@ -102,4 +102,4 @@ def test_arrays_that_die_in_a_cycle_with_their_stream_give_their_memory_back():
         for _ in range(20):
             collect_in_a_cycle(make)
         ctx.memory.reserve("60MiB").close()
-        assert ctx._manager.pools[ctx._manager.compute].busy_bytes() == 0
+        assert ctx.runtime.memory.pools[ctx.runtime.memory.compute_tier].busy_bytes() == 0

@@ -10,7 +10,7 @@ from distributed import Client
 
 import spanmem as sm
 from spanmem.cli import doctor
-from spanmem.memory import spill_folder
+from spanmem.memory.pools import spill_folder
 
 MiB = 1 << 20
 BUDGETS = {"device_memory": "16MiB", "host_memory": "16MiB"}
@@ -35,7 +35,7 @@ def spill(ctx):
     """Spill some tables, and return the path of the spill file."""
     tables = [sm.Table.from_arrow({"x": np.full(MiB // 8, i)}) for i in range(60)]
     assert [int(table["x"].values[0]) for table in tables] == list(range(60))
-    return os.readlink(f"/proc/self/fd/{ctx._manager.disk._file.fileno()}")
+    return os.readlink(f"/proc/self/fd/{ctx.runtime.memory.disk._file.fileno()}")
 
 
 def spill_folder_line():

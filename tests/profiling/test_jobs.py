@@ -40,7 +40,7 @@ def raises(ctx):
 
 def dies(ctx, path):
     if ctx.rank == 1:
-        with ctx._manager.recorder.phase("write"):
+        with ctx.runtime.recorder.phase("write"):
             until(lambda: "write" in traces.names(path)[1], "the span to be in the file")
             os.kill(os.getpid(), signal.SIGKILL)
     sm.barrier()
@@ -94,7 +94,7 @@ def test_counters_follow_the_tiers(device, tmp_path, monkeypatch):
     assert 8 * MiB < most.host <= stats.peak_host_bytes <= 16 * MiB
     assert (8 * MiB < most.device <= 16 * MiB) if device == "cuda" else not most.device
     assert found.summaries[0].counts["spilled_to_disk_bytes"] == stats.spilled_to_disk_bytes
-    assert not ctx._manager.recorder.watchers
+    assert not ctx.runtime.recorder.watchers
     assert not [t for t in threading.enumerate() if t.name in ("spanmem-profile", "spanmem-trace")]
 
 
@@ -117,8 +117,8 @@ def test_a_forked_child_leaves_the_trace_alone(tmp_path):
     with sm.init(device="cpu", profile=tmp_path / "t.json") as ctx:
         if not (child := os.fork()):
             try:
-                ctx._before_close[0]()
-                os._exit(len(ctx._manager.recorder.watchers))
+                ctx.before_close[0]()
+                os._exit(len(ctx.runtime.recorder.watchers))
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
@@ -127,7 +127,7 @@ def test_a_forked_child_leaves_the_trace_alone(tmp_path):
 
 @pytest.mark.parametrize("name", ["missing/t.json", "script.py", "script.py/t", ".", "x" * 300])
 def test_a_bad_path_fails_before_anything_starts(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(sessions, "Processes", lambda chosen: pytest.fail("ranks were started"))
+    monkeypatch.setattr(sessions, "LocalLauncher", lambda chosen: pytest.fail("ranks were started"))
     (script := tmp_path / "script.py").write_text("kept")
     path = tmp_path / name
     for start in (lambda: sm.run(print, profile=path), lambda: sm.init(device="cpu", profile=path)):

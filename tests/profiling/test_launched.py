@@ -38,13 +38,13 @@ if rank:
     clock.monotonic_ns = lambda: time.monotonic_ns() - 3600 * 10**9
     os.environ["SPANMEM_PROFILE"] = "/not/on/this/host.json"
 ctx = sm.init()
-with ctx._manager.recorder.phase("both"):
+with ctx.runtime.recorder.phase("both"):
     sm.barrier()
 if rank:
     try:
         sm.recv(0)
     except sm.RankFailed:  # rank 0 has ended
-        with ctx._manager.recorder.phase("late"):
+        with ctx.runtime.recorder.phase("late"):
             pass
 """)
     assert done.returncode == 0

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 
 import spanmem as sm
 from spanmem.cli import group
-from spanmem.profiling.records import Total, Traffic
+from spanmem.profiling.records import SentBytes, SpanTotal
 from spanmem.profiling.report import page
-from spanmem.profiling.report.findings import Findings
-from spanmem.profiling.report.verdict import verdict_on
+from spanmem.profiling.report.analysis import TraceAnalysis
+from spanmem.profiling.report.bottleneck import diagnose
 from tests.profiling import traces
 from tests.profiling.browser import Browser
 from tests.profiling.traces import MiB
@@ -39,7 +39,7 @@ def test_version_1_opens(tmp_path):
     assert "The likely bottleneck is skew, on rank 1." in said
     assert str(tmp_path / "trace-v1.html") in said
     found = traces.findings(SAMPLE)
-    assert found.jobs == ["lopsided"] and found.ranks[0].sent == [Traffic(1, "direct", 6 * MiB)]
+    assert found.jobs == ["lopsided"] and found.ranks[0].sent == [SentBytes(1, "direct", 6 * MiB)]
     assert max(level.disk for level in found.trace.levels[1]) > 0
 
 
@@ -64,7 +64,7 @@ def test_version_1_opens(tmp_path):
     ],
 )
 def test_the_verdict_follows_from_the_data(shares, fields, headline, evidence):
-    verdict = verdict_on(Findings(traces.made_up(shares, **fields)))
+    verdict = diagnose(TraceAnalysis(traces.made_up(shares, **fields)))
     assert headline in verdict.headline and evidence in verdict.evidence
 
 
@@ -127,13 +127,13 @@ def test_names_and_paths_stay_text(browser, tmp_path, monkeypatch):
     with (
         pytest.raises(ValueError),
         sm.init(device="cpu", profile=path) as ctx,
-        ctx._manager.recorder.span("read", odd),
+        ctx.runtime.recorder.span("read", odd),
     ):
         raise ValueError(odd)
     assert f"read: {shown}" in traces.names(path)[0]
     assert {span["thread"] for span in traces.spans(path)[0]} == {shown}
-    totals = [Total(name, odd, 1, 1.0, 1.0) for name in ("job", "disk write", "disk read", odd)]
-    fields = dict.fromkeys(["host", "gpu", "spill_dir"], odd) | {"sent": [Traffic(0, odd, 1)]}
+    totals = [SpanTotal(name, odd, 1, 1.0, 1.0) for name in ("job", "disk write", "disk read", odd)]
+    fields = dict.fromkeys(["host", "gpu", "spill_dir"], odd) | {"sent": [SentBytes(0, odd, 1)]}
     everywhere = traces.made_up([{}] * 2, failures=[odd], totals=totals, **fields)
 
     browser.call("Page.setBypassCSP", enabled=True)  # the escaping must do by itself

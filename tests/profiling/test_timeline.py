@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from spanmem.profiling import trace
-from spanmem.profiling.levels import coarsened
-from spanmem.profiling.records import Level, Update
-from spanmem.profiling.scribe import Scribe, trace_target
+from spanmem.profiling.downsampling import downsample
+from spanmem.profiling.records import MemorySample, ProfileUpdate
 from spanmem.profiling.timeline import MOST_DETAILS, MOST_THREAD_NAMES, Timeline
+from spanmem.profiling.trace_writer import TraceWriter, trace_file
 from spanmem.stats import Recorder
 from tests.profiling import traces
 
@@ -58,7 +58,7 @@ def test_a_moment_is_shared_by_the_spans_at_work_or_else_goes_to_the_jobs_thread
 
 def test_a_long_job_keeps_its_longest_spans_and_exact_totals(clock, timeline, tmp_path):
     lengths = random.Random(0).choices(range(1, 10_000), k=5000)
-    scribe = Scribe(trace_target(str(tmp_path / "t")), 1)
+    scribe = TraceWriter(trace_file(str(tmp_path / "t")), 1)
     for count, length in enumerate(lengths, start=1):
         end = timeline.begin("store", "gather")
         clock.now += length * 1000
@@ -66,7 +66,7 @@ def test_a_long_job_keeps_its_longest_spans_and_exact_totals(clock, timeline, tm
         if count % 50 == 0:
             ended, unfinished, totals, threads = timeline.take()
             made = traces.made_up([{}], totals=totals, threads=threads, shortest=timeline.shortest)
-            scribe.add(Update(made.summaries[0], ended, unfinished, [], None))
+            scribe.add(ProfileUpdate(made.summaries[0], ended, unfinished, [], None))
     scribe.close()
     kept = sorted(span["dur"] for span in traces.spans(tmp_path / "t")[0] if span["cat"] == "store")
     assert 40 < len(kept) <= 100 and kept == sorted(lengths)[-len(kept) :]
@@ -90,7 +90,9 @@ def test_ever_new_details_and_threads_take_bounded_room(timeline):
 def test_coarser_levels_keep_their_peaks_and_do_not_prolong_them():
     draw, levels = random.Random(0).randrange, []
     for time in range(5000):
-        levels = coarsened([*levels, Level(time, 0, 0, draw(9), 9, 99 * (time == 1234))], 100)
+        levels = downsample(
+            [*levels, MemorySample(time, 0, 0, draw(9), 9, 99 * (time == 1234))], 100
+        )
     assert len(levels) <= 100 and levels == sorted(levels) and levels[-1].time == 4999
     (peak,) = (place for place, level in enumerate(levels) if level.disk == 99)
     assert 700 < levels[peak].time <= 1234 <= levels[peak + 1].time < 1800

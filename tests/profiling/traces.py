@@ -6,9 +6,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from spanmem.profiling import trace
-from spanmem.profiling.records import Level, Summary, Total, Trace, Traffic
-from spanmem.profiling.report.findings import Findings
-from spanmem.profiling.report.verdict import verdict_on
+from spanmem.profiling.records import MemorySample, RankSummary, SentBytes, SpanTotal, Trace
+from spanmem.profiling.report.analysis import TraceAnalysis
+from spanmem.profiling.report.bottleneck import diagnose
 
 MiB = 1 << 20
 
@@ -41,11 +41,11 @@ def names(path):
 
 
 def findings(path):
-    return Findings(trace.read(str(path)))
+    return TraceAnalysis(trace.read(str(path)))
 
 
 def verdict(path):
-    return verdict_on(findings(path))
+    return diagnose(findings(path))
 
 
 def compute(seconds):
@@ -60,9 +60,9 @@ def made_up(shares, *, failures=(), size=None, **fields):
     for rank, own in enumerate(shares):
         until = int(sum(own.values()) * 1e6)
         peers = [peer for peer in range(len(shares)) if peer != rank]
-        sent = [Traffic(peer, "tcp", (1 + rank * peer % 7) * MiB) for peer in peers]
-        totals = [Total(name, "", 10, seconds, seconds) for name, seconds in own.items()]
-        summary = Summary(
+        sent = [SentBytes(peer, "tcp", (1 + rank * peer % 7) * MiB) for peer in peers]
+        totals = [SpanTotal(name, "", 10, seconds, seconds) for name, seconds in own.items()]
+        summary = RankSummary(
             rank,
             f"host{rank // 8}",
             "",
@@ -80,7 +80,9 @@ def made_up(shares, *, failures=(), size=None, **fields):
         )
         summaries.append(summary._replace(**fields))
         levels[rank] = [
-            Level(until * n // 20, *[(n + rank % 5) * MiB, 30 * MiB] * 2, n * (rank + 1) * MiB)
+            MemorySample(
+                until * n // 20, *[(n + rank % 5) * MiB, 30 * MiB] * 2, n * (rank + 1) * MiB
+            )
             for n in range(20)
         ]
     return Trace(size or len(shares), list(failures), summaries, levels)

@@ -16,7 +16,7 @@ import spanmem as sm
 from spanmem.pyg import FeatureStore, GraphStore, LinkNeighborLoader, NeighborLoader
 from tests import engines
 from tests.hosts import Hosts
-from tests.pyg import beside_ddp
+from tests.pyg import ddp_training
 from tests.pyg.graphs import BUYS, checked, plain, shop, stores
 
 
@@ -46,7 +46,7 @@ def test_each_seed_goes_to_one_rank_and_the_batches_are_the_same_in_any_layout(p
 def test_induced_edges_are_read_in_pieces_of_which_ranks_have_unequal_numbers(pair, layout):
     def job(ctx):
         data = plain()
-        with mock.patch("spanmem.pyg._induced._EDGES_AT_ONCE", 7):
+        with mock.patch("spanmem.pyg._sampling.induced._EDGES_AT_ONCE", 7):
             given = stores(ctx, data, layout)
             for batch in NeighborLoader(given, [3], batch_size=4, subgraph_type="induced"):
                 within = torch.isin(data.edge_index, checked(batch, data).n_id).all(0)
@@ -92,7 +92,7 @@ def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefe
     monkeypatch.setattr(sm.Graph, "sample", watched)
     batches = iter(loader)
     next(batches)
-    ctx._team.errands.wait()
+    ctx.process_group.prefetch.wait()
     assert makers == (["spanmem-errands"] * 2 if prefetch else [threading.current_thread().name])
 
 
@@ -252,7 +252,7 @@ def test_a_distributed_graph_is_read_ahead_beside_ddp_on_nccl(tmp_path):
         # NCCL takes one rank a card on each host, so each rank says that it is another host.
         os.environ |= {"NCCL_HOSTID": f"host{ctx.rank}", "NCCL_SOCKET_IFNAME": "lo"}
         os.environ["NCCL_IB_DISABLE"] = "1"
-        beside_ddp.train(ctx, init_method=f"file://{tmp_path}/meet", rank=ctx.rank, world_size=2)
+        ddp_training.train(ctx, init_method=f"file://{tmp_path}/meet", rank=ctx.rank, world_size=2)
 
     sm.run(job, ranks=2, device="cuda", device_memory="256MiB", host_memory="256MiB")
 
@@ -260,7 +260,7 @@ def test_a_distributed_graph_is_read_ahead_beside_ddp_on_nccl(tmp_path):
 @pytest.mark.gpu
 def test_so_it_is_across_hosts_where_its_rows_go_by_nccl_too(tmp_path):
     with Hosts(tmp_path, count=2) as two:
-        job = engines.torchrun(two, ["-m", "tests.pyg.beside_ddp", "cuda"])
+        job = engines.torchrun(two, ["-m", "tests.pyg.ddp_training", "cuda"])
         assert set(job.wait()) == {0}, job.output
 
 

@@ -23,7 +23,7 @@ def table(rows, width, dtype=np.float32):
 
 def on(ctx, array):
     """On the rank's device, in that device's own library."""
-    return arrays.namespace(ctx._manager.gpu).asarray(array)
+    return arrays.namespace(ctx.runtime.gpu).asarray(array)
 
 
 def host(array):

@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
-from spanmem.memory import regions
+from spanmem.runtime import regions
 from tests import watch, workers
 from tests.store.arrays import LAYOUTS, LOCATIONS, fill, noise, on, same_bits, table
 from tests.workers import MiB, needs
 
 
 def room(ctx):
-    return regions.room(ctx._manager, ctx._manager.compute)
+    return regions.unstored_bytes(ctx.runtime, ctx.runtime.memory.compute_tier)
 
 
 def test_making_a_store_spills_a_shuffle(pair):
@@ -43,12 +43,12 @@ def test_making_a_store_spills_a_shuffle(pair):
 def test_plans_work_in_what_stores_leave(tight, tmp_path, location):
     rows = pa.table({"k": np.arange(20_000), "v": list(np.ones((20_000, 64)))})
     pq.write_table(rows, tmp_path / "in.parquet", row_group_size=1000)
-    before = tight._manager.batch_bytes
+    before = tight.runtime.batch_bytes
     with sm.DistTensor((12, MiB), "int8", location=location):
         ds = sm.read_parquet(tmp_path / "in.parquet")
         ds.join(ds.select("k"), on="k").write_parquet(tmp_path / "out")
     assert pq.read_table(tmp_path / "out").sort_by("k").equals(rows)
-    assert tight._manager.batch_bytes == before
+    assert tight.runtime.batch_bytes == before
 
 
 def test_making_a_store_spills_a_dask_workers_results(device):

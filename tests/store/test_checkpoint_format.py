@@ -6,24 +6,28 @@ import numpy as np
 import pytest
 
 import spanmem as sm
-from spanmem.files.systems import locate
-from spanmem.store.dtypes import BFLOAT16
-from spanmem.store.files import checked
-from spanmem.store.files.casting import cast
-from spanmem.store.files.checked import BLOCK_BYTES
-from spanmem.store.files.contents import Column, Contents, Shard
-from tests.store.filing import sample
+from spanmem.io.filesystems.paths import locate
+from spanmem.store.files.checkpoints import checksums
+from spanmem.store.files.checkpoints.checksums import BLOCK_BYTES
+from spanmem.store.files.checkpoints.manifest import (
+    CheckpointColumn,
+    CheckpointFile,
+    CheckpointManifest,
+)
+from spanmem.store.files.formats.casting import cast
+from spanmem.store.kernels.dtypes import BFLOAT16
+from tests.store.file_checks import sample
 
 
 def test_a_range_needs_only_its_own_blocks(tmp_path):
     data, sink = sample((3 * BLOCK_BYTES + 5,), "uint8"), io.BytesIO()
-    writer = checked.Writer(sink)
+    writer = checksums.ChecksumWriter(sink)
     for piece in np.split(data, [0, 7, BLOCK_BYTES, 3 * BLOCK_BYTES - 1]):
         writer.write(piece)
     checksum = writer.finish()
     sink.getbuffer()[BLOCK_BYTES] ^= 1
     (tmp_path / "a").write_bytes(sink.getvalue())
-    reader = checked.Reader(locate(tmp_path / "a"), len(data), checksum)
+    reader = checksums.ChecksumReader(locate(tmp_path / "a"), len(data), checksum)
     for start, stop in [(0, 0), (3, BLOCK_BYTES), (2 * BLOCK_BYTES, len(data))]:
         assert np.array_equal(reader.read(start, stop), data[start:stop])
     with pytest.raises(sm.DamagedData, match="a is damaged in the block at byte 65,536"):
@@ -32,18 +36,22 @@ def test_a_range_needs_only_its_own_blocks(tmp_path):
 
 
 def test_no_change_to_a_manifest_goes_unseen(tmp_path):
-    contents = Contents(
-        "tensor", 3, [Column("rows", BFLOAT16, (2,))], {"é": [1]}, [Shard("a", 0, 3, "00")]
+    contents = CheckpointManifest(
+        "tensor",
+        3,
+        [CheckpointColumn("rows", BFLOAT16, (2,))],
+        {"é": [1]},
+        [CheckpointFile("a", 0, 3, "00")],
     )
     data, path = contents.to_bytes(), tmp_path / "_spanmem.json"
     path.write_bytes(data)
-    assert Contents.load(locate(tmp_path), "tensor") == contents
+    assert CheckpointManifest.load(locate(tmp_path), "tensor") == contents
     for at, byte in enumerate(data):
         for changed in data[:at], data[:at] + bytes([byte ^ 1]) + data[at + 1 :]:
             path.unlink()  # since some file systems flush a file that is rewritten
             path.write_bytes(changed)
             with pytest.raises(sm.DamagedData, match=r"_spanmem\.json"):
-                Contents.load(locate(tmp_path), "tensor")
+                CheckpointManifest.load(locate(tmp_path), "tensor")
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 import spanmem as sm
-from spanmem.store.dtypes import KINDS
-from tests.store.filing import (
+from spanmem.store.kernels.dtypes import TYPE_CODES
+from tests.store.file_checks import (
     check,
     check_and_close,
     check_no_drafts,
@@ -90,7 +90,7 @@ def test_another_number_of_ranks_loads_it(sessions, device, tmp_path, savers, lo
 def test_every_dtype_and_shape_returns_bit_for_bit(pair, tmp_path):
     def job(ctx):
         shapes = [(0, 3), (1,), (4, 0), (5, 2, 3)]
-        for array in [sample((7, 3), dtype) for dtype in KINDS] + list(map(sample, shapes)):
+        for array in [sample((7, 3), dtype) for dtype in TYPE_CODES] + list(map(sample, shapes)):
             with tensor_of(array) as x:
                 x.save(tmp_path / "x", overwrite=True)
             check_and_close(sm.DistTensor.load(tmp_path / "x"), array)

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
-from tests.store.filing import check, check_and_close, refused, tensor_of
+from tests.store.file_checks import check, check_and_close, refused, tensor_of
 
 
 def test_an_id_or_a_key_in_two_rows_is_refused(session):

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
-from tests.store.filing import (
+from tests.store.file_checks import (
     check,
     check_and_close,
     check_no_drafts,
@@ -279,6 +279,6 @@ def test_a_failed_load_frees_its_store(tight, tmp_path):
 
 
 def test_the_methods_load_no_format_until_called():
-    code = "import sys, spanmem.store.files.tensor, spanmem.store.files.kv; print(*sys.modules)"
+    code = "import sys, spanmem.store.tensor_files, spanmem.store.kv_files; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"pyarrow", "torch", "spanmem.dataset"} & set(loaded)
+    assert not {"pyarrow", "torch", "spanmem.query"} & set(loaded)

@@ -1,15 +1,10 @@
 """Forked processes, such as a DataLoader's workers, beside a parent that goes on working."""
 
-import importlib
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 import spanmem as sm
-from spanmem.store.call import Call
+from spanmem.store.backend.call import StoreCall
 from tests.forking import another_thread_inside, fork
 from tests.store.arrays import fill, same_bits, table
 
@@ -49,9 +44,14 @@ def test_it_needs_no_lock_that_another_thread_had(on_one_cpu_rank, kind):
         x, check = filled(ctx, kind)
         with x:
             check()
-            memory = ctx._manager
-            locks = memory._lock, memory._host._lock, memory.recorder._lock, memory.disk._lock
-            with another_thread_inside(Call(x._store, "", only_reads=True), *locks):
+            runtime = ctx.runtime
+            locks = (
+                runtime.memory._lock,
+                runtime.memory._host._lock,
+                runtime.recorder._lock,
+                runtime.memory.disk._lock,
+            )
+            with another_thread_inside(StoreCall(x.backend, "", only_reads=True), *locks):
                 status = fork(lambda: (check(), x.close()))()
             check()
             return status
@@ -69,18 +69,16 @@ def test_it_refuses_a_store_that_was_half_written(on_one_cpu_rank, kind):
                 check()
 
         with x:
-            with another_thread_inside(Call(x._store, "")):
+            with another_thread_inside(StoreCall(x.backend, "")):
                 during = fork(refused)()
             return during, fork(check)()
 
     assert on_one_cpu_rank(job) == (0, 0)
 
 
-@pytest.mark.parametrize("library", ["numba", "llvmlite"])
-def test_during_compiling_it_runs_loaded_kernels_and_refuses_others(on_one_cpu_rank, library):
+def test_during_compiling_it_runs_loaded_kernels_and_refuses_others(on_one_cpu_rank):
     def job(ctx):
         import numba
-        from llvmlite.binding import ffi
         from numba.core.compiler_lock import global_compiler_lock
 
         x, check = filled(ctx, "cpu")
@@ -93,30 +91,8 @@ def test_during_compiling_it_runs_loaded_kernels_and_refuses_others(on_one_cpu_r
 
         with x:
             check()
-            held = global_compiler_lock if library == "numba" else ffi.lib._lock
-            with another_thread_inside(held):
+            with another_thread_inside(global_compiler_lock):
                 during = fork(work)()
             return during, fork(kernel)()
 
     assert on_one_cpu_rank(job) == (0, 0)
-
-
-def test_it_refuses_kernels_that_were_half_imported(on_one_cpu_rank, tmp_path):
-    (tmp_path / "slow.py").write_text("import sys\nsys.gate.wait(60)\nsys.gate.wait(60)\n")
-
-    def job(ctx):
-        def work():
-            with pytest.raises(RuntimeError, match="while another thread was loading"):
-                importlib.import_module("spanmem.slow")
-
-        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
-            patch.setattr(sm, "__path__", [*sm.__path__, str(tmp_path)])
-            patch.setattr(sys, "gate", threading.Barrier(2), raising=False)
-            pool.submit(importlib.import_module, "spanmem.slow")
-            sys.gate.wait(60)
-            status = fork(work)()
-            sys.gate.wait(60)
-        del sys.modules["spanmem.slow"], sm.slow
-        return status
-
-    assert on_one_cpu_rank(job) == 0

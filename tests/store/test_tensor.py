@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanmem as sm
-from spanmem.store.dtypes import KINDS
+from spanmem.store.kernels.dtypes import TYPE_CODES
 from tests.store.arrays import (
     BFLOAT16,
     LAYOUTS,
@@ -96,7 +96,7 @@ def test_a_tensor_on_one_rank(ctx):
 @pytest.mark.kernels
 def test_rows_of_every_type_return_bit_for_bit(ctx):
     ids = np.random.default_rng(0).integers(-1, 50, (4, 40))
-    for dtype, shape in itertools.product(KINDS, [(), (3,), (2, 8), (0,), (1031,)]):
+    for dtype, shape in itertools.product(TYPE_CODES, [(), (3,), (2, 8), (0,), (1031,)]):
         values = noise((50, *shape), dtype)
         with sm.DistTensor(values.shape, dtype.name) as x:
             x.scatter(np.arange(50), values)
@@ -116,7 +116,7 @@ def test_bool_and_bfloat16_rows_cross_ranks_bit_for_bit(trio):
 
 @pytest.mark.kernels
 def test_casts_are_numpys(ctx):
-    rng, real = np.random.default_rng(0), [dtype for dtype in KINDS if dtype.kind != "c"]
+    rng, real = np.random.default_rng(0), [dtype for dtype in TYPE_CODES if dtype.kind != "c"]
     ids = on(ctx, np.arange(-1, 30))
     pairs = [*itertools.product(real, real), ("c8", "c16"), ("c16", "c8")]
     for (was, to), width in zip(pairs * 2, [3] * len(pairs) + [8] * len(pairs), strict=True):
@@ -129,7 +129,7 @@ def test_casts_are_numpys(ctx):
 def test_sums_of_every_type_with_a_frequent_id(ctx):
     rng = np.random.default_rng(0)
     ids = np.where(rng.random(3000) < 0.5, 7, rng.integers(-1, 60, 3000))
-    for dtype, width in itertools.product(KINDS, [1, 4, 133]):
+    for dtype, width in itertools.product(TYPE_CODES, [1, 4, 133]):
         given = rng.integers(0, 3, (3000, width)) * (1 + 2j if dtype.kind == "c" else 1)
         sums = np.zeros((61, width), given.dtype)
         np.add.at(sums, ids, given)
@@ -150,7 +150,7 @@ def test_halves_are_rounded_as_numpy_rounds_them(ctx):
 
 def test_ids_of_every_integer_type(ctx):
     with fill(ctx, sm.DistTensor((100, 2), "float32"), values := table(100, 2)) as x:
-        for dtype in (dtype for dtype in KINDS if dtype.kind in "iu"):
+        for dtype in (dtype for dtype in TYPE_CODES if dtype.kind in "iu"):
             ids = np.array([99, 0, 5, 7], dtype)
             same_bits(x.gather(on(ctx, ids)[::2]), values[ids[::2]])
             same_bits(x.gather(on(ctx, ids)), values[ids])

@@ -221,8 +221,8 @@ def test_graphs(run, release):
             assert edges(g, [0, 1, 2]) == [(1, 0, 0), (2, 0, 3), (2, 1, 1), (0, 1, 2)]
             check(g.node_attrs["x"], ROWS)
             check(g.edge_attrs["cost"], [[1, 2], [1, 2], [1, 2], [3, 4]], "int64")
-            check(g._adjacency.weights, [0.5, 4, 1, 2], "float64")
-            check(g._adjacency.times, [10, 40, 20, 30], "int64")
+            check(g.adjacency.weights, [0.5, 4, 1, 2], "float64")
+            check(g.adjacency.times, [10, 40, 20, 30], "int64")
         with sm.Graph.load(release / "graph_from_csr") as g:
             assert (g.num_nodes, g.node_map) == ((5, 2), None)
             check(g.offsets, [0, 2, 3], "int64")
@@ -240,8 +240,8 @@ def test_a_heterogeneous_graph(run, release):
             assert h.edge_types == [BUYS, KNOWS]
             check(h[BUYS].offsets, [0, 1, 3], "int64")
             check(h[BUYS].neighbours, [1, 1, 0], "int32")
-            check(h[BUYS]._adjacency.edge_ids, [2, 0, 1], "int32")
-            check(h[BUYS]._adjacency.weights, [3.5, 1.5, 2.5], "float64")
+            check(h[BUYS].adjacency.edge_ids, [2, 0, 1], "int32")
+            check(h[BUYS].adjacency.weights, [3.5, 1.5, 2.5], "float64")
             check(h[BUYS].edge_attrs["price"], [1.5, 2.5, 3.5], "float64")
             assert edges(h[KNOWS], [0, 1, 2]) == [(2, 0, 1), (0, 1, 0)]
             check(h.node_attrs["item"]["x"], [[1, 2], [3, 4]])

@@ -10,7 +10,7 @@ import pytest
 
 import spanmem as sm
 from spanmem import streaming as st
-from spanmem.streaming import _reserving
+from spanmem.streaming import _reservations
 
 MiB = 1 << 20
 
@@ -243,7 +243,7 @@ def test_reservations_in_a_cycle_across_ranks_raise(pair):
 
     def job(ctx):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_reserving, "PATIENCE_SECONDS", 0.2)
+            patch.setattr(_reservations, "PATIENCE_SECONDS", 0.2)
             run((meet, ctx.rank == 0), (meet, ctx.rank == 1))
 
     with pytest.raises(sm.OutOfMemory):
@@ -289,8 +289,10 @@ def test_one_error_cancels_all_ranks_and_frees_their_memory(session):
         try:
             run((hoard, sink), (fail, source))
         except Exception as error:
-            memory = ctx._manager
-            ctx.state["left"] = sum(map(memory.spillable_bytes, memory.pools)) // MiB
+            runtime = ctx.runtime
+            ctx.state["left"] = (
+                sum(map(runtime.memory.spillable_bytes, runtime.memory.pools)) // MiB
+            )
             ctx.state["error"] = type(error).__name__
             raise
 

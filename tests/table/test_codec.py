@@ -9,22 +9,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanmem as sm
-from spanmem.collectives import compression
-from spanmem.collectives.parcel import Parcel
 from spanmem.config import Settings
-from spanmem.memory import access
 from spanmem.memory.budgets import Budgets
-from spanmem.memory.manager import Manager
-from spanmem.table import codec
-from spanmem.table.concat import concat_batches, concat_pieces
-from spanmem.table.pieces import PLAIN, SPAN, Pieces
+from spanmem.runtime import buffer_access
+from spanmem.runtime.runtime import Runtime
+from spanmem.shuffle import compression
+from spanmem.shuffle.chunk import ShuffleChunk
+from spanmem.table.kernels import codec
+from spanmem.table.ops.pack import concat_batches, concat_pieces
+from spanmem.table.pieces import PLAIN, SEGMENT_VALUES, PackedPieces
 from tests import oracle, samples
 
 
 @pytest.fixture
 def eager(ctx, monkeypatch):
     """Every strip that can be is compressed, however small."""
-    monkeypatch.setattr(compression.Compressor, "_is_pressed", lambda self: True)
+    monkeypatch.setattr(compression.ChunkCompressor, "_is_pressed", lambda self: True)
     monkeypatch.setattr(compression, "LEAST_BYTES", 1)
     monkeypatch.setattr(compression, "LEAST_STRIP_BYTES", 0)
     monkeypatch.setattr(codec, "_pays", lambda plain, coded: True)
@@ -33,16 +33,22 @@ def eager(ctx, monkeypatch):
 
 def compressed(memory, data):
     table = sm.Table.from_arrow(data)
-    batch = concat_batches(memory, table._form, table._batches)
-    parcel = Parcel.of_batch(batch, 0, 0)
-    plain = Pieces(table._form, [parcel.buffer], np.zeros(1, int), parcel.counts, parcel.widths)
+    batch = concat_batches(memory, table.layout, table._batches)
+    parcel = ShuffleChunk.of_batch(batch, 0, 0)
+    plain = PackedPieces(
+        table.layout, [parcel.buffer], np.zeros(1, int), parcel.counts, parcel.widths
+    )
     return codec.compress(memory, plain, np.ones(len(batch.widths), bool), [0, 1])
 
 
 def restored(memory, pieces, schema):
     rows = {name: getattr(pieces, name)[None] for name in ("widths", "bits", "bases")}
-    pieces = Pieces(pieces.form, pieces.buffers, pieces.starts, pieces.counts, **rows)
-    return sm.Table._of(memory, schema, pieces.form, [concat_pieces(memory, pieces, ())]).to_arrow()
+    pieces = PackedPieces(
+        pieces.physical_layout, pieces.buffers, pieces.starts, pieces.counts, **rows
+    )
+    return sm.Table._of(
+        memory, schema, pieces.physical_layout, [concat_pieces(memory, pieces, ())]
+    ).to_arrow()
 
 
 def integers(type, values):
@@ -83,13 +89,15 @@ def test_every_number_of_bits_at_both_ends_of_the_range(eager, type):
         fits = bits <= min(6 * type.byte_width, 56)
         wanted += [bits if fits else PLAIN] * (len(columns) - len(wanted))
     data = pa.table(columns)
-    pieces = compressed(eager._manager, data)
+    pieces = compressed(eager.runtime, data)
     assert pieces.bits[1::2].tolist() == wanted
-    assert restored(eager._manager, pieces, data.schema).equals(data)
+    assert restored(eager.runtime, pieces, data.schema).equals(data)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("rows", [2047, 2049, SPAN - 1, SPAN, 2 * SPAN + 77])
+@pytest.mark.parametrize(
+    "rows", [2047, 2049, SEGMENT_VALUES - 1, SEGMENT_VALUES, 2 * SEGMENT_VALUES + 77]
+)
 def test_across_tiles_and_spans(eager, rows):
     rng = np.random.default_rng(rows)
     words = np.array(["", "A", "AB", "ABC" * 9])
@@ -98,8 +106,8 @@ def test_across_tiles_and_spans(eager, rows):
         | {"text": words[rng.integers(0, 4, rows)], "even": ["xy"] * rows}
         | {"nulls": pa.array(rng.integers(0, 9, rows), mask=rng.random(rows) < 0.5)}
     )
-    pieces = compressed(eager._manager, data)
-    assert restored(eager._manager, pieces, data.schema).equals(data)
+    pieces = compressed(eager.runtime, data)
+    assert restored(eager.runtime, pieces, data.schema).equals(data)
 
 
 @pytest.mark.parametrize("type", [pa.decimal128(38), pa.decimal256(76)], ids=str)
@@ -107,34 +115,34 @@ def test_across_tiles_and_spans(eager, rows):
 def test_a_decimal_beyond_a_word_stays_plain(eager, type, odd):
     low = (odd + 2**63) % 2**64 - 2**63
     data = pa.table({"d": integers(type, [low] * 3000 + [odd])})
-    pieces = compressed(eager._manager, data)
+    pieces = compressed(eager.runtime, data)
     assert pieces.bits[1] == PLAIN
-    assert restored(eager._manager, pieces, data.schema).equals(data)
+    assert restored(eager.runtime, pieces, data.schema).equals(data)
 
 
 def test_what_lies_under_nulls_does_not_widen_the_frame(eager):
     times = pa.array(np.array([0, 10**18 + 7, 0, 10**18] * 50), mask=np.array([True, False] * 100))
     data = pa.table({"t": times, "none": pa.nulls(200, pa.int32())})
-    pieces = compressed(eager._manager, data)
+    pieces = compressed(eager.runtime, data)
     assert pieces.bits.tolist() == [1, 3, 0, 0]
-    assert restored(eager._manager, pieces, data.schema).equals(data)
+    assert restored(eager.runtime, pieces, data.schema).equals(data)
 
 
 def test_the_bytes_are_as_documented_and_the_cpu_reads_them(eager):
     data = pa.table({"n": pa.array([105, 100, 107, 102]), "s": ["a", "bcd", "", "ab"]})
-    pieces = compressed(eager._manager, data)
-    stored = access.give(eager._manager, pieces.buffers[0], lending=False)
+    pieces = compressed(eager.runtime, data)
+    stored = buffer_access.to_host_array(eager.runtime, pieces.buffers[0], lending=False)
     assert stored[:2].tolist() == [0b11_000_101, 0b010_1]
     assert stored[32:40].tolist() == [0] * 8
     assert stored[48:50].tolist() == [0b00_11_01_00, 0b10]
     assert stored[64:66].tolist() == [0b11_10_01_00, 0b01_00]
-    cpu = Manager(Budgets(0, 16 << 20), None, Settings().spill_dir)
-    there = Pieces(**vars_of(pieces) | {"buffers": [access.copy_in(cpu, stored)]})
+    cpu = Runtime(Budgets(0, 16 << 20), None, Settings().spill_dir)
+    there = PackedPieces(**vars_of(pieces) | {"buffers": [buffer_access.copy_in(cpu, stored)]})
     assert restored(cpu, there, data.schema).equals(data)
 
 
 def vars_of(pieces):
-    return {name: getattr(pieces, name) for name in Pieces.__dataclass_fields__}
+    return {name: getattr(pieces, name) for name in PackedPieces.__dataclass_fields__}
 
 
 def orders(first, rows):

@@ -79,7 +79,7 @@ def overwrite_freed_memory(ctx):
     import rmm
 
     gc.collect()
-    ctx._manager.collect()
+    ctx.runtime.memory.collect()
     sizes = [size for size in (1 << 18, 1 << 15, 1 << 12, 256) for _ in range(60)]
     theirs = [rmm.DeviceBuffer.to_device(b"\xff" * size) for size in sizes]
     ours = [sm.from_arrow({"x": cupy.full(size, 255, np.uint8)}) for size in sizes]
@@ -127,7 +127,7 @@ def test_pylibcudfs_columns_are_not_copied_and_are_given_back(gpu, plc):
     assert table[table.column_names[0]].values.data.ptr == address
     assert counted.allocation_counts.current_bytes >= 8 * ROWS
     table.close()
-    gpu._manager.trim()
+    gpu.runtime.memory.trim()
     assert counted.allocation_counts.current_bytes == 0
 
 

@@ -5,15 +5,15 @@ import pyarrow as pa
 import pytest
 
 import spanmem as sm
-from spanmem.dataset.functions import table_of
-from spanmem.table import hashtable
-from spanmem.table.aggregate import Reduction, reduce
-from spanmem.table.frame import Frame
-from spanmem.table.hashtable import bloom
-from spanmem.table.join import Index
-from spanmem.table.merge import merge
-from spanmem.table.sort import locate, sort_order
-from spanmem.table.take import TooLarge
+from spanmem.query.physical.user_functions import table_of
+from spanmem.table.kernels import hashtable
+from spanmem.table.kernels.aggregate import ReductionKind, reduce
+from spanmem.table.kernels.hashtable import bloom
+from spanmem.table.kernels.join import JoinHashTable
+from spanmem.table.kernels.sort import locate, sort_order
+from spanmem.table.kernels.take import TakeTooLarge
+from spanmem.table.ops.concat import concatenate
+from spanmem.table.record_batch import RecordBatch
 from tests import oracle, samples
 
 kernels = pytest.mark.kernels
@@ -21,16 +21,18 @@ kernels = pytest.mark.kernels
 
 def frame_of(data):
     table = sm.Table.from_arrow(data)
-    return merge(table._frames() or [Frame.empty(table._memory, table.schema.types)])
+    return concatenate(
+        table.record_batches() or [RecordBatch.empty(table._runtime, table.schema.types)]
+    )
 
 
 def vector(values):
-    return frame_of({"v": values}).vector(0)
+    return frame_of({"v": values}).column(0)
 
 
 def arrow(ctx, part):
-    frame = Frame.of(ctx._manager, part.rows, [part])
-    return table_of(pa.schema({"v": frame.form.types[0]}), [frame], ctx._manager).to_arrow()["v"]
+    frame = RecordBatch.from_columns(ctx.runtime, part.rows, [part])
+    return table_of(pa.schema({"v": frame.layout.types[0]}), [frame], ctx.runtime).to_arrow()["v"]
 
 
 def numbers(ctx, part):
@@ -42,15 +44,15 @@ def numbers(ctx, part):
 def test_take_filter_and_merge_of_every_type(ctx, types):
     chunks = [samples.table(seed, types, rows) for seed, rows in enumerate((1500, 3, 2800))]
     schema, rows = chunks[0].schema, oracle.rows_of(pa.concat_tables(chunks))
-    whole, rng = merge([frame_of(chunk) for chunk in chunks]), np.random.default_rng(0)
+    whole, rng = concatenate([frame_of(chunk) for chunk in chunks]), np.random.default_rng(0)
     picked, flags = rng.integers(0, len(rows), 4200, np.int32), samples.array(rng, pa.bool_(), 4303)
     for found, wanted in [
         (whole.take(vector(picked)), picked),
         (whole.filter(vector(flags)), np.flatnonzero(flags.fill_null(False))),
-        (whole.part(1490, 20), range(1490, 1510)),
+        (whole.slice(1490, 20), range(1490, 1510)),
         (whole.take(vector(picked[:0])), []),
     ]:
-        table = table_of(schema, [found], ctx._manager).to_arrow()
+        table = table_of(schema, [found], ctx.runtime).to_arrow()
         table.validate(full=True)
         assert oracle.rows_of(table) == [rows[i] for i in wanted]
 
@@ -58,7 +60,7 @@ def test_take_filter_and_merge_of_every_type(ctx, types):
 @kernels
 def test_take_keeps_to_its_limit(ctx):
     frame = frame_of({"text": ["x" * 100_000, "y"]})
-    with pytest.raises(TooLarge):
+    with pytest.raises(TakeTooLarge):
         frame.take(vector(np.zeros(100, np.int32)), most=1 << 20)
     assert arrow(ctx, frame.take(vector(np.zeros(1, np.int32)), most=1))[0].as_py() == "x" * 100_000
 
@@ -68,7 +70,7 @@ def test_dictionaries_that_outgrow_their_codes_are_an_error(ctx):
     codes = pa.array(range(100), pa.int8())
     chunks = [pa.DictionaryArray.from_arrays(codes, pa.array(range(n, n + 100))) for n in (0, 50)]
     with pytest.raises(OverflowError, match="150 entries"):
-        merge([frame_of({"d": chunk}) for chunk in chunks])
+        concatenate([frame_of({"d": chunk}) for chunk in chunks])
 
 
 def skewed(rng, rows):
@@ -85,35 +87,37 @@ def skewed(rng, rows):
 )
 @pytest.mark.parametrize("paired", [False, True], ids=["lone", "paired"])
 def test_grouping(ctx, rows, groups, paired):
-    memory, rng = ctx._manager, np.random.default_rng(0)
+    runtime, rng = ctx.runtime, np.random.default_rng(0)
     keys = skewed(rng, rows) if groups == "skewed" else rng.integers(0, groups, rows)
     parts = [vector(keys >> 1), vector((keys & 1).astype(np.int8))] if paired else [vector(keys)]
-    table = hashtable.group(memory, parts)
-    found, firsts = numbers(ctx, table.numbers), numbers(ctx, table.firsts)
+    table = hashtable.group(runtime, parts)
+    found, firsts = numbers(ctx, table.group_ids), numbers(ctx, table.first_rows)
     assert table.count == len(np.unique(keys))
     assert (keys[firsts[found]] == keys).all()
 
     def reduced(reduction, values=None):
-        return arrow(ctx, reduce(memory, rows, table.numbers, table.count, reduction, values))
+        return arrow(ctx, reduce(runtime, rows, table.group_ids, table.count, reduction, values))
 
     values = rng.integers(-(2**40), 2**40, rows)
     sums, least = np.zeros(table.count, np.int64), np.full(table.count, 2**62)
     np.add.at(sums, found, values)
     np.minimum.at(least, found, values)
     wide = vector(pa.array(values).cast(pa.decimal128(38, 0)))
-    assert (reduced(Reduction.COUNT).to_numpy() == np.bincount(found)).all()
-    assert (reduced(Reduction.SUM, vector(values)).cast("int64").to_numpy() == sums).all()
-    assert (reduced(Reduction.SUM, wide).cast("int64").to_numpy() == sums).all()
-    assert (reduced(Reduction.SUM, vector(values / 4)).to_numpy() == sums / 4).all()
-    assert (values[reduced(Reduction.LEAST_ROW, wide).to_numpy()] == least).all()
-    assert (reduced(Reduction.FIRST_ROW).to_numpy() == np.unique(found, return_index=True)[1]).all()
+    assert (reduced(ReductionKind.COUNT).to_numpy() == np.bincount(found)).all()
+    assert (reduced(ReductionKind.SUM, vector(values)).cast("int64").to_numpy() == sums).all()
+    assert (reduced(ReductionKind.SUM, wide).cast("int64").to_numpy() == sums).all()
+    assert (reduced(ReductionKind.SUM, vector(values / 4)).to_numpy() == sums / 4).all()
+    assert (values[reduced(ReductionKind.LEAST_ROW, wide).to_numpy()] == least).all()
+    assert (
+        reduced(ReductionKind.FIRST_ROW).to_numpy() == np.unique(found, return_index=True)[1]
+    ).all()
 
 
 def test_more_groups_than_the_cache_holds(ctx):
     rows = 2_000_000
     order = np.random.default_rng(0).permutation(rows)
     groups = vector(order.astype(np.int32))
-    sums = reduce(ctx._manager, rows, groups, rows, Reduction.SUM, vector(order - 5))
+    sums = reduce(ctx.runtime, rows, groups, rows, ReductionKind.SUM, vector(order - 5))
     assert (arrow(ctx, sums).cast("int64").to_numpy() == np.arange(rows) - 5).all()
 
 
@@ -126,7 +130,7 @@ def test_join_pairs(ctx, repeats, type):
         rng.permutation(np.arange(9000).repeat(repeats)),
         rng.integers(0, 12_000, 20_000),
     )
-    index = Index(ctx._manager, [vector(pa.array(stored).cast(type))], False)
+    index = JoinHashTable(ctx.runtime, [vector(pa.array(stored).cast(type))], False)
     found = index.find([vector(pa.array(wanted).cast(type))])
     pairs = [[numbers(ctx, side) for side in pair] for pair in index.pairs(found, 10_000)]
     probes, matches = np.concatenate(pairs, axis=1)
@@ -138,9 +142,11 @@ def test_join_pairs(ctx, repeats, type):
 
 @kernels
 def test_a_bloom_filter_passes_its_keys_and_few_others(ctx):
-    memory, words = ctx._manager, bloom.empty(ctx._manager, 2500)
-    bloom.add(memory, words, [vector(np.arange(10_000, dtype=np.int32))])
-    passed = numbers(ctx, bloom.may_have(memory, memory.borrow(words), [vector(np.arange(60_000))]))
+    runtime, words = ctx.runtime, bloom.empty(ctx.runtime, 2500)
+    bloom.add(runtime, words, [vector(np.arange(10_000, dtype=np.int32))])
+    passed = numbers(
+        ctx, bloom.may_have(runtime, runtime.memory.borrow(words), [vector(np.arange(60_000))])
+    )
     assert passed[:10_000].all()
     assert passed[10_000:].mean() < 0.02
 
@@ -162,12 +168,12 @@ def test_sort_of_every_ordered_type(ctx, rows, sign):
         rank = [(True, 0) if v != v else (False, v) for v in values]
         wanted = sorted(there, key=rank.__getitem__, reverse=sign < 0)
         wanted += [row for row in order if values[row] is None]
-        assert numbers(ctx, sort_order(ctx._manager, keys, signs)).tolist() == wanted, array.type
+        assert numbers(ctx, sort_order(ctx.runtime, keys, signs)).tolist() == wanted, array.type
 
 
 @kernels
 def test_locate(ctx):
     keys, bounds = [vector(pa.array([9, 7, 5, 3, 1, None]))], [vector(np.array([7, 3, 3]))]
-    assert numbers(ctx, locate(ctx._manager, keys, bounds, [-1])).tolist() == [0, 0, 1, 1, 3, 3]
-    with_ties = locate(ctx._manager, keys, bounds, [-1], ties=True)
+    assert numbers(ctx, locate(ctx.runtime, keys, bounds, [-1])).tolist() == [0, 0, 1, 1, 3, 3]
+    with_ties = locate(ctx.runtime, keys, bounds, [-1], ties=True)
     assert numbers(ctx, with_ties).tolist() == [0, 1, 2, 3, 6, 6]

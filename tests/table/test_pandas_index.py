@@ -3,7 +3,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from spanmem.table import pandas_index
+from spanmem.table.interop import pandas_index
 
 
 def frame_with(index):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanmem as sm
-from spanmem.table.partition import cuda
+from spanmem.table.kernels.partition import cuda
 from tests import oracle, samples
 
 

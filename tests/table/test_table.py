@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanmem as sm
-from spanmem.table import cdata
+from spanmem.table.interop import c_data
 from tests import oracle, samples
 from tests.samples import DeviceArrayOnly
 
@@ -61,7 +61,7 @@ def test_a_device_array_points_at_device_memory_and_holds_it():
     with sm.init(device="cuda", device_memory="64MiB"):
         source = cupy.arange(1000, dtype="int32")
         _, capsule = sm.Table.from_arrow({"x": source}).__arrow_c_device_array__()
-        struct = cdata.open_capsule(capsule)
+        struct = c_data.open_capsule(capsule)
         assert (struct.device_type, struct.device_id) == (2, source.device.id)
         assert struct.sync_event[0]
         column = struct.array.children[0].contents
@@ -162,9 +162,9 @@ def test_memory_is_released_without_waiting_for_the_cycle_collector(ctx, no_coll
     column = shuffled()["c40"]
     assert len(column.to_pylist()) == 500
     del column
-    ctx._manager.trim()
+    ctx.runtime.memory.trim()
     assert pa.total_allocated_bytes() == before
-    assert [pool.taken for pool in ctx._manager.pools.values()] in ([0], [0, 0])
+    assert [pool.used_bytes for pool in ctx.runtime.memory.pools.values()] in ([0], [0, 0])
 
 
 def test_bad_arguments_name_the_remedy(ctx):

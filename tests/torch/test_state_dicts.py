@@ -189,13 +189,13 @@ def test_distributed_checkpoint_resumes_on_other_ranks(
 
 def test_distributed_checkpoint_with_uneven_shards_in_several_chunks(trio, pair, tmp_path):
     def job(ctx, partition):
-        from spanmem.torch import _sharded
+        from spanmem.torch._state_entries import sharded
 
         with (
             pytest.MonkeyPatch.context() as patch,
             models.make_embedding("distributed", ctx.size, partition=partition) as embedding,
         ):
-            patch.setattr(_sharded, "_CHUNK_BYTES", 100)
+            patch.setattr(sharded, "_CHUNK_BYTES", 100)
             if ctx.size == 3:
                 with pytest.raises(BaseException, match="without a process group"):
                     dcp.save({"rows": embedding}, checkpoint_id=tmp_path / f"alone{ctx.rank}")

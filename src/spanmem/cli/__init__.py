@@ -27,7 +27,7 @@ def main() -> None:
     try:
         signals.raise_on_the_first()
         group(prog_name="spanmem")
-    except signals.Stopped as stopped:
+    except signals.StoppedBySignal as stopped:
         signals.ignore()
         click.echo("spanmem: interrupted", err=True)
         sys.exit(128 + stopped.number)

@@ -6,20 +6,20 @@ from typing import Any
 
 import click
 
-from spanmem.cli import connecting
+from spanmem.cli import dask_connection
 from spanmem.config import format_size
 
 _SIZES = ("memory", "limit", "size", "threshold")
 
 
 @click.command("config")
-@connecting.scheduler_options
+@dask_connection.scheduler_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
 def command(as_json: bool, **connection: Any) -> None:
     """Print the settings of the running Dask cluster at the address SCHEDULER."""
     from spanmem.cluster.inspection import get_cluster_configuration
 
-    with connecting.errors_in_short(), connecting.connect(**connection) as client:
+    with dask_connection.errors_in_short(), dask_connection.connect(**connection) as client:
         found = get_cluster_configuration(client)
     click.echo(json.dumps(found, default=str) if as_json else as_text(found))
 

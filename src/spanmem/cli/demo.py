@@ -69,7 +69,7 @@ def check(source: Path, target: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from spanmem.files.manifest import Manifest
+    from spanmem.io.listing.manifest import Manifest
 
     def load(path: Path) -> pa.Table:
         table = pq.read_table(path)  # some of Arrow's functions refuse string views

@@ -17,8 +17,8 @@ from spanmem.cli import signals
 from spanmem.config import MOST_RANKS, Settings, whole_number
 
 if TYPE_CHECKING:
-    from spanmem.device.discovery import Card
-    from spanmem.launch.scripts import Rank
+    from spanmem.device.discovery import DeviceInfo
+    from spanmem.launch.launchers.scripts import ScriptSpec
 
 _BINDINGS = ("cpu", "memory", "network")
 
@@ -52,23 +52,25 @@ def command(
     SCRIPT is a .py file or any other program, and gets ARGS as they are. The exit status is that
     of the first rank to fail.
     """
-    from spanmem.launch.scripts import Scripts
-    from spanmem.profiling.scribe import trace_target
+    from spanmem.launch.launchers.scripts import ScriptProcesses
+    from spanmem.profiling.trace_writer import trace_file
 
     if tag_output:
         exports = ("PYTHONUNBUFFERED=1", *exports)
     trace = Settings.chosen(profile=profile)["profile"] if profile else None
     if trace:
-        exports, earlier = (*exports, f"SPANMEM_PROFILE={trace}"), trace_target(trace).stamp()
+        exports, earlier = (*exports, f"SPANMEM_PROFILE={trace}"), trace_file(trace).stamp()
     ranks = plan(words, module=module, size=size, gpus=gpus, exports=exports, bind_to=bind_to)
-    with closing(Scripts(ranks, tag_output=tag_output, warn_unbound=bool(bind_to))) as scripts:
+    with closing(
+        ScriptProcesses(ranks, tag_output=tag_output, warn_unbound=bool(bind_to))
+    ) as scripts:
         try:
             status = scripts.wait()
             signals.ignore()
-        except signals.Stopped as stopped:
+        except signals.StoppedBySignal as stopped:
             scripts.pass_on(stopped.number)
             raise
-    if trace and not status and trace_target(trace).stamp() == earlier:
+    if trace and not status and trace_file(trace).stamp() == earlier:
         click.echo("spanmem: no trace was written; the script must call sm.init()", err=True)
     sys.exit(status)
 
@@ -81,10 +83,10 @@ def plan(
     gpus: str | None = None,
     exports: Sequence[str] = (),
     bind_to: Collection[str] = (),
-) -> "list[Rank]":
+) -> "list[ScriptSpec]":
     """Raises for whatever cannot work, before any process has started."""
-    from spanmem.device import binding, host
-    from spanmem.launch.scripts import Rank
+    from spanmem.device import host, numa
+    from spanmem.launch.launchers.scripts import ScriptSpec
 
     if size is not None:
         whole_number("-n", size, 1, MOST_RANKS)
@@ -103,12 +105,12 @@ def plan(
     job = {"SPANMEM_RUN_SIZE": str(size), "SPANMEM_RUN_ID": secrets.token_hex(16)}
     ranks = []
     for rank in range(size):
-        turn, bound = rank % (len(cards) or 1), binding.Binding()
+        turn, bound = rank % (len(cards) or 1), numa.NumaBinding()
         if cards:
-            bound = binding.Binding.around(host.cpus_near(cards[turn].cpus), kinds)
+            bound = numa.NumaBinding.around(host.cpus_near(cards[turn].cpus), kinds)
         elif bind_to:
-            share = binding.share_of(os.sched_getaffinity(0), rank, size)
-            bound = binding.Binding.around(share, kinds)
+            share = numa.share_of(os.sched_getaffinity(0), rank, size)
+            bound = numa.NumaBinding.around(share, kinds)
         environment = bound.variables() | inherited | for_torch | {"RANK": str(rank)} | exported
         environment |= job | {"SPANMEM_RUN_RANK": str(rank)}
         if cards:
@@ -116,7 +118,7 @@ def plan(
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in rotated)
         elif gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
-        ranks.append(Rank(line, environment, bound))
+        ranks.append(ScriptSpec(line, environment, bound))
     return ranks
 
 
@@ -156,7 +158,7 @@ def _command_line(words: Sequence[str], module: bool, environment: dict[str, str
     return list(words)
 
 
-def _cards(gpus: str | None, environment: dict[str, str]) -> "list[Card]":
+def _cards(gpus: str | None, environment: dict[str, str]) -> "list[DeviceInfo]":
     from spanmem.device.discovery import UnknownDevice, visible_cards
 
     if environment.get("SPANMEM_DEVICE") == "cpu":

@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from spanmem.cli import connecting, signals
+from spanmem.cli import dask_connection, signals
 from spanmem.config import Settings, format_size, whole_number
 
 if TYPE_CHECKING:
-    from spanmem.launch.processes import Processes
+    from spanmem.launch.launchers.local import LocalLauncher
 
 _LEAST_DEFAULT_PARTITIONS = 32
 _DEFAULT_PARTITION_BYTES = 256 << 20
-_RANKS_MODULES = "spanmem.dataset.command", "spanmem.files.parquet_reader"
+_RANKS_MODULES = "spanmem.query.shuffle_command", "spanmem.io.parquet.reader.source"
 
 
 @dataclass(frozen=True)
-class Summary:
+class ShuffleSummary:
     """Peaks are the highest of any rank. The other bytes, and the phases, are totals."""
 
     output: str
@@ -68,7 +68,7 @@ class Summary:
 @click.option("--host-memory", metavar="SIZE", help="A rank's host budget.")
 @click.option("--spill-dir", metavar="FOLDER", help="Default: the temporary folder.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster's workers.")
-@connecting.connection_options
+@dask_connection.connection_options
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
 @click.option("--csv", multiple=True, metavar="NAME=VALUE", help="An option of read_csv, for IN.")
 @click.option("--profile", metavar="FILE", help="Write a trace of all ranks, for `spanmem report`.")
@@ -83,19 +83,19 @@ def command(source: str, target: str, on: str, as_json: bool, **options: Any) ->
     Under torchrun, mpiexec, srun or `spanmem run`, the launcher's processes are the ranks. Ranks on
     several hosts must all see IN and OUT at the same paths.
     """
-    from spanmem.launch.launchers import find_launch
+    from spanmem.launch.rendezvous.environment import read_launch_environment
 
     task = {name: options.pop(name) for name in ("partitions", "overwrite", "csv")}
     shuffle = partial(shuffle_files, source, target, on, before_commit=signals.ignore, **task)
     cluster = {name: options.pop(name) for name in ("scheduler", "scheduler_file")}
-    summary: Summary | None
+    summary: ShuffleSummary | None
     if any(cluster.values()):
         tls = {name: options.pop(name) for name in ("tls_ca_file", "tls_cert", "tls_key")}
         Settings.resolve(**options)
-        with connecting.connect(**cluster, **tls) as client:
+        with dask_connection.connect(**cluster, **tls) as client:
             summary = shuffle(client=client, **options)
-    elif (size := find_launch().size) > 1 and options["ranks"] in (None, size):
-        from spanmem.cli.launched import as_a_rank, resolved
+    elif (size := read_launch_environment().size) > 1 and options["ranks"] in (None, size):
+        from spanmem.cli.under_launcher import as_a_rank, resolved
 
         summary = as_a_rank(shuffle, target, options, {"IN": resolved(source), "--on": on})
     else:
@@ -106,10 +106,10 @@ def command(source: str, target: str, on: str, as_json: bool, **options: Any) ->
 
 
 @contextmanager
-def _head_start(settings: dict[str, Any]) -> Iterator["Processes | None"]:
+def _head_start(settings: dict[str, Any]) -> Iterator["LocalLauncher | None"]:
     """The ranks' processes, so that they import while this one does and opens the input."""
     from spanmem.device.discovery import visible_cards
-    from spanmem.launch.processes import Processes
+    from spanmem.launch.launchers.local import LocalLauncher
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts them, and they spin
     # The notice that there is no GPU must not come before a complaint about the arguments.
@@ -118,7 +118,7 @@ def _head_start(settings: dict[str, Any]) -> Iterator["Processes | None"]:
         yield None
         return
     ahead = [*_RANKS_MODULES, *["cupy"] * on_gpu]
-    processes = Processes(Settings.chosen(**settings), abrupt=True, ahead=ahead)
+    processes = LocalLauncher(Settings.chosen(**settings), abrupt=True, ahead=ahead)
     try:
         yield processes
     finally:
@@ -136,35 +136,35 @@ def shuffle_files(
     before_commit: Callable[[], None] = lambda: None,
     run: Callable[..., list[Any]] | None = None,
     client: Any = None,
-    waiting: "Processes | None" = None,
+    waiting: "LocalLauncher | None" = None,
     **settings: Any,
-) -> Summary:
+) -> ShuffleSummary:
     """``run`` stands in for `run_watched` where the ranks exist already."""
     from rich.console import Console
     from rich.progress import Progress
 
-    from spanmem.collectives.ownership import MOST_PARTITIONS
-    from spanmem.dataset.command import shuffle_share
     from spanmem.errors import DamagedData
-    from spanmem.files.destination import complete
-    from spanmem.files.manifest import TABLE_FORMAT
-    from spanmem.files.opening import open_any
-    from spanmem.files.output import output_at
-    from spanmem.files.replacing import OverwritePolicy
-    from spanmem.files.source import Partitioning
-    from spanmem.files.systems import locate
-    from spanmem.files.writable import check_writable
+    from spanmem.io.commit.disk import new_write_attempt
+    from spanmem.io.commit.overwrite import OverwritePolicy
+    from spanmem.io.filesystems.paths import locate
+    from spanmem.io.listing.manifest import TABLE_FORMAT
+    from spanmem.io.opening import open_any
+    from spanmem.io.parquet.writer.columns import check_writable
+    from spanmem.io.parquet.writer.folder import complete_manifest
+    from spanmem.io.scan.source import Partitioning
     from spanmem.launch.session import run_watched
-    from spanmem.table.form import Form
-    from spanmem.table.hash import find_keys
+    from spanmem.query.shuffle_command import shuffle_on_rank
+    from spanmem.shuffle.ownership import MAX_PARTITIONS
+    from spanmem.table.kernels.hash import find_keys
+    from spanmem.table.layout import PhysicalLayout
 
     start = time.perf_counter()
     profile = Settings.resolve(**settings).profile
     if partitions is not None:
-        whole_number("--partitions", partitions, 1, MOST_PARTITIONS)
+        whole_number("--partitions", partitions, 1, MAX_PARTITIONS)
     folder = locate(target)
     if not overwrite:  # refuse an OUT that exists before a long look at the input
-        output_at(folder, OverwritePolicy(TABLE_FORMAT, overwrite))
+        new_write_attempt(folder, OverwritePolicy(TABLE_FORMAT, overwrite))
     if folder.system:
         target = folder.label  # a URI may hold a secret
     if profile and locate(profile).path_from(folder):
@@ -175,12 +175,12 @@ def shuffle_files(
         click.echo(f"spanmem: warning: {doubt.message}", err=True)
     label = locate(source).label
     keys = [on] if on in found.schema.names else [name.strip() for name in on.split(",")]
-    find_keys(found.schema, Form(found.schema.types), keys, label)
+    find_keys(found.schema, PhysicalLayout(found.schema.types), keys, label)
     check_writable(found.schema)
-    output = output_at(folder, OverwritePolicy(TABLE_FORMAT, overwrite, [found.listing]))
+    output = new_write_attempt(folder, OverwritePolicy(TABLE_FORMAT, overwrite, [found.listing]))
     if partitions is None:
         wanted = max(found.nbytes // _DEFAULT_PARTITION_BYTES, _LEAST_DEFAULT_PARTITIONS)
-        partitions = min(wanted, MOST_PARTITIONS)
+        partitions = min(wanted, MAX_PARTITIONS)
 
     console = Console(stderr=True)
     quiet = run is not None or not console.is_terminal
@@ -194,9 +194,9 @@ def shuffle_files(
         def advance(news: Any) -> None:
             bars.advance(steps[news.step], news.rows)
 
-        results = run(advance, shuffle_share, found, keys, partitions, output.files, target)
+        results = run(advance, shuffle_on_rank, found, keys, partitions, output.staging, target)
         shares = [result.written for result in results]
-        described = complete(output.files, shares, Partitioning(tuple(keys), partitions))
+        described = complete_manifest(output.staging, shares, Partitioning(tuple(keys), partitions))
         manifest = described.manifest
         if found.rows not in (None, manifest.rows):
             raise DamagedData(
@@ -208,7 +208,7 @@ def shuffle_files(
 
     seconds, stats = time.perf_counter() - start, [result.stats for result in results]
     table_bytes = sum(result.table_bytes for result in results)
-    return Summary(
+    return ShuffleSummary(
         output=target,
         rows=manifest.rows,
         partitions=partitions,

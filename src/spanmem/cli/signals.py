@@ -9,7 +9,7 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _REPEAT_SECONDS = 0.02
 
 
-class Stopped(BaseException):
+class StoppedBySignal(BaseException):
     def __init__(self, number: int) -> None:
         self.number = number
 
@@ -20,16 +20,16 @@ def raise_on_the_first() -> None:
     Python discards an exception that is raised in a finalizer, and so do some imports. So the
     signal is sent again if its exception is dropped before `ignore` is called.
     """
-    in_flight = weakref.WeakSet[Stopped]()
+    in_flight = weakref.WeakSet[StoppedBySignal]()
 
-    def tracked(stopped: Stopped) -> Stopped:
+    def tracked(stopped: StoppedBySignal) -> StoppedBySignal:
         in_flight.add(stopped)
         weakref.finalize(stopped, _repeat_soon, stopped.number).atexit = False
         return stopped
 
     def stop(number: int, frame: object) -> None:
         if not in_flight:
-            raise tracked(Stopped(number))
+            raise tracked(StoppedBySignal(number))
 
     for number in _STOPPING:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from spanmem.cli import connecting
+from spanmem.cli import dask_connection
 
 _CLOSING_SECONDS = 10
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -28,7 +28,7 @@ def _size(name: str, text: str, default: str | None = None) -> _Decorator:
 
 
 @click.command("worker", context_settings={"ignore_unknown_options": True})
-@connecting.scheduler_options
+@dask_connection.scheduler_options
 @click.argument("preload_argv", nargs=-1, type=click.UNPROCESSED, callback=_check_preload_argv)
 @click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), help="Default: auto.")
 @click.option("--nworkers", "n_workers", type=int, help="Default: one for each GPU.")
@@ -99,8 +99,8 @@ def command(
     import dask
     from distributed.config import get_loop_factory
 
-    with connecting.errors_in_short():
-        options["security"] = connecting.security("worker", tls_ca_file, tls_cert, tls_key)
+    with dask_connection.errors_in_short():
+        options["security"] = dask_connection.security("worker", tls_ca_file, tls_cert, tls_key)
         options["preload_argv"] = options["preload_argv"] or None
         with (
             dask.config.set({"distributed.worker.multiprocessing-method": multiprocessing_method}),

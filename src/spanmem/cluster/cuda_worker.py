@@ -13,9 +13,9 @@ from distributed.comm.addressing import get_address_host_port
 from distributed.deploy.cluster import Cluster
 
 from spanmem.cluster.addresses import check_addresses, ports_for, scheduler_address
-from spanmem.cluster.machine import Machine
 from spanmem.cluster.nanny import refuse_unknown
-from spanmem.cluster.options import Given
+from spanmem.cluster.options import WorkerArguments
+from spanmem.cluster.planner import WorkerPlanner
 from spanmem.config import whole_number
 
 
@@ -76,12 +76,12 @@ class CUDAWorker:
         shared_filesystem: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        given = Given.among(locals())
+        given = WorkerArguments.among(locals())
         if worker_class is None:
             refuse_unknown(kwargs, CUDAWorker)
         address = scheduler_address(scheduler or kwargs.pop("scheduler_ip", None), scheduler_file)
         threads = whole_number("nthreads", 1 if nthreads is None else nthreads, 1)
-        machine = Machine(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
+        machine = WorkerPlanner(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
         seats = machine.first
         scheme, _, place = (address or "").rpartition("://")
         protocol = machine.options.transports.protocol(kwargs.get("protocol") or scheme or None)

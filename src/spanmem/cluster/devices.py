@@ -7,7 +7,7 @@ from typing import Any
 from spanmem.cluster.options import read_size
 from spanmem.config import size_in_bytes
 from spanmem.device import discovery, host
-from spanmem.device.discovery import Card, UnknownDevice
+from spanmem.device.discovery import DeviceInfo, UnknownDevice
 
 
 def get_gpu_count() -> int:
@@ -86,7 +86,7 @@ def _listed() -> list[int | str] | None:
     return [parse_cuda_visible_device(name) for name in names if name.strip()]
 
 
-def _card(device: int | str) -> Card:
+def _card(device: int | str) -> DeviceInfo:
     if not (cards := discovery.visible_cards(str(device))):
         raise UnknownDevice(f"there is no GPU {device!r}; `spanmem doctor` lists them")
     return cards[0]

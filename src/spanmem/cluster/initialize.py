@@ -1,10 +1,10 @@
 """Prepares a client or a scheduler to speak with GPU workers."""
 
-from spanmem.cluster.ucx import Transports
+from spanmem.cluster.ucx import UcxTransports
+from spanmem.cluster.worker import serialisers
 from spanmem.config import Settings
-from spanmem.device.discovery import choose_cards, visible_cards
+from spanmem.device.discovery import choose_devices, visible_cards
 from spanmem.device.gpu import Gpu
-from spanmem.worker import serialisers
 
 
 def initialize(
@@ -19,11 +19,11 @@ def initialize(
     It sets the UCX transports, which must be the workers', teaches Dask to ``scatter`` CUDA
     tensors and tables, and makes a CUDA context on the first visible GPU if there is one.
     """
-    transports = Transports(enable_tcp_over_ucx, enable_infiniband, enable_nvlink, enable_rdmacm)
+    transports = UcxTransports(enable_tcp_over_ucx, enable_infiniband, enable_nvlink, enable_rdmacm)
     transports.protocol(None)
     settings = Settings.resolve()
     on_a_gpu = settings.device != "cpu" and bool(visible_cards())
     transports.apply(on_a_gpu)
     serialisers.register()
     if create_cuda_context and on_a_gpu:
-        Gpu(choose_cards(settings.device)[0], settings.cache_dir)
+        Gpu(choose_devices(settings.device)[0], settings.cache_dir)

@@ -9,9 +9,9 @@ import dask
 from dask.utils import parse_bytes, parse_timedelta
 from distributed import LocalCluster, SpecCluster
 
-from spanmem.cluster.machine import Machine, Seat
 from spanmem.cluster.nanny import refuse_unknown
-from spanmem.cluster.options import Given
+from spanmem.cluster.options import WorkerArguments
+from spanmem.cluster.planner import WorkerPlanner, WorkerSlot
 from spanmem.config import whole_number
 from spanmem.device import host
 
@@ -66,14 +66,14 @@ class LocalCUDACluster(LocalCluster):
         shared_filesystem: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        given = Given.among(locals())
+        given = WorkerArguments.among(locals())
         whole_number("threads_per_worker", threads_per_worker, 1)
         if kwargs.pop("processes", True) is False:
             raise ValueError("each worker needs a process for its GPU; drop processes=False")
         if (worker_class := kwargs.pop("worker_class", None)) is None:
             refuse_unknown(kwargs, LocalCUDACluster, LocalCluster)
         scheme, _, place = (kwargs.get("host") or "").rpartition("://")
-        machine = Machine(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
+        machine = WorkerPlanner(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
         protocol = machine.options.transports.protocol(protocol or scheme or None)
         configured = dask.config.get("distributed.comm.tls.scheduler.cert", None)
         if protocol == "tls" and not (kwargs.get("security") or configured):
@@ -82,7 +82,7 @@ class LocalCUDACluster(LocalCluster):
             kwargs.setdefault("dashboard_address", "127.0.0.1:8787")
         machine.prepare_the_caller()
         self._machine = machine
-        self._seats: dict[int | str, Seat] = {}
+        self._seats: dict[int | str, WorkerSlot] = {}
         self.cuda_visible_devices = machine.device_names
         self.memory_limit = machine.memory_limit
         self.device_memory_limit = machine.share(machine.first[0], machine.first).limit
@@ -186,9 +186,9 @@ class LocalCUDACluster(LocalCluster):
                     known.memory_limit = int(share.host * self.memory_limit)
         await asyncio.gather(*changes)
 
-    def _taken(self) -> list[Seat]:
+    def _taken(self) -> list[WorkerSlot]:
         return [self._seats[name] for name in list(self.worker_spec) if name in self._seats]
 
-    def _spec(self, seat: Seat, taken: list[Seat]) -> dict[str, Any]:
+    def _spec(self, seat: WorkerSlot, taken: list[WorkerSlot]) -> dict[str, Any]:
         options = self._machine.nanny_options(seat, taken, **self.new_spec["options"])
         return {"cls": self._machine.nanny_class, "options": options}

@@ -11,27 +11,29 @@ from distributed import Nanny, Status, Worker
 from distributed.comm import get_address_host, unparse_host_port
 from distributed.utils import get_ip, import_term
 
-from spanmem.cluster import early
-from spanmem.worker.plan import Plan, Share
-from spanmem.worker.start import Starter
+from spanmem.cluster import spawn_environment
+from spanmem.cluster.worker.config import WorkerBudgets, WorkerConfig
+from spanmem.cluster.worker.startup import WorkerFactory
 
 
 class CUDANanny(Nanny):
     """It can be mixed in before any other subclass of Nanny."""
 
-    def __init__(self, *args: Any, plan: Plan, **options: Any) -> None:
+    def __init__(self, *args: Any, plan: WorkerConfig, **options: Any) -> None:
         super().__init__(*args, **options)
         if not (options.get("host") or options.get("interface")):
             # Where the worker would listen anyway. Untold, its web server takes every address.
             self.worker_kwargs["host"] = unparse_host_port(
                 get_ip(get_address_host(self.scheduler_addr))
             )
-        self._starter = Starter(plan, self.Worker)
+        self._starter = WorkerFactory(plan, self.Worker)
         self.Worker = self._starter
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         if attribute == "process" and value is not None:
-            early.set_environment_first(value, on_a_gpu=self._starter.plan.card is not None)
+            spawn_environment.set_environment_first(
+                value, on_a_gpu=self._starter.plan.card is not None
+            )
         super().__setattr__(attribute, value)
 
     @property
@@ -41,7 +43,7 @@ class CUDANanny(Nanny):
             return False
         return not (self.process and self.process.status == Status.running and self.is_alive())
 
-    async def reshare(self, share: Share) -> None:
+    async def reshare(self, share: WorkerBudgets) -> None:
         """Change the worker's part of the machine, for now and after any restart."""
         if share != self._starter.plan.share:
             self._starter.plan = replace(self._starter.plan, share=share)

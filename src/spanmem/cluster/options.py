@@ -7,13 +7,13 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from spanmem.cluster.packages import require
-from spanmem.cluster.ucx import Transports
+from spanmem.cluster.ucx import UcxTransports
 from spanmem.config import Settings, Size, parse_size, whole_number
-from spanmem.memory.spill_folder import check_spill_dir, is_in_memory
+from spanmem.memory.pools.spill_folder import check_spill_dir, is_in_memory
 
 
 @dataclass(frozen=True, kw_only=True)
-class Given:
+class WorkerArguments:
     """As the user wrote them."""
 
     device_memory_limit: Any = "default"
@@ -50,10 +50,10 @@ class Given:
         return {field.name for field in fields(cls)}
 
 
-class Options:
+class WorkerOptions:
     """Whatever can be checked without knowing the cards. A size of None is absent or off."""
 
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: WorkerArguments) -> None:
         self.given = given
         self.settings = Settings.resolve(
             device=given.device,
@@ -61,7 +61,7 @@ class Options:
             host_memory=given.host_memory,
             spill_dir=given.spill_dir,
         )
-        self.transports = Transports(
+        self.transports = UcxTransports(
             given.enable_tcp_over_ucx,
             given.enable_infiniband,
             given.enable_nvlink,
@@ -86,7 +86,9 @@ class Options:
     @property
     def rmm_options(self) -> list[str]:
         """The names of those that are set."""
-        return sorted(n for n in Given.names() if n.startswith("rmm_") and getattr(self.given, n))
+        return sorted(
+            n for n in WorkerArguments.names() if n.startswith("rmm_") and getattr(self.given, n)
+        )
 
     def _refuse_conflicts(self) -> None:
         given = self.given

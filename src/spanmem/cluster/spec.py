@@ -5,9 +5,9 @@ from typing import Any
 
 from distributed import Nanny
 
-from spanmem.cluster.machine import Machine
 from spanmem.cluster.nanny import refuse_unknown
-from spanmem.cluster.options import Given
+from spanmem.cluster.options import WorkerArguments
+from spanmem.cluster.planner import WorkerPlanner
 from spanmem.config import whole_number
 
 
@@ -30,8 +30,8 @@ def worker_spec(
     It also takes the workers' options of `LocalCUDACluster` as keywords. Any others go to the
     nannies. ``cls`` is dask-cuda's ``cls=Nanny``; any other class is taken as ``worker_class``.
     """
-    given = Given.among(locals() | kwargs)
-    others = {name: value for name, value in kwargs.items() if name not in Given.names()}
+    given = WorkerArguments.among(locals() | kwargs)
+    others = {name: value for name, value in kwargs.items() if name not in WorkerArguments.names()}
     n_workers, memory_limit = others.pop("n_workers", None), others.pop("memory_limit", "auto")
     worker_class = others.pop("worker_class", None)
     if cls is not None and cls is not Nanny:
@@ -39,8 +39,8 @@ def worker_spec(
             raise TypeError("cls and worker_class both name the workers' class; give only one")
         worker_class = cls
     if worker_class is None:
-        refuse_unknown(others, Given)
-    machine = Machine(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
+        refuse_unknown(others, WorkerArguments)
+    machine = WorkerPlanner(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
     others |= {
         "interface": interface,
         "protocol": machine.options.transports.protocol(protocol),

@@ -12,7 +12,7 @@ NAMESPACE = "distributed-ucxx"
 
 
 @dataclass(frozen=True)
-class Transports:
+class UcxTransports:
     """None lets UCX choose."""
 
     tcp: bool | None = None
@@ -59,5 +59,5 @@ def get_ucx_config(
     """Dask's ``distributed-ucxx`` settings with these choices; None without that package."""
     if not importlib.util.find_spec("distributed_ucxx"):
         return None
-    chosen = Transports(enable_tcp_over_ucx, enable_infiniband, enable_nvlink, enable_rdmacm)
+    chosen = UcxTransports(enable_tcp_over_ucx, enable_infiniband, enable_nvlink, enable_rdmacm)
     return {**dask.config.get(NAMESPACE, {}), **chosen.settings(), "create-cuda-context": True}

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from spanmem.collectives.freight import Envelope, Freight, pack
-from spanmem.comm.deadlock import Wait
-from spanmem.comm.inbox import Outgoing
-from spanmem.comm.progress import Steps
+from spanmem.collectives.serialization import ValueFrames, ValueHeader, serialize
+from spanmem.comm.control.deadlock import Wait
+from spanmem.comm.groups.progress import CallSteps
+from spanmem.comm.transfers.receive_queue import SendCounter
 from spanmem.config import whole_number
 from spanmem.context import Context
 
@@ -22,45 +22,51 @@ def check_rank(ctx: Context, name: str, rank: Any) -> int:
     return number
 
 
-def ship(ctx: Context, rank: int, freight: Freight, out: Outgoing) -> None:
+def ship(ctx: Context, rank: int, freight: ValueFrames, out: SendCounter) -> None:
     for index, bundle in enumerate(freight.bundles):
-        ctx._group.inbox.ship(ctx._team.members[rank], freight.envelope.label, index, bundle, out)
+        ctx.comm_runtime.receive_queue.ship(
+            ctx.process_group.members[rank], freight.header.label, index, bundle, out
+        )
 
 
-def lending(ctx: Context, out: Outgoing, wait: Wait) -> Steps[None]:
+def lending(ctx: Context, out: SendCounter, wait: Wait) -> CallSteps[None]:
     """A wait during which the caller's arrays may be on their way. If it is cut short the caller is
     free to change them, so no rank may use what arrives.
     """
     try:
         yield wait
     except BaseException as error:
-        if not (out.delivery.done() or ctx._comm.failure()):
-            ctx._comm.fail(error)
+        if not (out.delivery.done() or ctx.communicator.failure()):
+            ctx.communicator.fail(error)
         raise
 
 
-def delivery(ctx: Context, out: Outgoing) -> Steps[None]:
+def delivery(ctx: Context, out: SendCounter) -> CallSteps[None]:
     if out.used:
         yield from lending(ctx, out, out.delivery)
-        ctx._comm.check()  # a loss ends a transfer too
+        ctx.communicator.check()  # a loss ends a transfer too
 
 
-def fetch(ctx: Context, envelope: Envelope, out: Outgoing | None = None) -> Steps[Freight]:
+def fetch(
+    ctx: Context, envelope: ValueHeader, out: SendCounter | None = None
+) -> CallSteps[ValueFrames]:
     """Takes nothing unless it takes all."""
-    inbox, indices = ctx._group.inbox, range(envelope.bundles)
+    inbox, indices = ctx.comm_runtime.receive_queue, range(envelope.bundles)
     for index in indices:
-        yield from lending(ctx, out or Outgoing(ctx._comm), inbox.arrival(envelope.label, index))
-        ctx._comm.check()
-    return Freight(envelope, [inbox.take(envelope.label, index) for index in indices])
+        yield from lending(
+            ctx, out or SendCounter(ctx.communicator), inbox.arrival(envelope.label, index)
+        )
+        ctx.communicator.check()
+    return ValueFrames(envelope, [inbox.take(envelope.label, index) for index in indices])
 
 
 def refuse(ctx: Context, envelopes: Iterable[object]) -> None:
     for envelope in envelopes:
-        if isinstance(envelope, Envelope):
-            ctx._group.inbox.refuse(envelope.label, range(envelope.bundles))
+        if isinstance(envelope, ValueHeader):
+            ctx.comm_runtime.receive_queue.refuse(envelope.label, range(envelope.bundles))
 
 
-class Call:
+class CollectiveCall:
     """One collective call, which ``name`` describes alike on all ranks.
 
     In its first round every rank tells every other what it called, so a mismatch is an error on all
@@ -68,19 +74,19 @@ class Call:
     """
 
     def __init__(self, ctx: Context, name: str) -> None:
-        ctx._team.check()
-        self._ctx, self._team, self._name = ctx, ctx._team, name
+        ctx.process_group.check()
+        self._ctx, self._team, self._name = ctx, ctx.process_group, name
         self._key: Any = None
         self.most_loose_bytes = min(max(_ROUND_BYTES // ctx.size, 1 << 10), 64 << 10)
 
-    def pack(self, value: object) -> Freight:
-        return pack(self._ctx, value, self.most_loose_bytes)
+    def pack(self, value: object) -> ValueFrames:
+        return serialize(self._ctx, value, self.most_loose_bytes)
 
-    def trade(self, loads: Mapping[int, Freight]) -> Steps[dict[int, Freight]]:
+    def trade(self, loads: Mapping[int, ValueFrames]) -> CallSteps[dict[int, ValueFrames]]:
         """A round. Takes what to send by rank, and gives what came by rank."""
-        ctx, out = self._ctx, Outgoing(self._team.comm)
-        arrival = self._announce({rank: load.envelope for rank, load in loads.items()})
-        for rank in self._team.in_turn():
+        ctx, out = self._ctx, SendCounter(self._team.comm)
+        arrival = self._announce({rank: load.header for rank, load in loads.items()})
+        for rank in self._team.peers():
             if rank in loads:
                 ship(ctx, rank, loads[rank], out)
         found = {}
@@ -92,10 +98,14 @@ class Call:
         yield from delivery(ctx, out)
         return found
 
-    def spread(self, root: int, load: Freight | None) -> Steps[Freight]:
+    def spread(self, root: int, load: ValueFrames | None) -> CallSteps[ValueFrames]:
         """A round in which the root's load goes down a tree, a bundle at a time."""
-        ctx, inbox, out = self._ctx, self._ctx._group.inbox, Outgoing(self._team.comm)
-        everyone = dict.fromkeys(range(ctx.size), load.envelope) if load else {}
+        ctx, inbox, out = (
+            self._ctx,
+            self._ctx.comm_runtime.receive_queue,
+            SendCounter(self._team.comm),
+        )
+        everyone = dict.fromkeys(range(ctx.size), load.header) if load else {}
         envelope = (yield from self._hear(self._announce(everyone), out))[root]
         first = (ctx.rank - root) % ctx.size * _BRANCHES + 1
         places = range(first, min(first + _BRANCHES, ctx.size))
@@ -105,12 +115,12 @@ class Call:
             for index in range(envelope.bundles):
                 if not load:
                     yield inbox.arrival(envelope.label, index)
-                    ctx._comm.check()
+                    ctx.communicator.check()
                     bundles.append(inbox.take(envelope.label, index))
                 for member in below:
                     inbox.ship(member, envelope.label, index, bundles[index], out)
         yield from delivery(ctx, out)
-        return Freight(envelope, bundles)
+        return ValueFrames(envelope, bundles)
 
     @contextlib.contextmanager
     def relied_on(self) -> Iterator[None]:
@@ -122,17 +132,17 @@ class Call:
                 self._team.comm.fail(error)
             raise
 
-    def _announce(self, envelopes: Mapping[int, Envelope]) -> Wait:
+    def _announce(self, envelopes: Mapping[int, ValueHeader]) -> Wait:
         first = self._key is None
-        self._key = self._team.next_call() if first else (self._key, "next")
-        self._team.tell(self._key, lambda rank: (self._name, envelopes.get(rank)))
-        arrival = self._team.hearing(self._key, self._name)
+        self._key = self._team.next_call_key() if first else (self._key, "next")
+        self._team.post_to_all(self._key, lambda rank: (self._name, envelopes.get(rank)))
+        arrival = self._team.values_posted(self._key, self._name)
         return arrival if first else Wait(arrival.done)
 
-    def _hear(self, arrival: Wait, out: Outgoing) -> Steps[list[Any]]:
+    def _hear(self, arrival: Wait, out: SendCounter) -> CallSteps[list[Any]]:
         yield from lending(self._ctx, out, arrival)
-        names, envelopes = zip(*self._team.heard(self._key), strict=True)
-        if error := self._team.disagreement(names):
+        names, envelopes = zip(*self._team.take_values(self._key), strict=True)
+        if error := self._team.find_mismatch(names):
             refuse(self._ctx, (e for rank, e in enumerate(envelopes) if rank != self._ctx.rank))
             raise error
         return list(envelopes)

@@ -4,4 +4,6 @@ from spanmem.context import Context
 
 
 def same_ranks(first: Context, second: Context) -> bool:
-    return first._group is second._group and [*first._team.members] == [*second._team.members]
+    return first.comm_runtime is second.comm_runtime and [*first.process_group.members] == [
+        *second.process_group.members
+    ]

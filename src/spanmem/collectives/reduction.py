@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from spanmem.collectives.call import Call
-from spanmem.collectives.freight import Freight
-from spanmem.comm.progress import Pending, Steps
+from spanmem.collectives.call import CollectiveCall
+from spanmem.collectives.serialization import ValueFrames
+from spanmem.comm.groups.progress import CallSteps, Pending
 from spanmem.context import Context, resolve_joined
 from spanmem.device import arrays
 
@@ -33,16 +33,16 @@ def all_reduce(value: Any, op: _Op = "sum", ctx: Context | None = None) -> Any:
     those. A function ``op(so_far, next)`` takes any values, tables too, and runs on rank 0.
     """
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.run(_all_reduce(ctx, value, op))
+    return ctx.comm_runtime.progress.run(_all_reduce(ctx, value, op))
 
 
 def all_reduce_async(value: Any, op: _Op = "sum", ctx: Context | None = None) -> Pending[Any]:
     """Start an `all_reduce`."""
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.start(_all_reduce(ctx, value, op))
+    return ctx.comm_runtime.progress.start(_all_reduce(ctx, value, op))
 
 
-def _all_reduce(ctx: Context, value: Any, op: _Op) -> Steps[Any]:
+def _all_reduce(ctx: Context, value: Any, op: _Op) -> CallSteps[Any]:
     if callable(op):
         return _by_function(ctx, value, op)
     if not isinstance(op, str) or op not in _FOR_ARRAYS:
@@ -57,29 +57,29 @@ def _all_reduce(ctx: Context, value: Any, op: _Op) -> Steps[Any]:
     return _of_scalars(ctx, value, op)
 
 
-def _fold(ctx: Context, op: Callable[[Any, Any], Any], found: dict[int, Freight]) -> Any:
+def _fold(ctx: Context, op: Callable[[Any, Any], Any], found: dict[int, ValueFrames]) -> Any:
     """Each is opened in its turn, so the rest can lie spilled."""
-    return reduce(op, (found.pop(rank).open(ctx._manager) for rank in range(ctx.size)))
+    return reduce(op, (found.pop(rank).deserialize(ctx.runtime) for rank in range(ctx.size)))
 
 
-def _of_scalars(ctx: Context, value: Any, op: str) -> Steps[Any]:
+def _of_scalars(ctx: Context, value: Any, op: str) -> CallSteps[Any]:
     if isinstance(value, np.bool_) and op == "sum":
         value = bool(value)  # NumPy's would be ored, where Python's are counted
-    call = Call(ctx, f"all_reduce(a number, op={op!r})")
+    call = CollectiveCall(ctx, f"all_reduce(a number, op={op!r})")
     found = yield from call.trade(dict.fromkeys(range(ctx.size), call.pack(value)))
     return _fold(ctx, _FOR_SCALARS[op], found)
 
 
-def _by_function(ctx: Context, value: Any, op: Callable[[Any, Any], Any]) -> Steps[Any]:
-    call = Call(ctx, "all_reduce(op=a function)")
+def _by_function(ctx: Context, value: Any, op: Callable[[Any, Any], Any]) -> CallSteps[Any]:
+    call = CollectiveCall(ctx, "all_reduce(op=a function)")
     found = yield from call.trade({0: call.pack(value)})
     with call.relied_on():
         result = _fold(ctx, op, found) if ctx.rank == 0 else None
         freight = yield from call.spread(0, call.pack(result) if ctx.rank == 0 else None)
-    return result if ctx.rank == 0 else freight.open(ctx._manager)
+    return result if ctx.rank == 0 else freight.deserialize(ctx.runtime)
 
 
-def _of_arrays(ctx: Context, value: Any, op: str) -> Steps[Any]:
+def _of_arrays(ctx: Context, value: Any, op: str) -> CallSteps[Any]:
     """Small arrays go whole to all ranks. Of a large one each rank reduces a share."""
     array = value.detach() if arrays.is_tensor(value) else arrays.as_array(value)
     library = sys.modules[type(array).__module__.partition(".")[0]]
@@ -90,13 +90,13 @@ def _of_arrays(ctx: Context, value: Any, op: str) -> Steps[Any]:
 
     on_gpu = getattr(array, "is_cuda", False)
     kind = f"{library.__name__}{' GPU' * on_gpu} {str(array.dtype).removeprefix('torch.')}"
-    call = Call(ctx, f"all_reduce({kind} of shape {tuple(array.shape)}, op={op!r})")
+    call = CollectiveCall(ctx, f"all_reduce({kind} of shape {tuple(array.shape)}, op={op!r})")
     result = library.empty_like(flat)
 
-    def fold_into(target: Any, found: dict[int, Freight]) -> None:
-        target[:] = found.pop(0).open(ctx._manager)
+    def fold_into(target: Any, found: dict[int, ValueFrames]) -> None:
+        target[:] = found.pop(0).deserialize(ctx.runtime)
         for rank in range(1, ctx.size):
-            function(target, found.pop(rank).open(ctx._manager), out=target)
+            function(target, found.pop(rank).deserialize(ctx.runtime), out=target)
 
     # Processors differ on the lesser of 0.0 and -0.0, so for that only one may decide.
     if flat.nbytes <= call.most_loose_bytes and not (op in ("min", "max") and "float" in kind):
@@ -107,7 +107,7 @@ def _of_arrays(ctx: Context, value: Any, op: str) -> Steps[Any]:
     found = yield from call.trade({rank: call.pack(flat[s]) for rank, s in enumerate(shares)})
     with call.relied_on():
         fold_into(ours := result[shares[ctx.rank]], found)
-        found = yield from call.trade(dict.fromkeys(ctx._team.in_turn(), call.pack(ours)))
+        found = yield from call.trade(dict.fromkeys(ctx.process_group.peers(), call.pack(ours)))
     for rank in list(found):
-        result[shares[rank]] = found.pop(rank).open(ctx._manager)
+        result[shares[rank]] = found.pop(rank).deserialize(ctx.runtime)
     return result.reshape(array.shape)

@@ -7,8 +7,8 @@ the sender's kind, and on a GPU is ordered on the caller's current stream.
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from spanmem.collectives.call import Call, check_rank
-from spanmem.comm.progress import Pending, Steps
+from spanmem.collectives.call import CollectiveCall, check_rank
+from spanmem.comm.groups.progress import CallSteps, Pending
 from spanmem.context import Context, resolve_joined
 
 _Value = TypeVar("_Value")
@@ -17,43 +17,43 @@ _Value = TypeVar("_Value")
 def barrier(ctx: Context | None = None) -> None:
     """Return once every rank has called this, and has finished its work on mapped tensors."""
     ctx = resolve_joined(ctx)
-    ctx._group.progress.run(_barrier(ctx))
+    ctx.comm_runtime.progress.run(_barrier(ctx))
 
 
 def barrier_async(ctx: Context | None = None) -> Pending[None]:
     """Start a `barrier`."""
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.start(_barrier(ctx))
+    return ctx.comm_runtime.progress.start(_barrier(ctx))
 
 
 def all_gather(value: _Value, ctx: Context | None = None) -> list[_Value]:
     """Every rank's value, in rank order, as copies. For more than memory holds, see `AllGather`."""
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.run(_all_gather(ctx, value))
+    return ctx.comm_runtime.progress.run(_all_gather(ctx, value))
 
 
 def all_gather_async(value: _Value, ctx: Context | None = None) -> Pending[list[_Value]]:
     """Start an `all_gather`."""
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.start(_all_gather(ctx, value))
+    return ctx.comm_runtime.progress.start(_all_gather(ctx, value))
 
 
 def broadcast(value: Any = None, root: int = 0, ctx: Context | None = None) -> Any:
     """The value that rank ``root`` gave. The others' are ignored; the root gets its own back."""
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.run(_broadcast(ctx, value, root))
+    return ctx.comm_runtime.progress.run(_broadcast(ctx, value, root))
 
 
 def broadcast_async(value: Any = None, root: int = 0, ctx: Context | None = None) -> Pending[Any]:
     """Start a `broadcast`."""
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.start(_broadcast(ctx, value, root))
+    return ctx.comm_runtime.progress.start(_broadcast(ctx, value, root))
 
 
 def all_to_all(values: Mapping[int, _Value], ctx: Context | None = None) -> dict[int, _Value]:
     """Send a value to each of some ranks, or to none. Gives what came, by source, in order."""
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.run(_all_to_all(ctx, values))
+    return ctx.comm_runtime.progress.run(_all_to_all(ctx, values))
 
 
 def all_to_all_async(
@@ -61,33 +61,33 @@ def all_to_all_async(
 ) -> Pending[dict[int, _Value]]:
     """Start an `all_to_all`."""
     ctx = resolve_joined(ctx)
-    return ctx._group.progress.start(_all_to_all(ctx, values))
+    return ctx.comm_runtime.progress.start(_all_to_all(ctx, values))
 
 
-def _barrier(ctx: Context) -> Steps[None]:
-    for store in list(ctx._manager.stores):
+def _barrier(ctx: Context) -> CallSteps[None]:
+    for store in list(ctx.runtime.stores):
         store.before_barrier()
-    yield from Call(ctx, "barrier()").trade({})
+    yield from CollectiveCall(ctx, "barrier()").trade({})
 
 
-def _all_gather(ctx: Context, value: Any) -> Steps[list[Any]]:
-    call = Call(ctx, "all_gather()")
+def _all_gather(ctx: Context, value: Any) -> CallSteps[list[Any]]:
+    call = CollectiveCall(ctx, "all_gather()")
     found = yield from call.trade(dict.fromkeys(range(ctx.size), call.pack(value)))
-    return [found.pop(rank).open(ctx._manager, copied=True) for rank in range(ctx.size)]
+    return [found.pop(rank).deserialize(ctx.runtime, copied=True) for rank in range(ctx.size)]
 
 
-def _broadcast(ctx: Context, value: Any, root: int) -> Steps[Any]:
+def _broadcast(ctx: Context, value: Any, root: int) -> CallSteps[Any]:
     root = check_rank(ctx, "root", root)
-    call = Call(ctx, f"broadcast(root={root})")
+    call = CollectiveCall(ctx, f"broadcast(root={root})")
     freight = yield from call.spread(root, call.pack(value) if ctx.rank == root else None)
-    return value if ctx.rank == root else freight.open(ctx._manager)
+    return value if ctx.rank == root else freight.deserialize(ctx.runtime)
 
 
-def _all_to_all(ctx: Context, values: Mapping[int, Any]) -> Steps[dict[int, Any]]:
+def _all_to_all(ctx: Context, values: Mapping[int, Any]) -> CallSteps[dict[int, Any]]:
     if not isinstance(values, Mapping):
         raise TypeError(f"values must map ranks to what they get, not be a {type(values).__name__}")
-    call = Call(ctx, "all_to_all()")
+    call = CollectiveCall(ctx, "all_to_all()")
     found = yield from call.trade(
         {check_rank(ctx, "a key", rank): call.pack(value) for rank, value in values.items()}
     )
-    return {rank: found.pop(rank).open(ctx._manager) for rank in list(found)}
+    return {rank: found.pop(rank).deserialize(ctx.runtime) for rank in list(found)}

@@ -5,7 +5,7 @@ try:
 except ImportError as error:
     raise ImportError("spanmem.dask needs pandas; run pip install 'dask[dataframe]'") from error
 
-from spanmem.dask._datasets import from_dataset, to_dataset
 from spanmem.dask._operations import merge, shuffle
+from spanmem.dask._transfer.datasets import from_dataset, to_dataset
 
 __all__ = ["from_dataset", "merge", "shuffle", "to_dataset"]

@@ -29,11 +29,11 @@ from dask.dataframe.dask_expr._repartition import Repartition
 from dask.dataframe.dask_expr.io.parquet import ToParquet
 from dask.task_spec import Task, TaskRef
 
-from spanmem.dask._gaps import GapSide, add_gap_tasks
-from spanmem.dask._join import Join, wide_names
-from spanmem.dask._keys import Key
-from spanmem.dask._stages import Stages
-from spanmem.dask._wide_integers import may_be_wide
+from spanmem.dask._keys.hash_keys import HashKey
+from spanmem.dask._keys.wide_integers import may_be_wide
+from spanmem.dask._merge.join import PandasJoin, wide_names
+from spanmem.dask._merge.unmatched import MergeInput, add_gap_tasks
+from spanmem.dask._shuffle.task_graph import ShuffleTaskGraph
 
 PICK = "split-shuffle"
 """The scheduler never moves tasks of this name to an idle worker, with all that they pick from."""
@@ -50,7 +50,7 @@ _BY_VALUES = (
 """These move, rename or test values, and so treat an integer as they do the equal float."""
 
 
-class _Partitioned(Expr):
+class _HashPartitionedExpr(Expr):
     """The optimiser's rules for both of our expressions.
 
     One rule is for ``frame.x / frame.groupby(key).x.transform(...)``. Without known divisions, Dask
@@ -90,7 +90,7 @@ class _Partitioned(Expr):
         return parent.substitute(self, self.substitute_parameters(self._narrowed_operands(wanted)))
 
 
-class SpanmemShuffle(_Partitioned):
+class SpanmemShuffle(_HashPartitionedExpr):
     """Partitions a frame by the hash of its keys."""
 
     _parameters = ["frame", "keys", "outputs", "claims_groups"]  # noqa: RUF012
@@ -104,7 +104,7 @@ class SpanmemShuffle(_Partitioned):
 
     def _layer(self) -> dict[Any, Task]:
         inputs = self.frame.__dask_keys__()
-        return Stages(inputs, self._name, self.outputs, self.keys, self._meta, PICK).tasks
+        return ShuffleTaskGraph(inputs, self._name, self.outputs, self.keys, self._meta, PICK).tasks
 
     def _group_keys(self) -> list[tuple[Hashable, ...]]:
         return [tuple(key.name for key in self.keys)]
@@ -114,7 +114,7 @@ class SpanmemShuffle(_Partitioned):
         return {"frame": _projected(self.frame, lambda name: name in needed)}
 
 
-class SpanmemMerge(_Partitioned):
+class SpanmemMerge(_HashPartitionedExpr):
     """Joins two frames, after shuffling both into ``outputs`` partitions.
 
     With ``broadcast``, a side's only partition meets each partition of the other side instead.
@@ -172,9 +172,9 @@ class SpanmemMerge(_Partitioned):
         return super()._simplify_up(parent, dependents)
 
     def _add_gaps(self, tasks: dict[Any, Task]) -> TaskRef:
-        """Add tasks that find the `Join.sides_with_gaps` of all rows, and return a reference."""
-        left = GapSide(self.left.__dask_keys__(), self.left._meta, self.left_keys)
-        right = GapSide(self.right.__dask_keys__(), self.right._meta, self.right_keys)
+        """Add tasks that find the `PandasJoin.sides_with_gaps` of all rows, and return a reference."""
+        left = MergeInput(self.left.__dask_keys__(), self.left._meta, self.left_keys)
+        right = MergeInput(self.right.__dask_keys__(), self.right._meta, self.right_keys)
         outputs = None if self._broadcasts else self.outputs
         return add_gap_tasks(tasks, self._name, self.join, left, right, outputs, PICK)
 
@@ -197,7 +197,15 @@ class SpanmemMerge(_Partitioned):
                 TaskRef((side._name, number if side.npartitions > 1 else 0)) for side in sides
             ]
             tasks[key] = Task(
-                key, Join.apply, self.join, *frames, self._meta, number, left_wide, right_wide, gaps
+                key,
+                PandasJoin.apply,
+                self.join,
+                *frames,
+                self._meta,
+                number,
+                left_wide,
+                right_wide,
+                gaps,
             )
         return tasks
 
@@ -224,7 +232,7 @@ class SpanmemMerge(_Partitioned):
         return super().rewrite(kind, rewritten)
 
 
-def _can_broadcast(left: Any, right: Any, join: Join) -> bool:
+def _can_broadcast(left: Any, right: Any, join: PandasJoin) -> bool:
     """Tell whether a side has one partition, and no unmatched rows that would be repeated."""
     if left.npartitions == 1 and right.npartitions == 1:
         return True
@@ -291,7 +299,7 @@ def _ignores_dtypes(expression: Any, dependents: Any) -> bool:
 
 def _goes_by_values(step: Any) -> bool:
     only_lists_results = not isinstance(step, Expr)
-    if only_lists_results or isinstance(step, (_Partitioned, *_ENDS, *_BY_VALUES)):
+    if only_lists_results or isinstance(step, (_HashPartitionedExpr, *_ENDS, *_BY_VALUES)):
         return True
     # Arithmetic that is declared to give integers may overflow, where floats would not.
     return isinstance(step, steps.Binop) and getattr(step._meta, "dtype", None) == "float64"
@@ -319,7 +327,11 @@ def _derived(sources: list[Any], dependents: Any) -> dict[str, Any]:
     while waiting:
         for reference in dependents[waiting.pop()._name]:
             node = reference()
-            if node is None or node._name in found or isinstance(node, Reduction | _Partitioned):
+            if (
+                node is None
+                or node._name in found
+                or isinstance(node, Reduction | _HashPartitionedExpr)
+            ):
                 continue
             found[node._name] = node
             waiting.append(node)
@@ -346,7 +358,7 @@ def meta_of(frame: dd.DataFrame) -> Any:
     return frame._meta
 
 
-def shuffled(frame: dd.DataFrame, keys: list[Key], outputs: int) -> dd.DataFrame:
+def shuffled(frame: dd.DataFrame, keys: list[HashKey], outputs: int) -> dd.DataFrame:
     result: dd.DataFrame = new_collection(_new(SpanmemShuffle, frame, tuple(keys), outputs))
     return result
 
@@ -354,8 +366,8 @@ def shuffled(frame: dd.DataFrame, keys: list[Key], outputs: int) -> dd.DataFrame
 def merged(
     left: dd.DataFrame,
     right: dd.DataFrame,
-    join: Join,
-    keys: tuple[list[Key], list[Key]],
+    join: PandasJoin,
+    keys: tuple[list[HashKey], list[HashKey]],
     outputs: int | None,
 ) -> dd.DataFrame:
     """Return the join of two frames. Only without ``outputs`` may a side be broadcast."""

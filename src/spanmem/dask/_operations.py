@@ -7,11 +7,11 @@ import dask.config
 import dask.dataframe as dd
 import pandas as pd
 
-from spanmem.collectives.ownership import MOST_PARTITIONS
 from spanmem.config import whole_number
 from spanmem.dask._expressions import merged, meta_of, shuffled
-from spanmem.dask._join import FILTERS, Join
-from spanmem.dask._keys import Key, Level, common_type, find_keys, values_of
+from spanmem.dask._keys.hash_keys import HashKey, IndexLevel, common_type, find_keys, values_of
+from spanmem.dask._merge.join import FILTERS, PandasJoin
+from spanmem.shuffle.ownership import MAX_PARTITIONS
 
 _HOWS = {how: how for how in ("inner", "left", "right", "outer", *FILTERS)}
 _HOWS |= {"full": "outer", "leftsemi": "semi", "leftanti": "anti"}
@@ -72,7 +72,7 @@ def merge(
         _check_same_levels(left_meta.index, right_meta.index)
     keys = _paired_keys(left_meta, right_meta, left_keys, right_keys)
 
-    join = Join(
+    join = PandasJoin(
         how,
         tuple(key.name for key in left_keys),
         tuple(key.name for key in right_keys),
@@ -118,7 +118,7 @@ def _unchanged(frame: pd.DataFrame) -> pd.DataFrame:
 def _checked_count(npartitions: int | None) -> int | None:
     if npartitions is None:
         return None
-    return whole_number("npartitions", npartitions, 1, MOST_PARTITIONS)
+    return whole_number("npartitions", npartitions, 1, MAX_PARTITIONS)
 
 
 def _shared_columns(left: pd.DataFrame, right: pd.DataFrame) -> list[Hashable]:
@@ -128,14 +128,14 @@ def _shared_columns(left: pd.DataFrame, right: pd.DataFrame) -> list[Hashable]:
     return shared
 
 
-def _side_keys(meta: pd.DataFrame, on: Any, use_index: bool, side: str) -> list[Key]:
+def _side_keys(meta: pd.DataFrame, on: Any, use_index: bool, side: str) -> list[HashKey]:
     """Return one side's keys, from its ``left_on`` and ``left_index`` or their counterparts."""
     if not pd.api.types.is_bool(use_index):
         raise TypeError(f"{side}_index must be True or False, not {use_index!r}")
     if use_index:
         if on is not None:
             raise ValueError(f"give either {side}_on or {side}_index, not both")
-        on = [Level(position) for position in range(meta.index.nlevels)]
+        on = [IndexLevel(position) for position in range(meta.index.nlevels)]
     elif on is None:
         raise ValueError(
             f"the {side} dataframe has no key; give both left_on and right_on, or {side}_index=True"
@@ -160,8 +160,8 @@ def _check_same_levels(left: pd.Index, right: pd.Index) -> None:
 
 
 def _paired_keys(
-    left: pd.DataFrame, right: pd.DataFrame, left_keys: list[Key], right_keys: list[Key]
-) -> tuple[list[Key], list[Key]]:
+    left: pd.DataFrame, right: pd.DataFrame, left_keys: list[HashKey], right_keys: list[HashKey]
+) -> tuple[list[HashKey], list[HashKey]]:
     """Return both sides' keys, with one type to hash each pair as."""
     if len(left_keys) != len(right_keys):
         left_has, right_has = _count_of(left_keys, "left"), _count_of(right_keys, "right")
@@ -174,13 +174,13 @@ def _paired_keys(
                 f"{values_of(left, one.name).dtype}, with the right key {other.name!r}, of type "
                 f"{values_of(right, other.name).dtype}; convert one with astype"
             )
-        paired_left.append(Key(one.name, type))
-        paired_right.append(Key(other.name, type))
+        paired_left.append(HashKey(one.name, type))
+        paired_right.append(HashKey(other.name, type))
     return paired_left, paired_right
 
 
-def _count_of(keys: list[Key], side: str) -> str:
-    if isinstance(keys[0].name, Level):
+def _count_of(keys: list[HashKey], side: str) -> str:
+    if isinstance(keys[0].name, IndexLevel):
         return f"the {side} index has {len(keys)} levels"
     return f"left_on names {len(keys)} columns" if side == "left" else f"right_on {len(keys)}"
 

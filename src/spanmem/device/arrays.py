@@ -12,7 +12,7 @@ Array = Any
 """A NumPy or a CuPy array."""
 
 
-class _Span:
+class _HostMemory:
     """Host memory for NumPy to view, and what keeps it alive."""
 
     __slots__ = ("__array_interface__", "owner")
@@ -32,7 +32,7 @@ def view(address: int, nbytes: int, owner: object = None, gpu: Gpu | None = None
     if not nbytes:
         return namespace(gpu).empty(0, np.uint8)
     if gpu is None:
-        return np.asarray(_Span(address, nbytes, owner))
+        return np.asarray(_HostMemory(address, nbytes, owner))
     cuda = gpu.cupy.cuda
     memory = cuda.UnownedMemory(address, nbytes, owner, gpu.ordinal)
     return gpu.cupy.ndarray(nbytes, np.uint8, cuda.MemoryPointer(memory, 0))
@@ -40,7 +40,7 @@ def view(address: int, nbytes: int, owner: object = None, gpu: Gpu | None = None
 
 def is_a_view(array: Array) -> bool:
     """Whether `view` made this very NumPy array."""
-    return isinstance(array.base, _Span)
+    return isinstance(array.base, _HostMemory)
 
 
 def namespace(gpu: Gpu | None) -> Any:
@@ -86,7 +86,7 @@ def as_array(value: Any) -> Array:
 
 
 @dataclass(frozen=True)
-class Kind:
+class ArrayDescription:
     """What some bytes were, so that they can be that again."""
 
     library: str
@@ -108,18 +108,20 @@ class Kind:
         return torch.from_dlpack(data).view(self.dtype).reshape(self.shape)
 
 
-def flatten(value: Any) -> tuple[Array, Kind]:
+def flatten(value: Any) -> tuple[Array, ArrayDescription]:
     """An array's or a bytes-like object's bytes, and its kind."""
     if is_tensor(value):
         plain = value.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
         plain = plain.as_strided(plain.shape, (1,))  # a lone element may keep any stride
         data = as_array(plain.view(sys.modules["torch"].uint8))
-        return data, Kind("torch", value.is_cuda, value.dtype, tuple(value.shape))
+        return data, ArrayDescription("torch", value.is_cuda, value.dtype, tuple(value.shape))
     if is_array(value):
         array = as_array(value)
         if array.dtype.hasobject:
             raise TypeError("an array of Python objects has no bytes to send; pickle it first")
-        kind = Kind("array", on_device(array), array.dtype, array.shape)
+        kind = ArrayDescription("array", on_device(array), array.dtype, array.shape)
         return array.reshape(-1).view(np.uint8), kind
     memory = memoryview(value)
-    return np.frombuffer(memory if memory.c_contiguous else bytes(memory), np.uint8), Kind("bytes")
+    return np.frombuffer(
+        memory if memory.c_contiguous else bytes(memory), np.uint8
+    ), ArrayDescription("bytes")

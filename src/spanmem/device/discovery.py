@@ -22,7 +22,7 @@ class UnknownDevice(DeviceUnusable, ValueError):
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceInfo:
     """A GPU, or a MIG slice of one. ``uuid`` names it in ``CUDA_VISIBLE_DEVICES``."""
 
     index: int
@@ -94,12 +94,12 @@ def cuda_major() -> int:
     return 12 if found and found.cuda_major < 13 else 13
 
 
-def whole_gpus() -> list[Card]:
+def whole_gpus() -> list[DeviceInfo]:
     """Every GPU of the machine, visible or not, and without its sizes."""
     return [gpu for gpu, _ in _describe_all()]
 
 
-def visible_cards(devices: str | None = None) -> list[Card]:
+def visible_cards(devices: str | None = None) -> list[DeviceInfo]:
     """The cards in ``devices``, or else in ``CUDA_VISIBLE_DEVICES``. A MIG GPU gives its slices.
 
     Indices are nvidia-smi's, that is, in PCI order.
@@ -113,12 +113,12 @@ def visible_cards(devices: str | None = None) -> list[Card]:
     return [card for name in wanted.split(",") for card in _select(name.strip(), gpus) if name]
 
 
-def _describe_all() -> list[tuple[Card, list[Card]]]:
+def _describe_all() -> list[tuple[DeviceInfo, list[DeviceInfo]]]:
     with _nvml() as present:
         return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount() if present else 0)]
 
 
-def _select(name: str, gpus: list[tuple[Card, list[Card]]]) -> list[Card]:
+def _select(name: str, gpus: list[tuple[DeviceInfo, list[DeviceInfo]]]) -> list[DeviceInfo]:
     matches = []
     for gpu, usable in gpus:
         if name == str(gpu.index) or (name.startswith("GPU-") and gpu.uuid.startswith(name)):
@@ -134,11 +134,11 @@ def _select(name: str, gpus: list[tuple[Card, list[Card]]]) -> list[Card]:
     return matches[0] if matches else []
 
 
-def _describe(index: int) -> tuple[Card, list[Card]]:
+def _describe(index: int) -> tuple[DeviceInfo, list[DeviceInfo]]:
     """A GPU, and what can be used of it: itself, or its slices."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    gpu = Card(
+    gpu = DeviceInfo(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         name=pynvml.nvmlDeviceGetName(handle),
@@ -200,7 +200,7 @@ def install_command() -> str:
     )
 
 
-def choose_cards(device: str, devices: str | None = None) -> list[Card]:
+def choose_devices(device: str, devices: str | None = None) -> list[DeviceInfo]:
     """The cards that the ``device`` setting stands for; none means the CPU."""
     if device == "cpu":
         return []

@@ -1,89 +1,86 @@
-"""Keeps a forked process from waiting for a thread that it does not have.
+"""Keeps a forked process, such as a ``DataLoader``'s worker, from waiting for spanmem's own locks.
 
-Waiting for that thread before the fork can deadlock with other libraries' hooks. So the child
-replaces the locks: with free ones where that is safe, and else with ones that raise.
+A child has only the thread that forked it. Waiting for the others before the fork could deadlock
+with other libraries' hooks. So the child replaces the locks: with free ones where that is safe,
+and otherwise with ones that raise.
 """
 
-import contextlib
-import functools
-import importlib._bootstrap
 import os
-import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
-_Holder = TypeVar("_Holder")
+_Owner = TypeVar("_Owner")
 _Value = TypeVar("_Value")
 
-_KERNEL_PACKAGES = "spanmem", "numba", "llvmlite"
 LOADING = "loading CPU kernels, so it can load no more; make the same call once before the fork"
 BOOKKEEPING = (
     "allocating or moving memory, so it cannot use tables; fork while no other thread uses them"
 )
 LEFT_BEHIND = "this call was under way when the process was forked, and goes on only in the parent"
-_repairs: WeakKeyDictionary[Any, list[Callable[[Any], object]]] = WeakKeyDictionary()
+
+_hooks: WeakKeyDictionary[Any, list[Callable[[Any], object]]] = WeakKeyDictionary()
 
 
-def in_child(holder: _Holder, repair: Callable[[_Holder], object]) -> None:
-    """Call ``repair(holder)`` in each forked process. This does not keep the holder alive."""
-    _repairs.setdefault(holder, []).append(repair)
+def in_child(owner: _Owner, hook: Callable[[_Owner], object]) -> None:
+    """Call ``hook(owner)`` in each forked process. This does not keep the owner alive."""
+    _hooks.setdefault(owner, []).append(hook)
 
 
-def renew(holder: object, name: str = "_lock") -> None:
-    """For a lock over what is sound even when half changed: the child gets a free one."""
-    in_child(holder, lambda found: setattr(found, name, threading.Lock()))
+def renew(owner: object, lock_name: str = "_lock") -> None:
+    """Give a child a free lock, where the state under it is sound even when half changed."""
+    in_child(owner, lambda copy: setattr(copy, lock_name, threading.Lock()))
 
 
-def guard(holder: object, doing: str) -> None:
-    """For any other ``_lock``: if a thread had it at the fork, the child raises when it asks."""
-    in_child(holder, lambda found: _strand(found, doing))
+def guard(owner: object, activity: str, lock_name: str = "_lock") -> None:
+    """Make a child raise when it asks for a lock that another thread had at the fork."""
+
+    def replace_if_held(copy: object) -> None:
+        lock = getattr(copy, lock_name)
+        if isinstance(lock, _LostLock):  # An earlier fork replaced it.
+            return
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            setattr(copy, lock_name, _LostLock(activity))
+
+    in_child(owner, replace_if_held)
 
 
-class cached_property(functools.cached_property[_Value]):
-    """Without the one lock that Python 3.11 keeps for all of a class's objects."""
+def forked_while(activity: str) -> RuntimeError:
+    """Return the error for a child that needs what another thread was in the middle of."""
+    return RuntimeError(f"this process was forked while another thread was {activity}")
 
-    lock = property(lambda _: contextlib.nullcontext(), lambda _, lock: None)
+
+class cached_property(Generic[_Value]):
+    """``functools.cached_property``, without the lock that it has in Python 3.11."""
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, cls: type | None = None) -> _Value:
+        value = self._compute(instance)
+        vars(instance)[self._compute.__name__] = value
+        return value
 
 
-class _Stranded:
-    def __init__(self, doing: str) -> None:
-        self._doing = doing
+class _LostLock:
+    """Stands in for a lock whose holder was left behind in the parent."""
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
 
     def acquire(self, *_: object) -> NoReturn:
-        raise RuntimeError(f"this process was forked while another thread was {self._doing}")
+        raise forked_while(self._activity)
 
     __enter__ = __exit__ = acquire
 
 
-def _strand(holder: Any, doing: str) -> None:
-    if isinstance(holder._lock, _Stranded):  # by an earlier fork
-        return
-    if holder._lock.acquire(blocking=False):
-        holder._lock.release()
-    else:
-        holder._lock = _Stranded(doing)
+def _run_hooks() -> None:
+    for owner, hooks in list(_hooks.items()):
+        for hook in hooks:
+            hook(owner)
 
 
-def _strand_compilers() -> None:
-    """The locks are private to Numba, llvmlite and importlib. One that is not found is left."""
-    with contextlib.suppress(KeyError, AttributeError):
-        _strand(sys.modules["numba.core.compiler_lock"].global_compiler_lock, LOADING)
-    with contextlib.suppress(KeyError, AttributeError):
-        _strand(sys.modules["llvmlite.binding.ffi"].lib._lock, LOADING)
-    with contextlib.suppress(AttributeError):
-        for name, reference in list(importlib._bootstrap._module_locks.items()):  # type: ignore[attr-defined]
-            ours = name.partition(".")[0] in _KERNEL_PACKAGES
-            if ours and (lock := reference()) and lock.owner not in (None, threading.get_ident()):
-                lock.acquire = _Stranded(LOADING).acquire
-
-
-def _repair_all() -> None:
-    _strand_compilers()
-    for holder, repairs in list(_repairs.items()):
-        for repair in repairs:
-            repair(holder)
-
-
-os.register_at_fork(after_in_child=_repair_all)
+os.register_at_fork(after_in_child=_run_hooks)

@@ -1,14 +1,14 @@
 """What both kinds of graph share: sampling, and closing what they made."""
 
 from spanmem.context import Context
-from spanmem.graph.links import LinkSampling
+from spanmem.graph.sampling.links import LinkSampling
 from spanmem.graph.sampling.methods import Sampling
-from spanmem.memory.holder import Holder
+from spanmem.memory.owner import MemoryOwner
 
 
-class GraphBase(Sampling, LinkSampling, Holder):
-    _ctx: Context
-    _owned: list[Holder]
+class GraphBase(Sampling, LinkSampling, MemoryOwner):
+    ctx: Context
+    _owned: list[MemoryOwner]
     _closed = False
 
     def close(self) -> None:
@@ -18,6 +18,6 @@ class GraphBase(Sampling, LinkSampling, Holder):
         while self._owned:
             self._owned.pop().close()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise ValueError(f"this {type(self).__name__} is closed")

@@ -5,20 +5,22 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
 
+from spanmem.collectives.consistency import check_consistent
 from spanmem.context import Context, check_joined, resolve, resolve_joined
-from spanmem.dataset.dataset import Dataset, check_dataset
-from spanmem.files.agreement import alike
-from spanmem.graph import building, columns, csr, numbering, saving, shares
-from spanmem.graph.adjacency import Adjacency
-from spanmem.graph.attributes import Attributes
 from spanmem.graph.base import GraphBase
-from spanmem.graph.building import Built, Relation, node_count
-from spanmem.graph.numbering import Input
-from spanmem.graph.reading import Names
-from spanmem.graph.sampling.sampler import Sampler
-from spanmem.graph.shares import Share
-from spanmem.memory.holder import closed_on_error
-from spanmem.store.files.seams import Name
+from spanmem.graph.checkpoint import save
+from spanmem.graph.construction import builder, edge_values, from_csr, local_edges
+from spanmem.graph.construction import renumber as numbering
+from spanmem.graph.construction.builder import BuiltGraph, TypedEdges, node_count
+from spanmem.graph.construction.from_datasets import EdgeColumnNames
+from spanmem.graph.construction.local_edges import LocalEdges
+from spanmem.graph.construction.renumber import EdgeInput
+from spanmem.graph.sampling.sampler import NeighbourSampler
+from spanmem.graph.storage.adjacency import Adjacency
+from spanmem.graph.storage.attributes import Attributes
+from spanmem.memory.owner import closed_on_error
+from spanmem.query.dataset import Dataset, check_dataset
+from spanmem.store.files.types import PathName
 from spanmem.store.tensor import DistTensor
 
 NumNodes = int | tuple[int, int]
@@ -41,27 +43,27 @@ class Graph(GraphBase):
         return graph
 
     def _open(self, adjacency: Adjacency, bipartite: bool, owned: Iterable[DistTensor]) -> None:
-        ctx = adjacency.offsets._ctx
-        self._ctx, self._adjacency, self._bipartite = ctx, adjacency, bipartite
+        ctx = adjacency.offsets.ctx
+        self.ctx, self.adjacency, self.is_bipartite = ctx, adjacency, bipartite
         self._owned = list(owned)
         self._node_attrs = Attributes(ctx, "nodes", [adjacency.sources, adjacency.targets])
         self._edge_attrs = Attributes(ctx, "edges", [len(adjacency.neighbours)])
         self._node_map: Dataset | None = None
-        self._sampler = Sampler(ctx, adjacency, bipartite=bipartite)
+        self.sampler = NeighbourSampler(ctx, adjacency, bipartite=bipartite)
 
     @classmethod
-    def _owning(cls, built: Built, bipartite: bool) -> Self:
+    def _owning(cls, built: BuiltGraph, bipartite: bool) -> Self:
         owned = [*built.adjacency.tensors, *built.edge_attrs.values()]
         graph = cls._of(built.adjacency, bipartite, owned)
         graph.edge_attrs.update(built.edge_attrs)
         return graph
 
     @classmethod
-    def _from_share(cls, share: Share, given: dict[str, int], options: dict[str, Any]) -> Self:
+    def _from_share(cls, share: LocalEdges, given: dict[str, int], options: dict[str, Any]) -> Self:
         sources, targets = list(given) if len(given) == 2 else ("nodes", "nodes")
-        relations = {None: Relation(sources, share, targets)}
-        counts = building.count_nodes(options["ctx"], relations, given)
-        return cls._owning(building.build(relations, counts, options)[None], sources != targets)
+        relations = {None: TypedEdges(sources, share, targets)}
+        counts = builder.count_nodes(options["ctx"], relations, given)
+        return cls._owning(builder.build(relations, counts, options)[None], sources != targets)
 
     @classmethod
     def from_edges(
@@ -88,7 +90,9 @@ class Graph(GraphBase):
         """
         ctx = resolve(ctx) if replicated else resolve_joined(ctx)
         given, options = _agreed(ctx, num_nodes, layout, location)
-        share = shares.of_arrays(ctx, (src, dst), weights, times, edge_attrs, replicated=replicated)
+        share = local_edges.of_arrays(
+            ctx, (src, dst), weights, times, edge_attrs, replicated=replicated
+        )
         with closing(share):
             return cls._from_share(share, given, options)
 
@@ -113,11 +117,11 @@ class Graph(GraphBase):
         With ``renumber``, ids are any integers or text, and are numbered in sorted order: those of
         the edges, or those of ``nodes``, in its ``id`` or its only column. See `node_map`.
         """
-        ctx = check_dataset(ds, "ds")._ctx
+        ctx = check_dataset(ds, "ds").ctx
         check_joined(ctx)
         given, options = _agreed(ctx, num_nodes, layout, location, renumber)
-        names = Names(src, dst, weights, times, edge_attrs)
-        edges = Input("nodes", "nodes", ds, names, "the dataset")
+        names = EdgeColumnNames(src, dst, weights, times, edge_attrs)
+        edges = EdgeInput("nodes", "nodes", ds, names, "the dataset")
         listed = {} if nodes is None else {"nodes": nodes}
         with numbering.shared(ctx, {None: edges}, renumber, listed) as found:
             graph = cls._from_share(found.relations[None].share, given | found.counts, options)
@@ -139,13 +143,13 @@ class Graph(GraphBase):
         Target v's sources are the ``neighbours`` from ``offsets[v]`` to ``offsets[v + 1]``. An
         edge's id is its place there, and in ``weights``.
         """
-        adjacency = csr.borrowed(offsets, neighbours, num_sources, weights)
+        adjacency = from_csr.borrowed(offsets, neighbours, num_sources, weights)
         return cls._of(adjacency, adjacency.sources != adjacency.targets, [])
 
     @classmethod
     def load(
         cls,
-        folder: Name,
+        folder: PathName,
         *,
         filesystem: Any = None,
         layout: str = "auto",
@@ -153,28 +157,30 @@ class Graph(GraphBase):
         ctx: Context | None = None,
     ) -> Self:
         """What `save` wrote on any number of ranks, device, layout or location."""
-        from spanmem.graph.loading import Reader, load_graph
+        from spanmem.graph.checkpoint.load import GraphReader, load_graph
 
-        return load_graph(cls, Reader(resolve(ctx), "graph", folder, filesystem, layout, location))
+        return load_graph(
+            cls, GraphReader(resolve(ctx), "graph", folder, filesystem, layout, location)
+        )
 
-    def save(self, folder: Name, overwrite: bool = False, *, filesystem: Any = None) -> None:
+    def save(self, folder: PathName, overwrite: bool = False, *, filesystem: Any = None) -> None:
         """A checkpoint with attributes and `node_map`, whole or not at all. All ranks call this."""
-        saving.save_graph(self, folder, overwrite, filesystem)
+        save.save_graph(self, folder, overwrite, filesystem)
 
     @property
     def num_nodes(self) -> NumNodes:
         """Of all ranks. For a bipartite graph, the numbers of sources and of targets."""
-        return (self.num_sources, self.num_targets) if self._bipartite else self.num_targets
+        return (self.num_sources, self.num_targets) if self.is_bipartite else self.num_targets
 
     @property
     def num_sources(self) -> int:
         """The nodes that edges may come from: all of them, unless the graph is bipartite."""
-        return self._adjacency.sources
+        return self.adjacency.sources
 
     @property
     def num_targets(self) -> int:
         """The nodes that edges may lead to, and so those that can be seeds."""
-        return self._adjacency.targets
+        return self.adjacency.targets
 
     @property
     def num_edges(self) -> int:
@@ -194,12 +200,12 @@ class Graph(GraphBase):
     @property
     def offsets(self) -> DistTensor:
         """Target v's sources are the `neighbours` from ``offsets[v]`` to ``offsets[v + 1]``."""
-        return self._adjacency.offsets
+        return self.adjacency.offsets
 
     @property
     def neighbours(self) -> DistTensor:
         """The sources of each target in turn, in order of edge id. Only read it, and `offsets`."""
-        return self._adjacency.neighbours
+        return self.adjacency.neighbours
 
     @property
     def node_attrs(self) -> Attributes:
@@ -230,13 +236,13 @@ class Graph(GraphBase):
         return self._with("times", values, of)
 
     def _with(self, role: str, values: Any, of: str) -> Self:
-        alike(self._ctx, self._check_open)
-        column, given_as = columns.by_place(self._ctx, self._adjacency, role, values, of)
+        check_consistent(self.ctx, self.check_open)
+        column, given_as = edge_values.by_place(self.ctx, self.adjacency, role, values, of)
         with closed_on_error(column):
             changes: dict[str, Any] = {role: column}
             if role == "times":
                 changes["time_unit"] = given_as.name if given_as.kind in "Mm" else None
-            graph = self._of(replace(self._adjacency, **changes), self._bipartite, [column])
+            graph = self._of(replace(self.adjacency, **changes), self.is_bipartite, [column])
         graph._node_attrs, graph._edge_attrs = self._node_attrs, self._edge_attrs
         graph._node_map = self._node_map
         return graph
@@ -248,7 +254,7 @@ class Graph(GraphBase):
     def __repr__(self) -> str:
         nodes = f"{self.num_sources:,} sources, {self.num_targets:,} targets"
         return (
-            f"<spanmem.Graph of {nodes if self._bipartite else f'{self.num_targets:,} nodes'} and "
+            f"<spanmem.Graph of {nodes if self.is_bipartite else f'{self.num_targets:,} nodes'} and "
             f"{self.num_edges:,} edges, {self.layout} on {self.location}>"
         )
 
@@ -259,7 +265,7 @@ def _agreed(
     """The counts that were given, by kind of node, and the options for the tensors."""
 
     def read() -> tuple[dict[str, int], dict[str, Any]]:
-        options = building.tensor_options(ctx, layout, location)
+        options = builder.tensor_options(ctx, layout, location)
         if renumber and num_nodes is not None:
             raise ValueError("renumber=True counts the nodes; give nodes in place of num_nodes")
         if not isinstance(num_nodes, tuple | list):
@@ -271,4 +277,4 @@ def _agreed(
     def gist(found: tuple[dict[str, int], dict[str, Any]]) -> str:
         return f"a {layout} graph at {location} with num_nodes={[*found[0].values()] or None}"
 
-    return alike(ctx, read, gist)
+    return check_consistent(ctx, read, gist)

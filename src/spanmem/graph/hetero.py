@@ -5,19 +5,21 @@ from contextlib import ExitStack, closing
 from types import MappingProxyType
 from typing import Any, Self
 
+from spanmem.collectives.consistency import check_consistent
 from spanmem.context import Context, check_joined, resolve, resolve_joined
-from spanmem.dataset.dataset import Dataset, check_dataset
-from spanmem.files.agreement import alike
-from spanmem.graph import building, numbering, saving, shares
-from spanmem.graph.adjacency import EdgeType
-from spanmem.graph.attributes import Attributes, check_ranks
 from spanmem.graph.base import GraphBase
-from spanmem.graph.building import Relation, node_count
+from spanmem.graph.checkpoint import save
+from spanmem.graph.construction import builder, local_edges
+from spanmem.graph.construction import renumber as numbering
+from spanmem.graph.construction.builder import TypedEdges, node_count
+from spanmem.graph.construction.from_datasets import EdgeColumnNames
+from spanmem.graph.construction.renumber import EdgeInput
 from spanmem.graph.graph import Graph
-from spanmem.graph.numbering import Input
-from spanmem.graph.reading import Names
-from spanmem.graph.sampling.sampler import Sampler
-from spanmem.store.files.seams import Name
+from spanmem.graph.sampling.sampler import NeighbourSampler
+from spanmem.graph.storage.adjacency import EdgeType
+from spanmem.graph.storage.attributes import Attributes, check_ranks
+from spanmem.query.dataset import Dataset, check_dataset
+from spanmem.store.files.types import PathName
 
 
 class HeteroGraph(GraphBase):
@@ -35,8 +37,8 @@ class HeteroGraph(GraphBase):
         for edge_type, graph in graphs.items():
             if not isinstance(graph, Graph):
                 raise TypeError(f"edge type {edge_type} needs a Graph, not {graph!r:.80}")
-            graph._check_open()
-            check_ranks(next(iter(graphs.values()))._ctx, graph._ctx, f"edge type {edge_type}")
+            graph.check_open()
+            check_ranks(next(iter(graphs.values())).ctx, graph.ctx, f"edge type {edge_type}")
             ends = graph.num_sources, graph.num_targets
             for type, count in zip(edge_type[::2], ends, strict=True):
                 if counts.setdefault(type, given.get(type, count)) != count:
@@ -44,25 +46,30 @@ class HeteroGraph(GraphBase):
                         f"edge type {edge_type} has {count:,} nodes of type {type!r}, but there "
                         f"are {counts[type]:,} elsewhere; build each graph with the same num_nodes"
                     )
-        shares.check_time_units({key: each._adjacency.time_unit for key, each in graphs.items()})
+        local_edges.check_time_units(
+            {key: each.adjacency.time_unit for key, each in graphs.items()}
+        )
         self._graphs, self._num_nodes = dict(graphs), counts | given
-        self._ctx = ctx = next(iter(graphs.values()))._ctx
+        self.ctx = ctx = next(iter(graphs.values())).ctx
         self._node_attrs = {
             type: Attributes(ctx, f"nodes of type {type!r}", [count])
             for type, count in self._num_nodes.items()
         }
         self._node_map: dict[str, Dataset] | None = None
         self._owned = []
-        adjacencies = {edge_type: graph._adjacency for edge_type, graph in graphs.items()}
-        self._sampler = Sampler(ctx, adjacencies, self._num_nodes)
+        adjacencies = {edge_type: graph.adjacency for edge_type, graph in graphs.items()}
+        self.sampler = NeighbourSampler(ctx, adjacencies, self._num_nodes)
 
     @classmethod
     def _from_shares(
-        cls, relations: Mapping[EdgeType, Relation], given: dict[str, int], options: dict[str, Any]
+        cls,
+        relations: Mapping[EdgeType, TypedEdges],
+        given: dict[str, int],
+        options: dict[str, Any],
     ) -> Self:
-        shares.check_time_units({key: each.share.time_unit for key, each in relations.items()})
-        counts = building.count_nodes(options["ctx"], relations, given)
-        built = building.build(relations, counts, options)
+        local_edges.check_time_units({key: each.share.time_unit for key, each in relations.items()})
+        counts = builder.count_nodes(options["ctx"], relations, given)
+        built = builder.build(relations, counts, options)
         graphs = {key: Graph._owning(each, key[0] != key[2]) for key, each in built.items()}
         whole = cls(graphs, counts)
         whole._owned += graphs.values()
@@ -93,10 +100,10 @@ class HeteroGraph(GraphBase):
             relations = {}
             for key, pair in edges.items():
                 own = {what: (extra or {}).get(key) for what, extra in extras.items()}
-                share = shares.of_arrays(
+                share = local_edges.of_arrays(
                     ctx, pair, **own, where=f" of {key}", replicated=replicated
                 )
-                relations[key] = Relation(key[0], exits.enter_context(closing(share)), key[2])
+                relations[key] = TypedEdges(key[0], exits.enter_context(closing(share)), key[2])
             return cls._from_shares(relations, given, options)
 
     @classmethod
@@ -120,18 +127,20 @@ class HeteroGraph(GraphBase):
         With ``renumber``, each node type is numbered over all the edge types that have it.
         """
         _check_edge_types(edges, "edges")
-        ctx = check_dataset(next(iter(edges.values())), "each of the edges")._ctx
+        ctx = check_dataset(next(iter(edges.values())), "each of the edges").ctx
         check_joined(ctx)
         named = {"src": src, "dst": dst, "weights": weights, "times": times}
         names: dict[str, Any] = {**named, "edge_attrs": edge_attrs}
         extras = {what: each for what, each in names.items() if isinstance(each, Mapping)}
         given, options = _agreed(ctx, edges, num_nodes, extras, layout, location)
-        alike(ctx, lambda: _check_nodes(nodes, bool(renumber and given)))
+        check_consistent(ctx, lambda: _check_nodes(nodes, bool(renumber and given)))
         inputs = {}
         for key, ds in edges.items():
             own = {what: each for what, each in names.items() if what not in extras}
             own |= {what: each[key] for what, each in extras.items() if key in each}
-            inputs[key] = Input(key[0], key[2], ds, Names(**own), f"the dataset of {key}")
+            inputs[key] = EdgeInput(
+                key[0], key[2], ds, EdgeColumnNames(**own), f"the dataset of {key}"
+            )
         with numbering.shared(ctx, inputs, renumber, nodes or {}) as found:
             whole = cls._from_shares(found.relations, given | found.counts, options)
         whole._keep_maps(found.maps)
@@ -140,7 +149,7 @@ class HeteroGraph(GraphBase):
     @classmethod
     def load(
         cls,
-        folder: Name,
+        folder: PathName,
         *,
         filesystem: Any = None,
         layout: str = "auto",
@@ -148,14 +157,14 @@ class HeteroGraph(GraphBase):
         ctx: Context | None = None,
     ) -> Self:
         """What `save` wrote on any number of ranks, device, layout or location."""
-        from spanmem.graph.loading import Reader, load_hetero
+        from spanmem.graph.checkpoint.load import GraphReader, load_hetero
 
-        reader = Reader(resolve(ctx), "hetero", folder, filesystem, layout, location)
+        reader = GraphReader(resolve(ctx), "hetero", folder, filesystem, layout, location)
         return load_hetero(cls, reader)
 
-    def save(self, folder: Name, overwrite: bool = False, *, filesystem: Any = None) -> None:
+    def save(self, folder: PathName, overwrite: bool = False, *, filesystem: Any = None) -> None:
         """A checkpoint with attributes and `node_map`, whole or not at all. All ranks call this."""
-        saving.save_hetero(self, folder, overwrite, filesystem)
+        save.save_hetero(self, folder, overwrite, filesystem)
 
     @property
     def node_types(self) -> list[str]:
@@ -255,9 +264,9 @@ def _agreed(
             for key in extra or ():
                 if key not in edges:
                     raise _unknown(key, edges, f"the edges, though {what} has one")
-        return _counts(num_nodes), building.tensor_options(ctx, layout, location)
+        return _counts(num_nodes), builder.tensor_options(ctx, layout, location)
 
     def gist(found: tuple[dict[str, int], dict[str, Any]]) -> str:
         return f"a {layout} graph of {list(edges)} at {location} with num_nodes={found[0] or None}"
 
-    return alike(ctx, read, gist)
+    return check_consistent(ctx, read, gist)

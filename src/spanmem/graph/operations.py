@@ -9,13 +9,13 @@ import numpy as np
 from spanmem.context import Context, resolve
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.graph.sampling.request import flat_ids
-from spanmem.graph.sampling.unique import appended
-from spanmem.memory.manager import Manager
-from spanmem.store.dtypes import Form, to_torch
-from spanmem.store.operands import Operand, as_library
-from spanmem.store.step import Step
-from spanmem.store.streams import streams_of
+from spanmem.graph.sampling.inputs.request import flat_ids
+from spanmem.graph.sampling.kernels.unique import appended
+from spanmem.runtime.runtime import Runtime
+from spanmem.store.backend.operands import InputArray, as_library
+from spanmem.store.backend.streams import streams_of
+from spanmem.store.kernels.dtypes import RowType, to_torch
+from spanmem.store.kernels.scratch import ScratchSpace
 
 
 def append_unique(targets: Any, neighbours: Any, ctx: Context | None = None) -> tuple[Any, Any]:
@@ -24,10 +24,10 @@ def append_unique(targets: Any, neighbours: Any, ctx: Context | None = None) -> 
     New ones come in order of first appearance. Both results are of the targets' library and on
     their device; the nodes have the wider of the two dtypes, and the places are int64.
     """
-    memory = resolve(ctx)._manager
-    with _on_their_stream(memory, targets, neighbours) as step:
-        known = flat_ids(targets, memory.gpu, "targets")
-        more = flat_ids(neighbours, memory.gpu, "neighbours")
+    runtime = resolve(ctx).runtime
+    with _on_their_stream(runtime, targets, neighbours) as step:
+        known = flat_ids(targets, runtime.gpu, "targets")
+        more = flat_ids(neighbours, runtime.gpu, "neighbours")
         nodes, places = appended(step, known, more)
         dtype = np.promote_types(known.dtype, more.dtype) if more.size else known.dtype
         if dtype.kind == "f" or dtype == np.int64:
@@ -41,10 +41,10 @@ def add_self_loops(offsets: Any, neighbours: Any, ctx: Context | None = None) ->
 
     Each result has its argument's library, device and dtype.
     """
-    memory = resolve(ctx)._manager
-    with _on_their_stream(memory, offsets, neighbours) as step:
-        starts = flat_ids(offsets, memory.gpu, "offsets")
-        sources = flat_ids(neighbours, memory.gpu, "neighbours")
+    runtime = resolve(ctx).runtime
+    with _on_their_stream(runtime, offsets, neighbours) as step:
+        starts = flat_ids(offsets, runtime.gpu, "offsets")
+        sources = flat_ids(neighbours, runtime.gpu, "neighbours")
         if starts.on_device != sources.on_device:
             raise ValueError("offsets and neighbours must both lie on the GPU, or both on the host")
         gpu = step.gpu if starts.on_device else None
@@ -66,17 +66,17 @@ def add_self_loops(offsets: Any, neighbours: Any, ctx: Context | None = None) ->
         return _like(starts, ends), _like(sources, joined)
 
 
-def _like(given: Operand, values: Array) -> Any:
-    return as_library(values.view(np.uint8), Form(given.dtype, ()), len(values), given.library)
+def _like(given: InputArray, values: Array) -> Any:
+    return as_library(values.view(np.uint8), RowType(given.dtype, ()), len(values), given.library)
 
 
 @contextlib.contextmanager
-def _on_their_stream(memory: Manager, first: object, second: object) -> Iterator[Step]:
-    memory.activate()
+def _on_their_stream(runtime: Runtime, first: object, second: object) -> Iterator[ScratchSpace]:
+    runtime.activate()
     with contextlib.ExitStack() as stack:
         stream = None
-        if gpu := memory.gpu:
+        if gpu := runtime.gpu:
             stream = stack.enter_context(streams_of(gpu, (first,))[0])
             for other in streams_of(gpu, (first, second)):
                 stream.wait_event(gpu.record(other))
-        yield stack.enter_context(Step(memory, stream))
+        yield stack.enter_context(ScratchSpace(runtime, stream))

@@ -13,19 +13,19 @@ from typing import Any, NoReturn, Self, TypeVar
 from spanmem.comm import pickling
 from spanmem.config import Settings, whole_number
 from spanmem.errors import RankFailed, in_short
-from spanmem.launch.crew import Crew, Loss
-from spanmem.launch.orders import Job, Ready, Word
-from spanmem.launch.outcome import Outcome, blame
-from spanmem.launch.processes import Processes
+from spanmem.launch.launchers.interface import Launcher, RankLoss
+from spanmem.launch.launchers.local import LocalLauncher
+from spanmem.launch.ranks.messages import RankReady, RendezvousValue, RunJob
+from spanmem.launch.ranks.outcome import JobOutcome, root_cause
 from spanmem.memory.reservation import refuse_pickling
-from spanmem.profiling.records import Update
-from spanmem.profiling.scribe import Scribe, trace_target
+from spanmem.profiling.records import ProfileUpdate
+from spanmem.profiling.trace_writer import TraceWriter, trace_file
 
 _Result = TypeVar("_Result")
 _GRACE_SECONDS = 5.0
 """For the other ranks to meet `RankFailed` and clean up, before they are killed."""
 
-Crews = Callable[[dict[str, Any]], Crew]
+LauncherFactory = Callable[[dict[str, Any]], Launcher]
 """Starts ranks, from the settings that were chosen."""
 
 
@@ -89,21 +89,23 @@ class Session:
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
 
-    def _open(self, crews: Crews, settings: dict[str, Any]) -> None:
+    def _open(self, crews: LauncherFactory, settings: dict[str, Any]) -> None:
         self._jobs = self._epoch = 0
         self._lock = threading.Lock()
         self._on_news: Callable[[object], None] = lambda news: None
         self._ended: str | None = None
         self._lost_a_rank = False
         chosen = Settings.chosen(**settings)
-        target = trace_target(chosen["profile"]) if "profile" in chosen else None
+        target = trace_file(chosen["profile"]) if "profile" in chosen else None
         self._crew = crews(chosen)
-        self._scribe: Scribe | None = None
+        self._scribe: TraceWriter | None = None
         atexit.register(self.close)
         try:
-            self._scribe = Scribe(target, self.size) if target else None
+            self._scribe = TraceWriter(target, self.size) if target else None
             deadline = time.monotonic() + Settings(**chosen).startup_timeout
-            ranks: list[Ready] = list(map(pickle.loads, self._gather(grace=0, deadline=deadline)))
+            ranks: list[RankReady] = list(
+                map(pickle.loads, self._gather(grace=0, deadline=deadline))
+            )
         except BaseException:
             self._end("failed to start")
             raise
@@ -116,7 +118,7 @@ class Session:
                 raise RuntimeError(f"this session {self._ended}; start a new one")
             self._jobs += 1
             try:
-                job = Job(self._jobs, self._epoch, self._crew.import_path(), call)
+                job = RunJob(self._jobs, self._epoch, self._crew.import_path(), call)
                 for rank in range(self.size):
                     self._crew.tell(rank, job)
                 results = self._gather(grace)
@@ -132,26 +134,26 @@ class Session:
 
     def _gather(self, grace: float | None, deadline: float | None = None) -> list[bytes]:
         """Every rank's result. After a failure the others get ``grace``; None is for ever."""
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, JobOutcome] = {}
         words: dict[int, object] = {}
         while len(outcomes) < self.size:
             try:
                 timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
                 rank, news = self._crew.news.get(timeout=timeout)
             except queue.Empty:
-                if not blame(outcomes):
+                if not root_cause(outcomes):
                     missing = [rank for rank in range(self.size) if rank not in outcomes]
                     late = min(missing, key=lambda rank: rank in words)
-                    self._crew.news.put((late, Loss("did not start in time")))
+                    self._crew.news.put((late, RankLoss("did not start in time")))
                     continue
                 break
-            if isinstance(news, Loss):
-                news = Outcome(None, RankFailed(rank, self._crew.explain(rank, news)), lost=True)
-            if isinstance(news, Word):
+            if isinstance(news, RankLoss):
+                news = JobOutcome(None, RankFailed(rank, self._crew.explain(rank, news)), lost=True)
+            if isinstance(news, RendezvousValue):
                 self._pass_on(words, rank, news)
-            elif isinstance(news, Update) and self._scribe:
+            elif isinstance(news, ProfileUpdate) and self._scribe:
                 self._scribe.add(news)
-            elif not isinstance(news, Outcome):
+            elif not isinstance(news, JobOutcome):
                 self._on_news(news)
             else:
                 outcomes[rank] = news
@@ -160,7 +162,7 @@ class Session:
                 if news.failure and grace is not None:
                     end = time.monotonic() + grace
                     deadline = min(deadline or end, end)
-        if failure := blame(outcomes):
+        if failure := root_cause(outcomes):
             if self._scribe:
                 self._scribe.fail(in_short(failure))
                 self._scribe.write()
@@ -169,7 +171,7 @@ class Session:
             raise failure
         return [outcomes[rank].pickled or b"" for rank in range(self.size)]
 
-    def _pass_on(self, words: dict[int, object], rank: int, word: Word) -> None:
+    def _pass_on(self, words: dict[int, object], rank: int, word: RendezvousValue) -> None:
         words[rank] = word.value
         if len(words) == self.size:
             values = [words.pop(each) for each in range(self.size)]
@@ -182,17 +184,17 @@ class Session:
             atexit.unregister(self.close)
             self._crew.stop(gently=gently)
             for rank in range(self.size):
-                self._crew.news.put((rank, Loss("was stopped")))
+                self._crew.news.put((rank, RankLoss("was stopped")))
             if self._scribe:
                 self._scribe.close()
 
 
-def _crews(client: Any, settings: dict[str, Any]) -> Crews:
+def _crews(client: Any, settings: dict[str, Any]) -> LauncherFactory:
     if client is None:
-        return lambda chosen: Processes(chosen).start()
-    from spanmem.launch.dask_crew import DaskCrews
+        return lambda chosen: LocalLauncher(chosen).start()
+    from spanmem.launch.launchers.dask import DaskLauncherFactory
 
-    return DaskCrews(client, settings)
+    return DaskLauncherFactory(client, settings)
 
 
 def pickle_call(job: object, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> bytes:
@@ -216,7 +218,9 @@ def run(
     is run again from its start, up to ``retries`` times. Otherwise this raises as `Session.run`
     does. With ``profile``, it leaves a trace of the last attempt in that file, failed or not.
     """
-    return attempt(_crews(client, settings), pickle_call(job, args, kwargs), settings, retries)
+    return run_with_retries(
+        _crews(client, settings), pickle_call(job, args, kwargs), settings, retries
+    )
 
 
 def run_watched(
@@ -224,7 +228,7 @@ def run_watched(
     job: Callable[..., _Result],
     *args: Any,
     client: Any = None,
-    waiting: Processes | None = None,
+    waiting: LocalLauncher | None = None,
     **settings: Any,
 ) -> list[_Result]:
     """`run`, calling ``on_news`` here with whatever the ranks report.
@@ -232,11 +236,11 @@ def run_watched(
     Processes that are ``waiting`` already, with these settings, become the ranks.
     """
     crews = (lambda chosen: waiting.start()) if waiting else _crews(client, settings)
-    return attempt(crews, pickle_call(job, args, None), settings, 0, on_news)
+    return run_with_retries(crews, pickle_call(job, args, None), settings, 0, on_news)
 
 
-def attempt(
-    crews: Crews,
+def run_with_retries(
+    crews: LauncherFactory,
     call: bytes,
     settings: dict[str, Any],
     retries: int,

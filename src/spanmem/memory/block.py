@@ -11,7 +11,7 @@ _fencing = threading.Lock()
 
 
 @dataclass(slots=True)
-class Remains:
+class BlockRecord:
     """What a pool needs to take a block back.
 
     The memory is reused only after the ``fences`` (an event for each stream that used it) and after
@@ -32,19 +32,19 @@ class Block:
     ``ready`` is the event after which its contents are whole; None if they are already.
     """
 
-    __slots__ = ("__weakref__", "address", "holds", "nbytes", "ready", "remains")
+    __slots__ = ("__weakref__", "address", "nbytes", "pins", "ready", "record")
 
-    def __init__(self, nbytes: int, remains: Remains) -> None:
+    def __init__(self, nbytes: int, remains: BlockRecord) -> None:
         self.address = remains.address
         self.nbytes = nbytes
-        self.remains = remains
+        self.record = remains
         self.ready: Event | None = None
-        self.holds: set[object] = set()
+        self.pins: set[object] = set()
 
     def cover(self, address: int, owner: object) -> None:
         """Make a charge stand for the memory that it pays for, which ``owner`` keeps alive."""
-        self.address = self.remains.address = address
-        self.remains.owner = owner
+        self.address = self.record.address = address
+        self.record.owner = owner
 
 
 def fence(gpu: Gpu, stream: Stream, blocks: Iterable[Block]) -> Event:
@@ -53,5 +53,5 @@ def fence(gpu: Gpu, stream: Stream, blocks: Iterable[Block]) -> Event:
     with _fencing:  # or another thread's earlier event could replace this one
         event = gpu.record(stream)
         for block in blocks:
-            block.remains.fences[stream.ptr] = event
+            block.record.fences[stream.ptr] = event
     return event

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from spanmem.config import Settings, Size, format_size, size_in_bytes
 from spanmem.device import host
-from spanmem.device.discovery import Card
+from spanmem.device.discovery import DeviceInfo
 
 MiB = 1 << 20
 LEAST_DEVICE_BYTES = 8 * MiB
@@ -24,7 +24,7 @@ class Budgets:
     def choose(
         cls,
         settings: Settings,
-        card: Card | None,
+        card: DeviceInfo | None,
         ranks_on_card: int = 1,
         ranks_on_host: int = 1,
         ranks_on_cpus: int | None = None,

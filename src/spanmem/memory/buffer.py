@@ -5,7 +5,7 @@ import weakref
 from typing import Generic, TypeVar
 
 from spanmem.memory.block import Block
-from spanmem.memory.disk import Extent
+from spanmem.memory.pools.disk import Extent
 
 
 class Tier(enum.Enum):
@@ -16,7 +16,7 @@ class Tier(enum.Enum):
 class Buffer:
     """Has a copy in at least one tier. Freed with its last reference.
 
-    Only the manager touches these fields, under its lock. Everyone else takes a `Hold`.
+    Only the manager touches these fields, under its lock. Everyone else takes a `Pin`.
     """
 
     __slots__ = ("__weakref__", "blocks", "extent", "move", "nbytes", "rewritten")
@@ -32,7 +32,7 @@ class Buffer:
         """Where it was written to while it was moving, so that its other copies must go."""
 
 
-class Fixed(Buffer):
+class UnmanagedBuffer(Buffer):
     """Over a caller's own memory, which the manager does not know of and so never moves."""
 
     __slots__ = ()
@@ -41,7 +41,7 @@ class Fixed(Buffer):
 Copy = TypeVar("Copy", Block, Block | Extent)
 
 
-class Hold(Generic[Copy]):
+class Pin(Generic[Copy]):
     """Keeps one copy of a buffer where it is, until `release` or until it is collected."""
 
     __slots__ = ("__weakref__", "_mark", "copy", "tier")
@@ -50,10 +50,10 @@ class Hold(Generic[Copy]):
         """``tier`` is None for the disk."""
         self.copy: Copy = copy
         self.tier = tier
-        self._mark: object = weakref.ref(self, copy.holds.discard)
-        copy.holds.add(self._mark)
+        self._mark: object = weakref.ref(self, copy.pins.discard)
+        copy.pins.add(self._mark)
 
     def release(self) -> None:
         if hasattr(self, "copy"):
-            self.copy.holds.discard(self._mark)
+            self.copy.pins.discard(self._mark)
             del self.copy

@@ -5,10 +5,10 @@ from typing import Any
 
 from spanmem.memory import reservation
 from spanmem.memory.buffer import Tier
-from spanmem.memory.manager import Manager
+from spanmem.memory.manager import MemoryManager
 
 
-def allocator(memory: Manager) -> Callable[[int], Any]:
+def allocator(memory: MemoryManager) -> Callable[[int], Any]:
     """For ``cupy.cuda.set_allocator``. As in CuPy's own pool, memory belongs to the stream that
     was current when it was allocated.
     """
@@ -19,18 +19,18 @@ def allocator(memory: Manager) -> Callable[[int], Any]:
     def allocate(nbytes: int) -> Any:
         if not nbytes or cuda.runtime.getDevice() != gpu.ordinal:
             return gpu.cupy.get_default_memory_pool().malloc(nbytes)
-        reservation.draw(memory.pools[Tier.DEVICE], nbytes)
+        reservation.draw_on_reservations(memory.pools[Tier.DEVICE], nbytes)
         block = memory.allocate(Tier.DEVICE, nbytes)
         stream = gpu.current_stream()
-        if stream.ptr != gpu.home.ptr:
-            stream.wait_event(gpu.record(gpu.home))
-            block.remains.stream = gpu.shared_handle(stream)
+        if stream.ptr != gpu.default_stream.ptr:
+            stream.wait_event(gpu.record(gpu.default_stream))
+            block.record.stream = gpu.shared_handle(stream)
         return cuda.MemoryPointer(cuda.UnownedMemory(block.address, nbytes, block, gpu.ordinal), 0)
 
     return allocate
 
 
-def caching_allocator(memory: Manager) -> Callable[[int], Any]:
+def caching_allocator(memory: MemoryManager) -> Callable[[int], Any]:
     """The same, with a pool of CuPy's own in front for arrays so small that ours would take
     longer to allocate them than a kernel takes to fill them. It is emptied before anything spills.
     """

@@ -6,7 +6,7 @@ from spanmem.memory.buffer import Buffer
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedBuffers:
     """``header`` says what the buffers mean. ``codec`` says how their bytes are encoded."""
 
     header: bytes

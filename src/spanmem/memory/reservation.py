@@ -8,8 +8,8 @@ from typing import NoReturn, Self
 from spanmem.config import parse_size, size_in_bytes
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Tier
-from spanmem.memory.ledger import Ledger
-from spanmem.memory.manager import Manager
+from spanmem.memory.manager import MemoryManager
+from spanmem.memory.pools.accounting import TierAccounting
 
 _entered: ContextVar[tuple["weakref.ref[Reservation]", ...]] = ContextVar(
     "reservations", default=()
@@ -30,7 +30,9 @@ class Reservation:
     CuPy arrays that are allocated inside its ``with`` block use it up, rather than count twice.
     """
 
-    def __init__(self, memory: Manager, tier: Tier, nbytes: int, _tables: bool = False) -> None:
+    def __init__(
+        self, memory: MemoryManager, tier: Tier, nbytes: int, _tables: bool = False
+    ) -> None:
         self._pool, self._tables = memory.pools[tier], _tables
         self._charge: Block | None = memory.charge(tier, nbytes)
         self.nbytes = nbytes
@@ -54,7 +56,7 @@ class Reservation:
         refuse_pickling(self)
 
 
-def draw(pool: Ledger, nbytes: int, *, for_a_table: bool = False) -> None:
+def draw_on_reservations(pool: TierAccounting, nbytes: int, *, for_a_table: bool = False) -> None:
     """Free up to ``nbytes`` of the reservations that the caller is inside, for its own use."""
     for reference in _entered.get():
         reservation = reference()
@@ -65,7 +67,7 @@ def draw(pool: Ledger, nbytes: int, *, for_a_table: bool = False) -> None:
 class Memory:
     """A rank's budgets: ``ctx.memory``."""
 
-    def __init__(self, manager: Manager) -> None:
+    def __init__(self, manager: MemoryManager) -> None:
         self._manager = manager
 
     @property
@@ -99,12 +101,12 @@ class Memory:
         "host"; by default, and on a CPU, it is where tables are worked on. Raises `OutOfMemory`
         if what cannot be spilled leaves too little.
         """
-        return Reservation(self._manager, *self._request(size, tier))
+        return Reservation(self._manager, *self.parse_request(size, tier))
 
-    def _request(self, size: int | float | str, tier: str | None) -> tuple[Tier, int]:
+    def parse_request(self, size: int | float | str, tier: str | None) -> tuple[Tier, int]:
         if tier not in (None, "device", "host"):
             raise ValueError(f"{tier!r} is not a tier to reserve in; choose 'device' or 'host'")
-        chosen = Tier.HOST if tier == "host" else self._manager.compute
+        chosen = Tier.HOST if tier == "host" else self._manager.compute_tier
         budget = self._manager.pools[chosen].budget
         return chosen, 0 if size == 0 else size_in_bytes(parse_size(size), budget)
 

@@ -7,7 +7,7 @@ from spanmem.profiling.records import label_of, printable
 from spanmem.stats import Recorder
 
 
-def offer(recorder: Recorder) -> None:
+def enable_under_nsight(recorder: Recorder) -> None:
     """NVTX finds a tool by this variable, which Nsight sets. Without one, ranges go nowhere."""
     if os.environ.get("NVTX_INJECTION64_PATH"):
         from cupy.cuda import nvtx

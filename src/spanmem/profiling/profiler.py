@@ -6,16 +6,16 @@ import threading
 import time
 from collections.abc import Callable
 
-from spanmem.comm.communicator import failure_of
-from spanmem.comm.group import Group
+from spanmem.comm.control.communicator import as_rank_failed
+from spanmem.comm.groups.runtime import CommRuntime
 from spanmem.device import forks
 from spanmem.errors import in_short
 from spanmem.memory.buffer import Tier
-from spanmem.memory.manager import Manager
-from spanmem.profiling import compiling
+from spanmem.profiling import numba_spans
 from spanmem.profiling.clock import align
-from spanmem.profiling.records import Level, Summary, Traffic, Update, printable
+from spanmem.profiling.records import MemorySample, ProfileUpdate, RankSummary, SentBytes, printable
 from spanmem.profiling.timeline import Timeline
+from spanmem.runtime.runtime import Runtime
 from spanmem.stats import Stats
 
 _SAMPLE_SECONDS = 0.01
@@ -34,17 +34,17 @@ class Profiler:
 
     def __init__(
         self,
-        group: Group,
-        memory: Manager,
+        group: CommRuntime,
+        runtime: Runtime,
         totals: Callable[[], Stats],
-        deliver: Callable[[Update], None],
+        deliver: Callable[[ProfileUpdate], None],
     ) -> None:
-        self._group, self._memory, self._totals, self._deliver = group, memory, totals, deliver
+        self._group, self._runtime, self._totals, self._deliver = group, runtime, totals, deliver
         self._clock = align(group.world)
         self._timeline = Timeline(self._clock, max(_SPANS // group.comm.size, _LEAST_SPANS))
         self._changed = threading.Condition()
         self._running = self._closed = False
-        self._levels: list[Level] = []
+        self._levels: list[MemorySample] = []
         self._latest: tuple[int, ...] = ()
         self._told: BaseException | None = None
         self._due = 0.0
@@ -57,7 +57,7 @@ class Profiler:
         """From the job's own thread."""
         with self._changed:
             self._timeline.begin_job(name)
-            self._memory.recorder.watch(self._timeline.begin)
+            self._runtime.recorder.watch(self._timeline.begin)
             self._running = True
             self._update()
             self._changed.notify()
@@ -67,10 +67,10 @@ class Profiler:
             if self._running:
                 self._running = False
                 self._timeline.end_job()
-                for store in () if self._group.comm.failure() else list(self._memory.stores):
+                for store in () if self._group.comm.failure() else list(self._runtime.stores):
                     with contextlib.suppress(Exception):  # the job has its outcome already
                         store.report()
-                self._memory.recorder.unwatch(self._timeline.begin)
+                self._runtime.recorder.unwatch(self._timeline.begin)
                 self._update()
 
     def close(self) -> None:
@@ -94,42 +94,42 @@ class Profiler:
                 self._changed.wait(_SAMPLE_SECONDS if self._running else None)
 
     def _sample(self) -> None:
-        self._stop_listening = self._stop_listening or compiling.listen(self._memory.recorder)
+        self._stop_listening = self._stop_listening or numba_spans.listen(self._runtime.recorder)
         found: list[int] = []
-        for pool in map(self._memory.pools.get, (Tier.DEVICE, Tier.HOST)):
-            found += (pool.busy_bytes() + pool.charged, pool.taken) if pool else (0, 0)
-        if (latest := (*found, self._memory.disk._used)) != self._latest:
+        for pool in map(self._runtime.memory.pools.get, (Tier.DEVICE, Tier.HOST)):
+            found += (pool.busy_bytes() + pool.charged_bytes, pool.used_bytes) if pool else (0, 0)
+        if (latest := (*found, self._runtime.memory.disk.used_bytes)) != self._latest:
             self._latest = latest
-            self._levels.append(Level(self._clock() // 1000, *latest))
+            self._levels.append(MemorySample(self._clock() // 1000, *latest))
 
     def _update(self) -> None:
         self._sample()
-        memory, comm = self._memory, self._group.comm
+        runtime, comm = self._runtime, self._group.comm
         self._due = time.monotonic() + max(_UPDATE_SECONDS, comm.size / _UPDATES_A_SECOND)
         spans, unfinished, totals, threads = self._timeline.take()
-        summary = Summary(
+        summary = RankSummary(
             rank=comm.rank,
             host=printable(socket.gethostname()),
-            gpu=memory.gpu.card.name if memory.gpu else "",
-            spill_dir=printable(memory.disk.folder.path),
-            device_budget=memory.pools[Tier.DEVICE].budget if memory.gpu else 0,
-            host_budget=memory.pools[Tier.HOST].budget,
+            gpu=runtime.gpu.info.name if runtime.gpu else "",
+            spill_dir=printable(runtime.memory.disk.folder.path),
+            device_budget=runtime.memory.pools[Tier.DEVICE].budget if runtime.gpu else 0,
+            host_budget=runtime.memory.pools[Tier.HOST].budget,
             clock_error=self._clock.error // 1000,
             until=self._clock() // 1000,
             running=self._running,
             shortest=self._timeline.shortest,
             counts={name: n for name, n in vars(self._totals()).items() if isinstance(n, int)},
-            sent=[Traffic(*way, n) for way, n in self._group.courier.sent().items()],
+            sent=[SentBytes(*way, n) for way, n in self._group.transfers.sent().items()],
             threads=threads,
             totals=totals,
         )
         self._told = comm.failure()
-        failure = in_short(failure_of(comm.rank, self._told)) if self._told else None
+        failure = in_short(as_rank_failed(comm.rank, self._told)) if self._told else None
         levels, self._levels = self._levels, []
-        self._deliver(Update(summary, spans, unfinished, levels, failure))
+        self._deliver(ProfileUpdate(summary, spans, unfinished, levels, failure))
 
     def _disown(self) -> None:
         """A forked child, such as a DataLoader's worker, has no thread to pass anything on."""
         self._closed, self._running, self._changed = True, False, threading.Condition()
-        self._memory.recorder.watchers = ()
+        self._runtime.recorder.watchers = ()
         self._timeline.forget_the_lock()

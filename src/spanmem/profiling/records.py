@@ -18,7 +18,7 @@ def _visible(character: str) -> str:
     return character if character.isprintable() else ascii(character)[1:-1]
 
 
-class Total(NamedTuple):
+class SpanTotal(NamedTuple):
     """Of all spans with one name and detail, those that a trace leaves out included.
 
     ``seconds`` is their length, summed over threads. ``share`` is the seconds of the rank's wall
@@ -40,8 +40,8 @@ def label_of(name: str, detail: str) -> str:
     return f"{name}: {detail}" if detail else name
 
 
-class Span(NamedTuple):
-    """``thread`` and ``total`` are places in a `Summary`'s lists."""
+class TraceSpan(NamedTuple):
+    """``thread`` and ``total`` are places in a `RankSummary`'s lists."""
 
     thread: int
     total: int
@@ -49,7 +49,7 @@ class Span(NamedTuple):
     length: int
 
 
-class Level(NamedTuple):
+class MemorySample(NamedTuple):
     """Bytes from ``time`` on. What is ``taken`` counts against a budget, idle or in use."""
 
     time: int
@@ -60,13 +60,13 @@ class Level(NamedTuple):
     disk: int
 
 
-class Traffic(NamedTuple):
+class SentBytes(NamedTuple):
     peer: int
     lane: str
     nbytes: int
 
 
-class Summary(NamedTuple):
+class RankSummary(NamedTuple):
     """A rank at the moment ``until``, when it was ``running`` a job or not.
 
     ``gpu`` is its card's name, or empty. ``counts`` has the whole numbers of its `Stats`. Spans
@@ -84,22 +84,22 @@ class Summary(NamedTuple):
     running: bool
     shortest: int
     counts: dict[str, int]
-    sent: list[Traffic]
+    sent: list[SentBytes]
     threads: list[str]
-    totals: list[Total]
+    totals: list[SpanTotal]
 
 
 @dataclass(frozen=True)
-class Update:
+class ProfileUpdate:
     """``spans`` and ``levels`` are those since the rank's last update.
 
     ``unfinished`` are the spans that it is in. ``failure`` is what has ended its job.
     """
 
-    summary: Summary
-    spans: list[Span]
-    unfinished: list[Span]
-    levels: list[Level]
+    summary: RankSummary
+    spans: list[TraceSpan]
+    unfinished: list[TraceSpan]
+    levels: list[MemorySample]
     failure: str | None
 
 
@@ -109,5 +109,5 @@ class Trace:
 
     size: int
     failures: list[str]
-    summaries: list[Summary]
-    levels: dict[int, list[Level]]
+    summaries: list[RankSummary]
+    levels: dict[int, list[MemorySample]]

@@ -6,19 +6,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from spanmem.comm.group import Group
+from spanmem.comm.groups.runtime import CommRuntime
 from spanmem.errors import in_short
-from spanmem.memory.manager import Manager
+from spanmem.profiling.output_file import ProfileOutputFile
 from spanmem.profiling.profiler import Profiler
-from spanmem.profiling.records import Update
-from spanmem.profiling.scribe import Scribe
-from spanmem.profiling.target import Target
+from spanmem.profiling.records import ProfileUpdate
+from spanmem.profiling.trace_writer import TraceWriter
+from spanmem.runtime.runtime import Runtime
 from spanmem.stats import Stats
 
 FAILURE_SECONDS = 5.0
 
 
-class Relay:
+class ProfileRelay:
     """All ranks make one together, and the job begins. Only rank ``writer`` has a ``target``.
 
     On closing, that rank waits ``patience`` seconds for the others, or after a failure less. They
@@ -27,22 +27,22 @@ class Relay:
 
     def __init__(
         self,
-        group: Group,
-        memory: Manager,
+        group: CommRuntime,
+        runtime: Runtime,
         totals: Callable[[], Stats],
         job: str,
         writer: int,
-        target: Target | None,
+        target: ProfileOutputFile | None,
         patience: float,
     ) -> None:
         self._comm = comm = group.comm
         self._patience, self._owner = patience, os.getpid()
         self._gone: set[int] = set()
-        self._scribe = Scribe(target, comm.size) if target else None
+        self._scribe = TraceWriter(target, comm.size) if target else None
         comm.handle("profile", self._on_update)
         comm.on_loss.append(self._on_loss)
         try:
-            self._profiler = Profiler(group, memory, totals, partial(comm.post, writer, "profile"))
+            self._profiler = Profiler(group, runtime, totals, partial(comm.post, writer, "profile"))
         except BaseException:
             if self._scribe:
                 self._scribe.close()
@@ -60,7 +60,7 @@ class Relay:
             finally:
                 scribe.close()
 
-    def _await_the_others(self, scribe: Scribe) -> None:
+    def _await_the_others(self, scribe: TraceWriter) -> None:
         comm, start = self._comm, time.monotonic()
         comm.end_job()  # so that none waits for this one in a call
         while late := [rank for rank in scribe.running() if rank not in self._gone]:
@@ -75,7 +75,7 @@ class Relay:
             with comm.changed:
                 comm.changed.wait(0.05)
 
-    def _on_update(self, rank: int, update: Update) -> None:
+    def _on_update(self, rank: int, update: ProfileUpdate) -> None:
         assert self._scribe is not None
         self._scribe.add(update)
         if update.failure:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from spanmem.profiling.kinds import JOB, PASSIVE
-from spanmem.profiling.records import Span, Total, printable
+from spanmem.profiling.categories import JOB, PASSIVE
+from spanmem.profiling.records import SpanTotal, TraceSpan, printable
 
 MOST_DETAILS = 500
 MOST_THREAD_NAMES = 200
@@ -15,7 +15,7 @@ _REST = "others"
 
 
 @dataclass(slots=True, eq=False)
-class _Tally:
+class _RunningTotal:
     place: int
     name: str
     detail: str
@@ -26,24 +26,24 @@ class _Tally:
 
 
 @dataclass(slots=True, eq=False)
-class _Track:
+class _ThreadTrack:
     """A thread has one while it is in any span. The next thread of that name takes it over."""
 
     place: int
     name: str
     owner: int = 0
-    stack: list["_Open"] = field(default_factory=list)
+    stack: list["_OpenSpan"] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
-class _Open:
-    tally: _Tally
-    track: _Track
+class _OpenSpan:
+    tally: _RunningTotal
+    track: _ThreadTrack
     start: int
 
-    def span(self, end: int) -> Span:
+    def span(self, end: int) -> TraceSpan:
         start = self.start // 1000  # both ends round alike, so spans still nest
-        return Span(self.track.place, self.tally.place, start, end // 1000 - start)
+        return TraceSpan(self.track.place, self.tally.place, start, end // 1000 - start)
 
 
 class Timeline:
@@ -57,13 +57,13 @@ class Timeline:
     def __init__(self, clock: Callable[[], int], most_spans: int) -> None:
         self._clock, self._most_spans = clock, most_spans
         self._lock = threading.RLock()  # a finalizer may begin a span anywhere
-        self._tallies: dict[tuple[str, str], _Tally] = {}
-        self._tracks: list[_Track] = []
-        self._named: dict[str, list[_Track]] = {}
-        self._busy: dict[int, _Track] = {}
-        self._job: _Open | None = None
+        self._tallies: dict[tuple[str, str], _RunningTotal] = {}
+        self._tracks: list[_ThreadTrack] = []
+        self._named: dict[str, list[_ThreadTrack]] = {}
+        self._busy: dict[int, _ThreadTrack] = {}
+        self._job: _OpenSpan | None = None
         self._last = clock()
-        self._ended: list[Span] = []
+        self._ended: list[TraceSpan] = []
         self._lengths = array("q")
         self.shortest = 0
 
@@ -83,7 +83,7 @@ class Timeline:
             if job:
                 self._end(job, self._last)
 
-    def take(self) -> tuple[list[Span], list[Span], list[Total], list[str]]:
+    def take(self) -> tuple[list[TraceSpan], list[TraceSpan], list[SpanTotal], list[str]]:
         """The spans that have ended since the last call, those that have not, the totals of all,
         and the threads' names.
         """
@@ -95,7 +95,7 @@ class Timeline:
             for each in going:
                 lengths[each.tally] += now - each.start
             totals = [
-                Total(tally.name, tally.detail, tally.calls, length / 1e9, tally.share / 1e9)
+                SpanTotal(tally.name, tally.detail, tally.calls, length / 1e9, tally.share / 1e9)
                 for tally, length in lengths.items()
             ]
             names = [track.name for track in self._tracks]
@@ -107,17 +107,17 @@ class Timeline:
 
     # The rest runs under the lock.
 
-    def _open(self, name: str, detail: str) -> _Open:
+    def _open(self, name: str, detail: str) -> _OpenSpan:
         now = self._advance()
         tally = self._tallies.get((name, detail)) or self._new_tally(name, detail)
         track = self._busy.get(threading.get_ident()) or self._free_track()
         tally.calls += 1
-        track.stack.append(opened := _Open(tally, track, now))
+        track.stack.append(opened := _OpenSpan(tally, track, now))
         track.owner = threading.get_ident()
         self._busy[track.owner] = track
         return opened
 
-    def _end(self, opened: _Open, at: int | None = None) -> None:
+    def _end(self, opened: _OpenSpan, at: int | None = None) -> None:
         with self._lock:
             now, track = self._advance() if at is None else at, opened.track
             track.stack.remove(opened)
@@ -146,19 +146,19 @@ class Timeline:
         self._lengths = array("q", [n for n in self._lengths if n >= self.shortest])
         self._ended = [span for span in self._ended if span.length >= self.shortest]
 
-    def _new_tally(self, name: str, detail: str) -> _Tally:
+    def _new_tally(self, name: str, detail: str) -> _RunningTotal:
         if len(self._tallies) >= MOST_DETAILS:
             detail = _REST
-        fresh = _Tally(len(self._tallies), name, printable(detail), name not in PASSIVE)
+        fresh = _RunningTotal(len(self._tallies), name, printable(detail), name not in PASSIVE)
         return self._tallies.setdefault((name, detail), fresh)
 
-    def _free_track(self) -> _Track:
+    def _free_track(self) -> _ThreadTrack:
         name = threading.current_thread().name
         if name not in self._named and len(self._named) >= MOST_THREAD_NAMES:
             name = _REST
         for track in (tracks := self._named.setdefault(name, [])):
             if not track.stack:
                 return track
-        tracks.append(track := _Track(len(self._tracks), printable(name)))
+        tracks.append(track := _ThreadTrack(len(self._tracks), printable(name)))
         self._tracks.append(track)
         return track

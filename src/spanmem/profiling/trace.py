@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from spanmem import __version__
 from spanmem.errors import DamagedData
-from spanmem.profiling.records import Level, Span, Summary, Trace, printable
+from spanmem.profiling.records import MemorySample, RankSummary, Trace, TraceSpan, printable
 
 VERSION = 1
 MARK = '{"traceEvents":[\n{"name":"spanmem","ph":"M"'
@@ -32,7 +32,7 @@ def _process_of(rank: int) -> int:
     return (rank + 1) * _IDS_A_RANK
 
 
-def encode(trace: Trace, spans: Mapping[int, list[Span]]) -> Iterator[str]:
+def encode(trace: Trace, spans: Mapping[int, list[TraceSpan]]) -> Iterator[str]:
     """In pieces, with an event a line."""
     yield f'{MARK},"pid":{_process_of(0)},"args":{{}}}}'
     for summary in trace.summaries:
@@ -44,7 +44,9 @@ def encode(trace: Trace, spans: Mapping[int, list[Span]]) -> Iterator[str]:
     yield f'\n],\n"displayTimeUnit":"ms",\n"otherData":{_json(about)}}}\n'
 
 
-def _events(summary: Summary, spans: list[Span], levels: list[Level]) -> Iterator[str]:
+def _events(
+    summary: RankSummary, spans: list[TraceSpan], levels: list[MemorySample]
+) -> Iterator[str]:
     pid = _process_of(summary.rank)
 
     def about(name: str, tid: int, /, **args: object) -> str:
@@ -96,7 +98,7 @@ def read(path: str) -> Trace:
 
 
 def _decode(about: dict[str, Any], events: list[Any]) -> Trace:
-    size, summaries = _typed(int, about["size"]), _typed(list[Summary], about["ranks"])
+    size, summaries = _typed(int, about["size"]), _typed(list[RankSummary], about["ranks"])
     ranks = [summary.rank for summary in summaries]
     named = [*ranks, *(traffic.peer for summary in summaries for traffic in summary.sent)]
     if about["version"] != VERSION or ranks != sorted(set(ranks)):
@@ -108,9 +110,9 @@ def _decode(about: dict[str, Any], events: list[Any]) -> Trace:
         if event["ph"] == "C" and (series := _COUNTERS.get(event["name"])):
             change = changes[event["pid"]].setdefault(_typed(int, event["ts"]), {})
             change |= {field: _typed(int, event["args"][key]) for key, field in series.items()}
-    levels: dict[int, list[Level]] = {rank: [] for rank in ranks}
+    levels: dict[int, list[MemorySample]] = {rank: [] for rank in ranks}
     for rank in ranks:
-        level = Level(0, 0, 0, 0, 0, 0)
+        level = MemorySample(0, 0, 0, 0, 0, 0)
         for time, change in sorted(changes[_process_of(rank)].items()):
             levels[rank].append(level := level._replace(time=time, **change))
     return Trace(size, _typed(list[str], about["failures"]), summaries, levels)

@@ -1,9 +1,9 @@
 """Stores and loaders for PyTorch Geometric, which need neither pyg-lib nor torch-sparse."""
 
-from spanmem.pyg._feature_store import FeatureStore
-from spanmem.pyg._graph_store import GraphStore
-from spanmem.pyg._layerwise import infer_layerwise
-from spanmem.pyg._links import LinkNeighborLoader
-from spanmem.pyg._nodes import NeighborLoader
+from spanmem.pyg._inference.layerwise import infer_layerwise
+from spanmem.pyg._loaders.links import LinkNeighborLoader
+from spanmem.pyg._loaders.nodes import NeighborLoader
+from spanmem.pyg._stores.feature_store import FeatureStore
+from spanmem.pyg._stores.graph_store import GraphStore
 
 __all__ = ["FeatureStore", "GraphStore", "LinkNeighborLoader", "NeighborLoader", "infer_layerwise"]

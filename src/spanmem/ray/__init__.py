@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from spanmem.launch import session as _session
-from spanmem.ray._crew import RayCrews as _RayCrews
+from spanmem.ray._launcher import RayLauncherFactory as _RayCrews
 
 __all__ = ["Session", "run"]
 
@@ -36,4 +36,4 @@ def run(
     It fails and retries as `spanmem.run` does, and takes the settings of `Session`.
     """
     call = _session.pickle_call(job, args, kwargs)
-    return _session.attempt(_RayCrews(actor_options), call, settings, retries)
+    return _session.run_with_retries(_RayCrews(actor_options), call, settings, retries)

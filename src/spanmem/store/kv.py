@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from spanmem.collectives.consistency import check_consistent
 from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
 from spanmem.context import Context, resolve_joined
 from spanmem.device.arrays import Array
-from spanmem.files.agreement import alike
-from spanmem.memory.holder import Holder
-from spanmem.store.arguments import row_form
-from spanmem.store.base import ROWS
-from spanmem.store.call import Call
-from spanmem.store.dtypes import INT64, DType, Form, as_dtype, is_torchs, to_torch
-from spanmem.store.files.kv import KVFiles
-from spanmem.store.kv_store import KeyedStore
-from spanmem.store.operands import as_library
-from spanmem.store.placement import locations_for
+from spanmem.memory.owner import MemoryOwner
+from spanmem.store.backend.arguments import row_form
+from spanmem.store.backend.base import ROWS
+from spanmem.store.backend.call import StoreCall
+from spanmem.store.backend.kv import KVBackend
+from spanmem.store.backend.operands import as_library
+from spanmem.store.kernels.dtypes import INT64, DType, RowType, as_dtype, is_torch_dtype, to_torch
+from spanmem.store.kv_files import KVFiles
+from spanmem.store.placement.sharded import locations_for
 
 _SKEW = 1.03
 
 
-class KVStore(KVFiles, Holder):
+class KVStore(KVFiles, MemoryOwner):
     """A row of ``width`` values for each key, in a hash table that grows, shared out by key.
 
     ``location`` is "cuda", "cpu" or "disk"; with "auto" a rank's part moves down as it outgrows
@@ -42,19 +42,19 @@ class KVStore(KVFiles, Holder):
         ctx: Context | None = None,
     ) -> None:
         job = resolve_joined(ctx)
-        job._manager.activate()
+        job.runtime.activate()
 
-        def read() -> tuple[Form, list[str]]:
+        def read() -> tuple[RowType, list[str]]:
             rows = whole_number("capacity", capacity, 0)
             form = row_form(dtype, rows, [whole_number("width", width, 1)])
-            return form, locations_for(job._manager, location)
+            return form, locations_for(job.runtime, location)
 
-        form, locations = alike(
+        form, locations = check_consistent(
             job, read, lambda f: f"a KVStore of {width} {f[0].dtype} at {location}"
         )
         expected = int(capacity * _SKEW / job.size) if job.size > 1 else int(capacity)
-        self._store, self._name, self._form = KeyedStore(job, form, locations, expected), ROWS, form
-        self._in_torch = is_torchs(dtype)
+        self.backend, self._name, self._form = KVBackend(job, form, locations, expected), ROWS, form
+        self._in_torch = is_torch_dtype(dtype)
 
     @property
     def width(self) -> int:
@@ -64,24 +64,24 @@ class KVStore(KVFiles, Holder):
     @property
     def dtype(self) -> Any:
         """NumPy's, or torch's if it was made with one of those."""
-        return to_torch(self._dtype) if self._in_torch else self._dtype
+        return to_torch(self.numpy_dtype) if self._in_torch else self.numpy_dtype
 
     @property
     def location(self) -> str:
         """Where this rank's rows lie now: "cuda", "cpu" or "disk". Ranks may differ."""
-        self._store.check_open()
-        return self._store.columns[self._name].location
+        self.backend.check_open()
+        return self.backend.columns[self._name].location
 
     @property
     def local_count(self) -> int:
         """How many keys this rank holds."""
-        self._store.check_open()
-        return self._store.live
+        self.backend.check_open()
+        return self.backend.live
 
     def count(self) -> int:
         """How many keys all ranks hold. They all call this together."""
         self._settle()
-        return sum(all_gather(self._store.live, self._ctx))
+        return sum(all_gather(self.backend.live, self.ctx))
 
     def put(self, keys: Any, rows: Any) -> None:
         """Add or replace rows. Of equal keys one whole row wins: within a rank, the last.
@@ -89,18 +89,18 @@ class KVStore(KVFiles, Holder):
         ``rows`` has the store's dtype, and is copied. If the store cannot grow, this raises
         `OutOfMemory` on all ranks, and may have stored some of the keys.
         """
-        self._store.put(keys, {self._name: rows})
+        self.backend.put(keys, {self._name: rows})
 
     def get(self, keys: Any) -> tuple[Any, Any]:
         """The rows, zeros where a key is absent, and whether each was found.
 
         Both are of the keys' library, on their device and stream.
         """
-        return self._store.get(self._name, keys)
+        return self.backend.get(self._name, keys)
 
     def delete(self, keys: Any) -> None:
         """Absent keys are passed over. The room is kept for later keys."""
-        self._store.delete(keys)
+        self.backend.delete(keys)
 
     def items(self) -> tuple[Any, Any]:
         """This rank's keys and rows, in no order, copied to the host and outside the budget."""
@@ -114,21 +114,21 @@ class KVStore(KVFiles, Holder):
     def close(self) -> None:
         """Free this rank's part, optimizer state included."""
         if self._name == ROWS:
-            self._store.close()
+            self.backend.close()
 
     def __repr__(self) -> str:
-        return f"<spanmem.KVStore of {self.width} {self._dtype}>"
+        return f"<spanmem.KVStore of {self.width} {self.numpy_dtype}>"
 
     def _walk(self, names: Sequence[str]) -> Iterator[list[Array]]:
-        self._store.check_open()
-        index, first = self._store.index, 0
+        self.backend.check_open()
+        index, first = self.backend.index, 0
         while index and first <= index.capacity:
-            first, block = self._store.block(index, first, names)
+            first, block = self.backend.block(index, first, names)
             yield block
 
     def _given(self, keys: Array, rows: Array) -> tuple[Any, Any]:
         library, kind = "torch" if self._in_torch else "numpy", self._notes.get("keys", INT64)
-        parts = (keys, Form(as_dtype(kind), ())), (rows, self._form)
+        parts = (keys, RowType(as_dtype(kind), ())), (rows, self._form)
         keys, rows = (
             as_library(a.reshape(-1).view(np.uint8), f, len(a), library) for a, f in parts
         )
@@ -137,11 +137,11 @@ class KVStore(KVFiles, Holder):
     # For files and optimizers.
 
     @property
-    def _ctx(self) -> Context:
-        return self._store.ctx
+    def ctx(self) -> Context:
+        return self.backend.ctx
 
     @property
-    def _dtype(self) -> DType:
+    def numpy_dtype(self) -> DType:
         return self._form.dtype
 
     @property
@@ -150,25 +150,25 @@ class KVStore(KVFiles, Holder):
 
     @property
     def _notes(self) -> dict[str, Any]:
-        return self._store.notes
+        return self.backend.notes
 
     def _settle(self) -> None:
-        with Call(self._store, "count() or save()") as call, call.agreeing():
-            self._store.check_open()
+        with StoreCall(self.backend, "count() or save()") as call, call.validating():
+            self.backend.check_open()
 
     def _mark_restored(self) -> None:
-        self._store.restored = True
+        self.backend.restored = True
 
     def _states(self) -> dict[str, "KVStore"]:
         states = {}
-        for name, column in self._store.columns.items():
+        for name, column in self.backend.columns.items():
             if name != ROWS == self._name:
                 states[name] = state = KVStore.__new__(KVStore)
                 vars(state).update(vars(self), _name=name, _form=column.form)
         return states
 
     def _add_state(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "KVStore":
-        self._store.take_state(name, Form(as_dtype(dtype), tuple(row_shape)))
+        self.backend.take_state(name, RowType(as_dtype(dtype), tuple(row_shape)))
         return self._states()[name]
 
     def _blocks(self) -> Iterator[tuple[Array, dict[str, Array]]]:
@@ -178,7 +178,7 @@ class KVStore(KVFiles, Holder):
                 yield keys, dict(zip(names, columns, strict=True))
 
     def _put_columns(self, keys: Array, columns: Mapping[str, Array]) -> None:
-        self._store.put(keys, columns)
+        self.backend.put(keys, columns)
 
     def _clear(self) -> None:
-        self._store.clear()
+        self.backend.clear()

@@ -7,20 +7,20 @@ import numpy as np
 from spanmem.context import Context, resolve_joined
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.memory.holder import Holder
-from spanmem.store import arguments
-from spanmem.store.base import ROWS
+from spanmem.memory.owner import MemoryOwner
+from spanmem.store.backend import arguments
+from spanmem.store.backend.base import ROWS
+from spanmem.store.backend.fast_gather import FastGather, quick_gather
+from spanmem.store.backend.operands import LIBRARIES, as_library
+from spanmem.store.backend.tensor import TensorBackend
+from spanmem.store.backend.window import TensorWindow
 from spanmem.store.cache.policy import Cache
-from spanmem.store.dtypes import DType, Form, as_dtype, is_torchs, to_torch
-from spanmem.store.files.tensor import TensorFiles
-from spanmem.store.operands import LIBRARIES, as_library
-from spanmem.store.placement import MAPPED, Placed
-from spanmem.store.quick import QuickGather, quick_gather
-from spanmem.store.tensor_store import TensorStore
-from spanmem.store.window import Window
+from spanmem.store.kernels.dtypes import DType, RowType, as_dtype, is_torch_dtype, to_torch
+from spanmem.store.placement.sharded import MAPPED_LAYOUTS, ShardedColumn
+from spanmem.store.tensor_files import TensorFiles
 
 
-class DistTensor(TensorFiles, Holder):
+class DistTensor(TensorFiles, MemoryOwner):
     """One tensor, of zeros at first, whose rows are shared out among the ranks.
 
     ``layout`` is "continuous", "chunked", "distributed" or "hierarchy", and ``location`` is "cuda",
@@ -42,18 +42,20 @@ class DistTensor(TensorFiles, Holder):
         ctx: Context | None = None,
     ) -> None:
         ctx = resolve_joined(ctx)
-        ctx._manager.activate()
+        ctx.runtime.activate()
         chosen = arguments.for_a_tensor(ctx, shape, dtype, layout, location, cache, partition)
-        store = TensorStore(ctx, *chosen)
-        self._open(store, Window(ROWS, range(store.length), chosen[0]), is_torchs(dtype), True)
+        store = TensorBackend(ctx, *chosen)
+        self._open(
+            store, TensorWindow(ROWS, range(store.length), chosen[0]), is_torch_dtype(dtype), True
+        )
 
-    def _open(self, store: TensorStore, window: Window, in_torch: bool, owns: bool) -> None:
-        self._store, self._window, self._in_torch, self._owns = store, window, in_torch, owns
+    def _open(self, store: TensorBackend, window: TensorWindow, in_torch: bool, owns: bool) -> None:
+        self.backend, self.window, self._in_torch, self._owns = store, window, in_torch, owns
         column = self._column()
-        self._layout, self._location, self._closed = column.layout, column.location, False
-        self._quick: QuickGather | None = quick_gather(store, window)
+        self._layout, self._location, self.is_closed = column.layout, column.location, False
+        self._quick: FastGather | None = quick_gather(store, window)
 
-    def _with(self, window: Window) -> "DistTensor":
+    def _with(self, window: TensorWindow) -> "DistTensor":
         other = DistTensor.__new__(DistTensor)
         other._open(self._live(), window, self._in_torch, False)
         return other
@@ -61,12 +63,12 @@ class DistTensor(TensorFiles, Holder):
     @property
     def shape(self) -> tuple[int, ...]:
         """The rows of all ranks, and then a row's sizes."""
-        return len(self._window.rows), *self._window.form.shape
+        return len(self.window.rows), *self.window.form.shape
 
     @property
     def dtype(self) -> Any:
         """NumPy's, or torch's if it was made with one of those."""
-        return to_torch(self._dtype) if self._in_torch else self._dtype
+        return to_torch(self.numpy_dtype) if self._in_torch else self.numpy_dtype
 
     @property
     def layout(self) -> str:
@@ -81,12 +83,12 @@ class DistTensor(TensorFiles, Holder):
     @property
     def local_range(self) -> range:
         """The ids of the rows that this rank holds, which may be none."""
-        return self._range_of(self._ctx.rank)
+        return self._range_of(self.ctx.rank)
 
     @property
     def cache_hit_rate(self) -> float:
         """The share of rows that this rank's cache had, of those that it was asked for."""
-        hits, misses = self._store.cache_counts()
+        hits, misses = self.backend.cache_counts()
         return hits / max(hits + misses, 1)
 
     def gather(self, ids: Any, check: bool = True, *, dtype: Any = None) -> Any:
@@ -97,25 +99,25 @@ class DistTensor(TensorFiles, Holder):
         """
         if self._quick and dtype is None and (rows := self._quick(ids, bool(check))) is not None:
             return rows
-        return self._own_store().gather(self._window, ids, check, dtype)
+        return self._own_store().gather(self.window, ids, check, dtype)
 
     def scatter(self, ids: Any, rows: Any, check: bool = True) -> None:
         """Write ``rows``, which have the tensor's dtype. On return every rank sees them.
 
         Of equal ids one whole row wins: within a rank, the last. Negative ids are passed over.
         """
-        self._own_store().scatter(self._window, ids, rows, check, add=False)
+        self._own_store().scatter(self.window, ids, rows, check, add=False)
 
     def scatter_add(self, ids: Any, rows: Any, check: bool = True) -> None:
         """Like `scatter`, but add every one of ``rows`` to what is there. Integers wrap."""
-        self._own_store().scatter(self._window, ids, rows, check, add=True)
+        self._own_store().scatter(self.window, ids, rows, check, add=True)
 
     def __getitem__(self, index: Any) -> Any:
         """`gather`; or with slices of the first two axes, a sub-tensor on the same memory."""
         parts: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)
         if not any(isinstance(part, slice) for part in parts) and len(parts) == 1:
             return self.gather(self._from_the_end(parts[0]))
-        window, most = self._window, min(len(self.shape), 2)
+        window, most = self.window, min(len(self.shape), 2)
         if len(parts) > most or not all(
             isinstance(p, slice) and p.step in (None, 1) for p in parts
         ):
@@ -124,11 +126,11 @@ class DistTensor(TensorFiles, Holder):
         kept: range
         rows, form, offset = window.rows[parts[0]], window.form, window.offset
         if len(parts) == 2:
-            kept, inner = range(form.shape[0])[parts[1]], Form(form.dtype, form.shape[1:])
-            form = Form(form.dtype, (len(kept), *inner.shape))
+            kept, inner = range(form.shape[0])[parts[1]], RowType(form.dtype, form.shape[1:])
+            form = RowType(form.dtype, (len(kept), *inner.shape))
             offset += kept.start * inner.nbytes
         return self._with(
-            Window(window.column, range(rows.start, rows.start + len(rows)), form, offset)
+            TensorWindow(window.column, range(rows.start, rows.start + len(rows)), form, offset)
         )
 
     def __setitem__(self, ids: Any, rows: Any) -> None:
@@ -145,7 +147,7 @@ class DistTensor(TensorFiles, Holder):
 
     def __len__(self) -> int:
         """The rows of all ranks."""
-        return len(self._window.rows)
+        return len(self.window.rows)
 
     def __iter__(self) -> NoReturn:
         raise TypeError("a DistTensor cannot be iterated; use gather() or local()")
@@ -156,16 +158,16 @@ class DistTensor(TensorFiles, Holder):
         ``library`` is "numpy", "cupy" or "torch": by default torch for a torch dtype, and else the
         one for where they lie. Other ranks see what is written after a `barrier`.
         """
-        return self._view(self._ctx.rank, self.local_range, library)
+        return self._view(self.ctx.rank, self.local_range, library)
 
     def chunks(self, library: str | None = None) -> list[Any]:
         """Every rank's `local`, for a continuous or chunked layout."""
-        self._check_layout("chunks()", MAPPED)
-        return [self._view(rank, self._range_of(rank), library) for rank in range(self._ctx.size)]
+        self._check_layout("chunks()", MAPPED_LAYOUTS)
+        return [self._view(rank, self._range_of(rank), library) for rank in range(self.ctx.size)]
 
     def whole(self, library: str | None = None) -> Any:
         """All rows as one such view, for a continuous layout."""
-        self._check_layout("whole()", MAPPED[:1])
+        self._check_layout("whole()", MAPPED_LAYOUTS[:1])
         return self._view(0, range(len(self)), library)
 
     def flush(self) -> None:
@@ -174,36 +176,36 @@ class DistTensor(TensorFiles, Holder):
 
     def close(self) -> None:
         """Free this rank's part, optimizer state included. A sub-tensor closes only itself."""
-        self._closed, self._quick = True, None
+        self.is_closed, self._quick = True, None
         if self._owns:
-            self._store.close()
+            self.backend.close()
 
     def __repr__(self) -> str:
-        return f"<spanmem.DistTensor {self.shape} {self._dtype}, {self.layout} on {self.location}>"
+        return f"<spanmem.DistTensor {self.shape} {self.numpy_dtype}, {self.layout} on {self.location}>"
 
-    def _own_store(self) -> TensorStore:
+    def _own_store(self) -> TensorBackend:
         """A store that is closed says so itself, on all ranks."""
-        return self._store if self._owns else self._live()
+        return self.backend if self._owns else self._live()
 
-    def _live(self) -> TensorStore:
-        if self._closed:
+    def _live(self) -> TensorBackend:
+        if self.is_closed:
             raise ValueError("this DistTensor is closed")
-        return self._store
+        return self.backend
 
-    def _column(self) -> Placed:
-        self._store.check_open()
-        return self._store.columns[self._window.column]
+    def _column(self) -> ShardedColumn:
+        self.backend.check_open()
+        return self.backend.columns[self.window.column]
 
-    def _is_read_alone(self, check: bool) -> bool:
-        return self._store.is_read_alone(self._window, check)
+    def is_read_alone(self, check: bool) -> bool:
+        return self.backend.is_read_alone(self.window, check)
 
     def _range_of(self, rank: int) -> range:
-        rows, shard = self._window.rows, self._store.wishes.range_of(rank)
+        rows, shard = self.window.rows, self.backend.sharding.range_of(rank)
         start, stop = (min(max(at - rows.start, 0), len(rows)) for at in (shard.start, shard.stop))
         return range(start, stop)
 
     def _check_layout(self, what: str, layouts: tuple[str, ...]) -> None:
-        if self._ctx.size > 1 and self.layout not in layouts:
+        if self.ctx.size > 1 and self.layout not in layouts:
             raise ValueError(
                 f"{what} needs a {' or '.join(layouts)} tensor, and this one is {self.layout}; "
                 "use gather() or local()"
@@ -221,53 +223,57 @@ class DistTensor(TensorFiles, Holder):
         return self._raw(rank, rows, library)
 
     def _raw(self, rank: int, rows: range, library: str = "numpy") -> Any:
-        store, window, column = self._store, self._window, self._column()
-        whole, first = column.form, window.rows.start + rows.start - store.wishes.bounds[rank]
+        store, window, column = self.backend, self.window, self._column()
+        whole, first = column.form, window.rows.start + rows.start - store.sharding.bounds[rank]
         address = column.addresses[rank] + first * whole.nbytes
         gpu = store.gpu if self.location == "cuda" else None
         data = arrays.view(address, len(rows) * whole.nbytes, column.region, gpu)
         view = as_library(data, whole, len(rows), library)
         if window.form.shape == whole.shape:
             return view
-        start = window.offset // max(Form(whole.dtype, whole.shape[1:]).nbytes, 1)
+        start = window.offset // max(RowType(whole.dtype, whole.shape[1:]).nbytes, 1)
         return view[:, start : start + window.form.shape[0]]
 
     # For files and optimizers.
 
     @property
-    def _ctx(self) -> Context:
-        return self._store.ctx
+    def ctx(self) -> Context:
+        return self.backend.ctx
 
     @property
-    def _dtype(self) -> DType:
-        return self._window.form.dtype
+    def numpy_dtype(self) -> DType:
+        return self.window.form.dtype
 
     @property
     def _is_whole(self) -> bool:
-        store, window = self._store, self._window
-        return window == Window(ROWS, range(store.length), self._column().form)
+        store, window = self.backend, self.window
+        return window == TensorWindow(ROWS, range(store.length), self._column().form)
 
     @property
     def _notes(self) -> dict[str, Any]:
-        return self._store.notes if self._is_whole else {}
+        return self.backend.notes if self._is_whole else {}
 
     def _settle(self) -> None:
         self.flush()
 
     def _mark_restored(self) -> None:
-        self._store.restored = True
+        self.backend.restored = True
 
     def _export(self, start: int, stop: int) -> Array:
-        return self._store.export(self._window, range(start, stop))
+        return self.backend.export(self.window, range(start, stop))
 
     def _absorb(self, start: int, values: Array) -> None:
-        self._store.absorb(self._window, start, values)
+        self.backend.absorb(self.window, start, values)
 
     def _states(self) -> dict[str, "DistTensor"]:
-        columns = self._store.columns.items() if self._is_whole else ()
-        rows = self._window.rows
-        return {name: self._with(Window(name, rows, c.form)) for name, c in columns if name != ROWS}
+        columns = self.backend.columns.items() if self._is_whole else ()
+        rows = self.window.rows
+        return {
+            name: self._with(TensorWindow(name, rows, c.form))
+            for name, c in columns
+            if name != ROWS
+        }
 
     def _add_state(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "DistTensor":
-        self._store.take_state(name, Form(as_dtype(dtype), tuple(row_shape)))
+        self.backend.take_state(name, RowType(as_dtype(dtype), tuple(row_shape)))
         return self._states()[name]

@@ -6,8 +6,8 @@ docs/streaming.md is the manual. The names in ``__all__`` are public, and the mo
 from spanmem.streaming._actors import fan_out, map_in_order, restore_order
 from spanmem.streaming._channel import ChannelClosed, EndOfChannel, Receiver, Sender, channel
 from spanmem.streaming._network import Network
-from spanmem.streaming._reserving import reserve
-from spanmem.streaming._stage import Deadlock, compute
+from spanmem.streaming._reservations import reserve
+from spanmem.streaming._scheduler import Deadlock, compute
 
 __all__ = [
     "ChannelClosed",

@@ -10,7 +10,7 @@ from spanmem.config import whole_number
 from spanmem.context import Context
 from spanmem.streaming._channel import EndOfChannel, Receiver, Sender
 from spanmem.streaming._message import share
-from spanmem.streaming._stage import compute, park, wake
+from spanmem.streaming._scheduler import compute, park, wake
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -93,12 +93,12 @@ async def map_in_order(
 
     ``threads`` is by default the rank's cores, or 1 on a GPU.
     """
-    default = 1 if ctx._manager.gpu else ctx._manager.cores.count
+    default = 1 if ctx.runtime.gpu else ctx.runtime.cores.count
     most = default if threads is None else whole_number("threads", threads, 1)
-    await in_order(source, lambda message: compute(function, message), sink.send, most)
+    await process_in_order(source, lambda message: compute(function, message), sink.send, most)
 
 
-async def in_order(
+async def process_in_order(
     source: Receiver[_In],
     work: Callable[[_In], Awaitable[_Out]],
     use: Callable[[_Out], Awaitable[None]],

@@ -11,7 +11,7 @@ from spanmem.config import whole_number
 from spanmem.errors import SpanmemError
 from spanmem.memory.reservation import refuse_pickling
 from spanmem.streaming._message import stow, unstow
-from spanmem.streaming._stage import current, park, wake
+from spanmem.streaming._scheduler import current, park, wake
 
 _Value = TypeVar("_Value")
 
@@ -24,7 +24,7 @@ class ChannelClosed(SpanmemError):
     """Every receiver has closed. An actor that lets this pass has ended in good order."""
 
 
-class Queue:
+class ChannelQueue:
     def __init__(self, capacity: int | None, name: str) -> None:
         self.capacity, self.name = capacity, name
         self.messages, self.metadata = deque[Any](), deque[Any]()
@@ -53,10 +53,10 @@ class Queue:
         self.metadata.clear()
 
 
-class End:
+class ChannelEnd:
     """Each actor that is given an end gets one of its own, which closes when it returns."""
 
-    def __init__(self, _queue: Queue) -> None:
+    def __init__(self, _queue: ChannelQueue) -> None:
         self._queue, self._closed = _queue, False
         self._count(+1)
 
@@ -74,7 +74,7 @@ class End:
     @abstractmethod
     def _count(self, change: int) -> None: ...
 
-    def _open_queue(self) -> Queue:
+    def _open_queue(self) -> ChannelQueue:
         if self._closed:
             raise ValueError(
                 f"this end of {self._queue.name} is closed; an end that was passed to "
@@ -93,7 +93,7 @@ class End:
         refuse_pickling(self)
 
 
-class Sender(End, Generic[_Value]):
+class Sender(ChannelEnd, Generic[_Value]):
     """The channel ends when all its senders have closed."""
 
     async def send(self, value: _Value) -> None:
@@ -127,7 +127,7 @@ class Sender(End, Generic[_Value]):
             self._queue.changed()
 
 
-class Receiver(End, Generic[_Value]):
+class Receiver(ChannelEnd, Generic[_Value]):
     """``async for`` takes each message until the channel ends. Each goes to one receiver."""
 
     async def receive(self) -> _Value:
@@ -173,5 +173,5 @@ def channel(capacity: int | None = 1, name: str | None = None) -> tuple[Sender[A
     ``name`` is for errors. A channel joins actors of one network on one rank.
     """
     capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-    queue = Queue(capacity, "a channel" if name is None else f"channel {name!r}")
+    queue = ChannelQueue(capacity, "a channel" if name is None else f"channel {name!r}")
     return Sender(queue), Receiver(queue)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from spanmem.collectives.freight import Freight, owned_batches, pack
+from spanmem.collectives.serialization import ValueFrames, owned_batches, serialize
 from spanmem.context import Context
 from spanmem.device import arrays
 from spanmem.table.table import Table
@@ -17,8 +17,8 @@ _SMALL_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
-class _Stowed:
-    freight: Freight
+class _SpillableMessage:
+    freight: ValueFrames
     shared: bool = False
 
 
@@ -37,25 +37,29 @@ def _bytes_in(value: Any) -> int:
 def stow(ctx: Context, value: Any) -> Any:
     """Large arrays and the like are copied under the budget. Tables spill by themselves."""
     if _bytes_in(value) > _SMALL_BYTES:
-        return _Stowed(pack(ctx, value, _SMALL_BYTES, snapshot=True))
+        return _SpillableMessage(serialize(ctx, value, _SMALL_BYTES, snapshot=True))
     return _own(value)
 
 
 def share(message: Any) -> Any:
     """For one of several receivers."""
-    return _Stowed(message.freight, True) if isinstance(message, _Stowed) else _own(message)
+    return (
+        _SpillableMessage(message.freight, True)
+        if isinstance(message, _SpillableMessage)
+        else _own(message)
+    )
 
 
 def unstow(ctx: Context, message: Any) -> Any:
-    if isinstance(message, _Stowed):
-        return message.freight.open(ctx._manager, copied=message.shared)
+    if isinstance(message, _SpillableMessage):
+        return message.freight.deserialize(ctx.runtime, copied=message.shared)
     return message
 
 
 def _own(value: Any) -> Any:
     """So that closing a table or writing to an array, at either end, does not reach the others."""
     if isinstance(value, Table):
-        return Table._of(value._memory, value.schema, value._form, owned_batches(value))
+        return Table._of(value._runtime, value.schema, value.layout, owned_batches(value))
     if type(value) in (tuple, list):
         return type(value)(map(_own, value))
     if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple

@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from spanmem.comm.progress import Steps
-from spanmem.comm.team import Team
-from spanmem.context import Context, acting, resolve
+from spanmem.comm.groups.process_group import ProcessGroup
+from spanmem.comm.groups.progress import CallSteps
+from spanmem.context import Context, actor_context, resolve
 from spanmem.errors import RankFailed
 from spanmem.memory.reservation import refuse_pickling
-from spanmem.streaming._channel import ChannelClosed, End
-from spanmem.streaming._stage import Stage
+from spanmem.streaming._channel import ChannelClosed, ChannelEnd
+from spanmem.streaming._scheduler import ActorScheduler
 
 _NAME = "Network.run()"
 
@@ -28,7 +28,7 @@ class _Actor:
     function: Callable[..., Awaitable[Any]]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    ends: list[End]
+    ends: list[ChannelEnd]
 
     @property
     def name(self) -> str:
@@ -41,7 +41,7 @@ class Network:
     def __init__(self, ctx: Context | None = None) -> None:
         self._ctx = resolve(ctx)
         self._actors: list[_Actor] = []
-        self._given: list[End] = []
+        self._given: list[ChannelEnd] = []
         self._has_run, self._span = False, "actors"
         self._lock = threading.Lock()
         self._stopped = False
@@ -58,7 +58,7 @@ class Network:
             raise ValueError("this Network has run; make a new one")
         if inspect.iscoroutine(actor) or not callable(actor):
             raise TypeError(f"an actor is an async function that takes a context, not {actor!r}")
-        ends: list[End] = []
+        ends: list[ChannelEnd] = []
         named = {name: self._own(value, ends) for name, value in kwargs.items()}
         self._actors.append(_Actor(actor, tuple(self._own(a, ends) for a in args), named, ends))
 
@@ -72,7 +72,7 @@ class Network:
             return self._begin()()
         outcome = self._start()  # as in a notebook, where a loop has this thread already
         try:
-            with self._ctx._manager.recorder.span("idle", "all actors"):
+            with self._ctx.runtime.recorder.span("idle", "all actors"):
                 return outcome.result()
         finally:
             self._stop()
@@ -90,12 +90,12 @@ class Network:
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
 
-    def _own(self, value: Any, ends: list[End]) -> Any:
+    def _own(self, value: Any, ends: list[ChannelEnd]) -> Any:
         if not _has_ends(value):
             return value
         if isinstance(value, dict):
             return {key: self._own(item, ends) for key, item in value.items()}
-        if not isinstance(value, End):
+        if not isinstance(value, ChannelEnd):
             return type(value)(self._own(item, ends) for item in value)
         self._given.append(value)
         ends.append(type(value)(value._open_queue()))
@@ -125,18 +125,22 @@ class Network:
         if self._has_run:
             raise ValueError("this Network has run; make a new one")
         ctx, self._has_run = self._ctx, True
-        ctx._manager.activate()
-        key = ctx._team.announce(_NAME, None) if ctx.size > 1 else ctx._team.next_call()
-        stage, actors, self._actors = Stage(ctx), self._actors, []
+        ctx.runtime.activate()
+        key = (
+            ctx.process_group.start_all_gather(_NAME, None)
+            if ctx.size > 1
+            else ctx.process_group.next_call_key()
+        )
+        stage, actors, self._actors = ActorScheduler(ctx), self._actors, []
         while self._given:
             self._given.pop().close()
 
         def run() -> list[Any]:
-            ctx._manager.activate()
+            ctx.runtime.activate()
             ended = False
             try:
                 runner = asyncio.Runner(loop_factory=stage.make_loop)
-                span = ctx._manager.recorder.span(self._span)
+                span = ctx.runtime.recorder.span(self._span)
                 with span, stage.threads, stage.streams(), runner:
                     results = runner.run(self._direct(stage, key, actors))
                 ended = True
@@ -151,17 +155,19 @@ class Network:
                         end._queue.clear()
                 if not ended:
                     gc.collect()  # cancelled tasks are in cycles with their errors
-                ctx._manager.collect()
+                ctx.runtime.memory.collect()
 
         return run
 
-    async def _direct(self, stage: Stage, key: Hashable, actors: list[_Actor]) -> list[Any]:
+    async def _direct(
+        self, stage: ActorScheduler, key: Hashable, actors: list[_Actor]
+    ) -> list[Any]:
         stage.enter()
         ctx, loop, director = self._ctx, asyncio.get_running_loop(), asyncio.current_task()
         assert director is not None
-        teams = [ctx._team.branch((key, place)) for place in range(len(actors))]
+        teams = [ctx.process_group.duplicate((key, place)) for place in range(len(actors))]
         tasks = [
-            loop.create_task(_act(actor, ctx._for(team), ctx.state), name=actor.name)
+            loop.create_task(_act(actor, ctx.with_group(team), ctx.state), name=actor.name)
             for actor, team in zip(actors, teams, strict=True)
         ]
         watches: list[asyncio.Future[Any]] = []
@@ -171,18 +177,22 @@ class Network:
                 if self._stopped:
                     raise asyncio.CancelledError
             if ctx.size > 1:
-                steps = _others(ctx._team, key, teams)
-                watches.append(asyncio.ensure_future(ctx._group.progress.start(steps)))
+                steps = _others(ctx.process_group, key, teams)
+                watches.append(asyncio.ensure_future(ctx.comm_runtime.progress.start(steps)))
                 stage.staff.add(watches[0])
             await _until_done(tasks, watches)
             if watches:
-                ctx._team.tell((key, "end"), lambda rank: [team.calls for team in teams])
+                ctx.process_group.post_to_all(
+                    (key, "end"), lambda rank: [team.call_count for team in teams]
+                )
                 await watches[0]
             return [task.result() for task in tasks]
         except BaseException as error:
-            if ctx.size > 1 and not ctx._comm.failure():
-                stopped = RankFailed(ctx._comm.rank, "cancelled a Network")
-                ctx._comm.fail(stopped if isinstance(error, asyncio.CancelledError) else error)
+            if ctx.size > 1 and not ctx.communicator.failure():
+                stopped = RankFailed(ctx.communicator.rank, "cancelled a Network")
+                ctx.communicator.fail(
+                    stopped if isinstance(error, asyncio.CancelledError) else error
+                )
             for task in (*tasks, *watches):
                 task.cancel()
             await asyncio.gather(*tasks, *watches, return_exceptions=True)
@@ -202,7 +212,7 @@ def _has_a_loop() -> bool:
 def _has_ends(value: Any) -> bool:
     if type(value) in (list, tuple, dict):
         return any(map(_has_ends, value.values() if type(value) is dict else value))
-    return isinstance(value, End)
+    return isinstance(value, ChannelEnd)
 
 
 def _let_go(error: BaseException | None) -> None:
@@ -219,7 +229,7 @@ def _let_go(error: BaseException | None) -> None:
 
 async def _act(actor: _Actor, ctx: Context, state: dict[Any, Any]) -> Any:
     ctx.state = state
-    acting.set(ctx)
+    actor_context.set(ctx)
     if not inspect.isawaitable(running := actor.function(ctx, *actor.args, **actor.kwargs)):
         raise TypeError(f"the actor {actor.name} is not an async function")
     try:
@@ -241,16 +251,16 @@ async def _until_done(tasks: list[asyncio.Task[Any]], watches: list[asyncio.Futu
         (await ended.get()).result()
 
 
-def _others(team: Team, key: Hashable, branches: list[Team]) -> Steps[None]:
+def _others(team: ProcessGroup, key: Hashable, branches: list[ProcessGroup]) -> CallSteps[None]:
     """Until every rank's actors have ended. Raises once any rank fails."""
-    yield team.hearing(key, _NAME)
-    team.answers(key)
-    ends, everyone = team.mail.box((key, "end")), team.hearing((key, "end"), _NAME)
+    yield team.values_posted(key, _NAME)
+    team.finish_all_gather(key)
+    ends, everyone = team.eager_queue.box((key, "end")), team.values_posted((key, "end"), _NAME)
 
     def deserter() -> tuple[int, int] | None:
         for rank, calls in ends.items():
             for place, branch in enumerate(branches):
-                if branch.calls > sum(calls[place : place + 1]):
+                if branch.call_count > sum(calls[place : place + 1]):
                     return rank, place
         return None
 
@@ -261,4 +271,4 @@ def _others(team: Team, key: Hashable, branches: list[Team]) -> Steps[None]:
                 f"actor {found[1]} made a collective call on rank {team.comm.rank} that it never "
                 f"made on rank {found[0]}; add actors in the same order on all ranks"
             )
-    team.mail.discard((key, "end"))
+    team.eager_queue.discard((key, "end"))

@@ -7,25 +7,25 @@ import numpy as np
 
 from spanmem.device.forks import cached_property
 from spanmem.memory.buffer import Buffer
-from spanmem.table.form import STRIP_ALIGNMENT, Form, Ints
+from spanmem.table.layout import BUFFER_ALIGNMENT, Ints, PhysicalLayout
 
 PLAIN = 64
 """In place of the bits of a strip that is stored as it is."""
-SPAN = 16384
-SPAN_HEADER_BYTES = 16
+SEGMENT_VALUES = 16384
+SEGMENT_HEADER_BYTES = 16
 _SLACK_BYTES = 8  # so that a whole word can be read at the last value
 
 
 @dataclass(frozen=True, eq=False)
-class Pieces:
+class PackedPieces:
     """Arrays have an entry for each level or strip, in a row for each piece or in one for all.
 
-    With no ``bits`` they are packed as `Form.pack` says. Otherwise a strip that is not `PLAIN`
+    With no ``bits`` they are packed as `PhysicalLayout.pack` says. Otherwise a strip that is not `PLAIN`
     stores each value less its ``bases``, in that many bits, lowest first. Offsets are stored as the
-    lengths between them, and each `SPAN` of those follows a header with its first offset.
+    lengths between them, and each `SEGMENT_VALUES` of those follows a header with its first offset.
     """
 
-    form: Form
+    physical_layout: PhysicalLayout
     buffers: Sequence[Buffer]
     starts: Ints
     counts: Ints
@@ -36,17 +36,21 @@ class Pieces:
     @cached_property
     def values(self) -> Ints:
         """How many each strip holds."""
-        found: Ints = (self.counts[:, self.form.levels] + self.form.is_offsets) * (self.widths > 0)
+        found: Ints = (
+            self.counts[:, self.physical_layout.levels] + self.physical_layout.is_offsets
+        ) * (self.widths > 0)
         return found
 
     @cached_property
-    def layout(self) -> tuple[Ints, Ints]:
+    def offsets_and_sizes(self) -> tuple[Ints, Ints]:
         """Where each strip starts in its piece, and the bytes of each piece."""
         if self.bits is None:
-            return self.form.pack(self.counts, self.widths)
+            return self.physical_layout.pack(self.counts, self.widths)
         values = self.values
-        headers = -(-values // SPAN) * (SPAN_HEADER_BYTES * self.form.is_offsets)
+        headers = -(-values // SEGMENT_VALUES) * (
+            SEGMENT_HEADER_BYTES * self.physical_layout.is_offsets
+        )
         coded = (values * self.bits + 7) // 8 + headers + _SLACK_BYTES * (values > 0)
         sizes = np.where(self.bits == PLAIN, values * self.widths, coded)
-        sizes = (sizes + (STRIP_ALIGNMENT - 1)) & -STRIP_ALIGNMENT
+        sizes = (sizes + (BUFFER_ALIGNMENT - 1)) & -BUFFER_ALIGNMENT
         return sizes.cumsum(-1) - sizes, sizes.sum(-1)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pyarrow as pa
 
-from spanmem.table import pandas_index
+from spanmem.table.interop import pandas_index
 
 _UNNAMED_INDEX_CURE = (
     ". It is an unnamed pandas index: name each frame's index with rename_axis, or drop it with "

@@ -7,55 +7,57 @@ from typing import Any, Protocol, Self
 
 import pyarrow as pa
 
-from spanmem.memory import access
-from spanmem.memory.holder import Holder
-from spanmem.memory.manager import Manager
-from spanmem.memory.process import current_manager
-from spanmem.memory.work import Work
-from spanmem.table import cdata, pandas_index, row_labels
-from spanmem.table.batch import Batch
+from spanmem.memory.owner import MemoryOwner
+from spanmem.runtime import buffer_access
+from spanmem.runtime.current import current_runtime
+from spanmem.runtime.runtime import Runtime
+from spanmem.runtime.work import Work
+from spanmem.table.batch_data import BatchData
 from spanmem.table.column import Column
-from spanmem.table.compute.columns import aligned, records
-from spanmem.table.form import Form, form_of
-from spanmem.table.frame import Frame
-from spanmem.table.intake import Intake, take_in
-from spanmem.table.ordered import merge_in_order
-from spanmem.table.restore import restore
+from spanmem.table.functions.columns import aligned, records
+from spanmem.table.functions.ordered import concatenate_ordered
+from spanmem.table.interop import c_data, index_column, pandas_index
+from spanmem.table.interop.importing import ImportedTable, import_table
+from spanmem.table.interop.to_arrow import export_batch
+from spanmem.table.layout import PhysicalLayout, physical_layout_of
+from spanmem.table.record_batch import RecordBatch
 from spanmem.table.schemas import find_column
 
 
-class _HasMemory(Protocol):
+class _HasRuntime(Protocol):
     """A `Context`, which lies in a higher layer."""
 
     @property
-    def _manager(self) -> Manager: ...
+    def runtime(self) -> Runtime: ...
 
 
-class Table(Holder):
+class Table(MemoryOwner):
     """Arrow columns on the rank's device. Make one with `from_arrow`.
 
     A table may be larger than the budgets: the parts that are not in use spill. Its memory is freed
     by `close`, or when it is collected.
     """
 
-    _memory: Manager
+    _runtime: Runtime
     _schema: pa.Schema
-    _form: Form
-    _stored: list[Batch] | None
+    layout: PhysicalLayout
+    _stored: list[BatchData] | None
     _for_expressions = False
 
     def __init__(self) -> None:
         raise TypeError("make a table with Table.from_arrow(data)")
 
     @classmethod
-    def _of(cls, memory: Manager, schema: pa.Schema, form: Form, batches: Iterable[Batch]) -> Self:
+    def _of(
+        cls, runtime: Runtime, schema: pa.Schema, form: PhysicalLayout, batches: Iterable[BatchData]
+    ) -> Self:
         table = cls.__new__(cls)
-        table._memory, table._schema, table._form = memory, schema, form
+        table._runtime, table._schema, table.layout = runtime, schema, form
         table._stored = list(batches)
         return table
 
     @classmethod
-    def from_arrow(cls, data: Any, ctx: _HasMemory | None = None) -> Self:
+    def from_arrow(cls, data: Any, ctx: _HasRuntime | None = None) -> Self:
         """From pyarrow, pandas, Polars, DuckDB, cuDF, any other exporter of Arrow capsules, or a
         dict of `Column`s or of NumPy, CuPy or torch arrays.
 
@@ -63,17 +65,17 @@ class Table(Holder):
         the table lives. They count against the budget. A pandas index becomes a column, unless it
         is the default one.
         """
-        memory = ctx._manager if ctx else current_manager()
-        intake = intake_of(memory, data)
+        runtime = ctx.runtime if ctx else current_runtime()
+        intake = import_any(runtime, data)
         batches = list(intake.batches)
         intake = replace(intake, batches=iter(batches))
-        index = row_labels.true_index(intake, batches)
+        index = index_column.true_index(intake, batches)
         if index and not pandas_index.is_default([index]):
-            intake = row_labels.with_index(memory, intake, index)
-        return cls._of(memory, intake.schema, intake.form, intake.batches)
+            intake = index_column.with_index(runtime, intake, index)
+        return cls._of(runtime, intake.schema, intake.layout, intake.batches)
 
     @property
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[BatchData]:
         if self._stored is None:
             raise ValueError("this table is closed")
         return self._stored
@@ -93,11 +95,11 @@ class Table(Holder):
     @property
     def nbytes(self) -> int:
         """Of the columns as spanmem stores them, without their dictionaries."""
-        return sum(int(self._form.sizes(b.counts, b.widths).sum()) for b in self._batches)
+        return sum(int(self.layout.sizes(b.counts, b.widths).sum()) for b in self._batches)
 
     @property
     def device(self) -> str:
-        return "cuda" if self._memory.gpu else "cpu"
+        return "cuda" if self._runtime.gpu else "cpu"
 
     def __len__(self) -> int:
         return self.num_rows
@@ -108,8 +110,8 @@ class Table(Holder):
 
     def __getitem__(self, name: str) -> Column:
         index = find_column(self._schema, name)
-        batches = [batch.column(self._form, index) for batch in self._batches]
-        return Column(self._memory, self._schema[index], batches, self._for_expressions)
+        batches = [batch.column(self.layout, index) for batch in self._batches]
+        return Column(self._runtime, self._schema[index], batches, self._for_expressions)
 
     def __repr__(self) -> str:
         rows = "closed" if self._stored is None else f"{self.num_rows:,} rows on {self.device}"
@@ -121,8 +123,8 @@ class Table(Holder):
         return pa.Table.from_batches(list(self._records()), self._schema)
 
     def _records(self, lending: bool = True) -> Iterator[pa.RecordBatch]:
-        fetch = partial(access.give, self._memory, lending=lending)
-        return records(self._memory, self._form, self._schema, self._batches, fetch)
+        fetch = partial(buffer_access.to_host_array, self._runtime, lending=lending)
+        return records(self._runtime, self.layout, self._schema, self._batches, fetch)
 
     def __arrow_c_schema__(self) -> object:
         return self._schema.__arrow_c_schema__()
@@ -138,56 +140,62 @@ class Table(Holder):
         """All rows as one array on the rank's device, held there until the receiver releases it."""
         if unknown := [name for name, value in options.items() if value is not None]:
             raise TypeError(f"unknown export options: {', '.join(unknown)}")
-        memory, gpu = self._memory, self._memory.gpu
+        runtime, gpu = self._runtime, self._runtime.gpu
         batch = self._as_one_batch()
-        with Work(memory) as work, work.arrays_in_budget():
-            export = restore(self._form, batch, partial(access.lend, memory), gpu)
+        with Work(runtime) as work, work.arrays_in_budget():
+            export = export_batch(
+                self.layout, batch, partial(buffer_access.borrow_view, runtime), gpu
+            )
             ready = gpu and gpu.record(work.stream)
-        capsule = cdata.to_capsule(export, gpu.ordinal if gpu else None, ready)
+        capsule = c_data.to_capsule(export, gpu.ordinal if gpu else None, ready)
         return self.__arrow_c_schema__(), capsule
 
-    def _as_one_batch(self) -> Batch:
-        frames = self._frames() or [Frame.empty(self._memory, self._form.types)]
-        return merge_in_order(frames).batch
+    def _as_one_batch(self) -> BatchData:
+        frames = self.record_batches() or [RecordBatch.empty(self._runtime, self.layout.types)]
+        return concatenate_ordered(frames).batch
 
-    def _under(self, memory: Manager) -> Self:
+    def _under(self, runtime: Runtime) -> Self:
         """As `Column._under`."""
-        if self._memory is memory:
+        if self._runtime is runtime:
             return self
-        intake = intake_of(memory, self)
-        return self._of(memory, intake.schema, intake.form, intake.batches)
+        intake = import_any(runtime, self)
+        return self._of(runtime, intake.schema, intake.layout, intake.batches)
 
-    def _frames(self) -> list[Frame]:
-        return [Frame(self._memory, self._form, batch) for batch in self._batches]
+    def record_batches(self) -> list[RecordBatch]:
+        return [RecordBatch(self._runtime, self.layout, batch) for batch in self._batches]
 
     def close(self) -> None:
         """Free the memory. Columns and views that were taken from the table stay valid."""
         self._stored = None
-        self._memory.collect()
+        self._runtime.memory.collect()
 
 
-def intake_of(memory: Manager, data: Any) -> Intake:
-    """`take_in`, which needs no work for a table of the same manager."""
+def import_any(runtime: Runtime, data: Any) -> ImportedTable:
+    """`import_table`, which needs no work for a table of the same manager."""
     if isinstance(data, Mapping) and any(isinstance(c, Column) for c in data.values()):
-        return _of_columns(memory, data)
+        return _of_columns(runtime, data)
     if not isinstance(data, Table):
-        return row_labels.with_named_index(memory, take_in(memory, data), data)
-    if data._memory is memory:
-        return Intake(data._schema, data._form, iter(data._batches))
-    return take_in(memory, pa.RecordBatchReader.from_batches(data._schema, data._records()))
+        return index_column.with_named_index(runtime, import_table(runtime, data), data)
+    if data._runtime is runtime:
+        return ImportedTable(data._schema, data.layout, iter(data._batches))
+    return import_table(runtime, pa.RecordBatchReader.from_batches(data._schema, data._records()))
 
 
-def column_of(memory: Manager, name: str, values: Any) -> Column:
+def column_of(runtime: Runtime, name: str, values: Any) -> Column:
     """From a `Column`, or from an array that a dict for `Table.from_arrow` could hold."""
     if isinstance(values, Column):
-        return values._under(memory)
-    intake = take_in(memory, {name: values})
-    return Column(memory, intake.schema[0], list(intake.batches))
+        return values._under(runtime)
+    intake = import_table(runtime, {name: values})
+    return Column(runtime, intake.schema[0], list(intake.batches))
 
 
-def _of_columns(memory: Manager, data: Mapping[str, Any]) -> Intake:
-    columns = {name: column_of(memory, name, values) for name, values in data.items()}
+def _of_columns(runtime: Runtime, data: Mapping[str, Any]) -> ImportedTable:
+    columns = {name: column_of(runtime, name, values) for name, values in data.items()}
     schema = pa.schema([column._field.with_name(name) for name, column in columns.items()])
-    runs = aligned([column._frames() for column in columns.values()])
-    batches = [Frame.of(memory, frames[0].rows, frames).batch for frames in runs if frames[0].rows]
-    return Intake(schema, form_of(schema.types), iter(batches))
+    runs = aligned([column.record_batches() for column in columns.values()])
+    batches = [
+        RecordBatch.from_columns(runtime, frames[0].rows, frames).batch
+        for frames in runs
+        if frames[0].rows
+    ]
+    return ImportedTable(schema, physical_layout_of(schema.types), iter(batches))

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from spanmem.table.form import BYTE_LAYOUTS, Layout, layout_of, storage_of
+from spanmem.table.layout import BYTE_LAYOUTS, ArrowLayout, arrow_layout_of, storage_of
 
-MOST_DIGITS = 38
+MAX_DIGITS = 38
 DAY = 86_400 * 10**9
 _TICKS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _is = pa.types
@@ -25,7 +25,12 @@ def unsized(type: pa.DataType) -> pa.DataType:
 
 
 def is_flat(type: pa.DataType) -> bool:
-    return layout_of(plain(type)) in (Layout.NULL, Layout.BOOLEAN, Layout.FIXED, *BYTE_LAYOUTS)
+    return arrow_layout_of(plain(type)) in (
+        ArrowLayout.NULL,
+        ArrowLayout.BOOLEAN,
+        ArrowLayout.FIXED,
+        *BYTE_LAYOUTS,
+    )
 
 
 def is_ordered(type: pa.DataType) -> bool:
@@ -36,26 +41,30 @@ def has_category_order(type: pa.DataType) -> bool:
     """Say whether a type is an ordered dictionary of flat values, which sorts by its categories."""
     if not (_is.is_dictionary(type) and type.ordered):
         return False
-    return layout_of(storage_of(type.value_type)) in (Layout.BOOLEAN, Layout.FIXED, *BYTE_LAYOUTS)
+    return arrow_layout_of(storage_of(type.value_type)) in (
+        ArrowLayout.BOOLEAN,
+        ArrowLayout.FIXED,
+        *BYTE_LAYOUTS,
+    )
 
 
 def is_text(type: pa.DataType) -> bool:
-    return layout_of(type) in BYTE_LAYOUTS
+    return arrow_layout_of(type) in BYTE_LAYOUTS
 
 
 def is_string(type: pa.DataType) -> bool:
     return bool(_is.is_string(type) or _is.is_large_string(type) or _is.is_string_view(type))
 
 
-def is_exact(type: pa.DataType) -> bool:
+def is_fixed_point(type: pa.DataType) -> bool:
     return bool(_is.is_integer(type) or _is.is_decimal(type))
 
 
 def is_number(type: pa.DataType) -> bool:
-    return is_exact(type) or _is.is_floating(type)
+    return is_fixed_point(type) or _is.is_floating(type)
 
 
-def is_moment(type: pa.DataType) -> bool:
+def is_date_or_timestamp(type: pa.DataType) -> bool:
     return bool(_is.is_date(type) or _is.is_timestamp(type))
 
 
@@ -63,7 +72,7 @@ def zone_of(type: pa.DataType) -> str | None:
     return type.tz if _is.is_timestamp(type) else None
 
 
-def tick(type: pa.DataType) -> int:
+def nanoseconds_per_unit(type: pa.DataType) -> int:
     """The nanoseconds in a unit of a date, a time or a duration."""
     if _is.is_date(type):
         return DAY if _is.is_date32(type) else _TICKS["ms"]
@@ -88,18 +97,18 @@ def range_of(type: pa.DataType) -> tuple[int, int]:
 
 
 def decimal(digits: int, scale: int) -> pa.DataType:
-    if scale > MOST_DIGITS:
+    if scale > MAX_DIGITS:
         raise TypeError(
-            f"the result would have {scale} digits after the point, and {MOST_DIGITS} is the "
+            f"the result would have {scale} digits after the point, and {MAX_DIGITS} is the "
             "most; cast to float64, or to fewer digits"
         )
-    return pa.decimal128(max(min(digits, MOST_DIGITS), scale, 1), scale)
+    return pa.decimal128(max(min(digits, MAX_DIGITS), scale, 1), scale)
 
 
 def factor(type: pa.DataType, finer: pa.DataType) -> int:
     """What turns one's stored integers into the other's."""
     if _is.is_temporal(type) and not _is.is_interval(type):
-        return tick(type) // tick(finer)
+        return nanoseconds_per_unit(type) // nanoseconds_per_unit(finer)
     return int(10 ** (scale_of(finer) - scale_of(type)))
 
 
@@ -113,14 +122,14 @@ def common(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return a if is_string(a) and is_string(b) else pa.large_binary()
     if is_number(a) and is_number(b):
         return _common_number(a, b)
-    if is_moment(a) and is_moment(b):
+    if is_date_or_timestamp(a) and is_date_or_timestamp(b):
         if bool(zone_of(a)) != bool(zone_of(b)):
             return None
         if _is.is_date(a) != _is.is_date(b):
             return b if _is.is_date(a) else a
-        return min(a, b, key=tick)
+        return min(a, b, key=nanoseconds_per_unit)
     alike = any(test(a) and test(b) for test in (_is.is_duration, _is.is_time))
-    return min(a, b, key=tick) if alike else None
+    return min(a, b, key=nanoseconds_per_unit) if alike else None
 
 
 def _common_number(a: pa.DataType, b: pa.DataType) -> pa.DataType:
@@ -140,6 +149,6 @@ def hashed_as(type: pa.DataType) -> object:
     if _is.is_decimal(type):
         return "decimal", type.scale
     if _is.is_temporal(type) and not _is.is_interval(type):
-        return "time", tick(type)
+        return "time", nanoseconds_per_unit(type)
     families = {"integer": _is.is_integer, "float": _is.is_floating, "text": is_text}
     return next((name for name, test in families.items() if test(type)), type)

@@ -9,22 +9,29 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from spanmem.collectives.consistency import check_consistent
 from spanmem.collectives.values import broadcast
 from spanmem.config import whole_number
 from spanmem.context import Context, check_joined, resolve_joined
-from spanmem.files.agreement import alike
-from spanmem.memory.holder import closed_on_error
-from spanmem.store.base import ROWS, Maker
-from spanmem.store.dtypes import REALS, Form, as_dtype, to_torch
-from spanmem.store.files.seams import Name
+from spanmem.memory.owner import closed_on_error
+from spanmem.store.backend.base import ROWS, RowInitializer
+from spanmem.store.backend.operands import InputArray
+from spanmem.store.files.types import PathName
+from spanmem.store.kernels.dtypes import TRAINABLE_DTYPES, RowType, as_dtype, to_torch
 from spanmem.store.kv import KVStore
-from spanmem.store.operands import Operand
 from spanmem.store.tensor import DistTensor
-from spanmem.torch import _module_state, _tracing, _wholegraph
-from spanmem.torch._dense_tools import exclude_stand_ins
-from spanmem.torch._device import device_of
-from spanmem.torch._new_rows import Init, as_int64, maker, unsaved_function
-from spanmem.torch._stand_in import NO_WEIGHT_TENSOR, Lookup, StandIn, Weight, backward_pass
+from spanmem.torch import _embedding_state_dict, _wholegraph_files
+from spanmem.torch._initializers import Init, as_int64, maker, unsaved_function
+from spanmem.torch._interop import tracing
+from spanmem.torch._interop.device import device_of
+from spanmem.torch._patches import exclude_stand_ins
+from spanmem.torch._placeholder import (
+    NO_WEIGHT_TENSOR,
+    EmbeddingLookup,
+    PlaceholderParameter,
+    WeightHandle,
+    backward_pass,
+)
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
@@ -40,7 +47,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     Ranks call it as they would `DistTensor.gather`, with ``check``.
     """
 
-    _version = _module_state.VERSION
+    _version = _embedding_state_dict.VERSION
 
     def __init__(
         self,
@@ -84,7 +91,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             raise TypeError(
                 f"an embedding needs a DistTensor or a KVStore, not a {type(store).__name__}"
             )
-        check_joined(store._ctx)
+        check_joined(store.ctx)
         embedding = cls.__new__(cls)
         torch.nn.Module.__init__(embedding)
         embedding.check, embedding.in_state_dict = check, in_state_dict
@@ -94,7 +101,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     @classmethod
     def load(
         cls,
-        folder: Name,
+        folder: PathName,
         *,
         optimizer_state: bool = True,
         init: Init | None = None,
@@ -109,10 +116,10 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         ``optimizer_state``, that takes no memory. ``init`` and ``seed`` are for a `KVStore`'s
         unseen keys.
         """
-        from spanmem.store.files.checkpoint import Checkpoint
+        from spanmem.store.files.checkpoints.folder import CheckpointReader
 
         ctx = resolve_joined(options.get("ctx"))
-        keyed = Checkpoint(ctx, None, folder, options.get("filesystem")).contents.kind == "kv"
+        keyed = CheckpointReader(ctx, None, folder, options.get("filesystem")).manifest.kind == "kv"
         kind = KVStore if keyed else DistTensor
         store = kind.load(folder, optimizer_state=optimizer_state, **options)
         with closed_on_error(store):
@@ -121,27 +128,27 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             return cls.from_store(store, init, seed=seed, check=check, in_state_dict=in_state_dict)
 
     def _open(self, store: DistTensor | KVStore, init: Any, seed: Any, padding_idx: Any) -> None:
-        keyed, notes = isinstance(store, KVStore), store._store.notes
+        keyed, notes = isinstance(store, KVStore), store.backend.notes
         earlier = notes.get("init", {})
         if keyed and init is None:
             init = unsaved_function if earlier.get("function") else earlier.get("deviation", 1.0)
         if padding_idx is None:
             padding_idx = notes.get("padding_idx")
         if seed is None and init is not None:
-            seed = earlier["seed"] if "seed" in earlier else _draw_seed(store._ctx)
+            seed = earlier["seed"] if "seed" in earlier else _draw_seed(store.ctx)
         self.store = store
 
         def read_arguments() -> None:
             form = _row_form(store)
             self.embedding_dim = form.shape[0]
             self.padding_idx = None if padding_idx is None else _padding_id(store, padding_idx)
-            self._make: Maker | None = None
+            self._make: RowInitializer | None = None
             if init is not None:
                 self._make = maker(init, whole_number("seed", seed, 0), form, self.padding_idx)
 
         described = "a function" if callable(init) else init
         gist = f"init={described}, seed={seed} and padding_idx={padding_idx}"
-        alike(store._ctx, read_arguments, lambda _: gist)
+        check_consistent(store.ctx, read_arguments, lambda _: gist)
         if self.padding_idx is not None:
             notes["padding_idx"] = self.padding_idx
         if keyed and callable(init):
@@ -150,27 +157,29 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             notes["init"] = {"deviation": float(init), "seed": int(seed)}
 
         exclude_stand_ins()
-        self._device = device_of(store._ctx)
+        self._device = device_of(store.ctx)
         self._load_faults: set[str] = set()
         """Each says why a load has not given the rows. A lookup raises while there is one."""
         # Assigning a parameter would register it under that name too.
-        self.__dict__["_stand_in"] = self._parameters["weight"] = StandIn.of(self)
+        self.__dict__["_stand_in"] = self._parameters["weight"] = PlaceholderParameter.of(self)
         if self._make and isinstance(store, DistTensor):
-            store._store.fill(ROWS, self._make, self._stand_in)
+            store.backend.fill(ROWS, self._make, self._stand_in)
 
     @property
     def weight(self) -> Any:
         """The rows' ``requires_grad``, ``grad``, ``shape``, ``dtype`` and ``device``: no tensor."""
         rows = self.store.local_count if isinstance(self.store, KVStore) else len(self.store)
-        return Weight(self._stand_in, (rows, self.embedding_dim), to_torch(self.store._dtype))
+        return WeightHandle(
+            self._stand_in, (rows, self.embedding_dim), to_torch(self.store.numpy_dtype)
+        )
 
     def forward(self, ids: Any, dtype: Any = None) -> torch.Tensor:
         """Give the rows of ``ids``, on the rank's device. A tensor's negative ids give zeros."""
-        _tracing.check_not_recorded(ids)
+        tracing.check_not_recorded(ids)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(Embedding.forward)(self, ids, dtype)
         if self._load_faults:
-            _module_state.check_loaded(self)
+            _embedding_state_dict.check_loaded(self)
         if self._parameters["weight"] is not self._stand_in and self._parameters["weight"].numel():
             raise TypeError(NO_WEIGHT_TENSOR)  # torch.func.functional_call has put other rows there
         with contextlib.suppress(TypeError, ValueError):  # the store raises those, on all ranks
@@ -179,10 +188,10 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         if not (needs_gradient and isinstance(ids, torch.Tensor)):
             return self._read(ids, dtype, insert=needs_gradient)
         if ids.is_cuda and torch.cuda.is_current_stream_capturing():
-            _tracing.refuse("a CUDA graph")
+            tracing.refuse("a CUDA graph")
         kept = ids.to(torch.int64, copy=True)  # the caller may reuse its own before the step
         read = partial(self._read, ids, dtype, insert=True)
-        return Lookup.apply(self._stand_in, read, partial(self._record_gradients, kept))
+        return EmbeddingLookup.apply(self._stand_in, read, partial(self._record_gradients, kept))
 
     def add_gradients(self, ids: Any, grads: Any) -> None:
         """Do what ``backward`` does for the rows of ``ids``. No other rank takes part.
@@ -191,9 +200,9 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         """
         ids, grads = self._ids(ids), self._here(grads)
         if self.check and isinstance(self.store, DistTensor):
-            self.store._store.check_ids(ids)
+            self.store.backend.check_ids(ids)
         if ids.dtype is not torch.int64:
-            ids = Operand.of_ids(ids, self.store._store.gpu).value.to(torch.int64)
+            ids = InputArray.of_ids(ids, self.store.backend.gpu).value.to(torch.int64)
         if grads.shape != (*ids.shape, self.embedding_dim) or not grads.is_floating_point():
             raise ValueError(
                 f"the gradients must be floats of shape {(*ids.shape, self.embedding_dim)}, not "
@@ -203,12 +212,12 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         if stand_in.requires_grad:
             stand_in.add([stand_in.gradient.batch_of(*self._without_padding(ids, grads))])
 
-    def save(self, folder: Name, overwrite: bool = False, **options: Any) -> None:
+    def save(self, folder: PathName, overwrite: bool = False, **options: Any) -> None:
         """Write a checkpoint of the rows and their state. All ranks call this together."""
-        _module_state.check_has_rows(self)
+        _embedding_state_dict.check_has_rows(self)
         self.store.save(folder, overwrite, **options)
 
-    def restore(self, folder: Name, **options: Any) -> None:
+    def restore(self, folder: PathName, **options: Any) -> None:
         """`load` in place. Its optimizer goes on from the state that was saved.
 
         All ranks call this together.
@@ -219,19 +228,19 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self._reconcile_notes(own_notes)
         self._load_faults.clear()
 
-    def to_parts(self, prefix: Name, overwrite: bool = False) -> None:
+    def to_parts(self, prefix: PathName, overwrite: bool = False) -> None:
         """Write the files that WholeGraph's embeddings load, with the optimizer's state.
 
         All ranks call this together.
         """
-        _wholegraph.write(self, os.fspath(prefix), overwrite)
+        _wholegraph_files.write(self, os.fspath(prefix), overwrite)
 
-    def read_parts(self, prefix: Name) -> None:
+    def read_parts(self, prefix: PathName) -> None:
         """Read what WholeGraph's embeddings save. Make the optimizer first, for its state.
 
         All ranks call this together.
         """
-        _wholegraph.read(self, os.fspath(prefix))
+        _wholegraph_files.read(self, os.fspath(prefix))
 
     def close(self) -> None:
         """Close the store, even one from `from_store`, and drop the gradients."""
@@ -255,14 +264,14 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         if self.in_state_dict:
-            destination[f"{prefix}weight"] = _module_state.export(self)
+            destination[f"{prefix}weight"] = _embedding_state_dict.export(self)
         with self._hiding_the_stand_in():
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         with self._hiding_the_stand_in():
             super()._load_from_state_dict(*arguments)
-        _module_state.load(self, *arguments)
+        _embedding_state_dict.load(self, *arguments)
 
     def _apply(self, conversion: Callable[[Any], Any], recurse: bool = True) -> Self:
         self._stand_in.convert(conversion)
@@ -291,11 +300,11 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         )
 
     def __prepare_scriptable__(self) -> NoReturn:
-        _tracing.refuse("torch.jit.script")
+        tracing.refuse("torch.jit.script")
 
     def _ids(self, given: Any) -> torch.Tensor:
         if not isinstance(given, torch.Tensor):
-            given = Operand.of_ids(given, self.store._store.gpu).value
+            given = InputArray.of_ids(given, self.store.backend.gpu).value
         return self._here(given)
 
     def _here(self, values: Any) -> torch.Tensor:
@@ -309,7 +318,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         make = self._make if insert and self.training else None
         if make and backward_pass() is not None:
             make = _refuse_late_insertion
-        rows = self.store._store.get(ROWS, ids, make)[0]
+        rows = self.store.backend.get(ROWS, ids, make)[0]
         return rows if dtype is None else rows.to(dtype)
 
     def _record_gradients(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
@@ -350,10 +359,10 @@ def _refuse_late_insertion(*_: object) -> NoReturn:
     )
 
 
-def _row_form(store: DistTensor | KVStore) -> Form:
-    store._store.check_open()
-    form = store._store.columns[ROWS].form
-    if form.dtype not in REALS or len(form.shape) != 1 or not form.nbytes:
+def _row_form(store: DistTensor | KVStore) -> RowType:
+    store.backend.check_open()
+    form = store.backend.columns[ROWS].form
+    if form.dtype not in TRAINABLE_DTYPES or len(form.shape) != 1 or not form.nbytes:
         raise TypeError(
             "an embedding's rows are vectors of float32, float16 or bfloat16, not "
             f"{form.shape} of {form.dtype}"

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from spanmem.torch._gradients import SparseGradient
-from spanmem.torch._tracing import uncompiled
+from spanmem.torch._interop.tracing import uncompiled
 
 _METADATA = {"device", "dtype", "grad_fn", "layout", "requires_grad", "requires_grad_"}
 _METADATA |= {"shape", "ndim", "dim", "size", "numel", "element_size", "__hash__"}

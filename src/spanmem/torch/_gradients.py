@@ -7,12 +7,12 @@ import torch
 from torch.linalg import vector_norm
 
 from spanmem.collectives.values import all_gather
-from spanmem.store.base import ROWS, Store
-from spanmem.store.dtypes import REALS, to_torch
-from spanmem.store.streams import torchs_stream
-from spanmem.torch._device import device_of
+from spanmem.store.backend.base import ROWS, StoreBackend
+from spanmem.store.backend.streams import torch_stream_getter
+from spanmem.store.kernels.dtypes import TRAINABLE_DTYPES, to_torch
+from spanmem.torch._interop.device import device_of
 
-_REALS = {to_torch(dtype) for dtype in REALS}
+_REALS = {to_torch(dtype) for dtype in TRAINABLE_DTYPES}
 _MIXER = 0x2545F4914F6CDD1D
 
 
@@ -31,7 +31,7 @@ class SparseGradient:
     summed until a step, a norm or a clamp needs it, so a step that nobody clips pays for no norm.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: StoreBackend) -> None:
         self.store = store
         self.device = device_of(store.ctx)
         self.reduce_factor = 1.0
@@ -123,7 +123,7 @@ class SparseGradient:
         """The stream's object is cached, since asking torch for it takes longer than a launch."""
         if self.device.type == "cpu":
             return None
-        handle = torchs_stream()(self.device.index)
+        handle = torch_stream_getter()(self.device.index)
         if self._last_stream is None or self._last_stream.cuda_stream != handle:
             self._last_stream = torch.cuda.current_stream(self.device)
         return self._last_stream

@@ -8,34 +8,34 @@ from typing import Any, NoReturn
 
 import torch
 
-from spanmem.store.dtypes import FLOAT32, INT32, Form
+from spanmem.store.kernels.dtypes import FLOAT32, INT32, RowType
+from spanmem.store.kernels.update import UpdateMethod, UpdateRule
 from spanmem.store.kv import KVStore
 from spanmem.store.tensor import DistTensor
-from spanmem.store.update import Method, Rule
-from spanmem.torch import _row_states
-from spanmem.torch._dense_tools import check_shared_by_torchs_ranks
+from spanmem.torch import _optimizer_state_dict
 from spanmem.torch._embedding import Embedding
 from spanmem.torch._grad_proxy import hide_from_the_compiler
 from spanmem.torch._gradients import split
-from spanmem.torch._stand_in import StandIn, Weight
+from spanmem.torch._patches import check_shared_by_torchs_ranks
+from spanmem.torch._placeholder import PlaceholderParameter, WeightHandle
 
 Embeddings = Embedding | Iterable[Embedding] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
 
-_STEP = Form(INT32, (1,))
+_STEP = RowType(INT32, (1,))
 _NUMBERS = {"lr", "lr_decay", "momentum", "betas", "alpha", "eps", "weight_decay"}
 _NUMBERS |= {"initial_accumulator_value"}
 _UNSUPPORTED = {"amsgrad", "centered", "dampening", "maximize", "momentum", "nesterov"}
 
 
 class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
-    """What the optimizers share, which `Adam` describes. Each gives a `Rule` for a group."""
+    """What the optimizers share, which `Adam` describes. Each gives a `UpdateRule` for a group."""
 
     _trains_rows = True
 
     def __init__(self, embeddings: Embeddings, **defaults: Any) -> None:
-        self._embeddings: dict[StandIn, Embedding] = {}
-        self._states: dict[StandIn, set[str]] = {}
+        self._embeddings: dict[PlaceholderParameter, Embedding] = {}
+        self._states: dict[PlaceholderParameter, set[str]] = {}
         given: list[Any] = [embeddings] if isinstance(embeddings, Embedding) else list(embeddings)
         grouped = given and all(isinstance(each, dict) for each in given)
         super().__init__(given if grouped else [{"params": given}], defaults)
@@ -44,7 +44,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
     def add_param_group(self, param_group: Group) -> None:
         """Its "params" are embeddings. All ranks call this together, as it makes their states."""
         given = param_group["params"]
-        listed = [given] if isinstance(given, Embedding | Weight | torch.Tensor) else list(given)
+        listed = (
+            [given] if isinstance(given, Embedding | WeightHandle | torch.Tensor) else list(given)
+        )
         members = [_embedding_of(each) for each in listed]
         if not members or not all(isinstance(member, Embedding) for member in members):
             raise TypeError(
@@ -54,7 +56,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
         self._check(self.defaults | param_group)
         stand_ins = [member._stand_in for member in members]
         embeddings = {*members, *self._embeddings.values()}
-        if len({embedding.store._store for embedding in embeddings}) < len(embeddings):
+        if len({embedding.store.backend for embedding in embeddings}) < len(embeddings):
             raise ValueError(
                 "two of these embeddings are over one store, whose rows would take two steps; "
                 "use one embedding in both places"
@@ -99,7 +101,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
             for stand_in, index in zip(group["params"], packed_group["params"], strict=True):
                 embedding, names = self._embeddings[stand_in], self._states[stand_in]
                 if embedding.in_state_dict:
-                    packed["state"][index] = _row_states.export(embedding, names, self._rule(group))
+                    packed["state"][index] = _optimizer_state_dict.export(
+                        embedding, names, self._rule(group)
+                    )
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -114,13 +118,19 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
             self._check(group)
             for index, stand_in in zip(group["params"], own_group["params"], strict=False):
                 if saved := state_dict["state"].get(index):
-                    _row_states.check(self._embeddings[stand_in], self._rule(group), saved)
+                    _optimizer_state_dict.check(
+                        self._embeddings[stand_in], self._rule(group), saved
+                    )
                     loads.append((stand_in, self._rule(group), saved))
         super().load_state_dict({"state": {}, "param_groups": groups})
         self._link_groups()
         for stand_in, rule, saved in loads:
-            self._provide(stand_in, [*rule.states, *sorted(_row_states.saved_names(saved))])
-            _row_states.load(self._embeddings[stand_in], self._states[stand_in], rule, saved)
+            self._provide(
+                stand_in, [*rule.states, *sorted(_optimizer_state_dict.saved_names(saved))]
+            )
+            _optimizer_state_dict.load(
+                self._embeddings[stand_in], self._states[stand_in], rule, saved
+            )
 
     def row_state(self, embedding: Embedding, name: str) -> DistTensor | KVStore:
         """A state, by torch's name for it, with a row for each of the embedding's."""
@@ -145,14 +155,14 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
                 # torch.distributed.checkpoint would step an optimizer whose state has no entry.
                 self.state.setdefault(stand_in, {})
 
-    def _rule_for(self, embedding: Embedding) -> Rule:
+    def _rule_for(self, embedding: Embedding) -> UpdateRule:
         (group,) = (
             g for g in self.param_groups if any(p is embedding._stand_in for p in g["params"])
         )
         return self._rule(group)
 
     @abstractmethod
-    def _rule(self, group: Group) -> Rule: ...
+    def _rule(self, group: Group) -> UpdateRule: ...
 
     def _check(self, group: Group) -> None:
         if group["grad_reduce"] not in ("mean", "sum"):
@@ -167,11 +177,11 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
                 raise ValueError(f"{name} must be at least 0 and below {most}, not {group[name]}")
         self._rule(group)
 
-    def _provide(self, stand_in: StandIn, names: Iterable[str | None]) -> None:
+    def _provide(self, stand_in: PlaceholderParameter, names: Iterable[str | None]) -> None:
         """Make the states that are missing. A scheduler may turn momentum on at any step."""
         known = self._states[stand_in]
         if missing := [name for name in names if name and name not in known]:
-            moment = Form(FLOAT32, (self._embeddings[stand_in].embedding_dim,))
+            moment = RowType(FLOAT32, (self._embeddings[stand_in].embedding_dim,))
             forms = {name: _STEP if name == "step" else moment for name in missing}
             stand_in.gradient.store.claim_states(forms)
             known.update(missing)
@@ -200,9 +210,9 @@ class SGD(RowOptimizer):
             group["dampening"] = 0
         return packed
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: Group) -> UpdateRule:
         states = "momentum_buffer" if group["momentum"] else None, None, None
-        return _common(Method.SGD, group, group["momentum"], group["nesterov"], states)
+        return _common(UpdateMethod.SGD, group, group["momentum"], group["nesterov"], states)
 
 
 class Adam(RowOptimizer):
@@ -227,9 +237,9 @@ class Adam(RowOptimizer):
         settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: Group) -> UpdateRule:
         first, second = group["betas"]
-        return _common(Method.ADAM, group, first, second, ("exp_avg", "exp_avg_sq", "step"))
+        return _common(UpdateMethod.ADAM, group, first, second, ("exp_avg", "exp_avg_sq", "step"))
 
 
 class AdamW(Adam):
@@ -247,7 +257,7 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(embeddings, lr, betas, eps, weight_decay, grad_reduce=grad_reduce)
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: Group) -> UpdateRule:
         rule = super()._rule(group)
         return rule._replace(decay=0.0, shrink=1 - rule.lr * rule.decay)
 
@@ -270,10 +280,10 @@ class Adagrad(RowOptimizer):
         settings["initial_accumulator_value"] = initial_accumulator_value
         super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: Group) -> UpdateRule:
         decay, start = group["lr_decay"], group["initial_accumulator_value"]
         return _common(
-            Method.ADAGRAD, group, decay, start, ("sum", None, "step" if decay else None)
+            UpdateMethod.ADAGRAD, group, decay, start, ("sum", None, "step" if decay else None)
         )
 
 
@@ -293,20 +303,20 @@ class RMSprop(RowOptimizer):
         settings = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay}
         super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
 
-    def _rule(self, group: Group) -> Rule:
-        return _common(Method.RMSPROP, group, group["alpha"], 0, ("square_avg", None, None))
+    def _rule(self, group: Group) -> UpdateRule:
+        return _common(UpdateMethod.RMSPROP, group, group["alpha"], 0, ("square_avg", None, None))
 
 
 def _embedding_of(given: Any) -> Any:
     """An embedding may be given as its parameter or its ``weight``."""
-    parameter = given._stand_in if isinstance(given, Weight) else given
-    return parameter.embedding() if isinstance(parameter, StandIn) else given
+    parameter = given._stand_in if isinstance(given, WeightHandle) else given
+    return parameter.embedding() if isinstance(parameter, PlaceholderParameter) else given
 
 
-def _reduce_factor(group: Group, stand_in: StandIn) -> float:
+def _reduce_factor(group: Group, stand_in: PlaceholderParameter) -> float:
     return 1 / stand_in.gradient.store.ctx.size if group["grad_reduce"] == "mean" else 1.0
 
 
-def _common(method: Method, group: Group, a: Any, b: Any, states: Any) -> Rule:
+def _common(method: UpdateMethod, group: Group, a: Any, b: Any, states: Any) -> UpdateRule:
     lr, decay, eps = (float(group.get(name, 0)) for name in ("lr", "weight_decay", "eps"))
-    return Rule(method, 1.0, lr, decay, 1.0, float(a), float(b), eps, states)
+    return UpdateRule(method, 1.0, lr, decay, 1.0, float(a), float(b), eps, states)

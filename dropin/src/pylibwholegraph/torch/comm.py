@@ -8,7 +8,7 @@ from spanmem.compat.wholegraph import (
     get_local_node_communicator,
     split_communicator,
 )
-from spanmem.compat.wholegraph._comm import comm_set_distributed_backend
+from spanmem.compat.wholegraph._runtime.communicator import comm_set_distributed_backend
 
 __all__ = [
     "WholeMemoryCommunicator",

@@ -6,7 +6,11 @@ from spanmem.compat.wholegraph import (
     get_rank,
     get_world_size,
 )
-from spanmem.compat.wholegraph._launch import get_master_addr, get_master_port, is_main_process
+from spanmem.compat.wholegraph._runtime.launch import (
+    get_master_addr,
+    get_master_port,
+    is_main_process,
+)
 
 __all__ = [
     "add_distributed_launch_options",

@@ -1,18 +1,14 @@
 """The interface of ``pylibwholegraph.torch`` 26.10. docs/from-wholegraph.md is the manual."""
 
 from spanmem.compat.wholegraph import graph_ops, wholegraph_ops, wholememory_ops
-from spanmem.compat.wholegraph._batches import (
+from spanmem.compat.wholegraph._data_loaders import (
     create_node_classification_datasets,
     get_train_dataloader,
     get_valid_test_dataloader,
 )
-from spanmem.compat.wholegraph._cache import (
-    WholeMemoryCachePolicy,
-    create_builtin_cache_policy,
-    create_wholememory_cache_policy,
-    destroy_wholememory_cache_policy,
-)
-from spanmem.compat.wholegraph._comm import (
+from spanmem.compat.wholegraph._files.listing import get_part_file_list, get_part_file_name
+from spanmem.compat.wholegraph._graphs.structure import GraphStructure
+from spanmem.compat.wholegraph._runtime.communicator import (
     WholeMemoryCommunicator,
     create_group_communicator,
     destroy_communicator,
@@ -22,15 +18,7 @@ from spanmem.compat.wholegraph._comm import (
     get_local_node_communicator,
     split_communicator,
 )
-from spanmem.compat.wholegraph._embedding import (
-    WholeMemoryEmbedding,
-    WholeMemoryEmbeddingModule,
-    create_embedding,
-    create_embedding_from_filelist,
-    destroy_embedding,
-)
-from spanmem.compat.wholegraph._graph import GraphStructure
-from spanmem.compat.wholegraph._launch import (
+from spanmem.compat.wholegraph._runtime.launch import (
     add_distributed_launch_options,
     distributed_launch,
     get_local_rank,
@@ -38,13 +26,7 @@ from spanmem.compat.wholegraph._launch import (
     get_rank,
     get_world_size,
 )
-from spanmem.compat.wholegraph._listing import get_part_file_list, get_part_file_name
-from spanmem.compat.wholegraph._optimizer import (
-    WholeMemoryOptimizer,
-    create_wholememory_optimizer,
-    destroy_wholememory_optimizer,
-)
-from spanmem.compat.wholegraph._startup import (
+from spanmem.compat.wholegraph._runtime.startup import (
     compile_cpp_extension,
     finalize,
     init,
@@ -53,7 +35,25 @@ from spanmem.compat.wholegraph._startup import (
     is_rmm_enabled,
     set_rmm_enabled,
 )
-from spanmem.compat.wholegraph._tensor import (
+from spanmem.compat.wholegraph._tensors.cache_policy import (
+    WholeMemoryCachePolicy,
+    create_builtin_cache_policy,
+    create_wholememory_cache_policy,
+    destroy_wholememory_cache_policy,
+)
+from spanmem.compat.wholegraph._tensors.embedding import (
+    WholeMemoryEmbedding,
+    WholeMemoryEmbeddingModule,
+    create_embedding,
+    create_embedding_from_filelist,
+    destroy_embedding,
+)
+from spanmem.compat.wholegraph._tensors.optimizer import (
+    WholeMemoryOptimizer,
+    create_wholememory_optimizer,
+    destroy_wholememory_optimizer,
+)
+from spanmem.compat.wholegraph._tensors.tensor import (
     WholeMemoryTensor,
     create_wholememory_tensor,
     create_wholememory_tensor_from_filelist,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from spanmem.compat.wholegraph._sampling import as_places
+from spanmem.compat.wholegraph._graphs.sampling import as_places
 from spanmem.graph import operations
 
 __all__ = ["add_csr_self_loop", "append_unique"]

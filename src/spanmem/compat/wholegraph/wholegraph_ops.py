@@ -6,8 +6,8 @@ A rank calls alone if they are all continuous or chunked, and otherwise all rank
 import numpy as np
 import torch
 
-from spanmem.compat.wholegraph._sampling import one_hop
-from spanmem.compat.wholegraph._tensor import WholeMemoryTensor, tensor_of
+from spanmem.compat.wholegraph._graphs.sampling import one_hop
+from spanmem.compat.wholegraph._tensors.tensor import WholeMemoryTensor, tensor_of
 
 __all__ = [
     "generate_exponential_distribution_negative_float_cpu",

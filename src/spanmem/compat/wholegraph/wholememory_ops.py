@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from spanmem.compat.wholegraph._tensor import WholeMemoryTensor
+from spanmem.compat.wholegraph._tensors.tensor import WholeMemoryTensor
 
 __all__ = ["wholememory_gather_forward_functor", "wholememory_scatter_functor"]
 

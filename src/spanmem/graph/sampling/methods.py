@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from spanmem.graph.sampling.request import Arguments
+from spanmem.graph.sampling.inputs.request import SampleArguments
 from spanmem.graph.sampling.results import Block, Sample
-from spanmem.graph.sampling.sampler import Sampler
+from spanmem.graph.sampling.sampler import NeighbourSampler
 
 
 class Sampling:
-    _sampler: Sampler
+    _sampler: NeighbourSampler
 
     def sample(
         self,
@@ -41,7 +41,7 @@ class Sampling:
         """
         drawing = seed, weighted, replace, seed_times, disjoint, temporal_strategy, edge_ids
         filters = strict_time, time_window, exclude_links
-        given = Arguments(seeds, fanouts, *drawing, *filters, blocks=False)
+        given = SampleArguments(seeds, fanouts, *drawing, *filters, blocks=False)
         sample: Sample = self._sampler.sample(given, check)
         return sample
 
@@ -68,6 +68,6 @@ class Sampling:
         """
         drawing = seed, weighted, replace, seed_times, disjoint, temporal_strategy, edge_ids
         filters = strict_time, time_window, exclude_links
-        given = Arguments(seeds, fanouts, *drawing, *filters, blocks=True)
+        given = SampleArguments(seeds, fanouts, *drawing, *filters, blocks=True)
         blocks: list[Block] = self._sampler.sample(given, check)
         return blocks

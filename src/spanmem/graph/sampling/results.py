@@ -8,13 +8,13 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from spanmem.device import arrays
-from spanmem.graph.sampling.outcome import Outcome
-from spanmem.graph.sampling.request import Plan
-from spanmem.graph.sampling.topology import Topology
+from spanmem.graph.sampling.inputs.request import SamplePlan
+from spanmem.graph.sampling.inputs.topology import GraphTopology
+from spanmem.graph.sampling.kernels.output import PackedSample
 
 
 @dataclass(frozen=True, eq=False)
-class _Edges:
+class _SampleFields:
     nodes: Any
     edge_index: Any
     edge_ids: Any
@@ -37,7 +37,7 @@ class _Edges:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample(_Edges):
+class Sample(_SampleFields):
     """A subgraph as PyG has it: its ``nodes`` are the seeds, and then what each hop added.
 
     ``edge_index`` has `row` above `col`, and ``edge_ids`` each edge's id in the graph, or None if
@@ -51,7 +51,7 @@ class Sample(_Edges):
 
 
 @dataclass(frozen=True, eq=False)
-class Block(_Edges):
+class Block(_SampleFields):
     """The edges of one layer, from its ``nodes`` into the first ``num_targets`` of them.
 
     ``edge_index``, ``edge_ids`` and ``batch`` are as in a `Sample`.
@@ -80,7 +80,7 @@ def _offsets(col: Any, targets: int) -> Any:
 _Namer = Callable[[Sequence[Any]], Any]
 
 
-def package(topology: Topology, plan: Plan, outcome: Outcome) -> Any:
+def package(topology: GraphTopology, plan: SamplePlan, outcome: PackedSample) -> Any:
     """A `Sample`, or `Block`s. Their arrays are views of the outcome's."""
     _, counts, edges = outcome
     by_type = list(zip(*edges, strict=True)) or [()] * len(topology.relations)
@@ -103,7 +103,9 @@ def package(topology: Topology, plan: Plan, outcome: Outcome) -> Any:
     return blocks
 
 
-def _split(words: Any, plan: Plan, nodes: list[int], runs: list[int]) -> tuple[Any, Any, Any, Any]:
+def _split(
+    words: Any, plan: SamplePlan, nodes: list[int], runs: list[int]
+) -> tuple[Any, Any, Any, Any]:
     """The nodes and their batch by type, and the edges and their ids by run; None if absent."""
     each, per_run = 1 + plan.disjoint, 1 + plan.edge_ids
     sizes = [count for count in nodes for _ in range(each)]
@@ -118,7 +120,7 @@ def _split(words: Any, plan: Plan, nodes: list[int], runs: list[int]) -> tuple[A
     return parts[:first:each], batch, indices, parts[first + 1 :: 2] if plan.edge_ids else None
 
 
-def _namers(topology: Topology) -> tuple[_Namer, _Namer, _Namer]:
+def _namers(topology: GraphTopology) -> tuple[_Namer, _Namer, _Namer]:
     """From values by type to a field, for sources, targets and edges."""
     if (names := topology.names) is None:
         return _first, _last, _first

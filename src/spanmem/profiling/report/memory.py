@@ -6,17 +6,17 @@ from statistics import fmean
 from xml.etree.ElementTree import Element
 
 from spanmem.config import format_size
-from spanmem.profiling.records import Level
-from spanmem.profiling.report.findings import Findings
+from spanmem.profiling.records import MemorySample
+from spanmem.profiling.report.analysis import TraceAnalysis
+from spanmem.profiling.report.formatting import duration
 from spanmem.profiling.report.markup import Child, tag
-from spanmem.profiling.report.wording import duration
 
 _COLUMNS = 400
 _HEIGHT = 120
 _TOP = 18  # room for the highest label
 
 
-def over_time(findings: Findings) -> list[Child]:
+def over_time(findings: TraceAnalysis) -> list[Child]:
     ranks, several = findings.ranks, len(findings.ranks) > 1
     end = max(max(rank.until for rank in ranks), 1)
 
@@ -46,7 +46,7 @@ def over_time(findings: Findings) -> list[Child]:
     return [tag("p.keys", *legend), *charts]
 
 
-def _columns(levels: list[Level], field: str, until: int, end: int) -> list[int]:
+def _columns(levels: list[MemorySample], field: str, until: int, end: int) -> list[int]:
     columns, times = [0] * _COLUMNS, [*(level.time for level in levels), until]
     for level, following in zip(levels, times[1:], strict=True):
         first, last = (min(t * _COLUMNS // end, _COLUMNS - 1) for t in (level.time, following))

@@ -5,17 +5,17 @@ from xml.etree.ElementTree import Element, tostring
 
 from spanmem.config import format_size
 from spanmem.profiling.report import memory, timing, traffic
-from spanmem.profiling.report.findings import Findings
+from spanmem.profiling.report.analysis import TraceAnalysis
+from spanmem.profiling.report.bottleneck import diagnose
+from spanmem.profiling.report.formatting import counted, duration, listed, percent
 from spanmem.profiling.report.markup import Child, tag
-from spanmem.profiling.report.verdict import verdict_on
-from spanmem.profiling.report.wording import counted, duration, listed, percent
 
 MARK = "<!doctype html>\n<!-- spanmem report -->\n"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render(findings: Findings, file_name: str) -> str:
-    ranks, verdict = findings.ranks, verdict_on(findings)
+def render(findings: TraceAnalysis, file_name: str) -> str:
+    ranks, verdict = findings.ranks, diagnose(findings)
     title = listed(findings.jobs) or file_name
     devices = listed(list(dict.fromkeys(rank.gpu or "CPU" for rank in ranks)))
     hosts = counted(len({rank.host for rank in ranks}), "host")
@@ -52,7 +52,7 @@ def _section(title: str, parts: list[Child]) -> Element:
     return tag("section", tag("h2", title), *parts, id=title.split()[0].lower())
 
 
-def _totals(findings: Findings) -> Element:
+def _totals(findings: TraceAnalysis) -> Element:
     count, shown = findings.count, {"in jobs": duration(findings.length)}
     if findings.trace.size > 1:
         shown["sent"] = format_size(count("sent_bytes"))
@@ -68,7 +68,7 @@ def _totals(findings: Findings) -> Element:
     return tag("dl", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in shown.items()))
 
 
-def _on_the_trace(findings: Findings, file_name: str) -> str:
+def _on_the_trace(findings: TraceAnalysis, file_name: str) -> str:
     words = f"For every thread's timeline, open {file_name} in Perfetto."
     if shortest := max(rank.shortest for rank in findings.ranks):
         words += f" It leaves out spans under {duration(shortest / 1e6)}, which this page counts."

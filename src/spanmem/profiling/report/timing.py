@@ -3,32 +3,32 @@
 from xml.etree.ElementTree import Element
 
 from spanmem.config import format_size
-from spanmem.profiling.kinds import JOB, Kind
-from spanmem.profiling.records import Summary
-from spanmem.profiling.report.findings import Findings, summed
+from spanmem.profiling.categories import JOB, TimeCategory
+from spanmem.profiling.records import RankSummary
+from spanmem.profiling.report.analysis import TraceAnalysis, summed
+from spanmem.profiling.report.formatting import duration, percent
 from spanmem.profiling.report.markup import Child, row, table, tag
-from spanmem.profiling.report.wording import duration, percent
 
 _MOST_PHASES = 6  # of a kind
 _MOST_BARS = 64
 _TALL_BARS = 16
 
 
-def _bar(kind: Kind, seconds: float, whole: float) -> Element:
+def _bar(kind: TimeCategory, seconds: float, whole: float) -> Element:
     title = f"{kind.value}: {duration(seconds)}"
     width = 100 * seconds / whole if whole else 0
     return tag(f"i.{kind.name.lower()}", style=f"width:{width:.2f}%", title=title)
 
 
-def _key(kind: Kind) -> Element:
+def _key(kind: TimeCategory) -> Element:
     return tag("span.key", tag(f"i.{kind.name.lower()}"), kind.value)
 
 
-def by_phase(findings: Findings) -> list[Child]:
+def by_phase(findings: TraceAnalysis) -> list[Child]:
     whole, count, rows = findings.mean_length, len(findings.ranks), []
     largest = max(findings.means.values())
 
-    def cells(kind: Kind, seconds: float) -> tuple[Child, ...]:
+    def cells(kind: TimeCategory, seconds: float) -> tuple[Child, ...]:
         return (
             tag("div.bar", _bar(kind, seconds, largest)),
             percent(seconds, whole),
@@ -60,7 +60,7 @@ def by_phase(findings: Findings) -> list[Child]:
     return [tag("div.phases", table(headings, rows)), tag("p.note", note)]
 
 
-def by_rank(findings: Findings) -> list[Child]:
+def by_rank(findings: TraceAnalysis) -> list[Child]:
     ranks, skew = findings.ranks, findings.skew()
     if skew:
         words = (
@@ -80,7 +80,9 @@ def by_rank(findings: Findings) -> list[Child]:
     cells = []
     for rank in shown:
         shares = findings.shares[rank.rank]
-        kinds = sorted(filter(shares.get, findings.means), key=lambda kind: kind is Kind.WAITING)
+        kinds = sorted(
+            filter(shares.get, findings.means), key=lambda kind: kind is TimeCategory.WAITING
+        )
         name = "b" if skew and rank is skew.busiest else "span"
         cells += [
             tag(name, f"rank {rank.rank}"),
@@ -95,14 +97,14 @@ def by_rank(findings: Findings) -> list[Child]:
     ]
 
 
-def _figures(findings: Findings) -> Element:
+def _figures(findings: TraceAnalysis) -> Element:
     columns = {"Sent": "sent_bytes", "Received": "received_bytes"}
     if findings.on_gpu:
         columns |= {"Device peak": "peak_device_bytes", "To host": "spilled_to_host_bytes"}
     columns |= {"Host peak": "peak_host_bytes", "To disk": "spilled_to_disk_bytes"}
 
-    def figures(rank: Summary) -> Element:
-        times = findings.busy(rank), findings.shares[rank.rank][Kind.WAITING]
+    def figures(rank: RankSummary) -> Element:
+        times = findings.busy(rank), findings.shares[rank.rank][TimeCategory.WAITING]
         sizes = (format_size(rank.counts.get(name, 0)) for name in columns.values())
         return row(f"{rank.rank} on {rank.host}", *map(duration, times), *sizes)
 

@@ -4,9 +4,9 @@ from collections import Counter
 from xml.etree.ElementTree import Element
 
 from spanmem.config import format_size
-from spanmem.profiling.report.findings import Findings
+from spanmem.profiling.report.analysis import TraceAnalysis
+from spanmem.profiling.report.formatting import listed
 from spanmem.profiling.report.markup import Child, table, tag
-from spanmem.profiling.report.wording import listed
 
 _MOST_LINES = 64
 _MOST_WITH_FIGURES = 8
@@ -17,7 +17,7 @@ _SMALL = "Small values travel in control messages, and are not counted."
 _Pairs = Counter[tuple[int, int]]
 
 
-def between_ranks(findings: Findings) -> list[Child]:
+def between_ranks(findings: TraceAnalysis) -> list[Child]:
     size = findings.trace.size
     group = -(-size // _MOST_LINES)
     pairs, lanes = _Pairs(), Counter[str]()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spanmem.device.pointers import (
+from spanmem.device.kernels.intrinsics import (
     high_product,
     inlined,
     kernel,
@@ -13,31 +13,31 @@ from spanmem.device.pointers import (
     store_i32,
     store_i64,
 )
-from spanmem.store.cache import SKETCH, WAYS, Sets
-from spanmem.table.hash.cpu import fold
+from spanmem.store.cache import SKETCH, WAYS, CacheSets
+from spanmem.table.kernels.hash.cpu import fold
 
 _SEED, _MOST_USES, _CLAIMED = 0x6361636865, 255, 1 << 30
 _READ, _WRITE_BACK = 0, 2
 
 
 @inlined
-def _set_of(sets: Sets, number: int) -> Any:
+def _set_of(sets: CacheSets, number: int) -> Any:
     return high_product(fold(_SEED, number), sets.length) * WAYS
 
 
 @inlined
-def _heat_of(sets: Sets, number: int) -> Any:
+def _heat_of(sets: CacheSets, number: int) -> Any:
     return sets.heat + 4 * high_product(fold(_SEED + 1, number), sets.length * WAYS * SKETCH)
 
 
 @inlined
-def _dirty_id(sets: Sets, slot: int) -> Any:
+def _dirty_id(sets: CacheSets, slot: int) -> Any:
     return load_i64(sets.tags + 8 * slot) - 1 if slot >= 0 and load_i8(sets.dirty + slot) else -1
 
 
 @kernel
 def probe(
-    count: int, ids: int, sets: Sets, purpose: int, blank: int, slots: int, misses: int
+    count: int, ids: int, sets: CacheSets, purpose: int, blank: int, slots: int, misses: int
 ) -> None:
     for i in range(count):
         number, slot = load_i64(ids + 8 * i), -1
@@ -58,7 +58,7 @@ def probe(
 
 
 @kernel
-def admit(count: int, ids: int, sets: Sets, slots: int, evicted: int) -> None:
+def admit(count: int, ids: int, sets: CacheSets, slots: int, evicted: int) -> None:
     for i in range(count):
         number, slot = load_i64(ids + 8 * i), -1
         if number >= 0:
@@ -74,7 +74,7 @@ def admit(count: int, ids: int, sets: Sets, slots: int, evicted: int) -> None:
 
 
 @kernel
-def occupy(count: int, ids: int, sets: Sets, slots: int) -> None:
+def occupy(count: int, ids: int, sets: CacheSets, slots: int) -> None:
     for i in range(count):
         number, slot = load_i64(ids + 8 * i), load_i64(slots + 8 * i)
         if slot >= 0:
@@ -91,6 +91,6 @@ def age(count: int, counters: int) -> None:
 
 
 @kernel
-def list_dirty(count: int, first: int, sets: Sets, ids: int) -> None:
+def list_dirty(count: int, first: int, sets: CacheSets, ids: int) -> None:
     for i in range(count):
         store_i64(ids + 8 * i, _dirty_id(sets, first + i))

@@ -2,7 +2,7 @@
 //
 // A slot's tag is its id plus 1, or 0. Ids that miss are counted in a sketch, and one takes the
 // place of its set's least used row once it has been asked for more often than that.
-#include "../rows/rows.cuh"
+#include "../kernels/rows/rows.cuh"
 
 constexpr int WAYS = 8, SKETCH = 4;
 constexpr u32 MOST_USES = 255, CLAIMED = 1u << 31;

@@ -1,0 +1,263 @@
+"""Writes a folder that appears whole or not at all."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, Self
+
+import pyarrow as pa
+
+from spanmem.comm import hosts
+from spanmem.context import Context
+from spanmem.device import libc
+from spanmem.errors import DiskFull
+from spanmem.io.commit.object_store import ObjectWriteAttempt
+from spanmem.io.commit.overwrite import OverwritePolicy, already_exists_error, is_hive_folder
+from spanmem.io.commit.permissions import copy_permissions, copy_strictest_permissions, keep_private
+from spanmem.io.filesystems.object_stores import CreateFile
+from spanmem.io.filesystems.paths import StoragePath
+from spanmem.io.listing.manifest import WritableManifest
+from spanmem.memory.pools.disk import is_disk_full
+
+_PREFIX = ".spanmem-draft-"
+_ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def reporting_disk_full(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        message = f"the disk under {folder} is full; free some space, or write somewhere else"
+        raise DiskFull(message) from None
+
+
+class StagingFolder(Protocol):
+    """A staging area, where any rank puts the files of an unfinished output. It can be pickled."""
+
+    @property
+    def folder(self) -> StoragePath: ...
+
+    def stored_name(self, name: str) -> str:
+        """Return the name under which a file is stored here."""
+
+    def put(self, name: str, data: bytes) -> None:
+        """Write a small file durably."""
+
+    def streams(self, ctx: Context, at_once: int = 1) -> AbstractContextManager[CreateFile]:
+        """Reserve the memory to fill ``at_once`` files at a time, and give the way to open one."""
+
+    def start_flush(self, sink: pa.NativeFile) -> None:
+        """Start making durable what has been written to an open file."""
+
+    def exists(self) -> bool: ...
+
+    def discard(self) -> None:
+        """Remove the draft. If it has been published, the output stays whole."""
+
+
+@dataclass(frozen=True)
+class DiskStagingFolder:
+    path: Path
+
+    @property
+    def folder(self) -> StoragePath:
+        return StoragePath(None, str(self.path), str(self.path))
+
+    def stored_name(self, name: str) -> str:
+        return name
+
+    def put(self, name: str, data: bytes) -> None:
+        with self._create(name) as sink:
+            sink.write(data)
+
+    def streams(self, ctx: Context, at_once: int = 1) -> AbstractContextManager[CreateFile]:
+        return contextlib.nullcontext(self._create)
+
+    @contextlib.contextmanager
+    def _create(self, name: str) -> Iterator[pa.NativeFile]:
+        with reporting_disk_full(self.path.parent):
+            with pa.OSFile(str(self.path / name), "wb") as sink:
+                yield sink
+            sync(self.path / name)
+
+    def start_flush(self, sink: pa.NativeFile) -> None:
+        libc.start_writing_back(sink.fileno())
+
+    def exists(self) -> bool:
+        return self.path.is_dir()
+
+    def discard(self) -> None:
+        # Moved aside first, so that no rank can add to it, or publish what is left of it.
+        doomed = self.path
+        with contextlib.suppress(OSError):
+            doomed = self.path.rename(f"{self.path}-{secrets.token_hex(4)}")
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def new_write_attempt(
+    place: StoragePath, policy: OverwritePolicy
+) -> "DiskWriteAttempt | ObjectWriteAttempt":
+    """One process enters the result, hands its ``files`` to the ranks, and calls ``publish``."""
+    return (
+        ObjectWriteAttempt(place, policy) if place.system else DiskWriteAttempt(place.label, policy)
+    )
+
+
+class TemporaryStagingFolder:
+    """Files are written in ``draft``, a hidden folder on the same disk as ``target``.
+
+    Leaving the ``with`` block removes the draft. A draft is locked while its process lives, so the
+    next one beside it can find and remove one that a killed process left. NFS shows the lock on a
+    folder to no other host, so another host's draft is removed only after a week with no new file.
+    """
+
+    def __init__(self, target: Path) -> None:
+        self._beside = next(parent for parent in target.parents if parent.exists())
+        self._hosts_prefix = f"{_PREFIX}{hosts.boot_id()}-"
+        self.draft = self._beside / f"{self._hosts_prefix}{secrets.token_hex(8)}"
+        self.staging = DiskStagingFolder(self.draft)
+        self._lock = -1
+
+    def __enter__(self) -> Self:
+        self._sweep()
+        try:
+            with reporting_disk_full(self._beside):
+                self.draft.mkdir()
+        except DiskFull:
+            raise
+        except OSError as error:
+            raise OSError(f"cannot write in {self._beside}: {error.strerror}") from None
+        self._lock = os.open(self.draft, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # without locks, no draft is ever swept either
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.staging.discard()
+        os.close(self._lock)
+
+    def _sweep(self) -> None:
+        for draft in self._beside.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError):
+                descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                try:
+                    is_local = draft.name.startswith(self._hosts_prefix)
+                    is_old = time.time() - os.fstat(descriptor).st_mtime > _ABANDONED_AFTER_SECONDS
+                    # An empty one may be about to be locked.
+                    if (is_local or is_old) and os.listdir(descriptor):
+                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        DiskStagingFolder(draft).discard()
+                finally:
+                    os.close(descriptor)
+
+
+class DiskWriteAttempt(TemporaryStagingFolder):
+    """Commits a folder on a disk, by renaming its draft. Leaving the block removes the old one."""
+
+    def __init__(self, folder: str | os.PathLike[str], policy: OverwritePolicy) -> None:
+        self._name = os.fspath(folder)
+        self.folder = Path(os.path.realpath(os.path.expanduser(folder)))
+        self._policy = policy
+        if os.path.lexists(self.folder) and not policy.overwrite:
+            raise self._exists()
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
+            raise NotADirectoryError(f"{self._name} is a file, and only a folder can be replaced")
+        if Path.cwd().is_relative_to(self.folder) or os.path.ismount(self.folder):
+            raise ValueError(
+                f"{self.folder} is a mount point or holds the current folder, so it cannot be "
+                "replaced; name a folder inside it"
+            )
+        self._old_files = self._check_replaceable() if self.folder.exists() else []
+        super().__init__(self.folder)
+
+    def __enter__(self) -> Self:
+        """Make the draft, which is as private as what it will replace."""
+        super().__enter__()
+        with contextlib.suppress(FileNotFoundError):
+            copy_permissions(self.folder, self.draft)
+            keep_private(self._old_files, self.draft)
+        return self
+
+    def publish(self, manifest: WritableManifest) -> None:
+        self.staging.put(manifest.file_name, manifest.to_bytes())
+        self.commit()
+
+    def commit(self) -> None:
+        with reporting_disk_full(self._beside):
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            replacing = self._policy.overwrite and self.folder.exists()
+            if replacing:
+                old_files = self._check_replaceable()  # again, since files may have been added
+                copy_permissions(self.folder, self.draft)
+                copy_strictest_permissions(old_files, self.draft.iterdir())
+            sync(self.draft)
+            self._rename(replacing)
+            sync(self.folder.parent)
+
+    def _check_replaceable(self) -> list[Path]:
+        """Return the files of the folder. Raise if they may not be deleted."""
+        if not os.access(self.folder, os.W_OK):
+            raise PermissionError(f"{self._name} is write-protected; write to another folder")
+        names = list(_entries(self.folder))
+        self._policy.check(StoragePath(None, str(self.folder), self._name), names)
+        paths = (self.folder / name for name in names)
+        return [path for path in paths if path.is_file()]
+
+    def _rename(self, replacing: bool) -> None:
+        flag = libc.RENAME_EXCHANGE if replacing else libc.RENAME_NOREPLACE
+        try:
+            libc.rename(str(self.draft), str(self.folder), flag)
+        except FileExistsError:
+            raise self._exists() from None
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS):
+                raise
+            self._rename_in_steps(replacing)
+
+    def _rename_in_steps(self, replacing: bool) -> None:
+        """Rename without flags, as on NFS. A crash in between leaves the old version aside."""
+        if not replacing:
+            if self.folder.exists():
+                raise self._exists()
+            self.draft.rename(self.folder)
+            return
+        aside = self.folder.rename(f"{self.folder}.replaced-{secrets.token_hex(4)}")
+        try:
+            self.draft.rename(self.folder)
+        except BaseException:
+            aside.rename(self.folder)
+            raise
+        aside.rename(self.draft)
+
+    def _exists(self) -> FileExistsError:
+        return already_exists_error(self._name)
+
+
+def _entries(folder: Path) -> Iterator[str]:
+    """Yield the paths in a folder and in its Hive folders. Those of folders end in a slash."""
+    for entry in folder.iterdir():
+        if not entry.is_dir():
+            yield entry.name
+            continue
+        yield f"{entry.name}/"
+        if is_hive_folder(entry.name):
+            yield from (f"{entry.name}/{inner}" for inner in _entries(entry))

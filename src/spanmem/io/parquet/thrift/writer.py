@@ -1,0 +1,48 @@
+"""Writes Thrift's compact protocol, for a file's footer."""
+
+from typing import Any
+
+
+class ThriftI64(int):
+    """An i64. A plain int is an i32."""
+
+
+def varint(value: int) -> bytes:
+    groups = bytearray()
+    while value >> 7:
+        groups.append(value & 127 | 128)
+        value >>= 7
+    return bytes(groups) + bytes([value])
+
+
+class EncodedStruct(bytes):
+    """A struct that is written already."""
+
+
+_KINDS = {int: 5, ThriftI64: 6, bytes: 8, list: 9, EncodedStruct: 12}
+
+
+def fields(values: dict[int, Any], after: int = 0) -> bytes:
+    """Some of a struct's, by rising id, after the field of that id. None is left out."""
+    parts = []
+    for number, value in values.items():
+        if value is not None:
+            parts += [bytes([number - after << 4 | _KINDS[type(value)]]), _value(value)]
+            after = number
+    return b"".join(parts)
+
+
+def struct(values: dict[int, Any]) -> EncodedStruct:
+    return EncodedStruct(fields(values) + b"\0")
+
+
+def _value(value: Any) -> bytes:
+    if isinstance(value, EncodedStruct):
+        return value
+    if isinstance(value, int):
+        return varint(value << 1 ^ value >> 63)
+    if isinstance(value, bytes):
+        return varint(len(value)) + value
+    kind = _KINDS[type(value[0]) if value else EncodedStruct]
+    head = bytes([min(len(value), 15) << 4 | kind]) + varint(len(value)) * (len(value) >= 15)
+    return head + b"".join(map(_value, value))

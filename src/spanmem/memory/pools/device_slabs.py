@@ -1,0 +1,197 @@
+"""Device memory that other processes can map: a pool's slabs, and a store's shards."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from spanmem.device.gpu import DriverError, Gpu, checked
+from spanmem.errors import OutOfMemory
+from spanmem.memory.pools.slab_pool import plan_slabs
+
+
+def _map(gpu: Gpu, address: int, nbytes: int, handle: Any) -> None:
+    driver = gpu.driver
+    access = driver.CUmemAccessDesc()
+    access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.id = gpu.ordinal
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    checked(driver.cuMemMap(address, nbytes, 0, handle, 0))
+    try:
+        checked(driver.cuMemSetAccess(address, nbytes, [access], 1))
+    except DriverError:
+        driver.cuMemUnmap(address, nbytes)
+        raise
+
+
+def _by_descriptor(gpu: Gpu) -> Any:
+    return gpu.driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def _shareable(gpu: Gpu) -> Any:
+    driver = gpu.driver
+    kind = driver.CUmemAllocationProp()
+    kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    kind.location.id = gpu.ordinal
+    kind.requestedHandleTypes = _by_descriptor(gpu)
+    return kind
+
+
+def granule(gpu: Gpu) -> int:
+    least = gpu.driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    return int(checked(gpu.driver.cuMemGetAllocationGranularity(_shareable(gpu), least)))
+
+
+def create_shared(gpu: Gpu, nbytes: int) -> int:
+    """A descriptor of new memory, which lasts while it is open or mapped anywhere."""
+    try:
+        handle = checked(gpu.driver.cuMemCreate(nbytes, _shareable(gpu), 0))
+    except DriverError as error:
+        if not error.out_of_memory:
+            raise
+        raise OutOfMemory("something outside the budget has filled the GPU; stop it") from None
+    try:
+        return int(checked(gpu.driver.cuMemExportToShareableHandle(handle, _by_descriptor(gpu), 0)))
+    finally:
+        gpu.driver.cuMemRelease(handle)
+
+
+def reserve(gpu: Gpu, nbytes: int, undo: ExitStack) -> int:
+    address = int(checked(gpu.driver.cuMemAddressReserve(nbytes, 0, 0, 0)))
+    undo.callback(gpu.driver.cuMemAddressFree, address, nbytes)
+    return address
+
+
+def map_shared(gpu: Gpu, address: int, nbytes: int, descriptor: int, undo: ExitStack) -> None:
+    handle = checked(gpu.driver.cuMemImportFromShareableHandle(descriptor, _by_descriptor(gpu)))
+    undo.callback(gpu.driver.cuMemRelease, handle)
+    _map(gpu, address, nbytes, handle)
+    undo.callback(gpu.driver.cuMemUnmap, address, nbytes)
+
+
+class DeviceSlabs:
+    """A slab keeps its number when it moves, so another process needs to import it only once.
+
+    Each of ``on_release`` gets the number of a slab that is about to go back to the driver. The
+    memory is free only once they return with the slab unmapped everywhere else.
+    """
+
+    def __init__(self, budget: int, gpu: Gpu) -> None:
+        driver = gpu.driver
+        self._gpu, self._kind = gpu, _shareable(gpu)
+        self.size, self.count = plan_slabs(budget, granule(gpu))
+        self.base = int(
+            checked(driver.cuMemAddressReserve(self.size * self.count, self.size, 0, 0))
+        )
+        self.on_release: tuple[Callable[[int], None], ...] = ()
+        self._counter = itertools.count()
+        self._numbers: dict[int, int] = {}
+        self._handles: dict[int, Any] = {}
+
+    def back(self, place: int) -> bool:
+        number = next(self._counter)
+        try:
+            handle = checked(self._gpu.driver.cuMemCreate(self.size, self._kind, 0))
+        except DriverError as error:
+            if error.out_of_memory:
+                return False
+            raise
+        self._handles[number] = handle
+        self._numbers[place] = number
+        self._map(place)
+        return True
+
+    def wait(self, first: int, last: int) -> None:
+        """Slabs are usable as soon as they are backed."""
+
+    def release(self, place: int) -> None:
+        if place not in self._numbers:
+            return
+        self._unmap(place)
+        number = self._numbers[place]
+        for callback in self.on_release:
+            callback(number)
+        handle = self._handles[number]
+        del self._numbers[place], self._handles[number]
+        checked(self._gpu.driver.cuMemRelease(handle))
+
+    def move(self, source: int, target: int) -> bool:
+        self._unmap(source)
+        self._numbers[target] = self._numbers[source]
+        del self._numbers[source]
+        self._map(target)
+        return True
+
+    def _map(self, place: int) -> None:
+        handle = self._handles[self._numbers[place]]
+        _map(self._gpu, self.base + place * self.size, self.size, handle)
+
+    def _unmap(self, place: int) -> None:
+        """After an error the place may have no mapping, which the driver calls an invalid value."""
+        driver = self._gpu.driver
+        self._gpu.default_stream.synchronize()  # freed memory may still be in use on that stream
+        answer = driver.cuMemUnmap(self.base + place * self.size, self.size)
+        if answer[0] != driver.CUresult.CUDA_ERROR_INVALID_VALUE:
+            checked(answer)
+
+    def behind(self, address: int, nbytes: int) -> list[int]:
+        """The numbers of the slabs under a range."""
+        start = address - self.base
+        places = range(start // self.size, -(-(start + nbytes) // self.size))
+        return [self._numbers[place] for place in places]
+
+    def export(self, number: int) -> int:
+        """A file descriptor for a slab, which the caller closes."""
+        self._gpu.activate()
+        export = self._gpu.driver.cuMemExportToShareableHandle
+        return int(checked(export(self._handles[number], _by_descriptor(self._gpu), 0)))
+
+
+class Mirror:
+    """Another process's `DeviceSlabs`, each mapped at the place that it has there. So a block is in
+    one piece here too, and takes one copy. Calls raise `DriverError` where that cannot be done.
+    """
+
+    def __init__(self, gpu: Gpu, size: int, count: int) -> None:
+        self._gpu, self._size, self._count = gpu, size, count
+        self.base = int(checked(gpu.driver.cuMemAddressReserve(size * count, size, 0, 0)))
+        self.handles: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def adopt(self, number: int, descriptor: int) -> None:
+        adopt = self._gpu.driver.cuMemImportFromShareableHandle
+        with self._lock:
+            if number not in self.handles:
+                self.handles[number] = checked(adopt(descriptor, _by_descriptor(self._gpu)))
+
+    def arrange(self, first: int, numbers: list[int]) -> None:
+        """Put adopted slabs at the places from ``first`` on."""
+        with self._lock:
+            for place, number in enumerate(numbers, first):
+                if self._numbers.get(place) != number:
+                    self._clear(place)
+                    _map(
+                        self._gpu, self.base + place * self._size, self._size, self.handles[number]
+                    )
+                    self._numbers[place] = number
+
+    def forget(self, number: int) -> None:
+        self._gpu.activate()
+        with self._lock:
+            for place in [place for place, found in self._numbers.items() if found == number]:
+                self._clear(place)
+            if number in self.handles:
+                checked(self._gpu.driver.cuMemRelease(self.handles.pop(number)))
+
+    def close(self) -> None:
+        self._gpu.activate()
+        for number in list(self.handles):
+            self.forget(number)
+        checked(self._gpu.driver.cuMemAddressFree(self.base, self._size * self._count))
+
+    def _clear(self, place: int) -> None:
+        if self._numbers.pop(place, None) is not None:
+            checked(self._gpu.driver.cuMemUnmap(self.base + place * self._size, self._size))

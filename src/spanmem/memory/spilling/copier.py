@@ -1,0 +1,117 @@
+"""Copies a buffer's bytes from one tier to another, and counts what that takes."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from spanmem.device import arrays, forks
+from spanmem.device.gpu import Event, Gpu, Stream
+from spanmem.memory.block import Block, fence
+from spanmem.memory.pools.disk import DiskPool, Extent
+from spanmem.memory.pools.slab_pool import SlabPool
+
+_RELAY_BYTES = 8 << 20
+
+
+class TierCopier:
+    """Copies across the bus are only queued, and set the target's ``ready``. The others block."""
+
+    def __init__(self, gpu: Gpu | None, host: SlabPool, disk: DiskPool) -> None:
+        self._gpu, self._host, self._disk = gpu, host, disk
+        self.times_the_bus = False
+        """Timing a queued copy costs two events, so it is done only where it is shown."""
+        self._lock = threading.Lock()
+        self._totals: defaultdict[tuple[str, str], float] = defaultdict(int)
+        self._timed: deque[tuple[str, Event, Event]] = deque()
+        forks.renew(self)
+
+    def to_host(self, target: Block, source: Block) -> None:
+        assert self._gpu is not None
+        self._cross_bus(self._gpu, self._gpu.d2h_stream, "device-to-host", target, source, target)
+
+    def to_device(self, target: Block, source: Block) -> None:
+        assert self._gpu is not None
+        self._gpu.h2d_stream.wait_event(self._gpu.record(self._gpu.default_stream))
+        self._cross_bus(self._gpu, self._gpu.h2d_stream, "host-to-device", target, source, source)
+
+    def write(self, source: Block, on_device: bool) -> Extent:
+        """Raises `DiskFull`."""
+        if source.ready:
+            source.ready.synchronize()
+        with self._counting("disk-write", source.nbytes):
+            extent = self._disk.allocate(source.nbytes)
+            if self._gpu and on_device:
+                for offset, relay in _relays(source.nbytes):
+                    _copy_now(self._gpu, relay.ctypes.data, source.address + offset, len(relay))
+                    extent.append(relay.data)
+            else:
+                extent.append(arrays.view(source.address, source.nbytes).data)
+        return extent
+
+    def read(self, target: Block, source: Extent, on_device: bool) -> None:
+        """Raises `DamagedData`."""
+        with self._counting("disk-read", source.nbytes):
+            if self._gpu and on_device:
+                self._gpu.default_stream.synchronize()
+                for offset, relay in _relays(source.nbytes):
+                    source.read(offset, relay.data)
+                    _copy_now(self._gpu, target.address + offset, relay.ctypes.data, len(relay))
+            else:
+                source.read(0, arrays.view(target.address, target.nbytes).data)
+
+    def totals(self) -> dict[tuple[str, str], float]:
+        """By activity and unit: "count", "bytes", and the "seconds" of copies that have ended."""
+        with self._lock:
+            self._add_times()
+            return dict(self._totals)
+
+    def _cross_bus(
+        self, gpu: Gpu, stream: Stream, label: str, target: Block, source: Block, pinned: Block
+    ) -> None:
+        if source.ready:
+            stream.wait_event(source.ready)
+        start = stream.record() if self.times_the_bus else None
+        try:
+            for offset, length in self._host.spans(pinned.address, source.nbytes):
+                gpu.copy(target.address + offset, source.address + offset, length, stream)
+            if start:
+                self._timed.append((label, start, stream.record()))
+            target.ready = fence(gpu, stream, (source, target))
+        except BaseException:
+            stream.synchronize()  # with no fence, the target could be reused under the copy
+            raise
+        self._add(label, count=1, bytes=source.nbytes)
+
+    @contextmanager
+    def _counting(self, label: str, nbytes: int) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._add(label, count=1, bytes=nbytes, seconds=time.perf_counter() - start)
+
+    def _add(self, label: str, **amounts: float) -> None:
+        with self._lock:
+            for unit, amount in amounts.items():
+                self._totals[label, unit] += amount
+
+    def _add_times(self) -> None:
+        while self._gpu and self._timed and self._timed[0][2].done:
+            label, start, end = self._timed.popleft()
+            self._totals[label, "seconds"] += self._gpu.cupy.cuda.get_elapsed_time(start, end) / 1e3
+
+
+def _relays(nbytes: int) -> Iterator[tuple[int, arrays.Array]]:
+    """A small array to carry each piece between the device and the disk, and the piece's offset."""
+    relay = np.empty(min(nbytes, _RELAY_BYTES), np.uint8)
+    for offset in range(0, nbytes, _RELAY_BYTES):
+        yield offset, relay[: nbytes - offset]
+
+
+def _copy_now(gpu: Gpu, target: int, source: int, nbytes: int) -> None:
+    try:
+        gpu.copy(target, source, nbytes, gpu.peer_stream)
+    finally:
+        gpu.peer_stream.synchronize()

@@ -1,0 +1,31 @@
+"""Callers' tensors into distributed ones."""
+
+from typing import Any
+
+import torch
+
+from spanmem.collectives.consistency import on_all_ranks
+from spanmem.context import Context
+from spanmem.memory.owner import closed_on_error
+from spanmem.store.tensor import DistTensor
+from spanmem.torch._interop.device import device_of
+
+
+def reachable(ctx: Context, tensor: torch.Tensor) -> torch.Tensor:
+    """One on another GPU goes by way of the host."""
+    return tensor if tensor.device == device_of(ctx) else tensor.cpu()
+
+
+def write(tensor: DistTensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """All ranks call this together, even for a layout in which they need not."""
+    on_all_ranks(tensor.ctx, lambda: tensor.scatter(ids, rows))
+
+
+def written(
+    ctx: Context, length: int, ids: torch.Tensor, rows: torch.Tensor, **options: Any
+) -> DistTensor:
+    """A new tensor, with the rows that each rank brings. All ranks call this together."""
+    tensor = DistTensor((length, *rows.shape[1:]), rows.dtype, ctx=ctx, **options)
+    with closed_on_error(tensor):
+        write(tensor, ids, rows)
+    return tensor

@@ -1,0 +1,231 @@
+"""The lazy table that all ranks share."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import pyarrow as pa
+
+from spanmem.collectives.call import check_rank
+from spanmem.collectives.ranks import same_ranks
+from spanmem.config import whole_number
+from spanmem.context import Context
+from spanmem.io.parquet.writer.columns import check_writable
+from spanmem.io.parquet.writer.folder import ParquetFolderWriter
+from spanmem.memory.owner import MemoryOwner
+from spanmem.query import actions, planner, write_parquet
+from spanmem.query.physical.exchange import HashShuffle, in_rank_order
+from spanmem.query.physical.executor import check_same_plan
+from spanmem.query.physical.plan import PlanNode, select
+from spanmem.query.physical.scan import MemoryScan
+from spanmem.query.physical.task_context import PartitionBatch
+from spanmem.query.physical.user_functions import Filter, MapBatches, WithColumns
+from spanmem.shuffle.ownership import MAX_PARTITIONS
+from spanmem.table import schemas
+from spanmem.table.record_batch import RecordBatch
+from spanmem.table.table import Table
+
+Names = str | Sequence[str]
+
+
+class Dataset(MemoryOwner):
+    """A table over all ranks, of any size. Make one with `read_parquet`, `from_arrow` and the like.
+
+    Methods that give a dataset only extend a plan, and check it. The others run the plan, each
+    time anew, and all ranks must call them together.
+    """
+
+    ctx: Context
+    plan: PlanNode
+
+    def __init__(self) -> None:
+        raise TypeError("make a dataset with read_parquet, read_csv, from_arrow or the like")
+
+    @classmethod
+    def _of(cls, ctx: Context, plan: PlanNode) -> Self:
+        dataset = cls.__new__(cls)
+        dataset.ctx, dataset.plan = ctx, plan
+        return dataset
+
+    @classmethod
+    def from_record_batches(
+        cls, ctx: Context, schema: pa.Schema, frames: Iterable[RecordBatch]
+    ) -> Self:
+        return cls._of(
+            ctx, MemoryScan(schema, [PartitionBatch(0, frame) for frame in frames], "persisted")
+        )
+
+    def with_plan(self, plan: PlanNode) -> "Dataset":
+        return Dataset._of(self.ctx, plan)
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns' names and types, which are known without running the plan."""
+        return self.plan.schema
+
+    def select(self, *names: Names) -> "Dataset":
+        """These columns, in this order. The others are not read or carried, up to any function."""
+        return self.with_plan(
+            self.plan.push_down_projection(planner.columns(self.schema, names, "select"))
+        )
+
+    def drop(self, *names: Names) -> "Dataset":
+        """All columns but these. Like `select`, it spares reading them."""
+        dropped = planner.columns(self.schema, names, "drop", at_least=0)
+        return self.select([name for name in self.schema.names if name not in dropped])
+
+    def rename(self, names: Mapping[str, str]) -> "Dataset":
+        """``names`` maps old to new. Other columns keep theirs. All must still be distinct."""
+        if not isinstance(names, Mapping) or not all(isinstance(n, str) for n in names.values()):
+            raise TypeError(f"rename takes a dict of old names to new ones, not {names!r}")
+        planner.columns(self.schema, list(names), "rename", at_least=0)
+        fields = [field.with_name(names.get(field.name, field.name)) for field in self.schema]
+        new = schemas.with_distinct_names(pa.schema(fields)).names
+        return self.with_plan(select(self.plan, dict(zip(new, self.schema.names, strict=True))))
+
+    def filter(self, fn: Callable[[Table], Any]) -> "Dataset":
+        """The rows for which ``fn(table)`` is true, and not null.
+
+        Functions are pure, may be called on several threads at once, and are first called here on
+        an empty table.
+        """
+        return self.with_plan(Filter(self.ctx.runtime, self.plan, fn))
+
+    def with_columns(self, /, **fns: Any) -> "Dataset":
+        """Add or replace columns, each by a function of a table or a constant.
+
+        A function sees the input's columns, and those with new names that come before its own.
+        """
+        return self.with_plan(WithColumns(self.ctx.runtime, self.plan, fns)) if fns else self
+
+    def map_batches(self, fn: Callable[[Table], Any], schema: pa.Schema | None = None) -> "Dataset":
+        """``fn`` gives anything that `Table.from_arrow` takes, with any number of rows.
+
+        With a ``schema`` it is not called on an empty table.
+        """
+        return self.with_plan(MapBatches(self.ctx.runtime, self.plan, fn, schema))
+
+    def shuffle(self, on: Names, partitions: int | None = None) -> "Dataset":
+        """Bring equal keys into one partition. Later steps and `write_parquet` make use of that."""
+        if partitions is not None:
+            partitions = whole_number("partitions", partitions, 1, MAX_PARTITIONS)
+        keys, ranks = planner.keys(self.schema, on, "shuffle"), self.ctx.size
+        return self.with_plan(HashShuffle(in_rank_order(self.plan, ranks), keys, partitions, ranks))
+
+    def distinct(self, on: Names | None = None, keep: str = "any") -> "Dataset":
+        """One row for each value of ``on``, by default all columns: "any", or the "first"."""
+        if keep not in ("any", "first"):
+            raise ValueError(f"keep must be 'any' or 'first', not {keep!r}")
+        keys = planner.keys(self.schema, self.schema.names if on is None else on, "distinct")
+        plan = in_rank_order(self.plan, self.ctx.size) if keep == "first" else self.plan
+        return self.with_plan(planner.distinct(plan, keys, keep == "first"))
+
+    def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> "Dataset":
+        """Stable. NaNs are above all numbers, and nulls come last in either direction."""
+        return self.with_plan(planner.sort(in_rank_order(self.plan, self.ctx.size), by, descending))
+
+    def head(self, n: int) -> "Dataset":
+        """The first rows. After `sort`, only so many are kept and sorted."""
+        return self.with_plan(planner.head(self.plan, whole_number("n", n, 0), self.ctx.size))
+
+    def join(
+        self,
+        other: "Dataset",
+        on: Names | None = None,
+        how: str = "inner",
+        left_on: Names | None = None,
+        right_on: Names | None = None,
+        suffix: str = "_right",
+        nulls_equal: bool = False,
+    ) -> "Dataset":
+        """``how`` is "inner", "left", "right", "full", "semi" or "anti". Rows come in any order.
+
+        The result has the left columns and then the right, with ``suffix`` where a name is taken.
+        A key in ``on`` appears once.
+        """
+        self._check_fellow(other, "join")
+        keys = on, left_on, right_on
+        return self.with_plan(planner.join(self.plan, other.plan, *keys, how, suffix, nulls_equal))
+
+    def group_by(self, *keys: Names) -> "Grouping":
+        """Follow it with `Grouping.agg`. With no keys, the result has one row."""
+        return Grouping(self, planner.keys(self.schema, keys, "group_by", at_least=0))
+
+    def persist(self) -> "Dataset":
+        """Run the plan, and keep its rows, spillable, until the result is closed or collected."""
+        return self.with_plan(actions.persist(self.ctx, self.plan))
+
+    def count(self) -> int:
+        """The rows of all ranks. Where Parquet's footers tell, no row is read."""
+        return actions.count(self.ctx, self.plan)
+
+    def collect(self, root: int | None = None) -> pa.Table | None:
+        """All rows, outside the budget: on every rank, or on ``root`` and else None."""
+        root = None if root is None else check_rank(self.ctx, "root", root)
+        return actions.collect(self.ctx, self.plan, root)
+
+    def iter_batches(
+        self, batch_size: int | None = None, equal_steps: bool = False
+    ) -> Iterator[Table]:
+        """This rank's rows, in tables of ``batch_size``. The loop may stop, or call collectives.
+
+        With ``equal_steps`` the rows are first shared evenly, and all ranks get as many tables.
+        """
+        size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        return actions.batches(self.ctx, self.plan, size, equal_steps)
+
+    def write_parquet(
+        self, folder: str | os.PathLike[str], overwrite: bool = False, filesystem: Any = None
+    ) -> None:
+        """Write a folder that appears whole or not at all, and records the rows' partitioning.
+
+        One that exists raises `FileExistsError`. With ``overwrite``, one that is empty or holds one
+        Parquet table is replaced once the new one is whole. It may be a URL, or on a
+        ``filesystem`` of pyarrow's or fsspec's.
+        """
+        schema = check_same_plan(self.ctx, self.plan, "write_parquet()")
+        check_writable(schema)
+        inputs = write_parquet.files_read_by(self.plan)
+        with ParquetFolderWriter(self.ctx, folder, overwrite, filesystem, inputs) as destination:
+            destination.commit(write_parquet.write(self.ctx, self.plan, schema, destination.write))
+
+    def explain(self) -> str:
+        """The plan, a step a line, with what its last run chose. Nothing is run."""
+        return "\n".join(self.plan.explain())
+
+    def close(self) -> None:
+        """Free the rows of `persist` or `from_arrow`. Datasets made from this one close too."""
+        if isinstance(self.plan, MemoryScan):
+            self.plan.chunks = None
+            self.ctx.runtime.memory.collect()
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
+        return f"<spanmem.Dataset: {columns}>"
+
+    def _check_fellow(self, other: object, what: str) -> None:
+        if not same_ranks(self.ctx, check_dataset(other, f"each input of {what}").ctx):
+            raise ValueError(f"cannot {what} datasets of different contexts")
+
+
+class Grouping:
+    """What `Dataset.group_by` gives."""
+
+    def __init__(self, _dataset: Dataset, _keys: list[str]) -> None:
+        self._dataset, self._keys = _dataset, _keys
+
+    def agg(self, /, **aggregates: tuple[str | None, str]) -> Dataset:
+        """The keys, and a column for each ``name=(column, aggregate)``.
+
+        Aggregates are sum, count, min, max, mean, var, std and count_distinct, and pass over nulls.
+        ``(None, "count")`` counts rows.
+        """
+        return self._dataset.with_plan(planner.group_by(self._dataset.plan, self._keys, aggregates))
+
+
+def check_dataset(ds: object, what: str) -> Dataset:
+    if not isinstance(ds, Dataset):
+        raise TypeError(
+            f"{what} must be a dataset, not a {type(ds).__name__}; make one with from_arrow"
+        )
+    return ds

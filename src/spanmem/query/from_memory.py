@@ -1,0 +1,120 @@
+"""The ways to make a `Dataset` from tables in memory, or from other datasets."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from spanmem.context import Context, resolve
+from spanmem.query.dataset import Dataset, check_dataset
+from spanmem.query.physical.arrow_scan import ArrowScan
+from spanmem.query.physical.batches import drain
+from spanmem.query.physical.plan import PlanNode
+from spanmem.query.physical.scan import Concat, coalesce_batches, range_indexes_of
+from spanmem.query.physical.task_context import PartitionBatch
+from spanmem.runtime.runtime import Runtime
+from spanmem.table import schemas
+from spanmem.table.interop import pandas_index
+from spanmem.table.interop.importing import ImportedTable
+from spanmem.table.interop.index_column import true_index, with_index
+from spanmem.table.interop.pandas_index import UNNAMED, PandasRangeIndex
+from spanmem.table.ops.ownership import owned
+from spanmem.table.record_batch import RecordBatch
+from spanmem.table.table import import_any
+
+
+def from_arrow(data: Any, ctx: Context | None = None, *, replicated: bool | None = None) -> Dataset:
+    """Make a dataset of anything that `Table.from_arrow` takes, or of a list of such.
+
+    Each rank gives its share of the rows, or an empty table with the same schema. With
+    ``replicated=True`` each gives the same whole table, which counts once. If all ranks give the
+    same rows, the first action raises unless ``replicated`` says which of the two is meant.
+    This call itself waits for no other rank. It copies the rows, and the copy can spill.
+    """
+    if not isinstance(replicated, bool | None):
+        raise TypeError(f"replicated must be True, False or None, not {replicated!r}")
+    ctx = resolve(ctx)
+    runtime, tables = ctx.runtime, data if isinstance(data, list | tuple) else [data]
+    if not tables:
+        raise ValueError("from_arrow needs a table for its schema, even an empty one")
+    parts = [_copied(runtime, table) for table in tables]
+    indexes = [intake.index for intake in parts if intake.index]
+    is_share = ctx.size > 1 and not replicated
+    keeps_index = _index_is_kept(parts, indexes, is_share)
+    if keeps_index:
+        parts = [with_index(runtime, part, part.index) if part.index else part for part in parts]
+    schema = schemas.with_distinct_names(parts[0].schema)
+    for place, part in enumerate(parts):
+        schema = schemas.merge(schema, part.schema, "table 0", f"table {place}")
+    if is_share:
+        schema = pandas_index.without_range(schema)
+    frames = list(_evened(runtime, parts))
+    step = ArrowScan(ctx, schema, frames, replicated, [] if keeps_index else indexes)
+    step.range_indexes = [] if is_share else indexes
+    return Dataset._of(ctx, step)
+
+
+def _copied(runtime: Runtime, table: Any) -> ImportedTable:
+    """Read a table to its end, into memory of our own."""
+    intake = import_any(runtime, table)
+    own = replace(
+        intake, batches=(owned(runtime, intake.layout, batch) for batch in intake.batches)
+    )
+    batches = [frame.batch for frame in _evened(runtime, [own])]
+    return replace(intake, batches=drain(batches), index=true_index(intake, batches))
+
+
+def _evened(runtime: Runtime, parts: Iterable[ImportedTable]) -> Iterator[RecordBatch]:
+    most_bytes = min(runtime.batch_bytes, 256 << 20 if runtime.gpu else 1 << 20)
+    chunks = (
+        PartitionBatch(0, RecordBatch(runtime, part.layout, batch))
+        for part in parts
+        for batch in part.batches
+    )
+    return (frame for _, frame in coalesce_batches(chunks, most_bytes))
+
+
+def _index_is_kept(
+    parts: list[ImportedTable], indexes: list[PandasRangeIndex], is_share: bool
+) -> bool:
+    """Say whether the tables' pandas range indexes become a column."""
+    stored = {name for part in parts for name in pandas_index.index_columns(part.schema)}
+    if any(index.column in stored for index in indexes):
+        return True
+    if is_share:
+        # Rows 100 to 199 may be a share of a default index. The first action checks that they are.
+        return any(index.name is not None or index.labels.step != 1 for index in indexes)
+    return not pandas_index.is_default(indexes)
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """Give each dataset's rows in turn. All have the same columns and types, in any order."""
+    if not (datasets := list(datasets)):
+        raise ValueError("concat needs at least one dataset")
+    first = check_dataset(datasets[0], "each input of concat")
+    for dataset in datasets:
+        first._check_fellow(dataset, "concat")
+    plans = _without_row_numbers([dataset.plan for dataset in datasets])
+    names = plans[0].schema.names
+    in_one_order = [
+        plan.push_down_projection(names) if sorted(plan.schema.names) == sorted(names) else plan
+        for plan in plans
+    ]
+    return first.with_plan(Concat(in_one_order))
+
+
+def _without_row_numbers(plans: list[PlanNode]) -> list[PlanNode]:
+    """Drop the index columns of pandas frames that are the chunks of one with the default index.
+
+    `from_arrow` keeps the index of each chunk but the first, since it sees one at a time.
+    """
+    if len({UNNAMED in plan.schema.names for plan in plans}) == 1:
+        return plans
+    indexes = list(map(range_indexes_of, plans))
+    if not pandas_index.is_default([index for own in indexes for index in own]):
+        return plans
+    return [
+        plan
+        if pandas_index.is_default(own)
+        else plan.push_down_projection([name for name in plan.schema.names if name != UNNAMED])
+        for plan, own in zip(plans, indexes, strict=True)
+    ]

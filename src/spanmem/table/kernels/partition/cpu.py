@@ -1,0 +1,161 @@
+"""The partition on a CPU: count, lay out, and then move each strip through a cursor a slot."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spanmem.device.kernels.intrinsics import (
+    copy_bytes,
+    kernel,
+    load_i8,
+    load_i64,
+    store_i8,
+    store_i64,
+)
+from spanmem.memory.block import Block
+from spanmem.runtime.work import Work
+from spanmem.table.batch_data import BatchData
+from spanmem.table.kernels.hash.cpu import digest_rows, fold, shift_right
+from spanmem.table.kernels.partition.plan import PartitionRoute, levels_of, piece_bounds
+from spanmem.table.layout import Ints, PhysicalLayout
+
+Slots = NDArray[np.uint16]
+_NO_LOOKUP = np.zeros(0, np.uint16)
+
+
+def scatter(
+    work: Work, form: PhysicalLayout, batch: BatchData, keys: Ints, route: PartitionRoute
+) -> tuple[Block, Ints]:
+    sources, widths = batch.addresses(work).tolist(), batch.widths.tolist()
+    levels = levels_of(form, batch.widths)
+    totals = np.zeros((form.level_count, route.slots), np.int64)
+    slots = {
+        level.number: work.host_array(int(batch.counts[level.number]), np.uint16)
+        for level in levels
+    }
+    assign(keys, route, slots[0], totals[0])
+    for level in levels:
+        if level.parent >= 0:
+            _inherit(sources[level.parent], slots[form.levels[level.parent]], slots[level.number])
+        for strip in level.lists:
+            _count_elements(sources[strip], slots[level.number], totals[form.child_levels[strip]])
+
+    counts = np.ascontiguousarray(totals.T)
+    bounds = piece_bounds(form, counts, batch.widths)
+    block = work.allocate(int(bounds[-1]))
+    starts = block.address + bounds[:-1, None] + form.pack(counts, batch.widths)[0]
+    cursors = np.ascontiguousarray(starts.T)
+    moves: list[Callable[[], None]] = []
+    for level in levels:
+        mine = slots[level.number]
+        moves += [
+            partial(move_values, sources[s], widths[s], mine, cursors[s]) for s in level.values
+        ]
+        for strip in level.lists:
+            offsets = sources[strip]
+            moves.append(partial(_move_offsets, offsets, mine, cursors[strip], totals[0]))
+            for s in level.leaves[strip]:
+                moves.append(partial(_move_runs, offsets, sources[s], widths[s], mine, cursors[s]))
+    work.runtime.cores.run(moves, block.nbytes)
+    return block, counts
+
+
+def assign(keys: Ints, route: PartitionRoute, slots: Slots, totals: Ints) -> None:
+    """Give each row its slot, and add to each slot's count of rows."""
+    lookup = _NO_LOOKUP if route.lookup is None else route.lookup
+    _assign(keys, (route.partitions, route.first, route.step, route.seed), lookup, slots, totals)
+
+
+@kernel
+def _assign(
+    keys: Ints, routing: tuple[int, int, int, int], lookup: Slots, slots: Slots, totals: Ints
+) -> None:
+    partitions, first, step, seed = routing
+    hashes, digests = np.empty(1024, np.int64), np.empty(1024, np.int64)
+    for start in range(0, len(slots), len(hashes)):
+        count = min(len(hashes), len(slots) - start)
+        hashes[:] = seed
+        for k in range(len(keys)):
+            digest_rows(keys[k], start, digests[:count])
+            for i in range(count):
+                hashes[i] = fold(hashes[i], digests[i])
+        for i in range(count):
+            slot = ((shift_right(hashes[i], 32) * partitions) >> 32) - first
+            if not partitions:
+                slot = digests[i]
+            if len(lookup):
+                slot = lookup[slot]
+            elif step > 1:
+                slot //= step
+            slots[start + i] = slot
+            totals[slot] += 1
+
+
+@kernel
+def _inherit(offsets: int, parents: Slots, slots: Slots) -> None:
+    for row in range(len(parents)):
+        for item in range(load_i64(offsets + 8 * row), load_i64(offsets + 8 * row + 8)):
+            slots[item] = parents[row]
+
+
+@kernel
+def _count_elements(offsets: int, slots: Slots, totals: Ints) -> None:
+    for row in range(len(slots)):
+        totals[slots[row]] += load_i64(offsets + 8 * row + 8) - load_i64(offsets + 8 * row)
+
+
+@kernel
+def _move_fixed(source: int, width: int, slots: Slots, cursors: Ints) -> None:
+    for row in range(len(slots)):
+        slot = slots[row]
+        cursor = cursors[slot]
+        cursors[slot] = cursor + width
+        copy_bytes(cursor, source + width * row, width)
+
+
+@kernel
+def move_values(source: int, width: int, slots: Slots, cursors: Ints) -> None:
+    """Each value goes to its slot's address in ``cursors``, which moves on."""
+    # With a constant width the copy compiles to one load and one store.
+    if width == 8:
+        _move_fixed(source, 8, slots, cursors)
+    elif width == 4:
+        _move_fixed(source, 4, slots, cursors)
+    elif width == 16:
+        _move_fixed(source, 16, slots, cursors)
+    elif width == 1:
+        _move_fixed(source, 1, slots, cursors)
+    elif width == 2:
+        _move_fixed(source, 2, slots, cursors)
+    else:
+        _move_fixed(source, 32, slots, cursors)
+
+
+@kernel
+def _move_offsets(offsets: int, slots: Slots, cursors: Ints, rows: Ints) -> None:
+    ends = np.zeros(len(cursors), np.int64)
+    for slot in range(len(cursors)):
+        if rows[slot]:
+            store_i64(cursors[slot], 0)
+    for row in range(len(slots)):
+        slot = slots[row]
+        end = ends[slot] + load_i64(offsets + 8 * row + 8) - load_i64(offsets + 8 * row)
+        cursor = cursors[slot] + 8
+        ends[slot], cursors[slot] = end, cursor
+        store_i64(cursor, end)
+
+
+@kernel
+def _move_runs(offsets: int, source: int, width: int, slots: Slots, cursors: Ints) -> None:
+    for row in range(len(slots)):
+        slot = slots[row]
+        start = load_i64(offsets + 8 * row) * width
+        nbytes = load_i64(offsets + 8 * row + 8) * width - start
+        cursor = cursors[slot]
+        cursors[slot] = cursor + nbytes
+        if nbytes == 1:
+            store_i8(cursor, load_i8(source + start))
+        else:
+            copy_bytes(cursor, source + start, nbytes)

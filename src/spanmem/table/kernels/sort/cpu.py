@@ -1,0 +1,69 @@
+"""Arrow's sort, on keys whose order it has right, and the Numba twin of the search."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spanmem.device import arrays
+from spanmem.device.kernels.intrinsics import kernel, store_i32, store_i64
+from spanmem.memory.block import Block
+from spanmem.runtime.work import Work
+from spanmem.table.flat_column import INT64, ColumnDescriptor, FlatColumn, kind_and_width
+from spanmem.table.kernels.arrow_views import to_arrow
+from spanmem.table.kernels.compare import compare_rows, ordered_at
+from spanmem.table.kernels.hash import ValueKind
+
+
+def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> Block:
+    rows, names = keys[0].rows, [str(i) for i in range(len(keys))]
+    block = work.allocate(4 * rows)
+    work.allocate(16 * rows)  # stands for Arrow's own
+    table = pa.record_batch([_comparable(work, key) for key in keys], names)
+    ways = ["ascending" if sign > 0 else "descending" for sign in signs]
+    found = pc.sort_indices(table, list(zip(names, ways, strict=True)))
+    arrays.view(block.address, block.nbytes).view(np.int32)[:] = found.to_numpy()
+    return block
+
+
+def _comparable(work: Work, key: FlatColumn) -> pa.Array:
+    """Arrow puts NaNs last in either direction, and has no sort for some narrow types."""
+    kind, width = kind_and_width(key.type)
+    if kind in (ValueKind.BYTES, ValueKind.WIDE):
+        return to_arrow(work, key)
+    if kind != ValueKind.FLOAT:
+        name = f"{'u' * (kind == ValueKind.UNSIGNED)}int{8 * width}"
+        return to_arrow(work, key.with_type(pa.type_for_alias(name)))
+    block = work.allocate(8 * key.rows)
+    _write_ordered(key.rows, key.descriptor(work), block.address)
+    return to_arrow(work, FlatColumn(INT64, key.rows, (work.make_spillable(block), 0), key.mask))
+
+
+@kernel
+def _write_ordered(count: int, key: ColumnDescriptor, words: int) -> None:
+    for row in range(count):
+        store_i64(words + 8 * row, ordered_at(key, row))
+
+
+@kernel
+def locate(
+    count: int,
+    keys: int,
+    bounds: int,
+    bound_count: int,
+    key_count: int,
+    signs: int,
+    ties: int,
+    places: int,
+) -> None:
+    for row in range(count):
+        low, high, equal = 0, bound_count, False
+        while low < high:
+            middle = (low + high) // 2
+            order = compare_rows(bounds, middle, keys, row, key_count, signs)
+            if order < 0:
+                low = middle + 1
+            else:
+                high, equal = middle, order == 0
+        store_i32(places + 4 * row, 2 * low + equal if ties else low)

@@ -1,0 +1,131 @@
+"""The Numba twins of kernels.cu. Arrow's take refuses several layouts, and knows no budget."""
+
+from typing import Any
+
+from spanmem.device.kernels.intrinsics import (
+    copy_bytes,
+    inlined,
+    kernel,
+    load_i8,
+    load_i32,
+    load_i64,
+    store_i8,
+    store_i32,
+    store_i64,
+)
+from spanmem.table.flat_column import ColumnDescriptor
+from spanmem.table.kernels.compare import exact_at, is_null
+from spanmem.table.kernels.hash import ValueKind
+
+
+@kernel
+def _any_row_at(index: ColumnDescriptor, item: int) -> int:
+    if not index[2]:
+        return index[4] + item
+    return -1 if is_null(index, item) else exact_at(index, item)[0]
+
+
+@inlined
+def _row_at(index: ColumnDescriptor, item: int, otherwise: int) -> Any:
+    plain = index[0] == ValueKind.SIGNED and index[1] == 4 and not index[3]
+    row = load_i32(index[2] + 4 * item) + 0 if plain else _any_row_at(index, item)
+    return otherwise if row < 0 else row
+
+
+@inlined
+def _gather(
+    count: int, index: ColumnDescriptor, otherwise: int, source: int, target: int, width: int
+) -> None:
+    for item in range(count):
+        row = _row_at(index, item, otherwise)
+        if row >= 0:
+            copy_bytes(target + width * item, source + width * row, width)
+        else:
+            for at in range(width):
+                store_i8(target + width * item + at, 0)
+
+
+@kernel
+def gather(
+    count: int, index: ColumnDescriptor, otherwise: int, moves: int, move_count: int
+) -> None:
+    for at in range(moves, moves + 24 * move_count, 24):
+        source, target, width = load_i64(at), load_i64(at + 8), load_i64(at + 16)
+        # With a constant width the copy compiles to one load and one store.
+        if not source:
+            for item in range(count):
+                store_i8(target + item, _row_at(index, item, otherwise) >= 0)
+        elif width == 8:
+            _gather(count, index, otherwise, source, target, 8)
+        elif width == 4:
+            _gather(count, index, otherwise, source, target, 4)
+        elif width == 16:
+            _gather(count, index, otherwise, source, target, 16)
+        elif width == 1:
+            _gather(count, index, otherwise, source, target, 1)
+        else:
+            _gather(count, index, otherwise, source, target, width)
+
+
+@kernel
+def sum_lists(
+    count: int, index: ColumnDescriptor, otherwise: int, offsets: int, target: int, sum: int
+) -> None:
+    """``measure_lists``, ``scan_totals`` and ``sum_lengths`` in one."""
+    end = 0
+    store_i64(target, 0)
+    for item in range(count):
+        row = _row_at(index, item, otherwise)
+        if not offsets:
+            end += row
+        elif row >= 0:
+            end += load_i64(offsets + 8 * row + 8) - load_i64(offsets + 8 * row)
+        store_i64(target + 8 * item + 8, end)
+    store_i64(sum, end)
+
+
+@kernel
+def copy_lists(
+    count: int,
+    index: ColumnDescriptor,
+    otherwise: int,
+    offsets: int,
+    taken: int,
+    move: Any,
+    lane_bits: int,
+) -> None:
+    source, target, width = move
+    for item in range(count):
+        start = load_i64(taken + 8 * item) * width
+        nbytes = load_i64(taken + 8 * item + 8) * width - start
+        if nbytes:
+            first = source + load_i64(offsets + 8 * _row_at(index, item, otherwise)) * width
+            if nbytes == 1:
+                store_i8(target + start, load_i8(first))
+            else:
+                copy_bytes(target + start, first, nbytes)
+
+
+@kernel
+def list_elements(
+    count: int,
+    first: int,
+    index: ColumnDescriptor,
+    otherwise: int,
+    offsets: int,
+    taken: int,
+    list_count: int,
+    places: int,
+    items: int,
+) -> None:
+    item, high = 0, list_count
+    while high - item > 1:
+        middle = (item + high) // 2
+        item, high = (middle, high) if load_i64(taken + 8 * middle) <= first else (item, middle)
+    for i in range(count):
+        while load_i64(taken + 8 * item + 8) <= first + i:
+            item += 1
+        start = load_i64(offsets + 8 * _row_at(index, item, otherwise))
+        store_i64(places + 8 * i, start + first + i - load_i64(taken + 8 * item))
+        if items:
+            store_i32(items + 4 * i, item)

@@ -1,0 +1,51 @@
+"""The two ways in which spanmem runs Python code on another thread: a pool, and a lone thread."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    """Start a daemon thread called ``spanmem-NAME``, for a loop or a wait that may never end."""
+    thread = threading.Thread(target=target, args=arguments, name=f"spanmem-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+class ThreadPool(ThreadPoolExecutor):
+    """Up to ``count`` threads called ``spanmem-NAME``, for tasks that end by themselves.
+
+    The threads are gone once the main thread has ended, and in a forked process. `submit` then
+    runs the task on the calling thread, so that tables still work in ``atexit`` hooks and in a
+    ``DataLoader``'s workers.
+    """
+
+    def __init__(self, name: str, count: int) -> None:
+        super().__init__(count, f"spanmem-{name}")
+        self.count = count
+        self._owner_pid = os.getpid()
+
+    def submit(
+        self,
+        task: Callable[_Arguments, _Result],
+        /,
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> Future[_Result]:
+        if os.getpid() == self._owner_pid:
+            try:
+                return super().submit(task, *arguments, **keywords)
+            except RuntimeError as error:
+                if "interpreter shutdown" not in str(error):
+                    raise
+        future = Future[_Result]()
+        try:
+            future.set_result(task(*arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+        return future

@@ -1,0 +1,10 @@
+"""A rank's device, as torch names it."""
+
+import torch
+
+from spanmem.context import Context
+
+
+def device_of(ctx: Context) -> torch.device:
+    gpu = ctx.runtime.gpu
+    return torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")

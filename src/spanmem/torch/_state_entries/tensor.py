@@ -1,0 +1,69 @@
+"""A `DistTensor` as an entry of a state dict."""
+
+from collections.abc import Callable
+
+import torch
+
+from spanmem.collectives.consistency import on_all_ranks
+from spanmem.collectives.row_ranges import split_rows
+from spanmem.store.files.batching import collective_write, reserve_batch, row_bytes
+from spanmem.store.kernels.dtypes import to_torch
+from spanmem.store.tensor import DistTensor
+from spanmem.torch._interop.device import device_of
+from spanmem.torch._state_entries.sharded import ShardedRows, rows_of
+
+
+def export(tensor: DistTensor, offset: float = 0.0) -> torch.Tensor:
+    """Give the rows, with no copy unless ``offset`` is added. No other rank takes part."""
+
+    def shifted(rows: torch.Tensor) -> torch.Tensor:
+        return rows + offset if offset else rows
+
+    shard = shifted(tensor.local("torch"))
+    if tensor.ctx.size == 1:
+        return shard
+    read_whole = _whole_reader(tensor)
+    shifted_whole = (lambda: shifted(read_whole())) if read_whole else None
+    return ShardedRows(shard, tensor.local_range, len(tensor), shifted_whole)
+
+
+def _whole_reader(tensor: DistTensor) -> Callable[[], torch.Tensor] | None:
+    """One rank can read all rows if they are mapped, and no other rank's cache holds newer ones."""
+    cache = tensor.backend.cache
+    if cache and cache.write_back:
+        return None
+    if tensor.layout == "continuous":
+        return lambda: tensor.whole("torch")
+    if tensor.layout == "chunked":
+        return lambda: torch.cat([chunk.cpu() for chunk in tensor.chunks("torch")])
+    return None
+
+
+def check(tensor: DistTensor, saved: object) -> None:
+    """Raise ValueError unless `load` can take this."""
+    if not isinstance(saved, torch.Tensor):
+        raise ValueError(f"expected a tensor, but the state dict has a {type(saved).__name__}")
+    if tuple(saved.shape) != tensor.shape:
+        raise ValueError(
+            f"size mismatch: the state dict has {tuple(saved.shape)}, but the embedding needs "
+            f"{tensor.shape}"
+        )
+
+
+def load(tensor: DistTensor, saved: torch.Tensor, offset: float = 0.0) -> None:
+    """Copy this rank's rows from a table of all rows, less ``offset``. All ranks call this."""
+    own_rows, dtype = tensor.local_range, to_torch(tensor.numpy_dtype)
+
+    def copy_own_rows() -> None:
+        source = rows_of(saved.detach(), own_rows)
+        if source.data_ptr() == tensor.local("torch").data_ptr():
+            return  # torch.distributed.checkpoint has loaded them in place
+        with reserve_batch(tensor.ctx, row_bytes(tensor)) as piece_rows:
+            for start, stop in split_rows(range(len(own_rows)), piece_rows):
+                piece = source[start:stop] - offset if offset else source[start:stop]
+                if piece.is_cuda and piece.device != device_of(tensor.ctx):
+                    piece = piece.cpu()
+                tensor._absorb(own_rows.start + start, piece.to(dtype))
+
+    with collective_write(tensor):
+        on_all_ranks(tensor.ctx, copy_own_rows)

@@ -1,0 +1,32 @@
+"""Reading a source in tests."""
+
+import pickle
+from types import SimpleNamespace
+
+import pyarrow as pa
+
+
+def as_rank(ctx, rank, size):
+    """Reading makes no collective call, so one process can stand for any rank."""
+    return SimpleNamespace(_manager=ctx.runtime, memory=ctx.memory, rank=rank, size=size)
+
+
+def tables_of(ctx, source, rank=0, size=1, allowance=None):
+    source = pickle.loads(pickle.dumps(source))
+    allowance = allowance or ctx.memory.host_budget // 4
+    for partition, table in source.read(as_rank(ctx, rank, size), allowance):
+        assert partition == -1 and table.schema == source.schema
+        assert (
+            len(table) == 1 or 0 < table.nbytes <= ctx.runtime.batch_bytes // 2 or not table.nbytes
+        )
+        yield table
+
+
+def read_all(ctx, source, rank=0, size=1, allowance=None):
+    tables = tables_of(ctx, source, rank, size, allowance)
+    records = [record for table in tables for record in table.to_arrow().to_batches()]
+    return pa.Table.from_batches(records, source.schema)
+
+
+def read_in_shares(ctx, source, size, allowance=None):
+    return pa.concat_tables(read_all(ctx, source, rank, size, allowance) for rank in range(size))
