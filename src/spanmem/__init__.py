@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 __version__ = "0.2.0"
 _IMPORTED_NS = _time_ns()
 
-_HOMES = {
-    "AllGather": "collectives.gathering",
+_MODULE_OF = {
+    "AllGather": "collectives.streaming_all_gather",
     "CUDAWorker": "cluster.cuda_worker",
     "Cache": "store.cache.policy",
     "Column": "table.column",
     "Context": "context",
     "DamagedData": "errors",
-    "Dataset": "dataset.dataset",
+    "Dataset": "query.dataset",
     "DeviceUnusable": "errors",
     "DiskFull": "errors",
     "DistTensor": "store.tensor",
@@ -28,10 +28,10 @@ _HOMES = {
     "KVStore": "store.kv",
     "LocalCUDACluster": "cluster.local",
     "OutOfMemory": "errors",
-    "Pending": "comm.progress",
+    "Pending": "comm.groups.progress",
     "RankFailed": "errors",
     "Session": "launch.session",
-    "Shuffler": "collectives.shuffler",
+    "Shuffler": "shuffle.shuffler",
     "SpanmemError": "errors",
     "Stats": "stats",
     "Table": "table.table",
@@ -47,19 +47,19 @@ _HOMES = {
     "barrier_async": "collectives.values",
     "broadcast": "collectives.values",
     "broadcast_async": "collectives.values",
-    "concat": "dataset.in_memory",
-    "from_arrow": "dataset.in_memory",
+    "concat": "query.from_memory",
+    "from_arrow": "query.from_memory",
     "init": "launch.attach",
     "initialize": "cluster.initialize",
-    "read_csv": "dataset.opening",
-    "read_ipc": "dataset.opening",
-    "read_json": "dataset.opening",
-    "read_parquet": "dataset.opening",
-    "recv": "collectives.messages",
-    "recv_async": "collectives.messages",
+    "read_csv": "query.from_files",
+    "read_ipc": "query.from_files",
+    "read_json": "query.from_files",
+    "read_parquet": "query.from_files",
+    "recv": "collectives.point_to_point",
+    "recv_async": "collectives.point_to_point",
     "run": "launch.session",
-    "send": "collectives.messages",
-    "send_async": "collectives.messages",
+    "send": "collectives.point_to_point",
+    "send_async": "collectives.point_to_point",
     "where": "table.column",
     "worker_spec": "cluster.spec",
 }
@@ -164,9 +164,9 @@ else:
     def __getattr__(name: str) -> object:
         if name in ("compat", "dask", "pyg", "ray", "streaming", "torch"):
             return _import_module(f"spanmem.{name}")
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'spanmem' has no attribute {name!r}")
-        value = globals()[name] = getattr(_import_module(f"spanmem.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(_import_module(f"spanmem.{_MODULE_OF[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
