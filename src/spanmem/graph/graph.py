@@ -44,12 +44,18 @@ class Graph(GraphBase):
 
     def _open(self, adjacency: Adjacency, bipartite: bool, owned: Iterable[DistTensor]) -> None:
         ctx = adjacency.offsets.ctx
-        self.ctx, self.adjacency, self.is_bipartite = ctx, adjacency, bipartite
+        self.ctx = ctx
+        """Internal: the context whose ranks hold the graph."""
+        self.adjacency = adjacency
+        """Internal: the tensors of the edges."""
+        self.is_bipartite = bipartite
+        """Internal: whether sources and targets are different sets of nodes."""
         self._owned = list(owned)
         self._node_attrs = Attributes(ctx, "nodes", [adjacency.sources, adjacency.targets])
         self._edge_attrs = Attributes(ctx, "edges", [len(adjacency.neighbours)])
         self._node_map: Dataset | None = None
         self.sampler = NeighbourSampler(ctx, adjacency, bipartite=bipartite)
+        """Internal: draws the samples."""
 
     @classmethod
     def _owning(cls, built: BuiltGraph, bipartite: bool) -> Self:

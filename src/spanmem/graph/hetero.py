@@ -51,6 +51,7 @@ class HeteroGraph(GraphBase):
         )
         self._graphs, self._num_nodes = dict(graphs), counts | given
         self.ctx = ctx = next(iter(graphs.values())).ctx
+        """Internal: the context whose ranks hold the graph."""
         self._node_attrs = {
             type: Attributes(ctx, f"nodes of type {type!r}", [count])
             for type, count in self._num_nodes.items()
@@ -59,6 +60,7 @@ class HeteroGraph(GraphBase):
         self._owned = []
         adjacencies = {edge_type: graph.adjacency for edge_type, graph in graphs.items()}
         self.sampler = NeighbourSampler(ctx, adjacencies, self._num_nodes)
+        """Internal: draws the samples."""
 
     @classmethod
     def _from_shares(

@@ -142,6 +142,10 @@ class Receiver(ChannelEnd, Generic[_Value]):
         await self._arrival(self._queue.metadata, "for metadata")
         return self._queue.metadata.popleft()
 
+    def put_back(self, value: _Value) -> None:
+        """Internal: make a value that was received the next message again, whatever the room."""
+        self._queue.messages.appendleft(value)
+
     def __aiter__(self) -> Self:
         return self
 

@@ -42,7 +42,9 @@ class Network:
         self._ctx = resolve(ctx)
         self._actors: list[_Actor] = []
         self._given: list[ChannelEnd] = []
-        self._has_run, self._span = False, "actors"
+        self._has_run = False
+        self.span_kind = "actors"
+        """Internal: the kind of span under which a profile shows the run."""
         self._lock = threading.Lock()
         self._stopped = False
         self._interrupt: Callable[[], object] = lambda: None
@@ -70,21 +72,21 @@ class Network:
         """
         if not _has_a_loop():
             return self._begin()()
-        outcome = self._start()  # as in a notebook, where a loop has this thread already
+        outcome = self.start_in_thread()  # as in a notebook, where a loop has this thread already
         try:
             with self._ctx.runtime.recorder.span("idle", "all actors"):
                 return outcome.result()
         finally:
-            self._stop()
+            self.cancel()
             outcome.exception()
 
     async def run_async(self) -> list[Any]:
         """`run`, on a thread of its own. Cancelling this cancels the network."""
-        outcome = asyncio.wrap_future(self._start())
+        outcome = asyncio.wrap_future(self.start_in_thread())
         try:
             return await asyncio.shield(outcome)
         finally:
-            self._stop()
+            self.cancel()
             await asyncio.gather(outcome, return_exceptions=True)
 
     def __reduce__(self) -> NoReturn:
@@ -101,7 +103,8 @@ class Network:
         ends.append(type(value)(value._open_queue()))
         return ends[-1]
 
-    def _start(self) -> Future[list[Any]]:
+    def start_in_thread(self) -> Future[list[Any]]:
+        """Internal: start the run on a thread of its own, and return its future."""
         run, outcome = self._begin(), Future[list[Any]]()
 
         def work() -> None:
@@ -114,11 +117,22 @@ class Network:
         threading.Thread(target=scope.run, args=(work,), name="network", daemon=True).start()
         return outcome
 
-    def _stop(self) -> None:
-        """From any thread."""
+    def cancel(self) -> None:
+        """Internal: cancel all actors, without waiting. Any thread may call this."""
         with self._lock:
             self._stopped = True
             self._interrupt()
+
+    _start = start_in_thread
+    _stop = cancel
+
+    @property
+    def _span(self) -> str:
+        return self.span_kind
+
+    @_span.setter
+    def _span(self, kind: str) -> None:
+        self.span_kind = kind
 
     def _begin(self) -> Callable[[], list[Any]]:
         """The part that keeps its place among the caller's collective calls."""
@@ -140,7 +154,7 @@ class Network:
             ended = False
             try:
                 runner = asyncio.Runner(loop_factory=stage.make_loop)
-                span = ctx.runtime.recorder.span(self._span)
+                span = ctx.runtime.recorder.span(self.span_kind)
                 with span, stage.threads, stage.streams(), runner:
                     results = runner.run(self._direct(stage, key, actors))
                 ended = True

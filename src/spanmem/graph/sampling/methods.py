@@ -8,7 +8,8 @@ from spanmem.graph.sampling.sampler import NeighbourSampler
 
 
 class Sampling:
-    _sampler: NeighbourSampler
+    sampler: NeighbourSampler
+    """Internal: draws the samples."""
 
     def sample(
         self,
@@ -42,7 +43,7 @@ class Sampling:
         drawing = seed, weighted, replace, seed_times, disjoint, temporal_strategy, edge_ids
         filters = strict_time, time_window, exclude_links
         given = SampleArguments(seeds, fanouts, *drawing, *filters, blocks=False)
-        sample: Sample = self._sampler.sample(given, check)
+        sample: Sample = self.sampler.sample(given, check)
         return sample
 
     def sample_blocks(
@@ -69,5 +70,5 @@ class Sampling:
         drawing = seed, weighted, replace, seed_times, disjoint, temporal_strategy, edge_ids
         filters = strict_time, time_window, exclude_links
         given = SampleArguments(seeds, fanouts, *drawing, *filters, blocks=True)
-        blocks: list[Block] = self._sampler.sample(given, check)
+        blocks: list[Block] = self.sampler.sample(given, check)
         return blocks

@@ -35,7 +35,8 @@ class NeighbourSampler:
         else:
             self._topology = GraphTopology.typed(relations, num_nodes or {})
         self._ctx, self._runtime, self._closed = ctx, ctx.runtime, False
-        self.gives_tensors = tensors = self._topology.tensors
+        self.tensors = tensors = self._topology.tensors
+        self.gives_tensors = tensors
         self.alone = all(t.is_read_alone(check=False) for t in tensors)
         self._alone_if_checked = all(t.is_read_alone(check=True) for t in tensors)
         at_hand = all(t._column().reader.direct for t in tensors)
@@ -78,7 +79,7 @@ class NeighbourSampler:
 
     def _in_a_call(self, given: SampleArguments, alone: bool) -> tuple[SamplePlan, PackedSample]:
         with StoreCall(
-            self.gives_tensors[0].backend, "sample()", given.arrays, alone=alone
+            self.tensors[0].backend, "sample()", given.arrays, alone=alone
         ) as call:
             if self._direct:
                 with call.validating():
@@ -97,7 +98,7 @@ class NeighbourSampler:
         """Keeps the tensors until the step ends, and puts it behind their last writes."""
         if self._closed:
             raise ValueError("this graph is closed")
-        for tensor in self.gives_tensors:
+        for tensor in self.tensors:
             store = tensor.backend
             if tensor.is_closed or not step.keep(store.columns):
                 raise ValueError("a tensor of this graph is closed, or the graph that it came from")
