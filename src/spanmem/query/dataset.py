@@ -36,27 +36,32 @@ class Dataset(MemoryOwner):
     """
 
     ctx: Context
+    """Internal: the ranks that share the rows."""
     plan: PlanNode
+    """Internal: the root of the physical plan that makes the rows."""
 
     def __init__(self) -> None:
         raise TypeError("make a dataset with read_parquet, read_csv, from_arrow or the like")
 
     @classmethod
-    def _of(cls, ctx: Context, plan: PlanNode) -> Self:
+    def from_plan(cls, ctx: Context, plan: PlanNode) -> Self:
+        """Internal: make the dataset of a plan's rows."""
         dataset = cls.__new__(cls)
-        dataset.ctx, dataset.plan = ctx, plan
+        dataset.ctx = ctx
+        dataset.plan = plan
         return dataset
 
     @classmethod
     def from_record_batches(
-        cls, ctx: Context, schema: pa.Schema, frames: Iterable[RecordBatch]
+        cls, ctx: Context, schema: pa.Schema, batches: Iterable[RecordBatch]
     ) -> Self:
-        return cls._of(
-            ctx, MemoryScan(schema, [PartitionBatch(0, frame) for frame in frames], "persisted")
-        )
+        """Internal: make a dataset that holds these batches, uncopied, as this rank's rows."""
+        held = [PartitionBatch(0, batch) for batch in batches]
+        return cls.from_plan(ctx, MemoryScan(schema, held, "persisted"))
 
     def with_plan(self, plan: PlanNode) -> "Dataset":
-        return Dataset._of(self.ctx, plan)
+        """Internal: make the dataset of another plan, on the same ranks."""
+        return Dataset.from_plan(self.ctx, plan)
 
     @property
     def schema(self) -> pa.Schema:
@@ -143,7 +148,7 @@ class Dataset(MemoryOwner):
         The result has the left columns and then the right, with ``suffix`` where a name is taken.
         A key in ``on`` appears once.
         """
-        self._check_fellow(other, "join")
+        check_same_context(self, other, "join")
         keys = on, left_on, right_on
         return self.with_plan(planner.join(self.plan, other.plan, *keys, how, suffix, nulls_equal))
 
@@ -203,10 +208,6 @@ class Dataset(MemoryOwner):
         columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
         return f"<spanmem.Dataset: {columns}>"
 
-    def _check_fellow(self, other: object, what: str) -> None:
-        if not same_ranks(self.ctx, check_dataset(other, f"each input of {what}").ctx):
-            raise ValueError(f"cannot {what} datasets of different contexts")
-
 
 class Grouping:
     """What `Dataset.group_by` gives."""
@@ -224,8 +225,16 @@ class Grouping:
 
 
 def check_dataset(ds: object, what: str) -> Dataset:
+    """Return ``ds``, or raise a `TypeError` that calls it ``what`` if it is not a dataset."""
     if not isinstance(ds, Dataset):
         raise TypeError(
             f"{what} must be a dataset, not a {type(ds).__name__}; make one with from_arrow"
         )
     return ds
+
+
+def check_same_context(first: Dataset, other: object, operation: str) -> None:
+    """Raise unless ``other`` is a dataset on the same ranks as ``first``."""
+    other = check_dataset(other, f"each input of {operation}")
+    if not same_ranks(first.ctx, other.ctx):
+        raise ValueError(f"cannot {operation} datasets of different contexts")

@@ -16,7 +16,7 @@ from spanmem.table import schemas
 
 def _scan(ctx: Context, source: FileSource) -> Dataset:
     schemas.with_distinct_names(source.schema)
-    return Dataset._of(ctx, FileScan(source, ctx.size))
+    return Dataset.from_plan(ctx, FileScan(source, ctx.size))
 
 
 def read_parquet(

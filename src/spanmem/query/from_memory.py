@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from spanmem.context import Context, resolve
-from spanmem.query.dataset import Dataset, check_dataset
+from spanmem.query.dataset import Dataset, check_dataset, check_same_context
 from spanmem.query.physical.arrow_scan import ArrowScan
 from spanmem.query.physical.batches import drain
 from spanmem.query.physical.plan import PlanNode
@@ -50,7 +50,7 @@ def from_arrow(data: Any, ctx: Context | None = None, *, replicated: bool | None
     frames = list(_evened(runtime, parts))
     step = ArrowScan(ctx, schema, frames, replicated, [] if keeps_index else indexes)
     step.range_indexes = [] if is_share else indexes
-    return Dataset._of(ctx, step)
+    return Dataset.from_plan(ctx, step)
 
 
 def _copied(runtime: Runtime, table: Any) -> ImportedTable:
@@ -92,7 +92,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         raise ValueError("concat needs at least one dataset")
     first = check_dataset(datasets[0], "each input of concat")
     for dataset in datasets:
-        first._check_fellow(dataset, "concat")
+        check_same_context(first, dataset, "concat")
     plans = _without_row_numbers([dataset.plan for dataset in datasets])
     names = plans[0].schema.names
     in_one_order = [
