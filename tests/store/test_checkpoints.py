@@ -27,30 +27,30 @@ KEYS = np.random.default_rng(1).permutation(np.arange(3000, dtype="u8") * np.uin
 
 def trained(**options):
     x = tensor_of(ROWS, **options)
-    fill(x._add_state("m", "float32", (33,)), MOMENT)
-    fill(x._add_state("step", "int64", ()), STEPS)
-    x._notes["optimizer"] = {"name": "Adam"}
+    fill(x.add_state("m", "float32", (33,)), MOMENT)
+    fill(x.add_state("step", "int64", ()), STEPS)
+    x.notes["optimizer"] = {"name": "Adam"}
     return x
 
 
 def check_trained(x):
     check(x, ROWS)
-    check(x._states()["m"], MOMENT)
-    check(x._states()["step"], STEPS)
-    assert x._notes["optimizer"] == {"name": "Adam"}
+    check(x.states()["m"], MOMENT)
+    check(x.states()["step"], STEPS)
+    assert x.notes["optimizer"] == {"name": "Adam"}
 
 
 def interrupt(x, state, action):
     """When a save has written the rows, and comes to this state."""
-    states = x._states()
-    states[state]._export = lambda start, stop: action()
-    x._states = lambda: states
+    states = x.states()
+    states[state].read_local = lambda start, stop: action()
+    x.states = lambda: states
 
 
 def keyed(ctx):
     kv, own = sm.KVStore(33, "bfloat16"), slice(ctx.rank, len(KEYS), ctx.size)
     kv.put(KEYS[own], ROWS[own])
-    kv._add_state("m", "float32", (33,))
+    kv.add_state("m", "float32", (33,))
     kv._put_columns(KEYS[own].view("i8"), {"rows": ROWS[own], "m": MOMENT[own]})
     return kv
 
@@ -125,14 +125,14 @@ def test_restoring_replaces_rows_states_and_notes(pair, tmp_path):
             x.save(tmp_path / "x")
             kv.save(tmp_path / "kv")
         with tensor_of(sample(ROWS.shape, "bfloat16", 1)) as x:
-            other = fill(x._add_state("v", "float32", (33,)), MOMENT)
-            (notes := x._notes)["stale"] = 1
+            other = fill(x.add_state("v", "float32", (33,)), MOMENT)
+            (notes := x.notes)["stale"] = 1
             x.restore(tmp_path / "x")
             check_trained(x)
             check(other, np.zeros_like(MOMENT))
-            assert x._notes is notes and "stale" not in notes
+            assert x.notes is notes and "stale" not in notes
         with sm.KVStore(33, "bfloat16") as kv:
-            kv._add_state("v", "float32", (33,))
+            kv.add_state("v", "float32", (33,))
             kv._put_columns(np.array([0, 7]), {"rows": ROWS[:2], "v": MOMENT[:2]})
             kv.restore(tmp_path / "kv")
             check_keyed(kv, v=np.zeros_like(MOMENT))
@@ -147,11 +147,11 @@ def test_a_sub_tensor_saves_and_restores_only_its_rows(pair, tmp_path):
             x[5:3000, 2:7].save(tmp_path / "part")
         with sm.DistTensor.load(tmp_path / "part") as x:
             check(x, ROWS[5:3000, 2:7])
-            assert not x._states()
+            assert not x.states()
         with sm.DistTensor((5004, 35), "bfloat16") as x:
             x[3:, :33].restore(tmp_path / "whole")
             check(x, np.pad(ROWS, [(3, 0), (0, 2)]))
-            assert not x._states() and not x._notes
+            assert not x.states() and not x.notes
 
     pair.run(job)
 
@@ -199,7 +199,7 @@ def test_damage_is_named_on_all_ranks_and_changes_no_row(pair, tmp_path):
                     refused(kind, words, store.restore, bad)
                     refused(kind, words, type(store).load, bad)
             check(x, np.zeros_like(ROWS))
-            assert kv.count() == 1 and not x._states() and not kv._states()
+            assert kv.count() == 1 and not x.states() and not kv.states()
 
     pair.run(job)
 
@@ -216,7 +216,7 @@ def test_bad_calls_leave_the_context_usable(pair, tmp_path):
             refused(ValueError, "KVStore.load", x.restore, tmp_path / "kv")
             refused(ValueError, "DistTensor.load", kv.restore, path)
             if ctx.rank:
-                x._export = lambda start, stop: 1 / 0
+                x.read_local = lambda start, stop: 1 / 0
             refused(ZeroDivisionError, "zero", x.save, path, overwrite=True)
         refused(ValueError, "closed", x.save, tmp_path / "late")
         refused(ValueError, "closed", kv.restore, tmp_path / "kv")
@@ -224,7 +224,7 @@ def test_bad_calls_leave_the_context_usable(pair, tmp_path):
             with sm.DistTensor(shape, dtype) as x:
                 refused(ValueError, r"\(5001, 33\) and dtype bfloat16", x.restore, path)
         with sm.DistTensor(ROWS.shape, ROWS.dtype) as x, sm.KVStore(4, "int8") as kv:
-            x._add_state("m", "float32", (2,))
+            x.add_state("m", "float32", (2,))
             refused(ValueError, "'m' as float32", x.restore, path)
             refused(ValueError, r"row shape of \(3,\)", kv.restore, tmp_path / "kv")
             check(x, np.zeros_like(ROWS))
@@ -239,7 +239,7 @@ def test_bad_calls_leave_the_context_usable(pair, tmp_path):
 def test_a_rank_killed_while_saving_leaves_the_last_checkpoint(ctx, device, tmp_path, culprit):
     def job(ctx):
         x = sm.DistTensor((100, 4), "float32")
-        x._add_state("m", "float32", (4,))
+        x.add_state("m", "float32", (4,))
         if ctx.rank == culprit:
             interrupt(x, "m", lambda: os.kill(os.getpid(), signal.SIGKILL))
         x.save(tmp_path / "x", overwrite=True)

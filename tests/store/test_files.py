@@ -155,7 +155,7 @@ def test_bad_parts_change_no_row(pair, tmp_path):
             refused(FileNotFoundError, "d_part_", x.read_parts, tmp_path / "d")
             check(x, DATA + 1)
             if ctx.rank:
-                x._export = lambda start, stop: 1 / 0
+                x.read_local = lambda start, stop: 1 / 0
             refused(ZeroDivisionError, "zero", x.to_parts, tmp_path / "c", overwrite=True)
         refused(ValueError, "width", sm.DistTensor.from_parts, one, "float32", -1)
         check_and_close(sm.DistTensor.from_parts(tmp_path / "c", "float32", 6), DATA[:60])

@@ -85,7 +85,7 @@ def test_each_optimizer_is_torchs_run_row_by_row(ctx, name, settings):
             ours, theirs = compare(ctx, embedding, name, settings)
             for state, value in theirs.optimizer.state[theirs.rows[3]].items():
                 if (
-                    state in embedding.store._states()
+                    state in embedding.store.states()
                     and "initial_accumulator_value" not in settings
                 ):
                     found = ours.row_state(embedding, state).gather(torch.tensor([3]))[0]

@@ -273,7 +273,7 @@ def test_a_table_is_served_without_its_optimizers_state(one_or_two, kind, tmp_pa
             expected = models.rows_of(embedding)
             embedding.save(tmp_path / "rows")
         with sm.torch.Embedding.load(tmp_path / "rows", optimizer_state=False) as served:
-            assert not served.store._states()
+            assert not served.store.states()
             assert torch.equal(models.rows_of(served.eval()), expected)
 
     one_or_two.run(job)

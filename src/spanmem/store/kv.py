@@ -53,8 +53,11 @@ class KVStore(KVFiles, MemoryOwner):
             job, read, lambda f: f"a KVStore of {width} {f[0].dtype} at {location}"
         )
         expected = int(capacity * _SKEW / job.size) if job.size > 1 else int(capacity)
-        self.backend, self._name, self._form = KVBackend(job, form, locations, expected), ROWS, form
-        self._in_torch = is_torch_dtype(dtype)
+        self.backend = KVBackend(job, form, locations, expected)
+        """Internal: holds the index and the columns, and runs the calls."""
+        self.reports_torch_dtype = is_torch_dtype(dtype)
+        """Internal: whether `dtype` and `items` are torch's."""
+        self._name, self._form = ROWS, form
 
     @property
     def width(self) -> int:
@@ -64,7 +67,7 @@ class KVStore(KVFiles, MemoryOwner):
     @property
     def dtype(self) -> Any:
         """NumPy's, or torch's if it was made with one of those."""
-        return to_torch(self.numpy_dtype) if self._in_torch else self.numpy_dtype
+        return to_torch(self.numpy_dtype) if self.reports_torch_dtype else self.numpy_dtype
 
     @property
     def location(self) -> str:
@@ -127,7 +130,10 @@ class KVStore(KVFiles, MemoryOwner):
             yield block
 
     def _given(self, keys: Array, rows: Array) -> tuple[Any, Any]:
-        library, kind = "torch" if self._in_torch else "numpy", self._notes.get("keys", INT64)
+        library, kind = (
+            "torch" if self.reports_torch_dtype else "numpy",
+            self.notes.get("keys", INT64),
+        )
         parts = (keys, RowType(as_dtype(kind), ())), (rows, self._form)
         keys, rows = (
             as_library(a.reshape(-1).view(np.uint8), f, len(a), library) for a, f in parts
@@ -138,18 +144,22 @@ class KVStore(KVFiles, MemoryOwner):
 
     @property
     def ctx(self) -> Context:
+        """Internal: the context of the ranks that share the store."""
         return self.backend.ctx
 
     @property
     def numpy_dtype(self) -> DType:
+        """Internal: the dtype as NumPy's."""
         return self._form.dtype
 
     @property
-    def _is_whole(self) -> bool:
+    def is_whole(self) -> bool:
+        """Internal: whether this is not an optimizer's state."""
         return self._name == ROWS
 
     @property
-    def _notes(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, Any]:
+        """Internal: the JSON values that a checkpoint keeps."""
         return self.backend.notes
 
     def _settle(self) -> None:
@@ -159,7 +169,8 @@ class KVStore(KVFiles, MemoryOwner):
     def _mark_restored(self) -> None:
         self.backend.restored = True
 
-    def _states(self) -> dict[str, "KVStore"]:
+    def states(self) -> dict[str, "KVStore"]:
+        """Internal: return the optimizer's states by name."""
         states = {}
         for name, column in self.backend.columns.items():
             if name != ROWS == self._name:
@@ -167,12 +178,13 @@ class KVStore(KVFiles, MemoryOwner):
                 vars(state).update(vars(self), _name=name, _form=column.form)
         return states
 
-    def _add_state(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "KVStore":
+    def add_state(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "KVStore":
+        """Internal: return a state, made if it is missing. All ranks call this."""
         self.backend.take_state(name, RowType(as_dtype(dtype), tuple(row_shape)))
-        return self._states()[name]
+        return self.states()[name]
 
     def _blocks(self) -> Iterator[tuple[Array, dict[str, Array]]]:
-        names = [ROWS, *self._states()]
+        names = [ROWS, *self.states()]
         for keys, *columns in self._walk([self._name, *names[1:]]):
             if len(keys):
                 yield keys, dict(zip(names, columns, strict=True))

@@ -30,6 +30,15 @@ class DistTensor(TensorFiles, MemoryOwner):
     none, unless "continuous" or "chunked" was asked for by name.
     """
 
+    backend: TensorBackend
+    """Internal: holds the columns, and runs the calls. Sub-tensors and states share it."""
+    window: TensorWindow
+    """Internal: the part of the backend that this tensor stands for."""
+    reports_torch_dtype: bool
+    """Internal: whether `dtype` and the default views are torch's."""
+    is_closed: bool
+    """Internal: whether this object was closed. The backend has a flag of its own."""
+
     def __init__(
         self,
         shape: Any,
@@ -50,14 +59,18 @@ class DistTensor(TensorFiles, MemoryOwner):
         )
 
     def _open(self, store: TensorBackend, window: TensorWindow, in_torch: bool, owns: bool) -> None:
-        self.backend, self.window, self._in_torch, self._owns = store, window, in_torch, owns
-        column = self._column()
-        self._layout, self._location, self.is_closed = column.layout, column.location, False
+        self.backend = store
+        self.window = window
+        self.reports_torch_dtype = in_torch
+        self.is_closed = False
+        self._owns = owns
+        column = self.column()
+        self._layout, self._location = column.layout, column.location
         self._quick: FastGather | None = quick_gather(store, window)
 
     def _with(self, window: TensorWindow) -> "DistTensor":
         other = DistTensor.__new__(DistTensor)
-        other._open(self._live(), window, self._in_torch, False)
+        other._open(self._live(), window, self.reports_torch_dtype, False)
         return other
 
     @property
@@ -68,7 +81,7 @@ class DistTensor(TensorFiles, MemoryOwner):
     @property
     def dtype(self) -> Any:
         """NumPy's, or torch's if it was made with one of those."""
-        return to_torch(self.numpy_dtype) if self._in_torch else self.numpy_dtype
+        return to_torch(self.numpy_dtype) if self.reports_torch_dtype else self.numpy_dtype
 
     @property
     def layout(self) -> str:
@@ -192,11 +205,13 @@ class DistTensor(TensorFiles, MemoryOwner):
             raise ValueError("this DistTensor is closed")
         return self.backend
 
-    def _column(self) -> ShardedColumn:
+    def column(self) -> ShardedColumn:
+        """Internal: return where the window's column lies."""
         self.backend.check_open()
         return self.backend.columns[self.window.column]
 
     def is_read_alone(self, check: bool) -> bool:
+        """Internal: return whether `gather` needs no other rank."""
         return self.backend.is_read_alone(self.window, check)
 
     def _range_of(self, rank: int) -> range:
@@ -214,16 +229,17 @@ class DistTensor(TensorFiles, MemoryOwner):
     def _view(self, rank: int, rows: range, library: str | None) -> Any:
         store, on_device = self._live(), self.location == "cuda"
         natural = "cupy" if on_device else "numpy"
-        library = library or ("torch" if self._in_torch else natural)
+        library = library or ("torch" if self.reports_torch_dtype else natural)
         if library not in LIBRARIES or library not in (natural, "torch"):
             raise ValueError(
                 f"rows at {self.location!r} are viewed by {natural!r} or 'torch', not {library!r}"
             )
         store.settle(alone=True, drop=True)
-        return self._raw(rank, rows, library)
+        return self.raw_view(rank, rows, library)
 
-    def _raw(self, rank: int, rows: range, library: str = "numpy") -> Any:
-        store, window, column = self.backend, self.window, self._column()
+    def raw_view(self, rank: int, rows: range, library: str = "numpy") -> Any:
+        """Internal: return some of a rank's rows with no copy, without flushing the caches."""
+        store, window, column = self.backend, self.window, self.column()
         whole, first = column.form, window.rows.start + rows.start - store.sharding.bounds[rank]
         address = column.addresses[rank] + first * whole.nbytes
         gpu = store.gpu if self.location == "cuda" else None
@@ -234,24 +250,30 @@ class DistTensor(TensorFiles, MemoryOwner):
         start = window.offset // max(RowType(whole.dtype, whole.shape[1:]).nbytes, 1)
         return view[:, start : start + window.form.shape[0]]
 
-    # For files and optimizers.
+    def check_open(self) -> None:
+        """Internal: raise if this tensor, or the one that it is a part of, is closed."""
+        self._live().check_open()
 
     @property
     def ctx(self) -> Context:
+        """Internal: the context of the ranks that share the tensor."""
         return self.backend.ctx
 
     @property
     def numpy_dtype(self) -> DType:
+        """Internal: the dtype as NumPy's."""
         return self.window.form.dtype
 
     @property
-    def _is_whole(self) -> bool:
+    def is_whole(self) -> bool:
+        """Internal: whether this is neither a sub-tensor nor an optimizer's state."""
         store, window = self.backend, self.window
-        return window == TensorWindow(ROWS, range(store.length), self._column().form)
+        return window == TensorWindow(ROWS, range(store.length), self.column().form)
 
     @property
-    def _notes(self) -> dict[str, Any]:
-        return self.backend.notes if self._is_whole else {}
+    def notes(self) -> dict[str, Any]:
+        """Internal: the JSON values that a checkpoint keeps."""
+        return self.backend.notes if self.is_whole else {}
 
     def _settle(self) -> None:
         self.flush()
@@ -259,14 +281,17 @@ class DistTensor(TensorFiles, MemoryOwner):
     def _mark_restored(self) -> None:
         self.backend.restored = True
 
-    def _export(self, start: int, stop: int) -> Array:
+    def read_local(self, start: int, stop: int) -> Array:
+        """Internal: return a host copy of some of this rank's rows."""
         return self.backend.export(self.window, range(start, stop))
 
-    def _absorb(self, start: int, values: Array) -> None:
+    def write_local(self, start: int, values: Array) -> None:
+        """Internal: write some of this rank's rows. Others see them after `flush`."""
         self.backend.absorb(self.window, start, values)
 
-    def _states(self) -> dict[str, "DistTensor"]:
-        columns = self.backend.columns.items() if self._is_whole else ()
+    def states(self) -> dict[str, "DistTensor"]:
+        """Internal: return the optimizer's states by name."""
+        columns = self.backend.columns.items() if self.is_whole else ()
         rows = self.window.rows
         return {
             name: self._with(TensorWindow(name, rows, c.form))
@@ -274,6 +299,9 @@ class DistTensor(TensorFiles, MemoryOwner):
             if name != ROWS
         }
 
-    def _add_state(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "DistTensor":
+    def add_state(self, name: str, dtype: Any, row_shape: tuple[int, ...]) -> "DistTensor":
+        """Internal: return a state, made if it is missing. All ranks call this."""
         self.backend.take_state(name, RowType(as_dtype(dtype), tuple(row_shape)))
-        return self._states()[name]
+        return self.states()[name]
+
+    _column, _raw, _export, _absorb, _states = column, raw_view, read_local, write_local, states

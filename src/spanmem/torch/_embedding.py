@@ -123,7 +123,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         kind = KVStore if keyed else DistTensor
         store = kind.load(folder, optimizer_state=optimizer_state, **options)
         with closed_on_error(store):
-            store._in_torch = True
+            store.reports_torch_dtype = True
             init = init if keyed else None
             return cls.from_store(store, init, seed=seed, check=check, in_state_dict=in_state_dict)
 
@@ -222,7 +222,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
         All ranks call this together.
         """
-        own_notes = dict(self.store._notes)
+        own_notes = dict(self.store.notes)
         self.store.restore(folder, **options)
         self._stand_in.gradient.clear()
         self._reconcile_notes(own_notes)
@@ -334,7 +334,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def _reconcile_notes(self, own_notes: dict[str, Any]) -> None:
         """After a load, keep its padding and function, but take the saved deviation and seed."""
-        notes = self.store._notes
+        notes = self.store.notes
         notes.pop("padding_idx", None)
         if self.padding_idx is not None:
             notes["padding_idx"] = self.padding_idx
@@ -367,7 +367,7 @@ def _row_form(store: DistTensor | KVStore) -> RowType:
             "an embedding's rows are vectors of float32, float16 or bfloat16, not "
             f"{form.shape} of {form.dtype}"
         )
-    if not store._is_whole:
+    if not store.is_whole:
         raise ValueError("an embedding needs a whole store, not a part or a state of one")
     return form
 

@@ -82,8 +82,8 @@ def _load_rows(embedding: "Embedding", saved: Any) -> None:
     if isinstance(store, KVStore):
         on_all_ranks(store.ctx, lambda: kv.check(store, saved))
         kv.load_rows(store, saved)
-        own_notes = dict(store._notes)
-        store._notes.update(kv.notes_of(saved))
+        own_notes = dict(store.notes)
+        store.notes.update(kv.notes_of(saved))
         embedding._reconcile_notes(own_notes)
     else:
         on_all_ranks(store.ctx, lambda: tensor.check(store, saved))

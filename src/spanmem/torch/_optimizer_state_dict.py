@@ -28,9 +28,9 @@ _NOT_APPLIED = (
 def export(embedding: Embedding, names: Collection[str], rule: UpdateRule) -> dict[str, Any]:
     """No other rank takes part."""
     store = embedding.store
-    entry: dict[str, Any] = {"step": torch.tensor(float(store._notes.get(STEPS, 0)), device="cpu")}
+    entry: dict[str, Any] = {"step": torch.tensor(float(store.notes.get(STEPS, 0)), device="cpu")}
     if isinstance(store, DistTensor):
-        states = store._states()
+        states = store.states()
         for name in sorted(names):
             entry[_saved_name(name)] = tensor.export(states[name], _offset(name, rule))
         if "step" in names:
@@ -80,7 +80,7 @@ def load(
         if "keyed" in saved:
             kv.load_states(store, saved["keyed"], embedding._make)
     else:
-        states = store._states()
+        states = store.states()
         for name in sorted(names):
             rows = saved.get(_saved_name(name))
             if rows is None:
@@ -89,7 +89,7 @@ def load(
             elif name == "step" and (later_steps := steps - saved.get(_COUNTED_AT, steps)):
                 rows = rows + later_steps
             tensor.load(states[name], rows, _offset(name, rule))
-    store._notes[STEPS] = steps
+    store.notes[STEPS] = steps
     embedding._load_faults.discard(_NOT_APPLIED)
 
 

@@ -140,7 +140,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
             raise KeyError(
                 f"no state {name!r}; {has or 'this optimizer does not train that embedding'}"
             )
-        return embedding.store._states()[name]
+        return embedding.store.states()[name]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -156,6 +156,10 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
                 self.state.setdefault(stand_in, {})
 
     def _rule_for(self, embedding: Embedding) -> UpdateRule:
+        return self.rule_for(embedding)
+
+    def rule_for(self, embedding: Embedding) -> UpdateRule:
+        """Internal: return the rule by which this optimizer now updates an embedding's rows."""
         (group,) = (
             g for g in self.param_groups if any(p is embedding._stand_in for p in g["params"])
         )

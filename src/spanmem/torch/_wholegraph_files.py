@@ -23,7 +23,7 @@ _LEAST_POWER = float(np.finfo(np.float32).tiny)
 def write(embedding: "Embedding", prefix: str, overwrite: bool) -> None:
     with _tensors(embedding) as (tensors, rule):
         if "beta12t" in tensors:
-            betas, steps = np.array([rule.a, rule.b]), tensors["embedding_tensor"]._states()["step"]
+            betas, steps = np.array([rule.a, rule.b]), tensors["embedding_tensor"].states()["step"]
             _convert(steps, tensors["beta12t"], lambda counts: betas**counts)
         for name, tensor in tensors.items():
             tensor.to_parts(f"{prefix}_{name}", overwrite)
@@ -36,7 +36,7 @@ def read(embedding: "Embedding", prefix: str) -> None:
         for name, tensor in tensors.items():
             tensor.read_parts(f"{prefix}_{name}")
         if "beta12t" in tensors:
-            betas, steps = (rule.a, rule.b), tensors["embedding_tensor"]._states()["step"]
+            betas, steps = (rule.a, rule.b), tensors["embedding_tensor"].states()["step"]
             _convert(tensors["beta12t"], steps, lambda powers: step_counts_of(powers, betas))
 
 
@@ -53,7 +53,7 @@ def _tensors(embedding: "Embedding") -> Iterator[tuple[dict[str, DistTensor], Up
     store, optimizer = embedding.store, embedding._stand_in.optimizer()
     if not isinstance(store, DistTensor):
         raise TypeError("WholeGraph's files have no keys; use save() for a KVStore's embedding")
-    rule, states = optimizer._rule_for(embedding) if optimizer else UpdateRule(), store._states()
+    rule, states = optimizer._rule_for(embedding) if optimizer else UpdateRule(), store.states()
     tensors = {"embedding_tensor": store}
     tensors |= {
         WHOLEGRAPH_STATE_NAMES[n]: states[n] for n in rule.states if n in WHOLEGRAPH_STATE_NAMES
@@ -68,6 +68,6 @@ def _tensors(embedding: "Embedding") -> Iterator[tuple[dict[str, DistTensor], Up
 
 def _convert(source: DistTensor, target: DistTensor, function: Callable[[Array], Array]) -> None:
     for start, stop in split_rows(source.local_range, _ROWS_AT_ONCE):
-        values = function(source._export(start, stop))
-        target._absorb(start, values.astype(target.numpy_dtype))
+        values = function(source.read_local(start, stop))
+        target.write_local(start, values.astype(target.numpy_dtype))
     target.flush()

@@ -56,7 +56,7 @@ def for_each_local_batch(tensor: FileBackedTensor, take: Callable[[HostRows], ob
     """Hands over this rank's rows in order."""
     with reserve_batch(tensor.ctx, row_bytes(tensor)) as step:
         for start, stop in split_rows(tensor.local_range, step):
-            take(tensor._export(start, stop))
+            take(tensor.read_local(start, stop))
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ def export(store: KVStore, names: Sequence[str], on_replace: Callable[[], None])
     counts = torch.tensor([_count_keys(each) for each in slots.values()], device="cpu")
     return {
         "columns": json.dumps(list(names)),
-        "notes": json.dumps(store._notes),
+        "notes": json.dumps(store.notes),
         "key_counts": counts if ctx.size == 1 else ShardedRows(counts, own_slots, _SLOTS),
         "slots": slots,
     }

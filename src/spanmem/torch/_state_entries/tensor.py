@@ -63,7 +63,7 @@ def load(tensor: DistTensor, saved: torch.Tensor, offset: float = 0.0) -> None:
                 piece = source[start:stop] - offset if offset else source[start:stop]
                 if piece.is_cuda and piece.device != device_of(tensor.ctx):
                     piece = piece.cpu()
-                tensor._absorb(own_rows.start + start, piece.to(dtype))
+                tensor.write_local(own_rows.start + start, piece.to(dtype))
 
     with collective_write(tensor):
         on_all_ranks(tensor.ctx, copy_own_rows)

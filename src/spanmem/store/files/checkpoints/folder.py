@@ -37,7 +37,7 @@ def notes_of(store: FileBackedStore, columns: Sequence[CheckpointColumn]) -> dic
     """A copy. All ranks call this together, and raise unless they have the same columns."""
 
     def snapshot() -> dict[str, Any]:
-        return dict(json.loads(json.dumps(store._notes)))
+        return dict(json.loads(json.dumps(store.notes)))
 
     return check_consistent(store.ctx, snapshot, lambda _: ", ".join(map(str, columns)))
 
@@ -124,7 +124,7 @@ class CheckpointReader:
         own = tensor.local_range
         with reserve_batch(self._ctx, row_bytes(tensor), copies=3) as step:
             for piece, rows in enumerate(self.read(column, own, step)):
-                tensor._absorb(own.start + piece * step, rows)
+                tensor.write_local(own.start + piece * step, rows)
 
     def verify(self, rows: range) -> None:
         for index, column in enumerate(self.manifest.columns):
@@ -145,6 +145,6 @@ class CheckpointReader:
                 )
 
     def restore_notes(self, store: FileBackedStore) -> None:
-        store._notes.clear()
-        store._notes.update(self.manifest.notes)
+        store.notes.clear()
+        store.notes.update(self.manifest.notes)
         store._mark_restored()

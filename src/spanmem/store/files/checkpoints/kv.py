@@ -18,7 +18,7 @@ from spanmem.store.files.types import FileBackedKV, HostRows, PathName, SomeKeye
 
 
 def _columns(store: FileBackedKV) -> list[CheckpointColumn]:
-    named = [("rows", store), *store._states().items()]
+    named = [("rows", store), *store.states().items()]
     keys = CheckpointColumn("keys", np.dtype(np.int64), ())
     return [
         keys,
@@ -70,7 +70,7 @@ def restore(store: FileBackedKV, folder: PathName, filesystem: Any) -> None:
 def _take(store: FileBackedKV, saved: CheckpointReader, columns: list[CheckpointColumn]) -> None:
     ctx = store.ctx
     for state in columns[2:]:
-        store._add_state(state.name, state.dtype, state.row_shape)
+        store.add_state(state.name, state.dtype, state.row_shape)
     names = [column.name for column in columns[1:]]
     others = [column for column in _columns(store)[1:] if column.name not in names]
 

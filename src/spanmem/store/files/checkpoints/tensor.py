@@ -22,7 +22,7 @@ from spanmem.store.files.types import FileBackedTensor, PathName, SomeTensor
 
 
 def _columns(tensor: FileBackedTensor) -> list[CheckpointColumn]:
-    named = [("rows", tensor), *tensor._states().items()]
+    named = [("rows", tensor), *tensor.states().items()]
     return [CheckpointColumn(name, each.numpy_dtype, tuple(each.shape[1:])) for name, each in named]
 
 
@@ -33,7 +33,7 @@ def save(tensor: FileBackedTensor, folder: PathName, overwrite: bool, filesystem
                 for_each_local_batch(each, append)
 
     tensor._settle()
-    tensors = [tensor, *tensor._states().values()]
+    tensors = [tensor, *tensor.states().values()]
     for state in tensors[1:]:
         state._settle()
     columns = _columns(tensor)
@@ -76,11 +76,11 @@ def _take(
     tensor: FileBackedTensor, saved: CheckpointReader, state_columns: list[CheckpointColumn]
 ) -> None:
     states = {
-        column.name: tensor._add_state(column.name, column.dtype, column.row_shape)
+        column.name: tensor.add_state(column.name, column.dtype, column.row_shape)
         for column in state_columns
-        if tensor._is_whole
+        if tensor.is_whole
     }
-    others = [state for name, state in tensor._states().items() if name not in states]
+    others = [state for name, state in tensor.states().items() if name not in states]
     targets, own = [tensor, *states.values()], tensor.local_range
 
     def fill() -> None:
@@ -89,7 +89,7 @@ def _take(
         for state in others:
             with reserve_batch(tensor.ctx, row_bytes(state)) as step:
                 for start, stop in split_rows(own, step):
-                    state._absorb(
+                    state.write_local(
                         start, np.zeros((stop - start, *state.shape[1:]), state.numpy_dtype)
                     )
 

@@ -118,7 +118,7 @@ def of_tensor(tensor: FileBackedTensor) -> Dataset:
         empty = arrow.to_record(0, np.empty((0, *tensor.shape[1:]), tensor.numpy_dtype))
         with reserve_batch(ctx, row_bytes(tensor) + _ID_BYTES) as step:
             tables = [
-                Table.from_arrow(arrow.to_record(start, tensor._export(start, stop)), ctx)
+                Table.from_arrow(arrow.to_record(start, tensor.read_local(start, stop)), ctx)
                 for start, stop in split_rows(tensor.local_range, step)
             ]
         return from_arrow(tables or empty, ctx, replicated=False)

@@ -88,7 +88,7 @@ def fill(tensor: FileBackedTensor, files: Sequence[FlatFile]) -> None:
                         rows = cast(
                             source.read(file, start, stop), tensor.numpy_dtype, str(source.path)
                         )
-                        tensor._absorb(starts[index] + start, rows)
+                        tensor.write_local(starts[index] + start, rows)
 
     with collective_write(tensor):
         on_all_ranks(ctx, read)

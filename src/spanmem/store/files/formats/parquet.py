@@ -70,7 +70,7 @@ def load(
                 if len(source.schema) > len(features.names):
                     _check_numbering(record["id"], first, source.name)
                 for start, stop in split_rows(range(len(record)), step):
-                    tensor._absorb(first + start, features.rows(record[start:stop]))
+                    tensor.write_local(first + start, features.rows(record[start:stop]))
 
     if not features.is_shaped:
         features = on_first_rank(ctx, peek)
@@ -154,7 +154,7 @@ def write(
         ):
             writer.add_key_value_metadata(new_file_id())
             for start, stop in split_rows(own, step):
-                record = arrow.to_record(start, tensor._export(start, stop), scalar_columns)
+                record = arrow.to_record(start, tensor.read_local(start, stop), scalar_columns)
                 writer.write_batch(record, row_group_size=len(record))
                 draft.start_flush(sink)
         return WrittenParts(schema, runs=[describe_part(draft, name, len(own))])

@@ -37,9 +37,17 @@ class StridedRows(NamedTuple):
     def at(cls, address: int, stride: int, length: int, first: int = 0) -> "StridedRows":
         return cls(address - first * stride, stride, first, length)
 
+    @classmethod
+    def packed(cls, address: int, *, width: int, count: int) -> "StridedRows":
+        """Return ``count`` rows of ``width`` bytes that lie side by side, numbered from 0."""
+        return cls(origin=address, stride=width, first=0, length=count)
+
     def shifted(self, nbytes: int) -> "StridedRows":
         """The same rows from a later column on."""
         return self._replace(origin=self.origin + nbytes) if nbytes else self
+
+
+NO_ROWS = StridedRows(origin=0, stride=0, first=0, length=0)
 
 
 def chunk_table(pieces: list[tuple[int, int]], stride: int) -> list[tuple[int, int]]:
