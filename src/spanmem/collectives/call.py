@@ -51,7 +51,7 @@ def fetch(
     ctx: Context, envelope: ValueHeader, out: SendCounter | None = None
 ) -> CallSteps[ValueFrames]:
     """Takes nothing unless it takes all."""
-    inbox, indices = ctx.comm_runtime.receive_queue, range(envelope.bundles)
+    inbox, indices = ctx.comm_runtime.receive_queue, range(envelope.bundle_count)
     for index in indices:
         yield from lending(
             ctx, out or SendCounter(ctx.communicator), inbox.arrival(envelope.label, index)
@@ -63,7 +63,7 @@ def fetch(
 def refuse(ctx: Context, envelopes: Iterable[object]) -> None:
     for envelope in envelopes:
         if isinstance(envelope, ValueHeader):
-            ctx.comm_runtime.receive_queue.refuse(envelope.label, range(envelope.bundles))
+            ctx.comm_runtime.receive_queue.refuse(envelope.label, range(envelope.bundle_count))
 
 
 class CollectiveCall:
@@ -77,10 +77,10 @@ class CollectiveCall:
         ctx.process_group.check()
         self._ctx, self._team, self._name = ctx, ctx.process_group, name
         self._key: Any = None
-        self.most_loose_bytes = min(max(_ROUND_BYTES // ctx.size, 1 << 10), 64 << 10)
+        self.max_inline_bytes = min(max(_ROUND_BYTES // ctx.size, 1 << 10), 64 << 10)
 
     def pack(self, value: object) -> ValueFrames:
-        return serialize(self._ctx, value, self.most_loose_bytes)
+        return serialize(self._ctx, value, self.max_inline_bytes)
 
     def trade(self, loads: Mapping[int, ValueFrames]) -> CallSteps[dict[int, ValueFrames]]:
         """A round. Takes what to send by rank, and gives what came by rank."""
@@ -112,7 +112,7 @@ class CollectiveCall:
         below = [self._team.members[(root + place) % ctx.size] for place in places]
         bundles = list(load.bundles if load else ())
         with self.relied_on():
-            for index in range(envelope.bundles):
+            for index in range(envelope.bundle_count):
                 if not load:
                     yield inbox.arrival(envelope.label, index)
                     ctx.communicator.check()

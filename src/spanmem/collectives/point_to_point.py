@@ -54,7 +54,7 @@ def _send(ctx: Context, value: Any, to: int, tag: Any) -> CallSteps[None]:
     mail, member = ctx.process_group.eager_queue, ctx.process_group.members[to]
     freight = serialize(ctx, value, mail.room_at(member), snapshot=to == ctx.rank)
     ship(ctx, to, freight, out)
-    mail.write(member, key, freight.header, freight.header.loose_bytes)
+    mail.write(member, key, freight.header, freight.header.inline_bytes)
     yield from delivery(ctx, out)
 
 
@@ -73,5 +73,5 @@ def _recv(ctx: Context, source: int, tag: Any) -> CallSteps[Any]:
     except BaseException:
         team.eager_queue.withdraw(member, key, slot)
         raise
-    team.eager_queue.confirm(member, freight.header.loose_bytes)
+    team.eager_queue.confirm(member, freight.header.inline_bytes)
     return freight.deserialize(ctx.runtime)

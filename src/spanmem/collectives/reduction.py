@@ -99,7 +99,7 @@ def _of_arrays(ctx: Context, value: Any, op: str) -> CallSteps[Any]:
             function(target, found.pop(rank).deserialize(ctx.runtime), out=target)
 
     # Processors differ on the lesser of 0.0 and -0.0, so for that only one may decide.
-    if flat.nbytes <= call.most_loose_bytes and not (op in ("min", "max") and "float" in kind):
+    if flat.nbytes <= call.max_inline_bytes and not (op in ("min", "max") and "float" in kind):
         fold_into(result, (yield from call.trade(dict.fromkeys(range(ctx.size), call.pack(flat)))))
         return result.reshape(array.shape)
     cuts = [len(flat) * rank // ctx.size for rank in range(ctx.size + 1)]

@@ -117,7 +117,7 @@ class AllGather:
             ship(ctx, rank, load, out)
         with self._team.comm.changed:  # so that threads' values come in one order on all ranks
             for rank, load in loads.items():
-                mail.write(members[rank], self._key, load.header, load.header.loose_bytes)
+                mail.write(members[rank], self._key, load.header, load.header.inline_bytes)
         yield from delivery(ctx, out)
 
     def _next(self) -> CallSteps[tuple[int, Any] | None]:
@@ -169,7 +169,7 @@ class AllGather:
         del self._slots[source]
         if letter:
             self._due, self._slots[source] = (source, letter), self._claim(source)
-            self._team.eager_queue.confirm(self._team.members[source], letter.loose_bytes)
+            self._team.eager_queue.confirm(self._team.members[source], letter.inline_bytes)
 
     def _close(self, error: BaseException | None) -> None:
         comm, mail = self._team.comm, self._team.eager_queue
@@ -195,5 +195,5 @@ def _throw_away(ctx: Context, member: int, letter: ValueHeader | RankFailed | No
     if not isinstance(letter, ValueHeader):
         return True
     refuse(ctx, [letter])
-    ctx.process_group.eager_queue.confirm(member, letter.loose_bytes)
+    ctx.process_group.eager_queue.confirm(member, letter.inline_bytes)
     return False

@@ -67,6 +67,7 @@ class Shuffler:
         if ownership not in OWNERSHIPS:
             raise ValueError(f"ownership must be 'round_robin' or 'contiguous', not {ownership!r}")
         self.ctx = resolve(ctx)
+        """Internal: the context whose ranks take part."""
         self._runtime = self.ctx.runtime
         self._ownership = PartitionOwnership(self._partitions, self.ctx.size, ownership)
         self._buckets = self._ownership.buckets[self.ctx.rank]
@@ -194,8 +195,9 @@ class Shuffler:
     def insert_routed(
         self, frame: RecordBatch, keys: tuple[int, ...] | FlatColumn, seed: int = 0
     ) -> None:
-        """For the operators above, which set the schema themselves. A vector names each row's
-        partition. That or a ``seed`` needs a partition a bucket.
+        """Internal: insert a batch for an operator, which calls `note_schema` itself.
+
+        A column names each row's partition. That or a ``seed`` needs a partition a bucket.
         """
         self._check_open()
         route = replace(self._ownership.route, seed=seed)
@@ -285,6 +287,7 @@ class Shuffler:
         return self._row_numbers.examine(self._runtime, import_any(self._runtime, table), table)
 
     def note_schema(self, schema: pa.Schema) -> None:
+        """Internal: merge a table's schema into `schema`, or raise if they disagree."""
         with self._lock:
             known = schema if self._schema is None else self._schema
             self._schema = schemas.merge(known, schema, "the earlier tables", "this one")

@@ -126,7 +126,7 @@ class ProcessGroup:
 
     def split(self, color: Hashable, key: Any) -> "ProcessGroup | None":
         answers = self.all_gather_small(
-            "split()", (pickling.dumps(color, pickling.PeerPickler), key)
+            "split()", (pickling.dumps(color, share_script_classes=True), key)
         )
         if color is None:
             return None
