@@ -16,7 +16,7 @@ def test_importing_loads_no_other_library():
 
 
 def test_every_public_name_loads_and_is_documented():
-    assert sorted(sm._HOMES) == sorted(sm.__all__)
+    assert sorted(sm._MODULE_OF) == sorted(sm.__all__)
     assert all(getattr(sm, name).__doc__ for name in sm.__all__)
     assert all(getattr(sm.streaming, name).__doc__ for name in sm.streaming.__all__)
     if importlib.util.find_spec("torch"):

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 
 import pytest
 
@@ -42,5 +43,10 @@ def test_the_source_shows_all_that_is_there_when_it_runs(package):
         thing, path = getattr(module, name), f"{module.__name__}.{name}"
         assert path in pinned or isinstance(thing, type(module))
         ours = [c for c in getattr(thing, "__mro__", ()) if c.__module__.startswith("spanmem.")]
-        found = {f"{path}.{member}" for cls in ours for member in vars(cls) if member[0] != "_"}
+        found = {
+            f"{path}.{member}"
+            for cls in ours
+            for member, value in vars(cls).items()
+            if member[0] != "_" and not (inspect.getdoc(value) or "").startswith("Internal:")
+        }
         assert found - pinned == set()

@@ -21,8 +21,8 @@ _LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+(?=[)#])")
 # it describes.
 _REFERENCE = {
     "ranks": ("Ranks", "launch context memory stats"),
-    "collectives": ("Collectives", "collectives comm"),
-    "tables": ("Datasets and tables", "dataset table"),
+    "collectives": ("Collectives", "shuffle collectives comm"),
+    "tables": ("Datasets and tables", "query table"),
     "stores": ("Stores", "store"),
     "graphs": ("Graphs", "graph"),
     "workers": ("Dask workers", "cluster"),

@@ -97,11 +97,15 @@ def results(named: dict[str, griffe.Object]) -> dict[str, griffe.Class]:
 
 
 class Links(griffe.Extension):
-    """Makes a link of each public name that a docstring has in single backticks."""
+    """Drops internal members, and links each public name that a docstring has in backticks."""
 
     def on_package(self, *, pkg: griffe.Module, **others: object) -> None:
         named = names(pkg)
         named |= {cls.path: cls for cls in results(named).values()}
+        for cls in [thing for thing in named.values() if thing.is_class]:
+            for base in [cls, *cls.mro()]:
+                for name in [name for name, member in base.members.items() if is_internal(member)]:
+                    base.del_member(name)
         for path, cls in list(named.items()):
             found = members(cls) if cls.is_class else {}
             named |= {f"{path}.{name}": m for name, m in found.items() if name[0] != "_"}

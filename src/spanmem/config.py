@@ -1,4 +1,4 @@
-"""Settings. Each comes from an argument, else from ``SPANMEM_<NAME>``, else from its default."""
+"""Parses the settings. Each comes from an argument, ``SPANMEM_<NAME>``, or its default."""
 
 import math
 import numbers
@@ -22,15 +22,8 @@ _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)", r
 
 def parse_size(value: object) -> Size:
     """Read "10GB" (decimal), "10GiB" (binary), a count of bytes, or a share such as 0.8."""
-    amount: Size = 0
     if isinstance(value, str):
-        if match := _SIZE.fullmatch(value.strip()):
-            number, prefix, binary, unit = match.groups()
-            if prefix or unit or number.isdigit():
-                power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
-                amount = int(Fraction(number) * (1024 if binary else 1000) ** power)
-            else:
-                amount = float(number)
+        amount = _size_from_text(value)
     elif isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{value!r} is not a size; give bytes, a share (0.8) or text ('8GiB')")
     else:
@@ -42,11 +35,26 @@ def parse_size(value: object) -> Size:
     return amount
 
 
+def _size_from_text(text: str) -> Size:
+    """Return the size that some text spells, or 0 if it spells none."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        return 0
+    number, prefix, binary, unit = match.groups()
+    if not (prefix or unit or number.isdigit()):
+        return float(number)
+    base = 1024 if binary else 1000
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    return int(Fraction(number) * base**power)
+
+
 def size_in_bytes(size: Size, whole: int) -> int:
+    """Return a size in bytes, given what a share would be a share of."""
     return int(size * whole) if isinstance(size, float) else size
 
 
 def format_size(nbytes: float) -> str:
+    """Return a size as people read it, such as "1.5 GiB"."""
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if abs(nbytes) < 1024:
             return f"{nbytes:.4g} {unit}"
@@ -118,6 +126,7 @@ def _user_cache() -> str:
 
 
 def _setting(parse: Callable[[Any], Any], **default: Any) -> Any:
+    """Declare a field of `Settings`, and the function that parses and checks its value."""
     return field(metadata={"parse": parse}, **default)
 
 
@@ -153,7 +162,7 @@ class Settings:
 
     @classmethod
     def chosen(cls, **given: object) -> dict[str, Any]:
-        """The same without the defaults, which are another host's to fill."""
+        """Return only the settings that were given, since the defaults may be another host's."""
         parsers = {f.name: f.metadata["parse"] for f in fields(cls)}
         if unknown := sorted(given.keys() - parsers.keys()):
             raise TypeError(f"no setting {unknown[0]!r}; there are {', '.join(parsers)}")

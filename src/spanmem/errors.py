@@ -5,7 +5,7 @@ class SpanmemError(Exception):
     """The base of every error defined here."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        """The way that Dask pickles exceptions by default fails for a kind of MemoryError."""
+        """Pickle by arguments, since Dask's default way fails for a subclass of MemoryError."""
         return type(self), self.args, vars(self) or None
 
 
@@ -46,5 +46,5 @@ class RankFailed(SpanmemError, RuntimeError):
 
 
 def in_short(failure: RankFailed) -> str:
-    """Without the traceback."""
+    """Return which rank failed and why, without the traceback."""
     return f"rank {failure.rank} {failure.reason}"

@@ -1,4 +1,4 @@
-"""What a rank has done so far."""
+"""A rank's statistics, and the recorder that takes them and a profile's spans."""
 
 import threading
 import time
@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 Watcher = Callable[[str, str], Callable[[], object]]
-"""Is told the name and detail of a span that this thread begins. It gives what ends the span."""
+"""A function of the name and detail of a span that begins. Calling its result ends the span."""
 
 _UNWATCHED = nullcontext()
 
 
 def name_of(function: object) -> str:
-    """What a user's function is called in plans and spans."""
+    """Return what a user's function is called in plans and spans."""
     while isinstance(function, partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
@@ -30,13 +30,13 @@ class Stats:
     peak_host_bytes: int = 0
     """The most that has counted against the host budget."""
     spilled_to_host_bytes: int = 0
-    """Copied from the device to host memory, to make room."""
+    """The bytes copied from the device to host memory, to make room."""
     spilled_to_disk_bytes: int = 0
-    """Written to ``spill_dir``."""
+    """The bytes written to ``spill_dir``."""
     sent_bytes: int = 0
-    """Of payloads to other ranks. Small values travel in control messages, and do not count."""
+    """The bytes of payloads to other ranks. Small values, in control messages, do not count."""
     received_bytes: int = 0
-    """Of payloads from other ranks."""
+    """The bytes of payloads from other ranks."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     """Wall time by phase, summed over threads. Phases overlap, so the sum can exceed the job's."""
     transport: str | None = None
@@ -48,11 +48,11 @@ class Stats:
     cache_hits: int = 0
     """Rows that a store's cache was asked for, and had."""
     cache_misses: int = 0
-    """Rows that it had to fetch."""
+    """Rows that a store's cache was asked for, and had to fetch."""
     compressed_from_bytes: int = 0
-    """The size of all that was compressed, before."""
+    """The size of all that was compressed, before compression."""
     compressed_to_bytes: int = 0
-    """Its size after."""
+    """The size of all that was compressed, after compression."""
 
     @property
     def cache_hit_rate(self) -> float:
@@ -61,6 +61,8 @@ class Stats:
 
 
 class _WatchedSpan:
+    """Tells a recorder's watchers when a block begins and ends."""
+
     __slots__ = ("_detail", "_ends", "_name", "_recorder", "_start")
 
     def __init__(self, recorder: "Recorder", name: str, detail: str) -> None:
@@ -75,6 +77,8 @@ class _WatchedSpan:
 
 
 class _TimedSpan(_WatchedSpan):
+    """A span whose time is also added to `Stats.seconds`."""
+
     __slots__ = ()
 
     def __enter__(self) -> None:
@@ -87,7 +91,7 @@ class _TimedSpan(_WatchedSpan):
 
 
 class Recorder:
-    """Totals that any thread may add to, and the spans that a profile or NVTX shows."""
+    """Keeps totals that any thread may add to, and passes spans on to a profiler or NVTX."""
 
     def __init__(self) -> None:
         self.watchers: tuple[Watcher, ...] = ()
@@ -97,7 +101,7 @@ class Recorder:
         self._seconds: dict[str, float] = {}
 
     def add(self, name: str, nbytes: int) -> None:
-        """``name`` is a field of `Stats`."""
+        """Add to the field ``name`` of `Stats`."""
         with self._lock:
             self._bytes[name] += nbytes
 
@@ -111,15 +115,15 @@ class Recorder:
             self._seconds[phase] = self._seconds.get(phase, 0.0) + seconds
 
     def span(self, name: str, detail: str = "") -> AbstractContextManager[None]:
-        """Shows a block to the watchers, and without any does nothing.
+        """Return a context that shows a block to the watchers, and does nothing without any.
 
-        A thread's spans must nest, so the block may not yield or await. ``name`` is one of those
-        in `spanmem.profiling.categories`, and ``detail`` is any text.
+        A thread's spans must nest, so the block may not yield or await. ``name`` is one of those in
+        `spanmem.profiling.categories`, and ``detail`` is any text.
         """
         return _WatchedSpan(self, name, detail) if self.watchers else _UNWATCHED
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        """A `span` that counts in `Stats.seconds` too."""
+        """Return a `span` that counts in `Stats.seconds` too."""
         return _TimedSpan(self, name, "")
 
     def watch(self, watcher: Watcher) -> None:
@@ -127,12 +131,12 @@ class Recorder:
             self.watchers = tuple(dict.fromkeys((*self.watchers, watcher)))
 
     def unwatch(self, watcher: Watcher) -> None:
-        """It is still told of the ends of spans that it saw begin."""
+        """Remove a watcher. It is still told of the ends of the spans that it saw begin."""
         with self._lock:
             self.watchers = tuple(other for other in self.watchers if other != watcher)
 
     def snapshot(self, since: Stats | None = None) -> Stats:
-        """The totals, less an earlier snapshot's."""
+        """Return the totals, less those of an earlier snapshot."""
         since = since or Stats()
         with self._lock:
             totals = {name: total - getattr(since, name) for name, total in self._bytes.items()}

@@ -1,4 +1,4 @@
-"""NumPy, CuPy and torch arrays as bytes at an address, and back, without copying."""
+"""Views NumPy, CuPy and torch arrays as bytes at an address, and back, without copying."""
 
 import sys
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class _HostMemory:
 
 
 def view(address: int, nbytes: int, owner: object = None, gpu: Gpu | None = None) -> Array:
-    """Bytes as an array that keeps ``owner`` alive: CuPy's if ``gpu`` is given, else NumPy's."""
+    """Return bytes as an array that keeps ``owner`` alive: CuPy's if ``gpu``, else NumPy's."""
     if not nbytes:
         return namespace(gpu).empty(0, np.uint8)
     if gpu is None:
@@ -39,11 +39,12 @@ def view(address: int, nbytes: int, owner: object = None, gpu: Gpu | None = None
 
 
 def is_a_view(array: Array) -> bool:
-    """Whether `view` made this very NumPy array."""
+    """Return whether `view` made this very NumPy array."""
     return isinstance(array.base, _HostMemory)
 
 
 def namespace(gpu: Gpu | None) -> Any:
+    """Return the array library of a device: ``cupy`` or ``numpy``."""
     return np if gpu is None else gpu.cupy
 
 
@@ -56,6 +57,7 @@ def address_of(array: Array) -> int:
 
 
 def is_tensor(value: object) -> bool:
+    """Return whether a value is a torch tensor, without importing torch."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
@@ -68,7 +70,7 @@ def is_array(value: object) -> bool:
 
 
 def as_array(value: Any) -> Array:
-    """A C-contiguous NumPy or CuPy array, where the value lies, on CuPy's current stream."""
+    """Return a C-contiguous NumPy or CuPy array, where the value lies, on the current stream."""
     if is_tensor(value):
         value = value.detach().resolve_conj().resolve_neg().contiguous()
         if not value.is_cuda:
@@ -87,7 +89,7 @@ def as_array(value: Any) -> Array:
 
 @dataclass(frozen=True)
 class ArrayDescription:
-    """What some bytes were, so that they can be that again."""
+    """The library, place, dtype and shape that turn plain bytes back into a value."""
 
     library: str
     on_device: bool = False
@@ -95,7 +97,7 @@ class ArrayDescription:
     shape: tuple[int, ...] = ()
 
     def rebuild(self, data: Array) -> Any:
-        """``data`` is uint8, on the device if ``on_device``. Arrays share its memory."""
+        """Return the value whose bytes are the uint8 array ``data``. Arrays share its memory."""
         if self.library == "bytes":
             return data.tobytes()
         if self.library != "torch":
@@ -109,7 +111,7 @@ class ArrayDescription:
 
 
 def flatten(value: Any) -> tuple[Array, ArrayDescription]:
-    """An array's or a bytes-like object's bytes, and its kind."""
+    """Return the bytes of an array or a bytes-like object, and its description."""
     if is_tensor(value):
         plain = value.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
         plain = plain.as_strided(plain.shape, (1,))  # a lone element may keep any stride

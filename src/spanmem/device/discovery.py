@@ -1,4 +1,4 @@
-"""Which GPUs this process may use, found through NVML so that no CUDA context is made."""
+"""Finds the GPUs that this process may use, through NVML so that no CUDA context is made."""
 
 import functools
 import glob
@@ -37,13 +37,15 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class Driver:
+    """The NVIDIA driver's version, and the newest major version of CUDA that it runs."""
+
     version: str
     cuda_major: int
 
 
 @contextmanager
 def _nvml() -> Iterator[bool]:
-    """Yields whether there is a driver."""
+    """Start NVML for a block, and yield whether there is a driver."""
     try:
         pynvml.nvmlInit()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded) as error:
@@ -70,6 +72,7 @@ def _all_hidden() -> bool:
 
 
 def hides_all(devices: str | None) -> bool:
+    """Return whether a value of ``CUDA_VISIBLE_DEVICES`` hides every GPU."""
     return devices is not None and devices.strip() in ("", "-1", "NoDevFiles")
 
 
@@ -81,6 +84,7 @@ def _broken_driver(error: Exception) -> DeviceUnusable:
 
 
 def driver() -> Driver | None:
+    """Return the installed driver, or None if there is none."""
     with _nvml() as present:
         if not present:
             return None
@@ -89,28 +93,31 @@ def driver() -> Driver | None:
 
 
 def cuda_major() -> int:
-    """The newest CUDA that spanmem has an extra for and the driver runs."""
+    """Return the newest CUDA that spanmem has an extra for and that the driver runs."""
     found = driver()
     return 12 if found and found.cuda_major < 13 else 13
 
 
 def whole_gpus() -> list[DeviceInfo]:
-    """Every GPU of the machine, visible or not, and without its sizes."""
+    """Return every GPU of the machine, visible or not, and without its memory sizes."""
     return [gpu for gpu, _ in _describe_all()]
 
 
 def visible_cards(devices: str | None = None) -> list[DeviceInfo]:
-    """The cards in ``devices``, or else in ``CUDA_VISIBLE_DEVICES``. A MIG GPU gives its slices.
+    """Return the GPUs in ``devices``, or else in ``CUDA_VISIBLE_DEVICES``.
 
-    Indices are nvidia-smi's, that is, in PCI order.
+    A GPU in MIG mode gives its slices. Indices are nvidia-smi's, that is, in PCI order.
     """
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES") if devices is None else devices
     if hides_all(wanted):
         return []
     gpus = _describe_all()
     if wanted is None or not (gpus or devices):
-        return [card for _, usable in gpus for card in usable]
-    return [card for name in wanted.split(",") for card in _select(name.strip(), gpus) if name]
+        return [info for _, usable in gpus for info in usable]
+    selected = []
+    for name in wanted.split(","):
+        selected += _select(name.strip(), gpus) if name else []
+    return selected
 
 
 def _describe_all() -> list[tuple[DeviceInfo, list[DeviceInfo]]]:
@@ -119,14 +126,15 @@ def _describe_all() -> list[tuple[DeviceInfo, list[DeviceInfo]]]:
 
 
 def _select(name: str, gpus: list[tuple[DeviceInfo, list[DeviceInfo]]]) -> list[DeviceInfo]:
+    """Return the usable devices that one entry of ``CUDA_VISIBLE_DEVICES`` names."""
     matches = []
     for gpu, usable in gpus:
         if name == str(gpu.index) or (name.startswith("GPU-") and gpu.uuid.startswith(name)):
             matches.append(usable)
         elif name.startswith("MIG-"):
-            matches += [[card] for card in usable if card.uuid.startswith(name)]
+            matches += [[info] for info in usable if info.uuid.startswith(name)]
     if name and len(matches) != 1:
-        known = ", ".join(f"{card.index} ({card.uuid})" for _, usable in gpus for card in usable)
+        known = ", ".join(f"{info.index} ({info.uuid})" for _, usable in gpus for info in usable)
         raise UnknownDevice(
             f"CUDA_VISIBLE_DEVICES names {name!r}, which is not one GPU here; there are "
             + (known or "none, so leave it out")
@@ -135,7 +143,7 @@ def _select(name: str, gpus: list[tuple[DeviceInfo, list[DeviceInfo]]]) -> list[
 
 
 def _describe(index: int) -> tuple[DeviceInfo, list[DeviceInfo]]:
-    """A GPU, and what can be used of it: itself, or its slices."""
+    """Return a GPU, and what can be used of it: itself, or its MIG slices."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     gpu = DeviceInfo(
@@ -176,10 +184,11 @@ def _near_cpus(handle: Any) -> frozenset[int]:
         words = pynvml.nvmlDeviceGetCpuAffinity(handle, -(-(os.cpu_count() or 1) // 64))
     except pynvml.NVMLError:
         return frozenset()
-    return frozenset(64 * i + bit for i, w in enumerate(words) for bit in range(64) if w >> bit & 1)
+    return frozenset(cpu for cpu in range(64 * len(words)) if words[cpu // 64] >> cpu % 64 & 1)
 
 
 def missing_gpu_packages() -> list[str]:
+    """Return the modules that a GPU needs and that are not installed."""
     missing = []
     for module in ("cupy", "cuda.core", "cuda.bindings"):
         try:
@@ -192,7 +201,7 @@ def missing_gpu_packages() -> list[str]:
 
 
 def install_command() -> str:
-    """The command that adds GPU support for this machine's driver, as the extra does."""
+    """Return the command that adds GPU support for this machine's driver, as the extra does."""
     cuda = cuda_major()
     return (
         f"pip install 'cupy-cuda{cuda}x>=14' 'cuda-core[cu{cuda}]>=1.2' "
@@ -201,11 +210,11 @@ def install_command() -> str:
 
 
 def choose_devices(device: str, devices: str | None = None) -> list[DeviceInfo]:
-    """The cards that the ``device`` setting stands for; none means the CPU."""
+    """Return the GPUs that the ``device`` setting stands for. An empty list means the CPU."""
     if device == "cpu":
         return []
-    cards = visible_cards(devices)
-    if not cards:
+    found = visible_cards(devices)
+    if not found:
         if device == "cuda":
             raise DeviceUnusable(
                 "no GPU is visible; check the NVIDIA driver and CUDA_VISIBLE_DEVICES "
@@ -214,16 +223,16 @@ def choose_devices(device: str, devices: str | None = None) -> list[DeviceInfo]:
         _announce_cpu()
     elif missing := missing_gpu_packages():
         raise DeviceUnusable(
-            f"there is a GPU ({cards[0].name}) but no {' or '.join(missing)}; "
+            f"there is a GPU ({found[0].name}) but no {' or '.join(missing)}; "
             f"run {install_command()}, or choose device='cpu'"
         )
-    for card in cards:
-        if card.capability < OLDEST_CAPABILITY:
+    for info in found:
+        if info.capability < OLDEST_CAPABILITY:
             raise DeviceUnusable(
-                f"GPU {card.index} ({card.name}) is older than compute capability 8.0; "
+                f"GPU {info.index} ({info.name}) is older than compute capability 8.0; "
                 "leave it out of CUDA_VISIBLE_DEVICES, or choose device='cpu'"
             )
-    return cards
+    return found
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Makes a new process's CUDA context while Python is still importing."""
 
-# These run before ``sys.path`` is set, so they can use only the standard library.
+# These run before ``sys.path`` is set, so they can use only the standard library's threads.
 _START = """
 import contextlib, ctypes, threading
 def start_cuda():
@@ -11,5 +11,6 @@ def start_cuda():
             threading.Thread(target=cuda.cuDevicePrimaryCtxRetain, args=first).start()
 """
 FIX_THE_DEVICES = _START + "start_cuda()\n"
-"""After this, a change to the environment no longer changes the devices."""
+"""Code that starts CUDA at once. Later changes to the environment no longer change the devices."""
 IN_THE_BACKGROUND = _START + "threading.Thread(target=start_cuda).start()\n"
+"""Code that starts CUDA on another thread."""

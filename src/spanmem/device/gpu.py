@@ -16,68 +16,71 @@ Event = Any
 
 
 class DriverError(RuntimeError):
+    """A call of the CUDA driver failed."""
+
     def __init__(self, status: Any) -> None:
         super().__init__(f"the CUDA driver answered {status.name}")
         self.out_of_memory = status.name == "CUDA_ERROR_OUT_OF_MEMORY"
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
-    """The value of a ``cuda.bindings.driver`` call, or a `DriverError`."""
+    """Return the value of a ``cuda.bindings.driver`` call, or raise `DriverError`."""
     if answer[0]:
         raise DriverError(answer[0])
     return answer[1] if len(answer) > 1 else None
 
 
-def _cure(error: Exception) -> str:
+def _remedy(error: Exception) -> str:
     if isinstance(error, DriverError) and error.out_of_memory:
         return "Each process needs room there for a context: stop others on it, start fewer ranks"
     return f"Check that the card has room, run {install_command()}"
 
 
 def _torch_cuda() -> Any:
+    """Return ``torch.cuda``, but only if the program has imported torch and used the GPU."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda is not None and cuda.is_initialized() else None
 
 
 class Gpu:
-    """Making one creates the card's CUDA context.
+    """A GPU that this process uses. Making one creates its CUDA context.
 
-    ``home`` is the default stream. ``down`` and ``up`` carry copies to and from the host, so that
-    both directions run at once and beside kernels, and ``across`` those from other ranks.
+    ``d2h_stream`` and ``h2d_stream`` carry copies to and from the host, so that both directions run
+    at once and beside kernels. ``peer_stream`` carries copies from other ranks.
     """
 
-    def __init__(self, card: DeviceInfo, cache_dir: str) -> None:
+    def __init__(self, info: DeviceInfo, cache_dir: str) -> None:
         try:
             import cupy
             from cuda.bindings import driver
 
             self.cupy, self.driver = cupy, driver
             checked(driver.cuInit(0))
-            self.ordinal = self._find(card)
+            self.ordinal = self._find_ordinal(info)
             self._context = checked(driver.cuDevicePrimaryCtxRetain(self.ordinal))
             self.activate()
             self.default_stream = cupy.cuda.Stream.null
-            self.d2h_stream, self.h2d_stream, self.peer_stream = (
-                cupy.cuda.Stream(non_blocking=True) for _ in "123"
-            )
+            self.d2h_stream = cupy.cuda.Stream(non_blocking=True)
+            self.h2d_stream = cupy.cuda.Stream(non_blocking=True)
+            self.peer_stream = cupy.cuda.Stream(non_blocking=True)
             self.multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
         except (ImportError, RuntimeError) as error:
             raise DeviceUnusable(
-                f"cannot start CUDA on GPU {card.index} ({card.name}): {error}. {_cure(error)}, "
+                f"cannot start CUDA on GPU {info.index} ({info.name}): {error}. {_remedy(error)}, "
                 "or choose device='cpu'"
             ) from error
-        self.info = card
+        self.info = info
         self.recorder = Recorder()
         """The recorder of the rank that uses this GPU."""
         self.cache_dir = cache_dir
         self.loaded_code: dict[Hashable, Any] = {}
         """The modules and kernels that `cuda_compiler.load` has put in the context."""
 
-    def _find(self, card: DeviceInfo) -> int:
-        """CUDA's number for a card, which need not be NVML's."""
+    def _find_ordinal(self, info: DeviceInfo) -> int:
+        """Return CUDA's number for a GPU, which need not be NVML's."""
         for ordinal in range(checked(self.driver.cuDeviceGetCount())):
             uuid = bytes(checked(self.driver.cuDeviceGetUuid(ordinal)).bytes)
-            if uuid.hex() == card.uuid[4:].replace("-", ""):
+            if uuid.hex() == info.uuid[4:].replace("-", ""):
                 return ordinal
         raise RuntimeError("CUDA does not list it; set CUDA_VISIBLE_DEVICES to its UUID")
 
@@ -87,7 +90,7 @@ class Gpu:
 
     @contextmanager
     def pushed_context(self) -> Iterator[None]:
-        """`activate`, and then go back to the thread's own device."""
+        """Make this the calling thread's device for a block, and then restore the thread's own."""
         self.driver.cuCtxPushCurrent(self._context)
         try:
             yield
@@ -95,10 +98,11 @@ class Gpu:
             self.driver.cuCtxPopCurrent()
 
     def current_stream(self) -> Stream:
+        """Return CuPy's current stream."""
         return self.cupy.cuda.get_current_stream(self.ordinal)
 
     def torch_stream(self) -> Stream | None:
-        """torch's current stream, if torch is in use and that is not CuPy's too."""
+        """Return torch's current stream, if torch is in use and that is not CuPy's too."""
         if not (cuda := _torch_cuda()):
             return None
         stream = cuda.current_stream(self.ordinal)
@@ -107,7 +111,7 @@ class Gpu:
         return self.cupy.cuda.Stream.from_external(stream)
 
     def callers_streams(self) -> Callable[[], ExitStack]:
-        """Gives contexts in which any thread has the streams that this one has now."""
+        """Return a maker of contexts that give any thread the streams that this one has now."""
         ours, cuda = self.shared_handle(self.current_stream()), _torch_cuda()
         theirs = cuda and cuda.current_stream(self.ordinal)
 
@@ -121,13 +125,14 @@ class Gpu:
         return enter
 
     def shared_handle(self, stream: Stream) -> Stream:
-        """A stream that is behind this one and means the same on every thread.
+        """Return a stream that is ordered after this one, and means the same on every thread.
 
-        The per-thread default stream does not, but the home stream waits for it.
+        The per-thread default stream does not, but the legacy default stream waits for it.
         """
         return self.default_stream if stream.ptr == self.cupy.cuda.Stream.ptds.ptr else stream
 
     def record(self, stream: Stream) -> Event:
+        """Return an event that fires when the work now on a stream has run."""
         event = self.cupy.cuda.Event(disable_timing=True)
         event.record(stream)
         return event

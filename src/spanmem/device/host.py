@@ -1,4 +1,4 @@
-"""The CPUs and memory that this process is allowed, and which CPUs each rank should keep to."""
+"""Finds how many CPUs and how much memory this process is allowed."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def _cgroup_files(controller: str, v1: str, v2: str, root: Path) -> Iterator[Path]:
-    """The limit files of this process's cgroup and of those above it, which bind it too."""
+    """Yield the limit files of this process's cgroup and of those above, which bind it too."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -25,7 +25,7 @@ def _cgroup_files(controller: str, v1: str, v2: str, root: Path) -> Iterator[Pat
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """The machine's memory, or its cgroup's limit where that is lower."""
+    """Return the machine's memory, or its cgroup's limit where that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for file in _cgroup_files("memory", "memory.limit_in_bytes", "memory.max", root):
         if (text := file.read_text().strip()).isdigit():
@@ -34,7 +34,7 @@ def memory_bytes(root: Path = Path("/")) -> int:
 
 
 def core_count(root: Path = Path("/")) -> int:
-    """How many cores this process can keep busy, given its affinity and its cgroup's quota."""
+    """Return how many cores this process can keep busy, given its affinity and CPU quota."""
     limits = [len(os.sched_getaffinity(0))]
     for file in _cgroup_files("cpu", "cpu.cfs_quota_us", "cpu.max", root):
         quota, _, period = file.read_text().strip().partition(" ")
@@ -45,6 +45,6 @@ def core_count(root: Path = Path("/")) -> int:
 
 
 def cpus_near(near: frozenset[int]) -> frozenset[int]:
-    """The allowed CPUs that are near a card; all allowed ones if a scheduler gave us none near."""
+    """Return the allowed CPUs among those near a GPU, or all allowed ones if none is near."""
     allowed = frozenset(os.sched_getaffinity(0))
     return (allowed & near) or allowed

@@ -34,7 +34,7 @@ def _last_error() -> OSError:
 
 
 def reserve_addresses(nbytes: int) -> int:
-    """An address range with no memory behind it, which asks for huge pages once it has some."""
+    """Return an address range with no memory behind it. Once committed it gets huge pages."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     address: int = _libc.mmap(None, nbytes, 0, flags, -1, 0)
     if address == c_void_p(-1).value:
@@ -44,22 +44,23 @@ def reserve_addresses(nbytes: int) -> int:
 
 
 def commit(address: int, nbytes: int) -> bool:
-    """Make reserved addresses usable. False if the system refuses."""
+    """Make reserved addresses usable. Return False if the system refuses."""
     return not _libc.mprotect(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE)
 
 
 def decommit(address: int, nbytes: int) -> None:
+    """Give the memory behind a range back to the system, and keep the addresses."""
     forget_pages(address, nbytes)
     _libc.mprotect(address, nbytes, 0)
 
 
 def forget_pages(address: int, nbytes: int) -> None:
-    """Private memory becomes zeros, and a file's pages stay in the system's cache."""
+    """Drop a range's pages. Private memory becomes zeros, and a file's stay in the page cache."""
     _libc.madvise(address, nbytes, mmap.MADV_DONTNEED)
 
 
 def map_file(address: int, nbytes: int, descriptor: int, *, at_random: bool) -> None:
-    """Over reserved addresses. What is read ``at_random`` is not read ahead."""
+    """Map a file over reserved addresses. One that is read ``at_random`` is not read ahead."""
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
     if _libc.mmap(address, nbytes, access, flags, descriptor, 0) != address:
         raise _last_error()
@@ -71,6 +72,7 @@ def unmap(address: int, nbytes: int) -> None:
 
 
 def resident_file_bytes() -> int:
+    """Return how much of this process's resident memory is mapped files."""
     with open("/proc/self/statm", "rb", buffering=0) as file:
         return int(file.read().split()[2]) * mmap.PAGESIZE
 
@@ -95,12 +97,12 @@ def punch_hole(descriptor: int, offset: int, nbytes: int) -> None:
 
 
 def start_writing_back(descriptor: int) -> None:
-    """Without waiting. A later fsync reports any error."""
+    """Start writing a file's dirty pages, without waiting. A later fsync reports any error."""
     _libc.sync_file_range(descriptor, 0, 0, _START_WRITING)
 
 
 def read_process(pid: int, source: int, target: int, nbytes: int) -> bool:
-    """Copy from another process's memory into ours. False if the system refuses."""
+    """Copy from another process's memory into ours. Return False if the system refuses."""
     span = c_size_t * 2
     while nbytes:  # a call moves less than 2 GiB
         count = _libc.process_vm_readv(pid, span(target, nbytes), 1, span(source, nbytes), 1, 0)
@@ -111,7 +113,7 @@ def read_process(pid: int, source: int, target: int, nbytes: int) -> bool:
 
 
 def rename(source: str, target: str, flags: int) -> None:
-    """renameat2. Raises EINVAL on a file system that lacks the flag."""
+    """Call renameat2, which fails with EINVAL on a file system that lacks the flag."""
     paths = c_char_p(os.fsencode(source)), c_char_p(os.fsencode(target))
     if _libc.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], c_uint(flags)):
         raise _last_error()
@@ -123,7 +125,7 @@ def die_with_parent() -> None:
 
 
 def prefer_numa_node(node: int) -> None:
-    """This thread, and what it starts, takes memory from ``node`` for as long as that has some."""
+    """Have this thread, and what it starts, take memory from ``node`` while that has some."""
     if (call := _SYS_SET_MEMPOLICY.get(os.uname().machine)) is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     mask = (c_ulong * (node // 64 + 1))()

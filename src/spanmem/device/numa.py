@@ -1,4 +1,4 @@
-"""Keeping a rank to the CPUs, memory and network cards that are near each other."""
+"""Binds a rank to CPUs, memory and network cards that are near each other."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from spanmem.device import libc
 
 @dataclass(frozen=True)
 class NumaBinding:
-    """Whatever is empty or None stays unbound. A port reads ``mlx5_0:1``."""
+    """What a rank is bound to. An empty field stays unbound, and a port reads ``mlx5_0:1``."""
 
     cpus: frozenset[int] = frozenset()
     node: int | None = None
@@ -21,7 +21,7 @@ class NumaBinding:
     def around(
         cls, cpus: frozenset[int], kinds: Collection[str], root: Path = Path("/")
     ) -> "NumaBinding":
-        """``kinds`` are among cpu, memory and network.
+        """Return a binding near some CPUs, of those ``kinds`` among cpu, memory and network.
 
         CPUs on several NUMA nodes prefer none, which leaves each thread the one it runs on.
         """
@@ -33,12 +33,13 @@ class NumaBinding:
         )
 
     def variables(self) -> dict[str, str]:
+        """Return the environment variables that keep UCX and NCCL to the ports."""
         names = ",".join(self.ports)
         # Without the "=" NCCL matches prefixes, and takes mlx5_10 for mlx5_1.
         return {"UCX_NET_DEVICES": names, "NCCL_IB_HCA": f"={names}"} if names else {}
 
     def apply(self) -> list[str]:
-        """Bind this thread and what it starts. Returns what the system refused, and why."""
+        """Bind this thread and what it starts. Return what the system refused, and why."""
         refused = []
         if self.cpus:
             try:
@@ -54,7 +55,7 @@ class NumaBinding:
 
 
 def share_of(cpus: Collection[int], rank: int, size: int) -> frozenset[int]:
-    """A contiguous run for each rank; with fewer CPUs than ranks, one CPU each in turn."""
+    """Return a rank's contiguous run of CPUs. With fewer CPUs than ranks, they take turns."""
     ordered, count = sorted(cpus), len(cpus)
     if count < size:
         return frozenset([ordered[rank % count]])
@@ -62,6 +63,7 @@ def share_of(cpus: Collection[int], rank: int, size: int) -> frozenset[int]:
 
 
 def numa_nodes(cpus: frozenset[int], root: Path = Path("/")) -> list[int]:
+    """Return the NUMA nodes that have any of these CPUs."""
     nodes = []
     for file in (root / "sys/devices/system/node").glob("node[0-9]*/cpulist"):
         with contextlib.suppress(OSError, ValueError):
@@ -71,7 +73,7 @@ def numa_nodes(cpus: frozenset[int], root: Path = Path("/")) -> list[int]:
 
 
 def infiniband_ports(nodes: Collection[int], root: Path = Path("/")) -> tuple[str, ...]:
-    """The active ports of the devices on these NUMA nodes."""
+    """Return the active InfiniBand ports of the devices on these NUMA nodes."""
     ports = []
     for state in (root / "sys/class/infiniband").glob("*/ports/*/state"):
         port, device = state.parent, state.parents[2]
@@ -83,6 +85,6 @@ def infiniband_ports(nodes: Collection[int], root: Path = Path("/")) -> tuple[st
 
 
 def _parse_cpus(text: str) -> set[int]:
-    """From the kernel's form, ``0-3,8``."""
+    """Parse a list of CPUs as Linux writes it, such as ``0-3,8``."""
     spans = [span.partition("-") for span in text.strip().split(",") if span]
     return {cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)}

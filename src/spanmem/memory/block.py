@@ -1,4 +1,4 @@
-"""Bytes at a fixed address, freed with their last reference."""
+"""A block is memory at a fixed address, which is freed with its last reference."""
 
 import threading
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _fencing = threading.Lock()
 
 @dataclass(slots=True)
 class BlockRecord:
-    """What a pool needs to take a block back.
+    """What a pool needs to take a block back. It outlives the block.
 
     The memory is reused only after the ``fences`` (an event for each stream that used it) and after
     all work queued on ``stream``. ``owner`` is set for memory borrowed from another library, which
@@ -29,28 +29,29 @@ class BlockRecord:
 class Block:
     """A range of memory, which its pool takes back once nothing refers to the block.
 
-    ``ready`` is the event after which its contents are whole; None if they are already.
+    ``ready`` is the event after which its contents are whole, or None if they are already. While it
+    has ``pins``, it is not evicted.
     """
 
     __slots__ = ("__weakref__", "address", "nbytes", "pins", "ready", "record")
 
-    def __init__(self, nbytes: int, remains: BlockRecord) -> None:
-        self.address = remains.address
+    def __init__(self, nbytes: int, record: BlockRecord) -> None:
+        self.address = record.address
         self.nbytes = nbytes
-        self.record = remains
+        self.record = record
         self.ready: Event | None = None
         self.pins: set[object] = set()
 
     def cover(self, address: int, owner: object) -> None:
-        """Make a charge stand for the memory that it pays for, which ``owner`` keeps alive."""
+        """Point a charge at the memory that it pays for, which ``owner`` keeps alive."""
         self.address = self.record.address = address
         self.record.owner = owner
 
 
 def fence(gpu: Gpu, stream: Stream, blocks: Iterable[Block]) -> Event:
-    """Keep blocks from reuse until the work that is now on a stream has run. Gives that event."""
+    """Keep blocks from reuse until the work now on a stream has run, and return that event."""
     stream = gpu.shared_handle(stream)
-    with _fencing:  # or another thread's earlier event could replace this one
+    with _fencing:  # Otherwise another thread's earlier event could replace this one.
         event = gpu.record(stream)
         for block in blocks:
             block.record.fences[stream.ptr] = event

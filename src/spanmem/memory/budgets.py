@@ -1,4 +1,4 @@
-"""How much memory, and how many cores, a rank gets."""
+"""Chooses how much memory, and how many cores, a rank gets."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ CONTEXT_BYTES = 640 * MiB  # a CUDA context, which lies outside the budget
 
 @dataclass(frozen=True)
 class Budgets:
-    """Bytes. ``device`` is 0 on a CPU, where tables lie in the host tier."""
+    """A rank's budgets in bytes. ``device`` is 0 on a CPU, where tables lie in the host tier."""
 
     device: int
     host: int
@@ -24,21 +24,25 @@ class Budgets:
     def choose(
         cls,
         settings: Settings,
-        card: DeviceInfo | None,
+        gpu: DeviceInfo | None,
         ranks_on_card: int = 1,
         ranks_on_host: int = 1,
         ranks_on_cpus: int | None = None,
     ) -> "Budgets":
+        """Return the budgets that the settings give, or else a rank's share of the machine.
+
+        By default the ranks share half of the host's memory, and 80% of a GPU's.
+        """
         ram = host.memory_bytes()
         default = ram // 2 // ranks_on_host
         host_bytes = _budget("host", settings.host_memory, default, ram, LEAST_HOST_BYTES)
         cores = max(host.core_count() // (ranks_on_cpus or ranks_on_host), 1)
-        if card is None:
+        if gpu is None:
             return cls(0, host_bytes, cores)
-        room = card.free_bytes - ranks_on_card * CONTEXT_BYTES
-        default = max(0, min(card.total_bytes * 4 // 5, room)) // ranks_on_card
+        available = gpu.free_bytes - ranks_on_card * CONTEXT_BYTES
+        default = max(0, min(gpu.total_bytes * 4 // 5, available)) // ranks_on_card
         given = settings.device_memory
-        device_bytes = _budget("device", given, default, card.total_bytes, LEAST_DEVICE_BYTES)
+        device_bytes = _budget("device", given, default, gpu.total_bytes, LEAST_DEVICE_BYTES)
         return cls(device_bytes, host_bytes, cores)
 
 

@@ -1,4 +1,4 @@
-"""Immutable bytes that may lie in any tier, and the holds that keep them still."""
+"""Spillable buffers, and the pins that keep one of their copies in place."""
 
 import enum
 import weakref
@@ -9,20 +9,23 @@ from spanmem.memory.pools.disk import Extent
 
 
 class Tier(enum.Enum):
+    """A kind of memory that has a budget. The disk, below both, has none."""
+
     DEVICE = "device"
     HOST = "host"
 
 
 class Buffer:
-    """Has a copy in at least one tier. Freed with its last reference.
+    """Immutable bytes that have a copy in at least one tier or on the disk.
 
-    Only the manager touches these fields, under its lock. Everyone else takes a `Pin`.
+    A buffer is freed with its last reference. Only the memory manager touches its fields, under its
+    lock. Everyone else takes a `Pin`.
     """
 
     __slots__ = ("__weakref__", "blocks", "extent", "move", "nbytes", "rewritten")
 
     def __init__(self, tier: Tier, copy: Block | Extent) -> None:
-        """``tier`` is that of a block."""
+        """Start with one copy. If that is a block, ``tier`` is where it lies."""
         self.nbytes = copy.nbytes
         self.blocks = {tier: copy} if isinstance(copy, Block) else {}
         self.extent = copy if isinstance(copy, Extent) else None
@@ -33,7 +36,7 @@ class Buffer:
 
 
 class UnmanagedBuffer(Buffer):
-    """Over a caller's own memory, which the manager does not know of and so never moves."""
+    """A buffer over a caller's own memory, which the memory manager never moves."""
 
     __slots__ = ()
 
@@ -42,12 +45,12 @@ Copy = TypeVar("Copy", Block, Block | Extent)
 
 
 class Pin(Generic[Copy]):
-    """Keeps one copy of a buffer where it is, until `release` or until it is collected."""
+    """Keeps one copy of a buffer from eviction, until `release` or until it is collected."""
 
     __slots__ = ("__weakref__", "_mark", "copy", "tier")
 
     def __init__(self, copy: Copy, tier: Tier | None) -> None:
-        """``tier`` is None for the disk."""
+        """Pin a copy in ``tier``, which is None for the disk."""
         self.copy: Copy = copy
         self.tier = tier
         self._mark: object = weakref.ref(self, copy.pins.discard)

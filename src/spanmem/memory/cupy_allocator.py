@@ -1,4 +1,4 @@
-"""CuPy's arrays from the device pool, so that they count against the budget and cause spills."""
+"""Allocates CuPy's arrays from the device pool, so that they count and cause spills."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,9 @@ from spanmem.memory.manager import MemoryManager
 
 
 def allocator(memory: MemoryManager) -> Callable[[int], Any]:
-    """For ``cupy.cuda.set_allocator``. As in CuPy's own pool, memory belongs to the stream that
-    was current when it was allocated.
+    """Return an allocator for ``cupy.cuda.set_allocator``.
+
+    As in CuPy's own pool, memory belongs to the stream that was current when it was allocated.
     """
     gpu = memory.gpu
     assert gpu is not None
@@ -31,12 +32,15 @@ def allocator(memory: MemoryManager) -> Callable[[int], Any]:
 
 
 def caching_allocator(memory: MemoryManager) -> Callable[[int], Any]:
-    """The same, with a pool of CuPy's own in front for arrays so small that ours would take
-    longer to allocate them than a kernel takes to fill them. It is emptied before anything spills.
+    """Return `allocator` with a pool of CuPy's own in front of it, for small arrays.
+
+    Our pool would take longer to allocate those than a kernel takes to fill them. CuPy's is emptied
+    before anything spills.
     """
     assert memory.gpu is not None
     large = allocator(memory)
     cache = memory.gpu.cupy.cuda.MemoryPool(large)
     memory.caches.append(cache.free_all_blocks)
-    small, most = cache.malloc, min(memory.pools[Tier.DEVICE].budget // 256, 16 << 20)
-    return lambda nbytes: small(nbytes) if nbytes <= most else large(nbytes)
+    small = cache.malloc
+    max_small_bytes = min(memory.pools[Tier.DEVICE].budget // 256, 16 << 20)
+    return lambda nbytes: small(nbytes) if nbytes <= max_small_bytes else large(nbytes)

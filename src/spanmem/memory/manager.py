@@ -1,4 +1,4 @@
-"""Finds room within the budgets."""
+"""The memory manager: a rank's pools, and the spilling that keeps them within their budgets."""
 
 import contextlib
 import gc
@@ -23,7 +23,7 @@ from spanmem.memory.spilling.mover import DEVICE, HOST, BufferMover
 from spanmem.memory.spilling.reclaimer import Reclaimer
 from spanmem.stats import Recorder
 
-_Got = TypeVar("_Got")
+_Result = TypeVar("_Result")
 
 
 class MemoryManager(BufferMover):
@@ -59,11 +59,11 @@ class MemoryManager(BufferMover):
         """An RMM resource whose memory counts against the budget already."""
 
     def allocate(self, tier: Tier, nbytes: int) -> Block:
-        """Memory that stays where it is. Spills others first if it must."""
+        """Return a block that stays where it is, spilling buffers first if there is no room."""
         return self._obtain(tier, nbytes, self.pools[tier].try_allocate)
 
     def allocate_anywhere(self, tier: Tier, nbytes: int) -> tuple[Tier, Block | Extent]:
-        """Room in a tier, or if all of it is held then in a lower one."""
+        """Allocate in a tier, or in a lower one if everything in that tier is pinned."""
         for choice in dict.fromkeys((tier, HOST)):
             with contextlib.suppress(OutOfMemory):
                 return choice, self.allocate(choice, nbytes)
@@ -71,20 +71,23 @@ class MemoryManager(BufferMover):
         return HOST, self.disk.allocate(nbytes)
 
     def charge(self, tier: Tier, nbytes: int) -> Block:
-        """Make room for memory that lies outside the pool, for as long as the result is kept."""
+        """Count memory that lies outside the pool, for as long as the result is kept."""
         return self._obtain(tier, nbytes, self.pools[tier].try_charge)
 
-    def retry_on_oom(self, operation: Callable[[], _Got]) -> _Got:
-        """Run an operation that has no effect if it fails; again as the tenant's tasks end."""
+    def retry_on_oom(self, operation: Callable[[], _Result]) -> _Result:
+        """Run an operation that has no effect if it fails.
+
+        In a Dask worker, it is tried again after `OutOfMemory` each time that other tasks end.
+        """
         if self.reclaimer and not self.operations.inside():
-            with contextlib.closing(self._chances()) as chances:
-                for _ in chances:
+            with contextlib.closing(self._attempts()) as attempts:
+                for _ in attempts:
                     with contextlib.suppress(OutOfMemory):
                         return self.operations.leaving_after(operation)
         return self.operations.leaving_after(operation)
 
     def borrow(self, array: arrays.Array) -> Buffer:
-        """A buffer over a contiguous array in the compute tier, which counts while we keep it."""
+        """Return a buffer over a contiguous array in the compute tier, which then counts."""
         pool, address = self.pools[self.compute_tier], arrays.address_of(array)
         if pool.owns(address) or not array.nbytes:
             block = pool.borrowed(address, array.nbytes, array, 0)
@@ -96,7 +99,7 @@ class MemoryManager(BufferMover):
         return self.make_spillable(self.compute_tier, block)
 
     def evict_one(self, tier: Tier, wanted: int = 0) -> bool:
-        """`evict` whatever is needed least, on the way to ``wanted`` bytes of room."""
+        """Evict what is needed least, on the way to ``wanted`` bytes, if anything can go."""
         if tier is HOST and self._evict_first(tier, self._duplicated):
             return True
         if self.reclaimer and self.reclaimer.evict_one(tier):
@@ -108,45 +111,57 @@ class MemoryManager(BufferMover):
         return True
 
     def collect(self) -> None:
-        """Let go now of whatever has been freed."""
+        """Take back now whatever has been freed."""
         self.activate()
         for pool in self.pools.values():
             pool.collect()
         self.disk.collect()
 
     def trim(self) -> None:
-        """Give back all the memory that is not in use."""
+        """Give all the memory that is not in use back to the driver and the system."""
         self.collect()
         for pool in self.pools.values():
             pool.trim()
 
-    def _obtain(self, tier: Tier, nbytes: int, attempt: Callable[[int], _Got | None]) -> _Got:
+    def _obtain(self, tier: Tier, nbytes: int, attempt: Callable[[int], _Result | None]) -> _Result:
+        """Call ``attempt`` until it succeeds, making room in between, or raise `OutOfMemory`."""
         self.activate()
-        if got := attempt(nbytes):
-            return got
+        if result := attempt(nbytes):
+            return result
         if nbytes <= self.pools[tier].budget:
-            with contextlib.closing(self._chances()) as chances:
-                for _ in chances:
-                    if got := self.operations.run(partial(self._make_room, tier, nbytes, attempt)):
-                        return got
-        raise self.pools[tier].shortage(tier.value, nbytes, self._held_bytes(tier))
+            with contextlib.closing(self._attempts()) as attempts:
+                for _ in attempts:
+                    if result := self.operations.run(
+                        partial(self._make_room, tier, nbytes, attempt)
+                    ):
+                        return result
+        raise self.pools[tier].shortage(tier.value, nbytes, self._pinned_bytes(tier))
 
-    def _chances(self) -> Generator[None]:
+    def _attempts(self) -> Generator[None]:
+        """Yield once at once, and again each time that a Dask worker's other tasks end."""
         yield
         # Inside an operation, others may be waiting for this thread.
         if self.reclaimer and not self.operations.inside():
             yield from self.reclaimer.wait_for_retries()
 
     def _make_room(
-        self, tier: Tier, nbytes: int, attempt: Callable[[int], _Got | None], searched: bool = False
-    ) -> _Got | None:
-        """Unless ``searched``, it collects garbage before it gives up, which is slow."""
+        self,
+        tier: Tier,
+        nbytes: int,
+        attempt: Callable[[int], _Result | None],
+        searched: bool = False,
+    ) -> _Result | None:
+        """Evict and wait until ``attempt`` succeeds, or return None if nothing more can be done.
+
+        Unless ``searched``, this collects garbage before it gives up, which is slow.
+        """
         while True:
             seen = self.operations.changes
-            for empty in self.caches if tier is DEVICE else ():
-                empty()
-            if got := attempt(nbytes):
-                return got
+            if tier is DEVICE:
+                for empty_cache in self.caches:
+                    empty_cache()
+            if result := attempt(nbytes):
+                return result
             if self.evict_one(tier, nbytes):
                 continue
             with self._lock:
@@ -154,13 +169,14 @@ class MemoryManager(BufferMover):
                     continue
             if searched or self.operations.will_retry():
                 return None
-            gc.collect()  # views caught in reference cycles
+            gc.collect()  # Views may be caught in reference cycles.
             self.pools[tier].find_dead()
             if self.reclaimer and tier is DEVICE:
                 self.reclaimer.reclaim()
             searched = True
 
     def _pageable(self, nbytes: int) -> Block:
+        """Return ordinary host memory, which overdraws the budget if no room can be made."""
         block = None
         if nbytes <= self._host.budget:
             with contextlib.suppress(OSError):

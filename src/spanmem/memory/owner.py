@@ -1,4 +1,4 @@
-"""What the classes that hold a rank's memory have in common."""
+"""The base of the public classes that own a rank's memory."""
 
 import contextlib
 from abc import abstractmethod
@@ -9,7 +9,7 @@ from spanmem.memory.reservation import refuse_pickling
 
 
 class MemoryOwner:
-    """Leaving its ``with`` block closes it, and it cannot be pickled."""
+    """An object that its ``with`` block closes, and that cannot be pickled."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -33,7 +33,7 @@ _Closable = TypeVar("_Closable", bound=Closable)
 
 @contextlib.contextmanager
 def closed_on_error(value: _Closable) -> Iterator[_Closable]:
-    """While it is being filled. The error's traceback would otherwise keep its memory."""
+    """Close a value if the block that fills it raises. The traceback would keep its memory."""
     try:
         yield value
     except BaseException:

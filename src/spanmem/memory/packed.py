@@ -1,4 +1,4 @@
-"""All that spilling and transports know of a table or an array."""
+"""The form in which a table or an array is spilled and sent."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from spanmem.memory.buffer import Buffer
 
 @dataclass(frozen=True)
 class PackedBuffers:
-    """``header`` says what the buffers mean. ``codec`` says how their bytes are encoded."""
+    """Buffers, a ``header`` that says what they mean, and the ``codec`` of their bytes."""
 
     header: bytes
     buffers: tuple[Buffer, ...]

@@ -1,4 +1,4 @@
-"""Room kept free in a tier, for the caller or for another library."""
+"""Reservations keep part of a budget free, for the caller or for another library."""
 
 import importlib.util
 import weakref
@@ -17,7 +17,7 @@ _entered: ContextVar[tuple["weakref.ref[Reservation]", ...]] = ContextVar(
 
 
 def refuse_pickling(holder: object) -> NoReturn:
-    """The ``__reduce__`` of whatever holds memory."""
+    """Raise the error for pickling an object that holds a rank's memory."""
     raise TypeError(
         f"a {type(holder).__name__} holds its rank's memory and cannot leave it; keep it in "
         "ctx.state between calls, or return plain data such as table.to_arrow()"
@@ -33,13 +33,17 @@ class Reservation:
     def __init__(
         self, memory: MemoryManager, tier: Tier, nbytes: int, _tables: bool = False
     ) -> None:
-        self._pool, self._tables = memory.pools[tier], _tables
+        self._pool = memory.pools[tier]
+        self._covers_tables = _tables
         self._charge: Block | None = memory.charge(tier, nbytes)
         self.nbytes = nbytes
 
-    def _give_back(self, nbytes: int) -> int:
+    def draw(self, pool: TierAccounting, nbytes: int, for_a_table: bool) -> int:
+        """Internal: free up to ``nbytes`` for an allocation in ``pool``, and return how much."""
         charge = self._charge
-        return self._pool.discharge(charge, nbytes) if charge else 0
+        if not charge or pool is not self._pool or (for_a_table and not self._covers_tables):
+            return 0
+        return pool.discharge(charge, nbytes)
 
     def close(self) -> None:
         self._charge = None
@@ -59,30 +63,31 @@ class Reservation:
 def draw_on_reservations(pool: TierAccounting, nbytes: int, *, for_a_table: bool = False) -> None:
     """Free up to ``nbytes`` of the reservations that the caller is inside, for its own use."""
     for reference in _entered.get():
-        reservation = reference()
-        if reservation and reservation._pool is pool and (reservation._tables or not for_a_table):
-            nbytes -= reservation._give_back(nbytes)
+        if reservation := reference():
+            nbytes -= reservation.draw(pool, nbytes, for_a_table)
 
 
 class Memory:
-    """A rank's budgets: ``ctx.memory``."""
+    """A rank's budgets, as ``ctx.memory`` gives them."""
 
     def __init__(self, manager: MemoryManager) -> None:
         self._manager = manager
 
     @property
     def device_budget(self) -> int:
-        """Bytes; 0 on a CPU."""
+        """The device budget in bytes. It is 0 on a CPU."""
         return self._manager.pools[Tier.DEVICE].budget if self._manager.gpu else 0
 
     @property
     def host_budget(self) -> int:
+        """The host budget in bytes."""
         return self._manager.pools[Tier.HOST].budget
 
     @property
     def rmm(self) -> bool:
-        """While it is set, stores that need no mapping take device memory from RMM's current
-        resource. It changes nothing on a CPU.
+        """Whether stores that need no mapping take device memory from RMM's current resource.
+
+        It changes nothing on a CPU.
         """
         return self._manager.rmm
 
@@ -104,6 +109,7 @@ class Memory:
         return Reservation(self._manager, *self.parse_request(size, tier))
 
     def parse_request(self, size: int | float | str, tier: str | None) -> tuple[Tier, int]:
+        """Internal: return the tier and the bytes that the arguments of `reserve` stand for."""
         if tier not in (None, "device", "host"):
             raise ValueError(f"{tier!r} is not a tier to reserve in; choose 'device' or 'host'")
         chosen = Tier.HOST if tier == "host" else self._manager.compute_tier

@@ -1,4 +1,4 @@
-"""An array of any size as buffers that each fit a budget, and back, copying only if it must."""
+"""Splits an array of any size into buffers that each fit a budget, and joins them again."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,8 +17,10 @@ from spanmem.runtime.work import Work, run_operator
 
 
 def split_into_buffers(runtime: Runtime, data: Array, *, snapshot: bool) -> list[Buffer]:
-    """Buffers over the caller's own bytes, which neither count nor spill; or over a copy, which
-    does both. Device memory from elsewhere is always copied, since other ranks could not map it.
+    """Return buffers over the caller's own bytes, or with ``snapshot`` over a copy.
+
+    Only a copy counts against the budget, and can spill. Device memory from outside the pool is
+    always copied, since other ranks could not map it.
     """
     tier = Tier.DEVICE if arrays.on_device(data) else Tier.HOST
     pool = runtime.memory.pools[tier]
@@ -34,14 +36,14 @@ def split_into_buffers(runtime: Runtime, data: Array, *, snapshot: bool) -> list
 
 
 def _block_over(data: Array, ready: Any) -> Block:
-    remains = BlockRecord(arrays.address_of(data), 0, {}, owner=data)
-    block = Block(data.nbytes, remains)
+    record = BlockRecord(arrays.address_of(data), 0, {}, owner=data)
+    block = Block(data.nbytes, record)
     block.ready = ready
     return block
 
 
 def _can_be_kept(runtime: Runtime, buffers: Sequence[Buffer], tier: Tier) -> bool:
-    """Whether the caller may have the buffer itself. Results that pile up get half of a budget."""
+    """Return whether the caller may have the buffer itself. Such results get half a budget."""
     pool, block = runtime.memory.pools[tier], buffers[0].blocks.get(tier)
     ours = len(buffers) == 1 and block is not None and block.record.owner is None
     return (
@@ -52,7 +54,7 @@ def _can_be_kept(runtime: Runtime, buffers: Sequence[Buffer], tier: Tier) -> boo
 
 
 def join_on_host(runtime: Runtime, buffers: Sequence[Buffer], copied: bool) -> Array:
-    """The bytes as a NumPy array, which is the caller's."""
+    """Return the buffers' bytes as one NumPy array, which is the caller's."""
     if not copied and _can_be_kept(runtime, buffers, Tier.HOST):
         return buffer_access.borrow_view(runtime, buffers[0])
     whole, start = np.empty(sum(buffer.nbytes for buffer in buffers), np.uint8), 0
@@ -71,7 +73,7 @@ def _read_whole(runtime: Runtime, buffer: Buffer, target: Array) -> None:
 def join_on_device(
     runtime: Runtime, buffers: Sequence[Buffer], kind: ArrayDescription, copied: bool
 ) -> Any:
-    """The same as a CuPy array or a tensor, ordered on the current stream."""
+    """Return the buffers' bytes as one CuPy array or tensor, ordered on the current stream."""
     gpu = runtime.gpu
     assert gpu is not None
     if not copied and _can_be_kept(runtime, buffers, Tier.DEVICE):

@@ -12,7 +12,7 @@ from spanmem.runtime.work import Work
 
 
 def copy_in(runtime: Runtime, data: Array) -> Buffer:
-    """A buffer with a copy of some bytes, in the tier nearest to where they lie."""
+    """Return a buffer with a copy of some bytes, in the tier nearest to where they lie."""
     return runtime.memory.retry_on_oom(lambda: _copy_in(runtime, data))
 
 
@@ -30,75 +30,76 @@ def _copy_in(runtime: Runtime, data: Array) -> Buffer:
         return runtime.memory.make_spillable(Tier.HOST, block)
 
 
-def _loan_on_device(runtime: Runtime, hold: Pin[Block]) -> list[Block]:
-    """Keep a hold until the result is dropped and the borrower's streams have caught up."""
+def _keep_pinned_for_streams(runtime: Runtime, pin: Pin[Block]) -> list[Block]:
+    """Keep a pin until the result is dropped and the borrower's streams have caught up."""
     gpu, pool = runtime.gpu, runtime.memory.pools[Tier.DEVICE]
     assert gpu is not None
     streams = [stream for stream in (gpu.current_stream(), gpu.torch_stream()) if stream]
-    for stream in streams if hold.copy.ready else ():
-        stream.wait_event(hold.copy.ready)
-    return [pool.keep_until_done(hold, gpu.shared_handle(stream)) for stream in streams]
+    if pin.copy.ready:
+        for stream in streams:
+            stream.wait_event(pin.copy.ready)
+    return [pool.keep_until_done(pin, gpu.shared_handle(stream)) for stream in streams]
 
 
 def borrow_view(runtime: Runtime, buffer: Buffer) -> Array:
-    """A buffer as bytes in the compute tier, ordered on the current stream, with no copy.
+    """Return a buffer's bytes in the compute tier, ordered on the current stream, with no copy.
 
-    The buffer is held, and so counts against the budget, until the array is collected.
+    The buffer is pinned, and so counts against the budget, until the array is collected.
     """
-    hold = runtime.memory.retry_on_oom(
+    pin = runtime.memory.retry_on_oom(
         lambda: runtime.memory.pin(buffer, runtime.memory.compute_tier)
     )
-    owner = _loan_on_device(runtime, hold) if runtime.gpu else hold
-    return arrays.view(hold.copy.address, buffer.nbytes, owner, runtime.gpu)
+    owner = _keep_pinned_for_streams(runtime, pin) if runtime.gpu else pin
+    return arrays.view(pin.copy.address, buffer.nbytes, owner, runtime.gpu)
 
 
 def borrow_host_view(runtime: Runtime, buffer: Buffer) -> Array:
-    """`borrow_view` for the host tier, once the bytes are there. CUDA may refuse to copy from it."""
-    hold = runtime.memory.retry_on_oom(lambda: runtime.memory.pin(buffer, Tier.HOST))
-    if hold.copy.ready:
-        hold.copy.ready.synchronize()
-    return arrays.view(hold.copy.address, buffer.nbytes, hold)
+    """`borrow_view` for the host tier, once the bytes are there. CUDA may refuse to copy it."""
+    pin = runtime.memory.retry_on_oom(lambda: runtime.memory.pin(buffer, Tier.HOST))
+    if pin.copy.ready:
+        pin.copy.ready.synchronize()
+    return arrays.view(pin.copy.address, buffer.nbytes, pin)
 
 
 def to_host_array(runtime: Runtime, buffer: Buffer, *, lending: bool = True) -> Array:
-    """A buffer as a NumPy array that the caller may keep for ever.
+    """Return a buffer as a NumPy array that the caller may keep for ever.
 
-    With ``lending``, on a CPU, this is `borrow_view` while half of the budget is untouched, so results
+    With ``lending``, on a CPU, this is a view while half of the budget is untouched, so results
     that pile up can never take more than that half. Otherwise it is a copy, outside the budget.
     """
-    return runtime.memory.retry_on_oom(lambda: _give(runtime, buffer, lending))
+    return runtime.memory.retry_on_oom(lambda: _to_host_array(runtime, buffer, lending))
 
 
-def _give(runtime: Runtime, buffer: Buffer, lending: bool) -> Array:
+def _to_host_array(runtime: Runtime, buffer: Buffer, lending: bool) -> Array:
     host = runtime.memory.pools[Tier.HOST]
     with runtime.memory.operations:
-        hold = runtime.memory.pin(buffer, Tier.HOST)
-        block = hold.copy
+        pin = runtime.memory.pin(buffer, Tier.HOST)
+        block = pin.copy
         if block.record.owner is not None:
             data = arrays.view(block.address, block.nbytes, block.record.owner)
         elif lending and not runtime.gpu and host.used_bytes <= host.budget // 2:
-            return arrays.view(block.address, block.nbytes, hold)
+            return arrays.view(block.address, block.nbytes, pin)
         else:
             import pyarrow as pa  # its pool reuses memory, where NumPy would fault fresh pages in
 
             data = np.frombuffer(pa.allocate_buffer(block.nbytes), np.uint8)
-            read_into(runtime, hold, 0, data)
+            read_into(runtime, pin, 0, data)
         del block
-        hold.release()
+        pin.release()
         return data
 
 
 def read_into(
-    runtime: Runtime, hold: Pin[Block] | Pin[Block | Extent], offset: int, target: Array
+    runtime: Runtime, pin: Pin[Block] | Pin[Block | Extent], offset: int, target: Array
 ) -> None:
-    """Fill a NumPy array from a held copy in any tier. Blocks until that is done."""
-    source = hold.copy
+    """Fill a NumPy array from a pinned copy in any tier. This blocks until that is done."""
+    source = pin.copy
     if isinstance(source, Extent):
         source.read(offset, target.data)
         return
     if source.ready:
         source.ready.synchronize()
-    if runtime.gpu and hold.tier is Tier.DEVICE:
+    if runtime.gpu and pin.tier is Tier.DEVICE:
         gpu = runtime.gpu
         gpu.copy(arrays.address_of(target), source.address + offset, target.nbytes, gpu.d2h_stream)
         gpu.d2h_stream.synchronize()

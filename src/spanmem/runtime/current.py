@@ -1,4 +1,4 @@
-"""The process's one manager."""
+"""Finds the `Runtime` for code that was given no context."""
 
 import sys
 import threading
@@ -17,16 +17,17 @@ forks.renew(sys.modules[__name__])
 _installed: Runtime | None = None
 _default: Runtime | None = None
 finders: list[Callable[[], Runtime | None]] = []
-"""Each may know a manager for the calling thread, which comes before the process's."""
+"""Functions that may know a runtime for the calling thread, which comes before the process's."""
 
 
-def make_runtime(settings: Settings, card: DeviceInfo | None, budgets: Budgets) -> Runtime:
+def make_runtime(settings: Settings, device: DeviceInfo | None, budgets: Budgets) -> Runtime:
+    """Return a new runtime on a GPU, or with None on the CPU."""
     check_spill_dir(settings.spill_dir)
-    return Runtime(budgets, Gpu(card, settings.cache_dir) if card else None, settings.spill_dir)
+    return Runtime(budgets, Gpu(device, settings.cache_dir) if device else None, settings.spill_dir)
 
 
 def install(runtime: Runtime | None) -> None:
-    """Make a job's manager the current one; None goes back to the default."""
+    """Make a job's runtime the current one. None goes back to the default."""
     global _installed
     _installed = runtime
     if runtime and _default:
@@ -38,14 +39,18 @@ def installed() -> Runtime | None:
 
 
 def current_runtime() -> Runtime:
-    """The running job's manager, or outside any job one made from the environment's settings."""
+    """Return the running job's runtime, or outside any job one with the environment's settings."""
     global _default
-    if found := next(filter(None, (find() for find in finders)), _installed):
+    for find in finders:
+        if found := find():
+            return found
+    if found := _installed:
         return found
     with _lock:
         if _default is None:
             settings = Settings.resolve()
-            card = next(iter(choose_devices(settings.device)), None)
-            _default = make_runtime(settings, card, Budgets.choose(settings, card))
-            _default.memory.rmm, _default.compress = settings.rmm, settings.compress
+            device = next(iter(choose_devices(settings.device)), None)
+            _default = make_runtime(settings, device, Budgets.choose(settings, device))
+            _default.memory.rmm = settings.rmm
+            _default.compress = settings.compress
         return _default

@@ -1,4 +1,4 @@
-"""Memory for stores, which counts against a budget and never moves."""
+"""Memory for stores, which counts against a budget and never moves or spills."""
 
 import contextlib
 import mmap
@@ -23,12 +23,12 @@ _LEAST_MAPPED_BYTES = 128 << 20
 
 
 def unstored_bytes(runtime: Runtime, tier: Tier) -> int:
-    """What stores have left of a budget."""
+    """Return what stores have left of a budget."""
     return runtime.unstored_bytes(tier)
 
 
 def fits(runtime: Runtime, location: str, nbytes: int) -> bool:
-    """Whether that leaves a quarter of the budget to work in."""
+    """Return whether a store of that size would leave a quarter of the budget to work in."""
     tier = _TIERS.get(location)
     return (
         not tier or nbytes <= unstored_bytes(runtime, tier) - runtime.memory.pools[tier].budget // 4
@@ -36,16 +36,17 @@ def fits(runtime: Runtime, location: str, nbytes: int) -> bool:
 
 
 def granule(runtime: Runtime, location: str) -> int:
-    """Shares of a mapping are multiples of this."""
+    """Return the size of which each rank's share of a mapping is a multiple."""
     return (
         device_slabs.granule(runtime.gpu) if runtime.gpu and location == "cuda" else mmap.PAGESIZE
     )
 
 
 class Region:
-    """Zeros at first. It is freed with its last reference, once the GPU is idle.
+    """Zeroed memory for a store, which is freed with its last reference once the GPU is idle.
 
-    It starts as ``nbytes`` of the budget, and `private`, or `create_share` and `map_shares`, give it an address.
+    It starts as ``nbytes`` of the budget. `private` gives it an address, or for a region that ranks
+    share, `create_share` and then `map_shares`.
     """
 
     def __init__(self, runtime: Runtime, location: str, nbytes: int) -> None:
@@ -64,7 +65,7 @@ class Region:
     def private(
         cls, runtime: Runtime, location: str, nbytes: int, *, rmm: bool = False
     ) -> "Region":
-        """For this rank alone. With ``rmm``, device memory is from RMM's current resource."""
+        """Return a region for this rank alone. With ``rmm``, device memory comes from RMM."""
         region = cls(runtime, location, max(nbytes, 1))
         try:
             region._keep_private(rmm)
@@ -74,7 +75,7 @@ class Region:
         return region
 
     def create_share(self) -> int:
-        """Make this rank's share. Gives a descriptor for `map_shares`, valid while the region lives."""
+        """Allocate this rank's share. Return its descriptor, which lasts as long as the region."""
         runtime = self._runtime
         self._charge()
         if not self.nbytes:
@@ -120,13 +121,13 @@ class Region:
         return 0 <= address - self.address < max(self._mapped, self.nbytes)
 
     def page_lock(self) -> None:
-        """In one piece, since CUDA refuses a copy across two."""
+        """Page-lock host memory in one piece, since CUDA refuses a copy across two."""
         if (gpu := self._runtime.gpu) and self.location == "cpu":
             host_slabs.register(gpu, self.address, self._mapped)
             self._undo.callback(gpu.driver.cuMemHostUnregister, self.address)
 
     def drop_mapped_pages(self) -> None:
-        """Leave a file's pages to the system's cache, once too many count as this process's."""
+        """Leave a file's pages to the page cache, once too many count as this process's."""
         most = max(self._runtime.memory.pools[Tier.HOST].budget // 4, _LEAST_MAPPED_BYTES)
         if self.location == "disk" and libc.resident_file_bytes() > self._resident + most:
             libc.forget_pages(self.address, self._mapped)
@@ -176,7 +177,7 @@ class Region:
         self.address, self._mapped = round_up(start, alignment), nbytes
 
     def _touch(self, address: int, nbytes: int) -> None:
-        """Threads fault pages in far faster than pinning does, and on this rank's node."""
+        """Fault pages in on all cores. That is far faster than pinning does it, and NUMA-local."""
         pages, cores = arrays.view(address, nbytes), self._runtime.cores
         step = round_up(-(-nbytes // cores.count), HUGE_PAGE)
         parts = (pages[at : at + step : mmap.PAGESIZE] for at in range(0, nbytes, step))
@@ -190,7 +191,7 @@ class Region:
 
 
 def _free(gpu: Gpu | None, undo: contextlib.ExitStack) -> None:
-    """The collector may call this on any thread, whose own CUDA context must stay current."""
+    """Free a region. The collector may call this on any thread, whose CUDA context must stay."""
     with contextlib.ExitStack() as stack:
         if gpu:
             stack.enter_context(gpu.pushed_context())

@@ -1,10 +1,10 @@
 // Moves a few words between the host and the device with no copy engine.
 #include "../device/kernels/words.cuh"
 
-struct Letter { u64 words[64]; };
+struct WordBatch { u64 words[64]; };
 
-extern "C" __global__ void put_words(const __grid_constant__ Letter letter, u64* target) {
-  target[threadIdx.x] = letter.words[threadIdx.x];
+extern "C" __global__ void put_words(const __grid_constant__ WordBatch batch, u64* target) {
+  target[threadIdx.x] = batch.words[threadIdx.x];
 }
 
 extern "C" __global__ void copy_words(const u64* source, u64* target) {

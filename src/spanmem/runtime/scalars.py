@@ -1,4 +1,4 @@
-"""Calls a CUDA kernel or its Numba twin, which take the same arguments."""
+"""Moves a few words between the host and kernels, without using a copy engine."""
 
 import threading
 from collections.abc import Sequence
@@ -13,63 +13,67 @@ from spanmem.memory.block import Block
 from spanmem.runtime.work import Work
 
 _KERNELS = KernelModule(__file__, cuda_file="scalars.cu")
-_LETTER_WORDS = 64  # as in scalars.cu
-_ANSWER_WORDS = 128
-_threads = threading.local()
+_PARAMETER_WORDS = 64  # as in scalars.cu
+_SCALAR_WORDS = 128
+_per_thread = threading.local()
 
 
 class DeviceScalars:
-    """A few words, zeros at first, that kernels write and the host reads. A thread has one."""
+    """A few words, zeros at first, that kernels write and the host then reads.
+
+    On a GPU they lie in page-locked memory of the thread's, so a thread may use only one at a time.
+    """
 
     def __init__(self, work: Work, count: int = 1) -> None:
         self._work = work
-        if work.gpu and count <= _ANSWER_WORDS:
-            self._words = _mailbox(work.gpu)[:count]
+        if work.gpu and count <= _SCALAR_WORDS:
+            self._words = _thread_scalars(work.gpu)[:count]
         else:
             self._words = work.host_array(count, np.int64) if work.gpu else np.empty(count, "i8")
         self._words[:] = 0
         self.address = arrays.address_of(self._words)
 
     def read(self) -> list[int]:
-        """Waits for what is queued."""
+        """Wait for the queued kernels, and return the words."""
         if self._work.gpu:
             self._work.stream.synchronize()
         words: list[int] = self._words.tolist()
         return words
 
 
-def _mailbox(gpu: Gpu) -> Array:
-    if not hasattr(_threads, "mailbox"):
-        pinned = gpu.cupy.cuda.alloc_pinned_memory(8 * _ANSWER_WORDS)
-        _threads.mailbox = np.frombuffer(pinned, np.int64, _ANSWER_WORDS)
-    return _threads.mailbox
+def _thread_scalars(gpu: Gpu) -> Array:
+    if not hasattr(_per_thread, "scalars"):
+        pinned = gpu.cupy.cuda.alloc_pinned_memory(8 * _SCALAR_WORDS)
+        _per_thread.scalars = np.frombuffer(pinned, np.int64, _SCALAR_WORDS)
+    return _per_thread.scalars
 
 
 def read_words(work: Work, address: int, count: int) -> list[int]:
-    """Words of the compute tier, once what is queued has run."""
+    """Return words from the compute tier, once the queued kernels have run."""
     if work.gpu is None:
         words: list[int] = arrays.view(address, 8 * count).view(np.int64).tolist()
         return words
-    answer = DeviceScalars(work, count)
-    _KERNELS.launch(work, "copy_words", address, answer.address, grid=(1, 1), threads=count)
-    return answer.read()
+    scalars = DeviceScalars(work, count)
+    _KERNELS.launch(work, "copy_words", address, scalars.address, grid=(1, 1), threads=count)
+    return scalars.read()
 
 
 def upload_words(work: Work, rows: Sequence[Sequence[int]]) -> int:
-    """The address of a table of words, for kernels during ``work``."""
+    """Return the address of a table of words, which kernels can read during ``work``."""
     words = [word for row in rows for word in row]
     if work.gpu is None:
         return arrays.address_of(work.keep(np.array(words, np.int64)))
-    # As parameters, since a copy would queue behind any spilled data that is coming back.
-    words += [0] * (-len(words) % _LETTER_WORDS)
+    # They go as kernel parameters, since a copy would queue behind spilled data on its way back.
+    words += [0] * (-len(words) % _PARAMETER_WORDS)
     target = work.allocate(8 * len(words)).address
-    for at in range(0, len(words), _LETTER_WORDS):
-        letter = tuple(words[at : at + _LETTER_WORDS]), target + 8 * at
-        _KERNELS.launch(work, "put_words", *letter, grid=(1, 1), threads=_LETTER_WORDS)
+    for at in range(0, len(words), _PARAMETER_WORDS):
+        arguments = tuple(words[at : at + _PARAMETER_WORDS]), target + 8 * at
+        _KERNELS.launch(work, "put_words", *arguments, grid=(1, 1), threads=_PARAMETER_WORDS)
     return target
 
 
 def allocate_filled(work: Work, nbytes: int, byte: int = 0) -> Block:
+    """Return scratch space in which every byte is ``byte``."""
     block = work.allocate(nbytes)
     if work.gpu is None:
         arrays.view(block.address, nbytes).fill(byte)

@@ -1,4 +1,4 @@
-"""The memory of one operation: its inputs held, its scratch space, its outputs."""
+"""The memory of one operator's call: its pinned inputs, its scratch space and its outputs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 def run_operator(
     runtime: Runtime, operation: Callable[["Work"], _Result], stream: Stream | None = None
 ) -> _Result:
-    """Run an operator in a `Work`; again, alone, if other threads left it too little memory."""
+    """Run an operator in a `Work`, and again alone if other threads left it too little memory."""
 
     def attempt() -> _Result:
         with Work(runtime, stream) as work:
@@ -32,10 +32,10 @@ def run_operator(
 
 
 class Work:
-    """Inside ``with Work(memory) as work``, the addresses that it gives out stay valid.
+    """A scope in which an operator's buffers stay at the addresses that it gives out.
 
-    On a GPU they are valid for whatever is queued on ``work.stream`` (by default the caller's
-    current stream) inside the block, which does not wait for that to run.
+    On a GPU, the addresses are valid for whatever is queued on ``work.stream`` inside the ``with``
+    block, which does not wait for that to run. By default that is the caller's current stream.
     """
 
     def __init__(self, runtime: Runtime, stream: Stream | None = None) -> None:
@@ -43,9 +43,9 @@ class Work:
         self.memory = runtime.memory
         self.gpu = runtime.gpu
         self.stream: Stream = stream or (self.gpu and self.gpu.current_stream())
-        self._holds: list[Pin[Any]] = []
+        self._pins: list[Pin[Any]] = []
         self._blocks: list[tuple[Tier, Block]] = []
-        self._held: dict[Buffer, int] = {}
+        self._addresses: dict[Buffer, int] = {}
         self._kept: list[object] = []
 
     def __enter__(self) -> Self:
@@ -65,17 +65,22 @@ class Work:
             raise
         finally:
             self._blocks.clear()
-            self._held.clear()
-            for hold in self._holds:
-                hold.release()
+            self._addresses.clear()
+            for pin in self._pins:
+                pin.release()
             self.memory.operations.__exit__()
 
     def _fence(self, gpu: Gpu) -> Event:
-        """The pool's device memory needs no fence on the home stream, which orders its reuse."""
-        away = self.stream.ptr != gpu.default_stream.ptr
-        blocks = (
-            b for t, b in self._blocks if away or t is Tier.HOST or b.record.owner is not None
-        )
+        """Keep the blocks from reuse until the kernels have run, and return that event.
+
+        The pool's device memory needs no fence on the default stream, which orders its reuse.
+        """
+        on_side_stream = self.stream.ptr != gpu.default_stream.ptr
+        blocks = [
+            block
+            for tier, block in self._blocks
+            if on_side_stream or tier is Tier.HOST or block.record.owner is not None
+        ]
         return fence(gpu, self.stream, blocks)
 
     def _use(self, tier: Tier, block: Block) -> None:
@@ -84,45 +89,45 @@ class Work:
             self.stream.wait_event(block.ready)
 
     def read(self, buffer: Buffer) -> int:
-        """Bring a buffer to the compute tier, and give its address."""
-        if buffer not in self._held:
-            hold = self.memory.pin(buffer, self.memory.compute_tier)
-            self._holds.append(hold)
-            self._use(self.memory.compute_tier, hold.copy)
-            self._held[buffer] = hold.copy.address
-        return self._held[buffer]
+        """Bring a buffer to the compute tier, and return its address."""
+        if buffer not in self._addresses:
+            pin = self.memory.pin(buffer, self.memory.compute_tier)
+            self._pins.append(pin)
+            self._use(self.memory.compute_tier, pin.copy)
+            self._addresses[buffer] = pin.copy.address
+        return self._addresses[buffer]
 
     def read_in_place(self, ranges: Sequence[tuple[Buffer, int, int]]) -> tuple[list[int], bool]:
-        """Addresses at which a kernel can read each (buffer, offset, length), and whether any is
-        across the bus.
+        """Return an address for each (buffer, offset, length), and whether any is across the bus.
 
-        Buffers stay where they are: kernels read pinned memory directly, and only the ranges are
-        fetched from the disk. Call this after allocating, because it may hold a whole tier.
+        Buffers stay where they are: kernels read page-locked host memory directly, and only the
+        ranges are fetched from the disk. Call this after allocating, because it may pin a whole
+        tier.
         """
-        holds = [self.memory.pin_in_place(buffer) for buffer, _, _ in ranges]
+        pins = [self.memory.pin_in_place(buffer) for buffer, _, _ in ranges]
         free = 0
-        if any(hold.tier is None for hold in holds):
-            for hold in holds:
-                hold.release()
+        if any(pin.tier is None for pin in pins):
+            for pin in pins:
+                pin.release()
             # Room for all of them, since making it can push more of them to the disk.
             size = sum(round_up(length, 16) for _, _, length in ranges)
             free = self.allocate(size, Tier.HOST).address
-            holds = [self.memory.pin_in_place(buffer) for buffer, _, _ in ranges]
-        self._holds += holds
+            pins = [self.memory.pin_in_place(buffer) for buffer, _, _ in ranges]
+        self._pins += pins
         addresses = []
-        for hold, (_, offset, length) in zip(holds, ranges, strict=True):
-            if isinstance(hold.copy, Extent):
-                hold.copy.read(offset, arrays.view(free, length).data)
+        for pin, (_, offset, length) in zip(pins, ranges, strict=True):
+            if isinstance(pin.copy, Extent):
+                pin.copy.read(offset, arrays.view(free, length).data)
                 addresses.append(free)
                 free += round_up(length, 16)
             else:
-                assert hold.tier is not None
-                self._use(hold.tier, hold.copy)
-                addresses.append(hold.copy.address + offset)
-        return addresses, any(hold.tier is not self.memory.compute_tier for hold in holds)
+                assert pin.tier is not None
+                self._use(pin.tier, pin.copy)
+                addresses.append(pin.copy.address + offset)
+        return addresses, any(pin.tier is not self.memory.compute_tier for pin in pins)
 
     def allocate(self, nbytes: int, tier: Tier | None = None) -> Block:
-        """Scratch space in the compute tier, or an output if it is then published."""
+        """Return scratch space, by default in the compute tier. An output starts as this too."""
         tier = tier or self.memory.compute_tier
         draw_on_reservations(self.memory.pools[tier], nbytes, for_a_table=True)
         block = self.memory.allocate(tier, nbytes)
@@ -137,30 +142,31 @@ class Work:
         return value
 
     def host_array(self, count: int, dtype: Any) -> arrays.Array:
-        """A scratch NumPy array. Kernels on a GPU can read and write it too, over the bus."""
+        """Return a scratch NumPy array, which kernels on a GPU can reach too, over the bus."""
         block = self.allocate(count * np.dtype(dtype).itemsize, Tier.HOST)
         return arrays.view(block.address, block.nbytes).view(dtype)
 
     def make_spillable(self, block: Block, tier: Tier | None = None) -> Buffer:
-        """Make an output spillable. What fills it must be queued already."""
+        """Return a buffer over an output. The kernels that fill it must be queued already."""
         tier = tier or self.memory.compute_tier
         self._seal(tier, block)
         return self.memory.make_spillable(tier, block)
 
     def make_parts_spillable(self, block: Block, cuts: list[int]) -> list[Buffer | None]:
-        """Publish the ranges between ``cuts`` as buffers of their own; None for an empty one."""
+        """Return a buffer for each range between ``cuts``, or None for an empty one."""
         tier = self.memory.compute_tier
         self._seal(tier, block)
         parts = self.memory.pools[tier].split(block, cuts)
         return [self.memory.make_spillable(tier, part) if part else None for part in parts]
 
     def _seal(self, tier: Tier, block: Block) -> None:
+        """Hand a block over from the work, to be ready once the queued kernels have run."""
         if self.gpu:
             block.ready = self._fence(self.gpu)
         self._blocks.remove((tier, block))
 
     def arrays_in_budget(self) -> ExitStack:
-        """Inside this context, CuPy's temporaries come from the budget, on any rank."""
+        """Return a context in which CuPy's temporaries come from the budget."""
         stack = ExitStack()
         if self.gpu:
             stack.enter_context(self.gpu.cupy.cuda.using_allocator(allocator(self.runtime.memory)))

@@ -1,6 +1,6 @@
 """Loads, stores and copies at integer addresses, for CPU kernels.
 
-With these a Numba kernel takes the same arguments as its CUDA twin, and is compiled once rather
+With these a Numba kernel takes the same arguments as its CUDA form, and is compiled once rather
 than once for each dtype. None of them needs an aligned address.
 """
 
@@ -22,11 +22,13 @@ def kernel(function: _Function) -> _Function:
 
 
 def inlined(function: _Function) -> _Function:
-    """A `kernel` for other kernels' inner loops."""
+    """Make a `kernel` that is inlined into other kernels' inner loops."""
     return cast(_Function, jit(function, forceinline=True))
 
 
 def _access(word: Any) -> tuple[Any, Any]:
+    """Return the intrinsics that load and store one type at an address."""
+
     def pointer(context: Any, builder: Any, address: Any) -> Any:
         return builder.inttoptr(address, context.get_value_type(word).as_pointer())
 
@@ -72,12 +74,12 @@ def _store_word(typing: Any, words: Any, index: Any, value: Any) -> Any:
 
 
 load_word, store_word = intrinsic(_load_word), intrinsic(_store_word)
-"""Of an array of int64. Given only addresses, LLVM makes a simple loop into slow gathers."""
+"""These index an array of int64. Given bare addresses, LLVM would vectorise with slow gathers."""
 
 
 @inlined
 def load_u8(address: int) -> int:
-    """As an int64, since Numba makes a float of a signed and an unsigned word."""
+    """Load a byte as an int64, since Numba makes a float of a signed and an unsigned word."""
     byte: int = load_i8(address) & 255
     return byte
 
@@ -107,7 +109,7 @@ prefetch = intrinsic(_prefetch)
 
 
 def _high_product(typing: Any, a: Any, b: Any) -> Any:
-    """The upper word of the product of two words, taken as unsigned."""
+    """Define the upper word of the product of two words, taken as unsigned."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wide = ir.IntType(128)

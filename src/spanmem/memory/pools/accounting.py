@@ -1,4 +1,4 @@
-"""What every allocator of a tier keeps: its budget, its charges, and blocks on their way back."""
+"""The accounting that every allocator of a tier shares: its budget, charges and freed blocks."""
 
 import threading
 import weakref
@@ -15,10 +15,10 @@ _NO_OWNER = object()  # stands in for the owner of a charge that covers no memor
 
 
 class TierAccounting(ABC):
-    """Never spills: where a request does not fit it says so, and the manager makes room.
+    """The base of a tier's allocator. It never spills, but says when a request does not fit.
 
-    Device memory is ordered on the GPU's home stream: another stream must wait for that one before
-    it uses a new block. Host memory can be written at once.
+    Device memory is ordered on the GPU's default stream: another stream must wait for that one
+    before it uses a new block. Host memory can be written at once.
     """
 
     def __init__(self, budget: int, gpu: Gpu | None) -> None:
@@ -34,6 +34,7 @@ class TierAccounting(ABC):
         self._retired: deque[weakref.ref[Block]] = deque()
         """The blocks that have died. That may happen on any thread, and under any lock."""
         self._fenced: dict[weakref.ref[Block], BlockRecord] = {}
+        """The blocks that have died, but that a stream may still be using."""
         self._torn = False
         """Set during each change under the lock, and so left set by one that was cut short."""
         forks.guard(self, forks.BOOKKEEPING)
@@ -42,19 +43,19 @@ class TierAccounting(ABC):
     @property
     @abstractmethod
     def used_bytes(self) -> int:
-        """What counts against the budget."""
+        """The bytes that count against the budget."""
 
     @abstractmethod
     def busy_bytes(self) -> int:
-        """The part of `used_bytes`, charges aside, that cannot be given back now."""
+        """Return the part of `used_bytes`, charges aside, that cannot be given back now."""
 
     @abstractmethod
     def owns(self, address: int) -> bool:
-        """Whether the memory at an address counts already."""
+        """Return whether the memory at an address counts against the budget already."""
 
     @abstractmethod
     def try_allocate(self, nbytes: int) -> Block | None:
-        """May wait for the GPU to finish with memory that is already freed."""
+        """Return a block, or None if it does not fit. This may wait for the GPU to free memory."""
 
     @abstractmethod
     def split(self, block: Block, cuts: list[int]) -> list[Block | None]:
@@ -82,7 +83,7 @@ class TierAccounting(ABC):
                 return None
 
     def overdraw(self, nbytes: int) -> Block:
-        """Charge for memory that is taken already, room or no room. Never waits."""
+        """Charge for memory that is taken already, even beyond the budget. This never waits."""
         return self.borrowed(0, nbytes, _NO_OWNER, nbytes)
 
     def discharge(self, charge: Block, nbytes: int) -> int:
@@ -108,7 +109,7 @@ class TierAccounting(ABC):
             self.charged_bytes += charge
         return block
 
-    def collect(self, patience: float = 0.1) -> None:
+    def collect(self, timeout: float = 0.1) -> None:
         """Take freed blocks back, and let go of the owners of borrowed ones."""
         if not (self._retired or self._fenced or self._torn):
             return
@@ -116,7 +117,7 @@ class TierAccounting(ABC):
         locked: list[bool] = []
         try:
             # Unlike an assignment, this cannot be interrupted between locking and noting it.
-            locked.extend(map(self._lock.acquire, [True], [patience]))
+            locked.extend(map(self._lock.acquire, [True], [timeout]))
             if locked == [True]:
                 self._begin_change()
                 self._torn = False
@@ -134,30 +135,31 @@ class TierAccounting(ABC):
         while self._await_fenced():
             self.collect()
 
-    def shortage(self, tier: str, nbytes: int, held: int) -> OutOfMemory:
-        """The error for a request that failed while buffers of ``held`` bytes were in use."""
+    def shortage(self, tier: str, nbytes: int, pinned: int) -> OutOfMemory:
+        """Return the error for a request that failed while ``pinned`` bytes were pinned."""
         busy = self.busy_bytes()
         message = (
             f"cannot get {format_size(nbytes)} of {tier} memory from a budget of "
             f"{format_size(self.budget)}: reservations and borrowed inputs hold "
-            f"{format_size(self.charged_bytes)}, tables and results in use {format_size(held)}, and "
-            f"arrays and working space {format_size(max(busy - held, 0))}"
+            f"{format_size(self.charged_bytes)}, tables and results in use {format_size(pinned)}, "
+            f"and arrays and working space {format_size(max(busy - pinned, 0))}"
         )
         if tier == "device" and self._has_room(busy + nbytes):
             return OutOfMemory(f"{message}. Something else has filled the GPU; stop it")
         return OutOfMemory(f"{message}. Raise {tier}_memory, or hold less at once")
 
     def _has_room(self, nbytes: int) -> bool:
-        """Whether the budget certainly allows that much beside the charges."""
+        """Return whether the budget certainly allows that much beside the charges."""
         return False
 
     def _await_fenced(self) -> bool:
-        """Wait until the oldest freed block is reusable; False if no block is on its way."""
-        for remains in list(self._fenced.values())[:1]:
-            for event in list(remains.fences.values()):
-                event.synchronize()
-            return True
-        return bool(self._retired)
+        """Wait until the oldest freed block is reusable. Return False if there is none."""
+        fenced = list(self._fenced.values())
+        if not fenced:
+            return bool(self._retired)
+        for event in list(fenced[0].fences.values()):
+            event.synchronize()
+        return True
 
     def _watch(self, block: Block) -> weakref.ref[Block]:
         """Make the block's key in ``_outstanding``, which queues itself when the block dies."""
@@ -169,8 +171,8 @@ class TierAccounting(ABC):
         """Return at least that much idle memory to the system, or else none."""
         return False
 
-    def _take_back(self, remains: BlockRecord) -> None:
-        """Reuse a block that is not borrowed. A ledger that only borrows never gets one."""
+    def _take_back(self, record: BlockRecord) -> None:
+        """Reuse a block that is not borrowed. A pool that only borrows never gets one."""
         raise NotImplementedError
 
     def _rebuild(self) -> None:
@@ -188,23 +190,24 @@ class TierAccounting(ABC):
                 del self._fenced[key]
         while self._retired:
             key = self._retired.popleft()
-            remains = self._outstanding.get(key)
-            if remains is None or key in self._fenced:
+            record = self._outstanding.get(key)
+            if record is None or key in self._fenced:
                 continue
-            if remains.stream is not None and self._gpu:
-                remains.fences[remains.stream.ptr] = self._gpu.record(remains.stream)
-            if not self._reclaim(key, remains):
-                self._fenced[key] = remains
+            if record.stream is not None and self._gpu:
+                record.fences[record.stream.ptr] = self._gpu.record(record.stream)
+            if not self._reclaim(key, record):
+                self._fenced[key] = record
 
-    def _reclaim(self, key: weakref.ref[Block], remains: BlockRecord) -> bool:
-        if remains.fences and not all(event.done for event in remains.fences.values()):
+    def _reclaim(self, key: weakref.ref[Block], record: BlockRecord) -> bool:
+        """Take a freed block back, unless a stream still uses it. Return whether that was done."""
+        if record.fences and not all(event.done for event in record.fences.values()):
             return False
-        if remains.owner is None:
+        if record.owner is None:
             del self._outstanding[key]
-            self._take_back(remains)
+            self._take_back(record)
         else:
             with self._charging:
                 del self._outstanding[key]
-                self.charged_bytes -= remains.nbytes
-            remains.owner = None  # it may hold a block of ours, which then joins the queue
+                self.charged_bytes -= record.nbytes
+            record.owner = None  # it may hold a block of ours, which then joins the queue
         return True

@@ -26,10 +26,12 @@ def _map(gpu: Gpu, address: int, nbytes: int, handle: Any) -> None:
 
 
 def _by_descriptor(gpu: Gpu) -> Any:
+    """Return CUDA's name for sharing memory through file descriptors."""
     return gpu.driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
 def _shareable(gpu: Gpu) -> Any:
+    """Return the properties of device memory that other processes can map."""
     driver = gpu.driver
     kind = driver.CUmemAllocationProp()
     kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -40,12 +42,13 @@ def _shareable(gpu: Gpu) -> Any:
 
 
 def granule(gpu: Gpu) -> int:
+    """Return the size of which every mapping of device memory is a multiple."""
     least = gpu.driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
     return int(checked(gpu.driver.cuMemGetAllocationGranularity(_shareable(gpu), least)))
 
 
 def create_shared(gpu: Gpu, nbytes: int) -> int:
-    """A descriptor of new memory, which lasts while it is open or mapped anywhere."""
+    """Return a descriptor of new memory, which lasts while it is open or mapped anywhere."""
     try:
         handle = checked(gpu.driver.cuMemCreate(nbytes, _shareable(gpu), 0))
     except DriverError as error:
@@ -59,12 +62,14 @@ def create_shared(gpu: Gpu, nbytes: int) -> int:
 
 
 def reserve(gpu: Gpu, nbytes: int, undo: ExitStack) -> int:
+    """Reserve device addresses, which ``undo`` frees."""
     address = int(checked(gpu.driver.cuMemAddressReserve(nbytes, 0, 0, 0)))
     undo.callback(gpu.driver.cuMemAddressFree, address, nbytes)
     return address
 
 
 def map_shared(gpu: Gpu, address: int, nbytes: int, descriptor: int, undo: ExitStack) -> None:
+    """Map the memory of a descriptor over reserved addresses, until ``undo`` is closed."""
     handle = checked(gpu.driver.cuMemImportFromShareableHandle(descriptor, _by_descriptor(gpu)))
     undo.callback(gpu.driver.cuMemRelease, handle)
     _map(gpu, address, nbytes, handle)
@@ -72,10 +77,11 @@ def map_shared(gpu: Gpu, address: int, nbytes: int, descriptor: int, undo: ExitS
 
 
 class DeviceSlabs:
-    """A slab keeps its number when it moves, so another process needs to import it only once.
+    """The `Slabs` of the device pool.
 
-    Each of ``on_release`` gets the number of a slab that is about to go back to the driver. The
-    memory is free only once they return with the slab unmapped everywhere else.
+    A slab keeps its number when it moves, so another process needs to import it only once. Each of
+    ``on_release`` gets the number of a slab that is about to go back to the driver. The memory is
+    free only once they return with the slab unmapped everywhere else.
     """
 
     def __init__(self, budget: int, gpu: Gpu) -> None:
@@ -90,7 +96,7 @@ class DeviceSlabs:
         self._numbers: dict[int, int] = {}
         self._handles: dict[int, Any] = {}
 
-    def back(self, place: int) -> bool:
+    def back(self, slot: int) -> bool:
         number = next(self._counter)
         try:
             handle = checked(self._gpu.driver.cuMemCreate(self.size, self._kind, 0))
@@ -99,22 +105,22 @@ class DeviceSlabs:
                 return False
             raise
         self._handles[number] = handle
-        self._numbers[place] = number
-        self._map(place)
+        self._numbers[slot] = number
+        self._map(slot)
         return True
 
     def wait(self, first: int, last: int) -> None:
-        """Slabs are usable as soon as they are backed."""
+        """Return at once, since device slabs are usable as soon as they are backed."""
 
-    def release(self, place: int) -> None:
-        if place not in self._numbers:
+    def release(self, slot: int) -> None:
+        if slot not in self._numbers:
             return
-        self._unmap(place)
-        number = self._numbers[place]
+        self._unmap(slot)
+        number = self._numbers[slot]
         for callback in self.on_release:
             callback(number)
         handle = self._handles[number]
-        del self._numbers[place], self._handles[number]
+        del self._numbers[slot], self._handles[number]
         checked(self._gpu.driver.cuMemRelease(handle))
 
     def move(self, source: int, target: int) -> bool:
@@ -124,34 +130,36 @@ class DeviceSlabs:
         self._map(target)
         return True
 
-    def _map(self, place: int) -> None:
-        handle = self._handles[self._numbers[place]]
-        _map(self._gpu, self.base + place * self.size, self.size, handle)
+    def _map(self, slot: int) -> None:
+        handle = self._handles[self._numbers[slot]]
+        _map(self._gpu, self.base + slot * self.size, self.size, handle)
 
-    def _unmap(self, place: int) -> None:
-        """After an error the place may have no mapping, which the driver calls an invalid value."""
+    def _unmap(self, slot: int) -> None:
+        """Unmap a slot. After an error it may have no mapping, an "invalid value" to CUDA."""
         driver = self._gpu.driver
         self._gpu.default_stream.synchronize()  # freed memory may still be in use on that stream
-        answer = driver.cuMemUnmap(self.base + place * self.size, self.size)
+        answer = driver.cuMemUnmap(self.base + slot * self.size, self.size)
         if answer[0] != driver.CUresult.CUDA_ERROR_INVALID_VALUE:
             checked(answer)
 
     def behind(self, address: int, nbytes: int) -> list[int]:
-        """The numbers of the slabs under a range."""
+        """Return the numbers of the slabs under a range."""
         start = address - self.base
-        places = range(start // self.size, -(-(start + nbytes) // self.size))
-        return [self._numbers[place] for place in places]
+        slots = range(start // self.size, -(-(start + nbytes) // self.size))
+        return [self._numbers[slot] for slot in slots]
 
     def export(self, number: int) -> int:
-        """A file descriptor for a slab, which the caller closes."""
+        """Return a file descriptor for a slab, which the caller closes."""
         self._gpu.activate()
         export = self._gpu.driver.cuMemExportToShareableHandle
         return int(checked(export(self._handles[number], _by_descriptor(self._gpu), 0)))
 
 
 class Mirror:
-    """Another process's `DeviceSlabs`, each mapped at the place that it has there. So a block is in
-    one piece here too, and takes one copy. Calls raise `DriverError` where that cannot be done.
+    """Maps another process's `DeviceSlabs`, each at the slot that it has there.
+
+    So a block is in one piece here too, and takes one copy. Calls raise `DriverError` where mapping
+    is not possible.
     """
 
     def __init__(self, gpu: Gpu, size: int, count: int) -> None:
@@ -162,27 +170,27 @@ class Mirror:
         self._lock = threading.Lock()
 
     def adopt(self, number: int, descriptor: int) -> None:
+        """Import a slab from its file descriptor, unless it is imported already."""
         adopt = self._gpu.driver.cuMemImportFromShareableHandle
         with self._lock:
             if number not in self.handles:
                 self.handles[number] = checked(adopt(descriptor, _by_descriptor(self._gpu)))
 
     def arrange(self, first: int, numbers: list[int]) -> None:
-        """Put adopted slabs at the places from ``first`` on."""
+        """Map imported slabs at the slots from ``first`` on."""
         with self._lock:
-            for place, number in enumerate(numbers, first):
-                if self._numbers.get(place) != number:
-                    self._clear(place)
-                    _map(
-                        self._gpu, self.base + place * self._size, self._size, self.handles[number]
-                    )
-                    self._numbers[place] = number
+            for slot, number in enumerate(numbers, first):
+                if self._numbers.get(slot) != number:
+                    self._clear(slot)
+                    _map(self._gpu, self.base + slot * self._size, self._size, self.handles[number])
+                    self._numbers[slot] = number
 
     def forget(self, number: int) -> None:
+        """Unmap and release a slab, so that its owner can free it."""
         self._gpu.activate()
         with self._lock:
-            for place in [place for place, found in self._numbers.items() if found == number]:
-                self._clear(place)
+            for slot in [slot for slot, found in self._numbers.items() if found == number]:
+                self._clear(slot)
             if number in self.handles:
                 checked(self._gpu.driver.cuMemRelease(self.handles.pop(number)))
 
@@ -192,6 +200,6 @@ class Mirror:
             self.forget(number)
         checked(self._gpu.driver.cuMemAddressFree(self.base, self._size * self._count))
 
-    def _clear(self, place: int) -> None:
-        if self._numbers.pop(place, None) is not None:
-            checked(self._gpu.driver.cuMemUnmap(self.base + place * self._size, self._size))
+    def _clear(self, slot: int) -> None:
+        if self._numbers.pop(slot, None) is not None:
+            checked(self._gpu.driver.cuMemUnmap(self.base + slot * self._size, self._size))

@@ -28,7 +28,7 @@ def is_disk_full(error: OSError) -> bool:
 
 
 class Extent:
-    """Bytes in the spill file, freed with their last reference."""
+    """A range of the spill file, which is freed with its last reference."""
 
     __slots__ = ("__weakref__", "_checksums", "_disk", "_file", "_start", "nbytes", "pins")
 
@@ -68,7 +68,7 @@ class Extent:
             )
 
 
-def _room_for(nbytes: int) -> int:
+def _space_for(nbytes: int) -> int:
     return round_up(max(nbytes, 1), _PAGE)
 
 
@@ -78,16 +78,18 @@ def _checksums(data: memoryview) -> "array[int]":
 
 
 class DiskPool:
+    """Allocates extents in a rank's spill file, which it opens on first use."""
+
     def __init__(self, spill_dir: str | None, recorder: Recorder) -> None:
         self.folder = SpillFolder.choose(spill_dir)
         self._recorder = recorder
         self.limit: int | None = None
-        """Dask's ``max-spill``."""
+        """The most bytes that may be spilled, from Dask's ``max-spill``."""
         self._start_afresh()
         forks.in_child(self, DiskPool._start_afresh)
 
     def _start_afresh(self) -> None:
-        """A forked process must too, or it would overwrite and free its parent's extents."""
+        """Forget the file. A forked process must, or it would overwrite its parent's extents."""
         self._outstanding: dict[weakref.ref[Extent], range] = {}
         self._retired: deque[weakref.ref[Extent]] = deque()
         self._lock = threading.Lock()
@@ -99,9 +101,9 @@ class DiskPool:
         self._free = FreeRanges()
         self._free.add(0, 1 << 62)
         self.used_bytes = 0
-        for key, room in self._outstanding.items():
-            self._free.remove(room.start, room.stop)
-            self.used_bytes += len(room)
+        for key, space in self._outstanding.items():
+            self._free.remove(space.start, space.stop)
+            self.used_bytes += len(space)
             if key() is None:
                 self._retired.append(key)
         self._torn = False
@@ -113,7 +115,7 @@ class DiskPool:
                 f"spills to {self.folder} have reached their limit of {format_size(self.limit)}; "
                 "raise distributed.worker.memory.max-spill, or the memory budgets"
             )
-        size = _room_for(nbytes)
+        size = _space_for(nbytes)
         with self._lock:
             if self._torn:
                 self._rebuild()
@@ -138,7 +140,7 @@ class DiskPool:
                 position, data = position + count, data[count:]
 
     def read(self, file: IO[bytes], position: int, target: memoryview) -> bool:
-        """False if the file ends too soon."""
+        """Fill ``target`` from the file. Return False if the file ends too soon."""
         with self._recorder.span("disk read"):
             while len(target):
                 if not (count := os.preadv(file.fileno(), [target], position)):
@@ -156,12 +158,12 @@ class DiskPool:
             self._torn = True
             while self._retired:
                 key = self._retired.popleft()
-                if self._file and (room := self._outstanding.get(key)):
+                if self._file and (space := self._outstanding.get(key)):
                     if len(self._outstanding) > 1:
-                        libc.punch_hole(self._file.fileno(), room.start, len(room))
+                        libc.punch_hole(self._file.fileno(), space.start, len(space))
                     del self._outstanding[key]
-                    self._free.add(room.start, room.stop)
-                    self.used_bytes -= len(room)
+                    self._free.add(space.start, space.stop)
+                    self.used_bytes -= len(space)
             if self._file and not self._outstanding:
                 file, self._file = self._file, None
                 file.close()
@@ -169,6 +171,7 @@ class DiskPool:
 
     @contextmanager
     def naming_the_folder(self) -> Iterator[None]:
+        """Turn the system's errors in a block into ones that name the spill folder."""
         try:
             yield
         except DiskFull:

@@ -14,6 +14,7 @@ _PINNING_THREADS = 8
 
 
 def register(gpu: Gpu, address: int, nbytes: int) -> None:
+    """Page-lock host memory, and map it for the GPU."""
     gpu.activate()
     flags = gpu.driver.CU_MEMHOSTREGISTER_PORTABLE | gpu.driver.CU_MEMHOSTREGISTER_DEVICEMAP
     try:
@@ -23,8 +24,10 @@ def register(gpu: Gpu, address: int, nbytes: int) -> None:
 
 
 class HostSlabs:
-    """Pinning is several times faster than ``cudaHostAlloc``: threads fault huge pages in, and
-    the driver only has to register them. It runs in the background, from `back` to `wait`.
+    """The `Slabs` of the host pool.
+
+    Pinning them is several times faster than ``cudaHostAlloc``: threads fault huge pages in, and
+    the driver only has to register them. That runs in the background, from `back` to `wait`.
     """
 
     def __init__(self, budget: int, gpu: Gpu | None) -> None:
@@ -34,13 +37,13 @@ class HostSlabs:
         self._threads = ThreadPool("pin", _PINNING_THREADS)
         self._pinning: dict[int, Future[None]] = {}
 
-    def back(self, place: int) -> bool:
-        address = self.base + place * self.size
+    def back(self, slot: int) -> bool:
+        address = self.base + slot * self.size
         if not libc.commit(address, self.size):
             return False
         if self._gpu:
             # Noted before the work starts, so that `release` can always wait for it or cancel it.
-            pinning = self._pinning[place] = Future()
+            pinning = self._pinning[slot] = Future()
             self._threads.submit(self._pin, self._gpu, address, pinning)
         return True
 
@@ -57,15 +60,15 @@ class HostSlabs:
 
     def wait(self, first: int, last: int) -> None:
         if self._gpu:
-            for place in range(first, last + 1):
-                self._pinning[place].result()
+            for slot in range(first, last + 1):
+                self._pinning[slot].result()
 
-    def release(self, place: int) -> None:
-        address = self.base + place * self.size
-        pinning = self._pinning.get(place)
+    def release(self, slot: int) -> None:
+        address = self.base + slot * self.size
+        pinning = self._pinning.get(slot)
         if self._gpu and pinning:
             pinned = not pinning.cancel() and pinning.exception() is None
-            del self._pinning[place]
+            del self._pinning[slot]
             if pinned:
                 checked(self._gpu.driver.cuMemHostUnregister(address))
         libc.decommit(address, self.size)

@@ -1,4 +1,4 @@
-"""The free parts of an address space or a file."""
+"""Tracks the free parts of an address space or a file."""
 
 from bisect import bisect_left, bisect_right, insort
 
@@ -24,7 +24,7 @@ class FreeRanges:
         self._insert(before, end)
 
     def start_of_run(self, position: int) -> int:
-        """Where the free bytes just before ``position`` begin; ``position`` if there are none."""
+        """Return where the free bytes just before ``position`` begin, or else ``position``."""
         index = bisect_left(self._starts, position) - 1
         if index >= 0 and self._ends[self._starts[index]] >= position:
             return self._starts[index]
@@ -38,7 +38,7 @@ class FreeRanges:
         self._insert(end, last)
 
     def take(self, nbytes: int) -> int | None:
-        """Take from the start of the smallest range that fits."""
+        """Take from the start of the smallest range that fits. Return that start, or None."""
         index = bisect_left(self._by_size, (nbytes, 0))
         if index == len(self._by_size):
             return None

@@ -1,4 +1,4 @@
-"""One budget with RMM: the device tier on one of its resources, or a resource on the tier."""
+"""Shares one budget with RMM: either our device tier draws on RMM, or RMM draws on the tier."""
 
 import contextlib
 import itertools
@@ -24,8 +24,10 @@ class _Allocation:
 
 
 class RmmPool(TierAccounting):
-    """Allocates from ``resource``. ``meter`` is a ``LimitingResourceAdaptor`` below that, which
-    holds RMM's other users to the budget too. No other process can map this memory.
+    """A device pool that allocates from an RMM ``resource``. No other process can map it.
+
+    ``meter`` is a ``LimitingResourceAdaptor`` below that resource, which holds RMM's other users to
+    the budget too.
     """
 
     def __init__(self, budget: int, gpu: Gpu, resource: Any, meter: Any) -> None:
@@ -40,7 +42,7 @@ class RmmPool(TierAccounting):
         return int(self._meter.get_allocated_bytes())
 
     def owns(self, address: int) -> bool:
-        """RMM cannot be asked, and counting its memory twice would halve the budget."""
+        """Return True, since RMM cannot be asked, and counting twice would halve the budget."""
         return True
 
     def try_allocate(self, nbytes: int) -> Block | None:
@@ -55,7 +57,7 @@ class RmmPool(TierAccounting):
                 return None
 
     def split(self, block: Block, cuts: list[int]) -> list[Block | None]:
-        """The memory goes back to RMM with the last of the parts."""
+        """Split a block, whose memory goes back to RMM with the last of the parts."""
         parts: list[Block | None] = []
         for start, end in itertools.pairwise(cuts):
             part = None
@@ -67,7 +69,7 @@ class RmmPool(TierAccounting):
 
 
 def resource_over(gpu: Gpu, allocate: Callable[[Tier, int], Block]) -> Any:
-    """An RMM resource whose allocations come from a manager, and so cause spills."""
+    """Return an RMM resource whose allocations come from spanmem, and so cause spills."""
     import rmm
 
     runtime = gpu.cupy.cuda.runtime
@@ -91,6 +93,6 @@ def resource_over(gpu: Gpu, allocate: Callable[[Tier, int], Block]) -> Any:
 
 
 def _side_stream(stream: Any) -> int:
-    """0 for the three default streams, which the home stream is in order with."""
+    """Return a stream's handle, or 0 for CUDA's default streams, which need no ordering."""
     handle: int = stream.__cuda_stream__()[1]
     return handle if handle > 2 else 0

@@ -18,52 +18,55 @@ from spanmem.memory.pools.ranges import FreeRanges, round_up
 
 
 class Slabs(Protocol):
-    """Real memory for ``count`` places of ``size`` bytes each, from address ``base``."""
+    """Provides real memory for ``count`` slots of ``size`` bytes each, from address ``base``."""
 
     base: int
     size: int
     count: int
 
-    def back(self, place: int) -> bool:
-        """Put memory behind a place; False if there is none. It may be usable only after `wait`."""
+    def back(self, slot: int) -> bool:
+        """Put memory behind a slot, usable after `wait`. Return False if there is none."""
 
-    def wait(self, first: int, last: int) -> None: ...
+    def wait(self, first: int, last: int) -> None:
+        """Wait until the slots from ``first`` to ``last`` are usable."""
 
-    def release(self, place: int) -> None:
-        """Give back whatever is behind a place, even after a call that failed halfway."""
+    def release(self, slot: int) -> None:
+        """Give back whatever is behind a slot, even after a call that failed halfway."""
 
     def move(self, source: int, target: int) -> bool:
         """`release` and then `back`, more cheaply where that can be done."""
 
 
 def plan_slabs(budget: int, smallest: int) -> tuple[int, int]:
-    """The size of a slab and the number of places for a budget."""
+    """Return the size of a slab, and the number of slots, for a budget."""
     size = min(max(1 << (budget // 64).bit_length() - 1, smallest), 64 << 20)
     return size, 4 * (budget // size)
 
 
 class SlabPool(TierAccounting):
+    """Allocates blocks from a range of addresses, whose slots it backs with slabs on demand."""
+
     def __init__(self, budget: int, slabs: Slabs, gpu: Gpu | None) -> None:
         super().__init__(budget, gpu)
         self.slabs = slabs
         self._free = FreeRanges()
         self._backed = np.zeros(slabs.count, bool)
-        """Set before a place gets memory, and cleared only after it has lost it."""
+        """Set before a slot gets memory, and cleared only after it has lost it."""
         self._backed_bytes = 0
-        self._users = np.zeros(slabs.count, np.int64)
+        self._blocks_in_slot = np.zeros(slabs.count, np.int64)
 
     @property
     def used_bytes(self) -> int:
         return self._backed_bytes + self.charged_bytes
 
     def busy_bytes(self) -> int:
-        return int(np.count_nonzero(self._users)) * self.slabs.size
+        return int(np.count_nonzero(self._blocks_in_slot)) * self.slabs.size
 
     def owns(self, address: int) -> bool:
         return 0 <= address - self.slabs.base < self.slabs.size * self.slabs.count
 
     def spans(self, address: int, nbytes: int) -> Iterator[tuple[int, int]]:
-        """A range as (offset in it, length) parts that each lie in one slab."""
+        """Yield a range as (offset in it, length) parts that each lie in one slab."""
         done = 0
         while done < nbytes:
             room = self.slabs.size - (address + done - self.slabs.base) % self.slabs.size
@@ -104,8 +107,8 @@ class SlabPool(TierAccounting):
         for start, end in zip(cuts, [*cuts[1:], whole.nbytes], strict=True):
             part = None
             if end > start:
-                remains = BlockRecord(block.address + start, end - start, dict(whole.fences))
-                part = Block(end - start, remains)
+                record = BlockRecord(block.address + start, end - start, dict(whole.fences))
+                part = Block(end - start, record)
                 part.ready = block.ready
             parts.append(part)
         successors = {self._watch(part): part.record for part in parts if part}
@@ -114,7 +117,7 @@ class SlabPool(TierAccounting):
             self._begin_change()
             for cut in {*cuts}:
                 if 0 < cut < whole.nbytes and (offset + cut) % self.slabs.size:
-                    self._users[(offset + cut) // self.slabs.size] += 1
+                    self._blocks_in_slot[(offset + cut) // self.slabs.size] += 1
             del self._outstanding[weakref.ref(block)]
             self._outstanding |= successors
             self._torn = False
@@ -124,9 +127,11 @@ class SlabPool(TierAccounting):
         """Start backing slabs until ``nbytes`` of them lie idle, as far as the budget allows."""
         with self._lock:
             self._begin_change()
-            wanted = min(-(-nbytes // self.slabs.size) - len(self._idle()), self._room())
-            for place in np.flatnonzero(~self._backed)[: max(wanted, 0)].tolist():
-                self._back(place)
+            wanted = min(
+                -(-nbytes // self.slabs.size) - len(self._idle()), self._affordable_slabs()
+            )
+            for slot in np.flatnonzero(~self._backed)[: max(wanted, 0)].tolist():
+                self._back(slot)
             self._torn = False
 
     def trim(self) -> None:
@@ -141,49 +146,56 @@ class SlabPool(TierAccounting):
 
     # The rest runs under the lock.
 
-    def _places(self, start: int, size: int) -> tuple[int, int]:
+    def _slots(self, start: int, size: int) -> tuple[int, int]:
         return start // self.slabs.size, (start + size - 1) // self.slabs.size
 
     def _use(self, start: int, size: int, change: int) -> tuple[int, int]:
-        first, last = self._places(start, size)
-        self._users[first if first == last else slice(first, last + 1)] += change  # far quicker
+        """Add to the count of blocks in each slot under a range. Return the first and last slot."""
+        first, last = self._slots(start, size)
+        if first == last:  # Indexing is far quicker than slicing.
+            self._blocks_in_slot[first] += change
+        else:
+            self._blocks_in_slot[first : last + 1] += change
         return first, last
 
-    def _room(self) -> int:
+    def _affordable_slabs(self) -> int:
+        """Return how many more slabs the budget allows."""
         return max(self.budget - self.used_bytes, 0) // self.slabs.size
 
     def _idle(self) -> list[int]:
-        idle: list[int] = np.flatnonzero(self._backed & (self._users == 0)).tolist()
+        """Return the slots that have a slab but no block."""
+        idle: list[int] = np.flatnonzero(self._backed & (self._blocks_in_slot == 0)).tolist()
         return idle
 
-    def _take_back(self, remains: BlockRecord) -> None:
-        start = remains.address - self.slabs.base
-        self._use(start, remains.nbytes, -1)
-        self._free.add(start, start + remains.nbytes)
+    def _take_back(self, record: BlockRecord) -> None:
+        start = record.address - self.slabs.base
+        self._use(start, record.nbytes, -1)
+        self._free.add(start, start + record.nbytes)
 
     def _grow(self, size: int, may_move: bool) -> int | None:
-        """Back the run of unused places that needs the fewest new slabs, and take from it."""
-        if not self._room() and not may_move:
+        """Back the run of unused slots that needs the fewest new slabs, and allocate from it."""
+        if not self._affordable_slabs() and not may_move:
             return None
         slab, length = self.slabs.size, -(-size // self.slabs.size)
         if length > self.slabs.count:
             return None
-        costs = np.where(self._users > 0, self.slabs.count + 1, ~self._backed)
+        # A slot costs 1 if it needs a slab, and more than any run may if it is in use.
+        costs = np.where(self._blocks_in_slot > 0, self.slabs.count + 1, ~self._backed)
         sums = np.concatenate(([0], costs.cumsum()))
         runs = sums[length:] - sums[:-length]
         best = int(runs.argmin())
         if runs[best] > length:
             return None
         start = self._free.start_of_run(best * slab)
-        first, last = self._places(start, size)
+        first, last = self._slots(start, size)
         missing = (first + np.flatnonzero(~self._backed[first : last + 1])).tolist()
         spare = [p for p in self._idle() if not first <= p <= last] if may_move else []
-        if len(missing) > self._room() + len(spare):
+        if len(missing) > self._affordable_slabs() + len(spare):
             return None
-        for place in missing:
-            if self._room() and self._back(place):
+        for slot in missing:
+            if self._affordable_slabs() and self._back(slot):
                 continue
-            if not spare or not self._move(spare.pop(), place):
+            if not spare or not self._move(spare.pop(), slot):
                 return None
         self._free.remove(start, start + size)
         return start
@@ -192,39 +204,39 @@ class SlabPool(TierAccounting):
         idle, count = self._idle(), -(-nbytes // self.slabs.size)
         if len(idle) < count:
             return False
-        for place in idle[len(idle) - count :]:
-            self.slabs.release(place)
-            self._mark_released(place)
+        for slot in idle[len(idle) - count :]:
+            self.slabs.release(slot)
+            self._mark_released(slot)
         return True
 
     def _rebuild(self) -> None:
-        """An idle slab may be half made or half released, so all idle slabs are given back."""
+        """Recount the slots, and release the idle slabs, which may be half made."""
         super()._rebuild()
         ranges = [
-            (remains.address - self.slabs.base, remains.nbytes)
-            for remains in list(self._outstanding.values())
-            if remains.owner is None
+            (record.address - self.slabs.base, record.nbytes)
+            for record in list(self._outstanding.values())
+            if record.owner is None
         ]
-        self._users[:] = 0
+        self._blocks_in_slot[:] = 0
         for start, size in ranges:
             self._use(start, size, +1)
-        for place in self._idle():
-            self.slabs.release(place)
-            self._backed[place] = False
-        places = np.flatnonzero(self._backed).tolist()
-        self._backed_bytes = len(places) * self.slabs.size
+        for slot in self._idle():
+            self.slabs.release(slot)
+            self._backed[slot] = False
+        slots = np.flatnonzero(self._backed).tolist()
+        self._backed_bytes = len(slots) * self.slabs.size
         self._free = FreeRanges()
-        for place in places:
-            self._free.add(place * self.slabs.size, (place + 1) * self.slabs.size)
+        for slot in slots:
+            self._free.add(slot * self.slabs.size, (slot + 1) * self.slabs.size)
         for start, size in ranges:
             self._free.remove(start, start + size)
 
-    def _back(self, place: int) -> bool:
-        self._backed[place] = True
-        backed = self.slabs.back(place)
-        self._backed[place] = backed
+    def _back(self, slot: int) -> bool:
+        self._backed[slot] = True
+        backed = self.slabs.back(slot)
+        self._backed[slot] = backed
         if backed:
-            self._count_backed(place)
+            self._count_backed(slot)
         return backed
 
     def _move(self, source: int, target: int) -> bool:
@@ -236,12 +248,12 @@ class SlabPool(TierAccounting):
             self._count_backed(target)
         return backed
 
-    def _count_backed(self, place: int) -> None:
+    def _count_backed(self, slot: int) -> None:
         self._backed_bytes += self.slabs.size
         self.peak = max(self.peak, self.used_bytes)
-        self._free.add(place * self.slabs.size, (place + 1) * self.slabs.size)
+        self._free.add(slot * self.slabs.size, (slot + 1) * self.slabs.size)
 
-    def _mark_released(self, place: int) -> None:
-        self._backed[place] = False
+    def _mark_released(self, slot: int) -> None:
+        self._backed[slot] = False
         self._backed_bytes -= self.slabs.size
-        self._free.remove(place * self.slabs.size, (place + 1) * self.slabs.size)
+        self._free.remove(slot * self.slabs.size, (slot + 1) * self.slabs.size)

@@ -14,11 +14,14 @@ from spanmem.memory.block import Block, fence
 from spanmem.memory.pools.disk import DiskPool, Extent
 from spanmem.memory.pools.slab_pool import SlabPool
 
-_RELAY_BYTES = 8 << 20
+_BOUNCE_BYTES = 8 << 20
 
 
 class TierCopier:
-    """Copies across the bus are only queued, and set the target's ``ready``. The others block."""
+    """Copies blocks. Copies across the bus are only queued, and set the target's ``ready``.
+
+    Copies to and from the disk block until they are done.
+    """
 
     def __init__(self, gpu: Gpu | None, host: SlabPool, disk: DiskPool) -> None:
         self._gpu, self._host, self._disk = gpu, host, disk
@@ -39,32 +42,32 @@ class TierCopier:
         self._cross_bus(self._gpu, self._gpu.h2d_stream, "host-to-device", target, source, source)
 
     def write(self, source: Block, on_device: bool) -> Extent:
-        """Raises `DiskFull`."""
+        """Write a block to a new extent of the spill file, or raise `DiskFull`."""
         if source.ready:
             source.ready.synchronize()
         with self._counting("disk-write", source.nbytes):
             extent = self._disk.allocate(source.nbytes)
             if self._gpu and on_device:
-                for offset, relay in _relays(source.nbytes):
-                    _copy_now(self._gpu, relay.ctypes.data, source.address + offset, len(relay))
-                    extent.append(relay.data)
+                for offset, bounce in _bounce_buffers(source.nbytes):
+                    _copy_now(self._gpu, bounce.ctypes.data, source.address + offset, len(bounce))
+                    extent.append(bounce.data)
             else:
                 extent.append(arrays.view(source.address, source.nbytes).data)
         return extent
 
     def read(self, target: Block, source: Extent, on_device: bool) -> None:
-        """Raises `DamagedData`."""
+        """Fill a block from an extent of the spill file, or raise `DamagedData`."""
         with self._counting("disk-read", source.nbytes):
             if self._gpu and on_device:
                 self._gpu.default_stream.synchronize()
-                for offset, relay in _relays(source.nbytes):
-                    source.read(offset, relay.data)
-                    _copy_now(self._gpu, target.address + offset, relay.ctypes.data, len(relay))
+                for offset, bounce in _bounce_buffers(source.nbytes):
+                    source.read(offset, bounce.data)
+                    _copy_now(self._gpu, target.address + offset, bounce.ctypes.data, len(bounce))
             else:
                 source.read(0, arrays.view(target.address, target.nbytes).data)
 
     def totals(self) -> dict[tuple[str, str], float]:
-        """By activity and unit: "count", "bytes", and the "seconds" of copies that have ended."""
+        """Return the "count", "bytes" and "seconds" of the copies so far, by activity and unit."""
         with self._lock:
             self._add_times()
             return dict(self._totals)
@@ -103,11 +106,11 @@ class TierCopier:
             self._totals[label, "seconds"] += self._gpu.cupy.cuda.get_elapsed_time(start, end) / 1e3
 
 
-def _relays(nbytes: int) -> Iterator[tuple[int, arrays.Array]]:
-    """A small array to carry each piece between the device and the disk, and the piece's offset."""
-    relay = np.empty(min(nbytes, _RELAY_BYTES), np.uint8)
-    for offset in range(0, nbytes, _RELAY_BYTES):
-        yield offset, relay[: nbytes - offset]
+def _bounce_buffers(nbytes: int) -> Iterator[tuple[int, arrays.Array]]:
+    """Yield the offset of each piece, and a bounce buffer for it between device and disk."""
+    bounce = np.empty(min(nbytes, _BOUNCE_BYTES), np.uint8)
+    for offset in range(0, nbytes, _BOUNCE_BYTES):
+        yield offset, bounce[: nbytes - offset]
 
 
 def _copy_now(gpu: Gpu, target: int, source: int, nbytes: int) -> None:

@@ -8,7 +8,7 @@ from spanmem.memory.buffer import Buffer
 
 
 class LruBuffers:
-    """Least recently used first. Keeps no buffer alive. The caller does the locking."""
+    """Buffers, least recently used first. It keeps none alive, and the caller does the locking."""
 
     def __init__(self) -> None:
         self._order: OrderedDict[weakref.ref[Buffer], int] = OrderedDict()

@@ -21,7 +21,10 @@ DEVICE, HOST = Tier.DEVICE, Tier.HOST
 
 
 class BufferMover(ABC):
-    """The half of a `MemoryManager` that knows each buffer's copies. No lock is held during a copy."""
+    """The part of the `MemoryManager` that tracks each buffer's copies, and moves them.
+
+    No lock is held during a copy. Instead, a buffer has at most one move under way.
+    """
 
     def __init__(
         self, gpu: Gpu | None, host: SlabPool, spill_dir: str | None, recorder: Recorder
@@ -46,11 +49,12 @@ class BufferMover(ABC):
     def _pageable(self, nbytes: int) -> Block: ...
 
     def activate(self) -> None:
+        """Make the rank's GPU, if it has one, the calling thread's device."""
         if self.gpu:
             self.gpu.activate()
 
     def make_spillable(self, tier: Tier, filled: Block | Extent) -> Buffer:
-        """Make a filled block spillable. It can be freed only once the caller drops it."""
+        """Return a buffer over a filled block, which the caller should then drop."""
         buffer = Buffer(tier, filled)
         with self._lock:
             if buffer.blocks:
@@ -59,7 +63,7 @@ class BufferMover(ABC):
         return buffer
 
     def pin(self, buffer: Buffer, tier: Tier, *, pageable: bool = False) -> Pin[Block]:
-        """Bring a buffer to a tier. Its contents are there after the block's ``ready`` event.
+        """Bring a buffer to a tier and pin it. Its contents are there after the block's ``ready``.
 
         A ``pageable`` copy is read from the disk into ordinary memory, which overdraws the budget
         if it must. Other libraries can give that to CUDA, which refuses a range across two slabs.
@@ -81,7 +85,7 @@ class BufferMover(ABC):
             self._moves.discard(move)
 
     def pin_in_place(self, buffer: Buffer) -> Pin[Block | Extent]:
-        """Hold the highest copy there is. Never allocates or waits."""
+        """Pin the highest copy that there is. This never allocates or waits."""
         with self._lock:
             for tier in (DEVICE, HOST):
                 if tier in buffer.blocks:
@@ -92,7 +96,7 @@ class BufferMover(ABC):
     def pin_block(
         self, buffer: Buffer, tier: Tier, block: Block, *, rewritten: bool
     ) -> Pin[Block] | None:
-        """Hold ``block`` if it is still the buffer's copy in a tier. Never allocates or waits.
+        """Pin ``block`` if it is still the buffer's copy in a tier. This never allocates or waits.
 
         If it may have been ``rewritten``, the other copies are dropped.
         """
@@ -106,15 +110,15 @@ class BufferMover(ABC):
             return Pin(block, tier)
 
     def spillable_bytes(self, tier: Tier) -> int:
-        """Of all the buffers in a tier, held or not."""
+        """Return the size of all the buffers in a tier, pinned or not."""
         with self._lock:
             return self._residents[tier].nbytes()
 
     def evict(self, buffer: Buffer, tier: Tier) -> bool:
-        """Drop a buffer's copy in a tier, once there is a lower one. False if it cannot go."""
+        """Drop a buffer's copy in a tier, once there is a lower one. Return whether it could go."""
         return self.operations.run(lambda: self._evict_first(tier, [buffer]))
 
-    def _held_bytes(self, tier: Tier) -> int:
+    def _pinned_bytes(self, tier: Tier) -> int:
         with self._lock:
             return sum(b.nbytes for b in self._residents[tier] if b.blocks[tier].pins)
 
@@ -128,7 +132,7 @@ class BufferMover(ABC):
         action: Callable[[Buffer], None],
         wanted: Callable[[Buffer], bool] = bool,
     ) -> bool:
-        """Apply ``action`` to the first wanted buffer that may leave a tier. False if none may."""
+        """Apply ``action`` to the first wanted buffer that may leave a tier, if there is one."""
         move = object()
         try:
             with self._lock:
@@ -143,12 +147,13 @@ class BufferMover(ABC):
             try:
                 action(buffer)
             finally:
-                self._settle(buffer)
+                self._finish_move(buffer)
             return True
         finally:
-            self._moves.discard(move)  # an error may have kept `_settle` from running
+            self._moves.discard(move)  # an error may have kept `_finish_move` from running
 
-    def _settle(self, buffer: Buffer) -> None:
+    def _finish_move(self, buffer: Buffer) -> None:
+        """End a buffer's move, and wake the threads that wait for it."""
         with self._lock:
             self._drop_outdated(buffer)
             self._moves.discard(buffer.move)
@@ -159,7 +164,7 @@ class BufferMover(ABC):
             self.operations.changed()
 
     def _drop_outdated(self, buffer: Buffer) -> None:
-        """Needs the lock."""
+        """Drop the other copies of a buffer that was written to. The caller holds the lock."""
         if buffer.rewritten:
             for tier in buffer.blocks.keys() - {buffer.rewritten}:
                 self._residents[tier].discard(buffer)
@@ -184,7 +189,7 @@ class BufferMover(ABC):
             self._move_first(DEVICE, self._residents[DEVICE], copy_down, next_in_line)
 
     def _staging(self, nbytes: int) -> Block | None:
-        """Host memory on the way between the device and the disk, if there is room for it."""
+        """Return host memory to pass through between the device and the disk, if there is room."""
         with contextlib.suppress(OutOfMemory, OSError):
             return self.allocate(HOST, nbytes)
         return None
@@ -202,7 +207,7 @@ class BufferMover(ABC):
                 self._copy_to_host(buffer, self.allocate(HOST, buffer.nbytes))
             return Pin(buffer.blocks[tier], tier)
         finally:
-            self._settle(buffer)
+            self._finish_move(buffer)
 
     def _evict(self, buffer: Buffer, tier: Tier) -> None:
         if len(buffer.blocks) == 1 and buffer.extent is None:

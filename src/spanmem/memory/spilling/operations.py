@@ -1,4 +1,4 @@
-"""Tells waiting for memory that will come from waiting for memory that never will."""
+"""Decides whether a thread that is short of memory should wait, retry, or give up."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -15,14 +15,15 @@ _POLL_SECONDS = 0.02  # the collector frees memory without telling anyone
 class ActiveOperations:
     """The threads that are inside an operation, and so hold memory that they will soon release.
 
-    ``with workers:`` marks the calling thread as one, and nests. A thread that is short of memory
-    waits only while another can still get on. When all are stuck, waiting would be a deadlock.
+    ``with operations:`` marks the calling thread as one, and nests. A thread that is short of
+    memory waits only while another can still get on. When all are stuck, waiting would be a
+    deadlock.
     """
 
     def __init__(self, lock: "threading.RLock") -> None:
         self._lock = lock
         # An interrupt in ``with condition:`` can leave it locked, so it is used only for waiting.
-        self._news = threading.Condition(lock)
+        self._condition = threading.Condition(lock)
         self._depths: dict[int, int] = {}
         self._stuck_at: dict[int, int] = {}
         self._first_tries: set[int] = set()
@@ -54,7 +55,7 @@ class ActiveOperations:
                 self.changed()
 
     def run(self, operation: Callable[[], _Result]) -> _Result:
-        """Call a function inside ``with workers:``, in a way that is safe from interrupts."""
+        """Call a function inside ``with operations:``, in a way that is safe from interrupts."""
 
         def marked() -> _Result:
             with self:
@@ -99,17 +100,17 @@ class ActiveOperations:
                 self._retries.add(retry)
                 self.changed()
                 while self._first_tries:
-                    self._news.wait(_POLL_SECONDS)
+                    self._condition.wait(_POLL_SECONDS)
             with self._retry_turn:
                 return operation()
         finally:
             self._retries.discard(retry)
             with self._lock:
-                self._news.notify_all()
+                self._condition.notify_all()
 
     @contextmanager
     def first_try(self) -> Iterator[None]:
-        """For work that can be tried again or left undone: it is the first to give up."""
+        """Mark work that can be tried again or left undone, and so is the first to give up."""
         me = threading.get_ident()
         try:
             self._begin_first_try(me)
@@ -121,13 +122,13 @@ class ActiveOperations:
     def _begin_first_try(self, thread: int) -> None:
         with self._lock:
             while self._retries:
-                self._news.wait(_POLL_SECONDS)
+                self._condition.wait(_POLL_SECONDS)
             self._first_tries.add(thread)
 
     def _wake_retries(self) -> None:
         with self._lock:
             if self._retries or self._stuck_at:
-                self._news.notify_all()
+                self._condition.notify_all()
 
     @contextmanager
     def locking(self, lock: threading.Lock) -> Iterator[None]:
@@ -145,22 +146,23 @@ class ActiveOperations:
             lock.release()
 
     def will_retry(self) -> bool:
+        """Return whether the calling thread is in a first try."""
         return threading.get_ident() in self._first_tries
 
     def inside(self) -> bool:
-        """Whether the calling thread is in an operation."""
+        """Return whether the calling thread is in an operation."""
         return threading.get_ident() in self._depths
 
     def changed(self) -> None:
-        """Needs the lock."""
+        """Wake the threads that wait for memory. The caller holds the lock."""
         self.changes += 1
         if self._stuck_at:
-            self._news.notify_all()
+            self._condition.notify_all()
 
     def wait(self, seen: int, *, give_up: bool) -> bool:
-        """Wait a while for a change after number ``seen``. Needs the lock.
+        """Wait a while for a change after number ``seen``. The caller holds the lock.
 
-        With ``give_up``, returns False at once if no other thread can make one.
+        With ``give_up``, return False at once if no other thread can make a change.
         """
         if seen != self.changes:
             return True
@@ -171,7 +173,7 @@ class ActiveOperations:
             return False
         self._stuck_at[me] = seen
         try:
-            self._news.wait(_POLL_SECONDS)
+            self._condition.wait(_POLL_SECONDS)
         finally:
             del self._stuck_at[me]
         return True
