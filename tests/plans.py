@@ -29,7 +29,7 @@ def cramped(ctx, room):
     try:
         yield
     finally:
-        vars(runtime).pop("size_work", None)
+        vars(runtime).pop("update_batch_sizes", None)
         runtime.update_batch_sizes()
 
 

@@ -39,13 +39,12 @@ _STYLE = ".md-grid { max-width: 74rem }"  # for code of 100 columns
 
 
 def on_config(config):
-    """The README's table of pages is the menu."""
-    rows = re.findall(r"^\| \[(.+?)\]\(docs/(.+?)\)", (public.ROOT / "README.md").read_text(), re.M)
-    manual = [{title[0].upper() + title[1:]: page} for title, page in rows]
-    listed = {page for _, page in rows}
-    manual += [
-        path.name for path in sorted(Path(config.docs_dir).glob("*.md")) if path.name not in listed
-    ]
+    """The README's groups of pages are the menu."""
+    manual = []
+    for section in (public.ROOT / "README.md").read_text().split("\n### ")[1:]:
+        heading = section.partition("\n")[0]
+        links = re.findall(r"^- \[(.+?)\]\(docs/(.+?)\)", section, re.M)
+        manual.append({heading: [{title: page} for title, page in links]})
     reference = [{title: f"reference/{name}.md"} for name, (title, _) in _REFERENCE.items()]
     config.nav = [
         {"Start": "index.md"},

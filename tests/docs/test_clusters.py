@@ -142,7 +142,7 @@ def start_scheduler_and_worker(hosts, lines, worker_host):
 
 
 @lengthy
-@shows("deploying.md", "spanmem config")
+@shows("dask.md", "spanmem config")
 def test_one_machine(snippet, hosts):
     start_scheduler_and_worker(hosts, snippet.lines, 0)
     done = hosts.run(0, shlex.split(snippet.lines[2]))
@@ -150,7 +150,7 @@ def test_one_machine(snippet, hosts):
 
 
 @lengthy
-@shows("deploying.md", "--protocol tls")
+@shows("dask.md", "--protocol tls")
 def test_tls(snippet, hosts):
     files = engines.certificates(snippet.folder)
     for role in ("scheduler", "worker"):
@@ -161,7 +161,7 @@ def test_tls(snippet, hosts):
     assert "tls" in hosts.run(2, flags).stdout
 
 
-@only_checks("deploying.md", "SSHCluster(", because="it needs hosts that run sshd")
+@only_checks("dask.md", "SSHCluster(", because="it needs hosts that run sshd")
 def test_ssh(block, monkeypatch):
     import distributed
 
@@ -176,12 +176,12 @@ def test_ssh(block, monkeypatch):
     )
 
 
-@only_checks("deploying.md", "#SBATCH", because="it needs Slurm; test_pages.py finds its flags")
+@only_checks("dask.md", "#SBATCH", because="it needs Slurm; test_pages.py finds its flags")
 def test_slurm(block):
     assert subprocess.run(["bash", "-n"], input=block.text, text=True).returncode == 0
 
 
-@only_checks("deploying.md", "kind: Deployment", because="it needs Kubernetes")
+@only_checks("dask.md", "kind: Deployment", because="it needs Kubernetes")
 def test_kubernetes(block):
     import yaml
 

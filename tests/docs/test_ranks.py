@@ -39,7 +39,7 @@ def test_spanmem_run(snippet):
     assert sorted(map(str, Path().glob("*epochs*"))) == [f"{rank}--epochs3" for rank in range(4)]
 
 
-@shows("collectives.md", "all_reduce_async(gradients)")
+@shows("ranks.md", "all_reduce_async(gradients)")
 def test_calls_in_flight(snippet, pair):
     def job(ctx):
         total = snippet.run(gradients=np.ones(2), header=ctx.rank).shown[-1]
@@ -48,7 +48,7 @@ def test_calls_in_flight(snippet, pair):
     assert pair.run(job) == [([2, 2], [0, 1]), ([2, 2], [])]
 
 
-@shows("collectives.md", "sm.AllGather(")
+@shows("ranks.md", "sm.AllGather(")
 def test_gathering_more_than_fits(snippet, pair):
     def job(ctx):
         return (
@@ -60,7 +60,7 @@ def test_gathering_more_than_fits(snippet, pair):
     assert pair.run(job) == [[(0, 2), (0, 3), (1, 2), (1, 3)]] * 2
 
 
-@shows("collectives.md", "ctx.split(")
+@shows("ranks.md", "ctx.split(")
 def test_a_split_context(snippet, pair):
     assert pair.run(lambda ctx: snippet.run(ctx=ctx, socket=socket, x=ctx.rank + 1).total) == [3, 3]
 

@@ -109,7 +109,7 @@ class TierAccounting(ABC):
             self.charged_bytes += charge
         return block
 
-    def collect(self, timeout: float = 0.1) -> None:
+    def collect(self, patience: float = 0.1) -> None:
         """Take freed blocks back, and let go of the owners of borrowed ones."""
         if not (self._retired or self._fenced or self._torn):
             return
@@ -117,7 +117,7 @@ class TierAccounting(ABC):
         locked: list[bool] = []
         try:
             # Unlike an assignment, this cannot be interrupted between locking and noting it.
-            locked.extend(map(self._lock.acquire, [True], [timeout]))
+            locked.extend(map(self._lock.acquire, [True], [patience]))
             if locked == [True]:
                 self._begin_change()
                 self._torn = False
