@@ -8,7 +8,9 @@ import pyarrow as pa
 
 def as_rank(ctx, rank, size):
     """Reading makes no collective call, so one process can stand for any rank."""
-    return SimpleNamespace(_manager=ctx.runtime, memory=ctx.memory, rank=rank, size=size)
+    return SimpleNamespace(
+        runtime=ctx.runtime, memory=ctx.memory, device=ctx.device, rank=rank, size=size
+    )
 
 
 def tables_of(ctx, source, rank=0, size=1, allowance=None):
