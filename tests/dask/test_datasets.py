@@ -120,7 +120,7 @@ def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monk
     rows, count = 2 * MiB // 24, 24
     ddf = dd.from_map(frames.numbered, range(count), rows=rows)
     with sm.Session(client=tight_client) as session:
-        for name in ("put_on", "take_from"):
+        for name in ("put_on_owner", "take_from_owner"):
             monkeypatch.delattr(f"spanmem.dask._transfer.staging.{name}")
         to_dataset(session, ddf, "large")
         back = from_dataset(session, "large")
@@ -131,7 +131,7 @@ def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monk
 
 def test_a_partition_that_comes_while_the_budget_is_full(tight):
     tables = [pa.table({"n": range(first, first + 200_000)}) for first in (0, 200_000)]
-    staging.open_depot(tight, "token")
+    staging.open_area(tight, "token")
     with tight.memory.reserve(tight.memory.host_budget, "host"):
         staging.put(staging.StagedPartition("token", 0, 1), tables[1])
     staging.put(staging.StagedPartition("token", 0, 0), tables[0])

@@ -1,4 +1,4 @@
-"""`shuffle` and `merge`: their arguments checked, and their graphs built."""
+"""Checks the arguments of `shuffle` and `merge`, and builds their expressions."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -8,12 +8,14 @@ import dask.dataframe as dd
 import pandas as pd
 
 from spanmem.config import whole_number
-from spanmem.dask._expressions import merged, meta_of, shuffled
+from spanmem.dask._expressions.dask_internals import meta_of
+from spanmem.dask._expressions.merge import merged
+from spanmem.dask._expressions.shuffle import shuffled
 from spanmem.dask._keys.hash_keys import HashKey, IndexLevel, common_type, find_keys, values_of
-from spanmem.dask._merge.join import FILTERS, PandasJoin
+from spanmem.dask._merge.join import FILTERING_JOINS, PandasJoin
 from spanmem.shuffle.ownership import MAX_PARTITIONS
 
-_HOWS = {how: how for how in ("inner", "left", "right", "outer", *FILTERS)}
+_HOWS = {how: how for how in ("inner", "left", "right", "outer", *FILTERING_JOINS)}
 _HOWS |= {"full": "outer", "leftsemi": "semi", "leftanti": "anti"}
 
 
@@ -55,11 +57,13 @@ def merge(
     how = _HOWS[how]
     if not isinstance(suffixes, tuple | list) or len(suffixes) != 2:
         raise TypeError(f"suffixes must be a pair such as ('_x', '_y'), not {suffixes!r}")
-    if indicator and how in FILTERS:
+    if indicator and how in FILTERING_JOINS:
         raise ValueError(f"a {how} join gives only left rows, so it takes no indicator")
 
-    first, second = _as_dask_frame(left, "left"), _as_dask_frame(right, "right")
-    left_meta, right_meta = checked_meta(first, "left"), checked_meta(second, "right")
+    left_frame = _as_dask_frame(left, "left")
+    right_frame = _as_dask_frame(right, "right")
+    left_meta = checked_meta(left_frame, "left")
+    right_meta = checked_meta(right_frame, "right")
     if on is not None:
         if left_on is not None or right_on is not None or left_index or right_index:
             raise ValueError("name the keys either with on, or for each side, but not both ways")
@@ -70,27 +74,29 @@ def merge(
     right_keys = _side_keys(right_meta, right_on, right_index, "right")
     if left_index and right_index:
         _check_same_levels(left_meta.index, right_meta.index)
-    keys = _paired_keys(left_meta, right_meta, left_keys, right_keys)
+    left_keys, right_keys = _paired_keys(left_meta, right_meta, left_keys, right_keys)
 
     join = PandasJoin(
-        how,
-        tuple(key.name for key in left_keys),
-        tuple(key.name for key in right_keys),
-        (suffixes[0], suffixes[1]),
-        _indicator_name(indicator, [*left_meta.columns, *right_meta.columns]),
+        how=how,
+        left_on=tuple(key.name for key in left_keys),
+        right_on=tuple(key.name for key in right_keys),
+        suffixes=(suffixes[0], suffixes[1]),
+        indicator=_indicator_name(indicator, [*left_meta.columns, *right_meta.columns]),
     )
-    if how in FILTERS:
-        second = second[[name for name in right_meta.columns if name in join.right_on]]
-    return merged(first, second, join, keys, _checked_count(npartitions))
+    if how in FILTERING_JOINS:
+        right_frame = right_frame[[name for name in right_meta.columns if name in join.right_on]]
+    return merged(left_frame, right_frame, join, left_keys, right_keys, _checked_count(npartitions))
 
 
 def checked_meta(frame: Any, name: str) -> pd.DataFrame:
+    """Return an empty frame like the argument ``name``, which must be a Dask frame of pandas."""
     if not isinstance(frame, dd.DataFrame):
         raise TypeError(
             f"{name} must be a Dask dataframe, not a {type(frame).__name__}; make one with "
             "dask.dataframe.from_pandas, or with to_frame() of a series"
         )
-    if not isinstance(meta := meta_of(frame), pd.DataFrame):
+    meta = meta_of(frame)
+    if not isinstance(meta, pd.DataFrame):
         raise TypeError(
             f"{name} has partitions of {type(meta).__module__}, not of pandas; convert it with "
             "to_backend('pandas')"
@@ -99,6 +105,7 @@ def checked_meta(frame: Any, name: str) -> pd.DataFrame:
 
 
 def _as_dask_frame(frame: Any, side: str) -> Any:
+    """Convert a series or a pandas frame. Anything else is left for `checked_meta` to judge."""
     if isinstance(frame, pd.Series | dd.Series):
         if frame.name is None:
             raise ValueError(f"{side} is a series with no name; give it one with rename")
@@ -164,11 +171,13 @@ def _paired_keys(
 ) -> tuple[list[HashKey], list[HashKey]]:
     """Return both sides' keys, with one type to hash each pair as."""
     if len(left_keys) != len(right_keys):
-        left_has, right_has = _count_of(left_keys, "left"), _count_of(right_keys, "right")
+        left_has = _describe_count(left_keys, "left")
+        right_has = _describe_count(right_keys, "right")
         raise ValueError(f"{left_has} and {right_has}; give as many of each")
     paired_left, paired_right = [], []
     for one, other in zip(left_keys, right_keys, strict=True):
-        if (type := common_type(one.type, other.type)) is None:
+        type = common_type(one.type, other.type)
+        if type is None:
             raise TypeError(
                 f"cannot compare the left key {one.name!r}, of type "
                 f"{values_of(left, one.name).dtype}, with the right key {other.name!r}, of type "
@@ -179,7 +188,7 @@ def _paired_keys(
     return paired_left, paired_right
 
 
-def _count_of(keys: list[HashKey], side: str) -> str:
+def _describe_count(keys: list[HashKey], side: str) -> str:
     if isinstance(keys[0].name, IndexLevel):
         return f"the {side} index has {len(keys)} levels"
     return f"left_on names {len(keys)} columns" if side == "left" else f"right_on {len(keys)}"

@@ -1,4 +1,4 @@
-"""pandas keys as Arrow arrays, in which values that pandas finds equal hash alike."""
+"""Converts pandas keys to Arrow arrays, in which values that pandas finds equal hash alike."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ from dask.dataframe.utils import UNKNOWN_CATEGORIES
 
 from spanmem.dask._keys.objects import digest_objects
 
-_is = pa.types
 UNITS = ("s", "ms", "us", "ns")
+"""The units of time, from coarse to fine."""
 OBJECTS = pa.null()
-"""Stands for values of any type, hashed as `digest_objects` does."""
+"""The `HashKey.type` of Python objects, which are hashed as `digest_objects` does."""
 
 
 @dataclass(frozen=True)
 class IndexLevel:
-    """Stands for an index level where a column's name is expected, since it may have no name."""
+    """An index level, used in place of a column's name because a level may have no name."""
 
     position: int
 
@@ -40,6 +40,7 @@ class HashKey:
     type: pa.DataType | None
 
     def array(self, frame: pd.DataFrame) -> pa.Array | pa.ChunkedArray:
+        """Return the values to hash for one partition."""
         try:
             return _hashable(values_of(frame, self.name), self.type)
         except (TypeError, pa.ArrowException) as error:
@@ -64,11 +65,16 @@ def _level_values(index: pd.Index, position: int) -> pd.Index:
 
 
 def find_keys(meta: pd.DataFrame, on: Any, where: str) -> list[HashKey]:
-    """``on`` is a name or a list of names. A tuple is one name only if a column has it."""
-    several = pd.api.types.is_list_like(on) and not (isinstance(on, tuple) and on in meta.columns)
+    """Return the keys that ``on`` names. ``where`` describes the frame in error messages.
+
+    ``on`` is a name or a list of names. A tuple is one name only if a column has it.
+    """
+    is_tuple_name = isinstance(on, tuple) and on in meta.columns
+    is_several = pd.api.types.is_list_like(on) and not is_tuple_name
     if hasattr(on, "dask"):
         raise TypeError("a key is a column's name, not a Dask collection; assign it to a column")
-    if not (names := list(on) if several else [on]):
+    names = list(on) if is_several else [on]
+    if not names:
         raise ValueError("there is no key; name at least one column")
     known = [*meta.columns, *(name for name in meta.index.names if name is not None)]
     keys = []
@@ -77,7 +83,8 @@ def find_keys(meta: pd.DataFrame, on: Any, where: str) -> list[HashKey]:
             raise TypeError(f"a key is a column's name, not a {type(name).__name__}")
         if name not in known and not isinstance(name, IndexLevel):
             raise KeyError(f"no column {name!r} in {where}; it has {', '.join(map(str, known))}")
-        if (count := list(meta.columns).count(name)) > 1:
+        count = list(meta.columns).count(name)
+        if count > 1:
             raise KeyError(f"{count} columns in {where} are named {name!r}; rename all but one")
         dtype = values_of(meta, name).dtype
         try:
@@ -91,7 +98,7 @@ def find_keys(meta: pd.DataFrame, on: Any, where: str) -> list[HashKey]:
 
 
 def common_type(left: pa.DataType | None, right: pa.DataType | None) -> pa.DataType | None:
-    """What both sides of a join are hashed as, or None if they cannot be compared.
+    """Return the type to hash both sides of a join as, or None if they cannot be compared.
 
     It may make different values alike, as a coarser unit does, but never equal ones different.
     """
@@ -101,19 +108,19 @@ def common_type(left: pa.DataType | None, right: pa.DataType | None) -> pa.DataT
     def both(*tests: Any) -> bool:
         return all(any(test(type) for test in tests) for type in (left, right))
 
-    if both(_is.is_integer, _is.is_boolean):
+    if both(pa.types.is_integer, pa.types.is_boolean):
         return pa.int64()
-    if both(_is.is_integer, _is.is_boolean, _is.is_floating):
+    if both(pa.types.is_integer, pa.types.is_boolean, pa.types.is_floating):
         return pa.float64()
-    if both(_is.is_integer, _is.is_decimal):
+    if both(pa.types.is_integer, pa.types.is_decimal):
         return pa.decimal256(76, max(getattr(type, "scale", 0) for type in (left, right)))
-    if both(_is.is_timestamp) and (left.tz is None) != (right.tz is None):
+    if both(pa.types.is_timestamp) and (left.tz is None) != (right.tz is None):
         return None
-    if both(_is.is_timestamp) or both(_is.is_duration) or both(_is.is_time):
+    if both(pa.types.is_timestamp) or both(pa.types.is_duration) or both(pa.types.is_time):
         return min(left, right, key=lambda type: UNITS.index(type.unit))
-    if both(_is.is_date):
+    if both(pa.types.is_date):
         return left
-    if both(_is.is_null, _is_text) or both(_is.is_null, _is_bytes):
+    if both(pa.types.is_null, _is_text) or both(pa.types.is_null, _is_bytes):
         return OBJECTS
     return left if left == right else None
 
@@ -124,10 +131,11 @@ def _is_text(type: pa.DataType) -> bool:
 
 def _is_bytes(type: pa.DataType) -> bool:
     plain = type in (pa.binary(), pa.large_binary(), pa.binary_view())
-    return plain or bool(_is.is_fixed_size_binary(type))
+    return plain or bool(pa.types.is_fixed_size_binary(type))
 
 
 def _declared_type(dtype: Any) -> pa.DataType | None:
+    """Return the `HashKey.type` for a dtype, or raise `TypeError` if it cannot be a key."""
     if isinstance(dtype, pd.CategoricalDtype):
         unknown = dtype.categories is None or UNKNOWN_CATEGORIES in dtype.categories
         return None if unknown else _declared_type(dtype.categories.dtype)
@@ -136,16 +144,18 @@ def _declared_type(dtype: Any) -> pa.DataType | None:
     if pd.api.types.is_object_dtype(dtype):
         return OBJECTS
     type = pa.array(pd.Series([], dtype=dtype)).type
-    type = type.value_type if _is.is_dictionary(type) else type
-    if _is.is_nested(getattr(type, "storage_type", type)):
+    type = type.value_type if pa.types.is_dictionary(type) else type
+    if pa.types.is_nested(getattr(type, "storage_type", type)):
         raise TypeError(type)
     return type
 
 
 def _hashable(values: Any, type: pa.DataType | None) -> pa.Array | pa.ChunkedArray:
+    """Return an array whose values hash as they would if they had this `HashKey.type`."""
     dtype = values.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        codes, categories = values.array.codes, _hashable(dtype.categories, type)
+        codes = values.array.codes
+        categories = _hashable(dtype.categories, type)
         if isinstance(categories, pa.ChunkedArray):
             categories = categories.combine_chunks()
         return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories)
@@ -156,35 +166,39 @@ def _hashable(values: Any, type: pa.DataType | None) -> pa.Array | pa.ChunkedArr
     if pd.api.types.is_object_dtype(dtype):
         if pd.api.types.infer_dtype(values) in ("string", "bytes"):
             return pa.array(values, pa.large_binary(), from_pandas=True)
-        if type is None or type == OBJECTS or _is.is_integer(type):
+        if type is None or type == OBJECTS or pa.types.is_integer(type):
             return digest_objects(values)
-        if _is.is_floating(type):
+        if pa.types.is_floating(type):
             values = pd.Series(values).astype("Float64")
     array = pa.array(values, from_pandas=True)
-    if _is.is_dictionary(array.type):
+    if pa.types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
-    if _is.is_floating(array.type) and not isinstance(dtype, np.dtype):
+    if pa.types.is_floating(array.type) and not isinstance(dtype, np.dtype):
         # These dtypes can hold a NaN that is not null.
         array = pa.array(array.to_numpy(zero_copy_only=False), from_pandas=True)
     return array if type is None or array.type == type else _recast(array, type)
 
 
 def _recast(array: Any, type: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    """Convert an array whose type is not the key's, so that equal values still hash alike."""
     found = array.type
-    if _is.is_floating(type) or _is.is_decimal(type):
-        return array.cast(pa.float64() if _is.is_floating(type) else type, safe=False)
-    if _is.is_floating(found):
-        return _whole_where_possible(array.cast(pa.float64()))
-    if _is.is_temporal(found) and _is.is_temporal(type):
+    if pa.types.is_floating(type):
+        return array.cast(pa.float64(), safe=False)
+    if pa.types.is_decimal(type):
         return array.cast(type, safe=False)
-    if _is.is_timestamp(found) or _is.is_duration(found):
-        kind = pa.timestamp if _is.is_timestamp(found) else pa.duration
-        return array.cast(kind("us"), safe=False)
+    if pa.types.is_floating(found):
+        return _whole_where_possible(array.cast(pa.float64()))
+    if pa.types.is_temporal(found) and pa.types.is_temporal(type):
+        return array.cast(type, safe=False)
+    if pa.types.is_timestamp(found):
+        return array.cast(pa.timestamp("us"), safe=False)
+    if pa.types.is_duration(found):
+        return array.cast(pa.duration("us"), safe=False)
     return array
 
 
 def _whole_where_possible(floats: Any) -> pa.Array:
-    """Integers that hash as the whole numbers among some floats do, and as the others' bits."""
+    """Return floats as integers to hash: a whole number as itself, and any other as its bits."""
     values = floats.to_numpy(zero_copy_only=False)
     whole = (values == np.trunc(values)) & (values >= -(2.0**63)) & (values < 2.0**64)
     wrapped = np.where(whole, np.where(values < 2.0**63, values, values - 2.0**64), 0)

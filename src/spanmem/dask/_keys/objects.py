@@ -1,4 +1,4 @@
-"""The digests of Python objects, for key columns that are not all text."""
+"""Computes the digests of Python objects, for key columns that are not all text."""
 
 import datetime as dt
 import functools
@@ -19,9 +19,11 @@ _MICROSECOND = dt.timedelta(microseconds=1)
 
 
 def digest_objects(values: Any) -> pa.Array:
-    """An integer is its own digest, so these hash as the objects would.
+    """Return each object's digest as an int64, which hashes as the object would in a typed column.
 
-    Each is found from its value alone, where the type that Arrow infers depends on the other rows.
+    That works because an integer is its own digest. Each is found from its value alone, whereas the
+    type that Arrow would infer depends on the other rows.
+
     Since 1 == 1.0 == Decimal("1.00"), a whole number of any class counts as an integer.
     """
     codes, distinct = pd.factorize(np.asarray(values))
@@ -59,12 +61,16 @@ def _digest(value: Any) -> int:
 
 def _digest_number(value: Any) -> int:
     if math.isfinite(value) and value == int(value):
-        return (int(value) + (1 << 63)) % (1 << 64) - (1 << 63)
+        return (int(value) + (1 << 63)) % (1 << 64) - (1 << 63)  # wrapped into an int64
     return int(np.float64(value).view(np.int64))
 
 
 def _digest_bytes(value: bytes) -> int:
-    data, offsets = np.frombuffer(value, np.uint8), np.array([0, len(value)], np.int64)
+    """Run the hash kernel on a binary column of one row."""
+    data = np.frombuffer(value, np.uint8)
+    offsets = np.array([0, len(value)], np.int64)
+    # This is a key as `describe_keys` lays it out. The 0 says that it has no null mask.
     key = np.array([ValueKind.BYTES, 8, offsets.ctypes.data, 0, data.ctypes.data], np.int64)
-    digest_rows(key, 0, digest := np.empty(1, np.int64))
+    digest = np.empty(1, np.int64)
+    digest_rows(key, 0, digest)
     return int(digest[0])

@@ -9,6 +9,8 @@ from typing import Any
 
 import pandas as pd
 
+from spanmem.dask._keys.hash_keys import IndexLevel, values_of
+
 _LARGEST_EXACT = 2**53
 
 
@@ -25,6 +27,17 @@ def is_wide(values: pd.Series | pd.Index) -> bool:
     if pd.isna(largest):
         return False
     return int(largest) > _LARGEST_EXACT or int(values.min()) < -_LARGEST_EXACT
+
+
+def wide_names(frame: pd.DataFrame) -> set[Hashable]:
+    """Return the names of the columns and index levels that have wide integers."""
+    names = {name for name, column in frame.items() if is_wide(column)}
+    for position, name in enumerate(frame.index.names):
+        if is_wide(values_of(frame, IndexLevel(position))):
+            names.add(IndexLevel(position))
+            if name not in frame.columns:
+                names.add(name)
+    return names
 
 
 def protect_columns(frames: list[pd.DataFrame]) -> list[pd.DataFrame]:

@@ -31,7 +31,9 @@ def matching_rows(
     pairs = left.merge(right, how)
     if how == "inner" and not pairs["left"].is_monotonic_increasing:
         pairs = pairs.sort_values("left", kind="stable")
-    return pairs["left"].fillna(-1).to_numpy(np.intp), pairs["right"].fillna(-1).to_numpy(np.intp)
+    left_rows = pairs["left"].fillna(-1).to_numpy(np.intp)
+    right_rows = pairs["right"].fillna(-1).to_numpy(np.intp)
+    return left_rows, right_rows
 
 
 def has_match(left_keys: Sequence[pd.Series], right_keys: Sequence[pd.Series]) -> NDArray[np.bool_]:
@@ -39,7 +41,8 @@ def has_match(left_keys: Sequence[pd.Series], right_keys: Sequence[pd.Series]) -
     left, right = _comparable_frames(left_keys, right_keys)
     left["left"] = np.arange(len(left))
     matched = np.zeros(len(left), bool)
-    matched[left.merge(right.drop_duplicates())["left"].to_numpy()] = True
+    matching = left.merge(right.drop_duplicates())
+    matched[matching["left"].to_numpy()] = True
     return matched
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,103 +22,150 @@ from spanmem.table.kernels.hash import describe_keys
 from spanmem.table.kernels.partition import cpu, partition
 from spanmem.table.kernels.partition.plan import PartitionRoute
 
-Array = NDArray[Any]
-_Batch = tuple[Array, list[int], list[list[int]]]
-"""Partitioned bytes, and for each slot its rows and where its columns start."""
-Slot = tuple[int, Array]
-"""A number of rows, and new bytes with those of each column, end to end."""
-_BATCH_BYTES = 16 << 20
+HostArray = NDArray[Any]
+_KEY_BATCH_BYTES = 16 << 20
 
 
-def route_of(total: int, starts: range) -> PartitionRoute:
-    """A slot for each run of partitions that begins at one of ``starts``, out of ``total``."""
+class PackedColumns(NamedTuple):
+    """The rows of one slot. ``data`` is new bytes, with the values of each column end to end."""
+
+    rows: int
+    data: HostArray
+
+
+@dataclass(frozen=True)
+class _PartitionedBytes:
+    """One batch of the GPU kernel's output, copied to the host."""
+
+    data: HostArray
+    rows: list[int]
+    """The number of rows in each slot."""
+    starts: list[list[int]]
+    """For each slot, the offset of each column in ``data``."""
+
+    def column(self, slot: int, index: int, itemsize: int) -> HostArray:
+        start = self.starts[slot][index]
+        return self.data[start : start + self.rows[slot] * itemsize]
+
+
+def route_for(total: int, starts: range) -> PartitionRoute:
+    """Return a route with a slot for each range that begins at one of ``starts``.
+
+    ``total`` is the number of partitions in the whole shuffle.
+    """
     if len(starts) == total:
         return PartitionRoute(total, total)
-    # No row belongs outside these runs, but the kernel must have a slot for every partition.
+    # No row belongs outside these ranges, but the kernel must have a slot for every partition.
     slots = ((np.arange(total) - starts.start) // starts.step).clip(0, len(starts) - 1)
     return PartitionRoute(total, len(starts), lookup=slots.astype(np.uint16))
 
 
-def distribute(columns: Sequence[Array], keys: Sequence[Any], route: PartitionRoute) -> list[Slot]:
-    """The columns have rows, of at most 8 bytes each. ``keys`` are Arrow's."""
-    if (runtime := current.installed()) and runtime.gpu:
+def partition_columns(
+    columns: Sequence[HostArray], keys: Sequence[Any], route: PartitionRoute
+) -> list[PackedColumns]:
+    """Divide rows among a route's slots, by the hash of ``keys``, which are Arrow arrays.
+
+    The columns must not be empty, and their values have at most 8 bytes each.
+    """
+    runtime = current.installed()
+    if runtime and runtime.gpu:
         # Dask lets a task's host inputs pass the budget, and then they leave us nothing.
         with contextlib.suppress(OutOfMemory):
-            return _on_the_gpu(runtime, columns, keys, route)
-    return _on_the_cpu(columns, keys, route)
+            return _partition_on_gpu(runtime, columns, keys, route)
+    return _partition_on_cpu(columns, keys, route)
 
 
-def _on_the_cpu(columns: Sequence[Array], keys: Sequence[Any], route: PartitionRoute) -> list[Slot]:
-    """Straight into each slot's own array, which saves a copy."""
-    slots, counts, done = np.empty(len(columns[0]), np.uint16), np.zeros(route.slots, np.int64), 0
-    intake = import_table(_scratch(), pa.table(keys, names=[""] * len(keys)), _BATCH_BYTES)
-    for batch in intake.batches:
-        with Work(_scratch()) as work:
-            described = describe_keys(work, intake.layout, batch, range(len(keys)))
-            cpu.assign(described, route, slots[done : done + batch.rows], counts)
-        done += batch.rows
+def _partition_on_cpu(
+    columns: Sequence[HostArray], keys: Sequence[Any], route: PartitionRoute
+) -> list[PackedColumns]:
+    """Write straight into each slot's own array, which saves a copy."""
+    slot_of_row = np.empty(len(columns[0]), np.uint16)
+    counts = np.zeros(route.slots, np.int64)
+    runtime = _key_runtime()
+    imported = import_table(runtime, _unnamed_table(keys), _KEY_BATCH_BYTES)
+    first_row = 0
+    for batch in imported.batches:
+        with Work(runtime) as work:
+            described = describe_keys(work, imported.layout, batch, range(len(keys)))
+            cpu.assign(described, route, slot_of_row[first_row : first_row + batch.rows], counts)
+        first_row += batch.rows
+
     row_bytes = sum(column.itemsize for column in columns)
-    found = [(rows, np.empty(rows * row_bytes, np.uint8)) for rows in counts.tolist()]
-    cursors = np.array([data.ctypes.data for _, data in found])
+    slots = [PackedColumns(rows, np.empty(rows * row_bytes, np.uint8)) for rows in counts.tolist()]
+    cursors = np.array([slot.data.ctypes.data for slot in slots])
     for words in map(_as_words, columns):
-        cpu.move_values(words.ctypes.data, words.itemsize, slots, cursors)
-    return found
+        cpu.move_values(words.ctypes.data, words.itemsize, slot_of_row, cursors)
+    return slots
 
 
-def _on_the_gpu(
-    runtime: Runtime, columns: Sequence[Array], keys: Sequence[Any], route: PartitionRoute
-) -> list[Slot]:
-    words, count = [pa.array(_as_words(column)) for column in columns], len(columns)
-    positions = [_place(key, words, count) for key in keys]
-    table = pa.table(words, names=[""] * len(words))
-    batches = list(_batches(runtime, table, positions, route, count))
-    widths, found = [column.itemsize for column in columns], []
+def _partition_on_gpu(
+    runtime: Runtime, columns: Sequence[HostArray], keys: Sequence[Any], route: PartitionRoute
+) -> list[PackedColumns]:
+    arrays = [pa.array(_as_words(column)) for column in columns]
+    key_positions = [_add_key(key, arrays, len(columns)) for key in keys]
+    table = _unnamed_table(arrays)
+    batches = list(_partition_batches(runtime, table, key_positions, route, len(columns)))
+    slots = []
     for slot in range(route.slots):
-        runs = [
-            data[starts[slot][index] : starts[slot][index] + counts[slot] * width]
-            for index, width in enumerate(widths)
-            for data, counts, starts in batches
-        ]
-        found.append((sum(counts[slot] for _, counts, _ in batches), np.concatenate(runs)))
-    return found
+        parts = []
+        for index, column in enumerate(columns):
+            parts += [batch.column(slot, index, column.itemsize) for batch in batches]
+        rows = sum(batch.rows[slot] for batch in batches)
+        slots.append(PackedColumns(rows, np.concatenate(parts)))
+    return slots
 
 
-def _as_words(column: Array) -> Array:
+def _add_key(key: Any, arrays: list[Any], column_count: int) -> int:
+    """Put a key among the arrays, and return its position.
+
+    A key on the same memory as one of the first ``column_count`` takes that one's place, so that
+    its values cross the bus only once.
+    """
+    if isinstance(key, pa.Array) and pa.types.is_integer(key.type) and not key.offset:
+        for index, column in enumerate(arrays[:column_count]):
+            same_bytes = column.buffers()[1].address == key.buffers()[1].address
+            if same_bytes and column.type.bit_width == key.type.bit_width and not key.null_count:
+                arrays[index] = key
+                return index
+    arrays.append(key)
+    return len(arrays) - 1
+
+
+def _partition_batches(
+    runtime: Runtime, table: pa.Table, keys: list[int], route: PartitionRoute, column_count: int
+) -> Iterator[_PartitionedBytes]:
+    """Partition a table a batch at a time. Only the first ``column_count`` columns are located."""
+    imported = import_table(runtime, table)
+    layout = imported.layout
+    value_buffers = [column.data for column in layout.columns[:column_count]]
+    for batch in imported.batches:
+        if not batch.rows:
+            continue
+        output = partition(runtime, layout, batch, keys, route)
+        (buffer,) = output.buffers
+        assert buffer is not None
+        offsets_in_slot = layout.pack(output.counts, batch.widths)[0]
+        starts = output.bounds[:-1, None] + offsets_in_slot[:, value_buffers]
+        yield _PartitionedBytes(
+            data=buffer_access.to_host_array(runtime, buffer),
+            rows=output.counts[:, 0].tolist(),
+            starts=starts.tolist(),
+        )
+
+
+def _as_words(column: HostArray) -> HostArray:
     return np.ascontiguousarray(column).view(f"u{column.itemsize}")
 
 
-def _place(key: Any, columns: list[Any], count: int) -> int:
-    """Put a key among the columns: if it is one of the first ``count``, then in place of that."""
-    if isinstance(key, pa.Array) and pa.types.is_integer(key.type) and not key.offset:
-        for index, column in enumerate(columns[:count]):
-            same_bytes = column.buffers()[1].address == key.buffers()[1].address
-            if same_bytes and column.type.bit_width == key.type.bit_width and not key.null_count:
-                columns[index] = key
-                return index
-    columns.append(key)
-    return len(columns) - 1
-
-
-def _batches(
-    runtime: Runtime, table: pa.Table, keys: list[int], route: PartitionRoute, count: int
-) -> Iterator[_Batch]:
-    intake = import_table(runtime, table)
-    strips = [column.data for column in intake.layout.columns[:count]]
-    for batch in intake.batches:
-        if batch.rows:
-            parted = partition(runtime, intake.layout, batch, keys, route)
-            (buffer,), offsets = parted.buffers, intake.layout.pack(parted.counts, batch.widths)[0]
-            assert buffer is not None
-            starts = parted.bounds[:-1, None] + offsets[:, strips]
-            yield (
-                buffer_access.to_host_array(runtime, buffer),
-                parted.counts[:, 0].tolist(),
-                starts.tolist(),
-            )
+def _unnamed_table(arrays: Sequence[Any]) -> pa.Table:
+    return pa.table(arrays, names=[""] * len(arrays))
 
 
 @functools.cache
-def _scratch() -> Runtime:
-    """For keys alone. The default one would claim most of a GPU on a worker that is not ours."""
-    budget = 4 * _BATCH_BYTES * max(host.core_count(), 4)
+def _key_runtime() -> Runtime:
+    """Return a small CPU runtime for hashing keys.
+
+    The default runtime would claim most of a GPU on a worker that is not spanmem's.
+    """
+    budget = 4 * _KEY_BATCH_BYTES * max(host.core_count(), 4)
     return Runtime(Budgets(0, budget), None, Settings.resolve().spill_dir)

@@ -1,4 +1,4 @@
-"""Partitions as Arrow tables, and tables as partitions."""
+"""Converts pandas partitions to Arrow tables and back, without changing a value."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable
@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from spanmem.dask._keys.hash_keys import IndexLevel, values_of
 
-_is = pa.types
 # pandas registers its Arrow types on first use. Before that, a table that arrives loses them.
 pa.array(pd.Series([], dtype="period[D]"))
 
@@ -74,14 +73,17 @@ def _to_array(name: Hashable, values: pd.Series | pd.Index) -> pa.Array | pa.Chu
 
 def _check_unchanged(objects: pd.Series | pd.Index, array: pa.Array | pa.ChunkedArray) -> None:
     """Raise if Arrow has fitted objects to their type by dropping a time, nanoseconds or a zone."""
-    if _is.is_temporal(array.type) or _is.is_binary(array.type):
+    if pa.types.is_temporal(array.type) or pa.types.is_binary(array.type):
         for given, kept in zip(objects, array.to_pylist(), strict=True):
             if kept is not None and kept != given:
                 raise TypeError(f"{given!r} would become {kept!r}")
 
 
 def common_schema(schemas: list[pa.Schema]) -> pa.Schema:
-    """Objects and categories get their types from their values, which differ by partition."""
+    """Return a schema that fits all partitions.
+
+    Theirs may differ, since objects and categories get their types from their values.
+    """
     try:
         return pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException as error:
@@ -94,7 +96,7 @@ def cast_exactly(table: pa.Table, schema: pa.Schema) -> pa.Table:
     for field in schema:
         column = table[field.name]
         try:
-            if _is.is_decimal(column.type) and _is.is_floating(field.type):
+            if pa.types.is_decimal(column.type) and pa.types.is_floating(field.type):
                 raise pa.ArrowInvalid("decimals would be rounded")
             columns.append(column.cast(field.type))
         except pa.ArrowException as error:
@@ -106,8 +108,8 @@ def cast_exactly(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def loses_nulls(type: pa.DataType) -> bool:
-    """Whether its NumPy dtype cannot hold one."""
-    return bool(_is.is_integer(type) or _is.is_boolean(type))
+    """Tell whether this type's NumPy dtype cannot hold a null."""
+    return bool(pa.types.is_integer(type) or pa.types.is_boolean(type))
 
 
 def to_frame(table: pa.Table, with_nulls: Collection[str], first_row: int = 0) -> pd.DataFrame:
@@ -123,20 +125,27 @@ def to_frame(table: pa.Table, with_nulls: Collection[str], first_row: int = 0) -
 
 def _to_series(column: pa.ChunkedArray, has_nulls: bool) -> pd.Series:
     type = column.type
-    if _is.is_string_view(type) or _is.is_binary_view(type):
-        type = pa.large_string() if _is.is_string_view(type) else pa.large_binary()
+    if pa.types.is_string_view(type) or pa.types.is_binary_view(type):
+        type = pa.large_string() if pa.types.is_string_view(type) else pa.large_binary()
         column = column.cast(type)
     if has_nulls:
-        nullable = str(type).replace("uint", "UInt").replace("int", "Int")
-        dtype = pd.api.types.pandas_dtype("boolean" if _is.is_boolean(type) else nullable)
+        integer_name = str(type).replace("uint", "UInt").replace("int", "Int")
+        dtype = pd.api.types.pandas_dtype("boolean" if pa.types.is_boolean(type) else integer_name)
         return column.to_pandas(types_mapper={type: dtype}.get)
-    native = (loses_nulls, _is.is_floating, _is.is_timestamp, _is.is_duration, _is.is_dictionary)
-    text = type in (pa.string(), pa.large_string())
-    if text or any(test(type) for test in native) or _is_pandas(type):
+    if _has_pandas_dtype(type):
         # A copy, since a view would hold the rank's memory for as long as Dask keeps it.
         return column.to_pandas().copy()
     return pd.Series(pd.arrays.ArrowExtensionArray(column))
 
 
-def _is_pandas(type: pa.DataType) -> bool:
-    return str(getattr(type, "extension_name", "")).startswith("pandas.")
+def _has_pandas_dtype(type: pa.DataType) -> bool:
+    """Tell whether pandas holds this type exactly in a dtype other than ``ArrowDtype``."""
+    return bool(
+        type in (pa.string(), pa.large_string())
+        or loses_nulls(type)
+        or pa.types.is_floating(type)
+        or pa.types.is_timestamp(type)
+        or pa.types.is_duration(type)
+        or pa.types.is_dictionary(type)
+        or str(getattr(type, "extension_name", "")).startswith("pandas.")
+    )

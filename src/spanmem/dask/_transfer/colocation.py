@@ -1,4 +1,4 @@
-"""Dask tasks that must run in the process of a rank."""
+"""Runs Dask tasks in the worker process that hosts a given rank."""
 
 import time
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Client, Future, Reschedule, get_client, get_worker
 
-from spanmem.dask._transfer.staging import ranks_here
+from spanmem.dask._transfer.staging import ranks_in_this_process
 
 _PAUSE_SECONDS = 0.1
 
@@ -18,17 +18,22 @@ def current_client() -> Client | None:
         return None
 
 
-def workers_of(client: Client, token: str, size: int) -> list[str] | None:
-    """Each rank's worker, if they are all this client's."""
-    found = client.run(ranks_here, token, size, on_error="ignore")
-    homes = {rank: address for address, ranks in found.items() for rank in ranks}
-    return [homes[rank] for rank in range(size)] if len(homes) == size else None
+def workers_of_ranks(client: Client, token: str, size: int) -> list[str] | None:
+    """Return the address of each rank's worker, or None unless they are all this client's."""
+    ranks_by_worker = client.run(ranks_in_this_process, token, size, on_error="ignore")
+    worker_of = {rank: worker for worker, ranks in ranks_by_worker.items() for rank in ranks}
+    if len(worker_of) != size:
+        return None
+    return [worker_of[rank] for rank in range(size)]
 
 
 def submit_to(
     client: Client, worker: str, key: str, call: Callable[..., Any], *args: Any
 ) -> "Future[Any]":
-    """Bound loosely, because a task that is bound to a dead worker waits for ever."""
+    """Submit a task that runs on ``worker``, or fails if that has gone.
+
+    Dask is given only a loose restriction, because a task bound to a dead worker waits for ever.
+    """
     future: Future[Any] = client.submit(
         _call_on, worker, call, *args, key=key, workers=[worker], allow_other_workers=True
     )
@@ -42,5 +47,5 @@ def _call_on(worker: str, call: Callable[..., Any], *args: Any) -> Any:
         raise RuntimeError(
             f"the Dask worker {worker} has gone, and with it a rank's rows; start a new session"
         )
-    time.sleep(_PAUSE_SECONDS)  # it may be paused, and then the task comes straight back
+    time.sleep(_PAUSE_SECONDS)  # The worker may be paused, and then the task comes straight back.
     raise Reschedule

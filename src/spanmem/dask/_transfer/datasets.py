@@ -1,4 +1,9 @@
-"""Dask dataframes into a session's ranks, and out of them."""
+"""The client's side of `to_dataset` and `from_dataset`.
+
+Partitions take one of three routes. If the ranks live in the current Dask client's workers, tasks
+in those workers hand them over. If the ranks live elsewhere, they pass through the client. With no
+client, Dask's local scheduler computes them, or a temporary file keeps them.
+"""
 
 import contextlib
 import itertools
@@ -9,6 +14,7 @@ from typing import Any
 import dask.config
 import dask.dataframe as dd
 import pandas as pd
+import pyarrow as pa
 from dask.base import compute
 from dask.dataframe.utils import clear_known_categories
 from dask.delayed import delayed
@@ -17,9 +23,9 @@ from distributed import Client, Future, as_completed
 from spanmem.dask._operations import checked_meta
 from spanmem.dask._transfer import staging
 from spanmem.dask._transfer.arrow import check_names, common_schema, level_names, to_frame, to_table
-from spanmem.dask._transfer.colocation import current_client, submit_to, workers_of
+from spanmem.dask._transfer.colocation import current_client, submit_to, workers_of_ranks
 from spanmem.dask._transfer.spool import TableSpool
-from spanmem.dask._transfer.staging import StagedPartition
+from spanmem.dask._transfer.staging import PartitionSummary, StagedPartition
 from spanmem.launch.session import Session
 
 
@@ -33,81 +39,64 @@ def to_dataset(session: Session, ddf: dd.DataFrame, name: str) -> None:
     check_names(meta)
     levels = level_names(meta)
     with _transfer(session, name) as token:
-        session.run(staging.open_depot, token)
+        session.run(staging.open_area, token)
         tables = [delayed(to_table)(part, levels) for part in ddf.to_delayed()]
-        places = [
-            StagedPartition(token, n * session.size // len(tables), n) for n in range(len(tables))
+        targets = [
+            StagedPartition(token, rank=number * session.size // len(tables), number=number)
+            for number in range(len(tables))
         ]
-
-        def send(place: StagedPartition, table: Any) -> Any:
-            return session.run(staging.put_on, place, table)[place.rank]
-
-        if (client := current_client()) is None:
-            sends = map(delayed(send, pure=False), places, tables)
-            # Other processes could not reach the session.
-            local = "threads" if dask.config.get("scheduler", None) == "processes" else None
-            receipts = list(compute(*sends, scheduler=local))
-        elif workers := workers_of(client, token, session.size):
-            puts = [
-                submit_to(client, workers[p.rank], f"put-{token}-{p.number}", staging.put, p, table)
-                for p, table in zip(places, client.compute(tables), strict=True)
-            ]
-            receipts = client.gather(puts)
+        client = current_client()
+        if client is None:
+            summaries = _put_without_client(session, targets, tables)
+        elif workers := workers_of_ranks(client, token, session.size):
+            summaries = _put_in_workers(client, workers, targets, tables)
         else:
-            waiting = dict(zip(client.compute(tables), places, strict=True))
-            sent = {}
-            for future in as_completed(waiting):
-                place = waiting.pop(future)
-                sent[place] = send(place, future.result())
-                future.release()
-            receipts = [sent[place] for place in places]
-        schemas = [schema for schema, rows in receipts if rows] or [receipts[0][0]]
+            summaries = _put_through_client(client, session, targets, tables)
+
+        schemas = [summary.schema for summary in summaries if summary.rows]
+        schema = common_schema(schemas or [summaries[0].schema])
         # The dataset gets its name only once every rank has made its part.
-        session.run(staging.make_dataset, token, common_schema(schemas), token)
-        session.run(staging.rename, token, name)
+        session.run(staging.make_dataset, token, schema, token)
+        session.run(staging.rename_dataset, token, name)
 
 
 def from_dataset(session: Session, name: str) -> dd.DataFrame:
-    """A dataframe with a copy of the rows, in order, of the `Dataset` at ``ctx.state[name]``.
+    """Return a dataframe with a copy of the rows of the `Dataset` at ``ctx.state[name]``, in order.
 
     The dataset's plan runs now, and the session may be closed afterwards. The copy lies on the
     current Dask client's workers, or with no client in a temporary file. The index numbers the rows
     from 0, and the divisions are known.
     """
     with _transfer(session, name) as token:
-        stocks = session.run(staging.stock_dataset, token, name)
-        with_nulls = frozenset().union(*(stock.with_nulls for stock in stocks))
-        meta = clear_known_categories(to_frame(stocks[0].schema.empty_table(), with_nulls))
-        places = [
-            StagedPartition(token, r, n)
-            for r, stock in enumerate(stocks)
-            for n in range(len(stock.rows))
-        ]
-        if not places:
-            empty = to_frame(stocks[0].schema.empty_table(), with_nulls)
-            return _of_parts([delayed(empty)], meta, None)
-        lengths = [rows for stock in stocks for rows in stock.rows]
-        *starts, total = itertools.accumulate(lengths, initial=0)
-        divisions = (*starts, total - 1)
-        tables = (session.run(staging.take_from, place)[place.rank] for place in places)
-        if (client := current_client()) is None:
-            spool = TableSpool()
-            for table in tables:
-                spool.add(table)
-            parts = [delayed(_read)(spool, n, with_nulls, start) for n, start in enumerate(starts)]
-        elif workers := workers_of(client, token, session.size):
-            parts = _fetched(client, workers, places, with_nulls, starts)
+        by_rank = session.run(staging.stage_dataset, token, name)
+        with_nulls = frozenset().union(*(staged.with_nulls for staged in by_rank))
+        no_rows = by_rank[0].schema.empty_table()
+        meta = clear_known_categories(to_frame(no_rows, with_nulls))
+        sources = []
+        lengths = []
+        for rank, staged in enumerate(by_rank):
+            sources += [StagedPartition(token, rank, n) for n in range(len(staged.lengths))]
+            lengths += staged.lengths
+        if not sources:
+            return _from_parts([delayed(to_frame(no_rows, with_nulls))], meta, None)
+        *first_rows, total = itertools.accumulate(lengths, initial=0)
+
+        client = current_client()
+        if client is None:
+            parts = _get_into_spool(session, sources, with_nulls, first_rows)
+        elif workers := workers_of_ranks(client, token, session.size):
+            parts = _get_in_workers(client, workers, sources, with_nulls, first_rows)
         else:
             parts = [
-                client.scatter(to_frame(table, with_nulls, start), hash=False)
-                for table, start in zip(tables, starts, strict=True)
+                client.scatter(to_frame(_take(session, source), with_nulls, first_row), hash=False)
+                for source, first_row in zip(sources, first_rows, strict=True)
             ]
-        return _of_parts(parts, meta, divisions)
+        return _from_parts(parts, meta, divisions=(*first_rows, total - 1))
 
 
 @contextlib.contextmanager
 def _transfer(session: Session, name: str) -> Iterator[str]:
-    """The token of depots that are closed at the end."""
+    """Check the arguments, and yield a new token. Its staging areas are closed at the end."""
     if not isinstance(session, Session):
         raise TypeError(f"session must be a spanmem.Session, not a {type(session).__name__}")
     if not isinstance(name, str):
@@ -116,40 +105,105 @@ def _transfer(session: Session, name: str) -> Iterator[str]:
     try:
         yield token
     except BaseException:
-        with contextlib.suppress(RuntimeError):  # the session may have ended
-            session.run(staging.close_depot, token)
+        with contextlib.suppress(RuntimeError):  # The session may have ended.
+            session.run(staging.close_area, token)
         raise
-    session.run(staging.close_depot, token)
+    session.run(staging.close_area, token)
 
 
-def _fetched(
+def _put(session: Session, target: StagedPartition, table: pa.Table) -> Any:
+    """Send a table from this process to its rank, and return its `PartitionSummary`."""
+    return session.run(staging.put_on_owner, target, table)[target.rank]
+
+
+def _put_without_client(
+    session: Session, targets: list[StagedPartition], tables: list[Any]
+) -> list[PartitionSummary]:
+    def send(target: StagedPartition, table: pa.Table) -> Any:
+        return _put(session, target, table)
+
+    sends = map(delayed(send, pure=False), targets, tables)
+    # Other processes could not reach the session.
+    scheduler = "threads" if dask.config.get("scheduler", None) == "processes" else None
+    return list(compute(*sends, scheduler=scheduler))
+
+
+def _put_in_workers(
+    client: Client, workers: list[str], targets: list[StagedPartition], tables: list[Any]
+) -> list[PartitionSummary]:
+    futures = []
+    for target, table in zip(targets, client.compute(tables), strict=True):
+        key = f"put-{target.token}-{target.number}"
+        futures.append(submit_to(client, workers[target.rank], key, staging.put, target, table))
+    del table  # Dask keeps a table for as long as its future lives.
+    summaries: list[PartitionSummary] = client.gather(futures)
+    return summaries
+
+
+def _put_through_client(
+    client: Client, session: Session, targets: list[StagedPartition], tables: list[Any]
+) -> list[PartitionSummary]:
+    waiting = dict(zip(client.compute(tables), targets, strict=True))
+    summaries = {}
+    for future in as_completed(waiting):
+        target = waiting.pop(future)
+        summaries[target] = _put(session, target, future.result())
+        future.release()
+    return [summaries[target] for target in targets]
+
+
+def _take(session: Session, source: StagedPartition) -> pa.Table:
+    """Move a table from its rank to this process."""
+    return session.run(staging.take_from_owner, source)[source.rank]
+
+
+def _get_into_spool(
+    session: Session,
+    sources: list[StagedPartition],
+    with_nulls: Collection[str],
+    first_rows: list[int],
+) -> list[Any]:
+    spool = TableSpool()
+    for source in sources:
+        spool.add(_take(session, source))
+    return [
+        delayed(_read_frame)(spool, number, with_nulls, first_row)
+        for number, first_row in enumerate(first_rows)
+    ]
+
+
+def _get_in_workers(
     client: Client,
     workers: list[str],
-    places: list[StagedPartition],
+    sources: list[StagedPartition],
     with_nulls: Collection[str],
-    starts: list[int],
+    first_rows: list[int],
 ) -> list["Future[Any]"]:
+    """Copy each partition in its rank's worker, and wait until all are done or one has failed."""
     futures = []
-    for place, start in zip(places, starts, strict=True):
-        key = f"get-{place.token}-{start}"
-        futures.append(submit_to(client, workers[place.rank], key, _get, place, with_nulls, start))
+    for source, first_row in zip(sources, first_rows, strict=True):
+        worker = workers[source.rank]
+        key = f"get-{source.token}-{first_row}"
+        futures.append(submit_to(client, worker, key, _get_frame, source, with_nulls, first_row))
     for future in as_completed(futures):
         if future.status != "finished":
-            future.result()
+            future.result()  # This raises the task's error.
     return futures
 
 
-def _get(place: StagedPartition, with_nulls: Collection[str], first_row: int) -> pd.DataFrame:
-    return to_frame(staging.get(place), with_nulls, first_row)
+def _get_frame(
+    source: StagedPartition, with_nulls: Collection[str], first_row: int
+) -> pd.DataFrame:
+    return to_frame(staging.get(source), with_nulls, first_row)
 
 
-def _read(
+def _read_frame(
     spool: TableSpool, number: int, with_nulls: Collection[str], first_row: int
 ) -> pd.DataFrame:
     return to_frame(spool.read(number), with_nulls, first_row)
 
 
-def _of_parts(
+def _from_parts(
     parts: list[Any], meta: pd.DataFrame, divisions: tuple[int, ...] | None
 ) -> dd.DataFrame:
     frame: dd.DataFrame = dd.from_delayed(parts, meta, divisions, verify_meta=False)

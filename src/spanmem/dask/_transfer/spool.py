@@ -1,4 +1,4 @@
-"""Tables in a file that has no name, for a Dask that has no workers to keep them."""
+"""Keeps tables in a temporary file, for a Dask that has no workers to keep them."""
 
 import os
 import uuid
@@ -13,13 +13,17 @@ from spanmem.memory.pools.spill_folder import SpillFolder
 
 
 class TableSpool:
-    """The file goes when this is collected. Any threads may read, once all has been added."""
+    """Arrow tables in a file that has no name, and that goes when this object is collected.
+
+    Any threads may read, once all the tables have been added.
+    """
 
     def __init__(self) -> None:
         self._folder = SpillFolder.choose(Settings.resolve().spill_dir)
         self._file = self._folder.open_file()
         weakref.finalize(self, self._file.close)
-        self._token, self._ends = uuid.uuid4().hex, [0]
+        self._token = uuid.uuid4().hex
+        self._offsets = [0]
 
     def add(self, table: pa.Table) -> None:
         try:
@@ -32,11 +36,12 @@ class TableSpool:
             raise DiskFull(
                 f"cannot write to {self._folder} ({error}); free space, or set SPANMEM_SPILL_DIR"
             ) from error
-        self._ends.append(self._file.tell())
+        self._offsets.append(self._file.tell())
 
     def read(self, number: int) -> pa.Table:
-        start, end = self._ends[number : number + 2]
-        data, done = pa.allocate_buffer(end - start), 0
+        start, end = self._offsets[number : number + 2]
+        data = pa.allocate_buffer(end - start)
+        done = 0
         while done < len(data):
             done += os.preadv(self._file.fileno(), [memoryview(data)[done:]], start + done)
         return pa.ipc.open_stream(data).read_all()
