@@ -1,7 +1,11 @@
-"""Steps whose error, wherever it arises, is raised as itself on every rank."""
+"""Runs a step on the ranks so that its error, wherever it arises, is raised as itself on all.
+
+Every function here is collective: all ranks must call it. Since all ranks then raise together, none
+is left waiting in a later call, and the context stays usable.
+"""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from spanmem.collectives.values import all_gather, broadcast
 from spanmem.context import Context
@@ -11,31 +15,42 @@ _Result = TypeVar("_Result")
 
 
 def on_first_rank(ctx: Context, step: Callable[[], _Result]) -> _Result:
-    """Rank 0 takes the step, and all get its result."""
-    outcome = _attempt(step) if ctx.rank == 0 else None
-    results, error = broadcast(outcome, ctx=ctx)
+    """Run ``step`` on rank 0, and return its result, or raise its error, on every rank."""
+    outcome = _run_and_catch(step) if ctx.rank == 0 else None
+    result, error = broadcast(outcome, ctx=ctx)
     if error:
         raise error
-    return results[0]  # type: ignore[no-any-return]
+    return cast(_Result, result)
 
 
 def on_all_ranks(ctx: Context, step: Callable[[], _Result]) -> _Result:
-    """Each rank takes the step and keeps its own result. The lowest rank's error is raised."""
-    results, own = _attempt(step)
-    for rank, error in enumerate(all_gather(own, ctx)):
+    """Run ``step`` on every rank, and return this rank's own result.
+
+    If it fails anywhere, all ranks raise the error of the lowest rank on which it failed.
+    """
+    result, own_error = _run_and_catch(step)
+    for rank, error in enumerate(all_gather(own_error, ctx)):
+        if own_error and rank == ctx.rank:
+            raise own_error  # Unlike the gathered copy, this has its traceback.
         if error:
-            raise own if own and rank == ctx.rank else error
-    return results[0]
+            raise error
+    return cast(_Result, result)
 
 
 def check_consistent(
     ctx: Context | None, step: Callable[[], _Result], gist: Callable[[_Result], str] | None = None
 ) -> _Result:
-    """`on_all_ranks`, where there are several. Raises unless their results have the same gist."""
+    """Run ``step`` as `on_all_ranks` does, and check that the ranks' results agree.
+
+    ``gist`` describes a result in words. If the descriptions differ, all ranks raise `ValueError`
+    with two of them. With one rank, or no ``ctx``, this only runs the step.
+    """
     if ctx is None or ctx.size == 1:
         return step()
     result = on_all_ranks(ctx, step)
-    gists = all_gather(gist(result), ctx) if gist else []
+    if gist is None:
+        return result
+    gists = all_gather(gist(result), ctx)
     for rank, other in enumerate(gists):
         if other != gists[0]:
             raise ValueError(
@@ -44,10 +59,11 @@ def check_consistent(
     return result
 
 
-def _attempt(step: Callable[[], _Result]) -> tuple[list[_Result], Exception | None]:
+def _run_and_catch(step: Callable[[], _Result]) -> tuple[_Result | None, Exception | None]:
+    """Return the step's result or its error. A lost rank is raised, since no call can follow."""
     try:
-        return [step()], None
+        return step(), None
     except RankFailed:
         raise
     except Exception as error:
-        return [], error
+        return None, error

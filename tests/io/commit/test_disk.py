@@ -1,3 +1,5 @@
+"""Committing a folder on a disk by renaming it, and removing what dead jobs have left."""
+
 import errno
 import fcntl
 import os
@@ -28,7 +30,7 @@ def test_the_old_version_stands_until_the_new_one_is_whole(tmp_path, renaming):
     folder = tmp_path / "deep" / "out"
     for name in ("old", "new"):
         with DiskWriteAttempt(folder, REPLACE) as output:
-            pq.write_table(pa.table({"k": [1]}), output.draft / name)
+            pq.write_table(pa.table({"k": [1]}), output.staging.path / name)
             assert not folder.parent.exists() or os.listdir(folder) == ["old"]
             output.commit()
         assert os.listdir(folder) == [name]
@@ -43,24 +45,24 @@ def test_a_folder_that_appears_meanwhile_is_kept(tmp_path, renaming):
     assert os.listdir(tmp_path) == ["out"]
 
 
-def test_only_the_drafts_of_dead_processes_are_swept(tmp_path):
+def test_only_the_staging_folders_of_dead_processes_are_swept(tmp_path):
     (tmp_path / f".spanmem-draft-{hosts.boot_id()}-dead" / "part").mkdir(parents=True)
     with DiskWriteAttempt(tmp_path / "a", KEEP) as first:
-        (first.draft / "part").touch()
+        (first.staging.path / "part").touch()
         with DiskWriteAttempt(tmp_path / "b", KEEP) as second:
-            assert set(tmp_path.iterdir()) == {first.draft, second.draft}
+            assert set(tmp_path.iterdir()) == {first.staging.path, second.staging.path}
 
 
-def test_another_hosts_draft_is_swept_only_once_it_is_old(tmp_path, monkeypatch):
+def test_another_hosts_staging_folder_is_swept_only_once_it_is_old(tmp_path, monkeypatch):
     with DiskWriteAttempt(tmp_path / "a", KEEP) as first:
-        (first.draft / "part").touch()
+        (first.staging.path / "part").touch()
         monkeypatch.setattr(hosts, "boot_id", lambda: "another-host")
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # NFS shows it no lock on a folder
         with DiskWriteAttempt(tmp_path / "b", KEEP):
-            assert (first.draft / "part").exists()
-        os.utime(first.draft, (0, 0))
+            assert (first.staging.path / "part").exists()
+        os.utime(first.staging.path, (0, 0))
         with DiskWriteAttempt(tmp_path / "b", KEEP):
-            assert not first.draft.exists()
+            assert not first.staging.path.exists()
 
 
 def test_the_current_folder_is_never_replaced(tmp_path, monkeypatch):

@@ -6,9 +6,9 @@ import pytest
 
 import spanmem as sm
 from spanmem.io.listing.manifest import Manifest
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.opening import open_parquet
 from spanmem.io.parquet.writer.folder import ParquetFolderWriter
-from spanmem.io.scan.source import Partitioning
 from tests.io import jobs
 from tests.io.sources import as_rank
 

@@ -12,7 +12,7 @@ import pytest
 
 import spanmem as sm
 from spanmem.io.commit import object_store
-from spanmem.io.commit.disk import new_write_attempt
+from spanmem.io.commit.committer import new_write_attempt
 from spanmem.io.commit.overwrite import OverwritePolicy
 from spanmem.io.filesystems.paths import locate
 from spanmem.io.listing.manifest import PARQUET_NAME, TABLE_FORMAT
@@ -221,13 +221,13 @@ def test_permissions_stay(ctx, tmp_path, folder_mode, file_mode):
             assert {path.stat().st_gid for path in [folder, *folder.iterdir()]} == {group}
 
 
-def test_the_draft_of_a_private_folder_is_private(ctx, tmp_path):
+def test_the_staging_folder_of_a_private_folder_is_private(ctx, tmp_path):
     (tmp_path / "out").mkdir(0o700)
     with ParquetFolderWriter(ctx, tmp_path / "out", True):
         assert len(os.listdir(tmp_path)) == 2 and modes_in(tmp_path) == {0o700}
 
 
-def test_the_draft_of_private_files_in_an_open_folder_is_private(ctx, tmp_path):
+def test_the_staging_folder_of_private_files_in_an_open_folder_is_private(ctx, tmp_path):
     folder = tmp_path / "out"
     folder.mkdir()
     folder.chmod(0o755)

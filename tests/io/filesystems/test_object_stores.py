@@ -14,9 +14,9 @@ from pyarrow import feather
 
 import spanmem as sm
 from spanmem.io.commit import object_store
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.opening import open_csv, open_ipc, open_json, open_parquet
 from spanmem.io.parquet.writer.folder import ParquetFolderWriter
-from spanmem.io.scan.source import Partitioning
 from tests.io import jobs
 from tests.io.sources import read_all, read_in_shares
 

@@ -234,7 +234,7 @@ def test_parts_grow_so_that_the_largest_object_fits():
 def test_a_file_of_more_equal_parts_than_are_allowed_is_uploaded(ctx, site, monkeypatch):
     """S3's limits are scaled down: 100 parts, of at least 1 KiB."""
     monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1024)
-    monkeypatch.setattr(s3_upload, "MOST_PARTS", 100)
+    monkeypatch.setattr(s3_upload, "MAX_PARTS", 100)
     monkeypatch.setattr(s3_upload, "PART_BYTES", 1024)
     site.proxy.fail(ALWAYS, Reply(400, "InvalidArgument"), is_part(101))
     table = samples.numbers(0, 20_000)

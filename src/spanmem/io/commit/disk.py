@@ -1,4 +1,4 @@
-"""Writes a folder that appears whole or not at all."""
+"""Commits an output folder on a disk, by writing a hidden staging folder and renaming it."""
 
 import contextlib
 import errno
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 import pyarrow as pa
 
@@ -22,16 +22,18 @@ from spanmem.errors import DiskFull
 from spanmem.io.commit.object_store import ObjectWriteAttempt
 from spanmem.io.commit.overwrite import OverwritePolicy, already_exists_error, is_hive_folder
 from spanmem.io.commit.permissions import copy_permissions, copy_strictest_permissions, keep_private
+from spanmem.io.commit.staging import StagingFolder as StagingFolder
 from spanmem.io.filesystems.object_stores import CreateFile
 from spanmem.io.filesystems.paths import StoragePath
 from spanmem.io.listing.manifest import WritableManifest
 from spanmem.memory.pools.disk import is_disk_full
 
-_PREFIX = ".spanmem-draft-"
+_STAGING_PREFIX = ".spanmem-draft-"
 _ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -41,6 +43,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def reporting_disk_full(folder: Path) -> Iterator[None]:
+    """Turn the system's error for a full disk into a `DiskFull` that names ``folder``."""
     try:
         yield
     except OSError as error:
@@ -50,32 +53,10 @@ def reporting_disk_full(folder: Path) -> Iterator[None]:
         raise DiskFull(message) from None
 
 
-class StagingFolder(Protocol):
-    """A staging area, where any rank puts the files of an unfinished output. It can be pickled."""
-
-    @property
-    def folder(self) -> StoragePath: ...
-
-    def stored_name(self, name: str) -> str:
-        """Return the name under which a file is stored here."""
-
-    def put(self, name: str, data: bytes) -> None:
-        """Write a small file durably."""
-
-    def streams(self, ctx: Context, at_once: int = 1) -> AbstractContextManager[CreateFile]:
-        """Reserve the memory to fill ``at_once`` files at a time, and give the way to open one."""
-
-    def start_flush(self, sink: pa.NativeFile) -> None:
-        """Start making durable what has been written to an open file."""
-
-    def exists(self) -> bool: ...
-
-    def discard(self) -> None:
-        """Remove the draft. If it has been published, the output stays whole."""
-
-
 @dataclass(frozen=True)
 class DiskStagingFolder:
+    """A `StagingFolder` that is a real folder, at ``path``."""
+
     path: Path
 
     @property
@@ -106,11 +87,11 @@ class DiskStagingFolder:
         return self.path.is_dir()
 
     def discard(self) -> None:
-        # Moved aside first, so that no rank can add to it, or publish what is left of it.
-        doomed = self.path
+        # It is moved aside first, so that no rank can add to it, or publish what is left of it.
+        moved_aside = self.path
         with contextlib.suppress(OSError):
-            doomed = self.path.rename(f"{self.path}-{secrets.token_hex(4)}")
-        shutil.rmtree(doomed, ignore_errors=True)
+            moved_aside = self.path.rename(f"{self.path}-{secrets.token_hex(4)}")
+        shutil.rmtree(moved_aside, ignore_errors=True)
 
 
 def new_write_attempt(
@@ -123,64 +104,72 @@ def new_write_attempt(
 
 
 class TemporaryStagingFolder:
-    """Files are written in ``draft``, a hidden folder on the same disk as ``target``.
+    """Makes a hidden staging folder on the disk of ``target``, and removes it after the block.
 
-    Leaving the ``with`` block removes the draft. A draft is locked while its process lives, so the
-    next one beside it can find and remove one that a killed process left. NFS shows the lock on a
-    folder to no other host, so another host's draft is removed only after a week with no new file.
+    The folder is locked while its process lives, so the next job that stages beside it can find and
+    remove one that a killed process left. NFS shows the lock on a folder to no other host, so
+    another host's folder is removed only after a week with no new file.
     """
 
     def __init__(self, target: Path) -> None:
-        self._beside = next(parent for parent in target.parents if parent.exists())
-        self._hosts_prefix = f"{_PREFIX}{hosts.boot_id()}-"
-        self.draft = self._beside / f"{self._hosts_prefix}{secrets.token_hex(8)}"
-        self.staging = DiskStagingFolder(self.draft)
-        self._lock = -1
+        self._parent = next(parent for parent in target.parents if parent.exists())
+        self._host_prefix = f"{_STAGING_PREFIX}{hosts.boot_id()}-"
+        name = self._host_prefix + secrets.token_hex(8)
+        self.staging = DiskStagingFolder(self._parent / name)
+        self._lock_descriptor = -1
 
     def __enter__(self) -> Self:
-        self._sweep()
+        self._remove_abandoned()
         try:
-            with reporting_disk_full(self._beside):
-                self.draft.mkdir()
+            with reporting_disk_full(self._parent):
+                self.staging.path.mkdir()
         except DiskFull:
             raise
         except OSError as error:
-            raise OSError(f"cannot write in {self._beside}: {error.strerror}") from None
-        self._lock = os.open(self.draft, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # without locks, no draft is ever swept either
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            raise OSError(f"cannot write in {self._parent}: {error.strerror}") from None
+        self._lock_descriptor = os.open(self.staging.path, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # Without locks, no job removes another's folder.
+            fcntl.flock(self._lock_descriptor, fcntl.LOCK_EX)
         return self
 
     def __exit__(self, *error: object) -> None:
         self.staging.discard()
-        os.close(self._lock)
+        os.close(self._lock_descriptor)
 
-    def _sweep(self) -> None:
-        for draft in self._beside.glob(f"{_PREFIX}*"):
+    def _remove_abandoned(self) -> None:
+        """Remove the staging folders that dead processes have left beside this one."""
+        for path in self._parent.glob(f"{_STAGING_PREFIX}*"):
             with contextlib.suppress(OSError):
-                descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-                try:
-                    is_local = draft.name.startswith(self._hosts_prefix)
-                    is_old = time.time() - os.fstat(descriptor).st_mtime > _ABANDONED_AFTER_SECONDS
-                    # An empty one may be about to be locked.
-                    if (is_local or is_old) and os.listdir(descriptor):
-                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        DiskStagingFolder(draft).discard()
-                finally:
-                    os.close(descriptor)
+                self._remove_if_abandoned(path)
+
+    def _remove_if_abandoned(self, path: Path) -> None:
+        """Remove one staging folder. Raises `OSError` if a live process holds its lock."""
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            is_local = path.name.startswith(self._host_prefix)
+            is_old = time.time() - os.fstat(descriptor).st_mtime > _ABANDONED_AFTER_SECONDS
+            # An empty one may be about to be locked.
+            if (is_local or is_old) and os.listdir(descriptor):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                DiskStagingFolder(path).discard()
+        finally:
+            os.close(descriptor)
 
 
 class DiskWriteAttempt(TemporaryStagingFolder):
-    """Commits a folder on a disk, by renaming its draft. Leaving the block removes the old one."""
+    """One attempt to write a folder on a disk, which is published by renaming its staging folder.
+
+    An old version swaps places with the staging folder, so leaving the ``with`` block removes it.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], policy: OverwritePolicy) -> None:
-        self._name = os.fspath(folder)
+        self._label = os.fspath(folder)
         self.folder = Path(os.path.realpath(os.path.expanduser(folder)))
         self._policy = policy
         if os.path.lexists(self.folder) and not policy.overwrite:
-            raise self._exists()
+            raise self._exists_error()
         if os.path.lexists(self.folder) and not self.folder.is_dir():
-            raise NotADirectoryError(f"{self._name} is a file, and only a folder can be replaced")
+            raise NotADirectoryError(f"{self._label} is a file, and only a folder can be replaced")
         if Path.cwd().is_relative_to(self.folder) or os.path.ismount(self.folder):
             raise ValueError(
                 f"{self.folder} is a mount point or holds the current folder, so it cannot be "
@@ -190,44 +179,46 @@ class DiskWriteAttempt(TemporaryStagingFolder):
         super().__init__(self.folder)
 
     def __enter__(self) -> Self:
-        """Make the draft, which is as private as what it will replace."""
+        """Make the staging folder, which is as private as what it will replace."""
         super().__enter__()
         with contextlib.suppress(FileNotFoundError):
-            copy_permissions(self.folder, self.draft)
-            keep_private(self._old_files, self.draft)
+            copy_permissions(self.folder, self.staging.path)
+            keep_private(self._old_files, self.staging.path)
         return self
 
     def publish(self, manifest: WritableManifest) -> None:
+        """Add the manifest to the staged files, and make them the output."""
         self.staging.put(manifest.file_name, manifest.to_bytes())
         self.commit()
 
     def commit(self) -> None:
-        with reporting_disk_full(self._beside):
+        """Make the staged files the output, durably and in one step."""
+        with reporting_disk_full(self._parent):
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             replacing = self._policy.overwrite and self.folder.exists()
             if replacing:
-                old_files = self._check_replaceable()  # again, since files may have been added
-                copy_permissions(self.folder, self.draft)
-                copy_strictest_permissions(old_files, self.draft.iterdir())
-            sync(self.draft)
+                old_files = self._check_replaceable()  # Files may have been added meanwhile.
+                copy_permissions(self.folder, self.staging.path)
+                copy_strictest_permissions(old_files, self.staging.path.iterdir())
+            sync(self.staging.path)
             self._rename(replacing)
             sync(self.folder.parent)
 
     def _check_replaceable(self) -> list[Path]:
         """Return the files of the folder. Raise if they may not be deleted."""
         if not os.access(self.folder, os.W_OK):
-            raise PermissionError(f"{self._name} is write-protected; write to another folder")
-        names = list(_entries(self.folder))
-        self._policy.check(StoragePath(None, str(self.folder), self._name), names)
+            raise PermissionError(f"{self._label} is write-protected; write to another folder")
+        names = list(_list_entries(self.folder))
+        self._policy.check(StoragePath(None, str(self.folder), self._label), names)
         paths = (self.folder / name for name in names)
         return [path for path in paths if path.is_file()]
 
     def _rename(self, replacing: bool) -> None:
         flag = libc.RENAME_EXCHANGE if replacing else libc.RENAME_NOREPLACE
         try:
-            libc.rename(str(self.draft), str(self.folder), flag)
+            libc.rename(str(self.staging.path), str(self.folder), flag)
         except FileExistsError:
-            raise self._exists() from None
+            raise self._exists_error() from None
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOSYS):
                 raise
@@ -237,22 +228,22 @@ class DiskWriteAttempt(TemporaryStagingFolder):
         """Rename without flags, as on NFS. A crash in between leaves the old version aside."""
         if not replacing:
             if self.folder.exists():
-                raise self._exists()
-            self.draft.rename(self.folder)
+                raise self._exists_error()
+            self.staging.path.rename(self.folder)
             return
         aside = self.folder.rename(f"{self.folder}.replaced-{secrets.token_hex(4)}")
         try:
-            self.draft.rename(self.folder)
+            self.staging.path.rename(self.folder)
         except BaseException:
             aside.rename(self.folder)
             raise
-        aside.rename(self.draft)
+        aside.rename(self.staging.path)
 
-    def _exists(self) -> FileExistsError:
-        return already_exists_error(self._name)
+    def _exists_error(self) -> FileExistsError:
+        return already_exists_error(self._label)
 
 
-def _entries(folder: Path) -> Iterator[str]:
+def _list_entries(folder: Path) -> Iterator[str]:
     """Yield the paths in a folder and in its Hive folders. Those of folders end in a slash."""
     for entry in folder.iterdir():
         if not entry.is_dir():
@@ -260,4 +251,4 @@ def _entries(folder: Path) -> Iterator[str]:
             continue
         yield f"{entry.name}/"
         if is_hive_folder(entry.name):
-            yield from (f"{entry.name}/{inner}" for inner in _entries(entry))
+            yield from (f"{entry.name}/{inner}" for inner in _list_entries(entry))

@@ -1,7 +1,7 @@
-"""Writes output that appears whole or not at all on an object store, which cannot rename.
+"""Commits an output folder on an object store, which cannot rename.
 
 Writing the manifest is the one step that makes an attempt's files count. docs/formats.md has the
-steps, and `attempts` tells a reader which files to pass over.
+steps, and `spanmem.io.listing.attempts` tells a reader which files to pass over.
 """
 
 import contextlib
@@ -27,9 +27,11 @@ from spanmem.io.listing import attempts
 from spanmem.io.listing.attempts import COMMIT_MARKER, DRAFT_MARKER, token_of
 from spanmem.io.listing.manifest import NAMES, WritableManifest, find_manifest, listed_names
 
-_WITHOUT_FOLDERS = ("s3", "gcs")
-COMMIT_LOCK_SECONDS = 120.0  # after which its holder counts as dead
-_LONGEST_LOCK_PAUSE_SECONDS = 2.0
+_SYSTEMS_WITHOUT_FOLDERS = ("s3", "gcs")
+COMMIT_LOCK_SECONDS = 120.0
+"""How long a job waits for the commit lock, before it takes the holder for dead."""
+_FIRST_LOCK_PAUSE_SECONDS = 0.05
+_MAX_LOCK_PAUSE_SECONDS = 2.0
 
 
 class WriteConflict(FileExistsError):
@@ -38,9 +40,11 @@ class WriteConflict(FileExistsError):
 
 @dataclass(frozen=True)
 class ObjectStagingFolder:
-    """A `Draft` whose files lie in the final folder from the start.
+    """A `StagingFolder` whose files lie in the final folder from the start.
 
-    ``manifests_at_start`` has the bytes of the manifests that were there when it began, by name.
+    The attempt's ``token`` is in their names, and in that of a marker which hides them from
+    readers. ``manifests_at_start`` has the bytes of the manifests that were there when it began, by
+    name.
     """
 
     folder: StoragePath
@@ -53,6 +57,7 @@ class ObjectStagingFolder:
 
     @property
     def marker(self) -> str:
+        """The name of the empty object that marks this attempt as unfinished."""
         return DRAFT_MARKER + self.token
 
     def stored_name(self, name: str) -> str:
@@ -67,14 +72,16 @@ class ObjectStagingFolder:
         """Stream files to the store. Raise `WriteConflict` once another job has committed."""
 
         def create_part(name: str) -> AbstractContextManager[pa.NativeFile]:
-            self.check_exists()  # without the marker, readers would take the part for the output's
+            # Without the marker, readers would take the part for one of the output's.
+            self.check_exists()
             return create((self.folder / name).path)
 
         try:
             with self.store.streams(ctx, at_once) as create:
                 yield create_part
         except OSError:
-            self.check_no_conflict()  # the winner deletes this draft, and aborts its uploads
+            # A job that commits first deletes this attempt's files, and aborts its uploads.
+            self.check_no_conflict()
             raise
 
     def start_flush(self, sink: pa.NativeFile) -> None:
@@ -85,11 +92,12 @@ class ObjectStagingFolder:
 
     def check_exists(self) -> None:
         if not self.exists():
-            raise FileNotFoundError(f"the draft in {self.folder.label} was removed")
+            raise FileNotFoundError(f"the staging folder in {self.folder.label} was removed")
 
     def check_no_conflict(self) -> None:
+        """Raise `WriteConflict` if another job has committed since this attempt began."""
         if _read_manifests(self.folder) != self.manifests_at_start:
-            raise _conflict(self.folder)
+            raise _conflict_error(self.folder)
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -113,6 +121,7 @@ class ObjectStagingFolder:
         each(delete_one, [name for name in names if attempts.is_marker(name)])
 
     def _is_published(self, names: Collection[str]) -> bool:
+        """Return whether the folder's manifest lists files of this attempt."""
         manifest = find_manifest("", names.__contains__)
         try:
             listed = listed_names(self.folder / manifest) if manifest else []
@@ -122,12 +131,16 @@ class ObjectStagingFolder:
 
 
 class ObjectWriteAttempt:
-    """Commits a folder on an object store. Leaving the block without that discards the draft."""
+    """One attempt to write a folder on an object store, which is published by its manifest.
+
+    Leaving the ``with`` block before `publish` has succeeded discards the staged files.
+    """
 
     staging: ObjectStagingFolder
 
     def __init__(self, folder: StoragePath, policy: OverwritePolicy) -> None:
-        self._folder, self._policy = folder, policy
+        self._folder = folder
+        self._policy = policy
         self._system: pafs.FileSystem = folder.system
         self._committed = False
 
@@ -139,7 +152,7 @@ class ObjectWriteAttempt:
             raise NotADirectoryError(f"{folder.label} is a file, and only a folder can be replaced")
         self.staging = ObjectStagingFolder(folder, secrets.token_hex(6), _read_manifests(folder))
         self._check_replaceable()
-        if self._system.type_name not in _WITHOUT_FOLDERS:
+        if self._system.type_name not in _SYSTEMS_WITHOUT_FOLDERS:
             self._system.create_dir(folder.path)
         self.staging.put(self.staging.marker, b"")
         return self
@@ -149,15 +162,16 @@ class ObjectWriteAttempt:
             self.staging.discard()
 
     def publish(self, manifest: WritableManifest) -> None:
-        """Make the draft the output, unless another job has written there since it was begun."""
-        name, data = manifest.file_name, manifest.to_bytes()
+        """Make the staged files the output, unless another job has written there meanwhile."""
+        name = manifest.file_name
+        data = manifest.to_bytes()
         replaced = self._check_replaceable()
         with self._commit_lock():
             self.staging.check_no_conflict()
             self.staging.check_exists()
             expected = self.staging.manifests_at_start.get(name)
             if not self.staging.store.put_if_unchanged((self._folder / name).path, data, expected):
-                raise _conflict(self._folder)
+                raise _conflict_error(self._folder)
             self._committed = True
         try:
             self.staging.delete([other for other in replaced if other != name])
@@ -175,14 +189,16 @@ class ObjectWriteAttempt:
         is_occupied = any(
             not attempts.is_marker(name) and token_of(name) not in open_tokens for name in names
         )
-        is_bucket = self._system.type_name in _WITHOUT_FOLDERS and "/" not in self._folder.path
+        is_bucket = (
+            self._system.type_name in _SYSTEMS_WITHOUT_FOLDERS and "/" not in self._folder.path
+        )
         if is_occupied and (is_bucket or not self._folder.path):
             raise ValueError(f"{self._folder.label} is a whole bucket; name a folder inside it")
         try:
             if is_occupied:
                 self._policy.check(self._folder, names)
         except OSError:
-            self.staging.check_no_conflict()  # which is the better explanation
+            self.staging.check_no_conflict()  # A conflict is the better explanation.
             raise
         return names
 
@@ -195,7 +211,8 @@ class ObjectWriteAttempt:
         """
         own = COMMIT_MARKER + self.staging.token
         path = (self._folder / own).path
-        deadline, pause = time.monotonic() + COMMIT_LOCK_SECONDS, 0.05
+        deadline = time.monotonic() + COMMIT_LOCK_SECONDS
+        pause = _FIRST_LOCK_PAUSE_SECONDS
         try:
             while True:
                 self.staging.put(own, b"")
@@ -205,7 +222,7 @@ class ObjectWriteAttempt:
                     break
                 self.staging.store.delete(path)
                 time.sleep(random.SystemRandom().uniform(0, pause))
-                pause = min(2 * pause, _LONGEST_LOCK_PAUSE_SECONDS)
+                pause = min(2 * pause, _MAX_LOCK_PAUSE_SECONDS)
                 self.staging.check_no_conflict()
             yield
         finally:
@@ -214,6 +231,7 @@ class ObjectWriteAttempt:
 
 
 def _read_manifests(folder: StoragePath) -> dict[str, bytes]:
+    """Return the bytes of each manifest in a folder, by its name."""
     found = {}
     for name in NAMES:
         with contextlib.suppress(FileNotFoundError):
@@ -221,7 +239,7 @@ def _read_manifests(folder: StoragePath) -> dict[str, bytes]:
     return found
 
 
-def _conflict(folder: StoragePath) -> WriteConflict:
+def _conflict_error(folder: StoragePath) -> WriteConflict:
     return WriteConflict(
         f"another job wrote {folder.label} while this one ran, and its output stands; give each "
         "job a folder of its own"

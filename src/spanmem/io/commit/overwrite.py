@@ -29,11 +29,11 @@ _OTHER_TOOLS_MARKERS = re.compile(
     r"_?SUCCESS|_(common_)?metadata|_(started|committed)_\w+|\..+\.crc|.+_\$folder\$"
     r"|\.DS_Store|Thumbs\.db|\.(git)?keep"
 )
-_OWN_PARTS = {
+_PART_NAME_PATTERNS = {
     TABLE_FORMAT: re.compile(r"part-[0-9-]+(\.[0-9a-f]{12})?\.parquet"),
     CHECKPOINT_FORMAT: re.compile(r"part-[0-9-]+(\.[0-9a-f]{12})?\.bin"),
 }
-_KINDS = {TABLE_FORMAT: "a table", CHECKPOINT_FORMAT: "a checkpoint"}
+_FORMAT_NOUNS = {TABLE_FORMAT: "a table", CHECKPOINT_FORMAT: "a checkpoint"}
 _SERIAL_NUMBER = re.compile(r"[0-9a-f-]*[0-9][0-9a-f-]*")
 _HEX_NUMBER = re.compile(r"(?<![a-z0-9])([0-9a-f]*[0-9][0-9a-f]*|[a-f]{4}(?=-))(?![a-z0-9])")
 _WORD_OR_VERSION = re.compile(r"(?<![a-z0-9])v[0-9]+(?![a-z0-9])|[^\W\d_]{2,}")
@@ -43,6 +43,7 @@ _WORDS_FOR_PARTS |= {"parq", "pq", "snappy", "gz", "gzip", "zstd", "lz", "brotli
 
 
 def already_exists_error(label: str) -> FileExistsError:
+    """Return the error for an output that is there when ``overwrite`` is off."""
     return FileExistsError(
         f"{label} exists already; choose another name, or give --overwrite or overwrite=True"
     )
@@ -54,9 +55,10 @@ def is_hive_folder(name: str) -> bool:
 
 @dataclass(frozen=True)
 class OverwritePolicy:
-    """What a job may replace.
+    """The rules for which existing folder a job may replace.
 
-    ``format`` is that of the manifest which it will write, and ``inputs`` are the files it reads.
+    ``format`` is that of the manifest which the job will write, and ``inputs`` are the files that
+    it reads.
     """
 
     format: str
@@ -71,41 +73,48 @@ class OverwritePolicy:
         if not self.overwrite:
             raise already_exists_error(folder.label)
         top_names = {name.split("/")[0] for name in names}
-        if table := find_managed_table(folder, [], top_names.__contains__):
+        table = find_managed_table(folder, [], top_names.__contains__)
+        if table:
             _refuse(folder, str(table))
         files = _data_files(folder, names)
-        open_tokens = attempts.draft_tokens(names)
-        if manifest := find_manifest("", files.__contains__):
-            parts = self._check_earlier_output(folder, manifest, files, open_tokens)
+        unfinished_tokens = attempts.draft_tokens(names)
+        manifest = find_manifest("", files.__contains__)
+        if manifest:
+            parts = self._check_earlier_output(folder, manifest, files, unfinished_tokens)
         else:
-            parts = {name for name in files if attempts.token_of(name) not in open_tokens}
+            parts = {name for name in files if attempts.token_of(name) not in unfinished_tokens}
             # Each of its Hive folders may be an output of ours.
             parts = {name for name in parts if os.path.basename(name) not in NAMES}
             self._check_foreign_files(folder, parts)
         self._check_inputs(folder, parts, is_output=manifest is not None)
 
     def _check_earlier_output(
-        self, folder: StoragePath, manifest: str, files: set[str], open_tokens: set[str]
+        self, folder: StoragePath, manifest: str, files: set[str], unfinished_tokens: set[str]
     ) -> set[str]:
         """Return the output's parts. Raise if it is of another kind, or has been added to."""
         try:
             found_format = read_fields(folder / manifest)["format"]
             listed = set(listed_names(folder / manifest))
-        except DamagedData:  # writing it again is the cure, so go by the files' names
+        except DamagedData:
+            # Writing the output again is the cure for a damaged manifest, so go by the names.
             found_format = self.format
-            listed = set(filter(_OWN_PARTS[self.format].fullmatch, files))
+            listed = set(filter(_PART_NAME_PATTERNS[self.format].fullmatch, files))
         if found_format != self.format:
-            _refuse(folder, f"it holds {_KINDS[found_format]}, not {_KINDS[self.format]}")
+            _refuse(
+                folder, f"it holds {_FORMAT_NOUNS[found_format]}, not {_FORMAT_NOUNS[self.format]}"
+            )
         unlisted = files - listed - set(NAMES)
-        added = {name for name in unlisted if attempts.token_of(name) not in open_tokens}
-        if any(attempts.token_of(name) in open_tokens for name in listed):
+        added = {name for name in unlisted if attempts.token_of(name) not in unfinished_tokens}
+        if any(attempts.token_of(name) in unfinished_tokens for name in listed):
             # Its writer did not finish deleting what it replaced.
-            self._check_foreign_files(folder, {n for n in added if not attempts.token_of(n)})
+            foreign = {name for name in added if not attempts.token_of(name)}
+            self._check_foreign_files(folder, foreign)
         elif added:
             _refuse(folder, f"{min(added)} has been added to that output")
         return listed
 
     def _check_foreign_files(self, folder: StoragePath, files: set[str]) -> None:
+        """Raise unless files that no manifest lists are plainly the parts of one Parquet table."""
         if files and self.format == CHECKPOINT_FORMAT:
             _refuse(folder, f"it holds {min(files)}, and is not a checkpoint")
         _check_one_table(folder, sorted(files))
@@ -131,7 +140,7 @@ class OverwritePolicy:
 
 
 def _is_whole_input(listing: FileListing, folder: StoragePath) -> bool:
-    """Say whether the job reads this very folder, by its name."""
+    """Return whether the job reads this very folder, by its name."""
     return any(root.path_from(folder) == "." for root in listing.roots)
 
 
@@ -169,7 +178,7 @@ def _check_one_table(folder: StoragePath, names: list[str]) -> None:
     widest_types = {field.name: field.type for field in schemas[widest_name]}
     for name, schema in schemas.items():
         columns = set(schema.names)
-        if _series_of(name) == _series_of(widest_name):
+        if _name_without_numbers(name) == _name_without_numbers(widest_name):
             fits = columns <= widest_types.keys()
         else:
             fits = columns == widest_types.keys() and all(
@@ -183,7 +192,8 @@ def _check_named_as_one_table(folder: StoragePath, names: list[str]) -> None:
     """Raise if the files have different names of their own, as ``train`` and ``test`` are."""
     by_title = dict[tuple[str, ...], str]()
     for name in names:
-        words = _WORD_OR_VERSION.findall(_HEX_NUMBER.sub(" ", os.path.basename(name).lower()))
+        without_numbers = _HEX_NUMBER.sub(" ", os.path.basename(name).lower())
+        words = _WORD_OR_VERSION.findall(without_numbers)
         title = tuple(word for word in words if word not in _WORDS_FOR_PARTS)
         by_title.setdefault(title, name)
     if len(by_title) > 1:
@@ -191,7 +201,7 @@ def _check_named_as_one_table(folder: StoragePath, names: list[str]) -> None:
         _refuse(folder, f"{first} and {second} have the same columns, but may be different tables")
 
 
-def _series_of(name: str) -> str:
+def _name_without_numbers(name: str) -> str:
     """Return a file's name without its serial numbers and UUIDs."""
     return _SERIAL_NUMBER.sub("", os.path.basename(name))
 

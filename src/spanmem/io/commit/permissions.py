@@ -17,7 +17,7 @@ def copy_permissions(old: Path, new: Path) -> None:
         os.chown(new, -1, status.st_gid)
         os.chown(new, status.st_uid, -1)
     if new.stat().st_gid != status.st_gid:
-        mode &= ~stat.S_IRWXG  # these rights were meant for another group
+        mode &= ~stat.S_IRWXG  # These rights were meant for another group.
     # A file may have no list, and some file systems have neither lists nor modes.
     for name in _ACCESS_LISTS:
         with contextlib.suppress(OSError):
@@ -30,15 +30,18 @@ def copy_permissions(old: Path, new: Path) -> None:
 
 def copy_strictest_permissions(old: Iterable[Path], new: Iterable[Path]) -> None:
     """Give each new file the permissions of the old file that lets the fewest others in."""
-    if strictest := _strictest(old):
+    strictest = _strictest_file(old)
+    if strictest:
         for path in new:
             copy_permissions(strictest, path)
 
 
 def keep_private(old: Iterable[Path], folder: Path) -> None:
     """Close a folder to the group, or to others, if they may not read all the old files."""
-    if strictest := _strictest(old):
-        file_mode, mode = strictest.stat().st_mode, stat.S_IMODE(folder.stat().st_mode)
+    strictest = _strictest_file(old)
+    if strictest:
+        file_mode = strictest.stat().st_mode
+        mode = stat.S_IMODE(folder.stat().st_mode)
         if not file_mode & stat.S_IRGRP:
             mode &= ~stat.S_IRWXG
         if not file_mode & stat.S_IROTH:
@@ -47,7 +50,9 @@ def keep_private(old: Iterable[Path], folder: Path) -> None:
             folder.chmod(mode)
 
 
-def _strictest(files: Iterable[Path]) -> Path | None:
+def _strictest_file(files: Iterable[Path]) -> Path | None:
+    """Return the file that grants the least to others, and then to its group."""
+
     def openness(path: Path) -> tuple[int, int]:
         mode = path.stat().st_mode
         return mode & stat.S_IRWXO, mode & stat.S_IRWXG

@@ -1,4 +1,4 @@
-"""The ways to change an object store: one for S3, and one for any other file system."""
+"""Writes and deletes objects, in one way for S3 and in another for any other file system."""
 
 import contextlib
 import io
@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -16,20 +17,24 @@ from spanmem.io.filesystems import s3_upload
 from spanmem.io.filesystems.s3 import RetryingS3FileSystem, S3Error, address, with_retries
 from spanmem.memory.buffer import Tier
 
-_MOST_PARTS_IN_FLIGHT = 16
-_NOT_FOUND, _PRECONDITION_FAILED, _NOT_IMPLEMENTED = 404, 412, 501
+_MAX_PARTS_IN_FLIGHT = 16
+
 
 CreateFile = Callable[[str], AbstractContextManager[pa.NativeFile]]
-"""Opens a new file for writing. The file is durable once the block ends."""
+"""A function that opens a new file for writing. The file is durable once the block ends."""
 
 
 class ObjectStore(Protocol):
     """The operations that write an output. Paths are those of pyarrow's file system."""
 
-    def put(self, path: str, data: bytes) -> None: ...
+    def put(self, path: str, data: bytes) -> None:
+        """Write a small object in one request."""
 
     def put_if_unchanged(self, path: str, data: bytes, expected: bytes | None) -> bool:
-        """Write an object, unless the store can tell that it no longer holds ``expected``."""
+        """Write an object, unless the store can tell that it no longer holds ``expected``.
+
+        None expects no object. Returns whether the object was written.
+        """
 
     def streams(self, ctx: Context, at_once: int) -> AbstractContextManager[CreateFile]:
         """Reserve host memory for writing ``at_once`` large objects at a time."""
@@ -45,6 +50,7 @@ class ObjectStore(Protocol):
 
 
 def object_store(system: pafs.FileSystem) -> ObjectStore:
+    """Return the `ObjectStore` that suits a file system."""
     return (
         S3ObjectStore(system)
         if isinstance(system, RetryingS3FileSystem)
@@ -102,9 +108,9 @@ class S3ObjectStore:
         try:
             self.put(path, data, **condition)
         except S3Error as error:
-            if error.status == _NOT_IMPLEMENTED:  # a store that speaks S3, without conditions
+            if error.status == HTTPStatus.NOT_IMPLEMENTED:  # The store has no conditional put.
                 self.put(path, data)
-            elif error.status in (_PRECONDITION_FAILED, _NOT_FOUND):
+            elif error.status in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.NOT_FOUND):
                 # A retry fails in this way too, if only the reply to the first try was lost.
                 return self._get(path)[0] == data
             else:
@@ -115,8 +121,8 @@ class S3ObjectStore:
     def streams(self, ctx: Context, at_once: int) -> Iterator[CreateFile]:
         runtime = ctx.runtime
         budget = runtime.working_bytes(Tier.HOST) // 4
-        whole_parts = min(budget // s3_upload.PART_BYTES, _MOST_PARTS_IN_FLIGHT)
-        count = max(whole_parts, at_once)  # each open object needs a buffer
+        whole_parts = min(budget // s3_upload.PART_BYTES, _MAX_PARTS_IN_FLIGHT)
+        count = max(whole_parts, at_once)  # Each open object needs a buffer.
         bytes_each = min(s3_upload.PART_BYTES, budget // count)
         buffers = s3_upload.PartBuffers(count, bytes_each, runtime.memory.disk.folder)
         with closing(ctx.memory.reserve(count * bytes_each, "host")), closing(buffers):
@@ -129,7 +135,7 @@ class S3ObjectStore:
         try:
             self.system.request("delete_object", path)
         except S3Error as error:
-            if error.status != _NOT_FOUND:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
 
     def abort_uploads(self, folder: str, is_abandoned: Callable[[str], bool]) -> None:
@@ -157,6 +163,6 @@ class S3ObjectStore:
         try:
             return with_retries(get, path)
         except S3Error as error:
-            if error.status != _NOT_FOUND:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
             return None, None

@@ -1,9 +1,8 @@
-"""Which file system a path is on, and a file there."""
+"""Resolves a user's path or URI to a file system and a path on it, and opens files there."""
 
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -13,12 +12,13 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from spanmem.errors import DamagedData
+from spanmem.threads import ThreadPool
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_WAITING_THREADS = 8
+_IO_THREADS = 8
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-_ARROWS_SCHEMES = ("file", "s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs")
+_PYARROW_SCHEMES = ("file", "s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs")
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,19 @@ class StoragePath:
 
     @property
     def parent(self) -> "StoragePath":
+        """The folder that holds this path. On a disk, links are followed first."""
         if self.system:
             return StoragePath(self.system, os.path.dirname(self.path), os.path.dirname(self.label))
         path = os.path.dirname(os.path.realpath(self.path))
         return StoragePath(None, path, path)
 
     def path_from(self, folder: "StoragePath") -> str | None:
-        """Return the path from a folder to this place, or None if it lies elsewhere."""
+        """Return the path from a folder to this one, or None if this lies elsewhere."""
         if type(self.system) is not type(folder.system):
             return None
         resolve = str if self.system else os.path.realpath
-        path, start = PurePath(resolve(self.path)), resolve(folder.path)
+        path = PurePath(resolve(self.path))
+        start = resolve(folder.path)
         return str(path.relative_to(start)) if path.is_relative_to(start) else None
 
     def children(self) -> list[str]:
@@ -68,7 +70,7 @@ class StoragePath:
         """Return the size of each file under this folder of a store, by its path from here."""
         assert self.system
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=True)
-        start = self.path.strip("/")  # fsspec's listings may add a leading slash, or drop one
+        start = self.path.strip("/")  # fsspec's listings may add a leading slash, or drop one.
         return {
             info.path.lstrip("/").removeprefix(start).lstrip("/"): info.size
             for info in self.system.get_file_info(selector)
@@ -106,6 +108,7 @@ class InputFile:
         return os.path.basename(self.place.path)
 
     def open(self) -> pa.NativeFile:
+        """Open the file. Raises `DamagedData` if its size has changed since it was listed."""
         opened = self.place.open()
         if opened.size() != self.size:
             opened.close()
@@ -113,6 +116,7 @@ class InputFile:
         return opened
 
     def changed(self) -> DamagedData:
+        """Return the error for a file that has changed since it was listed."""
         return DamagedData(f"{self.label} has changed since it was opened; open it again")
 
 
@@ -125,30 +129,37 @@ def locate_all(
     paths: Sequence[str | os.PathLike[str]], filesystem: Any = None
 ) -> list[StoragePath]:
     """Locate several paths. Those on one ``filesystem`` share its connections."""
-    given = None if filesystem is None else _unwrapped(_as_pyarrows(filesystem))
-    places = []
-    for path in paths:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"a path is a string or a pathlib.Path, not {path!r}")
-        text = os.fspath(path)
-        scheme = found[0] if (found := _SCHEME.match(text)) else ""
-        if given:
-            (system, base), inner = given, text.removeprefix(scheme)
-        elif scheme:
-            named, inner = _from_uri(text)
-            system, base = _unwrapped(named)
-        else:
-            system, base, inner = None, "", text
-        whole = base + inner.lstrip("/") if base else inner
-        if system is None:
-            places.append(StoragePath(None, os.path.expanduser(whole), whole))
-        else:
-            label = scheme + inner.removeprefix(scheme).rstrip("/")
-            places.append(StoragePath(system, whole.rstrip("/"), label))
-    return places
+    given = None if filesystem is None else _unwrap(_to_pyarrow(filesystem))
+    return [_locate(path, given) for path in paths]
 
 
-def _unwrapped(system: pafs.FileSystem | None) -> tuple[pafs.FileSystem | None, str]:
+def _locate(
+    path: str | os.PathLike[str], given: tuple[pafs.FileSystem | None, str] | None
+) -> StoragePath:
+    """Locate one path. ``given`` is the user's file system, if any, as `_unwrap` returns it."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a path is a string or a pathlib.Path, not {path!r}")
+    text = os.fspath(path)
+    scheme_match = _SCHEME.match(text)
+    scheme = scheme_match[0] if scheme_match else ""
+    if given:
+        system, prefix = given
+        inner_path = text.removeprefix(scheme)
+    elif scheme:
+        named_system, inner_path = _from_uri(text)
+        system, prefix = _unwrap(named_system)
+    else:
+        system, prefix = None, ""
+        inner_path = text
+
+    full_path = prefix + inner_path.lstrip("/") if prefix else inner_path
+    if system is None:
+        return StoragePath(None, os.path.expanduser(full_path), label=full_path)
+    label = scheme + inner_path.removeprefix(scheme).rstrip("/")
+    return StoragePath(system, full_path.rstrip("/"), label)
+
+
+def _unwrap(system: pafs.FileSystem | None) -> tuple[pafs.FileSystem | None, str]:
     """Return the file system that holds the bytes, or None for a disk, and its paths' prefix."""
     base = ""
     while isinstance(system, pafs.SubTreeFileSystem):
@@ -162,7 +173,8 @@ def _unwrapped(system: pafs.FileSystem | None) -> tuple[pafs.FileSystem | None, 
     return system, base
 
 
-def _as_pyarrows(filesystem: Any) -> pafs.FileSystem | None:
+def _to_pyarrow(filesystem: Any) -> pafs.FileSystem | None:
+    """Return a pyarrow or fsspec file system as pyarrow's, or None for fsspec's local one."""
     import fsspec
     from fsspec.implementations.local import LocalFileSystem
 
@@ -176,24 +188,28 @@ def _as_pyarrows(filesystem: Any) -> pafs.FileSystem | None:
 
 
 def _from_uri(uri: str) -> tuple[pafs.FileSystem | None, str]:
+    """Return the file system that a URI names, and the path on it."""
     import fsspec
 
     scheme = uri.partition("://")[0]
-    if scheme in _ARROWS_SCHEMES:
+    if scheme in _PYARROW_SCHEMES:
         # A pattern's brackets are not legal in a URI.
         system, path = pafs.FileSystem.from_uri(uri.replace("[", "%5B").replace("]", "%5D"))
     else:
         system, path = fsspec.url_to_fs(uri)
-    return _as_pyarrows(system), path
+    return _to_pyarrow(system), path
 
 
 def each(
-    function: Callable[[_Item], _Result], items: Sequence[_Item], threads: int = _WAITING_THREADS
+    function: Callable[[_Item], _Result], items: Sequence[_Item], threads: int = _IO_THREADS
 ) -> list[_Result]:
-    """Map a function on threads. By default there are enough for work that waits for files."""
+    """Map a function over items on threads of its own, and return the results in order.
+
+    By default there are enough threads for work that mostly waits for files.
+    """
     if len(items) < 2:
         return list(map(function, items))
-    pool = ThreadPoolExecutor(threads, "spanmem-files")
+    pool = ThreadPool("files", threads)
     try:
         return list(pool.map(function, items))
     finally:
@@ -202,7 +218,11 @@ def each(
 
 @contextmanager
 def reporting_damage(label: str, kind: str) -> Iterator[None]:
-    """Turn Arrow's errors about a file's bytes into `DamagedData`."""
+    """Turn Arrow's errors about a file's bytes into `DamagedData`.
+
+    ``kind`` names the format that the file should have. Errors of the system or of S3 pass
+    unchanged.
+    """
     try:
         yield
     except MemoryError:

@@ -7,7 +7,7 @@ reads a decoder makes, and what is fetched may be larger than the budget.
 import io
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,8 +21,10 @@ from spanmem.memory.buffer import Buffer, Tier
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
+from spanmem.threads import ThreadPool
 
-_MAX_GAP_BYTES = 256 << 10  # which take less time to download than a request takes to start
+# A gap of this size takes less time to download than another request takes to start.
+_MAX_GAP_BYTES = 256 << 10
 _MIN_REQUEST_BYTES = 256 << 10
 _MAX_REQUEST_BYTES = 32 << 20
 _MAX_REQUESTS = 32
@@ -33,6 +35,8 @@ Range = tuple[int, int]
 
 @dataclass(frozen=True)
 class _FetchedRange:
+    """The bytes of a file from ``start`` to ``end``, in a spillable buffer."""
+
     start: int
     end: int
     buffer: Buffer
@@ -49,19 +53,20 @@ def coalesce(ranges: Iterable[Range], max_bytes: int) -> list[Range]:
     requests: list[Range] = []
     for start, end in joined:
         count = -(-(end - start) // max_bytes)
-        requests += pairwise(start + (end - start) * i // count for i in range(count + 1))
+        bounds = [start + (end - start) * index // count for index in range(count + 1)]
+        requests += pairwise(bounds)
     return requests
 
 
 class RangeFetcher:
-    """Makes the requests of one reader. Those in flight hold about ``allowance`` host bytes."""
+    """Makes the requests of one reader. Those in flight pin about ``allowance`` host bytes."""
 
     def __init__(self, runtime: Runtime, allowance: int, max_file_bytes: int) -> None:
         self._runtime = runtime
         self._request_bytes = min(max(allowance // 2, _MIN_REQUEST_BYTES), _MAX_REQUEST_BYTES)
         affordable = allowance // min(self._request_bytes, max_file_bytes)
         self.concurrency = min(max(affordable, 2), _MAX_REQUESTS)
-        self._pool = ThreadPoolExecutor(self.concurrency, "spanmem-fetch")
+        self._pool = ThreadPool("fetch", self.concurrency)
 
     def fetch(
         self, file: InputFile, opened: pa.NativeFile, ranges: Iterable[Range]
@@ -69,18 +74,16 @@ class RangeFetcher:
         """Return a file of the same size as ``opened``, in which only ``ranges`` can be read."""
         requests = coalesce(ranges, self._request_bytes)
         # A file that is implemented in Python serves one read at a time.
-        is_serial = isinstance(opened, pa.PythonFile) or _is_python(file)
-        futures = [
-            self._pool.submit(self._request, file, None if is_serial else opened, *request)
-            for request in requests
-        ]
+        is_serial = isinstance(opened, pa.PythonFile) or _is_on_python_filesystem(file)
+        shared = None if is_serial else opened
+        futures = [self._pool.submit(self._request, file, shared, *request) for request in requests]
         try:
-            pieces = [future.result() for future in futures]
+            fetched = [future.result() for future in futures]
         finally:
             for future in futures:
                 future.cancel()
             wait(futures)
-        return pa.PythonFile(_FetchedFile(self._runtime, pieces, file.size), "r")
+        return pa.PythonFile(_FetchedFile(self._runtime, fetched, file.size), "r")
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -88,6 +91,8 @@ class RangeFetcher:
     def _request(
         self, file: InputFile, shared: pa.NativeFile | None, start: int, end: int
     ) -> _FetchedRange:
+        """Download one range, through the ``shared`` handle or else through one of its own."""
+
         def operation(work: Work) -> _FetchedRange:
             block = work.allocate(end - start, Tier.HOST)
             target = arrays.view(block.address, end - start)
@@ -99,16 +104,18 @@ class RangeFetcher:
             return run_operator(self._runtime, operation)
 
 
-def _is_python(file: InputFile) -> bool:
+def _is_on_python_filesystem(file: InputFile) -> bool:
     return file.place.system is not None and file.place.system.type_name.startswith("py::")
 
 
 class _FetchedFile(io.RawIOBase):
-    """Reads from the pieces of a file, in whichever tier they lie. A read stops at a gap."""
+    """A file that reads from fetched ranges, in whichever tier they lie. A read stops at a gap."""
 
-    def __init__(self, runtime: Runtime, pieces: Sequence[_FetchedRange], size: int) -> None:
-        self._runtime, self._pieces, self._size = runtime, pieces, size
-        self._starts = [piece.start for piece in pieces]
+    def __init__(self, runtime: Runtime, ranges: Sequence[_FetchedRange], size: int) -> None:
+        self._runtime = runtime
+        self._ranges = ranges
+        self._size = size
+        self._starts = [fetched.start for fetched in ranges]
         self._position = 0
 
     def readable(self) -> bool:
@@ -121,34 +128,37 @@ class _FetchedFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> pa.Buffer:
         """Return one of Arrow's buffers, which Arrow takes with no copy."""
         size = max(min(size, self._size - self._position), 0)
         data = pa.allocate_buffer(size)
-        target, filled = np.frombuffer(data, np.uint8), 0
+        target = np.frombuffer(data, np.uint8)
+        filled = 0
         first = max(bisect_right(self._starts, self._position) - 1, 0)
-        for index in range(first, len(self._pieces)):
-            piece = self._pieces[index]
-            if filled == size or not piece.start <= self._position < piece.end:
+        for index in range(first, len(self._ranges)):
+            fetched = self._ranges[index]
+            if filled == size or not fetched.start <= self._position < fetched.end:
                 break
-            count = min(size - filled, piece.end - self._position)
-            self._copy(piece, target[filled : filled + count])
+            count = min(size - filled, fetched.end - self._position)
+            self._copy(fetched, target[filled : filled + count])
             filled += count
             self._position += count
         return data[:filled]
 
     def close(self) -> None:
-        self._pieces = ()
+        self._ranges = ()
         super().close()
 
-    def _copy(self, piece: _FetchedRange, target: arrays.Array) -> None:
+    def _copy(self, fetched: _FetchedRange, target: arrays.Array) -> None:
+        """Fill ``target`` from the current position, without moving the buffer between tiers."""
         self._runtime.activate()
         with self._runtime.memory.operations:
-            hold = self._runtime.memory.pin_in_place(piece.buffer)
+            pin = self._runtime.memory.pin_in_place(fetched.buffer)
             try:
-                buffer_access.read_into(self._runtime, hold, self._position - piece.start, target)
+                buffer_access.read_into(self._runtime, pin, self._position - fetched.start, target)
             finally:
-                hold.release()
+                pin.release()

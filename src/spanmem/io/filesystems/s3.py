@@ -19,10 +19,12 @@ from spanmem.io.filesystems.s3_options import options_of
 _Result = TypeVar("_Result")
 
 RETRY_SECONDS = 60.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
-_READ_RETRIES = 12  # the AWS SDK pauses 25 ms, doubled each time: 102 s in all
-_CONNECT_SECONDS, _REPLY_SECONDS = 10.0, 60.0
-_MOST_CONNECTIONS = 64
+_FIRST_PAUSE_SECONDS = 0.1
+_MAX_PAUSE_SECONDS = 10.0
+_READ_RETRIES = 12  # The AWS SDK pauses 25 ms, doubled each time, which makes 102 s in all.
+_CONNECT_SECONDS = 10.0
+_REPLY_SECONDS = 60.0
+_MAX_CONNECTIONS = 64
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody")
 # The entries of ``default_metadata`` that pyarrow sends, and botocore's names for them.
@@ -55,6 +57,7 @@ class RetryingS3FileSystem(pafs.S3FileSystem):  # type: ignore[misc]
 
     @classmethod
     def like(cls, system: pafs.S3FileSystem) -> "RetryingS3FileSystem":
+        """Return a file system that has the options of ``system``, and retries."""
         return system if isinstance(system, cls) else cls(options_of(system))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,6 +72,7 @@ class RetryingS3FileSystem(pafs.S3FileSystem):  # type: ignore[misc]
 
     @functools.cached_property
     def client(self) -> Any:
+        """The botocore client, which is made on first use."""
         return _make_client(self._options, self.region)
 
     def request(self, operation: str, path: str, **parameters: Any) -> dict[str, Any]:
@@ -78,6 +82,7 @@ class RetryingS3FileSystem(pafs.S3FileSystem):  # type: ignore[misc]
 
 
 def address(path: str) -> dict[str, str]:
+    """Return a path of pyarrow's as botocore's keywords for an object."""
     bucket, _, key = path.partition("/")
     return {"Bucket": bucket, "Key": key}
 
@@ -85,23 +90,29 @@ def address(path: str) -> dict[str, str]:
 def with_retries(
     request: Callable[[], _Result], path: str, cancelled: threading.Event | None = None
 ) -> _Result:
-    """Repeat a request while its errors are transient, for `RETRY_SECONDS` after the first."""
+    """Repeat a request while its errors are transient, for `RETRY_SECONDS` after the first.
+
+    Raises `S3Error` when it gives up, which it does early once ``cancelled`` is set.
+    """
     from botocore.exceptions import BotoCoreError, ClientError
 
     cancelled = cancelled or threading.Event()
-    deadline, pause = None, _FIRST_PAUSE_SECONDS
+    deadline = None
+    pause = _FIRST_PAUSE_SECONDS
     while True:
         try:
             return request()
         except (BotoCoreError, ClientError) as error:
             deadline = deadline or time.monotonic() + RETRY_SECONDS
             gives_up = not _is_transient(error) or time.monotonic() >= deadline
-            if gives_up or cancelled.wait(random.SystemRandom().uniform(pause / 2, pause)):
-                reason = str(error).replace(" (reached max retries: 0)", "")  # those of botocore
+            jittered_pause = random.SystemRandom().uniform(pause / 2, pause)
+            if gives_up or cancelled.wait(jittered_pause):
+                # botocore counts only its own retries, which are turned off.
+                reason = str(error).replace(" (reached max retries: 0)", "")
                 failure = S3Error(f"a request for s3://{path} failed: {reason}")
                 failure.status = _status_of(error)
                 raise failure from None
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
 
 def _status_of(error: Exception) -> int:
@@ -127,15 +138,18 @@ def _make_client(options: dict[str, Any], region: str) -> Any:
     endpoint = options["endpoint_override"] or None
     if endpoint and "://" not in endpoint:
         endpoint = f"{options['scheme']}://{endpoint}"
-    addressing = "path" if endpoint else "auto"
+    if options["force_virtual_addressing"]:
+        addressing = "virtual"
+    else:
+        addressing = "path" if endpoint else "auto"
     config = Config(
         connect_timeout=options["connect_timeout"],
         read_timeout=options["request_timeout"],
-        ignore_configured_endpoint_urls=True,  # pyarrow uses only the one in its options
+        ignore_configured_endpoint_urls=True,  # pyarrow uses only the one in its options.
         retries={"total_max_attempts": 1},
-        max_pool_connections=_MOST_CONNECTIONS,
+        max_pool_connections=_MAX_CONNECTIONS,
         proxies=_proxies(options["proxy_options"]),
-        s3={"addressing_style": "virtual" if options["force_virtual_addressing"] else addressing},
+        s3={"addressing_style": addressing},
         signature_version=botocore.UNSIGNED if options["anonymous"] else None,
         # Many stores that speak S3 refuse its newer checksums. Uploads carry an MD5 instead.
         request_checksum_calculation="when_required",
@@ -143,7 +157,7 @@ def _make_client(options: dict[str, Any], region: str) -> Any:
     )
     session = _new_session()
     if options["role_arn"]:
-        session = _as_role(session, options, region)
+        session = _assume_role(session, options, region)
     return session.create_client(
         "s3",
         region_name=region or None,
@@ -173,14 +187,17 @@ def _shared_loader() -> Any:
 
 
 def _proxies(proxy: dict[str, Any]) -> dict[str, str] | None:
+    """Return pyarrow's proxy options in botocore's form."""
     if not proxy["host"]:
         return None
-    user = f"{quote(proxy['username'], '')}:{quote(proxy['password'], '')}@"
-    url = f"{proxy['scheme']}://{user if proxy['username'] else ''}{proxy['host']}:{proxy['port']}"
+    user = ""
+    if proxy["username"]:
+        user = f"{quote(proxy['username'], '')}:{quote(proxy['password'], '')}@"
+    url = f"{proxy['scheme']}://{user}{proxy['host']}:{proxy['port']}"
     return {"http": url, "https": url}
 
 
-def _as_role(session: Any, options: dict[str, Any], region: str) -> Any:
+def _assume_role(session: Any, options: dict[str, Any], region: str) -> Any:
     """Return a session whose credentials are those of an assumed role, renewed as they expire."""
     from botocore import credentials
 

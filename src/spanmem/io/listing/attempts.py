@@ -14,17 +14,20 @@ from spanmem.io.filesystems.paths import StoragePath
 from spanmem.io.listing.manifest import JSON_NAME, PARQUET_NAME, find_manifest, listed_names
 
 DRAFT_MARKER = "_spanmem-draft-"
+"""With a token, this names the marker of an attempt that has not finished."""
 COMMIT_MARKER = "_spanmem-commit-"
-_PART = re.compile(r"part-[0-9-]+\.([0-9a-f]{12})\.(?:parquet|bin)")
+"""With a token, this names the marker that an attempt holds as the commit lock."""
+_PART_NAME = re.compile(r"part-[0-9-]+\.([0-9a-f]{12})\.(?:parquet|bin)")
 
 
 def token_of(name: str) -> str | None:
     """Return the token of the attempt that wrote a part, given the part's name."""
-    found = _PART.fullmatch(name)
+    found = _PART_NAME.fullmatch(name)
     return found[1] if found else None
 
 
 def is_marker(name: str) -> bool:
+    """Return whether a name is that of an attempt's marker, or of the commit lock."""
     return name.startswith((DRAFT_MARKER, COMMIT_MARKER))
 
 
@@ -51,20 +54,20 @@ def published(root: StoragePath, paths: Collection[str]) -> list[str]:
 
 def _unpublished(folder: StoragePath, names: set[str]) -> set[str]:
     """Return the names in one folder that a reader passes over."""
-    open_tokens = draft_tokens(names)
+    unfinished_tokens = draft_tokens(names)
     markers = set(filter(is_marker, names))
-    drafted = {name for name in names if token_of(name) in open_tokens}
+    staged = {name for name in names if token_of(name) in unfinished_tokens}
     manifest = find_manifest("", names.__contains__)
     if manifest is None:
-        return markers | drafted
+        return markers | staged
     listed = set(listed_names(folder / manifest))
     unlisted = names - listed - {manifest}
-    if listed & drafted:  # the writer has not yet deleted all that it replaced
+    if listed & staged:  # The writer has not yet deleted all that it replaced.
         return unlisted
-    strays = set(filter(token_of, unlisted)) - drafted
+    strays = set(filter(token_of, unlisted)) - staged
     if strays and manifest != JSON_NAME:
         raise DamagedData(
             f"{(folder / min(strays)).label} is not a part of that output. Delete it if a job that "
             f"failed left it; if you added it, delete {PARQUET_NAME} to read all the files"
         )
-    return markers | drafted | strays
+    return markers | staged | strays

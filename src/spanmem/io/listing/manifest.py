@@ -1,4 +1,4 @@
-"""The manifest of an output folder, which lists its files. docs/formats.md describes it."""
+"""Reads and encodes the manifest that lists an output's files. docs/formats.md describes it."""
 
 import json
 import os
@@ -13,22 +13,27 @@ from xxhash import xxh3_64_hexdigest
 
 from spanmem.errors import DamagedData
 from spanmem.io.filesystems.paths import StoragePath, locate, reporting_damage
-from spanmem.io.parquet.writer.encodings import empty_file
 
 PARQUET_NAME = "spanmem-manifest.parquet"
-"""It sorts after the parts, so that a reader that lists the folder has partition p in place p."""
+"""The name of a table's manifest.
+
+It sorts after the parts, so that a reader that lists the folder has partition p in place p.
+"""
 JSON_NAME = "_spanmem.json"
-"""Checkpoints have this manifest, and so do output folders of format version 1."""
+"""The name of a checkpoint's manifest, and of a table's in format version 1."""
 NAMES = (PARQUET_NAME, JSON_NAME)
 """While one output replaces another both may be there, and then the first counts."""
 
 TABLE_FORMAT = "spanmem-partitions"
 CHECKPOINT_FORMAT = "spanmem-checkpoint"
 _FORMAT_VERSION = 2
-_TEXT_KEY, _CHECKSUM_KEY = b"spanmem.manifest", b"spanmem.manifest_checksum"
+# A table's manifest is stored under these keys of a Parquet footer.
+_JSON_KEY = b"spanmem.manifest"
+_CHECKSUM_KEY = b"spanmem.manifest_checksum"
 
 
 def part_name(partition: int) -> str:
+    """Return the name of the file that holds a hash partition."""
     return f"part-{partition:05}.parquet"
 
 
@@ -37,11 +42,14 @@ class WritableManifest(Protocol):
 
     file_name: ClassVar[str]
 
-    def to_bytes(self) -> bytes: ...
+    def to_bytes(self) -> bytes:
+        """Return the contents of the manifest's file."""
 
 
 @dataclass(frozen=True)
 class PartitionKey:
+    """A column by whose hash an output is partitioned. ``type`` is its Arrow type, as text."""
+
     name: str
     type: str
 
@@ -81,18 +89,26 @@ class Manifest:
         if fields["format"] != TABLE_FORMAT:
             folder = os.path.dirname(place.label)
             raise ValueError(f"{folder} is a checkpoint, not a table; open it with load")
-        if (version := fields["format_version"]) > _FORMAT_VERSION:
+        version = fields["format_version"]
+        if version > _FORMAT_VERSION:
             raise ValueError(
                 f"{place.label} has format version {version}; upgrade spanmem to read it"
             )
         try:
             keys = [PartitionKey(key["name"], key["type"]) for key in fields["keys"]]
-            files = _parts_of(fields["files"], version)
-            return cls(fields["hash_version"], keys, fields["partitions"], fields["rows"], files)
+            files = _decode_parts(fields["files"], version)
+            return cls(
+                hash_version=fields["hash_version"],
+                keys=keys,
+                partitions=fields["partitions"],
+                rows=fields["rows"],
+                files=files,
+            )
         except (ValueError, KeyError, TypeError) as error:
-            raise _damaged(place, repr(error)) from None
+            raise _damaged_error(place, repr(error)) from None
 
     def to_json(self) -> bytes:
+        """Return the manifest as JSON, in the current format version."""
         # A list for each field keeps a million files within the 100 MB that readers allow a string.
         files = {
             "name": [part.name for part in self.files],
@@ -111,19 +127,10 @@ class Manifest:
         }
         return json.dumps(fields, separators=(",", ":")).encode()
 
-
-@dataclass(frozen=True)
-class ManifestFile:
-    """A manifest as it is stored: in the footer of a Parquet file with the parts' schema."""
-
-    file_name: ClassVar[str] = PARQUET_NAME
-    manifest: Manifest
-    schema: pa.Schema
-
-    def to_bytes(self) -> bytes:
-        text = self.manifest.to_json()
-        metadata = {_TEXT_KEY: text, _CHECKSUM_KEY: xxh3_64_hexdigest(text).encode()}
-        return empty_file(self.schema, metadata)
+    def to_footer_metadata(self) -> dict[bytes, bytes]:
+        """Return the entries that store this manifest in the footer of a Parquet file."""
+        text = self.to_json()
+        return {_JSON_KEY: text, _CHECKSUM_KEY: xxh3_64_hexdigest(text).encode()}
 
 
 def find_manifest(folder: str, exists: Callable[[str], bool]) -> str | None:
@@ -142,7 +149,7 @@ def read_fields(place: StoragePath) -> dict[str, Any]:
         if not is_ours or not isinstance(fields["format_version"], int):
             raise ValueError("its format is unknown")
     except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(place, repr(error)) from None
+        raise _damaged_error(place, repr(error)) from None
     return fields
 
 
@@ -154,7 +161,7 @@ def listed_names(place: StoragePath) -> list[str]:
     try:
         return [file["name"] for file in fields["files"]]
     except (KeyError, TypeError) as error:
-        raise _damaged(place, repr(error)) from None
+        raise _damaged_error(place, repr(error)) from None
 
 
 def manifest_mismatch_error(label: str, fault: str) -> DamagedData:
@@ -167,25 +174,26 @@ def manifest_mismatch_error(label: str, fault: str) -> DamagedData:
 
 
 def _text_in_footer(place: StoragePath, data: bytes) -> bytes:
+    """Return the JSON in the footer of a manifest's Parquet file, once its checksum is checked."""
     try:
         with reporting_damage(place.label, "Parquet"):
             metadata: Mapping[bytes, bytes] = pq.read_metadata(pa.BufferReader(data)).metadata or {}
     except (DamagedData, UnicodeDecodeError):
-        raise _damaged(place, "its footer cannot be read") from None
-    text = metadata.get(_TEXT_KEY, b"")
+        raise _damaged_error(place, "its footer cannot be read") from None
+    text = metadata.get(_JSON_KEY, b"")
     if metadata.get(_CHECKSUM_KEY) != xxh3_64_hexdigest(text).encode():
-        raise _damaged(place, "its checksum does not match")
+        raise _damaged_error(place, "its checksum does not match")
     return text
 
 
-def _parts_of(files: Any, version: int) -> list[PartFile]:
+def _decode_parts(files: Any, version: int) -> list[PartFile]:
     if version == 1:
         return [PartFile(file["name"], file["rows"], file["bytes"], None) for file in files]
     columns = files["name"], files["rows"], files["bytes"], files["footer_checksum"]
     return [PartFile(*values) for values in zip(*columns, strict=True)]
 
 
-def _damaged(place: StoragePath, detail: str) -> DamagedData:
+def _damaged_error(place: StoragePath, detail: str) -> DamagedData:
     return DamagedData(
         f"{place.label} is damaged or not spanmem's ({detail}); delete it to read the files as "
         "they are"

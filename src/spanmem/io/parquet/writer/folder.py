@@ -1,4 +1,4 @@
-"""A folder of Parquet files that all ranks write together."""
+"""Writes a folder of Parquet files, with its manifest, from all ranks together."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,35 +10,38 @@ import pyarrow as pa
 from spanmem.context import Context
 from spanmem.errors import RankFailed
 from spanmem.io.commit.committer import folder_committer
-from spanmem.io.commit.disk import StagingFolder
 from spanmem.io.commit.object_store import WriteConflict
 from spanmem.io.commit.overwrite import OverwritePolicy
+from spanmem.io.commit.staging import StagingFolder
 from spanmem.io.filesystems.paths import each
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.manifest import (
     TABLE_FORMAT,
     Manifest,
-    ManifestFile,
     PartFile,
     PartitionKey,
     part_name,
 )
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_footer_bytes
-from spanmem.io.parquet.writer import files as parquet_writer
 from spanmem.io.parquet.writer.encodings import empty_file
-from spanmem.io.parquet.writer.files import TableProducer
-from spanmem.io.scan.source import Partitioning
+from spanmem.io.parquet.writer.files import TableProducer, write_files
+from spanmem.io.parquet.writer.manifest_file import ManifestFile
 from spanmem.table import schemas
 from spanmem.table.kernels.hash import HASH_VERSION
 from spanmem.table.schemas import find_column
 
 FilesToWrite = Iterable[tuple[int | None, TableProducer]]
-"""Each file's partition, or None where the output has no keys, and its rows."""
+"""The files to write: each one's partition, or None where the output has no keys, and its rows."""
 
 
 @dataclass
 class WrittenParts:
-    """One rank's files in a draft: by ``partitions``, or as ``runs`` in order. Picklable."""
+    """The files that one rank has written into a staging folder. It can be pickled.
+
+    A partitioned output has them in ``partitions``, by number. Any other has them in ``runs``, in
+    the order of their rows.
+    """
 
     schema: pa.Schema | None = None
     partitions: dict[int, PartFile] = field(default_factory=dict)
@@ -47,40 +50,44 @@ class WrittenParts:
     def add(
         self,
         ctx: Context,
-        draft: StagingFolder,
+        staging: StagingFolder,
         schema: pa.Schema,
         files: FilesToWrite,
         allowance: int,
         on_rows: Callable[[int], None] | None = None,
     ) -> None:
-        """Write more files. No other rank takes part."""
-        partitions: dict[int, str] = {}
-        runs: list[str] = []
+        """Write more files, and record them. No other rank takes part."""
+        partition_names: dict[int, str] = {}
+        run_names: list[str] = []
 
-        def named() -> Iterator[tuple[str, TableProducer]]:
-            for partition, pieces in files:
+        def with_names() -> Iterator[tuple[str, TableProducer]]:
+            for partition, producer in files:
                 if partition is None:
-                    runs.append(_run_name(ctx.rank, len(self.runs) + len(runs)))
-                elif partition in partitions or partition in self.partitions:
+                    name = _unpartitioned_name(ctx.rank, len(self.runs) + len(run_names))
+                    run_names.append(name)
+                elif partition in partition_names or partition in self.partitions:
                     raise ValueError(f"partition {partition} was given twice")
                 else:
-                    partitions[partition] = part_name(partition)
-                yield (runs[-1] if partition is None else partitions[partition]), pieces
+                    name = part_name(partition)
+                    partition_names[partition] = name
+                yield name, producer
 
         self.schema = schema
-        todo = list(named()) if isinstance(files, Sequence) else named()
-        parts = parquet_writer.write_files(
-            ctx, draft, schema, todo, allowance, on_rows, bool(partitions)
-        )
-        self.partitions |= {partition: parts[name] for partition, name in partitions.items()}
-        self.runs += [parts[name] for name in runs]
+        # A list stays a list, so that the writer knows how many files there are.
+        named = list(with_names()) if isinstance(files, Sequence) else with_names()
+        parts = write_files(ctx, staging, schema, named, allowance, on_rows, bool(partition_names))
+        self.partitions |= {partition: parts[name] for partition, name in partition_names.items()}
+        self.runs += [parts[name] for name in run_names]
 
 
 def complete_manifest(
-    draft: StagingFolder, shares: Sequence[WrittenParts], partitioning: Partitioning | None
+    staging: StagingFolder, shares: Sequence[WrittenParts], partitioning: Partitioning | None
 ) -> ManifestFile:
-    """Add the empty files that no rank wrote, and describe them all. ``shares`` is by rank."""
-    schema = _one_schema(shares)
+    """Write the empty files that no rank wrote, and return the manifest of all the files.
+
+    ``shares`` are the ranks' files, in rank order.
+    """
+    schema = _merged_schema(shares)
     runs = [part for share in shares for part in share.runs]
     parts = {number: part for share in shares for number, part in share.partitions.items()}
     count = partitioning.partitions if partitioning else 0
@@ -88,23 +95,34 @@ def complete_manifest(
         raise ValueError("two ranks wrote the same partition")
     if (partitioning and runs) or not all(0 <= number < count for number in parts):
         raise ValueError(f"the files that were written do not fit {partitioning}")
+
+    keys = []
     if partitioning:
         missing = [number for number in range(count) if number not in parts]
-        parts |= zip(missing, _empty_files(draft, schema, map(part_name, missing)), strict=True)
+        empty_parts = _write_empty_files(staging, schema, map(part_name, missing))
+        parts |= zip(missing, empty_parts, strict=True)
         files = [parts[number] for number in range(count)]
+        for name in partitioning.keys:
+            key_type = schema[find_column(schema, name)].type
+            keys.append(PartitionKey(name, str(key_type)))
     else:
-        files = runs or _empty_files(draft, schema, [_run_name(0, 0)])
-    names = partitioning.keys if partitioning else ()
-    keys = [PartitionKey(name, str(schema[find_column(schema, name)].type)) for name in names]
-    rows = sum(part.rows for part in files)
-    return ManifestFile(Manifest(HASH_VERSION, keys, len(files), rows, files), schema)
+        files = runs or _write_empty_files(staging, schema, [_unpartitioned_name(0, 0)])
+    manifest = Manifest(
+        hash_version=HASH_VERSION,
+        keys=keys,
+        partitions=len(files),
+        rows=sum(part.rows for part in files),
+        files=files,
+    )
+    return ManifestFile(manifest, schema)
 
 
-def _run_name(rank: int, index: int) -> str:
+def _unpartitioned_name(rank: int, index: int) -> str:
     return f"part-{rank:05}-{index:05}.parquet"
 
 
-def _one_schema(shares: Sequence[WrittenParts]) -> pa.Schema:
+def _merged_schema(shares: Sequence[WrittenParts]) -> pa.Schema:
+    """Return the schema of the whole output. Raises if the ranks' schemas do not agree."""
     known = [(rank, share.schema) for rank, share in enumerate(shares) if share.schema is not None]
     if not known:
         raise ValueError("no rank has called write(), so the output has no schema")
@@ -114,19 +132,21 @@ def _one_schema(shares: Sequence[WrittenParts]) -> pa.Schema:
     return schema
 
 
-def _empty_files(draft: StagingFolder, schema: pa.Schema, names: Iterable[str]) -> list[PartFile]:
+def _write_empty_files(
+    staging: StagingFolder, schema: pa.Schema, names: Iterable[str]
+) -> list[PartFile]:
     data = empty_file(schema, {})
     checksum = footer_checksum(read_footer_bytes(pa.BufferReader(data)))
 
-    def one(name: str) -> PartFile:
-        draft.put(name, data)
-        return PartFile(name, 0, len(data), checksum)
+    def write_one(name: str) -> PartFile:
+        staging.put(name, data)
+        return PartFile(name, rows=0, bytes=len(data), footer_checksum=checksum)
 
-    return each(one, list(map(draft.stored_name, names)))
+    return each(write_one, list(map(staging.stored_name, names)))
 
 
 class ParquetFolderWriter:
-    """An output folder that all ranks enter together, `write` their files in, and `commit`."""
+    """Writes an output folder. All ranks enter it together, `write` their files, and `commit`."""
 
     def __init__(
         self,
@@ -136,7 +156,8 @@ class ParquetFolderWriter:
         filesystem: Any = None,
         inputs: Sequence[FileListing] = (),
     ) -> None:
-        self._ctx, self._folder = ctx, folder
+        self._ctx = ctx
+        self._folder = folder
         self._conflict: WriteConflict | None = None
         self._policy = OverwritePolicy(TABLE_FORMAT, overwrite, inputs)
         self._filesystem = filesystem
@@ -145,19 +166,19 @@ class ParquetFolderWriter:
 
     def __enter__(self) -> Self:
         def describe(
-            draft: StagingFolder, shares: list[WrittenParts | WriteConflict]
+            staging: StagingFolder, shares: list[WrittenParts | WriteConflict]
         ) -> ManifestFile:
             written = []
             for share in shares:
                 if isinstance(share, WriteConflict):
                     raise share
                 written.append(share)
-            return complete_manifest(draft, written, self._partitioning)
+            return complete_manifest(staging, written, self._partitioning)
 
-        self._publication = folder_committer(
+        self._committer = folder_committer(
             self._ctx, self._folder, self._policy, self._filesystem, describe
         ).__enter__()
-        self._draft = self._publication.staging
+        self._staging = self._committer.staging
         return self
 
     def write(
@@ -173,23 +194,23 @@ class ParquetFolderWriter:
         The tables are closed. It may be called again, but not by two threads at once.
         """
         try:
-            self._written.add(self._ctx, self._draft, schema, files, allowance, on_rows)
+            self._written.add(self._ctx, self._staging, schema, files, allowance, on_rows)
         except WriteConflict as conflict:
             # `commit` raises it on all ranks. Until then, they need this one to run its plan.
             self._conflict = conflict
             for _ in files:
                 pass
         except FileNotFoundError:
-            if self._ctx.size == 1 or self._draft.exists():
+            if self._ctx.size == 1 or self._staging.exists():
                 raise
-            # Another rank removed the draft, and its error is the one to report.
+            # Another rank removed the staging folder, and its error is the one to report.
             self._ctx.communicator.check()
-            raise RankFailed(0, f"gave up writing {self._publication.label}") from None
+            raise RankFailed(0, f"gave up writing {self._committer.label}") from None
 
     def commit(self, partitioning: Partitioning | None) -> None:
         """Publish what all ranks wrote. On return the output is there for each of them."""
         self._partitioning = partitioning
-        self._publication.commit(self._conflict or self._written)
+        self._committer.commit(self._conflict or self._written)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._publication.__exit__(kind, error, trace)
+        self._committer.__exit__(kind, error, trace)
