@@ -25,7 +25,7 @@ def test_both_can_still_spill(device, use):
     with sm.init(**settings):
         late = sm.Table.from_arrow({"n": VALUES})
         found = use(early, late)
-        for runtime in (early._runtime, late._runtime):
+        for runtime in (early.runtime, late.runtime):
             while runtime.memory.evict_one(runtime.memory.compute_tier):
                 pass
         assert found.to_arrow().to_pylist() == VALUES.tolist()

@@ -16,7 +16,7 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.shuffle import compression
 from spanmem.shuffle.chunk import ShuffleChunk
 from spanmem.table.kernels import codec
-from spanmem.table.ops.pack import concat_batches, concat_pieces
+from spanmem.table.ops.pack import concat_pieces, pack_batches
 from spanmem.table.pieces import PLAIN, SEGMENT_VALUES, PackedPieces
 from tests import oracle, samples
 
@@ -33,7 +33,7 @@ def eager(ctx, monkeypatch):
 
 def compressed(memory, data):
     table = sm.Table.from_arrow(data)
-    batch = concat_batches(memory, table.layout, table._batches)
+    batch = pack_batches(table.record_batches())
     parcel = ShuffleChunk.of_batch(batch, 0, 0)
     plain = PackedPieces(
         table.layout, [parcel.buffer], np.zeros(1, int), parcel.counts, parcel.widths
@@ -46,9 +46,8 @@ def restored(memory, pieces, schema):
     pieces = PackedPieces(
         pieces.physical_layout, pieces.buffers, pieces.starts, pieces.counts, **rows
     )
-    return sm.Table._of(
-        memory, schema, pieces.physical_layout, [concat_pieces(memory, pieces, ())]
-    ).to_arrow()
+    batch = concat_pieces(memory, pieces, ())
+    return sm.Table.from_record_batches(memory, schema, [batch]).to_arrow()
 
 
 def integers(type, values):

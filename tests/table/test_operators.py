@@ -9,10 +9,10 @@ from spanmem.query.physical.user_functions import table_of
 from spanmem.table.kernels import hashtable
 from spanmem.table.kernels.aggregate import ReductionKind, reduce
 from spanmem.table.kernels.hashtable import bloom
-from spanmem.table.kernels.join import JoinHashTable
 from spanmem.table.kernels.sort import locate, sort_order
 from spanmem.table.kernels.take import TakeTooLarge
 from spanmem.table.ops.concat import concatenate
+from spanmem.table.ops.join import JoinHashTable
 from spanmem.table.record_batch import RecordBatch
 from tests import oracle, samples
 
@@ -22,7 +22,7 @@ kernels = pytest.mark.kernels
 def frame_of(data):
     table = sm.Table.from_arrow(data)
     return concatenate(
-        table.record_batches() or [RecordBatch.empty(table._runtime, table.schema.types)]
+        table.record_batches() or [RecordBatch.empty(table.runtime, table.schema.types)]
     )
 
 
@@ -61,8 +61,11 @@ def test_take_filter_and_merge_of_every_type(ctx, types):
 def test_take_keeps_to_its_limit(ctx):
     frame = frame_of({"text": ["x" * 100_000, "y"]})
     with pytest.raises(TakeTooLarge):
-        frame.take(vector(np.zeros(100, np.int32)), most=1 << 20)
-    assert arrow(ctx, frame.take(vector(np.zeros(1, np.int32)), most=1))[0].as_py() == "x" * 100_000
+        frame.take(vector(np.zeros(100, np.int32)), max_bytes=1 << 20)
+    assert (
+        arrow(ctx, frame.take(vector(np.zeros(1, np.int32)), max_bytes=1))[0].as_py()
+        == "x" * 100_000
+    )
 
 
 @kernels

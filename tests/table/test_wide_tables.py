@@ -10,8 +10,7 @@ import spanmem as sm
 from spanmem.memory.buffer import Tier
 from spanmem.query.physical.batches import table_of
 from spanmem.table.ops.concat import concatenate
-from spanmem.table.ops.split import split_batch
-from spanmem.table.record_batch import RecordBatch
+from spanmem.table.ops.split import split_rows
 from tests import oracle, samples
 
 
@@ -29,9 +28,9 @@ def test_a_batch_of_every_type_is_split(ctx, nulls):
     nested = [pa.list_(pa.list_(text)), pa.struct({"a": text, "b": pa.list_(pa.int16(), 2)})]
     data = samples.table(0, [*samples.FLAT, *nested], 50, nulls)
     frame, cuts = frame_of(data), [0, 1, 8, 33, 50]
-    parts = split_batch(frame.runtime, frame.form, frame.batch, cuts)
+    parts = split_rows(frame, cuts)
     for part, (start, end) in zip(parts, pairwise(cuts), strict=True):
-        found = rows_of(RecordBatch(frame.runtime, frame.form, part), data.schema)
+        found = rows_of(part, data.schema)
         assert found == oracle.rows_of(data[start:end]) and len(part.buffers) == 1
 
 
@@ -42,9 +41,11 @@ def test_neighbouring_strips_are_merged_as_one_range(tight, monkeypatch, spilled
     runtime, packed = tight.runtime, concatenate([frame_of(data[:50]), frame_of(data[50:])])
     frames = [packed, packed.slice(3, 97)]
     for tier in (Tier.DEVICE, Tier.HOST) if spilled else ():
-        runtime.memory.evict(packed.batch.buffers[0], tier)
+        runtime.memory.evict(packed.buffers[0], tier)
     holds, hold = [], runtime.memory.pin_in_place
-    monkeypatch.setattr(runtime, "hold_in_place", lambda buffer: holds.append(1) or hold(buffer))
+    monkeypatch.setattr(
+        runtime.memory, "pin_in_place", lambda buffer: holds.append(1) or hold(buffer)
+    )
     twice = concatenate([packed, packed])
     assert len(holds) <= 4 and rows_of(twice, data.schema) == 2 * oracle.rows_of(data)
     wanted = oracle.rows_of(data) + oracle.rows_of(data[3:100])

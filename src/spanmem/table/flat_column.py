@@ -1,6 +1,7 @@
-"""One batch of a column with a flat type, as kernels take it."""
+"""One column of one batch, with a type that is not nested: what most kernels take and give."""
 
-from dataclasses import dataclass, replace
+import enum
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -12,44 +13,83 @@ from spanmem.memory.buffer import Buffer
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work
-from spanmem.table.batch_data import BatchData
-from spanmem.table.kernels.hash import ValueKind, kind_of
-from spanmem.table.layout import (
-    BYTE_LAYOUTS,
-    ArrowLayout,
-    PhysicalLayout,
-    arrow_layout_of,
-    physical_layout_of,
-)
+from spanmem.table.layout import BYTE_LAYOUTS, ArrowLayout, arrow_layout_of
 
-BOOL, INT32, INT64, FLOAT64 = pa.bool_(), pa.int32(), pa.int64(), pa.float64()
+BOOL = pa.bool_()
+INT32 = pa.int32()
+INT64 = pa.int64()
+FLOAT64 = pa.float64()
 
 BufferOffset = tuple[Buffer, int]
-"""A buffer, and an offset in it."""
+"""A spillable buffer, and a byte offset in it."""
+
 ColumnDescriptor = tuple[int, int, int, int, int]
-"""As in keys.cuh: kind, width, and the addresses of the data, the mask and the text."""
+"""A column as kernels read it: (kind, width, data, mask, extra), the struct of hash/keys.cuh.
+
+The last three are addresses, or 0 for none. For text, ``data`` holds offsets into ``extra``.
+"""
+DESCRIPTOR_BYTES = 40
+
+
+class ValueKind(enum.IntEnum):
+    """How kernels read, hash and compare a column's values. hash/keys.cuh has the same numbers."""
+
+    NULL = 0
+    SIGNED = 1
+    UNSIGNED = 2
+    FLOAT = 3
+    WIDE = 4
+    """A signed integer of 16 or 32 bytes."""
+    BYTES = 5
+    CODES = 6
+    """Dictionary codes. The descriptor's ``extra`` holds the digests of the dictionary's values."""
+
+
+def kind_of(type: pa.DataType) -> ValueKind:
+    """Return the kind of a fixed-width type."""
+    if pa.types.is_floating(type):
+        return ValueKind.FLOAT
+    if pa.types.is_unsigned_integer(type):
+        return ValueKind.UNSIGNED
+    return ValueKind.WIDE if type.bit_width > 64 else ValueKind.SIGNED
 
 
 @lru_cache(1024)
 def kind_and_width(type: pa.DataType) -> tuple[int, int]:
-    """A flat type's `ValueKind`, and the width of its data."""
-    layout = arrow_layout_of(type)
-    if layout in BYTE_LAYOUTS:
+    """Return a flat type's `ValueKind`, and the bytes that its ``data`` takes for each row."""
+    arrow_layout = arrow_layout_of(type)
+    if arrow_layout in BYTE_LAYOUTS:
         return int(ValueKind.BYTES), 8
-    if layout is ArrowLayout.FIXED:
+    if arrow_layout is ArrowLayout.FIXED:
         return int(kind_of(type)), type.bit_width // 8
     return int(ValueKind.SIGNED), 1
 
 
-def address(work: Work, span: BufferOffset | None) -> int:
-    return work.read(span[0]) + span[1] if span else 0
+def width_of(type: pa.DataType) -> int:
+    """Return the bytes that a flat type's ``data`` takes for each row."""
+    return kind_and_width(type)[1]
+
+
+def address(work: Work, location: BufferOffset | None) -> int:
+    """Bring a buffer to the compute tier, and return an address that is valid during ``work``.
+
+    None gives 0.
+    """
+    if location is None:
+        return 0
+    buffer, offset = location
+    return work.read(buffer) + offset
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class FlatColumn:
-    """``type`` is no dictionary, run-end or extension type. For text, ``data`` holds offsets.
+    """A FlatColumn holds numbers, times, booleans or text in spillable buffers, which it may share.
 
-    The null type has zeros for its data and its mask. Row numbers are int32, with -1 for none.
+    ``type`` is never a dictionary, run-end or extension type. For text, ``data`` holds offsets into
+    ``text``. ``mask`` has a byte for each row, which is 0 for a null, and is None if no row is
+    null. The null type has zeros for both its data and its mask.
+
+    Operators pass row numbers as int32 columns, with -1 for no row.
     """
 
     type: pa.DataType
@@ -61,56 +101,49 @@ class FlatColumn:
 
     @classmethod
     def from_array(cls, runtime: Runtime, values: Array, type: pa.DataType) -> "FlatColumn":
-        """A copy of a NumPy or CuPy array."""
-        return cls(type, len(values), (buffer_access.copy_in(runtime, values.view(np.uint8)), 0))
+        """Copy a NumPy or CuPy array."""
+        buffer = buffer_access.copy_in(runtime, values.view(np.uint8))
+        return cls(type, len(values), (buffer, 0))
 
     def descriptor(self, work: Work) -> ColumnDescriptor:
-        """Valid during ``work``."""
+        """Describe the column to a kernel. The addresses are valid during ``work``."""
         kind, width = kind_and_width(self.type)
-        mask, text = address(work, self.mask), address(work, self.text)
+        mask = address(work, self.mask)
+        text = address(work, self.text)
         return kind, width, address(work, self.data), mask, text
 
     def with_type(self, type: pa.DataType) -> "FlatColumn":
+        """Reinterpret the same bytes as another type."""
         return FlatColumn(type, self.rows, self.data, self.mask, self.text, self.text_bytes)
 
     def with_mask(self, mask: BufferOffset | None) -> "FlatColumn":
-        return replace(self, mask=mask)
+        """Return the same values with another null mask, or with none."""
+        return FlatColumn(self.type, self.rows, self.data, mask, self.text, self.text_bytes)
 
     def validity(self) -> "FlatColumn | None":
+        """Return the null mask as a boolean column, or None if there is no mask."""
         return self.mask and FlatColumn(BOOL, self.rows, self.mask)
 
     def slice(self, start: int, rows: int) -> "FlatColumn":
-        """Of values of one width, with no copy."""
-        data = self.data[0], self.data[1] + start * kind_and_width(self.type)[1]
-        return FlatColumn(self.type, rows, data, self.mask and (self.mask[0], self.mask[1] + start))
+        """View some rows of a fixed-width column."""
+        buffer, offset = self.data
+        data = buffer, offset + start * width_of(self.type)
+        if self.mask is None:
+            return FlatColumn(self.type, rows, data)
+        mask_buffer, mask_offset = self.mask
+        return FlatColumn(self.type, rows, data, (mask_buffer, mask_offset + start))
 
     def to_numpy(self, runtime: Runtime, dtype: type[np.generic]) -> Array:
-        """A copy of the data."""
-        found = np.empty(self.rows, dtype)
+        """Copy ``rows`` values of ``dtype`` to the host, ignoring the mask. This blocks."""
+        values = np.empty(self.rows, dtype)
         if self.rows:
             runtime.activate()
-            buffer_access.read_into(
-                runtime, runtime.memory.pin_in_place(self.data[0]), self.data[1], found.view("u1")
-            )
-        return found
+            buffer, offset = self.data
+            pin = runtime.memory.pin_in_place(buffer)
+            buffer_access.read_into(runtime, pin, offset, values.view(np.uint8))
+        return values
 
     def on_host(self, work: Work, dtype: type[np.generic]) -> Array:
-        """The data of a CPU rank, valid during ``work``."""
-        nbytes = self.rows * kind_and_width(self.type)[1]
+        """View the data as a NumPy array that is valid during ``work``. Only for a CPU rank."""
+        nbytes = self.rows * width_of(self.type)
         return arrays.view(address(work, self.data), nbytes).view(dtype)
-
-    def lowered(self) -> tuple[PhysicalLayout, BatchData]:
-        form = physical_layout_of((self.type,))
-        spans = (self.mask, self.data, self.text)[: len(form.widths)]
-        buffers = tuple({span[0]: None for span in spans if span})
-        strips = [
-            (width, buffers.index(span[0]), span[1]) if span else (0, 0, 0)
-            for span, width in zip(spans, form.widths.tolist(), strict=True)
-        ]
-        widths, homes, offsets = np.array(strips, np.int64).reshape(-1, 3).T
-        counts = np.array([self.rows, self.text_bytes][: form.level_count])
-        return form, BatchData(counts, widths, buffers, homes, offsets)
-
-
-def span_of(batch: BatchData, strip: int) -> BufferOffset:
-    return batch.buffers[batch.buffer_indices[strip]], int(batch.byte_offsets[strip])

@@ -1,9 +1,13 @@
-"""Lowers a schema to the one physical layout that operators know: strips on levels.
+"""Maps a schema to the one physical layout that operators know: column buffers on levels.
 
-A *level* is a count. Level 0 counts rows, and each list or string opens a level that counts its
-elements. A *strip* is an array with a value of 1, 2, 4, 8, 16 or 32 bytes for each item of its
-level. A strip of offsets has one more, starts at 0, and points into the level that it opens.
-Booleans and null masks take a byte a value. Only the borders, `lower` and `restore`, know types.
+A *level* is a count. Level 0 counts rows, and each list or string opens a child level that counts
+its elements. A *column buffer* is a flat array with a value of 1, 2, 4, 8, 16 or 32 bytes for each
+item of its level. A column buffer of offsets has one value more, starts at 0, and points into its
+child level. Unlike Arrow's, booleans and null masks take a byte a value, and offsets are always
+int64. So operators that only move rows need not know about types: only interop/ does.
+
+For example, the columns (int32, string) have five column buffers. On level 0 lie the integers' mask
+and values, and the strings' mask and offsets. On level 1 lie the strings' bytes.
 """
 
 import enum
@@ -21,7 +25,7 @@ BUFFER_ALIGNMENT = 32  # a sector of device memory
 
 
 class ArrowLayout(enum.Enum):
-    """How Arrow lays a type out."""
+    """The ways in which the Arrow format lays a type out."""
 
     NULL = enum.auto()
     BOOLEAN = enum.auto()
@@ -39,27 +43,37 @@ class ArrowLayout(enum.Enum):
     RUN_ENDS = enum.auto()
 
 
-_is = pa.types
-_LAYOUTS = (
-    (ArrowLayout.NULL, (_is.is_null,)),
-    (ArrowLayout.BOOLEAN, (_is.is_boolean,)),
-    (ArrowLayout.FIXED, (_is.is_primitive, _is.is_decimal)),
-    (ArrowLayout.BYTES, (_is.is_string, _is.is_binary, _is.is_large_string, _is.is_large_binary)),
-    (ArrowLayout.BYTES_VIEW, (_is.is_string_view, _is.is_binary_view)),
-    (ArrowLayout.FIXED_BYTES, (_is.is_fixed_size_binary,)),
-    (ArrowLayout.DICTIONARY, (_is.is_dictionary,)),
-    (ArrowLayout.LIST, (_is.is_list, _is.is_large_list, _is.is_map)),
-    (ArrowLayout.LIST_VIEW, (_is.is_list_view, _is.is_large_list_view)),
-    (ArrowLayout.FIXED_LIST, (_is.is_fixed_size_list,)),
-    (ArrowLayout.STRUCT, (_is.is_struct,)),
-    (ArrowLayout.SPARSE_UNION, (lambda t: _is.is_union(t) and t.mode == "sparse",)),
-    (ArrowLayout.DENSE_UNION, (_is.is_union,)),
-    (ArrowLayout.RUN_ENDS, (_is.is_run_end_encoded,)),
+def _is_sparse_union(type: pa.DataType) -> bool:
+    return bool(pa.types.is_union(type) and type.mode == "sparse")
+
+
+# The first entry with a test that passes gives a type's layout.
+_LAYOUT_TESTS = (
+    (ArrowLayout.NULL, (pa.types.is_null,)),
+    (ArrowLayout.BOOLEAN, (pa.types.is_boolean,)),
+    (ArrowLayout.FIXED, (pa.types.is_primitive, pa.types.is_decimal)),
+    (ArrowLayout.BYTES, (pa.types.is_string, pa.types.is_binary)),
+    (ArrowLayout.BYTES, (pa.types.is_large_string, pa.types.is_large_binary)),
+    (ArrowLayout.BYTES_VIEW, (pa.types.is_string_view, pa.types.is_binary_view)),
+    (ArrowLayout.FIXED_BYTES, (pa.types.is_fixed_size_binary,)),
+    (ArrowLayout.DICTIONARY, (pa.types.is_dictionary,)),
+    (ArrowLayout.LIST, (pa.types.is_list, pa.types.is_large_list, pa.types.is_map)),
+    (ArrowLayout.LIST_VIEW, (pa.types.is_list_view, pa.types.is_large_list_view)),
+    (ArrowLayout.FIXED_LIST, (pa.types.is_fixed_size_list,)),
+    (ArrowLayout.STRUCT, (pa.types.is_struct,)),
+    (ArrowLayout.SPARSE_UNION, (_is_sparse_union,)),
+    (ArrowLayout.DENSE_UNION, (pa.types.is_union,)),
+    (ArrowLayout.RUN_ENDS, (pa.types.is_run_end_encoded,)),
 )
-_LARGE = (_is.is_large_string, _is.is_large_binary, _is.is_large_list, _is.is_large_list_view)
+_LARGE_OFFSET_TESTS = (
+    pa.types.is_large_string,
+    pa.types.is_large_binary,
+    pa.types.is_large_list,
+    pa.types.is_large_list_view,
+)
 BYTE_LAYOUTS = (ArrowLayout.BYTES, ArrowLayout.BYTES_VIEW, ArrowLayout.FIXED_BYTES)
 LIST_LAYOUTS = (ArrowLayout.LIST, ArrowLayout.LIST_VIEW, ArrowLayout.FIXED_LIST)
-_UNMASKED = (
+_LAYOUTS_WITHOUT_MASK = (
     ArrowLayout.NULL,
     ArrowLayout.SPARSE_UNION,
     ArrowLayout.DENSE_UNION,
@@ -68,22 +82,24 @@ _UNMASKED = (
 
 
 def arrow_layout_of(type: pa.DataType) -> ArrowLayout:
-    for layout, tests in _LAYOUTS:
+    """Return how Arrow lays out a type, which must not be an extension type."""
+    for layout, tests in _LAYOUT_TESTS:
         if any(test(type) for test in tests):
             return layout
     raise TypeError(f"the Arrow type {type} is newer than this spanmem; cast it to another")
 
 
 def as_large(type: pa.DataType) -> pa.DataType | None:
-    """For text and bytes, the type that Arrow lays out as we do."""
-    if _is.is_string(type) or _is.is_large_string(type) or _is.is_string_view(type):
+    """Return the variant of a string or binary type with 64-bit offsets; None for other types."""
+    if pa.types.is_string(type) or pa.types.is_large_string(type) or pa.types.is_string_view(type):
         return pa.large_string()
-    if _is.is_binary(type) or _is.is_large_binary(type) or _is.is_binary_view(type):
+    if pa.types.is_binary(type) or pa.types.is_large_binary(type) or pa.types.is_binary_view(type):
         return pa.large_binary()
     return None
 
 
 def storage_of(type: pa.DataType) -> pa.DataType:
+    """Return the type that an extension type is stored as. Other types pass unchanged."""
     while isinstance(type, pa.BaseExtensionType):
         type = type.storage_type
     return type
@@ -91,10 +107,14 @@ def storage_of(type: pa.DataType) -> pa.DataType:
 
 @dataclass(frozen=True, slots=True)
 class LayoutNode:
-    """A type's strips, by number; -1 where it has none.
+    """A LayoutNode says which column buffers hold a column, or a child of a nested column.
 
-    ``data`` holds values, codes or offsets. Text is a list of bytes, and each child of a dense
-    union is a list of at most one value. ``dictionary`` is a number in `PhysicalLayout.dictionaries`.
+    ``mask`` and ``data`` are indices of column buffers, or -1 where the type has none. ``data``
+    holds values, dictionary codes or offsets. ``dictionary`` is an index into
+    `PhysicalLayout.dictionaries`.
+
+    Text is stored as a list of bytes, and each child of a dense union as a list of at most one
+    value. A run-end encoded column is stored decoded, as its one child.
     """
 
     type: pa.DataType
@@ -107,129 +127,174 @@ class LayoutNode:
 
     @property
     def offset_dtype(self) -> Any:
-        """Of Arrow's offsets. Ours are always int64."""
-        return np.int64 if any(test(self.type) for test in _LARGE) else np.int32
+        """The dtype of the type's offsets in Arrow. Ours are always int64."""
+        is_large = any(test(self.type) for test in _LARGE_OFFSET_TESTS)
+        return np.int64 if is_large else np.int32
+
+    def without_run_ends(self) -> "LayoutNode":
+        """Return the node that holds the values of a run-end encoded column, or else this one."""
+        node = self
+        while node.arrow_layout is ArrowLayout.RUN_ENDS:
+            node = node.children[0]
+        return node
 
 
 class PhysicalLayout:
-    """The strips of a list of column types. Arrays here have an entry for each strip."""
+    """A PhysicalLayout lists the column buffers and levels that store columns of some types.
+
+    It is immutable. Get one from `physical_layout_of`, which shares them. Its arrays have an entry
+    for each column buffer.
+    """
 
     def __init__(self, types: Sequence[pa.DataType]) -> None:
         self.types = tuple(map(storage_of, types))
         self.level_count = 1
         self.dictionaries: list[PhysicalLayout] = []
+        """The one-column layout of each dictionary's values."""
         self.arrow_layouts: set[ArrowLayout] = set()
+        """The Arrow layouts that occur in any column, at any depth."""
         self.can_concat = True
         """False if a type cannot hold the rows of two batches in one array."""
-        self._strips: list[tuple[int, int, int]] = []
-        self._masks: dict[int, int] = {}
-        self._starts = [(0, 1, 0)]
-        self._alone: dict[int, PhysicalLayout] = {}
         self.columns: list[LayoutNode] = []
+
+        self._column_buffers: list[tuple[int, int, int]] = []  # level, width and child level
+        self._mask_of: dict[int, int] = {}
+        self._column_starts = [(0, 1, 0)]  # each column's first buffer, child level and dictionary
+        self._column_layouts: dict[int, PhysicalLayout] = {}
         for type in types:
-            self.columns.append(self._add(type, 0))
-            self._starts.append((len(self._strips), self.level_count, len(self.dictionaries)))
-        table = np.array(self._strips, np.int64).reshape(-1, 3)
+            self.columns.append(self._add_node(type, level=0))
+            ends = len(self._column_buffers), self.level_count, len(self.dictionaries)
+            self._column_starts.append(ends)
+
+        table = np.array(self._column_buffers, np.int64).reshape(-1, 3)
         self.levels: Ints = table[:, 0].copy()
+        """The level that each column buffer lies on."""
         self.widths: Ints = table[:, 1].copy()
+        """The bytes of one value."""
         self.child_levels: Ints = table[:, 2].copy()
-        """The level that a strip of offsets points into; 0 for other strips."""
+        """The level that offsets point into; 0 for other column buffers."""
         self.is_offsets: Ints = (self.child_levels > 0).astype(np.int64)
-        self.masks: Ints = np.array([self._masks.get(s, -1) for s in range(len(table))], np.int64)
-        """The null mask of a strip of values or codes; -1 for other strips."""
+        masks = [self._mask_of.get(index, -1) for index in range(len(table))]
+        self.masks: Ints = np.array(masks, np.int64)
+        """The index of the null mask of values or codes; -1 for other column buffers."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return physical_layout_of, (self.types,)
 
     def sizes(self, counts: Ints, widths: Ints) -> Ints:
-        """The bytes of each strip, for one row of level counts or for many."""
+        """Return the bytes of each column buffer, for one row of level counts or for many."""
         return (counts[..., self.levels] + self.is_offsets) * widths
 
     def pack(self, counts: Ints, widths: Ints) -> tuple[Ints, Ints]:
-        """Where each strip starts when they lie one after another, and the bytes of them all."""
+        """Return each column buffer's offset when they lie one after another, and their total size.
+
+        This is the *packed* arrangement, in which rows are sent and spilled.
+        """
         sizes = (self.sizes(counts, widths) + (BUFFER_ALIGNMENT - 1)) & -BUFFER_ALIGNMENT
         return sizes.cumsum(-1) - sizes, sizes.sum(-1)
 
     def of_column(self, column: int) -> "PhysicalLayout":
-        if column not in self._alone:
-            self._alone[column] = physical_layout_of([self.types[column]])
-        return self._alone[column]
+        """Return the layout of one column by itself."""
+        if column not in self._column_layouts:
+            self._column_layouts[column] = physical_layout_of([self.types[column]])
+        return self._column_layouts[column]
 
     def extent_of(self, columns: range) -> tuple[slice, slice, slice]:
-        """Return the strips, the opened levels and the dictionaries of neighbouring columns."""
-        s0, l0, d0 = self._starts[columns.start]
-        s1, l1, d1 = self._starts[columns.stop]
-        return slice(s0, s1), slice(l0, l1), slice(d0, d1)
+        """Return the column buffers, child levels and dictionaries of neighbouring columns."""
+        first_buffer, first_level, first_dictionary = self._column_starts[columns.start]
+        end_buffer, end_level, end_dictionary = self._column_starts[columns.stop]
+        return (
+            slice(first_buffer, end_buffer),
+            slice(first_level, end_level),
+            slice(first_dictionary, end_dictionary),
+        )
 
-    def _strip(self, level: int, width: int, opens: int = 0) -> int:
-        self._strips.append((level, width, opens))
-        return len(self._strips) - 1
+    def _add_buffer(self, level: int, width: int, child_level: int = 0) -> int:
+        self._column_buffers.append((level, width, child_level))
+        return len(self._column_buffers) - 1
 
-    def _offsets(self, level: int) -> tuple[int, int]:
+    def _add_offsets(self, level: int) -> tuple[int, int]:
+        """Add a column buffer of offsets. Return its index and its new child level."""
+        child_level = self.level_count
         self.level_count += 1
-        return self._strip(level, 8, self.level_count - 1), self.level_count - 1
+        return self._add_buffer(level, 8, child_level), child_level
 
-    def _add(self, type: pa.DataType, level: int) -> LayoutNode:
+    def _add_node(self, type: pa.DataType, level: int) -> LayoutNode:
         type = storage_of(type)
-        layout = arrow_layout_of(type)
-        self.arrow_layouts.add(layout)
-        mask = -1 if layout in _UNMASKED else self._strip(level, 1)
+        arrow_layout = arrow_layout_of(type)
+        self.arrow_layouts.add(arrow_layout)
+        mask = -1 if arrow_layout in _LAYOUTS_WITHOUT_MASK else self._add_buffer(level, 1)
         data = dictionary = -1
         children = []
-        if layout in (ArrowLayout.BOOLEAN, ArrowLayout.FIXED, ArrowLayout.DICTIONARY):
-            data = self._strip(level, max(type.bit_width // 8, 1))
-            self._masks[data] = mask
-            if layout is ArrowLayout.DICTIONARY:
+        if arrow_layout in (ArrowLayout.BOOLEAN, ArrowLayout.FIXED, ArrowLayout.DICTIONARY):
+            data = self._add_buffer(level, max(type.bit_width // 8, 1))
+            self._mask_of[data] = mask
+            if arrow_layout is ArrowLayout.DICTIONARY:
                 dictionary = len(self.dictionaries)
-                self.dictionaries.append(PhysicalLayout([type.value_type]))
-        elif layout in BYTE_LAYOUTS:
-            data, inner = self._offsets(level)
-            children = [
-                LayoutNode(pa.uint8(), ArrowLayout.FIXED, inner, data=self._strip(inner, 1))
-            ]
-        elif layout in LIST_LAYOUTS:
-            data, inner = self._offsets(level)
-            children = [self._add(type.field(0).type, inner)]
-        elif layout is ArrowLayout.RUN_ENDS:
+                self.dictionaries.append(physical_layout_of([type.value_type]))
+        elif arrow_layout in BYTE_LAYOUTS:
+            data, child_level = self._add_offsets(level)
+            text = self._add_buffer(child_level, 1)
+            children = [LayoutNode(pa.uint8(), ArrowLayout.FIXED, child_level, data=text)]
+        elif arrow_layout in LIST_LAYOUTS:
+            data, child_level = self._add_offsets(level)
+            children = [self._add_node(type.field(0).type, child_level)]
+        elif arrow_layout is ArrowLayout.RUN_ENDS:
             self.can_concat &= type.run_end_type != pa.int16()
-            children = [self._add(type.value_type, level)]
-        elif layout is ArrowLayout.DENSE_UNION:
-            data = self._strip(level, 1)
+            children = [self._add_node(type.value_type, level)]
+        elif arrow_layout is ArrowLayout.DENSE_UNION:
+            data = self._add_buffer(level, 1)
             for field in type:
-                offsets, inner = self._offsets(level)
-                child = self._add(field.type, inner)
-                children.append(
-                    LayoutNode(type, ArrowLayout.LIST, level, data=offsets, children=(child,))
-                )
-        elif layout is not ArrowLayout.NULL:
-            data = self._strip(level, 1) if layout is ArrowLayout.SPARSE_UNION else -1
-            children = [self._add(field.type, level) for field in type]
-        return LayoutNode(type, layout, level, mask, data, tuple(children), dictionary)
+                offsets, child_level = self._add_offsets(level)
+                values = self._add_node(field.type, child_level)
+                child = LayoutNode(type, ArrowLayout.LIST, level, data=offsets, children=(values,))
+                children.append(child)
+        elif arrow_layout in (ArrowLayout.STRUCT, ArrowLayout.SPARSE_UNION):
+            if arrow_layout is ArrowLayout.SPARSE_UNION:
+                data = self._add_buffer(level, 1)
+            children = [self._add_node(field.type, level) for field in type]
+        return LayoutNode(
+            type=type,
+            arrow_layout=arrow_layout,
+            level=level,
+            mask=mask,
+            data=data,
+            children=tuple(children),
+            dictionary=dictionary,
+        )
 
 
-_known_form = lru_cache(1024)(PhysicalLayout)
+_cached_layout = lru_cache(1024)(PhysicalLayout)
 
 
 def physical_layout_of(types: Iterable[pa.DataType]) -> PhysicalLayout:
-    """A `PhysicalLayout` that is shared with others who ask for the same types."""
+    """Return the layout of some column types, shared with others who ask for the same."""
     listed = tuple(types)
-    if any(issubclass(kind, pa.BaseExtensionType) for kind in set(map(type, listed))):
+    # An extension type may not be hashable. Testing the few classes is faster for wide tables.
+    classes = set(map(type, listed))
+    if any(issubclass(cls, pa.BaseExtensionType) for cls in classes):
         listed = tuple(map(storage_of, listed))
-    return _known_form(listed)
+    return _cached_layout(listed)
 
 
 @lru_cache(1024)
-def joined_layout(forms: tuple[PhysicalLayout, ...]) -> PhysicalLayout:
-    """`physical_layout_of` their types, which take far longer to look up."""
-    return physical_layout_of(type for form in forms for type in form.types)
+def joined_layout(layouts: tuple[PhysicalLayout, ...]) -> PhysicalLayout:
+    """Return the layout of several layouts' columns side by side.
+
+    It is cached by layout, because types take far longer to look up.
+    """
+    return physical_layout_of(type for layout in layouts for type in layout.types)
 
 
 @lru_cache(1024)
 def selected_layout(
-    form: PhysicalLayout, columns: tuple[int, ...]
+    layout: PhysicalLayout, columns: tuple[int, ...]
 ) -> tuple[PhysicalLayout, tuple[range, ...]]:
-    """Return the form of some columns, and those columns as runs of neighbours."""
+    """Return the layout of some columns, and those columns as runs of neighbours."""
     runs: list[range] = []
     for column in columns:
         if runs and runs[-1].stop == column:
             runs[-1] = range(runs[-1].start, column + 1)
         else:
             runs.append(range(column, column + 1))
-    return joined_layout(tuple(map(form.of_column, columns))), tuple(runs)
+    return joined_layout(tuple(map(layout.of_column, columns))), tuple(runs)

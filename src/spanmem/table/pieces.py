@@ -1,4 +1,7 @@
-"""Runs of rows whose strips lie one after another, plain or compressed."""
+"""Pieces: runs of rows whose column buffers lie one after another, plain or compressed.
+
+The partition writes pieces, a shuffle sends and spills them, and `concat_pieces` reads them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,19 +13,25 @@ from spanmem.memory.buffer import Buffer
 from spanmem.table.layout import BUFFER_ALIGNMENT, Ints, PhysicalLayout
 
 PLAIN = 64
-"""In place of the bits of a strip that is stored as it is."""
+"""Stands in `PackedPieces.bits` for a column buffer that is not compressed."""
 SEGMENT_VALUES = 16384
+"""The number of values that are compressed as a unit, by one CUDA block or one thread."""
 SEGMENT_HEADER_BYTES = 16
 _SLACK_BYTES = 8  # so that a whole word can be read at the last value
 
 
 @dataclass(frozen=True, eq=False)
 class PackedPieces:
-    """Arrays have an entry for each level or strip, in a row for each piece or in one for all.
+    """PackedPieces describes many pieces of one layout at once.
 
-    With no ``bits`` they are packed as `PhysicalLayout.pack` says. Otherwise a strip that is not `PLAIN`
-    stores each value less its ``bases``, in that many bits, lowest first. Offsets are stored as the
-    lengths between them, and each `SEGMENT_VALUES` of those follows a header with its first offset.
+    Piece i lies in ``buffers[i]`` from byte ``starts[i]`` on. ``counts`` has a row of level counts
+    for each piece. ``widths``, ``bits`` and ``bases`` have an entry for each column buffer, in a
+    row for each piece or in one row for all.
+
+    With no ``bits``, each piece is arranged as `PhysicalLayout.pack` says. Otherwise a column
+    buffer that is not `PLAIN` stores each value less its base, in that many bits, lowest first.
+    Offsets are stored as the lengths between them, and each segment of those follows a header with
+    its first offset.
     """
 
     physical_layout: PhysicalLayout
@@ -35,22 +44,21 @@ class PackedPieces:
 
     @cached_property
     def values(self) -> Ints:
-        """How many each strip holds."""
-        found: Ints = (
-            self.counts[:, self.physical_layout.levels] + self.physical_layout.is_offsets
-        ) * (self.widths > 0)
-        return found
+        """The number of values in each column buffer of each piece."""
+        layout = self.physical_layout
+        values: Ints = (self.counts[:, layout.levels] + layout.is_offsets) * (self.widths > 0)
+        return values
 
     @cached_property
     def offsets_and_sizes(self) -> tuple[Ints, Ints]:
-        """Where each strip starts in its piece, and the bytes of each piece."""
+        """Where each column buffer starts in its piece, and the bytes of each piece."""
+        layout = self.physical_layout
         if self.bits is None:
-            return self.physical_layout.pack(self.counts, self.widths)
+            return layout.pack(self.counts, self.widths)
         values = self.values
-        headers = -(-values // SEGMENT_VALUES) * (
-            SEGMENT_HEADER_BYTES * self.physical_layout.is_offsets
-        )
-        coded = (values * self.bits + 7) // 8 + headers + _SLACK_BYTES * (values > 0)
-        sizes = np.where(self.bits == PLAIN, values * self.widths, coded)
+        segments = -(-values // SEGMENT_VALUES)
+        headers = segments * (SEGMENT_HEADER_BYTES * layout.is_offsets)
+        compressed = (values * self.bits + 7) // 8 + headers + _SLACK_BYTES * (values > 0)
+        sizes = np.where(self.bits == PLAIN, values * self.widths, compressed)
         sizes = (sizes + (BUFFER_ALIGNMENT - 1)) & -BUFFER_ALIGNMENT
         return sizes.cumsum(-1) - sizes, sizes.sum(-1)

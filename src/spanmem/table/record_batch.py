@@ -1,161 +1,407 @@
-"""One batch with its types: what operators pass to each other."""
+"""The record batch: rows that are few enough to work on at once, which operators pass around."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from itertools import compress
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from spanmem.device.forks import cached_property
+from spanmem.memory.buffer import Buffer
+from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
-from spanmem.table.batch_data import BatchData, side_by_side
-from spanmem.table.flat_column import FlatColumn, span_of
+from spanmem.runtime.work import Work, run_operator
+from spanmem.table.flat_column import BufferOffset, FlatColumn
 from spanmem.table.kernels import compute
-from spanmem.table.kernels.take import take
+from spanmem.table.kernels.take import Gather
 from spanmem.table.kernels.take.lists import selection_vector
 from spanmem.table.layout import (
     BYTE_LAYOUTS,
     ArrowLayout,
+    Ints,
     LayoutNode,
     PhysicalLayout,
     joined_layout,
     physical_layout_of,
     selected_layout,
 )
-from spanmem.table.ops.pack import concat_batches
 from spanmem.table.types import unsized
 
 
 def max_batch_bytes(runtime: Runtime) -> int:
-    """In a frame. A GPU gets through a gigabyte sooner than Python queues the kernels for it."""
+    """Return the size of the largest batch that an operator should make.
+
+    A GPU's are larger than `Runtime.batch_bytes`, because it gets through a gigabyte sooner than
+    Python queues the kernels for it.
+    """
     return runtime.operator_budget if runtime.gpu else runtime.batch_bytes
 
 
 def max_batch_rows(runtime: Runtime) -> int:
-    """In a frame, so that narrow rows leave room for hash tables and wide results."""
+    """Return the most rows that a batch should have.
+
+    Narrow rows must leave room for hash tables and wide results.
+    """
     return min(max_batch_bytes(runtime) // 32, 1 << 30)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class RecordBatch:
-    """Columns have no names here. Its memory can spill, and is shared wherever it can be."""
+    """A RecordBatch holds unnamed columns of equal length, on a rank's device.
+
+    It is immutable. Its column buffers (see layout.py) lie in spillable `Buffer`s, which it shares
+    with other batches wherever it can. One `Buffer` may hold many column buffers.
+
+    It pickles without its runtime, and only with a pickler that knows what to do with a `Buffer`.
+    Call `with_runtime` or `intern_dictionary` on what is unpickled.
+    """
 
     runtime: Runtime
     layout: PhysicalLayout
-    batch: BatchData
+    counts: Ints
+    """The number of items on each level. The first is the number of rows."""
+    widths: Ints
+    """The bytes of a value in each column buffer; 0 for a mask left out because nothing is null."""
+    buffers: tuple[Buffer, ...]
+    buffer_indices: Ints
+    """Which of `buffers` each column buffer lies in."""
+    byte_offsets: Ints
+    """Where each column buffer starts in its `Buffer`."""
+    dictionaries: tuple["RecordBatch", ...] = ()
+    """The values of each dictionary-encoded column, as a batch of one column."""
+    digest: bytes = b""
+    """Identifies the contents of a batch that is a dictionary. Equal digests mean equal bytes."""
 
+    # OLD FORM begins
+    def __init__(
+        self,
+        runtime: Runtime,
+        layout: PhysicalLayout,
+        counts: Any,
+        widths: Any = None,
+        buffers: Any = (),
+        buffer_indices: Any = None,
+        byte_offsets: Any = None,
+        dictionaries: Any = (),
+        digest: bytes = b"",
+    ) -> None:
+        if widths is None:
+            self.__dict__.update(vars(counts.with_layout(layout)))
+            return
+        self.__dict__.update(
+            runtime=runtime,
+            layout=layout,
+            counts=counts,
+            widths=widths,
+            buffers=buffers,
+            buffer_indices=buffer_indices,
+            byte_offsets=byte_offsets,
+            dictionaries=dictionaries,
+            digest=digest,
+        )
+
+    @property
+    def batch(self) -> "RecordBatch":
+        return self
+
+    def compact(self) -> "RecordBatch":
+        from spanmem.table.ops.pack import compact
+
+        return compact(self)
+
+    # OLD FORM ends
     @classmethod
     def empty(cls, runtime: Runtime, types: Iterable[pa.DataType]) -> "RecordBatch":
-        form = physical_layout_of(types)
-        return cls(runtime, form, BatchData.empty(runtime, form))
+        """Make a batch with no rows."""
+        layout = physical_layout_of(types)
+        first_offset = buffer_access.copy_in(runtime, np.zeros(8, np.uint8))
+        zeros = np.zeros_like(layout.widths)
+        return cls(
+            runtime=runtime,
+            layout=layout,
+            counts=np.zeros(layout.level_count, np.int64),
+            widths=layout.widths,
+            buffers=(first_offset,),
+            buffer_indices=zeros,
+            byte_offsets=zeros,
+            dictionaries=tuple(cls.empty(runtime, values.types) for values in layout.dictionaries),
+            digest=repr(layout.types).encode(),
+        )
+
+    @classmethod
+    def from_column(cls, runtime: Runtime, column: "RecordBatch | FlatColumn") -> "RecordBatch":
+        """View a flat column as a batch. A batch passes unchanged."""
+        if isinstance(column, RecordBatch):
+            return column
+        layout = physical_layout_of((column.type,))
+        buffers: dict[Buffer, int] = {}
+        entries = []
+        # A flat layout has these column buffers in this order, or only the first few.
+        locations = column.mask, column.data, column.text
+        for width, location in zip(layout.widths.tolist(), locations, strict=False):
+            if location is None:
+                entries.append((0, 0, 0))
+            else:
+                buffer, offset = location
+                entries.append((width, buffers.setdefault(buffer, len(buffers)), offset))
+        widths, buffer_indices, byte_offsets = np.array(entries, np.int64).reshape(-1, 3).T
+        return cls(
+            runtime=runtime,
+            layout=layout,
+            counts=np.array([column.rows, column.text_bytes][: layout.level_count]),
+            widths=widths,
+            buffers=tuple(buffers),
+            buffer_indices=buffer_indices,
+            byte_offsets=byte_offsets,
+        )
 
     @classmethod
     def from_columns(
         cls, runtime: Runtime, rows: int, parts: Iterable["RecordBatch | FlatColumn"]
     ) -> "RecordBatch":
-        """Side by side."""
-        lowered = (p.lowered() if isinstance(p, FlatColumn) else (p.layout, p.batch) for p in parts)
-        columns = [(form, batch, range(len(form.types))) for form, batch in lowered]
-        form = joined_layout(tuple(form for form, _, _ in columns))
-        return cls(runtime, form, side_by_side(rows, columns))
+        """Put batches and flat columns of ``rows`` rows side by side, with no copy."""
+        batches = [cls.from_column(runtime, part) for part in parts]
+        layout = joined_layout(tuple(batch.layout for batch in batches))
+        runs = [(batch, range(len(batch.layout.types))) for batch in batches]
+        return _side_by_side(runtime, layout, rows, runs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        state["runtime"] = None
+        return state
+
+    def with_runtime(self, runtime: Runtime) -> "RecordBatch":
+        """Attach an unpickled batch to the runtime that holds its buffers."""
+        if self.runtime is runtime:
+            return self
+        dictionaries = tuple(intern_dictionary(runtime, values) for values in self.dictionaries)
+        return replace(self, runtime=runtime, dictionaries=dictionaries)
+
+    def with_layout(self, layout: PhysicalLayout) -> "RecordBatch":
+        """Reinterpret the columns as types that are stored alike, such as any two of text."""
+        if layout is self.layout:
+            return self
+        dictionaries = []
+        for values, wanted in zip(self.dictionaries, layout.dictionaries, strict=True):
+            if values.layout.types != wanted.types:
+                values = intern_dictionary(self.runtime, values.with_layout(wanted))
+            dictionaries.append(values)
+        return replace(self, layout=layout, dictionaries=tuple(dictionaries))
 
     @property
     def rows(self) -> int:
-        return self.batch.rows
+        return int(self.counts[0])
 
     @property
     def stored_bytes(self) -> int:
-        return int(self.layout.sizes(self.batch.counts, self.batch.widths).sum())
+        """The bytes of the column buffers, without the dictionaries."""
+        return int(self.layout.sizes(self.counts, self.widths).sum())
 
     @property
     def nbytes(self) -> int:
-        """As if its dictionaries were decoded, which they are as keys and operands."""
+        """The size as if the dictionaries were decoded, which they are as keys and operands."""
         total = self.stored_bytes
-        for form, entries in zip(self.layout.dictionaries, self.batch.dictionaries, strict=True):
-            total += (
-                self.rows * RecordBatch(self.runtime, form, entries).nbytes // max(entries.rows, 1)
-            )
+        for values in self.dictionaries:
+            total += self.rows * values.nbytes // max(values.rows, 1)
         return total
 
+    @cached_property
+    def as_lists(self) -> list[list[int]]:
+        """The counts, widths, buffer indices and byte offsets as lists, which slice faster."""
+        arrays = self.counts, self.widths, self.buffer_indices, self.byte_offsets
+        return [array.tolist() for array in arrays]
+
+    def location(self, column_buffer: int) -> BufferOffset:
+        """Return where a column buffer lies."""
+        buffer = self.buffers[self.buffer_indices[column_buffer]]
+        return buffer, int(self.byte_offsets[column_buffer])
+
+    def mask_of(self, node: LayoutNode) -> BufferOffset | None:
+        """Return where the null mask lies of a node whose type has one; None if nothing is null."""
+        return self.location(node.mask) if self.widths[node.mask] else None
+
+    def addresses(self, work: Work) -> Ints:
+        """Bring the batch to the compute tier, and return the address of each column buffer.
+
+        The addresses are valid during ``work``. That of an absent mask is 0.
+        """
+        bases = np.array([work.read(buffer) for buffer in self.buffers], np.int64)
+        addresses: Ints = (bases[self.buffer_indices] + self.byte_offsets) * (self.widths > 0)
+        return addresses
+
     def may_have_nulls(self) -> bool:
-        """False only if its flat columns have none, which costs no look at the data."""
-        plain = (node.mask >= 0 and node.dictionary < 0 for node in self.layout.columns)
-        return not all(plain) or any(self.batch.widths[node.mask] for node in self.layout.columns)
+        """Return False only if no column has a null at its top level. This reads no data."""
+        columns = self.layout.columns
+        if any(node.mask < 0 or node.dictionary >= 0 for node in columns):
+            return True  # The nulls of these are in their children or their dictionaries.
+        return any(self.widths[node.mask] for node in columns)
 
     def select(self, columns: Sequence[int]) -> "RecordBatch":
-        form, batch = self.layout, self.batch
-        if list(columns) == list(range(len(form.types))):
+        """Return some columns, with no copy."""
+        count = len(self.layout.types)
+        if len(columns) == count and list(columns) == list(range(count)):
             return self
-        selected, runs = selected_layout(form, tuple(columns))
-        picked = side_by_side(self.rows, [(form, batch, run) for run in runs])
-        return RecordBatch(self.runtime, selected, picked)
+        layout, runs = selected_layout(self.layout, tuple(columns))
+        return _side_by_side(self.runtime, layout, self.rows, [(self, run) for run in runs])
 
     def take(
-        self, index: FlatColumn | range | None, missing: int | None = None, most: int | None = None
+        self,
+        index: FlatColumn | range | None,
+        missing: int | None = None,
+        max_bytes: int | None = None,
+        most: int | None = None,  # OLD FORM
     ) -> "RecordBatch":
-        """See `take`. None takes every row."""
+        """Return the rows at ``index``, which is not checked. None takes every row.
+
+        Where the index is null or negative, the row taken is ``missing``. -1 for that makes a
+        null, for which the columns must be flat. Raises `TakeTooLarge` if several rows would need
+        more than ``max_bytes``. On a GPU this waits only for the sizes of lists and text.
+        """
+        max_bytes = most if max_bytes is None else max_bytes  # OLD FORM
         if index is None:
             return self
-        batch = take(self.runtime, self.layout, self.batch, index, missing=missing, most_bytes=most)
-        return RecordBatch(self.runtime, self.layout, batch)
+        if isinstance(index, range) and self.layout.level_count == 1:
+            byte_offsets = self.byte_offsets + index.start * self.widths
+            counts = np.array([len(index)])
+            return replace(self, counts=counts, byte_offsets=byte_offsets, digest=b"")
+
+        def operation(work: Work) -> RecordBatch:
+            gather = Gather(work, self.layout, self.widths, self.addresses(work), missing)
+            buffers = gather.run(index, max_bytes)
+            table = np.array([gather.widths, gather.buffer_indices, gather.byte_offsets], np.int64)
+            widths, buffer_indices, byte_offsets = table
+            return RecordBatch(
+                runtime=self.runtime,
+                layout=self.layout,
+                counts=np.array(gather.counts),
+                widths=widths,
+                buffers=buffers,
+                buffer_indices=buffer_indices,
+                byte_offsets=byte_offsets,
+                dictionaries=self.dictionaries,
+            )
+
+        return run_operator(self.runtime, operation)
 
     def filter(self, flags: FlatColumn, wanted: bool = True) -> "RecordBatch":
+        """Keep the rows whose flags are set, or unless ``wanted`` the others. This blocks."""
         return self.take(selection_vector(self.runtime, flags, wanted))
 
     def slice(self, start: int, rows: int) -> "RecordBatch":
+        """Return a run of rows. It is a view if all columns are fixed-width, and else a copy."""
         return self if rows == self.rows else self.take(range(start, start + rows))
 
-    def slices(self, added_row_bytes: int = 0, most: int | None = None) -> Iterator["RecordBatch"]:
-        """Each of about ``most`` bytes at most, even once its rows are wider, and never empty."""
-        runtime, rows = self.runtime, self.rows
+    def slices(
+        self,
+        added_row_bytes: int = 0,
+        max_bytes: int | None = None,
+        most: int | None = None,  # OLD FORM
+    ) -> Iterator["RecordBatch"]:
+        """Cut the batch into even slices of at most about ``max_bytes``, none of them empty.
+
+        ``added_row_bytes`` is how much wider the caller will make each row.
+        """
+        max_bytes = max_bytes or most  # OLD FORM
+        rows = self.rows
         nbytes = self.nbytes + rows * added_row_bytes
-        count = max(
-            -(-rows // max_batch_rows(runtime)),
-            round(nbytes / (most or max_batch_bytes(runtime))),
-            1,
-        )
+        count_by_rows = -(-rows // max_batch_rows(self.runtime))
+        count_by_bytes = round(nbytes / (max_bytes or max_batch_bytes(self.runtime)))
+        count = max(count_by_rows, count_by_bytes, 1)
         step = max(-(-rows // count), 1)
         return (self.slice(start, min(step, rows - start)) for start in range(0, rows, step))
 
-    def compact(self) -> "RecordBatch":
-        """A copy, if its buffers hold much else."""
-        if sum(buffer.nbytes for buffer in self.batch.buffers) < 1.5 * self.stored_bytes + 4096:
-            return self
-        return replace(self, batch=concat_batches(self.runtime, self.layout, [self.batch]))
-
     def column(self, column: int) -> FlatColumn:
-        """A column of a flat type, decoded if it is a dictionary."""
-        node, batch = self.layout.columns[column], self.batch
-        while node.arrow_layout is ArrowLayout.RUN_ENDS:
-            node = node.children[0]
+        """Return a column of a flat type. A dictionary is decoded, and other types are viewed."""
+        node = self.layout.columns[column].without_run_ends()
         if node.arrow_layout is ArrowLayout.NULL:
             return compute.nulls(self.runtime, node.type, self.rows)
         if node.arrow_layout is ArrowLayout.DICTIONARY:
-            values = self.layout.dictionaries[node.dictionary], batch.dictionaries[node.dictionary]
-            entries, codes = RecordBatch(self.runtime, *values).column(0), self.node_column(node)
-            return take_column(self.runtime, entries, codes, -1 if codes.mask else None).with_type(
-                unsized(entries.type)
-            )
+            values = self.dictionaries[node.dictionary].column(0)
+            codes = self.node_column(node)
+            decoded = take_column(self.runtime, values, codes, -1 if codes.mask else None)
+            return decoded.with_type(unsized(values.type))
         return self.node_column(node)
 
     def columns(self, columns: Iterable[int]) -> list[FlatColumn]:
+        """Return several `column`s."""
         return [self.column(column) for column in columns]
 
     def node_column(self, node: LayoutNode) -> FlatColumn:
-        """A node's own values, text or codes, on whatever level it lies."""
-        batch, rows = self.batch, int(self.batch.counts[node.level])
-        mask = span_of(batch, node.mask) if batch.widths[node.mask] else None
-        type = node.type.index_type if node.arrow_layout is ArrowLayout.DICTIONARY else node.type
-        vector = FlatColumn(type, rows, span_of(batch, node.data), mask)
+        """View a node's own values, text or dictionary codes, on whatever level it lies."""
+        rows = int(self.counts[node.level])
+        data = self.location(node.data)
+        mask = self.mask_of(node)
+        if node.arrow_layout is ArrowLayout.DICTIONARY:
+            return FlatColumn(node.type.index_type, rows, data, mask)
         if node.arrow_layout not in BYTE_LAYOUTS:
-            return vector
+            return FlatColumn(node.type, rows, data, mask)
         (text,) = node.children
-        return replace(
-            vector, text=span_of(batch, text.data), text_bytes=int(batch.counts[text.level])
-        )
+        text_bytes = int(self.counts[text.level])
+        return FlatColumn(node.type, rows, data, mask, self.location(text.data), text_bytes)
 
 
 def take_column(
     runtime: Runtime, values: FlatColumn, index: FlatColumn | None, missing: int | None = None
 ) -> FlatColumn:
+    """Do `RecordBatch.take` for one flat column."""
     if index is None:
         return values
-    return RecordBatch(runtime, *values.lowered()).take(index, missing).column(0)
+    return RecordBatch.from_column(runtime, values).take(index, missing).column(0)
+
+
+def _side_by_side(
+    runtime: Runtime, layout: PhysicalLayout, rows: int, runs: Iterable[tuple[RecordBatch, range]]
+) -> RecordBatch:
+    """Make one batch of runs of other batches' columns. It keeps only the buffers they lie in."""
+    counts = [rows]
+    widths: list[int] = []
+    buffer_indices: list[int] = []
+    byte_offsets: list[int] = []
+    buffers: dict[Buffer, int] = {}
+    dictionaries: list[RecordBatch] = []
+    for batch, run in runs:
+        column_buffers, levels, run_dictionaries = batch.layout.extent_of(run)
+        all_counts, all_widths, all_indices, all_offsets = batch.as_lists
+        run_widths = all_widths[column_buffers]
+        run_indices = all_indices[column_buffers]
+        counts += all_counts[levels]
+        widths += run_widths
+        byte_offsets += all_offsets[column_buffers]
+        dictionaries += batch.dictionaries[run_dictionaries]
+
+        # An absent mask has a width of 0, and keeps no buffer alive.
+        new_index = dict.fromkeys(run_indices, 0)
+        for index in dict.fromkeys(compress(run_indices, run_widths)):
+            new_index[index] = buffers.setdefault(batch.buffers[index], len(buffers))
+        buffer_indices += map(new_index.__getitem__, run_indices)
+    table = np.array([widths, buffer_indices, byte_offsets], np.int64)
+    return RecordBatch(
+        runtime=runtime,
+        layout=layout,
+        counts=np.array(counts),
+        widths=table[0],
+        buffers=tuple(buffers),
+        buffer_indices=table[1],
+        byte_offsets=table[2],
+        dictionaries=tuple(dictionaries),
+    )
+
+
+_DictionaryKey = tuple[bytes, tuple[pa.DataType, ...]]
+_Dictionaries = weakref.WeakValueDictionary[_DictionaryKey, RecordBatch]
+_interned = weakref.WeakKeyDictionary[Runtime, _Dictionaries]()
+
+
+def intern_dictionary(runtime: Runtime, dictionary: RecordBatch) -> RecordBatch:
+    """Return the one copy that a rank keeps of a dictionary, which may just have been unpickled.
+
+    Batches then share a dictionary exactly when theirs are the same object.
+    """
+    dictionary = dictionary.with_runtime(runtime)
+    if not dictionary.digest:
+        return dictionary
+    known = _interned.setdefault(runtime, weakref.WeakValueDictionary())
+    return known.setdefault((dictionary.digest, dictionary.layout.types), dictionary)

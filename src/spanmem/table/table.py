@@ -1,4 +1,4 @@
-"""An immutable table under the memory budget."""
+"""The public `Table`: an immutable list of record batches with a schema."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,20 +12,19 @@ from spanmem.runtime import buffer_access
 from spanmem.runtime.current import current_runtime
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work
-from spanmem.table.batch_data import BatchData
 from spanmem.table.column import Column
-from spanmem.table.functions.columns import aligned, records
+from spanmem.table.functions.columns import aligned
 from spanmem.table.functions.ordered import concatenate_ordered
 from spanmem.table.interop import c_data, index_column, pandas_index
 from spanmem.table.interop.importing import ImportedTable, import_table
-from spanmem.table.interop.to_arrow import export_batch
+from spanmem.table.interop.to_arrow import arrow_batches, export_batch
 from spanmem.table.layout import PhysicalLayout, physical_layout_of
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.schemas import find_column
 
 
 class _HasRuntime(Protocol):
-    """A `Context`, which lies in a higher layer."""
+    """Stands for a `Context`, which lies in a higher layer."""
 
     @property
     def runtime(self) -> Runtime: ...
@@ -38,47 +37,62 @@ class Table(MemoryOwner):
     by `close`, or when it is collected.
     """
 
-    _runtime: Runtime
-    _schema: pa.Schema
+    runtime: Runtime
+    """Internal: the runtime that holds the table's buffers."""
     layout: PhysicalLayout
-    _stored: list[BatchData] | None
-    _for_expressions = False
+    """Internal: how the schema's columns are stored."""
+    _schema: pa.Schema
+    _stored: list[RecordBatch] | None
+    _for_expressions: bool
 
     def __init__(self) -> None:
         raise TypeError("make a table with Table.from_arrow(data)")
 
     @classmethod
-    def _of(
-        cls, runtime: Runtime, schema: pa.Schema, form: PhysicalLayout, batches: Iterable[BatchData]
-    ) -> Self:
-        table = cls.__new__(cls)
-        table._runtime, table._schema, table.layout = runtime, schema, form
-        table._stored = list(batches)
-        return table
-
-    @classmethod
     def from_arrow(cls, data: Any, ctx: _HasRuntime | None = None) -> Self:
-        """From pyarrow, pandas, Polars, DuckDB, cuDF, any other exporter of Arrow capsules, or a
-        dict of `Column`s or of NumPy, CuPy or torch arrays.
+        """Make a table of another library's, or of a dict of columns.
+
+        ``data`` may come from pyarrow, pandas, Polars, DuckDB, cuDF or any other exporter of Arrow
+        capsules. A dict may hold `Column`s, or NumPy, CuPy or torch arrays.
 
         Values that already lie on the rank's device are not copied, so do not write to them while
         the table lives. They count against the budget. A pandas index becomes a column, unless it
         is the default one.
         """
         runtime = ctx.runtime if ctx else current_runtime()
-        intake = import_any(runtime, data)
-        batches = list(intake.batches)
-        intake = replace(intake, batches=iter(batches))
-        index = index_column.true_index(intake, batches)
+        imported = import_any(runtime, data)
+        batches = list(imported.batches)
+        imported = replace(imported, batches=iter(batches))
+        index = index_column.true_index(imported, batches)
         if index and not pandas_index.is_default([index]):
-            intake = index_column.with_index(runtime, intake, index)
-        return cls._of(runtime, intake.schema, intake.layout, intake.batches)
+            imported = index_column.with_index(runtime, imported, index)
+        return cls.from_record_batches(
+            runtime, imported.schema, imported.batches, layout=imported.layout
+        )
 
-    @property
-    def _batches(self) -> list[BatchData]:
-        if self._stored is None:
-            raise ValueError("this table is closed")
-        return self._stored
+    @classmethod
+    def from_record_batches(
+        cls,
+        runtime: Runtime,
+        schema: pa.Schema,
+        batches: Iterable[RecordBatch],
+        *,
+        layout: PhysicalLayout | None = None,
+        for_expressions: bool = False,
+    ) -> Self:
+        """Internal: wrap batches whose types are stored as the schema's are, with no copy.
+
+        Giving the schema's ``layout`` saves looking it up. ``for_expressions`` is for the tables
+        that a `Dataset` passes to a user's function: their columns have no truth value, and their
+        ``values`` are copies.
+        """
+        table = super().__new__(cls)  # since __init__ refuses users
+        table.runtime = runtime
+        table.layout = layout or physical_layout_of(schema.types)
+        table._schema = schema
+        table._stored = [batch.with_layout(table.layout) for batch in batches]
+        table._for_expressions = for_expressions
+        return table
 
     @property
     def schema(self) -> pa.Schema:
@@ -90,112 +104,148 @@ class Table(MemoryOwner):
 
     @property
     def num_rows(self) -> int:
-        return sum(batch.rows for batch in self._batches)
+        return sum(batch.rows for batch in self.record_batches())
 
     @property
     def nbytes(self) -> int:
-        """Of the columns as spanmem stores them, without their dictionaries."""
-        return sum(int(self.layout.sizes(b.counts, b.widths).sum()) for b in self._batches)
+        """The size of the columns as spanmem stores them, without their dictionaries."""
+        return sum(batch.stored_bytes for batch in self.record_batches())
 
     @property
     def device(self) -> str:
-        return "cuda" if self._runtime.gpu else "cpu"
+        return "cuda" if self.runtime.gpu else "cpu"
+
+    @property
+    def is_closed(self) -> bool:
+        """Internal: whether `close` has been called."""
+        return self._stored is None
 
     def __len__(self) -> int:
         return self.num_rows
 
     def __sizeof__(self) -> int:
-        """With its columns, wherever they lie. Dask places tasks by this."""
+        """Count the columns too, wherever they lie. Dask places tasks by this."""
         return object.__sizeof__(self) + (self.nbytes if self._stored else 0)
 
     def __getitem__(self, name: str) -> Column:
         index = find_column(self._schema, name)
-        batches = [batch.column(self.layout, index) for batch in self._batches]
-        return Column(self._runtime, self._schema[index], batches, self._for_expressions)
+        batches = [batch.select([index]) for batch in self.record_batches()]
+        return Column(self.runtime, self._schema[index], batches, self._for_expressions)
 
     def __repr__(self) -> str:
-        rows = "closed" if self._stored is None else f"{self.num_rows:,} rows on {self.device}"
+        rows = "closed" if self.is_closed else f"{self.num_rows:,} rows on {self.device}"
         columns = ", ".join(f"{field.name}: {field.type}" for field in self._schema)
         return f"<spanmem.Table, {rows}: {columns}>"
 
     def to_arrow(self) -> pa.Table:
-        """The rows in host memory, with their types and metadata. The result is the caller's."""
-        return pa.Table.from_batches(list(self._records()), self._schema)
-
-    def _records(self, lending: bool = True) -> Iterator[pa.RecordBatch]:
-        fetch = partial(buffer_access.to_host_array, self._runtime, lending=lending)
-        return records(self._runtime, self.layout, self._schema, self._batches, fetch)
+        """Return the rows in host memory, with their types and metadata, for the caller to keep."""
+        return pa.Table.from_batches(list(self.arrow_batches()), self._schema)
 
     def __arrow_c_schema__(self) -> object:
         return self._schema.__arrow_c_schema__()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        """Host batches, each fetched when the reader asks for it."""
-        reader = pa.RecordBatchReader.from_batches(self._schema, self._records())
+        """Export host batches, each fetched when the reader asks for it."""
+        reader = pa.RecordBatchReader.from_batches(self._schema, self.arrow_batches())
         return reader.__arrow_c_stream__(requested_schema)
 
     def __arrow_c_device_array__(
         self, requested_schema: object = None, **options: object
     ) -> tuple[object, object]:
-        """All rows as one array on the rank's device, held there until the receiver releases it."""
-        if unknown := [name for name, value in options.items() if value is not None]:
+        """Export all rows as one array on the rank's device.
+
+        It is held there until the receiver releases it.
+        """
+        unknown = [name for name, value in options.items() if value is not None]
+        if unknown:
             raise TypeError(f"unknown export options: {', '.join(unknown)}")
-        runtime, gpu = self._runtime, self._runtime.gpu
-        batch = self._as_one_batch()
+        runtime, gpu = self.runtime, self.runtime.gpu
+        batch = self.as_one_batch()
         with Work(runtime) as work, work.arrays_in_budget():
-            export = export_batch(
-                self.layout, batch, partial(buffer_access.borrow_view, runtime), gpu
-            )
+            export = export_batch(batch, partial(buffer_access.borrow_view, runtime), gpu)
             ready = gpu and gpu.record(work.stream)
         capsule = c_data.to_capsule(export, gpu.ordinal if gpu else None, ready)
         return self.__arrow_c_schema__(), capsule
 
-    def _as_one_batch(self) -> BatchData:
-        frames = self.record_batches() or [RecordBatch.empty(self._runtime, self.layout.types)]
-        return concatenate_ordered(frames).batch
-
-    def _under(self, runtime: Runtime) -> Self:
-        """As `Column._under`."""
-        if self._runtime is runtime:
-            return self
-        intake = import_any(runtime, self)
-        return self._of(runtime, intake.schema, intake.layout, intake.batches)
-
-    def record_batches(self) -> list[RecordBatch]:
-        return [RecordBatch(self._runtime, self.layout, batch) for batch in self._batches]
-
     def close(self) -> None:
         """Free the memory. Columns and views that were taken from the table stay valid."""
         self._stored = None
-        self._runtime.memory.collect()
+        self.runtime.memory.collect()
+
+    def record_batches(self) -> list[RecordBatch]:
+        """Internal: return a new list of the table's batches, which may be empty."""
+        if self._stored is None:
+            raise ValueError("this table is closed")
+        return list(self._stored)
+
+    def as_one_batch(self) -> RecordBatch:
+        """Internal: return all rows as one batch, which is a copy if they lie in several."""
+        batches = self.record_batches() or [RecordBatch.empty(self.runtime, self.layout.types)]
+        return concatenate_ordered(batches)
+
+    def arrow_batches(self, lending: bool = True) -> Iterator[pa.RecordBatch]:
+        """Internal: yield the rows as pyarrow's batches, each made when it is asked for."""
+        return arrow_batches(self.record_batches(), self._schema, lending=lending)
+
+    def in_runtime(self, runtime: Runtime) -> Self:
+        """Internal: return this table, or a copy if another runtime holds it.
+
+        Two runtimes must never spill the same buffer.
+        """
+        if self.runtime is runtime:
+            return self
+        imported = import_any(runtime, self)
+        return self.from_record_batches(
+            runtime, imported.schema, imported.batches, layout=imported.layout
+        )
+
+    # OLD FORM begins
+    @classmethod
+    def _of(cls, runtime: Runtime, schema: Any, form: Any, batches: Iterable[RecordBatch]) -> Self:
+        return cls.from_record_batches(runtime, schema, batches, layout=form)
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self.runtime
+
+    @property
+    def _batches(self) -> list[RecordBatch]:
+        return self.record_batches()
+
+    _records = arrow_batches
+    _under = in_runtime
+    # OLD FORM ends
 
 
 def import_any(runtime: Runtime, data: Any) -> ImportedTable:
-    """`import_table`, which needs no work for a table of the same manager."""
-    if isinstance(data, Mapping) and any(isinstance(c, Column) for c in data.values()):
-        return _of_columns(runtime, data)
+    """Do `import_table`, but also for spanmem's own tables and for dicts of their columns.
+
+    Those need no work if the same runtime holds them. A named pandas index becomes a column.
+    """
+    if isinstance(data, Mapping) and any(isinstance(value, Column) for value in data.values()):
+        return _import_columns(runtime, data)
     if not isinstance(data, Table):
         return index_column.with_named_index(runtime, import_table(runtime, data), data)
-    if data._runtime is runtime:
-        return ImportedTable(data._schema, data.layout, iter(data._batches))
-    return import_table(runtime, pa.RecordBatchReader.from_batches(data._schema, data._records()))
+    if data.runtime is runtime:
+        return ImportedTable(data.schema, data.layout, iter(data.record_batches()))
+    reader = pa.RecordBatchReader.from_batches(data.schema, data.arrow_batches())
+    return import_table(runtime, reader)
 
 
 def column_of(runtime: Runtime, name: str, values: Any) -> Column:
-    """From a `Column`, or from an array that a dict for `Table.from_arrow` could hold."""
+    """Make a column of whatever a dict for `Table.from_arrow` could hold."""
     if isinstance(values, Column):
-        return values._under(runtime)
-    intake = import_table(runtime, {name: values})
-    return Column(runtime, intake.schema[0], list(intake.batches))
+        return values.in_runtime(runtime)
+    imported = import_table(runtime, {name: values})
+    return Column(runtime, imported.schema[0], list(imported.batches))
 
 
-def _of_columns(runtime: Runtime, data: Mapping[str, Any]) -> ImportedTable:
+def _import_columns(runtime: Runtime, data: Mapping[str, Any]) -> ImportedTable:
     columns = {name: column_of(runtime, name, values) for name, values in data.items()}
-    schema = pa.schema([column._field.with_name(name) for name, column in columns.items()])
-    runs = aligned([column.record_batches() for column in columns.values()])
+    schema = pa.schema([column.field.with_name(name) for name, column in columns.items()])
     batches = [
-        RecordBatch.from_columns(runtime, frames[0].rows, frames).batch
-        for frames in runs
-        if frames[0].rows
+        RecordBatch.from_columns(runtime, parts[0].rows, parts)
+        for parts in aligned([column.operand_batches() for column in columns.values()])
+        if parts[0].rows
     ]
     return ImportedTable(schema, physical_layout_of(schema.types), iter(batches))

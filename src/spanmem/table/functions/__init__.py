@@ -1,0 +1,6 @@
+"""What a `Column` computes where one kernel of kernels/compute is not enough.
+
+- columns.py: casts, null tests, ``is_in`` and ``where`` for any type, with pyarrow as the fallback.
+- ordered.py: sorts and concatenates ordered dictionaries by the order of their categories.
+- ordered_operands.py: compares them, and chooses between them.
+"""

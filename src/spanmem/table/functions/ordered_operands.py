@@ -15,21 +15,21 @@ from spanmem.table.record_batch import RecordBatch
 
 
 def in_one_order(
-    sides: Sequence[Sequence[RecordBatch]], values: pa.DataType
-) -> list[list[RecordBatch]]:
+    sides: Sequence[Sequence[RecordBatch]], value_type: pa.DataType
+) -> list[list[FlatColumn]]:
     """Turn ordered columns into each row's int32 position among the categories of them all.
 
-    Categories are matched as the type ``values``.
+    Categories are matched as ``value_type``.
     """
-    dictionaries = [ordered.dictionaries_of(frames, 0) for frames in sides]
-    order = common_order([part.cast(values) for own in dictionaries for part in own.values()])
-    lookups, results = iter(order.positions), list[list[RecordBatch]]()
-    for frames, own in zip(sides, dictionaries, strict=True):
-        by_dictionary = {dictionary: next(lookups) for dictionary in own}
-        results.append([])
-        for frame in frames:
-            codes = ordered.positions(frame, by_dictionary[frame.batch.dictionaries[0]], INT32)
-            results[-1].append(RecordBatch.from_columns(frame.runtime, frame.rows, [codes]))
+    dictionaries_by_side = [ordered.dictionaries_of(batches, 0) for batches in sides]
+    categories = [part.cast(value_type) for own in dictionaries_by_side for part in own.values()]
+    all_lookups = iter(common_order(categories).positions)
+    results = []
+    for batches, dictionaries in zip(sides, dictionaries_by_side, strict=True):
+        lookups = {dictionary: next(all_lookups) for dictionary in dictionaries}
+        results.append(
+            [ordered.positions(batch, lookups[batch.dictionaries[0]], INT32) for batch in batches]
+        )
     return results
 
 
@@ -39,10 +39,11 @@ def position_of(value: pa.Scalar, column: RecordBatch, name: str) -> int | None:
     Gives None if the column has no categories, and so only nulls. Raises if it has only others.
     """
     runtime = column.runtime
-    entries = RecordBatch(runtime, column.layout.dictionaries[0], column.batch.dictionaries[0])
-    if not entries.rows:
+    (categories,) = column.dictionaries
+    if not categories.rows:
         return None
-    equal = compute.compare(runtime, CompareFlags.EQUAL, entries.column(0), ScalarOperand.of(value))
+    wanted = ScalarOperand.of(value)
+    equal = compute.compare(runtime, CompareFlags.EQUAL, categories.column(0), wanted)
     found = np.flatnonzero(equal.to_numpy(runtime, np.bool_)).tolist() if equal else []
     if not found:
         raise ValueError(
@@ -56,37 +57,40 @@ def choose(
     condition: RecordBatch, yes: RecordBatch | pa.Scalar, no: RecordBatch | pa.Scalar, name: str
 ) -> RecordBatch:
     """Compute `where` for two ordered columns of one type, or for one and a value."""
-    if isinstance(yes, RecordBatch) and isinstance(no, RecordBatch):
-        try:
-            sides = ordered.unified([yes, no])
-        except NoCommonOrder:
-            # The values are right in any case, but the result may not contradict either order.
-            (first,), (second,) = (ordered.dictionaries_of([f], 0).values() for f in (yes, no))
-            if not can_append(first, second):
-                raise
-            return ordered.without_order(_as_frame(condition, columns.choose(condition, yes, no)))
-    else:
-        (column,) = ordered.unified([yes if isinstance(yes, RecordBatch) else no], keys=[0])
-        constant = _repeated(no if isinstance(yes, RecordBatch) else yes, column, name)
-        sides = ordered.unified(
-            [column, constant] if isinstance(yes, RecordBatch) else [constant, column]
-        )
-    return _as_frame(condition, columns.choose(condition, *sides))
+    if not isinstance(no, RecordBatch):
+        (yes,) = ordered.unified([yes], keys=[0])
+        return _choose(condition, *ordered.unified([yes, _repeated(no, yes, name)]))
+    if not isinstance(yes, RecordBatch):
+        (no,) = ordered.unified([no], keys=[0])
+        return _choose(condition, *ordered.unified([_repeated(yes, no, name), no]))
+    try:
+        sides = ordered.unified([yes, no])
+    except NoCommonOrder:
+        # The values are right in any case, but the result may not contradict either order.
+        (first,) = ordered.dictionaries_of([yes], 0).values()
+        (second,) = ordered.dictionaries_of([no], 0).values()
+        if not can_append(first, second):
+            raise
+        return ordered.without_order(_choose(condition, yes, no))
+    return _choose(condition, *sides)
 
 
-def _as_frame(condition: RecordBatch, chosen: RecordBatch | FlatColumn) -> RecordBatch:
-    return RecordBatch.from_columns(condition.runtime, condition.rows, [chosen])
+def _choose(condition: RecordBatch, yes: RecordBatch, no: RecordBatch) -> RecordBatch:
+    return RecordBatch.from_column(condition.runtime, columns.choose(condition, yes, no))
 
 
 def _repeated(value: pa.Scalar, beside: RecordBatch, name: str) -> RecordBatch:
     """Make a column of one value, with the type and the categories of another."""
-    runtime, type, (dictionary,) = beside.runtime, beside.layout.types[0], beside.batch.dictionaries
+    runtime = beside.runtime
+    (type,) = beside.layout.types
+    (dictionary,) = beside.dictionaries
     if not value.is_valid:
         nulls = compute.nulls(runtime, type.index_type, beside.rows)
         return ordered.from_codes(runtime, type, nulls, dictionary)
     position = position_of(value, beside, name)
     if position is None:  # as in the rows that an outer join fills with nulls
         category = pa.repeat(value, 1).cast(types.plain(type))
-        position, dictionary = 0, ordered.new_dictionary(runtime, category.cast(type.value_type))
+        dictionary = ordered.new_dictionary(runtime, category.cast(type.value_type))
+        position = 0
     codes = compute.sequence(runtime, beside.rows, position, 0, type.index_type)
     return ordered.from_codes(runtime, type, codes, dictionary)

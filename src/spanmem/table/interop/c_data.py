@@ -7,6 +7,7 @@ other fields of that struct are overwritten. This file holds every use of its ``
 """
 
 import ctypes
+from collections.abc import Iterable
 from ctypes import POINTER, c_int32, c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ import pyarrow as pa
 
 from spanmem.device.arrays import Array, address_of
 
+# Values of ArrowDeviceType.
 CUDA = 2
 PINNED = 3
 ON_HOST = (1, PINNED)
@@ -22,7 +24,7 @@ ON_CUDA = (CUDA, 13)  # plain and managed
 
 
 class CArray(ctypes.Structure):
-    pass
+    """Arrow's ``ArrowArray``. Its fields are set below, because they refer to the class."""
 
 
 CArray._fields_ = [
@@ -40,6 +42,8 @@ CArray._fields_ = [
 
 
 class CDeviceArray(ctypes.Structure):
+    """Arrow's ``ArrowDeviceArray``."""
+
     _fields_ = (
         ("array", CArray),
         ("device_id", c_int64),
@@ -55,7 +59,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 
 
 def open_capsule(capsule: object) -> CDeviceArray:
-    """The struct in a capsule. It and its buffers are valid while the capsule lives."""
+    """Return the struct in a capsule. It and its buffers are valid while the capsule lives."""
     return CDeviceArray.from_address(_capsule_pointer(capsule, b"arrow_device_array"))
 
 
@@ -65,23 +69,24 @@ class OwnedCArray:
     Use it only on pyarrow's exports. Other producers may leave all ownership with the root.
     """
 
-    _call = ctypes.CFUNCTYPE(None, POINTER(CArray))
+    _release_function = ctypes.CFUNCTYPE(None, POINTER(CArray))
 
     def __init__(self, child: CArray) -> None:
         self.array = CArray.from_buffer_copy(child)
         child.release = None
 
     def __del__(self) -> None:
-        self._call(self.array.release)(self.array)
+        self._release_function(self.array.release)(self.array)
 
 
 def schema_in(capsule: object) -> pa.Schema:
+    """Read the schema in a capsule."""
     return pa.Schema._import_from_c_capsule(capsule)
 
 
 @dataclass(frozen=True)
 class ArrayExport:
-    """An Arrow array that is about to leave."""
+    """An ArrayExport describes an Arrow array that is about to leave, as NumPy or CuPy arrays."""
 
     length: int
     null_count: int
@@ -89,39 +94,51 @@ class ArrayExport:
     children: tuple["ArrayExport", ...] = ()
     dictionary: "ArrayExport | None" = None
 
+    @classmethod
+    def of_columns(cls, rows: int, columns: Iterable["ArrayExport"]) -> "ArrayExport":
+        """Describe the struct array that stands for a record batch."""
+        return cls(rows, null_count=0, buffers=[None], children=tuple(columns))
+
 
 def _donor(kept: list[Any]) -> pa.Array:
+    """Make an empty array whose export keeps ``kept`` alive until it is released."""
     return pa.Array.from_buffers(pa.uint8(), 0, [None, pa.foreign_buffer(id(kept), 0, kept)])
 
 
-def _fresh(export: ArrayExport) -> CArray:
-    struct, kept = CArray(), list[Any]()
+def _new_struct(export: ArrayExport) -> CArray:
+    struct = CArray()
+    kept: list[Any] = []
     _donor(kept)._export_to_c(ctypes.addressof(struct))
     _overwrite(struct, export, kept)
     return struct
 
 
 def _overwrite(struct: CArray, export: ArrayExport, kept: list[Any]) -> None:
+    """Point a donor's struct at our buffers, and add all that it then refers to to ``kept``."""
     addresses = [None if buffer is None else address_of(buffer) for buffer in export.buffers]
     buffers = (c_void_p * len(addresses))(*addresses)
-    inner = [_fresh(child) for child in export.children]
-    children = (POINTER(CArray) * len(inner))(*map(ctypes.pointer, inner))
+    nested = [_new_struct(child) for child in export.children]
+    children = (POINTER(CArray) * len(nested))(*map(ctypes.pointer, nested))
     struct.length, struct.null_count = export.length, export.null_count
     struct.n_buffers, struct.buffers = len(buffers), buffers
     struct.n_children, struct.children = len(children), children
     if export.dictionary:
-        inner.append(_fresh(export.dictionary))
-        struct.dictionary = ctypes.pointer(inner[-1])
-    kept += [export.buffers, buffers, children, inner]
+        nested.append(_new_struct(export.dictionary))
+        struct.dictionary = ctypes.pointer(nested[-1])
+    kept += [export.buffers, buffers, children, nested]
 
 
 def to_record_batch(export: ArrayExport, schema: pa.Schema) -> pa.RecordBatch:
-    struct = _fresh(export)
+    """Hand a struct array in host memory to pyarrow, with no copy."""
+    struct = _new_struct(export)
     return pa.RecordBatch._import_from_c(ctypes.addressof(struct), schema)
 
 
 def to_capsule(export: ArrayExport, device_id: int | None, ready: Any) -> object:
-    """``device_id`` is None for host memory; otherwise ``ready`` is a CuPy event."""
+    """Put an array in a device array capsule, which keeps its buffers alive.
+
+    ``device_id`` is None for host memory. Otherwise ``ready`` is the CuPy event to wait for.
+    """
     kept: list[Any] = []
     _, capsule = _donor(kept).__arrow_c_device_array__()
     struct = open_capsule(capsule)

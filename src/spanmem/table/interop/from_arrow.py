@@ -1,9 +1,10 @@
-"""Arrow arrays into batches, by a recursive take that is the same for NumPy and CuPy."""
+"""Converts Arrow arrays to record batches, by a recursive take that suits both NumPy and CuPy."""
 
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,15 @@ from spanmem.device.gpu import Gpu
 from spanmem.memory.buffer import Tier
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work
-from spanmem.table.batch_data import BatchData, intern_dictionary
 from spanmem.table.interop.c_data import CArray
 from spanmem.table.interop.selection import ItemSelection
 from spanmem.table.kernels import string_views
 from spanmem.table.layout import ArrowLayout, LayoutNode, PhysicalLayout
 from spanmem.table.ops import ownership
+from spanmem.table.record_batch import RecordBatch, intern_dictionary
 
 # These are taken through lists of indices, which are many times larger than the bytes taken.
-_INDEXED = {ArrowLayout.LIST_VIEW, ArrowLayout.DENSE_UNION, ArrowLayout.RUN_ENDS}
+_TAKEN_BY_INDEX = {ArrowLayout.LIST_VIEW, ArrowLayout.DENSE_UNION, ArrowLayout.RUN_ENDS}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class CArraySource:
     owner: object
     gpu: Gpu | None
 
-    def values(self, array: CArray, buffer: int, dtype: Any, count: int) -> Array:
+    def view(self, array: CArray, buffer: int, dtype: Any, count: int) -> Array:
+        """View ``count`` values in a buffer of this array, or of one nested in it."""
         address = array.buffers[buffer] or 0
         nbytes = count * np.dtype(dtype).itemsize if address else 0
         return arrays.view(address, nbytes, self.owner, self.gpu).view(dtype)
@@ -42,26 +44,30 @@ class CArraySource:
 
 def batches_from_arrow(
     runtime: Runtime,
-    form: PhysicalLayout,
+    layout: PhysicalLayout,
     columns: list[CArraySource],
-    whole: ItemSelection,
-    limit: int,
-) -> Iterator[BatchData]:
-    """Batches of at most ``limit`` bytes, except for single rows that are larger.
+    all_rows: ItemSelection,
+    max_bytes: int,
+) -> Iterator[RecordBatch]:
+    """Yield batches of at most ``max_bytes``, except for single rows that are larger.
 
     Values that already lie in the compute tier in our layout are borrowed, not copied.
     """
-    if form.arrow_layouts & _INDEXED:
-        limit //= 16
-    row_bytes = int(form.widths[form.levels == 0].sum()) - sum(c.mask >= 0 for c in form.columns)
-    step = max(limit // max(row_bytes, 1), 1)
-    starts = reversed(range(0, whole.count, step))
-    pending = [ItemSelection(whole.start + at, min(step, whole.count - at)) for at in starts]
+    if layout.arrow_layouts & _TAKEN_BY_INDEX:
+        max_bytes //= 16
+    # Cut by the bytes that every row takes. A part is cut again if its lists make it too large.
+    mask_count = sum(node.mask >= 0 for node in layout.columns)
+    row_bytes = int(layout.widths[layout.levels == 0].sum()) - mask_count
+    step = max(max_bytes // max(row_bytes, 1), 1)
+    pending = [  # a stack, with the first rows on top
+        ItemSelection(all_rows.start + first, min(step, all_rows.count - first))
+        for first in reversed(range(0, all_rows.count, step))
+    ]
     while pending:
         rows = pending.pop()
         with Work(runtime) as work, work.arrays_in_budget():
-            plan = _ImportPlan(form, columns, rows, limit)
-            parts = min(-(-plan.nbytes // limit), rows.count)
+            plan = _ImportPlan(layout, columns, rows, max_bytes)
+            parts = min(-(-plan.nbytes // max_bytes), rows.count)
             batch = plan.build(work) if parts <= 1 else None
             del plan
             if work.gpu and columns and columns[0].gpu:
@@ -72,222 +78,269 @@ def batches_from_arrow(
             del batch
         else:
             cuts = [rows.start + rows.count * i // parts for i in range(parts + 1)]
-            pending += [
-                ItemSelection(cuts[i], cuts[i + 1] - cuts[i]) for i in reversed(range(parts))
-            ]
+            pending += reversed(
+                [ItemSelection(start, end - start) for start, end in pairwise(cuts)]
+            )
 
 
 class _ImportPlan:
-    """How to fill each strip for some rows. Sizes are known before the bulk of the data moves."""
+    """An _ImportPlan says how to fill each column buffer for some rows.
+
+    Its `nbytes` is known before the bulk of the data moves. In its methods, ``items`` count from
+    the start of an array's buffers, so they include the array's own offset.
+    """
 
     def __init__(
-        self, form: PhysicalLayout, columns: list[CArraySource], rows: ItemSelection, limit: int
+        self,
+        layout: PhysicalLayout,
+        columns: list[CArraySource],
+        rows: ItemSelection,
+        max_bytes: int,
     ) -> None:
-        self._form, self._limit = form, limit
+        self._layout = layout
+        self._max_bytes = max_bytes
         self._gpu = columns[0].gpu if columns else None
         self._xp = arrays.namespace(self._gpu)
-        self._counts = np.zeros(form.level_count, np.int64)
+        self._counts = np.zeros(layout.level_count, np.int64)
         self._counts[0] = rows.count
-        self._widths = form.widths.copy()
-        self._whole: dict[int, Array] = {}
-        # These must not refer to the plan, or the cycle would keep the source alive.
+        self._widths = layout.widths.copy()
+        # A column buffer has either an array that is in our layout already, or a function that
+        # fills it. Those must not refer to the plan, or the cycle would keep the source alive.
+        self._ready: dict[int, Array] = {}
         self._fills: dict[int, Callable[[Array], object]] = {}
         self._dictionaries: list[_ImportPlan] = []
         self.nbytes = 0
-        for node, column in zip(form.columns, columns, strict=True):
+        for node, column in zip(layout.columns, columns, strict=True):
             self._source = column
-            self._take(node, column.array, rows)
-        self.nbytes += int(form.sizes(self._counts, self._widths).sum())
+            self._add_node(node, column.array, rows)
+        self.nbytes += int(layout.sizes(self._counts, self._widths).sum())
 
-    def build(self, work: Work, *, borrow: bool = True) -> BatchData:
-        runtime, form = work.runtime, self._form
+    def build(self, work: Work, *, is_dictionary: bool = False) -> RecordBatch:
+        """Make the batch, in the source's tier. A dictionary borrows nothing, and gets a digest."""
+        runtime, layout = work.runtime, self._layout
         tier = Tier.DEVICE if self._gpu else Tier.HOST
-        sizes = form.sizes(self._counts, self._widths)
-        homes = np.zeros_like(sizes)
-        buffers = []
-        for strip, values in (
-            self._whole.items() if borrow and tier is runtime.memory.compute_tier else ()
-        ):
-            alignment = min(int(self._widths[strip]), 16)
-            if values.size and arrays.address_of(values) % alignment == 0:
-                buffers.append(ownership.borrow(runtime, values))
-                homes[strip] = len(buffers)
-        offsets, nbytes = form.pack(self._counts, self._widths * (homes == 0))
-        offsets[homes > 0] = 0
+        sizes = layout.sizes(self._counts, self._widths)
+
+        # Buffer 0 is our own, and takes whatever is not borrowed.
+        buffer_indices = np.zeros_like(sizes)
+        borrowed = []
+        if not is_dictionary and tier is runtime.memory.compute_tier:
+            for index, values in self._ready.items():
+                alignment = min(int(self._widths[index]), 16)
+                if values.size and arrays.address_of(values) % alignment == 0:
+                    borrowed.append(ownership.borrow(runtime, values))
+                    buffer_indices[index] = len(borrowed)
+        is_copied = buffer_indices == 0
+        offsets, nbytes = layout.pack(self._counts, self._widths * is_copied)
+        offsets[~is_copied] = 0
+
         block = work.allocate(int(nbytes), tier)
         packed = arrays.view(block.address, block.nbytes, None, self._gpu)
-        strips = []
-        for strip in np.flatnonzero(sizes * (homes == 0)).tolist():
-            strips.append(packed[offsets[strip] : offsets[strip] + sizes[strip]])
-            if strip in self._whole:
-                strips[-1][:] = self._whole[strip].reshape(-1).view(np.uint8)
+        copies = []
+        for index in np.flatnonzero(sizes * is_copied).tolist():
+            target = packed[offsets[index] : offsets[index] + sizes[index]]
+            if index in self._ready:
+                target[:] = self._ready[index].reshape(-1).view(np.uint8)
             else:
-                self._fills[strip](strips[-1])
-        inner = tuple(
-            intern_dictionary(runtime, p.build(work, borrow=False)) for p in self._dictionaries
-        )
-        digest = b"" if borrow else self._digest(strips, inner)
-        own = work.make_spillable(block, tier)
-        return BatchData(self._counts, self._widths, (own, *buffers), homes, offsets, inner, digest)
+                self._fills[index](target)
+            copies.append(target)
 
-    def _digest(self, strips: list[Array], inner: tuple[BatchData, ...]) -> bytes:
+        dictionaries = tuple(
+            intern_dictionary(runtime, plan.build(work, is_dictionary=True))
+            for plan in self._dictionaries
+        )
+        digest = self._digest(copies, dictionaries) if is_dictionary else b""
+        return RecordBatch(
+            runtime=runtime,
+            layout=layout,
+            counts=self._counts,
+            widths=self._widths,
+            buffers=(work.make_spillable(block, tier), *borrowed),
+            buffer_indices=buffer_indices,
+            byte_offsets=offsets,
+            dictionaries=dictionaries,
+            digest=digest,
+        )
+
+    def _digest(self, column_buffers: list[Array], dictionaries: tuple[RecordBatch, ...]) -> bytes:
         if self._gpu:
             return os.urandom(16)  # not worth a trip to the host: it is then merely never shared
         digest = xxh3_128()
-        form = self._form
-        for part in (self._counts, self._widths, form.levels, form.child_levels, *strips):
+        shape = self._counts, self._widths, self._layout.levels, self._layout.child_levels
+        for part in (*shape, *column_buffers):
             digest.update(part.data)
-        digest.update(b"".join(dictionary.digest for dictionary in inner))
+        digest.update(b"".join(dictionary.digest for dictionary in dictionaries))
         return digest.digest()
 
-    def _take(self, node: LayoutNode, array: CArray, rows: ItemSelection) -> None:
-        """``rows`` count from the array's offset, and ``held`` from the start of its buffers."""
+    def _add_node(self, node: LayoutNode, array: CArray, rows: ItemSelection) -> None:
+        """Plan a node and its children, for ``rows`` that count from the array's offset."""
         self._counts[node.level] = rows.count
-        held = rows.shifted(array.offset)
-        valid = None
-        if node.mask >= 0:
-            if rows.count and array.null_count and array.buffers[0]:
-                valid = self._bits(array, 0, held)
-            if valid is None or valid.all():
-                valid, self._widths[node.mask] = None, 0
-            else:
-                self._whole[node.mask] = valid
+        items = rows.shifted(array.offset)
+        valid = self._add_mask(node, array, items) if node.mask >= 0 else None
         children = [array.children[i].contents for i in range(array.n_children)]
         match node.arrow_layout:
             case ArrowLayout.BOOLEAN:
-                self._whole[node.data] = self._bits(array, 1, held)
+                self._ready[node.data] = self._unpack_bits(array, 1, items)
             case ArrowLayout.FIXED:
-                self._values(node.data, array, 1, held)
+                self._add_values(node.data, array, 1, items)
             case ArrowLayout.DICTIONARY:
-                self._dictionary(node, array, held, valid)
+                self._add_dictionary(node, array, items, valid)
             case ArrowLayout.BYTES:
-                self._bytes(node, array, 2, self._offsets(node, array, held))
+                elements = self._add_offsets(node, array, items)
+                self._add_text(node, array, 2, elements)
             case ArrowLayout.FIXED_BYTES:
-                self._bytes(node, array, 1, self._even_runs(node, held, node.type.byte_width))
+                elements = self._add_even_offsets(node, items, node.type.byte_width)
+                self._add_text(node, array, 1, elements)
             case ArrowLayout.BYTES_VIEW:
-                self._views(node, array, held, valid)
+                self._add_string_views(node, array, items, valid)
             case ArrowLayout.LIST:
-                self._take(node.children[0], children[0], self._offsets(node, array, held))
+                elements = self._add_offsets(node, array, items)
+                self._add_node(node.children[0], children[0], elements)
             case ArrowLayout.FIXED_LIST:
-                inner = self._even_runs(node, held, node.type.list_size)
-                self._take(node.children[0], children[0], inner)
+                elements = self._add_even_offsets(node, items, node.type.list_size)
+                self._add_node(node.children[0], children[0], elements)
             case ArrowLayout.LIST_VIEW:
-                starts, sizes = (held.of(self._all(array, i, node.offset_dtype)) for i in (1, 2))
-                inner = self._runs(node, starts, sizes if valid is None else sizes * valid)
-                self._take(node.children[0], children[0], inner)
+                starts = items.of(self._whole_buffer(array, 1, node.offset_dtype))
+                lengths = items.of(self._whole_buffer(array, 2, node.offset_dtype))
+                if valid is not None:
+                    lengths = lengths * valid
+                elements = self._add_runs(node, starts, lengths)
+                self._add_node(node.children[0], children[0], elements)
             case ArrowLayout.STRUCT | ArrowLayout.SPARSE_UNION:
                 if node.data >= 0:
-                    self._values(node.data, array, 0, held)
+                    self._add_values(node.data, array, 0, items)
                 for child, values in zip(node.children, children, strict=True):
-                    self._take(child, values, held)
+                    self._add_node(child, values, items)
             case ArrowLayout.DENSE_UNION:
-                self._values(node.data, array, 0, held)
-                codes = held.of(self._all(array, 0, np.int8))
-                starts = held.of(self._all(array, 1, np.int32))
-                for code, slot, values in zip(
-                    node.type.type_codes, node.children, children, strict=True
-                ):
-                    self._take(slot.children[0], values, self._runs(slot, starts, codes == code))
+                self._add_values(node.data, array, 0, items)
+                codes = items.of(self._whole_buffer(array, 0, np.int8))
+                starts = items.of(self._whole_buffer(array, 1, np.int32))
+                variants = zip(node.type.type_codes, node.children, children, strict=True)
+                for code, variant, values in variants:
+                    elements = self._add_runs(variant, starts, codes == code)
+                    self._add_node(variant.children[0], values, elements)
             case ArrowLayout.RUN_ENDS:
-                ends = self._all(children[0], 1, f"i{node.type.run_end_type.byte_width}")
-                ends = ends[children[0].offset :].astype(np.int64)
-                runs = self._xp.searchsorted(ends, held.index(self._xp), side="right")
-                self._take(node.children[0], children[1], ItemSelection.at(runs))
+                run_ends, values = children
+                ends = self._whole_buffer(run_ends, 1, f"i{node.type.run_end_type.byte_width}")
+                ends = ends[run_ends.offset :].astype(np.int64)
+                runs = self._xp.searchsorted(ends, items.index(self._xp), side="right")
+                self._add_node(node.children[0], values, ItemSelection.at(runs))
 
-    def _all(self, array: CArray, buffer: int, dtype: Any, extra: int = 0) -> Array:
-        return self._source.values(array, buffer, dtype, array.offset + array.length + extra)
+    def _whole_buffer(self, array: CArray, buffer: int, dtype: Any, extra: int = 0) -> Array:
+        """View a buffer that has a value for each item, and ``extra`` more."""
+        return self._source.view(array, buffer, dtype, array.offset + array.length + extra)
 
-    def _bits(self, array: CArray, buffer: int, held: ItemSelection) -> Array:
-        if not held.count:
+    def _unpack_bits(self, array: CArray, buffer: int, items: ItemSelection) -> Array:
+        if not items.count:
             return self._xp.zeros(0, np.uint8)
-        bits = self._source.values(array, buffer, np.uint8, (array.offset + array.length + 7) // 8)
-        if held.listed:
-            index = held.index(self._xp)
+        bits = self._source.view(array, buffer, np.uint8, (array.offset + array.length + 7) // 8)
+        if items.listed:
+            index = items.index(self._xp)
             return ((bits[index >> 3] >> (index & 7)) & 1).astype(np.uint8)
-        run = bits[held.start // 8 : (held.start + held.count + 7) // 8]
-        return self._xp.unpackbits(run, bitorder="little")[held.start % 8 :][: held.count]
+        run = bits[items.start // 8 : (items.start + items.count + 7) // 8]
+        return self._xp.unpackbits(run, bitorder="little")[items.start % 8 :][: items.count]
 
-    def _values(
-        self, strip: int, array: CArray, buffer: int, held: ItemSelection, end: int = 0
+    def _add_mask(self, node: LayoutNode, array: CArray, items: ItemSelection) -> Array | None:
+        """Plan a node's null mask and return it, or leave it out if no item is null."""
+        if items.count and array.null_count and array.buffers[0]:
+            valid = self._unpack_bits(array, 0, items)
+            if not valid.all():
+                self._ready[node.mask] = valid
+                return valid
+        self._widths[node.mask] = 0
+        return None
+
+    def _add_values(
+        self, index: int, array: CArray, buffer: int, items: ItemSelection, length: int = 0
     ) -> None:
-        width = int(self._widths[strip])
-        end = end or array.offset + array.length
-        values = self._source.values(array, buffer, np.uint8, end * width).reshape(-1, width)
-        if held.listed:
+        """Plan column buffer ``index``. ``length`` is the source's, if that is not the array's."""
+        width = int(self._widths[index])
+        length = length or array.offset + array.length
+        values = self._source.view(array, buffer, np.uint8, length * width).reshape(-1, width)
+        if items.listed:
             copy = self._xp.copyto
-            self._fills[strip] = lambda out: copy(out, held.of(values).reshape(-1))
+            self._fills[index] = lambda out: copy(out, items.of(values).reshape(-1))
         else:
-            self._whole[strip] = held.of(values)
+            self._ready[index] = items.of(values)
 
-    def _bytes(self, node: LayoutNode, array: CArray, buffer: int, inner: ItemSelection) -> None:
-        if node.arrow_layout is ArrowLayout.FIXED_BYTES:
-            end = (array.offset + array.length) * node.type.byte_width
-        else:
-            end = int(self._all(array, 1, node.offset_dtype, 1)[-1]) if inner.count else 0
-        self._counts[node.children[0].level] = inner.count
-        if inner.count:
-            self._values(node.children[0].data, array, buffer, inner, end)
-
-    def _views(
-        self, node: LayoutNode, array: CArray, held: ItemSelection, valid: Array | None
+    def _add_text(
+        self, node: LayoutNode, array: CArray, buffer: int, elements: ItemSelection
     ) -> None:
-        count = 4 * (array.offset + array.length)
-        entries = held.of(self._source.values(array, 1, np.int32, count).reshape(-1, 4))
-        lengths = entries[:, 0] if valid is None else entries[:, 0] * valid
-        offsets = self._sums(node, lengths)
-        stores = [array.buffers[i] or 0 for i in range(2, array.n_buffers - 1)]
-        self._counts[node.children[0].level] = int(offsets[-1])
-        known = (self._gpu, entries, self._xp.asarray(stores, np.int64), offsets)
-        self._fills[node.children[0].data] = partial(string_views.flatten, *known)
+        (text,) = node.children
+        self._counts[text.level] = elements.count
+        if not elements.count:
+            return
+        if node.arrow_layout is ArrowLayout.FIXED_BYTES:
+            length = (array.offset + array.length) * node.type.byte_width
+        else:
+            length = int(self._whole_buffer(array, 1, node.offset_dtype, extra=1)[-1])
+        self._add_values(text.data, array, buffer, elements, length)
 
-    def _dictionary(
-        self, node: LayoutNode, array: CArray, held: ItemSelection, valid: Array | None
+    def _add_string_views(
+        self, node: LayoutNode, array: CArray, items: ItemSelection, valid: Array | None
+    ) -> None:
+        (text,) = node.children
+        words = 4 * (array.offset + array.length)
+        views = items.of(self._source.view(array, 1, np.int32, words).reshape(-1, 4))
+        lengths = views[:, 0] if valid is None else views[:, 0] * valid
+        offsets = self._add_lengths(node, lengths)
+        self._counts[text.level] = int(offsets[-1])
+        # The array's last buffer holds only the sizes of the others.
+        addresses = [array.buffers[i] or 0 for i in range(2, array.n_buffers - 1)]
+        data_buffers = self._xp.asarray(addresses, np.int64)
+        flatten = partial(string_views.flatten, self._gpu, views, data_buffers, offsets)
+        self._fills[text.data] = flatten
+
+    def _add_dictionary(
+        self, node: LayoutNode, array: CArray, items: ItemSelection, valid: Array | None
     ) -> None:
         def plan(entries: ItemSelection) -> _ImportPlan:
-            values = self._form.dictionaries[node.dictionary]
+            layout = self._layout.dictionaries[node.dictionary]
             source = replace(self._source, array=array.dictionary.contents)
-            return _ImportPlan(values, [source], entries, self._limit)
+            return _ImportPlan(layout, [source], entries, self._max_bytes)
 
-        self._values(node.data, array, 1, held)
+        self._add_values(node.data, array, 1, items)
         dictionary = plan(ItemSelection(0, array.dictionary.contents.length))
-        if dictionary.nbytes > self._limit // 2 and not node.type.ordered:
+        if dictionary.nbytes > self._max_bytes // 2 and not node.type.ordered:
             # Too large to go with every batch, so keep only the entries in use.
-            codes = held.of(self._all(array, 1, f"u{self._widths[node.data]}"))
+            codes = items.of(self._whole_buffer(array, 1, f"u{self._widths[node.data]}"))
             used = self._xp.unique(codes if valid is None else codes[valid.view(bool)])
-            self._whole[node.data] = self._xp.searchsorted(used, codes).astype(codes.dtype)
+            self._ready[node.data] = self._xp.searchsorted(used, codes).astype(codes.dtype)
             dictionary = plan(ItemSelection.at(used.astype(np.int64)))
             self.nbytes += dictionary.nbytes
         self._dictionaries.append(dictionary)
 
-    # Each of these makes a node's offsets, and gives the elements that they point to.
-
-    def _offsets(self, node: LayoutNode, array: CArray, held: ItemSelection) -> ItemSelection:
-        if not held.count:
-            return self._even_runs(node, ItemSelection(0, 0), 0)
-        offsets = self._all(array, 1, node.offset_dtype, 1)
-        if held.listed:
-            starts = held.of(offsets)
-            return self._runs(node, starts, held.shifted(1).of(offsets) - starts)
-        offsets = replace(held, count=held.count + 1).of(offsets)
+    def _add_offsets(self, node: LayoutNode, array: CArray, items: ItemSelection) -> ItemSelection:
+        """Plan a node's offsets from Arrow's, and return the elements that they point to."""
+        if not items.count:
+            return self._add_even_offsets(node, ItemSelection(0, 0), 0)
+        offsets = self._whole_buffer(array, 1, node.offset_dtype, extra=1)
+        if items.listed:
+            starts = items.of(offsets)
+            return self._add_runs(node, starts, items.shifted(1).of(offsets) - starts)
+        offsets = replace(items, count=items.count + 1).of(offsets)
         first = int(offsets[0])
         if first == 0 and node.offset_dtype is np.int64:
-            self._whole[node.data] = offsets
+            self._ready[node.data] = offsets
         else:
             subtract = self._xp.subtract
             self._fills[node.data] = lambda out: subtract(offsets, first, out.view(np.int64))
         return ItemSelection(first, int(offsets[-1]) - first)
 
-    def _even_runs(self, node: LayoutNode, held: ItemSelection, size: int) -> ItemSelection:
-        offsets = self._whole[node.data] = self._xp.arange(held.count + 1) * size
-        if held.listed:
-            return ItemSelection.runs(self._xp, held.index(self._xp) * size, offsets)
-        return ItemSelection(held.start * size, held.count * size)
+    def _add_even_offsets(self, node: LayoutNode, items: ItemSelection, size: int) -> ItemSelection:
+        """Plan the offsets of lists of ``size`` elements each, and return those elements."""
+        offsets = self._ready[node.data] = self._xp.arange(items.count + 1) * size
+        if items.listed:
+            return ItemSelection.runs(self._xp, items.index(self._xp) * size, offsets)
+        return ItemSelection(items.start * size, items.count * size)
 
-    def _runs(self, node: LayoutNode, starts: Array, lengths: Array) -> ItemSelection:
-        return ItemSelection.runs(self._xp, starts, self._sums(node, lengths))
+    def _add_runs(self, node: LayoutNode, starts: Array, lengths: Array) -> ItemSelection:
+        """Plan the offsets of lists that lie anywhere, and return their elements."""
+        return ItemSelection.runs(self._xp, starts, self._add_lengths(node, lengths))
 
-    def _sums(self, node: LayoutNode, lengths: Array) -> Array:
-        offsets = self._whole[node.data] = self._xp.zeros(len(lengths) + 1, np.int64)
+    def _add_lengths(self, node: LayoutNode, lengths: Array) -> Array:
+        """Make a node's offsets from its lists' lengths, and return them."""
+        offsets = self._ready[node.data] = self._xp.zeros(len(lengths) + 1, np.int64)
         offsets[1:] = lengths
         self._xp.cumsum(offsets, out=offsets)
         return offsets

@@ -1,4 +1,4 @@
-"""Which items of an Arrow array to take: a run of them, or any list."""
+"""Which items of an Arrow array to import: a run of them, or any list."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from spanmem.device.arrays import Array
 
 @dataclass(frozen=True)
 class ItemSelection:
-    """``count`` items from ``start`` on, or if ``listed`` is set those at ``start + listed()``.
+    """An ItemSelection is ``count`` items from ``start`` on, or those at ``start + listed()``.
 
-    A list is made only when it is needed, so that its size can be judged first.
+    A list is made only when it is needed, so that its size can be judged first. ``xp`` in the
+    methods is NumPy or CuPy.
     """
 
     start: int
@@ -21,16 +22,18 @@ class ItemSelection:
 
     @classmethod
     def at(cls, index: Array) -> "ItemSelection":
+        """Select the items at these positions."""
         return cls(0, len(index), lambda: index)
 
     @classmethod
     def runs(cls, xp: Any, starts: Array, offsets: Array) -> "ItemSelection":
-        """Run i begins at ``starts[i]``, and is items ``offsets[i:i + 2]`` of the result."""
+        """Select runs. Run i begins at ``starts[i]``, and becomes items ``offsets[i:i + 2]``."""
         count = int(offsets[-1])
 
         def expand() -> Array:
-            item = xp.arange(count)
-            return item + (starts - offsets[:-1])[xp.searchsorted(offsets, item, side="right") - 1]
+            items = xp.arange(count)
+            shifts = starts - offsets[:-1]
+            return items + shifts[xp.searchsorted(offsets, items, side="right") - 1]
 
         return cls(0, count, cache(expand))
 
@@ -38,10 +41,11 @@ class ItemSelection:
         return ItemSelection(self.start + by, self.count, self.listed)
 
     def index(self, xp: Any) -> Array:
+        """Return the items' positions."""
         return self.start + (self.listed() if self.listed else xp.arange(self.count))
 
     def of(self, values: Array) -> Array:
-        """These items of an array: a view for a run, else a copy."""
+        """Return these items of an array: a view for a run, and else a copy."""
         if self.listed:
             return values[self.start :][self.listed()]
         return values[self.start : self.start + self.count]

@@ -1,6 +1,7 @@
-"""Batches back into Arrow's layouts. The same code runs on NumPy and CuPy."""
+"""Converts record batches to Arrow's layouts. The same code runs on NumPy and CuPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,88 +11,120 @@ from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.device.gpu import Gpu
 from spanmem.memory.buffer import Buffer
-from spanmem.table.batch_data import BatchData
+from spanmem.runtime import buffer_access
 from spanmem.table.interop import c_data
 from spanmem.table.interop.c_data import ArrayExport
 from spanmem.table.kernels import string_views
-from spanmem.table.layout import ArrowLayout, LayoutNode, PhysicalLayout
+from spanmem.table.layout import ArrowLayout, LayoutNode
+from spanmem.table.ops.pack import compact
+from spanmem.table.record_batch import RecordBatch
 
-_FLAT = (ArrowLayout.FIXED, ArrowLayout.BYTES)
+FetchBuffer = Callable[[Buffer], Array]
+"""Gives a buffer's bytes as an array, which keeps them alive."""
 
-
-def export_batch(
-    form: PhysicalLayout, batch: BatchData, fetch: Callable[[Buffer], Array], gpu: Gpu | None
-) -> ArrayExport:
-    """A batch as a struct array. ``fetch`` gives a buffer's bytes, on ``gpu`` or else the host."""
-    restorer = _ArrowExporter(form, batch, fetch, gpu)
-    return ArrayExport(batch.rows, 0, [None], tuple(map(restorer.export, form.columns)))
+# pyarrow takes these directly, which is ten times faster than through the C data interface.
+_HANDED_OVER_DIRECTLY = (ArrowLayout.FIXED, ArrowLayout.BYTES)
 
 
-def to_record_batch(
-    form: PhysicalLayout, batch: BatchData, fetch: Callable[[Buffer], Array], schema: pa.Schema
-) -> pa.RecordBatch:
-    """Return a batch as pyarrow's, over the host memory that ``fetch`` gives for each buffer.
+def arrow_batches(
+    batches: Iterable[RecordBatch], schema: pa.Schema, *, lending: bool = True
+) -> Iterator[pa.RecordBatch]:
+    """Yield batches as pyarrow's, in host memory that the caller may keep.
 
-    Flat columns are handed over directly, which is ten times faster than the C data interface.
+    Each is made when it is asked for. ``lending`` is as for `buffer_access.to_host_array`.
     """
-    restorer = _ArrowExporter(form, batch, fetch, None)
-    others = [i for i, node in enumerate(form.columns) if node.arrow_layout not in _FLAT]
-    exports = tuple(restorer.export(form.columns[i]) for i in others)
-    if len(others) == len(form.columns):
-        return c_data.to_record_batch(ArrayExport(batch.rows, 0, [None], exports), schema)
-    rest = pa.schema([schema[i] for i in others])
-    exported = iter(
-        c_data.to_record_batch(ArrayExport(batch.rows, 0, [None], exports), rest).columns
-    )
-    columns = [
-        restorer.flat_array(node, type) if node.arrow_layout in _FLAT else next(exported)
-        for node, type in zip(form.columns, schema.types, strict=True)
-    ]
+
+    def convert(batch: RecordBatch) -> pa.RecordBatch:
+        fetch = partial(buffer_access.to_host_array, batch.runtime, lending=lending)
+        return to_arrow_batch(batch, fetch, schema)
+
+    return (convert(batch) for batch in exportable_batches(batches))
+
+
+def exportable_batches(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
+    """Halve batches until Arrow's offsets and run ends can count their items.
+
+    On a GPU they are compacted too, so that no other data crosses the bus with them.
+    """
+    for batch in batches:
+        max_items = (1 << 31 if batch.layout.can_concat else 1 << 15) - 1
+        half = batch.rows // 2
+        if half and batch.counts.max() > max_items:
+            halves = (0, half), (half, batch.rows - half)
+            yield from exportable_batches(batch.slice(start, rows) for start, rows in halves)
+        else:
+            yield compact(batch) if batch.runtime.gpu else batch
+
+
+def export_batch(batch: RecordBatch, fetch: FetchBuffer, gpu: Gpu | None) -> ArrayExport:
+    """Describe a batch as a struct array. ``fetch`` gives arrays on ``gpu``, or else the host."""
+    exporter = _ArrowExporter(batch, fetch, gpu)
+    return ArrayExport.of_columns(batch.rows, map(exporter.export, batch.layout.columns))
+
+
+def to_arrow_batch(batch: RecordBatch, fetch: FetchBuffer, schema: pa.Schema) -> pa.RecordBatch:
+    """Return a batch as pyarrow's, over the host memory that ``fetch`` gives for each buffer."""
+    nodes = batch.layout.columns
+    exporter = _ArrowExporter(batch, fetch, None)
+    others = [i for i, node in enumerate(nodes) if node.arrow_layout not in _HANDED_OVER_DIRECTLY]
+    export = ArrayExport.of_columns(batch.rows, (exporter.export(nodes[i]) for i in others))
+    if len(others) == len(nodes):
+        return c_data.to_record_batch(export, schema)
+
+    exported = iter(c_data.to_record_batch(export, pa.schema([schema[i] for i in others])).columns)
+    columns = []
+    for node, type in zip(nodes, schema.types, strict=True):
+        if node.arrow_layout in _HANDED_OVER_DIRECTLY:
+            columns.append(exporter.flat_array(node, type))
+        else:
+            columns.append(next(exported))
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 class _ArrowExporter:
-    def __init__(
-        self,
-        form: PhysicalLayout,
-        batch: BatchData,
-        fetch: Callable[[Buffer], Array],
-        gpu: Gpu | None,
-    ) -> None:
-        self._form, self._batch, self._fetch, self._gpu = form, batch, fetch, gpu
-        self._xp, self._rows = arrays.namespace(gpu), batch.rows
+    """An _ArrowExporter turns one batch's column buffers into Arrow's, as views if possible."""
+
+    def __init__(self, batch: RecordBatch, fetch: FetchBuffer, gpu: Gpu | None) -> None:
+        self._batch = batch
+        self._rows = batch.rows
+        self._fetch = fetch
+        self._gpu = gpu
+        self._xp = arrays.namespace(gpu)
         data = [fetch(buffer) for buffer in batch.buffers]
-        sizes = form.sizes(batch.counts, batch.widths).tolist()
-        self._strips: list[Array] = [
-            data[home][offset : offset + size] if size else self._xp.empty(0, np.uint8)
-            for home, offset, size in zip(
-                batch.buffer_indices.tolist(), batch.byte_offsets.tolist(), sizes, strict=True
-            )
+        sizes = batch.layout.sizes(batch.counts, batch.widths).tolist()
+        places = zip(batch.buffer_indices.tolist(), batch.byte_offsets.tolist(), sizes, strict=True)
+        self._column_buffers: list[Array] = [
+            data[index][offset : offset + size] if size else self._xp.empty(0, np.uint8)
+            for index, offset, size in places
         ]
 
     def export(self, node: LayoutNode) -> ArrayExport:
-        xp, length = self._xp, int(self._batch.counts[node.level])
-        nulls, buffers = 0, list[Array | None]()
+        """Describe a node and its children as an Arrow array."""
+        xp = self._xp
+        length = int(self._batch.counts[node.level])
+        null_count = 0
+        buffers: list[Array | None] = []
         if node.mask >= 0:
-            mask = self._strips[node.mask]
-            nulls = len(mask) - int(xp.count_nonzero(mask)) if len(mask) else 0
-            buffers.append(self._bits(mask) if nulls else None)
-        data: Array = self._strips[node.data] if node.data >= 0 else None
-        children, dictionary = node.children, None
+            mask = self._column_buffers[node.mask]
+            if len(mask):
+                null_count = len(mask) - int(xp.count_nonzero(mask))
+            buffers.append(self._pack_bits(mask) if null_count else None)
+        data: Array = self._column_buffers[node.data] if node.data >= 0 else None
+        children = node.children
+        dictionary = None
         match node.arrow_layout:
             case ArrowLayout.NULL:
-                nulls = length
+                null_count = length
             case ArrowLayout.BOOLEAN:
-                buffers.append(self._bits(data))
+                buffers.append(self._pack_bits(data))
             case ArrowLayout.FIXED | ArrowLayout.SPARSE_UNION:
                 buffers.append(data)
             case ArrowLayout.DICTIONARY:
                 buffers.append(data)
-                form = self._form.dictionaries[node.dictionary]
                 values = self._batch.dictionaries[node.dictionary]
-                dictionary = export_batch(form, values, self._fetch, self._gpu).children[0]
+                (dictionary,) = export_batch(values, self._fetch, self._gpu).children
             case ArrowLayout.BYTES | ArrowLayout.FIXED_BYTES | ArrowLayout.BYTES_VIEW:
-                buffers += self._text(node)
+                buffers += self._text_buffers(node)
                 children = ()
             case ArrowLayout.LIST:
                 buffers.append(self._offsets(node, node.offset_dtype))
@@ -99,43 +132,54 @@ class _ArrowExporter:
                 offsets = self._offsets(node, node.offset_dtype)
                 buffers += [offsets, offsets[1:] - offsets[:-1]]
             case ArrowLayout.DENSE_UNION:
-                places = xp.zeros(length, np.int32)
-                for code, slot in zip(node.type.type_codes, node.children, strict=True):
-                    places += self._offsets(slot, np.int32)[:-1] * (data.view(np.int8) == code)
-                buffers += [data, places]
-                children = tuple(slot.children[0] for slot in node.children)
+                positions = xp.zeros(length, np.int32)
+                for code, variant in zip(node.type.type_codes, node.children, strict=True):
+                    is_variant = data.view(np.int8) == code
+                    positions += self._offsets(variant, np.int32)[:-1] * is_variant
+                buffers += [data, positions]
+                children = tuple(variant.children[0] for variant in node.children)
             case ArrowLayout.RUN_ENDS:
+                # The values are stored decoded, so every run has one row.
                 dtype = np.dtype(f"i{node.type.run_end_type.byte_width}")
                 _check_range(node, length, dtype)
-                ends = ArrayExport(length, 0, [None, xp.arange(1, length + 1).astype(dtype)])
-                return ArrayExport(length, 0, [], (ends, self.export(node.children[0])))
-        return ArrayExport(length, nulls, buffers, tuple(map(self.export, children)), dictionary)
+                ends = xp.arange(1, length + 1).astype(dtype)
+                run_ends = ArrayExport(length, null_count=0, buffers=[None, ends])
+                decoded = self.export(node.children[0])
+                return ArrayExport(length, null_count=0, buffers=[], children=(run_ends, decoded))
+        return ArrayExport(
+            length=length,
+            null_count=null_count,
+            buffers=buffers,
+            children=tuple(map(self.export, children)),
+            dictionary=dictionary,
+        )
 
     def flat_array(self, node: LayoutNode, type: pa.DataType) -> pa.Array:
         """Return a column of fixed-width values or of text, which lies on the host."""
-        mask = self._strips[node.mask]
+        mask = self._column_buffers[node.mask]
         validity = None
         if mask.size and np.count_nonzero(mask) < mask.size:
-            validity = pa.py_buffer(self._bits(mask))
-        parts = self._text(node) if node.children else [self._strips[node.data]]
+            validity = pa.py_buffer(self._pack_bits(mask))
+        parts = self._text_buffers(node) if node.children else [self._column_buffers[node.data]]
         return pa.Array.from_buffers(type, self._rows, [validity, *map(pa.py_buffer, parts)])
 
-    def _bits(self, flags: Array) -> Array:
+    def _pack_bits(self, flags: Array) -> Array:
         return self._xp.packbits(flags, bitorder="little") if len(flags) else flags
 
-    def _text(self, node: LayoutNode) -> list[Array]:
-        text = self._strips[node.children[0].data]
+    def _text_buffers(self, node: LayoutNode) -> list[Array]:
+        text = self._column_buffers[node.children[0].data]
         if node.arrow_layout is ArrowLayout.FIXED_BYTES:
             return [text]
         if node.arrow_layout is ArrowLayout.BYTES:
             return [self._offsets(node, node.offset_dtype), text]
         _check_range(node, len(text), np.int32)
-        entries = string_views.build(self._gpu, self._offsets(node, np.int64), text)
-        return [entries, text, self._xp.asarray([len(text)], np.int64)]
+        views = string_views.build(self._gpu, self._offsets(node, np.int64), text)
+        buffer_sizes = self._xp.asarray([len(text)], np.int64)
+        return [views, text, buffer_sizes]
 
     def _offsets(self, node: LayoutNode, dtype: Any) -> Array:
         _check_range(node, int(self._batch.counts[node.children[0].level]), dtype)
-        return self._strips[node.data].view(np.int64).astype(dtype, copy=False)
+        return self._column_buffers[node.data].view(np.int64).astype(dtype, copy=False)
 
 
 def _check_range(node: LayoutNode, count: int, dtype: Any) -> None:
@@ -144,3 +188,11 @@ def _check_range(node: LayoutNode, count: int, dtype: Any) -> None:
             f"one array of {node.type} cannot hold {count:,} elements; "
             "take the table as a stream, or use a larger type"
         )
+
+
+# OLD FORM begins
+def to_record_batch(layout: Any, batch: RecordBatch, fetch: Any, schema: Any) -> pa.RecordBatch:
+    return to_arrow_batch(batch.with_layout(layout), fetch, schema)
+
+
+# OLD FORM ends

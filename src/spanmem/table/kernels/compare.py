@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from spanmem.device.kernels.intrinsics import inlined, kernel, load_i8, load_i64
-from spanmem.table.flat_column import ColumnDescriptor
-from spanmem.table.kernels.hash import ValueKind
+from spanmem.table.flat_column import ColumnDescriptor, ValueKind
 from spanmem.table.kernels.hash.cpu import float_digest, signed_at, unsigned_at
 
 SIGN_BIT = -(1 << 63)

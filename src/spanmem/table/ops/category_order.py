@@ -25,7 +25,7 @@ class NoCommonOrder(ValueError):
 
 @dataclass(frozen=True)
 class CategoryOrder:
-    """Categories in ascending order, each once and none null.
+    """A CategoryOrder lists categories in ascending order, each once and none null.
 
     ``positions`` has, for each dictionary that it was made from, where each of its entries is
     among the categories. That is -1 for a null entry.
@@ -37,7 +37,7 @@ class CategoryOrder:
 
 def common_order(dictionaries: Sequence[pa.Array]) -> CategoryOrder:
     """Unite one dictionary or more of one type. Raises `NoCommonOrder` if they give no order."""
-    type, entries = dictionaries[0].type, _end_to_end(dictionaries)
+    entries = _end_to_end(dictionaries)
     numbers = _numbered(entries)
     distinct, firsts = np.unique(numbers, return_index=True)
     values = entries.take(firsts[distinct >= 0])
@@ -45,7 +45,8 @@ def common_order(dictionaries: Sequence[pa.Array]) -> CategoryOrder:
     ascending = _ascending(by_dictionary, values)
     position_of = np.append(np.argsort(ascending), -1)  # a null's number, -1, finds the -1
     return CategoryOrder(
-        values.take(ascending).cast(type), [position_of[own] for own in by_dictionary]
+        categories=values.take(ascending).cast(dictionaries[0].type),
+        positions=[position_of[own] for own in by_dictionary],
     )
 
 
@@ -90,25 +91,27 @@ def _ascending(dictionaries: list[NDArray[np.int64]], values: pa.Array) -> NDArr
     except graphlib.CycleError as error:
         a, b = (values[number].as_py() for number in error.args[1][:2])
         raise NoCommonOrder(
-            f"the chunks of an ordered dictionary disagree on whether {a!r} is below {b!r}; {ORDER_REMEDY}"
+            f"the chunks of an ordered dictionary disagree on whether {a!r} is below {b!r}; "
+            f"{ORDER_REMEDY}"
         ) from None
     ascending = list[int]()
     while ready := sorter.get_ready():
         if len(ready) > 1:
             a, b = (values[number].as_py() for number in ready[:2])
             raise NoCommonOrder(
-                f"no chunk of an ordered dictionary says whether {a!r} is below {b!r}; {ORDER_REMEDY}"
+                f"no chunk of an ordered dictionary says whether {a!r} is below {b!r}; "
+                f"{ORDER_REMEDY}"
             )
         ascending += ready
         sorter.done(*ready)
     return np.array(ascending, np.int64)
 
 
-def check_codes(type: pa.DictionaryType, categories: pa.Array) -> None:
+def check_codes(type: pa.DictionaryType, categories: int) -> None:
     """Raise if there are more categories than the type's codes can number."""
-    if len(categories) > types.range_of(type.index_type)[1] + 1:
+    if categories > types.range_of(type.index_type)[1] + 1:
         raise OverflowError(
-            f"the chunks of a {type} column have {len(categories):,} entries between them, "
+            f"the chunks of a {type} column have {categories:,} entries between them, "
             "which is more than its codes can number; cast it to wider codes"
         )
 
@@ -125,7 +128,7 @@ def with_one_dictionary(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if all(a.dictionary.equals(b.dictionary) for a, b in pairwise(chunks)):
         return column
     order = common_order([chunk.dictionary for chunk in chunks])
-    check_codes(type, order.categories)
+    check_codes(type, len(order.categories))
     recoded = []
     for chunk, positions in zip(chunks, order.positions, strict=True):
         codes = pa.array(positions, type.index_type, mask=positions < 0).take(chunk.indices)

@@ -1,142 +1,168 @@
-"""Any frames of the same types end to end, whatever their dictionaries."""
+"""Concatenates any batches of the same types, whatever their dictionaries."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
+from typing import Any  # OLD FORM
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from spanmem.runtime.runtime import Runtime
 from spanmem.table import types
-from spanmem.table.batch_data import BatchData, intern_dictionary
 from spanmem.table.flat_column import INT32, FlatColumn
-from spanmem.table.interop.importing import import_table
 from spanmem.table.kernels import compute, hashtable
-from spanmem.table.layout import ArrowLayout, LayoutNode
-from spanmem.table.ops.category_order import ORDER_REMEDY, NoCommonOrder, still_ascend
-from spanmem.table.ops.pack import concat_batches
-from spanmem.table.record_batch import RecordBatch, max_batch_rows, take_column
+from spanmem.table.layout import ArrowLayout, Ints, LayoutNode
+from spanmem.table.ops.category_order import (
+    ORDER_REMEDY,
+    NoCommonOrder,
+    check_codes,
+    still_ascend,
+)
+from spanmem.table.ops.pack import compact, pack_batches
+from spanmem.table.record_batch import RecordBatch, intern_dictionary, max_batch_rows, take_column
 
-_SMALL_DICTIONARY = 4096
+_SMALL_DICTIONARY_ROWS = 4096
 _LARGE_COLUMN_BYTES = 1 << 20
-_MOST_AT_ONCE = 512  # frames, which bounds the table of copies
+_MAX_BATCHES_AT_ONCE = 512  # which bounds the table of copies
 
 
-def concatenate(frames: Sequence[RecordBatch]) -> RecordBatch:
-    """One frame or more. Raises if their dictionaries together outgrow the type of the codes."""
-    first = frames[0]
-    if len(frames := [frame for frame in frames if frame.rows] or [first]) == 1:
-        return frames[0]
-    if len(frames) > _MOST_AT_ONCE:
-        starts = range(0, len(frames), _MOST_AT_ONCE)
-        return concatenate([concatenate(frames[at : at + _MOST_AT_ONCE]) for at in starts])
-    for node in _dictionary_nodes(first.layout.columns) if first.layout.dictionaries else ():
-        frames = _share_dictionary(frames, node)
-    batch = concat_batches(first.runtime, first.layout, [frame.batch for frame in frames])
-    return RecordBatch(first.runtime, first.layout, batch)
+def concatenate(batches: Sequence[RecordBatch]) -> RecordBatch:
+    """Put one batch or more end to end. If only one has rows, it is not copied.
+
+    Raises `OverflowError` if their dictionaries together outgrow the type of the codes.
+    """
+    layout = batches[0].layout
+    batches = [batch for batch in batches if batch.rows] or batches[:1]
+    if len(batches) == 1:
+        return batches[0]
+    if len(batches) > _MAX_BATCHES_AT_ONCE:
+        starts = range(0, len(batches), _MAX_BATCHES_AT_ONCE)
+        groups = (batches[start : start + _MAX_BATCHES_AT_ONCE] for start in starts)
+        return concatenate([concatenate(group) for group in groups])
+    if layout.dictionaries:
+        for node in _dictionary_nodes(layout.columns):
+            is_nested = not any(node is column for column in layout.columns)
+            batches = _with_one_dictionary(batches, node, is_nested)
+    return pack_batches(batches).with_layout(layout)
 
 
-def concatenate_for_storage(frames: Sequence[RecordBatch]) -> RecordBatch:
-    """`concatenate`, holding nothing else. Large columns lie apart, so that each can spill by itself."""
-    columns = range(len(frames[0].layout.types))
-    if len(frames) == 1 or sum(f.nbytes for f in frames) < len(columns) * _LARGE_COLUMN_BYTES:
-        return concatenate(frames).compact()
-    merged = [concatenate([frame.select([i]) for frame in frames]) for i in columns]
-    return RecordBatch.from_columns(frames[0].runtime, sum(frame.rows for frame in frames), merged)
+def concatenate_for_storage(batches: Sequence[RecordBatch]) -> RecordBatch:
+    """Concatenate batches that will be kept, into buffers that hold nothing else.
+
+    Large columns get a buffer each, so that each can spill by itself.
+    """
+    first = batches[0]
+    columns = range(len(first.layout.types))
+    if len(batches) == 1:
+        return compact(first)
+    if sum(batch.nbytes for batch in batches) < len(columns) * _LARGE_COLUMN_BYTES:
+        return compact(concatenate(batches))
+    joined = [concatenate([batch.select([column]) for batch in batches]) for column in columns]
+    return RecordBatch.from_columns(first.runtime, sum(batch.rows for batch in batches), joined)
 
 
 class BatchCoalescer:
-    """Joins small frames, in order, up to about ``most_bytes``. Large ones are not copied."""
+    """A BatchCoalescer groups small batches, in order, into runs of up to about ``max_bytes``.
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes, self._bytes, self._rows = most_bytes, 0, 0
-        self._frames: list[RecordBatch] = []
+    A large batch makes a run of its own, so that `concatenate` does not copy it. The batches of a
+    run share their dictionaries.
+    """
 
-    def add(self, frame: RecordBatch) -> list[list[RecordBatch]]:
-        """Gives the runs that are ready to `concatenate`."""
-        nbytes, ready = frame.nbytes, []
-        fits = self._bytes + nbytes <= self._most_bytes
-        fits &= self._rows + frame.rows <= max_batch_rows(frame.runtime)
-        if self._frames and not (fits and self._alike(frame)):
-            ready = self.flush()
-        if frame.rows:
-            self._frames.append(frame)
-            self._bytes, self._rows = self._bytes + nbytes, self._rows + frame.rows
-        full = 2 * self._bytes > self._most_bytes or 2 * self._rows > max_batch_rows(frame.runtime)
-        return ready + self.flush() if full else ready
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._batches: list[RecordBatch] = []
+        self._bytes = 0
+        self._rows = 0
+
+    def add(self, batch: RecordBatch) -> list[list[RecordBatch]]:
+        """Take a batch, and return the runs that are now ready to `concatenate`."""
+        nbytes = batch.nbytes
+        max_rows = max_batch_rows(batch.runtime)
+        ready = []
+        fits = self._bytes + nbytes <= self._max_bytes and self._rows + batch.rows <= max_rows
+        if self._batches and not (fits and batch.dictionaries == self._batches[0].dictionaries):
+            ready += self.flush()
+        if batch.rows:
+            self._batches.append(batch)
+            self._bytes += nbytes
+            self._rows += batch.rows
+        if 2 * self._bytes > self._max_bytes or 2 * self._rows > max_rows:
+            ready += self.flush()
+        return ready
 
     def flush(self) -> list[list[RecordBatch]]:
-        frames, self._frames, self._bytes, self._rows = self._frames, [], 0, 0
-        return [frames] if frames else []
-
-    def _alike(self, frame: RecordBatch) -> bool:
-        return frame.batch.dictionaries == self._frames[0].batch.dictionaries
-
-
-def repeated(runtime: Runtime, values: Sequence[pa.Array], rows: int) -> RecordBatch:
-    """A column for each array of one value."""
-    if not values:
-        return RecordBatch.from_columns(runtime, rows, [])
-    intake = import_table(runtime, pa.record_batch(values, list(map(str, range(len(values))))))
-    row = RecordBatch(runtime, intake.layout, next(intake.batches))
-    return row.take(compute.nulls(runtime, pa.int8(), rows), missing=0)
+        """Return the unfinished run, if there is one, and start another."""
+        run, self._batches = self._batches, []
+        self._bytes = self._rows = 0
+        return [run] if run else []
 
 
 def _dictionary_nodes(nodes: Iterable[LayoutNode]) -> Iterator[LayoutNode]:
     for node in nodes:
-        yield from (
-            [node]
-            if node.arrow_layout is ArrowLayout.DICTIONARY
-            else _dictionary_nodes(node.children)
-        )
+        if node.arrow_layout is ArrowLayout.DICTIONARY:
+            yield node
+        else:
+            yield from _dictionary_nodes(node.children)
 
 
-def _share_dictionary(frames: Sequence[RecordBatch], node: LayoutNode) -> list[RecordBatch]:
-    """Entries keep the order in which they first appear."""
-    runtime, form, place = frames[0].runtime, frames[0].layout, node.dictionary
-    if len({id(frame.batch.dictionaries[place]) for frame in frames}) == 1:
-        return list(frames)
-    frames = [_pruned(frame, node) for frame in frames]
-    parts = list(dict.fromkeys(frame.batch.dictionaries[place] for frame in frames))
-    is_nested = not any(node is column for column in form.columns)
-    entries = concatenate([RecordBatch(runtime, form.dictionaries[place], part) for part in parts])
-    codes = np.arange(entries.rows)
+def _with_one_dictionary(
+    batches: Sequence[RecordBatch], node: LayoutNode, is_nested: bool
+) -> Sequence[RecordBatch]:
+    """Give all batches the same dictionary for a node, with its entries as they first appear."""
+    runtime, index = batches[0].runtime, node.dictionary
+    if len({batch.dictionaries[index] for batch in batches}) == 1:
+        return batches
+    batches = [_without_unused_entries(batch, node) for batch in batches]
+    parts = list(dict.fromkeys(batch.dictionaries[index] for batch in batches))
+    part_ends = list(accumulate(part.rows for part in parts))
+
+    entries = concatenate(parts)
     if types.is_flat(node.type.value_type):
-        if pa.types.is_floating((values := entries.column(0)).type):  # -0.0 is not 0.0 here
-            values = values.with_type(pa.type_for_alias(f"int{values.type.bit_width}"))
-        groups = hashtable.group(runtime, [values]).group_ids.to_numpy(runtime, np.int32)
-        firsts = np.unique(groups, return_index=True)[1]
-        codes, kept = firsts.argsort().argsort()[groups], np.sort(firsts).astype(np.int32)
-        entries = entries.take(FlatColumn.from_array(runtime, kept, INT32))
+        entries, new_codes = _distinct_entries(entries)
+    else:
+        new_codes = np.arange(entries.rows)
     if node.type.ordered and is_nested:
-        _check_order_is_kept(node, np.split(codes, np.cumsum([part.rows for part in parts])))
-    if entries.rows > types.range_of(node.type.index_type)[1] + 1:
-        raise OverflowError(
-            f"the chunks of a {node.type} column have {entries.rows:,} entries between them, "
-            "which is more than its codes can number; cast it to wider codes"
-        )
+        _check_order_is_kept(node, np.split(new_codes, part_ends))
+    check_codes(node.type, entries.rows)
+
     digest = xxh3_128_digest(b"".join(part.digest for part in parts))
-    shared = intern_dictionary(runtime, replace(entries.batch, digest=digest))
-    if entries.rows == parts[0].rows and (codes[: entries.rows] == np.arange(entries.rows)).all():
-        shared = parts[0]
-    kind = node.type.index_type
-    lookup = FlatColumn.from_array(runtime, codes.astype(str(kind)), kind)
-    starts = dict(zip(parts, np.cumsum([0, *(p.rows for p in parts)]).tolist(), strict=False))
+    shared = intern_dictionary(runtime, replace(entries, digest=digest))
+    if entries.rows == parts[0].rows and np.array_equal(
+        new_codes[: entries.rows], np.arange(entries.rows)
+    ):
+        shared = parts[0]  # The others added nothing to it.
 
-    def renumbered(frame: RecordBatch) -> RecordBatch:
-        own = frame.batch.dictionaries[place]
-        if own is shared:
-            return frame
-        codes = take_column(runtime, lookup.slice(starts[own], own.rows), frame.node_column(node))
-        return _recoded(frame, node, codes, shared)
+    code_type = node.type.index_type
+    lookup = FlatColumn.from_array(runtime, new_codes.astype(str(code_type)), code_type)
+    part_starts = {part: end - part.rows for part, end in zip(parts, part_ends, strict=True)}
 
-    return list(map(renumbered, frames))
+    def recoded(batch: RecordBatch) -> RecordBatch:
+        part = batch.dictionaries[index]
+        if part is shared:
+            return batch
+        part_lookup = lookup.slice(part_starts[part], part.rows)
+        codes = take_column(runtime, part_lookup, batch.node_column(node))
+        return _with_codes(batch, node, codes, shared)
+
+    return [recoded(batch) for batch in batches]
 
 
-def _check_order_is_kept(node: LayoutNode, new_codes: list[NDArray[np.int64]]) -> None:
+def _distinct_entries(entries: RecordBatch) -> tuple[RecordBatch, Ints]:
+    """Keep the first of equal dictionary entries. Also return each old entry's new code."""
+    runtime = entries.runtime
+    values = entries.column(0)
+    if pa.types.is_floating(values.type):  # By their bits, since -0.0 is not 0.0 here.
+        values = values.with_type(pa.type_for_alias(f"int{values.type.bit_width}"))
+    group_ids = hashtable.group(runtime, [values]).group_ids.to_numpy(runtime, np.int32)
+    _, first_rows = np.unique(group_ids, return_index=True)
+    code_of_group = first_rows.argsort().argsort()
+    kept = FlatColumn.from_array(runtime, np.sort(first_rows).astype(np.int32), INT32)
+    return entries.take(kept), code_of_group[group_ids]
+
+
+def _check_order_is_kept(node: LayoutNode, new_codes: list[Ints]) -> None:
     """Raise unless the categories of each dictionary still ascend, with these new codes."""
     if not all(map(still_ascend, new_codes)):
         raise NoCommonOrder(
@@ -145,27 +171,43 @@ def _check_order_is_kept(node: LayoutNode, new_codes: list[NDArray[np.int64]]) -
         )
 
 
-def _pruned(frame: RecordBatch, node: LayoutNode) -> RecordBatch:
-    """A few rows may refer to a large dictionary, as a partition's piece does."""
-    runtime, codes, own = (
-        frame.runtime,
-        frame.node_column(node),
-        frame.batch.dictionaries[node.dictionary],
-    )
-    if node.type.ordered or own.rows <= max(codes.rows, _SMALL_DICTIONARY):
-        return frame
-    entries = RecordBatch(runtime, frame.layout.dictionaries[node.dictionary], own).take(codes, 0)
-    numbers = compute.sequence(runtime, codes.rows, 0, 1, codes.type)
-    return _recoded(frame, node, numbers, replace(entries.batch, digest=os.urandom(16)))
+def _without_unused_entries(batch: RecordBatch, node: LayoutNode) -> RecordBatch:
+    """Shrink a dictionary that is far larger than its batch, as that of a partition's piece is."""
+    codes = batch.node_column(node)
+    dictionary = batch.dictionaries[node.dictionary]
+    if node.type.ordered or dictionary.rows <= max(codes.rows, _SMALL_DICTIONARY_ROWS):
+        return batch
+    entry_for_each_row = replace(dictionary.take(codes, missing=0), digest=os.urandom(16))
+    row_numbers = compute.sequence(batch.runtime, codes.rows, 0, 1, codes.type)
+    return _with_codes(batch, node, row_numbers, entry_for_each_row)
 
 
-def _recoded(
-    frame: RecordBatch, node: LayoutNode, codes: FlatColumn, dictionary: BatchData
+def _with_codes(
+    batch: RecordBatch, node: LayoutNode, codes: FlatColumn, dictionary: RecordBatch
 ) -> RecordBatch:
-    batch, dictionaries = frame.batch, list(frame.batch.dictionaries)
-    homes, offsets = batch.buffer_indices.copy(), batch.byte_offsets.copy()
-    homes[node.data], offsets[node.data] = len(batch.buffers), codes.data[1]
+    """Replace a node's codes and dictionary. Its null mask stays."""
+    buffer, offset = codes.data
+    buffer_indices = batch.buffer_indices.copy()
+    buffer_indices[node.data] = len(batch.buffers)
+    byte_offsets = batch.byte_offsets.copy()
+    byte_offsets[node.data] = offset
+    dictionaries = list(batch.dictionaries)
     dictionaries[node.dictionary] = dictionary
-    buffers = (*batch.buffers, codes.data[0])
-    batch = BatchData(batch.counts, batch.widths, buffers, homes, offsets, tuple(dictionaries))
-    return RecordBatch(frame.runtime, frame.layout, batch)
+    return replace(
+        batch,
+        buffers=(*batch.buffers, buffer),
+        buffer_indices=buffer_indices,
+        byte_offsets=byte_offsets,
+        dictionaries=tuple(dictionaries),
+        digest=b"",
+    )
+
+
+# OLD FORM begins
+def repeated(runtime: Any, values: Sequence[pa.Array], rows: int) -> RecordBatch:
+    from spanmem.table.functions import columns
+
+    return columns.repeated(runtime, values, rows)
+
+
+# OLD FORM ends

@@ -6,13 +6,13 @@ gave them, when the caller may have filled the same array again.
 
 import weakref
 from collections.abc import Collection
+from typing import Any  # OLD FORM
 
 from spanmem.device.arrays import Array
 from spanmem.memory.buffer import Buffer
 from spanmem.runtime.runtime import Runtime
-from spanmem.table.batch_data import BatchData
-from spanmem.table.layout import PhysicalLayout
-from spanmem.table.ops.pack import concat_batches
+from spanmem.table.ops.pack import pack_batches
+from spanmem.table.record_batch import RecordBatch
 
 _borrowed = weakref.WeakSet[Buffer]()
 
@@ -24,10 +24,16 @@ def borrow(runtime: Runtime, values: Array) -> Buffer:
     return buffer
 
 
-def owned(
-    runtime: Runtime, form: PhysicalLayout, batch: BatchData, trusted: Collection[Buffer] = ()
-) -> BatchData:
+def copy_if_borrowed(batch: RecordBatch, trusted: Collection[Buffer] = ()) -> RecordBatch:
     """Copy a batch if any of its buffers is borrowed and not among the ``trusted``."""
     if any(buffer in _borrowed and buffer not in trusted for buffer in batch.buffers):
-        return concat_batches(runtime, form, [batch])
+        return pack_batches([batch])
     return batch
+
+
+# OLD FORM begins
+def owned(runtime: Runtime, layout: Any, batch: RecordBatch, trusted: Any = ()) -> RecordBatch:
+    return copy_if_borrowed(batch.with_layout(layout), trusted)
+
+
+# OLD FORM ends

@@ -1,4 +1,4 @@
-"""Joins rows end to end into one packed batch, reading them from whichever tier they lie in."""
+"""Copies rows end to end into one packed batch, reading them from whichever tier they lie in."""
 
 from collections.abc import Sequence
 
@@ -6,132 +6,171 @@ import numpy as np
 
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
-from spanmem.table.batch_data import BatchData
-from spanmem.table.kernels.codec.segments import CodecSegments
-from spanmem.table.kernels.copies import copier
+from spanmem.table.kernels.codec.segments import CodecSegments, Flags
+from spanmem.table.kernels.copies import copier, copy_table
 from spanmem.table.layout import BUFFER_ALIGNMENT, Ints, PhysicalLayout
 from spanmem.table.pieces import PLAIN, PackedPieces
+from spanmem.table.record_batch import RecordBatch
 
 
 def concat_pieces(
-    runtime: Runtime, pieces: PackedPieces, dictionaries: tuple[BatchData, ...]
-) -> BatchData:
-    """On a GPU this runs on the upward stream, beside the caller's kernels, and does not wait."""
+    runtime: Runtime, pieces: PackedPieces, dictionaries: tuple[RecordBatch, ...]
+) -> RecordBatch:
+    """Join pieces that share ``dictionaries`` into one batch, decompressing them on the way.
 
-    def operation(work: Work) -> BatchData:
-        target = _PackedOutput(work, pieces.physical_layout, pieces.counts, pieces.widths)
-        coded = None if pieces.bits is None else (pieces.bits != PLAIN) & (pieces.values > 0)
-        spans = None if coded is None else CodecSegments(work, pieces, coded)
+    On a GPU this runs on the host-to-device stream, beside the caller's kernels, and does not wait.
+    """
+
+    def operation(work: Work) -> RecordBatch:
+        output = _PackedOutput(work, pieces.physical_layout, pieces.counts, pieces.widths)
+        compressed = segments = None
+        if pieces.bits is not None:
+            compressed = (pieces.bits != PLAIN) & (pieces.values > 0)
+            segments = CodecSegments(work, pieces, compressed)
         offsets, sizes = pieces.offsets_and_sizes
         ranges = zip(pieces.buffers, pieces.starts.tolist(), sizes.tolist(), strict=True)
-        bases, across_bus = work.read_in_place(list(ranges))
-        sources = np.array(bases)[:, None] + offsets
-        if spans:
-            spans.unpack(target.places, sources, target.addends, across_bus)
-        return target.fill(sources, across_bus, dictionaries, coded)
+        piece_addresses, across_bus = work.read_in_place(list(ranges))
+        sources = np.array(piece_addresses)[:, None] + offsets
+        if segments:
+            segments.unpack(output.targets, sources, output.addends, across_bus)
+        return output.fill(sources, across_bus, dictionaries, skipped=compressed)
 
     return run_operator(runtime, operation, runtime.gpu and runtime.gpu.h2d_stream)
 
 
-def concat_batches(
-    runtime: Runtime, form: PhysicalLayout, batches: Sequence[BatchData]
-) -> BatchData:
-    """One batch or more, which share their dictionaries."""
+def pack_batches(batches: Sequence[RecordBatch]) -> RecordBatch:
+    """Copy one batch or more into a single buffer. They must share their dictionaries."""
+    first = batches[0]
 
-    def operation(work: Work) -> BatchData:
+    def operation(work: Work) -> RecordBatch:
         counts = np.stack([batch.counts for batch in batches])
         widths = np.stack([batch.widths for batch in batches])
-        target = _PackedOutput(work, form, counts, widths)
-        sources, across_bus = _read_strips(work, batches, form.sizes(counts, widths))
-        return target.fill(sources, across_bus, batches[0].dictionaries)
+        output = _PackedOutput(work, first.layout, counts, widths)
+        sources, across_bus = _read_in_place(work, batches, first.layout.sizes(counts, widths))
+        return output.fill(sources, across_bus, first.dictionaries)
 
-    return run_operator(runtime, operation)
+    return run_operator(first.runtime, operation)
 
 
-def concat_columns(
-    runtime: Runtime, form: PhysicalLayout, batch: BatchData, columns: Sequence[int]
-) -> BatchData:
+def compact(batch: RecordBatch) -> RecordBatch:
+    """Copy a batch if its buffers hold much else, as a slice's do, to let the rest go."""
+    held_bytes = sum(buffer.nbytes for buffer in batch.buffers)
+    if held_bytes < 1.5 * batch.stored_bytes + 4096:
+        return batch
+    return pack_batches([batch])
+
+
+def concat_columns(batch: RecordBatch, columns: Sequence[int]) -> RecordBatch:
     """Put columns of one fixed-width type end to end, as the one column of a new batch."""
-    strips = np.array([(form.columns[place].mask, form.columns[place].data) for place in columns])
+    layout = batch.layout
+    nodes = [layout.columns[column] for column in columns]
+    column_buffers = np.array([(node.mask, node.data) for node in nodes])
     sizes = np.zeros_like(batch.widths)
-    sizes[strips] = form.sizes(batch.counts, batch.widths)[strips]
+    sizes[column_buffers] = layout.sizes(batch.counts, batch.widths)[column_buffers]
 
-    def operation(work: Work) -> BatchData:
+    def operation(work: Work) -> RecordBatch:
         counts = np.full((len(columns), 1), batch.rows)
-        target = _PackedOutput(work, form.of_column(columns[0]), counts, batch.widths[strips])
-        sources, across_bus = _read_strips(work, [batch], sizes[None])
-        return target.fill(sources[0][strips], across_bus, ())
+        widths = batch.widths[column_buffers]
+        output = _PackedOutput(work, layout.of_column(columns[0]), counts, widths)
+        sources, across_bus = _read_in_place(work, [batch], sizes[None])
+        return output.fill(sources[0][column_buffers], across_bus, ())
 
-    return run_operator(runtime, operation)
+    return run_operator(batch.runtime, operation)
 
 
-def _read_strips(work: Work, batches: Sequence[BatchData], sizes: Ints) -> tuple[Ints, bool]:
-    """Return the address of each strip of each batch, and whether any is across the bus.
+def _read_in_place(work: Work, batches: Sequence[RecordBatch], sizes: Ints) -> tuple[Ints, bool]:
+    """Return the address of each batch's column buffers, and whether any is across the bus.
 
-    Strips that lie close together in a buffer are read as one range. A buffer that holds much
-    else, such as other rows, is read strip by strip, so that the rest can stay on the disk.
+    Column buffers that lie close together are read as one range. A `Buffer` that holds much else,
+    such as other rows, is read in several ranges, so that the rest can stay on the disk.
     """
     buffers = [buffer for batch in batches for buffer in batch.buffers]
-    before = np.cumsum([0] + [len(batch.buffers) for batch in batches[:-1]])
+    buffers_before = np.cumsum([0] + [len(batch.buffers) for batch in batches[:-1]])
     used = sizes > 0
-    homes = (np.stack([batch.buffer_indices for batch in batches]) + before[:, None])[used]
+    indices = np.stack([batch.buffer_indices for batch in batches]) + buffers_before[:, None]
+    indices = indices[used]
     starts = np.stack([batch.byte_offsets for batch in batches])[used]
     ends = starts + sizes[used]
-    if not len(homes):
+    if not len(indices):
         return np.zeros_like(sizes), False
 
-    order = np.lexsort((starts, homes))
-    homes, starts, ends = homes[order], starts[order], ends[order]
+    order = np.lexsort((starts, indices))
+    indices, starts, ends = indices[order], starts[order], ends[order]
     gaps = starts[1:] - ends[:-1]
-    follows = (homes[1:] == homes[:-1]) & (gaps >= 0) & (gaps < BUFFER_ALIGNMENT)
+    follows = (indices[1:] == indices[:-1]) & (gaps >= 0) & (gaps < BUFFER_ALIGNMENT)
     begins_range = np.append(True, ~follows)
     firsts = np.flatnonzero(begins_range)
-    range_starts = starts[firsts] & -16  # so that a copy from the disk keeps the strips' alignment
+    range_starts = starts[firsts] & -16  # so that a copy from the disk keeps the alignment
     range_sizes = np.maximum.reduceat(ends, firsts) - range_starts
-    owners = [buffers[home] for home in homes[firsts].tolist()]
-    ranges = zip(owners, range_starts.tolist(), range_sizes.tolist(), strict=True)
-    addresses, across_bus = work.read_in_place(list(ranges))
+    range_buffers = [buffers[index] for index in indices[firsts].tolist()]
+    ranges = zip(range_buffers, range_starts.tolist(), range_sizes.tolist(), strict=True)
+    range_addresses, across_bus = work.read_in_place(list(ranges))
 
-    found = np.empty_like(starts)
-    found[order] = (np.array(addresses) - range_starts)[begins_range.cumsum() - 1] + starts
+    range_of = begins_range.cumsum() - 1
+    addresses = np.empty_like(starts)
+    addresses[order] = (np.array(range_addresses) - range_starts)[range_of] + starts
     sources = np.zeros_like(sizes)
-    sources[used] = found
+    sources[used] = addresses
     return sources, across_bus
 
 
 class _PackedOutput:
-    """Takes all its memory when it is made, because afterwards the sources may hold the rest.
+    """A _PackedOutput is the batch into which several inputs are copied.
 
-    Each source's strips go to ``places``, and ``addends`` are added to its offsets.
+    ``counts`` and ``widths`` have a row for each input. It takes all its memory when it is made,
+    because the inputs, once they are pinned, may hold the rest of the budget.
     """
 
-    def __init__(self, work: Work, form: PhysicalLayout, counts: Ints, widths: Ints) -> None:
-        self._work, self._form, self._counts, self._widths = work, form, counts, widths
-        self._total, self._widest = counts.sum(0), widths.max(0)
-        self._offsets, nbytes = form.pack(self._total, self._widest)
+    def __init__(self, work: Work, layout: PhysicalLayout, counts: Ints, widths: Ints) -> None:
+        self._work = work
+        self._layout = layout
+        self._input_counts = counts
+        self._input_widths = widths
+        self._counts = counts.sum(0)
+        self._widths = widths.max(0)  # with a mask wherever any input has one
+        self._offsets, nbytes = layout.pack(self._counts, self._widths)
         self._block = work.allocate(int(nbytes))
-        self._copy = copier(work, len(counts) * int(np.count_nonzero(self._widest)), int(nbytes))
-        before = counts.cumsum(0) - counts
-        self.places = self._block.address + self._offsets + before[:, form.levels] * self._widest
-        self.addends = before[:, form.child_levels] * form.is_offsets
+        max_copies = len(counts) * int(np.count_nonzero(self._widths))
+        self._copy = copier(work, max_copies, int(nbytes))
+
+        items_before = counts.cumsum(0) - counts
+        bytes_before = items_before[:, layout.levels] * self._widths
+        self.targets = self._block.address + self._offsets + bytes_before
+        """The address where each input's column buffers go."""
+        self.addends = items_before[:, layout.child_levels] * layout.is_offsets
+        """What is added to each input's offsets."""
 
     def fill(
         self,
         sources: Ints,
         across_bus: bool,
-        dictionaries: tuple[BatchData, ...],
-        done: Ints | None = None,
-    ) -> BatchData:
-        """Copy the strips that are not ``done``."""
-        copies = np.empty((*sources.shape, 4), np.int64)
-        copies[..., 0] = sources * (self._widths > 0)
-        copies[..., 1] = self.places
+        dictionaries: tuple[RecordBatch, ...],
+        skipped: Flags | None = None,
+    ) -> RecordBatch:
+        """Copy the inputs' column buffers, except the ``skipped``, and return the batch."""
         # Neighbours both write the offset between them, with the same value.
-        copies[..., 2] = self._form.sizes(self._counts, self._widest)
-        copies[..., 3] = self.addends
-        if done is not None:
-            copies[done, 2] = 0
-        self._copy(copies[copies[..., 2] > 0], across_bus)
-        buffer = self._work.make_spillable(self._block)
-        homes = np.zeros_like(self._offsets)
-        return BatchData(self._total, self._widest, (buffer,), homes, self._offsets, dictionaries)
+        sizes = self._layout.sizes(self._input_counts, self._widths)
+        if skipped is not None:
+            sizes[skipped] = 0
+        sources = sources * (self._input_widths > 0)  # so that an absent mask is filled with ones
+        self._copy(copy_table(sources, self.targets, sizes, self.addends), across_bus)
+        return RecordBatch(
+            runtime=self._work.runtime,
+            layout=self._layout,
+            counts=self._counts,
+            widths=self._widths,
+            buffers=(self._work.make_spillable(self._block),),
+            buffer_indices=np.zeros_like(self._offsets),
+            byte_offsets=self._offsets,
+            dictionaries=dictionaries,
+        )
+
+
+# OLD FORM begins
+def concat_batches(
+    runtime: Runtime, layout: PhysicalLayout, batches: Sequence[RecordBatch]
+) -> RecordBatch:
+    return pack_batches([batch.with_layout(layout) for batch in batches])
+
+
+# OLD FORM ends

@@ -5,61 +5,78 @@ from collections.abc import Sequence
 import numpy as np
 
 from spanmem.runtime import buffer_access
-from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
-from spanmem.table.batch_data import BatchData
-from spanmem.table.kernels.copies import copier
-from spanmem.table.layout import Ints, PhysicalLayout
+from spanmem.table.kernels.copies import copier, copy_table
+from spanmem.table.layout import Ints
+from spanmem.table.record_batch import RecordBatch
 
 
-def split_batch(
-    runtime: Runtime, form: PhysicalLayout, batch: BatchData, cuts: Sequence[int]
-) -> list[BatchData]:
+def split_rows(batch: RecordBatch, cuts: Sequence[int]) -> list[RecordBatch]:
     """Copy the rows between each two neighbouring ``cuts`` into a buffer of their own.
 
     The parts can then spill and come back one at a time. On a GPU this waits for the offsets of
     lists and text to reach the host.
     """
-    bounds = _level_bounds(runtime, form, batch, cuts)
-    firsts, counts = bounds[:-1], np.diff(bounds, axis=0)
-    sizes = form.sizes(counts, batch.widths)
-    offsets, totals = form.pack(counts, batch.widths)
+    layout, widths = batch.layout, batch.widths
+    bounds = _level_bounds(batch, cuts)
+    firsts = bounds[:-1]
+    counts = np.diff(bounds, axis=0)
+    sizes = layout.sizes(counts, widths)
+    offsets, part_sizes = layout.pack(counts, widths)
 
-    def operation(work: Work) -> list[BatchData]:
-        sources = batch.addresses(work)
-        blocks = [work.allocate(nbytes) for nbytes in totals.tolist()]
-        copy = copier(work, int(np.count_nonzero(sizes)), int(totals.sum()))
-        copies = np.empty((*sizes.shape, 4), np.int64)
-        copies[..., 0] = sources + firsts[:, form.levels] * batch.widths
-        copies[..., 1] = np.array([block.address for block in blocks], np.int64)[:, None] + offsets
-        copies[..., 2] = sizes
-        copies[..., 3] = -firsts[:, form.child_levels] * form.is_offsets
-        copy(copies[sizes > 0], False)
-        homes = np.zeros_like(batch.buffer_indices)
+    def operation(work: Work) -> list[RecordBatch]:
+        addresses = batch.addresses(work)
+        blocks = [work.allocate(nbytes) for nbytes in part_sizes.tolist()]
+        copy = copier(work, int(np.count_nonzero(sizes)), int(part_sizes.sum()))
+        copies = copy_table(
+            sources=addresses + firsts[:, layout.levels] * widths,
+            targets=np.array([block.address for block in blocks], np.int64)[:, None] + offsets,
+            sizes=sizes,
+            addends=-firsts[:, layout.child_levels] * layout.is_offsets,
+        )
+        copy(copies, False)
+        buffer_indices = np.zeros_like(batch.buffer_indices)
         return [
-            BatchData(
-                own, batch.widths, (work.make_spillable(block),), homes, starts, batch.dictionaries
+            RecordBatch(
+                runtime=batch.runtime,
+                layout=layout,
+                counts=part_counts,
+                widths=widths,
+                buffers=(work.make_spillable(block),),
+                buffer_indices=buffer_indices,
+                byte_offsets=part_offsets,
+                dictionaries=batch.dictionaries,
             )
-            for own, block, starts in zip(counts, blocks, offsets, strict=True)
+            for part_counts, block, part_offsets in zip(counts, blocks, offsets, strict=True)
         ]
 
-    return run_operator(runtime, operation)
+    return run_operator(batch.runtime, operation)
 
 
-def _level_bounds(
-    runtime: Runtime, form: PhysicalLayout, batch: BatchData, cuts: Sequence[int]
-) -> Ints:
+def _level_bounds(batch: RecordBatch, cuts: Sequence[int]) -> Ints:
     """Return, for each cut and each level, how many of the level's items come before the cut."""
-    bounds = np.zeros((len(cuts), form.level_count), np.int64)
+    layout = batch.layout
+    bounds = np.zeros((len(cuts), layout.level_count), np.int64)
     bounds[:, 0] = cuts
-    known = np.arange(form.level_count) == 0
-    while not known.all():
-        ready = np.flatnonzero(known[form.levels] & ~known[form.child_levels])
-        for home in np.unique(batch.buffer_indices[ready]).tolist():
-            strips = ready[batch.buffer_indices[ready] == home]
-            data = buffer_access.borrow_host_view(runtime, batch.buffers[home])
+    is_known = np.arange(layout.level_count) == 0
+    while not is_known.all():
+        # These offsets lie on a known level, and point into one that is not known yet.
+        ready = np.flatnonzero(is_known[layout.levels] & ~is_known[layout.child_levels])
+        for buffer_index in np.unique(batch.buffer_indices[ready]).tolist():
+            offsets = ready[batch.buffer_indices[ready] == buffer_index]
+            data = buffer_access.borrow_host_view(batch.runtime, batch.buffers[buffer_index])
             words = data[: len(data) // 8 * 8].view(np.int64)
-            places = batch.byte_offsets[strips] // 8 + bounds[:, form.levels[strips]]
-            bounds[:, form.child_levels[strips]] = words[places]
-        known[form.child_levels[ready]] = True
+            positions = batch.byte_offsets[offsets] // 8 + bounds[:, layout.levels[offsets]]
+            bounds[:, layout.child_levels[offsets]] = words[positions]
+        is_known[layout.child_levels[ready]] = True
     return bounds
+
+
+# OLD FORM begins
+def split_batch(
+    runtime: object, layout: object, batch: RecordBatch, cuts: Sequence[int]
+) -> list[RecordBatch]:
+    return split_rows(batch, cuts)
+
+
+# OLD FORM ends

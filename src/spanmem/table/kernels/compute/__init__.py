@@ -299,3 +299,7 @@ def _ratio(old: pa.DataType, new: pa.DataType) -> Fraction | None:
         if stamps or types.common(old, new)
         else None
     )
+
+
+def all_false(runtime: Runtime, rows: int) -> FlatColumn:
+    return nulls(runtime, BOOL, rows).with_mask(None)

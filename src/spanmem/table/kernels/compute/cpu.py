@@ -17,10 +17,9 @@ from spanmem.device.kernels.intrinsics import (
     store_i32,
     store_i64,
 )
-from spanmem.table.flat_column import ColumnDescriptor
+from spanmem.table.flat_column import ColumnDescriptor, ValueKind
 from spanmem.table.kernels.compare import exact_at, is_below, is_null, three_way
 from spanmem.table.kernels.compute.operands import ScalarOp
-from spanmem.table.kernels.hash import ValueKind
 from spanmem.table.kernels.hash.cpu import float_digest, shift_right, signed_at
 
 Wide = tuple[int, int]

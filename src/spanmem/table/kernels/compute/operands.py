@@ -13,8 +13,7 @@ from spanmem.device.kernels.module import KernelModule
 from spanmem.runtime.scalars import upload_words
 from spanmem.runtime.work import Work
 from spanmem.table import types
-from spanmem.table.flat_column import BOOL, FLOAT64, INT64, FlatColumn, kind_and_width
-from spanmem.table.kernels.hash import ValueKind
+from spanmem.table.flat_column import BOOL, FLOAT64, INT64, FlatColumn, ValueKind, kind_and_width
 
 KERNELS = KernelModule(__file__)
 TILE = 1024  # as in kernels.cu

@@ -1,21 +1,69 @@
-"""Any number of copies at once, from whichever tier the sources lie in."""
+"""Makes any number of copies at once, from whichever tier their sources lie in."""
 
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
+
+from spanmem.device import arrays
+from spanmem.device.kernels.module import KernelModule
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
 
-Copier = Callable[[Ints, bool], None]
-"""Takes rows of (source, target, bytes, addend), and whether any source is across the bus.
+CopyFunction = Callable[[Ints, bool], None]
+"""Takes a `copy_table`, and whether any of its sources is across the bus."""
 
-A source of 0 fills with ones, and the addend is added to each int64.
-"""
+_KERNELS = KernelModule(__file__)
+_SOURCE, _TARGET, _NBYTES, _ADDEND = range(4)  # the words of a Task in kernels.cu
+_TASK_BYTES = 128 << 10
+_BLOCKS_TO_FILL_THE_BUS = 64
 
 
-def copier(work: Work, most_copies: int, nbytes: int) -> Copier:
-    """For one call. It takes its memory now, because the sources may later hold the rest."""
-    if work.gpu:
-        from spanmem.table.kernels.copies.cuda import prepare
-    else:
-        from spanmem.table.kernels.copies.cpu import prepare
-    return prepare(work, most_copies, nbytes)
+def copy_table(sources: Ints, targets: Ints, sizes: Ints, addends: Ints | int = 0) -> Ints:
+    """List the copies that are not empty, from arrays of one shape.
+
+    A source address of 0 fills the target with ones, as a mask of no nulls. An addend is added to
+    each int64 on the way, which moves offsets.
+    """
+    copies = np.empty((*sizes.shape, 4), np.int64)
+    copies[..., _SOURCE] = sources
+    copies[..., _TARGET] = targets
+    copies[..., _NBYTES] = sizes
+    copies[..., _ADDEND] = addends
+    return copies[sizes > 0]
+
+
+def copier(work: Work, max_copies: int, nbytes: int) -> CopyFunction:
+    """Prepare for one call that copies ``nbytes`` in all.
+
+    This takes the memory for it now, because the sources may later hold the rest of the budget.
+    """
+    if work.gpu is None:
+        return partial(_copy_on_cpu, work, nbytes)
+    max_tasks = 2 * max_copies + nbytes // _TASK_BYTES
+    task_memory = work.host_array(4 * max_tasks, np.int64).reshape(-1, 4)
+    return partial(_copy_on_gpu, work, task_memory)
+
+
+def _copy_on_cpu(work: Work, nbytes: int, copies: Ints, across_bus: bool) -> None:
+    cores = work.runtime.cores
+    copy_share = _KERNELS.cpu.copy_share
+    shares = [partial(copy_share, copies, first, cores.count) for first in range(cores.count)]
+    cores.run(shares, nbytes)
+
+
+def _copy_on_gpu(work: Work, task_memory: Ints, copies: Ints, across_bus: bool) -> None:
+    """Cut the copies into tasks for one block each, and queue them all in one launch."""
+    task_counts = -(-copies[:, _NBYTES] // _TASK_BYTES)
+    tasks = task_memory[: task_counts.sum()]
+    if not len(tasks):
+        return
+    tasks[:] = copies.repeat(task_counts, 0)
+    first_task_of_copy = (task_counts.cumsum() - task_counts).repeat(task_counts)
+    bytes_before = (np.arange(len(tasks)) - first_task_of_copy) * _TASK_BYTES
+    tasks[:, _SOURCE] += bytes_before * (tasks[:, _SOURCE] > 0)
+    tasks[:, _TARGET] += bytes_before
+    tasks[:, _NBYTES] = np.minimum(tasks[:, _NBYTES] - bytes_before, _TASK_BYTES)
+    blocks = min(len(tasks), _BLOCKS_TO_FILL_THE_BUS) if across_bus else len(tasks)
+    arguments = arrays.address_of(task_memory), len(tasks)
+    _KERNELS.launch(work, "copy_tasks", *arguments, grid=(blocks, 1))

@@ -13,7 +13,7 @@ from spanmem.device.kernels.intrinsics import (
     load_i64,
     store_i64,
 )
-from spanmem.table.kernels.hash import ValueKind
+from spanmem.table.flat_column import ColumnDescriptor, ValueKind
 from spanmem.table.layout import Ints
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)
@@ -124,7 +124,8 @@ def digest_rows(key: Ints, first: int, out: Ints) -> None:
 
 
 @kernel
-def write_digests(key: Ints, count: int, digests: int) -> None:
+def write_digests(count: int, column: ColumnDescriptor, digests: int) -> None:
+    key = np.array(column)
     block = np.empty(1024, np.int64)
     for first in range(0, count, len(block)):
         some = block[: count - first]

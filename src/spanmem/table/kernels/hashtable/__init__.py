@@ -13,8 +13,7 @@ from spanmem.memory.buffer import Buffer
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import allocate_filled, read_words, upload_words
 from spanmem.runtime.work import Work, run_operator
-from spanmem.table.flat_column import BOOL, INT32, FlatColumn, address
-from spanmem.table.kernels.hash import ValueKind
+from spanmem.table.flat_column import BOOL, INT32, FlatColumn, ValueKind, address
 
 KERNELS = KernelModule(__file__)
 TILE = 1024  # as in kernels.cu

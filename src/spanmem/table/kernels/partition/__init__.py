@@ -1,59 +1,41 @@
-"""Stable hash partition, written straight into the layout that is sent and spilled."""
+"""The kernels of the stable hash partition, which write straight into packed pieces.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+ops/partition.py calls them for a batch. plan.py says where rows go and how the output is arranged,
+and cpu.py and cuda.py each have a ``scatter`` that does it.
+"""
 
-import numpy as np
+from typing import Any  # OLD FORM
 
-from spanmem.memory.buffer import Buffer
-from spanmem.runtime.runtime import Runtime
-from spanmem.runtime.work import Work, run_operator
-from spanmem.table.batch_data import BatchData
-from spanmem.table.flat_column import FlatColumn
-from spanmem.table.kernels.hash import describe_keys
-from spanmem.table.kernels.partition.plan import PartitionRoute, piece_bounds
+from spanmem.memory.block import Block
+from spanmem.runtime.work import Work
+from spanmem.table.kernels.partition import cuda
+from spanmem.table.kernels.partition.plan import PartitionRoute
 from spanmem.table.layout import Ints, PhysicalLayout
 
 
-@dataclass(frozen=True, eq=False)
-class PartitionOutput:
-    """A piece for each slot, packed as `PhysicalLayout.pack` says, with its rows in their input order.
-
-    ``counts`` has a row of level counts for each slot. Piece s is bytes ``bounds[s:s + 2]`` of the
-    buffers taken end to end. A buffer that would be empty is None.
-    """
-
-    counts: Ints
-    bounds: Ints
-    buffers: list[Buffer | None]
-
-
-def partition(
-    runtime: Runtime,
-    form: PhysicalLayout,
-    batch: BatchData,
-    keys: Sequence[int] | FlatColumn,
+def scatter(
+    work: Work,
+    layout: PhysicalLayout,
+    counts: Ints,
+    widths: Ints,
+    sources: Ints,
+    keys: Ints,
     route: PartitionRoute,
-    cuts: Sequence[int] | None = None,
-) -> PartitionOutput:
-    """Partition a batch that has rows, by some of its columns or by a vector beside it.
+) -> tuple[Block, Ints]:
+    """Move the rows of a batch, whose column buffers lie at ``sources``, to a piece for each slot.
 
-    Buffer i takes the slots ``cuts[i:i + 2]``; by default one takes all. On a GPU this waits for
-    the counts, and returns while the rows are still moving.
+    ``keys`` has a `ColumnDescriptor` in each row. Returns the block that holds the pieces, at
+    `piece_bounds`, and each slot's level counts.
     """
-    if runtime.gpu:
-        from spanmem.table.kernels.partition.cuda import scatter
-    else:
-        from spanmem.table.kernels.partition.cpu import scatter
+    on_device = cuda.scatter if work.gpu else cuda.KERNELS.cpu.scatter
+    return on_device(work, layout, counts, widths, sources, keys, route)
 
-    def operation(work: Work) -> PartitionOutput:
-        if isinstance(keys, FlatColumn):
-            described = np.array([keys.descriptor(work)], np.int64)
-        else:
-            described = describe_keys(work, form, batch, keys)
-        block, counts = scatter(work, form, batch, described, route)
-        bounds = piece_bounds(form, counts, batch.widths)
-        buffers = work.make_parts_spillable(block, bounds[list(cuts or (0, route.slots))].tolist())
-        return PartitionOutput(counts, bounds, buffers)
 
-    return run_operator(runtime, operation)
+# OLD FORM begins
+def partition(runtime: Any, layout: Any, batch: Any, *arguments: Any) -> Any:
+    from spanmem.table.ops.partition import partition_batch
+
+    return partition_batch(batch.with_layout(layout), *arguments)
+
+
+# OLD FORM ends

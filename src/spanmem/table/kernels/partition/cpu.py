@@ -1,4 +1,4 @@
-"""The partition on a CPU: count, lay out, and then move each strip through a cursor a slot."""
+"""The partition on a CPU: count, lay out, and move each column buffer through a cursor a slot."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +16,9 @@ from spanmem.device.kernels.intrinsics import (
 )
 from spanmem.memory.block import Block
 from spanmem.runtime.work import Work
-from spanmem.table.batch_data import BatchData
 from spanmem.table.kernels.hash.cpu import digest_rows, fold, shift_right
-from spanmem.table.kernels.partition.plan import PartitionRoute, levels_of, piece_bounds
+from spanmem.table.kernels.levels import levels_of
+from spanmem.table.kernels.partition.plan import PartitionRoute, piece_bounds
 from spanmem.table.layout import Ints, PhysicalLayout
 
 Slots = NDArray[np.uint16]
@@ -26,40 +26,53 @@ _NO_LOOKUP = np.zeros(0, np.uint16)
 
 
 def scatter(
-    work: Work, form: PhysicalLayout, batch: BatchData, keys: Ints, route: PartitionRoute
+    work: Work,
+    layout: PhysicalLayout,
+    counts: Ints,
+    widths: Ints,
+    sources: Ints,
+    keys: Ints,
+    route: PartitionRoute,
 ) -> tuple[Block, Ints]:
-    sources, widths = batch.addresses(work).tolist(), batch.widths.tolist()
-    levels = levels_of(form, batch.widths)
-    totals = np.zeros((form.level_count, route.slots), np.int64)
-    slots = {
-        level.number: work.host_array(int(batch.counts[level.number]), np.uint16)
-        for level in levels
-    }
-    assign(keys, route, slots[0], totals[0])
-    for level in levels:
-        if level.parent >= 0:
-            _inherit(sources[level.parent], slots[form.levels[level.parent]], slots[level.number])
-        for strip in level.lists:
-            _count_elements(sources[strip], slots[level.number], totals[form.child_levels[strip]])
+    """Partition a batch. The rank's cores move different column buffers at once."""
+    source_of, width_of = sources.tolist(), widths.tolist()
+    levels = levels_of(layout, widths)
 
-    counts = np.ascontiguousarray(totals.T)
-    bounds = piece_bounds(form, counts, batch.widths)
+    # Give every item a slot, and count each level's items by slot.
+    totals = np.zeros((layout.level_count, route.slots), np.int64)
+    slots_by_level = {
+        level.number: work.host_array(int(counts[level.number]), np.uint16) for level in levels
+    }
+    assign(keys, route, slots_by_level[0], totals[0])
+    for level in levels:
+        slots = slots_by_level[level.number]
+        if level.parent >= 0:
+            parent_slots = slots_by_level[layout.levels[level.parent]]
+            _inherit(source_of[level.parent], parent_slots, slots)
+        for offsets in level.lists:
+            _count_elements(source_of[offsets], slots, totals[layout.child_levels[offsets]])
+
+    # Lay the pieces out. A cursor is the address where a slot's next value goes.
+    piece_counts = np.ascontiguousarray(totals.T)
+    bounds = piece_bounds(layout, piece_counts, widths)
     block = work.allocate(int(bounds[-1]))
-    starts = block.address + bounds[:-1, None] + form.pack(counts, batch.widths)[0]
+    offsets_in_piece, _ = layout.pack(piece_counts, widths)
+    starts = block.address + bounds[:-1, None] + offsets_in_piece
     cursors = np.ascontiguousarray(starts.T)
+
     moves: list[Callable[[], None]] = []
     for level in levels:
-        mine = slots[level.number]
-        moves += [
-            partial(move_values, sources[s], widths[s], mine, cursors[s]) for s in level.values
-        ]
-        for strip in level.lists:
-            offsets = sources[strip]
-            moves.append(partial(_move_offsets, offsets, mine, cursors[strip], totals[0]))
-            for s in level.leaves[strip]:
-                moves.append(partial(_move_runs, offsets, sources[s], widths[s], mine, cursors[s]))
+        slots = slots_by_level[level.number]
+        for i in level.values:
+            moves.append(partial(move_values, source_of[i], width_of[i], slots, cursors[i]))
+        for offsets in level.lists:
+            lists = source_of[offsets]
+            moves.append(partial(_move_offsets, lists, slots, cursors[offsets], totals[0]))
+            for i in level.leaves[offsets]:
+                move = partial(_move_runs, lists, source_of[i], width_of[i], slots, cursors[i])
+                moves.append(move)
     work.runtime.cores.run(moves, block.nbytes)
-    return block, counts
+    return block, piece_counts
 
 
 def assign(keys: Ints, route: PartitionRoute, slots: Slots, totals: Ints) -> None:
@@ -95,6 +108,7 @@ def _assign(
 
 @kernel
 def _inherit(offsets: int, parents: Slots, slots: Slots) -> None:
+    """Give each element of a list the slot of that list."""
     for row in range(len(parents)):
         for item in range(load_i64(offsets + 8 * row), load_i64(offsets + 8 * row + 8)):
             slots[item] = parents[row]
@@ -117,7 +131,7 @@ def _move_fixed(source: int, width: int, slots: Slots, cursors: Ints) -> None:
 
 @kernel
 def move_values(source: int, width: int, slots: Slots, cursors: Ints) -> None:
-    """Each value goes to its slot's address in ``cursors``, which moves on."""
+    """Copy each value to its slot's address in ``cursors``, and advance that address."""
     # With a constant width the copy compiles to one load and one store.
     if width == 8:
         _move_fixed(source, 8, slots, cursors)
@@ -135,6 +149,7 @@ def move_values(source: int, width: int, slots: Slots, cursors: Ints) -> None:
 
 @kernel
 def _move_offsets(offsets: int, slots: Slots, cursors: Ints, rows: Ints) -> None:
+    """Write the offsets of each piece's lists. ``rows`` has each piece's number of rows."""
     ends = np.zeros(len(cursors), np.int64)
     for slot in range(len(cursors)):
         if rows[slot]:
@@ -149,6 +164,7 @@ def _move_offsets(offsets: int, slots: Slots, cursors: Ints, rows: Ints) -> None
 
 @kernel
 def _move_runs(offsets: int, source: int, width: int, slots: Slots, cursors: Ints) -> None:
+    """Copy the elements of each list, in one run, to its slot."""
     for row in range(len(slots)):
         slot = slots[row]
         start = load_i64(offsets + 8 * row) * width

@@ -5,6 +5,7 @@ bounded beforehand, so it never idles while the host reads the counts.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,188 +14,278 @@ from spanmem.device.kernels.module import KernelModule
 from spanmem.memory.block import ALIGNMENT, Block
 from spanmem.memory.pools.ranges import round_up
 from spanmem.runtime.work import Work
-from spanmem.table.batch_data import BatchData
-from spanmem.table.kernels.partition.plan import (
-    MAX_SLOTS,
-    LevelPlan,
-    PartitionRoute,
-    levels_of,
-    max_output_bytes,
-)
+from spanmem.table.kernels.levels import LevelPlan, levels_of
+from spanmem.table.kernels.partition.plan import MAX_SLOTS, PartitionRoute, max_output_bytes
 from spanmem.table.layout import Ints, PhysicalLayout
 
 KERNELS = KernelModule(__file__)
 WIDE = ("WIDE_COUNTS",)
-NARROW_BELOW = 1 << 32  # with fewer items a level, and at most 256 slots, narrow words will do
+"""The macro that compiles the kernels with 64-bit counts and 16-bit slots."""
+NARROW_BELOW = 1 << 32
+"""With fewer items on every level, and at most 256 slots, the narrow kernels will do."""
 
 # As in tile.cuh and kernels.cu.
-_TILE, _THREADS, _STAGE_BYTES, _SCAN_COLUMNS = 4096, 512, 32768, 8
+_TILE = 4096
+_THREADS = 512
+_STAGE_BYTES = 32768
+SCAN_COLUMNS = 8
+SCAN_THREADS = 1024
 
 
 def scatter(
-    work: Work, form: PhysicalLayout, batch: BatchData, keys: Ints, route: PartitionRoute
+    work: Work,
+    layout: PhysicalLayout,
+    counts: Ints,
+    widths: Ints,
+    sources: Ints,
+    keys: Ints,
+    route: PartitionRoute,
 ) -> tuple[Block, Ints]:
-    return _CudaScatter(work, form, batch, route).run(keys)
+    """Partition a batch. This waits for the counts, and returns while the rows are still moving."""
+    return _CudaScatter(work, layout, counts, widths, sources, route).run(keys)
+
+
+@dataclass(slots=True)
+class _LevelTables:
+    """The offsets in the scratch block of a level's arrays of Sum, Pass, List and Leaf structs."""
+
+    sums: int
+    passes: int
+    pass_count: int
+    lists: int
+    leaves: int
 
 
 class _CudaScatter:
-    def __init__(
-        self, work: Work, form: PhysicalLayout, batch: BatchData, route: PartitionRoute
-    ) -> None:
-        assert work.gpu is not None
-        self._work, self._gpu, self._form, self._route = work, work.gpu, form, route
-        self._batch = batch
-        self._sources: list[int] = batch.addresses(work).tolist()
-        self._widths: list[int] = batch.widths.tolist()
-        self._counts: list[int] = batch.counts.tolist()
-        self._opens: list[int] = form.child_levels.tolist()
-        self._levels = levels_of(form, batch.widths)
-        self._extent = 4 if max(self._counts) < NARROW_BELOW and route.slots <= 256 else 8
-        self._words: list[int] = []
+    """A _CudaScatter queues the kernels that partition one batch.
 
-        # Scratch space, as offsets until it is allocated.
-        self._size = 0
-        self._totals = self._room(8 * form.level_count * route.slots)
-        self._targets = self._room(8 * len(self._widths) * route.slots)
-        slot_bytes = self._extent // 4
-        self._slots = {
-            n.number: self._room(slot_bytes * self._counts[n.number]) for n in self._levels
-        }
-        self._tallies = {
-            n.number: self._room(self._extent * self._tiles(n) * self._row(n)) for n in self._levels
-        }
+    They share one scratch block: first the arrays that they write, and then the tables that they
+    read. Places in it are kept as offsets, because it is allocated only once its size is known.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        layout: PhysicalLayout,
+        counts: Ints,
+        widths: Ints,
+        sources: Ints,
+        route: PartitionRoute,
+    ) -> None:
+        self._work = work
+        self._layout = layout
+        self._route = route
+        self._sources: list[int] = sources.tolist()
+        self._widths: list[int] = widths.tolist()
+        self._counts: list[int] = counts.tolist()
+        self._child_levels: list[int] = layout.child_levels.tolist()
+        self._levels = levels_of(layout, widths)
+        self._count_array, self._width_array = counts, widths
+        is_narrow = max(self._counts) < NARROW_BELOW and route.slots <= 256
+        self._tally_bytes = 4 if is_narrow else 8
+        self._defines = () if is_narrow else WIDE
+        slot_bytes = 1 if is_narrow else 2
+
+        self._scratch = 0  # the block's address, once it is allocated
+        self._scratch_bytes = 0
+        self._table_words: list[int] = []
+        self._totals = self._reserve(8 * layout.level_count * route.slots)
+        self._targets = self._reserve(8 * len(self._widths) * route.slots)
+        self._slots: dict[int, int] = {}
+        self._tallies: dict[int, int] = {}
+        for level in self._levels:
+            self._slots[level.number] = self._reserve(slot_bytes * self._counts[level.number])
+        for level in self._levels:
+            tally_count = self._tiles(level) * self._tallies_per_tile(level)
+            self._tallies[level.number] = self._reserve(self._tally_bytes * tally_count)
 
     def run(self, keys: Ints) -> tuple[Block, Ints]:
-        form, route, work = self._form, self._route, self._work
-        key_table = self._table(keys.tolist())
-        strips = self._table(
-            zip(form.levels.tolist(), self._widths, form.is_offsets.tolist(), strict=True)
+        layout, work, slot_count = self._layout, self._work, self._route.slots
+        assert work.gpu is not None
+        key_table = self._add_table(keys.tolist())
+        buffer_table = self._add_table(
+            zip(layout.levels.tolist(), self._widths, layout.is_offsets.tolist(), strict=True)
         )
-        tables = [self._level_tables(level) for level in self._levels]
-        lookup = self._table([])
-        base = self._upload()
+        level_tables = [self._add_level_tables(level) for level in self._levels]
+        lookup_table = self._add_table([])  # `_upload_tables` puts the route's lookup last
+        scratch = self._scratch = self._upload_tables()
 
-        for level, (sums, _, _, _) in zip(self._levels, tables, strict=True):
-            self._count(level, base, (base + key_table, len(keys), base + lookup), base + sums)
-        output = work.allocate(
-            max_output_bytes(form, self._batch.counts, self._batch.widths, route.slots)
+        for level, tables in zip(self._levels, level_tables, strict=True):
+            if level.parent < 0:
+                self._assign_slots(level, scratch + key_table, len(keys), scratch + lookup_table)
+            else:
+                self._inherit_slots(level)
+            self._tally(level, scratch + tables.sums)
+
+        nbytes = max_output_bytes(layout, self._count_array, self._width_array, slot_count)
+        output = work.allocate(nbytes)
+        totals_on_host = work.host_array(layout.level_count * slot_count, np.int64)
+        arguments = (
+            scratch + buffer_table,
+            len(self._widths),
+            layout.level_count,
+            slot_count,
+            scratch + self._totals,
+            output.address,
+            scratch + self._targets,
+            arrays.address_of(totals_on_host),
         )
-        totals = work.host_array(form.level_count * route.slots, np.int64)
-        layout = (base + strips, len(self._widths), form.level_count, route.slots)
-        places = (base + self._totals, output.address, base + self._targets)
-        self._launch("lay_out", (1, 1), (*layout, *places, arrays.address_of(totals)), MAX_SLOTS)
-        counted = self._gpu.record(work.stream)
-        for level, (_, passes, lists, leaves) in zip(self._levels, tables, strict=True):
-            self._move(level, base, passes, base + lists, base + leaves)
+        self._launch("lay_out", (1, 1), arguments, threads=MAX_SLOTS)
+        counted = work.gpu.record(work.stream)
+
+        for level, tables in zip(self._levels, level_tables, strict=True):
+            self._move(level, tables)
         counted.synchronize()
-        return output, totals.reshape(form.level_count, route.slots).T.copy()
+        return output, totals_on_host.reshape(layout.level_count, slot_count).T.copy()
 
-    def _room(self, nbytes: int) -> int:
-        start, self._size = self._size, self._size + round_up(nbytes, ALIGNMENT)
-        return start
+    def _reserve(self, nbytes: int) -> int:
+        """Set scratch space aside, and return its offset. Call this before `_add_table`."""
+        offset = self._scratch_bytes
+        self._scratch_bytes += round_up(nbytes, ALIGNMENT)
+        return offset
 
-    def _table(self, rows: Iterable[Sequence[int]]) -> int:
-        """Add to the tables that kernels read, which follow the scratch space."""
-        start = self._size + 8 * len(self._words)
+    def _add_table(self, rows: Iterable[Sequence[int]]) -> int:
+        """Add an array of structs for kernels to read, and return its offset."""
+        offset = self._scratch_bytes + 8 * len(self._table_words)
         for row in rows:
-            self._words += row
-        return start
+            self._table_words += row
+        return offset
 
-    def _upload(self) -> int:
-        """By a kernel, since a copy would queue behind any spilled data that is coming back."""
-        lookup = self._route.lookup
-        count = len(self._words) + (0 if lookup is None else -(-len(lookup) // 4))
+    def _upload_tables(self) -> int:
+        """Allocate the scratch block, fill its tables, and return its address.
+
+        A kernel uploads them, since a copy would queue behind any spilled data that is coming back.
+        """
+        words, lookup = self._table_words, self._route.lookup
+        lookup_words = 0 if lookup is None else -(-len(lookup) // 4)
+        count = len(words) + lookup_words
         staged = self._work.host_array(count, np.int64)
-        staged[: len(self._words)] = self._words
+        staged[: len(words)] = words
         if lookup is not None:
-            staged[len(self._words) :].view(np.uint16)[: len(lookup)] = lookup
-        base = self._work.allocate(self._size + 8 * count).address
-        arguments = (arrays.address_of(staged), count, base + self._size)
+            staged[len(words) :].view(np.uint16)[: len(lookup)] = lookup
+        scratch = self._work.allocate(self._scratch_bytes + 8 * count).address
+        arguments = arrays.address_of(staged), count, scratch + self._scratch_bytes
         self._launch("upload", (-(-count // _THREADS), 1), arguments)
-        return base
+        return scratch
 
     def _tiles(self, level: LevelPlan) -> int:
         return -(-self._counts[level.number] // _TILE)
 
-    def _row(self, level: LevelPlan) -> int:
-        """The tallies of a tile: for each slot its items, and the elements of each list."""
+    def _tallies_per_tile(self, level: LevelPlan) -> int:
+        """Count a tile's tallies: for each slot its items, and the elements of each list."""
         return (1 + len(level.lists)) * self._route.slots
 
-    def _level_tables(self, level: LevelPlan) -> tuple[int, tuple[int, int], int, int]:
-        """The level's tables of Sum, Pass (with their number), List and Leaf."""
-        sources, widths = self._sources, self._widths
-        sums = [(0, level.number), *((sources[s], self._opens[s]) for s in level.lists)]
+    def _add_level_tables(self, level: LevelPlan) -> _LevelTables:
+        sources, widths, child_levels = self._sources, self._widths, self._child_levels
+        sums = [(0, level.number)]
+        sums += [(sources[offsets], child_levels[offsets]) for offsets in level.lists]
         passes = [
-            (sources[s], widths[s], s, first)
-            for s in level.values
-            for first in range(0, _TILE, _STAGE_BYTES // widths[s])
+            (sources[values], widths[values], values, first_item)
+            for values in level.values
+            for first_item in range(0, _TILE, _STAGE_BYTES // widths[values])
         ]
         lists: list[tuple[int, ...]] = []
         leaves: list[tuple[int, ...]] = []
-        for strip in level.lists:
-            mean = self._counts[self._opens[strip]] / max(self._counts[level.number], 1)
-            lane_bits = min(max(int(mean - 0.01) // 4, 0).bit_length(), 5)
-            lists.append((sources[strip], strip, len(leaves), len(level.leaves[strip]), lane_bits))
-            leaves += [(sources[s], widths[s], s) for s in level.leaves[strip]]
-        table = self._table
-        return table(sums), (table(passes), len(passes)), table(lists), table(leaves)
-
-    def _count(self, level: LevelPlan, base: int, keys: tuple[int, int, int], sums: int) -> None:
-        route, count, tiles = self._route, self._counts[level.number], self._tiles(level)
-        slots, tallies = base + self._slots[level.number], base + self._tallies[level.number]
-        common = (slots, count, route.slots, tallies, self._row(level))
-        if level.parent < 0:
-            lookup = 0 if route.lookup is None else keys[2]
-            routing = (route.partitions, route.first, route.step, lookup, route.seed)
-            self._launch("assign_slots", (tiles, 1), (*common, *keys[:2], *routing))
-        else:
-            above = int(self._form.levels[level.parent])
-            parents = (self._sources[level.parent], base + self._slots[above], self._counts[above])
-            self._launch("inherit_slots", (-(-count // _THREADS), 1), (slots, count, *parents))
-        first = int(level.parent < 0)
-        self._launch("tally", (tiles, 1 + len(level.lists) - first), (*common, sums, first))
-        arguments = (tallies, tiles, self._row(level), route.slots, sums, base + self._totals)
-        self._launch("scan_tallies", (-(-self._row(level) // _SCAN_COLUMNS), 1), arguments, 1024)
-
-    def _move(
-        self, level: LevelPlan, base: int, passes: tuple[int, int], lists: int, leaves: int
-    ) -> None:
-        slots, tiles, extent = self._route.slots, self._tiles(level), self._extent
-        common = (
-            *(base + self._slots[level.number], self._counts[level.number], slots),
-            *(base + self._tallies[level.number], self._row(level), base + self._targets),
+        for offsets in level.lists:
+            own_leaves = level.leaves[offsets]
+            mean_length = self._counts[child_levels[offsets]] / max(self._counts[level.number], 1)
+            # Up to a warp copies one list, at about four elements a lane.
+            lane_bits = min(max(int(mean_length - 0.01) // 4, 0).bit_length(), 5)
+            lists.append((sources[offsets], offsets, len(leaves), len(own_leaves), lane_bits))
+            leaves += [(sources[leaf], widths[leaf], leaf) for leaf in own_leaves]
+        return _LevelTables(
+            sums=self._add_table(sums),
+            passes=self._add_table(passes),
+            pass_count=len(passes),
+            lists=self._add_table(lists),
+            leaves=self._add_table(leaves),
         )
-        even = round_up(slots, 8)
-        sorted_bytes, counter_bytes = 4 * _TILE + (extent + 2) * even, _THREADS // 16 * even
+
+    def _level_arguments(self, level: LevelPlan) -> tuple[int, ...]:
+        """Return the five arguments with which most of the kernels begin."""
+        return (
+            self._scratch + self._slots[level.number],
+            self._counts[level.number],
+            self._route.slots,
+            self._scratch + self._tallies[level.number],
+            self._tallies_per_tile(level),
+        )
+
+    def _assign_slots(self, level: LevelPlan, keys: int, key_count: int, lookup: int) -> None:
+        route = self._route
+        arguments = (
+            *self._level_arguments(level),
+            keys,
+            key_count,
+            route.partitions,
+            route.first,
+            route.step,
+            0 if route.lookup is None else lookup,
+            route.seed,
+        )
+        self._launch("assign_slots", (self._tiles(level), 1), arguments)
+
+    def _inherit_slots(self, level: LevelPlan) -> None:
+        count = self._counts[level.number]
+        parent_level = int(self._layout.levels[level.parent])
+        arguments = (
+            self._scratch + self._slots[level.number],
+            count,
+            self._sources[level.parent],
+            self._scratch + self._slots[parent_level],
+            self._counts[parent_level],
+        )
+        self._launch("inherit_slots", (-(-count // _THREADS), 1), arguments)
+
+    def _tally(self, level: LevelPlan, sums: int) -> None:
+        """Count each tile's items and list elements by slot, and scan the counts down the tiles."""
+        tiles, per_tile = self._tiles(level), self._tallies_per_tile(level)
+        first_sum = int(level.parent < 0)  # assign_slots has counted the rows already
+        grid = tiles, 1 + len(level.lists) - first_sum
+        self._launch("tally", grid, (*self._level_arguments(level), sums, first_sum))
+        tallies = self._scratch + self._tallies[level.number]
+        arguments = tallies, tiles, per_tile, self._route.slots, sums, self._scratch + self._totals
+        grid = -(-per_tile // SCAN_COLUMNS), 1
+        self._launch("scan_tallies", grid, arguments, threads=SCAN_THREADS)
+
+    def _move(self, level: LevelPlan, tables: _LevelTables) -> None:
+        scratch, tiles, tally_bytes = self._scratch, self._tiles(level), self._tally_bytes
+        common = *self._level_arguments(level), scratch + self._targets
+        # The shared memory of tile.cuh's SortedTile, and what its sort needs besides.
+        padded_slots = round_up(self._route.slots, 8)
+        sorted_tile_bytes = 4 * _TILE + (tally_bytes + 2) * padded_slots
+        counter_bytes = _THREADS // 16 * padded_slots
         if level.values:
-            stage = _STAGE_BYTES + 16
-            shared = stage + max(stage, sorted_bytes + counter_bytes)
-            arguments = (*common, base + passes[0], passes[1])
-            self._launch("move_values", (tiles, 1), arguments, shared=shared)
+            stage_bytes = _STAGE_BYTES + 16
+            shared_bytes = stage_bytes + max(stage_bytes, sorted_tile_bytes + counter_bytes)
+            arguments = *common, scratch + tables.passes, tables.pass_count
+            self._launch("move_values", (tiles, 1), arguments, shared_bytes=shared_bytes)
         if level.lists:
             # Few rows with long lists would leave most of the GPU idle.
-            longest = max(self._counts[self._opens[s]] for s in level.lists)
-            shares = min(max(longest // max(tiles, 1) >> 18, 1), 256)
-            shared = sorted_bytes + max(counter_bytes, extent * (2 * (_TILE + 4) + even))
-            tables = (lists, len(level.lists), leaves)
-            self._launch("move_lists", (tiles, shares), (*common, *tables), shared=shared)
+            elements = max(self._counts[self._child_levels[offsets]] for offsets in level.lists)
+            blocks_per_tile = min(max((elements // max(tiles, 1)) >> 18, 1), 256)
+            offset_bytes = tally_bytes * (2 * (_TILE + 4) + padded_slots)
+            shared_bytes = sorted_tile_bytes + max(counter_bytes, offset_bytes)
+            arguments = *common, scratch + tables.lists, len(level.lists), scratch + tables.leaves
+            grid = tiles, blocks_per_tile
+            self._launch("move_lists", grid, arguments, shared_bytes=shared_bytes)
 
     def _launch(
         self,
         name: str,
         grid: tuple[int, int],
         arguments: tuple[int, ...],
+        *,
         threads: int = _THREADS,
-        shared: int = 0,
+        shared_bytes: int = 0,
     ) -> None:
         if all(grid):
-            defines = WIDE if self._extent == 8 else ()
             KERNELS.launch(
                 self._work,
                 name,
                 *arguments,
                 grid=grid,
                 threads=threads,
-                shared_bytes=shared,
-                defines=defines,
+                shared_bytes=shared_bytes,
+                defines=self._defines,
             )

@@ -10,10 +10,9 @@ from spanmem.device import arrays
 from spanmem.device.kernels.intrinsics import kernel, store_i32, store_i64
 from spanmem.memory.block import Block
 from spanmem.runtime.work import Work
-from spanmem.table.flat_column import INT64, ColumnDescriptor, FlatColumn, kind_and_width
+from spanmem.table.flat_column import INT64, ColumnDescriptor, FlatColumn, ValueKind, kind_and_width
 from spanmem.table.kernels.arrow_views import to_arrow
 from spanmem.table.kernels.compare import compare_rows, ordered_at
-from spanmem.table.kernels.hash import ValueKind
 
 
 def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> Block:

@@ -6,8 +6,7 @@ from spanmem.device.kernels.module import KernelModule
 from spanmem.memory.block import Block
 from spanmem.runtime.scalars import allocate_filled, read_words, upload_words
 from spanmem.runtime.work import Work
-from spanmem.table.flat_column import ColumnDescriptor, FlatColumn
-from spanmem.table.kernels.hash import ValueKind
+from spanmem.table.flat_column import ColumnDescriptor, FlatColumn, ValueKind
 from spanmem.table.kernels.partition.cuda import KERNELS as PARTITION_KERNELS
 
 _KERNELS = KernelModule(__file__)

@@ -3,7 +3,6 @@
 The arrays are CuPy's, on its current stream, if ``gpu`` is given, and else NumPy's.
 """
 
-
 import numpy as np
 
 from spanmem.device import arrays

@@ -1,137 +1,151 @@
-"""Rows by their numbers, for every type."""
+"""Gathers rows by their numbers, for every type. `RecordBatch.take` is the way to call it.
 
-from dataclasses import replace
+lists.py has the selection vectors that a filter gathers by, and the prefix sums for lists.
+"""
+
 from functools import lru_cache
 
 import numpy as np
 
 from spanmem.memory.block import Block
+from spanmem.memory.buffer import Buffer
 from spanmem.memory.pools.ranges import round_up
-from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import DeviceScalars, allocate_filled, upload_words
-from spanmem.runtime.work import Work, run_operator
-from spanmem.table.batch_data import BatchData
-from spanmem.table.flat_column import ColumnDescriptor, FlatColumn
-from spanmem.table.kernels.hash import ValueKind
-from spanmem.table.kernels.partition.plan import LevelPlan, levels_of
-from spanmem.table.kernels.take.lists import KERNELS, TILE, sum_lists
-from spanmem.table.layout import BUFFER_ALIGNMENT, PhysicalLayout
+from spanmem.runtime.work import Work
+from spanmem.table.flat_column import ColumnDescriptor, FlatColumn, ValueKind
+from spanmem.table.kernels.levels import LevelPlan, levels_of
+from spanmem.table.kernels.take.lists import KERNELS, TILE, write_taken_offsets
+from spanmem.table.layout import BUFFER_ALIGNMENT, Ints, PhysicalLayout
+
+# As in kernels.cu.
+_THREADS = 256
+_GATHER_TILE = 1024
 
 
 class TakeTooLarge(Exception):
     """The rows that were asked for would take more bytes than were allowed."""
 
 
-def take(
-    runtime: Runtime,
-    form: PhysicalLayout,
-    batch: BatchData,
-    index: FlatColumn | range,
-    *,
-    missing: int | None = None,
-    most_bytes: int | None = None,
-) -> BatchData:
-    """The rows at ``index``, which are not checked. On a GPU this waits only for lists' sizes.
-
-    Where the index is null or negative the row is ``missing``. -1 for that makes a null, of a type
-    that a `FlatColumn` can have. Several rows may not take more than ``most_bytes``.
-    """
-    count = len(index) if isinstance(index, range) else index.rows
-    if isinstance(index, range) and form.level_count == 1:
-        offsets = batch.byte_offsets + index.start * batch.widths
-        return replace(batch, counts=np.array([count]), byte_offsets=offsets, digest=b"")
-
-    def operation(work: Work) -> BatchData:
-        key = (0, 0, 0, 0, index.start) if isinstance(index, range) else index.descriptor(work)
-        taking = _Take(work, form, batch, missing == -1, most_bytes if count > 1 else None)
-        taking.level(0, count, key, -1 if missing is None else missing)
-        return taking.result()
-
-    return run_operator(runtime, operation)
-
-
 @lru_cache(1024)
 def _plan(
-    form: PhysicalLayout, given: bytes, nullable: bool
+    layout: PhysicalLayout, source_widths: bytes, makes_nulls: bool
 ) -> tuple[list[int], dict[int, LevelPlan]]:
-    """The widths of the result, and its levels."""
-    widths = np.frombuffer(given, np.int64).copy()
-    for node in form.columns if nullable else ():
-        if node.mask >= 0:
-            widths[node.mask] = 1
-    return widths.tolist(), {level.number: level for level in levels_of(form, widths)}
+    """Return the widths of a gather's result, and its levels by number."""
+    widths = np.frombuffer(source_widths, np.int64).copy()
+    if makes_nulls:
+        for node in layout.columns:
+            if node.mask >= 0:
+                widths[node.mask] = 1
+    return widths.tolist(), {level.number: level for level in levels_of(layout, widths)}
 
 
-class _Take:
-    """A level's strips share a block, and so do the elements of its lists that are flat."""
+class Gather:
+    """A Gather copies some rows of one batch's column buffers, which lie at ``sources``.
+
+    After `run`, its attributes are the fields of the resulting `RecordBatch`. The column buffers
+    of a level share one allocation, and the leaves under that level share another.
+    """
 
     def __init__(
-        self,
-        work: Work,
-        form: PhysicalLayout,
-        batch: BatchData,
-        nullable: bool,
-        most_bytes: int | None,
+        self, work: Work, layout: PhysicalLayout, widths: Ints, sources: Ints, missing: int | None
     ) -> None:
-        self._work, self._batch, self._room = work, batch, most_bytes
-        self._widths, self._levels = _plan(form, batch.widths.tobytes(), nullable)
-        self._sources: list[int] = batch.addresses(work).tolist()
-        self._opens: list[int] = form.child_levels.tolist()
-        self._counts = [0] * form.level_count
-        self._homes, self._offsets = [0] * len(self._widths), [0] * len(self._widths)
+        self._work = work
+        self._sources: list[int] = sources.tolist()
+        self._missing = -1 if missing is None else missing
+        self._child_levels: list[int] = layout.child_levels.tolist()
+        self._bytes_left: int | None = None
         self._blocks: list[Block] = []
+        self.widths, self._levels = _plan(layout, widths.tobytes(), missing == -1)
+        self.counts = [0] * layout.level_count
+        self.buffer_indices = [0] * len(self.widths)
+        self.byte_offsets = [0] * len(self.widths)
 
-    def level(self, number: int, count: int, index: ColumnDescriptor, otherwise: int) -> None:
-        work, level, sources = self._work, self._levels[number], self._sources
-        self._counts[number] = count
-        sizes = dict.fromkeys(level.values, count) | dict.fromkeys(level.lists, count + 1)
-        targets = self._allocate(sizes, zeroed=not count)
-        if moves := [(sources[s], targets[s], self._widths[s]) for s in level.values]:
-            table = upload_words(work, moves)
-            KERNELS.run(work, "gather", count, index, otherwise, table, len(moves), tile=1024)
-        if not level.lists:
-            return
-        answer = DeviceScalars(work, len(level.lists))
-        for i, s in enumerate(level.lists if count else ()):
-            sum_lists(work, count, index, otherwise, sources[s], targets[s], answer.address + 8 * i)
-        totals = dict(zip(level.lists, answer.read(), strict=True))
-        leaves = self._allocate({leaf: totals[s] for s in totals for leaf in level.leaves[s]})
-        for strip, total in totals.items():
-            inner, lists = self._opens[strip], (index, otherwise, sources[strip], targets[strip])
-            self._counts[inner] = total
-            bits = (total // max(4 * count, 1)).bit_length()
-            for leaf in level.leaves[strip] if total else ():
-                move = sources[leaf], leaves[leaf], self._widths[leaf]
-                grid = -(-(count << bits) // 256), 1
-                KERNELS.run(work, "copy_lists", count, *lists, move, bits, grid=grid)
-            if inner in self._levels:
-                self._spend(8 * total)
-                places = work.allocate(8 * total).address
-                KERNELS.run(work, "list_elements", total, 0, *lists, count, places, 0, tile=TILE)
-                self.level(inner, total, (int(ValueKind.SIGNED), 8, places, 0, 0), -1)
+    def run(self, index: FlatColumn | range, max_bytes: int | None) -> tuple[Buffer, ...]:
+        """Queue the kernels, and return the result's buffers. A single row is never too large."""
+        if isinstance(index, range):
+            rows = len(index)
+            descriptor = 0, 0, 0, 0, index.start  # With no data, it counts from its last word.
+        else:
+            rows = index.rows
+            descriptor = index.descriptor(self._work)
+        self._bytes_left = max_bytes if rows > 1 else None
+        self._gather_level(self._levels[0], rows, descriptor, self._missing)
+        return tuple(map(self._work.make_spillable, self._blocks))
 
-    def _spend(self, nbytes: int) -> None:
-        if self._room is not None:
-            self._room -= nbytes
-            if self._room < 0:
+    def _gather_level(
+        self, level: LevelPlan, count: int, index: ColumnDescriptor, missing: int
+    ) -> None:
+        self.counts[level.number] = count
+        lengths = dict.fromkeys(level.values, count) | dict.fromkeys(level.lists, count + 1)
+        targets = self._allocate(lengths, zeroed=not count)
+        moves = [(self._sources[i], targets[i], self.widths[i]) for i in level.values]
+        if moves:
+            arguments = index, missing, upload_words(self._work, moves), len(moves)
+            KERNELS.run(self._work, "gather", count, *arguments, tile=_GATHER_TILE)
+        if level.lists:
+            self._gather_lists(level, index, missing, targets)
+
+    def _gather_lists(
+        self, level: LevelPlan, index: ColumnDescriptor, missing: int, targets: dict[int, int]
+    ) -> None:
+        """Write a level's offsets, wait for the numbers of their elements, and gather those."""
+        work, sources = self._work, self._sources
+        count = self.counts[level.number]
+        scalars = DeviceScalars(work, len(level.lists))
+        if count:
+            for position, offsets in enumerate(level.lists):
+                total_address = scalars.address + 8 * position
+                source, target = sources[offsets], targets[offsets]
+                write_taken_offsets(work, count, index, missing, source, target, total_address)
+        totals = dict(zip(level.lists, scalars.read(), strict=True))
+        leaf_targets = self._allocate(
+            {leaf: total for offsets, total in totals.items() for leaf in level.leaves[offsets]}
+        )
+
+        for offsets, total in totals.items():
+            child_level = self._child_levels[offsets]
+            self.counts[child_level] = total
+            lists = index, missing, sources[offsets], targets[offsets]
+            if child_level in self._levels:
+                self._gather_elements(self._levels[child_level], total, lists, count)
+            elif total:
+                lane_bits = (total // (4 * count)).bit_length()  # about 4 elements a thread
+                grid = -(-(count << lane_bits) // _THREADS), 1
+                for leaf in level.leaves[offsets]:
+                    move = sources[leaf], leaf_targets[leaf], self.widths[leaf]
+                    KERNELS.run(work, "copy_lists", count, *lists, move, lane_bits, grid=grid)
+
+    def _gather_elements(
+        self,
+        level: LevelPlan,
+        total: int,
+        lists: tuple[ColumnDescriptor, int, int, int],
+        list_count: int,
+    ) -> None:
+        """Gather the elements of lists that hold lists, by each element's index in the source."""
+        work = self._work
+        self._charge(8 * total)
+        indices = work.allocate(8 * total).address
+        KERNELS.run(work, "list_elements", total, 0, *lists, list_count, indices, 0, tile=TILE)
+        index = int(ValueKind.SIGNED), 8, indices, 0, 0
+        self._gather_level(level, total, index, missing=-1)
+
+    def _charge(self, nbytes: int) -> None:
+        if self._bytes_left is not None:
+            self._bytes_left -= nbytes
+            if self._bytes_left < 0:
                 raise TakeTooLarge
 
-    def _allocate(self, counts: dict[int, int], zeroed: bool = False) -> dict[int, int]:
-        """Gives each strip's address."""
-        if not counts:
+    def _allocate(self, lengths: dict[int, int], zeroed: bool = False) -> dict[int, int]:
+        """Allocate one block for column buffers of these lengths, and return their addresses."""
+        if not lengths:
             return {}
-        size = 0
-        for strip, count in counts.items():
-            self._homes[strip], self._offsets[strip] = len(self._blocks), size
-            size += round_up(count * self._widths[strip], BUFFER_ALIGNMENT)
-        self._spend(size)
-        self._blocks.append(
-            allocate_filled(self._work, size) if zeroed else self._work.allocate(size)
-        )
-        return {strip: self._blocks[-1].address + self._offsets[strip] for strip in counts}
-
-    def result(self) -> BatchData:
-        buffers = tuple(map(self._work.make_spillable, self._blocks))
-        widths, homes, offsets = np.array([self._widths, self._homes, self._offsets], np.int64)
-        counts = np.array(self._counts)
-        return BatchData(counts, widths, buffers, homes, offsets, self._batch.dictionaries)
+        nbytes = 0
+        for index, length in lengths.items():
+            self.buffer_indices[index] = len(self._blocks)
+            self.byte_offsets[index] = nbytes
+            nbytes += round_up(length * self.widths[index], BUFFER_ALIGNMENT)
+        self._charge(nbytes)
+        block = allocate_filled(self._work, nbytes) if zeroed else self._work.allocate(nbytes)
+        self._blocks.append(block)
+        return {index: block.address + self.byte_offsets[index] for index in lengths}

@@ -13,9 +13,8 @@ from spanmem.device.kernels.intrinsics import (
     store_i32,
     store_i64,
 )
-from spanmem.table.flat_column import ColumnDescriptor
+from spanmem.table.flat_column import ColumnDescriptor, ValueKind
 from spanmem.table.kernels.compare import exact_at, is_null
-from spanmem.table.kernels.hash import ValueKind
 
 
 @kernel
@@ -26,18 +25,18 @@ def _any_row_at(index: ColumnDescriptor, item: int) -> int:
 
 
 @inlined
-def _row_at(index: ColumnDescriptor, item: int, otherwise: int) -> Any:
+def _row_at(index: ColumnDescriptor, item: int, missing: int) -> Any:
     plain = index[0] == ValueKind.SIGNED and index[1] == 4 and not index[3]
     row = load_i32(index[2] + 4 * item) + 0 if plain else _any_row_at(index, item)
-    return otherwise if row < 0 else row
+    return missing if row < 0 else row
 
 
 @inlined
 def _gather(
-    count: int, index: ColumnDescriptor, otherwise: int, source: int, target: int, width: int
+    count: int, index: ColumnDescriptor, missing: int, source: int, target: int, width: int
 ) -> None:
     for item in range(count):
-        row = _row_at(index, item, otherwise)
+        row = _row_at(index, item, missing)
         if row >= 0:
             copy_bytes(target + width * item, source + width * row, width)
         else:
@@ -46,36 +45,34 @@ def _gather(
 
 
 @kernel
-def gather(
-    count: int, index: ColumnDescriptor, otherwise: int, moves: int, move_count: int
-) -> None:
+def gather(count: int, index: ColumnDescriptor, missing: int, moves: int, move_count: int) -> None:
     for at in range(moves, moves + 24 * move_count, 24):
         source, target, width = load_i64(at), load_i64(at + 8), load_i64(at + 16)
         # With a constant width the copy compiles to one load and one store.
         if not source:
             for item in range(count):
-                store_i8(target + item, _row_at(index, item, otherwise) >= 0)
+                store_i8(target + item, _row_at(index, item, missing) >= 0)
         elif width == 8:
-            _gather(count, index, otherwise, source, target, 8)
+            _gather(count, index, missing, source, target, 8)
         elif width == 4:
-            _gather(count, index, otherwise, source, target, 4)
+            _gather(count, index, missing, source, target, 4)
         elif width == 16:
-            _gather(count, index, otherwise, source, target, 16)
+            _gather(count, index, missing, source, target, 16)
         elif width == 1:
-            _gather(count, index, otherwise, source, target, 1)
+            _gather(count, index, missing, source, target, 1)
         else:
-            _gather(count, index, otherwise, source, target, width)
+            _gather(count, index, missing, source, target, width)
 
 
 @kernel
 def sum_lists(
-    count: int, index: ColumnDescriptor, otherwise: int, offsets: int, target: int, sum: int
+    count: int, index: ColumnDescriptor, missing: int, offsets: int, target: int, sum: int
 ) -> None:
     """``measure_lists``, ``scan_totals`` and ``sum_lengths`` in one."""
     end = 0
     store_i64(target, 0)
     for item in range(count):
-        row = _row_at(index, item, otherwise)
+        row = _row_at(index, item, missing)
         if not offsets:
             end += row
         elif row >= 0:
@@ -88,7 +85,7 @@ def sum_lists(
 def copy_lists(
     count: int,
     index: ColumnDescriptor,
-    otherwise: int,
+    missing: int,
     offsets: int,
     taken: int,
     move: Any,
@@ -99,7 +96,7 @@ def copy_lists(
         start = load_i64(taken + 8 * item) * width
         nbytes = load_i64(taken + 8 * item + 8) * width - start
         if nbytes:
-            first = source + load_i64(offsets + 8 * _row_at(index, item, otherwise)) * width
+            first = source + load_i64(offsets + 8 * _row_at(index, item, missing)) * width
             if nbytes == 1:
                 store_i8(target + start, load_i8(first))
             else:
@@ -111,7 +108,7 @@ def list_elements(
     count: int,
     first: int,
     index: ColumnDescriptor,
-    otherwise: int,
+    missing: int,
     offsets: int,
     taken: int,
     list_count: int,
@@ -125,7 +122,7 @@ def list_elements(
     for i in range(count):
         while load_i64(taken + 8 * item + 8) <= first + i:
             item += 1
-        start = load_i64(offsets + 8 * _row_at(index, item, otherwise))
+        start = load_i64(offsets + 8 * _row_at(index, item, missing))
         store_i64(places + 8 * i, start + first + i - load_i64(taken + 8 * item))
         if items:
             store_i32(items + 4 * i, item)

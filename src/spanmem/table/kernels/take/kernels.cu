@@ -17,13 +17,13 @@ __device__ __forceinline__ i64 row_at(const Key& index, i64 item) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gather(i64 count, Key index, i64 otherwise, const Move* moves, i64 move_count) {
+    gather(i64 count, Key index, i64 missing, const Move* moves, i64 move_count) {
   const i64 first = i64(blockIdx.x) * THREADS * ITEMS + threadIdx.x;
   i64 rows[ITEMS];
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) rows[i] = row_at(index, min(first + i * THREADS, count - 1));
 #pragma unroll
-  for (int i = 0; i < ITEMS; i++) rows[i] = rows[i] < 0 ? otherwise : rows[i];
+  for (int i = 0; i < ITEMS; i++) rows[i] = rows[i] < 0 ? missing : rows[i];
   for (int m = 0; m < move_count; m++) {
     const Move move = moves[m];
     if (!move.source) {
@@ -79,7 +79,7 @@ __device__ __forceinline__ i64 before_warp(i64 own) {
 }
 
 // A bit for each of this thread's items. A boolean is set if true, and a row if there is one.
-__device__ __forceinline__ u32 chosen_items(const Key& flags, bool wanted, i64 count) {
+__device__ __forceinline__ u32 selected_items(const Key& flags, bool wanted, i64 count) {
   const i64 first = first_of_warp();
   u32 set = 0, there = 0;
   auto test = [&](auto is_set) {
@@ -97,19 +97,19 @@ __device__ __forceinline__ u32 chosen_items(const Key& flags, bool wanted, i64 c
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    count_chosen(i64 count, Key flags, i64 wanted, i64* totals) {
-  store_total(__popc(chosen_items(flags, wanted, count)), totals);
+    count_selected(i64 count, Key flags, i64 wanted, i64* totals) {
+  store_total(__popc(selected_items(flags, wanted, count)), totals);
 }
 
-// `copies` is null, or gets the chosen flags themselves, which are rows.
+// `copies` is null, or gets the selected flags themselves, which are rows.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    list_chosen(i64 count, Key flags, i64 wanted, const i64* totals, int* items, int* copies) {
-  const u32 chosen = chosen_items(flags, wanted, count), below = (1u << threadIdx.x % 32) - 1;
-  i64 place = totals[blockIdx.x] + before_warp(__reduce_add_sync(ALL_LANES, __popc(chosen)));
+    list_selected(i64 count, Key flags, i64 wanted, const i64* totals, int* items, int* copies) {
+  const u32 selected = selected_items(flags, wanted, count), below = (1u << threadIdx.x % 32) - 1;
+  i64 place = totals[blockIdx.x] + before_warp(__reduce_add_sync(ALL_LANES, __popc(selected)));
 #pragma unroll
   for (int i = 0; i < ROUNDS; i++) {
-    const u32 lanes = __ballot_sync(ALL_LANES, chosen >> i & 1);
-    if (chosen >> i & 1) {
+    const u32 lanes = __ballot_sync(ALL_LANES, selected >> i & 1);
+    if (selected >> i & 1) {
       const i64 item = first_of_warp() + 32 * i, at = place + __popc(lanes & below);
       items[at] = item;
       if (copies) copies[at] = __ldg((const int*)flags.data + item);
@@ -121,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Puts the length of each list that is taken where its end will be. With no offsets, the index
 // holds the lengths.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    measure_lists(i64 count, Key index, i64 otherwise, const i64* __restrict__ offsets,
+    measure_lists(i64 count, Key index, i64 missing, const i64* __restrict__ offsets,
                   i64* __restrict__ target, i64* totals) {
   i64 sum = 0;
 #pragma unroll 4
@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const i64 item = first_of_warp() + 32 * i;
     if (item >= count) continue;
     i64 row = row_at(index, item);
-    if (row < 0) row = otherwise;
+    if (row < 0) row = missing;
     const i64 length = !offsets ? row : row < 0 ? 0 : offsets[row + 1] - offsets[row];
     target[item + 1] = length;
     sum += length;
@@ -157,13 +157,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 // The elements of the lists that are taken, with 2^lane_bits threads to a list.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_lists(i64 count, Key index, i64 otherwise, const i64* offsets, const i64* taken, Move move,
+    copy_lists(i64 count, Key index, i64 missing, const i64* offsets, const i64* taken, Move move,
                i64 lane_bits) {
   const i64 item = thread_number() >> lane_bits, lanes = i64(1) << lane_bits;
   if (item >= count) return;
   const i64 start = taken[item], length = taken[item + 1] - start, row = row_at(index, item);
   if (!length) return;
-  const i64 from = offsets[row < 0 ? otherwise : row];
+  const i64 from = offsets[row < 0 ? missing : row];
   with_word(move.width, [&](auto zero) {
     const auto* __restrict__ source = (const decltype(zero)*)move.source + from;
     auto* __restrict__ target = (decltype(zero)*)move.target + start;
@@ -175,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // For `count` elements of the taken lists from `first` on: the place of each in the source, and if
 // `items` is given its list.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    list_elements(i64 count, i64 first, Key index, i64 otherwise, const i64* offsets,
+    list_elements(i64 count, i64 first, Key index, i64 missing, const i64* offsets,
                   const i64* taken, i64 list_count, i64* places, int* items) {
   auto search = [&](i64 element, i64 low, i64 high) {
     while (high - low > 1) {
@@ -190,7 +190,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __syncthreads();
   for (i64 i = start + threadIdx.x; i < end; i += THREADS) {
     const i64 item = search(first + i, bounds[0], bounds[1] + 1), row = row_at(index, item);
-    places[i] = offsets[row < 0 ? otherwise : row] + first + i - taken[item];
+    places[i] = offsets[row < 0 ? missing : row] + first + i - taken[item];
     if (items) items[i] = item;
   }
 }

@@ -1,106 +1,154 @@
-"""Compaction and prefix sums: which rows are chosen, and where taken lists begin and end."""
+"""Compaction and prefix sums: which rows are selected, and where taken lists begin and end."""
 
 import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.kernels.module import KernelModule
+from spanmem.memory.block import Block
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import DeviceScalars, allocate_filled
 from spanmem.runtime.work import Work, run_operator
-from spanmem.table.flat_column import INT32, INT64, ColumnDescriptor, FlatColumn, address
+from spanmem.table.flat_column import (
+    INT32,
+    INT64,
+    ColumnDescriptor,
+    FlatColumn,
+    address,
+    width_of,
+)
 
 KERNELS = KernelModule(__file__)
 TILE = 4096  # as in kernels.cu
 
 
 def selection_vector(runtime: Runtime, flags: FlatColumn, wanted: bool = True) -> FlatColumn | None:
-    """The rows whose flags are set, or unless ``wanted`` the others; None if that is all of them.
+    """Return the numbers of the rows whose flags are set, or unless ``wanted`` of the others.
 
-    A boolean is set if it is true, and a row number if there is one. This waits for the count.
+    Gives None if that is every row. A boolean is set if it is true, and an int32 row number if it
+    is not negative. A null is not set. This waits for the count.
     """
-    return run_operator(runtime, lambda work: _chosen(work, flags, wanted, copies=False))[0]
+    selected, _ = run_operator(runtime, lambda work: _select(work, flags, wanted, False))
+    return selected
 
 
 def found_pairs(runtime: Runtime, rows: FlatColumn) -> tuple[FlatColumn | None, FlatColumn]:
-    """`selection_vector` for row numbers, and those numbers."""
-    return run_operator(runtime, lambda work: _chosen(work, rows, True, copies=True))
+    """Return the `selection_vector` of int32 row numbers, and the numbers that it selects."""
+    return run_operator(runtime, lambda work: _select(work, rows, True, True))
 
 
-def _chosen(
-    work: Work, flags: FlatColumn, wanted: bool, copies: bool
+def _select(
+    work: Work, flags: FlatColumn, wanted: bool, with_values: bool
 ) -> tuple[FlatColumn | None, FlatColumn]:
-    key, rows = flags.descriptor(work), flags.rows
-    if work.gpu:
-        totals, answer = work.allocate(8 * -(-rows // TILE)).address, DeviceScalars(work)
-        KERNELS.run(work, "count_chosen", rows, key, wanted, totals, tile=TILE)
-        _scan(work, rows, totals, answer.address)
-        (count,) = answer.read()
-    else:
-        values = flags.on_host(work, np.int32 if key[1] == 4 else np.bool_)
-        are_set = values >= 0 if key[1] == 4 else values
-        if valid := flags.validity():
-            are_set = are_set & valid.on_host(work, np.bool_)
-        are_set = are_set if wanted else ~are_set
-        count = int(np.count_nonzero(are_set))
-    if count == rows:
+    select = _select_on_gpu if work.gpu else _select_on_cpu
+    count, block = select(work, flags, wanted, with_values)
+    if block is None:
         return None, flags
-    block = work.allocate(4 * count * (1 + copies))
-    second = block.address + 4 * count if copies else 0
-    if not work.gpu:
-        found = arrays.view(block.address, block.nbytes).view(np.int32)
-        found[:count] = items = np.flatnonzero(are_set)
-        if copies:
-            found[count:] = values[items]
-    elif count:
-        KERNELS.run(
-            work, "list_chosen", rows, key, wanted, totals, block.address, second, tile=TILE
-        )
     buffer = work.make_spillable(block)
     return FlatColumn(INT32, count, (buffer, 0)), FlatColumn(INT32, count, (buffer, 4 * count))
 
 
-def _scan(work: Work, count: int, totals: int, sum: int) -> None:
-    KERNELS.run(work, "scan_totals", -(-count // TILE), totals, sum, threads=1024, grid=(1, 1))
+# These two return how many rows are selected and, unless that is all of them, a block with their
+# numbers. With ``with_values``, the selected flags follow the numbers.
 
 
-def sum_lists(
+def _select_on_gpu(
+    work: Work, flags: FlatColumn, wanted: bool, with_values: bool
+) -> tuple[int, Block | None]:
+    descriptor, rows = flags.descriptor(work), flags.rows
+    tile_totals = work.allocate(8 * -(-rows // TILE)).address
+    total = DeviceScalars(work)
+    KERNELS.run(work, "count_selected", rows, descriptor, wanted, tile_totals, tile=TILE)
+    _scan_tile_totals(work, rows, tile_totals, total.address)
+    (count,) = total.read()
+    if count == rows:
+        return count, None
+    block = work.allocate(4 * count * (1 + with_values))
+    if count:
+        values = block.address + 4 * count if with_values else 0
+        arguments = descriptor, wanted, tile_totals, block.address, values
+        KERNELS.run(work, "list_selected", rows, *arguments, tile=TILE)
+    return count, block
+
+
+def _select_on_cpu(
+    work: Work, flags: FlatColumn, wanted: bool, with_values: bool
+) -> tuple[int, Block | None]:
+    if width_of(flags.type) == 4:
+        values = flags.on_host(work, np.int32)
+        selected = values >= 0
+    else:
+        values = selected = flags.on_host(work, np.bool_)
+    if valid := flags.validity():
+        selected = selected & valid.on_host(work, np.bool_)
+    if not wanted:
+        selected = ~selected
+    count = int(np.count_nonzero(selected))
+    if count == flags.rows:
+        return count, None
+    block = work.allocate(4 * count * (1 + with_values))
+    result = arrays.view(block.address, block.nbytes).view(np.int32)
+    rows = np.flatnonzero(selected)
+    result[:count] = rows
+    if with_values:
+        result[count:] = values[rows]
+    return count, block
+
+
+def _scan_tile_totals(work: Work, count: int, tile_totals: int, total: int) -> None:
+    tiles = -(-count // TILE)
+    KERNELS.run(work, "scan_totals", tiles, tile_totals, total, threads=1024, grid=(1, 1))
+
+
+def write_taken_offsets(
     work: Work,
     count: int,
     index: ColumnDescriptor,
-    otherwise: int,
-    offsets: int,
+    missing: int,
+    source: int,
     target: int,
-    sum: int,
+    total: int,
 ) -> None:
-    """Write the offsets of ``count`` taken lists, at least one, and their last at ``sum`` too."""
+    """Write the offsets that ``count`` lists, at least one, have once they are taken.
+
+    ``source``, ``target`` and ``total`` are the addresses of the lists' old offsets, of their new
+    ones, and of a copy of the last. With no ``source``, the index holds the lists' lengths.
+    """
     if work.gpu is None:
-        KERNELS.run(work, "sum_lists", count, index, otherwise, offsets, target, sum)
+        KERNELS.run(work, "sum_lists", count, index, missing, source, target, total)
         return
-    totals = work.allocate(8 * -(-count // TILE)).address
-    KERNELS.run(work, "measure_lists", count, index, otherwise, offsets, target, totals, tile=TILE)
-    _scan(work, count, totals, sum)
-    KERNELS.run(work, "sum_lengths", count, totals, target, tile=TILE)
+    tile_totals = work.allocate(8 * -(-count // TILE)).address
+    arguments = index, missing, source, target, tile_totals
+    KERNELS.run(work, "measure_lists", count, *arguments, tile=TILE)
+    _scan_tile_totals(work, count, tile_totals, total)
+    KERNELS.run(work, "sum_lengths", count, tile_totals, target, tile=TILE)
 
 
-def offsets_of(
+def taken_offsets(
     runtime: Runtime, index: FlatColumn, offsets: FlatColumn | None
 ) -> tuple[FlatColumn, int]:
-    """Of the lists at ``index``, or with no ``offsets`` of those lengths. And the last of them."""
+    """Return the offsets of the lists at ``index`` once they are taken, and their total length.
+
+    With no ``offsets``, the index holds the lengths themselves. This waits for the total.
+    """
 
     def operation(work: Work) -> tuple[FlatColumn, int]:
-        nbytes, answer = 8 * (index.rows + 1), DeviceScalars(work)
-        block = work.allocate(nbytes) if index.rows else allocate_filled(work, nbytes)
+        total = DeviceScalars(work)
         if index.rows:
+            block = work.allocate(8 * (index.rows + 1))
             source = address(work, offsets.data) if offsets else 0
-            sum_lists(
-                work, index.rows, index.descriptor(work), -1, source, block.address, answer.address
+            descriptor = index.descriptor(work)
+            write_taken_offsets(
+                work, index.rows, descriptor, -1, source, block.address, total.address
             )
-        return FlatColumn(INT64, index.rows + 1, (work.make_spillable(block), 0)), answer.read()[0]
+        else:
+            block = allocate_filled(work, 8)
+        taken = FlatColumn(INT64, index.rows + 1, (work.make_spillable(block), 0))
+        return taken, total.read()[0]
 
     return run_operator(runtime, operation)
 
 
-def elements_of(
+def taken_elements(
     runtime: Runtime,
     index: FlatColumn,
     offsets: FlatColumn,
@@ -108,17 +156,21 @@ def elements_of(
     first: int,
     count: int,
 ) -> tuple[FlatColumn, FlatColumn]:
-    """For some elements of the lists at ``index``: the list of each, and its place in the source.
+    """Locate ``count`` elements of the lists at ``index``, from element ``first`` on.
 
-    ``taken`` is from `offsets_of`.
+    Returns for each its list's position in ``index``, and its own position in the source.
+    ``taken`` comes from `taken_offsets`.
     """
 
     def operation(work: Work) -> tuple[FlatColumn, FlatColumn]:
         lists = index.descriptor(work), -1, address(work, offsets.data), address(work, taken.data)
-        places, items = work.allocate(8 * count), work.allocate(4 * count)
-        targets = places.address, items.address
-        KERNELS.run(work, "list_elements", count, first, *lists, index.rows, *targets, tile=TILE)
-        found = FlatColumn(INT32, count, (work.make_spillable(items), 0))
-        return found, FlatColumn(INT64, count, (work.make_spillable(places), 0))
+        in_source = work.allocate(8 * count)
+        in_index = work.allocate(4 * count)
+        results = in_source.address, in_index.address
+        KERNELS.run(work, "list_elements", count, first, *lists, index.rows, *results, tile=TILE)
+        return (
+            FlatColumn(INT32, count, (work.make_spillable(in_index), 0)),
+            FlatColumn(INT64, count, (work.make_spillable(in_source), 0)),
+        )
 
     return run_operator(runtime, operation)
