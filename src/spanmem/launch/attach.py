@@ -22,7 +22,8 @@ from spanmem.launch.rendezvous.environment import LaunchEnvironment, read_launch
 from spanmem.launch.rendezvous.sockets import SocketRendezvous
 from spanmem.runtime import current
 
-_rounds = itertools.count()
+_init_calls = itertools.count()
+"""Numbers this process's rendezvous, so that a second `init` cannot meet the first one's."""
 
 
 def init(**settings: Any) -> context.Context:
@@ -37,7 +38,8 @@ def init(**settings: Any) -> context.Context:
     """
     if context.running():
         raise RuntimeError("this process is a rank already; use its context, or close that first")
-    resolved, launch = Settings.resolve(**settings), read_launch_environment()
+    resolved = Settings.resolve(**settings)
+    launch = read_launch_environment()
     if settings.get("ranks") not in (None, launch.size):
         raise ValueError(
             f"init() cannot start ranks, and this process is one of {launch.size}, not of "
@@ -45,70 +47,78 @@ def init(**settings: Any) -> context.Context:
         )
     if launch.launcher == "spanmem":
         sys.setswitchinterval(SWITCH_SECONDS)
-    own = any(settings.get(name) for name in MEMORY_SETTINGS)
-    site = EngineResources(runtime=None if own else current.installed())  # a Dask worker's
-    enter = _join_by_mpi if _is_by_mpi(launch, resolved) else _join_by_star
-    return context.install_context(enter(launch, resolved, site))
+
+    # In a Dask worker the rank shares the worker's runtime, unless it was given its own budgets.
+    has_own_budgets = any(settings.get(name) for name in MEMORY_SETTINGS)
+    engine = EngineResources(runtime=None if has_own_budgets else current.installed())
+    join = _join_through_mpi if _uses_mpi(launch, resolved) else _join_through_sockets
+    return context.install_context(join(launch, resolved, engine))
 
 
-def wait_for_all_ranks(board: AddressStore, settings: dict[str, Any]) -> None:
-    """Before an `init` that the other ranks may never call, since starting MPI has no timeout.
+def wait_for_all_ranks(store: AddressStore, settings: dict[str, Any]) -> None:
+    """Raise as `init` would, unless all the launcher's ranks call this with the same ``store``.
 
-    Raises as `init` would, unless all come to this board.
+    Call it before an `init` that the other ranks may never call, since starting MPI has no
+    timeout. It does nothing where `init` would not use MPI.
     """
-    resolved, launch = Settings.resolve(**settings), read_launch_environment()
-    if _is_by_mpi(launch, resolved):
-        with contextlib.closing(SocketRendezvous(launch.rank, launch.size, resolved)) as star:
-            star.meet_across_hosts(board)
-            star.gather(None)
+    resolved = Settings.resolve(**settings)
+    launch = read_launch_environment()
+    if _uses_mpi(launch, resolved):
+        with contextlib.closing(SocketRendezvous(launch.rank, launch.size, resolved)) as rendezvous:
+            rendezvous.meet_across_hosts(store)
+            rendezvous.gather(None)
 
 
-def _is_by_mpi(launch: LaunchEnvironment, settings: Settings) -> bool:
-    across_hosts = launch.launcher == "mpi" and not launch.one_host
-    return launch.size > 1 and (across_hosts or settings.transport == "mpi")
+def _uses_mpi(launch: LaunchEnvironment, settings: Settings) -> bool:
+    mpi_across_hosts = launch.launcher == "mpi" and not launch.one_host
+    return launch.size > 1 and (mpi_across_hosts or settings.transport == "mpi")
 
 
-def _join_by_star(
-    launch: LaunchEnvironment, settings: Settings, site: EngineResources
+def _join_through_sockets(
+    launch: LaunchEnvironment, settings: Settings, engine: EngineResources
 ) -> context.Context:
-    with contextlib.closing(SocketRendezvous(launch.rank, launch.size, settings)) as star:
+    with contextlib.closing(SocketRendezvous(launch.rank, launch.size, settings)) as rendezvous:
         if launch.size > 1:
-            identity = launch.identity, next(_rounds)
+            identity = launch.identity, next(_init_calls)
             if launch.one_host:
-                star.meet_on_this_host((os.geteuid(), identity))
+                rendezvous.meet_on_this_host((os.geteuid(), identity))
             else:
-                star.meet_across_hosts(_board(launch, settings, identity))
-        return join_job(star, settings, replace(site, address=star.address))
+                rendezvous.meet_across_hosts(_choose_address_store(launch, settings, identity))
+        return join_job(rendezvous, settings, replace(engine, address=rendezvous.address))
 
 
-def _board(launch: LaunchEnvironment, settings: Settings, identity: object) -> AddressStore:
-    has_store = launch.launcher == "torch" and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-    if has_store and not settings.meeting_dir and importlib.util.find_spec("torch"):
-        return TorchAddressStore(launch.rank, identity, settings.startup_timeout)
-    if launch.launcher == "torch" and not has_store:
-        raise ValueError("a job on several hosts needs MASTER_ADDR and MASTER_PORT; set them")
-    return FileAddressStore(
-        settings.meeting_dir or os.path.join(settings.cache_dir, "meetings"), identity
-    )
+def _choose_address_store(
+    launch: LaunchEnvironment, settings: Settings, identity: object
+) -> AddressStore:
+    if launch.launcher == "torch":
+        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise ValueError("a job on several hosts needs MASTER_ADDR and MASTER_PORT; set them")
+        if not settings.meeting_dir and importlib.util.find_spec("torch"):
+            return TorchAddressStore(launch.rank, identity, settings.startup_timeout)
+    folder = settings.meeting_dir or os.path.join(settings.cache_dir, "meetings")
+    return FileAddressStore(folder, identity)
 
 
-def _join_by_mpi(
-    launch: LaunchEnvironment, settings: Settings, site: EngineResources
+def _join_through_mpi(
+    launch: LaunchEnvironment, settings: Settings, engine: EngineResources
 ) -> context.Context:
     if not importlib.util.find_spec("mpi4py"):
         raise ImportError("joining ranks through MPI needs mpi4py; run pip install mpi4py")
-    from spanmem.launch.rendezvous.mpi import MpiRendezvous
+    from spanmem.launch.rendezvous.mpi import MpiRendezvous, close_before_finalize
 
-    with contextlib.closing(MpiRendezvous(launch.rank, launch.size, settings)) as meeting:
-        ctx = join_job(meeting, settings, replace(site, transports=meeting.transports))
-        meeting.look_after(ctx)
+    with contextlib.closing(MpiRendezvous(launch.rank, launch.size, settings)) as rendezvous:
+        ctx = join_job(rendezvous, settings, replace(engine, transports=rendezvous.transports))
+        close_before_finalize(ctx)
     return ctx
 
 
 @atexit.register
-def _leave(owner: int = os.getpid()) -> None:
-    """A script that never closes its context has not died. An uncaught exception is passed on."""
-    if os.getpid() != owner:
+def _leave_at_exit(owner_pid: int = os.getpid()) -> None:
+    """Close a context that the script left open, so that other ranks do not take it for dead.
+
+    An uncaught exception fails the job on those ranks. A forked child does nothing here.
+    """
+    if os.getpid() != owner_pid:
         return
     if ctx := context.running():
         ctx.__exit__(None, getattr(sys, "last_value", None), None)

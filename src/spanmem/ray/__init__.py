@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from spanmem.launch import driver as _driver
 from spanmem.launch import session as _session
-from spanmem.ray._launcher import RayLauncherFactory as _RayCrews
+from spanmem.ray._launcher import RayLauncherFactory as _RayLauncherFactory
 
 __all__ = ["Session", "run"]
 
@@ -20,7 +21,8 @@ class Session(_session.Session):
     """
 
     def __init__(self, *, actor_options: Mapping[str, Any] | None = None, **settings: Any) -> None:
-        self._open(_RayCrews(actor_options), settings)
+        self._driver = _driver.SessionDriver()
+        self._driver.start(_RayLauncherFactory(actor_options), settings)
 
 
 def run(
@@ -35,5 +37,5 @@ def run(
 
     It fails and retries as `spanmem.run` does, and takes the settings of `Session`.
     """
-    call = _session.pickle_call(job, args, kwargs)
-    return _session.run_with_retries(_RayCrews(actor_options), call, settings, retries)
+    call = _driver.pickle_call(job, args, kwargs)
+    return _driver.run_with_retries(_RayLauncherFactory(actor_options), call, settings, retries)

@@ -1,4 +1,4 @@
-"""Starts a session's ranks as actors, and asks them questions."""
+"""Runs a session's ranks as Ray actors."""
 
 import contextlib
 import math
@@ -17,100 +17,135 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from spanmem.comm.transports.protocol import DIED
 from spanmem.config import Settings
 from spanmem.errors import DeviceUnusable
-from spanmem.launch.launchers.remote import HostedRank, RemoteLauncher
+from spanmem.launch.launchers.remote import RemoteLauncher
+from spanmem.launch.ranks.hosted import HostedRank, RemoteMethod
 from spanmem.launch.ranks.server import make_dedicated_runtime
 from spanmem.launch.rendezvous.bootstrap import EngineResources
 
-_Node = dict[str, Any]
-_LOSS_SECONDS = 60.0
+_NodeInfo = dict[str, Any]
+"""An item of ``ray.nodes()``."""
+_ActorOptions = dict[str, Any]
+_DEAD_NODE_SECONDS = 60.0
 
 
 class SpanmemRank:
-    """The actor, by the name that Ray shows."""
+    """The actor that hosts one rank. Ray shows this name in its logs and its dashboard."""
 
-    _lodger: HostedRank | None = None
+    _rank: HostedRank | None = None
 
-    async def answer(self, question: str, argument: Any) -> Any:
-        if self._lodger is None:
-            os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")  # jobs have a thread
-            site = EngineResources(
+    async def handle(self, method: RemoteMethod, argument: Any) -> Any:
+        if self._rank is None:
+            # Ray would warn of blocking calls in an async actor, but jobs have their own thread.
+            os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
+            engine = EngineResources(
                 address=ray.util.get_node_ip_address(), make_runtime=make_dedicated_runtime
             )
-            self._lodger = HostedRank(site, guest=False)
-        return await self._lodger.answer(question, argument)
+            self._rank = HostedRank(engine, shares_process=False)
+        return await self._rank.handle(method, argument)
 
 
 class RayLauncherFactory:
-    """Actors ask for GPUs but no CPUs, so that they start on a cluster that is busy with tasks."""
+    """A `LauncherFactory` that starts an actor for each rank.
 
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
-        self._options, self._again = dict(options or {}), False
+    Actors ask for GPUs but no CPUs, so that they start on a cluster that is busy with tasks.
+    """
 
-    def __call__(self, chosen: dict[str, Any]) -> RemoteLauncher:
-        settings = Settings(**chosen)
+    def __init__(self, actor_options: Mapping[str, Any] | None) -> None:
+        self._actor_options = dict(actor_options or {})
+        self._is_retry = False
+
+    def __call__(self, chosen_settings: dict[str, Any]) -> RemoteLauncher:
+        settings = Settings(**chosen_settings)
         if not ray.is_initialized():
             ray.init()
-        nodes = (
-            _answering(min(_LOSS_SECONDS, settings.startup_timeout)) if self._again else _alive()
-        )
-        self._again = True
-        gpus = int(sum(node["Resources"].get("GPU", 0) for node in nodes))
-        gpus = 0 if settings.device == "cpu" else gpus
-        if settings.device == "cuda" and not gpus:
-            raise DeviceUnusable("the Ray cluster has no GPU; add one, or choose device='cpu'")
-        ranks = settings.ranks
-        places = _on_gpus(ranks or gpus, gpus) if gpus else _on_nodes(ranks, nodes)
-        kind = ray.remote(SpanmemRank)
-        actors = [kind.options(**{"num_cpus": 0} | p | self._options).remote() for p in places]
+        nodes = self._usable_nodes(settings)
+        gpus = _count_gpus(settings, nodes)
+        if gpus:
+            placements = _spread_over_gpus(settings.ranks or gpus, gpus)
+        else:
+            placements = _spread_over_nodes(settings.ranks, nodes)
 
-        async def ask(rank: int, question: str, argument: Any) -> Any:
+        actor_class = ray.remote(SpanmemRank)
+        actors = []
+        for placement in placements:
+            options = {"num_cpus": 0} | placement | self._actor_options
+            actors.append(actor_class.options(**options).remote())
+
+        async def call(rank: int, method: RemoteMethod, argument: Any) -> Any:
             if not ray.is_initialized():
                 raise ConnectionError("is out of reach, since Ray was shut down")
             try:
-                return await actors[rank].answer.remote(question, argument)
+                return await actors[rank].handle.remote(method, argument)
             except ActorUnschedulableError as error:
                 raise ConnectionError(f"could not be placed ({error})") from None
             except RayActorError:
                 raise ConnectionError(DIED) from None
 
-        def release() -> None:
-            for actor in actors if ray.is_initialized() else ():
-                ray.kill(actor)
+        def kill_actors() -> None:
+            if ray.is_initialized():
+                for actor in actors:
+                    ray.kill(actor)
 
-        chosen = chosen | {"device": "cuda" if gpus else "cpu"}
-        return RemoteLauncher(["its Ray actor"] * len(actors), ask, chosen, release)
+        chosen_settings = chosen_settings | {"device": "cuda" if gpus else "cpu"}
+        return RemoteLauncher(["its Ray actor"] * len(actors), call, chosen_settings, kill_actors)
+
+    def _usable_nodes(self, settings: Settings) -> list[_NodeInfo]:
+        if self._is_retry:
+            return _responsive_nodes(min(_DEAD_NODE_SECONDS, settings.startup_timeout))
+        self._is_retry = True
+        return _live_nodes()
 
 
-def _on_gpus(ranks: int, gpus: int) -> list[dict[str, Any]]:
-    share = math.floor(1e4 / math.ceil(ranks / gpus)) / 1e4  # Ray counts in ten-thousandths
-    return [{"num_gpus": share, "scheduling_strategy": "SPREAD"}] * ranks
+def _count_gpus(settings: Settings, nodes: list[_NodeInfo]) -> int:
+    """Return how many of the cluster's GPUs the ranks may use."""
+    if settings.device == "cpu":
+        return 0
+    gpus = int(sum(node["Resources"].get("GPU", 0) for node in nodes))
+    if settings.device == "cuda" and not gpus:
+        raise DeviceUnusable("the Ray cluster has no GPU; add one, or choose device='cpu'")
+    return gpus
 
 
-def _on_nodes(ranks: int | None, nodes: list[_Node]) -> list[dict[str, Any]]:
-    """Each node gets a run of ranks. A head that offers no CPU gets none."""
+def _spread_over_gpus(ranks: int, gpus: int) -> list[_ActorOptions]:
+    ranks_on_gpu = math.ceil(ranks / gpus)
+    fraction = math.floor(1e4 / ranks_on_gpu) / 1e4  # Ray counts in ten-thousandths
+    return [{"num_gpus": fraction, "scheduling_strategy": "SPREAD"}] * ranks
+
+
+def _spread_over_nodes(ranks: int | None, nodes: list[_NodeInfo]) -> list[_ActorOptions]:
+    """Give each node a run of consecutive ranks. A head node that offers no CPU gets none."""
     nodes = [node for node in nodes if node["Resources"].get("CPU")] or nodes
     count = ranks or len(nodes)
-    return [_on(nodes[rank * len(nodes) // count]) for rank in range(count)]
+    return [_on_node(nodes[rank * len(nodes) // count]) for rank in range(count)]
 
 
-def _on(node: _Node) -> dict[str, Any]:
+def _on_node(node: _NodeInfo) -> _ActorOptions:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)}
 
 
-def _alive() -> list[_Node]:
-    return sorted((n for n in ray.nodes() if n["Alive"]), key=lambda n: n["NodeManagerAddress"])
+def _live_nodes() -> list[_NodeInfo]:
+    """Return the nodes that Ray believes to be alive, in order of address."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    return sorted(nodes, key=lambda node: node["NodeManagerAddress"])
 
 
-def _answering(patience: float) -> list[_Node]:
-    """Ray takes a while to notice a dead node, and until then sends actors to it."""
-    deadline, probe = time.monotonic() + patience, ray.remote(num_cpus=0)(lambda: None)
-    asked = {node["NodeID"]: probe.options(**_on(node)).remote() for node in _alive()}
+def _responsive_nodes(timeout: float) -> list[_NodeInfo]:
+    """Return the live nodes that run an empty task in time, or all of them if none does.
 
-    def has_answered(node: _Node) -> bool:
+    Ray takes a while to notice a dead node, and until then it sends actors there.
+    """
+    deadline = time.monotonic() + timeout
+    probe = ray.remote(num_cpus=0)(lambda: None)
+    probes = {node["NodeID"]: probe.options(**_on_node(node)).remote() for node in _live_nodes()}
+
+    def has_responded(node: _NodeInfo) -> bool:
+        if node["NodeID"] not in probes:  # it has joined since
+            return True
         with contextlib.suppress(RayError):
-            return node["NodeID"] not in asked or not ray.get(asked[node["NodeID"]], timeout=0)
+            ray.get(probes[node["NodeID"]], timeout=0)
+            return True
         return False
 
-    while not all(map(has_answered, _alive())) and time.monotonic() < deadline:
+    while not all(map(has_responded, _live_nodes())) and time.monotonic() < deadline:
         time.sleep(0.2)
-    return list(filter(has_answered, _alive())) or _alive()
+    return list(filter(has_responded, _live_nodes())) or _live_nodes()

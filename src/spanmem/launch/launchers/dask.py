@@ -1,4 +1,4 @@
-"""A session's ranks on the workers of a Dask cluster."""
+"""Runs a session's ranks on the workers of a Dask cluster, one on each."""
 
 import asyncio
 import contextlib
@@ -15,18 +15,20 @@ from spanmem.comm.transports.protocol import DIED
 from spanmem.config import MEMORY_SETTINGS, Settings
 from spanmem.launch.launchers.remote import RemoteLauncher
 from spanmem.launch.ranks.dask_extension import HANDLER, start_hosted_rank
+from spanmem.launch.ranks.hosted import RemoteMethod
 
 _RESTART_SECONDS = 30.0
 _POLL_SECONDS = 0.1
+_LEAVING_STATUSES = ("closing", "closing_gracefully", "closed")
 
 
 class DaskLauncherFactory:
-    """Makes a crew for each attempt at a job, without the workers that earlier ones lost.
+    """A `LauncherFactory` for a Dask cluster. A retry leaves out the workers that were lost.
 
-    Everything goes through the scheduler, which may be all that the client can reach.
+    Every call goes through the scheduler, which may be all that the client can reach.
     """
 
-    def __init__(self, client: Any, given: dict[str, Any]) -> None:
+    def __init__(self, client: Any, given_settings: dict[str, Any]) -> None:
         if not isinstance(client, Client):
             raise TypeError(f"client must be a distributed.Client, not {client!r}")
         if client.asynchronous:
@@ -35,84 +37,106 @@ class DaskLauncherFactory:
                 "thread other than its event loop's"
             )
         self._client: Any = client
-        self._insisted = {name: given[name] for name in MEMORY_SETTINGS if given.get(name)}
-        self._last: tuple[RemoteLauncher, list[str]] | None = None
-        self._shunned: dict[str, float | None] = {}
-        """Lost workers, and their last heartbeats. One is taken again once it has sent another."""
+        self._explicit_settings = {
+            name: given_settings[name] for name in MEMORY_SETTINGS if given_settings.get(name)
+        }
+        self._previous_launcher: RemoteLauncher | None = None
+        self._previous_workers: list[str] = []
+        self._lost_workers: dict[str, float | None] = {}
+        """Each lost worker's last heartbeat. A worker is used again once it has sent another."""
 
-    def __call__(self, chosen: dict[str, Any]) -> RemoteLauncher:
-        workers, session = self._choose_workers(Settings(**chosen)), secrets.token_hex(8)
-        lodgings: dict[int, asyncio.Future[None]] = {}
+    def __call__(self, chosen_settings: dict[str, Any]) -> RemoteLauncher:
+        workers = self._choose_workers(Settings(**chosen_settings))
+        session_id = secrets.token_hex(8)
+        startups: dict[int, asyncio.Future[None]] = {}
 
-        async def ask(rank: int, question: str, argument: Any) -> Any:
-            if rank not in lodgings:
-                lodgings[rank] = asyncio.ensure_future(self._lodge(workers[rank], session))
-            await asyncio.shield(lodgings[rank])
-            argument = to_serialize(argument) if isinstance(argument, bytes) else argument
-            message = {"op": HANDLER, "session": session, "question": question}
-            return await self._relay(workers[rank], message | {"argument": argument})
+        async def call(rank: int, method: RemoteMethod, argument: Any) -> Any:
+            if rank not in startups:  # the first call starts the rank
+                startups[rank] = asyncio.ensure_future(self._start_rank(workers[rank], session_id))
+            await asyncio.shield(startups[rank])
+            request = {
+                "op": HANDLER,
+                "session_id": session_id,
+                "method": method,
+                "argument": to_serialize(argument) if isinstance(argument, bytes) else argument,
+            }
+            return await self._call_through_scheduler(workers[rank], request)
 
-        crew = RemoteLauncher([f"the Dask worker {address}" for address in workers], ask, chosen)
-        self._last = crew, workers
-        return crew
+        locations = [f"the Dask worker {address}" for address in workers]
+        launcher = RemoteLauncher(locations, call, chosen_settings)
+        self._previous_launcher = launcher
+        self._previous_workers = workers
+        return launcher
 
     def _choose_workers(self, settings: Settings) -> list[str]:
-        """By host and then by name. After a loss, a nanny is given time to start another."""
-        least = wanted = settings.ranks or 1
-        if self._last:
-            crew, before = self._last
-            self._shunned |= dict.fromkeys(before[rank] for rank in crew.lost)
-            wanted = len(before)
+        """Return each rank's worker. After a loss, this gives a nanny time to start another."""
+        required = settings.ranks or 1
+        wanted = required
+        if self._previous_launcher:
+            for rank in list(self._previous_launcher.lost_ranks):
+                self._lost_workers[self._previous_workers[rank]] = None
+            wanted = len(self._previous_workers)
+
         deadline = time.monotonic() + min(_RESTART_SECONDS, settings.startup_timeout)
-        while len(workers := self._workers()) < wanted and time.monotonic() < deadline:
+        workers = self._usable_workers()
+        while len(workers) < wanted and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        if len(workers) < least:
+            workers = self._usable_workers()
+        if len(workers) < required:
             raise ValueError(
-                f"the job needs {least} of the Dask cluster's workers, one for each rank, and "
+                f"the job needs {required} of the Dask cluster's workers, one for each rank, and "
                 f"there are {len(workers)}; start more, or ask for fewer ranks"
             )
         return workers[: settings.ranks]
 
-    def _workers(self) -> list[str]:
+    def _usable_workers(self) -> list[str]:
+        """Return the workers that are neither lost nor closing, by host and then by name."""
         if self._client.status != "running":
             raise RuntimeError(f"the Dask client is {self._client.status}; connect a new one")
-        found = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
+        known = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
 
-        def order(address: str) -> tuple[str, int, str]:
-            name = str(found[address]["name"])
-            return get_address_host(address), len(name), name
-
-        for address, last in list(self._shunned.items()):
-            if address not in found or last not in (None, found[address]["last_seen"]):
-                del self._shunned[address]
+        for address, last_seen in list(self._lost_workers.items()):
+            if address not in known or last_seen not in (None, known[address]["last_seen"]):
+                del self._lost_workers[address]
             else:
-                self._shunned[address] = found[address]["last_seen"]
-        leaving = ("closing", "closing_gracefully", "closed")
-        staying = (address for address, about in found.items() if about["status"] not in leaving)
-        return sorted(set(staying) - self._shunned.keys(), key=order)
+                self._lost_workers[address] = known[address]["last_seen"]
 
-    async def _lodge(self, worker: str, session: str) -> None:
-        arguments = start_hosted_rank, session, self._client.id, self._insisted
-        answers = await self._on_clients_loop(
-            lambda: self._client.run(*arguments, workers=[worker], on_error="return")
-        )
-        if isinstance(error := answers[worker], Exception):
-            raise ConnectionError(DIED if isinstance(error, OSError) else f"raised {error!r}")
+        def sort_key(address: str) -> tuple[str, int, str]:
+            name = str(known[address]["name"])
+            return get_address_host(address), len(name), name  # so that "2" comes before "10"
 
-    async def _relay(self, worker: str, message: dict[str, Any]) -> Any:
-        def broadcast() -> Any:
-            return self._client.scheduler.broadcast(
-                msg=message, workers=[worker], on_error="return_pickle"
+        staying = {address for address in known if known[address]["status"] not in _LEAVING_STATUSES}
+        return sorted(staying - self._lost_workers.keys(), key=sort_key)
+
+    async def _start_rank(self, worker: str, session_id: str) -> None:
+        def run_on_worker() -> Any:
+            arguments = session_id, self._client.id, self._explicit_settings
+            return self._client.run(
+                start_hosted_rank, *arguments, workers=[worker], on_error="return"
             )
 
-        answer = (await self._on_clients_loop(broadcast))[worker]
-        if isinstance(answer, bytes):
-            raise ConnectionError(DIED)
-        if answer["status"] != "OK":
-            raise ConnectionError("was stopped")
-        return answer["answer"]
+        replies = await self._run_on_client_loop(run_on_worker)
+        error = replies[worker]
+        if isinstance(error, Exception):
+            raise ConnectionError(DIED if isinstance(error, OSError) else f"raised {error!r}")
 
-    async def _on_clients_loop(self, start: Callable[[], Any]) -> Any:
+    async def _call_through_scheduler(self, worker: str, request: dict[str, Any]) -> Any:
+        def broadcast() -> Any:
+            return self._client.scheduler.broadcast(
+                msg=request, workers=[worker], on_error="return_pickle"
+            )
+
+        replies = await self._run_on_client_loop(broadcast)
+        reply = replies[worker]
+        if isinstance(reply, bytes):  # a pickled error: the scheduler could not reach the worker
+            raise ConnectionError(DIED)
+        if reply["status"] != "OK":
+            raise ConnectionError("was stopped")
+        return reply["messages"]
+
+    async def _run_on_client_loop(self, start: Callable[[], Any]) -> Any:
+        """Call ``start`` on the client's event loop, and await what it returns there."""
+
         async def run() -> Any:
             return await start()
 

@@ -1,4 +1,4 @@
-"""A session's ranks as processes on this host, and the lines to them."""
+"""Runs a session's ranks as child processes on this host."""
 
 import contextlib
 import os
@@ -18,73 +18,74 @@ from spanmem.comm.transports.protocol import DIED
 from spanmem.comm.transports.sockets import raise_descriptor_limit
 from spanmem.config import Settings
 from spanmem.device import early_context, host
-from spanmem.launch.launchers.interface import EXIT_SECONDS, RankLoss, describe_exit_code
-from spanmem.launch.ranks.messages import StartRank
+from spanmem.launch.launchers.interface import RankLoss, describe_exit_code
+from spanmem.launch.ranks.messages import EXIT_SECONDS, StartRank
 from spanmem.launch.topology.placement import RankPlacement, place_ranks
 
-# The caller's path comes first, so that ranks import what it does, spanmem included. Importing
-# makes no garbage to speak of.
-_BOOT = """import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]
+# The child takes the caller's path, so that it imports what the caller does, spanmem included. The
+# garbage collector is off meanwhile, since importing makes no garbage to speak of.
+_CHILD_PROGRAM = """import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]
 {prelude}
-from spanmem.launch.ranks.child_process import main; main(int(sys.argv[1]), float(sys.argv[2]), {ahead})"""
-_DYING_SECONDS = 5  # its line closes first, and a busy GPU takes seconds to let a process go
+from spanmem.launch.ranks.child_process import main
+main(int(sys.argv[1]), float(sys.argv[2]), {preimport})"""
+
+# A dying rank's socket closes first, and a busy GPU takes seconds to let the process go.
+_DYING_SECONDS = 5
 
 
 class LocalLauncher:
-    """A `Crew`. Each rank leads its own process group, so Ctrl-C reaches only the caller, and
-    stopping a rank stops what it started. A rank ends itself when its line to the caller closes.
+    """A `Launcher` of child processes, with a socket to each.
+
+    Each rank leads its own process group, so Ctrl-C reaches only the caller, and stopping a rank
+    stops what it started. A rank ends itself when its socket to the caller closes.
     """
 
     def __init__(
-        self, chosen: dict[str, Any], *, abrupt: bool = False, ahead: Sequence[str] = ()
+        self,
+        chosen_settings: dict[str, Any],
+        *,
+        always_kill: bool = False,
+        preimport: Sequence[str] = (),
     ) -> None:
-        """The processes import the runtime and the modules ``ahead``, and then wait for `start`.
+        """Start the processes, which import spanmem and ``preimport``, and then wait for `start`.
 
-        Those that run no user's code may be ``abrupt``: they are killed, which is faster than
-        Python's own ending.
+        ``always_kill`` suits ranks that run no user's code: killing is faster than Python's exit.
         """
-        self._abrupt = abrupt
-        settings = self._settings = Settings(**chosen)
-        placements = self._placements = place_ranks(settings, settings.ranks)
-        self.size = len(placements)
-        self.news: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
+        self._always_kill = always_kill
+        self._settings = Settings(**chosen_settings)
+        self._placements = place_ranks(self._settings, self._settings.ranks)
+        self.size = len(self._placements)
+        self.events: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
+        self._owner_pid = os.getpid()
+        self._stopped = False
         self._children: list[subprocess.Popen[bytes]] = []
-        self._owner, self._stopped = os.getpid(), False
-        timeout = settings.heartbeat_timeout
-        raise_descriptor_limit(self.size)
-        lines: dict[int, socket.socket] = {}
-        try:
-            for placement in placements:
-                lines[placement.rank], theirs = socket.socketpair()
-                with theirs:
-                    self._children.append(_spawn(placement, theirs.fileno(), timeout, ahead))
-        except BaseException:
-            self._kill()
-            for line in lines.values():
-                line.close()
-            raise
-        self._board = SocketMultiplexer(lines, timeout)
-        self._board.heartbeats.watching = False
-        self._board.start(lambda rank, m: self.news.put((rank, pickle.loads(m))), self._on_loss)
+
+        sockets = self._spawn_children(preimport)
+        self._multiplexer = SocketMultiplexer(sockets, self._settings.heartbeat_timeout)
+        self._multiplexer.heartbeats.watching = False
+        self._multiplexer.start(self._on_message, self._on_loss)
 
     def start(self) -> Self:
-        secret, settings, placements = new_secret(), self._settings, self._placements
+        """Send each process its `StartRank`."""
+        secret = new_secret()
         # Given "auto", each rank would choose again, and say again that there is no GPU.
-        settled = vars(settings) | {"device": "cuda" if placements[0].cards else "cpu"}
-        for each in placements:
-            self.tell(each.rank, StartRank(each.rank, self.size, secret, settled, each.budgets))
+        device = "cuda" if self._placements[0].cards else "cpu"
+        settings = vars(self._settings) | {"device": device}
+        for placement in self._placements:
+            message = StartRank(placement.rank, self.size, secret, settings, placement.budgets)
+            self.send(placement.rank, message)
         return self
 
     def import_path(self) -> list[str]:
-        return _import_path()
+        return _absolute_import_path()
 
-    def watch(self, timeout: float) -> None:
-        self._board.heartbeats.watch(timeout)
+    def watch_heartbeats(self, timeout: float) -> None:
+        self._multiplexer.heartbeats.watch(timeout)
 
-    def tell(self, rank: int, order: object) -> None:
-        self._board.send(rank, pickle.dumps(order, pickle.HIGHEST_PROTOCOL))
+    def send(self, rank: int, message: object) -> None:
+        self._multiplexer.send(rank, pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
-    def explain(self, rank: int, loss: RankLoss) -> str:
+    def describe_loss(self, rank: int, loss: RankLoss) -> str:
         try:
             code = self._children[rank].wait(_DYING_SECONDS if loss.reason == DIED else 0)
         except subprocess.TimeoutExpired:
@@ -93,47 +94,74 @@ class LocalLauncher:
         return describe_exit_code(code) + hint
 
     def stop(self, *, gently: bool) -> None:
-        if os.getpid() != self._owner or self._stopped:
+        if os.getpid() != self._owner_pid or self._stopped:
             return
         try:
-            if gently and not self._abrupt:
-                for rank in range(len(self._children)):
-                    self.tell(rank, None)
-                deadline = time.monotonic() + EXIT_SECONDS
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    for child in self._children:
-                        child.wait(max(deadline - time.monotonic(), 0))
+            if gently and not self._always_kill:
+                self._ask_children_to_exit()
         finally:
-            self._kill()
-            self._board.close()
+            self._kill_children()
+            self._multiplexer.close()
             self._stopped = True
 
-    def _kill(self) -> None:
+    def _spawn_children(self, preimport: Sequence[str]) -> dict[int, socket.socket]:
+        """Start a process for each placement, and return our end of each rank's socket."""
+        raise_descriptor_limit(self.size)
+        timeout = self._settings.heartbeat_timeout
+        sockets: dict[int, socket.socket] = {}
+        try:
+            for placement in self._placements:
+                ours, theirs = socket.socketpair()
+                sockets[placement.rank] = ours
+                with theirs:
+                    self._children.append(_spawn(placement, theirs.fileno(), timeout, preimport))
+        except BaseException:
+            self._kill_children()
+            for ours in sockets.values():
+                ours.close()
+            raise
+        return sockets
+
+    def _ask_children_to_exit(self) -> None:
+        for rank in range(len(self._children)):
+            self.send(rank, None)
+        deadline = time.monotonic() + EXIT_SECONDS
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for child in self._children:
+                child.wait(max(deadline - time.monotonic(), 0))
+
+    def _kill_children(self) -> None:
         for child in self._children:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
         for child in self._children:
             child.wait()
 
+    def _on_message(self, rank: int, pickled: bytes) -> None:
+        self.events.put((rank, pickle.loads(pickled)))
+
     def _on_loss(self, rank: int, reason: str) -> None:
-        self.news.put((rank, RankLoss(reason)))
+        self.events.put((rank, RankLoss(reason)))
 
 
-def _import_path() -> list[str]:
+def _absolute_import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
 def _spawn(
-    placement: RankPlacement, descriptor: int, timeout: float, ahead: Sequence[str]
+    placement: RankPlacement, descriptor: int, heartbeat_timeout: float, preimport: Sequence[str]
 ) -> subprocess.Popen[bytes]:
-    environment, prelude = dict(os.environ), ""
+    environment = dict(os.environ)
+    prelude = ""
     if placement.cards:
+        # Bind the rank to the CPUs near its GPU, and make its CUDA context during the imports.
         cpus = sorted(host.cpus_near(placement.cards[0].cpus))
         prelude = f"import os; os.sched_setaffinity(0, {cpus}){early_context.IN_THE_BACKGROUND}"
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in placement.cards)
-    boot = _BOOT.format(prelude=prelude, ahead=list(ahead))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.uuid for device in placement.cards)
+    program = _CHILD_PROGRAM.format(prelude=prelude, preimport=list(preimport))
+    arguments = [str(descriptor), str(heartbeat_timeout), *_absolute_import_path()]
     return subprocess.Popen(
-        [sys.executable, "-c", boot, str(descriptor), str(timeout), *_import_path()],
+        [sys.executable, "-c", program, *arguments],
         env=environment,
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor],

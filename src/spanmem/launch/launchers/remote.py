@@ -1,11 +1,10 @@
-"""Ranks in processes that another engine keeps, and that we can only put questions to."""
+"""Runs a session's ranks in processes that Dask or Ray owns, and that only take remote calls."""
 
 import asyncio
 import contextlib
 import os
 import pickle
 import queue
-import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -13,168 +12,135 @@ from spanmem.comm.transports.authentication import new_secret
 from spanmem.comm.transports.heartbeat import HeartbeatMonitor
 from spanmem.comm.transports.protocol import DIED
 from spanmem.config import Settings
-from spanmem.launch.launchers.interface import EXIT_SECONDS, RankLoss
-from spanmem.launch.ranks.messages import StartRank
-from spanmem.launch.ranks.server import RankServer
-from spanmem.launch.rendezvous.bootstrap import EngineResources
+from spanmem.launch.launchers.interface import RankLoss
+from spanmem.launch.ranks.hosted import RemoteMethod
+from spanmem.launch.ranks.messages import EXIT_SECONDS, StartRank
+from spanmem.threads import start_thread
 
-_LISTEN_SECONDS = 2.0
-
-Ask = Callable[[int, str, Any], Awaitable[Any]]
-"""Has a rank's `HostedRank` answer. Raises if the rank is gone, with the reason as its message."""
-
-
-class HostedRank:
-    """A rank on a thread of its own. Make it on the event loop that will call `answer`."""
-
-    def __init__(self, site: EngineResources, *, guest: bool) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Queue[bytes | None]()
-        self._rank = RankServer(self._post, site, guest=guest)
-        self._thread = threading.Thread(target=self._rank.serve, name="rank", daemon=True)
-        self._thread.start()
-
-    async def answer(self, question: str, argument: Any) -> Any:
-        if question == "tell":
-            self._rank.orders.put(argument)
-        elif question == "listen":
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LISTEN_SECONDS):
-                    first = await self._news.get()
-                more = (self._news.get_nowait() for _ in range(self._news.qsize()))
-                return [news for news in (first, *more) if news]
-            return []
-        elif question == "stop":
-            await self.stop(gently=argument)
-        return None
-
-    async def stop(self, *, gently: bool = False) -> None:
-        ended = asyncio.Event()
-        self._news.put_nowait(None)  # for whoever is listening
-
-        def end() -> None:
-            if gently:
-                self._rank.orders.put(pickle.dumps(None))
-                self._thread.join(EXIT_SECONDS / 2)
-            self._rank.stop()
-            self._call_soon(ended.set)
-
-        threading.Thread(target=end, name="spanmem-stop", daemon=True).start()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(ended.wait(), EXIT_SECONDS)
-
-    def _post(self, news: bytes) -> None:
-        self._call_soon(lambda: self._news.put_nowait(news))
-
-    def _call_soon(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(callback)
+RemoteCall = Callable[[int, RemoteMethod, Any], Awaitable[Any]]
+"""Calls `HostedRank.handle` on a rank. If that is gone, it raises an error that says why."""
 
 
 class RemoteLauncher:
-    """A `Crew` of `HostedRank`s. ``names`` say where each is. ``lost`` has the ranks that went.
+    """A `Launcher` of `HostedRank`s, which it polls from an event loop on a thread of its own.
 
-    ``release`` is called once they have been stopped.
+    ``locations`` say where each rank is, for messages. ``release`` is called once the ranks have
+    been stopped.
     """
 
     def __init__(
         self,
-        names: list[str],
-        ask: Ask,
-        chosen: dict[str, Any],
+        locations: list[str],
+        call: RemoteCall,
+        chosen_settings: dict[str, Any],
         release: Callable[[], None] = lambda: None,
     ) -> None:
-        self.size, self.lost = len(names), set[int]()
-        self.news: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
-        self._names, self._ask, self._release, self._owner = names, ask, release, os.getpid()
-        self._pulse = HeartbeatMonitor(range(self.size), Settings(**chosen).heartbeat_timeout)
-        self._pulse.watching = False
-        self._orders = [asyncio.Queue[bytes]() for _ in names]
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._pinged: set[int] = set()
+        self.size = len(locations)
+        self.events: queue.SimpleQueue[tuple[int, object]] = queue.SimpleQueue()
+        self.lost_ranks: set[int] = set()
+        self._locations = locations
+        self._call = call
+        self._release = release
+        self._owner_pid = os.getpid()
+
+        timeout = Settings(**chosen_settings).heartbeat_timeout
+        self._heartbeats = HeartbeatMonitor(range(self.size), timeout)
+        self._heartbeats.watching = False
+        self._pings_in_flight: set[int] = set()
+
         self._loop = asyncio.new_event_loop()
-        self._stopping: asyncio.Future[bool] = self._loop.create_future()
-        self._thread = threading.Thread(target=self._run, name="spanmem-crew", daemon=True)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._outboxes = [asyncio.Queue[bytes]() for _ in locations]
+        self._stop_request: asyncio.Future[bool] = self._loop.create_future()
+        """Its result is the ``gently`` of `stop`."""
+
         secret = new_secret()
         for rank in range(self.size):
-            self.tell(rank, StartRank(rank, self.size, secret, chosen))
-        self._thread.start()
+            self.send(rank, StartRank(rank, self.size, secret, chosen_settings))
+        self._thread = start_thread("launcher", self._run_loop)
 
     def import_path(self) -> list[str]:
         return []
 
-    def watch(self, timeout: float) -> None:
-        self._pulse.watch(timeout)
+    def watch_heartbeats(self, timeout: float) -> None:
+        self._heartbeats.watch(timeout)
 
-    def tell(self, rank: int, order: object) -> None:
-        data = pickle.dumps(order, pickle.HIGHEST_PROTOCOL)
-        with contextlib.suppress(RuntimeError):  # another thread has stopped the crew
-            self._loop.call_soon_threadsafe(self._orders[rank].put_nowait, data)
+    def send(self, rank: int, message: object) -> None:
+        pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with contextlib.suppress(RuntimeError):  # another thread has stopped the launcher
+            self._loop.call_soon_threadsafe(self._outboxes[rank].put_nowait, pickled)
 
-    def explain(self, rank: int, loss: RankLoss) -> str:
-        return f"{loss.reason}, on {self._names[rank]}"
+    def describe_loss(self, rank: int, loss: RankLoss) -> str:
+        return f"{loss.reason}, on {self._locations[rank]}"
 
     def stop(self, *, gently: bool) -> None:
-        if os.getpid() == self._owner:
+        if os.getpid() == self._owner_pid:
             try:
-                self._loop.call_soon_threadsafe(self._stopping.set_result, gently)
+                self._loop.call_soon_threadsafe(self._stop_request.set_result, gently)
                 self._thread.join()
             finally:
                 self._release()
 
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._keep())
+    # The rest runs on the launcher's thread.
 
-    async def _keep(self) -> None:
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._supervise())
+
+    async def _supervise(self) -> None:
         for rank in range(self.size):
-            self._begin(rank, self._keep_telling)
-            self._begin(rank, self._keep_listening)
-        while not self._stopping.done():
-            nap = min(self._pulse.seconds_to_next, 0.5)  # since `watch` may quicken the pulse
-            await asyncio.wait([self._stopping], timeout=nap)
-            self._pulse.beat(lambda rank: self._begin(rank, self._ping), self._lose)
+            self._start_task(rank, self._send_messages)
+            self._start_task(rank, self._poll_messages)
+        while not self._stop_request.done():
+            # Wake often, since `watch_heartbeats` may shorten the interval.
+            seconds = min(self._heartbeats.seconds_to_next, 0.5)
+            await asyncio.wait([self._stop_request], timeout=seconds)
+            self._heartbeats.beat(lambda rank: self._start_task(rank, self._ping), self._on_loss)
+
         for task in self._tasks:
             task.cancel()
-        stops = [self._begin(rank, self._stop) for rank in range(self.size)]
-        # A lost rank is asked too, in case it comes back, but is not waited for.
-        awaited = [task for rank, task in enumerate(stops) if rank not in self.lost]
+        # A lost rank is told to stop too, in case it comes back, but is not waited for.
+        stops = [self._start_task(rank, self._stop_rank) for rank in range(self.size)]
+        awaited = [task for rank, task in enumerate(stops) if rank not in self.lost_ranks]
         await asyncio.wait(awaited or stops, timeout=EXIT_SECONDS if awaited else 0.1)
 
-    def _begin(self, rank: int, work: Callable[[int], Awaitable[None]]) -> asyncio.Task[None]:
+    def _start_task(self, rank: int, work: Callable[[int], Awaitable[None]]) -> asyncio.Task[None]:
+        """Start ``work(rank)``. If it raises, the rank counts as lost."""
+
         async def guarded() -> None:
             try:
                 await work(rank)
             except Exception as error:
-                self._lose(rank, str(error) or DIED)
+                self._on_loss(rank, str(error) or DIED)
 
-        self._tasks.add(task := asyncio.create_task(guarded()))
+        task = asyncio.create_task(guarded())
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _keep_telling(self, rank: int) -> None:
+    async def _send_messages(self, rank: int) -> None:
         while True:
-            await self._ask(rank, "tell", await self._orders[rank].get())
+            await self._call(rank, "send", await self._outboxes[rank].get())
 
-    async def _keep_listening(self, rank: int) -> None:
+    async def _poll_messages(self, rank: int) -> None:
         while True:
-            for news in await self._ask(rank, "listen", None):
-                self.news.put((rank, pickle.loads(news)))
-            self._pulse.heard_from(rank)
+            for pickled in await self._call(rank, "poll", None):
+                self.events.put((rank, pickle.loads(pickled)))
+            self._heartbeats.heard_from(rank)
 
     async def _ping(self, rank: int) -> None:
-        """Apart from listening, which a large result may hold up."""
-        if rank not in self._pinged:
-            self._pinged.add(rank)
-            await self._ask(rank, "ping", None)
-            self._pulse.heard_from(rank)
-            self._pinged.remove(rank)
+        """Check that the rank is alive. A poll cannot serve, as a large result may hold it up."""
+        if rank not in self._pings_in_flight:
+            self._pings_in_flight.add(rank)
+            await self._call(rank, "ping", None)
+            self._heartbeats.heard_from(rank)
+            self._pings_in_flight.remove(rank)
 
-    async def _stop(self, rank: int) -> None:
-        await self._ask(rank, "stop", self._stopping.result())
+    async def _stop_rank(self, rank: int) -> None:
+        await self._call(rank, "stop", self._stop_request.result())
 
-    def _lose(self, rank: int, reason: str) -> None:
-        if rank not in self.lost:
-            self.lost.add(rank)
-            self._pulse.forget(rank)
-            self.news.put((rank, RankLoss(reason)))
+    def _on_loss(self, rank: int, reason: str) -> None:
+        if rank not in self.lost_ranks:
+            self.lost_ranks.add(rank)
+            self._heartbeats.forget(rank)
+            self.events.put((rank, RankLoss(reason)))

@@ -12,44 +12,53 @@ LONGEST_LINE = 1 << 20  # also the most that a pipe holds, so one read empties i
 
 @dataclass
 class OutputPipe:
+    """A pipe whose lines are copied to the descriptor ``target``, each after ``tag``."""
+
     source: IO[bytes]
     target: int
     tag: bytes = b""
-    rest: bytes = b""
-    error: OSError | None = None
+    partial_line: bytes = b""
+    write_error: OSError | None = None
 
-    def copy(self) -> bool:
-        """Pass on the whole lines that have come. False once the stream is of no more use."""
+    def copy_lines(self) -> bool:
+        """Pass on the whole lines that have come, and return whether to go on reading.
+
+        A rank's pipe is given up once its target fails. The launcher's own, with no tag, never is.
+        """
         data = os.read(self.source.fileno(), LONGEST_LINE)
-        *lines, self.rest = (self.rest + data).split(b"\n")
-        if self.rest and (not data or len(self.rest) >= LONGEST_LINE):
-            lines, self.rest = [*lines, self.rest], b""
-        self.write(lines)
-        return bool(data) and not (self.error and self.tag)
+        at_end = not data
+        *lines, self.partial_line = (self.partial_line + data).split(b"\n")
+        if self.partial_line and (at_end or len(self.partial_line) >= LONGEST_LINE):
+            lines.append(self.partial_line)
+            self.partial_line = b""
+        self.write_lines(lines)
+        return not at_end and not (self.write_error and self.tag)
 
-    def write(self, lines: list[bytes]) -> None:
+    def write_lines(self, lines: list[bytes]) -> None:
         data = b"".join(self.tag + line + b"\n" for line in lines)
         try:
             while data:
-                select.select([], [self.target], [])
+                select.select([], [self.target], [])  # the target may be non-blocking
                 with suppress(BlockingIOError):
-                    data = data[os.write(self.target, data) :]
+                    written = os.write(self.target, data)
+                    data = data[written:]
         except OSError as error:
-            self.error = error
+            self.write_error = error
 
 
-def relay_output(streams: list[OutputPipe]) -> None:
-    """Ends with the first stream, since a grandchild may hold the others open for ever."""
+def relay_output(pipes: list[OutputPipe]) -> None:
+    """Copy lines until the first pipe ends, since a grandchild may never close the others."""
     with selectors.DefaultSelector() as selector:
-        for stream in streams:
-            selector.register(stream.source, selectors.EVENT_READ, stream)
-        while not streams[0].source.closed:
+        for pipe in pipes:
+            selector.register(pipe.source, selectors.EVENT_READ, pipe)
+        while not pipes[0].source.closed:
             for key, _ in selector.select():
-                if not key.data.copy():
-                    selector.unregister(key.fileobj)
-                    key.data.source.close()  # after `| head`, the rank now meets a broken pipe
+                pipe = key.data
+                if not pipe.copy_lines():
+                    selector.unregister(pipe.source)
+                    pipe.source.close()  # after `| head`, the rank now meets a broken pipe
         for key, _ in selector.select(0):
-            key.data.copy()
-    for stream in streams:
-        if stream.rest:
-            stream.write([stream.rest])
+            key.data.copy_lines()
+    for pipe in pipes:
+        if pipe.partial_line:
+            pipe.write_lines([pipe.partial_line])

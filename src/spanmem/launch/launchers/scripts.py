@@ -1,11 +1,10 @@
-"""The processes of ``spanmem run``: starting, watching and stopping them."""
+"""Starts, watches and stops the processes of ``spanmem run``."""
 
 import os
 import queue
 import resource
 import signal
 import subprocess
-import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -17,109 +16,120 @@ from spanmem.device import libc
 from spanmem.device.numa import NumaBinding
 from spanmem.launch.launchers.interface import describe_exit_code
 from spanmem.launch.launchers.script_output import OutputPipe, relay_output
+from spanmem.threads import start_thread
 
 FAILURE_GRACE_SECONDS = 10.0
+"""How long the other ranks have to end after one has failed."""
 SIGNAL_GRACE_SECONDS = 3.0
+"""How long the ranks have to end after a signal has been passed on to them."""
+
+_STDOUT = 1
+_STDERR = 2
 
 
 @dataclass(frozen=True)
 class ScriptSpec:
+    """How to start one rank's process."""
+
     command: list[str]
     environment: dict[str, str]
     binding: NumaBinding
 
 
 class ScriptProcesses:
-    """Make it on the main thread, while there is no other. No rank is left after `close`."""
+    """The running ranks of ``spanmem run``. None is left after `close`.
 
-    def __init__(self, ranks: list[ScriptSpec], *, tag_output: bool, warn_unbound: bool) -> None:
+    Make it on the main thread while there is no other, since Python runs between fork and exec.
+    """
+
+    def __init__(self, specs: list[ScriptSpec], *, tag_output: bool, warn_unbound: bool) -> None:
         self._children: list[subprocess.Popen[bytes]] = []
-        self._running = set(range(len(ranks)))
+        self._running = set(range(len(specs)))
         self._exits: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN discards statuses
-        while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
-            os.set_inheritable(null, True)  # else a pipe would take a closed stream's number
-        os.close(null)
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * len(ranks), hard), hard))
+
+        _prepare_to_spawn(len(specs))
         try:
-            for number, rank in enumerate(ranks):
-                self._children.append(_spawn(number, rank, tag_output, warn_unbound))
+            for rank, spec in enumerate(specs):
+                self._children.append(_spawn(rank, spec, tag_output, warn_unbound))
         except BaseException:
-            self._kill()
+            self._kill_all()
             raise
+
         # Our own lines are relayed too, so that they split no other and never wait for a reader.
-        source, sink = os.pipe()
-        self._notices = os.fdopen(sink, "wb", buffering=0)
-        self._streams = streams = [OutputPipe(os.fdopen(source, "rb"), 2)]
-        for number, child in enumerate(self._children):
-            threading.Thread(target=self._watch, args=(number,), daemon=True).start()
-            pipes = enumerate((child.stdout, child.stderr), start=1)
-            streams += [
-                OutputPipe(pipe, target, b"[%d] " % number) for target, pipe in pipes if pipe
-            ]
-        self._relay = threading.Thread(target=relay_output, args=(streams,), daemon=True)
-        self._relay.start()
+        read_end, write_end = os.pipe()
+        self._notices = os.fdopen(write_end, "wb", buffering=0)
+        self._pipes = [OutputPipe(os.fdopen(read_end, "rb"), _STDERR)]
+        for rank, child in enumerate(self._children):
+            start_thread("wait", self._wait_for_exit, rank)
+            for source, target in ((child.stdout, _STDOUT), (child.stderr, _STDERR)):
+                if source:
+                    self._pipes.append(OutputPipe(source, target, tag=b"[%d] " % rank))
+        self._relay = start_thread("output", relay_output, self._pipes)
 
     def wait(self) -> int:
-        """The exit status of the first rank to fail, as a shell gives it, or else 0."""
+        """Wait for the ranks, and return the first failure's status as a shell gives it, or 0."""
         status = 0
         while self._running and not status:
             status = self._next_exit(None)
-        self._allow(FAILURE_GRACE_SECONDS)
-        self.close(patience=None)
-        for error in (stream.error for stream in self._streams):
+        self._allow_time_to_exit(FAILURE_GRACE_SECONDS)
+        self.close(flush_timeout=None)
+        for pipe in self._pipes:
+            error = pipe.write_error
             if error and not isinstance(error, BrokenPipeError):
                 with suppress(OSError):
-                    os.write(2, f"spanmem: some output is lost: {error.strerror}\n".encode())
+                    os.write(_STDERR, f"spanmem: some output is lost: {error.strerror}\n".encode())
                 return status or 1
         return status
 
-    def pass_on(self, number: int) -> None:
+    def forward_signal(self, number: int) -> None:
         """Send the ranks a signal, and give them a moment to end."""
         for rank in self._running:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._children[rank].pid, number)
-        self._allow(SIGNAL_GRACE_SECONDS, quietly=True)
+        self._allow_time_to_exit(SIGNAL_GRACE_SECONDS, quietly=True)
 
-    def close(self, patience: float | None = 1.0) -> None:
-        """``patience`` is how many seconds the reader of our output has to take the rest."""
-        self._kill()
+    def close(self, flush_timeout: float | None = 1.0) -> None:
+        """Kill the ranks. The reader of our output has ``flush_timeout`` s to take the rest."""
+        self._kill_all()
         self._notices.close()
-        self._relay.join(patience)
+        self._relay.join(flush_timeout)
 
-    def _watch(self, rank: int) -> None:
+    def _wait_for_exit(self, rank: int) -> None:
         with suppress(ChildProcessError):
-            # WNOWAIT keeps the id from being used again before `_kill` has sent to its group.
-            end = os.waitid(os.P_PID, self._children[rank].pid, os.WEXITED | os.WNOWAIT)
-            assert end is not None
-            self._exits.put((rank, end.si_status * (1 if end.si_code == os.CLD_EXITED else -1)))
+            # WNOWAIT keeps the id from being used again before `_kill_all` has sent to its group.
+            ending = os.waitid(os.P_PID, self._children[rank].pid, os.WEXITED | os.WNOWAIT)
+            assert ending is not None
+            code = ending.si_status if ending.si_code == os.CLD_EXITED else -ending.si_status
+            self._exits.put((rank, code))
 
     def _next_exit(self, timeout: float | None, quietly: bool = False) -> int:
+        """Wait for a rank to end, and return its status as a shell gives it."""
         rank, code = self._exits.get(timeout=timeout)
         self._running.discard(rank)
         if code and not quietly:
-            self._say(f"rank {rank} {describe_exit_code(code)}")
+            self._notify(f"rank {rank} {describe_exit_code(code)}")
         return code if code >= 0 else 128 - code
 
-    def _allow(self, seconds: float, quietly: bool = False) -> None:
+    def _allow_time_to_exit(self, seconds: float, quietly: bool = False) -> None:
+        """Wait a while for the ranks to end, and name those that `close` will have to kill."""
         deadline = time.monotonic() + seconds
         with suppress(queue.Empty):
             while self._running:
                 self._next_exit(max(deadline - time.monotonic(), 0), quietly)
         while self._running:
-            self._say(f"killing rank {self._running.pop()}, still there after {seconds:g} s")
+            self._notify(f"killing rank {self._running.pop()}, still there after {seconds:g} s")
 
-    def _say(self, text: str) -> None:
+    def _notify(self, text: str) -> None:
         self._notices.write(f"spanmem: {text}\n".encode())
 
-    def _kill(self) -> None:
-        offspring = defaultdict(list)
+    def _kill_all(self) -> None:
+        """Kill the ranks and all their descendants, some of which may lead groups of their own."""
+        children_of = defaultdict(list)
         for process in psutil.process_iter(["ppid"]):
-            offspring[process.info["ppid"]].append(process.pid)
-        family = [child.pid for child in self._children if child.returncode is None]
-        for pid in family:
-            family += offspring.pop(pid, [])  # some may lead groups of their own
+            children_of[process.info["ppid"]].append(process.pid)
+        doomed = [child.pid for child in self._children if child.returncode is None]
+        for pid in doomed:  # the list grows as it is walked
+            doomed += children_of.pop(pid, [])
             for kill in (os.killpg, os.kill):
                 with suppress(ProcessLookupError, PermissionError):
                     kill(pid, signal.SIGKILL)
@@ -127,25 +137,40 @@ class ScriptProcesses:
             child.wait()
 
 
-def _spawn(
-    number: int, rank: ScriptSpec, piped: bool, warn_unbound: bool
-) -> subprocess.Popen[bytes]:
-    launcher = os.getpid()
+def _prepare_to_spawn(ranks: int) -> None:
+    """Mend what this process may have inherited, and allow it two pipes for each rank."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN discards exit statuses
 
-    def prepare() -> None:
+    # Fill any closed standard stream, whose number a pipe would otherwise take.
+    null = os.open(os.devnull, os.O_RDWR)
+    while null <= _STDERR:
+        os.set_inheritable(null, True)
+        null = os.open(os.devnull, os.O_RDWR)
+    os.close(null)
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * ranks, hard), hard))
+
+
+def _spawn(rank: int, spec: ScriptSpec, piped: bool, warn_unbound: bool) -> subprocess.Popen[bytes]:
+    launcher_pid = os.getpid()
+
+    def before_exec() -> None:
         libc.die_with_parent()
-        if os.getppid() != launcher:
+        if os.getppid() != launcher_pid:  # the launcher died before that call
             os._exit(1)
-        if (refused := " or ".join(rank.binding.apply())) and warn_unbound:
+        refused = " or ".join(spec.binding.apply())
+        if refused and warn_unbound:
+            warning = f"spanmem: rank {rank} could not be bound to {refused}\n"
             with suppress(OSError):
-                os.write(2, f"spanmem: rank {number} could not be bound to {refused}\n".encode())
+                os.write(_STDERR, warning.encode())
 
     return subprocess.Popen(
-        rank.command,
-        env=rank.environment,
-        stdin=subprocess.DEVNULL if number else None,
+        spec.command,
+        env=spec.environment,
+        stdin=None if rank == 0 else subprocess.DEVNULL,
         stdout=subprocess.PIPE if piped else None,
         stderr=subprocess.PIPE if piped else None,
         start_new_session=True,  # in a mere group of its own, reading the terminal is a SIGTTIN
-        preexec_fn=prepare,
+        preexec_fn=before_exec,
     )

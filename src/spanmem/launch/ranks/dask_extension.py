@@ -1,9 +1,9 @@
-"""Ranks inside a Dask worker, beside its tasks."""
+"""Hosts the ranks of sessions inside any Dask worker, beside its tasks."""
 
 import asyncio
 import contextlib
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distributed import Worker
@@ -14,104 +14,132 @@ from spanmem.comm.transports.protocol import Transport
 from spanmem.comm.transports.tcp import Tls
 from spanmem.config import Settings
 from spanmem.device.discovery import DeviceInfo
-from spanmem.launch.launchers.remote import HostedRank
-from spanmem.launch.rendezvous.bootstrap import EngineResources, Rendezvous
+from spanmem.launch.ranks.hosted import HostedRank, RemoteMethod
+from spanmem.launch.rendezvous.bootstrap import EngineResources
+from spanmem.launch.rendezvous.interface import Rendezvous
 from spanmem.memory.budgets import LEAST_HOST_BYTES, Budgets
 from spanmem.runtime import current
 from spanmem.runtime.runtime import Runtime
 
 HANDLER = "spanmem_rank"
+"""The name of the worker's extension, and of its handler for remote calls."""
+
 _SILENCE_SECONDS = 5.0
 
 
 async def start_hosted_rank(
-    session: str, client: str, insisted: dict[str, Any], dask_worker: Worker
+    session_id: str, client_id: str, explicit_settings: dict[str, Any], dask_worker: Worker
 ) -> None:
-    """Start a rank. For ``insisted``, see `EngineResources`."""
+    """Start a rank in this worker. The client calls this through ``Client.run``."""
     if HANDLER not in dask_worker.extensions:
         dask_worker.extensions[HANDLER] = _HostedRanks(dask_worker)
-    guests: _HostedRanks = dask_worker.extensions[HANDLER]
-    guests.admit(session, client, insisted)
+    extension: _HostedRanks = dask_worker.extensions[HANDLER]
+    extension.start_rank(session_id, client_id, explicit_settings)
+
+
+@dataclass
+class _HostedSession:
+    """One session's rank in this worker."""
+
+    rank: HostedRank
+    client_watch: asyncio.Task[None]
+    last_call_time: float
 
 
 class _HostedRanks:
-    """A worker's extension. A rank whose client has gone is stopped."""
+    """The worker's extension that keeps its ranks, and stops one whose client has gone."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._lodgers: dict[str, HostedRank] = {}
-        self._asked_at: dict[str, float] = {}
-        self._watches: dict[str, asyncio.Task[None]] = {}
+        self._sessions: dict[str, _HostedSession] = {}
         self._runtimes: dict[object, Runtime] = {}
-        worker.handlers[HANDLER] = self._answer
+        worker.handlers[HANDLER] = self._handle
 
-    def admit(self, session: str, client: str, insisted: dict[str, Any]) -> None:
-        self._lodgers[session] = HostedRank(self._site(insisted), guest=True)
-        self._asked_at[session] = time.monotonic()
-        self._watches[session] = asyncio.create_task(self._watch(session, client))
+    def start_rank(
+        self, session_id: str, client_id: str, explicit_settings: dict[str, Any]
+    ) -> None:
+        self._sessions[session_id] = _HostedSession(
+            rank=HostedRank(self._engine_resources(explicit_settings), shares_process=True),
+            client_watch=asyncio.create_task(self._watch_client(session_id, client_id)),
+            last_call_time=time.monotonic(),
+        )
 
     async def close(self) -> None:
-        await asyncio.gather(*map(self._stop, list(self._lodgers)))
+        """Stop all the ranks. Dask calls this as the worker closes."""
+        await asyncio.gather(*map(self._stop, list(self._sessions)))
 
-    def _site(self, insisted: dict[str, Any]) -> EngineResources:
-        worker, loop = self._worker, asyncio.get_running_loop()
-        scheme, tls = worker.address.partition(":")[0], None
+    def _engine_resources(self, explicit_settings: dict[str, Any]) -> EngineResources:
+        worker = self._worker
+        loop = asyncio.get_running_loop()
+        scheme = worker.address.partition(":")[0]
+        tls = None
         if scheme in ("tls", "wss"):
             listening = worker.security.get_listen_args("worker")["ssl_context"]
-            tls = Tls(listening, worker.security.get_connection_args("worker")["ssl_context"])
+            connecting = worker.security.get_connection_args("worker")["ssl_context"]
+            tls = Tls(listening, connecting)
 
-        def over_ucx(meeting: Rendezvous, settings: Settings, address: str) -> Transport:
-            place = f"{scheme}://{address}"
-            return DaskTransport(meeting.rank, meeting.secret, settings, place, loop)
+        def open_ucx(rendezvous: Rendezvous, settings: Settings, address: str) -> Transport:
+            url = f"{scheme}://{address}"
+            return DaskTransport(rendezvous.rank, rendezvous.secret, settings, url, loop)
 
         return EngineResources(
             address=None if scheme == "inproc" else worker.ip,
             tls=tls,
-            transports={"ucx": over_ucx} if scheme.startswith("ucx") else {},
+            transports={"ucx": open_ucx} if scheme.startswith("ucx") else {},
             runtime=current.installed() if "spanmem" in worker.extensions else None,
-            explicit_settings=insisted,
-            make_runtime=self._furnish,
+            explicit_settings=explicit_settings,
+            make_runtime=self._runtime_in_plain_worker,
         )
 
-    def _furnish(self, settings: Settings, card: DeviceInfo | None, budgets: Budgets) -> Runtime:
-        """For a worker that is not ours. Its nanny would kill it near its memory limit.
+    def _runtime_in_plain_worker(
+        self, settings: Settings, device: DeviceInfo | None, budgets: Budgets
+    ) -> Runtime:
+        """Return a runtime for a worker that spanmem did not start, and so has none to share.
 
-        Sessions that ask for the same get the same, since a manager keeps its addresses.
+        The default host budget stays well under the worker's memory limit, near which its nanny
+        would kill it. Sessions that ask for the same budgets get the same runtime, since a runtime
+        never gives back the addresses that it has reserved.
         """
-        if settings.host_memory is None and (limit := self._worker.memory_manager.memory_limit):
-            budgets = replace(budgets, host=min(budgets.host, max(limit // 3, LEAST_HOST_BYTES)))
-        key = card and card.uuid, settings.device_memory, budgets.host, settings.spill_dir
+        memory_limit = self._worker.memory_manager.memory_limit
+        if settings.host_memory is None and memory_limit:
+            safe_bytes = max(memory_limit // 3, LEAST_HOST_BYTES)
+            budgets = replace(budgets, host=min(budgets.host, safe_bytes))
+        uuid = device.uuid if device else None
+        key = uuid, settings.device_memory, budgets.host, settings.spill_dir
         if key not in self._runtimes:
-            self._runtimes[key] = current.make_runtime(settings, card, budgets)
+            self._runtimes[key] = current.make_runtime(settings, device, budgets)
         return self._runtimes[key]
 
-    async def _answer(self, session: str, question: str, argument: Any) -> dict[str, Any]:
-        if session not in self._lodgers:
+    async def _handle(self, session_id: str, method: RemoteMethod, argument: Any) -> dict[str, Any]:
+        session = self._sessions.get(session_id)
+        if session is None:
             return {"status": "gone"}
-        self._asked_at[session] = time.monotonic()
-        if question == "stop":
-            await self._stop(session, gently=argument)
-            return {"status": "OK", "answer": []}
-        answer = await self._lodgers[session].answer(question, argument)
-        return {"status": "OK", "answer": [to_serialize(news) for news in answer or ()]}
+        session.last_call_time = time.monotonic()
+        if method == "stop":
+            await self._stop(session_id, gently=argument)
+            return {"status": "OK", "messages": []}
+        messages = await session.rank.handle(method, argument) or []
+        return {"status": "OK", "messages": [to_serialize(message) for message in messages]}
 
-    async def _stop(self, session: str, *, gently: bool = False) -> None:
-        if lodger := self._lodgers.pop(session, None):
-            del self._asked_at[session]
-            if (watch := self._watches.pop(session)) is not asyncio.current_task():
-                watch.cancel()
-            await lodger.stop(gently=gently)
+    async def _stop(self, session_id: str, *, gently: bool = False) -> None:
+        if session := self._sessions.pop(session_id, None):
+            if session.client_watch is not asyncio.current_task():
+                session.client_watch.cancel()
+            await session.rank.stop(gently=gently)
 
-    async def _watch(self, session: str, client: str) -> None:
-        """Silence is not enough, since a busy or suspended client is not a dead one."""
+    async def _watch_client(self, session_id: str, client_id: str) -> None:
+        """Stop the rank once the scheduler says that its client has gone.
+
+        Silence is not enough, since a busy or suspended client is not a dead one.
+        """
         while True:
             await asyncio.sleep(_SILENCE_SECONDS / 4)
-            if time.monotonic() - self._asked_at[session] > _SILENCE_SECONDS:
+            if time.monotonic() - self._sessions[session_id].last_call_time > _SILENCE_SECONDS:
                 with contextlib.suppress(OSError):
-                    events = await self._worker.scheduler.events(topic=client)
-                    if any(_says_gone(event) for _, event in events[-1:]):
-                        return await self._stop(session)
+                    events = await self._worker.scheduler.events(topic=client_id)
+                    if any(_says_client_has_gone(event) for _, event in events[-1:]):
+                        return await self._stop(session_id)
 
 
-def _says_gone(event: object) -> bool:
+def _says_client_has_gone(event: object) -> bool:
     return isinstance(event, dict) and event.get("action") == "remove-client"

@@ -1,14 +1,25 @@
-"""What a session and its ranks tell each other."""
+"""The control messages between a session and each of its ranks. All are pickled.
+
+1. The session sends `StartRank`.
+2. For each round of the rendezvous, the rank sends a `RendezvousValue`, and gets a list of all.
+3. The rank sends a `JobOutcome` that holds a `RankReady`.
+4. For each job, the session sends `RunJob`, and the rank answers with a `JobOutcome`. Meanwhile it
+   may send its profile, and whatever the job reports as progress.
+5. The session sends None, and the rank ends.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 from spanmem.memory.budgets import Budgets
 
+EXIT_SECONDS = 10.0
+"""How long a rank has to end, once it is asked to."""
+
 
 @dataclass(frozen=True)
 class StartRank:
-    """A rank's first order. Then come the answers to its `RendezvousValue`s, each `RunJob`, and at last None."""
+    """Tells a process which rank it is. Without ``budgets``, the ranks work those out."""
 
     rank: int
     size: int
@@ -19,14 +30,14 @@ class StartRank:
 
 @dataclass(frozen=True)
 class RendezvousValue:
-    """A rank's part in a meeting, which the caller gathers for all."""
+    """A rank's contribution to a round of the rendezvous, which the session gathers for all."""
 
     value: Any
 
 
 @dataclass(frozen=True)
 class RankReady:
-    """A rank's answer to `StartRank`."""
+    """A rank's answer to `StartRank`, once it is connected to the others."""
 
     device: str
     heartbeat_timeout: float
@@ -34,9 +45,12 @@ class RankReady:
 
 @dataclass(frozen=True)
 class RunJob:
-    """``path`` goes before the rank's own import path."""
+    """Tells a rank to call a function."""
 
     number: int
     epoch: int
-    path: list[str]
+    """How many of the session's jobs have failed. It tells their stale messages from new ones."""
+    import_path: list[str]
+    """Folders to search before the rank's own ``sys.path``."""
     call: bytes
+    """The pickled function, arguments and keywords."""

@@ -1,4 +1,4 @@
-"""What a rank of a `Session` does, in whatever process: it joins, and then runs jobs."""
+"""The main loop of a session's rank: it joins the other ranks, and then runs each job."""
 
 import contextlib
 import pickle
@@ -26,127 +26,161 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.stats import name_of
 
 SWITCH_SECONDS = 0.0002
-"""Transfers are a few short steps of Python each, and by default each step could wait 5 ms."""
+"""Python's thread switch interval in a process that is only a rank.
+
+Transfers are a few short steps of Python each, and by default each step could wait 5 ms.
+"""
 
 
 def make_dedicated_runtime(
-    settings: Settings, card: DeviceInfo | None, budgets: Budgets
+    settings: Settings, device: DeviceInfo | None, budgets: Budgets
 ) -> Runtime:
-    """A `EngineResources`'s ``furnish``, for a process that does nothing else."""
+    """Make the runtime of a process that is only a rank, and tune the whole process for it."""
     import pyarrow as pa
 
     sys.setswitchinterval(SWITCH_SECONDS)
     pa.set_cpu_count(budgets.cores)
-    runtime = make_runtime(settings, card, budgets)
+    runtime = make_runtime(settings, device, budgets)
     if runtime.gpu:
         runtime.gpu.cupy.cuda.set_allocator(allocator(runtime.memory))
     return runtime
 
 
 class RankServer:
-    """Orders and news are pickled. A ``guest`` shares its process with other work."""
+    """Carries out a session's messages (see `messages.py`) as one of its ranks.
+
+    Pickled messages arrive in ``inbox``, and leave through ``send``. The server is also the rank's
+    `Rendezvous`, with the session relaying the values. With ``shares_process``, as in a Dask
+    worker, the rank leaves the process's default context alone, and returns its memory at the end.
+    """
 
     def __init__(
-        self, send: Callable[[bytes], None], site: EngineResources, *, guest: bool = False
+        self,
+        send: Callable[[bytes], None],
+        engine: EngineResources,
+        *,
+        shares_process: bool = False,
     ) -> None:
-        self.orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._send, self._site, self._guest = send, site, guest
+        self.inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.rank = 0
+        self.size = 1
+        self.secret = b""
+        self._send_bytes = send
+        self._engine = engine
+        self._shares_process = shares_process
         self._ctx: context.Context | None = None
         self._profiler: Profiler | None = None
         self._stopped = False
-        self.rank, self.size, self.secret = 0, 1, b""
 
     def serve(self) -> None:
+        """Run on the calling thread until the session stops the rank."""
         try:
             if self._start():
-                while isinstance(job := self._next_order(), RunJob):
-                    self._tell(self._run(job))
-                    del job
+                while isinstance(job := self._receive(), RunJob):
+                    self._send(self._run_job(job))
+                    del job  # its arguments may be large
         except BaseException as error:
-            self._tell(replace(JobOutcome.of_error(self.rank, error), lost=True))
-            self._next_order()
+            self._send(replace(JobOutcome.of_error(self.rank, error), lost=True))
+            self._receive()
         finally:
             self._leave()
 
     def stop(self) -> None:
-        """From another thread. A job that is running raises in its next call."""
+        """End the rank from another thread. A running job raises in its next call to spanmem."""
         self._stopped = True
-        self.orders.put(pickle.dumps(None))
+        self.inbox.put(pickle.dumps(None))
         self._leave()
 
     def gather(self, value: Any) -> list[Any]:
-        self._tell(RendezvousValue(value))
-        if not isinstance(values := self._next_order(), list):
+        """Implement `Rendezvous.gather` through the session."""
+        self._send(RendezvousValue(value))
+        values = self._receive()
+        if not isinstance(values, list):
             raise RankFailed(self.rank, "was stopped")
         return values
 
-    def _next_order(self) -> object:
-        return None if self._stopped else pickle.loads(self.orders.get())
+    def _receive(self) -> object:
+        return None if self._stopped else pickle.loads(self.inbox.get())
 
-    def _tell(self, news: object) -> None:
-        self._send(pickle.dumps(news, pickle.HIGHEST_PROTOCOL))
+    def _send(self, message: object) -> None:
+        self._send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def _start(self) -> bool:
-        if not isinstance(start := self._next_order(), StartRank):
+        """Join the other ranks, tell the session how that went, and return whether it worked."""
+        start = self._receive()
+        if not isinstance(start, StartRank):
             return False
         self.rank, self.size, self.secret = start.rank, start.size, start.secret
         try:
-            # The caller writes the trace, and alone says whether there is one.
+            # The session writes the trace, and alone says whether there is one.
             settings = replace(Settings.resolve(**start.settings), profile=None)
-            ctx = self._ctx = join_job(self, settings, self._site, start.budgets)
+            ctx = join_job(self, settings, self._engine, start.budgets)
+            self._ctx = ctx
             if start.settings.get("profile"):
                 self._profiler = Profiler(
-                    ctx.comm_runtime, ctx.runtime, ctx.totals_so_far, self._tell
+                    ctx.comm_runtime, ctx.runtime, ctx.totals_so_far, self._send
                 )
                 ctx.before_close.append(self._profiler.close)
         except Exception as error:
-            self._tell(JobOutcome.of_error(self.rank, error))
-            self._next_order()
+            self._send(JobOutcome.of_error(self.rank, error))
+            self._receive()  # wait to be stopped, or the session would report a death instead
             return False
-        self._ctx.report_progress = self._tell
-        if not self._guest:
-            context.install_context(self._ctx)
-        idle = deadlock.dask_internal_threads() if self._guest else set(threading.enumerate())
-        self._ctx.communicator.deadlock_detector.ignored_threads = idle - {
-            threading.current_thread()
-        }
-        self._tell(
-            JobOutcome(pickle.dumps(RankReady(self._ctx.device, settings.heartbeat_timeout)))
-        )
+
+        ctx.report_progress = self._send
+        if self._shares_process:
+            other_threads = deadlock.dask_internal_threads()
+        else:
+            context.install_context(ctx)
+            other_threads = set(threading.enumerate())
+        # These threads are older than any job, so they will make none of its collective calls.
+        other_threads.discard(threading.current_thread())
+        ctx.communicator.deadlock_detector.ignored_threads = other_threads
+
+        ready = RankReady(ctx.device, settings.heartbeat_timeout)
+        self._send(JobOutcome(pickle.dumps(ready)))
         return True
 
-    def _run(self, job: RunJob) -> JobOutcome:
+    def _run_job(self, job: RunJob) -> JobOutcome:
         ctx = self._ctx
         assert ctx is not None
-        comm = ctx.communicator
-        comm.begin_job(job.number, job.epoch)
-        if job.path:
-            sys.path[:] = dict.fromkeys(job.path + sys.path)
+        communicator = ctx.communicator
+        communicator.begin_job(job.number, job.epoch)
+        if job.import_path:
+            sys.path[:] = dict.fromkeys(job.import_path + sys.path)
         try:
-            with job_scope.working_for(ctx) if self._guest else contextlib.nullcontext():
+            with job_scope.working_for(ctx) if self._shares_process else contextlib.nullcontext():
                 function, args, kwargs = pickle.loads(job.call)
                 if self._profiler:
                     self._profiler.begin_job(name_of(function))
                 outcome = JobOutcome(pickling.dumps(function(ctx, *args, **kwargs)))
                 ctx.comm_runtime.progress.drain()
-                comm.check()
+                communicator.check()
         except BaseException as error:
             outcome = JobOutcome.of_error(ctx.rank, error)
             assert outcome.failure is not None
-            comm.fail(outcome.failure)
+            communicator.fail(outcome.failure)
             ctx.comm_runtime.progress.drain()
-        comm.end_job()
+        communicator.end_job()
         if self._profiler:
             self._profiler.end_job()
         ctx.runtime.memory.collect()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # broken, closed or None
-                stream.flush()
-        return replace(outcome, lost=comm.lost is not None and outcome.failure is not None)
+        _flush_output()
+        return replace(outcome, lost=communicator.lost is not None and outcome.failure is not None)
 
     def _leave(self) -> None:
-        if ctx := self._ctx:
-            ctx.leave_job()
-            # A process of our own takes its memory with it, faster than this would return it.
-            if self._guest:
-                (ctx.runtime.memory.collect if self._site.runtime else ctx.runtime.memory.trim)()
+        ctx = self._ctx
+        if not ctx:
+            return
+        ctx.leave_job()
+        if not self._shares_process:
+            return  # the process ends, which returns its memory faster than this would
+        if self._engine.runtime:
+            ctx.runtime.memory.collect()  # the worker goes on using the pools
+        else:
+            ctx.runtime.memory.trim()
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # broken, closed or None
+            stream.flush()

@@ -1,11 +1,11 @@
-"""How processes that have met become a job: each takes a card and memory, and they connect."""
+"""Turns processes that have met into a job: each takes a GPU and memory, and they connect."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from spanmem.comm import hosts
 from spanmem.comm.control.communicator import Communicator, as_rank_failed
@@ -17,6 +17,7 @@ from spanmem.config import Settings
 from spanmem.context import Context
 from spanmem.device.discovery import DeviceInfo, choose_devices, visible_cards
 from spanmem.errors import RankFailed
+from spanmem.launch.rendezvous.interface import Rendezvous, TransportFactory
 from spanmem.launch.topology.job_topology import JobTopology, RankDescription
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.reservation import Memory
@@ -25,132 +26,132 @@ from spanmem.profiling.trace_writer import trace_file
 from spanmem.runtime.current import make_runtime
 from spanmem.runtime.runtime import Runtime
 
-_NEEDS = {
+_TRANSPORT_REQUIREMENTS = {
     "mpi": "sm.init() under mpiexec or srun, and an mpi4py with MPI_THREAD_MULTIPLE",
     "ucx": "client= on a Dask cluster that uses UCX",
 }
 
 
-class Rendezvous(Protocol):
-    """A slow, private way for ranks to tell each other what they need in order to connect."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def secret(self) -> bytes: ...
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, in JSON's types. Raises `RankFailed`."""
-
-
 @dataclass(frozen=True)
 class EngineResources:
-    """What the engine that runs a rank has for it.
-
-    ``address`` is one at which other hosts are known to reach it. ``transports`` make the engine's
-    own, from the meeting and an address. ``memory`` is a manager to share; without one, ``furnish``
-    makes one. ``insisted`` has the memory settings that were arguments, which a shared one refuses.
-    """
+    """What the engine that runs a rank, such as Dask, Ray or MPI, provides for it."""
 
     address: str | None = None
+    """An address at which other hosts are known to reach the rank."""
     tls: Tls | None = None
-    transports: dict[str, Callable[[Rendezvous, Settings, str], Transport]] = field(
-        default_factory=dict
-    )
+    transports: dict[str, TransportFactory] = field(default_factory=dict)
+    """The engine's own transports, by name."""
     runtime: Runtime | None = None
+    """A Dask worker's runtime, for the rank to share."""
     explicit_settings: dict[str, Any] = field(default_factory=dict)
+    """The memory settings that the user gave as arguments. A shared ``runtime`` refuses them."""
     make_runtime: Callable[[Settings, DeviceInfo | None, Budgets], Runtime] = make_runtime
+    """Makes the rank's runtime if there is none to share."""
 
 
 def join_job(
-    meeting: Rendezvous, settings: Settings, site: EngineResources, budgets: Budgets | None = None
+    rendezvous: Rendezvous,
+    settings: Settings,
+    engine: EngineResources,
+    budgets: Budgets | None = None,
 ) -> Context:
-    """All ranks call this, and if one raises then all do. Takes ``budgets`` if they are settled."""
-    with _RendezvousRound(meeting) as first:
-        cards, tls = _cards(meeting.rank, settings, site), site.tls or Tls.of(settings)
-        first.say(asdict(_seat(settings, site, cards, tls)))
-    seating = JobTopology([RankDescription(**answer) for answer in first.answers], meeting.rank)
-    settings = replace(settings, heartbeat_timeout=seating.heartbeat_timeout)
-    with contextlib.ExitStack() as undo:
-        with _RendezvousRound(meeting) as second:
-            seating.check_alike()
-            writes = settings.profile and seating.trace_writer == meeting.rank
-            target = trace_file(str(settings.profile)) if writes else None
-            card = cards[seating.turn] if cards else None
-            runtime = site.runtime or site.make_runtime(
-                settings, card, budgets or seating.budgets(settings, card)
-            )
-            if settings.rmm or not site.runtime:
-                Memory(runtime.memory).rmm = settings.rmm
-            runtime.compress = settings.compress
-            if meeting.size > 1:
-                transport = _open(meeting, seating, settings, site, tls)
-                undo.callback(transport.close)
-                second.say(transport.contact)
-        if meeting.size == 1:
-            group = CommRuntime.single_rank(runtime)
+    """Connect to the other ranks, and return this rank's context.
+
+    All ranks call this, and if one raises then all do. ``budgets`` are given where the launcher
+    has chosen them already.
+    """
+    rank, size = rendezvous.rank, rendezvous.size
+
+    # In the first round, the ranks learn who shares a host or a GPU.
+    with _RendezvousRound(rendezvous) as descriptions:
+        devices = _usable_devices(rank, settings, engine)
+        tls = engine.tls or Tls.of(settings)
+        descriptions.contribute(asdict(_describe_rank(settings, engine, devices, tls)))
+    topology = JobTopology([RankDescription(**value) for value in descriptions.values], rank)
+    settings = replace(settings, heartbeat_timeout=topology.heartbeat_timeout)
+
+    with contextlib.ExitStack() as on_failure:
+        # In the second, each takes its memory, and says where it listens.
+        with _RendezvousRound(rendezvous) as contacts:
+            topology.check_settings_agree()
+            writes_trace = settings.profile and topology.trace_writer == rank
+            trace = trace_file(str(settings.profile)) if writes_trace else None
+            device = devices[topology.device_index] if devices else None
+            runtime = _prepare_runtime(settings, engine, topology, device, budgets)
+            if size > 1:
+                transport = _open_transport(rendezvous, topology, settings, engine, tls)
+                on_failure.callback(transport.close)
+                contacts.contribute(transport.contact)
+
+        if size == 1:
+            comm_runtime = CommRuntime.single_rank(runtime)
         else:
-            transport.connect(second.answers)
-            undo.pop_all()
-            comm = Communicator(meeting.rank, meeting.size, transport)
-            group = CommRuntime.connect(
-                comm, runtime, settings, meeting.secret, one_host=seating.on_one_host
+            transport.connect(contacts.values)
+            on_failure.pop_all()  # the communicator owns the transport from here on
+            communicator = Communicator(rank, size, transport)
+            comm_runtime = CommRuntime.connect(
+                communicator, runtime, settings, rendezvous.secret, one_host=topology.on_one_host
             )
-            undo.callback(group.close)
-        ctx = Context(runtime, group)
-        if (writer := seating.trace_writer) is not None:
-            patience = settings.heartbeat_timeout
+            on_failure.callback(comm_runtime.close)
+
+        ctx = Context(runtime, comm_runtime)
+        if topology.trace_writer is not None:
             relay = ProfileRelay(
-                group, runtime, ctx.totals_so_far, _program(), writer, target, patience
+                comm_runtime,
+                runtime,
+                ctx.totals_so_far,
+                _program_name(),
+                topology.trace_writer,
+                trace,
+                settings.heartbeat_timeout,
             )
             ctx.before_close.append(relay.close)
-        undo.pop_all()
+        on_failure.pop_all()
     return ctx
 
 
-def _program() -> str:
-    """Without its arguments, which may hold secrets."""
-    module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
-    return module.removesuffix(".__main__") or os.path.basename(next(iter(sys.argv), ""))
-
-
 class _RendezvousRound:
-    """On leaving it, each rank has what all said, or else raises because one of them did."""
+    """One exchange among all ranks, as a ``with`` block that shares its errors.
 
-    def __init__(self, meeting: Rendezvous) -> None:
-        self._meeting = meeting
-        self._said: object = None
-        self.answers: list[Any] = []
+    After the block, ``values`` has what each rank contributed. If the block raised on any rank,
+    it raises on all.
+    """
 
-    def say(self, value: object) -> None:
-        self._said = value
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+        self._contribution: object = None
+        self.values: list[Any] = []
+
+    def contribute(self, value: object) -> None:
+        self._contribution = value
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, Exception):
-            failure = as_rank_failed(self._meeting.rank, error)
+            failure = as_rank_failed(self._rendezvous.rank, error)
             with contextlib.suppress(RankFailed):
-                self._meeting.gather([None, [failure.reason, failure.traceback]])
+                self._rendezvous.gather({"failure": [failure.reason, failure.traceback]})
         elif error is None:
-            for rank, (answer, failed) in enumerate(self._meeting.gather([self._said, None])):
-                if failed:
-                    raise RankFailed(rank, *failed)
-                self.answers.append(answer)
+            for rank, message in enumerate(self._rendezvous.gather({"value": self._contribution})):
+                if "failure" in message:
+                    reason, traceback = message["failure"]
+                    raise RankFailed(rank, reason, traceback)
+                self.values.append(message["value"])
 
 
-def _cards(rank: int, settings: Settings, site: EngineResources) -> list[DeviceInfo]:
-    if not site.runtime:
-        silently = rank and settings.device == "auto" and not visible_cards()  # rank 0 says so
-        return [] if silently else choose_devices(settings.device)
-    gpu = site.runtime.gpu
-    for name, value in site.explicit_settings.items():
-        if not (name == "device" and value in ("auto", "cuda" if gpu else "cpu")):
+def _usable_devices(rank: int, settings: Settings, engine: EngineResources) -> list[DeviceInfo]:
+    """Return the GPUs among which this rank may choose. On a CPU there are none."""
+    if not engine.runtime:
+        if rank != 0 and settings.device == "auto" and not visible_cards():
+            return []  # only rank 0 gives the notice that there is no GPU
+        return choose_devices(settings.device)
+
+    gpu = engine.runtime.gpu
+    for name, value in engine.explicit_settings.items():
+        is_harmless = name == "device" and value in ("auto", "cuda" if gpu else "cpu")
+        if not is_harmless:
             raise ValueError(
                 f"{name}={value!r} cannot apply, since a rank shares its Dask worker's device and "
                 "budgets; give it to the cluster or to `spanmem worker` instead"
@@ -158,40 +159,78 @@ def _cards(rank: int, settings: Settings, site: EngineResources) -> list[DeviceI
     return [gpu.info] if gpu else []
 
 
-def _seat(
-    settings: Settings, site: EngineResources, cards: list[DeviceInfo], tls: Tls | None
+def _describe_rank(
+    settings: Settings, engine: EngineResources, devices: list[DeviceInfo], tls: Tls | None
 ) -> RankDescription:
-    address = hosts.addresses(settings.interface)[0] if settings.interface else site.address
-    device = "cuda" if cards else "cpu"
+    address = hosts.addresses(settings.interface)[0] if settings.interface else engine.address
+    if address and hosts.is_loopback(address):
+        address = None
     return RankDescription(
         host=hosts.host_id(),
-        cpus=hash(frozenset(os.sched_getaffinity(0))),
-        cards=[card.uuid for card in cards],
-        address=None if address and hosts.is_loopback(address) else address,
-        offers=list(site.transports),
-        alike={"device": device, "transport": settings.transport, "TLS": tls is not None},
+        affinity_hash=hash(frozenset(os.sched_getaffinity(0))),
+        visible_devices=[device.uuid for device in devices],
+        address=address,
+        engine_transports=list(engine.transports),
+        shared_settings={
+            "device": "cuda" if devices else "cpu",
+            "transport": settings.transport,
+            "TLS": tls is not None,
+        },
         heartbeat_timeout=settings.heartbeat_timeout,
-        profiles=settings.profile is not None,
+        wants_profile=settings.profile is not None,
     )
 
 
-def _open(
-    meeting: Rendezvous,
-    seating: JobTopology,
+def _prepare_runtime(
     settings: Settings,
-    site: EngineResources,
+    engine: EngineResources,
+    topology: JobTopology,
+    device: DeviceInfo | None,
+    budgets: Budgets | None,
+) -> Runtime:
+    """Return the engine's runtime or a new one, with the job's settings applied."""
+    runtime = engine.runtime
+    if not runtime:
+        budgets = budgets or topology.budgets(settings, device)
+        runtime = engine.make_runtime(settings, device, budgets)
+    if settings.rmm or not engine.runtime:
+        Memory(runtime.memory).rmm = settings.rmm
+    runtime.compress = settings.compress
+    return runtime
+
+
+def _open_transport(
+    rendezvous: Rendezvous,
+    topology: JobTopology,
+    settings: Settings,
+    engine: EngineResources,
     tls: Tls | None,
 ) -> Transport:
-    name, offered = settings.transport, seating.offered_by_all
-    if name == "auto" and seating.on_one_host:
-        return SocketTransport(meeting.rank, meeting.size, meeting.secret, settings)
+    """Start listening on the transport that the settings name.
+
+    "auto" means Unix sockets on one host. Across hosts it means the engine's own, or else TCP.
+    """
+    rank, size, secret = rendezvous.rank, rendezvous.size, rendezvous.secret
+    name = settings.transport
+    offered = topology.common_transports()
+    if name == "auto" and topology.on_one_host:
+        return SocketTransport(rank, size, secret, settings)
     if name == "auto":
         name = offered[0] if offered and not tls else "tcp"
     if name == "tcp":
-        address = hosts.LOOPBACK if seating.on_one_host else seating.address()
-        return SocketTransport(meeting.rank, meeting.size, meeting.secret, settings, address, tls)
+        address = hosts.LOOPBACK if topology.on_one_host else topology.address()
+        return SocketTransport(rank, size, secret, settings, address, tls)
     if name not in offered:
-        raise ValueError(f"transport={name!r} needs {_NEEDS[name]}; choose 'auto' or 'tcp'")
+        needs = _TRANSPORT_REQUIREMENTS[name]
+        raise ValueError(f"transport={name!r} needs {needs}; choose 'auto' or 'tcp'")
     if tls:
         raise ValueError(f"transport={name!r} cannot use TLS; choose 'auto' or 'tcp'")
-    return site.transports[name](meeting, settings, seating.address())
+    return engine.transports[name](rendezvous, settings, topology.address())
+
+
+def _program_name() -> str:
+    """Return the main module's or script's name, without its arguments, which may hold secrets."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    module = getattr(spec, "name", "").removesuffix(".__main__")
+    script = sys.argv[0] if sys.argv else ""
+    return module or os.path.basename(script)

@@ -1,4 +1,4 @@
-"""Which launcher started this process, and as which rank, by its environment variables."""
+"""Reads from the environment which launcher started this process, and as which rank."""
 
 import contextlib
 import os
@@ -10,46 +10,55 @@ from spanmem.comm.launcher_variables import KNOWN_LAUNCHERS, LauncherVariables, 
 
 @dataclass(frozen=True)
 class LaunchEnvironment:
-    """Where no variable names the job, its ``identity`` is the ranks' common parent."""
+    """This process's place in its launcher's job. The defaults describe a lone process."""
 
     launcher: str | None = None
     rank: int = 0
     size: int = 1
     one_host: bool = True
     identity: tuple[object, ...] = ()
+    """Tells this job from others. Where no variable names it, this is the ranks' common parent."""
 
 
 def read_launch_environment() -> LaunchEnvironment:
-    known = find_variables()
-    if known is None:
+    variables = find_variables()
+    if variables is None:
         return LaunchEnvironment()
-    rank, size = _number(known.rank), _number(known.size)
+    rank = _read_number(variables.rank)
+    size = _read_number(variables.size)
     if not 0 <= rank < size:
-        raise ValueError(f"{known.rank} is {rank}, but {known.size} is {size}")
-    identity = tuple(os.environ[name] for name in known.identity if name in os.environ)
+        raise ValueError(f"{variables.rank} is {rank}, but {variables.size} is {size}")
+    identity = tuple(os.environ[name] for name in variables.identity if name in os.environ)
     return LaunchEnvironment(
-        known.launcher, rank, size, _is_one_host(known, size), identity or (os.getppid(),)
+        launcher=variables.launcher,
+        rank=rank,
+        size=size,
+        one_host=_is_one_host(variables, size),
+        identity=identity or (os.getppid(),),
     )
 
 
-def _number(name: str) -> int:
+def _read_number(name: str) -> int:
     try:
         return int(os.environ[name])
     except ValueError:
         raise ValueError(f"{name} is {os.environ[name]!r}, which is not a number") from None
 
 
-def _is_one_host(known: LauncherVariables, size: int) -> bool:
-    given = os.environ
-    if known.launcher == "mpi":
-        with contextlib.suppress(OSError):  # it cannot see that a wrapper gave each its own network
+def _is_one_host(variables: LauncherVariables, size: int) -> bool:
+    if variables.launcher == "mpi":
+        # MPI cannot see that a wrapper has given each rank a network of its own.
+        with contextlib.suppress(OSError):
             if not os.path.samefile("/proc/self/ns/net", f"/proc/{os.getppid()}/ns/net"):
                 return False
-    if known.local_size in given:
-        return given[known.local_size] == str(size)
-    if known.launcher == "torch":  # the script may have set these from another launcher's
-        others = (
-            o for o in KNOWN_LAUNCHERS if given.get(o.size) == given.get(o.local_size) == str(size)
-        )
-        return any(others) or is_loopback(given.get("MASTER_ADDR", "localhost"))
-    return known.launcher != "slurm" or given.get("SLURM_STEP_NUM_NODES", "1") == "1"
+    if variables.local_size in os.environ:
+        return os.environ[variables.local_size] == str(size)
+    if variables.launcher == "torch":
+        # The script may have set torch's variables from another launcher's.
+        for other in KNOWN_LAUNCHERS:
+            if os.environ.get(other.size) == os.environ.get(other.local_size) == str(size):
+                return True
+        return is_loopback(os.environ.get("MASTER_ADDR", "localhost"))
+    if variables.launcher == "slurm":
+        return os.environ.get("SLURM_STEP_NUM_NODES", "1") == "1"
+    return True

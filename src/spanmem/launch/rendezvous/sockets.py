@@ -1,4 +1,4 @@
-"""A `Meeting` at which rank 0 has a connection to each of the others."""
+"""A `Rendezvous` over sockets, for ranks that torchrun, Slurm or ``spanmem run`` started."""
 
 import contextlib
 import hmac
@@ -18,148 +18,191 @@ from spanmem.config import Settings
 from spanmem.errors import RankFailed
 from spanmem.launch.rendezvous.address_stores import NOT_JOINED, AddressStore
 
-_CALL_SECONDS = 5.0
+_HANDSHAKE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
+_NUMBER_BYTES = 4  # of a rank, or of a message's length
 
 
 class SocketRendezvous:
-    """``address`` is the one from which this rank reached another host, if it did."""
+    """A `Rendezvous` in which rank 0 has a connection to each other rank, and relays JSON.
+
+    Unless the job has one rank, all ranks first call `meet_on_this_host` or `meet_across_hosts`.
+    """
 
     def __init__(self, rank: int, size: int, settings: Settings) -> None:
         raise_descriptor_limit(size)
-        self.rank, self.size, self.secret = rank, size, b""
+        self.rank = rank
+        self.size = size
+        self.secret = b""
         self.address: str | None = None
-        self._settings, self._patience = settings, settings.startup_timeout
-        self._deadline = time.monotonic() + self._patience
-        self._lines: dict[int, socket.socket] = {}
+        """The address from which this rank reached another host, if it did."""
+        self._settings = settings
+        self._timeout = settings.startup_timeout
+        self._deadline = time.monotonic() + self._timeout
+        self._connections: dict[int, socket.socket] = {}
 
     def meet_on_this_host(self, identity: object) -> None:
-        """Rank 0 hands the secret to processes that the kernel says are this user's."""
-        name = unix.socket_name("rendezvous", identity, self.size)
-        if self.rank:
-            try:
-                line = self._lines[0] = unix.dial(name, self._patience)
-                line.sendall(self.rank.to_bytes(4))
-                self.secret = receive_exactly(line, SECRET_BYTES, self._patience)
-            except OSError:
-                raise self._late(0) from None
-            return
-        self.secret = new_secret()
-        with unix.listen(name) as listener:
-            while missing := {*range(1, self.size)} - self._lines.keys():
-                try:
-                    listener.settimeout(max(self._deadline - time.monotonic(), 1e-3))
-                    line = listener.accept()[0]
-                except TimeoutError:
-                    raise self._shared(self._late(min(missing))) from None
-                with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
-                    undo.enter_context(line)
-                    if unix.is_same_user(line):
-                        rank = int.from_bytes(receive_exactly(line, 4, _CALL_SECONDS))
-                        if rank in missing:
-                            line.sendall(self.secret)
-                            self._lines[rank] = line
-                            undo.pop_all()
+        """Connect through a Unix socket that is named after the job's ``identity``.
 
-    def meet_across_hosts(self, board: AddressStore) -> None:
-        """Rank 0 posts where it listens, and a token from which the secret follows."""
-        with contextlib.closing(board):
-            (self._answer if self.rank else self._invite)(board, tcp.Tls.of(self._settings))
-        for line in self._lines.values():
-            if (ours := line.getsockname()[0]) != line.getpeername()[0]:
-                self.address = ours.removeprefix("::ffff:")
+        Rank 0 hands the secret only to processes that the kernel says are this user's.
+        """
+        name = unix.socket_name("rendezvous", identity, self.size)
+        if self.rank == 0:
+            self._accept_on_this_host(name)
+        else:
+            self._connect_on_this_host(name)
+
+    def meet_across_hosts(self, store: AddressStore) -> None:
+        """Connect over TCP, and close ``store``.
+
+        Rank 0 posts there where it listens, and a token from which all derive the secret.
+        """
+        with contextlib.closing(store):
+            tls = tcp.Tls.of(self._settings)
+            if self.rank == 0:
+                self._accept_across_hosts(store, tls)
+            else:
+                self._connect_across_hosts(store, tls)
+        for connection in self._connections.values():
+            own_address = connection.getsockname()[0]
+            if own_address != connection.getpeername()[0]:
+                self.address = own_address.removeprefix("::ffff:")
 
     def gather(self, value: Any) -> list[Any]:
-        if self.rank:
-            self._say(0, value)
-            values, failure = self._hear(0, 2 * self._patience)
-            if failure:
-                raise RankFailed(*failure)
-            return list(values)
+        if self.rank != 0:
+            self._send(0, value)
+            # Rank 0 may itself wait a whole timeout for another rank.
+            reply = self._receive(0, 2 * self._timeout)
+            if "failed_rank" in reply:
+                raise RankFailed(reply["failed_rank"], reply["reason"])
+            return list(reply["values"])
+
+        values = [value]
         try:
-            values = [value, *(self._hear(rank, self._patience) for rank in range(1, self.size))]
-        except RankFailed as error:
-            raise self._shared(error) from None
-        for rank in self._lines:
-            self._say(rank, [values, None])
+            values += [self._receive(rank, self._timeout) for rank in range(1, self.size)]
+        except RankFailed as failure:
+            raise self._announce(failure) from None
+        for rank in self._connections:
+            self._send(rank, {"values": values})
         return values
 
     def close(self) -> None:
-        for line in self._lines.values():
-            line.close()
+        for connection in self._connections.values():
+            connection.close()
 
-    def _invite(self, board: AddressStore, tls: tcp.Tls | None) -> None:
-        interface, token = self._settings.interface, secrets.token_hex(SECRET_BYTES)
-        self.secret = self._secret_from(token)
+    def _accept_on_this_host(self, name: str) -> None:
+        self.secret = new_secret()
+        with unix.listen(name) as listener:
+            while missing := self._missing_ranks():
+                try:
+                    listener.settimeout(max(self._deadline - time.monotonic(), 1e-3))
+                    connection, _ = listener.accept()
+                except TimeoutError:
+                    raise self._announce(self._timed_out(min(missing))) from None
+                with contextlib.ExitStack() as if_refused, contextlib.suppress(OSError):
+                    if_refused.enter_context(connection)
+                    if not unix.is_same_user(connection):
+                        continue
+                    greeting = receive_exactly(connection, _NUMBER_BYTES, _HANDSHAKE_SECONDS)
+                    rank = int.from_bytes(greeting)
+                    if rank in missing:
+                        connection.sendall(self.secret)
+                        self._connections[rank] = connection
+                        if_refused.pop_all()
+
+    def _connect_on_this_host(self, name: str) -> None:
+        try:
+            connection = unix.dial(name, self._timeout)
+            self._connections[0] = connection
+            connection.sendall(self.rank.to_bytes(_NUMBER_BYTES))
+            self.secret = receive_exactly(connection, SECRET_BYTES, self._timeout)
+        except OSError:
+            raise self._timed_out(0) from None
+
+    def _accept_across_hosts(self, store: AddressStore, tls: tcp.Tls | None) -> None:
+        token = secrets.token_hex(SECRET_BYTES)
+        self.secret = self._derive_secret(token)
+        interface = self._settings.interface
         addresses = hosts.addresses(interface) or [hosts.LOOPBACK]
         listener = tcp.listen(addresses[0] if interface or len(addresses) == 1 else "")
         port = listener.getsockname()[1]
-        endpoint = Endpoint(listener, self.size, self.secret, self._patience, tls)
+        endpoint = Endpoint(listener, self.size, self.secret, self._timeout, tls)
         with contextlib.closing(endpoint):
-            board.post(json.dumps([addresses, port, token]))
+            store.post(json.dumps([addresses, port, token]))
             for rank in range(1, self.size):
                 with contextlib.suppress(ConnectionError):
-                    self._lines[rank] = endpoint.accept(rank, 0, self._deadline - time.monotonic())
-        if missing := {*range(1, self.size)} - self._lines.keys():
-            raise self._shared(self._late(min(missing)))
+                    seconds_left = self._deadline - time.monotonic()
+                    self._connections[rank] = endpoint.accept(rank, 0, seconds_left)
+        if missing := self._missing_ranks():
+            raise self._announce(self._timed_out(min(missing)))
 
-    def _answer(self, board: AddressStore, tls: tcp.Tls | None) -> None:
-        """The board is read again after each try, since it may show an earlier job's notice.
+    def _connect_across_hosts(self, store: AddressStore, tls: tcp.Tls | None) -> None:
+        """Try each of rank 0's addresses until one accepts, or the time is up.
 
-        That rank 0 turned this rank away says more than its silence later or at another address.
+        The store is read again after each round, since it may hold an earlier job's address. If
+        rank 0 refused this rank, the error says that, rather than that rank 0 was silent later or
+        at another address.
         """
-        trouble, refused_token = f"nothing came to {board}", None
+        problem = f"nothing came to {store}"
+        refused_token = None
         while time.monotonic() < self._deadline:
             try:
-                addresses, port, token = json.loads(board.read() or '[[], 0, ""]')
+                posted = store.read()
             except RankFailed:
                 if refused_token is None:
                     raise
                 break
-            self.secret = self._secret_from(token)
+            addresses, port, token = json.loads(posted) if posted else ([], 0, "")
+            self.secret = self._derive_secret(token)
             for address in addresses:
                 try:
-                    line = open_connection(
-                        (address, port), self.secret, tls, _CALL_SECONDS, self.rank
+                    connection = open_connection(
+                        (address, port), self.secret, tls, _HANDSHAKE_SECONDS, self.rank
                     )
-                    tcp.tune(line, self._patience)
-                    self._lines[0] = line
+                    tcp.tune(connection, self._timeout)
+                    self._connections[0] = connection
                     return
                 except OSError as error:
-                    words = f"{address}, port {port}: {error}"
+                    detail = f"{address}, port {port}: {error}"
                     if isinstance(error, ssl.SSLCertVerificationError):
-                        raise RankFailed(0, f"is not trusted ({words})") from None
+                        raise RankFailed(0, f"is not trusted ({detail})") from None
                     if isinstance(error, ssl.SSLError) or type(error) is ConnectionError:
-                        trouble = f"{words}; are the secret and the TLS files alike?"
+                        problem = f"{detail}; are the secret and the TLS files alike?"
                         refused_token = token
                     elif token != refused_token:
-                        trouble, refused_token = words, None
+                        problem = detail
+                        refused_token = None
             time.sleep(_POLL_SECONDS)
-        raise RankFailed(0, f"{self._late(0).reason} ({trouble})")
+        raise RankFailed(0, f"{self._timed_out(0).reason} ({problem})")
 
-    def _secret_from(self, token: str) -> bytes:
+    def _missing_ranks(self) -> set[int]:
+        return set(range(1, self.size)) - self._connections.keys()
+
+    def _derive_secret(self, token: str) -> bytes:
         return hmac.digest((self._settings.secret or "").encode(), token.encode(), "sha256")
 
-    def _late(self, rank: int) -> RankFailed:
-        return RankFailed(rank, f"{NOT_JOINED} within {self._patience:g} s")
+    def _timed_out(self, rank: int) -> RankFailed:
+        return RankFailed(rank, f"{NOT_JOINED} within {self._timeout:g} s")
 
-    def _shared(self, failure: RankFailed) -> RankFailed:
-        for rank in self._lines:
-            self._say(rank, [None, [failure.rank, failure.reason]])
+    def _announce(self, failure: RankFailed) -> RankFailed:
+        """Send a failure to the connected ranks, whose `gather` then raises it, and return it."""
+        for rank in self._connections:
+            self._send(rank, {"failed_rank": failure.rank, "reason": failure.reason})
         return failure
 
-    def _say(self, rank: int, value: Any) -> None:
+    def _send(self, rank: int, value: Any) -> None:
         data = json.dumps(value).encode()
-        with contextlib.suppress(OSError):  # hearing will find the loss
-            self._lines[rank].settimeout(self._patience)
-            self._lines[rank].sendall(len(data).to_bytes(4) + data)
+        connection = self._connections[rank]
+        with contextlib.suppress(OSError):  # the next `_receive` will report the loss
+            connection.settimeout(self._timeout)
+            connection.sendall(len(data).to_bytes(_NUMBER_BYTES) + data)
 
-    def _hear(self, rank: int, patience: float) -> Any:
-        line = self._lines[rank]
+    def _receive(self, rank: int, timeout: float) -> Any:
+        connection = self._connections[rank]
         try:
-            length = int.from_bytes(receive_exactly(line, 4, patience))
-            return json.loads(receive_exactly(line, length, patience))
+            length = int.from_bytes(receive_exactly(connection, _NUMBER_BYTES, timeout))
+            return json.loads(receive_exactly(connection, length, timeout))
         except TimeoutError:
-            raise RankFailed(rank, f"did not start within {self._patience:g} s") from None
+            raise RankFailed(rank, f"did not start within {self._timeout:g} s") from None
         except OSError:
             raise RankFailed(rank, "died while it was starting") from None

@@ -1,4 +1,4 @@
-"""Which card and how much memory each rank on this host gets."""
+"""Chooses the GPU and the budgets of each rank that is about to start on this host."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -12,28 +12,32 @@ from spanmem.memory.pools.spill_folder import check_spill_dir
 
 @dataclass(frozen=True)
 class RankPlacement:
-    """``cards`` are all that are visible, rotated so that the rank's own is first."""
+    """The GPUs and the budgets of one rank."""
 
     rank: int
     cards: tuple[DeviceInfo, ...]
+    """All the visible GPUs, rotated so that the rank's own is first. Empty on a CPU."""
     budgets: Budgets
 
 
 def place_ranks(settings: Settings, size: int | None) -> list[RankPlacement]:
-    """Ranks take the cards in turn; by default there is a rank a card, or one on a CPU.
+    """Deal the GPUs to ``size`` ranks in turn. The default is a rank for each GPU, or one on a CPU.
 
-    Raises for whatever in the settings cannot work, before any process has started.
+    This raises for whatever in the settings cannot work, before any process has started.
     """
-    cards = choose_devices(settings.device)
-    size = size or len(cards) or 1
-    turns = [rank % (len(cards) or 1) for rank in range(size)]
-    budgets = {
-        turn: Budgets.choose(settings, cards[turn] if cards else None, sharers, size)
-        for turn, sharers in Counter(turns).items()
-    }
+    devices = choose_devices(settings.device)
+    device_count = len(devices) or 1
+    size = size or device_count
+    device_indices = [rank % device_count for rank in range(size)]
+
+    budgets = {}
+    for index, ranks_on_device in Counter(device_indices).items():
+        device = devices[index] if devices else None
+        budgets[index] = Budgets.choose(settings, device, ranks_on_device, size)
+
     check_spill_dir(settings.spill_dir)
-    Tls.of(settings)
+    Tls.of(settings)  # raises if the certificates cannot be loaded
     return [
-        RankPlacement(rank, (*cards[turn:], *cards[:turn]), budgets[turn])
-        for rank, turn in enumerate(turns)
+        RankPlacement(rank, (*devices[index:], *devices[:index]), budgets[index])
+        for rank, index in enumerate(device_indices)
     ]
