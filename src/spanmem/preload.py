@@ -1,4 +1,4 @@
-"""`initialize` for Dask's ``--preload spanmem.preload``, with ``--create-cuda-context``."""
+"""Calls `initialize` in a Dask process that is started with ``--preload spanmem.preload``."""
 
 import click
 
@@ -8,7 +8,7 @@ __all__ = ["dask_setup"]
 @click.command()
 @click.option("--create-cuda-context/--no-create-cuda-context", default=False)
 def dask_setup(server: object, create_cuda_context: bool) -> None:
-    """What Dask calls as a scheduler or a worker starts, with the preload's own flags."""
+    """Dask calls this as a scheduler or a worker starts, with the preload's own flags."""
     from spanmem.cluster.initialize import initialize
 
     initialize(create_cuda_context)

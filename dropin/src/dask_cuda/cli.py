@@ -1,3 +1,5 @@
+"""The ``dask cuda`` commands, which are spanmem's ``worker`` and ``config``."""
+
 import click
 
 from spanmem.cli.config import command as config

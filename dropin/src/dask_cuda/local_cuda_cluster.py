@@ -1,3 +1,5 @@
+"""dask-cuda's path to spanmem's `LocalCUDACluster`."""
+
 from spanmem import LocalCUDACluster
 
 __all__ = ["LocalCUDACluster"]

@@ -1,3 +1,5 @@
+"""dask-cuda's functions that describe GPUs and clusters, from `spanmem.cluster`."""
+
 from spanmem.cluster.devices import (
     cuda_visible_devices,
     get_cpu_affinity,

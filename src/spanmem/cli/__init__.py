@@ -1,4 +1,9 @@
-"""The ``spanmem`` command. Each subcommand has a file, and imports the runtime only to run."""
+"""The ``spanmem`` command line.
+
+Each subcommand is the ``command`` in the file of its name. So that ``--help`` is quick, those files
+import the rest of spanmem only inside the functions that need it. `dask_connection.py`,
+`signals.py`, `tpch.py` and `under_launcher.py` serve the subcommands.
+"""
 
 import atexit
 import gc
@@ -10,11 +15,12 @@ from spanmem import __version__
 from spanmem.cli import config, demo, doctor, report, run, shuffle, signals, worker
 from spanmem.errors import RankFailed, SpanmemError, in_short
 
-_USERS_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryError, ImportError)
+_USER_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryError, ImportError)
+"""The errors that are shown as one line, with no traceback."""
 
 
 @click.group(
-    commands=[file.command for file in (config, demo, doctor, report, run, shuffle, worker)],
+    commands=[module.command for module in (config, demo, doctor, report, run, shuffle, worker)],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)
@@ -23,22 +29,23 @@ def group() -> None:
 
 
 def main() -> None:
+    """Run the command line, and turn errors and signals into a message and an exit status."""
     atexit.register(gc.freeze)  # or Python would search all that was imported for garbage
     try:
-        signals.raise_on_the_first()
+        signals.raise_on_stop_signals()
         group(prog_name="spanmem")
     except signals.StoppedBySignal as stopped:
         signals.ignore()
         click.echo("spanmem: interrupted", err=True)
         sys.exit(128 + stopped.number)
-    except _USERS_ERRORS as error:
-        click.echo(f"spanmem: {_in_short(error)}", err=True)
+    except _USER_ERRORS as error:
+        click.echo(f"spanmem: {_one_line(error)}", err=True)
         sys.exit(1)
 
 
-def _in_short(error: BaseException) -> str:
+def _one_line(error: BaseException) -> str:
     if isinstance(error, RankFailed):
         if isinstance(error.__cause__, SpanmemError | OSError):
-            return _in_short(error.__cause__)
+            return _one_line(error.__cause__)
         return in_short(error)
     return str(error.args[0] if isinstance(error, KeyError) else error)

@@ -1,4 +1,4 @@
-"""``spanmem config``"""
+"""``spanmem config`` prints the settings of a running Dask cluster."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import click
 from spanmem.cli import dask_connection
 from spanmem.config import format_size
 
-_SIZES = ("memory", "limit", "size", "threshold")
+_SIZE_SUFFIXES = ("memory", "limit", "size", "threshold")
 
 
 @click.command("config")
@@ -20,33 +20,41 @@ def command(as_json: bool, **connection: Any) -> None:
     from spanmem.cluster.inspection import get_cluster_configuration
 
     with dask_connection.errors_in_short(), dask_connection.connect(**connection) as client:
-        found = get_cluster_configuration(client)
-    click.echo(json.dumps(found, default=str) if as_json else as_text(found))
+        configuration = get_cluster_configuration(client)
+    click.echo(json.dumps(configuration, default=str) if as_json else as_text(configuration))
 
 
-def as_text(found: dict[str, Any]) -> str:
-    """What all workers agree on comes once, and the rest under each worker's name."""
-    workers = {name: dict(_rows(settings)) for name, settings in found["workers"].items()}
-    cluster = dict(_rows({name: value for name, value in found.items() if name != "workers"}))
-    apart = {n for rows in workers.values() for n in rows if rows[n] != cluster.get(n)}
-    apart -= {"nthreads"}
-    lines = ["Dask cluster configuration", *_lines(cluster, cluster.keys() - apart)]
+def as_text(configuration: dict[str, Any]) -> str:
+    """Format what all workers agree on once, and the rest under each worker's name."""
+    cluster_settings = dict(configuration)
+    worker_settings = cluster_settings.pop("workers")
+    cluster = dict(_flatten(cluster_settings))
+    workers = {name: dict(_flatten(settings)) for name, settings in worker_settings.items()}
+
+    differing = set()
+    for rows in workers.values():
+        differing |= {name for name, value in rows.items() if value != cluster.get(name)}
+    differing.discard("nthreads")  # shown in both places, since the cluster's is the total
+
+    lines = ["Dask cluster configuration", *_format_rows(cluster, cluster.keys() - differing)]
     for name, rows in workers.items():
-        lines += [f"Worker {name}", *_lines(rows, apart | {"nthreads"})]
+        lines += [f"Worker {name}", *_format_rows(rows, differing | {"nthreads"})]
     return "\n".join(lines)
 
 
-def _lines(rows: dict[str, str], names: set[str]) -> list[str]:
-    return [f"  {name:36}{value}" for name, value in rows.items() if name in names - {"name"}]
+def _format_rows(rows: dict[str, str], names: set[str]) -> list[str]:
+    shown = names - {"name"}
+    return [f"  {name:36}{value}" for name, value in rows.items() if name in shown]
 
 
-def _rows(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the dotted name and the text of each setting in nested dictionaries."""
     for name, value in settings.items():
         if isinstance(value, dict):
-            yield from _rows(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         elif isinstance(value, list | tuple):
             yield prefix + name, ", ".join(value) or "none"
-        elif type(value) is int and name.endswith(_SIZES):
+        elif type(value) is int and name.endswith(_SIZE_SUFFIXES):
             yield prefix + name, format_size(value)
         else:
             yield prefix + name, "none" if value is None else str(value)

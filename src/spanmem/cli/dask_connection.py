@@ -1,4 +1,4 @@
-"""What the commands that reach a Dask scheduler share."""
+"""The options, TLS setup and error handling of the commands that reach a Dask scheduler."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,11 +13,12 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 
 
 def scheduler_options(function: _Command) -> _Command:
+    """Give a command the argument SCHEDULER, and the `connection_options`."""
     return click.argument("scheduler", required=False)(connection_options(function))
 
 
 def connection_options(function: _Command) -> _Command:
-    """All but the scheduler's address."""
+    """Give a command the options for TLS and for a scheduler file."""
     for add in (
         click.option(
             "--tls-key", type=_FILE, help="Its private key, if that is not in the same file."
@@ -33,7 +34,7 @@ def connection_options(function: _Command) -> _Command:
 
 
 def security(role: str, ca_file: str | None, cert: str | None, key: str | None) -> Any:
-    """None leaves TLS to Dask's settings."""
+    """Return the ``Security`` of a "client" or a "worker", or None to leave TLS to Dask."""
     from distributed import Security
 
     if not (ca_file or cert or key):
@@ -41,7 +42,8 @@ def security(role: str, ca_file: str | None, cert: str | None, key: str | None) 
     if not (ca_file and cert):
         raise ValueError("TLS needs both --tls-ca-file and --tls-cert")
     files = {"tls_ca_file": ca_file, f"tls_{role}_cert": cert, f"tls_{role}_key": key}
-    return Security(require_encryption=True, **{n: path for n, path in files.items() if path})
+    given = {name: path for name, path in files.items() if path}
+    return Security(require_encryption=True, **given)
 
 
 def connect(
@@ -51,24 +53,29 @@ def connect(
     tls_cert: str | None,
     tls_key: str | None,
 ) -> Any:
-    """A Dask client."""
+    """Return a Dask client, given the values of the `scheduler_options`."""
     from distributed import Client
 
     from spanmem.cluster.addresses import scheduler_address
 
     address = scheduler_address(scheduler, scheduler_file)
-    secured = security("client", tls_ca_file, tls_cert, tls_key)
-    return Client(address, scheduler_file=scheduler_file, security=secured)
+    tls = security("client", tls_ca_file, tls_cert, tls_key)
+    return Client(address, scheduler_file=scheduler_file, security=tls)
 
 
 class _CommandError(click.ClickException):
+    """An error that click shows as one line, in the form of spanmem's other errors."""
+
     def show(self, file: IO[Any] | None = None) -> None:
         click.echo(f"spanmem: {self.message}", err=True)
 
 
 @contextmanager
 def errors_in_short() -> Iterator[None]:
-    """These commands also run under ``dask``, which would print a traceback."""
+    """Turn a user's error into one line.
+
+    `main` does that too, but these commands also run under ``dask``, which would print a traceback.
+    """
     try:
         yield
     except (SpanmemError, OSError, ValueError, TypeError, ImportError, RuntimeError) as error:

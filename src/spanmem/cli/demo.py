@@ -1,4 +1,4 @@
-"""``spanmem demo``"""
+"""``spanmem demo`` runs a job that is larger than its budgets, and checks the result."""
 
 import tempfile
 from pathlib import Path
@@ -12,7 +12,7 @@ from spanmem.cli.shuffle import shuffle_files
 from spanmem.errors import SpanmemError
 
 _KEY = "l_orderkey"
-_MIB_A_SCALE = 1080  # lineitem in memory
+_LINEITEM_MIB = 1080  # in memory, at scale factor 1
 
 
 @click.command("demo")
@@ -27,12 +27,12 @@ _MIB_A_SCALE = 1080  # lineitem in memory
 @click.option("--full", is_flag=True, help="Run the whole pipeline. Needs torch and PyG.")
 @click.option("--size", help="With --full, the data's size in memory.  [default: 512MiB]")
 @click.option("--workers", type=int, help="With --full. Default: one a GPU, and at least 2.")
-def command(scale: float, device: str | None, full: bool, **of_full: Any) -> None:
+def command(scale: float, device: str | None, full: bool, **pipeline_options: Any) -> None:
     """Shuffle TPC-H lineitem through budgets far too small for it, and check the result.
 
     With --full, go from Parquet files to a trained graph model on Dask workers instead.
     """
-    given = {name: value for name, value in of_full.items() if value is not None}
+    given = {name: value for name, value in pipeline_options.items() if value is not None}
     if full:
         if click.get_current_context().get_parameter_source("scale") is not ParameterSource.DEFAULT:
             raise click.UsageError("--scale is for TPC-H; with --full, give --size")
@@ -47,24 +47,32 @@ def command(scale: float, device: str | None, full: bool, **of_full: Any) -> Non
 
 
 def _shuffle_lineitem(scale: float, device: str | None) -> None:
-    budget = f"{max(int(scale * _MIB_A_SCALE / 8), 8)}MiB"
+    budget = f"{max(int(scale * _LINEITEM_MIB / 8), 8)}MiB"
     with tempfile.TemporaryDirectory(prefix="spanmem-demo-") as scratch:
         click.echo(f"Making TPC-H lineitem at scale {scale:g}")
-        source, target = tpch.make_lineitem(Path(scratch), scale), Path(scratch, "out")
+        source = tpch.make_lineitem(Path(scratch), scale)
+        target = Path(scratch, "out")
         click.echo(
             f"$ spanmem shuffle lineitem.parquet out --on {_KEY} --partitions 32 --ranks 2 "
             f"--device-memory {budget} --host-memory {budget}"
         )
-        settings: dict[str, Any] = {"device_memory": budget, "host_memory": budget, "ranks": 2}
-        click.echo(
-            shuffle_files(str(source), str(target), _KEY, partitions=32, device=device, **settings)
+        summary = shuffle_files(
+            str(source),
+            str(target),
+            _KEY,
+            partitions=32,
+            ranks=2,
+            device=device,
+            device_memory=budget,
+            host_memory=budget,
         )
+        click.echo(summary)
         check(source, target)
     click.echo("Checked against pyarrow: the same rows in the same order, each key in one file.")
 
 
 def check(source: Path, target: Path) -> None:
-    """Each file must equal the input, filtered to that file's keys."""
+    """Raise unless each output file equals the input, filtered to that file's keys."""
     import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -76,15 +84,16 @@ def check(source: Path, target: Path) -> None:
         types = [pa.large_string() if t == pa.string_view() else t for t in table.schema.types]
         return table.cast(pa.schema(zip(table.column_names, types, strict=True)))
 
-    whole = load(source).combine_chunks()
-    keys = whole[_KEY].to_numpy()
-    homes = np.full(keys.max() + 1, -1, np.int32)
-    for number, part in enumerate(Manifest.read(target).files):
-        found = load(target / part.name)
-        own = found[_KEY].to_numpy()
-        shared = (homes[own] >= 0).any()
-        homes[own] = number
-        if shared or not found.equals(whole.take(np.flatnonzero(homes[keys] == number))):
-            raise SpanmemError(f"{part.name} has the wrong rows; please report this")
-    if (homes[keys] < 0).any():
+    original = load(source).combine_chunks()
+    keys = original[_KEY].to_numpy()
+    file_of_key = np.full(keys.max() + 1, -1, np.int32)
+    for number, file in enumerate(Manifest.read(target).files):
+        written = load(target / file.name)
+        written_keys = written[_KEY].to_numpy()
+        shares_a_key = (file_of_key[written_keys] >= 0).any()
+        file_of_key[written_keys] = number
+        expected = original.take(np.flatnonzero(file_of_key[keys] == number))
+        if shares_a_key or not written.equals(expected):
+            raise SpanmemError(f"{file.name} has the wrong rows; please report this")
+    if (file_of_key[keys] < 0).any():
         raise SpanmemError("some rows are missing from the output; please report this")

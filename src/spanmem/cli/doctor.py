@@ -1,9 +1,10 @@
-"""``spanmem doctor``"""
+"""``spanmem doctor`` checks this machine, and runs a tiny job on it."""
 
 import platform
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,13 @@ from spanmem.config import Settings, format_size
 from spanmem.errors import DeviceUnusable, RankFailed
 
 _COLOURS = {"ok": "green", "note": "yellow", "FAIL": "red"}
+_TRIAL_ROWS = 1000  # for each rank
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """One line of the output. ``verdict`` is "ok", "note" or "FAIL"."""
+
     verdict: str
     topic: str
     text: str
@@ -29,26 +33,35 @@ class Diagnosis:
 def command() -> None:
     """Say what this machine has, what is missing, and how to install it."""
     failed = False
-    for check in (_packages, _host, _spill_folder, _gpus, _trial):
-        for finding in () if failed and check is _trial else check():
-            verdict = click.style(f"{finding.verdict:5}", fg=_COLOURS[finding.verdict])
-            click.echo(f"{verdict}{finding.topic:13}{finding.text}")
-            failed |= finding.verdict == "FAIL"
+    for check in (_check_packages, _check_host, _check_spill_folder, _check_gpus):
+        failed |= _print_diagnoses(check())
+    if not failed:
+        failed = _print_diagnoses(_run_trial())
     sys.exit(int(failed))
 
 
+def _print_diagnoses(diagnoses: Iterable[Diagnosis]) -> bool:
+    """Print each as it comes, and return whether any is a failure."""
+    failed = False
+    for diagnosis in diagnoses:
+        verdict = click.style(f"{diagnosis.verdict:5}", fg=_COLOURS[diagnosis.verdict])
+        click.echo(f"{verdict}{diagnosis.topic:13}{diagnosis.text}")
+        failed |= diagnosis.verdict == "FAIL"
+    return failed
+
+
 def _versions(*names: str) -> str:
+    """Return the names and versions of those distributions that are installed."""
     import importlib.metadata
 
     found = []
     for name in names:
-        for package in importlib.metadata.distributions(name=name):
-            found.append(f"{name} {package.version}")
-            break
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{name} {importlib.metadata.version(name)}")
     return ", ".join(found)
 
 
-def _packages() -> Iterator[Diagnosis]:
+def _check_packages() -> Iterator[Diagnosis]:
     core = _versions("pyarrow", "numpy", "numba", "distributed")
     yield Diagnosis("ok", "spanmem", f"{__version__} on Python {platform.python_version()}; {core}")
     if torch := _versions("torch"):
@@ -61,7 +74,7 @@ def _packages() -> Iterator[Diagnosis]:
         yield Diagnosis("note", "tpchgen-cli", "missing; for the demo, pip install tpchgen-cli")
 
 
-def _host() -> Iterator[Diagnosis]:
+def _check_host() -> Iterator[Diagnosis]:
     from spanmem.device import host
 
     yield Diagnosis("ok", "host", f"{host.core_count()} cores, {format_size(host.memory_bytes())}")
@@ -72,7 +85,7 @@ def _host() -> Iterator[Diagnosis]:
         )
 
 
-def _spill_folder() -> Iterator[Diagnosis]:
+def _check_spill_folder() -> Iterator[Diagnosis]:
     from spanmem.memory.pools.spill_folder import SpillFolder, check_spill_dir, is_in_memory
 
     given = Settings.resolve().spill_dir
@@ -89,31 +102,33 @@ def _spill_folder() -> Iterator[Diagnosis]:
         return
     text = f"{folder}, {format_size(shutil.disk_usage(folder.path).free)} free"
     if is_in_memory(folder.path):
-        cure = "set SPANMEM_SPILL_DIR to a folder on a disk"
+        remedy = "set SPANMEM_SPILL_DIR to a folder on a disk"
         yield Diagnosis(
-            "note", "spill folder", f"{text}, but in memory, outside the budgets; {cure}"
+            "note", "spill folder", f"{text}, but in memory, outside the budgets; {remedy}"
         )
     else:
         yield Diagnosis("ok", "spill folder", text)
 
 
-def _gpus() -> Iterator[Diagnosis]:
+def _check_gpus() -> Iterator[Diagnosis]:
     from spanmem.comm.lanes import nccl_library
     from spanmem.device import discovery
 
     try:
-        if not (driver := discovery.driver()):
-            cure = f"to use a GPU, install NVIDIA's and run {discovery.install_command()}"
-            yield Diagnosis("note", "driver", f"none, so spanmem runs on the CPU; {cure}")
+        driver = discovery.driver()
+        if not driver:
+            remedy = f"to use a GPU, install NVIDIA's and run {discovery.install_command()}"
+            yield Diagnosis("note", "driver", f"none, so spanmem runs on the CPU; {remedy}")
             return
         yield Diagnosis("ok", "driver", f"{driver.version}, for CUDA {driver.cuda_major}")
-        if not (cards := discovery.visible_cards()):
+        devices = discovery.visible_cards()
+        if not devices:
             yield Diagnosis("note", "GPU", "none is visible; see CUDA_VISIBLE_DEVICES")
             return
-        for card in cards:
-            room = f"{format_size(card.free_bytes)} of {format_size(card.total_bytes)} free"
-            yield Diagnosis("ok", f"GPU {card.index}", f"{card.name}, {room}, {card.uuid}")
-        discovery.choose_devices("cuda")
+        for device in devices:
+            free = f"{format_size(device.free_bytes)} of {format_size(device.total_bytes)} free"
+            yield Diagnosis("ok", f"GPU {device.index}", f"{device.name}, {free}, {device.uuid}")
+        discovery.choose_devices("cuda")  # raises if a package that the GPU needs is missing
         found = _versions("cupy", "cupy-cuda12x", "cupy-cuda13x", "cuda-core", "cuda-bindings")
         yield Diagnosis("ok", "CUDA", found)
         if version := nccl_library.version():
@@ -121,32 +136,37 @@ def _gpus() -> Iterator[Diagnosis]:
                 "ok", "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}"
             )
         else:
-            cure = f"pip install nvidia-nccl-cu{discovery.cuda_major()}"
-            yield Diagnosis("note", "NCCL", f"missing; for GPUs on several hosts, {cure}")
+            remedy = f"pip install nvidia-nccl-cu{discovery.cuda_major()}"
+            yield Diagnosis("note", "NCCL", f"missing; for GPUs on several hosts, {remedy}")
     except DeviceUnusable as error:
         yield Diagnosis("FAIL", "GPU", str(error))
 
 
-def _trial() -> Iterator[Diagnosis]:
+def _run_trial() -> Iterator[Diagnosis]:
     from spanmem.device.discovery import visible_cards
     from spanmem.launch.session import run
 
     device = Settings.resolve().device
-    device = "cpu" if device == "auto" and not visible_cards() else device
+    if device == "auto" and not visible_cards():
+        device = "cpu"  # without the notice that there is no GPU
     try:
         results = run(_tiny_shuffle, device=device, ranks=max(len(visible_cards()), 2))
     except RankFailed as error:
         yield Diagnosis("FAIL", "trial", f"rank {error.rank} {error.reason}")
         return
-    whole = sum(rows for _, rows in results) == 1000 * len(results)
-    text = f"{len(results)} {results[0][0]} ranks {'shuffled a table' if whole else 'lost rows'}"
-    yield Diagnosis("ok" if whole else "FAIL", "trial", text)
+    device_used = results[0][0]
+    ranks = f"{len(results)} {device_used} ranks"
+    if sum(rows for _, rows in results) == _TRIAL_ROWS * len(results):
+        yield Diagnosis("ok", "trial", f"{ranks} shuffled a table")
+    else:
+        yield Diagnosis("FAIL", "trial", f"{ranks} lost rows")
 
 
 def _tiny_shuffle(ctx: Any) -> tuple[str, int]:
+    """Shuffle a few rows, and return this rank's device and how many rows it got."""
     from spanmem.shuffle.shuffler import Shuffler
 
     with Shuffler(ctx.size) as shuffler:
-        shuffler.insert({"key": range(1000)}, "key")
+        shuffler.insert({"key": range(_TRIAL_ROWS)}, "key")
         shuffler.finish()
         return ctx.device, sum(map(len, shuffler.extract(ctx.rank)))

@@ -1,4 +1,4 @@
-"""``spanmem report``"""
+"""``spanmem report`` turns a trace into an HTML page."""
 
 import os
 
@@ -21,14 +21,17 @@ def command(path: str, output: str | None) -> None:
     from spanmem.profiling.report.bottleneck import diagnose
 
     path = os.path.expanduser(path)
-    findings = TraceAnalysis(trace.read(path))
-    stem, suffix = os.path.splitext(path)
-    beside = f"{path if suffix.lower() == '.html' else stem}.html"
-    target = ProfileOutputFile(
-        os.path.expanduser(output) if output else beside, "report", page.MARK
-    )
-    target.write([page.render(findings, printable(os.path.basename(path)))])
-    verdict = diagnose(findings)
-    for line in (*findings.warnings(), verdict.headline, verdict.evidence):
+    analysis = TraceAnalysis(trace.read(path))
+    page_path = os.path.expanduser(output) if output else _default_page_path(path)
+    page_file = ProfileOutputFile(page_path, "report", page.MARK)
+    page_file.write([page.render(analysis, printable(os.path.basename(path)))])
+    bottleneck = diagnose(analysis)
+    for line in (*analysis.warnings(), bottleneck.headline, bottleneck.evidence):
         click.echo(line)
-    click.echo(f"The report is in {printable(target.path, 4096)}")
+    click.echo(f"The report is in {printable(page_file.path, 4096)}")
+
+
+def _default_page_path(trace_path: str) -> str:
+    """Return a path beside the trace that ends in .html, and is never the trace's own."""
+    stem, suffix = os.path.splitext(trace_path)
+    return f"{trace_path}.html" if suffix.lower() == ".html" else f"{stem}.html"

@@ -1,4 +1,4 @@
-"""``spanmem run``"""
+"""``spanmem run`` starts copies of a script on this host, as the ranks of one job."""
 
 import os
 import secrets
@@ -18,9 +18,12 @@ from spanmem.config import MOST_RANKS, Settings, whole_number
 
 if TYPE_CHECKING:
     from spanmem.device.discovery import DeviceInfo
+    from spanmem.device.numa import NumaBinding
     from spanmem.launch.launchers.scripts import ScriptSpec
 
 _BINDINGS = ("cpu", "memory", "network")
+_OUTER_TORCHRUN_PREFIXES = ("LOCAL_RANK", "TORCHELASTIC_")
+"""The variables that ranks must not inherit from a torchrun that started this command."""
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -59,18 +62,18 @@ def command(
         exports = ("PYTHONUNBUFFERED=1", *exports)
     trace = Settings.chosen(profile=profile)["profile"] if profile else None
     if trace:
-        exports, earlier = (*exports, f"SPANMEM_PROFILE={trace}"), trace_file(trace).stamp()
-    ranks = plan(words, module=module, size=size, gpus=gpus, exports=exports, bind_to=bind_to)
-    with closing(
-        ScriptProcesses(ranks, tag_output=tag_output, warn_unbound=bool(bind_to))
-    ) as scripts:
+        exports = (*exports, f"SPANMEM_PROFILE={trace}")
+        stamp_before = trace_file(trace).stamp()
+    specs = plan(words, module=module, size=size, gpus=gpus, exports=exports, bind_to=bind_to)
+    scripts = ScriptProcesses(specs, tag_output=tag_output, warn_unbound=bool(bind_to))
+    with closing(scripts):
         try:
             status = scripts.wait()
             signals.ignore()
         except signals.StoppedBySignal as stopped:
-            scripts.pass_on(stopped.number)
+            scripts.forward_signal(stopped.number)
             raise
-    if trace and not status and trace_file(trace).stamp() == earlier:
+    if trace and not status and trace_file(trace).stamp() == stamp_before:
         click.echo("spanmem: no trace was written; the script must call sm.init()", err=True)
     sys.exit(status)
 
@@ -84,48 +87,76 @@ def plan(
     exports: Sequence[str] = (),
     bind_to: Collection[str] = (),
 ) -> "list[ScriptSpec]":
-    """Raises for whatever cannot work, before any process has started."""
-    from spanmem.device import host, numa
+    """Return each rank's command, environment and binding.
+
+    This raises for whatever cannot work, before any process has started.
+    """
     from spanmem.launch.launchers.scripts import ScriptSpec
 
     if size is not None:
         whole_number("-n", size, 1, MOST_RANKS)
-    kinds, exported = _binding_kinds(bind_to), _parse_exports(exports)
-    given = os.environ | exported
-    line, cards = _command_line(words, module, given), _cards(gpus, given)
-    size = size or len(cards) or 1
-    outer = ("LOCAL_RANK", "TORCHELASTIC_")  # an outer torchrun's
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
-    for_torch = {
+    kinds = _binding_kinds(bind_to)
+    exported = _parse_exports(exports)
+    command_line = _command_line(words, module, os.environ | exported)
+    devices = _choose_devices(gpus, os.environ | exported)
+    size = size or len(devices) or 1
+
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_OUTER_TORCHRUN_PREFIXES)
+    }
+    torch_variables = {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(_free_port()),
     }
-    job = {"SPANMEM_RUN_SIZE": str(size), "SPANMEM_RUN_ID": secrets.token_hex(16)}
-    ranks = []
+    job_id = secrets.token_hex(16)
+
+    specs = []
     for rank in range(size):
-        turn, bound = rank % (len(cards) or 1), numa.NumaBinding()
-        if cards:
-            bound = numa.NumaBinding.around(host.cpus_near(cards[turn].cpus), kinds)
-        elif bind_to:
-            share = numa.share_of(os.sched_getaffinity(0), rank, size)
-            bound = numa.NumaBinding.around(share, kinds)
-        environment = bound.variables() | inherited | for_torch | {"RANK": str(rank)} | exported
-        environment |= job | {"SPANMEM_RUN_RANK": str(rank)}
-        if cards:
-            rotated = (*cards[turn:], *cards[:turn])
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in rotated)
+        first = rank % (len(devices) or 1)
+        own_first = devices[first:] + devices[:first]
+        binding = _binding(rank, size, own_first, kinds, was_asked=bool(bind_to))
+        environment = {  # a later entry overrides an earlier one
+            **binding.variables(),
+            **inherited,
+            **torch_variables,
+            "RANK": str(rank),
+            **exported,
+            "SPANMEM_RUN_SIZE": str(size),
+            "SPANMEM_RUN_ID": job_id,
+            "SPANMEM_RUN_RANK": str(rank),
+        }
+        if devices:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.uuid for device in own_first)
         elif gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
-        ranks.append(ScriptSpec(line, environment, bound))
-    return ranks
+        specs.append(ScriptSpec(command_line, environment, binding))
+    return specs
+
+
+def _binding(
+    rank: int, size: int, devices: "list[DeviceInfo]", kinds: Collection[str], *, was_asked: bool
+) -> "NumaBinding":
+    """Bind a rank near its GPU, ``devices[0]``. One with no GPU is bound only on request."""
+    from spanmem.device import host, numa
+
+    if devices:
+        return numa.NumaBinding.around(host.cpus_near(devices[0].cpus), kinds)
+    if was_asked:
+        return numa.NumaBinding.around(numa.share_of(os.sched_getaffinity(0), rank, size), kinds)
+    return numa.NumaBinding()
 
 
 def _binding_kinds(asked: Collection[str]) -> Collection[str]:
-    if "none" in asked and (others := sorted(set(asked) - {"none"})):
-        raise ValueError(f"--bind-to none contradicts --bind-to {others[0]}; leave one of them out")
-    return _BINDINGS if not asked or "all" in asked else set(asked) - {"none"}
+    """Return which of `_BINDINGS` the values of --bind-to stand for."""
+    kinds = set(asked) - {"none"}
+    if "none" in asked and kinds:
+        other = min(kinds)
+        raise ValueError(f"--bind-to none contradicts --bind-to {other}; leave one of them out")
+    return _BINDINGS if not asked or "all" in asked else kinds
 
 
 def _parse_exports(exports: Sequence[str]) -> dict[str, str]:
@@ -139,6 +170,7 @@ def _parse_exports(exports: Sequence[str]) -> dict[str, str]:
 
 
 def _command_line(words: Sequence[str], module: bool, environment: dict[str, str]) -> list[str]:
+    """Return the command that runs a module, a Python script or any other program."""
     first = words[0]
     if module:
         package = first.partition(".")[0]
@@ -158,14 +190,16 @@ def _command_line(words: Sequence[str], module: bool, environment: dict[str, str
     return list(words)
 
 
-def _cards(gpus: str | None, environment: dict[str, str]) -> "list[DeviceInfo]":
+def _choose_devices(gpus: str | None, environment: dict[str, str]) -> "list[DeviceInfo]":
+    """Return the GPUs that -g names, or else those that the ranks' ``environment`` shows."""
     from spanmem.device.discovery import UnknownDevice, visible_cards
 
     if environment.get("SPANMEM_DEVICE") == "cpu":
         return []
     if gpus is None:
         exported = environment.get("CUDA_VISIBLE_DEVICES")
-        return visible_cards(None if exported == os.getenv("CUDA_VISIBLE_DEVICES") else exported)
+        is_inherited = exported == os.getenv("CUDA_VISIBLE_DEVICES")
+        return visible_cards(None if is_inherited else exported)
     try:
         return visible_cards(gpus)
     except UnknownDevice as error:

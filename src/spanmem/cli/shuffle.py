@@ -1,4 +1,8 @@
-"""``spanmem shuffle``"""
+"""``spanmem shuffle`` partitions files by key into a folder of Parquet files.
+
+This is the caller's side, which opens the input and commits the output. Each rank's side is
+`spanmem.query.shuffle_command`.
+"""
 
 import json
 import os
@@ -17,15 +21,19 @@ from spanmem.config import Settings, format_size, whole_number
 
 if TYPE_CHECKING:
     from spanmem.launch.launchers.local import LocalLauncher
+    from spanmem.query.shuffle_command import ShuffleProgress, ShuffleRankResult
 
 _LEAST_DEFAULT_PARTITIONS = 32
 _DEFAULT_PARTITION_BYTES = 256 << 20
-_RANKS_MODULES = "spanmem.query.shuffle_command", "spanmem.io.parquet.reader.source"
+_RANK_MODULES = "spanmem.query.shuffle_command", "spanmem.io.parquet.reader.source"
 
 
 @dataclass(frozen=True)
 class ShuffleSummary:
-    """Peaks are the highest of any rank. The other bytes, and the phases, are totals."""
+    """What the command prints. The fields are the keys of --json.
+
+    Peaks are the highest of any rank. The other bytes, and the phases, are totals.
+    """
 
     output: str
     rows: int
@@ -48,10 +56,11 @@ class ShuffleSummary:
         if self.device == "cuda":
             peaks = f"{format_size(self.peak_device_bytes)} device, {peaks}"
             spills = f"{format_size(self.spilled_to_host_bytes)} to host, {spills}"
+        plural = "s" if self.ranks > 1 else ""
         return (
             f"{self.rows:,} rows into {self.partitions:,} partitions in {self.output}\n"
             f"  time         {self.seconds:.1f} s, {self.gb_per_s:.2f} GB/s "
-            f"({self.ranks} {self.device} rank{'s' * (self.ranks > 1)})\n"
+            f"({self.ranks} {self.device} rank{plural})\n"
             f"  peak a rank  {peaks}\n"
             f"  spilled      {spills}"
         )
@@ -83,46 +92,59 @@ def command(source: str, target: str, on: str, as_json: bool, **options: Any) ->
     Under torchrun, mpiexec, srun or `spanmem run`, the launcher's processes are the ranks. Ranks on
     several hosts must all see IN and OUT at the same paths.
     """
-    from spanmem.launch.rendezvous.environment import read_launch_environment
-
-    task = {name: options.pop(name) for name in ("partitions", "overwrite", "csv")}
-    shuffle = partial(shuffle_files, source, target, on, before_commit=signals.ignore, **task)
-    cluster = {name: options.pop(name) for name in ("scheduler", "scheduler_file")}
+    shuffle_options = _pop_options(options, "partitions", "overwrite", "csv")
+    shuffle = partial(
+        shuffle_files, source, target, on, before_commit=signals.ignore, **shuffle_options
+    )
+    cluster = _pop_options(options, "scheduler", "scheduler_file")
     summary: ShuffleSummary | None
     if any(cluster.values()):
-        tls = {name: options.pop(name) for name in ("tls_ca_file", "tls_cert", "tls_key")}
-        Settings.resolve(**options)
+        tls = _pop_options(options, "tls_ca_file", "tls_cert", "tls_key")
+        Settings.resolve(**options)  # refuse bad settings before connecting
         with dask_connection.connect(**cluster, **tls) as client:
             summary = shuffle(client=client, **options)
-    elif (size := read_launch_environment().size) > 1 and options["ranks"] in (None, size):
-        from spanmem.cli.under_launcher import as_a_rank, resolved
+    elif _uses_launcher_ranks(options["ranks"]):
+        from spanmem.cli.under_launcher import real_path, run_on_launcher_ranks
 
-        summary = as_a_rank(shuffle, target, options, {"IN": resolved(source), "--on": on})
+        shared_arguments = {"IN": real_path(source), "--on": on}
+        summary = run_on_launcher_ranks(shuffle, target, options, shared_arguments)
     else:
-        with _head_start(options) as waiting:
-            summary = shuffle(waiting=waiting, **options)
+        with _prestart_ranks(options) as prestarted:
+            summary = shuffle(prestarted=prestarted, **options)
     if summary:
         click.echo(json.dumps(asdict(summary)) if as_json else summary)
 
 
+def _pop_options(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names}
+
+
+def _uses_launcher_ranks(ranks: int | None) -> bool:
+    """Return whether this is one of a launcher's several processes, and --ranks agrees."""
+    from spanmem.launch.rendezvous.environment import read_launch_environment
+
+    size = read_launch_environment().size
+    return size > 1 and ranks in (None, size)
+
+
 @contextmanager
-def _head_start(settings: dict[str, Any]) -> Iterator["LocalLauncher | None"]:
-    """The ranks' processes, so that they import while this one does and opens the input."""
+def _prestart_ranks(settings: dict[str, Any]) -> Iterator["LocalLauncher | None"]:
+    """Start the ranks' processes now, so that they import while this one opens the input."""
     from spanmem.device.discovery import visible_cards
     from spanmem.launch.launchers.local import LocalLauncher
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts them, and they spin
-    # The notice that there is no GPU must not come before a complaint about the arguments.
-    on_gpu = Settings.resolve(**settings).device != "cpu"
-    if on_gpu and not visible_cards():
+    wants_gpu = Settings.resolve(**settings).device != "cpu"
+    if wants_gpu and not visible_cards():
+        # The notice that there is no GPU must not come before a complaint about the arguments.
         yield None
         return
-    ahead = [*_RANKS_MODULES, *["cupy"] * on_gpu]
-    processes = LocalLauncher(Settings.chosen(**settings), abrupt=True, ahead=ahead)
+    preimport = [*_RANK_MODULES, "cupy"] if wants_gpu else _RANK_MODULES
+    launcher = LocalLauncher(Settings.chosen(**settings), always_kill=True, preimport=preimport)
     try:
-        yield processes
+        yield launcher
     finally:
-        processes.stop(gently=False)
+        launcher.stop(gently=False)
 
 
 def shuffle_files(
@@ -136,23 +158,24 @@ def shuffle_files(
     before_commit: Callable[[], None] = lambda: None,
     run: Callable[..., list[Any]] | None = None,
     client: Any = None,
-    waiting: "LocalLauncher | None" = None,
+    prestarted: "LocalLauncher | None" = None,
     **settings: Any,
 ) -> ShuffleSummary:
-    """``run`` stands in for `run_watched` where the ranks exist already."""
-    from rich.console import Console
-    from rich.progress import Progress
+    """Shuffle the files at ``source`` into the folder ``target``, and commit it.
 
+    The ranks are new processes, those that were ``prestarted``, or a Dask ``client``'s workers.
+    Where they exist already, ``run`` takes the place of `run_with_progress`.
+    """
     from spanmem.errors import DamagedData
     from spanmem.io.commit.disk import new_write_attempt
     from spanmem.io.commit.overwrite import OverwritePolicy
     from spanmem.io.filesystems.paths import locate
     from spanmem.io.listing.manifest import TABLE_FORMAT
+    from spanmem.io.listing.partitioning import Partitioning
     from spanmem.io.opening import open_any
     from spanmem.io.parquet.writer.columns import check_writable
     from spanmem.io.parquet.writer.folder import complete_manifest
-    from spanmem.io.scan.source import Partitioning
-    from spanmem.launch.session import run_watched
+    from spanmem.launch.session import run_with_progress
     from spanmem.query.shuffle_command import shuffle_on_rank
     from spanmem.shuffle.ownership import MAX_PARTITIONS
     from spanmem.table.kernels.hash import find_keys
@@ -169,60 +192,80 @@ def shuffle_files(
         target = folder.label  # a URI may hold a secret
     if profile and locate(profile).path_from(folder):
         raise ValueError(f"the trace {profile} would be replaced with {target}; put it elsewhere")
-    with warnings.catch_warnings(record=True) as doubts:
-        found = open_any(source, csv)
-    for doubt in doubts:
-        click.echo(f"spanmem: warning: {doubt.message}", err=True)
-    label = locate(source).label
-    keys = [on] if on in found.schema.names else [name.strip() for name in on.split(",")]
-    find_keys(found.schema, PhysicalLayout(found.schema.types), keys, label)
-    check_writable(found.schema)
-    output = new_write_attempt(folder, OverwritePolicy(TABLE_FORMAT, overwrite, [found.listing]))
+
+    with warnings.catch_warnings(record=True) as caught:
+        files = open_any(source, csv)
+    for warning in caught:
+        click.echo(f"spanmem: warning: {warning.message}", err=True)
+    source_label = locate(source).label
+    # A column's own name may have a comma in it.
+    keys = [on] if on in files.schema.names else [name.strip() for name in on.split(",")]
+    find_keys(files.schema, PhysicalLayout(files.schema.types), keys, source_label)
+    check_writable(files.schema)
+    output = new_write_attempt(folder, OverwritePolicy(TABLE_FORMAT, overwrite, [files.listing]))
     if partitions is None:
-        wanted = max(found.nbytes // _DEFAULT_PARTITION_BYTES, _LEAST_DEFAULT_PARTITIONS)
+        wanted = max(files.nbytes // _DEFAULT_PARTITION_BYTES, _LEAST_DEFAULT_PARTITIONS)
         partitions = min(wanted, MAX_PARTITIONS)
 
-    console = Console(stderr=True)
-    quiet = run is not None or not console.is_terminal
-    run = run or partial(run_watched, client=client, waiting=waiting, **settings)
-    with output, Progress(console=console, transient=True, disable=quiet) as bars:
-        steps = {
-            "read": bars.add_task("reading and partitioning", total=found.rows),
-            "write": bars.add_task("writing", total=found.rows),
-        }
-
-        def advance(news: Any) -> None:
-            bars.advance(steps[news.step], news.rows)
-
-        results = run(advance, shuffle_on_rank, found, keys, partitions, output.staging, target)
-        shares = [result.written for result in results]
-        described = complete_manifest(output.staging, shares, Partitioning(tuple(keys), partitions))
-        manifest = described.manifest
-        if found.rows not in (None, manifest.rows):
+    reports_progress = run is None
+    run = run or partial(run_with_progress, client=client, prestarted=prestarted, **settings)
+    with output, _progress_bars(files.rows, enabled=reports_progress) as on_progress:
+        results = run(on_progress, shuffle_on_rank, files, keys, partitions, output.staging, target)
+        written = [result.written for result in results]
+        completed = complete_manifest(
+            output.staging, written, Partitioning(tuple(keys), partitions)
+        )
+        rows = completed.manifest.rows
+        if files.rows not in (None, rows):
             raise DamagedData(
-                f"{label} had {found.rows:,} rows when it was opened, but gave {manifest.rows:,}; "
+                f"{source_label} had {files.rows:,} rows when it was opened, but gave {rows:,}; "
                 "a file is damaged, or changed while it was read"
             )
         before_commit()
-        output.publish(described)
+        output.publish(completed)
+    return _summarise(results, target, rows, partitions, time.perf_counter() - start)
 
-    seconds, stats = time.perf_counter() - start, [result.stats for result in results]
+
+@contextmanager
+def _progress_bars(
+    total_rows: int | None, *, enabled: bool
+) -> Iterator[Callable[["ShuffleProgress"], None]]:
+    """Show a bar for reading and one for writing, on a terminal, and yield what advances them."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    hidden = not (enabled and console.is_terminal)
+    with Progress(console=console, transient=True, disable=hidden) as bars:
+        steps = {
+            "read": bars.add_task("reading and partitioning", total=total_rows),
+            "write": bars.add_task("writing", total=total_rows),
+        }
+        yield lambda progress: bars.advance(steps[progress.step], progress.rows)
+
+
+def _summarise(
+    results: "list[ShuffleRankResult]", output: str, rows: int, partitions: int, seconds: float
+) -> ShuffleSummary:
+    stats = [result.stats for result in results]
     table_bytes = sum(result.table_bytes for result in results)
+    seconds_by_phase: dict[str, float] = {}
+    for rank in stats:
+        for phase, phase_seconds in rank.seconds.items():
+            seconds_by_phase[phase] = seconds_by_phase.get(phase, 0) + phase_seconds
     return ShuffleSummary(
-        output=target,
-        rows=manifest.rows,
+        output=output,
+        rows=rows,
         partitions=partitions,
         ranks=len(results),
         device=results[0].device,
         seconds=seconds,
         table_bytes=table_bytes,
         gb_per_s=table_bytes / seconds / 1e9,
-        peak_device_bytes=max(s.peak_device_bytes for s in stats),
-        peak_host_bytes=max(s.peak_host_bytes for s in stats),
-        spilled_to_host_bytes=sum(s.spilled_to_host_bytes for s in stats),
-        spilled_to_disk_bytes=sum(s.spilled_to_disk_bytes for s in stats),
-        sent_bytes=sum(s.sent_bytes for s in stats),
-        seconds_by_phase={
-            phase: sum(s.seconds.get(phase, 0) for s in stats) for t in stats for phase in t.seconds
-        },
+        peak_device_bytes=max(rank.peak_device_bytes for rank in stats),
+        peak_host_bytes=max(rank.peak_host_bytes for rank in stats),
+        spilled_to_host_bytes=sum(rank.spilled_to_host_bytes for rank in stats),
+        spilled_to_disk_bytes=sum(rank.spilled_to_disk_bytes for rank in stats),
+        sent_bytes=sum(rank.sent_bytes for rank in stats),
+        seconds_by_phase=seconds_by_phase,
     )

@@ -1,4 +1,4 @@
-"""TPC-H data from tpchgen-cli."""
+"""Generates TPC-H data with tpchgen-cli, for the demo, the tests and the benchmarks."""
 
 import os
 import shutil
@@ -8,13 +8,15 @@ from pathlib import Path
 
 
 def generator() -> str | None:
-    """It may be in an environment that has not been activated."""
+    """Return the path of tpchgen-cli, if any. It may be in an environment that is not active."""
     folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
     return shutil.which("tpchgen-cli", path=os.pathsep.join(folders))
 
 
 def make(folder: Path, scale: float, *options: str) -> None:
-    if not (program := generator()):
+    """Write TPC-H tables into a folder as Parquet. ``options`` go to tpchgen-cli."""
+    program = generator()
+    if not program:
         raise FileNotFoundError("tpchgen-cli is not installed; run pip install tpchgen-cli")
     command = [program, "parquet", "-s", f"{scale:g}", *options]
     done = subprocess.run([*command, "--output-dir", folder], capture_output=True, text=True)
@@ -23,5 +25,6 @@ def make(folder: Path, scale: float, *options: str) -> None:
 
 
 def make_lineitem(folder: Path, scale: float) -> Path:
+    """Write the lineitem table alone, and return its file."""
     make(folder, scale, "--tables", "lineitem")
     return folder / "lineitem.parquet"

@@ -1,11 +1,10 @@
-"""Runs a command once among all of a launcher's processes, which are its ranks."""
+"""Runs a command once among all the processes of torchrun, mpiexec or srun, as its ranks."""
 
 import contextlib
 import os
 import secrets
 import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,70 +17,86 @@ from spanmem.errors import RankFailed, in_short
 from spanmem.launch.attach import init, wait_for_all_ranks
 from spanmem.launch.rendezvous.address_stores import NOT_JOINED, FileAddressStore
 from spanmem.launch.topology.job_topology import check_same_on_all_ranks
+from spanmem.threads import start_thread
 
 _Summary = TypeVar("_Summary")
 _REMINDER_SECONDS = 15
 
 
-def resolved(path: str) -> str:
+def real_path(path: str) -> str:
     return os.path.realpath(os.path.expanduser(path))
 
 
-def as_a_rank(
-    command: Callable[..., _Summary], target: str, settings: dict[str, Any], alike: dict[str, str]
+def run_on_launcher_ranks(
+    command: Callable[..., _Summary],
+    target: str,
+    settings: dict[str, Any],
+    shared_arguments: dict[str, str],
 ) -> _Summary | None:
-    """Rank 0 calls ``command(run=...)``, and alone gets a summary.
+    """Run a command that writes ``target``, as one job of all the launcher's processes.
 
-    Processes that turn out not to share ``target`` each call ``command(**settings)`` instead. Those
-    that do must share the arguments in ``alike`` too.
+    Rank 0 calls ``command(run=...)``, and alone gets a summary. All must have the same
+    ``shared_arguments``. Processes that turn out not to share ``target`` each call
+    ``command(**settings)`` instead, as separate jobs.
     """
-    target = resolved(target)
-    folder = next(filter(os.path.isdir, map(str, Path(target).parents)), target)
-    if ctx := _join(folder, target, settings):
+    target = real_path(target)
+    existing_parents = (str(parent) for parent in Path(target).parents if os.path.isdir(parent))
+    folder = next(existing_parents, target)
+    if ctx := _join_other_ranks(folder, target, settings):
         with ctx:
-            if len(set(all_gather(target))) == 1 and _all_see(ctx, folder):
-                check_same_on_all_ranks(all_gather(alike), "ranks that share an OUT")
-                return _together(ctx, command)
+            same_target = len(set(all_gather(target))) == 1
+            if same_target and _all_ranks_see(ctx, folder):
+                check_same_on_all_ranks(all_gather(shared_arguments), "ranks that share an OUT")
+                return _run_together(ctx, command)
     return command(**settings)
 
 
-def _all_see(ctx: Context, folder: str) -> bool:
-    """Hosts may each have a disk of their own at one path."""
-    with contextlib.closing(
-        FileAddressStore(folder, broadcast(secrets.token_hex()), "OUT")
-    ) as board:
+def _all_ranks_see(ctx: Context, folder: str) -> bool:
+    """Return whether the folder is shared. Hosts may each have a disk of their own at one path."""
+    marker = FileAddressStore(folder, broadcast(secrets.token_hex()), "OUT")
+    with contextlib.closing(marker):
         if ctx.rank == 0:
-            board.post("here")
+            marker.post("here")
         barrier()
-        return all(all_gather(board.read()))
+        return all(all_gather(marker.read()))
 
 
-def _together(ctx: Context, command: Callable[..., _Summary]) -> _Summary | None:
-    def take_part(call: tuple[Any, ...] | None) -> list[Any]:
+def _run_together(ctx: Context, command: Callable[..., _Summary]) -> _Summary | None:
+    def run_job(call: tuple[Any, ...] | None) -> list[Any]:
+        """Run rank 0's job and arguments on every rank, and gather the results on rank 0."""
         job, *arguments = broadcast(call)
-        return list(all_to_all({0: job(ctx, *arguments)}).values())
+        result = job(ctx, *arguments)
+        return list(all_to_all({0: result}).values())
 
     summary = None
     if ctx.rank == 0:
-        summary = command(run=lambda on_news, *call: take_part(call))
+        summary = command(run=lambda on_progress, *call: run_job(call))
     else:
-        take_part(None)
+        run_job(None)
         signals.ignore()
     barrier()  # so that no rank succeeds unless the output is there
     return summary
 
 
-def _join(folder: str, target: str, settings: dict[str, Any]) -> Context | None:
-    say = partial(click.echo, err=True)
-    waiting = "spanmem: waiting for the launcher's other ranks; to run alone, give --ranks 1"
-    (reminder := threading.Timer(_REMINDER_SECONDS, say, [waiting])).start()
+def _join_other_ranks(folder: str, target: str, settings: dict[str, Any]) -> Context | None:
+    """Return this rank's context, or None if the other processes never run the command."""
+    finished = threading.Event()
+    start_thread("reminder", _remind_unless, finished)
     try:
         wait_for_all_ranks(FileAddressStore(folder, target, "OUT"), settings)
         return init(**settings)
     except RankFailed as error:
         if not error.reason.startswith(NOT_JOINED):
             raise
-        say(f"spanmem: {in_short(error)}, so this process runs alone")
+        click.echo(f"spanmem: {in_short(error)}, so this process runs alone", err=True)
         return None
     finally:
-        reminder.cancel()
+        finished.set()
+
+
+def _remind_unless(finished: threading.Event) -> None:
+    if not finished.wait(_REMINDER_SECONDS):
+        click.echo(
+            "spanmem: waiting for the launcher's other ranks; to run alone, give --ranks 1",
+            err=True,
+        )

@@ -1,12 +1,11 @@
-"""``spanmem worker``"""
+"""``spanmem worker`` runs a Dask worker on each of this machine's GPUs."""
 
-import signal
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from spanmem.cli import dask_connection
+from spanmem.cli import dask_connection, signals
 
 _CLOSING_SECONDS = 10
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -19,6 +18,7 @@ def _check_preload_argv(context: click.Context, parameter: click.Parameter, valu
 
 
 def _switch(name: str, text: str, default: bool | None = None) -> _Decorator:
+    """Make an on/off option: --enable-X/--disable-X without a default, else --X/--no-X."""
     on, off = ("enable-", "disable-") if default is None else ("", "no-")
     return click.option(f"--{on}{name}/--{off}{name}", default=default, help=text)
 
@@ -110,21 +110,23 @@ def command(
 
 
 async def _serve(options: dict[str, Any]) -> None:
+    """Run the workers until the scheduler closes them, or a signal comes."""
     import asyncio
 
     from spanmem.cluster.cuda_worker import CUDAWorker
 
-    workers, stop = CUDAWorker(**options), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    workers = CUDAWorker(**options)
+    stop = asyncio.Event()
+    for number in signals.signals_to_handle():
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async def work() -> None:
         await workers
         await workers.finished()
 
-    working, stopping = asyncio.create_task(work()), asyncio.create_task(stop.wait())
+    working = asyncio.create_task(work())
+    stopping = asyncio.create_task(stop.wait())
     await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
     await workers.close(_CLOSING_SECONDS)
     if not stop.is_set():
-        working.result()
+        working.result()  # raises if a worker failed to start

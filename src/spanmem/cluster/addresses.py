@@ -1,4 +1,4 @@
-"""Where the scheduler is, and where workers listen."""
+"""Checks the options that say where the scheduler is, and where workers listen."""
 
 from typing import Any
 
@@ -8,14 +8,15 @@ from distributed.utils import parse_ports
 
 
 def scheduler_address(scheduler: Any, scheduler_file: Any) -> str | None:
-    """None where it is in the file."""
+    """Return the scheduler's address, or None if it is to be read from ``scheduler_file``."""
     if isinstance(scheduler, Cluster):
         scheduler = scheduler.scheduler_address
     if str(scheduler).startswith("-"):
         raise ValueError(f"there is no option {scheduler}, and an address cannot start with '-'")
     if scheduler_file:
         return None
-    if not (address := scheduler or dask.config.get("scheduler-address", None)):
+    address = scheduler or dask.config.get("scheduler-address", None)
+    if not address:
         raise ValueError(
             "no scheduler specified; give its address, a scheduler file, or Dask's "
             "scheduler-address setting"
@@ -28,6 +29,7 @@ def scheduler_address(scheduler: Any, scheduler_file: Any) -> str | None:
 def check_addresses(
     host: Any, interface: Any, listen: Any, contact: Any, port: Any, workers: int
 ) -> None:
+    """Raise if the options that say where workers listen contradict each other."""
     if host and interface:
         raise ValueError("host and interface both say where to listen; drop one")
     if listen and (host or interface or port):
@@ -42,7 +44,10 @@ def check_addresses(
 
 
 def ports_for(given: Any, workers: int) -> list[Any]:
-    """With several workers, each may try every one that is not another's first choice."""
+    """Return the ports that each worker may try, from a ``worker_port`` such as "9000:9010".
+
+    Each has a first choice of its own, and then may try those that are nobody's first choice.
+    """
     ports = parse_ports(given or 0)
     if ports == [0]:
         return [0] * workers
@@ -51,4 +56,5 @@ def ports_for(given: Any, workers: int) -> list[Any]:
             f"not enough ports in worker_port for {workers} workers; give a range such as "
             f"{ports[0]}:{(ports[0] or 0) + workers - 1}"
         )
-    return [[port, *ports[workers:]] for port in ports[:workers]]
+    first_choices, spares = ports[:workers], ports[workers:]
+    return [[port, *spares] for port in first_choices]

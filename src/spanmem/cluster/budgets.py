@@ -1,4 +1,4 @@
-"""How the workers on one card divide it."""
+"""Divides a GPU's memory between the workers on it."""
 
 from spanmem.cluster.options import WorkerOptions
 from spanmem.cluster.worker.config import RmmConfig, WorkerBudgets
@@ -7,69 +7,95 @@ from spanmem.device import host
 from spanmem.device.discovery import DeviceInfo
 from spanmem.memory.budgets import CONTEXT_BYTES, LEAST_DEVICE_BYTES
 
-_BUDGET = 0.9  # of the card; the rest is for libraries that allocate by themselves
-_LIMIT = 0.8
+_DEFAULT_BUDGET = 0.9  # of the GPU; the rest is for libraries that allocate by themselves
+_DEFAULT_SPILL_LIMIT = 0.8  # of the GPU
+_RMM_ALIGNMENT = 256
 
 
-def rmm_plan(options: WorkerOptions, card: DeviceInfo) -> RmmConfig:
+def rmm_config(options: WorkerOptions, device: DeviceInfo) -> RmmConfig:
+    """Return the RMM options, with their sizes in bytes for this GPU."""
+
     def in_bytes(size: Size | None) -> int | None:
-        return None if size is None else size_in_bytes(size, card.total_bytes) // 256 * 256
+        if size is None:
+            return None
+        return size_in_bytes(size, device.total_bytes) // _RMM_ALIGNMENT * _RMM_ALIGNMENT
 
-    given, threshold = options.given, in_bytes(options.release_threshold)
+    arguments = options.arguments
+    release_threshold = None
+    if arguments.rmm_release_threshold is not None:
+        release_threshold = in_bytes(options.rmm_release_threshold) or 0  # here 0 is not "off"
     return RmmConfig(
-        initial_pool_size=in_bytes(options.pool_size),
-        maximum_pool_size=in_bytes(options.maximum_pool_size),
-        managed_memory=bool(given.rmm_managed_memory),
-        async_alloc=bool(given.rmm_async),
-        release_threshold=None if given.rmm_release_threshold is None else threshold or 0,
-        log_directory=options.log_directory,
-        track_allocations=bool(given.rmm_track_allocations),
-        libraries=options.libraries,
+        initial_pool_size=in_bytes(options.rmm_pool_size),
+        maximum_pool_size=in_bytes(options.rmm_maximum_pool_size),
+        managed_memory=bool(arguments.rmm_managed_memory),
+        async_alloc=bool(arguments.rmm_async),
+        release_threshold=release_threshold,
+        log_directory=options.rmm_log_directory,
+        track_allocations=bool(arguments.rmm_track_allocations),
+        libraries=options.rmm_libraries,
     )
 
 
-def share_of(options: WorkerOptions, card: DeviceInfo, workers: int, on_host: int) -> WorkerBudgets:
-    """Sizes that were given hold for each of the card's ``workers``. Defaults are divided."""
-    total, rmm = card.total_bytes, rmm_plan(options, card)
-    name, cap = "device_memory", _device_memory(options, card)
-    pool, most = rmm.initial_pool_size or 0, rmm.maximum_pool_size
+def device_budgets(
+    options: WorkerOptions, device: DeviceInfo, workers: int, workers_on_host: int
+) -> WorkerBudgets:
+    """Return the hard budget and the spill limit for each of a GPU's ``workers``.
+
+    A size that the user gave holds for each worker. The defaults are divided between them.
+    """
+    total = device.total_bytes
+    rmm = rmm_config(options, device)
+    pool_size = rmm.initial_pool_size or 0
+
+    # The cap is the smaller of the two options that can set one.
+    cap_name, cap = "device_memory", _device_memory(options, device)
     if not rmm.managed_memory:
-        _check_fit("rmm_pool_size", pool, card, workers)
-        _check_fit(name, cap or 0, card, workers)
-    if most is not None and (cap is None or most < cap):
-        name, cap = "rmm_maximum_pool_size", most
+        _check_fit("rmm_pool_size", pool_size, device, workers)
+        _check_fit(cap_name, cap or 0, device, workers)
+    if rmm.maximum_pool_size is not None and (cap is None or rmm.maximum_pool_size < cap):
+        cap_name, cap = "rmm_maximum_pool_size", rmm.maximum_pool_size
+
     if cap is None:
-        room = min(int(_BUDGET * total), card.free_bytes - workers * CONTEXT_BYTES) // workers
-        budget = max(room, pool)
-        default = int(_LIMIT * min(total / workers, budget / _BUDGET))
-        if rmm.managed_memory:
-            budget += host.memory_bytes() // on_host
-    elif pool > cap:
+        available = min(int(_DEFAULT_BUDGET * total), device.free_bytes - workers * CONTEXT_BYTES)
+        budget = max(available // workers, pool_size)
+        default_limit = int(_DEFAULT_SPILL_LIMIT * min(total / workers, budget / _DEFAULT_BUDGET))
+        if rmm.managed_memory:  # it can overflow into host memory
+            budget += host.memory_bytes() // workers_on_host
+    elif pool_size > cap:
         raise ValueError(
-            f"rmm_pool_size ({format_size(pool)}) is above {name} ({format_size(cap)}); lower it"
+            f"rmm_pool_size ({format_size(pool_size)}) is above {cap_name} ({format_size(cap)}); "
+            "lower it"
         )
     else:
-        budget, default = cap, int(_LIMIT * min(cap, total / workers))
+        budget = cap
+        default_limit = int(_DEFAULT_SPILL_LIMIT * min(cap, total / workers))
+
     if budget < LEAST_DEVICE_BYTES:
-        cure = "free some of it, or start fewer workers" if cap is None else f"raise {name}"
+        remedy = "free some of it, or start fewer workers" if cap is None else f"raise {cap_name}"
         raise ValueError(
-            f"a worker on GPU {card.index} would have {format_size(max(budget, 0))}, and needs at "
-            f"least {format_size(LEAST_DEVICE_BYTES)}; {cure}"
+            f"a worker on GPU {device.index} would have {format_size(max(budget, 0))}, and needs "
+            f"at least {format_size(LEAST_DEVICE_BYTES)}; {remedy}"
         )
-    return WorkerBudgets(budget, _limit(options, card, workers, default))
+    spill_limit = _spill_limit(options, device, workers, default_limit)
+    return WorkerBudgets(device_budget=budget, spill_limit=spill_limit)
 
 
-def _device_memory(options: WorkerOptions, card: DeviceInfo) -> int | None:
+def _device_memory(options: WorkerOptions, device: DeviceInfo) -> int | None:
     given = options.settings.device_memory
-    return None if given is None else size_in_bytes(given, card.total_bytes)
+    return None if given is None else size_in_bytes(given, device.total_bytes)
 
 
-def _limit(options: WorkerOptions, card: DeviceInfo, workers: int, default: int) -> int | None:
-    if options.limit is None:
+def _spill_limit(
+    options: WorkerOptions, device: DeviceInfo, workers: int, default: int
+) -> int | None:
+    """Return ``device_memory_limit`` in bytes, or None if it is off."""
+    given = options.device_memory_limit
+    if given is None:
         return None
-    if isinstance(options.limit, str):
-        return default if options.limit == "default" else card.total_bytes // workers
-    limit, budget = size_in_bytes(options.limit, card.total_bytes), _device_memory(options, card)
+    if isinstance(given, str):  # "default" or "auto"
+        return default if given == "default" else device.total_bytes // workers
+    limit = size_in_bytes(given, device.total_bytes)
+    budget = _device_memory(options, device)
     if budget and budget < limit:
         raise ValueError(
             f"device_memory_limit ({format_size(limit)}), where results start to spill, is above "
@@ -78,10 +104,10 @@ def _limit(options: WorkerOptions, card: DeviceInfo, workers: int, default: int)
     return limit
 
 
-def _check_fit(name: str, nbytes: int, card: DeviceInfo, workers: int) -> None:
-    if nbytes * workers > card.total_bytes:
+def _check_fit(name: str, nbytes: int, device: DeviceInfo, workers: int) -> None:
+    if nbytes * workers > device.total_bytes:
         each = f" for each of {workers} workers" if workers > 1 else ""
         raise ValueError(
-            f"{name} of {format_size(nbytes)}{each} does not fit GPU {card.index}, which has "
-            f"{format_size(card.total_bytes)}; lower it"
+            f"{name} of {format_size(nbytes)}{each} does not fit GPU {device.index}, which has "
+            f"{format_size(device.total_bytes)}; lower it"
         )

@@ -1,4 +1,4 @@
-"""This machine's GPUs as workers of a scheduler that runs elsewhere."""
+"""`CUDAWorker`, which joins this machine's GPUs to a scheduler that runs elsewhere."""
 
 import asyncio
 import atexit
@@ -13,7 +13,7 @@ from distributed.comm.addressing import get_address_host_port
 from distributed.deploy.cluster import Cluster
 
 from spanmem.cluster.addresses import check_addresses, ports_for, scheduler_address
-from spanmem.cluster.nanny import refuse_unknown
+from spanmem.cluster.nanny import refuse_unknown_options
 from spanmem.cluster.options import WorkerArguments
 from spanmem.cluster.planner import WorkerPlanner
 from spanmem.config import whole_number
@@ -76,55 +76,57 @@ class CUDAWorker:
         shared_filesystem: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        given = WorkerArguments.among(locals())
+        arguments = WorkerArguments.select_from(locals())
         if worker_class is None:
-            refuse_unknown(kwargs, CUDAWorker)
+            refuse_unknown_options(kwargs, CUDAWorker)
         address = scheduler_address(scheduler or kwargs.pop("scheduler_ip", None), scheduler_file)
         threads = whole_number("nthreads", 1 if nthreads is None else nthreads, 1)
-        machine = WorkerPlanner(given, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class)
-        seats = machine.first
-        scheme, _, place = (address or "").rpartition("://")
-        protocol = machine.options.transports.protocol(kwargs.get("protocol") or scheme or None)
-        check_addresses(host, interface, listen_address, contact_address, worker_port, len(seats))
+
+        # Choose each worker's GPU and budgets.
+        planner = WorkerPlanner(
+            arguments, CUDA_VISIBLE_DEVICES, n_workers, memory_limit, worker_class
+        )
+        slots = planner.initial_slots
+
+        # Choose where and how the workers listen.
+        scheduler_scheme = (address or "").rpartition("://")[0]
+        protocol = planner.options.ucx.protocol(kwargs.get("protocol") or scheduler_scheme or None)
+        check_addresses(host, interface, listen_address, contact_address, worker_port, len(slots))
         if listen_address:
             host, worker_port = get_address_host_port(listen_address, strict=True)
+        ports = ports_for(worker_port, len(slots))
         if isinstance(scheduler, Cluster):
             security = security or getattr(scheduler, "security", None)
-        common = kwargs | {
-            "scheduler_ip": f"{protocol}://{place}"
-            if protocol and place and not scheme
-            else address,
+
+        common_options = kwargs | {
+            "scheduler_ip": _scheduler_url(address, protocol),
             "scheduler_file": scheduler_file and os.fsdecode(scheduler_file),
             "nthreads": threads,
             "host": host,
             "interface": interface,
             "protocol": protocol,
             "contact_address": contact_address,
-            "resources": _resources(resources),
+            "resources": _parse_resources(resources),
             "security": security,
-            "preload": [preload] if isinstance(preload, str) else list(preload or ()) or None,
+            "preload": _preload_list(preload),
             "dashboard": dashboard,
             "dashboard_address": dashboard_address,
             "http_prefix": dashboard_prefix or "/",
         }
-        ports = ports_for(worker_port, len(seats))
-        self._pid_file = pid_file and Path(pid_file).absolute()
-        if self._pid_file:
-            self._pid_file.write_text(str(os.getpid()))
-            atexit.register(self._pid_file.unlink, missing_ok=True)
-        machine.prepare_the_caller()
-        self.nannies: list[Nanny] = [
-            machine.nanny_class(
-                **machine.nanny_options(seat, seats, **common),
-                name=name if name is None or len(seats) == 1 else f"{name}-{number}",
-                worker_port=ports[number],
-            )
-            for number, seat in enumerate(seats)
-        ]
+
+        # All the options are good, so now change things.
+        self._pid_file = _write_pid_file(pid_file) if pid_file else None
+        planner.prepare_this_process()
+        self.nannies: list[Nanny] = []
+        for number, slot in enumerate(slots):
+            options = planner.nanny_options(slot, slots, **common_options)
+            worker_name = name if name is None or len(slots) == 1 else f"{name}-{number}"
+            nanny = planner.nanny_class(**options, name=worker_name, worker_port=ports[number])
+            self.nannies.append(nanny)
 
     @property
     def status(self) -> Status:
-        """Running if any of the nannies is."""
+        """The workers' status, which is "running" if any of the nannies is running."""
         states = [nanny.status for nanny in self.nannies]
         return Status.running if Status.running in states else states[0]
 
@@ -157,7 +159,28 @@ class CUDAWorker:
         await self.close()
 
 
-def _resources(given: str | Mapping[str, float] | None) -> dict[str, float] | None:
+def _scheduler_url(address: str | None, protocol: str | None) -> str | None:
+    """Return the address, with the protocol in front if it names none."""
+    if address and protocol and "://" not in address:
+        return f"{protocol}://{address}"
+    return address
+
+
+def _preload_list(given: str | Iterable[str] | None) -> list[str] | None:
+    """Return a list of modules, or None to leave the choice to Dask's settings."""
+    if isinstance(given, str):
+        return [given]
+    return list(given or ()) or None
+
+
+def _write_pid_file(path: Any) -> Path:
+    pid_file = Path(path).absolute()
+    pid_file.write_text(str(os.getpid()))
+    atexit.register(pid_file.unlink, missing_ok=True)
+    return pid_file
+
+
+def _parse_resources(given: str | Mapping[str, float] | None) -> dict[str, float] | None:
     with contextlib.suppress(ValueError):
         if isinstance(given, str):
             pairs = (pair.split("=") for pair in given.replace(",", " ").split())

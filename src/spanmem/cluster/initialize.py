@@ -1,4 +1,4 @@
-"""Prepares a client or a scheduler to speak with GPU workers."""
+"""`initialize`, which prepares a client or a scheduler to exchange data with GPU workers."""
 
 from spanmem.cluster.ucx import UcxTransports
 from spanmem.cluster.worker import serialisers
@@ -20,7 +20,7 @@ def initialize(
     tensors and tables, and makes a CUDA context on the first visible GPU if there is one.
     """
     transports = UcxTransports(enable_tcp_over_ucx, enable_infiniband, enable_nvlink, enable_rdmacm)
-    transports.protocol(None)
+    transports.protocol(None)  # raises if UCX is asked for and missing
     settings = Settings.resolve()
     on_a_gpu = settings.device != "cpu" and bool(visible_cards())
     transports.apply(on_a_gpu)

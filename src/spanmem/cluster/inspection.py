@@ -1,4 +1,4 @@
-"""What a client can learn of its cluster's workers."""
+"""Lets a client wait for its cluster's workers, and read their settings."""
 
 import os
 import time
@@ -10,7 +10,12 @@ from distributed import Client, Worker
 
 from spanmem.cluster.devices import get_n_gpus
 
-_FRACTIONS = ("memory_target_fraction", "memory_spill_fraction", "memory_pause_fraction")
+_MEMORY_SETTINGS = (
+    "memory_limit",
+    "memory_target_fraction",
+    "memory_spill_fraction",
+    "memory_pause_fraction",
+)
 
 
 def wait_workers(
@@ -20,10 +25,10 @@ def wait_workers(
     n_gpus: int | None = None,
     timeout_callback: Callable[[], object] | None = None,
 ) -> bool:
-    """Whether a worker for each GPU has come in time. A machine with none counts as one."""
+    """Wait for a worker for each GPU, or one without any, and return whether they came in time."""
     count = n_gpus or get_n_gpus() or 1
-    least = float(os.environ.get("DASK_CUDA_WAIT_WORKERS_MIN_TIMEOUT", min_timeout))
-    deadline = time.monotonic() + max(least, seconds_per_gpu * count)
+    min_timeout = float(os.environ.get("DASK_CUDA_WAIT_WORKERS_MIN_TIMEOUT", min_timeout))
+    deadline = time.monotonic() + max(min_timeout, seconds_per_gpu * count)
     while len(client.nthreads()) < count:
         if time.monotonic() > deadline:
             if timeout_callback:
@@ -34,7 +39,7 @@ def wait_workers(
 
 
 def get_cluster_configuration(client: Client) -> Any:
-    """The scheduler's settings and its first worker's, with each worker's under "workers".
+    """Return the scheduler's and the first worker's settings, and each worker's under "workers".
 
     Await it if the client is asynchronous.
     """
@@ -42,16 +47,18 @@ def get_cluster_configuration(client: Client) -> Any:
 
 
 async def _configuration(client: Client) -> dict[str, Any]:
-    found = (await client.run(_of_worker)).values()
-    workers = {str(worker["name"]): worker for worker in sorted(found, key=_natural_order)}
+    reports = (await client.run(_worker_configuration)).values()
+    workers = {str(worker["name"]): worker for worker in sorted(reports, key=_natural_order)}
+    first_worker = next(iter(workers.values()), {})
+    scheduler = await client.run_on_scheduler(
+        lambda dask_scheduler: {  # a lambda, because the scheduler may lack spanmem
+            "distributed.scheduler.worker-ttl": dask_scheduler.worker_ttl,
+            "active-extensions": list(dask_scheduler.extensions),
+        }
+    )
     return {
-        **next(iter(workers.values()), {}),
-        **await client.run_on_scheduler(
-            lambda dask_scheduler: {  # a lambda, because the scheduler may lack spanmem
-                "distributed.scheduler.worker-ttl": dask_scheduler.worker_ttl,
-                "active-extensions": list(dask_scheduler.extensions),
-            }
-        ),
+        **first_worker,
+        **scheduler,
         "nworkers": len(workers),
         "nthreads": sum(worker["nthreads"] for worker in workers.values()),
         "workers": workers,
@@ -62,18 +69,20 @@ def _natural_order(worker: dict[str, Any]) -> tuple[int, str]:
     return len(str(worker["name"])), str(worker["name"])
 
 
-def _of_worker(dask_worker: Worker) -> dict[str, Any]:
+def _worker_configuration(dask_worker: Worker) -> dict[str, Any]:
     protocol = dask_worker.address.partition("://")[0]
-    found = {
+    configuration = {
         "name": dask_worker.name,
         "nthreads": dask_worker.state.nthreads,
         "protocol": protocol,
         "distributed.comm.timeouts": dask.config.get("distributed.comm.timeouts"),
-        **{n: getattr(dask_worker.memory_manager, n) for n in ("memory_limit", *_FRACTIONS)},
     }
+    for name in _MEMORY_SETTINGS:
+        configuration[name] = getattr(dask_worker.memory_manager, name)
     if protocol.startswith("ucx"):
         import ucxx
 
-        found["ucx-transports"] = sorted(ucxx.get_active_transports())
-    allowance = dask_worker.extensions.get("spanmem")
-    return found | (allowance.describe() if allowance else {})
+        configuration["ucx-transports"] = sorted(ucxx.get_active_transports())
+    if budget_extension := dask_worker.extensions.get("spanmem"):
+        configuration |= budget_extension.describe()
+    return configuration

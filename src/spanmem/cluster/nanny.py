@@ -1,4 +1,4 @@
-"""A Dask nanny whose worker follows a plan."""
+"""The Dask nanny that starts, and restarts, a worker from its `WorkerConfig`."""
 
 import contextlib
 import difflib
@@ -17,72 +17,81 @@ from spanmem.cluster.worker.startup import WorkerFactory
 
 
 class CUDANanny(Nanny):
-    """It can be mixed in before any other subclass of Nanny."""
+    """A nanny whose worker has a GPU and budgets. It can be mixed in before any other nanny."""
 
-    def __init__(self, *args: Any, plan: WorkerConfig, **options: Any) -> None:
+    def __init__(self, *args: Any, worker_config: WorkerConfig, **options: Any) -> None:
         super().__init__(*args, **options)
         if not (options.get("host") or options.get("interface")):
-            # Where the worker would listen anyway. Untold, its web server takes every address.
-            self.worker_kwargs["host"] = unparse_host_port(
-                get_ip(get_address_host(self.scheduler_addr))
-            )
-        self._starter = WorkerFactory(plan, self.Worker)
-        self.Worker = self._starter
+            # The worker would listen here anyway. Unless told, its web server takes every address.
+            own_ip = get_ip(get_address_host(self.scheduler_addr))
+            self.worker_kwargs["host"] = unparse_host_port(own_ip)
+        self._factory = WorkerFactory(worker_config, self.Worker)
+        self.Worker = self._factory
 
     def __setattr__(self, attribute: str, value: Any) -> None:
+        # Dask makes its WorkerProcess and starts it in one step, with only this in between.
         if attribute == "process" and value is not None:
-            spawn_environment.set_environment_first(
-                value, on_a_gpu=self._starter.plan.card is not None
-            )
+            on_a_gpu = self._factory.config.device is not None
+            spawn_environment.set_environment_first(value, on_a_gpu)
         super().__setattr__(attribute, value)
 
     @property
     def awaits_a_worker(self) -> bool:
-        """Whether it has no worker, and one is on the way."""
+        """Whether the nanny has no worker, and one is on the way."""
         if self.status not in (Status.init, Status.starting, Status.running):
             return False
         return not (self.process and self.process.status == Status.running and self.is_alive())
 
-    async def reshare(self, share: WorkerBudgets) -> None:
-        """Change the worker's part of the machine, for now and after any restart."""
-        if share != self._starter.plan.share:
-            self._starter.plan = replace(self._starter.plan, share=share)
-            await self._tell_the_share()
+    async def set_budgets(self, budgets: WorkerBudgets) -> None:
+        """Change the worker's budgets, for now and after any restart."""
+        if budgets != self._factory.config.budgets:
+            self._factory.config = replace(self._factory.config, budgets=budgets)
+            await self._send_budgets()
 
     async def instantiate(self) -> Any:
-        share = self._starter.plan.share
+        """Start the worker, and pass on any change of budgets that came meanwhile."""
+        budgets_at_start = self._factory.config.budgets
         status = await super().instantiate()
-        if share != self._starter.plan.share:
-            await self._tell_the_share()
+        if budgets_at_start != self._factory.config.budgets:
+            await self._send_budgets()
         return status
 
-    async def _tell_the_share(self) -> None:
-        share = self._starter.plan.share
-        # A worker that does not answer has ended, and the next starts with the new plan.
+    async def _send_budgets(self) -> None:
+        budgets = self._factory.config.budgets
+        # A worker that does not answer has ended, and the next starts with the new budgets.
         with contextlib.suppress(OSError, RuntimeError):
             if self.is_alive() and self.worker_address:
                 worker = self.rpc(self.worker_address)
-                await worker.spanmem_reshare(**asdict(share))
+                await worker.spanmem_set_budgets(**asdict(budgets))
 
 
-def classes_for(worker_class: Any) -> tuple[type[CUDANanny], dict[str, Any]]:
-    """The nanny's class and its options, for a subclass of Worker or Nanny, or the name of one."""
+def choose_nanny_class(worker_class: Any) -> tuple[type[CUDANanny], dict[str, Any]]:
+    """Return the nanny's class and its extra options.
+
+    ``worker_class`` is None, a subclass of Worker or of Nanny, or the dotted name of one.
+    """
     if worker_class is None:
         return CUDANanny, {}
-    found = import_term(worker_class) if isinstance(worker_class, str) else worker_class
-    if not (isinstance(found, type) and issubclass(found, Nanny | Worker)):
-        raise TypeError(f"worker_class must be a subclass of Worker or Nanny, not {found!r}")
-    if issubclass(found, Worker):
-        return CUDANanny, {"worker_class": found}
-    return CUDANanny if found is Nanny else type(found.__name__, (CUDANanny, found), {}), {}
+    given = import_term(worker_class) if isinstance(worker_class, str) else worker_class
+    if not (isinstance(given, type) and issubclass(given, Nanny | Worker)):
+        raise TypeError(f"worker_class must be a subclass of Worker or Nanny, not {given!r}")
+    if issubclass(given, Worker):
+        return CUDANanny, {"worker_class": given}
+    if given is Nanny:
+        return CUDANanny, {}
+    return type(given.__name__, (CUDANanny, given), {}), {}
 
 
-def refuse_unknown(names: Iterable[str], *takers: Any) -> None:
-    """Dask would pass a misspelt option on, and fail only in the worker's process."""
-    functions = [*takers, *(c.__init__ for c in (*Nanny.__mro__, *Worker.__mro__))]  # type: ignore[misc]
+def refuse_unknown_options(names: Iterable[str], *constructors: Any) -> None:
+    """Raise for a name that neither the ``constructors`` nor Dask's nanny or worker take.
+
+    Dask would pass a misspelt option on, and fail only in the worker's process.
+    """
+    dask_classes = (*Nanny.__mro__, *Worker.__mro__)
+    functions = [*constructors, *(cls.__init__ for cls in dask_classes)]  # type: ignore[misc]
     known = {name for function in functions for name in inspect.signature(function).parameters}
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"; did you mean {close[0]!r}?" if close else " in spanmem or in Dask"
+            similar = difflib.get_close_matches(name, known, 1)
+            hint = f"; did you mean {similar[0]!r}?" if similar else " in spanmem or in Dask"
             raise TypeError(f"there is no option {name!r}{hint}")

@@ -1,4 +1,4 @@
-"""The options that every way of starting workers shares, checked in the caller."""
+"""Parses and checks, in the caller, the options that every way of starting workers shares."""
 
 import os
 import warnings
@@ -14,7 +14,7 @@ from spanmem.memory.pools.spill_folder import check_spill_dir, is_in_memory
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerArguments:
-    """As the user wrote them."""
+    """The shared options as the user wrote them, with their defaults."""
 
     device_memory_limit: Any = "default"
     enable_cudf_spill: bool = False
@@ -42,7 +42,8 @@ class WorkerArguments:
     shared_filesystem: bool | None = None
 
     @classmethod
-    def among(cls, arguments: dict[str, Any]) -> Self:
+    def select_from(cls, arguments: dict[str, Any]) -> Self:
+        """Take the shared options out of a function's arguments, and ignore the rest."""
         return cls(**{name: arguments[name] for name in cls.names() & arguments.keys()})
 
     @classmethod
@@ -51,101 +52,123 @@ class WorkerArguments:
 
 
 class WorkerOptions:
-    """Whatever can be checked without knowing the cards. A size of None is absent or off."""
+    """The shared options, parsed and checked as far as they can be without knowing the GPUs.
 
-    def __init__(self, given: WorkerArguments) -> None:
-        self.given = given
+    A size of None is absent or off. Making this creates the folders that the options name.
+    """
+
+    def __init__(self, arguments: WorkerArguments) -> None:
+        self.arguments = arguments
         self.settings = Settings.resolve(
-            device=given.device,
-            device_memory=given.device_memory,
-            host_memory=given.host_memory,
-            spill_dir=given.spill_dir,
+            device=arguments.device,
+            device_memory=arguments.device_memory,
+            host_memory=arguments.host_memory,
+            spill_dir=arguments.spill_dir,
         )
-        self.transports = UcxTransports(
-            given.enable_tcp_over_ucx,
-            given.enable_infiniband,
-            given.enable_nvlink,
-            given.enable_rdmacm,
+        self.ucx = UcxTransports(
+            tcp=arguments.enable_tcp_over_ucx,
+            infiniband=arguments.enable_infiniband,
+            nvlink=arguments.enable_nvlink,
+            rdmacm=arguments.enable_rdmacm,
         )
-        limit = given.device_memory_limit
-        self.limit: Size | str | None = (
-            limit if limit in ("default", "auto") else read_size("device_memory_limit", limit)
+        self.device_memory_limit = _parse_device_memory_limit(arguments.device_memory_limit)
+
+        self.rmm_pool_size = read_size("rmm_pool_size", arguments.rmm_pool_size)
+        self.rmm_maximum_pool_size = read_size(
+            "rmm_maximum_pool_size", arguments.rmm_maximum_pool_size
         )
-        self.pool_size = read_size("rmm_pool_size", given.rmm_pool_size)
-        self.maximum_pool_size = read_size("rmm_maximum_pool_size", given.rmm_maximum_pool_size)
-        self.release_threshold = read_size("rmm_release_threshold", given.rmm_release_threshold)
-        self.libraries = _names(
-            "rmm_allocator_external_lib_list", given.rmm_allocator_external_lib_list
+        self.rmm_release_threshold = read_size(
+            "rmm_release_threshold", arguments.rmm_release_threshold
         )
-        self.pre_import = _names("pre_import", given.pre_import)
-        whole_number("cudf_spill_stats", given.cudf_spill_stats, 0)
+        self.rmm_libraries = _parse_names(
+            "rmm_allocator_external_lib_list", arguments.rmm_allocator_external_lib_list
+        )
+        self.pre_import = _parse_names("pre_import", arguments.pre_import)
+        whole_number("cudf_spill_stats", arguments.cudf_spill_stats, 0)
+
         self._refuse_conflicts()
         self._require_packages()
-        self.spill_dir, self.log_directory = self._folders()
+
+        self.spill_dir = self._choose_spill_dir()
+        self.rmm_log_directory: str | None = None
+        if folder := arguments.rmm_log_directory:
+            self.rmm_log_directory = _make_writable("rmm_log_directory", folder)
 
     @property
-    def rmm_options(self) -> list[str]:
-        """The names of those that are set."""
-        return sorted(
-            n for n in WorkerArguments.names() if n.startswith("rmm_") and getattr(self.given, n)
-        )
+    def rmm_option_names(self) -> list[str]:
+        """The names of the RMM options that are set."""
+        names = sorted(name for name in WorkerArguments.names() if name.startswith("rmm_"))
+        return [name for name in names if getattr(self.arguments, name)]
 
     def _refuse_conflicts(self) -> None:
-        given = self.given
-        if given.rmm_managed_memory and given.rmm_async:
+        arguments = self.arguments
+        if arguments.rmm_managed_memory and arguments.rmm_async:
             raise ValueError("rmm_managed_memory is incompatible with rmm_async; choose one")
-        if given.rmm_managed_memory and given.enable_nvlink:
+        if arguments.rmm_managed_memory and arguments.enable_nvlink:
             raise ValueError("NVLink cannot carry managed memory; drop rmm_managed_memory")
-        if given.rmm_release_threshold is not None and not given.rmm_async:
+        if arguments.rmm_release_threshold is not None and not arguments.rmm_async:
             raise ValueError("rmm_release_threshold requires rmm_async; add that, or drop it")
-        if self.maximum_pool_size and not (self.pool_size or given.rmm_async):
+        if self.rmm_maximum_pool_size and not (self.rmm_pool_size or arguments.rmm_async):
             raise ValueError(
                 "rmm_maximum_pool_size needs rmm_pool_size or rmm_async; to cap a worker without "
                 "an RMM pool, use device_memory"
             )
-        for library in self.libraries:
+        for library in self.rmm_libraries:
             if library not in ("cupy", "torch"):
                 raise ValueError(f"RMM cannot allocate for {library!r}; choose 'cupy' or 'torch'")
-        if given.enable_nvlink and not self.pool_size:
+        if arguments.enable_nvlink and not self.rmm_pool_size:
             warnings.warn("UCX sends over NVLink only from RMM; set rmm_pool_size", stacklevel=4)
 
     def _require_packages(self) -> None:
-        for name in self.rmm_options[:1]:
-            require("rmm", name, "rmm-cu{cuda}")
-        if "torch" in self.libraries:
+        if rmm_options := self.rmm_option_names:
+            require("rmm", rmm_options[0], "rmm-cu{cuda}")
+        if "torch" in self.rmm_libraries:
             require("torch", "rmm_allocator_external_lib_list", "torch")
-        if self.given.enable_cudf_spill:
+        if self.arguments.enable_cudf_spill:
             require("cudf", "enable_cudf_spill", "cudf-cu{cuda}")
         for module in self.pre_import:
             require(module.partition(".")[0], "pre_import")
 
-    def _folders(self) -> tuple[str | None, str | None]:
-        given, spill_dir, log_directory = self.given, None, None
-        if given.local_directory:
-            local_directory = _make_writable("local_directory", given.local_directory)
+    def _choose_spill_dir(self) -> str | None:
+        """Return the folder to spill to, or None to leave the choice to each worker."""
+        arguments = self.arguments
+        spill_dir = None
+        if arguments.local_directory:
+            local_directory = _make_writable("local_directory", arguments.local_directory)
             if is_in_memory(local_directory):  # a worker passes over it unless it is named
                 spill_dir = local_directory
-        from_environment = os.environ.get("SPANMEM_SPILL_DIR") and not given.local_directory
-        if given.spill_dir is not None or from_environment:
-            check_spill_dir(spill_dir := self.settings.spill_dir)
-        if given.rmm_log_directory:
-            log_directory = _make_writable("rmm_log_directory", given.rmm_log_directory)
-        return spill_dir, log_directory
+        from_environment = os.environ.get("SPANMEM_SPILL_DIR") and not arguments.local_directory
+        if arguments.spill_dir is not None or from_environment:
+            spill_dir = self.settings.spill_dir
+            check_spill_dir(spill_dir)
+        return spill_dir
+
+
+def _parse_device_memory_limit(value: Any) -> Size | str | None:
+    """Return a size, None for "off", or one of the words that depend on the GPU."""
+    if value in ("default", "auto"):
+        return str(value)
+    return read_size("device_memory_limit", value)
 
 
 def read_size(name: str, value: Any) -> Size | None:
-    """As `parse_size`, but 0 and None are off, and a count of bytes may have a fraction."""
+    """Parse as `parse_size` does, but give None for 0 and None, and allow fractions of a byte."""
     if value is None or str(value).strip().lower().rstrip("kmgtib ") in ("0", "0.0", "none"):
         return None
     try:
-        return parse_size(int(value) if isinstance(value, float) and value >= 1024 else value)
+        if isinstance(value, float) and value >= 1024:  # bytes, and not a share of the GPU
+            value = int(value)
+        return parse_size(value)
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{name}: {error}") from None
 
 
-def _names(option: str, value: Any) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else () if value is None else value
+def _parse_names(option: str, value: Any) -> tuple[str, ...]:
+    """Return the names in a comma-separated text, or in any iterable."""
+    if value is None:
+        return ()
+    items = value.split(",") if isinstance(value, str) else value
     names = list(items) if isinstance(items, Iterable) else [items]
     if not all(isinstance(name, str) for name in names):
         raise ValueError(f"{option} takes a list of names, or 'one,two', not {value!r}")
@@ -153,6 +176,7 @@ def _names(option: str, value: Any) -> tuple[str, ...]:
 
 
 def _make_writable(option: str, folder: Any) -> str:
+    """Create a folder if need be, check that it can be written, and return its absolute path."""
     path = os.path.abspath(os.fsdecode(folder))
     try:
         os.makedirs(path, exist_ok=True)

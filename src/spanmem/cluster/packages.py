@@ -7,13 +7,16 @@ from spanmem.errors import SpanmemError
 
 
 class MissingPackage(SpanmemError, ImportError, ValueError):
-    """Also a ValueError, which is what dask-cuda raises."""
+    """An option needs a package that is not installed. dask-cuda raises ValueError for that."""
 
 
 def require(module: str, needed_by: str, distribution: str | None = None) -> None:
-    """``{cuda}`` in the name of the ``distribution`` stands for the driver's major version."""
+    """Raise `MissingPackage` unless ``module`` is installed.
+
+    ``distribution`` is its name for pip, in which ``{cuda}`` stands for CUDA's major version.
+    """
     if not importlib.util.find_spec(module):
-        cure = "install it"
+        remedy = "install it"
         if distribution:
-            cure = f"run pip install {distribution.format(cuda=cuda_major())}"
-        raise MissingPackage(f"{needed_by} needs {module}, which is not installed; {cure}")
+            remedy = f"run pip install {distribution.format(cuda=cuda_major())}"
+        raise MissingPackage(f"{needed_by} needs {module}, which is not installed; {remedy}")

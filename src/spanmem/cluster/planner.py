@@ -1,4 +1,4 @@
-"""Which card each of this machine's workers gets, and what its nanny is given."""
+"""Decides which GPU and which budgets each of this machine's workers gets."""
 
 import itertools
 import logging
@@ -10,8 +10,8 @@ from typing import Any
 import dask
 from distributed.worker_memory import parse_memory_limit
 
-from spanmem.cluster import budgets
-from spanmem.cluster.nanny import classes_for
+from spanmem.cluster.budgets import device_budgets, rmm_config
+from spanmem.cluster.nanny import choose_nanny_class
 from spanmem.cluster.options import WorkerArguments, WorkerOptions
 from spanmem.cluster.worker import serialisers
 from spanmem.cluster.worker.config import RmmConfig, WorkerBudgets, WorkerConfig
@@ -25,123 +25,155 @@ _LEAST_PROCESS_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class WorkerSlot:
-    """A place for a worker. It is named after its card, and from the second on has a suffix."""
+    """A place for one worker. It is named after its GPU, with a suffix for all but the first."""
 
     name: int | str
-    card: DeviceInfo | None
+    device: DeviceInfo | None
 
 
 class WorkerPlanner:
-    """Making one checks every option, and starts nothing. ``first`` are the seats to start with."""
+    """Turns the user's options into each worker's slot, budgets and nanny options.
+
+    Making one checks every option, and starts nothing. Budgets depend on which slots are
+    ``occupied``, since workers on one GPU divide it.
+    """
 
     def __init__(
         self,
-        given: WorkerArguments,
-        devices: Any,
+        arguments: WorkerArguments,
+        visible_devices: Any,
         n_workers: Any,
         memory_limit: Any,
         worker_class: Any,
     ) -> None:
-        self.options = options = WorkerOptions(given)
-        self.nanny_class, self._class_options = classes_for(worker_class)
+        self.options = WorkerOptions(arguments)
+        self.nanny_class, self._nanny_class_options = choose_nanny_class(worker_class)
         if n_workers is not None:
             whole_number("n_workers", n_workers, 1)
-        wanted = _as_text(devices)
-        if wanted and options.settings.device == "cpu":
-            raise ValueError("CUDA_VISIBLE_DEVICES names GPUs but the device is 'cpu'; drop one")
-        self.cards = choose_devices(options.settings.device, wanted)
-        if not self.cards and (names := options.rmm_options):
-            raise ValueError(f"{names[0]} needs a GPU, and these workers run on the CPU; drop it")
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES", "") if wanted is None else wanted
-        self._by_uuid = "GPU-" in listed or any(map(_is_slice, self.cards))
-        self.first = list(itertools.islice(self.seats(), n_workers or len(self.cards) or 1))
-        self.memory_limit = _memory_limit(memory_limit, len(self.first))
+
+        listed = _device_list_as_text(visible_devices)
+        self.devices = self._choose_devices(listed)
+        if listed is None:
+            listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        self._names_by_uuid = "GPU-" in listed or any(map(_is_mig_slice, self.devices))
+
+        worker_count = n_workers or len(self.devices) or 1
+        self.initial_slots = list(itertools.islice(self.slots(), worker_count))
+        """The slots of the workers that start at once."""
+
+        self.memory_limit = _parse_memory_limit(memory_limit, worker_count)
         self._divides_host = memory_limit == "auto" or not self.memory_limit
-        self._host_memory = self._check_host_memory()
-        for seat in self.first:
-            self.share(seat, self.first)
+        self._host_memory = self._parse_host_memory()
+        for slot in self.initial_slots:
+            self.budgets(slot, self.initial_slots)  # raises if the workers do not fit
 
     @property
     def device_names(self) -> list[int | str]:
-        return [self._name(card) for card in self.cards]
+        return [self._name_of(device) for device in self.devices]
 
-    def prepare_the_caller(self) -> None:
-        """It may run the scheduler and a client, which must speak as the workers do."""
+    def prepare_this_process(self) -> None:
+        """Set up the workers' serialisers and transports here too, for a scheduler or a client."""
         serialisers.register()
         os.environ.setdefault("RAPIDS_NO_INITIALIZE", "True")  # or importing cuDF makes a context
-        self.options.transports.apply(on_a_gpu=bool(self.cards))
-        if self.options.given.enable_cudf_spill:
-            from spanmem.cluster.worker.rapids import let_cudf_spill
+        self.options.ucx.apply(on_a_gpu=bool(self.devices))
+        if self.options.arguments.enable_cudf_spill:
+            from spanmem.cluster.worker.rapids import enable_cudf_spilling
 
-            let_cudf_spill(self.options.given.cudf_spill_stats)
+            enable_cudf_spilling(self.options.arguments.cudf_spill_stats)
 
-    def seats(self) -> Iterator[WorkerSlot]:
-        """Without end, going round the cards."""
-        if not self.cards:
+    def slots(self) -> Iterator[WorkerSlot]:
+        """Yield slots without end, going round the GPUs."""
+        if not self.devices:
             yield from (WorkerSlot(number, None) for number in itertools.count())
-        turns = {card: itertools.count() for card in self.cards}
-        for card in itertools.cycle(self.cards):
-            turn = next(turns[card])
-            yield WorkerSlot(f"{self._name(card)}-{turn}" if turn else self._name(card), card)
+        workers_so_far = dict.fromkeys(self.devices, 0)
+        for device in itertools.cycle(self.devices):
+            name = self._name_of(device)
+            earlier = workers_so_far[device]
+            workers_so_far[device] += 1
+            yield WorkerSlot(f"{name}-{earlier}" if earlier else name, device)
 
-    def share(self, seat: WorkerSlot, taken: Collection[WorkerSlot]) -> WorkerBudgets:
-        part = min(len(self.first) / len(taken), 1) if self._divides_host else 1
+    def budgets(self, slot: WorkerSlot, occupied: Collection[WorkerSlot]) -> WorkerBudgets:
+        """Return a worker's budgets. This raises if they are too small, or do not fit."""
+        host_fraction = 1.0
+        if self._divides_host:
+            host_fraction = min(len(self.initial_slots) / len(occupied), 1)
         if self.memory_limit:
-            _check_limit(int(part * self.memory_limit), self._host_memory)
-        if not seat.card:
-            return WorkerBudgets(host=part)
-        sharers = sum(other.card == seat.card for other in taken)
-        return replace(budgets.share_of(self.options, seat.card, sharers, len(taken)), host=part)
+            _check_memory_limit(int(host_fraction * self.memory_limit), self._host_memory)
+        if not slot.device:
+            return WorkerBudgets(host_fraction=host_fraction)
+        workers_on_device = sum(other.device == slot.device for other in occupied)
+        budgets = device_budgets(self.options, slot.device, workers_on_device, len(occupied))
+        return replace(budgets, host_fraction=host_fraction)
 
     def nanny_options(
-        self, seat: WorkerSlot, taken: Collection[WorkerSlot], **others: Any
+        self, slot: WorkerSlot, occupied: Collection[WorkerSlot], **dask_options: Any
     ) -> dict[str, Any]:
-        options, given, share = self.options, self.options.given, self.share(seat, taken)
-        rmm = budgets.rmm_plan(options, seat.card) if seat.card else RmmConfig()
-        # RMM's pools cannot change their size.
-        largest = (
-            share if rmm.replaces_the_pool else self.share(seat, self._alone_on_its_card(seat))
-        )
-        plan = WorkerConfig(
-            card=seat.card,
-            share=share,
-            largest_budget=max(share.budget, largest.budget),
+        """Return the keywords of a worker's `nanny_class`, which include ``dask_options``."""
+        local_directory = self.options.arguments.local_directory
+        user_environment = dask_options.get("env") or {}
+        return {
+            **dask_options,
+            **self._nanny_class_options,
+            "worker_config": self._worker_config(slot, occupied),
+            "env": {**user_environment, **self._environment(slot.device)},
+            "memory_limit": self.memory_limit,
+            "local_directory": local_directory and os.fsdecode(local_directory),
+        }
+
+    def _worker_config(self, slot: WorkerSlot, occupied: Collection[WorkerSlot]) -> WorkerConfig:
+        options = self.options
+        budgets = self.budgets(slot, occupied)
+        rmm = rmm_config(options, slot.device) if slot.device else RmmConfig()
+        max_device_budget = budgets.device_budget
+        if not rmm.replaces_the_pool:  # RMM's pools cannot change their size
+            elsewhere = [other for other in self.initial_slots if other.device != slot.device]
+            when_alone = self.budgets(slot, [slot, *elsewhere])
+            max_device_budget = max(max_device_budget, when_alone.device_budget)
+        return WorkerConfig(
+            device=slot.device,
+            budgets=budgets,
+            max_device_budget=max_device_budget,
             host_memory=self._host_memory,
-            workers_on_host=len(self.first),
+            workers_on_host=len(self.initial_slots),
             spill_dir=options.spill_dir,
             cache_dir=options.settings.cache_dir,
             rmm=rmm,
-            cudf_spill=bool(given.enable_cudf_spill),
-            cudf_spill_stats=given.cudf_spill_stats,
-            log_spilling=bool(given.log_spilling),
+            cudf_spill=bool(options.arguments.enable_cudf_spill),
+            cudf_spill_stats=options.arguments.cudf_spill_stats,
+            log_spilling=bool(options.arguments.log_spilling),
             pre_import=options.pre_import,
         )
-        return {
-            **others,
-            **self._class_options,
-            "plan": plan,
-            "env": {**(others.get("env") or {}), **self._environment(seat.card)},
-            "memory_limit": self.memory_limit,
-            "local_directory": given.local_directory and os.fsdecode(given.local_directory),
-        }
 
-    def _alone_on_its_card(self, seat: WorkerSlot) -> list[WorkerSlot]:
-        return [seat, *(other for other in self.first if other.card != seat.card)]
+    def _choose_devices(self, listed: str | None) -> list[DeviceInfo]:
+        device_setting = self.options.settings.device
+        if listed and device_setting == "cpu":
+            raise ValueError("CUDA_VISIBLE_DEVICES names GPUs but the device is 'cpu'; drop one")
+        devices = choose_devices(device_setting, listed)
+        rmm_options = self.options.rmm_option_names
+        if rmm_options and not devices:
+            name = rmm_options[0]
+            raise ValueError(f"{name} needs a GPU, and these workers run on the CPU; drop it")
+        return devices
 
-    def _name(self, card: DeviceInfo) -> int | str:
-        return card.uuid if self._by_uuid else card.index
+    def _name_of(self, device: DeviceInfo) -> int | str:
+        return device.uuid if self._names_by_uuid else device.index
 
-    def _environment(self, card: DeviceInfo | None) -> dict[str, str]:
-        """All the cards, its own first. CUDA hides whole GPUs from a process that sees a slice."""
-        if not card:
+    def _environment(self, device: DeviceInfo | None) -> dict[str, str]:
+        """Return the variables that show a worker all the GPUs, with its own first.
+
+        MIG slices and whole GPUs are never mixed, since CUDA would then hide the whole ones.
+        """
+        if not device:
             return {}
-        alike = [c for c in dict.fromkeys(self.cards) if _is_slice(c) == _is_slice(card)]
-        start = alike.index(card)
-        rotated = ",".join(str(self._name(c)) for c in alike[start:] + alike[:start])
-        return {"CUDA_VISIBLE_DEVICES": rotated, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        distinct = dict.fromkeys(self.devices)
+        same_kind = [other for other in distinct if _is_mig_slice(other) == _is_mig_slice(device)]
+        first = same_kind.index(device)
+        names = [str(self._name_of(other)) for other in same_kind[first:] + same_kind[:first]]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
-    def _check_host_memory(self) -> int | None:
-        if (given := self.options.settings.host_memory) is None:
+    def _parse_host_memory(self) -> int | None:
+        given = self.options.settings.host_memory
+        if given is None:
             return None
         nbytes = size_in_bytes(given, host.memory_bytes())
         if nbytes < LEAST_HOST_BYTES:
@@ -149,17 +181,20 @@ class WorkerPlanner:
         return nbytes
 
 
-def _is_slice(card: DeviceInfo) -> bool:
-    return card.uuid.startswith("MIG-")
+def _is_mig_slice(device: DeviceInfo) -> bool:
+    return device.uuid.startswith("MIG-")
 
 
-def _as_text(devices: Any) -> str | None:
+def _device_list_as_text(devices: Any) -> str | None:
     if devices is None or isinstance(devices, str):
         return devices
-    return ",".join(map(str, [devices] if isinstance(devices, int) else devices))
+    if isinstance(devices, int):
+        return str(devices)
+    return ",".join(map(str, devices))
 
 
-def _memory_limit(given: Any, workers: int) -> int | None:
+def _parse_memory_limit(given: Any, workers: int) -> int | None:
+    """Return Dask's limit for each worker's whole process, or None for no limit."""
     try:
         limit = parse_memory_limit(given, 1, workers, logger=logging.getLogger("spanmem"))
     except (TypeError, ValueError, OverflowError):
@@ -169,7 +204,7 @@ def _memory_limit(given: Any, workers: int) -> int | None:
     return limit
 
 
-def _check_limit(memory_limit: int, host_memory: int | None) -> None:
+def _check_memory_limit(memory_limit: int, host_memory: int | None) -> None:
     if host_memory and host_memory > memory_limit:
         raise ValueError(
             f"host_memory ({format_size(host_memory)}) is above memory_limit "

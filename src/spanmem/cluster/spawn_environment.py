@@ -18,6 +18,8 @@ _SET_THE_ENVIRONMENT = "import os; os.environ.update(environment)"
 
 
 class _RunOnUnpickle:
+    """Unpickling this sets the environment and, on a GPU, starts the CUDA context."""
+
     def __init__(self, environment: dict[str, str], on_a_gpu: bool) -> None:
         self._source = _SET_THE_ENVIRONMENT + (FIX_THE_DEVICES if on_a_gpu else "")
         self._names = {"environment": environment}
@@ -27,6 +29,8 @@ class _RunOnUnpickle:
 
 
 class _ProcessName(str):
+    """A name that unpickles as a plain string, once its ``prelude`` has been unpickled."""
+
     prelude: _RunOnUnpickle
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -34,16 +38,21 @@ class _ProcessName(str):
 
 
 class _WorkerProcessWithEnvironment(WorkerProcess):
+    """Gives each process that Dask makes a `_ProcessName`, just before Dask starts it."""
+
     on_a_gpu: bool
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         if attribute == "process" and value is not None:
-            name = value._process.name = _ProcessName(value._process.name)
+            spawned = value._process  # noqa: SLF001
+            name = _ProcessName(spawned.name)
             name.prelude = _RunOnUnpickle(self.env, self.on_a_gpu)
+            spawned.name = name
         super().__setattr__(attribute, value)
 
 
 def set_environment_first(process: WorkerProcess, on_a_gpu: bool) -> None:
+    """Make a nanny's ``process`` set its environment before anything else is imported there."""
     process.__class__ = _WorkerProcessWithEnvironment
     assert isinstance(process, _WorkerProcessWithEnvironment)
     process.on_a_gpu = on_a_gpu

@@ -1,4 +1,4 @@
-"""Dask's settings for UCX, which the package distributed-ucxx reads."""
+"""Turns the ``enable_*`` options into the Dask settings that distributed-ucxx reads."""
 
 import importlib.util
 from dataclasses import astuple, dataclass
@@ -13,7 +13,7 @@ NAMESPACE = "distributed-ucxx"
 
 @dataclass(frozen=True)
 class UcxTransports:
-    """None lets UCX choose."""
+    """Which of UCX's transports are enabled. None lets UCX choose."""
 
     tcp: bool | None = None
     infiniband: bool | None = None
@@ -21,7 +21,7 @@ class UcxTransports:
     rdmacm: bool | None = None
 
     def protocol(self, given: str | None) -> str | None:
-        """Enabling a transport selects UCX."""
+        """Check a protocol's name, and return it. Enabling a transport selects UCX."""
         name = given and given.removesuffix("://")
         if any(astuple(self)):
             if name not in (None, "ucx", "ucxx"):
@@ -37,6 +37,7 @@ class UcxTransports:
         return name
 
     def settings(self) -> dict[str, bool | None]:
+        """Return these choices under their names in Dask's settings."""
         chosen = {"tcp": self.tcp, "infiniband": self.infiniband, "nvlink": self.nvlink}
         # UCX takes only a list of what to use, so to disable one is to enable the others.
         if False in chosen.values() and not any(chosen.values()):
@@ -44,10 +45,12 @@ class UcxTransports:
         return {**chosen, "rdmacm": self.rdmacm, "cuda-copy": any(chosen.values()) or None}
 
     def apply(self, on_a_gpu: bool) -> None:
-        """For this process, and the workers that it starts from now on."""
+        """Change Dask's settings, for this process and the workers that it starts from now on."""
         if importlib.util.find_spec("distributed_ucxx"):
             settings = self.settings() | {"create-cuda-context": on_a_gpu or None}
-            dask.config.set({f"{NAMESPACE}.{k}": v for k, v in settings.items() if v is not None})
+            for name, value in settings.items():
+                if value is not None:
+                    dask.config.set({f"{NAMESPACE}.{name}": value})
 
 
 def get_ucx_config(
@@ -56,7 +59,7 @@ def get_ucx_config(
     enable_nvlink: bool | None = None,
     enable_rdmacm: bool | None = None,
 ) -> dict[str, Any] | None:
-    """Dask's ``distributed-ucxx`` settings with these choices; None without that package."""
+    """Return Dask's ``distributed-ucxx`` settings with these choices, or None without it."""
     if not importlib.util.find_spec("distributed_ucxx"):
         return None
     chosen = UcxTransports(enable_tcp_over_ucx, enable_infiniband, enable_nvlink, enable_rdmacm)

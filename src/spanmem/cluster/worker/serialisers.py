@@ -12,6 +12,7 @@ from spanmem.cluster.worker.results import tensors
 
 @functools.cache
 def register() -> None:
+    """Register the serialisers with Dask, once for the process."""
     if "torch" in sys.modules:  # Dask may have looked it up already
         _register_torch()
     for dispatch in (sizeof, dask_serialize):
@@ -41,7 +42,7 @@ def _register_torch() -> None:
 
 @functools.cache
 def _register_tables() -> None:
-    """For ``scatter``. Between workers a table travels as a `Shipment`."""
+    """Let ``scatter`` send a table. Between workers, tables travel as `ResultFrames` instead."""
     from spanmem.table.table import Table
 
     def serialise(table: Table) -> Any:

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from distributed import Worker
@@ -15,47 +14,62 @@ from distributed.utils import DequeHandler
 from distributed.worker_state_machine import ExecuteFailureEvent, StateMachineEvent
 
 from spanmem.cluster.worker.results.result import StoredResult
-from spanmem.cluster.worker.spilling.admission import PATIENCE_SECONDS
+from spanmem.cluster.worker.spilling.admission import MAX_WAIT_SECONDS
 from spanmem.cluster.worker.store import ResultStore, sending
+from spanmem.threads import ThreadPool
 
-_GATE_SECONDS = 0.005
+_POLL_SECONDS = 0.005
+_SEND_THREADS = 4
 
 
 class SpillingWorker(Worker):
-    """Its ``data`` must be a `ResultStore`. It can be mixed in before any other subclass of Worker."""
+    """A worker whose ``data`` is a `ResultStore`. It can be mixed in before any other worker.
+
+    Dask reads its store on the event loop, both to run a task and to send a result. This class
+    first does the slow part of each on a thread.
+    """
 
     data: ResultStore  # type: ignore[assignment]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Apart, so that tasks which wait for memory cannot keep a transfer from ending.
-        self._admitting = ThreadPoolExecutor(self.state.nthreads, "spanmem-admit")
-        self._shipping = ThreadPoolExecutor(4, "spanmem-ship")
-        self._digested: dict[tuple[str, str], float] = {}
-        self._pinned: dict[object, list[StoredResult]] = {}  # for each task under way
-        self.data.evictor.outlook.state = self.state
-        self.data.evictor.turns.seceded = lambda: [t.key for t in tuple(self.state.long_running)]
-        self.data.host_is_short = self._is_past_target
+        # Two pools, so that tasks which wait for memory cannot keep a transfer from ending.
+        self._admit_pool = ThreadPool("admit", self.state.nthreads)
+        self._send_pool = ThreadPool("serialise", _SEND_THREADS)
+        self._reported_metrics: dict[tuple[str, str], float] = {}
+        self._inputs_in_use: dict[object, list[StoredResult]] = {}  # for each task under way
+
+        self._admission = self.data.evictor.admission
+        self._admission.seceded_keys = self._seceded_keys
+        self.data.evictor.policy.state = self.state
+        self.data.host_is_short = self._is_past_memory_target
 
     async def execute(self, key: Any, *, stimulus_id: str) -> StateMachineEvent:
-        store, task = self.data, self.state.tasks[key]
-        keys = [given.key for given in task.dependencies]
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while self._should_wait(keys) and time.monotonic() < deadline:
-            await asyncio.sleep(_GATE_SECONDS)
-        this, run_id = asyncio.current_task(), task.run_id
-        assert this is not None
-        store.evictor.turns.begin()
-        inputs = store.pin(keys, this)
-        self._pinned[this] = list(inputs.values())
-        this.add_done_callback(self._end_turn)  # runs after Dask's own, which stores the result
-        if store.evictor.moved:
-            store.wake()
-        if not store.spiller.is_ready(inputs.values()):
+        """Run a task, once there is room for it and its inputs are live."""
+        store = self.data
+        task = self.state.tasks[key]
+        input_keys = [dependency.key for dependency in task.dependencies]
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
+        while self._should_wait(input_keys) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+
+        run_id = task.run_id
+        execution = asyncio.current_task()
+        assert execution is not None
+        self._admission.begin()
+        inputs = store.mark_in_use(input_keys, execution)
+        self._inputs_in_use[execution] = list(inputs.values())
+        # This runs after Dask's own callback, which stores the result.
+        execution.add_done_callback(self._on_task_done)
+        if store.evictor.maybe_spilled:
+            store.wake()  # to prefetch for the tasks after this one
+
+        if not store.spiller.can_start_at_once(inputs.values()):
             try:
                 with context_meter.meter("spill-wait"):
-                    work = store.spiller.admit, inputs, this
-                    await self.loop.run_in_executor(self._admitting, *work)
+                    await self.loop.run_in_executor(
+                        self._admit_pool, store.spiller.admit, inputs, execution
+                    )
             except Exception as error:
                 return ExecuteFailureEvent.from_exception(
                     error, key=key, run_id=run_id, stimulus_id=stimulus_id
@@ -69,36 +83,40 @@ class SpillingWorker(Worker):
         who: str | None = None,
         serializers: list[str] | None = None,
     ) -> Any:
-        store = self.data
-        from_device = bool(who) and not serializers and comm.peer_address.startswith("ucx")
+        """Send results to the worker ``who``, or to a client, from whatever tier they lie in."""
+        for_a_worker = bool(who)
+        from_device = for_a_worker and not serializers and comm.peer_address.startswith("ucx")
 
         async def prepare(key: Hashable, result: StoredResult) -> Any:
-            work = store.outgoing, key, result, bool(who), from_device
+            arguments = key, result, for_a_worker, from_device
             try:
-                return await self.loop.run_in_executor(self._shipping, *work)
-            except Exception as error:  # raised at the receiver, as Dask's own are
-                return Serialized(
-                    {"serializer": "error"}, [f"cannot send {key!r}: {error!r}".encode()]
+                return await self.loop.run_in_executor(
+                    self._send_pool, self.data.prepare_to_send, *arguments
                 )
+            except Exception as error:  # to be raised at the receiver, as Dask's own are
+                message = f"cannot send {key!r}: {error!r}"
+                return Serialized({"serializer": "error"}, [message.encode()])
 
-        store.evictor.turns.begin()
+        self._admission.begin()
         sending.set(True)
         try:
             return await super().get_data(_PreparingComm(comm, prepare), keys, who, serializers)
         finally:
             sending.set(False)
-            store.evictor.turns.end()
+            self._admission.end()
 
     async def get_metrics(self) -> dict[str, Any]:
+        """Add the spills since the last heartbeat to Dask's metrics, and return those."""
         totals = self.data.cumulative_metrics
         for name, total in totals.items():
-            if more := total - self._digested.get(name, 0):
-                self.digest_metric(("memory-monitor", *name), more)
-        self._digested = totals
+            increase = total - self._reported_metrics.get(name, 0)
+            if increase:
+                self.digest_metric(("memory-monitor", *name), increase)
+        self._reported_metrics = totals
         return await super().get_metrics()
 
     def get_logs(self, *args: Any, **kwargs: Any) -> Any:
-        """Dask reads its lines with no lock, and fails if a spilling thread adds one meanwhile."""
+        """Read the log under its lock. Dask takes none, and fails if a thread logs meanwhile."""
         with contextlib.ExitStack() as locks:
             for handler in logging.getLogger("distributed.worker").handlers:
                 if isinstance(handler, DequeHandler) and handler.lock:
@@ -110,36 +128,45 @@ class SpillingWorker(Worker):
             return await super().close(*args, **kwargs)
         finally:
             self.data.close()
-            for threads in (self._admitting, self._shipping):
-                threads.shutdown(wait=False, cancel_futures=True)
+            for pool in (self._admit_pool, self._send_pool):
+                pool.shutdown(wait=False, cancel_futures=True)
 
-    def _should_wait(self, keys: list[Any]) -> bool:
-        turns = self.data.evictor.turns
-        if turns.waiting:
+    def _should_wait(self, input_keys: list[Any]) -> bool:
+        """Return whether a task should let the running ones finish before it starts."""
+        if self._admission.waiting:
             return True
-        others = (result for pinned in self._pinned.values() for result in pinned)
-        return turns.running > 0 and bool(self._pinned) and self.data.would_crowd(keys, others)
-
-    def _end_turn(self, task: object) -> None:
-        for result in self._pinned.pop(task):
-            result.pins.discard(task)
-        if self.data.spiller.is_over():
-            self.data.wake()
-        self.data.evictor.turns.end()
-
-    def _is_past_target(self) -> bool:
-        dasks = self.memory_manager
-        share = dasks.memory_target_fraction or dasks.memory_spill_fraction
-        if not (share and dasks.memory_limit):
+        if self._admission.running <= 0 or not self._inputs_in_use:
             return False
-        return bool(self.monitor.get_process_memory() > share * dasks.memory_limit)
+        in_use = (result for inputs in self._inputs_in_use.values() for result in inputs)
+        return self.data.would_crowd(input_keys, in_use)
+
+    def _on_task_done(self, execution: object) -> None:
+        for result in self._inputs_in_use.pop(execution):
+            result.users.discard(execution)
+        if self.data.spiller.needs_spilling():
+            self.data.wake()
+        self._admission.end()
+
+    def _seceded_keys(self) -> list[Any]:
+        return [task.key for task in tuple(self.state.long_running)]
+
+    def _is_past_memory_target(self) -> bool:
+        manager = self.memory_manager  # Dask's own
+        fraction = manager.memory_target_fraction or manager.memory_spill_fraction
+        if not (fraction and manager.memory_limit):
+            return False
+        return bool(self.monitor.get_process_memory() > fraction * manager.memory_limit)
 
 
 class _PreparingComm:
-    """A connection that, once Dask has agreed to send some results, first gets them ready."""
+    """Wraps a connection, to prepare each `StoredResult` in a reply just before it is written.
+
+    By then Dask has agreed to send those results, so no work is wasted on a "busy" reply.
+    """
 
     def __init__(self, comm: Any, prepare: Callable[[Hashable, StoredResult], Any]) -> None:
-        self._comm, self._prepare = comm, prepare
+        self._comm = comm
+        self._prepare = prepare
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._comm, name)

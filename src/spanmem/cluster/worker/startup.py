@@ -1,4 +1,4 @@
-"""Sets a new worker's process up: its CPUs, its GPU, its memory, and then the worker."""
+"""Sets up a new worker's process: its CPUs, its GPU, its memory, and then the Dask worker."""
 
 import contextlib
 import ctypes
@@ -36,134 +36,168 @@ _SWITCH_SECONDS = 0.001
 class WorkerFactory:
     """Stands in for the worker's class in a nanny, which pickles it anew at each restart."""
 
-    plan: WorkerConfig
-    base: type[Worker]
+    config: WorkerConfig
+    worker_class: type[Worker]
 
     def __call__(self, **options: Any) -> Worker:
-        plan, base = self.plan, self.base
-        if plan.card:
-            _keep_to(host.cpus_near(plan.card.cpus))
-            logging.getLogger("distributed_ucxx.ucxx").addFilter(_is_not_about_our_context)
+        """Set up this process, which is the worker's own, and return the worker."""
+        config = self.config
         sys.setswitchinterval(_SWITCH_SECONDS)
-        gpu = _start_gpu(plan.card, plan.cache_dir) if plan.card else None
-        room = _HostBudgetRule(plan, options["memory_limit"], psutil.Process().memory_info().rss)
-        runtime = _make_manager(plan, gpu, room.budget(1), options["name"])
+        gpu = None
+        if config.device:
+            _bind_all_threads(host.cpus_near(config.device.cpus))
+            logging.getLogger("distributed_ucxx.ucxx").addFilter(_is_not_about_our_context)
+            gpu = _start_gpu(config.device, config.cache_dir)
+
+        baseline_bytes = psutil.Process().memory_info().rss
+        host_rule = _HostBudgetRule(config, options["memory_limit"], baseline_bytes)
+        runtime = _install_runtime(config, gpu, host_rule.host_budget(1), options["name"])
+
         serialisers.register()
-        if plan.cudf_spill:
-            rapids.let_cudf_spill(plan.cudf_spill_stats)
-        for module in plan.pre_import:
+        if config.cudf_spill:
+            rapids.enable_cudf_spilling(config.cudf_spill_stats)
+        for module in config.pre_import:
             importlib.import_module(module)
-        if options.get("data") is None:
-            options["data"] = store = ResultStore(runtime, plan.share.limit)
-            store.evictor.logs = plan.log_spilling
-            bases = (SpillingWorker, base)
-            base = SpillingWorker if base is Worker else type(base.__name__, bases, {})
-        worker = base(**options)
-        runtime.memory.disk.folder = SpillFolder.choose(
-            plan.spill_dir, preferred=worker.local_directory
-        )
-        runtime.memory.disk.limit = worker.memory_manager.max_spill or None
-        worker.extensions["spanmem"] = allowance = BudgetExtension(worker, plan, runtime, room)
-        allowance.reshare(**asdict(plan.share))
+
+        worker = self._make_worker(runtime, options)
+        disk = runtime.memory.disk
+        disk.folder = SpillFolder.choose(config.spill_dir, preferred=worker.local_directory)
+        disk.limit = worker.memory_manager.max_spill or None
+
+        extension = BudgetExtension(worker, config, runtime, host_rule)
+        worker.extensions["spanmem"] = extension
+        extension.set_budgets(**asdict(config.budgets))
         return worker
+
+    def _make_worker(self, runtime: Runtime, options: dict[str, Any]) -> Worker:
+        """Return a worker with a `ResultStore`, unless the user gave a ``data`` of their own."""
+        worker_class = self.worker_class
+        if options.get("data") is not None:
+            return worker_class(**options)
+        store = ResultStore(runtime, self.config.budgets.spill_limit)
+        store.evictor.log_spilling = self.config.log_spilling
+        if worker_class is Worker:
+            worker_class = SpillingWorker
+        else:
+            worker_class = type(worker_class.__name__, (SpillingWorker, worker_class), {})
+        return worker_class(**(options | {"data": store}))
 
 
 @dataclass(frozen=True)
 class _HostBudgetRule:
-    """``taken`` is what the process had before any result."""
+    """Derives a worker's host sizes from its `WorkerBudgets.host_fraction`."""
 
-    plan: WorkerConfig
-    memory_limit: int | None
-    taken: int
+    config: WorkerConfig
+    initial_memory_limit: int | None
+    baseline_bytes: int
+    """What the process used before it had any result."""
 
-    def limit(self, share: float) -> int | None:
-        return self.memory_limit and int(share * self.memory_limit)
+    def memory_limit(self, host_fraction: float) -> int | None:
+        """Return Dask's limit for the whole process."""
+        return self.initial_memory_limit and int(host_fraction * self.initial_memory_limit)
 
-    def budget(self, share: float) -> int:
-        """By default Dask's target for results, but low enough that the whole process stays under
+    def host_budget(self, host_fraction: float) -> int:
+        """Return how much host memory results may take before they go to disk.
+
+        The default is Dask's target for results, but low enough that the whole process stays under
         the level at which Dask spills and pauses.
         """
-        if self.plan.host_memory:
-            return self.plan.host_memory
-        if not (limit := self.limit(share)):
-            return int(0.9 * share * host.memory_bytes() / self.plan.workers_on_host)
+        if self.config.host_memory:
+            return self.config.host_memory
+        limit = self.memory_limit(host_fraction)
+        if not limit:
+            return int(0.9 * host_fraction * host.memory_bytes() / self.config.workers_on_host)
         levels = dask.config.get("distributed.worker.memory")
         budget = (levels["target"] or levels["spill"] or 1) * limit
         if levels["spill"]:
-            budget = min(budget, levels["spill"] * limit - self.taken)
+            budget = min(budget, levels["spill"] * limit - self.baseline_bytes)
         return max(int(budget), limit // 20, LEAST_HOST_BYTES)
 
 
 class BudgetExtension:
-    """A worker's extension, through which its budgets are read and changed."""
+    """The worker's "spanmem" extension, through which its budgets are read and changed."""
 
     def __init__(
-        self, worker: Worker, plan: WorkerConfig, runtime: Runtime, room: _HostBudgetRule
+        self, worker: Worker, config: WorkerConfig, runtime: Runtime, host_rule: _HostBudgetRule
     ) -> None:
-        self._worker, self._plan, self._runtime, self._room = worker, plan, runtime, room
+        self._worker = worker
+        self._config = config
+        self._runtime = runtime
+        self._host_rule = host_rule
         self._store = worker.data if isinstance(worker.data, ResultStore) else None
-        worker.handlers["spanmem_reshare"] = self.reshare
+        worker.handlers["spanmem_set_budgets"] = self.set_budgets
 
-    def reshare(self, budget: int, limit: int | None, host: float) -> None:
-        """What no longer fits spills in the background."""
-        budget = min(budget, self._plan.largest_budget)
-        self._plan = replace(self._plan, share=WorkerBudgets(budget, limit, host))
-        self._worker.memory_manager.memory_limit = self._room.limit(host)
-        self._runtime.set_budget(Tier.HOST, self._room.budget(host))
+    def set_budgets(
+        self, device_budget: int, spill_limit: int | None, host_fraction: float
+    ) -> None:
+        """Apply the fields of a `WorkerBudgets`. What no longer fits spills in the background."""
+        device_budget = min(device_budget, self._config.max_device_budget)
+        budgets = WorkerBudgets(device_budget, spill_limit, host_fraction)
+        self._config = replace(self._config, budgets=budgets)
+        self._worker.memory_manager.memory_limit = self._host_rule.memory_limit(host_fraction)
+        self._runtime.set_budget(Tier.HOST, self._host_rule.host_budget(host_fraction))
         if self._runtime.gpu:
-            self._runtime.set_budget(Tier.DEVICE, budget)
+            self._runtime.set_budget(Tier.DEVICE, device_budget)
         if self._store is not None:
-            self._store.spiller.limit = limit
+            self._store.spiller.limit = spill_limit
             self._store.wake()
 
     def close(self) -> None:
-        if self._plan.rmm.log_directory:
+        """Dask calls this as the worker closes."""
+        if self._config.rmm.log_directory:
             rapids.flush_log()
 
     def describe(self) -> dict[str, Any]:
-        plan, card = self._plan, self._plan.card
+        """Return the worker's settings, for `get_cluster_configuration`."""
+        config = self._config
         return {
-            "device": card.uuid if card else "cpu",
-            "device-name": card.name if card else None,
-            "device-memory": plan.share.budget or None,
-            "device-memory-limit": plan.share.limit,
+            "device": config.device.uuid if config.device else "cpu",
+            "device-name": config.device.name if config.device else None,
+            "device-memory": config.budgets.device_budget or None,
+            "device-memory-limit": config.budgets.spill_limit,
             "host-memory": self._runtime.memory.pools[Tier.HOST].budget,
             "spill-dir": self._runtime.memory.disk.folder.path,
-            "rmm": asdict(plan.rmm),
-            "cudf-spill": plan.cudf_spill,
-            "pre-import": list(plan.pre_import),
+            "rmm": asdict(config.rmm),
+            "cudf-spill": config.cudf_spill,
+            "pre-import": list(config.pre_import),
         }
 
 
-def _start_gpu(card: DeviceInfo, cache_dir: str) -> Gpu:
+def _start_gpu(device: DeviceInfo, cache_dir: str) -> Gpu:
     # In a forked process CUDA crashes on new threads, unless the driver is woken like this first.
     nvml.init_once()
     with contextlib.suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuInit(0)
-    return Gpu(card, cache_dir)
+    return Gpu(device, cache_dir)
 
 
-def _make_manager(plan: WorkerConfig, gpu: Gpu | None, host_bytes: int, name: object) -> Runtime:
-    cores = max(host.core_count() // plan.workers_on_host, 1)
-    budgets = Budgets(plan.largest_budget, host_bytes, cores)
+def _install_runtime(
+    config: WorkerConfig, gpu: Gpu | None, host_budget: int, worker_name: object
+) -> Runtime:
+    """Make the process's runtime, and have CuPy and RMM allocate within its budget."""
+    cores = max(host.core_count() // config.workers_on_host, 1)
+    # A runtime's budget can never grow past its first value, so begin with the largest.
+    budgets = Budgets(config.max_device_budget, host_budget, cores)
     if not gpu:
-        runtime = Runtime(budgets, None, plan.spill_dir)
+        runtime = Runtime(budgets, None, config.spill_dir)
     else:
-        runtime = rapids.manager_with_rmm(plan, budgets, gpu, plan.spill_dir, name)
-        runtime.set_budget(Tier.DEVICE, plan.share.budget)
-        if "cupy" not in plan.rmm.libraries:
+        runtime = rapids.make_runtime_with_rmm(
+            config.rmm, budgets, gpu, config.spill_dir, worker_name
+        )
+        runtime.set_budget(Tier.DEVICE, config.budgets.device_budget)
+        if "cupy" not in config.rmm.libraries:
             gpu.cupy.cuda.set_allocator(caching_allocator(runtime.memory))
     current.install(runtime)
     return runtime
 
 
-def _keep_to(cpus: frozenset[int]) -> None:
-    """Affinity belongs to a thread, and imports have started some already."""
+def _bind_all_threads(cpus: frozenset[int]) -> None:
+    """Bind the process to some CPUs. Affinity is a thread's own, and imports have started some."""
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread), cpus)
 
 
 def _is_not_about_our_context(record: logging.LogRecord) -> bool:
-    """UCX takes a context that it did not make for a sign of the wrong GPU."""
+    """Filter out UCX's warning, which takes a context that it did not make for the wrong GPU."""
     return "already exists on process" not in record.getMessage()

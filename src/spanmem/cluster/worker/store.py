@@ -1,4 +1,4 @@
-"""A Dask worker's ``data``."""
+"""The mapping from keys to results that replaces a Dask worker's ``data``."""
 
 import logging
 import sys
@@ -13,23 +13,28 @@ from spanmem.cluster.worker.results.allocations import AllocationIndex
 from spanmem.cluster.worker.results.result import FROZEN, StoredResult
 from spanmem.cluster.worker.spilling import idle_memory
 from spanmem.cluster.worker.spilling.eviction_policy import ThrottledValue
-from spanmem.cluster.worker.spilling.evictor import ResultEvictor, highest
+from spanmem.cluster.worker.spilling.evictor import ResultEvictor, highest_tier_name
 from spanmem.cluster.worker.spilling.spiller import ResultSpiller
 from spanmem.memory.buffer import Buffer, Tier
 from spanmem.runtime.runtime import Runtime
+from spanmem.threads import start_thread
 
 sending: ContextVar[bool] = ContextVar("sending", default=False)
-"""While set, a result that takes work to send is given as its `StoredResult`, and stays where it is."""
+"""Set while Dask reads results in order to send them.
+
+The store then returns the `StoredResult` itself for one that takes work to send, and does not move
+it. The worker later passes that to `ResultStore.prepare_to_send` on another thread.
+"""
 
 _TIDY_SECONDS = 0.5
-_KEEP_SECONDS = 10.0  # of having no task, after which free device memory goes to the driver
+_IDLE_SECONDS = 10.0  # with no task, after which free device memory goes back to the driver
 
 
 class ResultStore(MutableMapping[Hashable, Any]):
-    """Only reading a spilled result blocks, and a worker has done that beforehand on a thread.
+    """A Dask worker's results, which spill from the GPU to host memory and then to disk.
 
-    A thread of its own spills and prefetches, until `close`. ``host_is_short`` tells it whether
-    to go on with what `evict` asked for.
+    Only reading a spilled result blocks, and `SpillingWorker` has done that beforehand on another
+    thread. A thread of the store's own spills and prefetches, until `close`.
     """
 
     def __init__(self, runtime: Runtime, limit: int | None) -> None:
@@ -39,12 +44,13 @@ class ResultStore(MutableMapping[Hashable, Any]):
         self.evictor = ResultEvictor(runtime, self._results)
         self.spiller = ResultSpiller(runtime, self._results, self.evictor, limit)
         self.host_is_short: Callable[[], bool] = lambda: False
-        self._spilled = ThrottledValue(self._add_up_spilled)
-        self._asked_to_evict = self._closed = False
+        """Says whether the process is over Dask's target, so that `evict` should go on."""
+        self._spilled_total = ThrottledValue(self._add_up_spilled)
+        self._eviction_requested = False
+        self._closed = False
         self._wake = threading.Event()
         runtime.memory.copier.times_the_bus = True
-        self._thread = threading.Thread(target=self._work, name="spanmem-spill", daemon=True)
-        self._thread.start()
+        start_thread("spill", self._run_background_thread)
 
     def __len__(self) -> int:
         return len(self._results)
@@ -58,23 +64,26 @@ class ResultStore(MutableMapping[Hashable, Any]):
     def __setitem__(self, key: Hashable, value: object) -> None:
         if key in self._results:
             del self[key]
-        result = StoredResult(self._allocations, value, lazily=not self.evictor.moved)
-        result.last_use = self.evictor.clock = self.evictor.clock + 1
+        evictor = self.evictor
+        result = StoredResult(self._allocations, value, lazily=not evictor.maybe_spilled)
+        evictor.clock += 1
+        result.last_use = evictor.clock
         self._results[key] = result
-        if result.unsettled:
-            self.evictor.backlog.add(key, result, *result.unsettled)
-        self.evictor.note(key, result)
-        if self.spiller.is_over():
+        if unregistered := result.unregistered:
+            evictor.backlog.add(key, result, *unregistered)
+        evictor.track(key, result)
+        if self.spiller.needs_spilling():
             self.wake()
 
     def __getitem__(self, key: Hashable) -> Any:
         result = self._results[key]
-        result.last_use, result.is_new = self.evictor.clock, False
-        value = result.value
+        result.last_use = self.evictor.clock
+        result.is_new = False
+        value = result.value  # read once, since another thread may freeze the result
         if sending.get():
-            if result.unsettled:
-                self.evictor.backlog.settle(key, result)
-            if value is FROZEN or result.needs_shipping:
+            if result.unregistered:
+                self.evictor.backlog.register(key, result)
+            if value is FROZEN or result.needs_frames:
                 return result
         return self._thaw(key, result) if value is FROZEN else value
 
@@ -85,62 +94,69 @@ class ResultStore(MutableMapping[Hashable, Any]):
             pool.collect(patience=0)
 
     def clear(self) -> None:
+        """Release every result. The inherited method would read each one back first."""
         for key in list(self._results):
             del self[key]
 
-    def pin(self, keys: Iterable[Hashable], pin: object) -> dict[Hashable, StoredResult]:
-        """Keep the results that are here from spilling, until ``pin`` leaves their ``pins``."""
-        found = {key: result for key in keys if (result := self._results.get(key))}
-        for result in found.values():
-            result.pins.add(pin)
-        return found
+    def mark_in_use(self, keys: Iterable[Hashable], user: object) -> dict[Hashable, StoredResult]:
+        """Return the results that are here, and keep them until ``user`` leaves their ``users``."""
+        results = self._results_among(keys)
+        for result in results.values():
+            result.users.add(user)
+        return results
 
     def would_crowd(self, keys: Iterable[Hashable], in_use: Iterable[StoredResult]) -> bool:
-        """Whether these inputs would add much to those in use, and so leave tasks under half of a
-        budget to work in. A task cannot give back what it has, so it is better not to start it.
+        """Return whether a task with these inputs had better wait for the running ones.
+
+        It had, if they would add much to those ``in_use``, and leave under half of a budget to work
+        in. Once a task has started, it cannot give back what it has.
         """
-        used = _sizes(in_use)
-        wanted = _sizes(result for key in keys if (result := self._results.get(key)))
+        used = _allocation_sizes(in_use)
+        wanted = _allocation_sizes(self._results_among(keys).values())
+        added = [size for allocation, size in wanted.items() if allocation not in used]
         for tier, pool in self.runtime.memory.pools.items():
-            before = sum(nbytes for home, nbytes in used.values() if home is tier)
-            more = sum(n for part, (home, n) in wanted.items() if home is tier and part not in used)
-            if min(before, more) > pool.budget // 16 and before + more > pool.budget // 2:
+            used_bytes = sum(nbytes for home, nbytes in used.values() if home is tier)
+            added_bytes = sum(nbytes for home, nbytes in added if home is tier)
+            both_matter = min(used_bytes, added_bytes) > pool.budget // 16
+            if both_matter and used_bytes + added_bytes > pool.budget // 2:
                 return True
         return False
 
-    def outgoing(
+    def prepare_to_send(
         self, key: Hashable, result: StoredResult, for_a_worker: bool, from_device: bool
     ) -> Any:
-        """What to serialise in a result's place. Blocks."""
+        """Return what Dask should serialise in a result's place. This blocks."""
         self.runtime.activate()
-        if result.needs_shipping:
-            return result.ship(for_a_worker, from_device)
+        if result.needs_frames:
+            return result.to_frames(for_a_worker, from_device)
         return self._thaw(key, result)
 
     def wake(self) -> None:
+        """Have the background thread look now for something to spill or to prefetch."""
         self._wake.set()
 
     def close(self) -> None:
-        self._closed, self.runtime.memory.reclaimer = True, None
+        self._closed = True
+        self.runtime.memory.reclaimer = None
         self.wake()
 
-    # What Dask's memory monitor and metrics ask for.
+    # Dask's memory monitor and metrics, and dask-cuda's users, expect the names that follow.
 
     @property
     def fast(self) -> bool:
         """Whether `evict` has anything to try."""
-        return self.evictor.can_relieve()
+        return self.evictor.can_free_host_memory()
 
     def evict(self) -> int:
         """Start freeing host memory. None is free yet on return, which -1 stands for."""
-        self._asked_to_evict = True
+        self._eviction_requested = True
         self.wake()
         return -1
 
     @property
     def spilled_total(self) -> SpilledSize:
-        """The bytes that are away from the tier that they are used in, and those on the disk."""
-        return self._spilled.get()
+        """The bytes that are out of the tier that they are used in, and those on the disk."""
+        return self._spilled_total.get()
 
     @property
     def cumulative_metrics(self) -> dict[tuple[str, str], float]:
@@ -160,54 +176,69 @@ class ResultStore(MutableMapping[Hashable, Any]):
 
     slow = disk
 
-    def _keys_in(self, tier: str) -> set[Hashable]:
-        """A result is on the device if any part is, and else where its lowest part is."""
-        self.evictor.backlog.settle_all()
-        found = set()
-        for key, result in list(self._results.items()):
-            places = {highest(buffer.blocks) for buffer in result.homes}
-            if tier == next((t for t in ("device", "disk") if t in places), "host"):
-                found.add(key)
-        return found
+    def _keys_in(self, tier_name: str) -> set[Hashable]:
+        self.evictor.backlog.register_all()
+        results = list(self._results.items())
+        return {key for key, result in results if _tier_name(result) == tier_name}
+
+    def _results_among(self, keys: Iterable[Hashable]) -> dict[Hashable, StoredResult]:
+        results = {}
+        for key in keys:
+            if result := self._results.get(key):
+                results[key] = result
+        return results
 
     def _add_up_spilled(self) -> SpilledSize:
-        away: dict[Buffer, Tier] = {}
-        for key in list(self.evictor.moved):
-            if result := self._results.get(key):
-                away |= {b: home for b, home in result.homes.items() if home not in b.blocks}
-        on_disk = sum(buffer.nbytes for buffer in away if not buffer.blocks)
-        return SpilledSize(sum(buffer.nbytes for buffer in away), on_disk)
+        spilled: set[Buffer] = set()
+        for result in self._results_among(list(self.evictor.maybe_spilled)).values():
+            spilled.update(
+                buffer for buffer, home in result.homes.items() if home not in buffer.blocks
+            )
+        on_disk = sum(buffer.nbytes for buffer in spilled if not buffer.blocks)
+        return SpilledSize(sum(buffer.nbytes for buffer in spilled), on_disk)
 
     def _thaw(self, key: Hashable, result: StoredResult) -> Any:
         value = self.spiller.thaw(key, result)
         self.wake()
         return value
 
-    def _work(self) -> None:
+    def _run_background_thread(self) -> None:
         while not self._closed:
             self._wake.wait(_TIDY_SECONDS)
             self._wake.clear()
             try:
-                self.runtime.memory.collect()
-                self.spiller.shed()
-                if self.evictor.turns.idle_seconds > _KEEP_SECONDS:
-                    idle_memory.give_back(self.runtime)
-                    idle_memory.empty_torch_cache(self.runtime, sys.maxsize)
-                if self._asked_to_evict:
-                    self.spiller.relieve(self.host_is_short)
-                    self._asked_to_evict = False
-                while not (self._closed or self.host_is_short()) and self.spiller.prefetch():
-                    pass
+                self._spill_and_prefetch()
             except Exception:
                 logging.getLogger("distributed.worker").exception("Spilling failed")
 
+    def _spill_and_prefetch(self) -> None:
+        self.runtime.memory.collect()
+        self.spiller.spill_excess()
+        if self.evictor.admission.idle_seconds > _IDLE_SECONDS:
+            idle_memory.release_to_driver(self.runtime)
+            idle_memory.empty_torch_cache(self.runtime, sys.maxsize)
+        if self._eviction_requested:
+            self.spiller.free_host_memory(self.host_is_short)
+            self._eviction_requested = False
+        while not (self._closed or self.host_is_short()):
+            if not self.spiller.prefetch():
+                break
 
-def _sizes(results: Iterable[StoredResult]) -> dict[object, tuple[Tier, int]]:
-    """The home and the bytes of each allocation."""
+
+def _tier_name(result: StoredResult) -> str:
+    """Name a result's tier: the device if any part is there, and else that of its lowest part."""
+    names = {highest_tier_name(buffer.blocks) for buffer in result.homes}
+    if "device" in names:
+        return "device"
+    return "disk" if "disk" in names else "host"
+
+
+def _allocation_sizes(results: Iterable[StoredResult]) -> dict[object, tuple[Tier, int]]:
+    """Return the home tier and the bytes of each distinct allocation under some results."""
     sizes: dict[object, tuple[Tier, int]] = {}
     for result in results:
-        if unsettled := result.unsettled:
-            sizes[result] = unsettled
+        if unregistered := result.unregistered:
+            sizes[result] = unregistered
         else:
             sizes |= {buffer: (home, buffer.nbytes) for buffer, home in result.homes.items()}
     return sizes

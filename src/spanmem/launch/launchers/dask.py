@@ -105,7 +105,9 @@ class DaskLauncherFactory:
             name = str(known[address]["name"])
             return get_address_host(address), len(name), name  # so that "2" comes before "10"
 
-        staying = {address for address in known if known[address]["status"] not in _LEAVING_STATUSES}
+        staying = {
+            address for address in known if known[address]["status"] not in _LEAVING_STATUSES
+        }
         return sorted(staying - self._lost_workers.keys(), key=sort_key)
 
     async def _start_rank(self, worker: str, session_id: str) -> None:

@@ -1,4 +1,4 @@
-"""One buffer for each allocation that results lie in, however many views of it there are."""
+"""Keeps one spillable buffer for each allocation, however many results have views of it."""
 
 import threading
 import weakref
@@ -15,7 +15,10 @@ from spanmem.runtime.runtime import Runtime
 
 
 class AllocationIndex:
-    """Finds buffers by address, so that it sees through DLPack too. Never waits or spills."""
+    """Maps addresses to the buffers that contain them. No method waits for memory, or spills.
+
+    Going by address, it also recognises memory that went through DLPack to another library.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -23,10 +26,12 @@ class AllocationIndex:
         self._by_start: dict[Tier, SortedDict] = {
             tier: SortedDict() for tier in runtime.memory.pools
         }
+        """For each start address, weak references to the block there and to its buffer."""
         self._freed: deque[tuple[Tier, int]] = deque()
+        """The tier and address of each freed block. The collector adds them, with no lock."""
 
     def adopt(self, region: ArrayRegion, unchanged: Container[Buffer]) -> tuple[Buffer, Pin[Block]]:
-        """The buffer that a region lies in, held.
+        """Return the buffer that a region lies in, and a pin on it. A new buffer copies nothing.
 
         A task may write into its input and return that. So a buffer that exists already loses its
         lower copies, unless it is known to be ``unchanged``.
@@ -36,57 +41,62 @@ class AllocationIndex:
             found = self._find(tier, region, unchanged)
             if not found:
                 found = self.wrap(tier, region.start, region.nbytes, region.owner)
-                self._enter(*found)
-        buffer, hold = found
-        if (gpu := self.runtime.gpu) and tier is Tier.DEVICE and buffer not in unchanged:
-            hold.copy.ready = gpu.record(gpu.default_stream)
+                self._register(*found)
+        buffer, pin = found
+        gpu = self.runtime.gpu
+        if gpu and tier is Tier.DEVICE and buffer not in unchanged:
+            pin.copy.ready = gpu.record(gpu.default_stream)
         return found
 
-    def enter(self, buffer: Buffer, hold: Pin[Block]) -> None:
-        """Note where a buffer lies now, before arrays are built on it."""
+    def register(self, buffer: Buffer, pin: Pin[Block]) -> None:
+        """Record where a buffer lies now, before arrays are built on it."""
         with self._lock:
-            self._enter(buffer, hold)
+            self._register(buffer, pin)
 
     def wrap(
         self, tier: Tier, address: int, nbytes: int, owner: object
     ) -> tuple[Buffer, Pin[Block]]:
-        """A new buffer over memory that is taken already, and so counts even with no room."""
+        """Return a new pinned buffer over memory that exists, and so counts even over budget."""
         pool = self.runtime.memory.pools[tier]
         charge = 0 if pool.owns(address) else nbytes
-        hold = Pin(pool.borrowed(address, nbytes, owner, charge), tier)
-        return self.runtime.memory.make_spillable(tier, hold.copy), hold
+        pin = Pin(pool.borrowed(address, nbytes, owner, charge), tier)
+        return self.runtime.memory.make_spillable(tier, pin.copy), pin
 
     def wrap_bytes(self, data: arrays.Array) -> Buffer:
-        """The same for a contiguous array that is whole already."""
+        """Return a new buffer over a contiguous array, to which nothing is still being written."""
         tier = Tier.DEVICE if arrays.on_device(data) else Tier.HOST
-        return self.wrap(tier, arrays.address_of(data), data.nbytes, data)[0]
+        buffer, _ = self.wrap(tier, arrays.address_of(data), data.nbytes, data)
+        return buffer
 
     # The rest runs under the lock.
 
-    def _enter(self, buffer: Buffer, hold: Pin[Block]) -> None:
+    def _register(self, buffer: Buffer, pin: Pin[Block]) -> None:
         while self._freed:
             tier, start = self._freed.popleft()
-            if (entry := self._by_start[tier].get(start)) and entry[0]() is None:
+            block_reference, _ = self._by_start[tier].get(start, (None, None))
+            if block_reference and block_reference() is None:  # else a new block has the address
                 del self._by_start[tier][start]
-        assert hold.tier is not None
-        freed, place = self._freed, (hold.tier, hold.copy.address)
-        block = weakref.ref(hold.copy, lambda _: freed.append(place))
-        self._by_start[hold.tier][hold.copy.address] = (block, weakref.ref(buffer))
+        assert pin.tier is not None
+        freed = self._freed
+        place = pin.tier, pin.copy.address
+        block = weakref.ref(pin.copy, lambda _: freed.append(place))
+        self._by_start[pin.tier][pin.copy.address] = (block, weakref.ref(buffer))
 
     def _find(
         self, tier: Tier, region: ArrayRegion, unchanged: Container[Buffer]
     ) -> tuple[Buffer, Pin[Block]] | None:
+        """Pin the known buffer that contains the region, if there is one."""
         entries = self._by_start[tier]
         while index := entries.bisect_right(region.start):
-            start, references = entries.peekitem(index - 1)
-            block, buffer = (reference() for reference in references)
+            start, (block_reference, buffer_reference) = entries.peekitem(index - 1)
+            block, buffer = block_reference(), buffer_reference()
             if block and buffer:
                 inside = region.start + region.nbytes <= start + block.nbytes
                 # Spilling moves a buffer to an aligned address, which must not misalign a view.
                 if not inside or (start % 16 and start != region.start):
                     return None
                 rewritten = buffer not in unchanged
-                if hold := self.runtime.memory.pin_block(buffer, tier, block, rewritten=rewritten):
-                    return buffer, hold
-            del entries[start]
+                if pin := self.runtime.memory.pin_block(buffer, tier, block, rewritten=rewritten):
+                    return buffer, pin
+            del entries[start]  # its block was freed, or its buffer has moved on
         return None

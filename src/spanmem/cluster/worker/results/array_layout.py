@@ -1,4 +1,4 @@
-"""Arrays of any library as a strided view of an allocation, and back."""
+"""Describes an array of NumPy, CuPy, torch or RMM as a view of an allocation, and rebuilds it."""
 
 import math
 import sys
@@ -17,7 +17,10 @@ SMALL_BYTES = 64 << 10
 
 @dataclass(frozen=True, slots=True)
 class ArrayLayout:
-    """``library`` is "numpy", "cupy", "torch" or "rmm". ``strides`` are in bytes."""
+    """All that is needed to rebuild an array over its bytes.
+
+    ``library`` is "numpy", "cupy", "torch" or "rmm". ``strides`` are in bytes.
+    """
 
     library: str
     on_device: bool
@@ -33,7 +36,7 @@ class ArrayLayout:
         return math.prod(self.shape) * self.itemsize
 
     def bounds(self) -> tuple[int, int]:
-        """Where its bytes start and end, counted from the first element."""
+        """Return where the array's bytes start and end, counted from its first element."""
         low, high = 0, self.itemsize
         for length, stride in zip(self.shape, self.strides, strict=True):
             if stride < 0:
@@ -43,13 +46,17 @@ class ArrayLayout:
         return low, high
 
     def gather(self, span: Array) -> tuple[Array, Self]:
-        """The elements side by side, from a NumPy array of the bytes within `bounds`."""
-        spread = np.ndarray(self.shape, f"V{self.itemsize}", span, -self.bounds()[0], self.strides)
-        dense = spread.copy()
+        """Return a dense copy of the elements' bytes, and its layout.
+
+        ``span`` is a NumPy array of all the bytes within `bounds`.
+        """
+        low, _ = self.bounds()
+        strided = np.ndarray(self.shape, f"V{self.itemsize}", span, -low, self.strides)
+        dense = strided.copy()
         return dense.reshape(-1).view(np.uint8), replace(self, strides=dense.strides)
 
     def build(self, data: Array, offset: int) -> Any:
-        """The array whose first element is at ``offset`` in ``data``, which is uint8.
+        """Return the array whose first element is at ``offset`` in ``data``, which is uint8.
 
         It shares that memory, except for RMM's buffers, which can only be copied into.
         """
@@ -68,7 +75,8 @@ class ArrayLayout:
             return rmm.DeviceBuffer(ptr=data.data.ptr + offset, size=self.nbytes)
         import torch
 
-        span = data[offset : offset + self.bounds()[1]]
+        _, high = self.bounds()
+        span = data[offset : offset + high]
         steps = [stride // self.itemsize for stride in self.strides]
         flat = torch.from_numpy(span) if isinstance(span, np.ndarray) else torch.from_dlpack(span)
         tensor = flat.view(self.dtype).as_strided(self.shape, steps).detach()
@@ -77,7 +85,10 @@ class ArrayLayout:
 
 @dataclass(frozen=True, slots=True)
 class ArrayRegion:
-    """An array at ``address``, in ``nbytes`` from ``start`` that ``owner`` keeps alive."""
+    """An array whose first element is at ``address``, and the allocation that it lies in.
+
+    The allocation has ``nbytes`` from ``start``, and ``owner`` keeps it alive.
+    """
 
     layout: ArrayLayout
     address: int
@@ -87,34 +98,37 @@ class ArrayRegion:
 
 
 def locate(value: object, gpu: Gpu | None) -> ArrayRegion | None:
-    """None for what is no plain array, is empty or small, or lies on another GPU."""
+    """Return where an array lies. None means no plain array, a small one, or another GPU's."""
     if type(value) is np.ndarray:
-        return _of_numpy(value)
+        return _locate_numpy(value)
     if isinstance(value, loaded_class("torch", "Tensor")):
-        return _of_torch(value, gpu)
+        return _locate_torch(value, gpu)
     if gpu and isinstance(value, gpu.cupy.ndarray):
-        return _of_cupy(value, gpu)
+        return _locate_cupy(value, gpu)
     if gpu and isinstance(value, loaded_class("rmm", "DeviceBuffer")):
-        return _of_rmm(value)
+        return _locate_rmm(value)
     return None
 
 
 def loaded_class(module: str, name: str) -> Any:
-    """For ``isinstance``, without importing: nothing is an instance if nobody else has."""
+    """Return a class for ``isinstance``, without importing its module.
+
+    If nothing has imported the module, there can be no instance, and the result matches nothing.
+    """
     return getattr(sys.modules.get(module), name, ())
 
 
-def _within(
+def _region_within(
     layout: ArrayLayout, address: int, start: int, nbytes: int, owner: object
 ) -> ArrayRegion:
-    """In the allocation that the library names, if that really holds the array."""
+    """Return a region in the allocation that the library names, or else just around the array."""
     low, high = layout.bounds()
     if not start <= address + low < address + high <= start + nbytes:
         start, nbytes = address + low, high - low
     return ArrayRegion(layout, address, start, nbytes, owner)
 
 
-def _of_numpy(array: Any) -> ArrayRegion | None:
+def _locate_numpy(array: Any) -> ArrayRegion | None:
     base = array
     while type(base.base) is np.ndarray:
         base = base.base
@@ -122,37 +136,61 @@ def _of_numpy(array: Any) -> ArrayRegion | None:
     nbytes = base.nbytes if base.flags.owndata or arrays.is_a_view(base) else 0
     if max(nbytes, array.nbytes) < SMALL_BYTES or not array.nbytes or array.dtype.hasobject:
         return None
-    shape, strides, read_only = array.shape, array.strides, not array.flags.writeable
-    layout = ArrayLayout("numpy", False, array.dtype, array.itemsize, shape, strides, read_only)
-    return _within(layout, array.ctypes.data, base.ctypes.data, nbytes, base)
+    layout = ArrayLayout(
+        library="numpy",
+        on_device=False,
+        dtype=array.dtype,
+        itemsize=array.itemsize,
+        shape=array.shape,
+        strides=array.strides,
+        read_only=not array.flags.writeable,
+    )
+    return _region_within(layout, array.ctypes.data, base.ctypes.data, nbytes, base)
 
 
-def _of_cupy(array: Any, gpu: Gpu) -> ArrayRegion | None:
-    memory = array.data.mem
-    if not array.nbytes or memory.device_id != gpu.ordinal:
+def _locate_cupy(array: Any, gpu: Gpu) -> ArrayRegion | None:
+    allocation = array.data.mem
+    if not array.nbytes or allocation.device_id != gpu.ordinal:
         return None
-    layout = ArrayLayout("cupy", True, array.dtype, array.itemsize, array.shape, array.strides)
-    return _within(layout, array.data.ptr, memory.ptr, memory.size, memory)
+    layout = ArrayLayout(
+        library="cupy",
+        on_device=True,
+        dtype=array.dtype,
+        itemsize=array.itemsize,
+        shape=array.shape,
+        strides=array.strides,
+    )
+    return _region_within(layout, array.data.ptr, allocation.ptr, allocation.size, allocation)
 
 
-def _of_rmm(buffer: Any) -> ArrayRegion | None:
-    layout = ArrayLayout("rmm", True, None, 1, (buffer.size,), (1,))
-    return ArrayRegion(layout, buffer.ptr, buffer.ptr, buffer.size, buffer) if buffer.size else None
+def _locate_rmm(buffer: Any) -> ArrayRegion | None:
+    if not buffer.size:
+        return None
+    layout = ArrayLayout(
+        library="rmm", on_device=True, dtype=None, itemsize=1, shape=(buffer.size,), strides=(1,)
+    )
+    return ArrayRegion(layout, buffer.ptr, start=buffer.ptr, nbytes=buffer.size, owner=buffer)
 
 
-def _of_torch(tensor: Any, gpu: Gpu | None) -> ArrayRegion | None:
+def _locate_torch(tensor: Any, gpu: Gpu | None) -> ArrayRegion | None:
     import torch
 
-    here = gpu and tensor.get_device() == gpu.ordinal if tensor.is_cuda else tensor.is_cpu
-    if not here or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    on_our_gpu = tensor.is_cuda and gpu and tensor.get_device() == gpu.ordinal
+    if not (on_our_gpu or tensor.is_cpu) or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return None
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_neg():
         return None
-    storage, size = tensor.untyped_storage(), tensor.element_size()
+    storage = tensor.untyped_storage()
     if not tensor.numel() or (tensor.is_cpu and storage.nbytes() < SMALL_BYTES):
         return None
-    shape, strides = tuple(tensor.shape), tuple(step * size for step in tensor.stride())
+    itemsize = tensor.element_size()
     layout = ArrayLayout(
-        "torch", tensor.is_cuda, tensor.dtype, size, shape, strides, conjugate=tensor.is_conj()
+        library="torch",
+        on_device=tensor.is_cuda,
+        dtype=tensor.dtype,
+        itemsize=itemsize,
+        shape=tuple(tensor.shape),
+        strides=tuple(step * itemsize for step in tensor.stride()),
+        conjugate=tensor.is_conj(),
     )
-    return _within(layout, tensor.data_ptr(), storage.data_ptr(), storage.nbytes(), storage)
+    return _region_within(layout, tensor.data_ptr(), storage.data_ptr(), storage.nbytes(), storage)

@@ -1,4 +1,4 @@
-"""The bytes of a result's parts, read from whatever tier they lie in. None goes up to the GPU."""
+"""Reads the bytes of a result's parts from whatever tier they lie in, never moving them up."""
 
 import contextlib
 from collections import Counter
@@ -17,8 +17,8 @@ from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 
 
-def shares_used(parts: Sequence[ResultPart]) -> dict[Buffer, float]:
-    """How much of each buffer the parts use between them."""
+def used_fractions(parts: Sequence[ResultPart]) -> dict[Buffer, float]:
+    """Return what fraction of each buffer the parts use between them."""
     used: Counter[Buffer] = Counter()
     for part in parts:
         used[part.buffer] += part.nbytes
@@ -27,8 +27,8 @@ def shares_used(parts: Sequence[ResultPart]) -> dict[Buffer, float]:
     }
 
 
-def whole(runtime: Runtime, buffer: Buffer, from_device: bool = False) -> Array:
-    """A buffer's bytes, on the host unless they lie on the device and ``from_device`` is set."""
+def read_buffer(runtime: Runtime, buffer: Buffer, from_device: bool = False) -> Array:
+    """Return all a buffer's bytes. They are on the host, unless ``from_device`` allows the GPU."""
     if Tier.DEVICE in buffer.blocks and not from_device:
         # Pinned memory is many times faster, and the copy then serves as the buffer's spill.
         with contextlib.suppress(OutOfMemory, OSError):
@@ -36,10 +36,10 @@ def whole(runtime: Runtime, buffer: Buffer, from_device: bool = False) -> Array:
     return _read(runtime, buffer, 0, buffer.nbytes, from_device)
 
 
-def excerpt(
+def read_array(
     runtime: Runtime, part: ResultPart, from_device: bool = False
 ) -> tuple[Array, int, ArrayLayout]:
-    """Only one array's bytes, with its offset and its layout in those."""
+    """Return only one array's bytes, with the offset of its first element and its layout there."""
     assert part.layout is not None
     low, high = part.layout.bounds()
     dense = high - low <= part.nbytes
@@ -51,15 +51,18 @@ def excerpt(
 
 
 def _read(runtime: Runtime, buffer: Buffer, offset: int, nbytes: int, from_device: bool) -> Array:
-    """A view that holds the buffer where there can be one, and else a copy."""
-    hold = runtime.memory.pin_in_place(buffer)
-    if hold.tier is Tier.DEVICE and not from_device and (lower := buffer.blocks.get(Tier.HOST)):
-        hold = runtime.memory.pin_block(buffer, Tier.HOST, lower, rewritten=False) or hold  # type: ignore[assignment]
-    if isinstance(hold.copy, Block) and (hold.tier is Tier.HOST or from_device):
-        if hold.copy.ready:
-            hold.copy.ready.synchronize()
-        gpu = runtime.gpu if hold.tier is Tier.DEVICE else None
-        return arrays.view(hold.copy.address + offset, nbytes, hold, gpu)
+    """Return a view that keeps the buffer pinned or, where there can be none, a host copy."""
+    pin = runtime.memory.pin_in_place(buffer)
+    if pin.tier is Tier.DEVICE and not from_device:
+        host_copy = buffer.blocks.get(Tier.HOST)
+        if host_copy:
+            host_pin = runtime.memory.pin_block(buffer, Tier.HOST, host_copy, rewritten=False)
+            pin = host_pin or pin  # type: ignore[assignment]
+    if isinstance(pin.copy, Block) and (pin.tier is Tier.HOST or from_device):
+        if pin.copy.ready:
+            pin.copy.ready.synchronize()
+        gpu = runtime.gpu if pin.tier is Tier.DEVICE else None
+        return arrays.view(pin.copy.address + offset, nbytes, pin, gpu)
     data = np.empty(nbytes, np.uint8)
-    buffer_access.read_into(runtime, hold, offset, data)
+    buffer_access.read_into(runtime, pin, offset, data)
     return data

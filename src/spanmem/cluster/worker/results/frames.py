@@ -1,8 +1,8 @@
-"""A result with device memory or tables, on its way to another worker or to a client."""
+"""The form in which a result with device memory or tables travels to a worker or a client."""
 
 import pickle
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from dask.sizeof import sizeof
@@ -20,60 +20,75 @@ from spanmem.runtime import buffer_access, current
 from spanmem.runtime.runtime import Runtime
 
 _WORTH_SENDING_WHOLE = 0.9
+"""A buffer is sent whole if the result uses this much of it. Otherwise each array goes alone."""
+
+
+class FramePart(NamedTuple):
+    """A `ResultPart` that lies in the frame with this number, rather than in a buffer."""
+
+    frame: int
+    offset: int
+    layout: ArrayLayout | None
 
 
 @dataclass(frozen=True)
 class ResultFrames:
-    """``places`` has a frame's number, an offset and a layout for each part of the recipe.
+    """A frozen result whose buffers have been read into frames, for Dask to send.
 
-    A worker's store keeps it as it is, as if spilled. Anyone else receives the real object.
+    A worker's store keeps it as it arrives, as if it had spilled. Any other receiver gets the real
+    object.
     """
 
-    skeleton: ResultPickle
-    places: list[tuple[int, int, ArrayLayout | None]]
+    pickle: ResultPickle
+    parts: list[FramePart]
     frames: list[Array]
     for_a_worker: bool
 
     @classmethod
-    def of(
-        cls, recipe: FrozenResult, runtime: Runtime, for_a_worker: bool, from_device: bool
+    def from_frozen(
+        cls, frozen: FrozenResult, runtime: Runtime, for_a_worker: bool, from_device: bool
     ) -> Self:
-        shares = byte_ranges.shares_used(recipe.parts)
-        numbers: dict[Buffer, int] = {}
-        places: list[tuple[int, int, ArrayLayout | None]] = []
+        """Read a result's buffers where they lie. ``from_device`` lets frames stay on the GPU."""
+        used = byte_ranges.used_fractions(frozen.parts)
+        frame_of_buffer: dict[Buffer, int] = {}
+        parts: list[FramePart] = []
         frames: list[Array] = []
-        for part in recipe.parts:
-            if shares[part.buffer] < _WORTH_SENDING_WHOLE:
-                data, offset, layout = byte_ranges.excerpt(runtime, part, from_device)
-                places.append((len(frames), offset, layout))
+        for part in frozen.parts:
+            if used[part.buffer] < _WORTH_SENDING_WHOLE:
+                data, offset, layout = byte_ranges.read_array(runtime, part, from_device)
+                parts.append(FramePart(len(frames), offset, layout))
                 frames.append(data)
                 continue
-            if part.buffer not in numbers:
-                numbers[part.buffer] = len(frames)
-                frames.append(byte_ranges.whole(runtime, part.buffer, from_device))
-            places.append((numbers[part.buffer], part.offset, part.layout))
-        return cls(recipe.skeleton, places, frames, for_a_worker)
+            if part.buffer not in frame_of_buffer:
+                frame_of_buffer[part.buffer] = len(frames)
+                frames.append(byte_ranges.read_buffer(runtime, part.buffer, from_device))
+            parts.append(FramePart(frame_of_buffer[part.buffer], part.offset, part.layout))
+        return cls(frozen.pickle, parts, frames, for_a_worker)
 
-    def recipe(self, allocations: AllocationIndex) -> FrozenResult:
+    def to_frozen(self, allocations: AllocationIndex) -> FrozenResult:
+        """Make each frame a spillable buffer, with no copy."""
         buffers = [allocations.wrap_bytes(frame) for frame in self.frames]
-        parts = (
-            ResultPart(buffers[frame], offset, layout) for frame, offset, layout in self.places
-        )
-        return FrozenResult(self.skeleton, tuple(parts))
+        parts = (ResultPart(buffers[part.frame], part.offset, part.layout) for part in self.parts)
+        return FrozenResult(self.pickle, tuple(parts))
 
-    def open(self) -> Any:
-        """The real object, in the libraries' own memory."""
-        moved: dict[tuple[int, str | None], Any] = {}
-        pieces = []
-        for frame, offset, layout in self.places:
+    def load(self) -> Any:
+        """Return the real object, with its arrays in their libraries' own memory."""
+        copies: dict[tuple[int, str | None], Any] = {}
+        values = []
+        for frame, offset, layout in self.parts:
             key = frame, layout.library if layout else None
-            if key not in moved:
-                moved[key] = _bring_home(self.frames[frame], layout)
-            pieces.append(layout.build(moved[key], offset) if layout else moved[key])
-        return self.skeleton.load(pieces)
+            if key not in copies:
+                copies[key] = _copy_to_home_tier(self.frames[frame], layout)
+            values.append(layout.build(copies[key], offset) if layout else copies[key])
+        return self.pickle.load(values)
+
+    def needs_gpu(self) -> bool:
+        has_device_array = any(part.layout and part.layout.on_device for part in self.parts)
+        return has_device_array or any(map(arrays.on_device, self.frames))
 
 
-def _bring_home(frame: Array, layout: ArrayLayout | None) -> Any:
+def _copy_to_home_tier(frame: Array, layout: ArrayLayout | None) -> Any:
+    """Return a frame's bytes where its array belongs, or for a table's frame, as a buffer."""
     if not layout:
         return buffer_access.copy_in(current.current_runtime(), frame)
     if arrays.on_device(frame):
@@ -90,28 +105,31 @@ def _bring_home(frame: Array, layout: ArrayLayout | None) -> Any:
 
 
 @sizeof.register(ResultFrames)  # type: ignore[untyped-decorator]
-def _sizeof(shipment: ResultFrames) -> int:
-    return sum(frame.nbytes for frame in shipment.frames)
+def _sizeof(result: ResultFrames) -> int:
+    return sum(frame.nbytes for frame in result.frames)
 
 
 @cuda_serialize.register(ResultFrames)  # type: ignore[untyped-decorator]
 @dask_serialize.register(ResultFrames)  # type: ignore[untyped-decorator]
-def _serialise(shipment: ResultFrames) -> tuple[dict[str, Any], list[Any]]:
-    contents = pickle.dumps((shipment.skeleton, shipment.places, shipment.for_a_worker))
-    return {}, [contents, *(f if arrays.on_device(f) else f.data for f in shipment.frames)]
+def _serialise(result: ResultFrames) -> tuple[dict[str, Any], list[Any]]:
+    description = pickle.dumps((result.pickle, result.parts, result.for_a_worker))
+    frames = [frame if arrays.on_device(frame) else frame.data for frame in result.frames]
+    return {}, [description, *frames]
 
 
 @cuda_deserialize.register(ResultFrames)  # type: ignore[untyped-decorator]
 @dask_deserialize.register(ResultFrames)  # type: ignore[untyped-decorator]
 def _deserialise(header: object, frames: list[Any]) -> Any:
-    skeleton, places, for_a_worker = pickle.loads(frames[0])
-    shipment = ResultFrames(skeleton, places, [_as_bytes(f) for f in frames[1:]], for_a_worker)
+    """Return the `ResultFrames` if this process's store can keep them, or else the real object."""
+    result_pickle, parts, for_a_worker = pickle.loads(frames[0])
+    data = [_as_bytes(frame) for frame in frames[1:]]
+    result = ResultFrames(result_pickle, parts, data, for_a_worker)
     runtime = current.installed()
     if for_a_worker and runtime and runtime.memory.reclaimer:
-        needs_gpu = any(layout and layout.on_device for _, _, layout in places)
-        if runtime.gpu or not (needs_gpu or any(map(arrays.on_device, shipment.frames))):
-            return shipment
-    return shipment.open()
+        store_can_keep_it = runtime.gpu or not result.needs_gpu()
+        if store_can_keep_it:
+            return result
+    return result.load()
 
 
 def _as_bytes(frame: Any) -> Array:

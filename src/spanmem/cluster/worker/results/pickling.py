@@ -1,13 +1,11 @@
-"""A result as a small pickle, and the buffers that its arrays and tables lie in."""
+"""Freezes a result into a small pickle, and the buffers that its arrays and tables lie in."""
 
-import io
 import pickle
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from distributed.protocol.cuda import cuda_deserialize
 
@@ -15,16 +13,20 @@ from spanmem.cluster.worker.results import tables, tensors
 from spanmem.cluster.worker.results.allocations import AllocationIndex
 from spanmem.cluster.worker.results.array_layout import ArrayLayout, ArrayRegion, locate
 from spanmem.cluster.worker.results.search import as_frame, cuda_serialiser
+from spanmem.comm import pickling
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Buffer, Pin, Tier
 
-KEPT_BYTES = 1024
-"""A pickle up to this size stays in memory."""
+INLINE_PICKLE_BYTES = 1024
+"""A pickle up to this size stays in memory. A larger one becomes a part, which can spill."""
 
 
 @dataclass(frozen=True, slots=True)
 class ResultPart:
-    """An array whose first element is at ``offset``, or with no ``layout`` a table's buffer."""
+    """An array whose first element is at ``offset`` in a buffer.
+
+    With no ``layout``, it is instead a whole buffer of a table.
+    """
 
     buffer: Buffer
     offset: int = 0
@@ -34,119 +36,125 @@ class ResultPart:
     def nbytes(self) -> int:
         return self.layout.nbytes if self.layout else self.buffer.nbytes
 
-    def home(self, compute: Tier) -> Tier:
+    def home(self, compute_tier: Tier) -> Tier:
+        """Return the tier in which tasks use this part."""
         if not self.layout:
-            return compute
+            return compute_tier
         return Tier.DEVICE if self.layout.on_device else Tier.HOST
 
 
 @dataclass(frozen=True)
 class ResultPickle:
-    """``pickled`` is the pickle, or the number of the part that holds it. ``out_of_band`` numbers
-    the parts that are pickle's own buffers.
-    """
+    """The pickle of a result, which refers to the result's parts by their numbers."""
 
-    pickled: bytes | int
+    data: bytes | int
+    """The pickle, or the number of the part that holds it."""
     out_of_band: tuple[int, ...]
+    """The numbers of the parts that are pickle's own out-of-band buffers, in order."""
 
-    def load(self, pieces: Sequence[Any]) -> Any:
-        """``pieces`` has an array for each part, or for a table's part its buffer."""
-        pickled = self.pickled if isinstance(self.pickled, bytes) else pieces[self.pickled]
-        loader = _ResultUnpickler(
-            io.BytesIO(pickled), buffers=[pieces[i].data for i in self.out_of_band]
-        )
-        loader.pieces = pieces
-        return loader.load()
+    def load(self, values: Sequence[Any]) -> Any:
+        """Rebuild the result. ``values`` has each part's array, or for a table's, its buffer."""
+        data = self.data if isinstance(self.data, bytes) else values[self.data].data
+        out_of_band = [values[number].data for number in self.out_of_band]
+        return pickling.loads(data, values.__getitem__, out_of_band)
 
 
 @dataclass(frozen=True)
 class FrozenResult:
-    """``classes`` are those that pickled themselves, and so might fail to load."""
+    """A result that pins no memory, so that its parts' buffers may spill."""
 
-    skeleton: ResultPickle
+    pickle: ResultPickle
     parts: tuple[ResultPart, ...]
     classes: frozenset[type] = frozenset()
+    """The classes that pickled themselves, and so might fail to load."""
 
 
-def pack(value: object, allocations: AllocationIndex, unchanged: Container[Buffer]) -> FrozenResult:
-    """Copies no array. Raises whatever pickling does."""
-    file, parts = io.BytesIO(), _ResultParts(allocations, unchanged)
-    _ResultPickler(file, parts).dump(value)
-    pickled: bytes | int = file.getvalue()
-    if file.tell() > KEPT_BYTES:
-        pickled = parts.add_bytes(pickled)
-    skeleton = ResultPickle(pickled, tuple(parts.out_of_band))
-    return FrozenResult(skeleton, tuple(parts.found), frozenset(parts.classes))
+def freeze(
+    value: object, allocations: AllocationIndex, unchanged: Container[Buffer]
+) -> FrozenResult:
+    """Pickle a value without copying any array. This raises whatever pickling does.
+
+    For ``unchanged``, see `AllocationIndex.adopt`.
+    """
+    collector = _PartCollector(allocations, unchanged)
+    pickled = pickling.dumps(value, collector.reduce, keep_in_band=collector.keep_in_band)
+    data = pickled if len(pickled) <= INLINE_PICKLE_BYTES else collector.add_bytes(pickled)
+    return FrozenResult(
+        pickle=ResultPickle(data, tuple(collector.out_of_band)),
+        parts=tuple(collector.parts),
+        classes=frozenset(collector.classes),
+    )
 
 
-class _ResultParts:
+class _PartCollector:
+    """The pickler's hooks for one result. They set its arrays and buffers aside as parts."""
+
     def __init__(self, allocations: AllocationIndex, unchanged: Container[Buffer]) -> None:
-        self.allocations, self._unchanged = allocations, unchanged
-        self.found: list[ResultPart] = []
+        self.parts: list[ResultPart] = []
         self.out_of_band: list[int] = []
         self.classes: set[type] = set()
-        self._holds: list[Pin[Block]] = []
+        self._allocations = allocations
+        self._runtime = allocations.runtime
+        self._unchanged = unchanged
+        self._pins: list[Pin[Block]] = []  # so that no buffer moves until the pickle is done
 
-    def add(self, part: ResultPart) -> int:
-        self.found.append(part)
-        return len(self.found) - 1
-
-    def add_region(self, region: ArrayRegion) -> int:
-        buffer, hold = self.allocations.adopt(region, self._unchanged)
-        self._holds.append(hold)
-        return self.add(ResultPart(buffer, region.address - hold.copy.address, region.layout))
-
-    def add_bytes(self, data: Any) -> int:
-        array = np.frombuffer(data, np.uint8)
-        layout = ArrayLayout("numpy", False, array.dtype, 1, array.shape, (1,))
-        return self.add(ResultPart(self.allocations.wrap_bytes(array), 0, layout))
-
-    def keeps_in_band(self, data: pickle.PickleBuffer) -> bool:
-        if region := locate(np.frombuffer(data.raw(), np.uint8), None):
-            self.out_of_band.append(self.add_region(region))
-        return region is None
-
-
-class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, parts: _ResultParts) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL, parts.keeps_in_band)
-        self._parts, self._runtime = parts, parts.allocations.runtime
-
-    def reducer_override(self, value: Any) -> Any:
+    def reduce(self, value: Any) -> pickling.Reduced | None:
+        """Say how to pickle an object, or return None to have it pickled as usual."""
         runtime = self._runtime
         if type(value) is Buffer:
-            return _piece, (self._parts.add(ResultPart(value)),)
+            return pickling.by_reference(self._add(ResultPart(value)))
         if tables.is_table(value, runtime):
             return tables.reduce(value)
-        is_tensor = tensors.is_tensor(value)
-        if made := tensors.reduce(value, self._array) if is_tensor else self._array(value):
-            return made
-        if runtime.gpu and (dump := cuda_serialiser(value)):
-            header, frames = dump(value)
-            frames = [as_frame(frame, runtime) for frame in frames]
-            frames = [pickle.PickleBuffer(f) if isinstance(f, memoryview) else f for f in frames]
-            return _deserialise, (type(value), header, frames)
+        if tensors.is_tensor(value):
+            reduced = tensors.reduce(value, self._reduce_array)
+        else:
+            reduced = self._reduce_array(value)
+        if reduced:
+            return reduced
+        if runtime.gpu and (serialise := cuda_serialiser(value)):
+            header, frames = serialise(value)
+            return _cuda_deserialise, (type(value), header, list(map(self._picklable, frames)))
         if not isinstance(value, type | FunctionType | BuiltinFunctionType | np.dtype):
-            self._parts.classes.add(type(value))
-        return super().reducer_override(value)
+            self.classes.add(type(value))
+        return None
 
-    def _array(self, value: object) -> tensors.Reduced | None:
+    def keep_in_band(self, data: pickle.PickleBuffer) -> bool:
+        """Set aside memory that Arrow or pandas exports, unless it is small."""
+        region = locate(np.frombuffer(data.raw(), np.uint8), None)
+        if region:
+            self.out_of_band.append(self._add_region(region))
+        return region is None
+
+    def add_bytes(self, data: bytes) -> int:
+        """Make some bytes a part, and return its number."""
+        array = np.frombuffer(data, np.uint8)
+        layout = ArrayLayout(
+            library="numpy",
+            on_device=False,
+            dtype=array.dtype,
+            itemsize=1,
+            shape=array.shape,
+            strides=(1,),
+        )
+        return self._add(ResultPart(self._allocations.wrap_bytes(array), 0, layout))
+
+    def _reduce_array(self, value: object) -> pickling.Reduced | None:
         region = locate(value, self._runtime.gpu)
-        return (_piece, (self._parts.add_region(region),)) if region else None
+        return pickling.by_reference(self._add_region(region)) if region else None
+
+    def _picklable(self, serialised_frame: Any) -> Any:
+        frame = as_frame(serialised_frame, self._runtime)
+        return pickle.PickleBuffer(frame) if isinstance(frame, memoryview) else frame
+
+    def _add_region(self, region: ArrayRegion) -> int:
+        buffer, pin = self._allocations.adopt(region, self._unchanged)
+        self._pins.append(pin)
+        return self._add(ResultPart(buffer, region.address - pin.copy.address, region.layout))
+
+    def _add(self, part: ResultPart) -> int:
+        self.parts.append(part)
+        return len(self.parts) - 1
 
 
-class _ResultUnpickler(pickle.Unpickler):
-    pieces: Sequence[Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _piece.__name__):
-            return self.pieces.__getitem__
-        return super().find_class(module, name)
-
-
-def _piece(number: int) -> None:
-    raise TypeError("only Skeleton.load can read this pickle")
-
-
-def _deserialise(kind: type, header: Any, frames: list[Any]) -> Any:
+def _cuda_deserialise(kind: type, header: Any, frames: list[Any]) -> Any:
     return cuda_deserialize.dispatch(kind)(header, frames)

@@ -1,11 +1,10 @@
-"""What a torch tensor has beyond its strided memory."""
+"""Pickles what a torch tensor has beyond its strided memory, such as its gradient."""
 
 from collections.abc import Callable
 from typing import Any
 
 from spanmem.cluster.worker.results.array_layout import loaded_class
-
-Reduced = tuple[Any, ...]
+from spanmem.comm.pickling import Reduced
 
 
 def is_tensor(value: object) -> bool:
@@ -13,12 +12,13 @@ def is_tensor(value: object) -> bool:
 
 
 def sparse_parts(tensor: Any) -> tuple[Any, ...]:
-    """The dense tensors of a sparse one, with the values last. Any other has none."""
+    """Return the dense tensors of a sparse one, with the values last. A dense one has none."""
     import torch
 
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
-        return tensor._indices(), tensor._values()  # documented, for one that is not coalesced
+        # torch documents these two, for a tensor that may not be coalesced.
+        return tensor._indices(), tensor._values()  # noqa: SLF001
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
@@ -27,22 +27,30 @@ def sparse_parts(tensor: Any) -> tuple[Any, ...]:
 
 
 def reduce(tensor: Any, reduce_dense: Callable[[Any], Reduced | None]) -> Reduced | None:
-    """For a pickler. None leaves it to torch, whose own pickle of a sparse tensor keeps what it
-    loads alive for ever, and of a parameter drops the gradient.
+    """Say how to pickle a tensor, or return None to leave that to torch.
+
+    torch's own pickle of a sparse tensor keeps what it loads alive for ever, and its pickle of a
+    parameter drops the gradient.
     """
-    made, attributes = None, vars(tensor)
+    reduced = None
+    attributes = vars(tensor)
     if isinstance(tensor, loaded_class("torch.nn", "Parameter")):
-        made, attributes = tensor.__reduce_ex__(2)[:2], {}
+        reduced = tensor.__reduce_ex__(2)[:2]
+        attributes = {}  # they are in that already
     elif type(tensor) is loaded_class("torch", "Tensor") and (parts := sparse_parts(tensor)):
         coalesced = tensor.is_sparse and tensor.is_coalesced()
-        made = _sparse, (str(tensor.layout), tuple(tensor.shape), coalesced, *parts)
-    if not (made := made or reduce_dense(tensor)):
+        reduced = _rebuild_sparse, (str(tensor.layout), tuple(tensor.shape), coalesced, *parts)
+    reduced = reduced or reduce_dense(tensor)
+    if not reduced:
         return None
-    state = tensor.requires_grad, tensor.grad if tensor.is_leaf else None, attributes
-    return *made, state, None, None, _finish
+    rebuild, arguments = reduced
+    grad = tensor.grad if tensor.is_leaf else None
+    state = tensor.requires_grad, grad, attributes
+    list_items = dict_items = None
+    return rebuild, arguments, state, list_items, dict_items, _restore_state
 
 
-def _sparse(layout: str, shape: tuple[int, ...], coalesced: bool, *parts: Any) -> Any:
+def _rebuild_sparse(layout: str, shape: tuple[int, ...], coalesced: bool, *parts: Any) -> Any:
     import torch
 
     kind = getattr(torch, layout.removeprefix("torch."))
@@ -52,7 +60,8 @@ def _sparse(layout: str, shape: tuple[int, ...], coalesced: bool, *parts: Any) -
     return torch.sparse_compressed_tensor(*parts, shape, layout=kind, **options)
 
 
-def _finish(tensor: Any, state: tuple[bool, Any, dict[str, Any]]) -> None:
-    requires_grad, tensor.grad, attributes = state
+def _restore_state(tensor: Any, state: tuple[bool, Any, dict[str, Any]]) -> None:
+    requires_grad, grad, attributes = state
+    tensor.grad = grad
     tensor.requires_grad_(requires_grad)
     vars(tensor).update(attributes)

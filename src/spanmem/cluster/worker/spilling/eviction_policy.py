@@ -1,4 +1,4 @@
-"""What a worker's queue will need, and so what to evict and what to fetch."""
+"""Reads from a worker's queue of tasks which results to evict, and which to prefetch."""
 
 import heapq
 import time
@@ -10,13 +10,15 @@ from spanmem.cluster.worker.results.result import StoredResult
 from spanmem.memory.buffer import Tier
 
 _Value = TypeVar("_Value")
-_PENDING = frozenset({"waiting", "ready", "constrained", "executing"})
+_PENDING_STATES = frozenset({"waiting", "ready", "constrained", "executing"})
+_QUEUED_STATES = ("ready", "constrained")
 _TASKS_AHEAD = 256
-_STILL_NEW = 2  # results that have come since
+_STILL_NEW = 2
+"""An unread result counts as new until so many more have been stored."""
 
 
 class ThrottledValue(Generic[_Value]):
-    """A value that is computed again each time, unless that would take a twentieth of the time."""
+    """A value that is computed anew for each reader, but in at most a twentieth of the time."""
 
     def __init__(self, compute: Callable[[], _Value]) -> None:
         self._compute = compute
@@ -25,58 +27,67 @@ class ThrottledValue(Generic[_Value]):
     def get(self, fresh: bool = False) -> _Value:
         start = time.monotonic()
         if fresh or start >= self._good_until:
-            work = time.thread_time()
+            cpu_time_before = time.thread_time()
             self._value = self._compute()
-            work = time.thread_time() - work
-            self._good_until = start + 20 * work if work > 0.001 else 0.0
+            cost = time.thread_time() - cpu_time_before
+            self._good_until = start + 20 * cost if cost > 0.001 else 0.0
         return self._value
 
 
 class EvictionPolicy:
-    """Reads Dask's ``WorkerState`` from any thread, by copying each set in one step.
+    """Ranks results by how soon the worker's tasks will need them.
 
-    A stale answer costs time, and is never wrong. With no ``state``, nothing is queued.
+    It reads Dask's ``WorkerState`` from any thread, by copying each of its sets in one step. A
+    stale answer costs time, and is never wrong.
     """
 
     def __init__(self) -> None:
         self.state: Any = None
+        """Dask's ``WorkerState``. While it is None, no task is queued."""
         self._next_tasks = ThrottledValue(self._sort_tasks)
 
-    def next_keys(self, tasks: int) -> list[Hashable]:
-        """The inputs of the tasks that will start next, soonest first."""
-        queued = [t for t in self._next_tasks.get() if t.state in ("ready", "constrained")]
-        inputs = (given.key for task in queued[:tasks] for given in tuple(task.dependencies))
-        return list(dict.fromkeys(inputs))
+    def next_inputs(self, task_count: int) -> list[Hashable]:
+        """Return the keys of the inputs of the tasks that will start next, soonest first."""
+        queued = [task for task in self._next_tasks.get() if task.state in _QUEUED_STATES]
+        keys: list[Hashable] = []
+        for task in queued[:task_count]:
+            keys += [dependency.key for dependency in tuple(task.dependencies)]
+        return list(dict.fromkeys(keys))
 
-    def keeping_order(
-        self, results: Mapping[Hashable, StoredResult], tier: Tier, now: int
-    ) -> list[Any]:
-        """The keys, with the first to evict at the end."""
+    def order_to_keep(
+        self, results: Mapping[Hashable, StoredResult], tier: Tier, clock: int
+    ) -> list[Hashable]:
+        """Return the keys with the best to keep first, and so the first to evict last.
+
+        Small results come first, then new ones, then those that tasks need, by priority. The rest
+        follow, with the least recently used last.
+        """
         small, new, needed, idle = [], [], [], []
         for key, result in sorted(results.items(), key=lambda item: -item[1].last_use):
             if result.bytes_in(tier) < SMALL_BYTES:
                 small.append(key)
-            elif priority := self._need(key):
+            elif priority := self._first_use_priority(key):
                 needed.append((priority, key))
-            elif result.is_new and now - result.last_use < _STILL_NEW:
+            elif result.is_new and clock - result.last_use < _STILL_NEW:
                 new.append(key)  # the scheduler has yet to send the task that takes it
             else:
                 idle.append(key)
         needed.sort(key=lambda item: item[0])
         return [*small, *new, *(key for _, key in needed), *idle]
 
-    def _need(self, key: Hashable) -> tuple[float, ...] | None:
-        """The priority of the first task that takes a result. Lower is sooner."""
-        if not self.state or not (task := self.state.tasks.get(key)):
+    def _first_use_priority(self, key: Hashable) -> tuple[float, ...] | None:
+        """Return the priority of the first task that takes a result. Lower is sooner."""
+        task = self.state.tasks.get(key) if self.state else None
+        if not task:
             return None
-        takers = (t.priority for t in tuple(task.dependents) if t.state in _PENDING)
-        return min(filter(None, takers), default=None)
+        pending = (user for user in tuple(task.dependents) if user.state in _PENDING_STATES)
+        return min(filter(None, (user.priority for user in pending)), default=None)
 
     def _sort_tasks(self) -> list[Any]:
         if not self.state:
             return []
         try:
             queued = [*self.state.ready, *self.state.constrained]
-        except RuntimeError:  # changed between making the iterator and draining it
+        except RuntimeError:  # a set changed between making its iterator and draining it
             return []
         return heapq.nsmallest(_TASKS_AHEAD, queued, key=lambda task: task.priority or ())

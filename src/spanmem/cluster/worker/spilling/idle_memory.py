@@ -1,4 +1,4 @@
-"""Shares the card with allocators that spanmem does not control, above all torch's.
+"""Shares the GPU with allocators that spanmem does not control, above all torch's.
 
 Each keeps what it has freed, and neither can take from the other.
 """
@@ -12,29 +12,33 @@ from spanmem.runtime.runtime import Runtime
 _IDLE_SHARE = 0.1  # of the budget; giving back less would cost more than it helps
 
 
-def empty_torch_cache(runtime: Runtime, coming: int = 0) -> None:
-    """If it stands between the budget and ``coming`` more bytes. Evicted tensors go there."""
+def empty_torch_cache(runtime: Runtime, incoming_bytes: int = 0) -> None:
+    """Empty torch's cache, if it keeps ``incoming_bytes`` from fitting in the budget.
+
+    The memory of an evicted tensor goes to that cache, and not back to the driver.
+    """
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if runtime.gpu and cuda and cuda.is_initialized():
         pool = runtime.memory.pools[Tier.DEVICE]
         with contextlib.suppress(RuntimeError):  # RMM's allocator has no cache to ask about
             idle = cuda.memory_reserved() - cuda.memory_allocated()
-            if idle and pool.used_bytes + idle + coming > pool.budget:
+            if idle and pool.used_bytes + idle + incoming_bytes > pool.budget:
                 cuda.empty_cache()
 
 
-def crowds_torch(runtime: Runtime) -> bool:
-    """Whether a task might need memory that lies idle in the pool."""
+def pool_crowds_out_torch(runtime: Runtime) -> bool:
+    """Return whether so much lies idle in spanmem's pool that torch might need it for a task."""
     if not runtime.gpu or "torch" not in sys.modules:
         return False
     pool = runtime.memory.pools[Tier.DEVICE]
-    return pool.used_bytes - pool.charged_bytes - pool.busy_bytes() > _IDLE_SHARE * pool.budget
+    idle = pool.used_bytes - pool.charged_bytes - pool.busy_bytes()
+    return idle > _IDLE_SHARE * pool.budget
 
 
-def give_back(runtime: Runtime) -> None:
+def release_to_driver(runtime: Runtime) -> None:
     """Return the idle device memory to the driver."""
     if runtime.gpu:
         runtime.activate()
-        for empty in runtime.memory.caches:
-            empty()
+        for empty_cache in runtime.memory.caches:
+            empty_cache()
         runtime.memory.pools[Tier.DEVICE].trim()
