@@ -207,14 +207,14 @@ def test_ctrl_c_is_not_lost_where_its_exception_is_swallowed():
     program = """if True:
         import signal, threading
         from spanmem.cli import signals
-        signals.raise_on_the_first()
+        signals.raise_on_stop_signals()
         try:
             signal.raise_signal(signal.SIGINT)
         except BaseException:
             pass
         try:
             threading.Event().wait(60)
-        except signals.Stopped:
+        except signals.StoppedBySignal:
             signal.raise_signal(signal.SIGTERM)
             signals.ignore()
             print("cleaned up")

@@ -14,8 +14,8 @@ from tests.watch import alive, until
 
 LAUNCHER = """
 from spanmem.cli import main
-from spanmem.device import binding
-from spanmem.launch import scripts
+from spanmem.device import numa
+from spanmem.launch.launchers import scripts
 scripts.FAILURE_GRACE_SECONDS = scripts.SIGNAL_GRACE_SECONDS = {grace}
 {patch}
 main()
@@ -98,7 +98,7 @@ def test_mistakes_are_named(three_gpus, words, options, message):
         plan(words, **options)
 
 
-def test_ranks_take_the_cards_in_turn(three_gpus, monkeypatch):
+def test_ranks_take_the_gpus_in_turn(three_gpus, monkeypatch):
     def visible(**options):
         return [r.environment.get("CUDA_VISIBLE_DEVICES") for r in plan(["true"], **options)]
 
@@ -122,7 +122,7 @@ def test_only_a_rank_with_a_gpu_is_bound_by_default(three_gpus, monkeypatch):
 
 
 def test_a_refused_binding_is_a_warning_and_the_rest_holds(start):
-    patch, options = "binding.numa_nodes = lambda *_: [1000]", ["-n", "2", "--bind-to", "all"]
+    patch, options = "numa.numa_nodes = lambda *_: [1000]", ["-n", "2", "--bind-to", "all"]
     launcher = start("say(rank, *sorted(os.sched_getaffinity(0)))", *options, "s.py", patch=patch)
     shares = [sorted(numa.share_of(os.sched_getaffinity(0), rank, 2)) for rank in range(2)]
     assert [cpus for _, *cpus in hear(launcher, 2)] == shares

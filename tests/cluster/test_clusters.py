@@ -83,7 +83,7 @@ def budgets(client):
     return {name: worker["device-memory"] for name, worker in workers.items()}
 
 
-def test_scaling_keeps_the_results_and_divides_the_card(device):
+def test_scaling_keeps_the_results_and_divides_the_gpu(device):
     visible = {"CUDA_VISIBLE_DEVICES": visible_cards()[0].uuid} if device == "cuda" else {}
     with client_of(device, device_memory_limit=8 * MiB, host_memory=16 * MiB, **visible) as client:
         (alone,) = budgets(client).values()
@@ -98,7 +98,7 @@ def test_scaling_keeps_the_results_and_divides_the_card(device):
         futures = fill(client, device, 12, workers=addresses(client)[1:], allow_other_workers=True)
         client.cluster.scale(1)
         watch.until(lambda: len(client.cluster.workers) == 1, "two to retire")
-        watch.until(lambda: list(budgets(client).values()) == [alone], "the whole card")
+        watch.until(lambda: list(budgets(client).values()) == [alone], "the whole GPU")
         assert are_whole(client, futures)
         assert client.cluster.adapt().maximum < 1000
 
@@ -152,7 +152,7 @@ def test_a_worker_has_its_gpu_before_the_script_is_imported(device, method, tmp_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("near", ["inside", "outside"])
-def test_a_worker_keeps_near_its_gpu_but_within_its_allowance(monkeypatch, near):
+def test_a_worker_keeps_near_its_gpu_but_within_its_affinity(monkeypatch, near):
     allowed = os.sched_getaffinity(0)
     cpus = frozenset({min(allowed)} if near == "inside" else {max(allowed) + 1})
     monkeypatch.setattr(

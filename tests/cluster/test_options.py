@@ -19,8 +19,10 @@ from spanmem.device import host
 GiB = 1 << 30
 
 
-def plans(**given):
-    return {name: spec["options"]["plan"] for name, spec in sm.worker_spec(**given).items()}
+def configs(**given):
+    return {
+        name: spec["options"]["worker_config"] for name, spec in sm.worker_spec(**given).items()
+    }
 
 
 def environments(**given):
@@ -49,7 +51,7 @@ def with_packages(monkeypatch):
         ),
     ],
 )
-def test_each_worker_sees_its_own_card_first(three_gpus, visible, n_workers, wanted):
+def test_each_worker_sees_its_own_gpu_first(three_gpus, visible, n_workers, wanted):
     assert environments(CUDA_VISIBLE_DEVICES=visible, n_workers=n_workers) == wanted
 
 
@@ -59,13 +61,13 @@ def test_the_environment_chooses_unless_the_argument_does(three_gpus, monkeypatc
     assert environments(CUDA_VISIBLE_DEVICES="0", env={"A": "b"}) == {0: "0"}
 
 
-def test_each_card_and_slice_gives_its_own_budget(three_gpus):
-    shares = {name: plan.share for name, plan in plans().items()}
+def test_each_gpu_and_slice_gives_its_own_budget(three_gpus):
+    budgets = {name: config.budgets for name, config in configs().items()}
     sizes = {"GPU-aa": 80, "GPU-bb": 40, "MIG-0": 10, "MIG-2": 10, "MIG-3": 10}
-    assert shares == {
+    assert budgets == {
         name: WorkerBudgets(9 * n * GiB // 10, 8 * n * GiB // 10) for name, n in sizes.items()
     }
-    assert list(plans(CUDA_VISIBLE_DEVICES="2")) == ["MIG-0", "MIG-2", "MIG-3"]
+    assert list(configs(CUDA_VISIBLE_DEVICES="2")) == ["MIG-0", "MIG-2", "MIG-3"]
 
 
 @pytest.mark.parametrize(
@@ -85,11 +87,11 @@ def test_each_card_and_slice_gives_its_own_budget(three_gpus):
     ],
 )
 def test_sizes(three_gpus, with_packages, given, budget, limit):
-    assert plans(CUDA_VISIBLE_DEVICES="1", **given)[1].share == WorkerBudgets(budget, limit)
+    assert configs(CUDA_VISIBLE_DEVICES="1", **given)[1].budgets == WorkerBudgets(budget, limit)
 
 
 def test_the_host_is_divided_too(three_gpus, with_packages):
-    budget = plans(rmm_managed_memory=True)["GPU-aa"].share.budget
+    budget = configs(rmm_managed_memory=True)["GPU-aa"].budgets.device_budget
     assert budget == 72 * GiB + host.memory_bytes() // 5
     assert {s["options"]["memory_limit"] for s in sm.worker_spec().values()} == {MEMORY_LIMIT // 5}
     assert sm.worker_spec(memory_limit=0)["GPU-aa"]["options"]["memory_limit"] is None
@@ -97,7 +99,7 @@ def test_the_host_is_divided_too(three_gpus, with_packages):
 
 @pytest.mark.parametrize("given", [",".join, list, iter])
 def test_a_list_of_names_may_be_text_or_any_iterable(given):
-    assert plans(device="cpu", pre_import=given(["os", " json"]))[0].pre_import == ("os", "json")
+    assert configs(device="cpu", pre_import=given(["os", " json"]))[0].pre_import == ("os", "json")
 
 
 def in_a_loop(**given):
@@ -156,7 +158,7 @@ def test_bad_options_fail_before_any_process(three_gpus, with_packages, start, g
 
 
 @pytest.mark.parametrize(
-    ("given", "module", "cure"),
+    ("given", "module", "remedy"),
     [
         ({"rmm_async": True}, "rmm", "pip install rmm-cu12"),
         ({"enable_cudf_spill": True}, "cudf", "pip install cudf-cu12"),
@@ -165,10 +167,10 @@ def test_bad_options_fail_before_any_process(three_gpus, with_packages, start, g
         ({"pre_import": "os,no_such.module"}, "no_such", "needs no_such"),
     ],
 )
-def test_a_missing_package_names_its_cure(three_gpus, given, module, cure):
+def test_a_missing_package_names_its_remedy(three_gpus, given, module, remedy):
     if importlib.util.find_spec(module):
         pytest.skip(f"{module} is installed")
-    with pytest.raises(ImportError, match=cure) as raised:
+    with pytest.raises(ImportError, match=remedy) as raised:
         sm.LocalCUDACluster(**given)
     assert isinstance(raised.value, ValueError)
 
@@ -192,7 +194,9 @@ def test_bad_addresses(three_gpus, given, words):
 
 def test_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert [plan.card for plan in plans(device_memory="1GB", n_workers=2).values()] == [None] * 2
+    assert [config.device for config in configs(device_memory="1GB", n_workers=2).values()] == [
+        None
+    ] * 2
     with pytest.raises(sm.DeviceUnusable, match="no GPU is visible"):
         sm.LocalCUDACluster(device="cuda")
     with pytest.raises(ValueError, match="'63'"):

@@ -82,7 +82,7 @@ def test_gpus(hosts, launcher, lanes, transport, lane):
 
 
 @pytest.mark.gpu
-def test_of_ranks_that_share_a_card_only_the_first_joins_nccl(hosts):
+def test_of_ranks_that_share_a_gpu_only_the_first_joins_nccl(hosts):
     job = engines.srun(hosts, program.argv(program.tour, device="cuda"), per_host=2)
     assert toured(job, per_host=2) == ("tcp", ["mapped", "nccl", "tcp", "nccl", "tcp"])
 

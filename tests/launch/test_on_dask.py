@@ -235,5 +235,5 @@ def test_plain_workers_keep_to_their_limit_and_their_own_settings(tmp_path):
         found = session.run(
             lambda ctx: (ctx.memory.host_budget, ctx.runtime.memory.disk.folder.path)
         )
-        assert session._crew._pulse._timeout == 77
+        assert session._driver.launcher._heartbeats._timeout == 77
     assert found == [(300 * MiB, str(tmp_path))]

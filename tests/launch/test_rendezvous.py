@@ -28,18 +28,18 @@ def ports():
 
 
 def complaint(*notices):
-    """Time runs out once the board has shown each of these, or raised it."""
-    star, left = SocketRendezvous(1, 2, Settings(startup_timeout=600)), list(notices)
+    """Time runs out once the store has shown each of these, or raised it."""
+    rendezvous, left = SocketRendezvous(1, 2, Settings(startup_timeout=600)), list(notices)
 
     def read():
         if len(left) == 1:
-            star._deadline = 0
+            rendezvous._deadline = 0
         if isinstance(notice := left.pop(0), Exception):
             raise notice
         return json.dumps(notice)
 
     with pytest.raises(RankFailed) as caught:
-        star.meet_across_hosts(mock.Mock(read=read))
+        rendezvous.meet_across_hosts(mock.Mock(read=read))
     return str(caught.value)
 
 
@@ -51,10 +51,10 @@ def test_a_refused_secret_is_named_though_another_address_is_out_of_reach(ports)
     assert ALIKE in complaint([[LOOPBACK, "127.0.0.2"], ports[0], "token"])
 
 
-def test_a_refused_secret_is_named_though_the_board_then_goes_away(ports):
-    gone = RankFailed(0, "did not open the board")
+def test_a_refused_secret_is_named_though_the_store_then_goes_away(ports):
+    gone = RankFailed(0, "did not open the store")
     assert ALIKE in complaint([[LOOPBACK], ports[0], "token"], gone)
-    assert "did not open the board" in complaint(gone)
+    assert "did not open the store" in complaint(gone)
 
 
 def test_an_earlier_jobs_refusal_is_forgotten(ports):

@@ -49,7 +49,7 @@ def get_cluster_configuration(client: Client) -> Any:
 async def _configuration(client: Client) -> dict[str, Any]:
     reports = (await client.run(_worker_configuration)).values()
     workers = {str(worker["name"]): worker for worker in sorted(reports, key=_natural_order)}
-    first_worker = next(iter(workers.values()), {})
+    first_worker: dict[str, Any] = next(iter(workers.values()), {})
     scheduler = await client.run_on_scheduler(
         lambda dask_scheduler: {  # a lambda, because the scheduler may lack spanmem
             "distributed.scheduler.worker-ttl": dask_scheduler.worker_ttl,

@@ -155,17 +155,17 @@ def test_tasks_that_fit_only_one_at_a_time_take_turns(device):
 
 
 def test_a_task_waits_for_one_that_is_just_getting_its_memory():
-    turns = AdmissionControl()
-    turns.begin()
-    turns.begin()
+    control = AdmissionControl()
+    control.begin()
+    control.begin()
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        lucky, unlucky = turns.wait_for_retries(), turns.wait_for_retries()
+        lucky, unlucky = control.wait_for_retries(), control.wait_for_retries()
         first.submit(next, lucky).result()
         second.submit(next, unlucky).result()
         another_chance = second.submit(next, unlucky, "gave up")
-        watch.until(lambda: another_chance.done() or turns._blocked, "the second to wait")
+        watch.until(lambda: another_chance.done() or control._blocked, "the second to wait")
         lucky.close()
-        turns.end()
+        control.end()
         assert another_chance.result() is None
 
 
@@ -173,7 +173,7 @@ def test_a_seceded_task_waits_its_turn_too(device):
     def first():
         held = hold(device, 200 * MiB)
         Event("held").set()
-        watch.until(lambda: get_worker().data.evictor.turns.waiting, "the second to wait")
+        watch.until(lambda: get_worker().data.evictor.admission.waiting, "the second to wait")
         return held.nbytes
 
     def second():
@@ -204,7 +204,7 @@ def test_a_task_does_not_wait_for_its_seceded_parent(device):
             hold("cpu", 40 * MiB)
 
     def parent():
-        admission.PATIENCE_SECONDS = 3600
+        admission.MAX_WAIT_SECONDS = 3600
         with worker_client() as client:
             return client.submit(child).exception()
 
@@ -366,10 +366,10 @@ def test_a_cancelled_task_lets_its_inputs_go(client, device):
     (future,) = fill(client, device, 1, **here)
     task, key = client.submit(linger, future, **here), future.key
     Event("started").wait()
-    assert on_worker(client, lambda worker: bool(worker.data._results[key].pins))
+    assert on_worker(client, lambda worker: bool(worker.data._results[key].users))
     task.cancel()
     Event("stop").set()
-    watch.until(lambda: on_worker(client, lambda w: not w.data._results[key].pins), "the unpin")
+    watch.until(lambda: on_worker(client, lambda w: not w.data._results[key].users), "the unpin")
 
 
 def test_spills_show_in_dasks_metrics_and_logs(client, device):

@@ -62,7 +62,7 @@ def sent(store, key, for_a_worker=False):
     result = store[key]
     sending.reset(token)
     if result is store._results[key]:
-        result = store.outgoing(key, result, for_a_worker, False)
+        result = store.prepare_to_send(key, result, for_a_worker, False)
     header, frames = serialize(result)
     return deserialize(header, [bytearray(frame) for frame in frames])
 
@@ -146,7 +146,7 @@ def test_views_of_one_allocation_count_and_spill_once(store, device):
 def test_one_array_under_many_keys_spills_nothing(store, device):
     store.spiller.limit = 8 * MiB
     store.update(dict.fromkeys(range(10), numbers(device, 0)))
-    store.spiller.shed()
+    store.spiller.spill_excess()
     assert not store.cumulative_metrics
     store.clear()
     assert store.evictor.backlog.device_bytes == len(store.evictor.backlog) == 0
@@ -190,7 +190,7 @@ def test_an_array_that_a_task_kept_outlives_its_spill(store, device):
     del store["key"]
     for seed in range(8):
         store[seed] = numbers(device, 100)
-        store.spiller.shed()
+        store.spiller.spill_excess()
     assert is_numbers(kept, 1)
 
 
@@ -284,7 +284,7 @@ class Modest:
 def test_a_result_that_hides_its_size_spills_when_the_process_is_short(store):
     store["key"] = Modest(b"x" * MiB)
     assert store.fast
-    store.spiller.relieve(lambda: True)
+    store.spiller.free_host_memory(lambda: True)
     assert store.disk == {"key"}
     assert store["key"].get() == b"x" * MiB
     assert store.runtime.memory.pools[Tier.HOST].used_bytes >= MiB
@@ -409,14 +409,14 @@ def test_a_result_that_is_released_while_it_moves_is_forgotten(store, device):
     push_down(store)
     result = store._results["key"]
     del store["key"]
-    store.evictor.note("key", result)
-    assert not store.evictor.moved
+    store.evictor.track("key", result)
+    assert not store.evictor.maybe_spilled
 
 
 def test_deleting_leaves_no_memory_or_file(store, device, tmp_path):
     for seed in range(20):
         store[seed] = numbers(device, seed, 2 * MiB), str(seed) * 5000
-        store.spiller.shed()
+        store.spiller.spill_excess()
     assert watch.open_files_in(tmp_path)
     assert is_numbers(store[0][0], 0)
     store.clear()
@@ -437,7 +437,7 @@ def queue(store, keys):
     ]
     for task in ready:
         task.dependencies[0].dependents.append(task)
-    store.evictor.outlook.state = SimpleNamespace(tasks=tasks, ready=ready, constrained=[])
+    store.evictor.policy.state = SimpleNamespace(tasks=tasks, ready=ready, constrained=[])
 
 
 def test_what_the_queue_needs_last_goes_first(store, device):
