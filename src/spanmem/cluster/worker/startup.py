@@ -80,7 +80,8 @@ class WorkerFactory:
             worker_class = SpillingWorker
         else:
             worker_class = type(worker_class.__name__, (SpillingWorker, worker_class), {})
-        return worker_class(**(options | {"data": store}))
+        options["data"] = store
+        return worker_class(**options)
 
 
 @dataclass(frozen=True)
