@@ -217,7 +217,7 @@ def test_plain_workers_in_this_process_get_budgets_of_their_own():
     ):
         with sm.Session(client=client, device="cpu", **jobs.BUDGETS) as session:
             assert len(session.run(jobs.tour)) == 3
-            tables = session.run(lambda c: sm.Table.from_arrow({"k": [1]})._runtime is c.runtime)
+            tables = session.run(lambda c: sm.Table.from_arrow({"k": [1]}).runtime is c.runtime)
             assert tables == [True] * 3
             assert session.run(lambda ctx: ctx.memory.host_budget) == [16 * MiB] * 3
         assert client.submit(sum, [1, 2]).result() == 3

@@ -167,7 +167,7 @@ def shuffle_files(
     Where they exist already, ``run`` takes the place of `run_with_progress`.
     """
     from spanmem.errors import DamagedData
-    from spanmem.io.commit.disk import new_write_attempt
+    from spanmem.io.commit.committer import new_write_attempt
     from spanmem.io.commit.overwrite import OverwritePolicy
     from spanmem.io.filesystems.paths import locate
     from spanmem.io.listing.manifest import TABLE_FORMAT
@@ -178,8 +178,8 @@ def shuffle_files(
     from spanmem.launch.session import run_with_progress
     from spanmem.query.shuffle_command import shuffle_on_rank
     from spanmem.shuffle.ownership import MAX_PARTITIONS
-    from spanmem.table.kernels.hash import find_keys
     from spanmem.table.layout import PhysicalLayout
+    from spanmem.table.schemas import find_keys
 
     start = time.perf_counter()
     profile = Settings.resolve(**settings).profile

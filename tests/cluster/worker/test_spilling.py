@@ -349,7 +349,7 @@ def test_a_shuffle_in_a_task_shares_the_workers_memory(client, device):
             shuffler.insert({"key": np.arange(4_000_000)}, "key")
             shuffler.finish()
             pieces = [piece for part in range(4) for piece in shuffler.extract(part)]
-        return sum(map(len, pieces)), pieces[0]._runtime is get_worker().data.runtime
+        return sum(map(len, pieces)), pieces[0].runtime is get_worker().data.runtime
 
     here = {"workers": addresses(client)[:1]}
     futures = fill(client, device, 12, **here)
