@@ -139,8 +139,8 @@ def test_work_that_is_only_slow_is_not_warned_of(pair):
             rows.map_batches(slow, schema=rows.schema).sort("a").collect()
             time.sleep(ctx.rank)  # rank 0 works on beside its calls in flight
             pending = sm.barrier_async()
-            errand = ctx.process_group.prefetch.start(sm.barrier, together=True)
-            while not (pending.done() and errand.done.is_set()):
+            task = ctx.process_group.prefetch.start(sm.barrier, together=True)
+            while not (pending.done() and task.done.is_set()):
                 time.sleep(0.01)
         return messages
 

@@ -29,16 +29,18 @@ from tests.watch import until
 CLAUSES = []
 
 
-class Talk:
+class Channel:
+    """A `TransferChannel` whose notes are control messages that start with a zero byte."""
+
     def __init__(self, end, number):
-        self.end, self.peer, self.number, self.over = end, end.peer, number, False
+        self.end, self.peer, self.number, self.aborted = end, end.peer, number, False
         self.notes = queue.SimpleQueue()
 
-    def say(self, note):
+    def send(self, note):
         self.end.transport.send(self.peer, b"\0" + json.dumps([self.number, note]).encode())
 
-    def hear(self):
-        if (note := self.notes.get(timeout=60)) == "over":
+    def receive(self):
+        if (note := self.notes.get(timeout=60)) == "abort":
             raise ConnectionError
         return note
 
@@ -46,43 +48,49 @@ class Talk:
 class End:
     """One rank's transport, with what has come on it."""
 
-    def __init__(self, transport, rank, board):
-        self.transport, self.rank, self.peer, self.board = transport, rank, 1 - rank, board
-        self.news, self.talks = queue.SimpleQueue(), [Talk(self, number) for number in range(4)]
-        transport.connect(board.swap(transport.contact))
+    def __init__(self, transport, rank, files):
+        self.transport, self.rank, self.peer, self.files = transport, rank, 1 - rank, files
+        self.events, self.channels = (
+            queue.SimpleQueue(),
+            [Channel(self, number) for number in range(4)],
+        )
+        transport.connect(files.swap(transport.contact))
         transport.start(self.on_message, self.on_loss)
 
     def on_message(self, peer, message):
         if message[0]:
-            self.news.put((peer, message))
+            self.events.put((peer, message))
         else:
             number, note = json.loads(message[1:])
-            self.talks[number].over |= note == "over"
-            self.talks[number].notes.put(note)
+            self.channels[number].aborted |= note == "abort"
+            self.channels[number].notes.put(note)
 
     def on_loss(self, peer, reason):
-        self.news.put((peer, reason))
-        for talk in self.talks:
-            talk.over = True
-            talk.notes.put("over")
+        self.events.put((peer, reason))
+        for channel in self.channels:
+            channel.aborted = True
+            channel.notes.put("abort")
 
     def next(self):
-        peer, news = self.news.get(timeout=60)
+        peer, event = self.events.get(timeout=60)
         assert peer == self.peer
-        return news
+        return event
 
     def pieces(self, array):
-        step = self.transport.most_piece_bytes
+        step = self.transport.max_piece_bytes
         return (memoryview(array)[at : at + step] for at in range(0, len(array), step))
 
 
-class Board:
+class FileExchange:
     def __init__(self, folder, rank):
         self.folder, self.rank, self.turns = Path(folder), rank, itertools.count()
 
     def swap(self, value=None):
-        paths = [self.folder / f"{turn}-{rank}" for turn in [next(self.turns)] for rank in (0, 1)]
-        (draft := self.folder / f"draft-{self.rank}").write_text(json.dumps(value))
+        """Return both ranks' values, once both have called this."""
+        turn = next(self.turns)
+        paths = [self.folder / f"{turn}-{rank}" for rank in (0, 1)]
+        draft = self.folder / f"draft-{self.rank}"
+        draft.write_text(json.dumps(value))
         draft.rename(paths[self.rank])
         until(paths[1 - self.rank].exists, "the other rank")
         return [json.loads(path.read_text()) for path in paths]
@@ -106,7 +114,7 @@ def messages_arrive_whole_in_order_and_before_the_loss(end):
     else:
         assert [end.next() for _ in range(len(messages) + 1)] == [*messages, "died"]
         end.transport.send(0, b"dropped, with no error")
-        assert end.news.empty()
+        assert end.events.empty()
 
 
 @clause()
@@ -126,11 +134,11 @@ def threads_may_send_at_once(end):
 def payloads_cross_in_both_directions_at_once(end):
     def play(number):
         for size in (0, 1, 9_000_001, 65_536):
-            sent, talk = noise(number, size), end.talks[number]
+            sent, channel = noise(number, size), end.channels[number]
             if number % 2 == end.rank:
-                end.transport.write(talk, end.pieces(sent))
+                end.transport.write(channel, end.pieces(sent))
             else:
-                end.transport.read(talk, end.pieces(found := np.zeros_like(sent)))
+                end.transport.read(channel, end.pieces(found := np.zeros_like(sent)))
                 assert np.array_equal(found, sent)
 
     with ThreadPoolExecutor(4) as threads:
@@ -147,7 +155,7 @@ def a_piece_may_be_refilled_once_the_next_is_asked_for(end):
             yield memoryview(cell)
             seen.append((cell.min(), cell.max()))
 
-    (end.transport.read if end.rank else end.transport.write)(end.talks[0], pieces())
+    (end.transport.read if end.rank else end.transport.write)(end.channels[0], pieces())
     assert seen == [(turn, turn) for turn in range(8)]
 
 
@@ -160,11 +168,11 @@ def when_one_end_gives_up_the_other_does_and_later_transfers_work(end):
             yield memoryview(np.ones(4_000_000, np.uint8))
 
     move = end.transport.read if end.rank else end.transport.write
-    for quitter, talk in enumerate(end.talks[:2]):
+    for quitter, channel in enumerate(end.channels[:2]):
         with pytest.raises(OverflowError if end.rank == quitter else ConnectionError):
-            move(talk, pieces(end.rank == quitter))
-        talk.say("over")
-    move(end.talks[2], end.pieces(data := noise(end.rank, 100_000)))
+            move(channel, pieces(end.rank == quitter))
+        channel.send("abort")
+    move(end.channels[2], end.pieces(data := noise(end.rank, 100_000)))
     assert np.array_equal(data, noise(0, 100_000))
 
 
@@ -172,15 +180,15 @@ def when_one_end_gives_up_the_other_does_and_later_transfers_work(end):
 def too_long_a_message_loses_its_sender(end):
     if end.rank == 0:
         end.transport.send(1, b"x" * (MAX_MESSAGE_BYTES + 1))
-        end.board.swap()
+        end.files.swap()
     else:
         assert end.next() == "sent a control message of more than 64 MiB"
-        end.board.swap()
+        end.files.swap()
 
 
 @clause(timeout=3)
 def a_frozen_peer_is_lost_and_ends_what_waits_on_it(end):
-    _, pid = end.board.swap(os.getpid())
+    _, pid = end.files.swap(os.getpid())
     if end.rank == 1:
         os.kill(pid, signal.SIGSTOP)
         return
@@ -188,7 +196,7 @@ def a_frozen_peer_is_lost_and_ends_what_waits_on_it(end):
         until(lambda: "(stopped)" in Path(f"/proc/{pid}/status").read_text(), "it to freeze")
         end.transport.send(1, b"x" * 20_000_000)
         with pytest.raises(ConnectionError):
-            end.transport.read(end.talks[0], end.pieces(np.empty(20_000_000, np.uint8)))
+            end.transport.read(end.channels[0], end.pieces(np.empty(20_000_000, np.uint8)))
         assert end.next() == "stopped answering (heartbeat_timeout is 3 s)"
         end.transport.close()
     finally:
@@ -199,8 +207,8 @@ def make(kind, rank, secret, settings):
     if kind == "mpi":
         from spanmem.launch.rendezvous.mpi import MpiRendezvous
 
-        meeting = MpiRendezvous(rank, 2, settings)
-        return meeting.transports["mpi"](meeting, settings, "")
+        rendezvous = MpiRendezvous(rank, 2, settings)
+        return rendezvous.transports["mpi"](rendezvous, settings, "")
     if "://" in kind:
         from spanmem.comm.transports.dask import DaskTransport
 
@@ -213,14 +221,14 @@ def make(kind, rank, secret, settings):
 if __name__ == "__main__":
     kind, folder = sys.argv[1:]
     rank = int(os.environ["PMI_RANK"])
-    board, loop = Board(folder, rank), asyncio.new_event_loop()
+    files, loop = FileExchange(folder, rank), asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     for function, timeout in CLAUSES:
         settings = Settings.resolve(heartbeat_timeout=timeout)
-        secret = board.swap(os.urandom(16).hex())[0].encode()
+        secret = files.swap(os.urandom(16).hex())[0].encode()
         with contextlib.closing(make(kind, rank, secret, settings)) as transport:
-            function(End(transport, rank, board))
+            function(End(transport, rank, files))
         sys.stdout.write(f"rank {rank} passed {function.__name__}\n")
         sys.stdout.flush()
-    board.swap()
+    files.swap()
     os._exit(0)  # MPI would wait for the transfers that were given up

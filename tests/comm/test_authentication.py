@@ -68,33 +68,33 @@ def test_a_crowd_of_silent_strangers_cannot_keep_a_rank_out(kind):
     secret = new_secret()
     name = unix.socket_name(secret)
     listener = unix.listen(name) if kind == "unix" else tcp.listen("127.0.0.1")
-    place = name if kind == "unix" else listener.getsockname()
+    address = name if kind == "unix" else listener.getsockname()
     dial = unix.dial if kind == "unix" else socket.create_connection
     with contextlib.ExitStack() as stack:
         endpoint = stack.enter_context(contextlib.closing(Endpoint(listener, 2, secret, 30)))
-        crowd = [stack.enter_context(dial(place)) for _ in range(200)]
+        crowd = [stack.enter_context(dial(address)) for _ in range(200)]
         with (
-            open_connection(place, secret, None, 30, rank=1) as line,
+            open_connection(address, secret, None, 30, rank=1) as connection,
             endpoint.accept(1, 0, 30) as other_end,
         ):
-            line.sendall(b"hello")
+            connection.sendall(b"hello")
             assert other_end.recv(5) == b"hello"
         assert is_dropped(crowd[0])
     with pytest.raises(ConnectionRefusedError):
-        dial(place)
+        dial(address)
 
 
 def test_tls_wants_the_authoritys_certificate_and_the_secret(tmp_path):
     ours, theirs = (tcp.Tls.of(Settings.resolve(**tls_settings(tmp_path / n))) for n in "ab")
     secret, listener = new_secret(), tcp.listen("127.0.0.1")
-    place = listener.getsockname()
+    address = listener.getsockname()
     with contextlib.closing(Endpoint(listener, 2, secret, 30, ours)):
         theirs.calling.verify_mode = ssl.CERT_NONE
         for key, tls in [(secret, theirs), (new_secret(), ours)]:
             with pytest.raises(OSError):
-                open_connection(place, key, tls, 30, rank=1)
-        with open_connection(place, secret, ours, 30, rank=1) as line:
-            assert line.version() == "TLSv1.3"
+                open_connection(address, key, tls, 30, rank=1)
+        with open_connection(address, secret, ours, 30, rank=1) as connection:
+            assert connection.version() == "TLSv1.3"
 
 
 class Planted:
@@ -115,10 +115,10 @@ def test_strangers_bytes_are_dropped_and_the_job_goes_on(transport, tmp_path):
     with sm.Session(ranks=2, device="cpu", transport="tcp", lanes="none", **settings) as session:
         planted = pickle.dumps(Planted(tmp_path / "unpickled"))
         noises = [os.urandom(5000), b"\xff" * 64, (struct.pack("<Q", len(planted)) + planted) * 2]
-        for (place,) in session.run(listening):
-            assert place[0] == "127.0.0.1"
+        for (address,) in session.run(listening):
+            assert address[0] == "127.0.0.1"
             for noise in [b"GET / HTTP/1.1\r\n" * 5, *noises]:
-                with socket.create_connection(place) as stranger:
+                with socket.create_connection(address) as stranger:
                     stranger.sendall(noise)
                     with contextlib.suppress(OSError):
                         stranger.shutdown(socket.SHUT_WR)
@@ -133,11 +133,14 @@ def test_a_job_on_one_host_listens_on_no_network(pair):
 
 
 def test_a_peer_that_states_too_long_a_message_is_lost_before_anything_is_allocated():
-    (ours, theirs), news = socket.socketpair(), queue.SimpleQueue()
-    with theirs, contextlib.closing(SocketMultiplexer({7: ours}, 30, MAX_MESSAGE_BYTES)) as board:
-        board.start(lambda *message: news.put(message), lambda *loss: news.put(loss))
+    (ours, theirs), events = socket.socketpair(), queue.SimpleQueue()
+    with (
+        theirs,
+        contextlib.closing(SocketMultiplexer({7: ours}, 30, MAX_MESSAGE_BYTES)) as multiplexer,
+    ):
+        multiplexer.start(lambda *message: events.put(message), lambda *loss: events.put(loss))
         theirs.sendall(struct.pack("<Q", 1 << 60))
-        assert news.get(timeout=30) == (7, "sent a control message of more than 64 MiB")
+        assert events.get(timeout=30) == (7, "sent a control message of more than 64 MiB")
 
 
 def test_too_long_a_message_of_ours_is_an_error_that_states_the_limit(pair):

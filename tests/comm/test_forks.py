@@ -104,18 +104,18 @@ def test_calls_in_flight_stay_the_parents(sessions, ranks):
     assert sessions("cpu", ranks).run(job) == [(0, "late")] * ranks
 
 
-def test_errands_stay_the_parents(on_one_cpu_rank):
+def test_prefetch_tasks_stay_the_parents(on_one_cpu_rank):
     def job(ctx):
-        errands, go = ctx.process_group.prefetch, threading.Event()
-        errand = errands.start(go.wait, together=True)
+        tasks, go = ctx.process_group.prefetch, threading.Event()
+        task = tasks.start(go.wait, together=True)
 
         def work():
-            refuses(errand.take)()
-            assert errands.start(lambda: sm.all_gather(5), together=True).take() == [5]
+            refuses(task.take)()
+            assert tasks.start(lambda: sm.all_gather(5), together=True).take() == [5]
 
         status = fork(work)()
         go.set()
-        return status, errand.take()
+        return status, task.take()
 
     assert on_one_cpu_rank(job) == (0, True)
 

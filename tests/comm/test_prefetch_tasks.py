@@ -5,19 +5,19 @@ import pytest
 import spanmem as sm
 
 
-def test_an_errands_calls_come_before_later_ones_however_late_it_runs(sessions):
+def test_a_prefetch_tasks_calls_come_before_later_ones_however_late_it_runs(sessions):
     def job(ctx):
         go = threading.Event()
         if ctx.rank == 1:
             ctx.process_group.prefetch.start(go.wait, together=False)
-        errand = ctx.process_group.prefetch.start(lambda: sm.all_gather("errand"), together=True)
+        task = ctx.process_group.prefetch.start(lambda: sm.all_gather("task"), together=True)
         go.set()
-        return sm.all_gather("caller"), errand.take()
+        return sm.all_gather("caller"), task.take()
 
-    assert sessions("cpu", 2).run(job) == [(["caller"] * 2, ["errand"] * 2)] * 2
+    assert sessions("cpu", 2).run(job) == [(["caller"] * 2, ["task"] * 2)] * 2
 
 
-def test_a_job_ends_after_its_errands(sessions):
+def test_a_job_ends_after_its_prefetch_tasks(sessions):
     def job(ctx):
         found = ctx.state["found"] = []
         for _ in range(5):
@@ -27,20 +27,20 @@ def test_a_job_ends_after_its_errands(sessions):
     assert sessions("cpu", 2).run(lambda ctx: len(ctx.state.pop("found"))) == [10, 10]
 
 
-def test_an_errand_that_fails_on_one_rank_fails_the_job(sessions):
+def test_a_prefetch_task_that_fails_on_one_rank_fails_the_job(sessions):
     def job(ctx):
         def work():
             return 1 / ctx.rank, sm.barrier()
 
-        errand = ctx.process_group.prefetch.start(work, together=True)
+        task = ctx.process_group.prefetch.start(work, together=True)
         with pytest.raises(sm.RankFailed if ctx.rank else ZeroDivisionError):
-            errand.take()
+            task.take()
 
     with pytest.raises(Exception, match="division by zero"):
         sessions("cpu", 2).run(job)
 
 
-def test_ranks_that_wait_for_each_other_through_an_errand_are_told(sessions):
+def test_ranks_that_wait_for_each_other_through_a_prefetch_task_are_told(sessions):
     def job(ctx):
         if ctx.rank:
             sm.recv(0)

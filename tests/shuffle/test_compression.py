@@ -17,7 +17,7 @@ def rows_of(rank):
 
 
 def shuffle(ctx):
-    """Gives the share of a rank's plain bytes that it sent."""
+    """Return the share of a rank's plain bytes that it sent."""
     whole, before = pa.concat_tables(map(rows_of, range(ctx.size))), ctx.stats().sent_bytes
     homes, table = oracle.partitions_of_integers(whole["k"], 4), rows_of(ctx.rank)
     with sm.Shuffler(4) as shuffler:

@@ -3,9 +3,10 @@
 from collections.abc import Hashable
 from typing import Any
 
-from spanmem.collectives.call import check_rank, delivery, fetch, ship
+from spanmem.collectives.call import check_rank
+from spanmem.collectives.delivery import receive_frames, send_frames, wait_until_delivered
 from spanmem.collectives.serialization import serialize
-from spanmem.comm.control.deadlock import Wait
+from spanmem.comm.control.wait import Wait
 from spanmem.comm.groups.progress import CallSteps, Pending
 from spanmem.comm.transfers.receive_queue import SendCounter
 from spanmem.config import whole_number
@@ -31,7 +32,7 @@ def send_async(
 
 
 def recv(source: int, tag: int | str = 0, ctx: Context | None = None) -> Any:
-    """The next value that rank ``source`` sends here with this tag."""
+    """Return the next value that rank ``source`` sends here with this tag."""
     ctx = resolve(ctx)
     return ctx.comm_runtime.progress.run(_recv(ctx, source, tag))
 
@@ -42,7 +43,8 @@ def recv_async(source: int, tag: int | str = 0, ctx: Context | None = None) -> P
     return ctx.comm_runtime.progress.start(_recv(ctx, source, tag), optional=True)
 
 
-def _queue(ctx: Context, peer: int, tag: Any) -> Hashable:
+def _stream_key(ctx: Context, peer: int, tag: Any) -> Hashable:
+    """Check that the context and the tag can be used, and return the tag's key in the queue."""
     ctx.process_group.check(alone=peer == ctx.rank)
     if not isinstance(tag, str):
         tag = whole_number("a tag that is not text", tag, -(1 << 63))
@@ -50,28 +52,34 @@ def _queue(ctx: Context, peer: int, tag: Any) -> Hashable:
 
 
 def _send(ctx: Context, value: Any, to: int, tag: Any) -> CallSteps[None]:
-    to, key, out = check_rank(ctx, "to", to), _queue(ctx, to, tag), SendCounter(ctx.communicator)
-    mail, member = ctx.process_group.eager_queue, ctx.process_group.members[to]
-    freight = serialize(ctx, value, mail.room_at(member), snapshot=to == ctx.rank)
-    ship(ctx, to, freight, out)
-    mail.write(member, key, freight.header, freight.header.inline_bytes)
-    yield from delivery(ctx, out)
+    to = check_rank(ctx, "to", to)
+    key = _stream_key(ctx, to, tag)
+    queue = ctx.process_group.eager_queue
+    member = ctx.process_group.members[to]
+
+    frames = serialize(ctx, value, queue.max_message_bytes(member), snapshot=to == ctx.rank)
+    sends = SendCounter(ctx.communicator)
+    send_frames(ctx, to, frames, sends)
+    queue.send(member, key, frames.header, frames.header.inline_bytes)
+    yield from wait_until_delivered(ctx, sends)
 
 
 def _recv(ctx: Context, source: int, tag: Any) -> CallSteps[Any]:
-    team, key = ctx.process_group, _queue(ctx, source, tag)
-    member = team.members[check_rank(ctx, "source", source)]
-    slot = team.eager_queue.claim(member, key)
+    key = _stream_key(ctx, source, tag)
+    group = ctx.process_group
+    member = group.members[check_rank(ctx, "source", source)]
+
+    slot = group.eager_queue.claim(member, key)
     try:
         yield Wait(
-            lambda: slot,
-            team.label(f"recv(source={source}, tag={tag!r})"),
-            lambda: () if slot else (member,),
-            team.label(f"send(to={ctx.rank}, tag={tag!r})"),
+            done=lambda: slot,
+            what=group.describe_call(f"recv(source={source}, tag={tag!r})"),
+            absent=lambda: () if slot else (member,),
+            counterpart=group.describe_call(f"send(to={ctx.rank}, tag={tag!r})"),
         )
-        freight = yield from fetch(ctx, slot[0])
+        frames = yield from receive_frames(ctx, slot[0])
     except BaseException:
-        team.eager_queue.withdraw(member, key, slot)
+        group.eager_queue.unclaim(member, key, slot)
         raise
-    team.eager_queue.confirm(member, freight.header.inline_bytes)
-    return freight.deserialize(ctx.runtime)
+    group.eager_queue.acknowledge(member, frames.header.inline_bytes)
+    return frames.deserialize(ctx.runtime)

@@ -1,4 +1,4 @@
-"""All-reduce."""
+"""The all-reduce, of numbers, of arrays, or of any values by a function."""
 
 import operator
 import sys
@@ -9,21 +9,35 @@ from typing import Any
 import numpy as np
 
 from spanmem.collectives.call import CollectiveCall
+from spanmem.collectives.row_ranges import even_share
 from spanmem.collectives.serialization import ValueFrames
 from spanmem.comm.groups.progress import CallSteps, Pending
 from spanmem.context import Context, resolve_joined
 from spanmem.device import arrays
 
-_Op = str | Callable[[Any, Any], Any]
+_Combine = Callable[[Any, Any], Any]
+_Op = str | _Combine
 
-# NumPy, CuPy and torch all have these names. As there, a NaN wins a comparison.
-_FOR_ARRAYS = {"sum": "add", "min": "minimum", "max": "maximum", "prod": "multiply"}
-_FOR_SCALARS: dict[str, Callable[[Any, Any], Any]] = {
+
+def _minimum(first: Any, second: Any) -> Any:
+    """Return the lesser number, or as NumPy does a NaN if either is one."""
+    is_nan = second != second
+    return second if is_nan or second < first else first
+
+
+def _maximum(first: Any, second: Any) -> Any:
+    is_nan = second != second
+    return second if is_nan or second > first else first
+
+
+_SCALAR_FUNCTIONS: dict[str, _Combine] = {
     "sum": operator.add,
-    "min": lambda a, b: b if b != b or b < a else a,
-    "max": lambda a, b: b if b != b or b > a else a,
+    "min": _minimum,
+    "max": _maximum,
     "prod": operator.mul,
 }
+# NumPy, CuPy and torch all have functions of these names.
+_ARRAY_FUNCTIONS = {"sum": "add", "min": "minimum", "max": "maximum", "prod": "multiply"}
 
 
 def all_reduce(value: Any, op: _Op = "sum", ctx: Context | None = None) -> Any:
@@ -44,70 +58,84 @@ def all_reduce_async(value: Any, op: _Op = "sum", ctx: Context | None = None) ->
 
 def _all_reduce(ctx: Context, value: Any, op: _Op) -> CallSteps[Any]:
     if callable(op):
-        return _by_function(ctx, value, op)
-    if not isinstance(op, str) or op not in _FOR_ARRAYS:
+        return _reduce_by_function(ctx, value, op)
+    if not isinstance(op, str) or op not in _ARRAY_FUNCTIONS:
         raise ValueError(f"op must be 'sum', 'min', 'max', 'prod' or a function, not {op!r}")
     if arrays.is_array(value):
-        return _of_arrays(ctx, value, op)
+        return _reduce_arrays(ctx, value, op)
     if value is None or isinstance(value, Sized):
         raise TypeError(
             f"all_reduce(op={op!r}) takes a number or an array, not a {type(value).__name__}; "
             "make it an array, or give a function as op"
         )
-    return _of_scalars(ctx, value, op)
+    return _reduce_scalars(ctx, value, op)
 
 
-def _fold(ctx: Context, op: Callable[[Any, Any], Any], found: dict[int, ValueFrames]) -> Any:
-    """Each is opened in its turn, so the rest can lie spilled."""
-    return reduce(op, (found.pop(rank).deserialize(ctx.runtime) for rank in range(ctx.size)))
+def _fold(ctx: Context, combine: _Combine, incoming: dict[int, ValueFrames]) -> Any:
+    """Combine values in rank order. Each is rebuilt in its turn, so the rest can stay spilled."""
+    values = (incoming.pop(rank).deserialize(ctx.runtime) for rank in range(ctx.size))
+    return reduce(combine, values)
 
 
-def _of_scalars(ctx: Context, value: Any, op: str) -> CallSteps[Any]:
+def _reduce_scalars(ctx: Context, value: Any, op: str) -> CallSteps[Any]:
     if isinstance(value, np.bool_) and op == "sum":
         value = bool(value)  # NumPy's would be ored, where Python's are counted
     call = CollectiveCall(ctx, f"all_reduce(a number, op={op!r})")
-    found = yield from call.trade(dict.fromkeys(range(ctx.size), call.pack(value)))
-    return _fold(ctx, _FOR_SCALARS[op], found)
+    incoming = yield from call.exchange_with_all(value)
+    return _fold(ctx, _SCALAR_FUNCTIONS[op], incoming)
 
 
-def _by_function(ctx: Context, value: Any, op: Callable[[Any, Any], Any]) -> CallSteps[Any]:
+def _reduce_by_function(ctx: Context, value: Any, combine: _Combine) -> CallSteps[Any]:
+    """Gather the values to rank 0, combine them there, and broadcast the result."""
     call = CollectiveCall(ctx, "all_reduce(op=a function)")
-    found = yield from call.trade({0: call.pack(value)})
-    with call.relied_on():
-        result = _fold(ctx, op, found) if ctx.rank == 0 else None
-        freight = yield from call.spread(0, call.pack(result) if ctx.rank == 0 else None)
-    return result if ctx.rank == 0 else freight.deserialize(ctx.runtime)
+    incoming = yield from call.exchange({0: call.serialize(value)})
+    with call.failing_all_ranks_on_error():
+        if ctx.rank == 0:
+            result = _fold(ctx, combine, incoming)
+            yield from call.broadcast(0, call.serialize(result))
+            return result
+        frames = yield from call.broadcast(0, None)
+    return frames.deserialize(ctx.runtime)
 
 
-def _of_arrays(ctx: Context, value: Any, op: str) -> CallSteps[Any]:
-    """Small arrays go whole to all ranks. Of a large one each rank reduces a share."""
+def _reduce_arrays(ctx: Context, value: Any, op: str) -> CallSteps[Any]:
+    """Reduce a small array whole on every rank. Of a large one, each rank reduces a share."""
     array = value.detach() if arrays.is_tensor(value) else arrays.as_array(value)
-    library = sys.modules[type(array).__module__.partition(".")[0]]
     if getattr(array.dtype, "kind", "f") not in "biufcmM":
         raise TypeError(f"all_reduce(op={op!r}) takes an array of numbers, not of {array.dtype}")
-    function, flat = getattr(library, _FOR_ARRAYS[op]), array.reshape(-1)
-    function(flat[:0], flat[:0])  # raises now, if it will
+    library = sys.modules[type(array).__module__.partition(".")[0]]
+    combine = getattr(library, _ARRAY_FUNCTIONS[op])
+    flat = array.reshape(-1)
+    combine(flat[:0], flat[:0])  # if the dtype will not do, this raises before anything is sent
 
-    on_gpu = getattr(array, "is_cuda", False)
-    kind = f"{library.__name__}{' GPU' * on_gpu} {str(array.dtype).removeprefix('torch.')}"
-    call = CollectiveCall(ctx, f"all_reduce({kind} of shape {tuple(array.shape)}, op={op!r})")
+    device = " GPU" if getattr(array, "is_cuda", False) else ""
+    dtype = str(array.dtype).removeprefix("torch.")
+    described = f"{library.__name__}{device} {dtype} of shape {tuple(array.shape)}"
+    call = CollectiveCall(ctx, f"all_reduce({described}, op={op!r})")
     result = library.empty_like(flat)
 
-    def fold_into(target: Any, found: dict[int, ValueFrames]) -> None:
-        target[:] = found.pop(0).deserialize(ctx.runtime)
+    def fold_into(target: Any, incoming: dict[int, ValueFrames]) -> None:
+        target[:] = incoming.pop(0).deserialize(ctx.runtime)
         for rank in range(1, ctx.size):
-            function(target, found.pop(rank).deserialize(ctx.runtime), out=target)
+            combine(target, incoming.pop(rank).deserialize(ctx.runtime), out=target)
 
-    # Processors differ on the lesser of 0.0 and -0.0, so for that only one may decide.
-    if flat.nbytes <= call.max_inline_bytes and not (op in ("min", "max") and "float" in kind):
-        fold_into(result, (yield from call.trade(dict.fromkeys(range(ctx.size), call.pack(flat)))))
+    # Processors differ on the lesser of 0.0 and -0.0, so for each element only one may decide.
+    depends_on_processor = op in ("min", "max") and "float" in dtype
+    if flat.nbytes <= call.max_inline_bytes and not depends_on_processor:
+        incoming = yield from call.exchange_with_all(flat)
+        fold_into(result, incoming)
         return result.reshape(array.shape)
-    cuts = [len(flat) * rank // ctx.size for rank in range(ctx.size + 1)]
-    shares = [slice(*cuts[rank : rank + 2]) for rank in range(ctx.size)]
-    found = yield from call.trade({rank: call.pack(flat[s]) for rank, s in enumerate(shares)})
-    with call.relied_on():
-        fold_into(ours := result[shares[ctx.rank]], found)
-        found = yield from call.trade(dict.fromkeys(ctx.process_group.peers(), call.pack(ours)))
-    for rank in list(found):
-        result[shares[rank]] = found.pop(rank).deserialize(ctx.runtime)
+
+    ranges = [even_share(len(flat), rank, ctx.size) for rank in range(ctx.size)]
+    shares = [slice(each.start, each.stop) for each in ranges]
+    incoming = yield from call.exchange(
+        {rank: call.serialize(flat[share]) for rank, share in enumerate(shares)}
+    )
+    with call.failing_all_ranks_on_error():
+        own_share = result[shares[ctx.rank]]
+        fold_into(own_share, incoming)
+        peers = ctx.process_group.peers()
+        incoming = yield from call.exchange(dict.fromkeys(peers, call.serialize(own_share)))
+    for rank in list(incoming):
+        result[shares[rank]] = incoming.pop(rank).deserialize(ctx.runtime)
     return result.reshape(array.shape)

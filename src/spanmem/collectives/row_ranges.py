@@ -1,4 +1,4 @@
-"""Cuts a range of rows: into pieces, where files or shards meet, and among the ranks."""
+"""Divides a range of rows: into pieces, where files or shards meet, and among the ranks."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,14 @@ from spanmem.context import Context
 
 
 def split_rows(rows: range, step: int) -> Iterator[tuple[int, int]]:
-    """The start and stop of each piece of ``step`` rows, and then of the rest."""
+    """Yield the start and stop of each piece of ``step`` rows. The last may be shorter."""
     return ((start, min(start + step, rows.stop)) for start in rows[::step])
 
 
 def overlapping_parts(
     starts: Sequence[int], start: int, stop: int
 ) -> Iterator[tuple[int, int, int]]:
-    """Each part that has some of these rows, and which of its own rows they are.
+    """Yield each part that has some of these rows, with their start and stop within that part.
 
     ``starts`` has the first row of each part, and then the number of rows.
     """
@@ -27,12 +27,12 @@ def overlapping_parts(
 
 
 def even_share(count: int, part: int, parts: int) -> range:
-    """One of so many consecutive runs, whose lengths differ by one at most."""
+    """Return one of ``parts`` consecutive ranges that cover ``count`` rows as evenly as can be."""
     return range(count * part // parts, count * (part + 1) // parts)
 
 
 def global_row_range(ctx: Context, count: int) -> tuple[range, int]:
-    """Where this rank's ``count`` rows lie when all are joined in rank order, and their total.
+    """Return where this rank's ``count`` rows lie when all ranks' are joined, and their total.
 
     All ranks call this together.
     """

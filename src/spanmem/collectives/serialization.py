@@ -22,7 +22,7 @@ from spanmem.runtime import array_buffers
 from spanmem.runtime.runtime import Runtime
 
 if TYPE_CHECKING:  # tables import Numba and pyarrow, which a job may never need
-    from spanmem.table.batch_data import BatchData
+    from spanmem.table.record_batch import RecordBatch
 
 _MAX_FRAMES_PER_BUNDLE = 1024
 
@@ -95,11 +95,11 @@ def serialize(
     return ValueFrames(header, bundles)
 
 
-def owned_batches(rows: Any) -> "list[BatchData]":
+def owned_batches(rows: Any) -> "list[RecordBatch]":
     """Return a table's or a column's batches, with copies of those that view a caller's array."""
-    from spanmem.table.ops.ownership import owned
+    from spanmem.table.ops.ownership import copy_if_borrowed
 
-    return [owned(rows._runtime, rows.layout, batch) for batch in rows._batches]
+    return [copy_if_borrowed(batch) for batch in rows.record_batches()]
 
 
 class _FrameWriter:
@@ -134,7 +134,7 @@ class _FrameWriter:
         if _is_exactly(value, "spanmem.table.table", "Table"):
             return pickling.by_reference("rows", value.schema, self._batches_of(value))
         if _is_exactly(value, "spanmem.table.column", "Column"):
-            return pickling.by_reference("rows", value._field, self._batches_of(value))
+            return pickling.by_reference("rows", value.field, self._batches_of(value))
         if _is_on_our_gpu(self._runtime, value) or (_is_plain_tensor(value) and value.is_cpu):
             return self._reduce_array(value)
         return None
@@ -150,9 +150,9 @@ class _FrameWriter:
             contents = pickle.PickleBuffer(data.get())
         return pickling.by_reference("array", contents, description, _requires_grad(value))
 
-    def _batches_of(self, rows: Any) -> "list[BatchData]":
-        rows = rows._under(self._runtime)
-        return owned_batches(rows) if self._snapshot else list(rows._batches)
+    def _batches_of(self, rows: Any) -> "list[RecordBatch]":
+        rows = rows.in_runtime(self._runtime)
+        return owned_batches(rows) if self._snapshot else rows.record_batches()
 
 
 class _FrameReader:
@@ -183,7 +183,7 @@ class _FrameReader:
             array = description.rebuild(data)
         return array.requires_grad_() if requires_grad else array
 
-    def _rows(self, schema_or_field: Any, batches: "list[BatchData]") -> object:
+    def _rows(self, schema_or_field: Any, batches: "list[RecordBatch]") -> object:
         from spanmem.table.serialization import rebuild
 
         # What a rank sends itself in a collective call may still be a view of the caller's array.

@@ -4,17 +4,26 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any, NoReturn, Self
 
-from spanmem.collectives.call import delivery, fetch, refuse, ship
+from spanmem.collectives.delivery import (
+    discard_frames,
+    receive_frames,
+    send_frames,
+    wait_until_delivered,
+)
 from spanmem.collectives.serialization import ValueFrames, ValueHeader, serialize
 from spanmem.comm.control.communicator import as_rank_failed
-from spanmem.comm.control.deadlock import Wait
+from spanmem.comm.control.wait import Wait
 from spanmem.comm.groups.progress import CallSteps, Pending
+from spanmem.comm.transfers.eager_queue import MessageSlot
 from spanmem.comm.transfers.receive_queue import SendCounter
 from spanmem.context import Context, resolve_joined
 from spanmem.errors import RankFailed
 from spanmem.memory.reservation import refuse_pickling
 
 _NAME = "AllGather()"
+
+_Message = ValueHeader | RankFailed | None
+"""What one rank sends another: a header for each value, and then None or why it gave up."""
 
 
 class AllGather:
@@ -26,19 +35,32 @@ class AllGather:
     """
 
     def __init__(self, ordered: bool = True, ctx: Context | None = None) -> None:
-        self._ctx, self._ordered = resolve_joined(ctx), ordered
-        self._team, self._progress = self._ctx.process_group, self._ctx.comm_runtime.progress
-        self._epoch, self._key = self._team.comm.epoch, self._team.next_call_key()
-        self._team.post_to_all(self._key, lambda rank: (_NAME, None))
-        self._agreed = self._finished = self._closed = False
-        self._slots = {rank: self._claim(rank) for rank in range(self._team.size)}
-        """For the next letter of each rank that has not ended."""
-        self._due: tuple[int, ValueHeader | ValueFrames] | None = None
-        self._coming: Pending[tuple[int, Any] | None] | None = None
-        self._broken: Exception | None = None
+        self._ctx = resolve_joined(ctx)
+        self._ordered = ordered
+        self._group = self._ctx.process_group
+        self._comm = self._ctx.communicator
+        self._progress = self._ctx.comm_runtime.progress
+        self._epoch = self._comm.epoch
+        self._finished = False
+        self._closed = False
+
+        # Whether the other ranks made this call too is checked when the first value is wanted.
+        self._key = self._group.next_call_key()
+        self._group.post_to_all(self._key, lambda rank: (_NAME, None))
+        self._has_compared_calls = False
+        self._mismatch: Exception | None = None
+
+        self._slots = {rank: self._claim_next_message(rank) for rank in range(self._group.size)}
+        """A slot for the next message of each rank that has not ended."""
+        self._next_value: tuple[int, ValueHeader | ValueFrames] | None = None
+        """The source and the parts of a value whose message has been taken."""
+        self._async_next: Pending[tuple[int, Any] | None] | None = None
 
     def insert(self, value: Any) -> None:
-        """Returns once the value may change. It waits for no other rank's code."""
+        """Send a value to all ranks, and return once it may change.
+
+        This waits for no other rank's code.
+        """
         self._progress.run(self._insert(value))
 
     def insert_async(self, value: Any) -> Pending[None]:
@@ -46,33 +68,35 @@ class AllGather:
         return self._progress.start(self._insert(value))
 
     def finish(self) -> None:
-        """Say that this rank inserts no more. Never waits."""
+        """Say that this rank inserts no more. This never waits."""
         self._check()
-        self._end(None)
+        self._send_end(None)
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         return self
 
     def __next__(self) -> tuple[int, Any]:
-        coming, self._coming = self._coming, None
-        if found := coming.result() if coming else self._progress.run(self._next()):
-            return found
-        raise StopIteration
+        started, self._async_next = self._async_next, None
+        item = started.result() if started else self._progress.run(self._next())
+        if item is None:
+            raise StopIteration
+        return item
 
     def __aiter__(self) -> AsyncIterator[tuple[int, Any]]:
         return self
 
     async def __anext__(self) -> tuple[int, Any]:
-        coming = self._coming = self._coming or self._progress.start(self._next(), optional=True)
+        if self._async_next is None:
+            self._async_next = self._progress.start(self._next(), optional=True)
         try:
-            found = await coming
+            item = await self._async_next
         except Exception:  # but not when cancelled, so that the value is not lost
-            self._coming = None
+            self._async_next = None
             raise
-        self._coming = None
-        if found:
-            return found
-        raise StopAsyncIteration
+        self._async_next = None
+        if item is None:
+            raise StopAsyncIteration
+        return item
 
     def close(self) -> None:
         """Free what was not taken out. Before `finish`, this fails the gathering on all ranks."""
@@ -88,112 +112,139 @@ class AllGather:
         refuse_pickling(self)
 
     def _check(self) -> None:
-        self._team.check()
+        self._group.check()
         if self._closed:
             raise ValueError("this AllGather is closed")
-        if self._team.comm.epoch != self._epoch:
+        if self._comm.epoch != self._epoch:
             raise ValueError("a job failed while this AllGather was under way; start a new one")
-
-    def _claim(self, rank: int) -> list[Any]:
-        return self._team.eager_queue.claim(self._team.members[rank], self._key)
-
-    def _end(self, letter: RankFailed | None) -> None:
-        if not self._finished:
-            self._finished = True
-            for member in self._team.members:
-                self._team.eager_queue.write(member, self._key, letter)
 
     def _insert(self, value: Any) -> CallSteps[None]:
         self._check()
         if self._finished:
             raise ValueError("this AllGather is finished, and takes no more values")
-        ctx, out = self._ctx, SendCounter(self._team.comm)
-        mail, members = self._team.eager_queue, self._team.members
-        room = min(map(mail.room_at, members))
-        ours = serialize(ctx, value, room, snapshot=True)
-        theirs = serialize(ctx, value, room) if ours.bundles and ctx.size > 1 else ours
-        loads = dict.fromkeys(self._team.peers(), theirs) | {ctx.rank: ours}
-        for rank, load in loads.items():
-            ship(ctx, rank, load, out)
-        with self._team.comm.changed:  # so that threads' values come in one order on all ranks
-            for rank, load in loads.items():
-                mail.write(members[rank], self._key, load.header, load.header.inline_bytes)
-        yield from delivery(ctx, out)
+        ctx = self._ctx
+        queue = self._group.eager_queue
+        members = self._group.members
+
+        # This rank keeps a snapshot. The others are sent large arrays from where they lie.
+        max_inline_bytes = min(map(queue.max_message_bytes, members))
+        for_self = serialize(ctx, value, max_inline_bytes, snapshot=True)
+        for_peers = for_self
+        if for_self.bundles and ctx.size > 1:
+            for_peers = serialize(ctx, value, max_inline_bytes)
+        outgoing = dict.fromkeys(self._group.peers(), for_peers)
+        outgoing[ctx.rank] = for_self
+
+        sends = SendCounter(self._comm)
+        for rank, frames in outgoing.items():
+            send_frames(ctx, rank, frames, sends)
+        with self._comm.changed:  # so that threads' values come in one order on all ranks
+            for rank, frames in outgoing.items():
+                queue.send(members[rank], self._key, frames.header, frames.header.inline_bytes)
+        yield from wait_until_delivered(ctx, sends)
+
+    def _send_end(self, failure: RankFailed | None) -> None:
+        if not self._finished:
+            self._finished = True
+            for member in self._group.members:
+                self._group.eager_queue.send(member, self._key, failure)
 
     def _next(self) -> CallSteps[tuple[int, Any] | None]:
-        """If this raises, the same value is next."""
+        """Return the next source and value, or None at the end. If this raises, none is lost."""
         self._check()
-        yield from self._agree()
-        while self._slots and not self._due:
-            yield self._letter()
-            with self._team.comm.changed:
+        yield from self._check_all_called()
+        while self._slots and not self._next_value:
+            yield self._message_arrival()
+            with self._comm.changed:
                 self._check()
-                self._take_letter()
-        if not self._due:
+                self._take_message()
+        if not self._next_value:
             self._check()
             return None
-        source, load = self._due
-        if isinstance(load, ValueHeader):
-            load = yield from fetch(self._ctx, load)
-            self._due = source, load
-        value, self._due = load.deserialize(self._ctx.runtime), None
+        source, parts = self._next_value
+        if isinstance(parts, ValueHeader):
+            parts = yield from receive_frames(self._ctx, parts)
+            self._next_value = source, parts
+        value = parts.deserialize(self._ctx.runtime)
+        self._next_value = None
         return source, value
 
-    def _agree(self) -> CallSteps[None]:
-        if not self._agreed:
-            yield self._team.values_posted(self._key, _NAME)
-            with self._team.comm.changed:
+    def _check_all_called(self) -> CallSteps[None]:
+        if not self._has_compared_calls:
+            yield self._group.values_posted(self._key, _NAME)
+            with self._comm.changed:
                 self._check()
-                names = [name for name, _ in self._team.take_values(self._key)]
-                self._broken, self._agreed = self._team.find_mismatch(names), True
-        if self._broken:
-            raise self._broken
+                names = [name for name, _ in self._group.take_values(self._key)]
+                self._mismatch = self._group.find_mismatch(names)
+                self._has_compared_calls = True
+        if self._mismatch:
+            raise self._mismatch
 
-    def _sources(self) -> list[int]:
+    def _claim_next_message(self, source: int) -> MessageSlot:
+        return self._group.eager_queue.claim(self._group.members[source], self._key)
+
+    def _eligible_sources(self) -> list[int]:
+        """Return the ranks from which the next value may come."""
         return sorted(self._slots)[:1] if self._ordered else list(self._slots)
 
-    def _letter(self) -> Wait:
-        with self._team.comm.changed:
-            slots = {self._team.members[source]: self._slots[source] for source in self._sources()}
+    def _message_arrival(self) -> Wait:
+        members = self._group.members
+        with self._comm.changed:
+            slots = {members[source]: self._slots[source] for source in self._eligible_sources()}
 
         def done() -> bool:
             return self._closed or any(slots.values())
 
-        names = self._team.label("next(AllGather)"), self._team.label("AllGather.finish()")
-        return Wait(done, names[0], lambda: () if done() else slots, names[1], any_will_do=True)
+        return Wait(
+            done=done,
+            what=self._group.describe_call("next(AllGather)"),
+            absent=lambda: () if done() else slots,
+            counterpart=self._group.describe_call("AllGather.finish()"),
+            any_will_do=True,
+        )
 
-    def _take_letter(self) -> None:
-        source = next(source for source in self._sources() if self._slots[source])
-        if isinstance(letter := self._slots[source][0], RankFailed):
-            raise letter
-        del self._slots[source]
-        if letter:
-            self._due, self._slots[source] = (source, letter), self._claim(source)
-            self._team.eager_queue.confirm(self._team.members[source], letter.inline_bytes)
+    def _take_message(self) -> None:
+        source = next(source for source in self._eligible_sources() if self._slots[source])
+        message: _Message = self._slots[source][0]
+        if isinstance(message, RankFailed):
+            raise message
+        del self._slots[source]  # it goes to the back, so that unordered sources take turns
+        if message is not None:
+            self._next_value = source, message
+            self._slots[source] = self._claim_next_message(source)
+            self._group.eager_queue.acknowledge(self._group.members[source], message.inline_bytes)
 
     def _close(self, error: BaseException | None) -> None:
-        comm, mail = self._team.comm, self._team.eager_queue
+        comm = self._comm
         with comm.changed:
             if not self._closed and comm.epoch == self._epoch:
-                early = RankFailed(comm.rank, "closed an AllGather without calling finish()")
-                self._end(as_rank_failed(comm.rank, error or early))
-                if not self._agreed:
-                    mail.discard_when_full(self._key, self._team.size)
-                for source, slot in self._slots.items():
-                    member = self._team.members[source]
-                    mail.withdraw(member, self._key, slot)
-                    mail.divert(member, self._key, partial(_throw_away, self._ctx, member))
-                if self._due and (not self._coming or self._coming.done()):
-                    refuse(self._ctx, [self._due[1]])
-            self._closed, self._due = True, None
+                too_early = RankFailed(comm.rank, "closed an AllGather without calling finish()")
+                self._send_end(as_rank_failed(comm.rank, error or too_early))
+                self._discard_unread()
+            self._closed = True
+            self._next_value = None
             self._slots.clear()
             comm.changed.notify_all()
 
+    def _discard_unread(self) -> None:
+        """Free what has come and not been taken out, and whatever is yet to come."""
+        queue = self._group.eager_queue
+        if not self._has_compared_calls:
+            queue.discard_when_full(self._key, self._group.size)
+        for source, slot in self._slots.items():
+            member = self._group.members[source]
+            queue.unclaim(member, self._key, slot)
+            queue.divert(member, self._key, partial(_discard_message, self._ctx, member))
+        is_being_received = self._async_next and not self._async_next.done()
+        if self._next_value and not is_being_received:
+            _, parts = self._next_value
+            discard_frames(self._ctx, [parts])
 
-def _throw_away(ctx: Context, member: int, letter: ValueHeader | RankFailed | None) -> bool:
-    """Gives whether that was the rank's last."""
-    if not isinstance(letter, ValueHeader):
+
+def _discard_message(ctx: Context, member: int, message: _Message) -> bool:
+    """Drop a message and its frames, and return whether it was that rank's last."""
+    if not isinstance(message, ValueHeader):
         return True
-    refuse(ctx, [letter])
-    ctx.process_group.eager_queue.confirm(member, letter.inline_bytes)
+    discard_frames(ctx, [message])
+    ctx.process_group.eager_queue.acknowledge(member, message.inline_bytes)
     return False

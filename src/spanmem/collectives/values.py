@@ -27,7 +27,10 @@ def barrier_async(ctx: Context | None = None) -> Pending[None]:
 
 
 def all_gather(value: _Value, ctx: Context | None = None) -> list[_Value]:
-    """Every rank's value, in rank order, as copies. For more than memory holds, see `AllGather`."""
+    """Return a copy of every rank's value, in rank order.
+
+    For more than memory holds, see `AllGather`.
+    """
     ctx = resolve_joined(ctx)
     return ctx.comm_runtime.progress.run(_all_gather(ctx, value))
 
@@ -39,7 +42,10 @@ def all_gather_async(value: _Value, ctx: Context | None = None) -> Pending[list[
 
 
 def broadcast(value: Any = None, root: int = 0, ctx: Context | None = None) -> Any:
-    """The value that rank ``root`` gave. The others' are ignored; the root gets its own back."""
+    """Return the value that rank ``root`` gave.
+
+    The other ranks' values are ignored. The root gets its own object back.
+    """
     ctx = resolve_joined(ctx)
     return ctx.comm_runtime.progress.run(_broadcast(ctx, value, root))
 
@@ -51,7 +57,7 @@ def broadcast_async(value: Any = None, root: int = 0, ctx: Context | None = None
 
 
 def all_to_all(values: Mapping[int, _Value], ctx: Context | None = None) -> dict[int, _Value]:
-    """Send a value to each of some ranks, or to none. Gives what came, by source, in order."""
+    """Send a value to each of some ranks, or to none, and return what came, by source in order."""
     ctx = resolve_joined(ctx)
     return ctx.comm_runtime.progress.run(_all_to_all(ctx, values))
 
@@ -67,27 +73,30 @@ def all_to_all_async(
 def _barrier(ctx: Context) -> CallSteps[None]:
     for store in list(ctx.runtime.stores):
         store.before_barrier()
-    yield from CollectiveCall(ctx, "barrier()").trade({})
+    yield from CollectiveCall(ctx, "barrier()").exchange({})
 
 
 def _all_gather(ctx: Context, value: Any) -> CallSteps[list[Any]]:
-    call = CollectiveCall(ctx, "all_gather()")
-    found = yield from call.trade(dict.fromkeys(range(ctx.size), call.pack(value)))
-    return [found.pop(rank).deserialize(ctx.runtime, copied=True) for rank in range(ctx.size)]
+    incoming = yield from CollectiveCall(ctx, "all_gather()").exchange_with_all(value)
+    # Each value's frames are popped, so that they are freed before the next is rebuilt.
+    return [incoming.pop(rank).deserialize(ctx.runtime, copied=True) for rank in range(ctx.size)]
 
 
 def _broadcast(ctx: Context, value: Any, root: int) -> CallSteps[Any]:
     root = check_rank(ctx, "root", root)
     call = CollectiveCall(ctx, f"broadcast(root={root})")
-    freight = yield from call.spread(root, call.pack(value) if ctx.rank == root else None)
-    return value if ctx.rank == root else freight.deserialize(ctx.runtime)
+    if ctx.rank == root:
+        yield from call.broadcast(root, call.serialize(value))
+        return value
+    frames = yield from call.broadcast(root, None)
+    return frames.deserialize(ctx.runtime)
 
 
 def _all_to_all(ctx: Context, values: Mapping[int, Any]) -> CallSteps[dict[int, Any]]:
     if not isinstance(values, Mapping):
         raise TypeError(f"values must map ranks to what they get, not be a {type(values).__name__}")
     call = CollectiveCall(ctx, "all_to_all()")
-    found = yield from call.trade(
-        {check_rank(ctx, "a key", rank): call.pack(value) for rank, value in values.items()}
+    incoming = yield from call.exchange(
+        {check_rank(ctx, "a key", rank): call.serialize(value) for rank, value in values.items()}
     )
-    return {rank: found.pop(rank).deserialize(ctx.runtime) for rank in list(found)}
+    return {rank: incoming.pop(rank).deserialize(ctx.runtime) for rank in list(incoming)}

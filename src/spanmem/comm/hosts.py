@@ -1,4 +1,4 @@
-"""Which ranks share a host, and the address at which other hosts can reach this one."""
+"""Tells which ranks share a host, and at which address other hosts can reach this one."""
 
 import contextlib
 import ipaddress
@@ -12,36 +12,46 @@ LOOPBACK = "127.0.0.1"
 
 
 def boot_id() -> str:
+    """Return the kernel's id for this boot, which containers on one machine share."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def host_id() -> str:
-    """Equal for processes that can use each other's Unix sockets, and so share memory."""
-    return f"{boot_id()} {os.stat('/proc/self/ns/net').st_ino} {os.geteuid()}"
+    """Return an id that is equal for processes that can use each other's Unix sockets.
+
+    Only such processes can share memory, since they pass its descriptors over those sockets.
+    """
+    network_namespace = os.stat("/proc/self/ns/net").st_ino
+    return f"{boot_id()} {network_namespace} {os.geteuid()}"
 
 
 def addresses(interface: str | None = None) -> list[str]:
-    """Those of one interface, or else all that lead off this host. The likeliest is first."""
-    known, states = psutil.net_if_addrs(), psutil.net_if_stats()
-    found = [
-        entry.address
-        for family in (socket.AF_INET, socket.AF_INET6)
-        for name, entries in known.items()
-        if name == interface or not (interface or (name in states and not states[name].isup))
-        for entry in entries
-        if entry.family == family and "%" not in entry.address
-    ]
+    """Return the addresses of one interface, or else all those that lead off this host.
+
+    The one that other hosts are likeliest to reach comes first.
+    """
+    interfaces = psutil.net_if_addrs()
+    if interface:
+        names = [interface]
+    else:
+        down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
+        names = [name for name in interfaces if name not in down]
+    entries = [entry for name in names for entry in interfaces.get(name, ())]
+    found = [entry.address for entry in entries if entry.family == socket.AF_INET]
+    found += [entry.address for entry in entries if entry.family == socket.AF_INET6]
+    found = [address for address in found if "%" not in address]  # "%" marks a link-local one
     if interface:
         if not found:
             raise ValueError(
                 f"{socket.gethostname()} has no interface {interface!r} with an address; "
-                f"it has {', '.join(known)}"
+                f"it has {', '.join(interfaces)}"
             )
         return found
-    named = None
+    of_hostname = None
     with contextlib.suppress(OSError):
-        named = socket.gethostbyname(socket.gethostname())
-    return sorted((a for a in found if not is_loopback(a)), key=lambda address: address != named)
+        of_hostname = socket.gethostbyname(socket.gethostname())
+    external = [address for address in found if not is_loopback(address)]
+    return sorted(external, key=lambda address: address != of_hostname)
 
 
 def is_loopback(host: str) -> bool:
@@ -52,7 +62,7 @@ def is_loopback(host: str) -> bool:
 
 
 def address_towards(other: str) -> str | None:
-    """Ours on the route to another address, if there is one. Nothing is sent."""
+    """Return this host's address on the route to another, if there is a route. Nothing is sent."""
     family = socket.AF_INET6 if ":" in other else socket.AF_INET
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((other, 9))

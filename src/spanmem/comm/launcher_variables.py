@@ -1,54 +1,76 @@
 """The environment variables by which each launcher tells a process its rank."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class LauncherVariables:
-    """Those that give a rank, the job's size, its size on this host, and its identity."""
+    """The names of one launcher's variables."""
 
     launcher: str
     rank: str
     size: str
     local_size: str
+    """The variable with the number of ranks on this host."""
     identity: tuple[str, ...]
-    sign: str = ""
-    """One more that must be set, where other launchers set the first two as well."""
+    """The variables that tell this job from others."""
+    marker: str = ""
+    """A variable that must be set too, where other launchers also set ``rank`` and ``size``."""
 
 
-_TORCH = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", ("MASTER_PORT", "TORCHELASTIC_RUN_ID"))
-_PMI = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ("PMI_JOBID", "PMIX_NAMESPACE"))
-
-# The innermost first: torchrun and mpiexec are often started by srun.
-KNOWN_LAUNCHERS = (
-    LauncherVariables("torch", *_TORCH, sign="TORCHELASTIC_RUN_ID"),
-    LauncherVariables(
-        "spanmem", "SPANMEM_RUN_RANK", "SPANMEM_RUN_SIZE", "SPANMEM_RUN_SIZE", ("SPANMEM_RUN_ID",)
-    ),
-    LauncherVariables("torch", *_TORCH),
-    LauncherVariables(
-        "mpi",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-        ("PMIX_NAMESPACE",),
-    ),
-    LauncherVariables("mpi", *_PMI, sign="MPI_LOCALNRANKS"),
-    LauncherVariables(
-        "slurm",
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        "SLURM_STEP_TASKS_PER_NODE",
-        ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
-    ),
-    LauncherVariables("mpi", *_PMI),
+_TORCH = LauncherVariables(
+    launcher="torch",
+    rank="RANK",
+    size="WORLD_SIZE",
+    local_size="LOCAL_WORLD_SIZE",
+    identity=("MASTER_PORT", "TORCHELASTIC_RUN_ID"),
 )
+_SPANMEM_RUN = LauncherVariables(
+    launcher="spanmem",
+    rank="SPANMEM_RUN_RANK",
+    size="SPANMEM_RUN_SIZE",
+    local_size="SPANMEM_RUN_SIZE",
+    identity=("SPANMEM_RUN_ID",),
+)
+_OPEN_MPI = LauncherVariables(
+    launcher="mpi",
+    rank="OMPI_COMM_WORLD_RANK",
+    size="OMPI_COMM_WORLD_SIZE",
+    local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
+    identity=("PMIX_NAMESPACE",),
+)
+_PMI = LauncherVariables(
+    launcher="mpi",
+    rank="PMI_RANK",
+    size="PMI_SIZE",
+    local_size="MPI_LOCALNRANKS",
+    identity=("PMI_JOBID", "PMIX_NAMESPACE"),
+)
+_SLURM = LauncherVariables(
+    launcher="slurm",
+    rank="SLURM_PROCID",
+    size="SLURM_STEP_NUM_TASKS",
+    local_size="SLURM_STEP_TASKS_PER_NODE",
+    identity=("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+)
+
+KNOWN_LAUNCHERS = (
+    replace(_TORCH, marker="TORCHELASTIC_RUN_ID"),
+    _SPANMEM_RUN,
+    _TORCH,
+    _OPEN_MPI,
+    replace(_PMI, marker="MPI_LOCALNRANKS"),
+    _SLURM,
+    _PMI,
+)
+"""The launchers, innermost first: torchrun and mpiexec are often started by srun."""
 
 
 def find_variables() -> LauncherVariables | None:
     """Find the variables of the innermost launcher that started this process, if any did."""
     for known in KNOWN_LAUNCHERS:
-        if all(name in os.environ for name in (known.rank, known.size, known.sign or known.rank)):
+        required = known.rank, known.size, known.marker or known.rank
+        if all(name in os.environ for name in required):
             return known
     return None

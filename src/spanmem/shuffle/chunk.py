@@ -1,7 +1,5 @@
-"""What one insert leaves for one rank."""
+"""The shuffle chunk: what one inserted batch leaves for one rank."""
 
-import io
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,25 +7,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from spanmem.comm import pickling
 from spanmem.device.arrays import ArrayDescription
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.packed import PackedBuffers
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
-from spanmem.table.batch_data import BatchData, intern_dictionary
 from spanmem.table.flat_column import FlatColumn
 from spanmem.table.kernels import codec
-from spanmem.table.kernels.partition import partition
 from spanmem.table.kernels.partition.plan import PartitionRoute
-from spanmem.table.layout import Ints, PhysicalLayout
+from spanmem.table.layout import Ints
+from spanmem.table.ops.partition import partition_batch
+from spanmem.table.record_batch import RecordBatch, intern_dictionary
 
-_NONE = np.zeros(0, np.int64)
-_MOST_LOOSE_COUNTS = 512
+# The columns of `ShuffleChunk.pieces`.
+BUCKET = 0
+START = 1
+PLAIN_BYTES = 2
+
+_EMPTY = np.zeros(0, np.int64)
+_MAX_INLINE_COUNTS = 512
 
 
 @dataclass(frozen=True)
 class ChunkRouting:
-    """Rows go where their ``keys`` hash to, or else to ``partition``."""
+    """How a chunk's rows find their partition: by the hash of ``keys``, or all to ``partition``."""
 
     keys: tuple[int, ...] = ()
     partition: int = -1
@@ -35,124 +39,126 @@ class ChunkRouting:
 
 @dataclass(frozen=True, eq=False)
 class ShuffleChunk:
-    """A buffer of packed pieces, or if ``kind`` is set of one opaque value.
-
-    ``pieces`` has a row for each: its bucket, its start and its plain bytes. ``counts`` has its
-    level counts, and for a wide table is large enough that it must be spillable too.
-    ``serial`` is the parcel's place among those that its source sent to its owner.
-    A compressed parcel has the ``bits`` and ``bases`` of `Pieces`.
-    """
+    """One spillable buffer of packed pieces, with a table of them; or else one opaque value."""
 
     buffer: Buffer
-    address: ChunkRouting
+    routing: ChunkRouting
     pieces: NDArray[Any]
+    """A row for each piece, by bucket: its `BUCKET`, `START` in the buffer, and `PLAIN_BYTES`."""
     counts: NDArray[Any] | Buffer
+    """A row of level counts for each piece. A wide table's are so many that they must spill too."""
     widths: Ints
-    dictionaries: tuple[BatchData, ...] = ()
-    kind: ArrayDescription | None = None
+    dictionaries: tuple[RecordBatch, ...] = ()
+    opaque: ArrayDescription | None = None
+    """Describes the array or the bytes that the buffer holds, if it does not hold rows."""
     serial: int = 0
+    """The chunk's place among those that its source sent to its owner."""
     bits: Ints | None = None
+    """With ``bases``, how a compressed chunk is coded. See `PackedPieces`."""
     bases: Ints | None = None
 
     @classmethod
-    def of_batch(cls, batch: BatchData, partition: int, bucket: int) -> "ShuffleChunk":
-        """``batch`` is packed."""
+    def of_batch(cls, batch: RecordBatch, partition: int, bucket: int) -> "ShuffleChunk":
+        """Make a chunk of one piece from a batch that is packed into a single buffer."""
         (buffer,) = batch.buffers
-        pieces = np.array([[bucket, 0, buffer.nbytes]])
         return cls(
-            buffer,
-            ChunkRouting((), partition),
-            pieces,
-            batch.counts[None],
-            batch.widths,
-            batch.dictionaries,
+            buffer=buffer,
+            routing=ChunkRouting(partition=partition),
+            pieces=np.array([[bucket, 0, buffer.nbytes]]),
+            counts=batch.counts[None],
+            widths=batch.widths,
+            dictionaries=batch.dictionaries,
         )
 
     @classmethod
-    def of_value(
-        cls, buffer: Buffer, kind: ArrayDescription, partition: int, bucket: int
+    def of_opaque_value(
+        cls, buffer: Buffer, description: ArrayDescription, partition: int, bucket: int
     ) -> "ShuffleChunk":
-        pieces = np.array([[bucket, 0, buffer.nbytes]])
-        return cls(buffer, ChunkRouting((), partition), pieces, _NONE, _NONE, kind=kind)
-
-    def counts_of(self, runtime: Runtime, row: int) -> NDArray[Any]:
-        if not isinstance(self.counts, Buffer):
-            return self.counts[row, :]
-        found = np.empty(self.counts.nbytes // len(self.pieces), np.uint8)
-        buffer_access.read_into(
-            runtime, runtime.memory.pin_in_place(self.counts), row * found.nbytes, found
+        return cls(
+            buffer=buffer,
+            routing=ChunkRouting(partition=partition),
+            pieces=np.array([[bucket, 0, buffer.nbytes]]),
+            counts=_EMPTY,
+            widths=_EMPTY,
+            opaque=description,
         )
-        return found.view(np.int64)
+
+    def counts_of(self, runtime: Runtime, piece: int) -> NDArray[Any]:
+        """Return one piece's level counts, reading only those if they have spilled."""
+        if not isinstance(self.counts, Buffer):
+            return self.counts[piece, :]
+        row_bytes = self.counts.nbytes // len(self.pieces)
+        return _read_counts(runtime, self.counts, piece * row_bytes, row_bytes)
 
     def all_counts(self, runtime: Runtime) -> NDArray[Any]:
         if not isinstance(self.counts, Buffer):
             return self.counts
-        found = np.empty(self.counts.nbytes, np.uint8)
-        buffer_access.read_into(runtime, runtime.memory.pin_in_place(self.counts), 0, found)
-        return found.view(np.int64).reshape(len(self.pieces), -1)
+        counts = _read_counts(runtime, self.counts, 0, self.counts.nbytes)
+        return counts.reshape(len(self.pieces), -1)
 
     def pack(self) -> PackedBuffers:
-        header = io.BytesIO()
-        packer = _Packer(header)
-        packer.dump(self)
-        name = "none" if self.bits is None else codec.NAME
-        return PackedBuffers(header.getvalue(), tuple(packer.buffers), name)
+        """Return the chunk as a payload to send. No buffer is copied."""
+        buffers: list[Buffer] = []
+
+        def set_buffer_aside(value: object) -> pickling.Reduced | None:
+            if not isinstance(value, Buffer):
+                return None
+            buffers.append(value)
+            return pickling.by_reference(len(buffers) - 1)
+
+        header = pickling.dumps(self, set_buffer_aside)
+        codec_name = "none" if self.bits is None else codec.NAME
+        return PackedBuffers(header, tuple(buffers), codec_name)
 
     @staticmethod
     def unpack(runtime: Runtime, packed: PackedBuffers) -> "ShuffleChunk":
-        parcel: ShuffleChunk = _Unpacker(packed).load()
-        return replace(
-            parcel, dictionaries=tuple(intern_dictionary(runtime, d) for d in parcel.dictionaries)
-        )
-
-
-class _Packer(pickle.Pickler):
-    def __init__(self, header: io.BytesIO) -> None:
-        super().__init__(header, pickle.HIGHEST_PROTOCOL)
-        self.buffers: list[Buffer] = []
-
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, Buffer):
-            return None
-        self.buffers.append(value)
-        return len(self.buffers) - 1
-
-
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, packed: PackedBuffers) -> None:
-        super().__init__(io.BytesIO(packed.header))
-        self._buffers = packed.buffers
-
-    def persistent_load(self, number: Any) -> Buffer:
-        return self._buffers[int(number)]
+        chunk: ShuffleChunk = pickling.loads(packed.header, packed.buffers.__getitem__)
+        dictionaries = tuple(intern_dictionary(runtime, each) for each in chunk.dictionaries)
+        return replace(chunk, dictionaries=dictionaries)
 
 
 def partition_into_chunks(
-    runtime: Runtime,
-    form: PhysicalLayout,
-    batch: BatchData,
+    batch: RecordBatch,
     keys: tuple[int, ...] | FlatColumn,
     route: PartitionRoute,
     cuts: Sequence[int],
 ) -> list[tuple[int, ShuffleChunk]]:
-    """Partition a batch. Gives the number and the parcel of each run of slots that got rows."""
-    parted = partition(runtime, form, batch, keys, route, cuts)
-    bounds, parcels = parted.bounds, []
-    address = ChunkRouting(keys if isinstance(keys, tuple) else ())
-    table = np.column_stack([np.arange(route.slots), bounds[:-1], np.diff(bounds)])
-    for index, buffer in enumerate(parted.buffers):
+    """Partition a batch into the route's slots, and make chunk i of the slots ``cuts[i:i + 2]``.
+
+    Return each chunk that got rows, with its i. A chunk's buckets count from its first slot.
+    """
+    output = partition_batch(batch, keys, route, cuts)
+    routing = ChunkRouting(keys=keys if isinstance(keys, tuple) else ())
+    bounds = output.bounds
+    all_pieces = np.column_stack([np.arange(route.slots), bounds[:-1], np.diff(bounds)])
+    chunks = []
+    for index, buffer in enumerate(output.buffers):
         if buffer is None:
             continue
-        first, end = cuts[index], cuts[index + 1]
-        filled = first + np.flatnonzero(table[first:end, 2])
-        pieces = (table[filled] - (first, bounds[first], 0)).astype(
-            np.min_scalar_type(buffer.nbytes)
+        first_slot, end_slot = cuts[index], cuts[index + 1]
+        filled_slots = first_slot + np.flatnonzero(all_pieces[first_slot:end_slot, PLAIN_BYTES])
+        pieces = all_pieces[filled_slots]
+        pieces[:, BUCKET] -= first_slot
+        pieces[:, START] -= bounds[first_slot]
+        chunk = ShuffleChunk(
+            buffer=buffer,
+            routing=routing,
+            pieces=pieces.astype(np.min_scalar_type(buffer.nbytes)),
+            counts=_spillable_if_many(batch.runtime, output.counts[filled_slots]),
+            widths=batch.widths,
+            dictionaries=batch.dictionaries,
         )
-        counts: NDArray[Any] | Buffer = parted.counts[filled]
-        if len(filled) * form.level_count > _MOST_LOOSE_COUNTS:
-            counts = buffer_access.copy_in(
-                runtime, parted.counts[filled].reshape(-1).view(np.uint8)
-            )
-        parcel = ShuffleChunk(buffer, address, pieces, counts, batch.widths, batch.dictionaries)
-        parcels.append((index, parcel))
-    return parcels
+        chunks.append((index, chunk))
+    return chunks
+
+
+def _spillable_if_many(runtime: Runtime, counts: Ints) -> Ints | Buffer:
+    if counts.size <= _MAX_INLINE_COUNTS:
+        return counts
+    return buffer_access.copy_in(runtime, counts.reshape(-1).view(np.uint8))
+
+
+def _read_counts(runtime: Runtime, counts: Buffer, offset: int, nbytes: int) -> Ints:
+    raw = np.empty(nbytes, np.uint8)
+    buffer_access.read_into(runtime, runtime.memory.pin_in_place(counts), offset, raw)
+    return raw.view(np.int64)

@@ -1,4 +1,4 @@
-"""Decides which parcels to compress: those that may spill, or that leave the host."""
+"""Compresses the chunks that may spill, or that leave the host, where that pays."""
 
 import contextlib
 from collections.abc import Container
@@ -8,88 +8,112 @@ import numpy as np
 
 from spanmem.errors import OutOfMemory
 from spanmem.runtime.runtime import Runtime
-from spanmem.shuffle.chunk import ShuffleChunk
+from spanmem.shuffle.chunk import START, ShuffleChunk
 from spanmem.table.kernels import codec
 from spanmem.table.kernels.codec.segments import Flags
 from spanmem.table.layout import PhysicalLayout
 from spanmem.table.pieces import PackedPieces
 
 LEAST_BYTES = 256 << 10
-LEAST_STRIP_BYTES = 256  # on average, in a piece
-_BATCHES_A_SAMPLE = 16
+"""The size below which a batch's chunks are not worth compressing."""
+LEAST_STRIP_BYTES = 256
+"""The same for a column buffer within one piece, on average."""
+_BATCHES_PER_SAMPLE = 16
 
 
 class ChunkCompressor:
-    """For one shuffle. What a sample says holds for the next few batches, so that random data
-    costs next to nothing. Threads may share it: a stale choice is only less apt.
+    """Compresses the chunks of one shuffle. ``remote_owners`` are the owners on other hosts.
+
+    A sample shows which column buffers compress well. That holds for the next few batches, so that
+    random data costs next to nothing. Threads may share one: a stale choice is only less apt.
     """
 
-    def __init__(self, runtime: Runtime, far: Container[int] = ()) -> None:
-        """``far`` are the owners on other hosts."""
-        self._runtime, self._far = runtime, far
-        self._strips: Flags | None = None
-        self._batches_left = 0
+    def __init__(self, runtime: Runtime, remote_owners: Container[int] = ()) -> None:
+        self._runtime = runtime
+        self._remote_owners = remote_owners
+        self._compressible: Flags | None = None
+        """The column buffers that the last sample chose, or None if it chose none."""
+        self._batches_until_sample = 0
 
     def apply(
-        self, form: PhysicalLayout, parcels: list[tuple[int, ShuffleChunk]]
+        self, layout: PhysicalLayout, chunks: list[tuple[int, ShuffleChunk]]
     ) -> list[tuple[int, ShuffleChunk]]:
-        """Takes and gives the parcels of one batch, with their owners."""
+        """Return the chunks of one batch, each with its owner, with some of them compressed."""
         if not self._runtime.compress:
-            return parcels
-        pressed = self._is_pressed()
-        chosen = {owner: parcel for owner, parcel in parcels if pressed or owner in self._far}
-        chosen = dict(zip(chosen, self._attempt(form, list(chosen.values())), strict=True))
-        return [(owner, chosen.get(owner, parcel)) for owner, parcel in parcels]
+            return chunks
+        may_spill = self._is_pressed()
+        chosen = {
+            owner: chunk for owner, chunk in chunks if may_spill or owner in self._remote_owners
+        }
+        compressed = self._compress_if_worthwhile(layout, list(chosen.values()))
+        by_owner = dict(zip(chosen, compressed, strict=True))
+        return [(owner, by_owner.get(owner, chunk)) for owner, chunk in chunks]
 
     def _is_pressed(self) -> bool:
-        """Whether so much is in use that parcels made now are likely to spill."""
-        pool = self._runtime.memory.pools[self._runtime.memory.compute_tier]
+        """Return whether so much memory is in use that chunks made now are likely to spill."""
+        memory = self._runtime.memory
+        pool = memory.pools[memory.compute_tier]
         pool.collect()
         return pool.busy_bytes() + pool.charged_bytes > pool.budget // 2
 
-    def _attempt(self, form: PhysicalLayout, parcels: list[ShuffleChunk]) -> list[ShuffleChunk]:
-        """They stay as they are where it does not pay, or there is no room."""
-        nbytes = sum(parcel.buffer.nbytes for parcel in parcels)
-        count = sum(len(p.pieces) * np.count_nonzero(p.widths) for p in parcels)
-        if nbytes < max(LEAST_BYTES, count * LEAST_STRIP_BYTES):
-            return parcels
-        self._batches_left -= 1
-        if self._strips is None and self._batches_left >= 0:
-            return parcels
-        with contextlib.suppress(OutOfMemory):
-            return self._compressed(form, parcels, nbytes)
-        return parcels
-
-    def _compressed(
-        self, form: PhysicalLayout, parcels: list[ShuffleChunk], nbytes: int
+    def _compress_if_worthwhile(
+        self, layout: PhysicalLayout, chunks: list[ShuffleChunk]
     ) -> list[ShuffleChunk]:
-        runtime, cuts = self._runtime, np.cumsum([0, *(len(p.pieces) for p in parcels)]).tolist()
-        pieces = PackedPieces(
-            form,
-            [parcel.buffer for parcel in parcels for _ in range(len(parcel.pieces))],
-            np.concatenate([parcel.pieces[:, 1] for parcel in parcels]).astype(np.int64),
-            np.concatenate([parcel.all_counts(runtime) for parcel in parcels]),
-            parcels[0].widths,
-        )
-        strips = self._strips
-        if strips is None or self._batches_left < 0:
-            strips = self._strips = codec.compressible_buffers(runtime, pieces)
-            self._batches_left = _BATCHES_A_SAMPLE - 1
-        if strips is None:
-            return parcels
-        if not (coded := codec.compress(runtime, pieces, strips, cuts)):
-            self._batches_left = 0  # the next batch is sampled afresh
-            return parcels
-        found = []
-        for parcel, first in zip(parcels, cuts, strict=False):
-            buffer = coded.buffers[first]
-            table = parcel.pieces.astype(
-                np.promote_types(parcel.pieces.dtype, np.min_scalar_type(buffer.nbytes))
-            )
-            table[:, 1] = coded.starts[first : first + len(table)]
-            found.append(
-                replace(parcel, buffer=buffer, pieces=table, bits=coded.bits, bases=coded.bases)
-            )
+        """Return the chunks compressed, or as they are if that does not pay or there is no room."""
+        nbytes = sum(chunk.buffer.nbytes for chunk in chunks)
+        column_buffers = sum(len(chunk.pieces) * np.count_nonzero(chunk.widths) for chunk in chunks)
+        if nbytes < max(LEAST_BYTES, column_buffers * LEAST_STRIP_BYTES):
+            return chunks
+        self._batches_until_sample -= 1
+        if self._compressible is None and self._batches_until_sample >= 0:
+            return chunks
+        with contextlib.suppress(OutOfMemory):
+            return self._compress(layout, chunks, nbytes)
+        return chunks
+
+    def _compress(
+        self, layout: PhysicalLayout, chunks: list[ShuffleChunk], nbytes: int
+    ) -> list[ShuffleChunk]:
+        runtime = self._runtime
+        plain = _pieces_of(runtime, layout, chunks)
+        compressible = self._compressible
+        if compressible is None or self._batches_until_sample < 0:
+            compressible = self._compressible = codec.compressible_buffers(runtime, plain)
+            self._batches_until_sample = _BATCHES_PER_SAMPLE - 1
+        if compressible is None:
+            return chunks
+
+        cuts = np.cumsum([0, *(len(chunk.pieces) for chunk in chunks)]).tolist()
+        coded = codec.compress(runtime, plain, compressible, cuts)
+        if not coded:
+            self._batches_until_sample = 0  # the next batch is sampled afresh
+            return chunks
+        compressed = [
+            _with_coded_pieces(chunk, coded, first_piece)
+            for chunk, first_piece in zip(chunks, cuts[:-1], strict=True)
+        ]
         runtime.recorder.add("compressed_from_bytes", nbytes)
-        runtime.recorder.add("compressed_to_bytes", sum(parcel.buffer.nbytes for parcel in found))
-        return found
+        runtime.recorder.add("compressed_to_bytes", sum(each.buffer.nbytes for each in compressed))
+        return compressed
+
+
+def _pieces_of(
+    runtime: Runtime, layout: PhysicalLayout, chunks: list[ShuffleChunk]
+) -> PackedPieces:
+    """Describe all the pieces of one batch's chunks, in order."""
+    return PackedPieces(
+        layout,
+        buffers=[chunk.buffer for chunk in chunks for _ in range(len(chunk.pieces))],
+        starts=np.concatenate([chunk.pieces[:, START] for chunk in chunks]).astype(np.int64),
+        counts=np.concatenate([chunk.all_counts(runtime) for chunk in chunks]),
+        widths=chunks[0].widths,
+    )
+
+
+def _with_coded_pieces(chunk: ShuffleChunk, coded: PackedPieces, first_piece: int) -> ShuffleChunk:
+    """Return the compressed form of a chunk, whose pieces start at ``first_piece`` of ``coded``."""
+    buffer = coded.buffers[first_piece]
+    dtype = np.promote_types(chunk.pieces.dtype, np.min_scalar_type(buffer.nbytes))
+    pieces = chunk.pieces.astype(dtype)
+    pieces[:, START] = coded.starts[first_piece : first_piece + len(pieces)]
+    return replace(chunk, buffer=buffer, pieces=pieces, bits=coded.bits, bases=coded.bases)

@@ -1,125 +1,147 @@
-"""Gets parcels to their owners, and tells when all have arrived."""
+"""Gets a shuffle's chunks to their owners, and tells when all have arrived."""
 
 import threading
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from spanmem.comm.control.communicator import as_rank_failed
-from spanmem.comm.control.deadlock import Wait
+from spanmem.comm.control.wait import Wait
 from spanmem.comm.groups.progress import CallSteps
 from spanmem.context import Context
 from spanmem.errors import RankFailed
 from spanmem.memory.packed import PackedBuffers
 from spanmem.shuffle.chunk import ShuffleChunk
 
-_QUEUED_BATCHES = 2
-_END = "Shuffler.finish()"
+_MAX_BATCHES_IN_FLIGHT = 2
+_FINISH = "Shuffler.finish()"
+
+_EndNotice = tuple[int, Any] | RankFailed
+"""A rank's last word to another: how many chunks it sent there and a note, or its failure."""
 
 
 class ChunkExchange:
-    """All ranks make one together, with the same ``name``, which describes it in errors.
+    """The communication of one shuffle.
 
-    It ends on counts: each rank tells each other how many parcels it sent there.
+    All ranks make one together, with the same ``name``, which describes it in errors. It ends on
+    counts: each rank tells each other how many chunks it sent there, so they may arrive in any
+    order.
     """
 
     def __init__(self, ctx: Context, name: str) -> None:
-        self._comm, self._courier, self._runtime = (
-            ctx.communicator,
-            ctx.comm_runtime.transfers,
-            ctx.runtime,
-        )
-        self._team, self._epoch = ctx.process_group, self._comm.epoch
-        self._lock = threading.Lock()
-        self._sent: Counter[int] = Counter()
-        self._queued_bytes = self._queued = 0
-        self._arrived: dict[tuple[int, int], ShuffleChunk] = {}
-        self._notices: list[Any] | None = None
-        self._ended = False
-        self._address = self._team.next_call_key()
-        self._courier.listen(self._address, self)
-        self._name, self._call = name, self._team.start_all_gather(name, None)
+        self._runtime = ctx.runtime
+        self._comm = ctx.communicator
+        self._group = ctx.process_group
+        self._transfers = ctx.comm_runtime.transfers
+        self._name = name
+        self._epoch = self._comm.epoch
 
-    def opening(self) -> CallSteps[None]:
-        """Nothing may be sent until all ranks can receive."""
-        yield self._team.values_posted(self._call, self._name)
-        self._team.finish_all_gather(self._call)
+        self._lock = threading.Lock()
+        self._chunks_sent_to: Counter[int] = Counter()
+        self._chunks_in_flight = 0
+        self._bytes_in_flight = 0
+        self._has_ended = False
+        self._arrived: dict[tuple[int, int], ShuffleChunk] = {}
+        """The chunks that this rank owns, by their source and serial number."""
+        self._end_notices: list[_EndNotice] | None = None
+
+        self._key = self._group.next_call_key()
+        self._transfers.register(self._key, self)
+        self._opening_key = self._group.start_all_gather(name, None)
+
+    def wait_until_open(self) -> CallSteps[None]:
+        """Wait until all ranks can receive. Nothing may be sent before that."""
+        yield self._group.values_posted(self._opening_key, self._name)
+        self._group.finish_all_gather(self._opening_key)
 
     def check(self) -> None:
-        self._team.check()
+        self._group.check()
         if self._comm.epoch != self._epoch:
             raise ValueError("a job failed while this shuffle was under way; start a new one")
 
-    def send(self, parcels: list[tuple[int, ShuffleChunk]]) -> None:
-        """Takes parcels with their owners. Waits while too much is queued already."""
+    def send(self, chunks: list[tuple[int, ShuffleChunk]]) -> None:
+        """Start sending each chunk to its owner. First wait, if too much is in flight already."""
         self.check()
-        team, most = self._team, _QUEUED_BATCHES * self._runtime.batch_bytes
-        self._comm.wait(Wait(lambda: self._queued_bytes <= most))
-        # Each rank starts with a different neighbour, so that they do not all call on one.
-        for owner, parcel in sorted(parcels, key=lambda p: (p[0] - team.rank) % team.size):
+        group = self._group
+        max_bytes = _MAX_BATCHES_IN_FLIGHT * self._runtime.batch_bytes
+        self._comm.wait(Wait(lambda: self._bytes_in_flight <= max_bytes))
+        # Each rank starts with a different neighbour, so that they do not all send to the same.
+        for owner, chunk in sorted(chunks, key=lambda each: (each[0] - group.rank) % group.size):
             with self._lock:
-                parcel = replace(parcel, serial=self._sent[owner])
-                self._sent[owner] += 1
-            if owner == team.rank:
-                self._arrived[owner, parcel.serial] = parcel
+                chunk = replace(chunk, serial=self._chunks_sent_to[owner])
+                self._chunks_sent_to[owner] += 1
+            if owner == group.rank:
+                self._arrived[owner, chunk.serial] = chunk
             else:
-                self._ship(team.members[owner], parcel.pack())
-
-    def _ship(self, owner: int, packed: PackedBuffers) -> None:
-        nbytes = packed.nbytes
-
-        def count(sign: int) -> None:
-            with self._lock:
-                self._queued += sign
-                self._queued_bytes += sign * nbytes
-            self._comm.notify()
-
-        count(+1)
-        self._courier.send(owner, self._address, packed, lambda: count(-1))
+                self._offer(group.members[owner], chunk.pack())
 
     def deliver(self, source: int, packed: PackedBuffers) -> None:
-        parcel = ShuffleChunk.unpack(self._runtime, packed)
-        self._arrived[self._team.members.index(source), parcel.serial] = parcel
+        """Keep a chunk that has arrived. The `TransferManager` calls this."""
+        chunk = ShuffleChunk.unpack(self._runtime, packed)
+        self._arrived[self._group.members.index(source), chunk.serial] = chunk
         self._comm.notify()
 
     def end(self, note: object) -> None:
         """Say that this rank sends no more. Every rank gets the note."""
-        self._ended = True
-        self._team.post_to_all(self._address, lambda rank: (self._sent[rank], note))
+        self._has_ended = True
+        self._group.post_to_all(self._key, lambda rank: (self._chunks_sent_to[rank], note))
 
-    def complete(self, *, patient: bool) -> tuple[list[ShuffleChunk], list[Any]] | None:
-        """After `end`, wait for all parcels in and out. Gives those that came in, by source and
-        then in the order sent, and the ranks' notes. For None, see `Team.collect`.
+    def complete(self, *, may_give_way: bool) -> tuple[list[ShuffleChunk], list[Any]] | None:
+        """After `end`, wait for all chunks in and out, and return those that came and the notes.
+
+        The chunks are in order of their source, and then as they were sent. With ``may_give_way``
+        this can return None: see `ProcessGroup.wait_for_values`.
         """
         self.check()
-        self._notices = self._notices or self._team.collect(self._address, _END, patient=patient)
-        if self._notices is None:
+        if self._end_notices is None:
+            self._end_notices = self._group.wait_for_values(
+                self._key, _FINISH, may_give_way=may_give_way
+            )
+        if self._end_notices is None:
             return None
-        self._comm.wait(self._traffic(self._notices))
-        parcels = [self._arrived.pop(key) for key in sorted(self._arrived)]
-        return parcels, [note for _, note in self._notices]
+        counts_and_notes = self._unless_failed(self._end_notices)
+        self._comm.wait(self._all_transferred(counts_and_notes))
+        chunks = [self._arrived.pop(key) for key in sorted(self._arrived)]
+        return chunks, [note for _, note in counts_and_notes]
 
-    def arrival(self) -> CallSteps[None]:
-        """After these, `complete` does not wait."""
-        if self._notices is None:
-            yield self._team.values_posted(self._address, _END)
-            self._notices = self._team.take_values(self._address)
-        yield self._traffic(self._notices)
-
-    def _traffic(self, notices: list[Any]) -> Wait:
-        for notice in notices:
-            if isinstance(notice, RankFailed):
-                self.check()  # it may only echo this rank's own error
-                raise notice
-        expected = sum(count for count, _ in notices)
-        return Wait(lambda: len(self._arrived) == expected and not self._queued)
+    def wait_until_complete(self) -> CallSteps[None]:
+        """Wait for all that `complete` would wait for."""
+        if self._end_notices is None:
+            yield self._group.values_posted(self._key, _FINISH)
+            self._end_notices = self._group.take_values(self._key)
+        yield self._all_transferred(self._unless_failed(self._end_notices))
 
     def abandon(self, error: BaseException | None) -> None:
-        """Take no more parcels. Ranks that still wait for this one to end get `RankFailed`."""
-        self._courier.forget(self._address)
+        """Take no more chunks. Ranks that still wait for this one to end get `RankFailed`."""
+        self._transfers.unregister(self._key)
         self._arrived.clear()
-        if not self._ended and self._comm.epoch == self._epoch:
-            self._ended = True
+        if not self._has_ended and self._comm.epoch == self._epoch:
+            self._has_ended = True
             rank = self._comm.rank
-            early = RankFailed(rank, "closed a Shuffler without calling finish()")
-            self._team.post_to_all(self._address, lambda _: as_rank_failed(rank, error or early))
+            too_early = RankFailed(rank, "closed a Shuffler without calling finish()")
+            self._group.post_to_all(self._key, lambda _: as_rank_failed(rank, error or too_early))
+
+    def _offer(self, member: int, packed: PackedBuffers) -> None:
+        nbytes = packed.nbytes
+        self._add_in_flight(+1, nbytes)
+        self._transfers.send(member, self._key, packed, partial(self._add_in_flight, -1, -nbytes))
+
+    def _add_in_flight(self, chunks: int, nbytes: int) -> None:
+        with self._lock:
+            self._chunks_in_flight += chunks
+            self._bytes_in_flight += nbytes
+        self._comm.notify()
+
+    def _unless_failed(self, notices: list[_EndNotice]) -> list[tuple[int, Any]]:
+        counts_and_notes = []
+        for notice in notices:
+            if isinstance(notice, RankFailed):
+                self.check()  # the notice may only echo this rank's own error
+                raise notice
+            counts_and_notes.append(notice)
+        return counts_and_notes
+
+    def _all_transferred(self, counts_and_notes: list[tuple[int, Any]]) -> Wait:
+        expected = sum(count for count, _ in counts_and_notes)
+        return Wait(lambda: len(self._arrived) == expected and not self._chunks_in_flight)

@@ -17,14 +17,14 @@ from spanmem.memory.buffer import Buffer
 from spanmem.runtime import buffer_access
 from spanmem.shuffle.chunk import ShuffleChunk
 from spanmem.shuffle.ownership import PartitionBuckets
-from spanmem.shuffle.partition_buffer import PartitionBuffer, PieceRun
-from spanmem.table.batch_data import BatchData
+from spanmem.shuffle.partition_buffer import PartitionBuffer, PieceRun, first_chunk
 from spanmem.table.layout import PhysicalLayout
+from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import Table
 
 
 class _PieceIterator(Iterator[Any]):
-    """Not a generator, which after an error would end as if all the rows had come."""
+    """An iterator that can go on after an error, where a generator would seem to have ended."""
 
     def __init__(self, fetch: Callable[[], Any]) -> None:
         self._fetch = fetch
@@ -34,103 +34,115 @@ class _PieceIterator(Iterator[Any]):
 
 
 class PartitionExtractor:
-    """On a GPU the next piece, even the next partition's first, is on its way over the bus while
-    the reader works on this one.
+    """Reads a rank's partitions out, each once. Threads may read different ones at the same time.
+
+    On a GPU the next table, even the next partition's first, is on its way over the bus while the
+    reader works on this one.
     """
 
     def __init__(
         self,
         ctx: Context,
         schema: pa.Schema | None,
-        total: int,
+        total_partitions: int,
         buckets: PartitionBuckets,
-        parcels: list[ShuffleChunk],
+        chunks: list[ShuffleChunk],
     ) -> None:
-        self._comm, self._runtime, self._schema = ctx.communicator, ctx.runtime, schema
-        self._form = PhysicalLayout([] if schema is None else schema.types)
+        self._comm = ctx.communicator
+        self._runtime = ctx.runtime
+        self._schema = schema
+        self._layout = PhysicalLayout([] if schema is None else schema.types)
         self._partitions = buckets.partitions
-        self._shelf: PartitionBuffer | None = PartitionBuffer(
-            self._runtime, self._form, total, buckets, parcels
+        self._buffer: PartitionBuffer | None = PartitionBuffer(
+            self._runtime, self._layout, total_partitions, buckets, chunks
         )
-        self._opened = np.zeros(len(buckets.partitions), bool)
-        self._queues: dict[int, deque[PieceRun]] = {}
-        self._ahead: dict[int, BatchData] = {}
-        self._ahead_lock = threading.Lock()
-        self._in_flight: deque[Any] = deque()
+
+        self._lock = threading.Lock()
+        self._is_opened = np.zeros(len(buckets.partitions), bool)
+        self._unread_runs: dict[int, deque[PieceRun]] = {}
+        """What is left of each partition that has been taken from the buffer."""
+        self._prefetched: dict[int, RecordBatch] = {}
+        """The batch for the first unread run of at most one partition."""
+        self._prefetch_events: deque[Any] = deque()
 
     def open(self, partition: int, piece_bytes: int) -> Iterator[Any]:
+        """Return an iterator over a partition's tables and opaque values."""
         self._comm.check()
         index = self._partitions.index(partition)
-        with self._ahead_lock:
-            if self._opened[index]:
+        with self._lock:
+            if self._is_opened[index]:
                 raise ValueError(f"partition {partition} has been extracted already")
-            runs = self._queue(partition, piece_bytes)
-            self._opened[index] = True
+            runs = self._runs_of(partition, piece_bytes)
+            self._is_opened[index] = True
         if not runs and self._schema is not None:
-            del self._queues[partition]
-            return iter([Table._of(self._runtime, self._schema, self._form, [])])
+            del self._unread_runs[partition]
+            return iter([self._table_of([])])
         return _PieceIterator(partial(self._next, partition, index, piece_bytes))
 
     def close(self) -> None:
-        self._shelf = None
-        self._ahead.clear()
-        for runs in list(self._queues.values()):
+        self._buffer = None
+        self._prefetched.clear()
+        for runs in list(self._unread_runs.values()):
             runs.clear()
 
-    def _open_shelf(self) -> PartitionBuffer:
-        if self._shelf is None:
+    def _live_buffer(self) -> PartitionBuffer:
+        if self._buffer is None:
             raise ValueError("this Shuffler is closed")
-        return self._shelf
+        return self._buffer
 
-    def _queue(self, partition: int, piece_bytes: int) -> deque[PieceRun]:
-        if partition not in self._queues:
-            self._queues[partition] = self._open_shelf().take(partition, piece_bytes)
-        return self._queues[partition]
+    def _runs_of(self, partition: int, piece_bytes: int) -> deque[PieceRun]:
+        if partition not in self._unread_runs:
+            self._unread_runs[partition] = self._live_buffer().take(partition, piece_bytes)
+        return self._unread_runs[partition]
 
     def _next(self, partition: int, index: int, piece_bytes: int) -> Any:
-        """If this raises, the same piece is next."""
-        self._open_shelf()
-        if not (runs := self._queues.get(partition)):
-            self._queues.pop(partition, None)
+        """Return a partition's next table or value. If this raises, the same one is next."""
+        self._live_buffer()
+        runs = self._unread_runs.get(partition)
+        if not runs:
+            self._unread_runs.pop(partition, None)
             raise StopIteration
         self._comm.check()
         with self._runtime.recorder.phase("extract"):
-            first = runs[0][0][0]
-            if first.kind:
-                piece = self._value(first.buffer, first.kind)
+            chunk = first_chunk(runs[0])
+            if chunk.opaque:
+                piece = self._opaque_value(chunk.buffer, chunk.opaque)
             else:
-                batch = self._ahead.pop(partition, None) or self._open_shelf().gather(runs[0])
-                piece = Table._of(self._runtime, self._schema, self._form, [batch])
+                batch = self._prefetched.pop(partition, None)
+                if batch is None:
+                    batch = self._live_buffer().concat(runs[0])
+                piece = self._table_of([batch])
             runs.popleft()
             if self._runtime.gpu:
                 with contextlib.suppress(SpanmemError):  # it recurs when that piece is wanted
-                    self._fetch_ahead(partition, index, piece_bytes)
+                    self._prefetch(partition, index, piece_bytes)
         return piece
 
-    def _fetch_ahead(self, partition: int, index: int, piece_bytes: int) -> None:
+    def _prefetch(self, partition: int, index: int, piece_bytes: int) -> None:
+        """Start the copy of this partition's next batch, or of the next partition's first."""
         gpu = self._runtime.gpu
         assert gpu is not None
-        with self._ahead_lock:
-            # One piece is enough to keep the bus busy, however many threads are reading.
-            if self._ahead:
+        with self._lock:
+            # One batch is enough to keep the bus busy, however many threads are reading.
+            if self._prefetched:
                 return
-            if not self._queues[partition]:
-                if index + 1 == len(self._partitions) or self._opened[index + 1]:
+            if not self._unread_runs[partition]:
+                if index + 1 == len(self._partitions) or self._is_opened[index + 1]:
                     return
                 partition = self._partitions[index + 1]
-            runs = self._queue(partition, piece_bytes)
-            if runs and not runs[0][0][0].kind:
+            runs = self._runs_of(partition, piece_bytes)
+            if runs and not first_chunk(runs[0]).opaque:
                 # Running further ahead of the GPU would only take more memory.
-                while len(self._in_flight) > 1:
-                    self._in_flight.popleft().synchronize()
-                self._ahead[partition] = self._open_shelf().gather(runs[0])
-                self._in_flight.append(gpu.record(gpu.h2d_stream))
+                while len(self._prefetch_events) > 1:
+                    self._prefetch_events.popleft().synchronize()
+                self._prefetched[partition] = self._live_buffer().concat(runs[0])
+                self._prefetch_events.append(gpu.record(gpu.h2d_stream))
 
-    def _value(self, buffer: Buffer, kind: ArrayDescription) -> Any:
-        """Nothing else refers to the buffer, so the caller may write to what it gets."""
-        on_device = kind.on_device and self._runtime.gpu
-        return kind.rebuild(
-            (buffer_access.borrow_view if on_device else buffer_access.to_host_array)(
-                self._runtime, buffer
-            )
-        )
+    def _table_of(self, batches: list[RecordBatch]) -> Table:
+        return Table.from_record_batches(self._runtime, self._schema, batches, layout=self._layout)
+
+    def _opaque_value(self, buffer: Buffer, description: ArrayDescription) -> Any:
+        """Rebuild a value. Nothing else refers to its buffer, so the caller may write to it."""
+        if description.on_device and self._runtime.gpu:
+            return description.rebuild(buffer_access.borrow_view(self._runtime, buffer))
+        return description.rebuild(buffer_access.to_host_array(self._runtime, buffer))

@@ -1,4 +1,4 @@
-"""The parcels that a rank owns, by bucket, and how a partition is taken off them."""
+"""Holds the chunks that a rank owns, by bucket, and hands out each partition's pieces."""
 
 import threading
 from collections import deque
@@ -9,111 +9,136 @@ from itertools import groupby
 import numpy as np
 
 from spanmem.runtime.runtime import Runtime
-from spanmem.shuffle.chunk import ShuffleChunk, partition_into_chunks
+from spanmem.shuffle.chunk import BUCKET, PLAIN_BYTES, START, ShuffleChunk, partition_into_chunks
 from spanmem.shuffle.compression import ChunkCompressor
 from spanmem.shuffle.ownership import PartitionBuckets
-from spanmem.table.batch_data import BatchData
 from spanmem.table.layout import PhysicalLayout
 from spanmem.table.ops.pack import concat_pieces
 from spanmem.table.pieces import PLAIN, PackedPieces
+from spanmem.table.record_batch import RecordBatch
 
-_MOST_PIECES = 1024  # in one run, which bounds the table of copies
+_MAX_PIECES_PER_RUN = 1024  # bounds the table of copies that the concat kernel is given
 
 PieceRun = list[tuple[ShuffleChunk, int]]
-"""Neighbouring pieces that become one batch, as parcels and rows in them; or one opaque value."""
+"""Consecutive pieces that become one batch, or one opaque value. Each is a chunk and an index."""
+
+
+def first_chunk(run: PieceRun) -> ShuffleChunk:
+    """Return a run's first chunk, which is like the others in all but its rows."""
+    chunk, _ = run[0]
+    return chunk
 
 
 class PartitionBuffer:
-    """``parcels`` are in the order in which their rows should come out.
+    """The chunks of a finished shuffle, in the order in which their rows should come out.
 
-    A parcel is freed when the last of its pieces has been taken.
+    A chunk is freed when the last of its pieces has been taken.
     """
 
     def __init__(
         self,
         runtime: Runtime,
-        form: PhysicalLayout,
-        total: int,
+        layout: PhysicalLayout,
+        total_partitions: int,
         buckets: PartitionBuckets,
-        parcels: list[ShuffleChunk],
+        chunks: list[ShuffleChunk],
     ) -> None:
-        self._runtime, self._form, self._total, self._buckets = runtime, form, total, buckets
-        self._parcels: list[list[ShuffleChunk]] = [[] for _ in range(len(buckets))]
-        for parcel in parcels:
-            for bucket in parcel.pieces[:, 0].tolist():
-                self._parcels[bucket].append(parcel)
-        self._finer: dict[int, PartitionBuffer] = {}
-        self._untaken = [len(buckets.members(bucket)) for bucket in range(len(buckets))]
+        self._runtime = runtime
+        self._layout = layout
+        self._total_partitions = total_partitions
+        self._buckets = buckets
+        self._chunks_by_bucket: list[list[ShuffleChunk]] = [[] for _ in range(len(buckets))]
+        for chunk in chunks:
+            for bucket in chunk.pieces[:, BUCKET].tolist():
+                self._chunks_by_bucket[bucket].append(chunk)
+
+        # These are for buckets of several partitions, which are sorted when the first is taken.
         self._lock = threading.Lock()
+        self._sorted_buckets: dict[int, PartitionBuffer] = {}
+        self._partitions_left = [len(buckets.partitions_in(each)) for each in range(len(buckets))]
 
-    def take(self, partition: int, most_bytes: int) -> deque[PieceRun]:
-        """A partition's runs, each within ``most_bytes`` unless it is a single piece.
+    def take(self, partition: int, max_bytes: int) -> deque[PieceRun]:
+        """Remove a partition, as runs of at most ``max_bytes`` or of a single piece.
 
-        Call it once, or again if it raised.
+        Call this once for each partition, or again if it raised.
         """
-        bucket = self._buckets.of(partition)
-        if self._buckets.span == 1:
-            return deque(self._runs(bucket, most_bytes))
+        bucket = self._buckets.bucket_of(partition)
+        if self._buckets.per_bucket == 1:
+            return deque(self._take_runs(bucket, max_bytes))
         with self._lock:
-            if bucket not in self._finer:
-                self._finer[bucket] = self._refine(bucket)
-            runs = self._finer[bucket].take(partition, most_bytes)
-            self._untaken[bucket] -= 1
-            if not self._untaken[bucket]:
-                del self._finer[bucket]
+            if bucket not in self._sorted_buckets:
+                self._sorted_buckets[bucket] = self._sort_bucket(bucket)
+            runs = self._sorted_buckets[bucket].take(partition, max_bytes)
+            self._partitions_left[bucket] -= 1
+            if not self._partitions_left[bucket]:
+                del self._sorted_buckets[bucket]
         return runs
 
-    def gather(self, run: PieceRun) -> BatchData:
-        starts = np.array([parcel.pieces[row, 1] for parcel, row in run], np.int64)
-        counts = np.array([parcel.counts_of(self._runtime, row) for parcel, row in run], np.int64)
-        widths = np.array([parcel.widths for parcel, _ in run])
-        buffers = [parcel.buffer for parcel, _ in run]
-        pieces = PackedPieces(self._form, buffers, starts, counts, widths)
-        if any(parcel.bits is not None for parcel, _ in run):
-            plain = np.full(widths.shape[1], PLAIN)
-            frames = [(plain, plain) if p.bits is None else (p.bits, p.bases) for p, _ in run]
-            bits, bases = np.array(frames).swapaxes(0, 1)
+    def concat(self, run: PieceRun) -> RecordBatch:
+        """Join a run's pieces into one batch, reading each from the tier where it lies."""
+        chunks = [chunk for chunk, _ in run]
+        counts = [chunk.counts_of(self._runtime, piece) for chunk, piece in run]
+        pieces = PackedPieces(
+            self._layout,
+            buffers=[chunk.buffer for chunk in chunks],
+            starts=np.array([chunk.pieces[piece, START] for chunk, piece in run], np.int64),
+            counts=np.array(counts, np.int64),
+            widths=np.array([chunk.widths for chunk in chunks]),
+        )
+        if any(chunk.bits is not None for chunk in chunks):
+            plain = np.full(pieces.widths.shape[1], PLAIN)
+            bits = np.array([plain if chunk.bits is None else chunk.bits for chunk in chunks])
+            bases = np.array([plain if chunk.bits is None else chunk.bases for chunk in chunks])
             pieces = replace(pieces, bits=bits, bases=bases)
-        return concat_pieces(self._runtime, pieces, run[0][0].dictionaries)
+        return concat_pieces(self._runtime, pieces, chunks[0].dictionaries)
 
-    def _runs(self, bucket: int, most_bytes: int) -> Iterator[PieceRun]:
-        parcels, self._parcels[bucket] = self._parcels[bucket], []
-
-        def alike(parcel: ShuffleChunk) -> object:
-            if parcel.kind or not self._form.can_concat:
-                return id(parcel)
-            return parcel.dictionaries, self._buckets.span > 1 and parcel.address
-
-        for _, neighbours in groupby(parcels, alike):
-            run, size = PieceRun(), 0
-            for parcel in neighbours:
-                row = int(parcel.pieces[:, 0].searchsorted(bucket))
-                nbytes = int(parcel.pieces[row, 2])
-                if run and (size + nbytes > most_bytes or len(run) == _MOST_PIECES):
+    def _take_runs(self, bucket: int, max_bytes: int) -> Iterator[PieceRun]:
+        chunks = self._chunks_by_bucket[bucket]
+        self._chunks_by_bucket[bucket] = []
+        for _, joinable in groupby(chunks, self._concat_key):
+            run = PieceRun()
+            run_bytes = 0
+            for chunk in joinable:
+                piece = int(chunk.pieces[:, BUCKET].searchsorted(bucket))
+                nbytes = int(chunk.pieces[piece, PLAIN_BYTES])
+                if run and (run_bytes + nbytes > max_bytes or len(run) == _MAX_PIECES_PER_RUN):
                     yield run
-                    run, size = PieceRun(), 0
-                run.append((parcel, row))
-                size += nbytes
+                    run = PieceRun()
+                    run_bytes = 0
+                run.append((chunk, piece))
+                run_bytes += nbytes
             yield run
 
-    def _refine(self, bucket: int) -> "PartitionBuffer":
-        """Sort a bucket of several partitions into finer buckets, through spillable parcels."""
-        finer = PartitionBuckets.within(self._buckets.members(bucket))
-        route, kept, parcels = finer.route(self._total), self._parcels[bucket], []
+    def _concat_key(self, chunk: ShuffleChunk) -> object:
+        """Return a key that is equal for chunks whose pieces may be joined."""
+        if chunk.opaque or not self._layout.can_concat:
+            return id(chunk)
+        will_be_sorted = self._buckets.per_bucket > 1
+        return chunk.dictionaries, chunk.routing if will_be_sorted else None
+
+    def _sort_bucket(self, bucket: int) -> "PartitionBuffer":
+        """Partition a bucket of several partitions into finer buckets, as spillable chunks."""
+        finer = PartitionBuckets.within(self._buckets.partitions_in(bucket))
+        route = finer.route(self._total_partitions)
         compressor = ChunkCompressor(self._runtime)
+        original_chunks = self._chunks_by_bucket[bucket]
+        chunks = []
         try:
-            for run in self._runs(bucket, self._runtime.batch_bytes):
-                if keys := run[0][0].address.keys:
-                    parts = partition_into_chunks(
-                        self._runtime, self._form, self.gather(run), keys, route, (0, len(finer))
-                    )
-                    parcels += [parcel for _, parcel in compressor.apply(self._form, parts)]
-                    continue
-                for parcel, _ in run:
-                    pieces = parcel.pieces.copy()
-                    pieces[:, 0] = finer.of(parcel.address.partition)
-                    parcels.append(replace(parcel, pieces=pieces))
+            for run in self._take_runs(bucket, self._runtime.batch_bytes):
+                if keys := first_chunk(run).routing.keys:
+                    plain = partition_into_chunks(self.concat(run), keys, route, (0, len(finer)))
+                    chunks += [chunk for _, chunk in compressor.apply(self._layout, plain)]
+                else:
+                    chunks += [_moved_to_bucket(chunk, finer) for chunk, _ in run]
         except BaseException:
-            self._parcels[bucket] = kept  # so that the bucket's other partitions lose no row
+            # The bucket's other partitions must lose no row.
+            self._chunks_by_bucket[bucket] = original_chunks
             raise
-        return PartitionBuffer(self._runtime, self._form, self._total, finer, parcels)
+        return PartitionBuffer(self._runtime, self._layout, self._total_partitions, finer, chunks)
+
+
+def _moved_to_bucket(chunk: ShuffleChunk, buckets: PartitionBuckets) -> ShuffleChunk:
+    """Renumber the bucket of a chunk that is all for one partition. No row moves."""
+    pieces = chunk.pieces.copy()
+    pieces[:, BUCKET] = buckets.bucket_of(chunk.routing.partition)
+    return replace(chunk, pieces=pieces)

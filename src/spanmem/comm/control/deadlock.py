@@ -2,65 +2,27 @@
 
 import itertools
 import logging
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+from spanmem.comm.control.thread_roles import (
+    dask_internal_threads,
+    is_dask_thread,
+    never_makes_calls,
+)
+from spanmem.comm.control.wait import Wait, call_mismatch
+
+__all__ = ["DeadlockDetector", "dask_internal_threads"]
+
 _WARNING_SECONDS = 10.0
-_MACHINERY = {"distributed", "multiprocessing", "spanmem", "tornado", "ucxx"}
 
 
-def is_dask_thread(thread: threading.Thread) -> bool:
-    return "Dask-" in thread.name
+class _BackgroundTask(Protocol):
+    """What the detector needs of a `PrefetchTask`."""
 
-
-def dask_internal_threads() -> set[threading.Thread]:
-    """Those of a Dask worker that cannot be given a job's work, as a module's pool can."""
-    frames, own = sys._current_frames(), {threading.main_thread()}
-    for thread in threading.enumerate():
-        stack = traceback.walk_stack(frame) if (frame := frames.get(thread.ident or 0)) else ()
-        modules = [str(frame.f_globals.get("__name__")) for frame, _ in stack]
-        outermost = next((name for name in reversed(modules) if name != "threading"), "")
-        runs_machinery = outermost.partition(".")[0] in _MACHINERY and ".pool" not in outermost
-        if runs_machinery or thread.name.startswith("asyncio_"):
-            own.add(thread)
-    return own
-
-
-@dataclass(frozen=True, eq=False)
-class Wait:
-    """Something to wait for, in the call that ``what`` names.
-
-    ``absent`` gives the ranks whose own code has yet to make a call that this needs: the same, or
-    else ``counterpart``. It needs them all, unless ``any_will_do``. A wait that can be left for
-    later has ``give_way``, which makes it done.
-    """
-
-    done: Callable[[], object]
-    what: str = ""
-    absent: Callable[[], Collection[int]] = tuple
-    counterpart: str = ""
-    any_will_do: bool = False
-    give_way: Callable[[], None] | None = None
-
-    @property
-    def wanted(self) -> str:
-        return self.counterpart or self.what
-
-
-def mismatch(*calls: tuple[int, str]) -> ValueError:
-    first, *others = (f"rank {rank} called {what}" for rank, what in calls)
-    return ValueError(
-        f"{first} where {' and '.join(others)}; "
-        "all ranks must make the same collective calls in the same order"
-    )
-
-
-class _Errand(Protocol):
     thread: threading.Thread
     waiters: set[threading.Thread]
 
@@ -68,28 +30,32 @@ class _Errand(Protocol):
 
 
 @dataclass(frozen=True)
-class _ProbeHop:
-    rank: int
-    case: int
-    what: str
-    alone: bool
-
-
-@dataclass(frozen=True)
 class _StuckWait:
+    """A wait of this rank's that has lasted long enough to be probed."""
+
     number: int
     wait: Wait
     thread: threading.Thread
     since: float
 
 
+@dataclass(frozen=True)
+class _ProbeHop:
+    """One stuck rank on the path of a probe."""
+
+    rank: int
+    wait_number: int
+    what: str
+    is_only_caller: bool
+    """Whether the rank has no other thread that might yet make a call."""
+
+
 class DeadlockDetector:
-    """A rank that has waited a while sends a probe to a rank that it lacks, and so on.
+    """Finds cycles of waits by chasing edges: a stuck rank probes one that it lacks, and so on.
 
     A probe that comes home has found a cycle, unless what some rank lacks is on its way. So the
     cycle is walked again backwards, behind any such message. It is an error if none of its ranks
-    has another thread that might yet make the call, and else worth a warning. Threads in
-    ``bystanders`` are taken never to call, nor are those that wait for the stuck one's errand.
+    has another thread that might yet make the call, and otherwise worth a warning.
     """
 
     def __init__(
@@ -99,82 +65,100 @@ class DeadlockDetector:
         fail: Callable[[BaseException], None],
         lock: threading.Condition,
     ) -> None:
+        """``post``, ``fail`` and ``lock`` are the communicator's."""
         self.ignored_threads: Collection[threading.Thread] = ()
-        self.prefetch_tasks: set[_Errand] = set()
-        """Those of all teams that have not ended."""
-        self._rank, self._post, self._fail, self._lock = rank, post, fail, lock
-        self._cases = itertools.count()
+        """Threads that are taken never to make a call."""
+        self.prefetch_tasks: set[_BackgroundTask] = set()
+        """The tasks, of all process groups, that have not ended."""
+        self._rank = rank
+        self._post = post
+        self._fail = fail
+        self._lock = lock
+        self._wait_numbers = itertools.count()
         self._stuck: _StuckWait | None = None
-        self._warned = -1
+        self._last_warned_of = -1
 
-    def investigate(self, wait: Wait) -> None:
-        """From the waiting thread, under the lock."""
-        if wait.absent():
-            if not self._stuck:
-                me = threading.current_thread()
-                self._stuck = _StuckWait(next(self._cases), wait, me, time.monotonic())
-            self.on_probe(self._rank, [])
+    def probe(self, wait: Wait) -> None:
+        """Look for a cycle through a long wait. The waiting thread calls this, under the lock."""
+        if not wait.absent():
+            return
+        if not self._stuck:
+            self._stuck = _StuckWait(
+                number=next(self._wait_numbers),
+                wait=wait,
+                thread=threading.current_thread(),
+                since=time.monotonic(),
+            )
+        self.on_probe(self._rank, [])
 
-    def dismiss(self, wait: Wait) -> None:
+    def forget(self, wait: Wait) -> None:
+        """Note that a wait has ended."""
         if self._stuck and self._stuck.wait is wait:
             self._stuck = None
 
-    def is_unawaited_errand(self) -> bool:
-        """Whether this thread works ahead of need, and so holds up nothing yet."""
-        own = [
-            each for each in list(self.prefetch_tasks) if each.thread is threading.current_thread()
-        ]
-        return bool(own) and not any(errand.waiters for errand in own)
+    def is_prefetching_unawaited(self) -> bool:
+        """Return whether this thread works ahead of need, and so holds up nothing yet."""
+        thread = threading.current_thread()
+        own_tasks = [task for task in list(self.prefetch_tasks) if task.thread is thread]
+        return bool(own_tasks) and not any(task.waiters for task in own_tasks)
 
     def on_probe(self, peer: int, path: list[_ProbeHop]) -> None:
+        """Pass a probe on if this rank is stuck too, or start the walk back if it has come home."""
         with self._lock:
-            if not ((case := self._stuck) and (absent := case.wait.absent())):
+            stuck = self._stuck
+            if not stuck:
                 return
-            if case.wait.any_will_do and len(absent) > 1:
+            absent = stuck.wait.absent()
+            if not absent or (stuck.wait.any_will_do and len(absent) > 1):
                 return
             if path and path[0].rank == self._rank:
                 self._post(path[-1].rank, "cycle", path, len(path) - 1)
-            elif all(step.rank != self._rank for step in path):
-                step = _ProbeHop(
-                    self._rank, case.number, case.wait.what, self._is_alone(case.thread)
+            elif all(hop.rank != self._rank for hop in path):
+                hop = _ProbeHop(
+                    rank=self._rank,
+                    wait_number=stuck.number,
+                    what=stuck.wait.what,
+                    is_only_caller=self._is_only_caller(stuck.thread),
                 )
-                self._post(min(absent), "probe", [*path, step])
+                self._post(min(absent), "probe", [*path, hop])
 
-    def on_cycle(self, peer: int, path: list[_ProbeHop], place: int) -> None:
+    def on_cycle(self, peer: int, path: list[_ProbeHop], position: int) -> None:
+        """Confirm that this rank, at ``position`` in a cycle, is still waiting for ``peer``."""
         with self._lock:
-            if not ((case := self._stuck) and case.number == path[place].case):
+            stuck = self._stuck
+            if not stuck or stuck.number != path[position].wait_number:
                 return
-            if case.wait.done() or peer not in case.wait.absent():
+            if stuck.wait.done() or peer not in stuck.wait.absent():
                 return
-            if case.wait.give_way:
-                case.wait.give_way()
+            if stuck.wait.give_way:
+                stuck.wait.give_way()
                 self._lock.notify_all()
-            elif place:
-                self._post(path[place - 1].rank, "cycle", path, place - 1)
+            elif position > 0:
+                self._post(path[position - 1].rank, "cycle", path, position - 1)
             else:
-                self._conclude(case, path)
+                self._report(stuck, path)
 
-    def _conclude(self, case: _StuckWait, path: list[_ProbeHop]) -> None:
-        error = ValueError(f"rank {self._rank} called {case.wait.what}, and so waits for itself")
-        if len(path) > 1:
-            error = mismatch(*sorted((step.rank, step.what) for step in path))
-        if all(step.alone for step in path):
+    def _report(self, stuck: _StuckWait, cycle: list[_ProbeHop]) -> None:
+        if len(cycle) > 1:
+            error = call_mismatch(*sorted((hop.rank, hop.what) for hop in cycle))
+        else:
+            error = ValueError(
+                f"rank {self._rank} called {stuck.wait.what}, and so waits for itself"
+            )
+        if all(hop.is_only_caller for hop in cycle):
             self._fail(error)
-        elif self._warned != case.number and time.monotonic() > case.since + _WARNING_SECONDS:
-            self._warned = case.number
+            return
+        has_lasted = time.monotonic() > stuck.since + _WARNING_SECONDS
+        if has_lasted and self._last_warned_of != stuck.number:
+            self._last_warned_of = stuck.number
             logging.getLogger("spanmem").warning(
                 "spanmem: this will wait for ever, unless another thread makes a call: %s", error
             )
 
-    def _is_alone(self, waiter: threading.Thread) -> bool:
-        others = set(threading.enumerate()) - {waiter, *self.ignored_threads}
-        for errand in list(self.prefetch_tasks):
-            if errand.thread is not waiter:
+    def _is_only_caller(self, stuck_thread: threading.Thread) -> bool:
+        others = set(threading.enumerate()) - {stuck_thread, *self.ignored_threads}
+        for task in list(self.prefetch_tasks):
+            if task.thread is not stuck_thread:
                 return False
-            others -= errand.waiters
-        return not is_dask_thread(waiter) and all(map(_never_calls, others))
-
-
-def _never_calls(thread: threading.Thread) -> bool:
-    progress_bars = type(thread).__module__.startswith("tqdm.")
-    return thread.name.startswith("spanmem-") or is_dask_thread(thread) or progress_bars
+            others -= task.waiters  # they wait for the stuck thread, so they cannot call
+        return not is_dask_thread(stuck_thread) and all(map(never_makes_calls, others))

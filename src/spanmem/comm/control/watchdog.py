@@ -4,6 +4,7 @@ The deadlock detector sees only waits inside spanmem. This also covers a rank th
 elsewhere, such as in torch's ``dist.barrier()``.
 """
 
+import inspect
 import itertools
 import logging
 import sys
@@ -13,58 +14,56 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from types import FrameType
 
-from spanmem.comm.control.deadlock import Wait
+from spanmem.comm.control.stacks import function_of, thread_stacks
+from spanmem.comm.control.wait import Wait
 
 WARNING_SECONDS = 30.0
 ANSWER_SECONDS = 1.0
 """How long before the warning the missing ranks are asked what they are doing."""
 
-_MOST_RANKS_NAMED = 16
+_MAX_RANKS_NAMED = 16
 _JOB_RUNNERS = "spanmem.launch."
 """The modules that call a user's job. What lies below them on a stack is not part of a call."""
 
 
 @dataclass(frozen=True)
 class CallSite:
-    """The ``function`` through which a thread entered spanmem, and the user's ``line`` that did.
-
-    The line is empty on a thread of spanmem's own.
-    """
+    """The place at which a thread entered spanmem."""
 
     function: str
+    """The outermost function of spanmem's, as "module:name"."""
     line: str
+    """The user's line that called it. It is empty on a thread of spanmem's own."""
 
     @classmethod
-    def of(cls, innermost: FrameType) -> "CallSite":
+    def of_this_thread(cls, *, skip: int = 0) -> "CallSite":
+        """Walk up the stack from the caller, or from ``skip`` frames above it."""
         function = ""
-        for frame, number in traceback.walk_stack(innermost):
+        stack = traceback.walk_stack(inspect.currentframe())
+        for frame, line_number in itertools.islice(stack, 1 + skip, None):
             module = str(frame.f_globals.get("__name__"))
             package = module.partition(".")[0]
             if module.startswith(_JOB_RUNNERS):
                 break
             if package == "spanmem":
-                function = _name_of(frame)
+                function = function_of(frame)
             elif package != "torch" and package not in sys.stdlib_module_names:
-                return cls(
-                    function, f"{frame.f_code.co_filename}:{number}, in {frame.f_code.co_name}"
-                )
+                code = frame.f_code
+                return cls(function, f"{code.co_filename}:{line_number}, in {code.co_name}")
         return cls(function, "")
 
 
 class WatchedWait:
-    """The state of one wait.
-
-    ``unanswered`` is None until the missing ranks are asked. Then it has those that have not said
-    that they are in the same function.
-    """
+    """The watchdog's state for one wait."""
 
     def __init__(self, site: CallSite, since: float) -> None:
-        self.site, self.since = site, since
-        self.due = since + WARNING_SECONDS - ANSWER_SECONDS
+        self.site = site
+        self.since = since
+        self.next_check = since + WARNING_SECONDS - ANSWER_SECONDS
         self.has_warned = False
         self.unanswered: frozenset[int] | None = None
+        """The ranks that have not said that they are in the same function. None until asked."""
 
 
 class Watchdog:
@@ -75,45 +74,46 @@ class Watchdog:
     """
 
     def __init__(self, rank: int, post: Callable[..., None], lock: threading.Condition) -> None:
-        self._rank, self._post, self._lock = rank, post, lock
-        self._numbers = itertools.count()
-        self._asking = weakref.WeakValueDictionary[int, WatchedWait]()
+        """``post`` and ``lock`` are the communicator's."""
+        self._rank = rank
+        self._post = post
+        self._lock = lock
+        self._question_numbers = itertools.count()
+        self._open_questions = weakref.WeakValueDictionary[int, WatchedWait]()
 
     def check(self, watch: WatchedWait, wait: Wait) -> None:
-        """Call this now and then during a wait, under the communicator's lock."""
+        """Ask or warn, if it is time. Call this now and then during a wait, under the lock."""
         now = time.monotonic()
-        if watch.has_warned or now < watch.due:
+        if watch.has_warned or now < watch.next_check:
             return
         absent = wait.absent()
         if not absent or self._rank in absent:  # data is on its way, or this rank is still at work
             watch.unanswered = None
         elif watch.unanswered is None:
             self._ask(watch, absent)
-            watch.due = now + ANSWER_SECONDS
+            watch.next_check = now + ANSWER_SECONDS
         elif missing := sorted(watch.unanswered.intersection(absent)):
             watch.has_warned = True
             self._warn(watch, wait, missing)
         else:
             watch.unanswered = None
-            watch.due = now + WARNING_SECONDS - ANSWER_SECONDS
+            watch.next_check = now + WARNING_SECONDS - ANSWER_SECONDS
 
     def on_question(self, peer: int, number: int, function: str) -> None:
-        """Answers only if some thread of this rank is in the function."""
-        for innermost in sys._current_frames().values():
-            if any(_name_of(frame) == function for frame, _ in traceback.walk_stack(innermost)):
-                self._post(peer, "busy", number)
-                return
+        """Answer "busy" if some thread of this rank is in the function, and otherwise nothing."""
+        if any(function in stack for stack in thread_stacks().values()):
+            self._post(peer, "busy", number)
 
     def on_busy(self, peer: int, number: int) -> None:
         with self._lock:
-            watch = self._asking.get(number)
+            watch = self._open_questions.get(number)
             if watch and watch.unanswered:
                 watch.unanswered -= {peer}
 
     def _ask(self, watch: WatchedWait, absent: Collection[int]) -> None:
-        number = next(self._numbers)
+        number = next(self._question_numbers)
         watch.unanswered = frozenset(absent)
-        self._asking[number] = watch
+        self._open_questions[number] = watch
         for rank in absent:
             self._post(rank, "busy?", number, watch.site.function)
 
@@ -135,12 +135,8 @@ class Watchdog:
         )
 
 
-def _name_of(frame: FrameType) -> str:
-    return f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}"
-
-
 def _ranks_in_words(ranks: list[int]) -> str:
-    named = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED]))
-    if len(ranks) > _MOST_RANKS_NAMED:
-        named += f" and {len(ranks) - _MOST_RANKS_NAMED:,} more"
+    named = ", ".join(map(str, ranks[:_MAX_RANKS_NAMED]))
+    if len(ranks) > _MAX_RANKS_NAMED:
+        named += f" and {len(ranks) - _MAX_RANKS_NAMED:,} more"
     return f"rank {named}" if len(ranks) == 1 else f"ranks {named}"

@@ -1,4 +1,4 @@
-"""Work that a rank does ahead of need, on a thread, with its collective calls kept in order."""
+"""Runs work ahead of need on a background thread, with its collective calls kept in order."""
 
 import atexit
 import os
@@ -9,127 +9,153 @@ from typing import Any, Generic, TypeVar
 
 from spanmem.comm.control.communicator import Communicator
 from spanmem.device import forks
-from spanmem.stats import Recorder
+from spanmem.threads import start_thread
 
 _Result = TypeVar("_Result")
 _IDLE_SECONDS = 1.0
-_solitary: "set[PrefetchTask[Any]]" = set()
+_unfinished_local_tasks: "set[PrefetchTask[Any]]" = set()
 
 
 class PrefetchTask(Generic[_Result]):
-    """It runs to its end whether or not anything waits for it, since other ranks may need it."""
+    """Work that runs ahead on a background thread.
+
+    It always finishes, whether or not anything waits for it, because other ranks may be waiting
+    for its collective calls.
+    """
 
     def __init__(
-        self, work: Callable[[], _Result], together: bool, thread: threading.Thread, spans: Recorder
+        self,
+        comm: Communicator,
+        work: Callable[[], _Result],
+        thread: threading.Thread,
+        *,
+        is_collective: bool,
     ) -> None:
-        self.together, self.thread, self._spans = together, thread, spans
+        self.thread = thread
         self.waiters: set[threading.Thread] = set()
         self.done = threading.Event()
+        self._comm = comm
         self._work = work
-        self._outcome: list[_Result] = []
+        self._is_collective = is_collective
+        # Each holds one item at most, which `take` removes, so that the task does not keep it.
+        self._results: list[_Result] = []
         self._errors: list[BaseException] = []
 
     def wait(self) -> None:
-        """This ends when a rank fails, because the errand's own waits do."""
-        if self.done.is_set() or (waiter := threading.current_thread()) is self.thread:
+        """Wait for the task to end, which it also does when a rank fails."""
+        waiter = threading.current_thread()
+        if self.done.is_set() or waiter is self.thread:
             return
         if not (self.thread.is_alive() or self.done.is_set()):
             raise RuntimeError(forks.LEFT_BEHIND)
         self.waiters.add(waiter)
         try:
-            with self._spans.span("idle", "reading ahead"):
+            with self._comm.recorder.span("idle", "reading ahead"):
                 self.done.wait()
         finally:
             self.waiters.discard(waiter)
 
     def take(self) -> _Result:
-        """Wait, and give its result or raise its error. Once only."""
+        """Wait for the task, and return its result or raise its error. Call this only once."""
         self.wait()
         if self._errors:
             raise self._errors.pop()
-        return self._outcome.pop()
+        return self._results.pop()
 
-    def run(self, comm: Communicator) -> None:
+    def run(self) -> None:
         try:
-            self._outcome.append(self._work())
+            self._results.append(self._work())
         except BaseException as error:
             self._errors.append(error)
-            # Calls raise a ValueError on all ranks. After any other, the rest may wait in vain.
-            if self.together and not (isinstance(error, ValueError) or comm.failure()):
-                comm.fail(error)
+            # Calls raise a ValueError on all ranks. After any other error, the rest wait in vain.
+            all_ranks_know = isinstance(error, ValueError) or self._comm.failure()
+            if self._is_collective and not all_ranks_know:
+                self._comm.fail(error)
         del self._work
 
 
 class PrefetchQueue:
-    """A team's errands, which one thread runs in the order in which they were started.
+    """A process group's prefetch tasks, which one thread runs in the order they were started.
 
-    All ranks start an errand that makes collective calls at the same point of their program. Any
-    other thread lets it finish before making a call of its own, so all see one order of calls.
+    All ranks start a task that makes collective calls at the same point of their program. Any other
+    thread lets it finish before making a call of its own, so all ranks see one order of calls.
     """
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._begin()
-        forks.in_child(self, PrefetchQueue._begin)
+        self._reset()
+        forks.in_child(self, PrefetchQueue._reset)
 
-    def _begin(self) -> None:
+    def _reset(self) -> None:
         self._changed = threading.Condition()
         self._queue: deque[PrefetchTask[Any]] = deque()
         self._thread: threading.Thread | None = None
         self._last: PrefetchTask[Any] | None = None
-        self._last_together: PrefetchTask[Any] | None = None
+        self._last_collective: PrefetchTask[Any] | None = None
 
     def start(self, work: Callable[[], _Result], *, together: bool) -> PrefetchTask[_Result]:
-        """Unless ``together``, the work must need no other rank."""
+        """Queue a task. It may make collective calls only if all ranks start it ``together``."""
         with self._changed:
             if not self._thread:
-                thread = threading.Thread(target=self._run, name="spanmem-errands", daemon=True)
-                thread.start()
-                self._thread = thread
-            errand = self._last = PrefetchTask(work, together, self._thread, self._comm.recorder)
-            self._comm.deadlock_detector.prefetch_tasks.add(errand)
+                self._thread = start_thread("prefetch", self._run)
+            task = PrefetchTask(self._comm, work, self._thread, is_collective=together)
+            self._last = task
+            self._comm.deadlock_detector.prefetch_tasks.add(task)
             if together:
-                self._last_together = errand
+                self._last_collective = task
             else:
-                _solitary.add(errand)
-            self._queue.append(errand)
+                _unfinished_local_tasks.add(task)
+            self._queue.append(task)
             self._changed.notify()
-        return errand
+        return task
 
     def wait_for_collective_tasks(self) -> None:
-        """Before a collective call takes its number, or any lock that an errand may need."""
-        if errand := self._last_together:
-            errand.wait()
+        """Wait for the tasks that make collective calls.
+
+        Do this before a collective call takes its key, or any lock that such a task may need.
+        """
+        if task := self._last_collective:
+            task.wait()
 
     def wait(self) -> None:
-        """For all that have been started."""
-        if errand := self._last:
-            errand.wait()
+        """Wait for all the tasks that have been started."""
+        if task := self._last:
+            task.wait()
 
     def _run(self) -> None:
-        while errand := self._next():
-            errand.run(self._comm)
-            with self._changed:  # so that a result which nobody takes is freed
-                self._last = None if self._last is errand else self._last
-                self._last_together = None if self._last_together is errand else self._last_together
-                self._comm.deadlock_detector.prefetch_tasks.discard(errand)
-                _solitary.discard(errand)
-            errand.done.set()
-            del errand
+        while task := self._next_task():
+            task.run()
+            self._forget(task)
+            task.done.set()
+            del task
 
-    def _next(self) -> PrefetchTask[Any] | None:
+    def _next_task(self) -> PrefetchTask[Any] | None:
+        """Return the next task, or None to end the thread once it has been idle for a while."""
         with self._changed:
             if self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
                 return self._queue.popleft()
             self._thread = None
             return None
 
+    def _forget(self, task: PrefetchTask[Any]) -> None:
+        """Drop our references to a finished task, so that a result which nobody takes is freed."""
+        with self._changed:
+            if self._last is task:
+                self._last = None
+            if self._last_collective is task:
+                self._last_collective = None
+            self._comm.deadlock_detector.prefetch_tasks.discard(task)
+            _unfinished_local_tasks.discard(task)
+
 
 @atexit.register
-def _finish() -> None:
-    """Nothing closes the default context, and torch aborts if the exit stops a thread within it."""
-    for errand in list(_solitary):
-        errand.wait()
+def _wait_for_local_tasks() -> None:
+    """Let tasks end before the interpreter does, since torch aborts if a thread stops within it.
+
+    Closing a context waits for its tasks, but nothing closes the default context.
+    """
+    for task in list(_unfinished_local_tasks):
+        task.wait()
 
 
-os.register_at_fork(after_in_child=_solitary.clear)
+os.register_at_fork(after_in_child=_unfinished_local_tasks.clear)

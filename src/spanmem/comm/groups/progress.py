@@ -1,27 +1,82 @@
-"""Runs calls that take several steps: on the caller's thread, or in the background."""
+"""Drives calls that wait for other ranks: on the caller's thread, or in the background.
+
+Such a call is written once, as a generator that yields each `Wait`. That serves both the blocking
+form of a collective and its ``_async`` form.
+"""
 
 import asyncio
 import contextlib
-import sys
-import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Generic, NoReturn, TypeVar
 
 from spanmem.comm.control import communicator
 from spanmem.comm.control.communicator import Communicator
-from spanmem.comm.control.deadlock import Wait
+from spanmem.comm.control.wait import Wait
 from spanmem.comm.control.watchdog import CallSite, WatchedWait
 from spanmem.device import forks
 from spanmem.memory.reservation import refuse_pickling
 from spanmem.runtime.runtime import Runtime
+from spanmem.threads import start_thread
 
 _Result = TypeVar("_Result")
 
 CallSteps = Generator[Wait, None, _Result]
 """A call, which yields what it must wait for. It tells the others of itself before the first."""
+
+
+class _BackgroundCall(Generic[_Result]):
+    """The state of a call that the progress thread drives."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        steps: CallSteps[_Result],
+        on_callers_streams: Callable[[], AbstractContextManager[object]],
+        *,
+        is_optional: bool,
+    ) -> None:
+        self.future = Future[_Result]()
+        self.future.set_running_or_notify_cancel()
+        self.wait = Wait(lambda: True)
+        """What the call is waiting for now."""
+        self.is_optional = is_optional
+        self.is_dropped = False
+        """Whether the job has ended, so that the call should no longer wait for others' code."""
+        self.watch: WatchedWait | None = None
+        """The watchdog's state, while a coroutine awaits the call."""
+        self._comm = comm
+        self._steps = steps
+        self._on_callers_streams = on_callers_streams
+
+    def advance(self, error: BaseException | None) -> None:
+        """Run the call up to its next wait or its end, with ``error`` raised in it if given."""
+        try:
+            with self._on_callers_streams():
+                self.wait = self._steps.throw(error) if error else next(self._steps)
+        except StopIteration as end:
+            self.future.set_result(end.value)
+        except BaseException as failure:
+            self.future.set_exception(failure)
+
+    def join(self) -> None:
+        """Block until the call has ended, in a wait that the deadlock detector can look into."""
+
+        def done() -> bool:
+            return self.future.done()
+
+        def absent() -> Collection[int]:
+            return () if done() else self.wait.absent()
+
+        with contextlib.suppress(Exception):  # the call meets the same failure
+            self._comm.wait(replace(self.wait, done=done, absent=absent))
+        self.future.exception()
+
+    def stop_watching(self, awaited: object) -> None:
+        self.watch = None
 
 
 class Pending(Generic[_Result]):
@@ -31,160 +86,143 @@ class Pending(Generic[_Result]):
     done, do not write to the arrays that it was given.
     """
 
-    def __init__(self, _comm: Communicator, _steps: CallSteps[_Result], _optional: bool) -> None:
-        self._comm, self._steps, self._optional = _comm, _steps, _optional
-        self._future = Future[_Result]()
-        self._future.set_running_or_notify_cancel()
-        self._wait = Wait(lambda: True)
-        self._dropped = False
-        self._watch: WatchedWait | None = None
-        self._resume: Callable[[], contextlib.AbstractContextManager[object]]
+    def __init__(self, _call: _BackgroundCall[_Result]) -> None:
+        self._call = _call
 
     def done(self) -> bool:
-        """Whether the call has ended, with a result or an error. It never waits."""
-        return self._future.done()
+        """Return whether the call has ended, with a result or an error. This never waits."""
+        return self._call.future.done()
 
     def result(self) -> _Result:
-        """Wait for the call to end, and give its result or raise its error."""
-        self._join()
-        return self._future.result()
+        """Wait for the call to end, and return its result or raise its error."""
+        self._call.join()
+        return self._call.future.result()
 
     def __await__(self) -> Generator[Any, None, _Result]:
-        future = asyncio.wrap_future(self._future)
+        future = asyncio.wrap_future(self._call.future)
         if not self.done():
-            # The progress thread checks it. A timer here would hide a network's deadlocks.
-            self._watch = WatchedWait(CallSite.of(sys._getframe(1)), time.monotonic())
-            future.add_done_callback(self._unwatch)
+            # The progress thread checks this. A timer here would hide an actor network's deadlocks.
+            self._call.watch = WatchedWait(CallSite.of_this_thread(skip=1), time.monotonic())
+            future.add_done_callback(self._call.stop_watching)
         return future.__await__()
 
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
 
-    def _unwatch(self, _: object) -> None:
-        self._watch = None
-
-    def _join(self) -> None:
-        def absent() -> Any:
-            return () if self.done() else self._wait.absent()
-
-        with contextlib.suppress(Exception):  # the call meets the same failure
-            self._comm.wait(replace(self._wait, done=self.done, absent=absent))
-        self._future.exception()
-
-    def _advance(self, error: BaseException | None = None) -> None:
-        try:
-            with self._resume():
-                self._wait = self._steps.throw(error) if error else next(self._steps)
-        except StopIteration as end:
-            self._future.set_result(end.value)
-        except BaseException as failure:
-            self._future.set_exception(failure)
-
 
 class ProgressEngine:
-    """One thread takes the next step of whichever call can go on, while there are any."""
+    """Runs a rank's calls. While any is in the background, one thread advances whichever can."""
 
     def __init__(self, comm: Communicator, runtime: Runtime) -> None:
-        self._comm, self._runtime = comm, runtime
-        self._pending: dict[Pending[Any], None] = {}
-        self._running = False
-        forks.in_child(self, ProgressEngine._disown)
+        self._comm = comm
+        self._runtime = runtime
+        self._calls: dict[_BackgroundCall[Any], None] = {}  # a set, oldest first
+        self._has_thread = False
+        forks.in_child(self, ProgressEngine._reset_after_fork)
 
     def run(self, steps: CallSteps[_Result]) -> _Result:
+        """Run a call to its end on this thread."""
         with self._runtime.recorder.span("collective"):
-            return self._drive(steps)
-
-    def _drive(self, steps: CallSteps[_Result]) -> _Result:
-        self._runtime.activate()
-        try:
-            wait = next(steps)
-            while True:
-                try:
-                    self._comm.wait(wait)
-                except BaseException as error:
-                    wait = steps.throw(error)
-                else:
-                    wait = next(steps)
-        except StopIteration as end:
-            result: _Result = end.value
-            return result
+            self._runtime.activate()
+            try:
+                wait = next(steps)
+                while True:
+                    try:
+                        self._comm.wait(wait)
+                    except BaseException as error:
+                        wait = steps.throw(error)
+                    else:
+                        wait = next(steps)
+            except StopIteration as end:
+                result: _Result = end.value
+                return result
 
     def start(self, steps: CallSteps[_Result], *, optional: bool = False) -> Pending[_Result]:
-        """The first step is taken, and raises, here. No rank depends on an ``optional`` call."""
+        """Run a call up to its first wait, which may raise, and leave the rest to the background.
+
+        No other rank depends on an ``optional`` call, so it is dropped when the job ends.
+        """
         self._runtime.activate()
-        pending = Pending(self._comm, steps, optional)
         gpu = self._runtime.gpu
-        pending._resume = gpu.callers_streams() if gpu else contextlib.nullcontext
+        on_callers_streams = gpu.callers_streams() if gpu else contextlib.nullcontext
+        call = _BackgroundCall(self._comm, steps, on_callers_streams, is_optional=optional)
         try:
-            pending._wait = next(steps)
+            call.wait = next(steps)
         except StopIteration as end:
-            pending._future.set_result(end.value)
-            return pending
+            call.future.set_result(end.value)
+            return Pending(call)
         with self._comm.changed:
-            self._pending[pending] = None
+            self._calls[call] = None
             self._comm.changed.notify_all()
-            if not self._running:
-                threading.Thread(target=self._run, name="spanmem-progress", daemon=True).start()
-                self._running = True
-        return pending
+            if not self._has_thread:
+                start_thread("progress", self._run_in_background)
+                self._has_thread = True
+        return Pending(call)
 
     def drain(self) -> None:
         """Let the calls in flight end, since other ranks may need their later steps."""
-        for errand in list(self._comm.deadlock_detector.prefetch_tasks):
-            errand.wait()
+        for task in list(self._comm.deadlock_detector.prefetch_tasks):
+            task.wait()
         with self._comm.changed:
-            left = list(self._pending)
-        for pending in left:
-            if not pending._optional:
-                pending._join()
+            calls = list(self._calls)
+        for call in calls:
+            if not call.is_optional:
+                call.join()
         with self._comm.changed:
-            for pending in left:
-                pending._dropped = True
+            for call in calls:
+                call.is_dropped = True
             self._comm.changed.notify_all()
-        for pending in left:
-            pending._future.exception()
+        for call in calls:
+            call.future.exception()
 
-    def _disown(self) -> None:
-        for pending in self._pending:
-            pending._future = Future()  # the old one's lock may have been held
-            pending._future.set_exception(RuntimeError(forks.LEFT_BEHIND))
-        self._pending, self._running = {}, False
+    def _reset_after_fork(self) -> None:
+        for call in self._calls:
+            call.future = Future()  # the old one's lock may have been held
+            call.future.set_exception(RuntimeError(forks.LEFT_BEHIND))
+        self._calls = {}
+        self._has_thread = False
 
-    def _run(self) -> None:
+    # The rest runs on the progress thread.
+
+    def _run_in_background(self) -> None:
         self._runtime.activate()
-        while self._take_steps():
+        while self._advance_ready_calls():
             pass
 
-    def _take_steps(self) -> bool:
+    def _advance_ready_calls(self) -> bool:
+        """Wait until some calls can go on, and advance them. Return False if none is left."""
         with self._comm.changed:
-            while not (able := self._able()):
-                if not self._pending:
-                    self._running = False
+            ready = self._ready_calls()
+            while not ready:
+                if not self._calls:
+                    self._has_thread = False
                     return False
                 self._check_awaited_calls()
                 self._comm.changed.wait(communicator.CHECK_SECONDS)
-        for pending, error in able:
-            pending._advance(error)
+                ready = self._ready_calls()
+        for call, error in ready:
+            call.advance(error)
         with self._comm.changed:
-            for pending, _ in able:
-                if pending.done():
-                    del self._pending[pending]
+            for call, _ in ready:
+                if call.future.done():
+                    del self._calls[call]
             self._comm.changed.notify_all()
         return True
 
-    def _check_awaited_calls(self) -> None:
-        for pending in self._pending:
-            if watch := pending._watch:
-                self._comm.watchdog.check(watch, pending._wait)
-
-    def _able(self) -> list[tuple[Pending[Any], BaseException | None]]:
-        able: list[tuple[Pending[Any], BaseException | None]] = []
-        for pending in self._pending:
+    def _ready_calls(self) -> list[tuple[_BackgroundCall[Any], BaseException | None]]:
+        """Return the calls whose waits have ended, each with the error that ended it, if any."""
+        ready: list[tuple[_BackgroundCall[Any], BaseException | None]] = []
+        for call in self._calls:
             try:
-                if self._comm.is_over(pending._wait, optional=pending._optional):
-                    able.append((pending, None))
-                elif pending._dropped and pending._wait.absent():
+                if self._comm.is_over(call.wait, optional=call.is_optional):
+                    ready.append((call, None))
+                elif call.is_dropped and call.wait.absent():
                     raise ValueError("the job ended while this call was still waiting")
             except BaseException as error:
-                able.append((pending, error))
-        return able
+                ready.append((call, error))
+        return ready
+
+    def _check_awaited_calls(self) -> None:
+        for call in self._calls:
+            if watch := call.watch:
+                self._comm.watchdog.check(watch, call.wait)

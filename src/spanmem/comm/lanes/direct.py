@@ -1,4 +1,4 @@
-"""The lane on which the kernel copies between the host memory of two ranks on one host."""
+"""The lane on which Linux copies between the host memory of two ranks, by ``process_vm_readv``."""
 
 import os
 import secrets
@@ -14,15 +14,16 @@ from spanmem.device.cpu_pool import CpuPool
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Tier
 
-_LEAST_BYTES_A_CORE = 16 << 20
+_MIN_BYTES_PER_CORE = 16 << 20
 _token = np.frombuffer(secrets.token_bytes(16), np.uint8)
 
 
 @dataclass(frozen=True)
 class ReadAccessProbe:
-    """Some bytes of a process's. Another that finds them there may read it, and has the right pid.
+    """Some random bytes in one process, by which another learns whether it may read that one.
 
-    Many systems forbid that between processes that are not parent and child.
+    Many systems forbid that between processes that are not parent and child. Finding the bytes
+    also shows that the pid means the same process to both.
     """
 
     pid: int
@@ -31,37 +32,46 @@ class ReadAccessProbe:
 
     @classmethod
     def of_this_process(cls) -> "ReadAccessProbe":
-        return cls(os.getpid(), _token.ctypes.data, _token.tobytes())
+        return cls(pid=os.getpid(), address=_token.ctypes.data, content=_token.tobytes())
 
     def is_readable(self) -> bool:
         found = np.zeros(len(self.content), np.uint8)
-        whole = libc.read_process(self.pid, self.address, found.ctypes.data, len(found))
-        return whole and found.tobytes() == self.content
+        was_read = libc.read_process(self.pid, self.address, found.ctypes.data, len(found))
+        return was_read and found.tobytes() == self.content
 
 
 class DirectLane(PullLane):
-    """``readers`` can read this process, and it can read those in ``pids``."""
+    """The receiver reads the sender's host memory, on several cores if there is much of it.
 
-    name, tier = "direct", Tier.HOST
+    ``readers`` are the ranks that can read this process, and ``pids`` has those that it can read.
+    """
+
+    name = "direct"
+    tier = Tier.HOST
 
     def __init__(self, readers: Collection[int], pids: Mapping[int, int], cores: CpuPool) -> None:
         super().__init__(readers)
-        self._pids, self._cores = pids, cores
+        self._pids = pids
+        self._cores = cores
 
     def locate(self, block: Block) -> int:
         return block.address
 
-    def pull(self, peer: int, location: int, target: Block) -> bool:
-        nbytes, whole = target.nbytes, []
-        step = max(-(-nbytes // self._cores.count), _LEAST_BYTES_A_CORE)
+    def copy_from_peer(self, peer: int, location: int, target: Block) -> bool:
+        nbytes = target.nbytes
+        part_bytes = max(-(-nbytes // self._cores.count), _MIN_BYTES_PER_CORE)
+        successes = []
 
-        def read(at: int) -> None:
-            span = location + at, target.address + at, min(step, nbytes - at)
-            whole.append(libc.read_process(self._pids[peer], *span))
+        def read_part(offset: int) -> None:
+            length = min(part_bytes, nbytes - offset)
+            pid = self._pids[peer]
+            successes.append(
+                libc.read_process(pid, location + offset, target.address + offset, length)
+            )
 
-        parts = [partial(read, at) for at in range(0, nbytes, step)]
-        self._cores.run(parts, nbytes if len(parts) > 1 else 0)
-        return all(whole)
+        tasks = [partial(read_part, offset) for offset in range(0, nbytes, part_bytes)]
+        self._cores.run(tasks, nbytes if len(tasks) > 1 else 0)
+        return all(successes)
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing, since this lane holds no resources."""

@@ -1,132 +1,134 @@
 """NCCL's sends and receives, on a communicator that never blocks and so can always be aborted.
 
-CuPy's binding has only the kind that blocks, which a dead peer would hang while it connects.
+This uses nccl4py's low-level bindings, which take raw addresses. Its ``nccl.core`` takes only
+arrays, and imports torch to recognise them. The bindings may change between minor versions, so the
+extras pin one, and ``tests/comm/test_nccl_library.py`` checks the calls that are made here.
+CuPy's binding has only communicators that block, which a dead peer would hang while they connect.
 """
 
-import ctypes
+import contextlib
 import functools
 import os
 import socket
-from collections.abc import Callable, Iterable
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-_IN_PROGRESS = 7
-_BYTE = 1
-_UNSET = -(1 << 31)
 _OLDEST_VERSION = 21800
 
 
 class NcclError(RuntimeError):
-    pass
-
-
-class _Id(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_ubyte * 128),)
-
-
-class _Config(ctypes.Structure):
-    """``ncclConfig_t`` as of 2.18. Later versions fill in their own additions."""
-
-    _fields_ = (
-        ("size", c_size_t),
-        ("magic", c_uint),
-        ("version", c_uint),
-        ("blocking", c_int),
-        ("cgaClusterSize", c_int),
-        ("minCTAs", c_int),
-        ("maxCTAs", c_int),
-        ("netName", c_char_p),
-        ("splitShare", c_int),
-    )
+    """A call to NCCL failed, at once or in the background."""
 
 
 class NcclOperation(NamedTuple):
-    sending: bool
+    """A send or a receive of device memory."""
+
+    is_send: bool
     address: int
     nbytes: int
     peer: int
+    """The other end's rank in the NCCL communicator."""
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    """The copy that torch or CuPy has loaded, else the wheel's, else the system's."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
+def _bindings() -> Any:
+    """Import nccl4py, which takes the libnccl that is loaded, else a wheel's or the system's."""
+    from nccl.bindings import nccl
 
-    library = ctypes.CDLL(load_nvidia_dynamic_lib("nccl").abs_path or "libnccl.so.2")
-    library.ncclGetErrorString.restype = library.ncclGetLastError.restype = c_char_p
-    library.ncclCommInitRankConfig.argtypes = c_void_p, c_int, _Id, c_int, c_void_p
-    for function in (library.ncclSend, library.ncclRecv):
-        function.argtypes = c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p
-    return library
+    return nccl
 
 
 def version() -> int | None:
-    """Such as 22809. None unless one that will do is installed."""
-    found = c_int()
+    """Return NCCL's version, such as 22809, or None unless one that will do is installed."""
     try:
-        _library().ncclGetVersion(byref(found))
-    except (ImportError, OSError, RuntimeError, AttributeError):
+        found: int = _bindings().get_version()
+    except (ImportError, OSError, RuntimeError):
         return None
-    return found.value if found.value >= _OLDEST_VERSION else None
+    return found if found >= _OLDEST_VERSION else None
 
 
 def host_name() -> str:
-    """With the boot's id, what NCCL tells hosts by. It takes one rank a card on each."""
+    """Return the name by which, with the boot's id, NCCL tells hosts apart.
+
+    On each host, NCCL takes only one rank for each GPU.
+    """
     return os.environ.get("NCCL_HOSTID") or socket.gethostname()
 
 
 def new_id() -> bytes:
-    found = _Id()
-    _check(_library().ncclGetUniqueId(byref(found)))
-    return bytes(found)
-
-
-def _check(status: int) -> None:
-    if status not in (0, _IN_PROGRESS):
-        library = _library()
-        words = library.ncclGetErrorString(status), library.ncclGetLastError(None)
-        raise NcclError(": ".join(part.decode(errors="replace") for part in words if part))
+    """Return the id of a new communicator, which all of its ranks pass to `join`."""
+    with _with_details():
+        return bytes(_bindings().get_unique_id())
 
 
 class NcclCommunicator:
-    """Use it from one thread. Calls poll, and call ``rest`` in between, which may raise."""
+    """A non-blocking NCCL communicator, to be used from one thread.
+
+    Calls that must wait poll NCCL, and call ``pause`` between polls, which may raise to give up.
+    """
 
     def __init__(self) -> None:
-        self._handle = c_void_p()
+        self._handle: Any = None
 
-    def join(self, id: bytes, rank: int, size: int, rest: Callable[[], None]) -> None:
-        config = _Config(
-            ctypes.sizeof(_Config), 0xCAFEBEEF, _OLDEST_VERSION, 0, *[_UNSET] * 3, None, _UNSET
-        )
-        start = _library().ncclCommInitRankConfig
-        _check(start(byref(self._handle), size, _Id.from_buffer_copy(id), rank, byref(config)))
+    def join(self, unique_id: bytes, rank: int, size: int, pause: Callable[[], None]) -> None:
+        """Connect to the other ranks, which all call this."""
+        nccl = _bindings()
+        config = nccl.Config()
+        config.blocking = 0
+        with _with_details():
+            self._handle = nccl.comm_init_rank_config(size, bytearray(unique_id), rank, config.ptr)
         while self.is_busy():
-            rest()
+            pause()
 
-    def queue(self, moves: Iterable[NcclOperation], stream: int, rest: Callable[[], None]) -> None:
-        """Put moves on a stream as one group, which their peers must match."""
-        library = _library()
-        _check(library.ncclGroupStart())
-        try:
-            for move in moves:
-                function = library.ncclSend if move.sending else library.ncclRecv
-                _check(function(move.address, move.nbytes, _BYTE, move.peer, self._handle, stream))
-        finally:
-            status = library.ncclGroupEnd()
-        _check(status)
+    def queue(
+        self, operations: Iterable[NcclOperation], stream: int, pause: Callable[[], None]
+    ) -> None:
+        """Put operations on a stream as one group, which their peers must match."""
+        nccl = _bindings()
+        uint8 = nccl.DataType.Uint8
+        with _with_details():
+            nccl.group_start()
+            try:
+                for each in operations:
+                    start = nccl.send if each.is_send else nccl.recv
+                    start(each.address, each.nbytes, uint8, each.peer, self._handle, stream)
+            finally:
+                nccl.group_end()
         while self.is_busy():
-            rest()
+            pause()
 
     def is_busy(self) -> bool:
-        """Whether the last call has yet to queue its work. Raises what has gone wrong since."""
-        status = c_int()
-        _check(_library().ncclCommGetAsyncError(self._handle, byref(status)))
-        _check(status.value)
-        return status.value == _IN_PROGRESS
+        """Return whether the last call has yet to queue its work, or raise what has gone wrong."""
+        nccl = _bindings()
+        try:
+            status = nccl.comm_get_async_error(self._handle)
+        except nccl.NCCLError as error:
+            raise _detailed_error(error.status) from None
+        if status == nccl.Result.InProgress:
+            return True
+        if status != nccl.Result.Success:
+            raise _detailed_error(status)
+        return False
 
     def abort(self) -> None:
-        """Stop its kernels and free it, whatever the other ranks do."""
+        """Stop the communicator's kernels and free it, whatever the other ranks do."""
         if self._handle:
-            _library().ncclCommAbort(self._handle)
-            self._handle = c_void_p()
+            nccl = _bindings()
+            with contextlib.suppress(nccl.NCCLError):
+                nccl.comm_abort(self._handle)
+            self._handle = None
+
+
+@contextlib.contextmanager
+def _with_details() -> Iterator[None]:
+    try:
+        yield
+    except _bindings().NCCLError as error:
+        raise _detailed_error(error.status) from None
+
+
+def _detailed_error(status: int) -> NcclError:
+    """Return an error with NCCL's last warning, since a status alone says little."""
+    nccl = _bindings()
+    parts = nccl.get_error_string(status), nccl.get_last_error(nccl.Comm())
+    return NcclError(": ".join(part for part in parts if part))

@@ -4,8 +4,13 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spanmem.comm.lanes.protocol import RECEIVERS, SENDERS, PinnedSource, TransferChannel, cell_size
-from spanmem.comm.transports.protocol import Transport
+from spanmem.comm.lanes.protocol import (
+    MAX_RECEIVES,
+    MAX_SENDS,
+    PinnedSource,
+    staging_buffer_bytes,
+)
+from spanmem.comm.transports.protocol import TransferChannel, Transport
 from spanmem.device import arrays
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Tier
@@ -13,100 +18,118 @@ from spanmem.memory.pools.disk import Extent
 from spanmem.memory.pools.slab_pool import SlabPool
 from spanmem.runtime.runtime import Runtime
 
-_CELLS = SENDERS + RECEIVERS
+_STAGING_BUFFERS = MAX_SENDS + MAX_RECEIVES
 
 
-def cell_bytes_for(runtime: Runtime) -> int:
-    return cell_size(runtime.memory.pools[Tier.HOST].budget, _CELLS)
+def max_staging_bytes(runtime: Runtime) -> int:
+    """Return the largest staging buffer that this rank's host budget allows a `NetworkLane`."""
+    return staging_buffer_bytes(runtime.memory.pools[Tier.HOST].budget, _STAGING_BUFFERS)
 
 
 class NetworkLane:
-    """Host memory is sent and filled where it lies. The device and the disk are reached through a
-    cell for each transfer, which counts against the host budget. ``cell_bytes`` is alike on all
-    ranks.
+    """Sends a buffer over the transport, in pieces.
+
+    Host memory is sent and filled where it lies. The device and the disk are reached through a
+    staging buffer for each transfer, which counts against the host budget. ``staging_bytes`` must
+    be the same on all ranks.
     """
 
-    def __init__(self, runtime: Runtime, transport: Transport, cell_bytes: int) -> None:
+    def __init__(self, runtime: Runtime, transport: Transport, staging_bytes: int) -> None:
         self.name = transport.name
-        self._runtime, self._transport = runtime, transport
-        self._cell_bytes = min(cell_bytes, transport.most_piece_bytes)
-        self._idle = deque(
-            runtime.memory.allocate(Tier.HOST, self._cell_bytes) for _ in range(_CELLS)
+        self._runtime = runtime
+        self._transport = transport
+        self._staging_bytes = min(staging_bytes, transport.max_piece_bytes)
+        self._free_staging = deque(
+            runtime.memory.allocate(Tier.HOST, self._staging_bytes) for _ in range(_STAGING_BUFFERS)
         )
 
     def reaches(self, peer: int) -> bool:
         return True
 
-    def carries(self, source: PinnedSource, goal: Tier | None) -> bool:
+    def carries(self, source: PinnedSource, target_tier: Tier | None) -> bool:
         return True
 
-    def send(self, talk: TransferChannel, source: PinnedSource, goal: Tier | None) -> bool:
-        direct = source.tier is goal is Tier.HOST
-        step = self._transport.most_piece_bytes if direct else self._cell_bytes
-        talk.say(step)
+    def send(
+        self, channel: TransferChannel, source: PinnedSource, target_tier: Tier | None
+    ) -> bool:
+        is_host_to_host = source.tier is target_tier is Tier.HOST
+        piece_bytes = self._transport.max_piece_bytes if is_host_to_host else self._staging_bytes
+        channel.send(piece_bytes)
         if isinstance(source.copy, Block) and source.copy.ready:
             source.copy.ready.synchronize()
-        with self._cell() as cell:
-            self._transport.write(talk, self._outgoing(source, step, cell))
+        with self._staging_buffer() as staging:
+            self._transport.write(channel, self._pieces_to_send(source, piece_bytes, staging))
         return True
 
-    def receive(self, talk: TransferChannel, target: Block | Extent, goal: Tier | None) -> bool:
-        step = talk.hear()
-        with self._cell() as cell:
-            self._transport.read(talk, self._incoming(target, goal, step, cell))
+    def receive(
+        self, channel: TransferChannel, target: Block | Extent, target_tier: Tier | None
+    ) -> bool:
+        piece_bytes = channel.receive()
+        with self._staging_buffer() as staging:
+            pieces = self._pieces_to_fill(target, target_tier, piece_bytes, staging)
+            self._transport.read(channel, pieces)
         return True
 
     def close(self) -> None:
-        self._idle.clear()
+        self._free_staging.clear()
 
     @contextmanager
-    def _cell(self) -> Iterator[Block]:
-        cell = self._idle.pop()
+    def _staging_buffer(self) -> Iterator[Block]:
+        staging = self._free_staging.pop()
         try:
-            yield cell
+            yield staging
         finally:
-            self._idle.append(cell)
+            self._free_staging.append(staging)
 
-    def _outgoing(self, source: PinnedSource, step: int, cell: Block) -> Iterator[memoryview]:
-        copy = source.copy
-        for offset in range(0, copy.nbytes, step):
-            length = min(step, copy.nbytes - offset)
-            if isinstance(copy, Extent):
-                copy.read(offset, _view(cell, 0, length))
-            elif source.tier is Tier.DEVICE:
-                self._cross_bus(cell, copy.address + offset, length, upwards=False)
-            else:
-                yield _view(copy, offset, length)
-                continue
-            yield _view(cell, 0, length)
-
-    def _incoming(
-        self, target: Block | Extent, goal: Tier | None, step: int, cell: Block
+    def _pieces_to_send(
+        self, source: PinnedSource, piece_bytes: int, staging: Block
     ) -> Iterator[memoryview]:
-        """Each piece is put in its place when the next is asked for."""
-        if (gpu := self._runtime.gpu) and goal is Tier.DEVICE:
+        data = source.copy
+        for offset in range(0, data.nbytes, piece_bytes):
+            length = min(piece_bytes, data.nbytes - offset)
+            if isinstance(data, Extent):
+                data.read(offset, _view(staging, 0, length))
+                yield _view(staging, 0, length)
+            elif source.tier is Tier.DEVICE:
+                self._copy_over_bus(staging, data.address + offset, length, to_device=False)
+                yield _view(staging, 0, length)
+            else:
+                yield _view(data, offset, length)
+
+    def _pieces_to_fill(
+        self, target: Block | Extent, target_tier: Tier | None, piece_bytes: int, staging: Block
+    ) -> Iterator[memoryview]:
+        """Yield memory for each piece. A staged one goes to the target when the next is wanted."""
+        gpu = self._runtime.gpu
+        if gpu and target_tier is Tier.DEVICE:  # the target's last user may still be at work
             gpu.h2d_stream.wait_event(gpu.record(gpu.default_stream))
-        for offset in range(0, target.nbytes, step):
-            length = min(step, target.nbytes - offset)
+        for offset in range(0, target.nbytes, piece_bytes):
+            length = min(piece_bytes, target.nbytes - offset)
             if isinstance(target, Extent):
-                yield _view(cell, 0, length)
-                target.append(_view(cell, 0, length))
-            elif goal is Tier.DEVICE:
-                yield _view(cell, 0, length)
-                self._cross_bus(cell, target.address + offset, length, upwards=True)
+                yield _view(staging, 0, length)
+                target.append(_view(staging, 0, length))
+            elif target_tier is Tier.DEVICE:
+                yield _view(staging, 0, length)
+                self._copy_over_bus(staging, target.address + offset, length, to_device=True)
             else:
                 yield _view(target, offset, length)
 
-    def _cross_bus(self, cell: Block, address: int, nbytes: int, *, upwards: bool) -> None:
-        gpu, host = self._runtime.gpu, self._runtime.memory.pools[Tier.HOST]
-        assert gpu is not None and isinstance(host, SlabPool)
-        stream = gpu.h2d_stream if upwards else gpu.d2h_stream
-        target, source = (address, cell.address) if upwards else (cell.address, address)
-        for offset, length in host.spans(cell.address, nbytes):
+    def _copy_over_bus(
+        self, staging: Block, device_address: int, nbytes: int, *, to_device: bool
+    ) -> None:
+        """Copy between a staging buffer and device memory, and wait for the copy."""
+        gpu = self._runtime.gpu
+        host_pool = self._runtime.memory.pools[Tier.HOST]
+        assert gpu is not None and isinstance(host_pool, SlabPool)
+        if to_device:
+            stream, source, target = gpu.h2d_stream, staging.address, device_address
+        else:
+            stream, source, target = gpu.d2h_stream, device_address, staging.address
+        for offset, length in host_pool.spans(staging.address, nbytes):
             gpu.copy(target + offset, source + offset, length, stream)
         gpu.record(stream).synchronize()
 
 
 def _view(block: Block, offset: int, nbytes: int) -> memoryview:
-    """It keeps the block alive, for a transport that cannot take back what it has begun."""
+    """Return a view that keeps its block alive, since MPI cannot take back what it has begun."""
     return memoryview(arrays.view(block.address + offset, nbytes, block))

@@ -1,17 +1,21 @@
-"""What the lanes share on which the receiver copies straight from the sender's memory."""
+"""The base of the lanes on which the receiver copies straight from the sender's memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
-from spanmem.comm.lanes.protocol import PinnedSource, TransferChannel, ended_by, finished_block
+from spanmem.comm.lanes.protocol import PinnedSource, filled_block
+from spanmem.comm.transports.protocol import TransferChannel, aborted_by
 from spanmem.memory.block import Block
 from spanmem.memory.buffer import Tier
 from spanmem.memory.pools.disk import Extent
 
 
 class PullLane(ABC):
-    """A `Lane` within one ``tier``. Where a pull proves impossible, the rest go another way."""
+    """A `Lane` within one ``tier``: the sender says where a block lies, and the receiver copies it.
+
+    Once a pull proves impossible, the lane no longer reaches that peer.
+    """
 
     name: str
     tier: Tier
@@ -21,31 +25,39 @@ class PullLane(ABC):
 
     @abstractmethod
     def locate(self, block: Block) -> Any:
-        """Where the receiver finds a block."""
+        """Return a block's location, in a form that the receiver's `copy_from_peer` takes."""
 
     @abstractmethod
-    def pull(self, peer: int, location: Any, target: Block) -> bool:
-        """Returns once the target is whole, or False if this lane cannot fill it."""
+    def copy_from_peer(self, peer: int, location: Any, target: Block) -> bool:
+        """Return once the target is filled, or return False if this lane cannot fill it."""
 
     def reaches(self, peer: int) -> bool:
         return peer in self._peers
 
-    def carries(self, source: PinnedSource, goal: Tier | None) -> bool:
-        return source.tier is goal is self.tier
+    def carries(self, source: PinnedSource, target_tier: Tier | None) -> bool:
+        return source.tier is target_tier is self.tier
 
-    def send(self, talk: TransferChannel, source: PinnedSource, goal: Tier | None) -> bool:
-        talk.say(self.locate(finished_block(source)))
-        if not (pulled := talk.hear()):
-            self._peers.discard(talk.peer)
-        return bool(pulled)
+    def send(
+        self, channel: TransferChannel, source: PinnedSource, target_tier: Tier | None
+    ) -> bool:
+        channel.send(self.locate(filled_block(source)))
+        was_pulled = bool(channel.receive())
+        if not was_pulled:
+            self._peers.discard(channel.peer)
+        return was_pulled
 
-    def receive(self, talk: TransferChannel, target: Block | Extent, goal: Tier | None) -> bool:
+    def receive(
+        self, channel: TransferChannel, target: Block | Extent, target_tier: Tier | None
+    ) -> bool:
         assert isinstance(target, Block)
-        talk.say(pulled := self.take(talk, talk.hear(), target))
-        return pulled
+        location = channel.receive()
+        was_pulled = self.pull(channel, location, target)
+        channel.send(was_pulled)
+        return was_pulled
 
-    def take(self, talk: TransferChannel, location: Any, target: Block) -> bool:
-        pulled = self.pull(talk.peer, location, target)
-        if talk.over:  # so the sender may have reused its memory meanwhile
-            raise ended_by(talk.peer)
-        return pulled
+    def pull(self, channel: TransferChannel, location: Any, target: Block) -> bool:
+        """Call `copy_from_peer`, and raise if the sender may have reused its memory meanwhile."""
+        was_pulled = self.copy_from_peer(channel.peer, location, target)
+        if channel.aborted:
+            raise aborted_by(channel.peer)
+        return was_pulled

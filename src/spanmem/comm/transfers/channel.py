@@ -1,36 +1,43 @@
-"""The notes of one transfer, as control messages."""
+"""The `TransferChannel` that sends a transfer's notes as control messages."""
 
 import queue
 from typing import Any
 
 from spanmem.comm.control.communicator import Communicator
-from spanmem.comm.lanes.protocol import ended_by
+from spanmem.comm.transports.protocol import aborted_by
 
-_OVER = object()
+_ABORTED = object()
 
 
 class ControlTransferChannel:
-    """A `Conversation`. The sender's number for the transfer names it at both ends."""
+    """One end of a transfer. The `TransferManager` passes it the other end's messages."""
 
-    def __init__(self, comm: Communicator, peer: int, number: int, sending: bool) -> None:
-        self.peer, self.number, self.sending = peer, number, sending
-        self.key, self.over = (peer, number, sending), False
-        self.notes: queue.SimpleQueue[object] = queue.SimpleQueue()
+    def __init__(self, comm: Communicator, peer: int, number: int, *, is_sender: bool) -> None:
+        self.peer = peer
+        self.number = number
+        self.is_sender = is_sender
+        self.aborted = False
         self._comm = comm
+        self._notes: queue.SimpleQueue[object] = queue.SimpleQueue()
 
-    def say(self, note: object) -> None:
-        self._comm.post(self.peer, "note", self.number, not self.sending, note)
+    def send(self, note: object) -> None:
+        self._comm.post(self.peer, "note", self.number, not self.is_sender, note)
 
-    def end(self) -> None:
-        self._comm.post(self.peer, "over", self.number, not self.sending)
-
-    def hear(self) -> Any:
-        if (note := self.notes.get()) is _OVER:
-            raise ended_by(self.peer)
+    def receive(self) -> Any:
+        note = self._notes.get()
+        if note is _ABORTED:
+            raise aborted_by(self.peer)
         return note
 
-    def break_off(self) -> None:
-        """For when the other end has given up or gone."""
-        self.over = True
-        self.notes.put(_OVER)
+    def abort(self) -> None:
+        """Tell the other end that this one has given up."""
+        self._comm.post(self.peer, "abort", self.number, not self.is_sender)
+
+    def on_note(self, note: object) -> None:
+        self._notes.put(note)
+
+    def on_abort(self) -> None:
+        """Wake whatever waits on this end, since the other has given up or gone."""
+        self.aborted = True
+        self._notes.put(_ABORTED)
         self._comm.notify()

@@ -1,4 +1,4 @@
-"""Small values that wait at a rank until its code asks for them."""
+"""Keeps the small values that have reached a rank as control messages, until its code asks."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
@@ -6,39 +6,54 @@ from typing import Any
 
 from spanmem.comm.control.communicator import Communicator
 
-Slot = list[Any]
-"""Empty until its letter has come."""
+MessageSlot = list[Any]
+"""Stands for one message of a stream. It is empty until the message has come, and then holds it."""
 
-_MOST_LETTER_BYTES = 4 << 10
-_LEAST_LETTER_BYTES = 256  # less than it takes to keep track of a buffer
-_UNREAD_BYTES = 4 << 20
+_EpochKey = tuple[int, Hashable]
+
+_MAX_MESSAGE_BYTES = 4 << 10
+_THROTTLED_MESSAGE_BYTES = 256  # less than it takes to keep track of a buffer
+_MAX_UNREAD_BYTES = 4 << 20  # from all ranks together
 
 
 class EagerQueue:
-    """A *box* takes one value from each rank. A *queue* takes one rank's letters in order.
+    """Matches values that were sent without asking to the calls that want them.
 
-    Both are found by a key, within an epoch. Reading them needs the communicator's lock.
+    - A *box* takes one value from each rank, for a round of a collective call.
+    - A *stream* takes one rank's messages in order, for `send` and `AllGather`.
+
+    Both are found by a key, within an epoch. Read a box or a slot under `Communicator.changed`.
+    Ranks are those of the job.
     """
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._boxes: dict[tuple[int, Hashable], dict[int, Any]] = {}
-        self._unclaimed: dict[tuple[int, Hashable], deque[Slot]] = {}
-        self._unfilled: dict[tuple[int, Hashable], deque[Slot]] = {}
-        self._sinks: dict[tuple[int, Hashable], Callable[[Any], bool]] = {}
-        self._unwanted: dict[tuple[int, Hashable], int] = {}
-        self._allowance = max(_UNREAD_BYTES // comm.size, 2 * _MOST_LETTER_BYTES)
-        self._unread, self._unconfirmed = Counter[int](), Counter[int]()
-        comm.handle("read", self._on_read)
-        comm.handle("box", self._on_box)
-        comm.handle("letter", self._on_letter)
+        self._boxes: dict[_EpochKey, dict[int, Any]] = {}
+        self._discard_at_count: dict[_EpochKey, int] = {}
+
+        # A stream has either messages that await a claim, or claims that await a message.
+        self._unclaimed: dict[_EpochKey, deque[MessageSlot]] = {}
+        self._unfilled: dict[_EpochKey, deque[MessageSlot]] = {}
+        self._sinks: dict[_EpochKey, Callable[[Any], bool]] = {}
+
+        # Messages lie outside the memory budget, so only so many bytes of them may be unread.
+        self._max_unread_per_rank = max(_MAX_UNREAD_BYTES // comm.size, 2 * _MAX_MESSAGE_BYTES)
+        self._unread_by_receiver = Counter[int]()
+        self._unacknowledged_by_sender = Counter[int]()
+
+        comm.handle("box", self._on_box_value)
+        comm.handle("message", self._on_message)
+        comm.handle("read", self._on_acknowledgement)
         comm.on_epoch.append(self._on_epoch)
 
+    # Boxes
+
     def put(self, rank: int, key: Hashable, value: object) -> None:
+        """Put this rank's value into a box of ``rank``'s."""
         self._comm.post(rank, "box", self._comm.epoch, key, value)
 
     def box(self, key: Hashable) -> dict[int, Any]:
-        """It fills as values come, by their senders' ranks, until `discard`."""
+        """Return a box, which fills with values by their senders' ranks until `discard`."""
         with self._comm.changed:
             return self._boxes.setdefault((self._comm.epoch, key), {})
 
@@ -47,98 +62,114 @@ class EagerQueue:
             self._boxes.pop((self._comm.epoch, key), None)
 
     def discard_when_full(self, key: Hashable, count: int) -> None:
+        """Discard a box that nobody will read, once ``count`` values have come."""
         with self._comm.changed:
-            self._unwanted[place := (self._comm.epoch, key)] = count
-            self._sweep(place)
+            box_key = self._comm.epoch, key
+            self._discard_at_count[box_key] = count
+            self._discard_if_full(box_key)
 
     def is_ahead(self, rank: int) -> bool:
-        """Whether a rank has put a value in a box that this one has not."""
+        """Return whether a rank has put a value into a box that this one has yet to put into."""
         return any(rank in box and self._comm.rank not in box for box in self._boxes.values())
 
-    def room_at(self, rank: int) -> int:
-        """For the next letter. Letters lie outside the budget, so only so many may be unread."""
-        crowded = self._unread[rank] >= self._allowance
-        return _LEAST_LETTER_BYTES if crowded else _MOST_LETTER_BYTES
+    def _discard_if_full(self, box_key: _EpochKey) -> None:
+        if self._discard_at_count.get(box_key) == len(self._boxes.get(box_key, ())):
+            del self._discard_at_count[box_key], self._boxes[box_key]
 
-    def write(self, rank: int, key: Hashable, letter: object, nbytes: int = 0) -> None:
-        with self._comm.changed:
-            self._unread[rank] += nbytes
-        self._comm.post(rank, "letter", self._comm.epoch, key, letter)
-
-    def confirm(self, source: int, nbytes: int) -> None:
-        """A letter has been read or thrown away."""
-        with self._comm.changed:
-            self._unconfirmed[source] += nbytes
-            if self._unconfirmed[source] >= self._allowance // 2:
-                self._comm.post(source, "read", self._comm.epoch, self._unconfirmed.pop(source))
-
-    def divert(self, source: int, key: Hashable, sink: Callable[[Any], bool]) -> None:
-        """Give a queue's unclaimed letters to ``sink``, now and later, until it says True."""
-        place = self._comm.epoch, (source, key)
-        with self._comm.changed:
-            if not any(sink(slot[0]) for slot in self._unclaimed.pop(place, ())):
-                self._sinks[place] = sink
-
-    def claim(self, source: int, key: Hashable) -> Slot:
-        """The slot of the first letter in a queue that nobody has claimed."""
-        return self._meet((self._comm.epoch, (source, key)), self._unclaimed, self._unfilled)
-
-    def withdraw(self, source: int, key: Hashable, slot: Slot) -> None:
-        """Undo a claim, and leave its letter for the next."""
-        place = self._comm.epoch, (source, key)
-        with self._comm.changed:
-            later = [other for other in self._unfilled.pop(place, ()) if other is not slot]
-            if slot and later:
-                later.pop(0).append(slot.pop())
-                self._comm.changed.notify_all()
-            elif slot:
-                self._unclaimed.setdefault(place, deque()).appendleft([slot.pop()])
-            if later:
-                self._unfilled[place] = deque(later)
-
-    def _meet(
-        self,
-        place: tuple[int, Hashable],
-        theirs: dict[tuple[int, Hashable], deque[Slot]],
-        ours: dict[tuple[int, Hashable], deque[Slot]],
-    ) -> Slot:
-        with self._comm.changed:
-            if place not in theirs:
-                ours.setdefault(place, deque()).append([])
-                return ours[place][-1]
-            slot = theirs[place].popleft()
-            if not theirs[place]:
-                del theirs[place]
-            return slot
-
-    def _sweep(self, place: tuple[int, Hashable]) -> None:
-        if self._unwanted.get(place) == len(self._boxes.get(place, ())):
-            del self._unwanted[place], self._boxes[place]
-
-    def _on_box(self, peer: int, epoch: int, key: Hashable, value: object) -> None:
+    def _on_box_value(self, peer: int, epoch: int, key: Hashable, value: object) -> None:
         with self._comm.changed:
             if epoch >= self._comm.epoch:
                 self._boxes.setdefault((epoch, key), {})[peer] = value
-                self._sweep((epoch, key))
+                self._discard_if_full((epoch, key))
                 self._comm.changed.notify_all()
 
-    def _on_letter(self, peer: int, epoch: int, key: Hashable, letter: object) -> None:
+    # Streams
+
+    def max_message_bytes(self, rank: int) -> int:
+        """Return how large the next message to a rank may be, which is less if many are unread."""
+        is_throttled = self._unread_by_receiver[rank] >= self._max_unread_per_rank
+        return _THROTTLED_MESSAGE_BYTES if is_throttled else _MAX_MESSAGE_BYTES
+
+    def send(self, rank: int, key: Hashable, message: object, nbytes: int = 0) -> None:
+        """Append to a stream of ``rank``'s, whose reader must `acknowledge` the ``nbytes``."""
         with self._comm.changed:
-            if sink := self._sinks.get((epoch, (peer, key))):
-                if sink(letter):
-                    del self._sinks[epoch, (peer, key)]
+            self._unread_by_receiver[rank] += nbytes
+        self._comm.post(rank, "message", self._comm.epoch, key, message)
+
+    def acknowledge(self, source: int, nbytes: int) -> None:
+        """Note that a message has been read or thrown away. Its sender is told now and then."""
+        with self._comm.changed:
+            self._unacknowledged_by_sender[source] += nbytes
+            if self._unacknowledged_by_sender[source] >= self._max_unread_per_rank // 2:
+                total = self._unacknowledged_by_sender.pop(source)
+                self._comm.post(source, "read", self._comm.epoch, total)
+
+    def claim(self, source: int, key: Hashable) -> MessageSlot:
+        """Return the slot of the first message in a stream that nobody has claimed."""
+        stream = self._comm.epoch, (source, key)
+        with self._comm.changed:
+            return _match_or_enqueue(stream, self._unclaimed, self._unfilled)
+
+    def unclaim(self, source: int, key: Hashable, slot: MessageSlot) -> None:
+        """Undo a claim, and leave its message for the next."""
+        stream = self._comm.epoch, (source, key)
+        with self._comm.changed:
+            other_claims = [other for other in self._unfilled.pop(stream, ()) if other is not slot]
+            if slot and other_claims:
+                next_claim = other_claims.pop(0)
+                next_claim.append(slot.pop())
+                self._comm.changed.notify_all()
+            elif slot:
+                self._unclaimed.setdefault(stream, deque()).appendleft([slot.pop()])
+            if other_claims:
+                self._unfilled[stream] = deque(other_claims)
+
+    def divert(self, source: int, key: Hashable, sink: Callable[[Any], bool]) -> None:
+        """Give a stream's unclaimed messages to ``sink``, now and later, until it returns True."""
+        stream = self._comm.epoch, (source, key)
+        with self._comm.changed:
+            for slot in self._unclaimed.pop(stream, ()):
+                if sink(slot[0]):
+                    return
+            self._sinks[stream] = sink
+
+    def _on_message(self, peer: int, epoch: int, key: Hashable, message: object) -> None:
+        stream = epoch, (peer, key)
+        with self._comm.changed:
+            if sink := self._sinks.get(stream):
+                if sink(message):
+                    del self._sinks[stream]
             elif epoch >= self._comm.epoch:
-                self._meet((epoch, (peer, key)), self._unfilled, self._unclaimed).append(letter)
+                slot = _match_or_enqueue(stream, self._unfilled, self._unclaimed)
+                slot.append(message)
                 self._comm.changed.notify_all()
 
-    def _on_read(self, peer: int, epoch: int, nbytes: int) -> None:
+    def _on_acknowledgement(self, peer: int, epoch: int, nbytes: int) -> None:
         with self._comm.changed:
             if epoch == self._comm.epoch:
-                self._unread[peer] -= nbytes
+                self._unread_by_receiver[peer] -= nbytes
 
     def _on_epoch(self, epoch: int) -> None:
-        self._unread.clear()
-        self._unconfirmed.clear()
-        for store in (self._boxes, self._unclaimed, self._unfilled, self._sinks, self._unwanted):
-            for place in [place for place in store if place[0] < epoch]:
-                del store[place]
+        self._unread_by_receiver.clear()
+        self._unacknowledged_by_sender.clear()
+        tables = self._boxes, self._discard_at_count, self._unclaimed, self._unfilled, self._sinks
+        for table in tables:
+            for its_epoch, key in list(table):
+                if its_epoch < epoch:
+                    del table[its_epoch, key]
+
+
+def _match_or_enqueue(
+    stream: _EpochKey,
+    waiting: dict[_EpochKey, deque[MessageSlot]],
+    own_side: dict[_EpochKey, deque[MessageSlot]],
+) -> MessageSlot:
+    """Take the first slot that the other side left ``waiting``, or else leave a new one for it."""
+    if stream not in waiting:
+        slot: MessageSlot = []
+        own_side.setdefault(stream, deque()).append(slot)
+        return slot
+    slot = waiting[stream].popleft()
+    if not waiting[stream]:
+        del waiting[stream]
+    return slot

@@ -1,4 +1,4 @@
-"""Messages over connected stream sockets, with heartbeats, all read by one thread."""
+"""Sends messages and heartbeats over connected stream sockets, which one thread reads."""
 
 import contextlib
 import math
@@ -13,14 +13,15 @@ from collections import deque
 from spanmem.comm.transports.heartbeat import HeartbeatMonitor
 from spanmem.comm.transports.protocol import DIED, LINGER_SECONDS, OVERSIZED, OnLoss, OnMessage
 from spanmem.device import forks
+from spanmem.threads import start_thread
 
-_LENGTH = struct.Struct("<Q")  # before each message; alone, and 0, it is a heartbeat
+_LENGTH = struct.Struct("<Q")  # comes before each message; an empty message is a heartbeat
 _READ_BYTES = 256 << 10  # more than a TLS record, so nothing waits unseen in TLS's own buffer
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class _PeerSocket:
-    """The lock covers reading too, since TLS cannot do both at once."""
+    """The non-blocking socket to one peer, with its buffers."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -28,58 +29,66 @@ class _PeerSocket:
         forks.in_child(connection, lambda copy: copy.close())
         self.socket = connection
         self.lock = threading.Lock()
+        """Covers reading as well as writing, since TLS cannot do both at once."""
         self.outgoing: deque[memoryview] = deque()
         self.incoming = bytearray()
-        self.hung_up = False
-        self._flags = 0 if isinstance(connection, ssl.SSLSocket) else socket.MSG_NOSIGNAL
+        self._hung_up = False
+        self._send_flags = 0 if isinstance(connection, ssl.SSLSocket) else socket.MSG_NOSIGNAL
 
     def flush(self) -> bool:
-        """Send what the socket will take. True if nothing is left."""
+        """Send what the socket will take, and return whether nothing is left."""
         with self.lock:
             try:
-                while self.outgoing and not self.hung_up:
-                    sent = self.socket.send(self.outgoing[0], self._flags)
+                while self.outgoing and not self._hung_up:
+                    sent = self.socket.send(self.outgoing[0], self._send_flags)
                     self.outgoing[0] = self.outgoing[0][sent:]
                     if not self.outgoing[0]:
                         self.outgoing.popleft()
-            except _NOT_NOW:
+            except _WOULD_BLOCK:
                 return False
             except OSError:
-                self.hung_up = True  # reading will find the loss
-            if self.hung_up:
+                self._hung_up = True  # reading will find the loss
+            if self._hung_up:
                 self.outgoing.clear()
         return True
 
     def hang_up(self) -> None:
+        """Stop sending, but go on receiving."""
         with self.lock, contextlib.suppress(OSError):
-            self.hung_up = True
+            self._hung_up = True
             socket.socket.shutdown(self.socket, socket.SHUT_WR)  # TLS's own would end reading too
+
+    def close(self) -> None:
+        with self.lock:
+            self.socket.close()
 
 
 class SocketMultiplexer:
-    """The control half of a `Transport`. A peer that sends more than ``most_bytes`` is lost.
+    """The control half of a `Transport`, on sockets that are connected already.
 
-    A sender writes from its own thread where the socket has room, which saves a thread switch.
+    A sender writes from its own thread where the socket has room, which saves a thread switch. A
+    peer that sends a message longer than ``max_message_bytes`` is counted as lost.
     """
 
     def __init__(
-        self, sockets: dict[int, socket.socket], timeout: float, most_bytes: float = math.inf
+        self, sockets: dict[int, socket.socket], timeout: float, max_message_bytes: float = math.inf
     ) -> None:
         self.heartbeats = HeartbeatMonitor(sockets, timeout)
-        self._most_bytes = most_bytes
+        self._max_message_bytes = max_message_bytes
         self._links = {peer: _PeerSocket(connection) for peer, connection in sockets.items()}
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
         self._selector = selectors.DefaultSelector()
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name="spanmem-control", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def start(self, on_message: OnMessage, on_loss: OnLoss) -> None:
-        self._on_message, self._on_loss = on_message, on_loss
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._on_message = on_message
+        self._on_loss = on_loss
+        self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
         for peer, link in self._links.items():
             self._selector.register(link.socket, selectors.EVENT_READ, peer)
-        self._thread.start()
+        self._thread = start_thread("control", self._run)
 
     def send(self, peer: int, message: bytes) -> None:
         if link := self._links.get(peer):
@@ -88,37 +97,40 @@ class SocketMultiplexer:
                 self._wake()
 
     def close(self) -> None:
-        self._closing = self.heartbeats.watching = True
+        """Deliver what is queued to the peers that are still alive, and stop."""
+        self._closing = True
+        self.heartbeats.watching = True  # so that a frozen peer cannot hold this up for ever
         self._wake()
-        if self._thread.is_alive():
+        if self._thread and self._thread.is_alive():
             self._thread.join()
         for link in self._links.values():
-            with link.lock:
-                link.socket.close()
+            link.close()
         self._links.clear()
         self._selector.close()
-        self._bell.close()
-        self._ringer.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._ringer.send(b"!")
+            self._wakeup_writer.send(b"!")
+
+    # The rest runs on the multiplexer's thread.
 
     def _run(self) -> None:
         while not self._closing or any(link.outgoing for link in self._links.values()):
-            self._serve(self.heartbeats.seconds_to_next)
+            self._poll(self.heartbeats.seconds_to_next)
             self.heartbeats.beat(lambda peer: self.send(peer, b""), self._lose)
         # Closing a TCP socket with unread bytes would throw away those that are not yet sent.
         for link in self._links.values():
             link.hang_up()
         deadline = time.monotonic() + LINGER_SECONDS
-        while self._links and (left := deadline - time.monotonic()) > 0:
-            self._serve(left)
+        while self._links and time.monotonic() < deadline:
+            self._poll(deadline - time.monotonic())
 
-    def _serve(self, seconds: float) -> None:
-        for key, events in self._selector.select(seconds):
-            if key.data is None:
-                self._bell.recv(4096)
+    def _poll(self, timeout: float) -> None:
+        for key, events in self._selector.select(timeout):
+            if key.data is None:  # a sender has left bytes that its socket would not take
+                self._wakeup_reader.recv(4096)
                 for peer in self._links:
                     self._flush(peer)
                 continue
@@ -129,7 +141,9 @@ class SocketMultiplexer:
 
     def _flush(self, peer: int) -> None:
         link = self._links[peer]
-        events = selectors.EVENT_READ | (0 if link.flush() else selectors.EVENT_WRITE)
+        events = selectors.EVENT_READ
+        if not link.flush():
+            events |= selectors.EVENT_WRITE
         self._selector.modify(link.socket, events, peer)
 
     def _read(self, peer: int) -> None:
@@ -137,7 +151,7 @@ class SocketMultiplexer:
         try:
             with link.lock:
                 data = link.socket.recv(_READ_BYTES)
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             return
         except OSError:
             data = b""
@@ -146,15 +160,19 @@ class SocketMultiplexer:
             return
         self.heartbeats.heard_from(peer)
         link.incoming += data
-        while len(link.incoming) >= _LENGTH.size:
-            (length,) = _LENGTH.unpack_from(link.incoming)
-            if length > self._most_bytes:
+        self._deliver_whole_messages(peer, link.incoming)
+
+    def _deliver_whole_messages(self, peer: int, incoming: bytearray) -> None:
+        while len(incoming) >= _LENGTH.size:
+            (length,) = _LENGTH.unpack_from(incoming)
+            if length > self._max_message_bytes:
                 self._lose(peer, OVERSIZED)
                 return
-            if len(link.incoming) < (end := _LENGTH.size + length):
-                break
-            message = bytes(memoryview(link.incoming)[_LENGTH.size : end])
-            del link.incoming[:end]
+            end = _LENGTH.size + length
+            if len(incoming) < end:
+                return
+            message = bytes(memoryview(incoming)[_LENGTH.size : end])
+            del incoming[:end]
             if message:
                 self._on_message(peer, message)
 
@@ -162,6 +180,5 @@ class SocketMultiplexer:
         link = self._links.pop(peer)
         self.heartbeats.forget(peer)
         self._selector.unregister(link.socket)
-        with link.lock:
-            link.socket.close()
+        link.close()
         self._on_loss(peer, reason)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from spanmem.comm.lanes.protocol import TransferChannel
 from spanmem.comm.transports import tcp, unix
 from spanmem.comm.transports.endpoint import (
     Endpoint,
@@ -21,16 +20,22 @@ from spanmem.comm.transports.endpoint import (
     open_connection,
 )
 from spanmem.comm.transports.multiplexer import SocketMultiplexer
-from spanmem.comm.transports.protocol import DIED, MAX_MESSAGE_BYTES, OnLoss, OnMessage
+from spanmem.comm.transports.protocol import (
+    DIED,
+    MAX_MESSAGE_BYTES,
+    OnLoss,
+    OnMessage,
+    TransferChannel,
+)
 from spanmem.config import Settings
 from spanmem.errors import RankFailed
 
-_CONTROL = 0  # the number of a pair's first line
+_CONTROL = 0  # the number of a pair's connection for control messages
 
 
 @dataclass(frozen=True, slots=True)
 class _ConnectionKey:
-    """Names a payload's line. The end that writes to it has chosen the number."""
+    """Names a connection for payloads. The end that writes to it has chosen the number."""
 
     peer: int
     number: int
@@ -38,23 +43,22 @@ class _ConnectionKey:
 
 
 def raise_descriptor_limit(count: int) -> None:
-    """The usual limit of 1,024 descriptors is less than a large job needs."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Make room for ``count`` more descriptors, since a large job needs over the usual 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # a negative one is unlimited
     if 0 <= soft < 2 * count:
-        wanted = soft + count
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
-        )
+        wanted = soft + count if hard < 0 else min(soft + count, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class SocketTransport:
-    """Listens at ``address``, or with None on a Unix socket.
+    """A `Transport` that listens at the IP ``address``, or with None on a Unix socket.
 
-    A pair has one line for control messages. A payload has a line to itself, which is kept for the
-    next, so that it goes straight from and to its memory in one call that holds no GIL.
+    A pair of ranks has one connection for control messages. A payload has a connection to itself,
+    so that it goes straight from and to its memory in one call that holds no GIL. That connection
+    is kept for the next payload.
     """
 
-    most_piece_bytes = 1 << 30
+    max_piece_bytes = 1 << 30
 
     def __init__(
         self,
@@ -66,15 +70,24 @@ class SocketTransport:
         tls: tcp.Tls | None = None,
     ) -> None:
         raise_descriptor_limit(10 * size)
-        self._rank, self._secret, self._settings = rank, secret, settings
+        self._rank = rank
+        self._secret = secret
+        self._settings = settings
         self._tls = tls if address else None
-        self.name = "tls" if self._tls else "tcp" if address else "unix"
-        name = unix.socket_name(secret, "control", rank)
-        listener = tcp.listen(address) if address else unix.listen(name)
-        self.contact = listener.getsockname()[:2] if address else name
+
+        self.contact: SocketAddress
+        if address:
+            self.name = "tls" if tls else "tcp"
+            listener = tcp.listen(address)
+            self.contact = listener.getsockname()[:2]
+        else:
+            self.name = "unix"
+            self.contact = unix.socket_name(secret, "control", rank)
+            listener = unix.listen(self.contact)
         self._endpoint = Endpoint(listener, size, secret, settings.heartbeat_timeout, self._tls)
-        self._places: list[SocketAddress] = []
-        self._board: SocketMultiplexer | None = None
+        self._addresses: list[SocketAddress] = []
+        self._multiplexer: SocketMultiplexer | None = None
+
         self._lock = threading.Lock()
         self._numbers = itertools.count(_CONTROL + 1)
         self._idle: dict[_ConnectionKey, socket.socket] = {}
@@ -82,135 +95,156 @@ class SocketTransport:
         self._lost: set[int] = set()
 
     def connect(self, contacts: Sequence[Any]) -> None:
-        self._places = [c if isinstance(c, str) else (c[0], c[1]) for c in contacts]
-        patience = self._settings.startup_timeout
-        deadline, lines = time.monotonic() + patience, {}
-        with contextlib.ExitStack() as stack:
+        """Open a control connection to each lower rank, and accept one from each higher rank."""
+        self._addresses = [each if isinstance(each, str) else tuple(each) for each in contacts]
+        timeout = self._settings.startup_timeout
+        deadline = time.monotonic() + timeout
+        connections = {}
+        with contextlib.ExitStack() as undo:
             for peer in reversed(range(self._rank)):
-                try:
-                    line = open_connection(
-                        self._places[peer], self._secret, self._tls, patience, self._rank
-                    )
-                    lines[peer] = stack.enter_context(line)
-                except OSError as error:
-                    raise RankFailed(peer, self._unreachable(peer, error)) from None
+                connections[peer] = undo.enter_context(self._open_control_connection(peer))
             for peer in range(self._rank + 1, len(contacts)):
                 try:
-                    line = self._endpoint.accept(peer, _CONTROL, deadline - time.monotonic())
+                    accepted = self._endpoint.accept(peer, _CONTROL, deadline - time.monotonic())
                 except OSError:
-                    raise RankFailed(peer, f"did not connect within {patience:g} s") from None
-                lines[peer] = stack.enter_context(line)
-            stack.pop_all()
-        self._board = SocketMultiplexer(lines, self._settings.heartbeat_timeout, MAX_MESSAGE_BYTES)
+                    raise RankFailed(peer, f"did not connect within {timeout:g} s") from None
+                connections[peer] = undo.enter_context(accepted)
+            undo.pop_all()
+        self._multiplexer = SocketMultiplexer(
+            connections, self._settings.heartbeat_timeout, MAX_MESSAGE_BYTES
+        )
 
     def start(self, on_message: OnMessage, on_loss: OnLoss) -> None:
         def lose(peer: int, reason: str) -> None:
             on_loss(peer, reason)  # first, so that broken transfers are put down to it
-            self._drop({peer})
+            self._disconnect({peer})
 
-        assert self._board is not None
-        self._board.start(on_message, lose)
+        assert self._multiplexer is not None
+        self._multiplexer.start(on_message, lose)
 
     def send(self, peer: int, message: bytes) -> None:
-        assert self._board is not None
-        self._board.send(peer, message)
+        assert self._multiplexer is not None
+        self._multiplexer.send(peer, message)
 
-    def write(self, talk: TransferChannel, pieces: Iterable[memoryview]) -> None:
-        with self._lock:
-            key = next((key for key in self._idle if key.peer == talk.peer and key.writing), None)
-            line = key and self._idle.pop(key)
-        key = key or _ConnectionKey(talk.peer, next(self._numbers), writing=True)
+    def write(self, channel: TransferChannel, pieces: Iterable[memoryview]) -> None:
+        key, idle = self._reserve_for_writing(channel.peer)
         with self._using(key):
-            line = self._watch(key, line) if line else self._call(key)
-            talk.say(key.number)
+            connection = self._mark_busy(key, idle) if idle else self._open_payload_connection(key)
+            channel.send(key.number)
             for piece in pieces:
-                with _as_broken():
-                    line.sendall(piece, _flag(line, socket.MSG_NOSIGNAL))
-            talk.hear()
+                with _as_connection_error():
+                    connection.sendall(piece, _unless_tls(connection, socket.MSG_NOSIGNAL))
+            channel.receive()
 
-    def read(self, talk: TransferChannel, pieces: Iterable[memoryview]) -> None:
-        key = _ConnectionKey(talk.peer, talk.hear(), writing=False)
+    def read(self, channel: TransferChannel, pieces: Iterable[memoryview]) -> None:
+        key = _ConnectionKey(channel.peer, number=channel.receive(), writing=False)
         with self._lock:
-            line = self._idle.pop(key, None)
-        line = line or self._endpoint.accept(key.peer, key.number, self._settings.heartbeat_timeout)
+            connection = self._idle.pop(key, None)
+        if connection is None:
+            timeout = self._settings.heartbeat_timeout
+            connection = self._endpoint.accept(key.peer, key.number, timeout)
         with self._using(key):
-            self._watch(key, line)
+            self._mark_busy(key, connection)
             for piece in pieces:
-                with _as_broken():
-                    _fill(line, piece)
-        talk.say(None)
+                with _as_connection_error():
+                    _receive_into(connection, piece)
+        channel.send(None)
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        if self._multiplexer:
+            self._multiplexer.close()
         self._endpoint.close()
-        self._drop(set(range(len(self._places))))
+        self._disconnect(set(range(len(self._addresses))))
 
-    def _call(self, key: _ConnectionKey) -> socket.socket:
-        """Waits longer than heartbeats do, because they can tell who is at fault."""
-        timeout, watch = 2 * self._settings.heartbeat_timeout, partial(self._watch, key)
-        place = self._places[key.peer]
-        with _as_broken():
+    def _open_control_connection(self, peer: int) -> socket.socket:
+        address = self._addresses[peer]
+        timeout = self._settings.startup_timeout
+        try:
+            return open_connection(address, self._secret, self._tls, timeout, self._rank, _CONTROL)
+        except OSError as error:
+            if isinstance(address, str):
+                raise RankFailed(peer, DIED) from None
+            host, port = address
+            raise RankFailed(
+                peer,
+                f"cannot be reached from rank {self._rank} at {host}, port {port} ({error}); "
+                "check the firewall, the setting interface, and any TLS files",
+            ) from None
+
+    def _open_payload_connection(self, key: _ConnectionKey) -> socket.socket:
+        # This waits longer than heartbeats do, because they can tell who is at fault.
+        timeout = 2 * self._settings.heartbeat_timeout
+        with _as_connection_error():
             return open_connection(
-                place, self._secret, self._tls, timeout, self._rank, key.number, watch
+                self._addresses[key.peer],
+                self._secret,
+                self._tls,
+                timeout,
+                self._rank,
+                key.number,
+                on_socket=partial(self._mark_busy, key),
             )
 
-    def _watch(self, key: _ConnectionKey, line: socket.socket) -> socket.socket:
+    def _reserve_for_writing(self, peer: int) -> tuple[_ConnectionKey, socket.socket | None]:
+        """Take an idle connection to a peer, or else return the key for a new one, and None."""
         with self._lock:
-            self._busy[key] = line
+            for key in self._idle:
+                if key.peer == peer and key.writing:
+                    return key, self._idle.pop(key)
+        return _ConnectionKey(peer, next(self._numbers), writing=True), None
+
+    def _mark_busy(self, key: _ConnectionKey, connection: socket.socket) -> socket.socket:
+        """Record a connection as in use, so that the loss of its peer interrupts it."""
+        with self._lock:
+            self._busy[key] = connection
             if key.peer in self._lost:
                 raise ConnectionError(f"rank {key.peer} is lost")
-        return line
-
-    def _unreachable(self, peer: int, error: OSError) -> str:
-        if isinstance(place := self._places[peer], str):
-            return DIED
-        return (
-            f"cannot be reached from rank {self._rank} at {place[0]}, port {place[1]} ({error}); "
-            "check the firewall, the setting interface, and any TLS files"
-        )
+        return connection
 
     @contextlib.contextmanager
     def _using(self, key: _ConnectionKey) -> Iterator[None]:
-        """After an error the line is closed, which the other end notices."""
-        whole = False
+        """Keep a connection for reuse afterwards, or on an error close it, which the peer sees."""
+        succeeded = False
         try:
             yield
-            whole = True
+            succeeded = True
         finally:
             with self._lock:
-                line = self._busy.pop(key, None)
-                if line and whole and key.peer not in self._lost:
-                    self._idle[key] = line
-                elif line:
-                    interrupt_socket(line)
-                    line.close()
+                connection = self._busy.pop(key, None)
+                if connection and succeeded and key.peer not in self._lost:
+                    self._idle[key] = connection
+                elif connection:
+                    interrupt_socket(connection)
+                    connection.close()
 
-    def _drop(self, peers: set[int]) -> None:
+    def _disconnect(self, peers: set[int]) -> None:
         with self._lock:
             self._lost |= peers
-            for key in [key for key in self._idle if key.peer in peers]:
-                self._idle.pop(key).close()
-            for key, line in self._busy.items():
+            for key in list(self._idle):
                 if key.peer in peers:
-                    interrupt_socket(line)
+                    self._idle.pop(key).close()
+            for key, connection in self._busy.items():
+                if key.peer in peers:
+                    interrupt_socket(connection)
 
 
-def _flag(line: socket.socket, flag: int) -> int:
-    return 0 if isinstance(line, ssl.SSLSocket) else flag
+def _unless_tls(connection: socket.socket, flag: int) -> int:
+    """Return a flag for ``send`` or ``recv``, or 0 on a TLS socket, which takes none."""
+    return 0 if isinstance(connection, ssl.SSLSocket) else flag
 
 
-def _fill(line: socket.socket, piece: memoryview) -> None:
-    flag = _flag(line, socket.MSG_WAITALL)
+def _receive_into(connection: socket.socket, piece: memoryview) -> None:
+    flag = _unless_tls(connection, socket.MSG_WAITALL)
     while piece:
-        if not (count := line.recv_into(piece, len(piece), flag)):
-            raise ConnectionError("the line was closed")
+        count = connection.recv_into(piece, len(piece), flag)
+        if not count:
+            raise ConnectionError("the connection was closed")
         piece = piece[count:]
 
 
 @contextlib.contextmanager
-def _as_broken() -> Iterator[None]:
-    """Tells a socket's errors from a disk's."""
+def _as_connection_error() -> Iterator[None]:
+    """Turn a socket's errors into `ConnectionError`, so that they can be told from a disk's."""
     try:
         yield
     except OSError as error:
