@@ -1,4 +1,7 @@
-"""What makes a plan run: counting, collecting, keeping and iterating."""
+"""The actions, which run a plan to count, collect, persist or iterate over its rows.
+
+All ranks call each of them together.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,35 +27,39 @@ from spanmem.query.physical.task_context import BatchStream, PartitionBatch, Tas
 from spanmem.table import types
 from spanmem.table.ops.category_order import NoCommonOrder, with_one_dictionary
 from spanmem.table.ops.concat import BatchCoalescer, concatenate_for_storage
+from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch, max_batch_bytes
 from spanmem.table.table import Table
 
 
 def count(ctx: Context, plan: PlanNode) -> int:
+    """Count the rows of all ranks. A plain scan whose footers state them reads no row."""
     check_same_plan(ctx, plan, "count()")
     source = plan.inputs[0] if isinstance(plan, Projection) else plan
     if isinstance(source, FileScan) and source.source.rows is not None:
         return source.source.rows
 
-    async def tally(ctx: Context, run: TaskContext, inlet: BatchStream) -> int:
-        return sum([frame.rows async for _, frame in inlet.receiver])
+    async def tally(ctx: Context, task: TaskContext, stream: BatchStream) -> int:
+        return sum([batch.rows async for _, batch in stream.receiver])
 
-    rows = execute(ctx, plan.push_down_projection([]), tally)
+    rows = execute(ctx, plan.push_down_projection([]), count_rows)
     return rows if ctx.size == 1 else sum(all_gather(rows, ctx))
 
 
 def collect(ctx: Context, plan: PlanNode, root: int | None) -> pa.Table | None:
-    schema, runtime = check_same_plan(ctx, plan, f"collect(root={root})"), ctx.runtime
+    """Gather all rows outside the budget, on ``root`` or with None on every rank."""
+    schema = check_same_plan(ctx, plan, f"collect(root={root})")
+    runtime = ctx.runtime
 
     async def keep(
-        ctx: Context, run: TaskContext, inlet: BatchStream
+        ctx: Context, task: TaskContext, stream: BatchStream
     ) -> list[tuple[int, Table | pa.Table]]:
-        def export(frame: RecordBatch) -> Table | pa.Table:
-            pieces = frame.slices(most=runtime.batch_bytes)
-            table = table_of(schema, [piece.compact() for piece in pieces], runtime)
+        def export(batch: RecordBatch) -> Table | pa.Table:
+            pieces = batch.slices(max_bytes=runtime.batch_bytes)
+            table = table_of(schema, [compact(piece) for piece in pieces], runtime)
             return table if ctx.size > 1 else _detached(table)
 
-        return [(part, await run.compute(export, frame)) async for part, frame in inlet.receiver]
+        return [(part, await task.compute(export, batch)) async for part, batch in stream.receiver]
 
     shares = [execute(ctx, plan, keep)]
     if ctx.size > 1 and root is None:
@@ -70,81 +77,94 @@ def collect(ctx: Context, plan: PlanNode, root: int | None) -> pa.Table | None:
     while found:
         table = found.pop()[1]
         records += (_detached(table) if isinstance(table, Table) else table).to_batches()
-    return _with_united_categories(pa.Table.from_batches(records, schema))
+    return _with_unified_categories(pa.Table.from_batches(records, schema))
 
 
-def _with_united_categories(table: pa.Table) -> pa.Table:
+def _with_unified_categories(table: pa.Table) -> pa.Table:
     """Give each ordered column one dictionary. Chunks that no one order fits keep their own."""
-    for place, field in enumerate(table.schema):
+    for index, field in enumerate(table.schema):
         if types.has_category_order(field.type):
             with contextlib.suppress(NoCommonOrder, OverflowError):
-                table = table.set_column(place, field, with_one_dictionary(table[place]))
+                table = table.set_column(index, field, with_one_dictionary(table[index]))
     return table
 
 
 def _detached(table: Table) -> pa.Table:
-    """A copy outside the budget, where the result would else hold on to it."""
-    return pa.Table.from_batches(list(table._records(lending=False)), table.schema)
+    """Copy a table out of the budget, so that the result does not hold on to its memory."""
+    return pa.Table.from_batches(list(table.arrow_batches(lending=False)), table.schema)
 
 
 def persist(ctx: Context, plan: PlanNode) -> MemoryScan:
-    schema, most = check_same_plan(ctx, plan, "persist()"), max_batch_bytes(ctx.runtime)
+    """Run a plan, and return a node that holds this rank's rows, spillable."""
+    schema = check_same_plan(ctx, plan, "persist()")
+    max_bytes = max_batch_bytes(ctx.runtime)
 
-    async def keep(ctx: Context, run: TaskContext, inlet: BatchStream) -> MemoryScan:
-        chunks, coalescer, current = list[PartitionBatch](), BatchCoalescer(most), 0
+    async def keep(ctx: Context, task: TaskContext, stream: BatchStream) -> MemoryScan:
+        items: list[PartitionBatch] = []
+        coalescer = BatchCoalescer(max_bytes)
+        current = 0
 
         def store(runs: list[list[RecordBatch]]) -> None:
-            chunks.extend(
-                PartitionBatch(current, concatenate_for_storage(frames)) for frames in runs
+            items.extend(
+                PartitionBatch(current, concatenate_for_storage(batches)) for batches in runs
             )
 
-        async for part, frame in inlet.receiver:
+        async for part, batch in stream.receiver:
             if part != current:
-                await run.compute(store, coalescer.flush())
+                await task.compute(store, coalescer.flush())
                 current = part
-            if runs := coalescer.add(frame):
-                await run.compute(store, runs)
-        await run.compute(store, coalescer.flush())
-        held = MemoryScan(schema, chunks, "persisted")
-        held.partitioning, held.inputs_in_order = inlet.partitioning, plan.inputs_in_order
+            if runs := coalescer.add(batch):
+                await task.compute(store, runs)
+        await task.compute(store, coalescer.flush())
+        held = MemoryScan(schema, items, "persisted")
+        held.partitioning, held.inputs_in_order = stream.partitioning, plan.inputs_in_order
         held.range_indexes = range_indexes_of(plan)
         return held
 
     return execute(ctx, plan, keep)
 
 
-def batches(ctx: Context, plan: PlanNode, size: int | None, equal_steps: bool) -> Iterator[Table]:
-    """All collective calls are made here and now, so that the reader may make its own."""
+def iter_batches(
+    ctx: Context, plan: PlanNode, size: int | None, equal_steps: bool
+) -> Iterator[Table]:
+    """Return an iterator over this rank's rows, in tables of ``size`` rows.
+
+    All collective calls are made before this returns, so that the reader may make its own.
+    """
     plan = Rebalance(plan) if equal_steps and ctx.size > 1 else in_rank_order(plan, ctx.size)
     runtime = ctx.runtime
     if is_local(ctx, plan):
         schema = check_same_plan(ctx, plan, "iter_batches()")
         return _in_batches(
-            _local_frames(ctx, plan), partial(table_of, schema, runtime=runtime), size
+            _local_batches(ctx, plan), partial(table_of, schema, runtime=runtime), size
         )
     held = persist(ctx, plan)
-    frames = [frame for _, frame in held.chunks or ()]
+    batches = [batch for _, batch in held.batches or ()]
     make = partial(table_of, held.schema, runtime=runtime)
     if not equal_steps:
-        return _in_batches(drain(frames), make, size)
-    rows = sum(frame.rows for frame in frames)
-    counts, pieces = zip(*all_gather((rows, len(frames)), ctx), strict=True)
+        return _in_batches(drain(batches), make, size)
+    rows = sum(batch.rows for batch in batches)
+    counts, pieces = zip(*all_gather((rows, len(batches)), ctx), strict=True)
     steps = -(-max(counts) // size) if size else max(pieces)
     if size and (steps - 1) * size < min(counts):
-        return _in_batches(drain(frames), make, size)
+        return _in_batches(drain(batches), make, size)
     sizes = [len(even_share(rows, step, steps)) for step in range(steps)]
-    return map(make, regroup_rows(drain(frames), sizes))
+    return map(make, regroup_rows(drain(batches), sizes))
 
 
-def _local_frames(ctx: Context, plan: PlanNode) -> Iterator[RecordBatch]:
-    with execute_in_background(ctx, plan) as (_, chunks):
-        yield from (frame for _, frame in chunks)
+def _local_batches(ctx: Context, plan: PlanNode) -> Iterator[RecordBatch]:
+    with execute_in_background(ctx, plan) as (_, items):
+        yield from (batch for _, batch in items)
 
 
 def _in_batches(
-    frames: Iterator[RecordBatch], make: partial[Table], size: int | None
+    batches: Iterator[RecordBatch], make: partial[Table], size: int | None
 ) -> Iterator[Table]:
     if size is None:
-        pieces = (p for frame in frames for p in frame.slices(most=frame.runtime.batch_bytes))
-        return (make([piece.compact()]) for piece in pieces)
-    return (make(run) for run in takewhile(bool, regroup_rows(frames, repeat(size))))
+        pieces = (
+            piece
+            for batch in batches
+            for piece in batch.slices(max_bytes=batch.runtime.batch_bytes)
+        )
+        return (make([compact(piece)]) for piece in pieces)
+    return (make(group) for group in takewhile(bool, regroup_rows(batches, repeat(size))))

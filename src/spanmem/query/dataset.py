@@ -69,18 +69,18 @@ class Dataset(MemoryOwner):
         return self.plan.schema
 
     def select(self, *names: Names) -> "Dataset":
-        """These columns, in this order. The others are not read or carried, up to any function."""
+        """Keep these columns, in this order. Others are not read or carried, up to any function."""
         return self.with_plan(
             self.plan.push_down_projection(planner.columns(self.schema, names, "select"))
         )
 
     def drop(self, *names: Names) -> "Dataset":
-        """All columns but these. Like `select`, it spares reading them."""
+        """Keep all columns but these. Like `select`, it spares reading them."""
         dropped = planner.columns(self.schema, names, "drop", at_least=0)
         return self.select([name for name in self.schema.names if name not in dropped])
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
-        """``names`` maps old to new. Other columns keep theirs. All must still be distinct."""
+        """Rename columns by a dict of old names to new. All names must still be distinct."""
         if not isinstance(names, Mapping) or not all(isinstance(n, str) for n in names.values()):
             raise TypeError(f"rename takes a dict of old names to new ones, not {names!r}")
         planner.columns(self.schema, list(names), "rename", at_least=0)
@@ -89,7 +89,7 @@ class Dataset(MemoryOwner):
         return self.with_plan(select(self.plan, dict(zip(new, self.schema.names, strict=True))))
 
     def filter(self, fn: Callable[[Table], Any]) -> "Dataset":
-        """The rows for which ``fn(table)`` is true, and not null.
+        """Keep the rows for which ``fn(table)`` is true, and not null.
 
         Functions are pure, may be called on several threads at once, and are first called here on
         an empty table.
@@ -104,9 +104,10 @@ class Dataset(MemoryOwner):
         return self.with_plan(WithColumns(self.ctx.runtime, self.plan, fns)) if fns else self
 
     def map_batches(self, fn: Callable[[Table], Any], schema: pa.Schema | None = None) -> "Dataset":
-        """``fn`` gives anything that `Table.from_arrow` takes, with any number of rows.
+        """Replace each batch of rows by ``fn(table)``.
 
-        With a ``schema`` it is not called on an empty table.
+        ``fn`` gives anything that `Table.from_arrow` takes, with any number of rows. With a
+        ``schema`` it is not called on an empty table.
         """
         return self.with_plan(MapBatches(self.ctx.runtime, self.plan, fn, schema))
 
@@ -118,7 +119,7 @@ class Dataset(MemoryOwner):
         return self.with_plan(HashShuffle(in_rank_order(self.plan, ranks), keys, partitions, ranks))
 
     def distinct(self, on: Names | None = None, keep: str = "any") -> "Dataset":
-        """One row for each value of ``on``, by default all columns: "any", or the "first"."""
+        """Keep one row for each value of ``on``, by default all columns: "any", or the "first"."""
         if keep not in ("any", "first"):
             raise ValueError(f"keep must be 'any' or 'first', not {keep!r}")
         keys = planner.keys(self.schema, self.schema.names if on is None else on, "distinct")
@@ -126,11 +127,11 @@ class Dataset(MemoryOwner):
         return self.with_plan(planner.distinct(plan, keys, keep == "first"))
 
     def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> "Dataset":
-        """Stable. NaNs are above all numbers, and nulls come last in either direction."""
+        """Sort the rows stably. NaNs are above all numbers, and nulls come last either way."""
         return self.with_plan(planner.sort(in_rank_order(self.plan, self.ctx.size), by, descending))
 
     def head(self, n: int) -> "Dataset":
-        """The first rows. After `sort`, only so many are kept and sorted."""
+        """Keep the first ``n`` rows. After `sort`, only so many are kept and sorted."""
         return self.with_plan(planner.head(self.plan, whole_number("n", n, 0), self.ctx.size))
 
     def join(
@@ -143,17 +144,18 @@ class Dataset(MemoryOwner):
         suffix: str = "_right",
         nulls_equal: bool = False,
     ) -> "Dataset":
-        """``how`` is "inner", "left", "right", "full", "semi" or "anti". Rows come in any order.
+        """Join with another dataset on equal keys. The rows come in any order.
 
-        The result has the left columns and then the right, with ``suffix`` where a name is taken.
-        A key in ``on`` appears once.
+        ``how`` is "inner", "left", "right", "full", "semi" or "anti". The result has the left
+        columns and then the right, with ``suffix`` where a name is taken. A key in ``on`` appears
+        once.
         """
         check_same_context(self, other, "join")
         keys = on, left_on, right_on
         return self.with_plan(planner.join(self.plan, other.plan, *keys, how, suffix, nulls_equal))
 
     def group_by(self, *keys: Names) -> "Grouping":
-        """Follow it with `Grouping.agg`. With no keys, the result has one row."""
+        """Group the rows for `Grouping.agg`. With no keys, the result has one row."""
         return Grouping(self, planner.keys(self.schema, keys, "group_by", at_least=0))
 
     def persist(self) -> "Dataset":
@@ -161,23 +163,24 @@ class Dataset(MemoryOwner):
         return self.with_plan(actions.persist(self.ctx, self.plan))
 
     def count(self) -> int:
-        """The rows of all ranks. Where Parquet's footers tell, no row is read."""
+        """Count the rows of all ranks. Where Parquet's footers tell, no row is read."""
         return actions.count(self.ctx, self.plan)
 
     def collect(self, root: int | None = None) -> pa.Table | None:
-        """All rows, outside the budget: on every rank, or on ``root`` and else None."""
+        """Return all rows, outside the budget: on every rank, or on ``root`` and else None."""
         root = None if root is None else check_rank(self.ctx, "root", root)
         return actions.collect(self.ctx, self.plan, root)
 
     def iter_batches(
         self, batch_size: int | None = None, equal_steps: bool = False
     ) -> Iterator[Table]:
-        """This rank's rows, in tables of ``batch_size``. The loop may stop, or call collectives.
+        """Iterate over this rank's rows, in tables of ``batch_size``.
 
-        With ``equal_steps`` the rows are first shared evenly, and all ranks get as many tables.
+        The loop may stop early, or call collectives. With ``equal_steps`` the rows are first shared
+        evenly, and all ranks get as many tables.
         """
         size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-        return actions.batches(self.ctx, self.plan, size, equal_steps)
+        return actions.iter_batches(self.ctx, self.plan, size, equal_steps)
 
     def write_parquet(
         self, folder: str | os.PathLike[str], overwrite: bool = False, filesystem: Any = None
@@ -195,13 +198,13 @@ class Dataset(MemoryOwner):
             destination.commit(write_parquet.write(self.ctx, self.plan, schema, destination.write))
 
     def explain(self) -> str:
-        """The plan, a step a line, with what its last run chose. Nothing is run."""
+        """Describe the plan, a step a line, with what its last run chose. Nothing is run."""
         return "\n".join(self.plan.explain())
 
     def close(self) -> None:
         """Free the rows of `persist` or `from_arrow`. Datasets made from this one close too."""
         if isinstance(self.plan, MemoryScan):
-            self.plan.chunks = None
+            self.plan.batches = None
             self.ctx.runtime.memory.collect()
 
     def __repr__(self) -> str:
@@ -210,13 +213,13 @@ class Dataset(MemoryOwner):
 
 
 class Grouping:
-    """What `Dataset.group_by` gives."""
+    """The groups that `Dataset.group_by` gives, waiting for their aggregates."""
 
     def __init__(self, _dataset: Dataset, _keys: list[str]) -> None:
         self._dataset, self._keys = _dataset, _keys
 
     def agg(self, /, **aggregates: tuple[str | None, str]) -> Dataset:
-        """The keys, and a column for each ``name=(column, aggregate)``.
+        """Return the keys, and a column for each ``name=(column, aggregate)``.
 
         Aggregates are sum, count, min, max, mean, var, std and count_distinct, and pass over nulls.
         ``(None, "count")`` counts rows.

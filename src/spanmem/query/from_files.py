@@ -30,7 +30,7 @@ def read_parquet(
 ) -> Dataset:
     """Read a file, a folder, a glob or a list of them. Only the footers are read now.
 
-    The files' columns are united by name. ``schema`` is a pyarrow schema or a dict, of some
+    The files' columns are matched by name. ``schema`` is a pyarrow schema or a dict, of some
     columns or all, whose values are converted without loss or else raise.
     ``filter`` is a pyarrow expression, and skips the folders and row groups that it can.
     ``filesystem`` is pyarrow's or fsspec's.
@@ -57,7 +57,7 @@ def read_json(
     filesystem: Any = None,
     ctx: Context | None = None,
 ) -> Dataset:
-    """JSON Lines, with ``path``, ``columns`` and ``filesystem`` as for `read_parquet`.
+    """Read JSON Lines, with ``path``, ``columns`` and ``filesystem`` as for `read_parquet`.
 
     All ranks call this together, and read it now for the types not in ``schema``.
     """
@@ -74,7 +74,7 @@ def read_csv(
     ctx: Context | None = None,
     **options: Any,
 ) -> Dataset:
-    """CSV in any usual dialect. ``path``, ``columns`` and ``filesystem`` are `read_parquet`'s.
+    """Read CSV in any usual dialect. ``path``, ``columns`` and ``filesystem`` are `read_parquet`'s.
 
     All ranks call this together, and read it now for the types not in ``schema``. The
     ``separator``, and the ``options`` ``header``, ``skip_lines``, ``decimal`` and ``date_format``,

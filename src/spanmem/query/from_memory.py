@@ -17,7 +17,7 @@ from spanmem.table.interop import pandas_index
 from spanmem.table.interop.importing import ImportedTable
 from spanmem.table.interop.index_column import true_index, with_index
 from spanmem.table.interop.pandas_index import UNNAMED, PandasRangeIndex
-from spanmem.table.ops.ownership import owned
+from spanmem.table.ops.ownership import copy_if_borrowed
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import import_any
 
@@ -33,44 +33,40 @@ def from_arrow(data: Any, ctx: Context | None = None, *, replicated: bool | None
     if not isinstance(replicated, bool | None):
         raise TypeError(f"replicated must be True, False or None, not {replicated!r}")
     ctx = resolve(ctx)
-    runtime, tables = ctx.runtime, data if isinstance(data, list | tuple) else [data]
+    runtime = ctx.runtime
+    tables = data if isinstance(data, list | tuple) else [data]
     if not tables:
         raise ValueError("from_arrow needs a table for its schema, even an empty one")
     parts = [_copied(runtime, table) for table in tables]
-    indexes = [intake.index for intake in parts if intake.index]
+    indexes = [part.index for part in parts if part.index]
     is_share = ctx.size > 1 and not replicated
     keeps_index = _index_is_kept(parts, indexes, is_share)
     if keeps_index:
         parts = [with_index(runtime, part, part.index) if part.index else part for part in parts]
     schema = schemas.with_distinct_names(parts[0].schema)
-    for place, part in enumerate(parts):
-        schema = schemas.merge(schema, part.schema, "table 0", f"table {place}")
+    for index, part in enumerate(parts):
+        schema = schemas.merge(schema, part.schema, "table 0", f"table {index}")
     if is_share:
         schema = pandas_index.without_range(schema)
-    frames = list(_evened(runtime, parts))
-    step = ArrowScan(ctx, schema, frames, replicated, [] if keeps_index else indexes)
-    step.range_indexes = [] if is_share else indexes
-    return Dataset.from_plan(ctx, step)
+    batches = list(_coalesced(runtime, parts))
+    node = ArrowScan(ctx, schema, batches, replicated, [] if keeps_index else indexes)
+    node.range_indexes = [] if is_share else indexes
+    return Dataset.from_plan(ctx, node)
 
 
 def _copied(runtime: Runtime, table: Any) -> ImportedTable:
     """Read a table to its end, into memory of our own."""
-    intake = import_any(runtime, table)
-    own = replace(
-        intake, batches=(owned(runtime, intake.layout, batch) for batch in intake.batches)
-    )
-    batches = [frame.batch for frame in _evened(runtime, [own])]
-    return replace(intake, batches=drain(batches), index=true_index(intake, batches))
+    imported = import_any(runtime, table)
+    copies = replace(imported, batches=map(copy_if_borrowed, imported.batches))
+    batches = list(_coalesced(runtime, [copies]))
+    return replace(imported, batches=drain(batches), index=true_index(imported, batches))
 
 
-def _evened(runtime: Runtime, parts: Iterable[ImportedTable]) -> Iterator[RecordBatch]:
-    most_bytes = min(runtime.batch_bytes, 256 << 20 if runtime.gpu else 1 << 20)
-    chunks = (
-        PartitionBatch(0, RecordBatch(runtime, part.layout, batch))
-        for part in parts
-        for batch in part.batches
-    )
-    return (frame for _, frame in coalesce_batches(chunks, most_bytes))
+def _coalesced(runtime: Runtime, parts: Iterable[ImportedTable]) -> Iterator[RecordBatch]:
+    """Yield the tables' rows in batches of a good size for the device."""
+    max_bytes = min(runtime.batch_bytes, 256 << 20 if runtime.gpu else 1 << 20)
+    items = (PartitionBatch(0, batch) for part in parts for batch in part.batches)
+    return (batch for _, batch in coalesce_batches(items, max_bytes))
 
 
 def _index_is_kept(

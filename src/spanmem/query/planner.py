@@ -1,4 +1,4 @@
-"""Checks a method's arguments, and makes the steps that it stands for."""
+"""Checks the arguments of `Dataset`'s methods, and builds the plan nodes that they stand for."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,12 +21,14 @@ from spanmem.table.schemas import find_column
 
 
 def _listed(names: Any) -> list[Any]:
+    """Flatten a name, or nested lists of names, into one list."""
     if isinstance(names, list | tuple):
         return [name for item in names for name in _listed(item)]
     return [names]
 
 
 def columns(schema: pa.Schema, names: Any, what: str, at_least: int = 1) -> list[str]:
+    """Return the columns that the operation ``what`` was given, which must exist and differ."""
     found = _listed(names)
     if len(found) < at_least:
         raise ValueError(f"{what} needs at least one column")
@@ -38,6 +40,7 @@ def columns(schema: pa.Schema, names: Any, what: str, at_least: int = 1) -> list
 
 
 def keys(schema: pa.Schema, names: Any, what: str, at_least: int = 1) -> list[str]:
+    """Return `columns` whose types can be the keys of the operation ``what``."""
     found = columns(schema, names, what, at_least)
     for field in map(schema.field, found):
         if not (types.is_ordered if what == "sort" else types.is_flat)(field.type):
@@ -49,12 +52,14 @@ def keys(schema: pa.Schema, names: Any, what: str, at_least: int = 1) -> list[st
 
 
 def sort(plan: PlanNode, by: Any, descending: Any) -> PlanNode:
-    names, ways = keys(plan.schema, by, "sort"), _listed(descending)
-    if not all(isinstance(way, bool | np.bool_) for way in ways):
+    names, directions = keys(plan.schema, by, "sort"), _listed(descending)
+    if not all(isinstance(direction, bool | np.bool_) for direction in directions):
         raise TypeError(f"descending is a boolean or a list of them, not {descending!r}")
-    if isinstance(descending, list | tuple) and len(ways) != len(names):
-        raise ValueError(f"descending has {len(ways)} entries, but there are {len(names)} keys")
-    signs = [-1 if way else 1 for way in (ways * len(names))[: len(names)]]
+    if isinstance(descending, list | tuple) and len(directions) != len(names):
+        raise ValueError(
+            f"descending has {len(directions)} entries, but there are {len(names)} keys"
+        )
+    signs = [-1 if direction else 1 for direction in (directions * len(names))[: len(names)]]
     return with_wide_codes(lambda source: RangeSort(source, names, signs), plan)
 
 
@@ -63,6 +68,7 @@ def distinct(plan: PlanNode, on: list[str], first: bool) -> PlanNode:
 
 
 def head(plan: PlanNode, count: int, ranks: int) -> PlanNode:
+    """Limit a plan to its first rows. The limit moves below projections, and makes a sort a top-k."""
     if isinstance(plan, Projection):
         return select(head(plan.inputs[0], count, ranks), plan.columns)
     if isinstance(plan, CastDictionaryCodes):
@@ -96,8 +102,8 @@ def join(
             find_column(right.schema, name, "the right dataset")
         right = right.push_down_projection(in_schema_order(right.schema, names[1]))
     sides = left.schema, right.schema
-    recipe = JoinSpec.of(sides, names, on is not None, how, suffix, bool(nulls_equal))
-    return with_wide_codes(lambda a, b: DistributedJoin(a, b, recipe), left, right)
+    spec = JoinSpec.of(sides, names, on is not None, how, suffix, bool(nulls_equal))
+    return with_wide_codes(lambda a, b: DistributedJoin(a, b, spec), left, right)
 
 
 def group_by(plan: PlanNode, by: list[str], given: Mapping[str, object]) -> PlanNode:
@@ -113,7 +119,7 @@ def group_by(plan: PlanNode, by: list[str], given: Mapping[str, object]) -> Plan
 
 
 def _aggregated(plan: PlanNode, by: list[str], given: Mapping[str, object]) -> PlanNode:
-    """Distinct counts come from plans of their own, which are joined to the other aggregates."""
+    """Plan the aggregates. Each distinct count has a plan of its own, joined to the others."""
     wanted = [AggregateSpec.parse(plan.schema, name, each) for name, each in given.items()]
     names = [*by, *(each.field.name for each in wanted)]
     usual = [each for each in wanted if each.function != "count_distinct"]
@@ -125,6 +131,6 @@ def _aggregated(plan: PlanNode, by: list[str], given: Mapping[str, object]) -> P
             parts.append(GroupBy(distinct, by, [replace(each, function="count")]))
     result = parts[0]
     for part in parts[1:]:
-        recipe = JoinSpec.of((result.schema, part.schema), (by, by), True, "inner", "", True)
-        result = DistributedJoin(result, part, recipe)
+        spec = JoinSpec.of((result.schema, part.schema), (by, by), True, "inner", "", True)
+        result = DistributedJoin(result, part, spec)
     return select(result, {name: name for name in names})

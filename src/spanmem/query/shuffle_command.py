@@ -1,4 +1,4 @@
-"""``spanmem shuffle``, as each rank runs it. The command's own process keeps the output's draft."""
+"""The part of ``spanmem shuffle`` that each rank runs. The command's own process commits."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from spanmem.table.record_batch import RecordBatch
 
 @dataclass(frozen=True)
 class ShuffleProgress:
-    """News for a progress bar: ``step`` is "read" or "write"."""
+    """An update for the progress bar. ``step`` is "read" or "write"."""
 
     step: str
     rows: int
@@ -25,7 +25,7 @@ class ShuffleProgress:
 
 @dataclass(frozen=True)
 class ShuffleRankResult:
-    """``table_bytes`` is of the rows read, in memory."""
+    """What one rank did. ``table_bytes`` is the size in memory of the rows that it read."""
 
     device: str
     written: WrittenParts
@@ -38,20 +38,24 @@ def shuffle_on_rank(
     source: FileSource,
     on: list[str],
     partitions: int,
-    draft: StagingFolder,
+    staging: StagingFolder,
     target: str,
 ) -> ShuffleRankResult:
+    """Shuffle the source's rows, and write this rank's partitions into the staging folder."""
     table_bytes, written = 0, WrittenParts()
 
-    def on_read(frame: RecordBatch) -> None:
+    def on_read(batch: RecordBatch) -> None:
         nonlocal table_bytes
-        table_bytes += frame.stored_bytes
-        ctx.report_progress(ShuffleProgress("read", frame.rows))
+        table_bytes += batch.stored_bytes
+        ctx.report_progress(ShuffleProgress("read", batch.rows))
 
-    check_visible(draft, target)
+    check_visible(staging, target)
     plan = HashShuffle(FileScan(source, ctx.size), on, partitions, ctx.size)
     write = partial(
-        written.add, ctx, draft, on_rows=lambda n: ctx.report_progress(ShuffleProgress("write", n))
+        written.add,
+        ctx,
+        staging,
+        on_rows=lambda n: ctx.report_progress(ShuffleProgress("write", n)),
     )
     write_parquet.write(ctx, plan, plan.schema, write, on_read)
     return ShuffleRankResult(ctx.device, written, table_bytes, ctx.stats())

@@ -1,4 +1,4 @@
-"""A plan's rows into Parquet files."""
+"""Runs a plan, and divides its rows into the Parquet files that a writer encodes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,8 +8,8 @@ import pyarrow as pa
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.io.listing.file_listing import FileListing
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.parquet.writer.folder import FilesToWrite
-from spanmem.io.scan.source import Partitioning
 from spanmem.memory.buffer import Tier
 from spanmem.query.physical.aggregate.group_by import drain
 from spanmem.query.physical.exchange import BatchExchange, HashShuffle, in_rank_order
@@ -18,23 +18,24 @@ from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.scan import scans_of
 from spanmem.query.physical.task_context import (
     BatchStream,
-    HashPartitioning,
     PartitionBatch,
     TaskContext,
 )
 from spanmem.query.physical.user_functions import table_of
 from spanmem.shuffle.shuffler import Shuffler
+from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import Table
 
 _FILE_BYTES = 512 << 20
-_LEAST_ALLOWANCE = 48 << 20
+_MIN_ALLOWANCE = 48 << 20
 
 Writer = Callable[[pa.Schema, FilesToWrite, int], None]
-"""Takes this rank's files, and how many host bytes it may reserve."""
+"""A function that writes this rank's files, given how many host bytes it may reserve."""
 
 
 def files_read_by(plan: PlanNode) -> list[FileListing]:
+    """List the files that a plan reads."""
     return [scan.source.listing for scan in scans_of(plan)]
 
 
@@ -43,58 +44,62 @@ def write(
     plan: PlanNode,
     schema: pa.Schema,
     writer: Writer,
-    on_frame: Callable[[RecordBatch], None] = lambda frame: None,
+    on_batch: Callable[[RecordBatch], None] = lambda batch: None,
 ) -> Partitioning | None:
-    """``on_frame`` sees all rows, before a shuffle that ends the plan."""
+    """Hand this rank's rows to ``writer``, and return the partitioning that its files have.
+
+    All ranks call this together. ``on_batch`` sees all rows, before a shuffle that ends the plan.
+    """
     allowance = ctx.runtime.working_bytes(Tier.HOST) // 4
     if not isinstance(plan, HashShuffle) or plan.is_needless:
-        with execute_in_background(ctx, in_rank_order(plan, ctx.size)) as (placement, chunks):
+        with execute_in_background(ctx, in_rank_order(plan, ctx.size)) as (partitioning, items):
             file_bytes = min(_FILE_BYTES, max(ctx.runtime.batch_bytes, allowance // 4, 32 << 20))
-            writer(schema, _files(schema, placement, chunks, file_bytes, on_frame), allowance)
-        return Partitioning(placement.keys, placement.partitions) if placement else None
+            writer(schema, _files(schema, partitioning, items, file_bytes, on_batch), allowance)
+        return partitioning
 
     # Straight from the shuffle, so that several threads can each fetch a partition.
-    async def insert(ctx: Context, run: TaskContext, inlet: BatchStream) -> int:
-        mover, nbytes = BatchExchange(shuffler, run, schema, plan.router()), 0
-        async for _, frame in inlet.receiver:
-            await run.compute(mover.insert, frame)
-            nbytes += frame.nbytes
-            on_frame(frame)
-        await run.compute(mover.insert_all, [])
+    async def insert(ctx: Context, task: TaskContext, stream: BatchStream) -> int:
+        exchange, nbytes = BatchExchange(shuffler, task, schema, plan.router()), 0
+        async for _, batch in stream.receiver:
+            await task.compute(exchange.insert, batch)
+            nbytes += batch.nbytes
+            on_batch(batch)
+        await task.compute(exchange.insert_all, [])
         return nbytes
 
     with Shuffler(plan.wanted.partitions, "contiguous", ctx) as shuffler:
         nbytes = execute(ctx, plan.inputs[0], insert)
         shuffler.finish()
-        useful = max(3 * max(all_gather(nbytes, ctx)), _LEAST_ALLOWANCE)
+        useful = max(3 * max(all_gather(nbytes, ctx)), _MIN_ALLOWANCE)
         files = [(p, partial(shuffler.extract, p)) for p in shuffler.local_partitions]
         writer(schema, files, min(allowance, useful))
-    return Partitioning(plan.wanted.keys, plan.wanted.partitions)
+    return plan.wanted
 
 
 def _files(
     schema: pa.Schema,
-    placement: HashPartitioning | None,
-    chunks: Iterator[PartitionBatch],
+    partitioning: Partitioning | None,
+    items: Iterator[PartitionBatch],
     file_bytes: int,
-    on_frame: Callable[[RecordBatch], None],
+    on_batch: Callable[[RecordBatch], None],
 ) -> FilesToWrite:
-    """A file's frames wait, spillable, until the last of them has come."""
-    frames, nbytes, current = list[RecordBatch](), 0, 0
-    for part, frame in chunks:
-        if frames and (part != current if placement else nbytes >= file_bytes):
-            yield current if placement else None, partial(_tables, schema, frames)
-            frames, nbytes = [], 0
-        on_frame(frame)
-        frames.append(frame)
-        nbytes, current = nbytes + frame.nbytes, part
-    if frames:
-        yield current if placement else None, partial(_tables, schema, frames)
+    """Group batches into files, by partition or by size. They wait, spillable, for a file's last."""
+    batches, nbytes, current = list[RecordBatch](), 0, 0
+    for part, batch in items:
+        if batches and (part != current if partitioning else nbytes >= file_bytes):
+            yield current if partitioning else None, partial(_tables, schema, batches)
+            batches, nbytes = [], 0
+        on_batch(batch)
+        batches.append(batch)
+        nbytes, current = nbytes + batch.nbytes, part
+    if batches:
+        yield current if partitioning else None, partial(_tables, schema, batches)
 
 
-def _tables(schema: pa.Schema, frames: list[RecordBatch], most_bytes: int) -> Iterator[Table]:
-    for frame in drain(frames):
-        step = max(min(frame.rows * most_bytes // max(frame.nbytes, 1), frame.rows), 1)
-        for start in range(0, frame.rows, step):
-            piece = frame.slice(start, min(step, frame.rows - start)).compact()
-            yield table_of(schema, [piece], frame.runtime)
+def _tables(schema: pa.Schema, batches: list[RecordBatch], max_bytes: int) -> Iterator[Table]:
+    """Take the batches out of the list, and yield them in tables of about ``max_bytes``."""
+    for batch in drain(batches):
+        step = max(min(batch.rows * max_bytes // max(batch.nbytes, 1), batch.rows), 1)
+        for start in range(0, batch.rows, step):
+            piece = compact(batch.slice(start, min(step, batch.rows - start)))
+            yield table_of(schema, [piece], batch.runtime)

@@ -1,6 +1,7 @@
-"""Tells the ranks' shares of a table from copies of one table, which would count once a rank.
+"""The scan of tables given to `from_arrow`, and the check that ranks gave shares and not copies.
 
-`from_arrow` is not collective, so the ranks compare what they were given when an action runs.
+Copies of one table would count once a rank. `from_arrow` is not collective, so the ranks compare
+what they were given when an action runs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from spanmem.query.physical.scan import MemoryScan
 from spanmem.query.physical.task_context import PartitionBatch
 from spanmem.table.interop.pandas_index import PandasRangeIndex, is_default
 from spanmem.table.ops.checksum import checksum
+from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch
 
 _SAMPLE_ROWS = 1 << 17
@@ -28,7 +30,7 @@ class ArrowInputSummary:
     rows: int
     replicated: bool | None
     checksum: int | None = None
-    """Of the whole table, if it is replicated."""
+    """The checksum of the whole table, if it is replicated."""
     dropped_indexes: Sequence[PandasRangeIndex] = field(default=(), compare=False)
     """The pandas range indexes that were taken for parts of a default index."""
 
@@ -40,16 +42,16 @@ class ArrowScan(MemoryScan):
         self,
         ctx: Context,
         schema: pa.Schema,
-        frames: list[RecordBatch],
+        batches: list[RecordBatch],
         replicated: bool | None,
         dropped_indexes: Sequence[PandasRangeIndex],
     ) -> None:
-        rows = sum(frame.rows for frame in frames)
+        rows = sum(batch.rows for batch in batches)
         self.summary = ArrowInputSummary(rows, replicated, None, dropped_indexes)
         if replicated and ctx.size > 1:
-            self.summary = replace(self.summary, checksum=checksum(frames))
-            frames = list(_rows_in(frames, even_share(rows, ctx.rank, ctx.size)))
-        super().__init__(schema, [PartitionBatch(0, frame) for frame in frames], "from arrow")
+            self.summary = replace(self.summary, checksum=checksum(batches))
+            batches = list(_rows_in(batches, even_share(rows, ctx.rank, ctx.size)))
+        super().__init__(schema, [PartitionBatch(0, batch) for batch in batches], "from arrow")
         self._checksums: dict[int, int] = {}
 
     def signature(self) -> str:
@@ -58,18 +60,18 @@ class ArrowScan(MemoryScan):
     def checksum_of_first(self, rows: int) -> int:
         """Compute, once, the checksum of this rank's first rows in any order."""
         if rows not in self._checksums:
-            frames = [frame for _, frame in self.open_chunks()]
-            self._checksums[rows] = checksum(_rows_in(frames, range(rows)), any_order=True)
+            batches = [batch for _, batch in self.open_chunks()]
+            self._checksums[rows] = checksum(_rows_in(batches, range(rows)), any_order=True)
         return self._checksums[rows]
 
 
-def _rows_in(frames: list[RecordBatch], wanted: range) -> Iterator[RecordBatch]:
+def _rows_in(batches: list[RecordBatch], wanted: range) -> Iterator[RecordBatch]:
     start = 0
-    for frame in frames:
-        first, end = max(wanted.start - start, 0), min(wanted.stop - start, frame.rows)
+    for batch in batches:
+        first, end = max(wanted.start - start, 0), min(wanted.stop - start, batch.rows)
         if first < end:
-            yield frame.slice(first, end - first).compact()
-        start += frame.rows
+            yield compact(batch.slice(first, end - first))
+        start += batch.rows
 
 
 def check_shares(
@@ -80,16 +82,16 @@ def check_shares(
     Each input comes with every rank's summary of it. All ranks call this, and all raise alike.
     """
     suspects = []
-    for step, summaries in inputs:
+    for node, summaries in inputs:
         first = summaries[0]
         differing = [rank for rank, summary in enumerate(summaries) if summary != first]
         if first.replicated and differing:
-            raise ValueError(_copies_differ(step, summaries, differing[0]))
+            raise ValueError(_copies_differ(node, summaries, differing[0]))
         if first.replicated is None and first.rows and not differing:
-            suspects.append(step)
-    suspects = _alike_on_all_ranks(ctx, suspects, _SAMPLE_ROWS)
+            suspects.append(node)
+    suspects = _equal_on_all_ranks(ctx, suspects, _SAMPLE_ROWS)
     if suspects:
-        suspects = _alike_on_all_ranks(ctx, suspects, max(s.summary.rows for s in suspects))
+        suspects = _equal_on_all_ranks(ctx, suspects, max(s.summary.rows for s in suspects))
     if suspects:
         rows, columns = suspects[0].summary.rows, ", ".join(suspects[0].schema.names)
         raise ValueError(
@@ -113,21 +115,21 @@ def _check_dropped_indexes(summaries: Sequence[ArrowInputSummary]) -> None:
         )
 
 
-def _alike_on_all_ranks(ctx: Context, steps: list[ArrowScan], rows: int) -> list[ArrowScan]:
-    """Keep the steps whose first ``rows`` are the same everywhere."""
-    if not steps:
+def _equal_on_all_ranks(ctx: Context, nodes: list[ArrowScan], rows: int) -> list[ArrowScan]:
+    """Keep the nodes whose first ``rows`` are the same everywhere."""
+    if not nodes:
         return []
-    own = [step.checksum_of_first(min(rows, step.summary.rows)) for step in steps]
+    own = [node.checksum_of_first(min(rows, node.summary.rows)) for node in nodes]
     by_step = zip(*all_gather(own, ctx), strict=True)
-    return [step for step, sums in zip(steps, by_step, strict=True) if len(set(sums)) == 1]
+    return [node for node, sums in zip(nodes, by_step, strict=True) if len(set(sums)) == 1]
 
 
-def _copies_differ(step: ArrowScan, summaries: Sequence[ArrowInputSummary], rank: int) -> str:
+def _copies_differ(node: ArrowScan, summaries: Sequence[ArrowInputSummary], rank: int) -> str:
     first, other = summaries[0], summaries[rank]
     how = f"rank 0 has {first.rows:,} rows and rank {rank} has {other.rows:,}"
     if first.rows == other.rows:
         how = f"ranks 0 and {rank} have different values, or have them in a different order"
     return (
-        f"from_arrow got replicated=True for {', '.join(step.schema.names)}, but {how}; give every "
+        f"from_arrow got replicated=True for {', '.join(node.schema.names)}, but {how}; give every "
         "rank the same table in the same order, or pass replicated=False if these are shares"
     )

@@ -1,4 +1,4 @@
-"""Runs of frames: measured, cut, used up, and wrapped as tables."""
+"""Functions that measure, slice, regroup and drain sequences of record batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -7,28 +7,26 @@ import pyarrow as pa
 
 from spanmem.collectives.row_ranges import overlapping_parts
 from spanmem.runtime.runtime import Runtime
-from spanmem.table.layout import physical_layout_of
+from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import Table
 
 _Item = TypeVar("_Item")
 
 
-def table_of(schema: pa.Schema, frames: Sequence[RecordBatch], runtime: Runtime) -> Table:
-    table = Table._of(
-        runtime, schema, physical_layout_of(schema.types), [frame.batch for frame in frames]
-    )
-    table._for_expressions = True
-    return table
+def table_of(schema: pa.Schema, batches: Sequence[RecordBatch], runtime: Runtime) -> Table:
+    """Wrap batches, uncopied, as a table whose columns can be used in expressions."""
+    return Table.from_record_batches(runtime, schema, batches, for_expressions=True)
 
 
 def positional_schema(types: Sequence[pa.DataType]) -> pa.Schema:
-    return pa.schema((str(place), type) for place, type in enumerate(types))
+    """Return a schema whose columns are named by their indices."""
+    return pa.schema((str(index), type) for index, type in enumerate(types))
 
 
-def size_of(frames: Sequence[RecordBatch]) -> tuple[int, int]:
-    """Bytes and rows."""
-    return sum(frame.nbytes for frame in frames), sum(frame.rows for frame in frames)
+def size_of(batches: Sequence[RecordBatch]) -> tuple[int, int]:
+    """Return the total bytes and rows of some batches."""
+    return sum(batch.nbytes for batch in batches), sum(batch.rows for batch in batches)
 
 
 def drain(items: list[_Item]) -> Iterator[_Item]:
@@ -38,31 +36,35 @@ def drain(items: list[_Item]) -> Iterator[_Item]:
         yield items.pop()
 
 
-def first_rows(frames: Iterator[RecordBatch], count: int) -> Iterator[RecordBatch]:
-    while count > 0 and (frame := next(frames, None)):
-        yield frame.slice(0, min(count, frame.rows)).compact()
-        count -= frame.rows
+def first_rows(batches: Iterator[RecordBatch], count: int) -> Iterator[RecordBatch]:
+    """Yield batches until they have ``count`` rows."""
+    while count > 0 and (batch := next(batches, None)):
+        yield compact(batch.slice(0, min(count, batch.rows)))
+        count -= batch.rows
 
 
 def regroup_rows(
-    frames: Iterator[RecordBatch], sizes: Iterable[int]
+    batches: Iterator[RecordBatch], sizes: Iterable[int]
 ) -> Iterator[list[RecordBatch]]:
-    """Frames for so many rows at a time, or for what is left of them."""
-    frame, done = None, 0
+    """Yield a list of batches for each size, with that many rows or with all that are left."""
+    batch, done = None, 0
     for size in sizes:
-        run = []
-        while size and (frame := frame or next(frames, None)):
-            rows = min(size, frame.rows - done)
-            run.append(frame.slice(done, rows).compact())
+        group = []
+        while size and (batch := batch or next(batches, None)):
+            rows = min(size, batch.rows - done)
+            group.append(compact(batch.slice(done, rows)))
             size, done = size - rows, done + rows
-            if done == frame.rows:
-                frame, done = None, 0
-        yield run
+            if done == batch.rows:
+                batch, done = None, 0
+        yield group
 
 
 def split_among_ranks(
-    frame: RecordBatch, first: int, bounds: Sequence[int]
+    batch: RecordBatch, first: int, bounds: Sequence[int]
 ) -> Iterator[tuple[int, RecordBatch]]:
-    """Each rank's part of a frame that starts at row ``first``. Rank r's start at ``bounds[r]``."""
-    for rank, start, stop in overlapping_parts(bounds, first, first + frame.rows):
-        yield rank, frame.slice(bounds[rank] + start - first, stop - start)
+    """Yield each rank's slice of a batch that starts at row ``first`` of the whole table.
+
+    Rank r's rows start at ``bounds[r]``.
+    """
+    for rank, start, stop in overlapping_parts(bounds, first, first + batch.rows):
+        yield rank, batch.slice(bounds[rank] + start - first, stop - start)

@@ -1,7 +1,7 @@
-"""Wide codes for dictionaries while rows are brought together, and the old ones afterwards.
+"""Widens dictionaries' codes while an operator brings rows together, and narrows them afterwards.
 
-pandas gives a categorical the narrowest codes that will do, so two chunks' categories often
-outgrow them. The result then comes in chunks that each use few enough.
+pandas gives a categorical the narrowest codes that will do, so two batches' categories often
+outgrow them. The result then comes in batches that each use few enough.
 """
 
 import os
@@ -22,6 +22,8 @@ from spanmem.table.record_batch import RecordBatch
 
 
 class CastDictionaryCodes(RowwiseNode):
+    """Casts the dictionary columns named in ``wanted`` to types with other codes."""
+
     def __init__(self, source: PlanNode, wanted: Mapping[str, pa.DataType]) -> None:
         fields = [field.with_type(wanted.get(field.name, field.type)) for field in source.schema]
         names = source.schema.names
@@ -38,19 +40,19 @@ class CastDictionaryCodes(RowwiseNode):
         wanted = {name: type for name, type in self.wanted.items() if name in names}
         return CastDictionaryCodes(inputs[0], wanted) if wanted else inputs[0]
 
-    def apply(self, frame: RecordBatch) -> Iterator[RecordBatch]:
-        parts = [frame.select([place]) for place in range(len(self.schema))]
+    def apply(self, batch: RecordBatch) -> Iterator[RecordBatch]:
+        parts = [batch.select([index]) for index in range(len(self.schema))]
         for name, type in self.wanted.items():
-            place = self.schema.get_field_index(name)
-            parts[place] = _recoded(parts[place], self.inputs[0].schema[place], type)
-        yield RecordBatch.from_columns(frame.runtime, frame.rows, parts)
+            index = self.schema.get_field_index(name)
+            parts[index] = _recoded(parts[index], self.inputs[0].schema[index], type)
+        yield RecordBatch.from_columns(batch.runtime, batch.rows, parts)
 
 
 def with_wide_codes(make: Callable[..., PlanNode], *inputs: PlanNode) -> PlanNode:
-    """``make(*inputs)``, and with its schema."""
+    """Return the equivalent of ``make(*inputs)`` that works on codes of at least 32 bits."""
     direct = make(*inputs)
-    wide = [_as(step, list(map(_widened, step.schema.types))) for step in inputs]
-    return direct if wide == list(inputs) else _as(make(*wide), direct.schema.types)
+    wide = [_with_types(node, list(map(_widened, node.schema.types))) for node in inputs]
+    return direct if wide == list(inputs) else _with_types(make(*wide), direct.schema.types)
 
 
 def _widened(type: pa.DataType) -> pa.DataType:
@@ -58,32 +60,31 @@ def _widened(type: pa.DataType) -> pa.DataType:
     return pa.dictionary(INT32, type.value_type, type.ordered) if narrow else type
 
 
-def _as(step: PlanNode, kinds: Sequence[pa.DataType]) -> PlanNode:
-    pairs = zip(step.schema, kinds, strict=True)
+def _with_types(node: PlanNode, kinds: Sequence[pa.DataType]) -> PlanNode:
+    pairs = zip(node.schema, kinds, strict=True)
     wanted = {field.name: type for field, type in pairs if field.type != type}
-    return CastDictionaryCodes(step, wanted) if wanted else step
+    return CastDictionaryCodes(node, wanted) if wanted else node
 
 
 def _recoded(column: RecordBatch, field: pa.Field, type: pa.DataType) -> RecordBatch:
+    """Cast one column, dropping its unused entries if the new codes cannot number them all."""
     runtime = column.runtime
     if not pa.types.is_dictionary(type):  # the key of a full join
+        pieces = columns.cast(column, field, type)
         return concatenate(
-            [
-                RecordBatch.from_columns(runtime, p.rows, [p])
-                for p in columns.cast(column, field, type)
-            ]
+            [RecordBatch.from_columns(runtime, piece.rows, [piece]) for piece in pieces]
         )
-    codes, (entries,) = column.node_column(column.layout.columns[0]), column.batch.dictionaries
-    if entries.rows > (most := types.range_of(type.index_type)[1] + 1):
+    codes = column.node_column(column.layout.columns[0])
+    (entries,) = column.dictionaries
+    max_entries = types.range_of(type.index_type)[1] + 1
+    if entries.rows > max_entries:
         numbers, valid = codes.to_numpy(runtime, np.int32), codes.validity()
         used = np.unique(numbers[valid.to_numpy(runtime, np.bool_)] if valid else numbers)
-        if len(used) > most:
+        if len(used) > max_entries:
             raise TakeTooLarge
-        whole = RecordBatch(runtime, column.layout.dictionaries[0], entries)
-        kept = whole.take(FlatColumn.from_array(runtime, used, INT32))
-        entries, numbers = replace(kept.batch, digest=os.urandom(16)), used.searchsorted(numbers)
-        codes = FlatColumn.from_array(runtime, numbers.astype(np.int32), INT32).with_mask(
-            codes.mask
-        )
+        kept = entries.take(FlatColumn.from_array(runtime, used, INT32))
+        entries = replace(kept, digest=os.urandom(16))
+        renumbered = used.searchsorted(numbers).astype(np.int32)
+        codes = FlatColumn.from_array(runtime, renumbered, INT32).with_mask(codes.mask)
     codes = compute.cast(runtime, codes, type.index_type) or codes
     return ordered.from_codes(runtime, type, codes, entries)

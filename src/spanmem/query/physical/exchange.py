@@ -1,4 +1,4 @@
-"""Brings rows together: across the ranks, or within one when they are too many to work on."""
+"""Repartitions rows: across the ranks, or within one when they are too many to work on at once."""
 
 import contextlib
 import math
@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 import pyarrow as pa
 
 from spanmem.context import Context
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.query.physical.batches import positional_schema, split_among_ranks, table_of
 from spanmem.query.physical.plan import PlanNode, column_indices, in_schema_order
 from spanmem.query.physical.task_context import (
     BatchStream,
-    HashPartitioning,
     PartitionBatch,
     TaskContext,
     gather_from_ranks,
@@ -23,43 +23,56 @@ from spanmem.table.ops.concat import BatchCoalescer, concatenate
 from spanmem.table.record_batch import RecordBatch
 
 FAN_OUT = 256
-_LEAST_PIECE_BYTES = 32 << 10
+_MIN_PIECE_BYTES = 32 << 10
 Router = Callable[[RecordBatch], tuple[int, ...] | FlatColumn]
-"""Gives a frame's key columns, or each row's partition."""
+"""A function that gives the indices of a batch's key columns, or each row's partition."""
 
 
-def by_keys(places: tuple[int, ...]) -> Router:
-    return lambda frame: places
+def by_keys(indices: tuple[int, ...]) -> Router:
+    """Return the router that hashes the columns at these indices."""
+    return lambda batch: indices
 
 
 class BatchExchange:
-    """A `Shuffler` of frames, whose ranks own runs of partitions. One thread inserts at a time."""
+    """Feeds record batches through a `Shuffler`, joining small ones first.
+
+    Each rank owns consecutive partitions. One thread inserts at a time.
+    """
 
     def __init__(
-        self, shuffler: Shuffler, run: TaskContext, schema: pa.Schema, router: Router, seed: int = 0
+        self,
+        shuffler: Shuffler,
+        task: TaskContext,
+        schema: pa.Schema,
+        router: Router,
+        seed: int = 0,
     ) -> None:
         shuffler.note_schema(schema)
-        self.shuffler, self._run, self._router, self._seed = shuffler, run, router, seed
-        self._most = min(run.runtime.batch_bytes, run.operator_budget)
-        self._coalescer = BatchCoalescer(min(self._most, 256 << 20))
+        self.shuffler = shuffler
+        self._task = task
+        self._router = router
+        self._seed = seed
+        self._max_bytes = min(task.runtime.batch_bytes, task.operator_budget)
+        self._coalescer = BatchCoalescer(min(self._max_bytes, 256 << 20))
 
-    def insert(self, frame: RecordBatch) -> None:
-        for piece in frame.slices(most=self._most):
+    def insert(self, batch: RecordBatch) -> None:
+        for piece in batch.slices(max_bytes=self._max_bytes):
             self._send(self._coalescer.add(piece))
 
-    def insert_all(self, frames: list[RecordBatch]) -> None:
-        """Empties the list as it goes, so that the frames are freed."""
-        frames.reverse()
-        while frames:
-            self.insert(frames.pop())
+    def insert_all(self, batches: list[RecordBatch]) -> None:
+        """Insert batches and flush. The list is emptied as this goes, so that they are freed."""
+        batches.reverse()
+        while batches:
+            self.insert(batches.pop())
         self._send(self._coalescer.flush())
 
     def _send(self, runs: list[list[RecordBatch]]) -> None:
-        for frame in map(concatenate, runs):
-            self.shuffler.insert_routed(frame, self._router(frame), self._seed)
+        for batch in map(concatenate, runs):
+            self.shuffler.insert_routed(batch, self._router(batch), self._seed)
 
-    async def finish(self, frames: list[RecordBatch] | None = None) -> None:
-        await self._run.compute(self.insert_all, frames or [])
+    async def finish(self, batches: list[RecordBatch] | None = None) -> None:
+        """Insert the last batches, and end the input. All ranks call this."""
+        await self._task.compute(self.insert_all, batches or [])
         if self.shuffler.ctx.size == 1:
             self.shuffler.finish()
         else:
@@ -67,70 +80,76 @@ class BatchExchange:
 
     def extract(self, partition: int) -> Iterator[RecordBatch]:
         for table in self.shuffler.extract(partition):
-            for frame in table.record_batches():
-                yield from frame.slices()
+            for batch in table.record_batches():
+                yield from batch.slices()
 
     async def take(self, partition: int) -> list[RecordBatch]:
-        return await self._run.compute(list, self.extract(partition))
+        return await self._task.compute(list, self.extract(partition))
 
 
 @contextlib.asynccontextmanager
 async def open_exchange(
-    ctx: Context, run: TaskContext, partitions: int, schema: pa.Schema, router: Router
+    ctx: Context, task: TaskContext, partitions: int, schema: pa.Schema, router: Router
 ) -> AsyncIterator[BatchExchange]:
+    """Open an exchange across the ranks, and close it on leaving. All ranks call this."""
     arguments = partitions, "contiguous", ctx
     shuffler = Shuffler(*arguments) if ctx.size == 1 else await Shuffler.open_async(*arguments)
     with shuffler:
-        yield BatchExchange(shuffler, run, schema, router)
+        yield BatchExchange(shuffler, task, schema, router)
 
 
-def partitions_for(parts: float, room: int, ranks: int = 1) -> int:
-    """For data that fills the room ``parts`` times, so that each partition should fit in it.
+def partitions_for(parts: float, budget: int, ranks: int = 1) -> int:
+    """Choose how many partitions make each fit, for data of ``parts`` times the budget.
 
     There are never so many that a batch's pieces cost more to keep track of than to copy, for the
     time would then grow with the square of the data. Partitions that are too large are split again.
     """
-    most = min(max(room // _LEAST_PIECE_BYTES, 8), FAN_OUT)
-    return ranks * max(min(math.ceil(2 * parts / ranks), most // ranks), 1)
+    max_partitions = min(max(budget // _MIN_PIECE_BYTES, 8), FAN_OUT)
+    return ranks * max(min(math.ceil(2 * parts / ranks), max_partitions // ranks), 1)
 
 
 def split_locally(
     ctx: Context,
-    run: TaskContext,
-    frames: list[RecordBatch],
+    task: TaskContext,
+    batches: list[RecordBatch],
     partitions: int,
     router: Router,
     seed: int = 0,
 ) -> Iterator[list[RecordBatch]]:
-    """This rank's frames, which it takes out of the list, by partition."""
-    if not frames:
+    """Take this rank's batches out of the list, and yield their rows partition by partition."""
+    if not batches:
         yield from ([] for _ in range(partitions))
         return
     with Shuffler(partitions, ctx=ctx.single_rank()) as shuffler:
-        mover = BatchExchange(
-            shuffler, run, positional_schema(frames[0].layout.types), router, seed
+        exchange = BatchExchange(
+            shuffler, task, positional_schema(batches[0].layout.types), router, seed
         )
-        mover.insert_all(frames)
+        exchange.insert_all(batches)
         shuffler.finish()
         for partition in range(partitions):
-            yield list(mover.extract(partition))
+            yield list(exchange.extract(partition))
 
 
 class HashShuffle(PlanNode):
-    """With no number of partitions, any on the same keys will do, and else there are 32 or more."""
+    """Hash-partitions rows on some keys, unless they are so partitioned already.
+
+    If no number of partitions is asked for, any partitioning on the same keys will do, and a new
+    one has 32 partitions or more.
+    """
 
     def __init__(
         self, source: PlanNode, on: Sequence[str], partitions: int | None, ranks: int
     ) -> None:
         super().__init__(source.schema, source)
         self._keys, self._asked, self._ranks = tuple(on), partitions, ranks
-        self.wanted = HashPartitioning(self._keys, partitions or -(-32 // ranks) * ranks)
+        self.wanted = Partitioning(self._keys, partitions or -(-32 // ranks) * ranks)
         self.is_needless = self._will_do(source.partitioning)
-        self.partitioning = (
-            source.partitioning if self.is_needless else self.wanted if partitions else None
-        )
+        if self.is_needless:
+            self.partitioning = source.partitioning
+        elif partitions:
+            self.partitioning = self.wanted
 
-    def _will_do(self, found: HashPartitioning | None) -> bool:
+    def _will_do(self, found: Partitioning | None) -> bool:
         return bool(found and found.keys == self._keys and self._asked in (None, found.partitions))
 
     def describe(self) -> str:
@@ -150,23 +169,23 @@ class HashShuffle(PlanNode):
     async def run(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
-        if self._will_do(found := await inlets[0].open()):
+        if self._will_do(found := await streams[0].open()):
             sink.send_metadata(found)
-            async for chunk in inlets[0].receiver:
-                await sink.send(chunk)
+            async for item in streams[0].receiver:
+                await sink.send(item)
             return
         partitions = self.wanted.partitions
-        async with open_exchange(ctx, run, partitions, self.schema, self.router()) as mover:
-            async for _, frame in inlets[0].receiver:
-                await run.compute(mover.insert, frame)
-            await mover.finish()
+        async with open_exchange(ctx, task, partitions, self.schema, self.router()) as exchange:
+            async for _, batch in streams[0].receiver:
+                await task.compute(exchange.insert, batch)
+            await exchange.finish()
             sink.send_metadata(self.wanted)
-            for partition in mover.shuffler.local_partitions:
-                await run.send(mover.extract(partition), sink, partition)
+            for partition in exchange.shuffler.local_partitions:
+                await task.send(exchange.extract(partition), sink, partition)
 
 
 class Rebalance(PlanNode):
@@ -187,16 +206,16 @@ class Rebalance(PlanNode):
     async def run(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
-        inlet, runs = inlets[0], self.inputs[0].inputs_in_order
-        await inlet.open()
-        await inlet.read_all()
+        stream, runs = streams[0], self.inputs[0].inputs_in_order
+        await stream.open()
+        await stream.read_all()
         counts = [0] * runs
-        for part, frame in inlet.buffered:
-            counts[part * (runs > 1)] += frame.rows
+        for part, batch in stream.buffered:
+            counts[part * (runs > 1)] += batch.rows
         everyone = await gather_from_ranks(ctx, counts)
         totals = [sum(column) for column in zip(*everyone, strict=True)]
         starts = [
@@ -205,22 +224,25 @@ class Rebalance(PlanNode):
         bounds = [-(-sum(totals) * rank // ctx.size) for rank in range(ctx.size + 1)]
 
         def deal(shuffler: Shuffler) -> None:
-            while inlet.buffered:
-                part, frame = inlet.buffered.popleft()
+            while stream.buffered:
+                part, batch = stream.buffered.popleft()
                 part *= runs > 1
-                for rank, piece in split_among_ranks(frame, starts[part], bounds):
-                    table = table_of(self.schema, [piece], run.runtime)
+                for rank, piece in split_among_ranks(batch, starts[part], bounds):
+                    table = table_of(self.schema, [piece], task.runtime)
                     shuffler.insert_parts({rank * runs + part: table})
-                starts[part] += frame.rows
+                starts[part] += batch.rows
 
-        async with open_exchange(ctx, run, ctx.size * runs, self.schema, by_keys(())) as mover:
-            await run.compute(deal, mover.shuffler)
-            await mover.finish()
+        async with open_exchange(ctx, task, ctx.size * runs, self.schema, by_keys(())) as exchange:
+            await task.compute(distribute, exchange.shuffler)
+            await exchange.finish()
             sink.send_metadata(None)
-            for partition in mover.shuffler.local_partitions:
-                await run.send(mover.extract(partition), sink)
+            for partition in exchange.shuffler.local_partitions:
+                await task.send(exchange.extract(partition), sink)
 
 
-def in_rank_order(step: PlanNode, ranks: int) -> PlanNode:
-    """A concat leaves each rank its share of every input."""
-    return Rebalance(step) if ranks > 1 and step.inputs_in_order > 1 else step
+def in_rank_order(node: PlanNode, ranks: int) -> PlanNode:
+    """Return a plan whose row order is rank order.
+
+    A concat breaks that, because it leaves each rank its share of every input.
+    """
+    return Rebalance(node) if ranks > 1 and node.inputs_in_order > 1 else node

@@ -14,12 +14,12 @@ import pyarrow as pa
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.device import forks
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.query.physical.arrow_scan import ArrowScan, check_shares
 from spanmem.query.physical.plan import PlanNode, RowwiseNode, run_pipeline
 from spanmem.query.physical.scan import FileScan, MemoryScan
 from spanmem.query.physical.task_context import (
     BatchStream,
-    HashPartitioning,
     PartitionBatch,
     TaskContext,
 )
@@ -32,32 +32,36 @@ Consumer = Callable[[Context, TaskContext, BatchStream], Awaitable[_Result]]
 
 
 def check_same_plan(ctx: Context, plan: PlanNode, action: str) -> pa.Schema:
-    """The result's schema, once all ranks are seen to have the same plan. All raise alike."""
-    steps = list(plan.walk())
-    for step in steps:
-        if isinstance(step, MemoryScan):
-            step.open_chunks()
+    """Check that all ranks run the same plan and action, and return the result's schema.
+
+    All ranks call this, and all raise the same error.
+    """
+    nodes = list(plan.walk())
+    for node in nodes:
+        if isinstance(node, MemoryScan):
+            node.open_chunks()
     if ctx.size == 1:
         return plan.schema
-    own = [(action, plan.schema), *((step.signature(), step.schema) for step in steps)]
-    given = {place: step for place, step in enumerate(steps) if isinstance(step, ArrowScan)}
-    own_summaries = {place: step.summary for place, step in given.items()}
+    own = [(action, plan.schema), *((node.signature(), node.schema) for node in nodes)]
+    given = {index: node for index, node in enumerate(nodes) if isinstance(node, ArrowScan)}
+    own_summaries = {index: node.summary for index, node in given.items()}
     found, summaries = zip(*all_gather((own, own_summaries), ctx), strict=True)
     schema = plan.schema
     for rank, theirs in enumerate(found):
         pairs = list(zip(found[0], theirs, strict=False))
-        for first, other in ((a, b) for (a, _), (b, _) in pairs if a != b):
-            raise ValueError(
-                f"rank 0 has {first} where rank {rank} has {other}; all ranks must build the same "
-                "plan, from the same files, and call the same action"
-            )
+        for (first, _), (other, _) in pairs:
+            if first != other:
+                raise ValueError(
+                    f"rank 0 has {first} where rank {rank} has {other}; all ranks must build the "
+                    "same plan, from the same files, and call the same action"
+                )
         for (_, a), (_, b) in reversed(pairs):
             schemas.merge(a, b, "rank 0's dataset", f"rank {rank}'s")
         schema = schemas.merge(schema if rank else theirs[0][1], theirs[0][1], "", "")
     inputs = [
-        (step, [theirs[place] for theirs in summaries])
-        for place, step in given.items()
-        if all(place in theirs for theirs in summaries)
+        (node, [theirs[index] for theirs in summaries])
+        for index, node in given.items()
+        if all(index in theirs for theirs in summaries)
     ]
     check_shares(ctx, inputs)
     # Our own where it will do: no serialised form keeps the names inside a map type.
@@ -65,83 +69,88 @@ def check_same_plan(ctx: Context, plan: PlanNode, action: str) -> pa.Schema:
 
 
 def is_local(ctx: Context, plan: PlanNode) -> bool:
+    """Say whether a plan runs with no collective call."""
     return ctx.size == 1 or plan.all_local
 
 
-Ends = tuple[Receiver[PartitionBatch], Sender[None]]
-"""A step's rows, and the way to start it."""
+NodeChannels = tuple[Receiver[PartitionBatch], Sender[None]]
+"""The channel that carries a node's rows, and the one that starts the node."""
 
 
 class _ActorGraphBuilder:
-    """A step that several others read runs once, unless it only reads or holds rows."""
+    """Builds the network of actors for a plan.
+
+    A node that several others read runs once, unless it only reads or holds rows.
+    """
 
     def __init__(self, ctx: Context, plan: PlanNode, alone: bool) -> None:
         self.network = Network(ctx.single_rank() if alone else ctx)
-        self.network._span = "plan"
-        self.run = TaskContext(ctx, plan.open_scans)
-        self._readers = Counter(source for step in plan.walk() for source in step.inputs)
-        self._branches: dict[PlanNode, list[Ends]] = {}
+        self.network.span_kind = "plan"
+        self.task = TaskContext(ctx, plan.open_scans)
+        self._readers = Counter(source for node in plan.walk() for source in node.inputs)
+        self._branches: dict[PlanNode, list[NodeChannels]] = {}
         self._unwired: list[tuple[PlanNode, Receiver[None], Sender[PartitionBatch]]] = []
 
-    def _is_shared(self, step: PlanNode) -> bool:
-        return self._readers[step] > 1 and bool(step.inputs)
+    def _is_shared(self, node: PlanNode) -> bool:
+        return self._readers[node] > 1 and bool(node.inputs)
 
-    def wire(self, plan: PlanNode) -> Ends:
-        """Add an actor for each step, or for each run of `RowwiseNode` ones, with no recursion."""
-        ends = self._ends_of(plan)
+    def wire(self, plan: PlanNode) -> NodeChannels:
+        """Add an actor for each node, or for each run of `RowwiseNode` ones, with no recursion."""
+        channels = self._channels_of(plan)
         while self._unwired:
             self._add_actor(*self._unwired.pop())
-        return ends
+        return channels
 
-    def _ends_of(self, step: PlanNode) -> Ends:
-        if not self._is_shared(step):
-            return self._connect(step)
-        if step not in self._branches:
-            source, starter = self._connect(step)
-            senders, receivers = zip(*(channel() for _ in range(self._readers[step])), strict=True)
+    def _channels_of(self, node: PlanNode) -> NodeChannels:
+        if not self._is_shared(node):
+            return self._connect(node)
+        if node not in self._branches:
+            source, starter = self._connect(node)
+            senders, receivers = zip(*(channel() for _ in range(self._readers[node])), strict=True)
             self.network.add(fan_out, source, senders, buffered=True)
-            self._branches[step] = [(receiver, starter) for receiver in receivers]
-        return self._branches[step].pop()
+            self._branches[node] = [(receiver, starter) for receiver in receivers]
+        return self._branches[node].pop()
 
-    def _connect(self, step: PlanNode) -> Ends:
+    def _connect(self, node: PlanNode) -> NodeChannels:
         (sink, receiver), (starter, start) = channel(), channel()
-        self._unwired.append((step, start, sink))
+        self._unwired.append((node, start, sink))
         return receiver, starter
 
     def _add_actor(
-        self, step: PlanNode, start: Receiver[None], sink: Sender[PartitionBatch]
+        self, node: PlanNode, start: Receiver[None], sink: Sender[PartitionBatch]
     ) -> None:
-        chain, source = list[RowwiseNode](), step
+        chain, source = list[RowwiseNode](), node
         while isinstance(source, RowwiseNode) and not (chain and self._is_shared(source)):
             chain.append(source)
             source = source.inputs[0]
         chain.reverse()
-        inputs = [self._ends_of(each) for each in ([source] if chain else step.inputs)]
-        self.network.add(_act, self.run, chain or step, inputs, start, sink)
+        inputs = [self._channels_of(each) for each in ([source] if chain else node.inputs)]
+        self.network.add(_run_node, self.task, chain or node, inputs, start, sink)
 
 
-async def _act(
+async def _run_node(
     ctx: Context,
-    run: TaskContext,
+    task: TaskContext,
     work: PlanNode | list[RowwiseNode],
-    inputs: list[Ends],
+    inputs: list[NodeChannels],
     start: Receiver[None],
     sink: Sender[PartitionBatch],
 ) -> None:
+    """Run one node, or one pipeline of row-wise nodes, once a reader has opened it."""
     try:
         await start.receive_metadata()
     except EndOfChannel:  # its readers have stopped short of it
         return
-    inlets = [BatchStream(*ends) for ends in inputs]
+    streams = [BatchStream(*channels) for channels in inputs]
     if isinstance(work, FileScan):
         compute_span.set(("read", work.source.description))
     else:
-        steps = [work] if isinstance(work, PlanNode) else work
-        compute_span.set(("operator", "; ".join(step.describe() for step in steps)))
+        nodes = [work] if isinstance(work, PlanNode) else work
+        compute_span.set(("operator", "; ".join(node.describe() for node in nodes)))
     if isinstance(work, PlanNode):
-        await work.run(ctx, run, inlets, sink)
+        await work.run(ctx, task, streams, sink)
     else:
-        await run_pipeline(work, run, inlets[0], sink)
+        await run_pipeline(work, task, streams[0], sink)
 
 
 def _network(
@@ -149,45 +158,51 @@ def _network(
     plan: PlanNode,
     consumer: Consumer[Any],
     alone: bool = False,
-    room: int | None = None,
+    budget: int | None = None,
 ) -> Network:
-    wiring = _ActorGraphBuilder(ctx, plan, alone)
-    wiring.run.operator_budget = min(wiring.run.operator_budget, room or wiring.run.operator_budget)
+    builder = _ActorGraphBuilder(ctx, plan, alone)
+    if budget:
+        builder.task.operator_budget = min(builder.task.operator_budget, budget)
 
-    async def consume(ctx: Context, run: TaskContext, ends: Ends) -> Any:
+    async def consume(ctx: Context, task: TaskContext, channels: NodeChannels) -> Any:
         compute_span.set(("operator", "the action"))
-        await (inlet := BatchStream(*ends)).open()
-        return await consumer(ctx, run, inlet)
+        stream = BatchStream(*channels)
+        await stream.open()
+        return await consumer(ctx, task, stream)
 
-    wiring.network.add(consume, wiring.run, wiring.wire(plan))
-    return wiring.network
+    builder.network.add(consume, builder.task, builder.wire(plan))
+    return builder.network
 
 
 def execute(
-    ctx: Context, plan: PlanNode, consumer: Consumer[_Result], room: int | None = None
+    ctx: Context, plan: PlanNode, consumer: Consumer[_Result], budget: int | None = None
 ) -> _Result:
-    """All ranks call this together, after `check_same_plan`. ``room`` can lower `TaskContext.room`."""
-    result: _Result = _network(ctx, plan, consumer, room=room).run()[-1]
+    """Run a plan, and return what ``consumer`` makes of this rank's rows.
+
+    All ranks call this together, after `check_same_plan`. ``budget`` can lower
+    `TaskContext.operator_budget`.
+    """
+    result: _Result = _network(ctx, plan, consumer, budget=budget).run()[-1]
     return result
 
 
 @contextlib.contextmanager
 def execute_in_background(
     ctx: Context, plan: PlanNode
-) -> Generator[tuple[HashPartitioning | None, Generator[PartitionBatch]]]:
-    """Runs a plan on another thread, a chunk ahead of the reader, who may stop at any point.
+) -> Generator[tuple[Partitioning | None, Generator[PartitionBatch]]]:
+    """Run a plan on another thread, one batch ahead of the reader, who may stop at any point.
 
     Only a plan that `is_local` may be read at a pace that depends on other ranks.
     """
     alone, owner = is_local(ctx, plan), os.getpid()
-    news = queue.SimpleQueue[tuple[Any, Callable[[], object]] | None]()
+    handoffs = queue.SimpleQueue[tuple[Any, Callable[[], object]] | None]()
 
-    async def hand_over(ctx: Context, run: TaskContext, inlet: BatchStream) -> None:
+    async def hand_over(ctx: Context, task: TaskContext, stream: BatchStream) -> None:
         loop, taken = asyncio.get_running_loop(), asyncio.Event()
-        news.put((inlet.partitioning, lambda: None))
-        async for chunk in inlet.receiver:
-            news.put((chunk, partial(loop.call_soon_threadsafe, taken.set)))
-            del chunk
+        handoffs.put((stream.partitioning, lambda: None))
+        async for item in stream.receiver:
+            handoffs.put((item, partial(loop.call_soon_threadsafe, taken.set)))
+            del item
             await taken.wait()
             taken.clear()
 
@@ -195,7 +210,7 @@ def execute_in_background(
         if os.getpid() != owner:
             raise RuntimeError(forks.LEFT_BEHIND)
         with ctx.runtime.recorder.span("idle", "the next batch"):
-            return news.get()
+            return handoffs.get()
 
     def items() -> Generator[Any]:
         while item := next_item():
@@ -205,16 +220,16 @@ def execute_in_background(
         outcome.result()
 
     network = _network(ctx, plan, hand_over, alone)
-    outcome = network._start()
-    outcome.add_done_callback(lambda _: news.put(None))
+    outcome = network.start_in_thread()
+    outcome.add_done_callback(lambda _: handoffs.put(None))
     try:
-        chunks = items()
-        yield next(chunks), chunks
+        items = items()
+        yield next(items), items
     except Exception as error:
         if not (alone or ctx.communicator.failure()):
             ctx.communicator.fail(error)
         raise
     finally:
         if os.getpid() == owner:
-            network._stop()
+            network.cancel()
             outcome.exception()

@@ -1,4 +1,4 @@
-"""The first rows of a sort, as a top-k, and those of any other step."""
+"""The operators of `Dataset.head`: a limit, and the top-k that goes below a sort."""
 
 from collections.abc import Sequence
 
@@ -20,11 +20,14 @@ from spanmem.table.kernels.compute.operands import CompareFlags, ScalarOperand
 from spanmem.table.kernels.sort import locate
 from spanmem.table.record_batch import RecordBatch
 
-_LEAST_CANDIDATES = 1 << 14
+_MIN_CANDIDATES = 1 << 14
 
 
 class TopK(OrderingNode):
-    """Each rank's first rows in the order. Once it has enough, worse rows are dropped unsorted."""
+    """Keeps each rank's first rows in a sort order.
+
+    Once it has enough, it drops worse ones unsorted.
+    """
 
     is_local = True
 
@@ -35,7 +38,7 @@ class TopK(OrderingNode):
         self._count = count
 
     def describe(self) -> str:
-        return f"top {self._count:,} of each rank by {self._ways()}"
+        return f"top {self._count:,} of each rank by {self._describe_keys()}"
 
     def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
         ties_matter = self.order_varies and not set(names) <= set(self.by)
@@ -47,13 +50,13 @@ class TopK(OrderingNode):
     async def run(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
-        await inlets[0].open()
+        await streams[0].open()
         sink.send_metadata(None)
-        runtime, enough = run.runtime, max(2 * self._count, _LEAST_CANDIDATES)
+        runtime, enough = task.runtime, max(2 * self._count, _MIN_CANDIDATES)
         kept, bound, held = list[RecordBatch](), list[RecordBatch](), 0
 
         def unify() -> None:
@@ -63,37 +66,40 @@ class TopK(OrderingNode):
         def prune() -> None:
             nonlocal held
             unify()
-            kept[:] = list(first_rows(self._sorted(ctx, run, kept[:]), self._count))
-            held = sum(frame.rows for frame in kept)
+            kept[:] = list(first_rows(self._sorted(ctx, task, kept[:]), self._count))
+            held = sum(batch.rows for batch in kept)
             if held == self._count:
                 bound[:] = [kept[-1].slice(kept[-1].rows - 1, 1)]
 
-        def offer(frame: RecordBatch) -> None:
+        def offer(batch: RecordBatch) -> None:
             nonlocal held
             if bound:
-                frame, bound[0] = ordered.unified([frame, bound[0]], self._keys)
-                keys, limit = self._sort_keys(frame), self._sort_keys(bound[0])
-                places = locate(runtime, keys, limit, self.signs, ties=True)
+                batch, bound[0] = ordered.unified([batch, bound[0]], self._keys)
+                keys, limit = self._sort_keys(batch), self._sort_keys(bound[0])
+                indices = locate(runtime, keys, limit, self.signs, ties=True)
                 better = compute.compare(
-                    runtime, CompareFlags.EQUAL, places, ScalarOperand(INT32, 0)
+                    runtime, CompareFlags.EQUAL, indices, ScalarOperand(INT32, 0)
                 )
                 assert better is not None
-                frame = frame.filter(better)
-            if frame.rows:
-                kept.append(frame)
-                if (held := held + frame.rows) >= enough:
+                batch = batch.filter(better)
+            if batch.rows:
+                kept.append(batch)
+                held += batch.rows
+                if held >= enough:
                     prune()
 
-        async for _, frame in inlets[0].receiver:
-            first = enough if not bound and frame.rows > 2 * enough else frame.rows
-            await run.compute(offer, frame.slice(0, first))
-            if first < frame.rows:
-                await run.compute(offer, frame.slice(first, frame.rows - first))
-        await run.compute(prune if held > self._count else unify)
-        await run.send(drain(kept), sink)
+        async for _, batch in streams[0].receiver:
+            first = enough if not bound and batch.rows > 2 * enough else batch.rows
+            await task.compute(offer, batch.slice(0, first))
+            if first < batch.rows:
+                await task.compute(offer, batch.slice(first, batch.rows - first))
+        await task.compute(prune if held > self._count else unify)
+        await task.send(drain(kept), sink)
 
 
 class Limit(PlanNode):
+    """Keeps the first ``count`` rows of all ranks, in rank order."""
+
     def __init__(self, source: PlanNode, count: int) -> None:
         super().__init__(source.schema, source)
         self._count = count
@@ -110,14 +116,15 @@ class Limit(PlanNode):
     async def run(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
-        await (inlet := inlets[0]).open()
-        while inlet.rows < self._count and await inlet.read_ahead():
+        stream = streams[0]
+        await stream.open()
+        while stream.rows < self._count and await stream.read_ahead():
             pass
-        inlet.receiver.close()
-        before = sum((await gather_from_ranks(ctx, inlet.rows))[: ctx.rank])
+        stream.receiver.close()
+        before = sum((await gather_from_ranks(ctx, stream.rows))[: ctx.rank])
         sink.send_metadata(None)
-        await run.send(first_rows(drain(inlet.take_buffered()), self._count - before), sink)
+        await task.send(first_rows(drain(stream.take_buffered()), self._count - before), sink)

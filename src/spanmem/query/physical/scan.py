@@ -1,4 +1,4 @@
-"""Where a plan's rows come from: files, memory, or several plans one after another."""
+"""The operators that supply a plan's rows: scans of files and of memory, and concatenation."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -11,7 +11,6 @@ from spanmem.io.scan.source import FileSource
 from spanmem.query.physical.plan import PlanNode, in_schema_order
 from spanmem.query.physical.task_context import (
     BatchStream,
-    HashPartitioning,
     PartitionBatch,
     TaskContext,
 )
@@ -21,29 +20,36 @@ from spanmem.table.interop.pandas_index import PandasRangeIndex
 from spanmem.table.ops.concat import BatchCoalescer, concatenate
 
 
-def coalesce_batches(chunks: Iterable[PartitionBatch], most_bytes: int) -> Iterator[PartitionBatch]:
-    """Small frames of one part are joined up to ``most_bytes``, and large ones cut to a batch."""
-    for part, own in groupby(chunks, lambda chunk: chunk.part):
-        coalescer = BatchCoalescer(most_bytes)
-        for _, frame in own:
-            for piece in frame.slices():
-                yield from (PartitionBatch(part, concatenate(run)) for run in coalescer.add(piece))
-        yield from (PartitionBatch(part, concatenate(run)) for run in coalescer.flush())
+def coalesce_batches(items: Iterable[PartitionBatch], max_bytes: int) -> Iterator[PartitionBatch]:
+    """Join the small batches of each part up to ``max_bytes``, and slice those that are too large."""
+    for part, own in groupby(items, lambda item: item.part):
+        coalescer = BatchCoalescer(max_bytes)
+        for _, batch in own:
+            for piece in batch.slices():
+                yield from (
+                    PartitionBatch(part, concatenate(group)) for group in coalescer.add(piece)
+                )
+        yield from (PartitionBatch(part, concatenate(group)) for group in coalescer.flush())
 
 
-def target_batch_bytes(run: TaskContext) -> int:
-    """Of a frame that is worth the Python around its kernels."""
-    return min(run.runtime.batch_bytes // 2, 128 << 20 if run.runtime.gpu else 4 << 20)
+def target_batch_bytes(task: TaskContext) -> int:
+    """Return the size of a batch whose kernels outweigh the Python around them."""
+    return min(task.runtime.batch_bytes // 2, 128 << 20 if task.runtime.gpu else 4 << 20)
 
 
 class FileScan(PlanNode):
+    """Reads this rank's share of a `FileSource`."""
+
     is_local = True
 
     def __init__(self, source: FileSource, ranks: int) -> None:
         super().__init__(source.schema)
-        self.source, self._ranks, self.open_scans = source, ranks, 1
-        if (known := source.partitioning) and known.partitions >= ranks:
-            self.partitioning = HashPartitioning(known.keys, known.partitions)
+        self.source = source
+        self._ranks = ranks
+        self.open_scans = 1
+        stored = source.partitioning
+        if stored and stored.partitions >= ranks:
+            self.partitioning = stored
 
     def describe(self) -> str:
         placed = f", {self.partitioning}" if self.partitioning else ""
@@ -61,38 +67,39 @@ class FileScan(PlanNode):
     async def run(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
         sink.send_metadata(self.partitioning)
-        tables = self.source.read(run.ranks, run.read_allowance, bool(self.partitioning))
+        tables = self.source.read(task.ranks, task.read_allowance, bool(self.partitioning))
         with closing(tables):
-            frames = (
-                PartitionBatch(max(part, 0), f)
+            batches = (
+                PartitionBatch(max(part, 0), batch)
                 for part, table in tables
-                for f in table.record_batches()
+                for batch in table.record_batches()
             )
-            chunks = coalesce_batches(frames, target_batch_bytes(run))
-            while chunk := await compute(next, chunks, None):
-                await sink.send(chunk)
+            items = coalesce_batches(batches, target_batch_bytes(task))
+            while item := await compute(next, items, None):
+                await sink.send(item)
 
 
 def scans_of(plan: PlanNode) -> list[FileScan]:
-    """List the steps of a plan that read files. A persisted dataset reads none."""
-    return [step for step in plan.walk() if isinstance(step, FileScan)]
+    """List the nodes of a plan that read files. A persisted dataset reads none."""
+    return [node for node in plan.walk() if isinstance(node, FileScan)]
 
 
 class MemoryScan(PlanNode):
-    """Rows that the ranks keep, spillable."""
+    """Gives rows that the ranks hold already, spillable."""
 
     is_local = True
     range_indexes: Sequence[PandasRangeIndex] = ()
-    """Those of the pandas frames that the rows came from, unless the frames were ranks' shares."""
+    """The indexes of the pandas frames that gave the rows, unless those were ranks' shares."""
 
-    def __init__(self, schema: pa.Schema, chunks: list[PartitionBatch], description: str) -> None:
+    def __init__(self, schema: pa.Schema, items: list[PartitionBatch], description: str) -> None:
         super().__init__(schema)
-        self.chunks: list[PartitionBatch] | None = chunks
+        self.batches: list[PartitionBatch] | None = items
+        """This rank's rows, or None once the dataset is closed."""
         self._description = description
 
     def describe(self) -> str:
@@ -103,41 +110,44 @@ class MemoryScan(PlanNode):
         return f"rows in memory, {self.partitioning}" if self.partitioning else "rows in memory"
 
     def open_chunks(self) -> list[PartitionBatch]:
-        if self.chunks is None:
+        """Return this rank's batches, or raise if the dataset has been closed."""
+        if self.batches is None:
             raise ValueError("this dataset, or one that it was made from, is closed")
-        return self.chunks
+        return self.batches
 
     async def run(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
         sink.send_metadata(self.partitioning)
-        for chunk in self.open_chunks():
-            await sink.send(chunk)
+        for item in self.open_chunks():
+            await sink.send(item)
 
 
 def range_indexes_of(plan: PlanNode) -> list[PandasRangeIndex]:
     """List the range indexes of the pandas frames that a plan's rows come from."""
-    held = (step for step in plan.walk() if isinstance(step, MemoryScan))
-    return [index for step in held for index in step.range_indexes]
+    held = (node for node in plan.walk() if isinstance(node, MemoryScan))
+    return [index for node in held for index in node.range_indexes]
 
 
 class Concat(PlanNode):
+    """Gives the rows of its inputs in turn. Each batch's ``part`` is the number of its input."""
+
     is_local = True
 
-    def __init__(self, steps: Sequence[PlanNode]) -> None:
-        schema = steps[0].schema
-        for place, step in enumerate(steps):
-            schema = schemas.merge(schema, step.schema, "dataset 0", f"dataset {place}")
+    def __init__(self, nodes: Sequence[PlanNode]) -> None:
+        schema = nodes[0].schema
+        for index, node in enumerate(nodes):
+            schema = schemas.merge(schema, node.schema, "dataset 0", f"dataset {index}")
         flat = [
-            part for step in steps for part in (step.inputs if type(step) is Concat else [step])
+            part for node in nodes for part in (node.inputs if type(node) is Concat else [node])
         ]
         super().__init__(schema, *flat)
         self.open_scans += not self.all_local
-        self.inputs_in_order = sum(step.inputs_in_order for step in steps)
+        self.inputs_in_order = sum(node.inputs_in_order for node in nodes)
 
     def describe(self) -> str:
         return f"concat of {len(self.inputs)}"
@@ -151,21 +161,21 @@ class Concat(PlanNode):
     async def run(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
-        """Inputs run one after another. Those that make collective calls must do so first."""
-        early = [ctx.size > 1 and not step.all_local for step in self.inputs]
-        for inlet in compress(inlets, early):
-            await inlet.open()
-            if inlet is not inlets[0]:
-                await inlet.read_all()
+        """Read the inputs in turn, after starting those that make collective calls."""
+        early = [ctx.size > 1 and not node.all_local for node in self.inputs]
+        for stream in compress(streams, early):
+            await stream.open()
+            if stream is not streams[0]:
+                await stream.read_all()
         sink.send_metadata(None)
         first = 0
-        for step, inlet, is_open in zip(self.inputs, inlets, early, strict=True):
+        for node, stream, is_open in zip(self.inputs, streams, early, strict=True):
             if not is_open:
-                await inlet.open()
-            async for part, frame in inlet.put_back():
-                await sink.send(PartitionBatch(first + part * (step.inputs_in_order > 1), frame))
-            first += step.inputs_in_order
+                await stream.open()
+            async for part, batch in stream.put_back():
+                await sink.send(PartitionBatch(first + part * (node.inputs_in_order > 1), batch))
+            first += node.inputs_in_order

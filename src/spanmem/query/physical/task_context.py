@@ -1,4 +1,4 @@
-"""What passes between the steps of a running plan, and how their work is run."""
+"""What passes between the nodes of a running plan, and how their work is run."""
 
 import asyncio
 from collections import deque
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from spanmem.collectives.values import all_gather_async
 from spanmem.context import Context
 from spanmem.errors import OutOfMemory
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.memory.buffer import Tier
 from spanmem.streaming import Receiver, Sender, compute
 from spanmem.streaming._actors import process_in_order
@@ -21,37 +22,28 @@ from spanmem.table.record_batch import RecordBatch
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class HashPartitioning:
-    """Each row is in the hash partition of its ``keys``. Ranks own runs of those, in turn."""
-
-    keys: tuple[str, ...]
-    partitions: int
-
-    def __str__(self) -> str:
-        return f"partitioned on {', '.join(self.keys)} into {self.partitions:,}"
-
-
 def rename_partitioning(
-    placement: HashPartitioning | None, names: Mapping[str, str]
-) -> HashPartitioning | None:
-    """None unless every key has a new name."""
-    if placement is None or not all(key in names for key in placement.keys):
+    partitioning: Partitioning | None, names: Mapping[str, str]
+) -> Partitioning | None:
+    """Return a partitioning with its keys renamed, or None unless every key has a new name."""
+    if partitioning is None or not all(key in names for key in partitioning.keys):
         return None
-    return HashPartitioning(tuple(names[key] for key in placement.keys), placement.partitions)
+    return Partitioning(tuple(names[key] for key in partitioning.keys), partitioning.partitions)
 
 
 class PartitionBatch(NamedTuple):
-    """``part`` never falls. It is the partition where there is a `HashPartitioning`, and else the input
-    of a concat that the rows came from.
+    """A batch on its way between two nodes, with the part of the rows that it belongs to.
+
+    ``part`` never falls. It is the partition where there is a `Partitioning`, and otherwise the
+    input of a concat that the rows came from.
     """
 
     part: int
-    frame: RecordBatch
+    batch: RecordBatch
 
 
 class InputSize(NamedTuple):
-    """Of what a rank has of something. If ``whole``, that is all there will be."""
+    """How much of an input one rank has read. If ``is_complete``, that is all of it."""
 
     nbytes: int
     rows: int
@@ -59,19 +51,22 @@ class InputSize(NamedTuple):
 
 
 class BatchStream:
-    """A step's input. Await `open` first, which starts the step that fills it."""
+    """A node's input. Await `open` first, which starts the node that fills it."""
 
     def __init__(self, receiver: Receiver[PartitionBatch], starter: Sender[None]) -> None:
-        self.receiver, self._starter, self.ended = receiver, starter, False
-        self.partitioning: HashPartitioning | None = None
+        self.receiver = receiver
+        self._starter = starter
+        self.ended = False
+        self.partitioning: Partitioning | None = None
         self.buffered = deque[PartitionBatch]()
-        """Read ahead, and not yet taken."""
+        """The batches that have been read ahead, and not yet taken."""
         self.rows = self.nbytes = 0
-        """Of all that has been read ahead."""
+        """The size of all that has been read ahead."""
 
-    async def open(self) -> HashPartitioning | None:
+    async def open(self) -> Partitioning | None:
+        """Start the node that fills the stream, and return the partitioning of its rows."""
         self._starter.send_metadata("start")
-        found: HashPartitioning | None = await self.receiver.receive_metadata()
+        found: Partitioning | None = await self.receiver.receive_metadata()
         self.partitioning = found
         return found
 
@@ -80,11 +75,11 @@ class BatchStream:
         return InputSize(self.nbytes, self.rows, self.ended)
 
     async def read_ahead(self) -> bool:
-        """False at the end."""
-        if chunk := await anext(self.receiver, None):
-            self.buffered.append(chunk)
-            self.rows, self.nbytes = self.rows + chunk.frame.rows, self.nbytes + chunk.frame.nbytes
-        self.ended = chunk is None
+        """Buffer one more batch. Return False at the end of the stream."""
+        if item := await anext(self.receiver, None):
+            self.buffered.append(item)
+            self.rows, self.nbytes = self.rows + item.batch.rows, self.nbytes + item.batch.nbytes
+        self.ended = item is None
         return not self.ended
 
     async def read_all(self) -> None:
@@ -92,31 +87,32 @@ class BatchStream:
             pass
 
     def take_buffered(self) -> list[RecordBatch]:
-        return [self.buffered.popleft().frame for _ in range(len(self.buffered))]
+        return [self.buffered.popleft().batch for _ in range(len(self.buffered))]
 
     async def take(self, part: int) -> list[RecordBatch]:
-        frames = []
+        """Take the batches of every part up to this one."""
+        batches = []
         while (self.buffered or await self.read_ahead()) and self.buffered[0].part <= part:
-            frames.append(self.buffered.popleft().frame)
-        return frames
+            batches.append(self.buffered.popleft().batch)
+        return batches
 
     def put_back(self) -> Receiver[PartitionBatch]:
-        """The receiver, with what was read ahead before the rest."""
+        """Return the receiver, with the buffered batches put back in front of the rest."""
         while self.buffered:
-            self.receiver._queue.messages.appendleft(self.buffered.pop())
+            self.receiver.put_back(self.buffered.pop())
         return self.receiver
 
 
 class TaskContext:
-    """What the steps of one action share on a rank.
+    """The budgets and threads that the nodes of one action share on a rank.
 
-    ``room`` is the most bytes that a step works on as one frame. On a GPU the work is queued from
-    the loop's own thread, since waking another would take longer than most kernels.
+    ``operator_budget`` is the most bytes that a node works on as one batch. On a GPU the work is
+    queued from the loop's own thread, since waking another would take longer than most kernels.
     """
 
     def __init__(self, ctx: Context, scans: int) -> None:
         self.ranks = ctx
-        """Those that share the files out, even where the steps run in a context of one rank."""
+        """The ranks that share out the files, even if the nodes run in a context of one rank."""
         self.runtime = runtime = ctx.runtime
         self.operator_budget = runtime.operator_budget
         self.read_allowance = runtime.working_bytes(Tier.HOST) // 4 // max(scans, 1)
@@ -125,13 +121,14 @@ class TaskContext:
         self._thread_slots = asyncio.Semaphore(self.threads)
 
     def fits(self, nbytes: float, rows: float) -> bool:
+        """Say whether rows of this size can be worked on as one batch."""
         return self.budgets_filled(nbytes, rows) <= 1 or rows <= 1
 
     def budgets_filled(self, nbytes: float, rows: float) -> float:
         return budgets_filled(self.operator_budget, nbytes, rows)
 
     async def compute(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """For work that waits for no other rank's code."""
+        """Call a function, on a thread if there are several. It must wait for no other rank."""
         if self.threads == 1:
             with self.runtime.recorder.span(*compute_span.get()):
                 return function(*args)
@@ -139,12 +136,12 @@ class TaskContext:
             return await compute(function, *args)
 
     async def send(
-        self, frames: Iterator[RecordBatch], sink: Sender[PartitionBatch], part: int = 0
+        self, batches: Iterator[RecordBatch], sink: Sender[PartitionBatch], part: int = 0
     ) -> None:
-        """Each is computed when the one before has been sent."""
-        while (frame := await self.compute(next, frames, None)) is not None:
-            if frame.rows:
-                await sink.send(PartitionBatch(part, frame))
+        """Send the batches that have rows, computing each when the one before has been sent."""
+        while (batch := await self.compute(next, batches, None)) is not None:
+            if batch.rows:
+                await sink.send(PartitionBatch(part, batch))
 
     async def map_in_order(
         self,
@@ -152,18 +149,18 @@ class TaskContext:
         function: Callable[[RecordBatch], Iterator[RecordBatch]],
         use: Callable[[PartitionBatch], Any],
     ) -> None:
-        """Await ``use`` for all that ``function`` makes, in order, with several frames in hand."""
+        """Await ``use`` for all that ``function`` makes, in order, with several batches in hand."""
 
-        def begin(chunk: PartitionBatch) -> tuple[int, list[RecordBatch], Iterator[RecordBatch]]:
-            frames = function(chunk.frame)
-            return chunk.part, list(islice(frames, 2)), frames
+        def begin(item: PartitionBatch) -> tuple[int, list[RecordBatch], Iterator[RecordBatch]]:
+            batches = function(item.batch)
+            return item.part, list(islice(batches, 2)), batches
 
         async def finish(begun: tuple[int, list[RecordBatch], Iterator[RecordBatch]]) -> None:
             part, ready, rest = begun
             more = len(ready) == 2
             while ready:
-                if (frame := ready.pop(0)).rows:
-                    await use(PartitionBatch(part, frame))
+                if (batch := ready.pop(0)).rows:
+                    await use(PartitionBatch(part, batch))
                 if more and not ready:
                     ready = await self.compute(list, islice(rest, 1))
 
@@ -174,30 +171,33 @@ class SplitAndRetry:
     """Gives a pure function fewer rows at a time if it runs out of memory, then slowly more."""
 
     def __init__(self) -> None:
-        self._most_rows = 1 << 31
+        self._max_rows = 1 << 31
 
     def __call__(
-        self, function: Callable[[RecordBatch], Iterator[RecordBatch]], frame: RecordBatch
+        self, function: Callable[[RecordBatch], Iterator[RecordBatch]], batch: RecordBatch
     ) -> Iterator[RecordBatch]:
         start = 0
-        while rows := min(self._most_rows, frame.rows - start):
+        while rows := min(self._max_rows, batch.rows - start):
             try:
-                made = function(frame.slice(start, rows))
+                made = function(batch.slice(start, rows))
                 first = list(islice(made, 1))
             except (OutOfMemory, TakeTooLarge):
                 if rows == 1:
                     raise
-                self._most_rows = rows // 2
+                self._max_rows = rows // 2
                 continue
-            start, self._most_rows = start + rows, max(self._most_rows, rows + rows // 8 + 1)
+            start, self._max_rows = start + rows, max(self._max_rows, rows + rows // 8 + 1)
             while first:
                 yield first.pop()
             yield from made
 
 
-def budgets_filled(room: int, nbytes: float, rows: float) -> float:
-    """How many times over rows would fill a room, with their hash table. They number in 31 bits."""
-    return max(nbytes / room, 32 * rows / room, rows / (1 << 30))
+def budgets_filled(budget: int, nbytes: float, rows: float) -> float:
+    """Return how many times over some rows and their hash table would fill a budget.
+
+    Row numbers have 31 bits, which limits a batch too.
+    """
+    return max(nbytes / budget, 32 * rows / budget, rows / (1 << 30))
 
 
 async def gather_from_ranks(ctx: Context, value: _Result) -> list[_Result]:
@@ -206,7 +206,7 @@ async def gather_from_ranks(ctx: Context, value: _Result) -> list[_Result]:
 
 @dataclass(frozen=True)
 class GlobalSize:
-    """Of what all ranks have of something. ``room`` is the least that any of them has."""
+    """The sum of all ranks' `InputSize`, with the least ``operator_budget`` that any has."""
 
     nbytes: int
     rows: int
@@ -219,11 +219,14 @@ class GlobalSize:
 
 
 async def global_sizes(
-    ctx: Context, run: TaskContext, sizes: Sequence[InputSize]
+    ctx: Context, task: TaskContext, sizes: Sequence[InputSize]
 ) -> list[GlobalSize]:
-    rooms, everyones = zip(*await gather_from_ranks(ctx, (run.operator_budget, sizes)), strict=True)
+    """Sum the sizes of some inputs over the ranks. All ranks call this."""
+    budgets, everyones = zip(
+        *await gather_from_ranks(ctx, (task.operator_budget, sizes)), strict=True
+    )
     columns = (zip(*same, strict=True) for same in zip(*everyones, strict=True))
     return [
-        GlobalSize(sum(nbytes), sum(rows), all(whole), min(rooms))
+        GlobalSize(sum(nbytes), sum(rows), all(whole), min(budgets))
         for nbytes, rows, whole in columns
     ]

@@ -1,4 +1,4 @@
-"""The steps that call users' functions. Each is first called on an empty table, for its types."""
+"""The nodes that call users' functions. Each first calls it on an empty table, for its types."""
 
 import copy
 import sys
@@ -15,31 +15,29 @@ from spanmem.stats import name_of
 from spanmem.table import schemas
 from spanmem.table.column import Column
 from spanmem.table.flat_column import BOOL
-from spanmem.table.functions.columns import has_nulls
-from spanmem.table.functions.ordered import concatenate_ordered
+from spanmem.table.functions.columns import has_nulls, repeated
 from spanmem.table.interop import pandas_index
 from spanmem.table.interop.importing import ImportedTable
 from spanmem.table.kernels.compute.operands import literal
 from spanmem.table.kernels.take import TakeTooLarge
 from spanmem.table.kernels.take.lists import selection_vector
 from spanmem.table.layout import physical_layout_of
-from spanmem.table.ops.concat import repeated
-from spanmem.table.ops.ownership import owned
+from spanmem.table.ops.ownership import copy_if_borrowed
 from spanmem.table.record_batch import RecordBatch, max_batch_bytes
 from spanmem.table.table import Table, column_of, import_any
 
 Function = Callable[[Table], Any]
 
 
-def _applied(function: Function, table: Table, step: str) -> Any:
-    with table._runtime.recorder.span("function", f"{name_of(function)} in {step}"):
+def _applied(function: Function, table: Table, operation: str) -> Any:
+    with table.runtime.recorder.span("function", f"{name_of(function)} in {operation}"):
         return function(table)
 
 
-def _check_callable(function: object, step: str) -> None:
+def _check_callable(function: object, operation: str) -> None:
     if not callable(function):
         raise TypeError(
-            f"{step} takes a function of a table, such as lambda t: t['x'] > 0, not {function!r}"
+            f"{operation} takes a function of a table, such as lambda t: t['x'] > 0, not {function!r}"
         )
 
 
@@ -49,12 +47,12 @@ def _is_one_value(value: Any) -> bool:
 
 
 def _column(value: Any, table: Table, what: str) -> Column:
-    """What a function returned, as a column as long as its table."""
-    runtime, rows = table._runtime, len(table)
+    """Turn what a function returned into a column as long as its table."""
+    runtime, rows = table.runtime, len(table)
     if _is_one_value(value):
         scalar = literal(value, pa.null())
-        frame = repeated(runtime, [pa.repeat(scalar, 1)], rows)
-        return Column(runtime, pa.field("value", scalar.type), [frame.batch])
+        batch = repeated(runtime, [pa.repeat(scalar, 1)], rows)
+        return Column(runtime, pa.field("value", scalar.type), [batch])
     if len(column := column_of(runtime, "value", value)) != rows:
         raise ValueError(f"{what} gave {len(column):,} values for {rows:,} rows")
     return column
@@ -65,20 +63,23 @@ def _checked(column: Column, type: pa.DataType, what: str) -> RecordBatch:
         raise TypeError(
             f"{what} gave {type} for an empty table, but {column.type} for rows; cast its result"
         )
-    return concatenate_ordered(column.record_batches())
+    return column.as_one_batch()
 
 
 def _owned(result: RecordBatch, given: RecordBatch) -> RecordBatch:
     """Copy what a function returned in memory of its own, which its next call may overwrite."""
-    batch = owned(result.runtime, result.layout, result.batch, trusted=set(given.batch.buffers))
-    return RecordBatch(result.runtime, result.layout, batch)
+    return copy_if_borrowed(result, trusted=set(given.buffers))
 
 
 class Filter(RowwiseNode):
+    """Keeps the rows for which a user's function is true."""
+
     def __init__(self, runtime: Runtime, source: PlanNode, function: Function) -> None:
         _check_callable(function, "filter")
         super().__init__(source.schema, source, {name: name for name in source.schema.names})
-        self._function, self._places = function, column_indices(source.schema, source.schema.names)
+        self._function = function
+        self.output_indices = column_indices(source.schema, source.schema.names)
+        """The input columns to gather, which are fewer once a projection is fused in."""
         table = table_of(source.schema, [], runtime)
         if not isinstance(found := function(table), Column | Sized):
             raise TypeError(f"filter's function must give a boolean for each row, not {found!r}")
@@ -91,24 +92,27 @@ class Filter(RowwiseNode):
     def signature(self) -> str:
         return "filter"
 
-    def apply(self, frame: RecordBatch) -> Iterator[RecordBatch]:
-        table, what = table_of(self.inputs[0].schema, [frame], frame.runtime), "filter's function"
+    def apply(self, batch: RecordBatch) -> Iterator[RecordBatch]:
+        table, what = table_of(self.inputs[0].schema, [batch], batch.runtime), "filter's function"
         flags = _column(_applied(self._function, table, "filter"), table, what)
         if flags.type != pa.null():
-            rows = selection_vector(frame.runtime, _checked(flags, BOOL, what).column(0))
-            yield frame.select(self._places).take(rows)
+            rows = selection_vector(batch.runtime, _checked(flags, BOOL, what).column(0))
+            yield batch.select(self.output_indices).take(rows)
 
     def fused_with(self, following: RowwiseNode) -> RowwiseNode | None:
         """Gather only the columns that a following select keeps."""
         if not isinstance(following, Projection):
             return None
         fused = copy.copy(self)
-        fused._places = tuple(self._places[place] for place in following.indices)
+        fused.output_indices = tuple(self.output_indices[index] for index in following.indices)
         return fused
 
 
 class WithColumns(RowwiseNode):
-    """A function sees the input, and the columns with new names that come before its own."""
+    """Adds or replaces columns, each by a user's function or a constant.
+
+    A function sees the input, and the columns with new names that come before its own.
+    """
 
     def __init__(self, runtime: Runtime, source: PlanNode, functions: Mapping[str, Any]) -> None:
         self._functions, self._seen = functions, list[pa.Schema]()
@@ -145,26 +149,26 @@ class WithColumns(RowwiseNode):
                 )
         return column
 
-    def apply(self, frame: RecordBatch) -> Iterator[RecordBatch]:
-        runtime, names = frame.runtime, self.inputs[0].schema.names
-        if frame.rows > 1 and frame.rows * self._row_bytes > 1.5 * max_batch_bytes(runtime):
+    def apply(self, batch: RecordBatch) -> Iterator[RecordBatch]:
+        runtime, names = batch.runtime, self.inputs[0].schema.names
+        if batch.rows > 1 and batch.rows * self._row_bytes > 1.5 * max_batch_bytes(runtime):
             raise TakeTooLarge
         replaced = {}
         for (name, function), seen in zip(self._functions.items(), self._seen, strict=True):
-            column = self._call(name, function, table_of(seen, [frame], runtime))
+            column = self._call(name, function, table_of(seen, [batch], runtime))
             type = self.schema.field(name).type
             made = _checked(column, type, f"the function for column {name!r}")
-            if frame.rows > 1 and made.nbytes > 2 * max_batch_bytes(runtime):
+            if batch.rows > 1 and made.nbytes > 2 * max_batch_bytes(runtime):
                 raise TakeTooLarge
-            made = _owned(made, frame)
+            made = _owned(made, batch)
             if name in names:
                 replaced[names.index(name)] = made
             else:
-                frame = RecordBatch.from_columns(runtime, frame.rows, [frame, made])
+                batch = RecordBatch.from_columns(runtime, batch.rows, [batch, made])
         if replaced:
-            columns = (replaced.get(i) or frame.select([i]) for i in range(len(self.schema)))
-            frame = RecordBatch.from_columns(runtime, frame.rows, columns)
-        yield frame
+            columns = (replaced.get(i) or batch.select([i]) for i in range(len(self.schema)))
+            batch = RecordBatch.from_columns(runtime, batch.rows, columns)
+        yield batch
 
 
 def _has_unnamed_index(table: Any) -> bool:
@@ -173,6 +177,8 @@ def _has_unnamed_index(table: Any) -> bool:
 
 
 class MapBatches(RowwiseNode):
+    """Replaces each batch by the table that a user's function makes of it."""
+
     def __init__(
         self, runtime: Runtime, source: PlanNode, function: Function, schema: pa.Schema | None
     ) -> None:
@@ -184,7 +190,7 @@ class MapBatches(RowwiseNode):
             made = _applied(function, table_of(source.schema, [], runtime), "map_batches")
             if _has_unnamed_index(made) and pandas_index.UNNAMED in source.schema.names:
                 self._keeps_index = not isinstance(made.index, sys.modules["pandas"].RangeIndex)
-            schema = self._intake(runtime, made).schema
+            schema = self._import(runtime, made).schema
             schema = pa.schema([field.with_nullable(True) for field in schema], schema.metadata)
         super().__init__(schemas.with_distinct_names(pa.schema(schema)), source, {})
         self.schema = pandas_index.without_range(pa.schema(schema))  # the function's own metadata
@@ -195,21 +201,20 @@ class MapBatches(RowwiseNode):
     def signature(self) -> str:
         return "map_batches"
 
-    def _intake(self, runtime: Runtime, made: Any) -> ImportedTable:
+    def _import(self, runtime: Runtime, made: Any) -> ImportedTable:
         # Left to pandas, whether an unnamed index becomes a column depends on which rows are left.
         if _has_unnamed_index(made):
             made = pa.Table.from_pandas(made, preserve_index=self._keeps_index)
         return import_any(runtime, made)
 
-    def apply(self, frame: RecordBatch) -> Iterator[RecordBatch]:
-        runtime = frame.runtime
-        table = table_of(self.inputs[0].schema, [frame], runtime)
-        intake = self._intake(runtime, _applied(self._function, table, "map_batches"))
-        if found := schemas.difference(self.schema, intake.schema, "its schema", "a batch"):
+    def apply(self, batch: RecordBatch) -> Iterator[RecordBatch]:
+        runtime = batch.runtime
+        table = table_of(self.inputs[0].schema, [batch], runtime)
+        imported = self._import(runtime, _applied(self._function, table, "map_batches"))
+        if found := schemas.difference(self.schema, imported.schema, "its schema", "a batch"):
             raise TypeError(f"map_batches' function must keep to one schema, but {found}")
-        for batch in intake.batches:
-            made = RecordBatch(runtime, intake.layout, batch)
-            for place, field in enumerate(self.schema):
-                if not field.nullable and has_nulls(made.select([place])):
+        for made in imported.batches:
+            for index, field in enumerate(self.schema):
+                if not field.nullable and has_nulls(made.select([index])):
                     raise ValueError(f"map_batches' function gave nulls for {field}")
-            yield from _owned(made, frame).slices()
+            yield from _owned(made, batch).slices()

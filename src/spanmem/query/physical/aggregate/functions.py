@@ -34,6 +34,8 @@ _is = pa.types
 
 @dataclass(frozen=True)
 class AggregateSpec:
+    """One aggregate that a user asked for: ``function`` of ``column``, giving ``field``."""
+
     field: pa.Field
     column: str | None
     function: str
@@ -60,6 +62,7 @@ class AggregateSpec:
 
 
 def _result_type(function: str, type: pa.DataType) -> pa.DataType | None:
+    """Return the type of an aggregate, or None if it cannot be taken of this type."""
     plain = types.plain(type)
     if function.startswith("count"):
         return INT64 if function == "count" or types.is_flat(type) else None
@@ -105,15 +108,14 @@ def finish_aggregate(
             spare = calculate(runtime, ScalarOp.SUBTRACT, count, ScalarOperand(INT64, 1))
             enough = compute.compare(runtime, CompareFlags.GREATER, spare, ScalarOperand(INT64, 0))
             assert enough is not None
-            variance = calculate(
-                runtime, ScalarOp.DIVIDE, squares.with_mask(None), spare
-            ).with_mask(enough.data)
-            return (
-                variance if aggregate.function == "var" else compute.square_root(runtime, variance)
-            )
+            variance = calculate(runtime, ScalarOp.DIVIDE, squares.with_mask(None), spare)
+            variance = variance.with_mask(enough.data)
+            if aggregate.function == "var":
+                return variance
+            return compute.square_root(runtime, variance)
         case "sum" if _is.is_duration(type):
             return cast(runtime, states[0], INT64).with_type(type)
     if found := compute.cast(runtime, states[0], type):
         return found
-    frame = RecordBatch.from_columns(runtime, states[0].rows, states)
-    return concatenate(apply_on_host(frame, lambda values: pc.cast(values, type)))
+    batch = RecordBatch.from_columns(runtime, states[0].rows, states)
+    return concatenate(apply_on_host(batch, lambda values: pc.cast(values, type)))

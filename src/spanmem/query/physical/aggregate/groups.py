@@ -1,4 +1,4 @@
-"""The groups of one frame, and the reductions of its columns by them."""
+"""The groups of one batch, and the reductions of its columns by them."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from spanmem.table.record_batch import RecordBatch, take_column
 
 
 class BatchGroups:
-    """The ``rows`` rows of a frame, divided into ``count`` groups.
+    """The ``rows`` rows of a batch, divided into ``count`` groups.
 
     ``numbers`` holds each row's group. It is None when all rows are in one group.
     """
@@ -30,26 +30,26 @@ class BatchGroups:
         count: int,
         keys: list[RecordBatch],
     ) -> None:
-        self._runtime, self._rows = runtime, rows
+        self._tasktime, self._rows = runtime, rows
         self._numbers, self._count, self._keys = numbers, count, keys
         self._counts_by_mask = dict[object, FlatColumn]()
         self._repeated = dict[int, BatchGroups]()
 
     @classmethod
-    def by(cls, frame: RecordBatch, keys: Sequence[int]) -> "BatchGroups":
-        """Group a frame's rows by these columns."""
+    def by(cls, batch: RecordBatch, keys: Sequence[int]) -> "BatchGroups":
+        """Group a batch's rows by these columns."""
         if not keys:
-            return cls(frame.runtime, frame.rows, None, 1, [])
-        table = hashtable.group(frame.runtime, frame.columns(keys))
-        firsts = frame.select(keys).take(table.first_rows)
-        return cls(frame.runtime, frame.rows, table.group_ids, table.count, [firsts])
+            return cls(batch.runtime, batch.rows, None, 1, [])
+        table = hashtable.group(batch.runtime, batch.columns(keys))
+        firsts = batch.select(keys).take(table.first_rows)
+        return cls(batch.runtime, batch.rows, table.group_ids, table.count, [firsts])
 
     def repeated(self, columns: int) -> "BatchGroups":
         """Return the groups of so many stacked columns, of which each has groups of its own."""
         if columns == 1:
             return self
         if columns not in self._repeated:
-            runtime, numbers = self._runtime, self._numbers
+            runtime, numbers = self._tasktime, self._numbers
             own = numbers.to_numpy(runtime, np.int32) if numbers else np.zeros(self._rows, np.int32)
             firsts = np.arange(columns, dtype=np.int32) * np.int32(self._count)
             stacked = FlatColumn.from_array(runtime, np.add.outer(firsts, own).ravel(), INT32)
@@ -68,7 +68,7 @@ class BatchGroups:
         self, reduction: ReductionKind, values: FlatColumn | None, again: bool = False
     ) -> FlatColumn:
         groups = self._rows, self._numbers, self._count
-        return reduce(self._runtime, *groups, reduction, values, again=again)
+        return reduce(self._tasktime, *groups, reduction, values, again=again)
 
     def fold(self, state: str, values: FlatColumn, again: bool) -> FlatColumn:
         """Reduce values to one state a group. With ``again``, they are states already."""
@@ -77,24 +77,25 @@ class BatchGroups:
                 ReductionKind.COUNT if state == "count" else ReductionKind.SUM, values, again
             )
         missing = -1 if values.mask or not self._rows else None
-        best = take_column(self._runtime, values, self.reduce(EXTREMES[state], values), missing)
+        best = take_column(self._tasktime, values, self.reduce(EXTREMES[state], values), missing)
         return best.with_type(types.unsized(best.type))
 
     def extreme_category(self, state: str, column: RecordBatch) -> RecordBatch:
         """Find each group's "min" or "max" of an ordered dictionary."""
         (column,) = ordered.unified([column], keys=[0])
         codes = self.fold(state, ordered.sort_key(column, 0), again=False)
-        (type,), (dictionary,) = column.layout.types, column.batch.dictionaries
-        return ordered.from_codes(self._runtime, type, codes, dictionary)
+        (type,) = column.layout.types
+        (dictionary,) = column.dictionaries
+        return ordered.from_codes(self._tasktime, type, codes, dictionary)
 
     def squares(self, values: FlatColumn, sums: FlatColumn, counts: FlatColumn) -> FlatColumn:
         """Return each value's squared distance from its group's mean."""
-        runtime = self._runtime
+        runtime = self._tasktime
         numbers = self._numbers or compute.nulls(runtime, pa.int8(), self._rows).with_mask(None)
         means = calculate(runtime, ScalarOp.DIVIDE, sums, counts).with_mask(None)
         apart = calculate(runtime, ScalarOp.SUBTRACT, values, take_column(runtime, means, numbers))
         return calculate(runtime, ScalarOp.MULTIPLY, apart, apart)
 
     def beside_keys(self, states: Sequence[RecordBatch | FlatColumn]) -> RecordBatch:
-        """Return a frame with one row a group: its keys, and then its states."""
-        return RecordBatch.from_columns(self._runtime, self._count, [*self._keys, *states])
+        """Return a batch with one row a group: its keys, and then its states."""
+        return RecordBatch.from_columns(self._tasktime, self._count, [*self._keys, *states])

@@ -1,4 +1,4 @@
-"""Reduces frames to one row for each key, for a group-by or a distinct."""
+"""Reduces batches to one row for each key, for a group-by or a distinct."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -34,15 +34,15 @@ _REAL_STATES = ("real sum", "squares")
 
 
 class Reducer(Protocol):
-    """A reducer makes partial frames, which have one row for each key.
+    """A reducer makes partial batches, which have one row for each key.
 
-    ``keys`` are the positions of the key columns in a partial frame.
+    ``keys`` are the positions of the key columns in a partial batch.
     """
 
     keys: tuple[int, ...]
     added_row_bytes: int
 
-    def start(self, frame: RecordBatch) -> RecordBatch: ...
+    def start(self, batch: RecordBatch) -> RecordBatch: ...
 
     def combine(self, partials: RecordBatch) -> RecordBatch: ...
 
@@ -57,14 +57,14 @@ class Deduplicator:
     def __init__(self, keys: tuple[int, ...], first: bool) -> None:
         self.keys, self._first = keys, first
 
-    def start(self, frame: RecordBatch) -> RecordBatch:
-        table = hashtable.group(frame.runtime, frame.columns(self.keys))
-        if table.count == frame.rows:
-            return frame
+    def start(self, batch: RecordBatch) -> RecordBatch:
+        table = hashtable.group(batch.runtime, batch.columns(self.keys))
+        if table.count == batch.rows:
+            return batch
         if not self._first:
-            return frame.take(table.first_rows)
-        groups = frame.rows, table.group_ids, table.count
-        return frame.take(reduce(frame.runtime, *groups, ReductionKind.FIRST_ROW))
+            return batch.take(table.first_rows)
+        groups = batch.rows, table.group_ids, table.count
+        return batch.take(reduce(batch.runtime, *groups, ReductionKind.FIRST_ROW))
 
     combine = start
 
@@ -76,8 +76,8 @@ class Deduplicator:
 class _AggregateFamily:
     """Input columns of one type that have the same aggregates, and so can share each launch.
 
-    A partial frame has a run of columns for each of the ``states``, from the place ``first`` on.
-    ``aggregates`` has, for each function, each column's place in the list of wanted aggregates.
+    A partial batch has a run of columns for each of the ``states``, from the index ``first`` on.
+    ``aggregates`` has, for each function, each column's index in the list of wanted aggregates.
     """
 
     columns: list[int | None]
@@ -87,7 +87,7 @@ class _AggregateFamily:
     is_ordered_dictionary: bool
 
     def places(self, state: str, some: slice) -> range:
-        """Return where a partial frame has this state of ``some`` of the columns."""
+        """Return where a partial batch has this state of ``some`` of the columns."""
         start = self.first + self.states.index(state) * len(self.columns)
         return range(start, start + len(self.columns))[some]
 
@@ -99,7 +99,7 @@ class _AggregateFamily:
 def _families(
     schema: pa.Schema, wanted: Sequence[AggregateSpec], first: int
 ) -> list[_AggregateFamily]:
-    """Sort the aggregates into families, whose states lie in turn from the place ``first`` on."""
+    """Sort the aggregates into families, whose states lie in turn from the index ``first`` on."""
     by_column = defaultdict[int | None, list[int]](list)
     for number, aggregate in enumerate(wanted):
         name = aggregate.column
@@ -125,7 +125,7 @@ def _families(
 class Aggregator:
     """An aggregator computes the aggregates of a group-by.
 
-    Its partial frame has the keys, and then a column for each state that some aggregate needs.
+    Its partial batch has the keys, and then a column for each state that some aggregate needs.
     Variance keeps the squared distances from the mean, so that no large sums cancel.
     """
 
@@ -137,10 +137,10 @@ class Aggregator:
         self._families = _families(schema, wanted, len(keys))
         self.added_row_bytes = 16 * sum(len(f.states) * len(f.columns) for f in self._families)
         finished = [n for family in self._families for own in family.aggregates for n in own]
-        self._result_places = [*self.keys, *(len(keys) + np.argsort(finished)).tolist()]
+        self._result_indices = [*self.keys, *(len(keys) + np.argsort(finished)).tolist()]
 
-    def start(self, frame: RecordBatch) -> RecordBatch:
-        return self._reduce(frame, BatchGroups.by(frame, self._given_keys), _first_states)
+    def start(self, batch: RecordBatch) -> RecordBatch:
+        return self._reduce(batch, BatchGroups.by(batch, self._given_keys), _first_states)
 
     def combine(self, partials: RecordBatch) -> RecordBatch:
         return self._reduce(partials, BatchGroups.by(partials, self.keys), _combined_states)
@@ -148,20 +148,20 @@ class Aggregator:
     def finish(self, partial: RecordBatch) -> RecordBatch:
         made = [partial.select(self.keys), *self._finished_columns(partial)]
         return RecordBatch.from_columns(partial.runtime, partial.rows, made).select(
-            self._result_places
+            self._result_indices
         )
 
     def _reduce(
-        self, frame: RecordBatch, groups: BatchGroups, find_states: "_FindStates"
+        self, batch: RecordBatch, groups: BatchGroups, find_states: "_FindStates"
     ) -> RecordBatch:
         made = list[RecordBatch | FlatColumn]()
         for family in self._families:
             by_state = {state: list[RecordBatch | FlatColumn]() for state in family.states}
-            for some in stackable_runs(frame, len(family.columns)):
+            for some in stackable_runs(batch, len(family.columns)):
                 width = some.stop - some.start
-                states = find_states(frame, groups.repeated(width), family, some)
+                states = find_states(batch, groups.repeated(width), family, some)
                 for state, found in states.items():
-                    by_state[state].append(_unstacked(frame.runtime, found, width))
+                    by_state[state].append(_unstacked(batch.runtime, found, width))
             made += chain.from_iterable(by_state.values())
         return groups.beside_keys(made)
 
@@ -204,7 +204,7 @@ _FindStates = Callable[[RecordBatch, BatchGroups, _AggregateFamily, slice], _Sta
 
 
 def _first_states(
-    frame: RecordBatch, groups: BatchGroups, family: _AggregateFamily, some: slice
+    batch: RecordBatch, groups: BatchGroups, family: _AggregateFamily, some: slice
 ) -> _States:
     """Reduce ``some`` of a family's input columns."""
     columns = [column for column in family.columns[some] if column is not None]
@@ -213,17 +213,17 @@ def _first_states(
     coded = [state for state in family.states if family.keeps_codes(state)]
     plain = [state for state in family.states if state not in coded]
     found = dict[str, FlatColumn]()
-    values = _values(frame, columns) if plain else None
+    values = _values(batch, columns) if plain else None
     for state in plain:
         assert values is not None
         if state == "count":
             found[state] = groups.count(values)
             continue
-        addends = cast(frame.runtime, values, FLOAT64) if state in _REAL_STATES else values
+        addends = cast(batch.runtime, values, FLOAT64) if state in _REAL_STATES else values
         if state == "squares":
             addends = groups.squares(addends, found["real sum"], found["count"])
         found[state] = groups.fold(state, addends, again=False)
-    return found | {state: groups.extreme_category(state, frame.select(columns)) for state in coded}
+    return found | {state: groups.extreme_category(state, batch.select(columns)) for state in coded}
 
 
 def _combined_states(
@@ -244,10 +244,10 @@ def _combined_states(
     return found | {s: groups.extreme_category(s, partials.select(at)) for s, at in coded.items()}
 
 
-def _values(frame: RecordBatch, columns: list[int]) -> FlatColumn:
+def _values(batch: RecordBatch, columns: list[int]) -> FlatColumn:
     """Stack flat columns. Of a nested column, tell only which rows are null."""
-    if types.is_flat(frame.layout.types[columns[0]]):
-        return stack(frame, columns)
-    nulls = RecordBatch.from_columns(frame.runtime, frame.rows, [is_null(frame.select(columns))])
-    valid = compute.negation(frame.runtime, nulls.column(0))
+    if types.is_flat(batch.layout.types[columns[0]]):
+        return stack(batch, columns)
+    nulls = RecordBatch.from_columns(batch.runtime, batch.rows, [is_null(batch.select(columns))])
+    valid = compute.negation(batch.runtime, nulls.column(0))
     return valid.with_mask(valid.data)

@@ -1,4 +1,4 @@
-"""The join across ranks, which chooses what to move."""
+"""The join across ranks, which measures its inputs and then broadcasts or shuffles them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,16 +8,16 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from spanmem.context import Context
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.query.physical.batches import positional_schema, table_of
 from spanmem.query.physical.exchange import BatchExchange, by_keys, open_exchange, partitions_for
-from spanmem.query.physical.join.hash_join import LEFT, RIGHT, BoundJoin, HashJoin, join_frames
+from spanmem.query.physical.join.hash_join import LEFT, RIGHT, BoundJoin, HashJoin, join_batches
 from spanmem.query.physical.join.runtime_filter import RuntimeFilter
 from spanmem.query.physical.join.spec import SIDES, JoinSpec, key_type
 from spanmem.query.physical.plan import PlanNode, in_schema_order
 from spanmem.query.physical.task_context import (
     BatchStream,
     GlobalSize,
-    HashPartitioning,
     PartitionBatch,
     TaskContext,
     gather_from_ranks,
@@ -31,128 +31,118 @@ from spanmem.table.flat_column import FlatColumn
 from spanmem.table.kernels import compute
 from spanmem.table.kernels.compute import int_float
 from spanmem.table.kernels.compute.operands import ScalarOp
+from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import Table
 
 
 class _JoinPartitioning(NamedTuple):
-    """How a side is partitioned: by which of the join's keys, by number, and into how many."""
+    """How one side is partitioned. ``keys`` are indices into the join's list of keys."""
 
     keys: tuple[int, ...]
     partitions: int
 
 
 class DistributedJoin(PlanNode):
-    """Where keys need a cast, each side's frames get the cast ones as further columns."""
+    """Joins two inputs by partition, by broadcasting the smaller, or by shuffling.
+
+    Where keys need a cast, each side's batches get the cast keys as further columns.
+    """
 
     reorders_freely = True
 
-    def __init__(self, left: PlanNode, right: PlanNode, recipe: JoinSpec) -> None:
-        sides, self._recipe = (left.schema, right.schema), recipe
-        self._casts = [key_type(sides, names) for names in zip(*recipe.keys, strict=True)]
-        kinds, keys = [list(schema.types) for schema in sides], (list[int](), list[int]())
-        for side in (LEFT, RIGHT):
-            for name, cast in zip(recipe.keys[side], self._casts, strict=True):
-                keys[side].append(len(kinds[side]) if cast else sides[side].get_field_index(name))
-                kinds[side] += [cast] if cast else []
-            if not self._casts:  # every row matches every other
-                keys[side].append(len(kinds[side]))
-                kinds[side].append(pa.int8())
-        terms = BoundJoin(recipe.how, recipe.nulls_equal, tuple(kinds), tuple(map(tuple, keys)), ())
-        fields, outputs = [], list[tuple[int | None, int | None]]()
-        for output in recipe.outputs:
-            name, sources = output.name, output.sources
-            if (first := sources[LEFT]) is not None and sources[RIGHT] is not None:
-                key = recipe.keys[LEFT].index(first)
-                fields.append(pa.field(name, kinds[LEFT][keys[LEFT][key]]))
-                outputs.append((keys[LEFT][key], keys[RIGHT][key]))
-                continue
-            side = LEFT if first is not None else RIGHT
-            place = sides[side].get_field_index(sources[side])
-            field = sides[side][place].with_name(name)
-            fields.append(field.with_nullable(field.nullable or terms.keeps_unmatched(1 - side)))
-            outputs.append((place, None) if side == LEFT else (None, place))
-        super().__init__(schemas.with_distinct_names(pa.schema(fields)), left, right)
-        self._terms = replace(terms, outputs=outputs)
-        if (known := self._layout(LEFT, left.partitioning)) == self._layout(
+    def __init__(self, left: PlanNode, right: PlanNode, spec: JoinSpec) -> None:
+        sides = left.schema, right.schema
+        self._spec = spec
+        self._casts = [key_type(sides, names) for names in zip(*spec.keys, strict=True)]
+        """For each pair of keys, the type that both are cast to, or None if they need no cast."""
+        self._join, schema = _bind(spec, sides, self._casts)
+        super().__init__(schema, left, right)
+
+        known = self._side_partitioning(LEFT, left.partitioning)
+        self._is_copartitioned = known is not None and known == self._side_partitioning(
             RIGHT, right.partitioning
-        ):
-            self.partitioning = known and self._placed(*known)
-        self._together = known is not None and known == self._layout(RIGHT, right.partitioning)
-        waiting = left.open_scans if self._together else min(left.open_scans, 1)
+        )
+        if known and self._is_copartitioned:
+            self.partitioning = self._output_partitioning(*known)
+        waiting = left.open_scans if self._is_copartitioned else min(left.open_scans, 1)
         self.open_scans = max(left.open_scans, right.open_scans + waiting)
 
     def signature(self) -> str:
-        return self.describe() + ", with nulls equal" * self._recipe.nulls_equal
+        return self.describe() + ", with nulls equal" * self._spec.nulls_equal
 
     def describe(self) -> str:
-        pairs = (a if a == b else f"{a} = {b}" for a, b in zip(*self._recipe.keys, strict=True))
+        pairs = (a if a == b else f"{a} = {b}" for a, b in zip(*self._spec.keys, strict=True))
         way = (
-            "with no shuffle: already partitioned" if self._together else "by broadcast or shuffle"
+            "with no shuffle: already partitioned"
+            if self._is_copartitioned
+            else "by broadcast or shuffle"
         )
-        return f"{self._recipe.how} join on {', '.join(pairs) or 'nothing'}, {way}"
+        return f"{self._spec.how} join on {', '.join(pairs) or 'nothing'}, {way}"
 
-    def _recipe_for(self, names: Sequence[str]) -> JoinSpec:
-        by_name = {output.name: output for output in self._recipe.outputs}
-        return replace(self._recipe, outputs=tuple(by_name[name] for name in names))
+    def _spec_for(self, names: Sequence[str]) -> JoinSpec:
+        by_name = {output.name: output for output in self._spec.outputs}
+        return replace(self._spec, outputs=tuple(by_name[name] for name in names))
 
     def required_columns(self, names: Sequence[str]) -> list[list[str]]:
-        recipe = self._recipe_for(names)
+        spec = self._spec_for(names)
         return [
-            in_schema_order(
-                step.schema, recipe.keys[side], [o.sources[side] for o in recipe.outputs]
-            )
-            for side, step in enumerate(self.inputs)
+            in_schema_order(node.schema, spec.keys[side], [o.sources[side] for o in spec.outputs])
+            for side, node in enumerate(self.inputs)
         ]
 
     def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return DistributedJoin(inputs[LEFT], inputs[RIGHT], self._recipe_for(names))
+        return DistributedJoin(inputs[LEFT], inputs[RIGHT], self._spec_for(names))
 
     def _hashes_alike(self, side: int, key: int) -> bool:
-        own = self.inputs[side].schema.field(self._recipe.keys[side][key]).type
+        own = self.inputs[side].schema.field(self._spec.keys[side][key]).type
         return types.hashed_as(own) == types.hashed_as(self._casts[key] or own)
 
-    def _layout(self, side: int, placement: HashPartitioning | None) -> _JoinPartitioning | None:
-        """The one that a side has already."""
-        names = self._recipe.keys[side]
-        if placement is None or not set(placement.keys) <= set(names):
+    def _side_partitioning(
+        self, side: int, partitioning: Partitioning | None
+    ) -> _JoinPartitioning | None:
+        """Express a side's partitioning by the join's keys, or return None if it is of no use."""
+        names = self._spec.keys[side]
+        if partitioning is None or not set(partitioning.keys) <= set(names):
             return None
-        keys = tuple(map(names.index, placement.keys))
+        keys = tuple(map(names.index, partitioning.keys))
         alike = all(self._hashes_alike(side, key) for key in keys)
-        return _JoinPartitioning(keys, placement.partitions) if alike else None
+        return _JoinPartitioning(keys, partitioning.partitions) if alike else None
 
-    def _names(self, side: int) -> dict[str, str]:
-        """The new names of a side's columns, unless rows without that side make them null."""
-        outputs, whole = self._recipe.outputs, not self._terms.keeps_unmatched(1 - side)
+    def _output_names(self, side: int) -> dict[str, str]:
+        """Map a side's columns to their new names, unless rows without that side make them null."""
+        outputs, whole = self._spec.outputs, not self._join.keeps_unmatched(1 - side)
         kept = (output for output in outputs if whole or output.is_shared)
         return {old: output.name for output in kept if (old := output.sources[side]) is not None}
 
-    def _placed(self, keys: Sequence[int], partitions: int) -> HashPartitioning | None:
+    def _output_partitioning(self, keys: Sequence[int], partitions: int) -> Partitioning | None:
+        """Return the result's partitioning, when both sides are partitioned on these keys."""
         for side in (LEFT, RIGHT):
-            own = HashPartitioning(tuple(self._recipe.keys[side][key] for key in keys), partitions)
+            own = Partitioning(tuple(self._spec.keys[side][key] for key in keys), partitions)
             alike = all(self._hashes_alike(side, key) for key in keys)
-            if keys and alike and (found := rename_partitioning(own, self._names(side))):
+            if keys and alike and (found := rename_partitioning(own, self._output_names(side))):
                 return found
         return None
 
-    def _prepared(self, side: int, frame: RecordBatch) -> RecordBatch:
-        runtime, schema, added = frame.runtime, self.inputs[side].schema, []
-        for name, cast in zip(self._recipe.keys[side], self._casts, strict=True):
+    def _prepared(self, side: int, batch: RecordBatch) -> RecordBatch:
+        """Append the cast keys to a batch, or a constant key if the join has none."""
+        runtime, schema, added = batch.runtime, self.inputs[side].schema, []
+        for name, cast in zip(self._spec.keys[side], self._casts, strict=True):
             if cast:
                 added.append(
-                    self._cast(name, frame.column(schema.get_field_index(name)), cast, runtime)
+                    self._cast(name, batch.column(schema.get_field_index(name)), cast, runtime)
                 )
         if not self._casts:
-            added.append(compute.nulls(runtime, pa.int8(), frame.rows).with_mask(None))
-        return RecordBatch.from_columns(runtime, frame.rows, [frame, *added]) if added else frame
+            added.append(compute.nulls(runtime, pa.int8(), batch.rows).with_mask(None))
+        return RecordBatch.from_columns(runtime, batch.rows, [batch, *added]) if added else batch
 
     def _cast(self, name: str, key: FlatColumn, type: pa.DataType, runtime: Runtime) -> FlatColumn:
-        """A value that the other side's type cannot reach matches nothing, like a null."""
+        """Cast a key. A value that the other side's type cannot hold matches nothing, like null."""
         rounds = int_float.rounds(runtime, key) if int_float.may_round(key.type, type) else None
         if not (rounds and int_float.any_true(runtime, rounds)):
             with contextlib.suppress(OverflowError):
                 return compute.cast(runtime, key, type) or key
-        if self._recipe.nulls_equal or any(output.is_shared for output in self._recipe.outputs):
+        if self._spec.nulls_equal or any(output.is_shared for output in self._spec.outputs):
             raise OverflowError(
                 f"a value of key {name!r} ({key.type}) does not fit {type}, in which the keys are "
                 "compared; cast both keys to a type that holds it"
@@ -164,155 +154,220 @@ class DistributedJoin(PlanNode):
             key = compute.null_beyond(runtime, key, type)
         return compute.cast(runtime, key, type) or key
 
-    def _all_prepared(self, side: int, frames: list[RecordBatch]) -> list[RecordBatch]:
-        return [self._prepared(side, frame) for frame in frames]
+    def _all_prepared(self, side: int, batches: list[RecordBatch]) -> list[RecordBatch]:
+        return [self._prepared(side, batch) for batch in batches]
 
     async def run(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
-        layouts = [self._layout(side, await inlet.open()) for side, inlet in enumerate(inlets)]
-        if (layout := layouts[LEFT]) and layout == layouts[RIGHT]:
+        known_partitionings = [
+            self._side_partitioning(side, await stream.open())
+            for side, stream in enumerate(streams)
+        ]
+        if (target := known_partitionings[LEFT]) and target == known_partitionings[RIGHT]:
             self.notes[:] = ["no shuffle"]
-            await self._by_partition(ctx, run, inlets, sink, layout, [None, None])
+            await self._by_partition(ctx, task, streams, sink, target, [None, None])
             return
-        sizes = await _sample(ctx, run, inlets)
+        sizes = await _measure_sides(ctx, task, streams)
         small = min(
             (LEFT, RIGHT),
             key=lambda side: (not sizes[side].is_complete, sizes[side].budgets_filled, -side),
         )
         if not sizes[small].is_complete:
-            await inlets[small].read_all()
-            sizes = await global_sizes(ctx, run, [inlet.size for inlet in inlets])
+            await streams[small].read_all()
+            sizes = await global_sizes(ctx, task, [stream.size for stream in streams])
         for side in (small, 1 - small):
             own, other = sizes[side], sizes[1 - side]
-            can = ctx.size == 1 or not self._terms.must_know_matches(side)
+            may_broadcast = ctx.size == 1 or not self._join.must_know_matches(side)
             cheap = own.nbytes * (ctx.size - 1) <= other.nbytes + (1 << 20) or not other.is_complete
-            if own.is_complete and own.budgets_filled <= 1 and can and cheap:
+            if own.is_complete and own.budgets_filled <= 1 and may_broadcast and cheap:
                 self.notes[:] = [f"broadcast the {SIDES[side]} side"]
-                await self._broadcast(ctx, run, inlets, sink, side)
+                await self._broadcast(ctx, task, streams, sink, side)
                 return
-        keys = tuple(range(len(self._terms.keys[LEFT])))
+        keys = tuple(range(len(self._join.keys[LEFT])))
         fresh = _JoinPartitioning(
             keys,
             partitions_for(sizes[small].budgets_filled, sizes[small].operator_budget, ctx.size),
         )
-        layout = layouts[1 - small] or layouts[small] or fresh
-        moved = [side for side in (small, 1 - small) if layouts[side] != layout]
+        target = known_partitionings[1 - small] or known_partitionings[small] or fresh
+        moved = [side for side in (small, 1 - small) if known_partitionings[side] != target]
         named = " and ".join(SIDES[side] for side in moved)
-        self.notes[:] = [f"shuffled {named} into {layout.partitions}"]
-        sieve = None
-        if 1 - small in moved and not self._terms.keeps_unmatched(1 - small):
+        self.notes[:] = [f"shuffled {named} into {target.partitions}"]
+        runtime_filter = None
+        if 1 - small in moved and not self._join.keeps_unmatched(1 - small):
             other = sizes[1 - small]
             if not other.is_complete or other.rows >= 2 * sizes[small].rows:
-                sieve = await self._sieve(ctx, run, inlets[small], small, sizes[small])
+                runtime_filter = await self._build_runtime_filter(
+                    ctx, task, streams[small], small, sizes[small]
+                )
         async with contextlib.AsyncExitStack() as stack:
-            movers: list[BatchExchange | None] = [None, None]
+            exchanges: list[BatchExchange | None] = [None, None]
             for side in moved:
-                places = tuple(self._terms.keys[side][key] for key in layout.keys)
-                schema = positional_schema(self._terms.types[side])
-                moving = open_exchange(ctx, run, layout.partitions, schema, by_keys(places))
-                movers[side] = mover = await stack.enter_async_context(moving)
-                await self._move(run, inlets[side], side, mover, None if side == small else sieve)
-            if sieve:
-                self.notes.append(f"after a Bloom filter dropped {sieve.dropped:,} rows here")
-            del sieve
-            await self._by_partition(ctx, run, inlets, sink, layout, movers)
+                indices = tuple(self._join.keys[side][key] for key in target.keys)
+                schema = positional_schema(self._join.types[side])
+                opening = open_exchange(ctx, task, target.partitions, schema, by_keys(indices))
+                exchanges[side] = exchange = await stack.enter_async_context(opening)
+                await self._shuffle_side(
+                    task, streams[side], side, exchange, None if side == small else runtime_filter
+                )
+            if runtime_filter:
+                self.notes.append(
+                    f"after a Bloom filter dropped {runtime_filter.dropped:,} rows here"
+                )
+            del runtime_filter
+            await self._by_partition(ctx, task, streams, sink, target, exchanges)
 
-    async def _sieve(
-        self, ctx: Context, run: TaskContext, inlet: BatchStream, side: int, size: GlobalSize
+    async def _build_runtime_filter(
+        self, ctx: Context, task: TaskContext, stream: BatchStream, side: int, size: GlobalSize
     ) -> RuntimeFilter | None:
-        keys = self._terms.keys[side]
-        vectors = (self._prepared(side, chunk.frame).columns(keys) for chunk in inlet.buffered)
-        return await RuntimeFilter.of(ctx, run, vectors, size.rows, size.operator_budget)
+        keys = self._join.keys[side]
+        key_columns = (self._prepared(side, item.batch).columns(keys) for item in stream.buffered)
+        return await RuntimeFilter.of(ctx, task, key_columns, size.rows, size.operator_budget)
 
-    async def _move(
+    async def _shuffle_side(
         self,
-        run: TaskContext,
-        inlet: BatchStream,
+        task: TaskContext,
+        stream: BatchStream,
         side: int,
         to: BatchExchange,
-        sieve: RuntimeFilter | None,
+        runtime_filter: RuntimeFilter | None,
     ) -> None:
-        def prepare(frame: RecordBatch) -> Iterator[RecordBatch]:
-            frame = self._prepared(side, frame)
-            yield sieve.apply(frame, self._terms.keys[side]) if sieve else frame
+        def prepare(batch: RecordBatch) -> Iterator[RecordBatch]:
+            batch = self._prepared(side, batch)
+            yield runtime_filter.apply(batch, self._join.keys[side]) if runtime_filter else batch
 
-        await run.map_in_order(
-            inlet.put_back(), prepare, lambda chunk: run.compute(to.insert, chunk.frame)
+        await task.map_in_order(
+            stream.put_back(), prepare, lambda item: task.compute(to.insert, item.batch)
         )
         await to.finish()
 
     async def _broadcast(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
         side: int,
     ) -> None:
-        table = table_of(self.inputs[side].schema, inlets[side].take_buffered(), run.runtime)
+        """Send one side to every rank as the build side, and probe it with the other."""
+        table = table_of(self.inputs[side].schema, streams[side].take_buffered(), task.runtime)
         if ctx.size > 1:
-            table = await run.compute(_compact, table)
-        frames = [
-            frame
+            table = await task.compute(_compact, table)
+        batches = [
+            batch
             for theirs in await gather_from_ranks(ctx, table)
-            for frame in theirs.record_batches()
+            for batch in theirs.record_batches()
         ]
         del table
-        frames = await run.compute(self._all_prepared, side, frames)
-        matcher = await run.compute(HashJoin, run, self._terms, side, frames)
-        placement = inlets[1 - side].partitioning
-        late = self._terms.must_know_matches(side)
-        sink.send_metadata(
-            placement := None if late else rename_partitioning(placement, self._names(1 - side))
+        batches = await task.compute(self._all_prepared, side, batches)
+        hash_join = await task.compute(HashJoin, task, self._join, side, batches)
+        sends_unpaired_last = self._join.must_know_matches(side)
+        partitioning = None
+        if not sends_unpaired_last:
+            partitioning = rename_partitioning(
+                streams[1 - side].partitioning, self._output_names(1 - side)
+            )
+        sink.send_metadata(partitioning)
+        await task.map_in_order(
+            streams[1 - side].put_back(),
+            lambda batch: hash_join.probe(self._prepared(1 - side, batch)),
+            lambda item: sink.send(item if partitioning else PartitionBatch(0, item.batch)),
         )
-        await run.map_in_order(
-            inlets[1 - side].put_back(),
-            lambda frame: matcher.probe(self._prepared(1 - side, frame)),
-            lambda chunk: sink.send(chunk if placement else PartitionBatch(0, chunk.frame)),
-        )
-        if late:
-            await run.send(matcher.unpaired_build_rows(), sink)
+        if sends_unpaired_last:
+            await task.send(hash_join.unpaired_build_rows(), sink)
 
     async def _by_partition(
         self,
         ctx: Context,
-        run: TaskContext,
-        inlets: list[BatchStream],
+        task: TaskContext,
+        streams: list[BatchStream],
         sink: Sender[PartitionBatch],
-        layout: _JoinPartitioning,
-        movers: list[BatchExchange | None],
+        target: _JoinPartitioning,
+        exchanges: list[BatchExchange | None],
     ) -> None:
-        keys, count = layout
-        sink.send_metadata(placement := self._placed(keys if self._casts else (), count))
-        for part in range(-(-ctx.rank * count // ctx.size), -(-(ctx.rank + 1) * count // ctx.size)):
+        """Join this rank's partitions in turn. A side with no exchange is partitioned already."""
+        keys, count = target
+        partitioning = self._output_partitioning(keys if self._casts else (), count)
+        sink.send_metadata(partitioning)
+        first = -(-ctx.rank * count // ctx.size)
+        end = -(-(ctx.rank + 1) * count // ctx.size)
+        for part in range(first, end):
             sides = [
-                await mover.take(part)
-                if mover
-                else await run.compute(self._all_prepared, side, await inlets[side].take(part))
-                for side, mover in enumerate(movers)
+                await exchange.take(part)
+                if exchange
+                else await task.compute(self._all_prepared, side, await streams[side].take(part))
+                for side, exchange in enumerate(exchanges)
             ]
-            await run.send(
-                join_frames(ctx, run, self._terms, sides), sink, part if placement else 0
+            await task.send(
+                join_batches(ctx, task, self._join, sides), sink, part if partitioning else 0
             )
 
 
-def _compact(table: Table) -> Table:
-    return table_of(
-        table.schema, [frame.compact() for frame in table.record_batches()], table._runtime
+def _bind(
+    spec: JoinSpec, sides: Sequence[pa.Schema], casts: Sequence[pa.DataType | None]
+) -> tuple[BoundJoin, pa.Schema]:
+    """Resolve a join's column names to indices, and return it with the schema of its result."""
+    left_types, left_keys = _bind_keys(sides[LEFT], spec.keys[LEFT], casts)
+    right_types, right_keys = _bind_keys(sides[RIGHT], spec.keys[RIGHT], casts)
+    join = BoundJoin(
+        how=spec.how,
+        nulls_equal=spec.nulls_equal,
+        types=(left_types, right_types),
+        keys=(left_keys, right_keys),
+        outputs=(),
     )
+    fields = []
+    outputs: list[tuple[int | None, int | None]] = []
+    for output in spec.outputs:
+        left_name, right_name = output.sources
+        if left_name is not None and right_name is not None:
+            key = spec.keys[LEFT].index(left_name)
+            fields.append(pa.field(output.name, left_types[left_keys[key]]))
+            outputs.append((left_keys[key], right_keys[key]))
+            continue
+        side = LEFT if left_name is not None else RIGHT
+        index = sides[side].get_field_index(output.sources[side])
+        field = sides[side][index].with_name(output.name)
+        fields.append(field.with_nullable(field.nullable or join.keeps_unmatched(1 - side)))
+        outputs.append((index, None) if side == LEFT else (None, index))
+    return replace(join, outputs=outputs), schemas.with_distinct_names(pa.schema(fields))
 
 
-async def _sample(ctx: Context, run: TaskContext, inlets: list[BatchStream]) -> list[GlobalSize]:
-    """Reads both sides at an even pace until one ends, and then enough of the other to judge."""
-    while await min(reversed(inlets), key=lambda inlet: inlet.nbytes).read_ahead():
+def _bind_keys(
+    schema: pa.Schema, names: Sequence[str], casts: Sequence[pa.DataType | None]
+) -> tuple[list[pa.DataType], tuple[int, ...]]:
+    """Return one side's column types, with the cast keys appended, and the indices of its keys."""
+    column_types = list(schema.types)
+    keys = []
+    for name, cast in zip(names, casts, strict=True):
+        if cast:
+            keys.append(len(column_types))
+            column_types.append(cast)
+        else:
+            keys.append(schema.get_field_index(name))
+    if not names:  # A constant key makes every row match every other.
+        keys.append(len(column_types))
+        column_types.append(pa.int8())
+    return column_types, tuple(keys)
+
+
+def _compact(table: Table) -> Table:
+    batches = [compact(batch) for batch in table.record_batches()]
+    return table_of(table.schema, batches, table.runtime)
+
+
+async def _measure_sides(
+    ctx: Context, task: TaskContext, streams: list[BatchStream]
+) -> list[GlobalSize]:
+    """Read both sides at an even pace until one ends, and then enough of the other to judge."""
+    while await min(reversed(streams), key=lambda stream: stream.nbytes).read_ahead():
         pass
-    ended, other = inlets if inlets[LEFT].ended else reversed(inlets)
-    enough = min(ended.nbytes * ctx.size, run.operator_budget) if ctx.size > 1 else 0
+    ended, other = streams if streams[LEFT].ended else reversed(streams)
+    enough = min(ended.nbytes * ctx.size, task.operator_budget) if ctx.size > 1 else 0
     while other.nbytes <= enough and await other.read_ahead():
         pass
-    return await global_sizes(ctx, run, [inlet.size for inlet in inlets])
+    return await global_sizes(ctx, task, [stream.size for stream in streams])

@@ -15,12 +15,14 @@ from spanmem.table.kernels.hashtable import bloom
 from spanmem.table.record_batch import RecordBatch
 
 _CACHED_BYTES = 32 << 20
-_GOOD_BITS, _LEAST_BITS = 16, 6  # for each key; about 0.5% and 8% of other keys then pass
+_GOOD_BITS, _MIN_BITS = 16, 6  # for each key; about 0.5% and 8% of other keys then pass
 _WORTH_DROPPING = 0.2
 _RESTS = 7
 
 
 class RuntimeFilter:
+    """A Bloom filter of the build side's keys, applied to the probe side before its shuffle."""
+
     def __init__(self, words: Buffer) -> None:
         self._words, self._lock = words, threading.Lock()
         self.dropped = self._resting = 0
@@ -29,35 +31,38 @@ class RuntimeFilter:
     async def of(
         cls,
         ctx: Context,
-        run: TaskContext,
+        task: TaskContext,
         keys: Iterable[Sequence[FlatColumn]],
         rows: int,
-        room: int,
+        budget: int,
     ) -> "RuntimeFilter | None":
-        """None if ``rows``, of all ranks, are too many for a filter that fits the cache."""
-        nbytes = min(rows * _GOOD_BITS // 8 + 8, _CACHED_BYTES, room // 2)
-        if 8 * nbytes < rows * _LEAST_BITS:
+        """Build the filter, or return None if it could not hold ``rows`` keys and fit the cache.
+
+        All ranks call this, and ``rows`` counts the keys of all.
+        """
+        nbytes = min(rows * _GOOD_BITS // 8 + 8, _CACHED_BYTES, budget // 2)
+        if 8 * nbytes < rows * _MIN_BITS:
             return None
 
         def fill() -> Array:
-            words = bloom.empty(run.runtime, nbytes // 8)
-            for vectors in keys:
-                bloom.add(run.runtime, words, vectors)
+            words = bloom.empty(task.runtime, nbytes // 8)
+            for key_columns in keys:
+                bloom.add(task.runtime, words, key_columns)
             return words
 
-        words = await run.compute(fill)
+        words = await task.compute(fill)
         if ctx.size > 1:
             words = await all_reduce_async(words, operator.ior, ctx)
-        return cls(await run.compute(buffer_access.copy_in, run.runtime, words.view("u1")))
+        return cls(await task.compute(buffer_access.copy_in, task.runtime, words.view("u1")))
 
-    def apply(self, frame: RecordBatch, keys: Sequence[int]) -> RecordBatch:
-        """After a frame that it hardly thins, it lets the next few pass untested."""
+    def apply(self, batch: RecordBatch, keys: Sequence[int]) -> RecordBatch:
+        """Drop the rows that cannot match. After a batch that loses few, some pass untested."""
         with self._lock:
             self._resting -= (resting := self._resting > 0)
         if resting:
-            return frame
-        kept = frame.filter(bloom.may_have(frame.runtime, self._words, frame.columns(keys)))
+            return batch
+        kept = batch.filter(bloom.may_have(batch.runtime, self._words, batch.columns(keys)))
         with self._lock:
-            self.dropped += frame.rows - kept.rows
-            self._resting = _RESTS * (kept.rows > (1 - _WORTH_DROPPING) * frame.rows)
+            self.dropped += batch.rows - kept.rows
+            self._resting = _RESTS * (kept.rows > (1 - _WORTH_DROPPING) * batch.rows)
         return kept

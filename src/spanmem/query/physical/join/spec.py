@@ -27,7 +27,7 @@ class JoinOutputColumn:
 
 @dataclass(frozen=True)
 class JoinSpec:
-    """``keys`` has those of each side."""
+    """A join as the user asked for it, by column names. ``keys`` has the keys of each side."""
 
     how: str
     nulls_equal: bool
@@ -44,7 +44,10 @@ class JoinSpec:
         suffix: str,
         nulls_equal: bool,
     ) -> "JoinSpec":
-        """With ``shared`` the keys have the same names on both sides, and appear once."""
+        """Lay out the result's columns.
+
+        With ``shared``, both sides name the keys alike, and they appear once.
+        """
         once = keys[LEFT] if shared else ()
         outputs: list[JoinOutputColumn] = []
         for name in sides[LEFT].names:
@@ -61,7 +64,7 @@ class JoinSpec:
 
 
 def key_type(sides: Sequence[pa.Schema], names: Sequence[str]) -> pa.DataType | None:
-    """What both keys are cast to; None if their types are the same."""
+    """Return the type that a pair of keys is cast to, or None if their types are the same."""
     a, b = (
         schema[find_column(schema, name, f"the {side} dataset")].type
         for schema, name, side in zip(sides, names, SIDES, strict=True)
