@@ -3,8 +3,7 @@
 No file stays open. `open_csv` and `open_json` read the text once, to find its types. With a
 ``ctx`` of several ranks they share that work: all must call them, and all raise the same error.
 
-The parsers of text are imported where they are used, since they load Numba, which takes half a
-second that a read of Parquet need not spend.
+The parsers of text are imported where they are used, so that other formats do not wait for them.
 """
 
 import glob
@@ -35,7 +34,8 @@ _SUFFIXES = {
     "JSON Lines": (".json", ".jsonl", ".ndjson"),
     "CSV": (".csv", ".tsv", ".psv"),
 }
-_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+_COMPRESSION_SUFFIXES = (".gz", ".bz2", ".zst", ".lz4")
+_SNIFFED_BYTES = 256
 
 
 def open_parquet(
@@ -45,9 +45,10 @@ def open_parquet(
     filesystem: Any = None,
     schema: Types | None = None,
 ) -> FileSource:
+    """List Parquet files and read their footers. The arguments are those of `read_parquet`."""
     names = _names(columns)
-    found = plan_scan(_find(path, filesystem), filter, names, given_types(schema))
-    return _with_columns(ParquetSource(found, found.schema), names)
+    plan = plan_scan(_find(path, filesystem), filter, names, given_types(schema))
+    return _with_columns(ParquetSource(plan, plan.schema), names)
 
 
 def open_ipc(
@@ -56,8 +57,10 @@ def open_ipc(
     filesystem: Any = None,
     schema: Types | None = None,
 ) -> FileSource:
+    """List Arrow IPC files and read their schemas. The arguments are those of `read_ipc`."""
     names = _names(columns)
-    return _with_columns(IpcSource.open(_find(path, filesystem), names, given_types(schema)), names)
+    source = IpcSource.open(_find(path, filesystem), names, given_types(schema))
+    return _with_columns(source, names)
 
 
 def open_json(
@@ -67,9 +70,10 @@ def open_json(
     filesystem: Any = None,
     ctx: Context | None = None,
 ) -> FileSource:
+    """List JSON Lines files and infer their types. The arguments are those of `read_json`."""
     from spanmem.io.json import open_json_lines
 
-    listing = _listing(path, filesystem, ctx)
+    listing = _find_on_all_ranks(path, filesystem, ctx)
     source = open_json_lines(listing, _names(columns), given_types(schema), ctx)
     return _with_columns(source, columns)
 
@@ -90,13 +94,21 @@ def open_csv(
     encoding: str = "utf-8",
     keep_empty_rows: bool | None = None,
 ) -> FileSource:
+    """List CSV files and infer their dialect and types. The arguments are those of `read_csv`."""
     from spanmem.io.csv import open_csv_files
     from spanmem.io.csv.options import CsvOptions
 
     options = CsvOptions(
-        separator, header, skip_lines, quote, decimal, date_format, encoding, keep_empty_rows
+        separator=separator,
+        header=header,
+        skip_lines=skip_lines,
+        quote=quote,
+        decimal=decimal,
+        date_format=date_format,
+        encoding=encoding,
+        keep_empty_rows=keep_empty_rows,
     )
-    listing = _listing(path, filesystem, ctx)
+    listing = _find_on_all_ranks(path, filesystem, ctx)
     source = open_csv_files(listing, _names(columns), given_types(schema), options, ctx)
     return _with_columns(source, columns)
 
@@ -106,44 +118,60 @@ def open_any(path: Paths, csv_options: Sequence[str] = ()) -> FileSource:
 
     Each of ``csv_options`` is ``NAME=VALUE``.
     """
-    listing, none = _find(path, None), pa.schema([])
-    named = {kind: file for file in listing.files if (kind := _kind_by_name(file))}
-    if len(named) > 1:
-        mixed = " but ".join(f"{file.label} is {kind}" for kind, file in list(named.items())[:2])
-        raise ValueError(f"{mixed}; name files of one format, with a pattern such as '*.parquet'")
-    kind = _kind(next(iter(named.values()), listing.files[0]))
-    if csv_options and kind != "CSV":
-        raise ValueError(f"{listing.label} is {kind}, so it takes no options for CSV")
-    match kind:
+    listing = _find(path, None)
+    format = _format_of(_file_to_sniff(listing))
+    if csv_options and format != "CSV":
+        raise ValueError(f"{listing.label} is {format}, so it takes no options for CSV")
+    no_types = pa.schema([])
+    match format:
         case "Arrow IPC":
-            return IpcSource.open(listing, None, none)
+            return IpcSource.open(listing, None, no_types)
         case "JSON Lines":
             from spanmem.io.json import open_json_lines
 
-            return open_json_lines(listing, None, none, None)
+            return open_json_lines(listing, None, no_types, None)
         case "CSV":
             from spanmem.io.csv import open_csv_files
             from spanmem.io.csv.options import CsvOptions
 
-            return open_csv_files(listing, None, none, CsvOptions.parse(csv_options), None)
+            return open_csv_files(listing, None, no_types, CsvOptions.parse(csv_options), None)
         case _:
-            found = plan_scan(listing)
-            return ParquetSource(found, found.schema)
+            plan = plan_scan(listing)
+            return ParquetSource(plan, plan.schema)
 
 
-def _kind_by_name(file: InputFile) -> str | None:
+def _file_to_sniff(listing: FileListing) -> InputFile:
+    """Return a file whose suffix names a format, or else the first. Raise if suffixes disagree."""
+    by_format: dict[str, InputFile] = {}
+    for file in listing.files:
+        if format := _format_by_name(file):
+            by_format[format] = file
+    if len(by_format) > 1:
+        examples = [f"{file.label} is {format}" for format, file in by_format.items()]
+        mixed = " but ".join(examples[:2])
+        raise ValueError(f"{mixed}; name files of one format, with a pattern such as '*.parquet'")
+    return next(iter(by_format.values()), listing.files[0])
+
+
+def _format_by_name(file: InputFile) -> str | None:
     stem, suffix = os.path.splitext(file.name.lower())
-    suffix = os.path.splitext(stem)[1] if suffix in _COMPRESSED else suffix
-    return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+    if suffix in _COMPRESSION_SUFFIXES:
+        _, suffix = os.path.splitext(stem)
+    return next((format for format, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
 
 
-def _kind(file: InputFile) -> str:
-    _, start, _ = TextFile.of(file).head(256)
-    if start.startswith(b"PAR1") and b"\0" in start:
+def _format_of(file: InputFile) -> str:
+    """Tell a binary format by its magic bytes, and a text by its suffix or its first character."""
+    with file.open() as source:
+        magic = source.read_at(min(file.size, _SNIFFED_BYTES), 0)
+    if magic.startswith(b"PAR1") and b"\0" in magic:  # a CSV's first column may be called PAR1
         return "Parquet"
-    if start.startswith((FILE_MAGIC + b"\0", STREAM_MAGIC)):
+    if magic.startswith((FILE_MAGIC + b"\0", STREAM_MAGIC)):
         return "Arrow IPC"
-    return _kind_by_name(file) or ("JSON Lines" if start.lstrip().startswith(b"{") else "CSV")
+    if format := _format_by_name(file):
+        return format
+    _, text, _ = TextFile.of(file).head(_SNIFFED_BYTES)
+    return "JSON Lines" if text.lstrip().startswith(b"{") else "CSV"
 
 
 def _find(path: Paths, filesystem: Any) -> FileListing:
@@ -162,7 +190,8 @@ def _find(path: Paths, filesystem: Any) -> FileListing:
     return listing if is_root else replace(listing, files=with_folders_above(listing.files))
 
 
-def _listing(path: Paths, filesystem: Any, ctx: Context | None) -> FileListing:
+def _find_on_all_ranks(path: Paths, filesystem: Any, ctx: Context | None) -> FileListing:
+    """List the files, and check that all ranks find the same ones."""
     return check_consistent(ctx, lambda: _find(path, filesystem), FileListing.fingerprint)
 
 

@@ -39,7 +39,7 @@ def count(ctx: Context, plan: PlanNode) -> int:
     if isinstance(source, FileScan) and source.source.rows is not None:
         return source.source.rows
 
-    async def tally(ctx: Context, task: TaskContext, stream: BatchStream) -> int:
+    async def count_rows(ctx: Context, task: TaskContext, stream: BatchStream) -> int:
         return sum([batch.rows async for _, batch in stream.receiver])
 
     rows = execute(ctx, plan.push_down_projection([]), count_rows)

@@ -68,7 +68,10 @@ def distinct(plan: PlanNode, on: list[str], first: bool) -> PlanNode:
 
 
 def head(plan: PlanNode, count: int, ranks: int) -> PlanNode:
-    """Limit a plan to its first rows. The limit moves below projections, and makes a sort a top-k."""
+    """Limit a plan to its first rows.
+
+    The limit goes below projections, and puts a top-k below a sort.
+    """
     if isinstance(plan, Projection):
         return select(head(plan.inputs[0], count, ranks), plan.columns)
     if isinstance(plan, CastDictionaryCodes):

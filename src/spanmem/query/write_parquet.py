@@ -83,7 +83,7 @@ def _files(
     file_bytes: int,
     on_batch: Callable[[RecordBatch], None],
 ) -> FilesToWrite:
-    """Group batches into files, by partition or by size. They wait, spillable, for a file's last."""
+    """Group batches into files, by partition or by size. They can spill until a file is whole."""
     batches, nbytes, current = list[RecordBatch](), 0, 0
     for part, batch in items:
         if batches and (part != current if partitioning else nbytes >= file_bytes):

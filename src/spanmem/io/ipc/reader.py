@@ -28,12 +28,22 @@ from spanmem.table.interop import pandas_index
 from spanmem.table.layout import PhysicalLayout
 from spanmem.table.table import Table
 
-_COPIES = 3  # of a batch: as stored, decompressed, and joined
+_COPIES = 3
+"""The copies of a batch that a thread holds: as stored, decompressed, and joined."""
+
+
+@dataclass(frozen=True)
+class _BatchRange:
+    """A part of one file. Positions count batches, and may lie inside one. A stream has none."""
+
+    file: int
+    start: Fraction = Fraction(0)
+    end: Fraction = Fraction(0)
 
 
 @dataclass(frozen=True)
 class IpcSource:
-    """A `Source` of Arrow IPC files.
+    """The `FileSource` of Arrow IPC files.
 
     ``batches`` has each file's number of batches, or None for a stream. ``starts`` has the first
     row of each batch and then the number of rows, for the files whose index becomes a column.
@@ -60,16 +70,19 @@ class IpcSource:
             return FileColumns(file.label, pool.intern(schema), index), batches
 
         described = each(describe, listing.files)
-        files, batches = [own for own, _ in described], [count for _, count in described]
+        files = [file for file, _ in described]
+        batches = [count for _, count in described]
         # Only the batches tell the number of rows, so they are counted only where it matters.
         starts = {}
         for number, index in enumerate(indexes_to_keep(files)):
             if index is not None:
-                starts[number] = _starts(listing.files[number], batches[number])
+                starts[number] = _batch_starts(listing.files[number], batches[number])
                 if starts[number][-1] != len(index.labels):
                     files[number] = replace(files[number], index=None)
-        united = unify_files(listing, files, columns, given)
-        return cls(listing, united, batches, starts, united.schema)
+        unified = unify_files(listing, files, columns, given)
+        return cls(
+            listing=listing, unified=unified, batches=batches, starts=starts, schema=unified.schema
+        )
 
     @property
     def name(self) -> str:
@@ -97,79 +110,87 @@ class IpcSource:
         reading.refuse_partitions(by_partition, self.name)
         batch_bytes = reading.batch_bytes_within(ctx, allowance // _COPIES)
         stored = max((file.size // count for file, count in self._files() if count), default=0)
-        needed = _COPIES * max(batch_bytes, stored)
-        threads = max(min(allowance // needed, ctx.runtime.cores.count), 1)
+        thread_bytes = _COPIES * max(batch_bytes, stored)
+        threads = max(min(allowance // thread_bytes, ctx.runtime.cores.count), 1)
         tasks = (
-            (-1, partial(self._records, ctx.runtime, batch_bytes, *run))
-            for run in self._runs(ctx, batch_bytes)
+            (-1, partial(self._records, ctx.runtime, batch_bytes, part))
+            for part in self._ranges_of_rank(ctx, batch_bytes)
         )
-        return reading.read_tables(
-            ctx, self.schema, tasks, threads, min(threads * needed, allowance)
-        )
+        reserved = min(threads * thread_bytes, allowance)
+        return reading.read_tables(ctx, self.schema, tasks, threads, reserved)
 
     def _files(self) -> Iterator[tuple[InputFile, int | None]]:
         return zip(self.listing.files, self.batches, strict=True)
 
-    def _runs(self, ctx: Context, batch_bytes: int) -> Iterator[tuple[int, Fraction, Fraction]]:
-        """Yield this rank's files, each with a range of its batches. Two ranks may share one."""
-        total, before = sum(file.size for file in self.listing.files), 0
+    def _ranges_of_rank(self, ctx: Context, batch_bytes: int) -> Iterator[_BatchRange]:
+        """Yield this rank's even share of the bytes, in parts of about a batch.
+
+        Two ranks may share a file. A stream goes whole to the rank that has its middle.
+        """
+        total = sum(file.size for file in self.listing.files)
+        first_byte = Fraction(total * ctx.rank, ctx.size)
+        end_byte = Fraction(total * (ctx.rank + 1), ctx.size)
+        before = 0
         for index, (file, count) in enumerate(self._files()):
-            low, high = (
-                _clamped((Fraction(total * rank, ctx.size) - before) / file.size)
-                for rank in (ctx.rank, ctx.rank + 1)
-            )
+            low = _clamped((first_byte - before) / file.size)
+            high = _clamped((end_byte - before) / file.size)
             before += file.size
             if count is None:
                 if low <= Fraction(1, 2) < high:
-                    yield index, Fraction(0), Fraction(0)
+                    yield _BatchRange(index)
                 continue
             start, end = low * count, high * count
             step = max(batch_bytes * count // file.size, 1)
             while start < end:
                 stop = min(Fraction(math.floor(start) + step), end)
-                yield index, start, stop
+                yield _BatchRange(index, start, stop)
                 start = stop
 
     def _records(
-        self, runtime: Runtime, batch_bytes: int, index: int, start: Fraction, end: Fraction
+        self, runtime: Runtime, batch_bytes: int, part: _BatchRange
     ) -> Iterator[pa.RecordBatch]:
-        file, stored = self.listing.files[index], self.unified.files[index].schema
+        """Yield the rows of a part of a file, checked and converted, in batches of even size."""
+        index = part.file
+        file = self.listing.files[index]
+        stored = self.unified.files[index].schema
         names = set(self.schema.names)
         fields = [i for i, name in enumerate(stored.names) if name in names]
         if not fields and len(stored):
             fields = [0]  # with none, Arrow would read them all
         # Joining batches that have dictionaries might overflow their codes.
-        joins = not PhysicalLayout([stored[i].type for i in fields]).dictionaries
+        can_join = not PhysicalLayout([stored[i].type for i in fields]).dictionaries
         added_bytes = sum(self.unified.added_widths(index, names).values())
-        first_row = _row_at(self.starts[index], start) if index in self.starts else 0
-        with reporting_damage(file.label, KIND), _mapped(file) as (source, forget):
-            records = _read(source, fields, self.batches[index] is None, start, end)
+        first_row = _row_at(self.starts[index], part.start) if index in self.starts else 0
+        with reporting_damage(file.label, KIND), _mapped(file) as (source, drop_pages):
+            records = _read(source, fields, self.batches[index] is None, part.start, part.end)
             records = _counted(runtime, records, batch_bytes, bool(file.place.system))
-            for some in _of_even_size(records, batch_bytes, joins, added_bytes):
-                record = pa.concat_batches(some)  # a copy, so that no table depends on the file
-                del some
-                _check(record)
-                forget()
+            for slices in _of_even_size(records, batch_bytes, can_join, added_bytes):
+                record = pa.concat_batches(slices)  # a copy, so that no table depends on the file
+                del slices
+                _validate(record)
+                drop_pages()
                 record = self.unified.conform(record, index, first_row, self.schema.names)
                 first_row += len(record)
                 yield record
                 del record
 
 
-def _starts(file: InputFile, batches: int | None) -> list[int]:
+def _batch_starts(file: InputFile, batches: int | None) -> list[int]:
     """Return the first row of each batch, and then the number of rows."""
     starts = [0]
-    with reporting_damage(file.label, KIND), _mapped(file) as (source, forget):
+    with reporting_damage(file.label, KIND), _mapped(file) as (source, drop_pages):
         for record in _read(source, [0], batches is None, Fraction(0), Fraction(batches or 0)):
             starts.append(starts[-1] + len(record))
-            forget()
+            drop_pages()
     return starts
 
 
 def _row_at(starts: list[int], position: Fraction) -> int:
     """Return the row at a position that counts batches, and may lie inside one."""
     number, part = divmod(position, 1)
-    return starts[number] + (int((starts[number + 1] - starts[number]) * part) if part else 0)
+    if not part:
+        return starts[number]
+    return starts[number] + int((starts[number + 1] - starts[number]) * part)
 
 
 def _read(
@@ -203,7 +224,7 @@ def _mapped(file: InputFile) -> Iterator[tuple[pa.NativeFile, Callable[[], None]
     yield pa.BufferReader(pa.py_buffer(pages)), partial(pages.madvise, mmap.MADV_DONTNEED)
 
 
-def _check(record: pa.RecordBatch) -> None:
+def _validate(record: pa.RecordBatch) -> None:
     """Validate offsets and dictionary codes, since kernels trust them."""
     for column in record.columns:
         if not (pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type)):
@@ -215,10 +236,12 @@ def _clamped(part: Fraction) -> Fraction:
 
 
 def _between(reader: Any, start: Fraction, end: Fraction) -> Iterator[pa.RecordBatch]:
+    """Yield a file's rows between two positions, which count batches and may lie inside one."""
     for number in range(math.floor(start), math.ceil(end)):
         record = reader.get_batch(number)
         record.validate()
-        first, last = (int(len(record) * _clamped(at - number)) for at in (start, end))
+        first = int(len(record) * _clamped(start - number))
+        last = int(len(record) * _clamped(end - number))
         yield record[first:last]
         del record
 
@@ -242,20 +265,24 @@ def _was_decompressed(record: pa.RecordBatch) -> bool:
 
 
 def _of_even_size(
-    records: Iterable[pa.RecordBatch], batch_bytes: int, joins: bool, added_bytes: int
+    records: Iterable[pa.RecordBatch], batch_bytes: int, can_join: bool, added_bytes: int
 ) -> Iterator[list[pa.RecordBatch]]:
-    """Yield slices of large records, and runs of small ones. A row will gain ``added_bytes``."""
-    run, nbytes = list[pa.RecordBatch](), 0
+    """Yield lists to join: a slice of a large batch, or several small ones.
+
+    Each row will gain ``added_bytes`` in columns that the file does not store.
+    """
+    slices: list[pa.RecordBatch] = []
+    nbytes = 0
     for record in filter(len, records):
         row_bytes = max(record.get_total_buffer_size(), 1) / len(record) + added_bytes
         # Dictionaries count in the row's bytes, but a slice shares them.
-        step = max(int(batch_bytes / 2 / row_bytes), 1 if joins else 1024)
+        step = max(int(batch_bytes / 2 / row_bytes), 1 if can_join else 1024)
         for start in range(0, len(record), step):
-            run.append(record.slice(start, step))
-            nbytes += int(len(run[-1]) * row_bytes)
-            if nbytes >= batch_bytes // 3 or not joins:
-                yield run
-                run, nbytes = [], 0
+            slices.append(record.slice(start, step))
+            nbytes += int(len(slices[-1]) * row_bytes)
+            if nbytes >= batch_bytes // 3 or not can_join:
+                yield slices
+                slices, nbytes = [], 0
         del record
-    if run:
-        yield run
+    if slices:
+        yield slices

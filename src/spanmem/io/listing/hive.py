@@ -1,4 +1,4 @@
-"""The columns that ``name=value`` folders spell."""
+"""Reads the columns of Hive partitioning from the names of ``name=value`` folders."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 def hive_texts(files: list[InputFile]) -> dict[str, pa.Array]:
     """Return, for the name of each ``name=value`` folder, its text for each file."""
-    rows = [dict(map(_pair, filter(_is_pair, file.folders))) for file in files]
+    rows = [dict(map(_name_and_value, filter(_is_hive_folder, file.folders))) for file in files]
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: pa.array([row.get(name) for row in rows], pa.string()) for name in names}
 
@@ -32,7 +32,7 @@ def hive_columns(files: list[InputFile], taken: Sequence[str]) -> dict[str, pa.A
 
 def has_hive_folders(files: list[InputFile]) -> bool:
     """Say whether any of the files has a ``name=value`` folder that counts."""
-    return any(_is_pair(folder) for file in files for folder in file.folders)
+    return any(_is_hive_folder(folder) for file in files for folder in file.folders)
 
 
 def with_folders_above(files: list[InputFile]) -> list[InputFile]:
@@ -43,17 +43,18 @@ def with_folders_above(files: list[InputFile]) -> list[InputFile]:
     """
     parents = [PurePath(os.path.normpath(file.label)).parent.parts for file in files]
     levels = (set(folders) for folders in zip(*parents, strict=False))
-    depth = len(list(takewhile(lambda folders: len(folders) == 1, levels)))
-    while depth and _is_pair(parents[0][depth - 1]):
+    shared_levels = takewhile(lambda folders: len(folders) == 1, levels)
+    depth = len(list(shared_levels))
+    while depth and _is_hive_folder(parents[0][depth - 1]):
         depth -= 1
     return [replace(file, folders=own[depth:]) for file, own in zip(files, parents, strict=True)]
 
 
-def _is_pair(folder: str) -> bool:
+def _is_hive_folder(folder: str) -> bool:
     return folder.find("=") > 0
 
 
-def _pair(folder: str) -> tuple[str, str | None]:
+def _name_and_value(folder: str) -> tuple[str, str | None]:
     name, _, value = folder.partition("=")
     return _unescaped(name), None if value == _HIVE_NULL else _unescaped(value)
 
@@ -66,6 +67,7 @@ def _unescaped(text: str) -> str:
 
 
 def _as_numbers(texts: pa.Array) -> pa.Array:
+    """Parse texts as int32 if every one prints back the same, and otherwise keep them."""
     try:
         numbers = texts.cast(pa.int32())
     except pa.ArrowInvalid:

@@ -47,6 +47,7 @@ def find_managed_table(
 
 
 def _table_at(root: StoragePath, folder: str, exists: Callable[[str], bool]) -> ManagedTable | None:
+    """Return the table whose log or metadata lies in this very folder, if there is one."""
     place = root / folder if folder else root
     for marker, format in _MARKERS.items():
         if exists(os.path.join(folder, marker)):
@@ -59,7 +60,7 @@ def _table_at(root: StoragePath, folder: str, exists: Callable[[str], bool]) -> 
 
 
 def _enclosing_table(folder: StoragePath) -> ManagedTable | None:
-    """Look above a Hive folder, and above Iceberg's folder "data"."""
+    """Return the table above a Hive folder, or above Iceberg's folder "data", if there is one."""
     name = os.path.basename(folder.path if folder.system else os.path.realpath(folder.path))
     if name != "data" and "=" not in name:
         return None

@@ -31,7 +31,8 @@ def verify_against_manifests(
     files that they list carry what their footers must say.
     """
     folders = sorted({os.path.dirname(name) for name in files})
-    names = [name for folder in folders if (name := find_manifest(folder, exists))]
+    found = (find_manifest(folder, exists) for folder in folders)
+    names = [name for name in found if name]
     manifests = each(lambda name: Manifest.load(root / name), names)
     verified = {name: file for name, file in files.items() if file.name != PARQUET_NAME}
     root_manifest = None
@@ -51,6 +52,7 @@ def verify_against_manifests(
 
 
 def _as_listed(file: InputFile, part: PartFile) -> InputFile:
+    """Check a file's size, and note on it the rows and checksum that its manifest gives."""
     if file.size != part.bytes:
         fault = f"has {file.size:,} bytes, but was written with {part.bytes:,}"
         raise manifest_mismatch_error(file.label, fault)

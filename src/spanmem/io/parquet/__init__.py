@@ -1,1 +1,5 @@
-"""The parts of the Parquet reader: page headers, large pages, and bands of columns."""
+"""Reads and writes Parquet.
+
+Start with reader/ or writer/. Both stand on metadata/ (footers, statistics and page headers),
+thrift/ (the protocol that those are stored in) and pages/ (our own kernels for flat columns).
+"""

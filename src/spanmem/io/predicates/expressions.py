@@ -1,4 +1,4 @@
-"""A pyarrow expression as a tree that can be inspected and rebuilt.
+"""Turns a pyarrow expression into a tree that can be inspected, and back.
 
 pyarrow shows an expression's parts only in its pickled form. That is an Arrow IPC file whose
 schema's metadata lists the nodes in prefix order, and whose columns hold the literals and options.
@@ -23,6 +23,8 @@ class FieldRef:
 
 @dataclass(frozen=True, eq=False)
 class LiteralValue:
+    """A constant."""
+
     value: pa.Scalar
 
 
@@ -59,7 +61,8 @@ def parse(expression: pc.Expression) -> ExpressionNode:
         elif key == "field_ref":
             open_calls[-1].append(FieldRef((value,)))
         elif key == "nested_field_ref":
-            open_calls[-1].append(FieldRef(tuple(next(entries)[1] for _ in range(int(value)))))
+            path = tuple(next(entries)[1] for _ in range(int(value)))
+            open_calls[-1].append(FieldRef(path))
         else:
             raise pa.ArrowNotImplementedError(f"spanmem does not know the part {key!r}")
     return open_calls[0][0]
@@ -88,7 +91,8 @@ def build(root: ExpressionNode) -> pc.Expression:
             built[node] = pc.scalar(node.value)
         else:
             arguments = [built[argument] for argument in node.arguments]
-            built[node] = pc.Expression._call(node.function, arguments, _options_of(node))
+            options = _options_of(node)
+            built[node] = pc.Expression._call(node.function, arguments, options)  # noqa: SLF001
     return built[root]
 
 
@@ -115,9 +119,8 @@ def nodes_using_only(root: ExpressionNode, columns: Collection[str]) -> set[Expr
 def is_in(operand: ExpressionNode, values: pa.Array, skip_nulls: bool) -> FunctionCall:
     """Return the call that tests whether an operand is among some values."""
     options = pc.SetLookupOptions(values, skip_nulls=skip_nulls)
-    return FunctionCall(
-        "is_in", (operand,), pa.ipc.open_file(options.serialize()).get_batch(0)[0][0]
-    )
+    record = pa.ipc.open_file(options.serialize()).get_batch(0)
+    return FunctionCall("is_in", (operand,), record.column(0)[0])
 
 
 def value_set(call: FunctionCall) -> tuple[pa.Array, bool]:
@@ -127,15 +130,17 @@ def value_set(call: FunctionCall) -> tuple[pa.Array, bool]:
 
 
 def _options_of(call: FunctionCall) -> pc.FunctionOptions | None:
+    """Rebuild a call's options from their struct, through the IPC file that Arrow parses."""
     if call.options is None:
         return None
-    record, sink = pa.record_batch({"": pa.repeat(call.options, 1)}), pa.BufferOutputStream()
+    record = pa.record_batch({"": pa.repeat(call.options, 1)})
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, record.schema) as writer:
         writer.write_batch(record)
     return pc.FunctionOptions.deserialize(sink.getvalue())
 
 
-class _CSchema(ctypes.Structure):
+class _ArrowSchemaPrefix(ctypes.Structure):
     """The start of the C data interface's ``ArrowSchema``."""
 
     _fields_ = (
@@ -153,7 +158,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 def _metadata_entries(schema: pa.Schema) -> Iterator[tuple[str, str]]:
     """Yield a schema's metadata in order. Keys repeat, and ``schema.metadata`` is a dict."""
     capsule = schema.__arrow_c_schema__()
-    at = _CSchema.from_address(_capsule_pointer(capsule, b"arrow_schema")).metadata
+    at = _ArrowSchemaPrefix.from_address(_capsule_pointer(capsule, b"arrow_schema")).metadata
 
     def take(nbytes: int) -> bytes:
         nonlocal at
@@ -164,4 +169,6 @@ def _metadata_entries(schema: pa.Schema) -> Iterator[tuple[str, str]]:
         return int.from_bytes(take(4), sys.byteorder)
 
     for _ in range(take_count()):
-        yield take(take_count()).decode(), take(take_count()).decode()
+        key = take(take_count()).decode()
+        value = take(take_count()).decode()
+        yield key, value

@@ -111,11 +111,11 @@ def members(values: pa.Array, type: pa.DataType) -> pa.Array:
         return values
     if values.type != type:
         pairs = (_neighbours(_as_written(value, type), type) for value in exact_values(values))
-        held = [below for below, above in pairs if below is not None and below == above]
+        representable = [below for below, above in pairs if below is not None and below == above]
         others = [pa.nulls(min(values.null_count, 1), type)]
         if pa.types.is_floating(type) and _has(values, math.nan):
             others.append(pa.array([math.nan], type))
-        values = pa.concat_arrays([_array_of(held, type), *others])
+        values = pa.concat_arrays([_array_of(representable, type), *others])
     if pa.types.is_floating(type) and _has(values, 0.0):  # Arrow looks floats up by their bits
         values = pa.concat_arrays([values, pa.array([0.0, -0.0], type)])
     return values
@@ -130,7 +130,7 @@ def _has(values: pa.Array, number: float) -> bool:
 
 
 def _as_written(value: Exact, type: pa.DataType) -> int | Fraction | float:
-    """Between floats and decimals, 0.1 means the digits that it is written with."""
+    """Return a literal as it was meant. Between floats and decimals, 0.1 means those digits."""
     assert not isinstance(value, bytes)
     if isinstance(value, float):
         is_fraction = math.isfinite(value) and not value.is_integer()
@@ -156,9 +156,9 @@ def _neighbours(
             below = near if float(near) <= value else np.nextafter(near, make(-math.inf))
             above = near if float(near) >= value else np.nextafter(near, make(math.inf))
         return float(below), float(above)
-    least, most = types.range_of(type)
+    least, greatest = types.range_of(type)
     if isinstance(value, float) and math.isinf(value):
-        return (most, None) if value > 0 else (None, least)
+        return (greatest, None) if value > 0 else (None, least)
     if pa.types.is_temporal(type):
         steps: int | Fraction = Fraction(value) / types.nanoseconds_per_unit(type)
     elif pa.types.is_decimal(type):
@@ -167,12 +167,13 @@ def _neighbours(
         steps = value if isinstance(value, int) else Fraction(value)
     floor, ceiling = math.floor(steps), math.ceil(steps)
     return (
-        min(floor, most) if floor >= least else None,
-        max(ceiling, least) if ceiling <= most else None,
+        min(floor, greatest) if floor >= least else None,
+        max(ceiling, least) if ceiling <= greatest else None,
     )
 
 
 def _array_of(stored: list[int | float], type: pa.DataType) -> pa.Array:
+    """Make an array from values as they are stored: unscaled decimals, or counts of a time unit."""
     if pa.types.is_decimal(type):
         return pa.array([Decimal(f"{number}e{-type.scale}") for number in stored], type)
     return pa.array(stored, type)

@@ -1,4 +1,4 @@
-"""A user's filter: which columns it needs, what it rules out, and the rows that it keeps."""
+"""Binds a user's filter to a schema, tests it against Hive folders, and applies it to rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,9 +34,11 @@ class Predicate:
         inputs = {field.name: convert(record[field.name], field.type) for field in self.schema}
         table = pa.table(inputs or {"row": pa.nulls(len(record))})
         mask = _evaluate(self.expression, table).combine_chunks()
-        columns = [convert(column, _plain(column.type)) for column in record.select(names).columns]
-        chosen = pa.RecordBatch.from_arrays(columns, list(names))
-        return chosen if mask.true_count == len(mask) else chosen.filter(mask)
+        columns = [
+            convert(column, _without_views(column.type)) for column in record.select(names).columns
+        ]
+        selected = pa.RecordBatch.from_arrays(columns, list(names))
+        return selected if mask.true_count == len(mask) else selected.filter(mask)
 
 
 def parse_filter(expression: pc.Expression) -> ExpressionNode:
@@ -90,20 +92,20 @@ def evaluate_hive_conditions(
     root: ExpressionNode, constants: Mapping[str, pa.Array], files: int
 ) -> list[dict[ExpressionNode, PossibleOutcomes]]:
     """Evaluate, for each file, the conditions of a filter that use only its Hive columns."""
-    settled: list[dict[ExpressionNode, PossibleOutcomes]] = [{} for _ in range(files)]
+    outcomes: list[dict[ExpressionNode, PossibleOutcomes]] = [{} for _ in range(files)]
     values = pa.table({name: own.cast(_comparable(own.type)) for name, own in constants.items()})
-    decided = expressions.nodes_using_only(root, constants)
+    hive_only = expressions.nodes_using_only(root, constants)
     waiting = [root]
     while waiting:
         node = waiting.pop()
-        if node not in decided:
+        if node not in hive_only:
             waiting += node.arguments if isinstance(node, FunctionCall) else ()
             continue
         found = _evaluate(expressions.build(node), values)
         if found.type == pa.bool_():
-            for own, value in zip(settled, found.to_pylist(), strict=True):
+            for own, value in zip(outcomes, found.to_pylist(), strict=True):
                 own[node] = PossibleOutcomes(value is True, value is False)
-    return settled
+    return outcomes
 
 
 def folders_that_may_match(
@@ -111,22 +113,22 @@ def folders_that_may_match(
 ) -> list[bool]:
     """Say, for each file, whether it passes the filter's conjuncts that use only Hive columns."""
     schema = pa.schema([(name, values.type) for name, values in constants.items()])
-    decided = expressions.nodes_using_only(root, constants)
+    hive_only = expressions.nodes_using_only(root, constants)
     passes = [True] * files
     waiting = [root]
     while waiting:
         node = waiting.pop()
-        if node in decided:
+        if node in hive_only:
             _, bound = bind(node, schema, where)
-            for file, settled in enumerate(evaluate_hive_conditions(bound, constants, files)):
-                passes[file] &= bound not in settled or settled[bound].may_be_true
+            for file, outcomes in enumerate(evaluate_hive_conditions(bound, constants, files)):
+                passes[file] &= bound not in outcomes or outcomes[bound].may_be_true
         elif isinstance(node, FunctionCall) and node.function in ("and", "and_kleene"):
             waiting += node.arguments
     return passes
 
 
 def _exact(call: FunctionCall, schema: pa.Schema) -> ExpressionNode:
-    """Rewrite a call whose arguments have been rewritten."""
+    """Fold a call of constants, or make its comparison exact. Its arguments are done already."""
     if call.arguments and all(isinstance(argument, LiteralValue) for argument in call.arguments):
         return LiteralValue(_evaluate(expressions.build(call), pa.table({"row": [0]}))[0])
     if call.function == "is_in":
@@ -137,6 +139,7 @@ def _exact(call: FunctionCall, schema: pa.Schema) -> ExpressionNode:
 
 
 def _exact_lookup(call: FunctionCall, schema: pa.Schema) -> ExpressionNode:
+    """Give the values of an ``is_in`` the type of its operand."""
     operand = call.arguments[0]
     type = _type_of(operand, schema)
     values, skip_nulls = expressions.value_set(call)
@@ -154,6 +157,7 @@ def _exact_lookup(call: FunctionCall, schema: pa.Schema) -> ExpressionNode:
 
 
 def _exact_comparison(call: FunctionCall, schema: pa.Schema) -> ExpressionNode:
+    """Put a comparison's literal on the right, in the type of the other operand."""
     function = call.function
     operand, other = call.arguments
     if isinstance(operand, LiteralValue):
@@ -203,6 +207,7 @@ def _type_of(node: ExpressionNode, schema: pa.Schema) -> pa.DataType:
 
 
 def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:
+    """Compute an expression for each row of a table, on the calling thread."""
     from pyarrow import acero
 
     steps = [
@@ -214,7 +219,7 @@ def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:
 
 def _comparable(type: pa.DataType) -> pa.DataType:
     """Return a type that holds the same values, and that Arrow's comparisons take."""
-    type = _plain(types.unsized(types.plain(type)))
+    type = _without_views(types.unsized(types.plain(type)))
     if pa.types.is_struct(type):
         return pa.struct([(field.name, _comparable(field.type)) for field in type])
     if pa.types.is_decimal(type) and type.bit_width < 128:
@@ -223,27 +228,29 @@ def _comparable(type: pa.DataType) -> pa.DataType:
     return pa.float32() if type == pa.float16() else wider.get(type, type)
 
 
-def _without_views(field: pa.Field) -> pa.Field:
-    return field.with_type(_plain(field.type))
+def _field_without_views(field: pa.Field) -> pa.Field:
+    return field.with_type(_without_views(field.type))
 
 
-def _plain(type: pa.DataType) -> pa.DataType:
+def _without_views(type: pa.DataType) -> pa.DataType:
     """Return a type with no views at any depth, since most of Arrow's kernels refuse them."""
     if isinstance(type, pa.BaseExtensionType):
-        storage = _plain(type.storage_type)
+        storage = _without_views(type.storage_type)
         return type if storage == type.storage_type else storage
     if pa.types.is_string_view(type):
         return pa.large_string()
     if pa.types.is_binary_view(type):
         return pa.large_binary()
     if pa.types.is_struct(type):
-        return pa.struct(map(_without_views, type))
+        return pa.struct(map(_field_without_views, type))
     if pa.types.is_map(type):
-        return pa.map_(*map(_without_views, (type.key_field, type.item_field)), type.keys_sorted)
+        return pa.map_(
+            *map(_field_without_views, (type.key_field, type.item_field)), type.keys_sorted
+        )
     if pa.types.is_list(type):
-        return pa.list_(_without_views(type.value_field))
+        return pa.list_(_field_without_views(type.value_field))
     if pa.types.is_large_list(type):
-        return pa.large_list(_without_views(type.value_field))
+        return pa.large_list(_field_without_views(type.value_field))
     if pa.types.is_fixed_size_list(type):
-        return pa.list_(_without_views(type.value_field), type.list_size)
+        return pa.list_(_field_without_views(type.value_field), type.list_size)
     return type

@@ -45,7 +45,8 @@ class Pruner:
         self._calls = [node for node in expressions.walk(root) if isinstance(node, FunctionCall)]
         self._values: dict[ExpressionNode, list[Any]] = {}
         for call in self._calls:
-            if (values := _literal_values(call)) is not None and kind_of(values.type):
+            values = _literal_values(call)
+            if values is not None and kind_of(values.type):
                 exact = exact_values(values)
                 if all(value == value for value in exact):  # a NaN has no place in the order
                     self._values[call] = sorted(exact)
@@ -53,10 +54,10 @@ class Pruner:
     def may_match(
         self,
         statistics: Mapping[str, ColumnStatistics],
-        settled: Mapping[ExpressionNode, PossibleOutcomes],
+        known_outcomes: Mapping[ExpressionNode, PossibleOutcomes],
     ) -> bool:
-        """Return False only if no row matches. ``settled`` has the conditions already known."""
-        found = dict(settled)
+        """Return False only if no row matches. ``known_outcomes`` has those of Hive conditions."""
+        found = dict(known_outcomes)
         for call in self._calls:
             if call not in found:
                 found[call] = self._outcomes(call, statistics, found)
@@ -81,6 +82,7 @@ class Pruner:
             may_be_true = known.may_have_nulls or (counts_nans and known.may_have_nans)
             return PossibleOutcomes(may_be_true, known.may_have_values)
         if call.function == "less" and call.arguments[0] is call.arguments[1]:
+            # This is how `literals.compare` writes a comparison that no value passes.
             return PossibleOutcomes(False, known.may_have_values)
         if call not in self._values:
             return _UNKNOWN
@@ -91,6 +93,7 @@ class Pruner:
 
 
 def _literal_values(call: FunctionCall) -> pa.Array | None:
+    """Return the constants that a comparison or an ``is_in`` tests against, if it has any."""
     if call.function == "is_in":
         return expressions.value_set(call)[0]
     if call.function in MIRRORED:
@@ -103,8 +106,9 @@ def _literal_values(call: FunctionCall) -> pa.Array | None:
 def _statistics_of(
     node: ExpressionNode, statistics: Mapping[str, ColumnStatistics]
 ) -> ColumnStatistics | None:
-    is_column = isinstance(node, FieldRef) and len(node.path) == 1
-    return statistics.get(node.path[0]) if isinstance(node, FieldRef) and is_column else None
+    if isinstance(node, FieldRef) and len(node.path) == 1:
+        return statistics.get(node.path[0])
+    return None
 
 
 def _as_condition(
@@ -119,6 +123,7 @@ def _as_condition(
 
 
 def _combined(function: str, parts: list[PossibleOutcomes]) -> PossibleOutcomes:
+    """Combine the outcomes of the arguments of an and, an or or a not."""
     trues = [part.may_be_true for part in parts]
     falses = [part.may_be_false for part in parts]
     if function == "invert":
@@ -129,6 +134,7 @@ def _combined(function: str, parts: list[PossibleOutcomes]) -> PossibleOutcomes:
 
 
 def _compared(function: str, known: ColumnStatistics, value: Any) -> PossibleOutcomes:
+    """Return what comparing a column with a constant may give."""
     if not known.may_have_values:
         return PossibleOutcomes(False, False)
     if known.bounds is None:
@@ -148,11 +154,12 @@ def _compared(function: str, known: ColumnStatistics, value: Any) -> PossibleOut
 
 
 def _looked_up(known: ColumnStatistics, ordered: list[Any], matches_null: bool) -> PossibleOutcomes:
+    """Return what an ``is_in`` of these sorted values may give."""
     hit = miss = known.may_have_values
     if known.bounds is not None:
         low, high = known.bounds
-        place = bisect_left(ordered, low)
-        hit = place < len(ordered) and ordered[place] <= high
+        position = bisect_left(ordered, low)
+        hit = position < len(ordered) and ordered[position] <= high
         miss = not hit or low != high or known.may_have_nans
     return PossibleOutcomes(
         hit or (known.may_have_nulls and matches_null),

@@ -1,4 +1,4 @@
-"""Counts a Parquet page, an IPC batch or a row of text that is larger than a thread's share.
+"""Accounts for a Parquet page, an IPC batch or a row of text that exceeds a thread's share.
 
 All readers of a process share a quarter of the host budget for these. What does not fit there lies
 outside the budget, and is added to the peak in the statistics.
@@ -38,10 +38,10 @@ def _limit(runtime: Runtime) -> int:
 
 @contextlib.contextmanager
 def admitted(runtime: Runtime, nbytes: int) -> Iterator[None]:
-    """Do `counted`, once ``nbytes`` fit beside those that other threads were admitted with.
+    """Wait until ``nbytes`` fit beside other threads' admissions, and then hold them `counted`.
 
-    What is larger than the quarter goes in alone. Do not wait for a consumer inside, since that
-    may be waiting for another thread's turn.
+    What is larger than the quarter goes in alone. Do not wait for a consumer inside, since that may
+    be waiting for another thread's turn.
     """
     limit = _limit(runtime)
     wanted = min(nbytes, limit)
@@ -60,7 +60,8 @@ def admitted(runtime: Runtime, nbytes: int) -> Iterator[None]:
 @contextlib.contextmanager
 def counted(runtime: Runtime, nbytes: int) -> Iterator[None]:
     """Reserve as much of ``nbytes`` as the quarter has left, and record the rest."""
-    pool, excess = runtime.memory.pools[Tier.HOST], 0
+    pool = runtime.memory.pools[Tier.HOST]
+    excess = 0
     with _totals.changed:
         wanted = max(min(nbytes, _limit(runtime) - _totals.reserved), 0)
         _totals.reserved += wanted

@@ -1,17 +1,18 @@
-"""Runs several producers at once, and gives what they make in order."""
+"""Runs several producers at once on threads, and yields what they make in order."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Generic, TypeVar
+
+from spanmem.threads import ThreadPool
 
 _Item = TypeVar("_Item")
 
 
 class _ReadAheadQueue(Generic[_Item]):
-    """From one producer to the consumer, holding at most ``depth`` items."""
+    """A queue from one producer to the consumer, which holds at most ``depth`` items."""
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
@@ -19,8 +20,15 @@ class _ReadAheadQueue(Generic[_Item]):
         self._changed = threading.Condition()
         self._ended = False
         self._error: BaseException | None = None
+        self._consumer = threading.current_thread()
+        self._deferred_producer: Callable[[], Iterable[_Item]] | None = None
 
     def fill(self, producer: Callable[[], Iterable[_Item]]) -> None:
+        """Queue the producer's items, waiting while the queue is full, until either side ends."""
+        if threading.current_thread() is self._consumer:
+            # The pool has no threads, as at exit. Nobody could empty a full queue meanwhile.
+            self._deferred_producer = producer
+            return
         try:
             for item in producer():
                 with self._changed:
@@ -35,11 +43,15 @@ class _ReadAheadQueue(Generic[_Item]):
         self.end()
 
     def end(self) -> None:
+        """Mark the end of the items, or from the consumer's side, stop the producer."""
         with self._changed:
             self._ended = True
             self._changed.notify_all()
 
     def __iter__(self) -> Iterator[_Item]:
+        if self._deferred_producer:
+            yield from self._deferred_producer()
+            return
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._items or self._ended)
@@ -47,7 +59,7 @@ class _ReadAheadQueue(Generic[_Item]):
                     break
                 taken = [self._items.popleft()]
                 self._changed.notify_all()
-            yield taken.pop()
+            yield taken.pop()  # so that no local keeps the item alive while the consumer has it
         if self._error:
             raise self._error
 
@@ -55,21 +67,23 @@ class _ReadAheadQueue(Generic[_Item]):
 def read_ahead(
     producers: Iterable[Callable[[], Iterable[_Item]]], threads: int, depth: int
 ) -> Generator[_Item, None, None]:
-    """At most ``threads + 1`` producers are under way, each at most ``depth`` items ahead.
+    """Yield each producer's items in turn, while ``threads`` threads run the next producers.
 
-    Closing the generator stops them, and waits for that.
+    At most ``threads + 1`` producers are under way, each at most ``depth`` items ahead. Closing the
+    generator stops them, and waits for that.
     """
-    waiting, channels = iter(producers), deque[_ReadAheadQueue[_Item]]()
-    with ThreadPoolExecutor(threads, "spanmem-read") as pool:
+    waiting = iter(producers)
+    queues: deque[_ReadAheadQueue[_Item]] = deque()
+    with ThreadPool("read", threads) as pool:
         try:
             while True:
-                for producer in islice(waiting, threads + 1 - len(channels)):
-                    channels.append(_ReadAheadQueue(depth))
-                    pool.submit(channels[-1].fill, producer)
-                if not channels:
+                for producer in islice(waiting, threads + 1 - len(queues)):
+                    queues.append(_ReadAheadQueue(depth))
+                    pool.submit(queues[-1].fill, producer)
+                if not queues:
                     return
-                yield from channels[0]
-                channels.popleft()
+                yield from queues[0]
+                queues.popleft()
         finally:
-            for channel in channels:
-                channel.end()
+            for queue in queues:
+                queue.end()

@@ -1,4 +1,4 @@
-"""What the readers of all formats share: choosing columns, even shares, and decoding ahead."""
+"""The steps that the readers of all formats share: choosing columns and rows, and decoding."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -12,18 +12,19 @@ import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.io.scan.read_ahead import read_ahead
-from spanmem.table.batch_data import BatchData
 from spanmem.table.interop import pandas_index
 from spanmem.table.interop.importing import import_table
 from spanmem.table.layout import PhysicalLayout
+from spanmem.table.record_batch import RecordBatch
 from spanmem.table.schemas import find_column
 from spanmem.table.table import Table
 
 _Unit = TypeVar("_Unit")
-_LARGEST_BATCH_BYTES = {"cpu": 32 << 20, "cuda": 96 << 20}
-_LEAST_BATCH_BYTES = 32 << 10
+_MAX_BATCH_BYTES = {"cpu": 32 << 20, "cuda": 96 << 20}
+_MIN_BATCH_BYTES = 32 << 10
 
-Records = Callable[[], Iterable[pa.RecordBatch | BatchData]]
+DecodeTask = Callable[[], Iterable[pa.RecordBatch | RecordBatch]]
+"""A function that decodes some rows on a reader thread, into Arrow's batches or our own."""
 
 
 def select_columns(schema: pa.Schema, names: Sequence[str], where: str) -> pa.Schema:
@@ -39,6 +40,7 @@ def select_columns(schema: pa.Schema, names: Sequence[str], where: str) -> pa.Sc
 
 
 def with_columns_of(schema: pa.Schema, constants: Mapping[str, pa.Array]) -> pa.Schema:
+    """Return a schema with a further column for each of the Hive ``constants``."""
     added = [pa.field(name, values.type) for name, values in constants.items()]
     return pa.schema([*schema, *added], schema.metadata)
 
@@ -53,19 +55,21 @@ def with_constants(
 
 
 def share_of_rank(units: Sequence[_Unit], sizes: Sequence[float], ctx: Context) -> list[_Unit]:
-    """Return this rank's run of ``units``, which has about an even part of their sizes."""
+    """Return this rank's consecutive ``units``, which have about an even part of the sizes."""
     weights = np.array(sizes, float) + 1
     owners = (weights.cumsum() - weights / 2) * ctx.size // weights.sum()
     owners = np.minimum(owners, ctx.size - 1)  # which rounding could pass
     return [unit for unit, owner in zip(units, owners, strict=True) if owner == ctx.rank]
 
 
-def batch_bytes_within(ctx: Context, room: int) -> int:
-    largest = _LARGEST_BATCH_BYTES["cuda" if ctx.runtime.gpu else "cpu"]
-    return max(min(ctx.runtime.batch_bytes // 2, largest, room), _LEAST_BATCH_BYTES)
+def batch_bytes_within(ctx: Context, max_bytes: int) -> int:
+    """Return the size of the batches to decode: what suits the device, within ``max_bytes``."""
+    largest = min(ctx.runtime.batch_bytes // 2, _MAX_BATCH_BYTES[ctx.device], max_bytes)
+    return max(largest, _MIN_BATCH_BYTES)
 
 
 def refuse_partitions(by_partition: bool, name: str) -> None:
+    """Raise if files with no known partitioning are asked for by partition."""
     if by_partition:
         raise ValueError(f"{name} has no known partitioning, so it cannot be read by partition")
 
@@ -73,32 +77,39 @@ def refuse_partitions(by_partition: bool, name: str) -> None:
 def read_tables(
     ctx: Context,
     schema: pa.Schema,
-    tasks: Iterable[tuple[int, Records]],
+    tasks: Iterable[tuple[int, DecodeTask]],
     threads: int,
     reserved: int,
 ) -> Generator[tuple[int, Table], None, None]:
-    """Yield the records of each (partition, task) in order, while ``threads`` work ahead.
+    """Yield the rows of each (partition, task) as tables in order, while ``threads`` work ahead.
 
-    A record's types need only be stored as ``schema``'s are, so any text may stand for a view.
+    ``reserved`` host bytes are held until the generator ends. A batch's types need only be stored
+    as ``schema``'s are, so any text may stand for a view.
     """
-    runtime, form = ctx.runtime, PhysicalLayout(schema.types)
+    runtime = ctx.runtime
+    layout = PhysicalLayout(schema.types)
 
-    def lower(record: pa.RecordBatch | BatchData) -> Iterator[BatchData]:
-        if isinstance(record, BatchData):
-            return iter([record])
-        return import_table(runtime, record, runtime.batch_bytes // 2).batches
+    def imported(batch: pa.RecordBatch | RecordBatch) -> Iterator[RecordBatch]:
+        if isinstance(batch, RecordBatch):
+            return iter([batch])
+        return import_table(runtime, batch, runtime.batch_bytes // 2).batches
 
-    def timed(partition: int, task: Records) -> Iterator[tuple[int, Table]]:
-        batches = chain.from_iterable(map(lower, task()))
+    def run_task(partition: int, task: DecodeTask) -> Iterator[tuple[int, Table]]:
+        batches = chain.from_iterable(map(imported, task()))
         while True:
             with runtime.recorder.phase("read"):
                 taken = list(islice(batches, 1))
             if not taken:
                 return
-            yield partition, Table._of(runtime, schema, form, [taken.pop()])
+            # No local may keep the batch alive while this generator waits.
+            yield (
+                partition,
+                Table.from_record_batches(runtime, schema, [taken.pop()], layout=layout),
+            )
 
+    producers = (partial(run_task, partition, task) for partition, task in tasks)
     with (
         closing(ctx.memory.reserve(reserved, "host")),
-        closing(read_ahead((partial(timed, *task) for task in tasks), threads, depth=4)) as made,
+        closing(read_ahead(producers, threads, depth=4)) as tables,
     ):
-        yield from made
+        yield from tables

@@ -78,6 +78,7 @@ def _to_struct(array: pa.StructArray, type: pa.DataType) -> pa.Array:
 
 
 def _to_list(array: pa.Array, type: pa.DataType) -> pa.Array:
+    """Convert between lists of any layout, and maps."""
     if _is.is_map(array.type):
         array = array.view(pa.list_(array.type.field(0)))
     lengths = pc.list_value_length(array).fill_null(0).to_numpy()
@@ -100,6 +101,7 @@ def _mask_of(array: pa.Array) -> pa.Array | None:
 
 
 def _to_flat(array: pa.Array, type: pa.DataType) -> pa.Array:
+    """Cast between flat types, and check by casting back that no value has changed."""
     source = array.type
     if types.is_date_or_timestamp(source) and types.is_date_or_timestamp(type):
         if bool(types.zone_of(source)) != bool(types.zone_of(type)):
@@ -128,7 +130,7 @@ def _to_flat(array: pa.Array, type: pa.DataType) -> pa.Array:
 
 
 def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
-    """Cast safely, where Arrow would judge by the types that a value might not fit."""
+    """Cast safely, but judge by the values where Arrow would refuse by the types alone."""
     if _is.is_integer(array.type) and _is.is_decimal(type):
         array = array.cast(pa.decimal128(20, 0))
     return array.cast(type, safe=not (_is.is_integer(array.type) and _is.is_floating(type)))

@@ -1,4 +1,4 @@
-"""Unites the columns of several Parquet or Arrow IPC files by name, and conforms their rows."""
+"""Unifies the columns of several Parquet or Arrow IPC files by name, and conforms their rows."""
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.hive import hive_columns, hive_texts
-from spanmem.io.schema import column_sets as one_table
+from spanmem.io.schema import column_sets
 from spanmem.io.schema.casting import convert_field
 from spanmem.io.schema.widening import widest_field
 from spanmem.table import schemas
@@ -33,11 +33,12 @@ class FileColumns:
     all_null: frozenset[str] = frozenset()
 
     def stores(self, name: str) -> bool:
+        """Say whether the file has a column of this name."""
         return bool(self.schema.get_all_field_indices(name))
 
 
 class SchemaPool:
-    """Gives files that are alike one schema object, so that it is kept and united only once."""
+    """Gives files that are alike one schema object, so that it is kept and unified only once."""
 
     def __init__(self) -> None:
         self._known: dict[bytes, pa.Schema] = {}
@@ -52,7 +53,7 @@ class SchemaPool:
 class UnifiedFiles:
     """One table over several files.
 
-    ``schema`` has every column, but only those that are read have been united. ``indexes`` has
+    ``schema`` has every column, but only those that are read have been unified. ``indexes`` has
     each file's range index, where it becomes a column. ``folders`` has each file's value for each
     ``name=value`` folder. ``constants`` are those of them that no file stores.
     """
@@ -106,16 +107,16 @@ class UnifiedFiles:
 def unify_files(
     listing: FileListing, files: list[FileColumns], read: Collection[str] | None, given: pa.Schema
 ) -> UnifiedFiles:
-    """Unite the files' columns, or raise if those that are ``read`` do not go together.
+    """Unify the files' columns, or raise if those that are ``read`` do not go together.
 
     ``read`` is None for all columns. ``given`` has the types that the user chose.
     """
     indexes = indexes_to_keep(files)
-    layouts = _layouts(files, indexes)
+    groups = _schema_groups(files, indexes)
     by_name: dict[str, list[tuple[_SchemaGroup, pa.Field]]] = {}
-    for layout in layouts:
-        for field in layout.schema:
-            by_name.setdefault(field.name, []).append((layout, field))
+    for group in groups:
+        for field in group.schema:
+            by_name.setdefault(field.name, []).append((group, field))
     folders = hive_texts(listing.files)
     constants = hive_columns(listing.files, list(by_name))
     fields = {name: found[0][1] for name, found in by_name.items()}
@@ -127,25 +128,33 @@ def unify_files(
     wanted = list(fields) if read is None else list(read)
     for name in [*wanted, *given.names]:
         schemas.find_column(every, name, listing.name)
-    _refuse_shared_names(layouts, set(wanted))
+    _refuse_duplicate_names(groups, set(wanted))
     typed = {field.name: field for field in given}
-    _check_one_table(layouts, wanted, {*typed, *folders, UNNAMED})
+    _check_one_table(groups, wanted, {*typed, *folders, UNNAMED})
 
+    # The user's types come first. Any other stored column takes the widest of its files' types.
     for name in wanted:
         if name in typed:
             fields[name] = typed[name]
         elif name in by_name:
-            fields[name] = _united_field(by_name[name], len(by_name[name]) < len(layouts))
+            may_be_absent = len(by_name[name]) < len(groups)
+            fields[name] = _unified_field(by_name[name], may_be_absent)
         if name in typed and name in constants:
             constants[name] = convert_column(folders[name], typed[name], listing.label)
-    schema = _with_metadata(list(fields.values()), layouts)
-    return UnifiedFiles(schema, files, indexes, folders | constants, constants)
+    schema = _with_metadata(list(fields.values()), groups)
+    return UnifiedFiles(
+        schema=schema,
+        files=files,
+        indexes=indexes,
+        folders=folders | constants,
+        constants=constants,
+    )
 
 
 def indexes_to_keep(files: Sequence[FileColumns]) -> list[PandasRangeIndex | None]:
-    """Return each file's range index if it must become a column.
+    """Return each file's range index if it must become a column, and otherwise None.
 
-    A default index must only where other files have labels for the same column.
+    A default index becomes one only where other files have labels for the same column.
     """
     indexes = [file.index for file in files]
     unnamed = [index for index in indexes if index and index.name is None]
@@ -156,14 +165,14 @@ def indexes_to_keep(files: Sequence[FileColumns]) -> list[PandasRangeIndex | Non
 
 @dataclass
 class _SchemaGroup:
-    """The columns of some files that are alike, with their index. ``label`` is the first's."""
+    """The columns of the files that share a schema and an index. ``label`` names the first."""
 
     label: str
     schema: pa.Schema
     all_null: frozenset[str]
 
 
-def _layouts(
+def _schema_groups(
     files: list[FileColumns], indexes: list[PandasRangeIndex | None]
 ) -> list[_SchemaGroup]:
     found: dict[object, _SchemaGroup] = {}
@@ -176,44 +185,46 @@ def _layouts(
     return list(found.values())
 
 
-def _refuse_shared_names(layouts: list[_SchemaGroup], wanted: set[str]) -> None:
-    for layout in layouts:
-        schemas.with_distinct_names(pa.schema(f for f in layout.schema if f.name in wanted))
+def _refuse_duplicate_names(groups: list[_SchemaGroup], wanted: set[str]) -> None:
+    for group in groups:
+        schemas.with_distinct_names(pa.schema(f for f in group.schema if f.name in wanted))
 
 
-def _check_one_table(layouts: list[_SchemaGroup], wanted: list[str], settled: set[str]) -> None:
-    column_sets: dict[frozenset[str], str] = {}
-    for layout in layouts:
-        column_sets.setdefault(frozenset(layout.schema.names), layout.label)
-    one_table.check_same_case(column_sets, wanted, settled)
-    one_table.check_some_file_has_all(column_sets, wanted, settled)
+def _check_one_table(groups: list[_SchemaGroup], wanted: list[str], optional: set[str]) -> None:
+    names_by_file: dict[frozenset[str], str] = {}
+    for group in groups:
+        names_by_file.setdefault(frozenset(group.schema.names), group.label)
+    column_sets.check_same_case(names_by_file, wanted, optional)
+    column_sets.check_some_file_has_all(names_by_file, wanted, optional)
 
 
-def _united_field(found: list[tuple[_SchemaGroup, pa.Field]], may_be_absent: bool) -> pa.Field:
+def _unified_field(found: list[tuple[_SchemaGroup, pa.Field]], may_be_absent: bool) -> pa.Field:
+    """Return the field that holds a column of every group, or raise if there is none."""
     first = found[0][1]
     if len(found) == 1 and not may_be_absent:
         return first
-    united = widest_field([field for _, field in found], may_be_absent)
-    if united is not None:
-        return united
+    unified = widest_field([field for _, field in found], may_be_absent)
+    if unified is not None:
+        return unified
     # Writers make up a type for a column of nulls: pandas float64, and DuckDB int32.
     found = [pair for pair in found if first.name not in pair[0].all_null] or found[:1]
-    united = widest_field([field for _, field in found], may_be_absent=True)
-    if united is not None:
-        return united
-    first_layout, first = found[0]
+    unified = widest_field([field for _, field in found], may_be_absent=True)
+    if unified is not None:
+        return unified
+    first_group, first = found[0]
     others = [pair for pair in found if pair[1].type != first.type]
-    layout, other = next((p for p in others if widest_field([first, p[1]]) is None), others[-1])
+    clashing = (pair for pair in others if widest_field([first, pair[1]]) is None)
+    group, other = next(clashing, others[-1])
     raise ValueError(
-        f"the schemas disagree: column {first.name!r} is {first.type} in {first_layout.label} but "
-        f"{other.type} in {layout.label}, and no type is sure to hold both. Choose one with "
+        f"the schemas disagree: column {first.name!r} is {first.type} in {first_group.label} but "
+        f"{other.type} in {group.label}, and no type is sure to hold both. Choose one with "
         "schema=, or leave the column out with columns="
     )
 
 
-def _with_metadata(fields: list[pa.Field], layouts: list[_SchemaGroup]) -> pa.Schema:
+def _with_metadata(fields: list[pa.Field], groups: list[_SchemaGroup]) -> pa.Schema:
     """Take the metadata of the first file that has a pandas index, or else of the first file."""
-    sources = [layout.schema for layout in layouts]
+    sources = [group.schema for group in groups]
     source = next(filter(pandas_index.index_columns, sources), sources[0])
     stored = {field.name: field.type for field in source}
     everywhere = set(stored).intersection(*(schema.names for schema in sources))
@@ -222,7 +233,7 @@ def _with_metadata(fields: list[pa.Field], layouts: list[_SchemaGroup]) -> pa.Sc
 
 
 def _null_bytes(type: pa.DataType) -> int:
-    """Return the room that a null takes: that of a value, such as a whole embedding."""
+    """Return the bytes that a null takes: those of a value, such as a whole embedding."""
     type = storage_of(type)
     if pa.types.is_fixed_size_list(type):
         return int(type.list_size * _null_bytes(type.value_type))
@@ -234,7 +245,8 @@ def _null_bytes(type: pa.DataType) -> int:
 def convert_column(array: pa.Array, field: pa.Field, label: str) -> pa.Array:
     """Give a column of the file ``label`` a field's type, or raise if that would lose a value."""
     target = field
-    if array.type != field.type and (large := as_large(field.type)):
+    large = as_large(field.type) if array.type != field.type else None
+    if large:  # Text is stored alike in all of Arrow's layouts, so it need not change its own.
         target = field.with_type(array.type if as_large(array.type) == large else large)
     try:
         return convert_field(array, target)

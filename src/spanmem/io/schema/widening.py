@@ -15,6 +15,7 @@ _LISTS = (
     _is.is_large_list_view,
 )
 _EXACT_BITS = {pa.float16(): 11, pa.float32(): 24, pa.float64(): 53}
+"""The bits of the largest integers that each float holds exactly."""
 
 
 def is_list(type: pa.DataType) -> bool:
@@ -68,7 +69,7 @@ def _is_binary(type: pa.DataType) -> bool:
 
 
 def _widest_extension(found: list[pa.DataType]) -> pa.DataType | None:
-    """Unite JSON or UUIDs with their storage type.
+    """Unify JSON or UUIDs with their storage type.
 
     Other extensions have parameters, such as a shape or a period, that give their values meaning.
     """
@@ -90,19 +91,25 @@ def _widest_dictionary(found: list[pa.DataType]) -> pa.DataType | None:
 
 def _widest_number(found: list[pa.DataType]) -> pa.DataType | None:
     floats = [type for type in found if _is.is_floating(type)]
-    exact = [type for type in found if not _is.is_floating(type)]
-    if not any(map(_is.is_decimal, exact)):
-        least = min((types.range_of(type)[0] for type in exact), default=0)
-        most = max((types.range_of(type)[1] for type in exact), default=0)
-        if floats:
-            bits = max(most.bit_length(), *(_EXACT_BITS[type] for type in floats))
-            return next((type for type, own in _EXACT_BITS.items() if own >= bits), None)
-        names = (f"{'int' if least else 'uint'}{bits}" for bits in (8, 16, 32, 64))
-        integers = map(pa.type_for_alias, names)
-        return next((type for type in integers if types.range_of(type)[1] >= most), None)
-    scale = max(map(types.scale_of, exact))
-    digits = max(types.digits_of(type) - types.scale_of(type) for type in exact) + scale
-    if floats or digits > 76:
+    fixed_point = [type for type in found if not _is.is_floating(type)]
+    if any(map(_is.is_decimal, fixed_point)):
+        return None if floats else _widest_decimal(fixed_point)
+    ranges = [types.range_of(type) for type in fixed_point]
+    least = min((low for low, _ in ranges), default=0)
+    greatest = max((high for _, high in ranges), default=0)
+    if floats:
+        bits = max(greatest.bit_length(), *(_EXACT_BITS[type] for type in floats))
+        return next((type for type, own in _EXACT_BITS.items() if own >= bits), None)
+    prefix = "int" if least < 0 else "uint"
+    integers = (pa.type_for_alias(f"{prefix}{bits}") for bits in (8, 16, 32, 64))
+    return next((type for type in integers if types.range_of(type)[1] >= greatest), None)
+
+
+def _widest_decimal(found: list[pa.DataType]) -> pa.DataType | None:
+    """Return the decimal that holds some decimals and integers."""
+    scale = max(map(types.scale_of, found))
+    digits = max(types.digits_of(type) - types.scale_of(type) for type in found) + scale
+    if digits > 76:
         return None
     return pa.decimal128(digits, scale) if digits <= 38 else pa.decimal256(digits, scale)
 
@@ -135,7 +142,7 @@ def _widest_map(found: list[pa.DataType]) -> pa.DataType | None:
 
 
 def _widest_struct(found: list[pa.DataType]) -> pa.DataType | None:
-    """Unite structs by their fields' names, if one of them has every field."""
+    """Unify structs by their fields' names, if one of them has every field."""
     by_name: dict[str, list[pa.Field]] = {}
     for type in found:
         if len(set(type.names)) < type.num_fields:
@@ -144,5 +151,5 @@ def _widest_struct(found: list[pa.DataType]) -> pa.DataType | None:
             by_name.setdefault(field.name, []).append(field)
     if all(type.num_fields < len(by_name) for type in found):
         return None
-    fields = [widest_field(own, len(own) < len(found)) for own in by_name.values()]
+    fields = [widest_field(own, may_be_absent=len(own) < len(found)) for own in by_name.values()]
     return None if any(field is None for field in fields) else pa.struct(fields)

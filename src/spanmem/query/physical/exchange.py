@@ -223,7 +223,7 @@ class Rebalance(PlanNode):
         ]
         bounds = [-(-sum(totals) * rank // ctx.size) for rank in range(ctx.size + 1)]
 
-        def deal(shuffler: Shuffler) -> None:
+        def distribute(shuffler: Shuffler) -> None:
             while stream.buffered:
                 part, batch = stream.buffered.popleft()
                 part *= runs > 1

@@ -21,7 +21,7 @@ from spanmem.table.ops.concat import BatchCoalescer, concatenate
 
 
 def coalesce_batches(items: Iterable[PartitionBatch], max_bytes: int) -> Iterator[PartitionBatch]:
-    """Join the small batches of each part up to ``max_bytes``, and slice those that are too large."""
+    """Join each part's small batches up to ``max_bytes``, and slice those that are too large."""
     for part, own in groupby(items, lambda item: item.part):
         coalescer = BatchCoalescer(max_bytes)
         for _, batch in own:

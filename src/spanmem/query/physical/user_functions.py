@@ -37,7 +37,8 @@ def _applied(function: Function, table: Table, operation: str) -> Any:
 def _check_callable(function: object, operation: str) -> None:
     if not callable(function):
         raise TypeError(
-            f"{operation} takes a function of a table, such as lambda t: t['x'] > 0, not {function!r}"
+            f"{operation} takes a function of a table, such as lambda t: t['x'] > 0, "
+            f"not {function!r}"
         )
 
 

@@ -1,0 +1,4 @@
+"""Reads and checks what describes a Parquet file: its footer, statistics and page headers.
+
+Start with footer.py.
+"""

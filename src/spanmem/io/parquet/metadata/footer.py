@@ -20,8 +20,7 @@ from numpy.typing import NDArray
 from spanmem.io.filesystems.paths import InputFile, reporting_damage
 from spanmem.io.listing.manifest import manifest_mismatch_error
 from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_footer_bytes
-from spanmem.io.parquet.thrift import fields as thrift_fields
-from spanmem.io.parquet.thrift.fields import ABSENT, BINARY, I32, I64, LIST, STRUCT
+from spanmem.io.parquet.thrift.reader import ABSENT, BINARY, I32, I64, LIST, STRUCT, gather
 
 _CODECS = 8
 _UNCOMPRESSED = 0
@@ -81,9 +80,9 @@ class ParquetFooter:
 
     @cached_property
     def has_type_order(self) -> NDArray[np.bool_]:
-        """For each leaf, whether the file says that its bounds follow the order of its type."""
+        """Say, for each leaf, whether the file states that its bounds follow its type's order."""
         fields = {"TYPE_ORDER": [(1, STRUCT)]}
-        orders = thrift_fields.gather(self.message, _COLUMN_ORDERS, len(self.leaves), fields)
+        orders = gather(self.message, _COLUMN_ORDERS, len(self.leaves), fields)
         if orders is None:
             return np.zeros(len(self.leaves), np.bool_)
         is_stated: NDArray[np.bool_] = orders["TYPE_ORDER"] != ABSENT
@@ -138,18 +137,18 @@ def _parse(message: bytes, int96_unit: str) -> ParquetFooter:
     leaves = [stored.column(i) for i in range(metadata.num_columns)]
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
     starts = [0, *accumulate(sum(leaf_counts(field.type)) for field in schema)]
-    fields = thrift_fields.gather(message, _CHUNKS, len(groups) * len(leaves), _CHUNK_FIELDS)
+    fields = gather(message, _CHUNKS, len(groups) * len(leaves), _CHUNK_FIELDS)
     counts = {starts[-1], *(group.num_columns for group in groups)}
     if fields is None or counts != {len(leaves)}:
         raise pa.ArrowInvalid("its row groups do not have the columns of its schema")
     return ParquetFooter(
-        message,
-        metadata,
-        schema,
-        leaves,
-        [range(start, end) for start, end in pairwise(starts)],
-        [group.num_rows for group in groups],
-        {name: values.reshape(len(groups), len(leaves)) for name, values in fields.items()},
+        message=message,
+        metadata=metadata,
+        schema=schema,
+        leaves=leaves,
+        leaves_of=[range(start, end) for start, end in pairwise(starts)],
+        rows=[group.num_rows for group in groups],
+        chunks={name: values.reshape(len(groups), len(leaves)) for name, values in fields.items()},
     )
 
 
@@ -159,13 +158,15 @@ def _check_rows(footer: ParquetFooter) -> None:
     # Early versions of parquet-rs left the file's own count at 0.
     if stated not in (0, total) or min(footer.rows, default=0) < 0:
         raise pa.ArrowInvalid(f"it states {stated:,} rows, but its row groups have {total:,}")
-    rows, values = np.array(footer.rows, np.int64)[:, None], footer.chunks["num_values"]
+    rows = np.array(footer.rows, np.int64)[:, None]
+    values = footer.chunks["num_values"]
     is_repeated = np.array([leaf.max_repetition_level > 0 for leaf in footer.leaves], np.bool_)
     is_sound = (values == rows) | (is_repeated & (values > rows) & (rows > 0))
     _require(footer, is_sound, "has another number of values than its row group has rows")
 
 
 def _check_chunks(footer: ParquetFooter) -> None:
+    """Check each column chunk's type, codec, sizes and size statistics against the schema."""
     chunks, leaves = footer.chunks, footer.leaves
     if any(leaf.physical_type not in _PHYSICAL_TYPES for leaf in leaves):
         raise pa.ArrowInvalid("a column of its schema has an unknown type")
@@ -179,18 +180,21 @@ def _check_chunks(footer: ParquetFooter) -> None:
     _require(footer, chunks["total_uncompressed_size"] >= 0, "has a negative size")
     is_text = types == _PHYSICAL_TYPES.index("BYTE_ARRAY")
     is_sound = is_text | (chunks["unencoded_byte_array_data_bytes"] == ABSENT)
-    for name, most in (
+    for name, max_levels in (
         ("repetition_level_histogram", [leaf.max_repetition_level for leaf in leaves]),
         ("definition_level_histogram", [leaf.max_definition_level for leaf in leaves]),
     ):
-        is_sound &= (chunks[name] <= 0) | (chunks[name] == np.array(most, np.int64) + 1)
+        is_sound &= (chunks[name] <= 0) | (chunks[name] == np.array(max_levels, np.int64) + 1)
     _require(footer, is_sound, "has size statistics that do not fit its type")
 
 
 def _check_offsets(footer: ParquetFooter, data_bytes: int) -> None:
-    data, dictionary = footer.chunks["data_page_offset"], footer.chunks["dictionary_page_offset"]
+    """Check that each column chunk lies within the file's data, and begins at its own byte."""
+    data = footer.chunks["data_page_offset"]
+    dictionary = footer.chunks["dictionary_page_offset"]
     starts = np.where((dictionary > 0) & (dictionary < data), dictionary, data)
-    sizes, is_empty = footer.chunks["total_compressed_size"], footer.chunks["num_values"] == 0
+    sizes = footer.chunks["total_compressed_size"]
+    is_empty = footer.chunks["num_values"] == 0
     is_inside = (starts > 0) & (sizes > 0) & (sizes <= data_bytes - starts)
     _require(footer, is_empty | is_inside, "lies outside the file's data")
     ordered = np.sort(starts[~is_empty])
@@ -213,6 +217,7 @@ def _check_names(footer: ParquetFooter) -> None:
 
 
 def _require(footer: ParquetFooter, is_sound: NDArray[np.bool_], fault: str) -> None:
+    """Raise for the first column chunk that is not sound, naming it."""
     if not is_sound.all():
         group, leaf = np.argwhere(~is_sound)[0]
         raise pa.ArrowInvalid(f"column {footer.leaves[leaf].path!r} in row group {group} {fault}")

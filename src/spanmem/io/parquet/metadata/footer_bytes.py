@@ -1,4 +1,4 @@
-"""The bytes of a Parquet file's footer, whose checksum tells one written file from every other."""
+"""Reads the bytes of a Parquet footer, whose checksum tells one written file from every other."""
 
 import secrets
 
@@ -30,4 +30,5 @@ def read_footer_bytes(source: pa.NativeFile) -> bytes:
 
 
 def footer_checksum(footer_bytes: bytes) -> str:
+    """Return the checksum by which a manifest identifies a file."""
     return xxh3_64_hexdigest(footer_bytes)

@@ -1,4 +1,4 @@
-"""The pages of a column chunk, from their headers. The footer does not give their sizes."""
+"""Lists the pages of a column chunk from their headers, since the footer lacks their sizes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,20 +14,41 @@ from spanmem.io.parquet.pages.columns import (
     RLE,
     RLE_DICTIONARY,
 )
-from spanmem.io.parquet.thrift.reader import Struct, ThriftReader, TruncatedThrift
+from spanmem.io.parquet.thrift.reader import FALSE, I32, STRUCT, StructReader
 
 _USUAL_HEADER_BYTES = 1 << 10
 _MAX_HEADER_BYTES = 16 << 20  # pyarrow's limit too
 _PADDING_BYTES = 100  # early parquet-mr left a dictionary's header out of its chunk's size
-_DETAILS = {DATA_PAGE: 5, DICTIONARY_PAGE: 7, DATA_PAGE_V2: 8}  # field ids in a page header
+
+# The ids are those of parquet.thrift.
+_V1, _DICTIONARY, _V2 = (5, STRUCT), (7, STRUCT), (8, STRUCT)
+_HEADER_READER = StructReader(
+    {
+        "type": [(1, I32)],
+        "uncompressed_page_size": [(2, I32)],
+        "compressed_page_size": [(3, I32)],
+        "crc": [(4, I32)],
+        "v1.num_values": [_V1, (1, I32)],
+        "v1.encoding": [_V1, (2, I32)],
+        "v1.definition_level_encoding": [_V1, (3, I32)],
+        "dictionary.num_values": [_DICTIONARY, (1, I32)],
+        "dictionary.encoding": [_DICTIONARY, (2, I32)],
+        "v2.num_values": [_V2, (1, I32)],
+        "v2.encoding": [_V2, (4, I32)],
+        "v2.definition_levels_byte_length": [_V2, (5, I32)],
+        "v2.repetition_levels_byte_length": [_V2, (6, I32)],
+        "v2.is_uncompressed": [_V2, (7, FALSE)],
+    }
+)
+_PREFIXES = {DATA_PAGE: "v1", DICTIONARY_PAGE: "dictionary", DATA_PAGE_V2: "v2"}
 
 
 @dataclass(frozen=True)
 class PageHeader:
-    """A dictionary or data page, whose ``stored_bytes`` lie in the file from ``start`` on.
+    """Describes a dictionary or data page, whose ``stored_bytes`` begin at ``start`` in the file.
 
-    ``values`` counts nulls too. A page of version 2 begins with ``level_bytes`` that are never
-    compressed.
+    ``plain_bytes`` is its size decompressed, and ``values`` counts nulls too. A page of version 2
+    begins with ``level_bytes`` that are never compressed.
     """
 
     kind: int
@@ -65,7 +86,7 @@ def walk_pages(source: pa.NativeFile, chunk: Any) -> Iterator[PageHeader]:
     while missing > 0:
         header, start = _read_header(source, position, end)
         page = _describe(header, start)
-        position = start + header[3]
+        position = start + header["compressed_page_size"]
         if position > end:
             raise pa.ArrowInvalid(f"a page of {chunk.path_in_schema!r} ends beyond its column")
         if page:
@@ -75,40 +96,50 @@ def walk_pages(source: pa.NativeFile, chunk: Any) -> Iterator[PageHeader]:
         raise pa.ArrowInvalid(f"{chunk.path_in_schema!r} has more values than its footer states")
 
 
-def _read_header(source: pa.NativeFile, position: int, end: int) -> tuple[Struct, int]:
-    """Return a header and the position after it. Statistics can make one long."""
+def _read_header(source: pa.NativeFile, position: int, end: int) -> tuple[dict[str, int], int]:
+    """Return a header's fields and the position after it. Statistics can make one long."""
     nbytes = _USUAL_HEADER_BYTES
     while True:
-        reader = ThriftReader(source.read_at(min(nbytes, end - position), position))
-        try:
-            return reader.struct(), position + reader.position
-        except TruncatedThrift:
-            if nbytes >= min(end - position, _MAX_HEADER_BYTES):
-                raise pa.ArrowInvalid("a page header is cut off") from None
-            nbytes *= 16
+        found = _HEADER_READER.read(source.read_at(min(nbytes, end - position), position))
+        if found:
+            header, length = found
+            return header, position + length
+        if nbytes >= min(end - position, _MAX_HEADER_BYTES):
+            raise pa.ArrowInvalid("a page header is malformed or cut off")
+        nbytes *= 16
 
 
-def _describe(header: Struct, start: int) -> PageHeader | None:
-    """Return None for the kinds of page that readers pass over."""
-    kind, plain_bytes, stored_bytes = (_count(header, field) for field in (1, 2, 3))
-    if kind not in _DETAILS:
+def _describe(header: dict[str, int], start: int) -> PageHeader | None:
+    """Check a header's fields. Return None for the kinds of page that readers pass over."""
+    kind = _required(header, "type")
+    plain_bytes = _required(header, "uncompressed_page_size")
+    stored_bytes = _required(header, "compressed_page_size")
+    if kind not in _PREFIXES:
         return None
-    details, checksum = header.get(_DETAILS[kind]), header.get(4)
-    checksum = checksum & 0xFFFF_FFFF if isinstance(checksum, int) else None
-    common = (kind, start, stored_bytes, plain_bytes, checksum, _count(details, 1))
-    if kind == DICTIONARY_PAGE:
-        return PageHeader(*common, encoding=_count(details, 2))
+    level_encoding, level_bytes = RLE, 0
     if kind == DATA_PAGE:
-        return PageHeader(*common, encoding=_count(details, 2), level_encoding=_count(details, 3))
-    level_bytes = _count(details, 5) + _count(details, 6)
-    if level_bytes > min(stored_bytes, plain_bytes):
-        raise pa.ArrowInvalid("a page's levels are longer than the page")
-    compressed = details.get(7, True) if isinstance(details, dict) else True
-    return PageHeader(*common, _count(details, 4), level_bytes=level_bytes, compressed=compressed)
+        level_encoding = _required(header, "v1.definition_level_encoding")
+    elif kind == DATA_PAGE_V2:
+        level_bytes = _required(header, "v2.definition_levels_byte_length")
+        level_bytes += _required(header, "v2.repetition_levels_byte_length")
+        if level_bytes > min(stored_bytes, plain_bytes):
+            raise pa.ArrowInvalid("a page's levels are longer than the page")
+    return PageHeader(
+        kind=kind,
+        start=start,
+        stored_bytes=stored_bytes,
+        plain_bytes=plain_bytes,
+        checksum=header["crc"] & 0xFFFF_FFFF if "crc" in header else None,
+        values=_required(header, f"{_PREFIXES[kind]}.num_values"),
+        encoding=_required(header, f"{_PREFIXES[kind]}.encoding"),
+        level_encoding=level_encoding,
+        level_bytes=level_bytes,
+        compressed=not (kind == DATA_PAGE_V2 and "v2.is_uncompressed" in header),
+    )
 
 
-def _count(struct: Any, field: int) -> int:
-    value = struct.get(field) if isinstance(struct, dict) else None
-    if not isinstance(value, int) or not 0 <= value < 1 << 31:
+def _required(header: dict[str, int], field: str) -> int:
+    value = header.get(field, -1)
+    if not 0 <= value < 1 << 31:
         raise pa.ArrowInvalid("a page header lacks a field")
     return value

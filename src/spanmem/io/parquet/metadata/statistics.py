@@ -1,4 +1,4 @@
-"""What the statistics in a Parquet footer prove about a column's values.
+"""Finds what the statistics in a Parquet footer prove about a column's values.
 
 Only what parquet.thrift allows a reader to trust is used:
 
@@ -22,7 +22,7 @@ from typing import Any
 import pyarrow as pa
 
 from spanmem.io.parquet.metadata.footer import ParquetFooter
-from spanmem.io.parquet.thrift.fields import bytes_of
+from spanmem.io.parquet.thrift.reader import bytes_of
 from spanmem.io.predicates.literals import Exact
 from spanmem.io.predicates.pruning import ALL_NULL, ColumnStatistics
 from spanmem.table import types
@@ -37,7 +37,8 @@ _Decoder = Callable[[bytes], Any]
 def statistics_of(footer: ParquetFooter, column: int) -> list[ColumnStatistics]:
     """Return what is known of a column of the footer's schema, in each row group."""
     stored = footer.schema.field(column).type
-    type, writer = types.plain(stored), _writer_of(footer)
+    type = types.plain(stored)
+    writer = _writer_of(footer)
     if pa.types.is_nested(type) or (pa.types.is_dictionary(stored) and not _is_new_arrow(writer)):
         return [ColumnStatistics()] * len(footer.rows)
     number = footer.leaves_of[column][0]
@@ -56,8 +57,13 @@ def statistics_of(footer: ParquetFooter, column: int) -> list[ColumnStatistics]:
             _bounds(decode, low, high) if trusts_new else None,
             _bounds(decode, old_low, old_high) if trusts_old else None,
         } - {None}
+        # The new and the old bounds must not contradict each other.
         bounds = stated.pop() if len(stated) == 1 else None
-        found.append(ColumnStatistics(bounds, nulls != 0, pa.types.is_floating(type)))
+        found.append(
+            ColumnStatistics(
+                bounds, may_have_nulls=nulls != 0, may_have_nans=pa.types.is_floating(type)
+            )
+        )
     return found
 
 
@@ -69,7 +75,10 @@ def _writer_of(footer: ParquetFooter) -> str:
 
 
 def _is_new_arrow(writer: str) -> bool:
-    """For a dictionary array, Arrow before 12 and arrow2 counted the wrong values and nulls."""
+    """Say whether the writer is Arrow 12 or later.
+
+    For a dictionary array, earlier versions and arrow2 counted the wrong values and nulls.
+    """
     found = re.match(r"parquet-cpp-arrow version (\d+)", writer)
     return found is not None and int(found[1]) >= 12
 
@@ -77,6 +86,7 @@ def _is_new_arrow(writer: str) -> bool:
 def _bounds(
     decode: _Decoder | None, low: bytes | None, high: bytes | None
 ) -> tuple[Exact, Exact] | None:
+    """Decode a pair of bounds, or return None if either is missing, malformed or out of order."""
     if decode is None or low is None or high is None:
         return None
     try:
@@ -88,11 +98,13 @@ def _bounds(
 
 def _decoder(leaf: Any, type: pa.DataType, writer: str) -> _Decoder | None:
     """Return the function that makes an `Exact` of a bound, or None if bounds are of no use."""
-    layout = _FORMATS.get(leaf.physical_type)
-    if layout is not None:
-        step = _step(leaf, type)
-        layout = layout.upper() if pa.types.is_unsigned_integer(type) else layout
-        return None if step is None else lambda raw: struct.unpack(layout, raw)[0] * step
+    struct_format = _FORMATS.get(leaf.physical_type)
+    if struct_format is not None:
+        unit = _unit_of(leaf, type)
+        struct_format = (
+            struct_format.upper() if pa.types.is_unsigned_integer(type) else struct_format
+        )
+        return None if unit is None else lambda raw: struct.unpack(struct_format, raw)[0] * unit
     if pa.types.is_decimal(type):
         if writer.startswith("parquet-cpp version"):  # which compared each byte as signed
             return None
@@ -102,7 +114,7 @@ def _decoder(leaf: Any, type: pa.DataType, writer: str) -> _Decoder | None:
     return bytes if is_ordered else None
 
 
-def _step(leaf: Any, type: pa.DataType) -> int | Fraction | None:
+def _unit_of(leaf: Any, type: pa.DataType) -> int | Fraction | None:
     """Return what a stored 1 stands for."""
     if pa.types.is_decimal(type):
         return Fraction(10) ** -int(type.scale)

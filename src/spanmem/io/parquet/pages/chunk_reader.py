@@ -1,7 +1,6 @@
 """Walks the pages of column chunks, and leaves their values in Arrow's layouts.
 
 A page's values are first made *words*: a number itself, or the address of a text or wide decimal.
-The public functions are compiled as `entries`.
 """
 
 import numpy as np
@@ -42,25 +41,26 @@ from spanmem.table.layout import Ints
 
 @kernel
 def decode(chunks: NDArray[np.void], fields: Ints, words: int, entries: int) -> int:
-    """Gives how many it decoded, of an array of `TO_DECODE`.
+    """Decode an array of `DECODE_PARAMETERS`, and return how many chunks succeeded in a row.
 
     ``fields`` has `HEADER_FIELDS` words. ``words`` and ``entries`` each have one for each row of
     the longest chunk.
     """
     done = 0
-    while done < len(chunks) and _walk(chunks[done], fields, words, entries):
+    while done < len(chunks) and _decode_chunk(chunks[done], fields, words, entries):
         done += 1
     return done
 
 
 @kernel
-def _walk(chunk: np.void, fields: Ints, words: int, entries: int) -> bool:
-    at, room, done, known = chunk["start"], chunk["room"], 0, 0
+def _decode_chunk(chunk: np.void, fields: Ints, words: int, entries: int) -> bool:
+    """Decode the pages of one column chunk. Return False if any is unusual or damaged."""
+    at, scratch, done, entry_count = chunk["start"], chunk["scratch"], 0, 0
     while done < chunk["rows"]:
         at = header.parse(at, chunk["end"], fields)
         kind, stored = fields[header.KIND], fields[header.STORED_BYTES]
         nbytes, crc = fields[header.PLAIN_BYTES], fields[header.CHECKSUM]
-        if not (0 <= stored <= chunk["end"] - at and 0 <= nbytes <= chunk["room_end"] - room):
+        if not (0 <= stored <= chunk["end"] - at and 0 <= nbytes <= chunk["scratch_end"] - scratch):
             return False
         if crc != header.ABSENT and header.crc32(at, at + stored) != crc & 0xFFFF_FFFF:
             return False
@@ -73,23 +73,23 @@ def _walk(chunk: np.void, fields: Ints, words: int, entries: int) -> bool:
                 return False
         elif kind == DATA_PAGE:
             count, encoding = fields[header.V1_COUNT], fields[header.V1_ENCODING]
-        elif kind == DICTIONARY_PAGE and not (done or known):
+        elif kind == DICTIONARY_PAGE and not (done or entry_count):
             count, encoding = fields[header.DICTIONARY_COUNT], fields[header.DICTIONARY_ENCODING]
         else:
             return False
         if not 0 <= count <= chunk["rows"] - done or not (compressed or stored == nbytes):
             return False
-        copy_bytes(room, at, levels if compressed else nbytes)
+        copy_bytes(scratch, at, levels if compressed else nbytes)
         if compressed and not snappy.decompress(
-            at + levels, at + stored, room + levels, nbytes - levels
+            at + levels, at + stored, scratch + levels, nbytes - levels
         ):
             return False
-        page, end, at = room, room + nbytes, at + stored
+        page, end, at = scratch, scratch + nbytes, at + stored
         if chunk["kind"] == TEXT or chunk["size"] > 8:
-            room = end
+            scratch = end
         if kind == DICTIONARY_PAGE:
-            known = count
-            if encoding not in (PLAIN, PLAIN_DICTIONARY) or not _plain(
+            entry_count = count
+            if encoding not in (PLAIN, PLAIN_DICTIONARY) or not _decode_plain(
                 chunk, page, end, count, entries
             ):
                 return False
@@ -102,9 +102,9 @@ def _walk(chunk: np.void, fields: Ints, words: int, entries: int) -> bool:
                     return False
             if not decode_rle(page, page + levels, 1, count, words):
                 return False
-            present = _mask(words, count, chunk["mask"] + done)
-        if present and not _words(
-            chunk, encoding, page + levels, end, present, words, entries, known
+            present = _store_mask(words, count, chunk["mask"] + done)
+        if present and not _decode_values(
+            chunk, encoding, page + levels, end, present, words, entries, entry_count
         ):
             return False
         if present < count:
@@ -115,7 +115,7 @@ def _walk(chunk: np.void, fields: Ints, words: int, entries: int) -> bool:
 
 
 @kernel
-def _mask(words: int, count: int, mask: int) -> int:
+def _store_mask(words: int, count: int, mask: int) -> int:
     present = 0
     for i in range(count):
         store_i8(mask + i, load_word(words, i))
@@ -133,7 +133,7 @@ def _spread(words: int, present: int, count: int, mask: int) -> None:
 
 
 @kernel
-def _words(
+def _decode_values(
     chunk: np.void,
     encoding: int,
     at: int,
@@ -141,10 +141,10 @@ def _words(
     count: int,
     words: int,
     entries: int,
-    known: int,
+    entry_count: int,
 ) -> bool:
     if encoding == PLAIN:
-        return _plain(chunk, at, end, count, words)
+        return _decode_plain(chunk, at, end, count, words)
     if encoding == DELTA_BINARY_PACKED and chunk["kind"] == LITTLE_ENDIAN:
         return decode_deltas(at, end, chunk["size"], count, words)
     if encoding == RLE and chunk["kind"] == BITS:
@@ -155,14 +155,14 @@ def _words(
         return False
     for i in range(count):
         code = load_word(words, i)
-        if code >= known:
+        if code >= entry_count:
             return False
         store_word(words, i, load_word(entries, code))
     return True
 
 
 @kernel
-def _plain(chunk: np.void, at: int, end: int, count: int, words: int) -> bool:
+def _decode_plain(chunk: np.void, at: int, end: int, count: int, words: int) -> bool:
     kind, size = chunk["kind"], chunk["size"]
     if kind == TEXT:
         for i in range(count):
@@ -192,14 +192,15 @@ def _plain(chunk: np.void, at: int, end: int, count: int, words: int) -> bool:
 
 @kernel
 def _store(chunk: np.void, words: int, first: int, count: int) -> None:
+    """Write words into the column's Arrow buffers, from row ``first`` on."""
     width, size = chunk["width"], chunk["size"]
     values = chunk["values"] + width * first
     if chunk["kind"] == TEXT:
         offset = load_i64(values)
-        copy_bytes(chunk["places"] + 8 * first, words, 8 * count)
+        copy_bytes(chunk["text_addresses"] + 8 * first, words, 8 * count)
         for i in range(count):
-            place = load_word(words, i)
-            offset += load_i32(place - 4) if place else 0
+            address = load_word(words, i)
+            offset += load_i32(address - 4) if address else 0
             store_i64(values + 8 * i + 8, offset)
     elif width == 1:
         for i in range(count):
@@ -224,12 +225,13 @@ def _store(chunk: np.void, words: int, first: int, count: int) -> None:
 
 
 @kernel
-def join_text(places: int, offsets: int, text: int, rows: int) -> int:
+def join_text(addresses: int, offsets: int, text: int, rows: int) -> int:
+    """Copy each row's text from its address to its offset in ``text``."""
     for i in range(rows):
-        start, place = load_word(offsets, i), load_word(places, i)
+        start, address = load_word(offsets, i), load_word(addresses, i)
         length = load_i64(offsets + 8 * i + 8) - start
         if length > 32:
-            copy_bytes(text + start, place, length)
-        elif place:
-            copy_bytes(text + start, place, 32)  # the next rows overwrite the excess
+            copy_bytes(text + start, address, length)
+        elif address:
+            copy_bytes(text + start, address, 32)  # the next rows overwrite the excess
     return rows

@@ -1,4 +1,4 @@
-"""The columns that the kernels know, and the numbers by which Parquet names things."""
+"""Describes the columns that the page kernels can handle, and names Parquet's enumerations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ _UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 @dataclass(frozen=True)
 class PageColumn:
-    """A value has ``size`` bytes as stored, and ``width`` in Arrow. Text has a large ``type``."""
+    """A flat column that the page kernels can decode and encode.
+
+    A value has ``size`` bytes as stored, and ``width`` in Arrow. Text has a large ``type``.
+    """
 
     name: str
     type: pa.DataType
@@ -32,7 +35,7 @@ class PageColumn:
 
 
 def flat_columns(metadata: Any, names: Sequence[str]) -> list[PageColumn] | None:
-    """None unless all of them are such."""
+    """Describe the named columns of a file, or return None unless the kernels can handle all."""
     stored: pq.ParquetSchema = metadata.schema
     schema = stored.to_arrow_schema()
     leaves = [stored.column(i) for i in range(metadata.num_columns)]
@@ -55,7 +58,7 @@ def flat_columns(metadata: Any, names: Sequence[str]) -> list[PageColumn] | None
 
 
 def _storage(leaf: Any, type: pa.DataType) -> tuple[int, int, int] | None:
-    """Only where Arrow's value is the stored one, cut or widened."""
+    """Return a leaf's kind, size and width, if Arrow's value is the stored one, cut or widened."""
     kinds, size = pa.types, _SIZES.get(leaf.physical_type)
     if isinstance(type, pa.BaseExtensionType):
         return None

@@ -16,39 +16,50 @@ _READ_BYTES = 8 << 20  # in one call, since a file that is implemented in Python
 
 
 def decode(
-    source: pa.NativeFile, groups: Sequence[Any], columns: Sequence[PageColumn], most_bytes: int
+    source: pa.NativeFile, groups: Sequence[Any], columns: Sequence[PageColumn], max_bytes: int
 ) -> pa.RecordBatch | None:
-    """The row groups with these footers, unless that takes more than ``most_bytes`` of memory."""
+    """Decode some columns of whole row groups, given by their metadata, into one batch.
+
+    Return None if that takes more than ``max_bytes`` of memory, or if the kernels decline a page.
+    """
     if (found := _locate(groups, columns, source.size())) is None:
         return None
     counts = np.array([group.num_rows for group in groups])
     starts, stored, plain, snappy = found
-    facts = np.array([(c.kind, c.size, c.width, c.optional) for c in columns])
-    kinds, sizes, widths, optional = facts.T
+    properties = np.array([(c.kind, c.size, c.width, c.optional) for c in columns])
+    kinds, sizes, widths, optional = properties.T
     is_text, rows = kinds == TEXT, int(counts.sum())
     stays = np.broadcast_to(is_text | (sizes > 8), plain.shape)
-    rooms = (plain + SLACK_BYTES) * stays
-    # One after another: the rooms that stay, the room that the others share, words and entries,
-    # each column's places, and each column's mask.
-    parts = [rooms.sum(), (plain * ~stays).max() + SLACK_BYTES, 8 * counts.max(), 8 * counts.max()]
+    page_sizes = (plain + SLACK_BYTES) * stays
+    # One after another: the pages that stay, the page that the others share, words and entries,
+    # each column's text addresses, and each column's mask.
+    parts = [
+        page_sizes.sum(),
+        (plain * ~stays).max() + SLACK_BYTES,
+        8 * counts.max(),
+        8 * counts.max(),
+    ]
     bounds = np.cumsum([0, *parts, *(8 * rows * is_text), *(rows * optional)])
-    runs = _runs(starts.ravel(), stored.ravel())
-    most_bytes -= int(bounds[-1] + (rows * widths).sum()) + sum(end - start for start, end in runs)
-    if most_bytes < 0:
+    ranges = _merge_ranges(starts.ravel(), stored.ravel())
+    max_bytes -= int(bounds[-1] + (rows * widths).sum()) + sum(end - start for start, end in ranges)
+    if max_bytes < 0:
         return None
-    scratch, (data, addresses) = pa.allocate_buffer(int(bounds[-1])), _read(source, runs, starts)
+    scratch, (data, addresses) = pa.allocate_buffer(int(bounds[-1])), _read(source, ranges, starts)
     values = [pa.allocate_buffer((rows + (c.kind == TEXT)) * c.width) for c in columns]
     outputs = np.array([buffer.address for buffer in values])
-    places, masks = (scratch.address + bounds[4:-1]).reshape(2, -1)
+    text_addresses, masks = (scratch.address + bounds[4:-1]).reshape(2, -1)
     offsets = {i: np.frombuffer(values[i], np.int64) for i in np.flatnonzero(is_text).tolist()}
     for own in offsets.values():
         own[0] = 0
 
-    table, before = np.empty(plain.shape, interface.TO_DECODE), (counts.cumsum() - counts)[:, None]
+    table, before = (
+        np.empty(plain.shape, interface.DECODE_PARAMETERS),
+        (counts.cumsum() - counts)[:, None],
+    )
     table["start"], table["end"] = addresses, addresses + stored
-    apart = rooms.cumsum().reshape(rooms.shape) - rooms
-    table["room"] = scratch.address + np.where(stays, apart, bounds[1])
-    table["room_end"] = table["room"] + plain
+    apart = page_sizes.cumsum().reshape(page_sizes.shape) - page_sizes
+    table["scratch"] = scratch.address + np.where(stays, apart, bounds[1])
+    table["scratch_end"] = table["scratch"] + plain
     table["rows"], table["snappy"], table["kind"], table["size"] = (
         counts[:, None],
         snappy,
@@ -56,18 +67,23 @@ def decode(
         sizes,
     )
     table["values"], table["width"] = outputs + before * widths, widths
-    table["mask"], table["places"] = (masks + before) * optional, places + 8 * before
+    table["mask"], table["text_addresses"] = (
+        (masks + before) * optional,
+        text_addresses + 8 * before,
+    )
     fields, shared = np.empty(HEADER_FIELDS, np.int64), (scratch.address + bounds[2:4]).tolist()
     if interface.READER.cpu.decode(table.reshape(-1), fields, *shared) < table.size:
         return None
     del data
 
     lengths = {i: int(own[-1]) for i, own in offsets.items()}
-    if sum(lengths.values()) > most_bytes:
+    if sum(lengths.values()) > max_bytes:
         return None
     texts = {i: pa.allocate_buffer(length + SLACK_BYTES) for i, length in lengths.items()}
     for i, text in texts.items():
-        interface.READER.cpu.join_text(int(places[i]), values[i].address, text.address, rows)
+        interface.READER.cpu.join_text(
+            int(text_addresses[i]), values[i].address, text.address, rows
+        )
     arrays = []
     for i, column in enumerate(columns):
         mask = np.frombuffer(scratch, np.uint8, rows * column.optional, masks[i] - scratch.address)
@@ -84,7 +100,7 @@ def _bits(flags: Any) -> pa.Buffer:
 
 
 def _locate(groups: Sequence[Any], columns: Sequence[PageColumn], file_bytes: int) -> Any:
-    """Each chunk's start, stored bytes, plain bytes and compression, by group and column."""
+    """Return each chunk's start, stored bytes, plain bytes and compression, by group and column."""
     found = []
     for group in groups:
         for column in columns:
@@ -107,23 +123,23 @@ def _locate(groups: Sequence[Any], columns: Sequence[PageColumn], file_bytes: in
     return np.array(found).T.reshape(4, len(groups), len(columns))
 
 
-def _runs(starts: Any, sizes: Any) -> list[list[int]]:
-    """Ranges of the file that cover the chunks."""
-    runs: list[list[int]] = []
+def _merge_ranges(starts: Any, sizes: Any) -> list[list[int]]:
+    """Return ranges of the file that cover the chunks, joined across small gaps."""
+    ranges: list[list[int]] = []
     for start, end in sorted(zip(starts.tolist(), (starts + sizes).tolist(), strict=True)):
-        if runs and start <= runs[-1][1] + _GAP_BYTES:
-            runs[-1][1] = max(runs[-1][1], end)
+        if ranges and start <= ranges[-1][1] + _GAP_BYTES:
+            ranges[-1][1] = max(ranges[-1][1], end)
         else:
-            runs.append([start, end])
-    return runs
+            ranges.append([start, end])
+    return ranges
 
 
-def _read(source: pa.NativeFile, runs: list[list[int]], starts: Any) -> tuple[pa.Buffer, Any]:
-    """Those ranges, and the address of each of ``starts`` in them."""
-    firsts, ends = np.array(runs).T
+def _read(source: pa.NativeFile, ranges: list[list[int]], starts: Any) -> tuple[pa.Buffer, Any]:
+    """Read ranges into one buffer. Return it, and the address in it of each of ``starts``."""
+    firsts, ends = np.array(ranges).T
     offsets = np.append(0, (ends - firsts).cumsum())
     data = pa.allocate_buffer(int(offsets[-1]) + SLACK_BYTES)
-    for (start, end), offset in zip(runs, offsets.tolist(), strict=False):
+    for (start, end), offset in zip(ranges, offsets.tolist(), strict=False):
         source.seek(start)
         while start < end:
             wanted = min(end - start, _READ_BYTES)

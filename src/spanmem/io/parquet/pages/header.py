@@ -1,4 +1,7 @@
-"""A page's header, which is a Thrift struct in the compact protocol, and its checksum."""
+"""Parses and writes page headers inside the kernels, and computes their checksum.
+
+The parser takes only the usual Thrift forms. Anything else leaves the chunk to pyarrow.
+"""
 
 import numpy as np
 
@@ -20,7 +23,7 @@ _STOP, _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 0, 1, 2, 4, 5, 6, 8, 
 
 @kernel
 def parse(at: int, end: int, fields: Ints) -> int:
-    """Gives the address after the header, or one beyond ``end``. Statistics are passed over."""
+    """Fill ``fields``. Return the address after the header, or beyond ``end``."""
     for place in range(HEADER_FIELDS):
         fields[place] = ABSENT
     depth = path = 0  # the latest id at each depth, in four bits each
@@ -56,7 +59,7 @@ def parse(at: int, end: int, fields: Ints) -> int:
 
 @kernel
 def put(at: int, kind: int, nbytes: int, stored: int, crc: int, count: int, encoding: int) -> int:
-    """Of a dictionary or a data page. Gives the address after it."""
+    """Write the header of a dictionary or data page, and return the address after it."""
     for value in (kind, nbytes, stored, crc << 32 >> 32):
         at = _put_next(at, value)
     store_i8(at, (1 if kind == DATA_PAGE else 3) << 4 | _STRUCT)
@@ -89,7 +92,7 @@ _CRC = _crc_tables().astype(np.uint32)
 
 @kernel
 def crc32(at: int, end: int) -> int:
-    """zlib's, sixteen bytes at a time."""
+    """Compute zlib's CRC-32, sixteen bytes at a time."""
     crc = 0xFFFF_FFFF
     while end - at >= 16:
         word, crc = load_i32(at) ^ crc, 0

@@ -22,7 +22,7 @@ _BLOCK, _PARTS, _PART = 128, 4, 32  # of the deltas that we write
 
 @kernel
 def varint(at: int, end: int) -> tuple[int, int]:
-    """The value, and the address after it. This one needs no slack."""
+    """Read a varint, and return it and the address after it. This needs no slack."""
     value = 0
     for shift in range(0, 70, 7):
         if at >= end:
@@ -41,7 +41,7 @@ def signed(zigzag: int) -> int:
 
 @kernel
 def unpack(at: int, bits: int, count: int, words: int) -> None:
-    """Checks nothing."""
+    """Unpack ``count`` integers of ``bits`` bits each, with no check of bounds."""
     if bits <= 56:
         mask = (1 << bits) - 1
         for i in range(count):
@@ -56,7 +56,7 @@ def unpack(at: int, bits: int, count: int, words: int) -> None:
 
 @kernel
 def decode_rle(at: int, end: int, bits: int, count: int, words: int) -> bool:
-    """The hybrid of repeats and bit packing."""
+    """Decode Parquet's hybrid of run lengths and bit packing."""
     if bits > 32:
         return False
     while count:
@@ -81,7 +81,7 @@ def decode_rle(at: int, end: int, bits: int, count: int, words: int) -> bool:
 
 @kernel
 def decode_deltas(at: int, end: int, width: int, count: int, words: int) -> bool:
-    """DELTA_BINARY_PACKED, of integers that wrap at ``width`` bytes."""
+    """Decode DELTA_BINARY_PACKED integers, which wrap at ``width`` bytes."""
     block, at = varint(at, end)
     parts, at = varint(at, end)
     stated, at = varint(at, end)
@@ -132,7 +132,7 @@ def bit_length(word: int) -> int:
 
 @kernel
 def put_packed(at: int, bits: int, count: int, words: int) -> int:
-    """In groups of eight, the last filled up with zeros."""
+    """Bit-pack integers in groups of eight, the last filled up with zeros."""
     end, word, filled = at + (count + 7) // 8 * bits, 0, 0
     done = count & -8 if bits <= 8 else 0
     for i in range(0, done, 8):
@@ -157,7 +157,7 @@ def put_packed(at: int, bits: int, count: int, words: int) -> int:
 
 @kernel
 def put_run(at: int, bits: int, count: int, words: int) -> int:
-    """For `decode_rle`. Compression finds the repeats."""
+    """Write one run for `decode_rle`. Compression finds any repeats within it."""
     if not count:
         return at
     first, differs = load_i64(words), 0
@@ -177,7 +177,7 @@ def put_repeat(at: int, bits: int, count: int, value: int) -> int:
 
 @kernel
 def put_deltas(at: int, width: int, count: int, words: int) -> int:
-    """The words are overwritten."""
+    """Write DELTA_BINARY_PACKED integers. The words are overwritten."""
     value, spare = load_i64(words) if count else 0, 64 - 8 * width
     for number in (_BLOCK, _PARTS, count, zigzag(value << spare >> spare)):
         at = put_varint(at, number)

@@ -1,4 +1,4 @@
-"""Snappy's raw format. A call of pyarrow's for each page would need the interpreter's lock."""
+"""Snappy's raw format, as kernels. Calling pyarrow's would need the interpreter's lock."""
 
 from spanmem.device.kernels.intrinsics import (
     copy_bytes,
@@ -93,9 +93,10 @@ def whole_blocks(at: int, end: int, remaining: int, most: int) -> int:
 
 @kernel
 def compress(first: int, end: int, at: int, table: int) -> int:
-    """Gives the address after what it wrote. Both ranges are followed by slack.
+    """Compress a range to ``at``, and return the address after the output.
 
-    ``table`` has `SNAPPY_TABLE_BYTES`, for where each hash of four bytes was last seen.
+    Both ranges are followed by slack. ``table`` has `SNAPPY_TABLE_BYTES`, for where each hash of
+    four bytes was last seen.
     """
     at = put_varint(at, end - first)
     for block in range(first, end, _BLOCK_BYTES):

@@ -1,7 +1,8 @@
-"""Decodes row groups into record batches of about a given size, and says what that holds.
+"""Decodes row groups with pyarrow, in batches of about a given size, and says what that holds.
 
 pyarrow takes a number of rows, and the footer says little of their size: a dictionary's entry may
-stand for any number of values, and pages may be of any size.
+stand for any number of values, and pages may be of any size. A *leaf* is one of Parquet's physical
+columns, of which a nested column has several.
 """
 
 import math
@@ -33,9 +34,12 @@ class ParquetFileLayout:
 
     def __init__(self, footer: ParquetFooter, int96_unit: str) -> None:
         self.int96_unit = int96_unit
-        self.metadata, self.schema = footer.metadata, footer.schema
-        self.leaves, self.chunks = footer.leaves, footer.chunks
+        self.metadata = footer.metadata
+        self.schema = footer.schema
+        self.leaves = footer.leaves
+        self.chunks = footer.chunks
         self.columns: dict[str, range] = {}
+        """The leaves of each column, by name."""
         self.texts: dict[int, pa.Field] = {}
         """The flat columns of text or bytes, by leaf."""
         for field, own in zip(footer.schema, footer.leaves_of, strict=True):
@@ -54,12 +58,18 @@ class ArrowDecoder:
     def __init__(
         self, source: pa.NativeFile, layout: ParquetFileLayout, numbers: list[int], batch_bytes: int
     ) -> None:
-        self._source, self._layout = source, layout
-        self._numbers, self._batch_bytes = numbers, batch_bytes
+        self._source = source
+        self._layout = layout
+        self._numbers = numbers
+        self._batch_bytes = batch_bytes
         self._groups = [layout.metadata.row_group(number) for number in numbers]
         # For each leaf, the sizes of its largest chunks.
-        self._stored = layout.chunks["total_compressed_size"][numbers].max(axis=0).tolist()
-        self._plain = layout.chunks["total_uncompressed_size"][numbers].max(axis=0).tolist()
+        self._max_stored_bytes = (
+            layout.chunks["total_compressed_size"][numbers].max(axis=0).tolist()
+        )
+        self._max_plain_bytes = (
+            layout.chunks["total_uncompressed_size"][numbers].max(axis=0).tolist()
+        )
         self._rows: int = sum(group.num_rows for group in self._groups)
         self._pages: dict[int, list[list[PageHeader]]] = {}  # by leaf and row group, where listed
         self._readers: dict[bool, pq.ParquetReader] = {}
@@ -73,7 +83,7 @@ class ArrowDecoder:
         columns = self._layout.columns
         held = {leaf: self._held_by(leaf) for leaf in self._layout.leaves_of(names)}
         if sum(held.values()) > enough:
-            for leaf in [leaf for leaf in held if self._plain[leaf] > _USUAL_PAGE_BYTES]:
+            for leaf in [leaf for leaf in held if self._max_plain_bytes[leaf] > _USUAL_PAGE_BYTES]:
                 self._list_pages(leaf)
                 held[leaf] = self._held_by(leaf)
             for name in names:
@@ -114,9 +124,10 @@ class ArrowDecoder:
         """
         leaves = self._layout.leaves_of(names)
         # pyarrow stops at the footer's number of rows, and would not miss any beyond it.
-        for chunk in self._chunks(min(leaves, key=self._stored.__getitem__)):
+        for chunk in self._chunks(min(leaves, key=self._max_stored_bytes.__getitem__)):
             list(walk_pages(self._source, chunk))
-        coded, longest = self._survey_texts([leaf for leaf in leaves if leaf in self._layout.texts])
+        text_leaves = [leaf for leaf in leaves if leaf in self._layout.texts]
+        coded, longest = self._classify_texts(text_leaves)
         sizes = self._batch_rows(leaves, longest, self._unstated_row_bytes(names), coded)
         plain = [leaf for leaf in leaves if leaf not in coded]
         if not coded:
@@ -144,17 +155,18 @@ class ArrowDecoder:
         as_dictionaries: bool = False,
     ) -> Iterator[pa.RecordBatch]:
         """Yield batches with these numbers of rows at most, and any more with the last."""
-        reader, upcoming = self._reader(as_dictionaries), iter(sizes)
+        reader = self._reader(as_dictionaries)
+        upcoming = iter(sizes)
         size = next(upcoming)
         for record in reader.iter_batches(size, numbers or self._numbers, leaves, False):
             size = next(upcoming, size)
             reader.set_batch_size(size)
             taken = [record]
             del record
-            yield taken.pop()
+            yield taken.pop()  # so that no local keeps the batch alive meanwhile
 
     def _reader(self, as_dictionaries: bool) -> pq.ParquetReader:
-        """Opening one takes time for every column of the file, so each kind is opened once."""
+        """Return the reader of one kind. Opening takes time for every column, so it is kept."""
         if as_dictionaries not in self._readers:
             reader = self._readers[as_dictionaries] = pq.ParquetReader()
             reader.open(
@@ -170,30 +182,33 @@ class ArrowDecoder:
         return self._readers[as_dictionaries]
 
     def _chunks(self, leaf: int) -> list[Any]:
+        """Return the metadata of a leaf's column chunk in each row group."""
         return [group.column(leaf) for group in self._groups]
 
     def _list_pages(self, leaf: int) -> list[PageHeader]:
+        """Read, once, the page headers of a leaf in all row groups."""
         if leaf not in self._pages:
             chunks = self._chunks(leaf)
             self._pages[leaf] = [list(walk_pages(self._source, chunk)) for chunk in chunks]
         return [page for pages in self._pages[leaf] for page in pages]
 
     def _held_by(self, leaf: int) -> int:
-        """pyarrow holds a page as stored, the same decompressed, and a copy of the dictionary."""
+        """Return pyarrow's bytes for a leaf: a page stored and decompressed, and a dictionary."""
         if leaf not in self._pages:
-            return int(_LEAF_READER_BYTES + self._stored[leaf] + 2 * self._plain[leaf])
+            return int(
+                _LEAF_READER_BYTES + self._max_stored_bytes[leaf] + 2 * self._max_plain_bytes[leaf]
+            )
         pages = self._list_pages(leaf)
         is_text = self._layout.leaves[leaf].physical_type == "BYTE_ARRAY"
+        pointer_bytes = _ENTRY_POINTER_BYTES if is_text else 0
         dictionaries = [
-            page.plain_bytes + is_text * _ENTRY_POINTER_BYTES * page.values
-            for page in pages
-            if page.is_dictionary
+            page.plain_bytes + pointer_bytes * page.values for page in pages if page.is_dictionary
         ]
         stored = max(page.stored_bytes for page in pages)
         plain = max(page.plain_bytes for page in pages)
         return _LEAF_READER_BYTES + stored + plain + max(dictionaries, default=0)
 
-    def _survey_texts(self, texts: list[int]) -> tuple[set[int], dict[int, int]]:
+    def _classify_texts(self, texts: list[int]) -> tuple[set[int], dict[int, int]]:
         """Return the leaves to read as dictionaries, and the longest entries of some others."""
         coded = {leaf for leaf in texts if all(map(_is_all_codes, self._chunks(leaf)))}
         others = [leaf for leaf in texts if leaf not in coded]
@@ -213,12 +228,12 @@ class ArrowDecoder:
         """
         longest: dict[int, int] = {}
         for number, group in zip(self._numbers, self._groups, strict=True):
-            doubtful = [leaf for leaf in texts if self._is_worth_a_look(group.column(leaf))]
-            if not doubtful:
+            suspects = [leaf for leaf in texts if self._may_overfill_batch(group.column(leaf))]
+            if not suspects:
                 continue
             # The first row comes with the whole dictionary.
-            first = _next_record(self._read(doubtful, [1], [number], as_dictionaries=True))
-            for leaf, column in zip(doubtful, first.columns, strict=True):
+            first = _next_record(self._read(suspects, [1], [number], as_dictionaries=True))
+            for leaf, column in zip(suspects, first.columns, strict=True):
                 found = pc.max(_lengths(column.dictionary)).as_py() or 0
                 longest[leaf] = max(longest.get(leaf, 0), found)
         return longest
@@ -226,7 +241,7 @@ class ArrowDecoder:
     def _has_large_dictionary(self, leaf: int) -> bool:
         return any(self._dictionary_bytes(c) > _SMALL_CHUNK_BYTES for c in self._chunks(leaf))
 
-    def _is_worth_a_look(self, chunk: Any) -> bool:
+    def _may_overfill_batch(self, chunk: Any) -> bool:
         """Say whether a chunk has a small dictionary, whose entries could overfill a batch."""
         nbytes = self._dictionary_bytes(chunk)
         return nbytes <= _SMALL_CHUNK_BYTES and self._rows * nbytes > self._batch_bytes
@@ -241,7 +256,7 @@ class ArrowDecoder:
 
     def _can_stay_coded(self, leaf: int) -> bool:
         """Say whether a text column has few plain values, which would all join its dictionary."""
-        if leaf not in self._pages and self._plain[leaf] <= _SMALL_CHUNK_BYTES:
+        if leaf not in self._pages and self._max_plain_bytes[leaf] <= _SMALL_CHUNK_BYTES:
             return True
         self._list_pages(leaf)
         return self._uncoded_bytes(leaf) <= 2 * _USUAL_PAGE_BYTES
@@ -274,6 +289,7 @@ class ArrowDecoder:
         return leaf in self._pages and self._held_by(leaf) > _SMALL_CHUNK_BYTES
 
     def _stated_row_bytes(self, leaves: list[int]) -> float:
+        """Return the bytes of a row in some leaves by the footer, in the widest row group."""
         described = self._layout.leaves
         sizes = (
             sum(stated_bytes(group.column(leaf), described[leaf]) for leaf in leaves)
@@ -297,6 +313,8 @@ class ArrowDecoder:
         curves = [self._bytes_by_row(leaf, longest.get(leaf)) for leaf in listed]
         rows = np.unique(np.concatenate([[0, self._rows], *(curve[0] for curve in curves)]))
         nbytes = rows * row_bytes + sum(np.interp(rows, *curve) for curve in curves)
+
+        # ``nbytes`` is now the decoded size up to each of ``rows``. Cut it into equal parts.
         count = min(math.ceil(nbytes[-1] / self._batch_bytes), self._rows)
         ends = np.interp(np.linspace(0, nbytes[-1], count + 1), nbytes, rows)
         sizes: list[int] = np.diff(np.unique(np.ceil(ends).astype(np.int64))).tolist()
@@ -310,18 +328,21 @@ class ArrowDecoder:
         """
         rows, nbytes = [0.0], [0.0]
         for group, pages in zip(self._groups, self._pages[leaf], strict=True):
-            rows_a_value = group.num_rows / group.column(leaf).num_values
+            rows_per_value = group.num_rows / group.column(leaf).num_values
             code_bytes = entry_bytes or pages[0].plain_bytes / max(pages[0].values, 1)
             for page in pages:
                 if not page.is_dictionary:
                     text = page.values * code_bytes if page.holds_codes else page.plain_bytes
-                    rows.append(min(rows[-1] + page.values * rows_a_value, self._rows))
+                    rows.append(min(rows[-1] + page.values * rows_per_value, self._rows))
                     nbytes.append(nbytes[-1] + 16 * page.values + text)
         return rows, nbytes
 
 
 def stated_bytes(chunk: Any, leaf: Any) -> int:
-    """Numbers take up to 8 bytes decoded, and the view or offset of a text up to 16."""
+    """Estimate a column chunk's decoded size from its metadata.
+
+    Numbers take up to 8 bytes decoded, and the view or offset of a text up to 16.
+    """
     if leaf.physical_type == "BYTE_ARRAY":
         return int(16 * chunk.num_values + chunk.total_uncompressed_size)
     return int(chunk.num_values * max(leaf.length, 16 if leaf.precision > 0 else 8))
@@ -332,13 +353,14 @@ def _is_nested(leaf: Any) -> bool:
 
 
 def _next_record(records: Iterator[pa.RecordBatch]) -> pa.RecordBatch:
-    if (record := next(records, None)) is None:
+    record = next(records, None)
+    if record is None:
         raise pa.ArrowInvalid("a column has fewer rows than its footer states")
     return record
 
 
 def _is_all_codes(chunk: Any) -> bool:
-    """A value that is stored plainly takes at least four bytes."""
+    """Say whether a chunk is too small to hold plain values, which take at least four bytes."""
     return (
         chunk.has_dictionary_page
         and chunk.total_uncompressed_size <= min(3 * chunk.num_values, _SMALL_CHUNK_BYTES)
@@ -353,14 +375,15 @@ def _lengths(entries: pa.Array) -> pa.Array:
 def _expand(
     record: pa.RecordBatch, codes: Any, fields: list[pa.Field], batch_bytes: int
 ) -> Iterator[pa.RecordBatch]:
-    """``record`` with the text that the same rows of ``codes`` stand for, in slices."""
+    """Yield slices of ``record``, with the text that the same rows of ``codes`` stand for."""
     columns = [_in_one_piece(codes[field.name]) for field in fields]
     lengths = [_lengths(column.dictionary) for column in columns]
     starts = [0]
-    if len(record) * sum(pc.max(some).as_py() or 0 for some in lengths) > batch_bytes:
+    max_row_bytes = sum(pc.max(entry_lengths).as_py() or 0 for entry_lengths in lengths)
+    if len(record) * max_row_bytes > batch_bytes:
         sizes = np.zeros(len(record), np.int64)
-        for some, column in zip(lengths, columns, strict=True):
-            sizes += some.take(column.indices).fill_null(0).to_numpy()
+        for entry_lengths, column in zip(lengths, columns, strict=True):
+            sizes += entry_lengths.take(column.indices).fill_null(0).to_numpy()
         starts = np.flatnonzero(np.diff(sizes.cumsum() // batch_bytes, prepend=-1)).tolist()
     for start, end in pairwise([*starts, len(record)]):
         arrays = record[start:end].columns

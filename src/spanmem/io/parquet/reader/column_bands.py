@@ -14,7 +14,7 @@ from functools import partial
 from itertools import pairwise
 
 from spanmem.table.ops.concat import concatenate
-from spanmem.table.ops.split import split_batch
+from spanmem.table.ops.split import split_rows
 from spanmem.table.record_batch import RecordBatch
 
 _MIN_TILE_BYTES = 64 << 10
@@ -30,21 +30,22 @@ class ColumnBand:
 
 
 def join_bands(bands: Sequence[ColumnBand], batch_bytes: int) -> Generator[RecordBatch, None, None]:
-    """Yield the bands' rows side by side, in frames of at most ``batch_bytes`` or of one row.
+    """Yield the bands' rows side by side, in batches of at most ``batch_bytes`` or of one row.
 
-    Every band is read to its end before the first frame is given.
+    Every band is read to its end before the first batch is given.
     """
-    bands = _few_enough(bands, batch_bytes)
-    step = max(int(batch_bytes / max(sum(band.row_bytes for band in bands), 1)), 1)
+    bands = _staged(bands, batch_bytes)
+    row_bytes = max(sum(band.row_bytes for band in bands), 1)
+    tile_rows = max(int(batch_bytes / row_bytes), 1)
     tiles = []
     for band in bands:
-        with closing(band.read()) as frames:
-            tiles.append(_cut(frames, step))
+        with closing(band.read()) as batches:
+            tiles.append(_into_tiles(batches, tile_rows))
     while tiles[0]:
-        yield from _side_by_side([own.popleft() for own in tiles], batch_bytes)
+        yield from _side_by_side([band_tiles.popleft() for band_tiles in tiles], batch_bytes)
 
 
-def _few_enough(bands: Sequence[ColumnBand], batch_bytes: int) -> Sequence[ColumnBand]:
+def _staged(bands: Sequence[ColumnBand], batch_bytes: int) -> Sequence[ColumnBand]:
     """Join many bands in stages, as a merge sort does its runs, so that tiles stay large."""
     fan_in = max(batch_bytes // _MIN_TILE_BYTES, _MIN_FAN_IN)
     if len(bands) <= fan_in:
@@ -58,17 +59,17 @@ def _few_enough(bands: Sequence[ColumnBand], batch_bytes: int) -> Sequence[Colum
     ]
 
 
-def _cut(frames: Iterable[RecordBatch], step: int) -> deque[list[RecordBatch]]:
-    """Return the frames that hold each ``step`` rows."""
-    tiles, position = deque[list[RecordBatch]](), 0
-    for frame in frames:
-        inner = range(step - position % step, frame.rows, step)
-        parts = [frame]
-        if inner:
-            batches = split_batch(frame.runtime, frame.layout, frame.batch, [0, *inner, frame.rows])
-            parts = [RecordBatch(frame.runtime, frame.layout, batch) for batch in batches]
+def _into_tiles(batches: Iterable[RecordBatch], tile_rows: int) -> deque[list[RecordBatch]]:
+    """Divide a band into tiles, each a list of the batches that hold ``tile_rows`` rows."""
+    tiles: deque[list[RecordBatch]] = deque()
+    position = 0
+    for batch in batches:
+        cuts = range(tile_rows - position % tile_rows, batch.rows, tile_rows)
+        parts = [batch]
+        if cuts:
+            parts = list(split_rows(batch, [0, *cuts, batch.rows]))
         for part in parts:
-            if position % step == 0:
+            if position % tile_rows == 0:
                 tiles.append([])
             tiles[-1].append(part)
             position += part.rows
@@ -78,14 +79,14 @@ def _cut(frames: Iterable[RecordBatch], step: int) -> deque[list[RecordBatch]]:
 def _side_by_side(tiles: list[list[RecordBatch]], batch_bytes: int) -> Iterator[RecordBatch]:
     """Join one tile of each band. Rows that prove larger than was thought are cut again."""
     runtime = tiles[0][0].runtime
-    rows = sum(frame.rows for frame in tiles[0])
-    nbytes = sum(frame.stored_bytes for tile in tiles for frame in tile)
+    rows = sum(batch.rows for batch in tiles[0])
+    nbytes = sum(batch.stored_bytes for tile in tiles for batch in tile)
     if nbytes <= batch_bytes or rows == 1:
         whole = [RecordBatch.from_columns(runtime, rows, [concatenate(tile) for tile in tiles])]
         tiles.clear()
         yield whole.pop()
         return
-    step = max(min(rows * batch_bytes // nbytes, -(-rows // 2)), 1)
-    smaller = [_cut(tiles.pop(0), step) for _ in range(len(tiles))]
+    tile_rows = max(min(rows * batch_bytes // nbytes, -(-rows // 2)), 1)
+    smaller = [_into_tiles(tiles.pop(0), tile_rows) for _ in range(len(tiles))]
     while smaller[0]:
-        yield from _side_by_side([own.popleft() for own in smaller], batch_bytes)
+        yield from _side_by_side([band_tiles.popleft() for band_tiles in smaller], batch_bytes)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from spanmem.io.filesystems.paths import InputFile, each, reporting_damage
 
-_MOST_NANOSECOND_SECONDS = (1 << 63) // 10**9 - 1
+_MAX_NANOSECOND_SECONDS = (1 << 63) // 10**9 - 1
 
 FileAndColumns = tuple[InputFile, list[str]]
 
@@ -23,8 +23,8 @@ def choose_unit(found: Sequence[FileAndColumns]) -> str:
     fits = each(_fits_nanoseconds, found)
     if all(fits):
         return "ns"
-    for (file, names), is_whole in zip(found, each(_fits_microseconds, found), strict=True):
-        if not is_whole:
+    for (file, names), is_exact in zip(found, each(_fits_microseconds, found), strict=True):
+        if not is_exact:
             raise ValueError(
                 f"the 96-bit timestamps in {', '.join(names)} of {file.label} need nanoseconds, "
                 f"but some in {found[fits.index(False)][0].label} lie outside the years 1677 to "
@@ -34,20 +34,26 @@ def choose_unit(found: Sequence[FileAndColumns]) -> str:
 
 
 def _fits_nanoseconds(found: FileAndColumns) -> bool:
+    """Say whether every timestamp lies within the years that nanoseconds can count."""
     # No other timestamp of Parquet is read as seconds.
     seconds = (ticks for unit, ticks in _timestamps(*found, "s") if unit == "s")
-    return all((abs(ticks) <= _MOST_NANOSECOND_SECONDS).all() for ticks in seconds)
+    return all((abs(ticks) <= _MAX_NANOSECOND_SECONDS).all() for ticks in seconds)
 
 
 def _fits_microseconds(found: FileAndColumns) -> bool:
     """Say whether no digit is lost. The product wraps just as pyarrow's nanoseconds do."""
     pairs = zip(_timestamps(*found, "us"), _timestamps(*found, "ns"), strict=True)
-    return all(a == b or (coarse * 1000 == fine).all() for (a, coarse), (b, fine) in pairs)
+    for (coarse_unit, coarse), (fine_unit, fine) in pairs:
+        is_int96 = coarse_unit != fine_unit
+        if is_int96 and not (coarse * 1000 == fine).all():
+            return False
+    return True
 
 
 def _timestamps(
     file: InputFile, names: list[str], unit: str
 ) -> Iterator[tuple[str, NDArray[np.int64]]]:
+    """Read 96-bit timestamps in ``unit``, and yield each timestamp array's unit and values."""
     with reporting_damage(file.label, "Parquet"), file.open() as source:
         reader = pq.ParquetFile(
             source, coerce_int96_timestamp_unit=unit, pre_buffer=False, buffer_size=1 << 20

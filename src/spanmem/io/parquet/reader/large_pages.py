@@ -17,16 +17,16 @@ from numpy.typing import NDArray
 from spanmem.io.parquet.metadata.page_headers import PageHeader
 from spanmem.io.parquet.pages import interface
 from spanmem.io.parquet.pages.columns import DATA_PAGE, PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY
-from spanmem.io.parquet.thrift.reader import ThriftReader
 from spanmem.io.parquet.thrift.writer import varint
 from spanmem.table.layout import Ints
 
 Bytes = NDArray[np.uint8]
 
 PIECE_BYTES = 2 << 20
-"""How much of a page is read from the file at a time."""
+"""The bytes of a page that are read from the file at a time."""
 _MIN_VALUE_BYTES = 256  # the average in the largest page, since Python steps through the values
 _BYTES_A_VALUE = 64  # for the arrays of levels, codes and offsets
+# The codecs that decompress a piece at a time, and those that need a page whole.
 _STREAMED = {"ZSTD": "zstd", "GZIP": "gzip", "BROTLI": "brotli"}
 _WHOLE = {"SNAPPY": "snappy", "LZ4": "lz4_raw"}
 _LENGTH = struct.Struct("<I")
@@ -46,12 +46,12 @@ def can_decode(pages: Sequence[PageHeader], codec: str) -> bool:
 def held_bytes(pages: Sequence[PageHeader], codec: str) -> int:
     """Return the most memory that `decode` holds at once, apart from the batch."""
 
-    def of(page: PageHeader) -> int:
+    def held_by(page: PageHeader) -> int:
         stored = page.stored_bytes if codec == "LZ4" else min(page.stored_bytes, 2 * PIECE_BYTES)
         return stored + page.plain_bytes + _BYTES_A_VALUE * page.values
 
-    codes = max((of(page) for page in pages if page.holds_codes), default=0)
-    return max(of(page) + codes * page.is_dictionary for page in pages)
+    codes = max((held_by(page) for page in pages if page.holds_codes), default=0)
+    return max(held_by(page) + (codes if page.is_dictionary else 0) for page in pages)
 
 
 def decode(
@@ -71,8 +71,32 @@ def decode(
         yield from _decode_page(_read(source, page, codec), page, optional, dictionary, batch_bytes)
 
 
+class _ByteCursor:
+    """Reads varints and slices from some bytes, and raises `ArrowInvalid` beyond their end."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._data = data
+        self.position = 0
+
+    def take(self, nbytes: int) -> bytes | memoryview:
+        start = self.position
+        self.position += nbytes
+        if self.position > len(self._data):
+            raise pa.ArrowInvalid("a value is cut off")
+        return self._data[start : self.position]
+
+    def varint(self) -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = self.take(1)[0]
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value
+        raise pa.ArrowInvalid("a varint has more than ten bytes")
+
+
 class _PlainValues:
-    """Values that each follow their length, left where they lie."""
+    """Indexes PLAIN-encoded byte arrays, each of which follows its length, without a copy."""
 
     def __init__(self, data: Bytes, count: int) -> None:
         if _LENGTH.size * count > len(data):
@@ -90,7 +114,8 @@ class _PlainValues:
         view, position, size = data.data, 0, len(data)
         for _ in range(count):
             start = position + _LENGTH.size
-            position = start + _LENGTH.unpack_from(view, position)[0] if start <= size else start
+            length = _LENGTH.unpack_from(view, position)[0] if start <= size else 0
+            position = start + length
             if position > size:
                 raise pa.ArrowInvalid("a value ends beyond its page")
             yield position
@@ -102,13 +127,14 @@ class _PlainValues:
 def _decode_page(
     data: Bytes, page: PageHeader, optional: bool, dictionary: _PlainValues | None, batch_bytes: int
 ) -> Iterator[pa.LargeBinaryArray]:
+    """Yield a data page's values, in arrays of about ``batch_bytes``."""
     start, end = 0, page.level_bytes
     if optional and page.kind == DATA_PAGE:
         start = _LENGTH.size
         end = start + int.from_bytes(data[:start].tobytes(), "little")
     valid = np.ones(page.values, np.bool_)
     if optional:
-        valid = _decode_runs(data[start:end], 1, page.values) == 1
+        valid = _decode_rle(data[start:end], 1, page.values) == 1
     count, body = int(valid.sum()), data[end:]
 
     indices = np.zeros(page.values, np.int64)
@@ -117,7 +143,7 @@ def _decode_page(
         indices[valid] = np.arange(count)
     else:
         values = dictionary
-        indices[valid] = _decode_runs(body[1:], int(body[:1].sum()), count)
+        indices[valid] = _decode_rle(body[1:], int(body[:1].sum()), count)
         if indices.max() >= len(values.lengths):
             raise pa.ArrowInvalid("a code lies outside its dictionary")
 
@@ -128,11 +154,13 @@ def _decode_page(
         yield values.take(indices[first:last], valid[first:last])
 
 
-def _decode_runs(data: Bytes, bits: int, count: int) -> Ints:
+def _decode_rle(data: Bytes, bits: int, count: int) -> Ints:
     """Decode Parquet's hybrid of run lengths and bit packing."""
     if bits > 32:
         raise pa.ArrowInvalid(f"a page has codes of {bits} bits")
-    reader, numbers, done = ThriftReader(data.data), np.empty(count, np.int64), 0
+    reader = _ByteCursor(data.data)
+    numbers = np.empty(count, np.int64)
+    done = 0
     while done < count:
         header = reader.varint()
         is_packed = header & 1
@@ -166,7 +194,7 @@ def _read(source: pa.NativeFile, page: PageHeader, codec: str) -> Bytes:
         _fill(rest, pa.CompressedInputStream(stored, _STREAMED[codec]))
     elif not (codec == "SNAPPY" and nbytes > PIECE_BYTES and _fill_from_snappy(rest, stored)):
         whole = source.get_stream(start, nbytes).read_buffer(nbytes)
-        if codec == "SNAPPY" and ThriftReader(whole[:10].to_pybytes()).varint() != len(rest):
+        if codec == "SNAPPY" and _ByteCursor(whole[:10].to_pybytes()).varint() != len(rest):
             raise pa.ArrowInvalid("a page states two sizes")
         plain = np.frombuffer(pa.Codec(_WHOLE[codec]).decompress(whole, len(rest)), np.uint8)
         del whole
@@ -177,6 +205,7 @@ def _read(source: pa.NativeFile, page: PageHeader, codec: str) -> Bytes:
 
 
 def _verify(source: pa.NativeFile, page: PageHeader) -> None:
+    """Check a page's checksum, reading it a piece at a time."""
     stored, checksum = source.get_stream(page.start, page.stored_bytes), 0
     while piece := stored.read(PIECE_BYTES):
         checksum = zlib.crc32(piece, checksum)
@@ -193,11 +222,12 @@ def _fill(target: Bytes, stream: pa.NativeFile) -> None:
 
 
 def _fill_from_snappy(target: Bytes, stored: pa.NativeFile) -> bool:
-    """Decompress a piece at a time, or return False.
+    """Decompress a piece at a time, or return False if the stream cannot be so divided.
 
     Snappy's writers compress each 64 KiB by itself, though the format does not make them.
     """
-    head = ThriftReader(pending := stored.read(PIECE_BYTES))
+    pending = stored.read(PIECE_BYTES)
+    head = _ByteCursor(pending)
     if head.varint() != len(target):
         raise pa.ArrowInvalid("a page states two sizes")
     pending = pending[head.position :]

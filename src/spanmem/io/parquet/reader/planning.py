@@ -12,6 +12,7 @@ from spanmem.errors import DamagedData
 from spanmem.io.filesystems.paths import InputFile, each
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.hive import has_hive_folders, hive_columns, hive_texts
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.parquet.metadata.footer import ParquetFooter, leaf_counts, read_footer
 from spanmem.io.parquet.metadata.statistics import statistics_of
 from spanmem.io.parquet.reader import int96
@@ -27,7 +28,6 @@ from spanmem.io.predicates.predicate import (
     parse_filter,
 )
 from spanmem.io.predicates.pruning import ALL_NULL, ColumnStatistics, PossibleOutcomes, Pruner
-from spanmem.io.scan.source import Partitioning
 from spanmem.io.schema.unification import (
     FileColumns,
     SchemaPool,
@@ -75,12 +75,12 @@ class ParquetScanPlan:
 
     @property
     def schema(self) -> pa.Schema:
-        """All columns. Only those that `plan_scan` was asked for may be read."""
+        """The schema of all columns. Only those that `plan_scan` was asked for may be read."""
         return self.unified.schema
 
     @property
     def constants(self) -> dict[str, pa.Array]:
-        """For each column that only Hive folders give, its value in each file."""
+        """The value in each file of each column that only Hive folders give."""
         return self.unified.constants
 
     def stored_columns(self, file: int, names: Sequence[str]) -> list[str]:
@@ -116,23 +116,23 @@ def plan_scan(
     columns: Sequence[str] | None = None,
     given: pa.Schema = _NO_COLUMNS,
 ) -> ParquetScanPlan:
-    """Read the footers, and raise unless the ``columns`` and those of the filter can be united.
+    """Read the footers, and raise unless the ``columns`` and those of the filter can be unified.
 
     ``given`` has the types that the user chose. Of the Hive folders that the filter rules out, only
-    the first and the last file's footers are read, unless the columns do not unite without more.
+    the first and the last file's footers are read, unless the columns do not unify without more.
     """
     tree = None if filter is None else parse_filter(filter)
     tested = [] if tree is None else expressions.columns_of(tree)
     read = None if columns is None else dict.fromkeys([*columns, *tested])
     summarize = partial(_summarize, listing.files, SchemaPool(), read, tested)
     summaries = _summaries(listing, partial(summarize, "ns"), tree, read, given)
-    found = _plan(listing, summaries, tree, read, given)
+    plan = _plan(listing, summaries, tree, read, given)
 
     # Choosing the unit reads whole columns, so files that the filter rules out have no say.
-    doubtful = [(listing.files[i], summaries[i].int96) for i in found.widths if summaries[i].int96]
-    unit = int96.choose_unit(doubtful)
-    if unit == found.int96_unit:
-        return found
+    files_with_int96 = [file for file in plan.widths if summaries[file].int96]
+    unit = int96.choose_unit([(listing.files[i], summaries[i].int96) for i in files_with_int96])
+    if unit == plan.int96_unit:
+        return plan
     summaries = _summaries(listing, partial(summarize, unit), tree, read, given)
     return replace(_plan(listing, summaries, tree, read, given), int96_unit=unit)
 
@@ -157,15 +157,19 @@ def _summaries(
     def stored_names() -> set[str]:
         return {name for summary in known.values() for name in summary.columns.schema.names}
 
+    # The first and last files tell which folders' names are Hive columns, and not stored ones.
     add([every[0], every[-1]])
     constants = hive_columns(listing.files, [*stored_names(), *given.names])
     texts = hive_texts(listing.files)
-    for name in texts.keys() & set(given.names) - stored_names():
+    for name in texts.keys() & (set(given.names) - stored_names()):
         constants[name] = convert_column(texts[name], given.field(name), listing.label)
     add(compress(every, folders_that_may_match(tree, constants, len(every), listing.name)))
+
+    # The skipped files are read after all, if the columns cannot be unified without them.
     asked_for = {*(read or ()), *expressions.columns_of(tree), *given.names}
     is_found = asked_for <= stored_names() | constants.keys()
-    needed = (stored_names() if read is None else stored_names() & set(read)) - set(given.names)
+    needed = stored_names() if read is None else stored_names() & set(read)
+    needed -= set(given.names)
     one_has_all = any(needed <= set(summary.columns.schema.names) for summary in known.values())
     if not (stored_names() and is_found and one_has_all):
         add(every)
@@ -180,49 +184,58 @@ def _plan(
     read: Collection[str] | None,
     given: pa.Schema,
 ) -> ParquetScanPlan:
+    """Unify the files' columns, and keep the row groups that the filter does not rule out."""
     damages = [summary.damage for summary in summaries if summary.damage]
     if len(damages) == len(summaries):
         raise damages[0]
-    united = unify_files(listing, [summary.columns for summary in summaries], read, given)
-    _refuse_empty_groups(united.schema, read, listing.name)
+    unified = unify_files(listing, [summary.columns for summary in summaries], read, given)
+    _refuse_empty_structs(unified.schema, read, listing.name)
     predicate = None
     groups = [group for summary in summaries for group in summary.row_groups]
     if tree is not None:
-        predicate, tree = bind(tree, united.schema, listing.name)
+        predicate, tree = bind(tree, unified.schema, listing.name)
         pruner = Pruner(tree)
-        settled = evaluate_hive_conditions(tree, united.constants, len(summaries))
+        hive_outcomes = evaluate_hive_conditions(tree, unified.constants, len(summaries))
         groups = [
             group
             for file, summary in enumerate(summaries)
-            for group in _may_match(pruner, united, predicate, file, summary, settled[file])
+            for group in _may_match(pruner, unified, predicate, file, summary, hive_outcomes[file])
         ]
     groups = [group for group in groups if group.rows]
     rows = [sum(group.rows for group in summary.row_groups) for summary in summaries]
-    names = united.schema.names if read is None else read
+    names = unified.schema.names if read is None else read
     widths = {
-        file: summaries[file].widths | united.added_widths(file, names)
+        file: summaries[file].widths | unified.added_widths(file, names)
         for file in dict.fromkeys(group.file for group in groups)
     }
-    partitioning = listing.partitioning(united.schema, rows)
-    return ParquetScanPlan(listing, united, groups, widths, "ns", predicate, partitioning)
+    partitioning = listing.partitioning(unified.schema, rows)
+    return ParquetScanPlan(
+        listing=listing,
+        unified=unified,
+        row_groups=groups,
+        widths=widths,
+        int96_unit="ns",
+        predicate=predicate,
+        partitioning=partitioning,
+    )
 
 
 def _may_match(
     pruner: Pruner,
-    united: UnifiedFiles,
+    unified: UnifiedFiles,
     predicate: Predicate,
     file: int,
     summary: _FooterSummary,
-    settled: Mapping[ExpressionNode, PossibleOutcomes],
+    hive_outcomes: Mapping[ExpressionNode, PossibleOutcomes],
 ) -> list[RowGroup]:
     """Return the row groups of a file that the filter does not rule out."""
-    if not pruner.may_match({}, settled):
+    if not pruner.may_match({}, hive_outcomes):
         return []
     if summary.damage:
         raise summary.damage
     known: dict[str, list[ColumnStatistics]] = {}
     for column in predicate.schema:
-        if united.is_absent(file, column.name):
+        if unified.is_absent(file, column.name):
             known[column.name] = [ALL_NULL] * len(summary.row_groups)
         elif column.name in summary.statistics:
             stored = types.plain(summary.columns.schema.field(column.name).type)
@@ -231,7 +244,9 @@ def _may_match(
     return [
         group
         for group in summary.row_groups
-        if pruner.may_match({name: own[group.number] for name, own in known.items()}, settled)
+        if pruner.may_match(
+            {name: by_group[group.number] for name, by_group in known.items()}, hive_outcomes
+        )
     ]
 
 
@@ -245,7 +260,7 @@ def _keeps_bounds(stored: pa.DataType, read: pa.DataType) -> bool:
     return kind_of(stored) == kind_of(read) and not is_rounded
 
 
-def _refuse_empty_groups(schema: pa.Schema, read: Collection[str] | None, where: str) -> None:
+def _refuse_empty_structs(schema: pa.Schema, read: Collection[str] | None, where: str) -> None:
     for column in schema:
         if (read is None or column.name in read) and 0 in leaf_counts(column.type):
             raise ValueError(
@@ -262,6 +277,7 @@ def _summarize(
     int96_unit: str,
     file: int,
 ) -> _FooterSummary:
+    """Read the footer of the file with this index. ``tested`` names the filter's columns."""
     label = files[file].label
     try:
         footer = read_footer(files[file], int96_unit)
@@ -274,18 +290,23 @@ def _summarize(
     if index is not None and len(index.labels) != sum(footer.rows):
         index = None
     names = footer.schema.names
-    places = {name: place for place, name in enumerate(names) if read is None or name in read}
-    leaves = {name: footer.leaves_of[place] for name, place in places.items()}
+    indices = {
+        name: position for position, name in enumerate(names) if read is None or name in read
+    }
+    leaves = {name: footer.leaves_of[position] for name, position in indices.items()}
+    int96_columns = [
+        name
+        for name, column_leaves in leaves.items()
+        if any(footer.leaves[leaf].physical_type == "INT96" for leaf in column_leaves)
+    ]
     return _FooterSummary(
-        FileColumns(label, pool.intern(footer.schema), index, _all_null(footer, leaves)),
-        _row_groups(footer, file),
-        _widths(footer, leaves),
-        {name: statistics_of(footer, places[name]) for name in tested if name in places},
-        [
-            name
-            for name, own in leaves.items()
-            if any(footer.leaves[leaf].physical_type == "INT96" for leaf in own)
-        ],
+        columns=FileColumns(label, pool.intern(footer.schema), index, _all_null(footer, leaves)),
+        row_groups=_row_groups(footer, file),
+        widths=_widths(footer, leaves),
+        statistics={
+            name: statistics_of(footer, indices[name]) for name in tested if name in indices
+        },
+        int96=int96_columns,
     )
 
 
@@ -293,7 +314,9 @@ def _row_groups(footer: ParquetFooter, file: int) -> list[RowGroup]:
     sizes = footer.chunks["total_uncompressed_size"].sum(axis=1, dtype=float).tolist()
     starts = list(accumulate(footer.rows, initial=0))
     return [
-        RowGroup(file, number, rows, int(sizes[number]), starts[number])
+        RowGroup(
+            file=file, number=number, rows=rows, nbytes=int(sizes[number]), first_row=starts[number]
+        )
         for number, rows in enumerate(footer.rows)
     ]
 
@@ -305,12 +328,18 @@ def _widths(footer: ParquetFooter, leaves: Mapping[str, range]) -> dict[str, flo
         return {}
     group = footer.metadata.row_group(footer.rows.index(rows))
     return {
-        name: sum(stated_bytes(group.column(leaf), footer.leaves[leaf]) for leaf in own) / rows
-        for name, own in leaves.items()
+        name: sum(stated_bytes(group.column(leaf), footer.leaves[leaf]) for leaf in column_leaves)
+        / rows
+        for name, column_leaves in leaves.items()
     }
 
 
 def _all_null(footer: ParquetFooter, leaves: Mapping[str, range]) -> frozenset[str]:
+    """Return the columns whose statistics show that they hold no value in any row group."""
     values = footer.chunks["num_values"]
     is_null = ((footer.chunks["null_count"] == values) | (values == 0)).all(axis=0).tolist()
-    return frozenset(name for name, own in leaves.items() if all(is_null[leaf] for leaf in own))
+    return frozenset(
+        name
+        for name, column_leaves in leaves.items()
+        if all(is_null[leaf] for leaf in column_leaves)
+    )

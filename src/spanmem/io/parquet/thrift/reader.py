@@ -1,83 +1,97 @@
-"""Reads Thrift's compact protocol, for the page headers that pyarrow does not show."""
+"""Picks fields out of a message in Thrift's compact protocol, such as a Parquet footer.
 
-from collections.abc import Iterator
-from typing import Any
+A footer may describe a million column chunks, so the walk is a compiled kernel.
+"""
 
-import pyarrow as pa
+from collections.abc import Mapping, Sequence
 
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
-_MAX_DEPTH = 16
+import numpy as np
+from numpy.typing import NDArray
 
-Struct = dict[int, Any]
-"""A struct's values by field id."""
+from spanmem.device.kernels.module import KernelModule
+
+FALSE, I32, I64, BINARY, LIST, STRUCT = 2, 5, 6, 8, 9, 12
+"""The types of fields. The protocol stores a boolean's value as its type."""
+ABSENT = -1
+
+FieldPath = Sequence[tuple[int, int]]
+"""The id and type of each field on the way to a value. A list stands for each struct in it."""
+
+STEP_BITS = 12
+"""The bits that a field takes when a path is packed into one number: 8 of id, and 4 of type."""
+MAX_DEPTH = 64
+
+_NOT_FOUND = -1 << 63
+_KERNELS = KernelModule(__file__, cpu_file="reader_kernel.py")
 
 
-class TruncatedThrift(pa.ArrowInvalid):  # type: ignore[misc]
-    """The bytes end in the middle of a value."""
+def gather(
+    message: bytes, structs: FieldPath, count: int, fields: Mapping[str, FieldPath]
+) -> dict[str, NDArray[np.int64]] | None:
+    """Return each field's value in each of the ``count`` structs that lie at the path ``structs``.
+
+    A list gives its length, a struct or a boolean 1, and a binary a number for `bytes_of`. A field
+    that a struct lacks is `ABSENT`. The result is None if the message is malformed, or has another
+    number of such structs.
+    """
+    if count > len(message):
+        return None
+    paths = np.array([_packed([*structs, *path]) for path in fields.values()], np.int64)
+    values = np.full((count, len(fields)), ABSENT, np.int64)
+    found, _ = _walk(message, _packed(structs), paths, values)
+    return dict(zip(fields, values.T, strict=True)) if found == count else None
 
 
-class ThriftReader:
-    """A cursor over some bytes. It raises `ArrowInvalid` where they make no sense."""
+class StructReader:
+    """Reads the same few fields from many small messages, such as page headers."""
 
-    def __init__(self, data: bytes | memoryview) -> None:
-        self._data = data
-        self.position = 0
+    def __init__(self, fields: Mapping[str, FieldPath]) -> None:
+        self._names = list(fields)
+        self._paths = np.array([_packed(path) for path in fields.values()], np.int64)
 
-    def struct(self, depth: int = 0) -> Struct:
-        return {number: self._value(kind, depth + 1) for number, kind in self._fields()}
+    def read(self, data: bytes) -> tuple[dict[str, int], int] | None:
+        """Return the fields that the struct at the start of ``data`` has, and its length in bytes.
 
-    def _fields(self) -> Iterator[tuple[int, int]]:
-        """Yield the id and kind of each field of a struct. The caller reads each value."""
-        number = 0
-        while head := self._byte():
-            number = number + (head >> 4) if head >> 4 else self._signed()
-            yield number, head & 15
+        Values are as for `gather`. The result is None if the struct is malformed or cut off.
+        """
+        values = np.full((1, len(self._names)), _NOT_FOUND, np.int64)
+        found, nbytes = _walk(data, 0, self._paths, values)
+        if found < 0:
+            return None
+        named = zip(self._names, values[0].tolist(), strict=True)
+        return {name: value for name, value in named if value != _NOT_FOUND}, nbytes
 
-    def _list_header(self) -> tuple[int, int]:
-        """Return a list's length, and the kind of its items."""
-        head = self._byte()
-        length = self.varint() if head >> 4 == 15 else head >> 4
-        kind = head & 15
-        return length, _BYTE if kind in (_TRUE, _FALSE) else kind
 
-    def _value(self, kind: int, depth: int) -> Any:
-        if kind in (_I16, _I32, _I64):
-            return self._signed()
-        if kind in (_TRUE, _FALSE):
-            return kind == _TRUE
-        if kind == _BINARY:
-            return self.take(self.varint())
-        if kind in (_BYTE, _DOUBLE):
-            return self.take(1 if kind == _BYTE else 8)
-        if kind == _STRUCT and depth < _MAX_DEPTH:
-            return self.struct(depth)
-        if kind in (_LIST, _SET) and depth < _MAX_DEPTH:
-            length, item_kind = self._list_header()
-            return [self._value(item_kind, depth + 1) for _ in range(length)]
-        raise pa.ArrowInvalid(f"unexpected Thrift value of kind {kind}")
+def bytes_of(message: bytes, binary: int) -> bytes | None:
+    """Return the bytes of a binary field, or None if it is absent."""
+    if binary == ABSENT:
+        return None
+    offset, length = divmod(binary, 1 << 32)
+    return message[offset : offset + length]
 
-    def varint(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = self._byte()
-            value |= (byte & 127) << shift
-            if byte < 128:
-                return value
-        raise pa.ArrowInvalid("a varint has more than ten bytes")
 
-    def take(self, nbytes: int) -> bytes | memoryview:
-        start = self.position
-        self.position += nbytes
-        if self.position > len(self._data):
-            raise TruncatedThrift("a value is cut off")
-        return self._data[start : self.position]
+def _walk(
+    message: bytes, structs: int, paths: NDArray[np.int64], values: NDArray[np.int64]
+) -> tuple[int, int]:
+    """Fill ``values``. Return the number of structs, or -1, and the bytes that were read."""
+    data = np.frombuffer(message, np.uint8)
+    start = data.ctypes.data
+    stacks = np.empty((3, MAX_DEPTH), np.int64)
+    found, end = _KERNELS.cpu.walk(
+        start,
+        start + len(data),
+        structs,
+        paths,
+        len(paths),
+        values.reshape(-1),
+        len(values),
+        *stacks,
+    )
+    return found, end - start
 
-    def _signed(self) -> int:
-        zigzag = self.varint()
-        return (zigzag >> 1) ^ -(zigzag & 1)
 
-    def _byte(self) -> int:
-        if self.position >= len(self._data):
-            raise TruncatedThrift("a value is cut off")
-        self.position += 1
-        return self._data[self.position - 1]
+def _packed(path: FieldPath) -> int:
+    number = 0
+    for field_id, kind in path:
+        number = number << STEP_BITS | field_id << 4 | kind
+    return number

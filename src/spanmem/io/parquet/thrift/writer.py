@@ -4,10 +4,11 @@ from typing import Any
 
 
 class ThriftI64(int):
-    """An i64. A plain int is an i32."""
+    """An integer to be written as an i64. A plain int is written as an i32."""
 
 
 def varint(value: int) -> bytes:
+    """Encode an unsigned integer in groups of seven bits."""
     groups = bytearray()
     while value >> 7:
         groups.append(value & 127 | 128)
@@ -16,23 +17,28 @@ def varint(value: int) -> bytes:
 
 
 class EncodedStruct(bytes):
-    """A struct that is written already."""
+    """The bytes of a struct that has been encoded already."""
 
 
 _KINDS = {int: 5, ThriftI64: 6, bytes: 8, list: 9, EncodedStruct: 12}
 
 
 def fields(values: dict[int, Any], after: int = 0) -> bytes:
-    """Some of a struct's, by rising id, after the field of that id. None is left out."""
+    """Encode some fields of a struct, by rising id, to follow the field whose id is ``after``.
+
+    A value of None is left out.
+    """
     parts = []
     for number, value in values.items():
         if value is not None:
-            parts += [bytes([number - after << 4 | _KINDS[type(value)]]), _value(value)]
+            header = (number - after) << 4 | _KINDS[type(value)]
+            parts += [bytes([header]), _value(value)]
             after = number
     return b"".join(parts)
 
 
 def struct(values: dict[int, Any]) -> EncodedStruct:
+    """Encode a whole struct from its values by field id."""
     return EncodedStruct(fields(values) + b"\0")
 
 
@@ -44,5 +50,7 @@ def _value(value: Any) -> bytes:
     if isinstance(value, bytes):
         return varint(len(value)) + value
     kind = _KINDS[type(value[0]) if value else EncodedStruct]
-    head = bytes([min(len(value), 15) << 4 | kind]) + varint(len(value)) * (len(value) >= 15)
+    head = bytes([min(len(value), 15) << 4 | kind])
+    if len(value) >= 15:
+        head += varint(len(value))
     return head + b"".join(map(_value, value))

@@ -19,7 +19,8 @@ def check_writable(schema: pa.Schema) -> None:
     """Raise `TypeError`, naming the column, if Parquet cannot hold one of a schema's types."""
     checked = set()
     for field in schema:
-        if field.type not in checked and (reason := _why_unwritable(field)):
+        reason = None if field.type in checked else _why_unwritable(field)
+        if reason:
             raise TypeError(
                 f"column {field.name!r} is {field.type}, which cannot be written as Parquet "
                 f"({reason}); cast it or drop it"
@@ -42,6 +43,7 @@ def _why_unwritable(field: pa.Field) -> str | None:
 
 
 def _types_within(type: pa.DataType) -> Iterator[pa.DataType]:
+    """Yield a type's storage type, and those of its children at every depth."""
     type = storage_of(type)
     yield type
     for index in range(type.num_fields):
@@ -80,17 +82,18 @@ def check_orders_are_kept(group: pa.Table) -> None:
     for field, column in zip(group.schema, group.columns, strict=True):
         if not any(map(has_category_order, _types_within(field.type))):
             continue
-        for first, *others in zip(*map(_ordered_categories, column.chunks), strict=True):
+        by_chunk = map(_ordered_categories, column.chunks)
+        for first, *others in zip(*by_chunk, strict=True):
             if as_large(first.type):
                 is_kept = all(first.equals(other) for other in others)
-                cure = "give all its chunks the same categories"
+                remedy = "give all its chunks the same categories"
             else:
                 is_kept = all(map(_ascend, [first, *others]))
-                cure = "cast the categories to text"
+                remedy = "cast the categories to text"
             if not is_kept:
                 raise ValueError(
                     f"column {field.name!r} cannot be written as Parquet, which would lose the "
-                    f"order of its categories; {cure}, or cast the column to plain values"
+                    f"order of its categories; {remedy}, or cast the column to plain values"
                 )
 
 
@@ -175,6 +178,7 @@ def _without_views(chunk: pa.DictionaryArray) -> pa.DictionaryArray:
 
 
 def _without_nulls(chunk: pa.DictionaryArray) -> pa.DictionaryArray:
+    """Turn a dictionary's null entries into null codes."""
     if not chunk.dictionary.null_count:
         return chunk
     is_kept = chunk.dictionary.is_valid()
@@ -184,7 +188,7 @@ def _without_nulls(chunk: pa.DictionaryArray) -> pa.DictionaryArray:
 
 
 def _without_unused(chunk: pa.DictionaryArray) -> pa.DictionaryArray:
-    """Otherwise each row group would store all of a large dictionary."""
+    """Drop a large dictionary's unused entries, which each row group would otherwise store."""
     if chunk.type.ordered or len(chunk.dictionary) <= max(len(chunk), _SMALL_DICTIONARY):
         return chunk
     renumbered = chunk.indices.dictionary_encode()

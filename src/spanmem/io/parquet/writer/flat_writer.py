@@ -1,4 +1,8 @@
-"""Writes a file of flat columns. Its footer is pyarrow's for an empty one, with our row groups."""
+"""Writes a Parquet file of flat columns with the page kernels.
+
+The footer is the one that pyarrow writes for an empty file, with our row groups put in. The numbers
+in the dicts are the field ids of parquet.thrift.
+"""
 
 from typing import Any, Self
 
@@ -19,57 +23,71 @@ from spanmem.io.parquet.pages.columns import (
     PageColumn,
     flat_columns,
 )
-from spanmem.io.parquet.pages.interface import MOST_ENTRIES, PAGE_BYTES, PAGE_ROWS, TO_ENCODE
-from spanmem.io.parquet.thrift import writer as thrift
-from spanmem.io.parquet.thrift.writer import ThriftI64, struct
+from spanmem.io.parquet.pages.interface import ENCODE_PARAMETERS, MAX_ENTRIES, PAGE_BYTES, PAGE_ROWS
+from spanmem.io.parquet.thrift.writer import EncodedStruct, ThriftI64, fields, struct
 from spanmem.io.parquet.writer.encodings import empty_file
 from spanmem.table.layout import as_large
 
 _MAGIC = b"PAR1"
-_NO_ROWS = thrift.fields({3: ThriftI64(0), 4: []}, after=2)
+_NO_ROWS = fields({3: ThriftI64(0), 4: []}, after=2)
 _PHYSICAL = {"BOOLEAN": 0, "INT32": 1, "INT64": 2, "FLOAT": 4, "DOUBLE": 5, "BYTE_ARRAY": 6}
 _ENCODINGS = {None: RLE_DICTIONARY, "PLAIN": PLAIN, "DELTA_BINARY_PACKED": DELTA_BINARY_PACKED}
 _SNAPPY = 1
-_MOST_ROWS = 1 << 20  # in a row group, which bounds the scratch space
+_MAX_ROWS = 1 << 20  # in a row group, which bounds the scratch space
 _LONGEST_EXTREME_BYTES = 4096
 _LONGEST_TEXT_BYTES = 1 << 30
 _SPARE_BYTES = 256
 
 
 class FlatParquetWriter:
-    """Like a ``ParquetWriter`` for tables whose text has the large types."""
+    """Stands in for pyarrow's ``ParquetWriter``, for flat tables whose text has the large types.
 
-    def __init__(self, sink: pa.NativeFile, empty: bytes, encodings: dict[str, str]) -> None:
-        """Use `open`."""
-        metadata = pq.read_metadata(pa.BufferReader(empty))
-        self._sink, self._encodings, self._leaves = sink, encodings, list(metadata.schema)
-        self._columns = flat_columns(metadata, metadata.schema.to_arrow_schema().names) or []
-        theirs = thrift.fields({6: metadata.created_by.encode()}, after=5)
-        head, _, tail = empty[-8 - metadata.serialized_size : -8].rpartition(theirs)
-        ours = thrift.fields({6: f"spanmem version {__version__}".encode()}, after=5)
-        self._around = (head + ours + tail).split(_NO_ROWS) if head else []
-        self._groups: list[thrift.EncodedStruct] = []
-        self._rows, self._position = 0, len(_MAGIC)
+    Make one with `open`. Leaving it as a context manager writes the footer.
+    """
+
+    def __init__(
+        self,
+        sink: pa.NativeFile,
+        columns: list[PageColumn],
+        physical_types: list[int],
+        encodings: dict[str, str],
+        footer_parts: list[bytes],
+    ) -> None:
+        self._sink = sink
+        self._columns = columns
+        self._physical_types = physical_types
+        self._encodings = encodings
+        self._footer_parts = footer_parts
+        self._groups: list[EncodedStruct] = []
+        self._rows = 0
+        self._position = len(_MAGIC)
 
     @classmethod
     def open(cls, sink: pa.NativeFile, schema: pa.Schema, options: dict[str, Any]) -> Self | None:
-        """With pyarrow's ``options``. None, with nothing written, unless the kernels can do it."""
+        """Begin a file with pyarrow's ``options``.
+
+        Return None, with nothing written, unless the kernels can encode every column.
+        """
         empty = empty_file(schema, new_file_id(), **options)
-        writer = cls(sink, empty, options.get("column_encoding", {}))
-        types = [column.type for column in writer._columns]
-        if types != [as_large(type) or type for type in schema.types] or len(writer._around) != 2:
+        metadata = pq.read_metadata(pa.BufferReader(empty))
+        columns = flat_columns(metadata, metadata.schema.to_arrow_schema().names) or []
+        if [column.type for column in columns] != [as_large(type) or type for type in schema.types]:
             return None
-        if any(leaf.physical_type not in _PHYSICAL for leaf in writer._leaves):
+        footer_parts = _split_footer(empty, metadata)
+        leaves = list(metadata.schema)
+        if len(footer_parts) != 2 or any(leaf.physical_type not in _PHYSICAL for leaf in leaves):
             return None
+        physical_types = [_PHYSICAL[leaf.physical_type] for leaf in leaves]
         sink.write(_MAGIC)
-        return writer
+        return cls(sink, columns, physical_types, options.get("column_encoding", {}), footer_parts)
 
     def write_table(self, table: pa.Table, row_group_size: int) -> None:
-        groups = -(-len(table) // min(row_group_size, _MOST_ROWS))
+        """Write a table as row groups of even size."""
+        groups = -(-len(table) // min(row_group_size, _MAX_ROWS))
         for group in range(groups):
-            self._write_group(
-                table[len(table) * group // groups : len(table) * (group + 1) // groups]
-            )
+            start = len(table) * group // groups
+            end = len(table) * (group + 1) // groups
+            self._write_group(table[start:end])
 
     def _write_group(self, table: pa.Table) -> None:
         start, chunks, plain_bytes = self._position, [], 0
@@ -78,10 +96,14 @@ class FlatParquetWriter:
             chunk, nbytes = self._write_chunk(column, whole)
             chunks.append(chunk)
             plain_bytes += nbytes
-        sizes = {5: ThriftI64(start), 6: ThriftI64(self._position - start)}
-        self._groups.append(
-            struct({1: chunks, 2: ThriftI64(plain_bytes), 3: ThriftI64(len(table)), **sizes})
-        )
+        row_group = {
+            1: chunks,  # columns
+            2: ThriftI64(plain_bytes),  # total_byte_size
+            3: ThriftI64(len(table)),  # num_rows
+            5: ThriftI64(start),  # file_offset
+            6: ThriftI64(self._position - start),  # total_compressed_size
+        }
+        self._groups.append(struct(row_group))
         self._rows += len(table)
 
     def __enter__(self) -> Self:
@@ -89,12 +111,12 @@ class FlatParquetWriter:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
-            rows = thrift.fields({3: ThriftI64(self._rows), 4: self._groups}, after=2)
-            footer = rows.join(self._around)
+            rows = fields({3: ThriftI64(self._rows), 4: self._groups}, after=2)
+            footer = rows.join(self._footer_parts)
             self._sink.write(footer + len(footer).to_bytes(4, "little") + _MAGIC)
 
-    def _write_chunk(self, column: PageColumn, array: pa.Array) -> tuple[thrift.EncodedStruct, int]:
-        """Gives its ColumnChunk, and its bytes before compression."""
+    def _write_chunk(self, column: PageColumn, array: pa.Array) -> tuple[EncodedStruct, int]:
+        """Write a column chunk. Return its ``ColumnChunk`` struct, and its uncompressed size."""
         if array.null_count and not column.optional:
             raise ValueError(f"column {column.name!r} has nulls, but is declared not nullable")
         encoding = _ENCODINGS[self._encodings.get(column.name)]
@@ -102,24 +124,36 @@ class FlatParquetWriter:
         start, coded = self._position, found["encoding"] == RLE_DICTIONARY
         self._sink.write(pages)
         self._position += len(pages)
-        least, greatest = _extremes(column, array, found)
+        least, greatest = _min_and_max(column, array, found)
         metadata = {
-            1: _PHYSICAL[self._leaves[column.leaf].physical_type],
-            2: [*[PLAIN] * coded, RLE, found["encoding"]],
-            3: [column.name.encode()],
-            4: _SNAPPY,
-            5: ThriftI64(len(array)),
-            6: ThriftI64(found["plain_bytes"]),
-            7: ThriftI64(len(pages)),
-            9: ThriftI64(start + data_at),
-            11: ThriftI64(start) if coded else None,
-            12: struct({3: ThriftI64(array.null_count), 5: greatest, 6: least}),
+            1: self._physical_types[column.leaf],  # type
+            2: [*[PLAIN] * coded, RLE, found["encoding"]],  # encodings
+            3: [column.name.encode()],  # path_in_schema
+            4: _SNAPPY,  # codec
+            5: ThriftI64(len(array)),  # num_values
+            6: ThriftI64(found["plain_bytes"]),  # total_uncompressed_size
+            7: ThriftI64(len(pages)),  # total_compressed_size
+            9: ThriftI64(start + data_at),  # data_page_offset
+            11: ThriftI64(start) if coded else None,  # dictionary_page_offset
+            12: struct({3: ThriftI64(array.null_count), 5: greatest, 6: least}),  # statistics
         }
         return struct({2: ThriftI64(0), 3: struct(metadata)}), found["plain_bytes"]
 
 
+def _split_footer(empty: bytes, metadata: pq.FileMetaData) -> list[bytes]:
+    """Return the parts of an empty file's footer before and after its rows, with us as its writer.
+
+    There are not two parts if the footer is not laid out as expected.
+    """
+    footer = empty[-8 - metadata.serialized_size : -8]
+    their_name = fields({6: metadata.created_by.encode()}, after=5)
+    our_name = fields({6: f"spanmem version {__version__}".encode()}, after=5)
+    head, _, tail = footer.rpartition(their_name)
+    return (head + our_name + tail).split(_NO_ROWS) if head else []
+
+
 def _encode(column: PageColumn, array: pa.Array, encoding: int) -> tuple[dict[str, int], Any, int]:
-    """What the kernel left in its record, the pages, and where in them the first of data is."""
+    """Run the kernel. Return its record, the pages, and the offset of the first data page."""
     rows, text_bytes, longest = len(array), 0, 0
     addresses = [buffer.address if buffer else 0 for buffer in (*array.buffers(), None)]
     text_end = addresses[2]
@@ -132,32 +166,41 @@ def _encode(column: PageColumn, array: pa.Array, encoding: int) -> tuple[dict[st
     # A value takes at most nine bytes besides its text. Halving cuts a page into at most 17.
     page = max(PAGE_BYTES, longest) + 9 * PAGE_ROWS + _SPARE_BYTES
     pages = 3 + rows // PAGE_ROWS + 32 * text_bytes // PAGE_BYTES
-    stored = interface.most_squeezed_bytes(9 * rows + text_bytes + PAGE_BYTES)
-    rooms = {
-        "slots": 8 * MOST_ENTRIES * (encoding == RLE_DICTIONARY),
-        "entries": 16 * MOST_ENTRIES * (encoding == RLE_DICTIONARY),
+    stored = interface.max_compressed_bytes(9 * rows + text_bytes + PAGE_BYTES)
+    scratch_sizes = {
+        "slots": 8 * MAX_ENTRIES * (encoding == RLE_DICTIONARY),
+        "entries": 16 * MAX_ENTRIES * (encoding == RLE_DICTIONARY),
         "words": 8 * rows + 8,
         "levels": 8 * PAGE_ROWS,
         "table": interface.SNAPPY_TABLE_BYTES,
         "page": page,
-        "squeezed": interface.most_squeezed_bytes(page) + _SPARE_BYTES,
-        "at": stored + pages * (interface.MOST_HEADER_BYTES + _SPARE_BYTES),
+        "compressed": interface.max_compressed_bytes(page) + _SPARE_BYTES,
+        "at": stored + pages * (interface.MAX_HEADER_BYTES + _SPARE_BYTES),
     }
-    scratch, record = pa.allocate_buffer(sum(rooms.values())), np.zeros(1, TO_ENCODE)
-    np.frombuffer(scratch, np.uint8, rooms["slots"])[:] = 0
-    starts = scratch.address + np.cumsum([0, *rooms.values()])
+    scratch, record = (
+        pa.allocate_buffer(sum(scratch_sizes.values())),
+        np.zeros(1, ENCODE_PARAMETERS),
+    )
+    np.frombuffer(scratch, np.uint8, scratch_sizes["slots"])[:] = 0
+    starts = scratch.address + np.cumsum([0, *scratch_sizes.values()])
     order = interface.UNSIGNED * pa.types.is_unsigned_integer(column.type)
     order += interface.FLOATING * pa.types.is_floating(column.type)
-    given = dict(zip(rooms, starts.tolist(), strict=False))
+    given = dict(zip(scratch_sizes, starts.tolist(), strict=False))
     given |= {
         "rows": rows,
         "first": array.offset,
-        "validity": addresses[0] * bool(array.null_count),
+        "validity": addresses[0] if array.null_count else 0,
+        "values": addresses[1],
+        "text": addresses[2],
+        "text_end": text_end,
+        "optional": column.optional,
+        "kind": column.kind,
+        "size": column.size,
+        "width": column.width,
+        "order": order,
+        "encoding": encoding,
     }
-    given |= {"values": addresses[1], "text": addresses[2], "text_end": text_end}
-    given |= {"optional": column.optional, "kind": column.kind, "size": column.size}
-    given |= {"width": column.width, "order": order, "encoding": encoding}
-    names = TO_ENCODE.names or ()
+    names = ENCODE_PARAMETERS.names or ()
     record[0] = tuple(given.get(name, 0) for name in names)
     end = interface.WRITER.cpu.encode(record[0])
     found = dict(zip(names, record[0].tolist(), strict=True))
@@ -165,8 +208,8 @@ def _encode(column: PageColumn, array: pa.Array, encoding: int) -> tuple[dict[st
     return found, written, found["data_at"] - given["at"]
 
 
-def _extremes(column: PageColumn, array: pa.Array, found: dict[str, int]) -> list[bytes | None]:
-    """The least and the greatest value, as statistics hold them."""
+def _min_and_max(column: PageColumn, array: pa.Array, found: dict[str, int]) -> list[bytes | None]:
+    """Return the least and the greatest value, encoded as statistics hold them."""
     words = found["least"], found["greatest"]
     if not found["present"]:
         return [None, None]

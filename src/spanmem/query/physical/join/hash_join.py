@@ -150,7 +150,7 @@ def _in_steps(
     step: int,
     take: Callable[[FlatColumn | range | None, FlatColumn], RecordBatch],
 ) -> Iterator[RecordBatch]:
-    """Take the pairs ``step`` at a time. Rows may far exceed their mean size, so a step may halve."""
+    """Take the pairs ``step`` at a time, and half as many if their rows prove too large."""
     start = 0
     while count := min(step, matches.rows - start):
         some = rows.slice(start, count) if rows else range(start, start + count)
