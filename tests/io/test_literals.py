@@ -64,10 +64,10 @@ def exact(array):
 
 def kept(path, filter):
     """Return the row groups that are not ruled out, and the rows of the whole file that match."""
-    scan = open_parquet(path, filter=filter).scan
+    plan = open_parquet(path, filter=filter).plan
     record = pq.read_table(path).combine_chunks().to_batches()[0]
-    rows = scan.predicate.keep(record, ["row"])["row"].to_pylist()
-    return [group.number for group in scan.row_groups], rows
+    rows = plan.predicate.keep(record, ["row"])["row"].to_pylist()
+    return [group.number for group in plan.row_groups], rows
 
 
 @pytest.mark.parametrize(("column", "family"), CASES)

@@ -116,7 +116,7 @@ def test_each_action_runs_the_plan_unless_it_is_persisted(tight):
         made.count()
 
 
-def test_a_small_side_is_broadcast_and_large_ones_are_sieved_and_shuffled(pair):
+def test_a_small_side_is_broadcast_and_large_ones_are_filtered_and_shuffled(pair):
     large = pa.table({"k": np.arange(200_000), "v": np.arange(200_000)})
 
     def job(ctx, rows, how):

@@ -28,12 +28,12 @@ TYPES = [t for t in samples.FLAT if not str(t).startswith(LEFT_TO_PYARROW)]
 TYPES += [pa.decimal128(p, 1) for p in (2, 9, 10, 18, 19, 30)] + [pa.timestamp("ns")]
 
 
-def decoded(data, names=None, most_bytes=1 << 30):
+def decoded(data, names=None, max_bytes=1 << 30):
     source = pa.BufferReader(data)
     metadata = pq.read_metadata(source)
     columns = flat_columns(metadata, names or metadata.schema.to_arrow_schema().names)
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
-    return columns and decoding.decode(source, groups, columns, most_bytes)
+    return columns and decoding.decode(source, groups, columns, max_bytes)
 
 
 def encoded(table, **options):
@@ -119,8 +119,8 @@ def test_the_rest_is_left_to_pyarrow(column, options):
 
 def test_text_that_swells_beyond_the_allowance_is_left_too():
     data = encoded(pa.table({"s": ["x" * 5000] * 2000}))
-    assert decoded(data, most_bytes=9_000_000) is None
-    assert len(decoded(data, most_bytes=11_000_000)) == 2000
+    assert decoded(data, max_bytes=9_000_000) is None
+    assert len(decoded(data, max_bytes=11_000_000)) == 2000
 
 
 def slack(data):
@@ -140,19 +140,19 @@ def test_snappy_and_the_checksum(repeats):
 
 
 @given(st.lists(st.tuples(st.binary(max_size=300), st.integers(1, 700)), max_size=6), st.booleans())
-def test_what_we_squeeze_pyarrow_expands(repeats, noisy):
+def test_what_we_compress_pyarrow_decompresses(repeats, noisy):
     noise = np.random.default_rng(0).bytes(70_000 * noisy)
-    squeezed(noise.join(part * times for part, times in repeats))
+    checked_compression(noise.join(part * times for part, times in repeats))
 
 
-def test_we_squeeze_about_as_well_as_pyarrow():
+def test_we_compress_about_as_well_as_pyarrow():
     words = np.random.default_rng(0).choice([b"final ", b"ironic ", b"deposits ", b"x"], 50_000)
     for text in (b"".join(words), bytes(50_000), *map(bytes, range(60, 140))):
-        assert len(squeezed(text)) <= 1.05 * len(pa.compress(text, "snappy")) + 2
+        assert len(checked_compression(text)) <= 1.05 * len(pa.compress(text, "snappy")) + 2
 
 
-def squeezed(text):
-    source, target = slack(text), slack(bytes(interface.most_squeezed_bytes(len(text))))
+def checked_compression(text):
+    source, target = slack(text), slack(bytes(interface.max_compressed_bytes(len(text))))
     table = slack(bytes(interface.SNAPPY_TABLE_BYTES))
     first, at = source.ctypes.data, target.ctypes.data
     nbytes = snappy.compress(first, first + len(text), at, table.ctypes.data) - at
@@ -213,7 +213,7 @@ def test_pyarrow_reads_what_we_write(types, rows, nulls, required, encoding, gro
 
 @pytest.mark.parametrize("encoding", [None, "PLAIN", "DELTA_BINARY_PACKED"])
 def test_many_pages_and_long_texts_for_other_readers(encoding, tmp_path):
-    rng, rows = np.random.default_rng(0), interface.MOST_ENTRIES + 1000
+    rng, rows = np.random.default_rng(0), interface.MAX_ENTRIES + 1000
     wide = rng.integers(-(2**63), 2**63, rows)
     texts = ["", "a", "a\0", "seven 7", "eight  8", "eight  9", "the same end", "The same end"]
     long = ["x"] * rows

@@ -115,9 +115,9 @@ def test_statistics_in_doubt_rule_nothing_out(tmp_path, values, old, new):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"c": values}), path)
     filter = field("c") == ("9" if isinstance(values[0].as_py(), str) else 9)
-    assert not open_parquet(path, filter=filter).scan.row_groups
+    assert not open_parquet(path, filter=filter).plan.row_groups
     rewritten(path, old, new)
-    assert open_parquet(path, filter=filter).scan.row_groups
+    assert open_parquet(path, filter=filter).plan.row_groups
 
 
 def test_a_decimal_that_is_read_as_a_float_is_found_as_one(ctx, tmp_path):

@@ -28,7 +28,8 @@ def check_some_file_has_all(
     raise ValueError(
         f"the schemas disagree: column {extra!r} is in {sets[fullest]}, and {lacked!r} in "
         f"{sets[other]}, but no file has all the columns, so they may be different tables. "
-        f"If they are one, name {_listed(partly_absent)} in schema=, and each is null where it is absent"
+        f"If they are one, name {_listed(partly_absent)} in schema=, and each is null where it is "
+        "absent"
     )
 
 
