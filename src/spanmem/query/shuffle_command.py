@@ -5,7 +5,7 @@ from functools import partial
 
 from spanmem.context import Context
 from spanmem.io.commit.committer import check_visible
-from spanmem.io.commit.disk import StagingFolder
+from spanmem.io.commit.staging import StagingFolder
 from spanmem.io.parquet.writer.folder import WrittenParts
 from spanmem.io.scan.source import FileSource
 from spanmem.query import write_parquet

@@ -212,18 +212,19 @@ def execute_in_background(
         with ctx.runtime.recorder.span("idle", "the next batch"):
             return handoffs.get()
 
-    def items() -> Generator[Any]:
-        while item := next_item():
+    def received() -> Generator[Any]:
+        while handoff := next_item():
+            item, acknowledge = handoff
             with contextlib.suppress(RuntimeError):  # the network has failed, and says so next
-                item[1]()
-            yield item[0]
+                acknowledge()
+            yield item
         outcome.result()
 
     network = _network(ctx, plan, hand_over, alone)
     outcome = network.start_in_thread()
     outcome.add_done_callback(lambda _: handoffs.put(None))
     try:
-        items = items()
+        items = received()
         yield next(items), items
     except Exception as error:
         if not (alone or ctx.communicator.failure()):

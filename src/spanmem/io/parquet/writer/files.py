@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spanmem.context import Context
-from spanmem.io.commit.disk import StagingFolder
+from spanmem.io.commit.staging import StagingFolder
 from spanmem.io.listing.manifest import PartFile
 from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, new_file_id, read_footer_bytes
 from spanmem.io.parquet.writer.columns import (

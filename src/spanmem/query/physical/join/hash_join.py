@@ -18,8 +18,8 @@ from spanmem.table.functions.columns import repeated
 from spanmem.table.functions.ordered import concatenate_ordered
 from spanmem.table.kernels import compute
 from spanmem.table.kernels.compute.operands import CompareFlags, ScalarOp, ScalarOperand
-from spanmem.table.kernels.join import JoinHashTable
 from spanmem.table.kernels.take import TakeTooLarge
+from spanmem.table.ops.join import JoinHashTable
 from spanmem.table.record_batch import RecordBatch, max_batch_bytes, max_batch_rows
 
 LEFT, RIGHT = 0, 1
