@@ -52,7 +52,7 @@ def test_a_sessions_trace_has_all_its_jobs_however_they_end(device, tmp_path):
         stats = session.run(send_one_way)
         with pytest.raises(KeyError):
             session.run(raises)
-        found = traces.findings(path)
+        found = traces.analysis(path)
         assert found.warnings() == ["Failed: rank 1 raised KeyError: 'planted'"]
         assert [[t.nbytes for t in rank.sent] for rank in found.ranks] == [[3 * MiB], []]
         assert [r.counts["received_bytes"] for r in found.ranks] == [
@@ -61,7 +61,7 @@ def test_a_sessions_trace_has_all_its_jobs_however_they_end(device, tmp_path):
         assert all(bool(rank.gpu) == (device == "cuda") for rank in found.ranks)
         with pytest.raises(sm.RankFailed):
             session.run(dies, path)
-    found, names = traces.findings(path), traces.names(path)
+    found, names = traces.analysis(path), traces.names(path)
     assert found.jobs == ["send_one_way", "raises", "dies"]
     assert found.warnings()[1].startswith("Failed: rank 1 was killed by signal 9")
     assert [rank.running for rank in found.ranks] == [False, True]
@@ -102,7 +102,7 @@ def test_a_job_that_computes_is_blamed_on_its_own_code(tmp_path):
     with sm.init(device="cpu", profile=tmp_path / "t.json"):
         sm.barrier()
         traces.compute(0.2)
-    assert traces.verdict(tmp_path / "t.json").headline == "The likely bottleneck is your code."
+    assert traces.diagnosis(tmp_path / "t.json").headline == "The likely bottleneck is your code."
 
 
 def test_compiling_is_not_blamed_on_the_caller(tmp_path):
@@ -110,7 +110,7 @@ def test_compiling_is_not_blamed_on_the_caller(tmp_path):
 
     with sm.init(device="cpu", profile=tmp_path / "t.json"):
         assert numba.njit(lambda x: x + 1)(1) == 2
-    assert traces.verdict(tmp_path / "t.json").headline.endswith("is compiling kernels.")
+    assert traces.diagnosis(tmp_path / "t.json").headline.endswith("is compiling kernels.")
 
 
 def test_a_forked_child_leaves_the_trace_alone(tmp_path):
@@ -122,7 +122,7 @@ def test_a_forked_child_leaves_the_trace_alone(tmp_path):
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
-    assert not traces.findings(tmp_path / "t.json").warnings()
+    assert not traces.analysis(tmp_path / "t.json").warnings()
 
 
 @pytest.mark.parametrize("name", ["missing/t.json", "script.py", "script.py/t", ".", "x" * 300])
@@ -138,14 +138,14 @@ def test_a_bad_path_fails_before_anything_starts(name, tmp_path, monkeypatch):
     assert (os.listdir(tmp_path), script.read_text()) == (["script.py"], "kept")
 
 
-@pytest.mark.parametrize("nameless_drafts", [True, False])
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
 def test_a_full_disk_leaves_the_earlier_trace_and_the_job_succeeds(
-    nameless_drafts, tmp_path, monkeypatch, caplog
+    has_unnamed_files, tmp_path, monkeypatch, caplog
 ):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    if not nameless_drafts:
+    if not has_unnamed_files:
         monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # which is all that NFS sees of it
     sm.init(device="cpu", profile=(path := tmp_path / "t.json")).close()
     earlier = path.read_bytes()

@@ -49,7 +49,7 @@ if rank:
 """)
     assert done.returncode == 0
     assert done.stderr == "spanmem: no GPU is visible, so this runs on the CPU\n"
-    found, spans = traces.findings(tmp_path / "t.json"), traces.spans(tmp_path / "t.json")
+    found, spans = traces.analysis(tmp_path / "t.json"), traces.spans(tmp_path / "t.json")
     assert found.jobs == ["s.py"] and not any(rank.running for rank in found.ranks)
     both = [span for rank in (0, 1) for span in spans[rank] if span["name"] == "both"]
     overlap = min(s["ts"] + s["dur"] for s in both) - max(s["ts"] for s in both)
@@ -79,7 +79,7 @@ finally:
         ranks=3,
     )
     assert done.returncode == 3 and "the trace stops here, while rank 2 goes on" in done.stderr
-    failure, *_, unfinished = traces.findings(tmp_path / "t.json").warnings()
+    failure, *_, unfinished = traces.analysis(tmp_path / "t.json").warnings()
     assert failure == "Failed: rank 1 died"
     assert unfinished.startswith("Unfinished: the record of ranks 1 and 2 stops")
 

@@ -1,3 +1,5 @@
+"""Spans as NVTX ranges, seen by a small tool that stands in for Nsight."""
+
 import importlib.util
 import os
 import shutil
@@ -11,8 +13,8 @@ BY_HAND = """
 from spanmem.profiling import nvtx
 from spanmem.stats import Recorder
 
-nvtx.offer(recorder := Recorder())
-nvtx.offer(recorder)
+nvtx.enable_under_nsight(recorder := Recorder())
+nvtx.enable_under_nsight(recorder)
 with recorder.phase("insert"), recorder.span("read", "caf\\udce9\\0.csv"):
     pass
 """

@@ -1,3 +1,5 @@
+"""The report's diagnosis, its checks of a trace, and its page in a browser."""
+
 import json
 import os
 import random
@@ -38,7 +40,7 @@ def test_version_1_opens(tmp_path):
     said = report(shutil.copy(SAMPLE, tmp_path))
     assert "The likely bottleneck is skew, on rank 1." in said
     assert str(tmp_path / "trace-v1.html") in said
-    found = traces.findings(SAMPLE)
+    found = traces.analysis(SAMPLE)
     assert found.jobs == ["lopsided"] and found.ranks[0].sent == [SentBytes(1, "direct", 6 * MiB)]
     assert max(level.disk for level in found.trace.levels[1]) > 0
 
@@ -63,9 +65,9 @@ def test_version_1_opens(tmp_path):
         ([{"read": 1}, {"read": 10}], {"running": True}, "is files", "100%"),
     ],
 )
-def test_the_verdict_follows_from_the_data(shares, fields, headline, evidence):
-    verdict = diagnose(TraceAnalysis(traces.made_up(shares, **fields)))
-    assert headline in verdict.headline and evidence in verdict.evidence
+def test_the_diagnosis_follows_from_the_data(shares, fields, headline, evidence):
+    diagnosis = diagnose(TraceAnalysis(traces.made_up(shares, **fields)))
+    assert headline in diagnosis.headline and evidence in diagnosis.evidence
 
 
 def test_a_page_replaces_only_an_earlier_page(tmp_path):
@@ -114,7 +116,7 @@ def test_any_one_wrong_value_gives_a_page_or_that_error(tmp_path):
         (tmp_path / "t").write_text(json.dumps(whole))
         holder[key] = right
         try:
-            pages += "<h1>" in page.render(traces.findings(tmp_path / "t"), "t")
+            pages += "<h1>" in page.render(traces.analysis(tmp_path / "t"), "t")
         except sm.DamagedData as error:
             assert "\n" not in str(error)
     assert 10 < pages < 110
@@ -160,8 +162,8 @@ def test_the_page_is_whole_and_fits(browser, tmp_path, ranks, width, scheme):
         return browser.evaluate(f"[...document.querySelectorAll('{selector}')].map(e => {what})")
 
     assert len(browser.seen("Network.requestWillBeSent")) == 1 and not each("script", "0")
-    verdict = "The likely bottleneck is shuffling."
-    assert each("h2", "e.innerText") == [verdict, "Time by phase", "Skew", "Memory", "Traffic"]
+    diagnosis = "The likely bottleneck is shuffling."
+    assert each("h2", "e.innerText") == [diagnosis, "Time by phase", "Skew", "Memory", "Traffic"]
     assert each("html", "e.scrollWidth")[0] <= width
     red = int(each("body", "getComputedStyle(e).backgroundColor")[0][4:].split(",")[0])
     assert (red < 128) == (scheme == "dark")

@@ -1,3 +1,5 @@
+"""How a rank's time is divided among its spans, and how a long trace is thinned."""
+
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ import pytest
 from spanmem.profiling import trace
 from spanmem.profiling.downsampling import downsample
 from spanmem.profiling.records import MemorySample, ProfileUpdate
-from spanmem.profiling.timeline import MOST_DETAILS, MOST_THREAD_NAMES, Timeline
+from spanmem.profiling.timeline import MAX_DETAILS, MAX_THREAD_NAMES, Timeline
 from spanmem.profiling.trace_writer import TraceWriter, trace_file
 from spanmem.stats import Recorder
 from tests.profiling import traces
@@ -23,7 +25,7 @@ def clock():
 
 @pytest.fixture
 def timeline(clock):
-    timeline = Timeline(lambda: clock.now, most_spans=100)
+    timeline = Timeline(lambda: clock.now, max_spans=100)
     timeline.begin_job("job")
     return timeline
 
@@ -58,7 +60,7 @@ def test_a_moment_is_shared_by_the_spans_at_work_or_else_goes_to_the_jobs_thread
 
 def test_a_long_job_keeps_its_longest_spans_and_exact_totals(clock, timeline, tmp_path):
     lengths = random.Random(0).choices(range(1, 10_000), k=5000)
-    scribe = TraceWriter(trace_file(str(tmp_path / "t")), 1)
+    writer = TraceWriter(trace_file(str(tmp_path / "t")), 1)
     for count, length in enumerate(lengths, start=1):
         end = timeline.begin("store", "gather")
         clock.now += length * 1000
@@ -66,8 +68,8 @@ def test_a_long_job_keeps_its_longest_spans_and_exact_totals(clock, timeline, tm
         if count % 50 == 0:
             ended, unfinished, totals, threads = timeline.take()
             made = traces.made_up([{}], totals=totals, threads=threads, shortest=timeline.shortest)
-            scribe.add(ProfileUpdate(made.summaries[0], ended, unfinished, [], None))
-    scribe.close()
+            writer.add(ProfileUpdate(made.summaries[0], ended, unfinished, [], None))
+    writer.close()
     kept = sorted(span["dur"] for span in traces.spans(tmp_path / "t")[0] if span["cat"] == "store")
     assert 40 < len(kept) <= 100 and kept == sorted(lengths)[-len(kept) :]
     total = trace.read(str(tmp_path / "t")).summaries[0].totals[1]
@@ -78,16 +80,16 @@ def test_ever_new_details_and_threads_take_bounded_room(timeline):
     def work(number):
         timeline.begin("wait", f"call {number}")()
 
-    for number in range(MOST_DETAILS + 50):
+    for number in range(MAX_DETAILS + 50):
         thread = threading.Thread(target=work, args=[number], name=f"thread {number}")
         thread.start()
         thread.join()
     _, _, totals, threads = timeline.take()
-    assert (len(totals), len(threads)) == (MOST_DETAILS + 1, MOST_THREAD_NAMES + 1)
-    assert sum(total.calls for total in totals if total.name == "wait") == MOST_DETAILS + 50
+    assert (len(totals), len(threads)) == (MAX_DETAILS + 1, MAX_THREAD_NAMES + 1)
+    assert sum(total.calls for total in totals if total.name == "wait") == MAX_DETAILS + 50
 
 
-def test_coarser_levels_keep_their_peaks_and_do_not_prolong_them():
+def test_downsampled_levels_keep_their_peaks_and_do_not_prolong_them():
     draw, levels = random.Random(0).randrange, []
     for time in range(5000):
         levels = downsample(

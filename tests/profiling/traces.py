@@ -1,4 +1,4 @@
-"""Reading traces back, and making them up."""
+"""Helpers that read traces back, and make up new ones."""
 
 import json
 import time
@@ -18,7 +18,10 @@ def events(path):
 
 
 def spans(path):
-    """By rank. It checks what Perfetto needs: that each thread is named, and its spans nest."""
+    """Return each rank's span events.
+
+    This also checks what Perfetto needs: that each thread is named, and that its spans nest.
+    """
     found, stacks, ranks, threads = defaultdict(list), defaultdict(list), {}, {}
     for event in events(path):
         if event["name"] == "process_name":
@@ -40,12 +43,12 @@ def names(path):
     return {rank: {span["name"] for span in each} for rank, each in spans(path).items()}
 
 
-def findings(path):
+def analysis(path):
     return TraceAnalysis(trace.read(str(path)))
 
 
-def verdict(path):
-    return diagnose(findings(path))
+def diagnosis(path):
+    return diagnose(analysis(path))
 
 
 def compute(seconds):
@@ -55,7 +58,7 @@ def compute(seconds):
 
 
 def made_up(shares, *, failures=(), size=None, **fields):
-    """``shares`` has each rank's seconds by the name of a span."""
+    """Return a trace in which ``shares`` has each rank's seconds by the name of a span."""
     summaries, levels = [], {}
     for rank, own in enumerate(shares):
         until = int(sum(own.values()) * 1e6)
@@ -63,20 +66,20 @@ def made_up(shares, *, failures=(), size=None, **fields):
         sent = [SentBytes(peer, "tcp", (1 + rank * peer % 7) * MiB) for peer in peers]
         totals = [SpanTotal(name, "", 10, seconds, seconds) for name, seconds in own.items()]
         summary = RankSummary(
-            rank,
-            f"host{rank // 8}",
-            "",
-            "/spill",
-            0,
-            64 * MiB,
-            0,
-            until,
-            False,
-            0,
-            {},
-            sent,
-            [],
-            totals,
+            rank=rank,
+            host=f"host{rank // 8}",
+            gpu="",
+            spill_dir="/spill",
+            device_budget=0,
+            host_budget=64 * MiB,
+            clock_error=0,
+            until=until,
+            running=False,
+            shortest=0,
+            counts={},
+            sent=sent,
+            threads=[],
+            totals=totals,
         )
         summaries.append(summary._replace(**fields))
         levels[rank] = [

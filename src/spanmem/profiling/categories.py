@@ -1,10 +1,10 @@
-"""The names of spans, and the kind of time that each is."""
+"""Sorts the names of spans into the categories of time that a report shows."""
 
 from enum import Enum
 
 
 class TimeCategory(Enum):
-    """The value is what a report calls it."""
+    """A category of time. Its value is what a report calls it, and its name is a class in CSS."""
 
     YOURS = "your code"
     OPERATORS = "dataset operators"
@@ -22,11 +22,14 @@ class TimeCategory(Enum):
 
 
 JOB = "job"
+"""The name of the span that covers a whole job."""
 PASSIVE = frozenset({JOB, "wait", "idle"})
-"""A thread in one of these may only be waiting for another thread. So they are given the time
-only on the job's own thread, and only while no other span is at work."""
+"""The spans in which a thread may only be waiting for another thread.
 
-_NAMES = {
+They are given time only on the job's own thread, and only while no other span is at work.
+"""
+
+_SPAN_NAMES = {
     TimeCategory.YOURS: (JOB, "function", "actors"),
     TimeCategory.OPERATORS: ("plan", "operator"),
     TimeCategory.SHUFFLE: ("insert", "finish", "extract"),
@@ -40,9 +43,10 @@ _NAMES = {
     TimeCategory.COMPILING: ("compile",),
     TimeCategory.WAITING: ("wait", "idle"),
 }
-_KINDS = {name: kind for kind, names in _NAMES.items() for name in names}
+_CATEGORY_BY_NAME = {name: category for category, names in _SPAN_NAMES.items() for name in names}
 
 
 def category_of(name: str, on_gpu: bool) -> TimeCategory:
-    kind = _KINDS.get(name, TimeCategory.OTHER)
-    return TimeCategory.DISK if kind is TimeCategory.SPILL and not on_gpu else kind
+    """Return the category of a span. Without a GPU, all spilling goes to the disk."""
+    category = _CATEGORY_BY_NAME.get(name, TimeCategory.OTHER)
+    return TimeCategory.DISK if category is TimeCategory.SPILL and not on_gpu else category

@@ -1,4 +1,4 @@
-"""One clock for all ranks."""
+"""Aligns the ranks' clocks, so that their spans lie on one time axis."""
 
 from dataclasses import dataclass
 from time import monotonic_ns
@@ -10,7 +10,7 @@ _ROUNDS = 8
 
 @dataclass(frozen=True)
 class AlignedClock:
-    """Nanoseconds since rank 0 began to align, to within ``error``."""
+    """A clock that gives the nanoseconds since rank 0 called `align`, to within ``error``."""
 
     origin: int
     error: int
@@ -19,21 +19,25 @@ class AlignedClock:
         return monotonic_ns() - self.origin
 
 
-def align(team: ProcessGroup) -> AlignedClock:
-    """All ranks call this together.
+def align(group: ProcessGroup) -> AlignedClock:
+    """Return a clock that agrees with rank 0's. All ranks call this together.
 
-    No message arrives before it was sent. So those from rank 0 bound from above how far a clock is
-    ahead of that rank's, and those to it from below.
+    No message arrives before it was sent. So those from rank 0 bound from above how far this clock
+    is ahead of that rank's, and those to it bound it from below.
     """
-    stamps, arrivals = [], []
+    own_sends = []
+    own_arrivals = []
+    root_sends = []
     for _ in range(_ROUNDS):
-        sent = monotonic_ns()
-        firsts = team.all_gather_small("init()", sent)[0]
-        stamps.append((sent, firsts))
-        arrivals.append(monotonic_ns())
-    firsts_arrivals = team.all_gather_small("init()", arrivals if team.rank == 0 else None)[0]
-    most = min(here - firsts for (_, firsts), here in zip(stamps, arrivals, strict=True))
-    least = max(sent - there for (sent, _), there in zip(stamps, firsts_arrivals, strict=True))
-    if least <= 0 <= most:  # as on one host, where it is the same clock
-        return AlignedClock(stamps[0][1], max(most, -least) if team.rank else 0)
-    return AlignedClock(stamps[0][1] + (least + most) // 2, (most - least) // 2)
+        own_sends.append(monotonic_ns())
+        root_sends.append(group.all_gather_small("init()", own_sends[-1])[0])
+        own_arrivals.append(monotonic_ns())
+    root_arrivals = group.all_gather_small("init()", own_arrivals if group.rank == 0 else None)[0]
+
+    max_offset = min(own - root for own, root in zip(own_arrivals, root_sends, strict=True))
+    min_offset = max(own - root for own, root in zip(own_sends, root_arrivals, strict=True))
+    if min_offset <= 0 <= max_offset:  # This holds on one host, where it is the same clock.
+        error = max(max_offset, -min_offset) if group.rank else 0
+        return AlignedClock(origin=root_sends[0], error=error)
+    offset = (min_offset + max_offset) // 2
+    return AlignedClock(origin=root_sends[0] + offset, error=(max_offset - min_offset) // 2)

@@ -1,18 +1,20 @@
-"""Memory over time, in a bounded number of points."""
+"""Reduces a rank's samples of memory use to a bounded number, and keeps their peaks."""
 
 from itertools import groupby
 
 from spanmem.profiling.records import MemorySample
 
 
-def downsample(levels: list[MemorySample], most: int) -> list[MemorySample]:
-    """At most ``most`` points. Each stretch of time keeps its peaks, and the level that it left."""
-    if len(levels) <= most:
-        return levels
-    # A power of two, so that doing this again joins whole stretches and spreads no peak further.
-    width = 1 << ((levels[-1].time - levels[0].time) // (most // 2 - 1)).bit_length()
+def downsample(samples: list[MemorySample], limit: int) -> list[MemorySample]:
+    """Return at most ``limit`` samples. Each interval keeps its peaks, and its last sample."""
+    if len(samples) <= limit:
+        return samples
+    duration = samples[-1].time - samples[0].time
+    intervals = limit // 2 - 1
+    # The width is a power of two, so a later call joins whole intervals and spreads no peak.
+    width = 1 << (duration // intervals).bit_length()
     kept = []
-    for _, group in groupby(levels, lambda level: level.time // width):
+    for _, group in groupby(samples, lambda sample: sample.time // width):
         *earlier, last = group
         if earlier:
             peaks = MemorySample(*map(max, *earlier, last))

@@ -1,4 +1,4 @@
-"""Spans as NVTX ranges, for Nsight."""
+"""Shows spans as NVTX ranges, for Nsight Systems."""
 
 import os
 from collections.abc import Callable
@@ -8,7 +8,10 @@ from spanmem.stats import Recorder
 
 
 def enable_under_nsight(recorder: Recorder) -> None:
-    """NVTX finds a tool by this variable, which Nsight sets. Without one, ranges go nowhere."""
+    """Make a range of each of the recorder's spans, if a tool is attached to the process.
+
+    NVTX finds a tool by an environment variable, which Nsight sets. Without one, ranges go nowhere.
+    """
     if os.environ.get("NVTX_INJECTION64_PATH"):
         from cupy.cuda import nvtx
 
@@ -17,6 +20,7 @@ def enable_under_nsight(recorder: Recorder) -> None:
 
 
 def _push(name: str, detail: str) -> Callable[[], object]:
+    """Open a range, and return the function that closes it."""
     from cupy.cuda import nvtx
 
     nvtx.RangePush(printable(label_of(name, detail)))

@@ -1,4 +1,4 @@
-"""Watches one rank, and passes on what it sees as it goes, in case the rank is lost."""
+"""Watches one rank, and sends on what it sees as it goes, in case the rank is lost."""
 
 import contextlib
 import socket
@@ -17,96 +17,129 @@ from spanmem.profiling.records import MemorySample, ProfileUpdate, RankSummary, 
 from spanmem.profiling.timeline import Timeline
 from spanmem.runtime.runtime import Runtime
 from spanmem.stats import Stats
+from spanmem.threads import start_thread
 
 _SAMPLE_SECONDS = 0.01
 _UPDATE_SECONDS = 0.5
-_UPDATES_A_SECOND = 128  # from all ranks together
-_SPANS = 250_000  # of all ranks together
-_LEAST_SPANS = 1000
+_MAX_UPDATES_PER_SECOND = 128  # from all ranks together
+_MAX_SPANS = 250_000  # of all ranks together
+_MIN_SPANS_PER_RANK = 1000
 
 
 class Profiler:
-    """All ranks make one together. It watches only during a job.
+    """Records one rank's spans and memory use during its jobs. All ranks make one together.
 
-    ``totals`` gives the rank's statistics, and ``deliver`` takes each update, on any thread.
-    Neither may wait.
+    ``totals`` returns the rank's statistics, and ``deliver`` takes each update, on any thread.
+    Neither may block.
     """
 
     def __init__(
         self,
-        group: CommRuntime,
+        comm_runtime: CommRuntime,
         runtime: Runtime,
         totals: Callable[[], Stats],
         deliver: Callable[[ProfileUpdate], None],
     ) -> None:
-        self._group, self._runtime, self._totals, self._deliver = group, runtime, totals, deliver
-        self._clock = align(group.world)
-        self._timeline = Timeline(self._clock, max(_SPANS // group.comm.size, _LEAST_SPANS))
-        self._changed = threading.Condition()
-        self._running = self._closed = False
-        self._levels: list[MemorySample] = []
-        self._latest: tuple[int, ...] = ()
-        self._told: BaseException | None = None
-        self._due = 0.0
-        self._stop_listening: Callable[[], object] | None = None
-        self._thread = threading.Thread(target=self._run, name="spanmem-profile", daemon=True)
-        self._thread.start()
-        forks.in_child(self, Profiler._disown)
+        self._comm_runtime = comm_runtime
+        self._runtime = runtime
+        self._totals = totals
+        self._deliver = deliver
+        self._clock = align(comm_runtime.world)
+        max_spans = max(_MAX_SPANS // comm_runtime.comm.size, _MIN_SPANS_PER_RANK)
+        self._timeline = Timeline(self._clock, max_spans)
+
+        self._changed = threading.Condition()  # This guards the attributes below.
+        self._running = False
+        self._closed = False
+        self._samples: list[MemorySample] = []
+        self._last_sample: MemorySample | None = None
+        self._reported_failure: BaseException | None = None
+        self._next_update = 0.0
+        self._stop_numba_spans: Callable[[], object] | None = None
+        self._thread = start_thread("profile", self._run)
+        forks.in_child(self, Profiler._disable_after_fork)
 
     def begin_job(self, name: str) -> None:
-        """From the job's own thread."""
+        """Start recording. Call this on the thread that runs the job."""
         with self._changed:
             self._timeline.begin_job(name)
             self._runtime.recorder.watch(self._timeline.begin)
             self._running = True
-            self._update()
+            self._send_update()
             self._changed.notify()
 
     def end_job(self) -> None:
+        """Stop recording, and send the job's last update."""
         with self._changed:
-            if self._running:
-                self._running = False
-                self._timeline.end_job()
-                for store in () if self._group.comm.failure() else list(self._runtime.stores):
-                    with contextlib.suppress(Exception):  # the job has its outcome already
+            if not self._running:
+                return
+            self._running = False
+            self._timeline.end_job()
+            if not self._comm_runtime.comm.failure():
+                for store in list(self._runtime.stores):
+                    with contextlib.suppress(Exception):  # The job has its outcome already.
                         store.report()
-                self._runtime.recorder.unwatch(self._timeline.begin)
-                self._update()
+            self._runtime.recorder.unwatch(self._timeline.begin)
+            self._send_update()
 
     def close(self) -> None:
+        """End any job, and stop the sampling thread."""
         if not self._closed:
             self.end_job()
             with self._changed:
                 self._closed = True
                 self._changed.notify()
             self._thread.join()
-            if self._stop_listening:
-                self._stop_listening()
+            if self._stop_numba_spans:
+                self._stop_numba_spans()
 
     def _run(self) -> None:
+        """Sample memory during jobs, and send an update when one is due or the job has failed."""
         with self._changed:
             while not self._closed:
                 if self._running:
-                    self._sample()
-                    has_failed = self._group.comm.failure() is not self._told
-                    if has_failed or time.monotonic() >= self._due:
-                        self._update()
+                    self._sample_memory()
+                    has_failed = self._comm_runtime.comm.failure() is not self._reported_failure
+                    if has_failed or time.monotonic() >= self._next_update:
+                        self._send_update()
                 self._changed.wait(_SAMPLE_SECONDS if self._running else None)
 
-    def _sample(self) -> None:
-        self._stop_listening = self._stop_listening or numba_spans.listen(self._runtime.recorder)
-        found: list[int] = []
-        for pool in map(self._runtime.memory.pools.get, (Tier.DEVICE, Tier.HOST)):
-            found += (pool.busy_bytes() + pool.charged_bytes, pool.used_bytes) if pool else (0, 0)
-        if (latest := (*found, self._runtime.memory.disk.used_bytes)) != self._latest:
-            self._latest = latest
-            self._levels.append(MemorySample(self._clock() // 1000, *latest))
+    def _sample_memory(self) -> None:
+        """Record the tiers' bytes if they have changed. The caller holds the lock."""
+        if not self._stop_numba_spans:  # The job may import Numba at any time.
+            self._stop_numba_spans = numba_spans.listen(self._runtime.recorder)
+        device, device_taken = self._pool_bytes(Tier.DEVICE)
+        host, host_taken = self._pool_bytes(Tier.HOST)
+        sample = MemorySample(
+            time=0,
+            device=device,
+            device_taken=device_taken,
+            host=host,
+            host_taken=host_taken,
+            disk=self._runtime.memory.disk.used_bytes,
+        )
+        if sample != self._last_sample:
+            self._last_sample = sample
+            self._samples.append(sample._replace(time=self._clock() // 1000))
 
-    def _update(self) -> None:
-        self._sample()
-        runtime, comm = self._runtime, self._group.comm
-        self._due = time.monotonic() + max(_UPDATE_SECONDS, comm.size / _UPDATES_A_SECOND)
-        spans, unfinished, totals, threads = self._timeline.take()
+    def _pool_bytes(self, tier: Tier) -> tuple[int, int]:
+        """Return a tier's bytes in use, and all that it has taken of its budget."""
+        pool = self._runtime.memory.pools.get(tier)
+        if not pool:
+            return 0, 0
+        return pool.busy_bytes() + pool.charged_bytes, pool.used_bytes
+
+    def _send_update(self) -> None:
+        """Deliver what is new since the last update. The caller holds the lock."""
+        self._sample_memory()
+        runtime = self._runtime
+        comm = self._comm_runtime.comm
+        self._next_update = time.monotonic() + max(
+            _UPDATE_SECONDS, comm.size / _MAX_UPDATES_PER_SECOND
+        )
+        snapshot = self._timeline.take()
+        counts = {name: n for name, n in vars(self._totals()).items() if isinstance(n, int)}
+        bytes_sent = self._comm_runtime.transfers.sent()
         summary = RankSummary(
             rank=comm.rank,
             host=printable(socket.gethostname()),
@@ -118,18 +151,29 @@ class Profiler:
             until=self._clock() // 1000,
             running=self._running,
             shortest=self._timeline.shortest,
-            counts={name: n for name, n in vars(self._totals()).items() if isinstance(n, int)},
-            sent=[SentBytes(*way, n) for way, n in self._group.transfers.sent().items()],
-            threads=threads,
-            totals=totals,
+            counts=counts,
+            sent=[SentBytes(peer, lane, nbytes) for (peer, lane), nbytes in bytes_sent.items()],
+            threads=snapshot.threads,
+            totals=snapshot.totals,
         )
-        self._told = comm.failure()
-        failure = in_short(as_rank_failed(comm.rank, self._told)) if self._told else None
-        levels, self._levels = self._levels, []
-        self._deliver(ProfileUpdate(summary, spans, unfinished, levels, failure))
+        self._reported_failure = comm.failure()
+        failure = None
+        if self._reported_failure:
+            failure = in_short(as_rank_failed(comm.rank, self._reported_failure))
+        update = ProfileUpdate(
+            summary=summary,
+            spans=snapshot.ended,
+            unfinished=snapshot.unfinished,
+            levels=self._samples,
+            failure=failure,
+        )
+        self._samples = []
+        self._deliver(update)
 
-    def _disown(self) -> None:
-        """A forked child, such as a DataLoader's worker, has no thread to pass anything on."""
-        self._closed, self._running, self._changed = True, False, threading.Condition()
+    def _disable_after_fork(self) -> None:
+        """Stop recording in a forked child, which has no thread to send anything on."""
+        self._closed = True
+        self._running = False
+        self._changed = threading.Condition()
         self._runtime.recorder.watchers = ()
-        self._timeline.forget_the_lock()
+        self._timeline.reset_lock()

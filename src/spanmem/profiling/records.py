@@ -1,25 +1,29 @@
-"""What is known of a rank. Times are microseconds since the ranks met, unless named seconds."""
+"""The records that make up a profile.
+
+Times are microseconds since the ranks met, unless they are called seconds. A trace file stores
+`RankSummary` by its fields' names, and `SpanTotal` and `SentBytes` by their fields' order.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MOST_CHARACTERS = 300
+_MAX_CHARACTERS = 300
 
 
-def printable(text: str, most: int = _MOST_CHARACTERS) -> str:
-    """Short and valid UTF-8, with escapes for what cannot be seen or would reorder its line."""
-    text = text if len(text) <= most else f"{text[: most - 1]}…"
-    return text if text.isprintable() else "".join(map(_visible, text))
+def printable(text: str, limit: int = _MAX_CHARACTERS) -> str:
+    """Return a text as short, valid UTF-8, with escapes for invisible or reordering characters."""
+    text = text if len(text) <= limit else f"{text[: limit - 1]}…"
+    return text if text.isprintable() else "".join(map(_escape, text))
 
 
-def _visible(character: str) -> str:
-    if "\udc80" <= character <= "\udcff":  # how Python keeps a byte of a path that is not UTF-8
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":  # Python keeps a path's non-UTF-8 bytes so.
         return f"\\x{ord(character) & 0xFF:02x}"
     return character if character.isprintable() else ascii(character)[1:-1]
 
 
 class SpanTotal(NamedTuple):
-    """Of all spans with one name and detail, those that a trace leaves out included.
+    """The total of all spans with one name and detail, including those that a trace leaves out.
 
     ``seconds`` is their length, summed over threads. ``share`` is the seconds of the rank's wall
     time that they were given, so a rank's shares add up to the length of its jobs.
@@ -37,11 +41,12 @@ class SpanTotal(NamedTuple):
 
 
 def label_of(name: str, detail: str) -> str:
+    """Return the text that a viewer shows for a span."""
     return f"{name}: {detail}" if detail else name
 
 
 class TraceSpan(NamedTuple):
-    """``thread`` and ``total`` are places in a `RankSummary`'s lists."""
+    """One span. ``thread`` and ``total`` are indices in the lists of a `RankSummary`."""
 
     thread: int
     total: int
@@ -50,7 +55,10 @@ class TraceSpan(NamedTuple):
 
 
 class MemorySample(NamedTuple):
-    """Bytes from ``time`` on. What is ``taken`` counts against a budget, idle or in use."""
+    """The bytes in use in each tier, from ``time`` on.
+
+    The ``_taken`` fields count all that is charged to a budget, whether idle or in use.
+    """
 
     time: int
     device: int
@@ -61,15 +69,17 @@ class MemorySample(NamedTuple):
 
 
 class SentBytes(NamedTuple):
+    """The bytes that a rank has sent to one peer through one lane."""
+
     peer: int
     lane: str
     nbytes: int
 
 
 class RankSummary(NamedTuple):
-    """A rank at the moment ``until``, when it was ``running`` a job or not.
+    """The state of a rank at the moment ``until``, when it was ``running`` a job or not.
 
-    ``gpu`` is its card's name, or empty. ``counts`` has the whole numbers of its `Stats`. Spans
+    ``gpu`` is its GPU's name, or empty. ``counts`` has the whole numbers of its `Stats`. Spans
     below ``shortest`` are left out, and its clock is within ``clock_error`` of rank 0's.
     """
 
@@ -91,9 +101,10 @@ class RankSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class ProfileUpdate:
-    """``spans`` and ``levels`` are those since the rank's last update.
+    """The message that a profiled rank sends every so often.
 
-    ``unfinished`` are the spans that it is in. ``failure`` is what has ended its job.
+    ``spans`` and ``levels`` (of memory) are those since its last update. ``unfinished`` are the
+    spans that it is in. ``failure`` is what has ended its job.
     """
 
     summary: RankSummary
@@ -105,7 +116,11 @@ class ProfileUpdate:
 
 @dataclass(frozen=True)
 class Trace:
-    """``summaries`` and their ``levels`` are of the ranks that were heard from, of ``size``."""
+    """All that a trace file holds but its spans.
+
+    The job had ``size`` ranks. ``summaries`` and ``levels`` (of memory, by rank) cover those that
+    were heard from.
+    """
 
     size: int
     failures: list[str]

@@ -1,4 +1,4 @@
-"""A profile of ranks that have no caller: one of them is the scribe, and the others tell it."""
+"""Profiles ranks that have no session: one of them writes the trace, from all their updates."""
 
 import logging
 import os
@@ -16,18 +16,20 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.stats import Stats
 
 FAILURE_SECONDS = 5.0
+"""The longest that the writing rank waits for the others once the job has failed."""
 
 
 class ProfileRelay:
-    """All ranks make one together, and the job begins. Only rank ``writer`` has a ``target``.
+    """Profiles a rank from now until `close`. All ranks make one together.
 
-    On closing, that rank waits ``patience`` seconds for the others, or after a failure less. They
-    may be waiting for it by some other means, so it cannot wait for ever.
+    Each sends its updates to rank ``writer``, which alone has a ``target``. On closing, that rank
+    waits ``patience`` seconds for the others, or less after a failure. They may be waiting for it
+    by some other means, so it cannot wait for ever.
     """
 
     def __init__(
         self,
-        group: CommRuntime,
+        comm_runtime: CommRuntime,
         runtime: Runtime,
         totals: Callable[[], Stats],
         job: str,
@@ -35,35 +37,41 @@ class ProfileRelay:
         target: ProfileOutputFile | None,
         patience: float,
     ) -> None:
-        self._comm = comm = group.comm
-        self._patience, self._owner = patience, os.getpid()
-        self._gone: set[int] = set()
-        self._scribe = TraceWriter(target, comm.size) if target else None
+        self._comm = comm = comm_runtime.comm
+        self._patience = patience
+        self._owner_pid = os.getpid()
+        self._lost_ranks: set[int] = set()
+        self._trace_writer = TraceWriter(target, comm.size) if target else None
         comm.handle("profile", self._on_update)
         comm.on_loss.append(self._on_loss)
+        deliver = partial(comm.post, writer, "profile")
         try:
-            self._profiler = Profiler(group, runtime, totals, partial(comm.post, writer, "profile"))
+            self._profiler = Profiler(comm_runtime, runtime, totals, deliver)
         except BaseException:
-            if self._scribe:
-                self._scribe.close()
+            if self._trace_writer:
+                self._trace_writer.close()
             raise
         self._profiler.begin_job(job)
 
     def close(self) -> None:
-        """Before the communicator closes."""
-        if os.getpid() != self._owner:
+        """End the profile, and finish the trace. Call this before the communicator closes."""
+        if os.getpid() != self._owner_pid:
             return
         self._profiler.close()
-        if scribe := self._scribe:
+        if self._trace_writer:
             try:
-                self._await_the_others(scribe)
+                self._wait_for_other_ranks(self._trace_writer)
             finally:
-                scribe.close()
+                self._trace_writer.close()
 
-    def _await_the_others(self, scribe: TraceWriter) -> None:
-        comm, start = self._comm, time.monotonic()
-        comm.end_job()  # so that none waits for this one in a call
-        while late := [rank for rank in scribe.running() if rank not in self._gone]:
+    def _wait_for_other_ranks(self, trace_writer: TraceWriter) -> None:
+        comm = self._comm
+        start = time.monotonic()
+        comm.end_job()  # Now no rank waits for this one in a collective call.
+        while True:
+            late = [rank for rank in trace_writer.running() if rank not in self._lost_ranks]
+            if not late:
+                return
             patience = min(self._patience, FAILURE_SECONDS) if comm.failure() else self._patience
             if time.monotonic() > start + patience:
                 logging.getLogger("spanmem").warning(
@@ -76,14 +84,15 @@ class ProfileRelay:
                 comm.changed.wait(0.05)
 
     def _on_update(self, rank: int, update: ProfileUpdate) -> None:
-        assert self._scribe is not None
-        self._scribe.add(update)
+        assert self._trace_writer is not None
+        self._trace_writer.add(update)
         if update.failure:
-            self._scribe.fail(update.failure)
+            self._trace_writer.fail(update.failure)
         if not update.summary.running:
             self._comm.notify()
 
     def _on_loss(self, rank: int) -> None:
-        self._gone.add(rank)
-        if self._scribe and (lost := self._comm.lost):
-            self._scribe.fail(in_short(lost))
+        self._lost_ranks.add(rank)
+        lost = self._comm.lost
+        if self._trace_writer and lost:
+            self._trace_writer.fail(in_short(lost))

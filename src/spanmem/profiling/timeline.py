@@ -1,25 +1,28 @@
-"""A rank's spans, and the division of its wall time among them."""
+"""Collects a rank's spans, and divides its wall time among them."""
 
 import threading
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from spanmem.profiling.categories import JOB, PASSIVE
 from spanmem.profiling.records import SpanTotal, TraceSpan, printable
 
-MOST_DETAILS = 500
-MOST_THREAD_NAMES = 200
-_REST = "others"
+MAX_DETAILS = 500
+MAX_THREAD_NAMES = 200
+_OVERFLOW_NAME = "others"
 
 
 @dataclass(slots=True, eq=False)
 class _RunningTotal:
-    place: int
+    """The `SpanTotal` of one name and detail so far, in nanoseconds."""
+
+    index: int
     name: str
     detail: str
-    works: bool
+    is_active: bool
     calls: int = 0
     nanoseconds: int = 0
     share: float = 0.0
@@ -27,9 +30,12 @@ class _RunningTotal:
 
 @dataclass(slots=True, eq=False)
 class _ThreadTrack:
-    """A thread has one while it is in any span. The next thread of that name takes it over."""
+    """A row of the trace, with the stack of spans that are open on it.
 
-    place: int
+    A thread has one while it is in any span. The next thread of that name takes it over.
+    """
+
+    index: int
     name: str
     owner: int = 0
     stack: list["_OpenSpan"] = field(default_factory=list)
@@ -37,38 +43,50 @@ class _ThreadTrack:
 
 @dataclass(slots=True, eq=False)
 class _OpenSpan:
-    tally: _RunningTotal
+    """A span that began at ``start`` nanoseconds, and has not ended."""
+
+    total: _RunningTotal
     track: _ThreadTrack
     start: int
 
     def span(self, end: int) -> TraceSpan:
-        start = self.start // 1000  # both ends round alike, so spans still nest
-        return TraceSpan(self.track.place, self.tally.place, start, end // 1000 - start)
+        start = self.start // 1000  # Both ends round alike, so spans still nest.
+        return TraceSpan(self.track.index, self.total.index, start, end // 1000 - start)
+
+
+class TimelineSnapshot(NamedTuple):
+    """The spans that have lately ended, those still open, all totals, and the threads' names."""
+
+    ended: list[TraceSpan]
+    unfinished: list[TraceSpan]
+    totals: list[SpanTotal]
+    threads: list[str]
 
 
 class Timeline:
-    """Any thread may call it. ``clock`` gives nanoseconds.
+    """The spans of all of a rank's threads. Any thread may call it. ``clock`` gives nanoseconds.
 
-    Each moment of a job goes in equal parts to the innermost spans that are at work, or if there
-    is none, to the innermost on the job's own thread. Of all spans that ever end, only the longest
-    ``most_spans`` are to be kept: those that reach ``shortest`` microseconds.
+    Each moment of a job goes in equal parts to the innermost spans that are at work, or if there is
+    none, to the innermost on the job's own thread. Of all spans that ever end, only the longest
+    ``max_spans`` are to be kept: those that reach ``shortest`` microseconds.
     """
 
-    def __init__(self, clock: Callable[[], int], most_spans: int) -> None:
-        self._clock, self._most_spans = clock, most_spans
-        self._lock = threading.RLock()  # a finalizer may begin a span anywhere
-        self._tallies: dict[tuple[str, str], _RunningTotal] = {}
+    def __init__(self, clock: Callable[[], int], max_spans: int) -> None:
+        self._clock = clock
+        self._max_spans = max_spans
+        self._lock = threading.RLock()  # A finalizer may begin a span anywhere.
+        self._totals: dict[tuple[str, str], _RunningTotal] = {}
         self._tracks: list[_ThreadTrack] = []
-        self._named: dict[str, list[_ThreadTrack]] = {}
-        self._busy: dict[int, _ThreadTrack] = {}
+        self._tracks_by_name: dict[str, list[_ThreadTrack]] = {}
+        self._tracks_by_thread: dict[int, _ThreadTrack] = {}
         self._job: _OpenSpan | None = None
-        self._last = clock()
+        self._last_advance = clock()
         self._ended: list[TraceSpan] = []
         self._lengths = array("q")
         self.shortest = 0
 
     def begin(self, name: str, detail: str) -> Callable[[], None]:
-        """A `Watcher`."""
+        """Open a span on this thread, and return the function that ends it, as a `Watcher` does."""
         with self._lock:
             return partial(self._end, self._open(name, detail))
 
@@ -81,84 +99,103 @@ class Timeline:
             self._advance()
             job, self._job = self._job, None
             if job:
-                self._end(job, self._last)
+                self._end(job, self._last_advance)
 
-    def take(self) -> tuple[list[TraceSpan], list[TraceSpan], list[SpanTotal], list[str]]:
-        """The spans that have ended since the last call, those that have not, the totals of all,
-        and the threads' names.
-        """
+    def take(self) -> TimelineSnapshot:
+        """Return the present state. Each span that has ended is returned only once."""
         with self._lock:
             now = self._advance()
             ended, self._ended = self._ended, []
-            going = [each for track in list(self._busy.values()) for each in track.stack]
-            lengths = {tally: tally.nanoseconds for tally in list(self._tallies.values())}
-            for each in going:
-                lengths[each.tally] += now - each.start
+            # The dicts are copied, since a finalizer may add to them during a loop.
+            tracks = list(self._tracks_by_thread.values())
+            open_spans = [opened for track in tracks for opened in track.stack]
+            lengths = {total: total.nanoseconds for total in list(self._totals.values())}
+            for opened in open_spans:
+                lengths[opened.total] += now - opened.start
             totals = [
-                SpanTotal(tally.name, tally.detail, tally.calls, length / 1e9, tally.share / 1e9)
-                for tally, length in lengths.items()
+                SpanTotal(total.name, total.detail, total.calls, length / 1e9, total.share / 1e9)
+                for total, length in lengths.items()
             ]
-            names = [track.name for track in self._tracks]
-            return ended, [each.span(now) for each in going], totals, names
+            return TimelineSnapshot(
+                ended=ended,
+                unfinished=[opened.span(now) for opened in open_spans],
+                totals=totals,
+                threads=[track.name for track in self._tracks],
+            )
 
-    def forget_the_lock(self) -> None:
-        """In a forked child, where its holder is no more."""
+    def reset_lock(self) -> None:
+        """Replace the lock in a forked child, where the thread that held it is gone."""
         self._lock = threading.RLock()
 
-    # The rest runs under the lock.
+    # The methods below run under the lock.
 
     def _open(self, name: str, detail: str) -> _OpenSpan:
         now = self._advance()
-        tally = self._tallies.get((name, detail)) or self._new_tally(name, detail)
-        track = self._busy.get(threading.get_ident()) or self._free_track()
-        tally.calls += 1
-        track.stack.append(opened := _OpenSpan(tally, track, now))
+        total = self._totals.get((name, detail)) or self._new_total(name, detail)
+        track = self._tracks_by_thread.get(threading.get_ident()) or self._unused_track()
+        total.calls += 1
+        opened = _OpenSpan(total, track, now)
+        track.stack.append(opened)
         track.owner = threading.get_ident()
-        self._busy[track.owner] = track
+        self._tracks_by_thread[track.owner] = track
         return opened
 
     def _end(self, opened: _OpenSpan, at: int | None = None) -> None:
         with self._lock:
-            now, track = self._advance() if at is None else at, opened.track
+            now = self._advance() if at is None else at
+            track = opened.track
             track.stack.remove(opened)
             if not track.stack:
-                self._busy.pop(track.owner, None)
-            opened.tally.nanoseconds += now - opened.start
-            if (span := opened.span(now)).length >= self.shortest:
+                self._tracks_by_thread.pop(track.owner, None)
+            opened.total.nanoseconds += now - opened.start
+            span = opened.span(now)
+            if span.length >= self.shortest:
                 self._ended.append(span)
                 self._lengths.append(span.length)
-                if len(self._lengths) > self._most_spans:
-                    self._thin()
+                if len(self._lengths) > self._max_spans:
+                    self._drop_short_spans()
 
     def _advance(self) -> int:
+        """Share the time since the last call among the open spans, and return the time now."""
         now = self._clock()
-        passed, self._last = now - self._last, now
+        passed = now - self._last_advance
+        self._last_advance = now
         if self._job:
-            inmost = [track.stack[-1].tally for track in list(self._busy.values()) if track.stack]
-            takers = [t for t in inmost if t.works] or [self._job.track.stack[-1].tally]
-            for tally in takers:
-                tally.share += passed / len(takers)
+            tracks = list(self._tracks_by_thread.values())
+            innermost = [track.stack[-1].total for track in tracks if track.stack]
+            active = [total for total in innermost if total.is_active]
+            receivers = active or [self._job.track.stack[-1].total]
+            for total in receivers:
+                total.share += passed / len(receivers)
         return now
 
-    def _thin(self) -> None:
-        """A span is no longer than those around it, so none loses its parent."""
+    def _drop_short_spans(self) -> None:
+        """Raise ``shortest`` to leave out the shorter half of the spans.
+
+        A span is no longer than those around it, so none loses its parent.
+        """
         self.shortest = sorted(self._lengths)[len(self._lengths) // 2] + 1
         self._lengths = array("q", [n for n in self._lengths if n >= self.shortest])
         self._ended = [span for span in self._ended if span.length >= self.shortest]
 
-    def _new_tally(self, name: str, detail: str) -> _RunningTotal:
-        if len(self._tallies) >= MOST_DETAILS:
-            detail = _REST
-        fresh = _RunningTotal(len(self._tallies), name, printable(detail), name not in PASSIVE)
-        return self._tallies.setdefault((name, detail), fresh)
+    def _new_total(self, name: str, detail: str) -> _RunningTotal:
+        if len(self._totals) >= MAX_DETAILS:
+            detail = _OVERFLOW_NAME
+        fresh = _RunningTotal(
+            len(self._totals), name, printable(detail), is_active=name not in PASSIVE
+        )
+        return self._totals.setdefault((name, detail), fresh)
 
-    def _free_track(self) -> _ThreadTrack:
+    def _unused_track(self) -> _ThreadTrack:
+        """Return a track with this thread's name on which no span is open."""
         name = threading.current_thread().name
-        if name not in self._named and len(self._named) >= MOST_THREAD_NAMES:
-            name = _REST
-        for track in (tracks := self._named.setdefault(name, [])):
+        if name not in self._tracks_by_name and len(self._tracks_by_name) >= MAX_THREAD_NAMES:
+            name = _OVERFLOW_NAME
+        namesakes = self._tracks_by_name.setdefault(name, [])
+        for track in namesakes:
             if not track.stack:
                 return track
-        tracks.append(track := _ThreadTrack(len(self._tracks), printable(name)))
+        track = _ThreadTrack(len(self._tracks), printable(name))
+        namesakes.append(track)
         self._tracks.append(track)
         return track

@@ -1,8 +1,12 @@
+"""Reading CSV: dialects, headers, compression, types, and errors that name their line."""
+
 import bz2
 import csv
 import gzip
 import io
+import lzma
 import warnings
+import zipfile
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
@@ -44,9 +48,12 @@ SAVED = {
     "a closing separator in one row": CLEAN.replace("1.5", "1.5,"),
     "numbers in quotes": CLEAN.replace("1.5", '"1.5"').replace("3,,", '"3",,""'),
     "missing values": CLEAN.replace("3,,", "3,,N/A"),
-    "gzip in two members": gzip.compress(CLEAN[:9].encode()) + gzip.compress(CLEAN[9:].encode()),
+}
+COMPRESSED = {
+    "gz": gzip.compress(CLEAN[:9].encode(), mtime=0) + gzip.compress(CLEAN[9:].encode(), mtime=0),
     "bz2": bz2.compress(CLEAN.encode()),
-    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "lz4": pa.compress(CLEAN.encode(), "lz4", asbytes=True),
 }
 
 
@@ -60,15 +67,49 @@ def saved(tmp_path):
 
 
 @pytest.fixture
-def short_spans(monkeypatch):
-    monkeypatch.setattr(schema_inference, "_LEAST_SPAN_BYTES", 16)
+def short_splits(monkeypatch):
+    monkeypatch.setattr(schema_inference, "_MIN_SPLIT_BYTES", 16)
 
 
 @pytest.mark.parametrize("how", SAVED)
-def test_a_file_as_people_save_it_reads_like_a_clean_one(ctx, saved, short_spans, how):
+def test_a_file_as_people_save_it_reads_like_a_clean_one(ctx, saved, short_splits, how):
     source = open_any(saved(SAVED[how]))
     assert read_in_shares(ctx, source, 2).to_pydict() == WANTED
     assert source.rows == 3 and source.schema.types == [pa.int64(), pa.string(), pa.float64()]
+
+
+@pytest.mark.parametrize("suffix", COMPRESSED)
+def test_the_suffix_gives_the_compression(ctx, saved, short_splits, suffix):
+    for name in (f"a.csv.{suffix}", f"B.CSV.{suffix.upper()}", f"c.{suffix}"):
+        source = open_any(saved(COMPRESSED[suffix], name))
+        assert read_in_shares(ctx, source, 2).to_pydict() == WANTED
+
+
+@pytest.mark.parametrize("suffix", COMPRESSED)
+@pytest.mark.parametrize("open_file", [open_csv, open_any])
+def test_a_compressed_file_without_its_suffix_is_refused(saved, open_file, suffix):
+    with pytest.raises(ValueError, match=r"a\.csv.*If it is compressed, end its name in \.gz"):
+        open_file(saved(COMPRESSED[suffix]))
+
+
+@pytest.mark.parametrize("data", [COMPRESSED["gz"][:-12], CLEAN], ids=["cut off", "plain"])
+def test_a_file_that_does_not_fit_its_suffix_is_refused(saved, data):
+    with pytest.raises(sm.DamagedData, match="is cut off, damaged or not gzip"):
+        open_csv(saved(data, "a.csv.gz"))
+
+
+def test_archives_and_workbooks_are_refused(saved, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as workbook:
+        workbook.writestr("xl/worksheets/sheet1.xml", CLEAN)
+    for path in (tmp_path / "a.xlsx", saved(lzma.compress(CLEAN.encode()), "a.csv.xz")):
+        with pytest.raises(ValueError, match="Unpack any other archive, and export an Excel"):
+            open_csv(path)
+
+
+def test_a_character_may_straddle_the_end_of_the_sample(ctx, saved):
+    for header in ("a", "ab", "abc"):
+        path = saved(f"{header}\n" + "é\n" * 30_000)
+        assert read_all(ctx, open_csv(path))[header].to_pylist() == ["é"] * 30_000
 
 
 @pytest.mark.parametrize(
@@ -159,7 +200,7 @@ def test_a_type_that_shows_late(ctx, saved, early, late, wanted):
         ("a,b\nname,kg\nx,1\ny,2\n", "line 2 looks like a header or units"),
     ],
 )
-def test_what_is_in_doubt_stays_text_with_a_warning(saved, text, words):
+def test_what_is_ambiguous_stays_text_with_a_warning(saved, text, words):
     with pytest.warns(UserWarning, match=words):
         assert open_csv(saved(text)).schema.field("b").type == pa.string()
 
@@ -169,7 +210,7 @@ def test_a_row_that_ends_in_a_separator(ctx, public_data):
     assert found.to_pydict() == {"a": [1, 2, 3], "b": ["a", "b", "c"], "c": [1.0, 2.0, 3.0]}
 
 
-def test_the_empty_rows_with_which_a_spreadsheet_ends(ctx, saved, short_spans):
+def test_the_empty_rows_with_which_a_spreadsheet_ends(ctx, saved, short_splits):
     path = saved(CLEAN + ",,\n" * 30)
     with pytest.raises(ValueError, match=r"this row has no values.*keep_empty_rows=False"):
         open_csv(path)
@@ -178,7 +219,7 @@ def test_the_empty_rows_with_which_a_spreadsheet_ends(ctx, saved, short_spans):
 
 @pytest.mark.parametrize("last", [7, None])
 @pytest.mark.parametrize("columns", [["a"], ["a", "b"]])
-def test_rows_of_nulls_that_polars_wrote_do_not_vanish(ctx, saved, short_spans, columns, last):
+def test_rows_of_nulls_that_polars_wrote_do_not_vanish(ctx, saved, short_splits, columns, last):
     values = [*range(10), *[None] * 40, last]
     path = saved(pl.DataFrame(dict.fromkeys(columns, values)).write_csv())
     with pytest.raises(ValueError, match=r"line 12: this row has no values"):
@@ -198,10 +239,9 @@ ROWS = "a,b\n" + '1,"x\ny"\n' * 50
         (ROWS + "\nz,z\n", {"schema": {"a": "int8"}}, "line 103: 'z' in column 'a' is not of type"),
         (ROWS + ROWS, {}, "line 102: this row repeats the header"),
         (ROWS.encode() + b"1,Zo\xeb\n", {}, "line 102: byte 0xEB is not UTF-8; save it as UTF-8"),
-        (CLEAN.encode("utf-16"), {}, "not UTF-8 text"),
+        (CLEAN.encode("utf-16"), {}, 'line 1: byte 0xFF is not UTF-8.*encoding=.*"utf-16"'),
+        (ROWS.encode("utf-16-be"), {}, 'line 1: this line has a NUL.*encoding=.*"utf-16"'),
         (CLEAN.encode(), {"encoding": "ascii"}, "is not in ascii"),
-        (gzip.compress(ROWS.encode(), mtime=0)[:-12], {}, "is cut off, damaged or not gzip"),
-        (b"PK\x03\x04...", {}, "an Excel workbook"),
         ("1,Ada\n2,Bob\n", {}, "line 1: '1,Ada' looks like data, not names"),
         ("1,2\n", {}, "looks like data"),
         ("Staff\nfirst,last\nAda,Byron\n", {}, "line 1: 'Staff' may be a title.*skip_lines=1"),
@@ -224,7 +264,7 @@ ROWS = "a,b\n" + '1,"x\ny"\n' * 50
         (CLEAN, {"header": ["a"]}, "3 fields, but header= has 1 names"),
     ],
 )
-def test_faults_name_their_line_and_cause(ctx, saved, short_spans, text, options, words):
+def test_errors_name_their_line_and_cause(ctx, saved, short_splits, text, options, words):
     with pytest.raises(ValueError, match=words):
         read_all(ctx, open_csv(saved(text), **options))
 
@@ -244,7 +284,7 @@ cells = st.lists(st.sampled_from(["x", ",", '"', "\n", "\r\n", "1,x\n", "#", "é
 @given(
     st.lists(cells.map("".join), max_size=40), st.sampled_from(["\n", "\r\n"]), st.integers(1, 4)
 )
-def test_quoted_line_ends_never_split_a_row(ctx, saved, short_spans, texts, ending, size):
+def test_quoted_line_ends_never_split_a_row(ctx, saved, short_splits, texts, ending, size):
     rows = [(number, text + "x") for number, text in enumerate(texts)]
     csv.writer(text := io.StringIO(), lineterminator=ending).writerows([("n", "text"), *rows])
     found = read_in_shares(ctx, open_csv(saved(text.getvalue())), size)
@@ -272,7 +312,7 @@ def test_files_may_differ_in_order_and_dialect_but_not_in_format(ctx, saved, tmp
         open_any(tmp_path)
 
 
-def test_ranks_share_the_survey_and_its_errors(session, saved, tmp_path):
+def test_ranks_share_the_first_pass_and_its_errors(session, saved, tmp_path):
     def job(ctx, paths):
         errors = []
         for path in [*paths[1:], paths[min(ctx.rank, 1)]]:

@@ -11,7 +11,7 @@ import pytest
 
 from spanmem.io.opening import open_csv, open_json
 from spanmem.io.text import schema_inference
-from spanmem.io.text.source import _runs
+from spanmem.io.text.source import _coalesce_splits
 from tests.io.sources import read_all, read_in_shares, tables_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -93,8 +93,8 @@ def test_files_with_no_header_must_be_equally_wide(tmp_path):
         open_csv(tmp_path, header=False)
 
 
-def test_a_survey_in_several_rounds(ctx, open_files, monkeypatch):
-    monkeypatch.setattr(schema_inference, "_LEAST_SPAN_BYTES", 16)
+def test_a_first_pass_in_several_rounds(ctx, open_files, monkeypatch):
+    monkeypatch.setattr(schema_inference, "_MIN_SPLIT_BYTES", 16)
     monkeypatch.setattr(schema_inference, "_TASKS_PER_RANK", 3)
     table = {"n": list(range(60)), "text": ["x\n1,y\n2,z"] * 60}
     assert read_all(ctx, open_files(table, table)).to_pydict() == {
@@ -111,8 +111,8 @@ def test_the_calls_that_parse_a_batch_grow_linearly_in_its_columns(ctx, open_fil
     def calls(columns):
         source = open_files(wide(columns, 100))
         profile = cProfile.Profile()
-        for span in source.spans:
-            assert profile.runcall(list, source._records(span, 4 << 20, ctx.runtime))
+        for split in source.splits:
+            assert profile.runcall(list, source._read_split(split, 4 << 20, ctx.runtime))
         return pstats.Stats(profile).total_calls
 
     calls(3)  # loads the kernels
@@ -147,11 +147,11 @@ def test_parsing_holds_no_more_than_it_reserves(tight, open_files, shape):
     }
     source = open_files(*tables[shape])
     next(tables_of(tight, source))  # loads the kernels
-    _, batch_bytes, reserved = source.plan(tight, 8 << 20, source.nbytes, 1)
+    _, batch_bytes, reserved = source._plan(tight, 8 << 20, source.nbytes, 1)
 
     def parse():
-        for span in _runs(source.spans, 1 << 30):
-            deque(source._records(span, batch_bytes, tight.runtime), maxlen=0)
+        for split in _coalesce_splits(source.splits, 1 << 30):
+            deque(source._read_split(split, batch_bytes, tight.runtime), maxlen=0)
 
     assert peak_bytes(parse) <= reserved <= 8 << 20
 

@@ -1,3 +1,5 @@
+"""Reading JSON Lines: nested types, given types, and errors that name their line."""
+
 import gzip
 import json
 from datetime import date
@@ -18,11 +20,11 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    def save(text):
-        (tmp_path / "a").write_bytes(text.encode() if isinstance(text, str) else text)
-        return tmp_path / "a"
+    def save(text, name="a"):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return tmp_path / name
 
-    monkeypatch.setattr(schema_inference, "_LEAST_SPAN_BYTES", 16)
+    monkeypatch.setattr(schema_inference, "_MIN_SPLIT_BYTES", 16)
     return save
 
 
@@ -55,11 +57,17 @@ CLEAN = '{"a": 1, "b": "é"}\n{"b": null, "a": 2}\n'
         CLEAN[:-1],
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "\n" + CLEAN.replace("\n", "\n" + " \n" * 20),
-        gzip.compress(CLEAN.encode(), mtime=0),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(ctx, saved, text):
     assert read_all(ctx, open_any(saved(text))).to_pydict() == {"a": [1, 2], "b": ["é", None]}
+
+
+def test_the_suffix_gives_the_compression(ctx, saved):
+    data = gzip.compress(CLEAN.encode(), mtime=0)
+    assert read_all(ctx, open_any(saved(data, "a.gz")))["a"].to_pylist() == [1, 2]
+    with pytest.raises(ValueError, match=r"If it is compressed, end its name in \.gz"):
+        open_json(saved(data))
 
 
 @pytest.mark.parametrize(
@@ -79,11 +87,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(ctx, saved, text):
         (json.dumps({"a": 1}, indent=1), "line 1: .*one whole object on each line"),
         ('[{"a": 1}]', "this is a JSON array"),
         (CLEAN.encode("cp1252"), "line 1: byte 0xE9 is not UTF-8"),
+        (CLEAN.encode("utf-16"), "line 1: byte 0xFF is not UTF-8; save it as UTF-8"),
+        ('{"a": 1}\n'.encode("utf-16-le"), "line 1: this line has a NUL.*save it as UTF-8"),
         ("", "is empty"),
     ],
     ids=lambda value: value[:50],
 )
-def test_faults_name_their_line_and_cause(saved, text, words):
+def test_errors_name_their_line_and_cause(saved, text, words):
     with pytest.raises(ValueError, match=words):
         open_json(saved(text))
 

@@ -28,7 +28,7 @@ def saved(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
         return tmp_path / name
 
-    monkeypatch.setattr(schema_inference, "_LEAST_SPAN_BYTES", 16)
+    monkeypatch.setattr(schema_inference, "_MIN_SPLIT_BYTES", 16)
     return save
 
 
@@ -315,7 +315,7 @@ def test_dates_and_times_that_get_a_type_have_the_value_that_python_reads():
         if type is None or kind & value_kinds.NANOSECONDS:
             continue
         python = {pa.date32(): date, pa.time64("us"): time}.get(type, datetime)
-        found = convert(pa.array([text]), TextConversion(type, tidy=True))
+        found = convert(pa.array([text]), TextConversion(type, trim=True))
         assert found.equals(pa.array([python.fromisoformat(text.strip())], type)), text
         typed += 1
     assert typed > 1000

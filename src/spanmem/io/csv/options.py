@@ -1,4 +1,4 @@
-"""What a user may say about a CSV file."""
+"""The options that a user may give for CSV files, and their checks."""
 
 import ast
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from spanmem.config import whole_number
 class CsvOptions:
     """The options of `read_csv`, which docs/text-files.md describes.
 
-    None leaves one to be found from the file.
+    An option that is None is found from the file.
     """
 
     separator: str | None = None
@@ -26,8 +26,8 @@ class CsvOptions:
 
     def __post_init__(self) -> None:
         for name, mark in (("separator", self.separator), ("quote", self.quote)):
-            single = isinstance(mark, str) and len(mark) == 1 and mark.isascii()
-            if mark is not None and (not single or mark in "\r\n\0"):
+            is_one_character = isinstance(mark, str) and len(mark) == 1 and mark.isascii()
+            if mark is not None and (not is_one_character or mark in "\r\n\0"):
                 raise ValueError(f"{name} must be one ASCII character, or None, not {mark!r}")
         if self.separator and self.separator == self.quote:
             raise ValueError(f"separator and quote are both {self.quote!r}; they must differ")
@@ -39,16 +39,14 @@ class CsvOptions:
             raise ValueError(f"date_format must be like '%d/%m/%Y', not {self.date_format!r}")
         if "%Z" in (self.date_format or ""):
             raise ValueError("date_format cannot have %Z, since strptime drops the zone; use %z")
-        names = isinstance(self.header, list | tuple) and self.header
-        if not isinstance(self.header, bool | None) and not (
-            names and all(isinstance(name, str) for name in names)
-        ):
+        if not (isinstance(self.header, bool | None) or _is_list_of_names(self.header)):
             raise TypeError(f"header must be True, False or a list of names, not {self.header!r}")
 
     @classmethod
     def parse(cls, settings: Sequence[str]) -> Self:
         """Read options from a command line: ``NAME=VALUE``, with a Python literal or text."""
-        names, given = [field.name for field in fields(cls)], {}
+        names = [field.name for field in fields(cls)]
+        given = {}
         for setting in settings:
             name, equals, text = setting.partition("=")
             if not equals or name not in names:
@@ -58,3 +56,9 @@ class CsvOptions:
             except (ValueError, SyntaxError):
                 given[name] = text
         return cls(**given)
+
+
+def _is_list_of_names(value: object) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(name, str) for name in value)

@@ -10,7 +10,12 @@ import numpy.typing as npt
 from spanmem.device.kernels.intrinsics import kernel
 from spanmem.io.text.value_kinds import NUMBER, TEMPORAL, WORD, kind_of
 
-WRONG_COUNT, NOT_CLOSED, AFTER_QUOTE, EMPTY_ROW = 1, 2, 3, 4
+# The errors that `split_rows` returns.
+WRONG_COUNT = 1
+NOT_CLOSED = 2
+AFTER_QUOTE = 3  # Text follows a closing quote.
+EMPTY_ROW = 4
+
 _LF, _CR, _TAB, _SPACE, _HASH = b"\n\r\t #"
 
 Bytes = npt.NDArray[np.uint8]
@@ -41,8 +46,8 @@ def split_rows(
     ``quote`` is -1 for none, and ``padded`` drops the spaces before each field. A row needs
     ``min_fields`` fields, and any after the first ``width`` must be empty.
 
-    Returns the bytes and the lines taken, the rows made, a fault or 0, and the number of fields in
-    the faulty row.
+    Returns the bytes and the lines taken, the rows made, an error or 0, and the number of fields in
+    the row that has the error.
     """
     size = len(data)
     taken = lines = rows = 0
@@ -50,29 +55,31 @@ def split_rows(
     while taken < min(stop, size) and rows < len(row_lines):
         at = taken
         cell = rows * width
-        to = offsets[cell]
-        inner_lines = fields = fault = 0
-        blank, overfull = True, False
-        while True:
-            field_start = to
+        out_end = offsets[cell]
+        inner_lines = fields = error = 0
+        is_blank = True
+        has_extra_values = False
+        while True:  # Each turn copies one field.
+            field_start = out_end
             while padded and at < size and data[at] == _SPACE:
                 at += 1
-            filled = at < size and data[at] == quote
-            if filled:
-                fault = NOT_CLOSED
+            has_value = at < size and data[at] == quote
+            if has_value:
+                error = NOT_CLOSED
                 at += 1
                 while at < size:
                     byte = data[at]
                     at += 1
                     if byte == quote:
+                        # A doubled quote stands for itself, and a lone one ends the field.
                         if at == size or data[at] != quote:
-                            fault = 0
+                            error = 0
                             break
                         at += 1
                     elif byte == _LF or (byte == _CR and at < size and data[at] != _LF):
                         inner_lines += 1
-                    out[to] = byte
-                    to += 1
+                    out[out_end] = byte
+                    out_end += 1
                 while at < size and data[at] == _SPACE and separator != _SPACE:
                     at += 1
                 if at < size and data[at] != separator and data[at] != _LF and data[at] != _CR:
@@ -82,35 +89,36 @@ def split_rows(
                     byte = data[at]
                     if byte == separator or byte == _LF or byte == _CR:  # noqa: SIM109
                         break
-                    filled |= (byte != _SPACE) & (byte != _TAB)
-                    out[to] = byte
+                    has_value |= (byte != _SPACE) & (byte != _TAB)
+                    out[out_end] = byte
                     at += 1
-                    to += 1
-            blank &= not filled
+                    out_end += 1
+            is_blank &= not has_value
             if fields < width:
-                valid[cell + fields] = filled or to > field_start
-                offsets[cell + fields + 1] = to
+                valid[cell + fields] = has_value or out_end > field_start
+                offsets[cell + fields + 1] = out_end
             else:
-                overfull |= filled or width == 1
+                has_extra_values |= has_value or width == 1
             fields += 1
             if at == size or data[at] != separator:
                 break
             at += 1
         if not final and (at == size or (at + 1 == size and data[at] == _CR)):
-            break  # the row may go on in the next block
-        if fault:
-            return taken, lines, rows, fault, fields
+            break  # The row may go on in the next block.
+        if error:
+            return taken, lines, rows, error, fields
 
-        fits = fields >= min_fields and not overfull
-        if fits and (keeps_empty or not blank):
+        # Keep the row, refuse it, or pass over it as an empty line or a comment.
+        fits = fields >= min_fields and not has_extra_values
+        if fits and (keeps_empty or not is_blank):
             for field in range(fields, width):
                 valid[cell + field] = False
-                offsets[cell + field + 1] = to
+                offsets[cell + field + 1] = out_end
             row_lines[rows] = lines
             rows += 1
         elif fits and refuses_empty:
             return taken, lines, rows, EMPTY_ROW, fields
-        elif not (blank or (fields == 1 and _is_comment(data, taken, at))):
+        elif not (is_blank or (fields == 1 and _is_comment(data, taken, at))):
             return taken, lines, rows, WRONG_COUNT, fields
         at += 2 if at + 1 < size and data[at] == _CR and data[at + 1] == _LF else 1
         taken = min(at, size)
@@ -144,9 +152,9 @@ def classify_fields(
     """Add the fields that `split_rows` made at the address ``text`` to their columns' totals.
 
     Field f of a row counts at ``positions[f]``: in ``kinds``, and in the number of ``typed`` values
-    (numbers and dates) or of ``words``. Returns (field, kind) for each that added to ``kinds``.
+    (numbers and dates) or of ``words``. Returns (cell, kind) for each that added to ``kinds``.
     """
-    news = []
+    firsts = []
     width = len(positions)
     for row in range((len(offsets) - 1) // width):
         for field in range(width):
@@ -159,5 +167,5 @@ def classify_fields(
             words[column] += kind & WORD
             if kind & ~kinds[column]:
                 kinds[column] |= kind
-                news.append((cell, kind))
-    return news
+                firsts.append((cell, kind))
+    return firsts

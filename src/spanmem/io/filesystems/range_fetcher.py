@@ -59,7 +59,7 @@ def coalesce(ranges: Iterable[Range], max_bytes: int) -> list[Range]:
 
 
 class RangeFetcher:
-    """Makes the requests of one reader. Those in flight pin about ``allowance`` host bytes."""
+    """Makes the requests of one reader. Those in flight hold about ``allowance`` host bytes."""
 
     def __init__(self, runtime: Runtime, allowance: int, max_file_bytes: int) -> None:
         self._runtime = runtime

@@ -1,4 +1,4 @@
-"""A block of JSON Lines as tokens, and the path of keys that leads to each."""
+"""Finds the path of keys that leads to each token in a block of JSON Lines."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,18 +9,22 @@ import pyarrow as pa
 
 from spanmem.device.kernels.intrinsics import kernel
 from spanmem.io.json.tokenizer import Int32s
-from spanmem.io.text.text_file import TextBlock, TextParseError
+from spanmem.io.text.dialect import TextBlock, TextParseError
 from spanmem.io.text.value_kinds import OBJECT
 
-Path: TypeAlias = tuple[str | None, ...]
+KeyPath: TypeAlias = tuple[str | None, ...]
 """The keys that lead to a value, with None for an item of an array. A row's path is empty."""
 
 _ITEM = -1
+"""The key number of an array's item."""
 
 
 @dataclass(frozen=True)
 class JsonBlock(TextBlock):
-    """A block as `tokenize` describes it. No more than ``max_cells`` may be made of it at once."""
+    """A block of JSON Lines, in the arrays that `tokenize` fills.
+
+    No more than ``max_cells`` values and nulls may be made of it at once.
+    """
 
     texts: pa.StringArray
     keys: pa.StringArray
@@ -29,13 +33,14 @@ class JsonBlock(TextBlock):
     token_lines: Int32s
     max_cells: int
 
-    def fault(self, token: int, words: str) -> TextParseError:
-        return TextParseError(int(self.token_lines[token]), words)
+    def error_at(self, token: int, message: str) -> TextParseError:
+        """Return an error that points at the line of one of the block's tokens."""
+        return TextParseError(int(self.token_lines[token]), message)
 
 
 @dataclass(frozen=True)
 class KeySelection:
-    """The top-level keys ``names``, or ``all_but`` those."""
+    """A set of top-level keys: those in ``names``, or with ``all_but`` every other one."""
 
     names: frozenset[str]
     all_but: bool = False
@@ -52,53 +57,55 @@ class KeyPathFinder:
     """
 
     def __init__(self, columns: KeySelection) -> None:
-        self.paths: list[Path] = [()]
+        self.paths: list[KeyPath] = [()]
         self._columns = columns
         self._keys = pa.array([], pa.string())
-        self._is_entered = np.zeros(0, np.bool_)
+        self._is_selected = np.zeros(0, np.bool_)
         self._steps = np.zeros((0, 2), np.int32)
 
-    def find(self, tokens: JsonBlock) -> Int32s:
+    def find(self, block: JsonBlock) -> Int32s:
         """Return the index of each token's path, or -1 within other top-level keys.
 
         Raises a `TextParseError` if an object has a key twice.
         """
-        keys = tokens.keys.dictionary_encode()
+        keys = block.keys.dictionary_encode()
         are_new = not keys.dictionary.equals(self._keys)
         if are_new:
             self._keys = keys.dictionary
-            self._is_entered = np.array([name in self._columns for name in self._names()])
+            self._is_selected = np.array([name in self._columns for name in self._names()])
         indices, steps, repeated = _number_paths(
-            tokens.parents, tokens.kinds, keys.indices.to_numpy(), self._is_entered
+            block.parents, block.kinds, keys.indices.to_numpy(), self._is_selected
         )
         if are_new or not np.array_equal(steps, self._steps):
             self._steps = steps.copy()
-            names = [*self._names(), None]  # None is at the index _ITEM
+            names = [*self._names(), None]  # None is at the index _ITEM.
             self.paths = [()]
             for above, key in zip(*steps.T.tolist(), strict=True):
                 self.paths.append((*self.paths[above], names[key]))
         if repeated >= 0:
-            name = show(self.paths[indices[repeated]])
-            raise tokens.fault(repeated, f"the key {name!r} is specified twice; remove one of them")
+            name = format_path(self.paths[indices[repeated]])
+            raise block.error_at(
+                repeated, f"the key {name!r} is specified twice; remove one of them"
+            )
         return indices
 
     def _names(self) -> list[str]:
         return list(self._keys.to_numpy(zero_copy_only=False))
 
 
-def show(path: Path) -> str:
+def format_path(path: KeyPath) -> str:
     """Return a path as people write it, such as "order.items[].price"."""
     return "".join("[]" if key is None else f".{key}" for key in path)[1:]
 
 
 @kernel
 def _number_paths(
-    parents: Int32s, kinds: Int32s, keys: Int32s, is_entered: npt.NDArray[np.bool_]
+    parents: Int32s, kinds: Int32s, keys: Int32s, is_selected: npt.NDArray[np.bool_]
 ) -> tuple[Int32s, Int32s, int]:
-    """Number the paths, of which 0 is the rows'.
+    """Number the distinct paths in order of appearance. Path 0 is that of the rows themselves.
 
     Returns each token's path, the parent and the key of each path from 1 on, and the first token
-    that repeats a key or -1.
+    that repeats a key or -1. A token within a top-level key that is not selected has the path -1.
     """
     paths = np.empty(len(parents), np.int32)
     steps = np.empty((len(parents), 2), np.int32)
@@ -111,7 +118,8 @@ def _number_paths(
             paths[token] = 0
             continue
         above = paths[parent]
-        if above < 0 or (above > 0 and steps[above, 0] == 0 and not is_entered[steps[above, 1]]):
+        # A path whose parent is path 0 is that of a top-level key.
+        if above < 0 or (above > 0 and steps[above, 0] == 0 and not is_selected[steps[above, 1]]):
             paths[token] = -1
             continue
         key = keys[token] if kinds[parent] == OBJECT else _ITEM

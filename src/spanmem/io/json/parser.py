@@ -8,11 +8,19 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from spanmem.device.kernels.intrinsics import kernel
-from spanmem.io.json.key_paths import JsonBlock, KeyPathFinder, KeySelection, Path, show
+from spanmem.io.json.key_paths import JsonBlock, KeyPath, KeyPathFinder, KeySelection, format_path
 from spanmem.io.json.tokenizer import Int32s
-from spanmem.io.text import conversion as text_values
 from spanmem.io.text.batches import ParsedRows, StackedColumns, record_batch
-from spanmem.io.text.conversion import TextConversion
+from spanmem.io.text.conversion import (
+    TextConversion,
+    check_convertible,
+    convert,
+    describe_invalid,
+    describe_null,
+    first_invalid,
+    group_positions,
+    with_type,
+)
 from spanmem.io.text.value_kinds import ARRAY, OBJECT
 
 _NESTING_NAMES = {0: "a plain value", OBJECT: "an object", ARRAY: "an array"}
@@ -22,12 +30,12 @@ _NESTING_NAMES = {0: "a plain value", OBJECT: "an object", ARRAY: "an array"}
 class _SchemaNode:
     """A field at some depth of a schema. ``nesting`` is OBJECT, ARRAY, or 0 for plain values."""
 
-    path: Path
+    path: KeyPath
     field: pa.Field
     nesting: int
 
     @property
-    def owner(self) -> Path:
+    def owner(self) -> KeyPath:
         """The path of the rows or array items, for each of which this has a value or a null."""
         path = self.path
         while path and path[-1] is not None:
@@ -37,35 +45,33 @@ class _SchemaNode:
 
 def check_types(given: pa.Schema) -> None:
     """Raise `TypeError` unless JSON can be read as these types."""
-    for node in _nodes((), pa.field("", pa.struct(given))):
+    for node in _walk_schema((), pa.field("", pa.struct(given))):
         if not node.nesting:
-            text_values.check_convertible(show(node.path), node.field.type, "JSON Lines")
+            check_convertible(format_path(node.path), node.field.type, "JSON Lines")
 
 
 class JsonParser:
-    """The `Parser` of the columns ``schema``. The types of those in ``typed`` are the user's.
+    """The `BlockParser` of the columns ``schema``. The types of those in ``typed`` are the user's.
 
-    A piece has a column for each field at any depth. That of an object or an array holds its
-    number of items, or null.
+    The `ParsedRows` have a column for each field at any depth. That of an object or an array holds
+    its number of items, or null.
     """
 
     def __init__(self, schema: pa.Schema, typed: frozenset[str]) -> None:
         self._schema = schema
         self._finder = KeyPathFinder(KeySelection(frozenset(schema.names)))
-        self._paths = list[Path]()
+        self._paths = list[KeyPath]()
         self._nodes_of_paths = np.zeros(0, np.int32)
-        nodes = list(_nodes((), pa.field("", pa.struct(schema))))
-        conversions = [
-            None if node.nesting else TextConversion(node.field.type, node.path[0] not in typed)
-            for node in nodes
-        ]
+        nodes = list(_walk_schema((), pa.field("", pa.struct(schema))))
+        conversions = [_conversion_of(node, typed) for node in nodes]
         # The nodes of a group are numbered in a run, so that their values lie together.
         self._nodes = list[_SchemaNode]()
         self._groups = list[tuple[TextConversion | None, slice]]()
-        for conversion, members in text_values.group_alike(conversions):
+        for conversion, members in group_positions(conversions):
             first = len(self._nodes)
             self._nodes += [nodes[member] for member in members]
             self._groups.append((conversion, slice(first, len(self._nodes))))
+        # These say of each node, by its number, what the kernels and the checks need.
         self._numbers = {node.path: number for number, node in enumerate(self._nodes)}
         self._owners = np.array([self._numbers[node.owner] for node in self._nodes], np.int32)
         self._parents = np.array([self._numbers[node.path[:-1]] for node in self._nodes])
@@ -81,7 +87,7 @@ class JsonParser:
             self._check_required(block, nodes)
         start = 0
         while start < len(nodes):
-            start, cells, lengths, sizes = _lay_out(
+            start, cells, lengths, sizes = _assign_cells(
                 start, nodes, block.parents, block.kinds, self._owners, block.max_cells
             )
             offsets = np.concatenate([[0], lengths.cumsum()])
@@ -99,11 +105,13 @@ class JsonParser:
         columns = [self._build((name,), arrays) for name in self._schema.names]
         return record_batch(columns, self._schema, rows)
 
-    def _build(self, path: Path, arrays: list[pa.Array]) -> pa.Array:
+    def _build(self, path: KeyPath, arrays: list[pa.Array]) -> pa.Array:
         """Nest the arrays of the node at ``path`` and of all that it holds."""
         number = self._numbers[path]
-        node, values = self._nodes[number], arrays[number]
-        type, length = node.field.type, len(values)
+        node = self._nodes[number]
+        values = arrays[number]
+        type = node.field.type
+        length = len(values)
         if not node.field.nullable and values.null_count:
             # These nulls lie within null objects, but Arrow's casts and writers refuse them.
             values = pa.Array.from_buffers(values.type, length, [None, *values.buffers()[1:]])
@@ -117,7 +125,7 @@ class JsonParser:
             values = pa.Array.from_buffers(
                 pa.list_(type.value_field), length, buffers, children=[items]
             )
-        return text_values.with_type(values, node.field)
+        return with_type(values, node.field)
 
     def _find_nodes(self, block: JsonBlock) -> Int32s:
         """Return the number of each token's node, or -1 if the schema has none for it."""
@@ -125,30 +133,33 @@ class JsonParser:
         if self._finder.paths is not self._paths:
             self._paths = self._finder.paths
             numbers = [self._numbers.get(path, -1) for path in self._paths]
-            self._nodes_of_paths = np.array([*numbers, -1], np.int32)  # the last is for index -1
+            self._nodes_of_paths = np.array([*numbers, -1], np.int32)  # The last is for index -1.
         return self._nodes_of_paths[indices]
 
     def _convert(
         self, block: JsonBlock, nodes: Int32s, tokens: Int32s, conversion: TextConversion
     ) -> pa.Array:
+        """Convert the texts of some tokens, where -1 stands for a null."""
         texts = block.texts.take(pa.array(tokens, mask=tokens < 0))
         try:
-            return text_values.convert(texts, conversion)
+            return convert(texts, conversion)
         except ValueError:
-            token = tokens[text_values.first_misfit(texts, conversion)]
-            column = show(self._nodes[nodes[token]].path)
-            words = text_values.describe_misfit(block.texts[token].as_py(), column, conversion)
-            raise block.fault(token, words) from None
+            token = tokens[first_invalid(texts, conversion)]
+            column = format_path(self._nodes[nodes[token]].path)
+            message = describe_invalid(block.texts[token].as_py(), column, conversion)
+            raise block.error_at(token, message) from None
 
     def _check_nesting(self, block: JsonBlock, nodes: Int32s) -> None:
+        """Raise if a value is an object, an array or plain where its type is another of these."""
         nestings = block.kinds & (OBJECT | ARRAY)
         is_wrong = (nestings != self._nestings[nodes]) & (nodes >= 0) & (block.kinds != 0)
         if is_wrong.any():
             token = int(is_wrong.argmax())
             node = self._nodes[nodes[token]]
-            raise block.fault(
+            found = _NESTING_NAMES[nestings[token]]
+            raise block.error_at(
                 token,
-                f"column {show(node.path)!r} has {_NESTING_NAMES[nestings[token]]}, which is not "
+                f"column {format_path(node.path)!r} has {found}, which is not "
                 f"of type {node.field.type}; mend it, or give the column another type in schema=",
             )
 
@@ -164,28 +175,35 @@ class JsonParser:
             return
         number = lacking[0]
         if is_item[number]:
-            faulty = np.flatnonzero((nodes == number) & ~has_value)
+            offending = np.flatnonzero((nodes == number) & ~has_value)
         else:
             objects = np.flatnonzero((nodes == self._parents[number]) & has_value)
-            faulty = np.setdiff1d(objects, block.parents[(nodes == number) & has_value])
-        raise block.fault(faulty[0], text_values.describe_null(show(self._nodes[number].path)))
+            offending = np.setdiff1d(objects, block.parents[(nodes == number) & has_value])
+        raise block.error_at(offending[0], describe_null(format_path(self._nodes[number].path)))
 
 
-def _nodes(path: Path, field: pa.Field) -> Iterator[_SchemaNode]:
+def _conversion_of(node: _SchemaNode, typed: frozenset[str]) -> TextConversion | None:
+    """Return the conversion of a node's values, or None for an object or an array."""
+    if node.nesting:
+        return None
+    return TextConversion(node.field.type, inferred=node.path[0] not in typed)
+
+
+def _walk_schema(path: KeyPath, field: pa.Field) -> Iterator[_SchemaNode]:
     """Yield the node of ``field``, and then those of all that it holds."""
     if pa.types.is_struct(field.type):
         yield _SchemaNode(path, field, OBJECT)
         for inner in field.type:
-            yield from _nodes((*path, inner.name), inner)
+            yield from _walk_schema((*path, inner.name), inner)
     elif isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         yield _SchemaNode(path, field, ARRAY)
-        yield from _nodes((*path, None), field.type.value_field)
+        yield from _walk_schema((*path, None), field.type.value_field)
     else:
         yield _SchemaNode(path, field, 0)
 
 
 @kernel
-def _lay_out(
+def _assign_cells(
     start: int, nodes: Int32s, parents: Int32s, kinds: Int32s, owners: Int32s, max_cells: int
 ) -> tuple[int, Int32s, npt.NDArray[np.int64], Int32s]:
     """Give each node a cell for each of its owner's tokens, in the rows from token ``start`` on.
@@ -194,6 +212,7 @@ def _lay_out(
     the token there, each cell's token or -1 (node by node), each node's number of cells, and each
     token's number of items.
     """
+    # Each token of an owner adds a cell to every node that it owns.
     owned = np.zeros(len(owners), np.int64)
     for owner in owners:
         owned[owner] += 1
@@ -213,6 +232,7 @@ def _lay_out(
             slots[end] = slots[parents[end]]
         end += 1
 
+    # Lay the nodes' cells end to end, and put each token that is not null in its cell.
     lengths = np.empty(len(owners), np.int64)
     firsts = np.empty(len(owners), np.int64)
     first = 0

@@ -8,14 +8,31 @@ import numpy as np
 import numpy.typing as npt
 
 from spanmem.device.kernels.intrinsics import inlined, kernel, store_i8
-from spanmem.io.text import value_kinds as k
-from spanmem.io.text.value_kinds import byte_at
+from spanmem.io.text.value_kinds import (
+    AMBIGUOUS,
+    ARRAY,
+    BOOLEAN,
+    CODE,
+    FRACTION,
+    NOT_FINITE,
+    OBJECT,
+    THOUSANDS,
+    WORD,
+    byte_at,
+    is_digit,
+    number_kind,
+)
 
 Int32s = npt.NDArray[np.int32]
 
 MAX_DEPTH = 48
 """How deep objects and arrays may nest. Arrow's and Parquet's readers take little more."""
-NOT_JSON, NOT_AN_OBJECT, TOO_DEEP, LONE_SURROGATE = 1, 2, 3, 4
+
+# The errors that `tokenize` returns.
+NOT_JSON = 1
+NOT_AN_OBJECT = 2
+TOO_DEEP = 3
+LONE_SURROGATE = 4
 
 _LF, _CR, _TAB, _SPACE, _QUOTE, _BACKSLASH, _COLON, _COMMA, _MINUS, _POINT = b'\n\r\t "\\:,-.'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY, _ZERO, _A, _F, _U = b"{}[]0afu"
@@ -23,7 +40,7 @@ _ESCAPES, _ESCAPED = tuple(b'"\\/bfnrt'), tuple(b'"\\/\b\f\n\r\t')
 _NULL, _TRUE, _FALSE, _NAN, _INFINITY = (
     int.from_bytes(word) for word in (b"null", b"true", b"false", b"NaN", b"Infinity")
 )
-# What may come next.
+# The tokenizer's states, which say what may come next.
 _VALUE, _KEY, _KEY_COLON, _SEPARATOR = range(4)
 
 
@@ -45,75 +62,86 @@ def tokenize(
     the addresses ``text`` and ``keys``. It has a kind (0 for null), the index of the object or
     array that holds it (-1 for a row), and its line.
 
-    Returns the bytes and the lines taken, their tokens' count, and the next line's fault or 0.
+    Returns the bytes and the lines taken, their tokens' count, and the next line's error or 0.
     """
-    at, text_end, keys_end = start, text, keys
-    taken = line = complete = count = depth = 0
-    parent, expects, may_close = -1, _VALUE, False
+    at = start
+    text_end = text
+    keys_end = keys
+    taken = line = complete = 0  # These count the bytes, lines and tokens of whole lines.
+    count = depth = 0
+    parent = -1
+    expects = _VALUE
+    may_close = False
     text_offsets[0] = key_offsets[0] = 0
     while start + taken < end:
         byte = byte_at(at) if at < end else _LF
-        fault = 0
+        error = 0
         if byte <= _SPACE and byte in (_SPACE, _TAB, _CR):
             at += 1
         elif byte == _LF:
             if depth:
                 return taken, line, complete, NOT_JSON
             at += 1
-            taken, line, complete = min(at, end) - start, line + 1, count
+            taken = min(at, end) - start
+            line += 1
+            complete = count
         elif may_close and (byte == _CLOSE_OBJECT or byte == _CLOSE_ARRAY):  # noqa: SIM109
-            if kinds[parent] != (k.OBJECT if byte == _CLOSE_OBJECT else k.ARRAY):
-                fault = NOT_JSON
+            if kinds[parent] != (OBJECT if byte == _CLOSE_OBJECT else ARRAY):
+                error = NOT_JSON
             at += 1
             parent = int(parents[parent])
             depth -= 1
-            expects, may_close = _SEPARATOR if depth else _VALUE, depth > 0
+            expects = _SEPARATOR if depth else _VALUE
+            may_close = depth > 0
         elif expects == _SEPARATOR:
-            fault = 0 if byte == _COMMA else NOT_JSON
+            error = 0 if byte == _COMMA else NOT_JSON
             at += 1
-            expects, may_close = _KEY if kinds[parent] == k.OBJECT else _VALUE, False
+            expects = _KEY if kinds[parent] == OBJECT else _VALUE
+            may_close = False
         elif expects == _KEY:
-            at, keys_end, fault = _copy_string(at, end, keys_end)
-            expects, may_close = _KEY_COLON, False
+            at, keys_end, error = _copy_string(at, end, keys_end)
+            expects = _KEY_COLON
+            may_close = False
         elif expects == _KEY_COLON:
-            fault = 0 if byte == _COLON else NOT_JSON
+            error = 0 if byte == _COLON else NOT_JSON
             at += 1
             expects = _VALUE
         elif depth == 0 and byte != _OPEN_OBJECT:
-            fault = NOT_AN_OBJECT
+            error = NOT_AN_OBJECT
         elif count == len(kinds):
             break
         else:
             parents[count] = parent
             lines[count] = line
-            expects, may_close = _SEPARATOR, True
+            expects = _SEPARATOR
+            may_close = True
             if byte == _OPEN_OBJECT or byte == _OPEN_ARRAY:  # noqa: SIM109
-                kind = k.OBJECT if byte == _OPEN_OBJECT else k.ARRAY
+                kind = OBJECT if byte == _OPEN_OBJECT else ARRAY
                 expects = _KEY if byte == _OPEN_OBJECT else _VALUE
-                fault = TOO_DEEP if depth > MAX_DEPTH else 0
+                error = TOO_DEEP if depth > MAX_DEPTH else 0
                 at += 1
                 parent = count
                 depth += 1
             elif byte == _QUOTE:
-                kind = k.WORD
-                at, text_end, fault = _copy_string(at, end, text_end)
+                kind = WORD
+                at, text_end, error = _copy_string(at, end, text_end)
             else:
                 word = at
                 at, text_end = _copy_word(at, end, text_end)
                 kind = _literal_kind(word, at)
-                fault = NOT_JSON if kind == k.WORD else 0
+                error = NOT_JSON if kind == WORD else 0
             kinds[count] = kind
             count += 1
             text_offsets[count] = text_end - text
             key_offsets[count] = keys_end - keys
-        if fault:
-            return taken, line, complete, fault
+        if error:
+            return taken, line, complete, error
     return taken, line, complete, 0
 
 
 @kernel
 def _copy_string(at: int, end: int, to: int) -> tuple[int, int, int]:
-    """Copy the string at ``at`` without its escapes. Return the ends of both, and a fault or 0."""
+    """Copy the string at ``at`` without its escapes. Return the ends of both, and an error or 0."""
     if byte_at(at) != _QUOTE:
         return at, to, NOT_JSON
     at += 1
@@ -122,7 +150,7 @@ def _copy_string(at: int, end: int, to: int) -> tuple[int, int, int]:
         if byte == _QUOTE:
             return at + 1, to, 0
         if byte == _BACKSLASH:
-            at, code = _escape(at, end)
+            at, code = _read_escape(at, end)
             if code < 0 or 0xD800 <= code <= 0xDFFF:
                 return at, to, NOT_JSON if code < 0 else LONE_SURROGATE
             to = _store_utf8(code, to)
@@ -134,7 +162,7 @@ def _copy_string(at: int, end: int, to: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _escape(at: int, end: int) -> tuple[int, int]:
+def _read_escape(at: int, end: int) -> tuple[int, int]:
     """Return the end of the escape at ``at``, and its code point or -1."""
     for index in range(len(_ESCAPES)):
         if at + 1 < end and byte_at(at + 1) == _ESCAPES[index]:
@@ -155,7 +183,7 @@ def _utf16_escape(at: int, end: int) -> int:
     code = 0
     for digit in range(at + 2, at + 6):
         byte = byte_at(digit)
-        if k.is_digit(byte):
+        if is_digit(byte):
             code = code * 16 + byte - _ZERO
         elif _A <= byte | 0x20 <= _F:
             code = code * 16 + (byte | 0x20) - _A + 10
@@ -170,7 +198,7 @@ def _store_utf8(code: int, to: int) -> int:
     if code < 0x80:
         store_i8(to, code)
         return to + 1
-    following = 1 if code < 0x800 else 2 if code < 0x10000 else 3
+    following = 1 + (code >= 0x800) + (code >= 0x10000)  # continuation bytes
     store_i8(to, (0, 0xC0, 0xE0, 0xF0)[following] | code >> 6 * following)
     for index in range(1, following + 1):
         store_i8(to + index, 0x80 | code >> 6 * (following - index) & 0x3F)
@@ -197,20 +225,22 @@ def _literal_kind(start: int, end: int) -> int:
     NaN and Infinity are not JSON either, but Python writes them.
     """
     first = start + (byte_at(start) == _MINUS)
-    if first < end and k.is_digit(byte_at(first)):
-        kind = k.number_kind(start, end)
-        if kind & (k.CODE | k.THOUSANDS) or byte_at(end - 1) == _POINT:
-            return k.WORD
-        return k.FRACTION if kind & k.AMBIGUOUS else kind
+    if first < end and is_digit(byte_at(first)):
+        kind = number_kind(start, end)
+        if kind & (CODE | THOUSANDS) or byte_at(end - 1) == _POINT:
+            return WORD
+        return FRACTION if kind & AMBIGUOUS else kind
     if end - first > 8:
-        return k.WORD
+        return WORD
     word = 0
     for at in range(first, end):
         word = word << 8 | byte_at(at)
     if word == _INFINITY:
-        return k.NOT_FINITE
+        return NOT_FINITE
     if first > start:
-        return k.WORD
+        return WORD
     if word == _NULL:
         return 0
-    return k.NOT_FINITE if word == _NAN else k.BOOLEAN if word in (_TRUE, _FALSE) else k.WORD
+    if word == _NAN:
+        return NOT_FINITE
+    return BOOLEAN if word in (_TRUE, _FALSE) else WORD

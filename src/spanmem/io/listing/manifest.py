@@ -164,10 +164,10 @@ def listed_names(place: StoragePath) -> list[str]:
         raise _damaged_error(place, repr(error)) from None
 
 
-def manifest_mismatch_error(label: str, fault: str) -> DamagedData:
+def manifest_mismatch_error(label: str, difference: str) -> DamagedData:
     """Return the error for a file that differs from what its manifest says."""
     return DamagedData(
-        f"{label} {fault}. If the output was overwritten after it was opened, open it again. "
+        f"{label} {difference}. If the output was overwritten after it was opened, open it again. "
         f"Otherwise restore the file, or delete its output's manifest ({PARQUET_NAME} or "
         f"{JSON_NAME}) to read the files as they are"
     )

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-_LEAST_CELL_BYTES = 4
+_MIN_CELL_BYTES = 4
 """A value needs an index while it is joined, even if it is a bit or a null."""
 
 
@@ -25,51 +25,60 @@ class StackedColumns:
 
 @dataclass(frozen=True)
 class ParsedRows:
-    """Consecutive rows. All pieces of one parser have the same columns in the same ``groups``."""
+    """Consecutive rows of one block. One parser always puts the same columns in each group."""
 
     rows: int
     groups: list[StackedColumns]
 
 
-def batched(
-    pieces: Iterable[ParsedRows], max_bytes: int, columns: int
+def group_into_batches(
+    parts: Iterable[ParsedRows], max_bytes: int, columns: int
 ) -> Iterator[list[ParsedRows]]:
-    """Yield runs of pieces that make a batch of at most ``max_bytes``, or else are one piece."""
-    run, total = list[ParsedRows](), 0
-    for piece in pieces:
-        held = sum(max(g.values.nbytes, len(g.values) * _LEAST_CELL_BYTES) for g in piece.groups)
-        # A batch may have columns that the text lacks.
-        nbytes = max(held, piece.rows * columns * _LEAST_CELL_BYTES)
+    """Yield runs of parts that make a batch of at most ``max_bytes``, or else are one part."""
+    run = list[ParsedRows]()
+    total = 0
+    for part in parts:
+        nbytes = _bytes_in_batch(part, columns)
         if run and total + nbytes > max_bytes:
             yield run
             run, total = [], 0
-        run.append(piece)
+        run.append(part)
         total += nbytes
-        if total > max_bytes:  # a long record, which is counted only until the next is asked for
+        # A long record is counted against the budget only until the next part is asked for.
+        if total > max_bytes:
             yield run
             run, total = [], 0
     if run:
         yield run
 
 
-def join_pieces(pieces: list[ParsedRows]) -> list[pa.Array]:
-    """Return an array for each column of each group, and empty the pieces.
+def _bytes_in_batch(part: ParsedRows, columns: int) -> int:
+    """Return the memory that some rows take while they become a batch of so many ``columns``."""
+    held = 0
+    for group in part.groups:
+        held += max(group.values.nbytes, len(group.values) * _MIN_CELL_BYTES)
+    # A batch may have columns that the text lacks.
+    return max(held, part.rows * columns * _MIN_CELL_BYTES)
+
+
+def concat_parsed_rows(parts: list[ParsedRows]) -> list[pa.Array]:
+    """Return an array for each column of each group, and empty the parts.
 
     Each array has buffers of its own, so that a column that is dropped or spilled is freed.
     """
     arrays = []
-    while pieces[0].groups:
-        groups = [piece.groups.pop(0) for piece in pieces]
+    while parts[0].groups:
+        groups = [part.groups.pop(0) for part in parts]
         lengths = np.stack([group.lengths for group in groups])
         values = pa.concat_arrays([group.values for group in groups])
         del groups
         if lengths.shape[1] == 1:
             arrays.append(values)
             continue
-        values = values.take(_by_column(lengths))
+        values = values.take(_column_major_indices(lengths))
         start = 0
         for length in lengths.sum(axis=0).tolist():
-            arrays.append(pa.concat_arrays([values.slice(start, length)]))  # which copies
+            arrays.append(pa.concat_arrays([values.slice(start, length)]))  # This copies.
             start += length
     return arrays
 
@@ -81,10 +90,10 @@ def record_batch(columns: list[pa.Array], schema: pa.Schema, rows: int) -> pa.Re
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def _by_column(lengths: npt.NDArray[np.int64]) -> npt.NDArray[np.int32]:
-    """Return the indices that put values in the order of columns, and then of pieces.
+def _column_major_indices(lengths: npt.NDArray[np.int64]) -> npt.NDArray[np.int32]:
+    """Return the indices that put values in the order of columns, and then of parts.
 
-    ``lengths`` has a row for each piece, and the values lie in its order.
+    ``lengths`` has a row for each part, and the values lie in its order.
     """
     sizes = lengths.T.ravel()
     old_ends = lengths.cumsum().reshape(lengths.shape).T.ravel()

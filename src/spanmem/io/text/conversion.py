@@ -21,16 +21,16 @@ _DECIMAL256_DIGITS = 76
 
 @dataclass(frozen=True)
 class TextConversion:
-    """How the text of a column becomes values of ``type``.
+    """The rule by which the text of a column becomes values of ``type``.
 
     ``inferred`` says that the type was found from these very values, so they need no checks.
-    ``tidy`` trims the values, and makes blanks and words such as "NA" null.
+    ``trim`` removes the spaces around values, and makes blanks and words such as "NA" null.
     ``thousands`` says that there may be thousands marks beside the ``decimal`` mark.
     """
 
     type: pa.DataType
     inferred: bool = False
-    tidy: bool = False
+    trim: bool = False
     decimal: str = "."
     thousands: bool = False
     date_format: str | None = None
@@ -43,6 +43,7 @@ def is_number(type: pa.DataType) -> bool:
 
 
 def value_type(type: pa.DataType) -> pa.DataType:
+    """Return the type of a dictionary's values, or else the type itself."""
     return type.value_type if pa.types.is_dictionary(type) else type
 
 
@@ -61,7 +62,7 @@ def check_convertible(name: str, type: pa.DataType, format: str) -> None:
         ) from None
 
 
-def group_alike(keys: Sequence[_Key]) -> list[tuple[_Key, list[int]]]:
+def group_positions(keys: Sequence[_Key]) -> list[tuple[_Key, list[int]]]:
     """Return each distinct key, such as a conversion, with the positions that have it."""
     groups = defaultdict[_Key, list[int]](list)
     for position, key in enumerate(keys):
@@ -83,7 +84,7 @@ def convert(texts: pa.Array, conversion: TextConversion) -> pa.Array:
         if texts.null_count < len(texts):
             raise ValueError("a value is not null")
         return pa.nulls(len(texts))
-    if conversion.tidy:
+    if conversion.trim:
         trimmed = pc.ascii_trim(texts, " \t")
         is_null = pc.is_in(trimmed, pa.array(["", *NULL_WORDS]))
         texts = pc.if_else(is_null, None, trimmed)
@@ -94,8 +95,8 @@ def convert(texts: pa.Array, conversion: TextConversion) -> pa.Array:
     if pa.types.is_time(type):
         if _any_match(texts, r"^\d\d$"):
             raise ValueError("an hour alone is not a time of day")
-        moments = pc.binary_join_element_wise("1970-01-01 ", texts, "")
-        return moments.cast(pa.timestamp("ns")).cast(type)
+        datetimes = pc.binary_join_element_wise("1970-01-01 ", texts, "")
+        return datetimes.cast(pa.timestamp("ns")).cast(type)
     return texts.cast(type)
 
 
@@ -114,8 +115,8 @@ def with_type(values: pa.Array, field: pa.Field) -> pa.Array:
         ) from None
 
 
-def first_misfit(texts: pa.Array, conversion: TextConversion) -> int:
-    """Return the index of the first value that `convert` refuses."""
+def first_invalid(texts: pa.Array, conversion: TextConversion) -> int:
+    """Return the index of the first value that `convert` refuses, which it finds by bisection."""
     low, high = 0, len(texts)
     while high - low > 1:
         middle = (low + high) // 2
@@ -128,10 +129,12 @@ def first_misfit(texts: pa.Array, conversion: TextConversion) -> int:
 
 
 def describe_null(column: str) -> str:
+    """Return the message for a null in a column that is not nullable."""
     return f"column {column!r} has no value, but schema= says that it is not nullable"
 
 
-def describe_misfit(value: str, column: str, conversion: TextConversion) -> str:
+def describe_invalid(value: str, column: str, conversion: TextConversion) -> str:
+    """Return the message for a value that `convert` refuses."""
     type = value_type(conversion.type)
     remedy = "mend it, or give the column another type in schema="
     if pa.types.is_floating(type):
@@ -146,10 +149,13 @@ def date_format_type(date_format: str) -> pa.DataType:
     directives = set(re.findall("%(.)", date_format))
     if not directives & set("HIMSXcfz"):
         return pa.date32()
-    return pa.timestamp("us" if "f" in directives else "ms", "UTC" if "z" in directives else None)
+    unit = "us" if "f" in directives else "ms"
+    zone = "UTC" if "z" in directives else None
+    return pa.timestamp(unit, zone)
 
 
 def _numbers(texts: pa.Array, type: pa.DataType, conversion: TextConversion) -> pa.Array:
+    """Remove thousands marks, make the decimal mark a point, and cast to a number type."""
     if conversion.thousands:
         mark = _THOUSANDS_MARKS[conversion.decimal]
         grouped = rf"^[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+(\{conversion.decimal}\d*)?$"
@@ -180,12 +186,12 @@ def _checked_integers(texts: pa.Array, type: pa.DataType) -> pa.Array:
 def _checked_floats(texts: pa.Array, type: pa.DataType) -> pa.Array:
     """Cast to a float type, unless that rounds a whole number, overflows or underflows."""
     values = texts.cast(type)
-    sizes = np.abs(values.to_numpy(zero_copy_only=False))
-    if _any_match(texts.filter(sizes == 0), "^[^eE]*[1-9]"):
+    magnitudes = np.abs(values.to_numpy(zero_copy_only=False))
+    if _any_match(texts.filter(magnitudes == 0), "^[^eE]*[1-9]"):
         raise ValueError("a number is too small")
-    if _any_match(texts.filter(np.isinf(sizes)), r"\d"):
+    if _any_match(texts.filter(np.isinf(magnitudes)), r"\d"):
         raise ValueError("a number is too large")
-    is_large = sizes >= 2 ** (np.finfo(sizes.dtype).nmant + 1)
+    is_large = magnitudes >= 2 ** (np.finfo(magnitudes.dtype).nmant + 1)
     large = texts.filter(is_large)
     is_whole = pc.match_substring_regex(large, r"^[-+]?\d+$")
     rounded = values.filter(is_large).filter(is_whole)
@@ -215,16 +221,17 @@ def _checked_decimals(texts: pa.Array, type: pa.DataType) -> pa.Array:
 
 def _formatted_dates(texts: pa.Array, type: pa.DataType, date_format: str) -> pa.Array:
     """Parse with Python, since Arrow's strptime takes 31 February for a day in March."""
-    coded = texts.dictionary_encode()
-    moments = [datetime.strptime(text, date_format) for text in coded.dictionary.to_pylist()]
+    encoded = texts.dictionary_encode()
+    datetimes = [datetime.strptime(text, date_format) for text in encoded.dictionary.to_pylist()]
     zone = getattr(type, "tz", None)
-    if any(bool(moment.tzinfo) != bool(zone) for moment in moments):
+    if any(bool(value.tzinfo) != bool(zone) for value in datetimes):
         raise ValueError("only one of the format and the type has a zone")
-    if pa.types.is_date(type) and any(moment.time() != datetime.min.time() for moment in moments):
+    if pa.types.is_date(type) and any(value.time() != datetime.min.time() for value in datetimes):
         raise ValueError("a date has a time of day")
     if zone:
-        moments = [moment.astimezone(UTC) for moment in moments]
-    return pa.array(moments, pa.timestamp("us", zone)).cast(type).take(coded.indices)
+        datetimes = [value.astimezone(UTC) for value in datetimes]
+    distinct = pa.array(datetimes, pa.timestamp("us", zone)).cast(type)
+    return distinct.take(encoded.indices)
 
 
 def _any_match(texts: pa.Array, pattern: str) -> bool:

@@ -1,7 +1,7 @@
-"""The pass over text files that finds their types, and where they can be split.
+"""The first pass over text files, which observes their values and finds where they can be split.
 
-A line's end may lie inside quotes, so each span first guesses where its records begin. A guess
-stands only if the span before ended just there. Otherwise the span is surveyed again.
+A line's end may lie inside quotes, so each task first guesses where its records begin. A guess
+stands only if the split before ended just there. Otherwise the task runs again from that place.
 """
 
 import os
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 from spanmem.collectives.consistency import on_all_ranks
@@ -18,41 +18,46 @@ from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.io.filesystems.paths import each
 from spanmem.io.scan import reading
-from spanmem.io.text.text_file import (
-    BLOCK_COPIES,
-    LONGEST_RECORD_BYTES,
-    TextDialect,
-    TextFile,
-    TextParseError,
-)
+from spanmem.io.text.dialect import TextDialect, TextParseError
+from spanmem.io.text.text_file import BLOCK_COPIES, MAX_RECORD_BYTES, TextFile
 from spanmem.memory.buffer import Tier
 from spanmem.runtime.runtime import Runtime
 
-_SPANS = 64
-_TASKS_PER_RANK = 128
-_LEAST_SPAN_BYTES = 64 << 10
-_MOST_SPAN_BYTES = 16 << 20
+_TARGET_SPLITS = 64
+_MIN_SPLIT_BYTES = 64 << 10
+_MAX_SPLIT_BYTES = 16 << 20
+_TASKS_PER_RANK = 128  # in one round
 _BLOCK_BYTES = 1 << 20
-_GOOD_BYTES_PER_COLUMN = 1 << 10
+_EFFICIENT_BYTES_PER_COLUMN = 1 << 10
 _GUESS_BYTES = 64 << 10
-_GUESSES = 1000
+_MAX_GUESSES = 1000
 _LINE_END = re.compile(rb"\r\n?|\n")
 
 
 @dataclass(frozen=True)
 class TextSplit:
-    """Whole records of a file, from byte ``start`` to ``end``, after ``line`` lines."""
+    """Whole records that can be read alone: ``rows`` of them, from byte ``start`` to ``end``.
+
+    ``file`` is the file's index, and ``line`` is the number of its lines before ``start``.
+    """
 
     file: int
     start: int
     end: int
-    line: int = 0
-    rows: int = 0
+    line: int
+    rows: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
 
 
 @dataclass(frozen=True)
 class _SplitTask:
-    """The records that begin before ``end``. Unless ``exact``, ``start`` may be inside one."""
+    """A request to read the records of a file that begin before ``end``, or all that are left.
+
+    Unless ``exact``, ``start`` may lie inside a record.
+    """
 
     file: int
     start: int
@@ -62,169 +67,201 @@ class _SplitTask:
 
 @dataclass(frozen=True)
 class _SplitResult:
-    span: TextSplit
+    """What a task found from byte ``start`` to ``end``, or the error at which it stopped.
+
+    ``start`` is None if the task had to guess it and then failed, which proves nothing.
+    """
+
+    start: int | None
+    end: int = 0
+    rows: int = 0
     lines: int = 0
-    findings: Any = None
-    fault: TextParseError | None = None
+    observations: Any = None
+    error: TextParseError | None = None
 
 
-def survey(
-    texts: Sequence[TextFile], grammars: Sequence[TextDialect], ctx: Context | None, columns: int
+def observe_files(
+    texts: Sequence[TextFile], dialects: Sequence[TextDialect], ctx: Context | None, columns: int
 ) -> tuple[list[TextSplit], Any]:
-    """Return the spans in order, and what the grammars found. All ranks of ``ctx`` call this.
+    """Read the files once. Return their splits in order, and the dialects' merged observations.
 
-    ``columns`` is about how many the files have.
+    All ranks of ``ctx`` call this, share the work, and get the same result. ``columns`` is about
+    how many the files have. The observations are None if there are no records.
     """
-    tasks = _plan(texts, grammars, columns)
-    spans, findings, line = list[TextSplit](), None, 0
-    for task, result in _results(texts, grammars, tasks, ctx, columns):
-        text, grammar = texts[task.file], grammars[task.file]
-        if result.span.start == grammar.start:
-            line = grammar.line
-        try:
-            if result.fault:
-                raise result.fault
-            findings = _merge(text, grammar, findings, result)
-        except TextParseError as fault:
-            raise fault.after(line).in_file(text.file.label) from None
-        if result.span.start < result.span.end:
-            spans.append(replace(result.span, line=line))
-        line += result.lines
-    return spans, findings
+    return _InferencePass(texts, dialects, ctx, columns).run()
 
 
-def _plan(
-    texts: Sequence[TextFile], grammars: Sequence[TextDialect], columns: int
-) -> list[_SplitTask]:
-    total = sum(text.file.size for text in texts)
-    least = _LEAST_SPAN_BYTES * max(columns // 8, 1)  # each column of each span has its cost
-    step = min(max(total // _SPANS, least), _MOST_SPAN_BYTES)
-    tasks = []
-    for index, (text, grammar) in enumerate(zip(texts, grammars, strict=True)):
-        cuts = range(grammar.start + step, text.file.size if text.splits else 0, step)
-        for start, end in pairwise([grammar.start, *cuts, None]):
-            tasks.append(_SplitTask(index, start or 0, end, start == grammar.start))
-    return tasks
+@dataclass(frozen=True)
+class _InferencePass:
+    """One pass over some files, each with its dialect."""
 
+    texts: Sequence[TextFile]
+    dialects: Sequence[TextDialect]
+    ctx: Context | None
+    columns: int
 
-def _results(
-    texts: Sequence[TextFile],
-    grammars: Sequence[TextDialect],
-    tasks: list[_SplitTask],
-    ctx: Context | None,
-    columns: int,
-) -> Iterator[tuple[_SplitTask, _SplitResult]]:
-    """Yield each task's result in order, once it is known to begin where the one before ended.
-
-    Tasks run in rounds, so that few results are held at once.
-    """
-    per_round = _TASKS_PER_RANK * (ctx.size if ctx else 1)
-    results = dict[int, _SplitResult]()
-
-    def wrong_guesses(numbers: range) -> dict[int, _SplitTask]:
-        again = {}
-        for number in numbers:
-            if tasks[number].exact:
-                continue
-            before = results[number - 1]
-            if not before.fault and before.span.end != results[number].span.start:
-                again[number] = replace(tasks[number], start=before.span.end, exact=True)
-        return again
-
-    for first in range(0, len(tasks), per_round):
-        last = min(first + per_round, len(tasks))
-        todo = {number: tasks[number] for number in range(first, last)}
-        results |= _run(texts, grammars, todo, ctx, columns)
-        for number in range(first, last):
-            if wrong_guesses(range(number, number + 1)):
-                results |= _run(texts, grammars, wrong_guesses(range(number, last)), ctx, columns)
-            results.pop(number - 1, None)
-            yield tasks[number], results[number]
-
-
-def _merge(text: TextFile, grammar: TextDialect, findings: Any, result: _SplitResult) -> Any:
-    if findings is None or result.findings is None:
-        return findings or result.findings
-    try:
-        return grammar.merge(findings, result.findings)
-    except TextParseError as fault:
-        # Reading the span again, with what came before it, finds the very line.
-        task = _SplitTask(result.span.file, result.span.start, result.span.end, exact=True)
-        raise _examine(text, grammar, task, _GUESS_BYTES, None, findings).fault or fault from None
-
-
-def _run(
-    texts: Sequence[TextFile],
-    grammars: Sequence[TextDialect],
-    todo: dict[int, _SplitTask],
-    ctx: Context | None,
-    columns: int,
-) -> dict[int, _SplitResult]:
-    runtime = ctx.runtime if ctx else None
-
-    def one(block_bytes: int, number: int) -> tuple[int, _SplitResult]:
-        task = todo[number]
-        return number, _examine(texts[task.file], grammars[task.file], task, block_bytes, runtime)
-
-    def own_share() -> list[tuple[int, _SplitResult]]:
-        numbers = list(todo)
-        if ctx is None:
-            return each(partial(one, _BLOCK_BYTES), numbers, len(os.sched_getaffinity(0)))
-        sizes = [(task.end or texts[task.file].file.size) - task.start for task in todo.values()]
-        numbers = reading.share_of_rank(numbers, [max(size, 0) for size in sizes], ctx)
-        room = ctx.runtime.working_bytes(Tier.HOST) // 4 // BLOCK_COPIES
-        good_bytes = max(_GUESS_BYTES, columns * _GOOD_BYTES_PER_COLUMN)
-        threads = max(min(ctx.runtime.cores.count, len(numbers), room // good_bytes), 1)
-        block_bytes = min(room // threads, max(_BLOCK_BYTES, good_bytes))
-        with closing(ctx.memory.reserve(threads * BLOCK_COPIES * block_bytes, "host")):
-            return each(partial(one, block_bytes), numbers, threads)
-
-    if ctx is None or ctx.size == 1:
-        return dict(own_share())
-    return dict(pair for some in all_gather(on_all_ranks(ctx, own_share), ctx) for pair in some)
-
-
-def _examine(
-    text: TextFile,
-    grammar: TextDialect,
-    task: _SplitTask,
-    block_bytes: int,
-    runtime: Runtime | None,
-    findings: Any = None,
-) -> _SplitResult:
-    start = task.start if task.exact else _guess(text, grammar, task.start)
-    if start is None:
-        return _SplitResult(
-            TextSplit(task.file, -1, -2), fault=TextParseError(0, "no record begins here")
-        )
-    longest = LONGEST_RECORD_BYTES if task.exact else block_bytes
-    end, lines, rows = start, 0, 0
-    try:
-        for block in text.blocks(grammar, start, task.end, block_bytes, longest, runtime):
+    def run(self) -> tuple[list[TextSplit], Any]:
+        splits = []
+        observations = None
+        line = 0
+        for task, result in self._confirmed_results(self._plan_tasks()):
+            assert result.start is not None
+            dialect = self.dialects[task.file]
+            if result.start == dialect.start:
+                line = dialect.line
             try:
-                count, findings = grammar.examine(block, findings)
-            except TextParseError as fault:
-                raise fault.after(lines) from None
-            end, lines = end + block.nbytes, lines + block.lines
-            rows += count
-            del block
-    except TextParseError as fault:
-        # After a guess, a fault proves nothing.
-        return _SplitResult(
-            TextSplit(task.file, start if task.exact else -1, -2), fault=fault.after(0)
+                if result.error:
+                    raise result.error
+                observations = self._merge(observations, task.file, result)
+            except TextParseError as error:
+                raise error.after(line).in_file(self.texts[task.file].file.label) from None
+            if result.start < result.end:
+                split = TextSplit(task.file, result.start, result.end, line=line, rows=result.rows)
+                splits.append(split)
+            line += result.lines
+        return splits, observations
+
+    def _plan_tasks(self) -> list[_SplitTask]:
+        """Cut the files into tasks at even offsets, which need not lie between records."""
+        total_bytes = sum(text.file.size for text in self.texts)
+        # Each column of each split has its cost, so a wide table gets larger splits.
+        min_bytes = _MIN_SPLIT_BYTES * max(self.columns // 8, 1)
+        step = min(max(total_bytes // _TARGET_SPLITS, min_bytes), _MAX_SPLIT_BYTES)
+        tasks = []
+        for file, (text, dialect) in enumerate(zip(self.texts, self.dialects, strict=True)):
+            cuts = range(dialect.start + step, text.file.size, step) if text.is_splittable else ()
+            for start, end in zip([dialect.start, *cuts], [*cuts, None], strict=True):
+                tasks.append(_SplitTask(file, start, end, exact=start == dialect.start))
+        return tasks
+
+    def _confirmed_results(
+        self, tasks: list[_SplitTask]
+    ) -> Iterator[tuple[_SplitTask, _SplitResult]]:
+        """Yield each task's result in order, once it is known to begin where the one before ended.
+
+        Tasks run in rounds, so that few results are held at once.
+        """
+        per_round = _TASKS_PER_RANK * (self.ctx.size if self.ctx else 1)
+        results = dict[int, _SplitResult]()
+
+        def guessed_wrong(number: int) -> bool:
+            if tasks[number].exact:
+                return False
+            before = results[number - 1]
+            return not before.error and before.end != results[number].start
+
+        def corrected(number: int) -> _SplitTask:
+            return replace(tasks[number], start=results[number - 1].end, exact=True)
+
+        for first in range(0, len(tasks), per_round):
+            stop = min(first + per_round, len(tasks))
+            results |= self._run_round({number: tasks[number] for number in range(first, stop)})
+            for number in range(first, stop):
+                if guessed_wrong(number):
+                    # The round's later wrong guesses run again too, to keep all ranks busy.
+                    wrong = filter(guessed_wrong, range(number, stop))
+                    results |= self._run_round({later: corrected(later) for later in wrong})
+                results.pop(number - 1, None)
+                yield tasks[number], results[number]
+
+    def _run_round(self, tasks: dict[int, _SplitTask]) -> dict[int, _SplitResult]:
+        """Share some tasks among the ranks, and return all their results by number."""
+        ctx = self.ctx
+        if ctx is None:
+            return self._run_on_threads(tasks, _BLOCK_BYTES, len(os.sched_getaffinity(0)))
+        if ctx.size == 1:
+            return self._run_own_share(ctx, tasks)
+        own_results = on_all_ranks(ctx, partial(self._run_own_share, ctx, tasks))
+        results = {}
+        for ranks_results in all_gather(own_results, ctx):
+            results.update(ranks_results)
+        return results
+
+    def _run_own_share(self, ctx: Context, tasks: dict[int, _SplitTask]) -> dict[int, _SplitResult]:
+        """Run this rank's share of the tasks, within a quarter of its host memory."""
+        sizes = []
+        for task in tasks.values():
+            end = task.end or self.texts[task.file].file.size
+            sizes.append(max(end - task.start, 0))
+        own_tasks = dict(reading.share_of_rank(list(tasks.items()), sizes, ctx))
+
+        all_blocks_bytes = ctx.runtime.working_bytes(Tier.HOST) // 4 // BLOCK_COPIES
+        efficient_bytes = max(_GUESS_BYTES, self.columns * _EFFICIENT_BYTES_PER_COLUMN)
+        affordable_threads = all_blocks_bytes // efficient_bytes
+        threads = max(min(ctx.runtime.cores.count, len(own_tasks), affordable_threads), 1)
+        block_bytes = min(all_blocks_bytes // threads, max(_BLOCK_BYTES, efficient_bytes))
+        with closing(ctx.memory.reserve(threads * BLOCK_COPIES * block_bytes, "host")):
+            return self._run_on_threads(own_tasks, block_bytes, threads)
+
+    def _run_on_threads(
+        self, tasks: dict[int, _SplitTask], block_bytes: int, threads: int
+    ) -> dict[int, _SplitResult]:
+        runtime = self.ctx.runtime if self.ctx else None
+        run_task = partial(self._run_task, block_bytes=block_bytes, runtime=runtime)
+        results = each(run_task, list(tasks.values()), threads)
+        return dict(zip(tasks, results, strict=True))
+
+    def _run_task(
+        self, task: _SplitTask, block_bytes: int, runtime: Runtime | None, observations: Any = None
+    ) -> _SplitResult:
+        """Read a task's records, and add them to ``observations``. An error is in the result."""
+        text = self.texts[task.file]
+        dialect = self.dialects[task.file]
+        start = task.start if task.exact else _guess_record_start(text, dialect, task.start)
+        if start is None:
+            return _SplitResult(None, error=TextParseError(0, "no record begins here"))
+        blocks = text.blocks(
+            dialect,
+            start=start,
+            end=task.end,
+            block_bytes=block_bytes,
+            # After a wrong guess, all that follows may seem to be one long record.
+            max_record_bytes=MAX_RECORD_BYTES if task.exact else block_bytes,
+            runtime=runtime,
         )
-    return _SplitResult(TextSplit(task.file, start, end, 0, rows), lines, findings)
-
-
-def _guess(text: TextFile, grammar: TextDialect, near: int) -> int | None:
-    """Return the start of the first line from ``near`` on at which the text parses."""
-    with text.open(near - 1) as stream:
-        data = stream.read(_GUESS_BYTES)
-    for line_end in islice(_LINE_END.finditer(data), _GUESSES):
+        end = start
+        lines = rows = 0
         try:
-            rest = data[line_end.end() :]
-            grammar.cut(rest, len(rest), len(data) < _GUESS_BYTES, _GUESS_BYTES // 2)
+            with closing(blocks):
+                for block in blocks:
+                    try:
+                        block_rows, observations = dialect.observe(block, observations)
+                    except TextParseError as error:
+                        raise error.after(lines) from None
+                    end += block.nbytes
+                    lines += block.lines
+                    rows += block_rows
+                    del block  # Free it before the next one is made.
+        except TextParseError as error:
+            # A copy has no traceback, which would keep the block alive.
+            return _SplitResult(start if task.exact else None, error=error.after(0))
+        return _SplitResult(start, end, rows=rows, lines=lines, observations=observations)
+
+    def _merge(self, observations: Any, file: int, result: _SplitResult) -> Any:
+        """Return the observations so far, with those of the next split added."""
+        if observations is None or result.observations is None:
+            return observations or result.observations
+        try:
+            return self.dialects[file].merge(observations, result.observations)
+        except TextParseError as error:
+            # Reading the split again, with what came before it, finds the very line.
+            assert result.start is not None
+            task = _SplitTask(file, result.start, result.end, exact=True)
+            again = self._run_task(task, _GUESS_BYTES, None, observations)
+            raise again.error or error from None
+
+
+def _guess_record_start(text: TextFile, dialect: TextDialect, near: int) -> int | None:
+    """Return the start of the first line, from the offset ``near`` on, at which the text parses."""
+    offset = near - 1  # The line before may end just there.
+    with text.open(offset) as stream:
+        data = stream.read(_GUESS_BYTES)
+    at_file_end = len(data) < _GUESS_BYTES
+    for line_end in islice(_LINE_END.finditer(data), _MAX_GUESSES):
+        rest = data[line_end.end() :]
+        try:
+            dialect.tokenize(rest, len(rest), at_file_end, _GUESS_BYTES // 2)
         except TextParseError:
             continue
-        return near - 1 + line_end.end()
+        return offset + line_end.end()
     return None

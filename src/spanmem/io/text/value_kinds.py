@@ -46,7 +46,7 @@ NULL_WORD = 1 << 26  # one of NULL_WORDS
 PADDED = 1 << 27  # has spaces around it, or is blank
 NOT_IN_DATE_FORMAT = 1 << 28  # does not fit the user's date_format
 
-# JSON's.
+# Only JSON has these.
 OBJECT = 1 << 29
 ARRAY = 1 << 30
 
@@ -64,16 +64,20 @@ _SPACE, _TAB, _APOSTROPHE, _E, _T, _Z = b" \t'eTZ"
 _LOWER_CASE = 0x20
 _DAYS_IN_MONTH = (0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 # The first 18 digits of the limits of float64, whose exponents are 308 and -324.
-_LARGEST_FLOAT, _LEAST_FLOAT = 179769313486231580, 247032822920623273
+_LARGEST_FLOAT = 179769313486231580
+_LEAST_FLOAT = 247032822920623273
+# The first 18 digits of the largest int64, whose last digit is 7.
+_LARGEST_INT64 = 922337203685477580
 
 
-def _packed(*words: str) -> tuple[int, ...]:
+def _as_integers(*words: str) -> tuple[int, ...]:
+    """Return words of up to 8 bytes as integers, which a kernel compares in one step."""
     return tuple(int.from_bytes(word.encode()) for word in words)
 
 
-_NULLS = _packed(*NULL_WORDS)
-_BOOLEANS = _packed("true", "false")
-_NOT_FINITE = _packed("nan", "inf", "infinity")
+_NULLS = _as_integers(*NULL_WORDS)
+_BOOLEANS = _as_integers("true", "false")
+_NOT_FINITE = _as_integers("nan", "inf", "infinity")
 
 
 def number_type(kinds: int) -> pa.DataType | None:
@@ -94,7 +98,12 @@ def temporal_type(kinds: int) -> pa.DataType | None:
         return None if kinds & NANOSECONDS else pa.time64("us")
     if kinds & NANOSECONDS and kinds & FAR_YEAR:
         return None
-    unit = "ns" if kinds & NANOSECONDS else "us" if kinds & MICROSECONDS else "ms"
+    if kinds & NANOSECONDS:
+        unit = "ns"
+    elif kinds & MICROSECONDS:
+        unit = "us"
+    else:
+        unit = "ms"
     if present == ZONED_TIMESTAMP:
         return pa.timestamp(unit, "UTC")
     return pa.timestamp(unit) if present in (TIMESTAMP, TIMESTAMP | DATE) else None
@@ -146,11 +155,14 @@ def _word_kind(start: int, end: int) -> int:
         return NOT_FINITE
     if is_signed:
         return WORD
-    return NULL_WORD if exact in _NULLS else BOOLEAN if lower in _BOOLEANS else WORD
+    if exact in _NULLS:
+        return NULL_WORD
+    return BOOLEAN if lower in _BOOLEANS else WORD
 
 
 @inlined
 def _skip_digits(at: int, end: int) -> int:
+    """Return the address of the first byte from ``at`` on that is not a digit, or ``end``."""
     while at < end and is_digit(byte_at(at)):
         at += 1
     return at
@@ -167,6 +179,7 @@ def number_kind(start: int, end: int) -> int:
     kind = 0
     if at < end and 1 <= digits <= 3 and byte_at(first) != _ZERO:
         is_point = byte_at(at) == _POINT
+        # One mark and then just three digits, as in 1.200, can be read in two ways.
         if (is_point or byte_at(at) == _COMMA) and _skip_digits(at + 1, end) == at + 4 == end:
             kind = AMBIGUOUS_POINT if is_point else AMBIGUOUS_COMMA
             return kind | (AMBIGUOUS_PLUS if sign == _PLUS else 0)
@@ -257,6 +270,7 @@ def _significand(start: int, end: int) -> tuple[int, int, int]:
 
 @inlined
 def _whole_kind(start: int, end: int, digits: int, is_negative: bool) -> int:
+    """Return the kind of a whole number with so many ``digits``, by the type that it needs."""
     if digits < 16:
         return MINUS_ZERO if is_negative and byte_at(start) == _ZERO else WHOLE
     if digits > 19:
@@ -264,9 +278,9 @@ def _whole_kind(start: int, end: int, digits: int, is_negative: bool) -> int:
     _, head, last = _significand(start, end)
     if digits == 16 and head // 100 <= 1 << 53:
         return WHOLE
-    if digits < 19 or head < 922337203685477580:
+    if digits < 19 or head < _LARGEST_INT64:
         return WHOLE_INT64
-    is_within = head == 922337203685477580 and last <= 7 + is_negative
+    is_within = head == _LARGEST_INT64 and last <= 7 + is_negative
     return WHOLE_INT64 if is_within else WHOLE_DECIMAL
 
 
@@ -287,6 +301,7 @@ def _exponent(start: int, end: int) -> tuple[bool, int]:
 
 @kernel
 def _fits_float(start: int, end: int, whole_digits: int) -> bool:
+    """Return whether a float64 holds the number without making it zero or infinite."""
     zeros, head, _ = _significand(start, end)
     magnitude = (whole_digits - zeros - 1, head)
     return head == 0 or (-324, _LEAST_FLOAT) <= magnitude <= (308, _LARGEST_FLOAT)
@@ -339,7 +354,11 @@ def _time_of_day(start: int, end: int) -> tuple[int, int]:
     decimals = _skip_digits(start + 9, end) - start - 9
     if not 1 <= decimals <= 9:
         return 0, -1
-    unit = NANOSECONDS if decimals > 6 else MICROSECONDS if decimals > 3 else 0
+    unit = 0
+    if decimals > 6:
+        unit = NANOSECONDS
+    elif decimals > 3:
+        unit = MICROSECONDS
     return unit, start + 9 + decimals
 
 

@@ -1,7 +1,8 @@
-"""Numbers as a report says them."""
+"""Formats times, shares, counts and lists for the text of a report."""
 
 
 def duration(seconds: float) -> str:
+    """Return a time with about three digits, in the unit that suits it."""
     if seconds >= 6000:
         return f"{seconds / 3600:,.1f} h"
     if seconds >= 300:
@@ -12,15 +13,20 @@ def duration(seconds: float) -> str:
 
 
 def percent(part: float, whole: float) -> str:
+    """Return a share as a whole percentage, which is never 0% for a share that is not zero."""
     share = part / whole if whole else 0
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a number with its noun, such as "1 rank" or "2 ranks"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def listed(names: list[str], most: int = 3) -> str:
-    if len(names) > most:
-        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+def listed(names: list[str], limit: int = 3) -> str:
+    """Return names as "a, b and c". Those beyond ``limit`` are only counted."""
+    if len(names) > limit:
+        return f"{', '.join(names[:limit])} and {len(names) - limit:,} more"
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"

@@ -1,4 +1,4 @@
-"""The page is built as a tree and escaped as it is written, so no text can become markup."""
+"""Builds HTML as a tree, which is escaped as it is written, so no text can become markup."""
 
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
@@ -7,10 +7,16 @@ Child = Element | str | None
 
 
 def tag(name: str, /, *children: Child, **attributes: object) -> Element:
-    """``name`` may be followed by classes, as in "p.note". An underscore stands for a hyphen."""
+    """Return an element. Children that are None or empty are left out.
+
+    ``name`` may be followed by classes, as in "p.note". In the name of an attribute, an underscore
+    stands for a hyphen.
+    """
     name, *classes = name.split(".")
     given = {key.replace("_", "-"): str(value) for key, value in attributes.items()}
-    element = Element(name, given | ({"class": " ".join(classes)} if classes else {}))
+    if classes:
+        given["class"] = " ".join(classes)
+    element = Element(name, given)
     for child in children:
         if isinstance(child, Element):
             element.append(child)
@@ -22,9 +28,11 @@ def tag(name: str, /, *children: Child, **attributes: object) -> Element:
 
 
 def row(*cells: Child, kind: str = "tr") -> Element:
+    """Return a row of a table. ``kind`` is its tag, with any classes."""
     return tag(kind, *(tag("td", cell) for cell in cells))
 
 
 def table(headings: Sequence[str], rows: Iterable[Element]) -> Element:
+    """Return a table that scrolls sideways on a narrow screen."""
     head = tag("thead", tag("tr", *(tag("th", heading) for heading in headings)))
     return tag("div.scrolls", tag("table", head, tag("tbody", *rows)))

@@ -1,4 +1,4 @@
-"""The section on memory: a chart a tier, over time."""
+"""Renders the section on memory, which has a chart of each tier over time."""
 
 import math
 from collections.abc import Sequence
@@ -13,52 +13,90 @@ from spanmem.profiling.report.markup import Child, tag
 
 _COLUMNS = 400
 _HEIGHT = 120
-_TOP = 18  # room for the highest label
+_TOP = 18  # This leaves room for the highest label.
+_BOTTOM = 22  # This leaves room for the time axis.
 
 
-def over_time(findings: TraceAnalysis) -> list[Child]:
-    ranks, several = findings.ranks, len(findings.ranks) > 1
+def over_time(analysis: TraceAnalysis) -> list[Child]:
+    """Return the legend, and a heading and a chart for each tier."""
+    parts: list[Child] = [_legend(len(analysis.ranks))]
+    tiers = ("device", "host", "disk") if analysis.on_gpu else ("host", "disk")
+    for tier in tiers:
+        parts += _tier_section(analysis, tier)
+    return parts
+
+
+def _legend(ranks: int) -> Element:
+    """Return the legend. Its keys are the names of the lines, and their classes in CSS."""
+    if ranks > 1:
+        labels = {"most": "in use on the fullest rank", "mean": "on the average rank"}
+    else:
+        labels = {"most": "in use"}
+    labels |= {"taken": "taken, with what is kept for reuse", "budget": "budget"}
+    keys = [tag("span.key", tag(f"i.{line}"), label) for line, label in labels.items()]
+    return tag("p.keys", *keys)
+
+
+def _tier_section(analysis: TraceAnalysis, tier: str) -> list[Child]:
+    """Return a tier's heading, and its chart unless the tier was never used."""
+    ranks = analysis.ranks
     end = max(max(rank.until for rank in ranks), 1)
+    has_budget = tier != "disk"
 
-    def across(field: str) -> list[tuple[int, ...]]:
-        """For each column, every rank's highest level in it."""
-        each = (_columns(findings.trace.levels[r.rank], field, r.until, end) for r in ranks)
-        return list(zip(*each, strict=True))
+    def by_column(field: str) -> list[tuple[int, ...]]:
+        """Return, for each column of the chart, every rank's peak in it."""
+        by_rank = [
+            _column_peaks(analysis.trace.levels[rank.rank], field, rank.until, end)
+            for rank in ranks
+        ]
+        return list(zip(*by_rank, strict=True))
 
-    charts: list[Child] = []
-    for tier in ("device", "host", "disk")[not findings.on_gpu :]:
-        used, in_memory = across(tier), tier != "disk"
-        lines: dict[str, Sequence[float]] = {"mean": [*map(fmean, used)], "most": [*map(max, used)]}
-        if in_memory:
-            lines = {"taken": [*map(max, across(f"{tier}_taken"))]} | lines
-        budget = max(getattr(rank, f"{tier}_budget") for rank in ranks) if in_memory else 0
-        highest = max(map(max, lines.values()))
-        # The pools count their peaks themselves, and so miss none between two samples.
-        peak = max(highest, *(rank.counts.get(f"peak_{tier}_bytes", 0) for rank in ranks))
-        words = f"at most {format_size(peak)}{' a rank' * several}" if peak else "not used"
-        words += f", of a budget of {format_size(budget)}" * in_memory
-        title = tag("h3", tier.capitalize(), tag("span.note", f" {words}"))
-        charts += [title, _chart(f"{tier}: {words}", lines, budget, end) if highest else None]
-    keys = {"most": "in use on the fullest rank", "mean": "on the average rank"}
-    keys = keys if several else {"most": "in use"}
-    keys |= {"taken": "taken, with what is kept for reuse", "budget": "budget"}
-    legend = (tag("span.key", tag(f"i.{name}"), words) for name, words in keys.items())
-    return [tag("p.keys", *legend), *charts]
+    lines: dict[str, Sequence[float]] = {}
+    budget = 0
+    if has_budget:
+        lines["taken"] = [max(column) for column in by_column(f"{tier}_taken")]
+        budget = max(getattr(rank, f"{tier}_budget") for rank in ranks)
+    used = by_column(tier)
+    lines["mean"] = [fmean(column) for column in used]
+    lines["most"] = [max(column) for column in used]
+
+    highest = max(map(max, lines.values()))
+    # The pools count their peaks themselves, and so miss none between two samples.
+    peak = max(highest, *(rank.counts.get(f"peak_{tier}_bytes", 0) for rank in ranks))
+    caption = f"at most {format_size(peak)}" if peak else "not used"
+    if peak and len(ranks) > 1:
+        caption += " a rank"
+    if has_budget:
+        caption += f", of a budget of {format_size(budget)}"
+    heading = tag("h3", tier.capitalize(), tag("span.note", f" {caption}"))
+    if not highest:
+        return [heading]
+    return [heading, _chart(f"{tier}: {caption}", lines, budget, end)]
 
 
-def _columns(levels: list[MemorySample], field: str, until: int, end: int) -> list[int]:
-    columns, times = [0] * _COLUMNS, [*(level.time for level in levels), until]
-    for level, following in zip(levels, times[1:], strict=True):
-        first, last = (min(t * _COLUMNS // end, _COLUMNS - 1) for t in (level.time, following))
-        for column in range(first, last + 1):
-            columns[column] = max(columns[column], getattr(level, field))
-    return columns
+def _column_peaks(samples: list[MemorySample], field: str, until: int, end: int) -> list[int]:
+    """Return a field's peak in each column of a chart that runs to the time ``end``.
+
+    A sample holds until the next one, and the last one until the time ``until``.
+    """
+
+    def column_at(time: int) -> int:
+        return min(time * _COLUMNS // end, _COLUMNS - 1)
+
+    peaks = [0] * _COLUMNS
+    times = [*(sample.time for sample in samples), until]
+    for sample, next_time in zip(samples, times[1:], strict=True):
+        for column in range(column_at(sample.time), column_at(next_time) + 1):
+            peaks[column] = max(peaks[column], getattr(sample, field))
+    return peaks
 
 
 def _chart(label: str, lines: dict[str, Sequence[float]], budget: int, end: int) -> Element:
+    """Return an SVG chart of bytes over time, with a step line for each of ``lines``."""
     highest = max(map(max, lines.values()))
-    near = 0 < budget <= 4 * highest  # a distant budget would flatten the lines
-    top = max(highest, budget) if near else highest
+    shows_budget = 0 < budget <= 4 * highest  # A distant budget would flatten the lines.
+    top = max(highest, budget) if shows_budget else highest
+    height = _TOP + _HEIGHT + _BOTTOM
 
     def y(nbytes: float) -> float:
         return round(_TOP + _HEIGHT * (1 - nbytes / top), 1)
@@ -66,24 +104,35 @@ def _chart(label: str, lines: dict[str, Sequence[float]], budget: int, end: int)
     def rule(kind: str, nbytes: float) -> Element:
         return tag(f"line.{kind}", x1=0, x2="100%", y1=y(nbytes), y2=y(nbytes))
 
-    paths = []
-    for name, values in lines.items():
-        changes = (n for n in range(1, _COLUMNS) if values[n] != values[n - 1])
-        steps = f"M0 {y(values[0])}{''.join(f'H{n}V{y(values[n])}' for n in changes)}H{_COLUMNS}"
-        paths.append(tag(f"path.{name}", d=steps + f"V{y(0)}H0Z" * (name == "mean")))
-    height, marks = _TOP + _HEIGHT + 22, (top, top / 2)
-    box = {"viewBox": f"0 0 {_COLUMNS} {height}", "preserveAspectRatio": "none"}
-    ticks = [
-        tag("text.middle" if n else "text", duration(n), x=f"{n * 1e8 / end:.2f}%", y=height - 5)
-        for n in _ticks(end / 1e6)
-    ]
+    def step_line(name: str, values: Sequence[float]) -> Element:
+        path = f"M0 {y(values[0])}"
+        for column in range(1, _COLUMNS):
+            if values[column] != values[column - 1]:
+                path += f"H{column}V{y(values[column])}"
+        path += f"H{_COLUMNS}"
+        if name == "mean":  # This one is a filled area.
+            path += f"V{y(0)}H0Z"
+        return tag(f"path.{name}", d=path)
+
+    def time_label(seconds: float) -> Element:
+        kind = "text.middle" if seconds else "text"
+        return tag(kind, duration(seconds), x=f"{seconds * 1e8 / end:.2f}%", y=height - 5)
+
+    # The lines stretch with the page in an SVG of their own, so that the labels do not.
+    plot = tag(
+        "svg",
+        *(step_line(name, values) for name, values in lines.items()),
+        viewBox=f"0 0 {_COLUMNS} {height}",
+        preserveAspectRatio="none",
+    )
+    labelled_sizes = (top, top / 2)
     return tag(
         "svg.chart",
-        *(rule("grid", nbytes) for nbytes in (*marks, 0)),
-        tag("svg", *paths, **box),
-        rule("budget", budget) if near else None,
-        *(tag("text", format_size(nbytes), x=0, y=y(nbytes) - 5) for nbytes in marks),
-        *ticks,
+        *(rule("grid", nbytes) for nbytes in (*labelled_sizes, 0)),
+        plot,
+        rule("budget", budget) if shows_budget else None,
+        *(tag("text", format_size(nbytes), x=0, y=y(nbytes) - 5) for nbytes in labelled_sizes),
+        *map(time_label, _ticks(end / 1e6)),
         width="100%",
         height=height,
         role="img",
@@ -92,7 +141,13 @@ def _chart(label: str, lines: dict[str, Sequence[float]], budget: int, end: int)
 
 
 def _ticks(seconds: float) -> list[float]:
-    unit = 3600 if seconds >= 18_000 else 60 if seconds >= 300 else 1
+    """Return up to seven round times for an axis that is ``seconds`` long."""
+    if seconds >= 5 * 3600:
+        unit = 3600
+    elif seconds >= 5 * 60:
+        unit = 60
+    else:
+        unit = 1
     power = unit * 10.0 ** math.floor(math.log10(seconds / unit / 6))
     step = next(power * n for n in (1, 2, 5, 10) if seconds / (power * n) <= 6)
     return [step * n for n in range(7) if step * n <= 0.96 * seconds]

@@ -1,4 +1,4 @@
-"""Puts the sections together."""
+"""Renders the whole report, from its sections."""
 
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
@@ -11,19 +11,21 @@ from spanmem.profiling.report.formatting import counted, duration, listed, perce
 from spanmem.profiling.report.markup import Child, tag
 
 MARK = "<!doctype html>\n<!-- spanmem report -->\n"
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render(findings: TraceAnalysis, file_name: str) -> str:
-    ranks, verdict = findings.ranks, diagnose(findings)
-    title = listed(findings.jobs) or file_name
+def render(analysis: TraceAnalysis, file_name: str) -> str:
+    """Return the HTML of the report on the trace called ``file_name``."""
+    ranks = analysis.ranks
+    diagnosis = diagnose(analysis)
+    title = listed(analysis.jobs) or file_name
     devices = listed(list(dict.fromkeys(rank.gpu or "CPU" for rank in ranks)))
     hosts = counted(len({rank.host for rank in ranks}), "host")
-    about = f"{counted(findings.trace.size, 'rank')} on {hosts} · {devices} · {file_name}"
+    about = f"{counted(analysis.trace.size, 'rank')} on {hosts} · {devices} · {file_name}"
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", http_equiv="Content-Security-Policy", content=_CONTENT_SECURITY_POLICY),
         tag("meta", content="width=device-width, initial-scale=1", name="viewport"),
         tag("title", f"{title} · spanmem report"),
         tag("style", files(__package__).joinpath("style.css").read_text("utf-8")),
@@ -32,46 +34,52 @@ def render(findings: TraceAnalysis, file_name: str) -> str:
         "body",
         tag("h1", title),
         tag("p.note", about),
-        *(tag("p.warning", warning) for warning in findings.warnings()),
+        *(tag("p.warning", warning) for warning in analysis.warnings()),
         tag(
             "section.verdict",
-            tag("h2", verdict.headline),
-            *(tag("p", words) for words in (verdict.evidence, verdict.advice) if words),
+            tag("h2", diagnosis.headline),
+            *(tag("p", text) for text in (diagnosis.evidence, diagnosis.advice) if text),
         ),
-        _totals(findings),
-        _section("Time by phase", timing.by_phase(findings)),
-        _section("Skew", timing.by_rank(findings)),
-        _section("Memory", memory.over_time(findings)),
-        _section("Traffic", traffic.between_ranks(findings)),
-        tag("footer.note", _on_the_trace(findings, file_name)),
+        _key_figures(analysis),
+        _section("Time by phase", timing.by_phase(analysis)),
+        _section("Skew", timing.by_rank(analysis)),
+        _section("Memory", memory.over_time(analysis)),
+        _section("Traffic", traffic.between_ranks(analysis)),
+        tag("footer.note", _footer_text(analysis, file_name)),
     )
-    return f"{MARK}{tostring(tag('html', head, body, lang='en'), 'unicode', 'html')}\n"
+    html = tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
+    return f"{MARK}{html}\n"
 
 
 def _section(title: str, parts: list[Child]) -> Element:
     return tag("section", tag("h2", title), *parts, id=title.split()[0].lower())
 
 
-def _totals(findings: TraceAnalysis) -> Element:
-    count, shown = findings.count, {"in jobs": duration(findings.length)}
-    if findings.trace.size > 1:
+def _key_figures(analysis: TraceAnalysis) -> Element:
+    count = analysis.count
+    shown = {"in jobs": duration(analysis.length)}
+    if analysis.trace.size > 1:
         shown["sent"] = format_size(count("sent_bytes"))
-    if findings.on_gpu:
+    if analysis.on_gpu:
         shown["spilled to host"] = format_size(count("spilled_to_host_bytes"))
     shown["spilled to disk"] = format_size(count("spilled_to_disk_bytes"))
-    if before := count("compressed_from_bytes"):
-        shown["compressed"] = (
-            f"{format_size(before)} to {format_size(count('compressed_to_bytes'))}"
-        )
-    if asked := count("cache_hits") + count("cache_misses"):
-        shown["cache hits"] = percent(count("cache_hits"), asked)
-    return tag("dl", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in shown.items()))
+    before = count("compressed_from_bytes")
+    if before:
+        after = count("compressed_to_bytes")
+        shown["compressed"] = f"{format_size(before)} to {format_size(after)}"
+    lookups = count("cache_hits") + count("cache_misses")
+    if lookups:
+        shown["cache hits"] = percent(count("cache_hits"), lookups)
+    entries = [tag("div", tag("dt", name), tag("dd", value)) for name, value in shown.items()]
+    return tag("dl", *entries)
 
 
-def _on_the_trace(findings: TraceAnalysis, file_name: str) -> str:
-    words = f"For every thread's timeline, open {file_name} in Perfetto."
-    if shortest := max(rank.shortest for rank in findings.ranks):
-        words += f" It leaves out spans under {duration(shortest / 1e6)}, which this page counts."
-    if error := max(rank.clock_error for rank in findings.ranks):
-        words += f" The ranks' clocks agreed to within {duration(error / 1e6)} at the start."
-    return words
+def _footer_text(analysis: TraceAnalysis, file_name: str) -> str:
+    text = f"For every thread's timeline, open {file_name} in Perfetto."
+    shortest = max(rank.shortest for rank in analysis.ranks)
+    if shortest:
+        text += f" It leaves out spans under {duration(shortest / 1e6)}, which this page counts."
+    error = max(rank.clock_error for rank in analysis.ranks)
+    if error:
+        text += f" The ranks' clocks agreed to within {duration(error / 1e6)} at the start."
+    return text
