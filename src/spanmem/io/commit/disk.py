@@ -19,7 +19,6 @@ from spanmem.comm import hosts
 from spanmem.context import Context
 from spanmem.device import libc
 from spanmem.errors import DiskFull
-from spanmem.io.commit.object_store import ObjectWriteAttempt
 from spanmem.io.commit.overwrite import OverwritePolicy, already_exists_error, is_hive_folder
 from spanmem.io.commit.permissions import copy_permissions, copy_strictest_permissions, keep_private
 from spanmem.io.commit.staging import StagingFolder as StagingFolder
@@ -92,15 +91,6 @@ class DiskStagingFolder:
         with contextlib.suppress(OSError):
             moved_aside = self.path.rename(f"{self.path}-{secrets.token_hex(4)}")
         shutil.rmtree(moved_aside, ignore_errors=True)
-
-
-def new_write_attempt(
-    place: StoragePath, policy: OverwritePolicy
-) -> "DiskWriteAttempt | ObjectWriteAttempt":
-    """One process enters the result, hands its ``files`` to the ranks, and calls ``publish``."""
-    return (
-        ObjectWriteAttempt(place, policy) if place.system else DiskWriteAttempt(place.label, policy)
-    )
 
 
 class TemporaryStagingFolder:
