@@ -66,7 +66,7 @@ def check_graph(graph, edges, sources, targets=None):
 
 
 def same(tensor, wanted, rows):
-    found = tensor._export(rows.start, rows.stop)
+    found = tensor.read_local(rows.start, rows.stop)
     assert (tensor.local_range, found.dtype) == (rows, wanted.dtype)
     equal = np.array_equal(found, wanted)  # apart, so that pytest prints no arrays
     assert equal

@@ -153,7 +153,7 @@ def test_a_folder_says_what_it_holds_and_bad_saves_replace_nothing(pair, tmp_pat
             refused(ValueError, "all ranks must give the same", g.save, graph, True)
             g.node_attrs["x"] = g.node_attrs.pop(f"x{ctx.rank}")
             if ctx.rank:
-                x._export = lambda start, stop: 1 / 0
+                x.read_local = lambda start, stop: 1 / 0
             refused(ZeroDivisionError, "zero", g.save, graph, True)
         refused(ValueError, "Graph is closed", g.save, graph, True)
         with sm.Graph.load(graph) as g:

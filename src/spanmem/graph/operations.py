@@ -9,8 +9,9 @@ import numpy as np
 from spanmem.context import Context, resolve
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.graph.sampling.inputs.request import flat_ids
-from spanmem.graph.sampling.kernels.unique import appended
+from spanmem.device.gpu import Gpu
+from spanmem.graph.sampling.inputs.seeds import flat_ids
+from spanmem.graph.sampling.kernels.unique import append_new_nodes
 from spanmem.runtime.runtime import Runtime
 from spanmem.store.backend.operands import InputArray, as_library
 from spanmem.store.backend.streams import streams_of
@@ -19,59 +20,83 @@ from spanmem.store.kernels.scratch import ScratchSpace
 
 
 def append_unique(targets: Any, neighbours: Any, ctx: Context | None = None) -> tuple[Any, Any]:
-    """The ``targets`` unchanged and then each new neighbour once, and each neighbour's place there.
+    """Return the ``targets`` followed by each new neighbour once, and each neighbour's index there.
 
     New ones come in order of first appearance. Both results are of the targets' library and on
-    their device; the nodes have the wider of the two dtypes, and the places are int64.
+    their device; the nodes have the wider of the two dtypes, and the indices are int64.
     """
     runtime = resolve(ctx).runtime
-    with _on_their_stream(runtime, targets, neighbours) as step:
+    with _scratch_on_stream_of(runtime, targets, neighbours) as scratch:
         known = flat_ids(targets, runtime.gpu, "targets")
-        more = flat_ids(neighbours, runtime.gpu, "neighbours")
-        nodes, places = appended(step, known, more)
-        dtype = np.promote_types(known.dtype, more.dtype) if more.size else known.dtype
-        if dtype.kind == "f" or dtype == np.int64:
-            return nodes, places
+        candidates = flat_ids(neighbours, runtime.gpu, "neighbours")
+        nodes, indices = append_new_nodes(scratch, known, candidates)
+        dtype = np.promote_types(known.dtype, candidates.dtype) if candidates.size else known.dtype
+        if dtype.kind == "f" or dtype == np.int64:  # uint64 and a signed type promote to a float
+            return nodes, indices
         nodes = nodes.to(to_torch(dtype)) if known.library == "torch" else nodes.astype(dtype)
-        return nodes, places
+        return nodes, indices
 
 
 def add_self_loops(offsets: Any, neighbours: Any, ctx: Context | None = None) -> tuple[Any, Any]:
-    """CSR arrays in which row i starts with i. Loops that are there already are not noticed.
+    """Return CSR arrays in which row i starts with i. Loops that exist already are not noticed.
 
     Each result has its argument's library, device and dtype.
     """
     runtime = resolve(ctx).runtime
-    with _on_their_stream(runtime, offsets, neighbours) as step:
-        starts = flat_ids(offsets, runtime.gpu, "offsets")
-        sources = flat_ids(neighbours, runtime.gpu, "neighbours")
-        if starts.on_device != sources.on_device:
+    with _scratch_on_stream_of(runtime, offsets, neighbours):
+        given_offsets = flat_ids(offsets, runtime.gpu, "offsets")
+        given_neighbours = flat_ids(neighbours, runtime.gpu, "neighbours")
+        if given_offsets.on_device != given_neighbours.on_device:
             raise ValueError("offsets and neighbours must both lie on the GPU, or both on the host")
-        gpu = step.gpu if starts.on_device else None
-        xp, rows = arrays.namespace(gpu), starts.size - 1
-        ends, given = (
-            arrays.view(each.address, each.size * each.dtype.itemsize, each, gpu).view(each.dtype)
-            for each in (starts, sources)
-        )
-        if rows < 0 or ends[0] != 0 or ends[-1] != len(given) or (ends[1:] < ends[:-1]).any():
-            raise ValueError(f"offsets must rise from 0 to {len(given):,}, the neighbours' number")
-        for each, most in (starts, len(given) + rows), (sources, rows - 1):
-            if most > np.iinfo(each.dtype).max:
-                raise ValueError(f"{most:,} does not fit {each.dtype}; cast the arrays to int64")
-        numbers = xp.arange(rows + 1, dtype=starts.dtype)
-        ends, others = ends + numbers, xp.ones(len(given) + rows, bool)
-        joined = xp.empty(len(others), sources.dtype)
-        others[ends[:-1]], joined[ends[:-1]] = False, numbers[:-1]
-        joined[others] = given
-        return _like(starts, ends), _like(sources, joined)
+        gpu = runtime.gpu if given_offsets.on_device else None
+        xp = arrays.namespace(gpu)
+        old_offsets = _as_array(given_offsets, gpu)
+        old_neighbours = _as_array(given_neighbours, gpu)
+        _check_csr(old_offsets, old_neighbours)
+
+        row_count = len(old_offsets) - 1
+        rows = xp.arange(row_count + 1, dtype=old_offsets.dtype)
+        new_offsets = old_offsets + rows
+        loop_positions = new_offsets[:-1]
+        is_old_edge = xp.ones(len(old_neighbours) + row_count, bool)
+        is_old_edge[loop_positions] = False
+        new_neighbours = xp.empty(len(is_old_edge), old_neighbours.dtype)
+        new_neighbours[loop_positions] = rows[:-1]
+        new_neighbours[is_old_edge] = old_neighbours
+        return _like(given_offsets, new_offsets), _like(given_neighbours, new_neighbours)
+
+
+def _check_csr(offsets: Array, neighbours: Array) -> None:
+    """Check that the offsets span the neighbours, and that both dtypes have room for the loops."""
+    row_count = len(offsets) - 1
+    edge_count = len(neighbours)
+    spans_all = row_count >= 0 and offsets[0] == 0 and offsets[-1] == edge_count
+    if not spans_all or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError(f"offsets must rise from 0 to {edge_count:,}, the neighbours' number")
+    for dtype, largest in (
+        (offsets.dtype, edge_count + row_count),
+        (neighbours.dtype, row_count - 1),
+    ):
+        if largest > np.iinfo(dtype).max:
+            raise ValueError(f"{largest:,} does not fit {dtype}; cast the arrays to int64")
+
+
+def _as_array(given: InputArray, gpu: Gpu | None) -> Array:
+    """Return a NumPy or CuPy view of a caller's array."""
+    nbytes = given.size * given.dtype.itemsize
+    return arrays.view(given.address, nbytes, given, gpu).view(given.dtype)
 
 
 def _like(given: InputArray, values: Array) -> Any:
+    """Return a NumPy or CuPy array as one of the library of ``given``."""
     return as_library(values.view(np.uint8), RowType(given.dtype, ()), len(values), given.library)
 
 
 @contextlib.contextmanager
-def _on_their_stream(runtime: Runtime, first: object, second: object) -> Iterator[ScratchSpace]:
+def _scratch_on_stream_of(
+    runtime: Runtime, first: object, second: object
+) -> Iterator[ScratchSpace]:
+    """Make the first array's stream current, after what is queued on the second's."""
     runtime.activate()
     with contextlib.ExitStack() as stack:
         stream = None

@@ -1,9 +1,10 @@
-"""Reads a saved graph, and shares it out anew among however many ranks there are."""
+"""Reads a saved graph, and partitions it anew among however many ranks there are."""
 
 from bisect import bisect_left, bisect_right
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -11,14 +12,13 @@ from spanmem.collectives.consistency import check_consistent, on_all_ranks
 from spanmem.collectives.row_ranges import even_share
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
-from spanmem.graph.checkpoint.save import ROLES, Notes
-from spanmem.graph.construction.builder import tensor_options
-from spanmem.graph.construction.chunks import in_pieces
-from spanmem.graph.construction.partition import EdgePartition, TargetRange, even_places
-from spanmem.graph.construction.renumber import node_map
-from spanmem.graph.graph import Graph
-from spanmem.graph.hetero import HeteroGraph
-from spanmem.graph.storage.adjacency import Adjacency
+from spanmem.graph.checkpoint.save import Notes
+from spanmem.graph.construction.chunks import split_into_chunks
+from spanmem.graph.construction.options import GraphTensorOptions
+from spanmem.graph.construction.partition import EdgePartition, TargetRange, even_split_positions
+from spanmem.graph.construction.renumber import make_node_map
+from spanmem.graph.storage.adjacency import TENSOR_ROLES, Adjacency
+from spanmem.graph.storage.contents import GraphContents, HeteroContents, NodeTypeContents
 from spanmem.query.dataset import Dataset
 from spanmem.store.files.checkpoints.folder import CheckpointReader
 from spanmem.store.files.types import HostRows, PathName
@@ -26,123 +26,144 @@ from spanmem.store.tensor import DistTensor
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import Table
 
-_Graph = TypeVar("_Graph", bound=Graph)
-_Hetero = TypeVar("_Hetero", bound=HeteroGraph)
 
+@contextmanager
+def open_checkpoint(
+    ctx: Context, kind: str, folder: PathName, *, filesystem: Any, layout: str, location: str
+) -> Iterator["GraphReader"]:
+    """Open a checkpoint of ``kind`` "graph" or "hetero". All ranks enter together.
 
-def load_graph(make: type[_Graph], reader: "GraphReader") -> _Graph:
-    with reader.made:
-        graph = reader.topology(make, reader.notes)
-        reader.add_to(graph, reader.notes)
-        reader.made.pop_all()
-    return graph
-
-
-def load_hetero(make: type[_Hetero], reader: "GraphReader") -> _Hetero:
-    """Attributes come last, so that they do not take the topology's place on the device."""
-    edges, nodes = reader.notes["edges"], reader.notes["nodes"]
-    with reader.made:
-        graphs = {tuple(each["type"]): reader.topology(Graph, each) for each in edges}
-        whole = make(graphs, {each["type"]: each["count"] for each in nodes})
-        reader.made.enter_context(whole)._owned += graphs.values()
-        for graph, each in zip(graphs.values(), edges, strict=True):
-            reader.add_to(graph, each)
-        maps = {}
-        for each in nodes:
-            attrs = reader.attributes(each["node_attrs"])
-            whole._owned += attrs.values()
-            whole.node_attrs[each["type"]].update(attrs)
-            if each["node_map"]:
-                maps[each["type"]] = reader.node_map(each["node_map"])
-        whole._keep_maps(maps)
-        reader.made.pop_all()
-    return whole
+    What is read belongs to the caller once the block ends. If the block raises, it is closed.
+    """
+    options = check_consistent(ctx, lambda: GraphTensorOptions.checked(ctx, layout, location))
+    checkpoint = CheckpointReader(ctx, kind, folder, filesystem)
+    with ExitStack() as on_error:
+        yield GraphReader(checkpoint, options, on_error)
+        on_error.pop_all()
 
 
 class GraphReader:
-    """All ranks make it and call it together. ``made`` closes whatever it has given out."""
+    """Reads a checkpoint into new tensors and datasets, and enters each into ``owner``.
+
+    All ranks call its methods together.
+    """
 
     def __init__(
-        self, ctx: Context, kind: str, folder: PathName, filesystem: Any, layout: str, location: str
+        self, checkpoint: CheckpointReader, options: GraphTensorOptions, owner: ExitStack
     ) -> None:
-        self._ctx, self.made = ctx, ExitStack()
-        self._options = check_consistent(ctx, lambda: tensor_options(ctx, layout, location))
-        self._saved = CheckpointReader(ctx, kind, folder, filesystem)
-        self._contents = self._saved.manifest
-        self.notes = self._contents.notes
+        self._checkpoint = checkpoint
+        self._manifest = checkpoint.manifest
+        self._options = options
+        self._ctx = options.ctx
+        self._owner = owner
 
-    def topology(self, make: type[_Graph], notes: Notes) -> _Graph:
-        places = {role: notes["topology"][role] for role in ROLES if role in notes["topology"]}
-        cuts, tensors = self._cuts(places["offsets"], places["neighbours"]), {}
-        for role, column in places.items():
+    def read_graph(self) -> GraphContents:
+        notes = self._manifest.notes
+        return self._read_rest_of_graph(self._read_adjacency(notes), notes)
+
+    def read_hetero_graph(self) -> HeteroContents:
+        """Read every adjacency before any attribute, so that those get the room on the device."""
+        edge_notes = {tuple(notes["type"]): notes for notes in self._manifest.notes["edges"]}
+        adjacencies = {key: self._read_adjacency(notes) for key, notes in edge_notes.items()}
+        edges = {
+            key: self._read_rest_of_graph(adjacencies[key], notes)
+            for key, notes in edge_notes.items()
+        }
+        nodes = {
+            notes["type"]: NodeTypeContents(
+                count=notes["count"],
+                attrs=self._read_attributes(notes["node_attrs"]),
+                node_map=self._read_node_map(notes["node_map"]),
+            )
+            for notes in self._manifest.notes["nodes"]
+        }
+        return HeteroContents(edges=edges, nodes=nodes)
+
+    def _read_adjacency(self, notes: Notes) -> Adjacency:
+        columns = notes["topology"]
+        partition = self._partition(columns["offsets"], columns["neighbours"])
+        tensors = {}
+        for role in TENSOR_ROLES:
+            if role not in columns:
+                continue
             if role == "offsets":
-                tensor = cuts.for_offsets(self._options)
+                tensor = partition.new_offsets(self._options)
             else:
-                tensor = cuts.for_edges(self._contents.columns[column].dtype, self._options)
-            tensors[role] = self._filled(tensor, column)
-        unit = notes.get("time_unit")
-        adjacency = Adjacency(sources=notes["sources"], aligned=True, time_unit=unit, **tensors)
-        graph = make._of(adjacency, notes["bipartite"], tensors.values())
-        self.made.callback(graph.close)
-        return graph
+                dtype = self._manifest.columns[columns[role]].dtype
+                tensor = partition.new_edge_tensor(dtype, self._options)
+            tensors[role] = self._fill(tensor, columns[role])
+        return Adjacency(
+            num_sources=notes["sources"], aligned=True, time_unit=notes.get("time_unit"), **tensors
+        )
 
-    def add_to(self, graph: Graph, notes: Notes) -> None:
-        for name, mapping in ("node_attrs", graph.node_attrs), ("edge_attrs", graph.edge_attrs):
-            attrs = self.attributes(notes[name])
-            graph._owned += attrs.values()
-            mapping.update(attrs)
-        if notes["node_map"]:
-            graph._keep_map(self.node_map(notes["node_map"]))
+    def _read_rest_of_graph(self, adjacency: Adjacency, notes: Notes) -> GraphContents:
+        return GraphContents(
+            adjacency=adjacency,
+            is_bipartite=notes["bipartite"],
+            node_attrs=self._read_attributes(notes["node_attrs"]),
+            edge_attrs=self._read_attributes(notes["edge_attrs"]),
+            node_map=self._read_node_map(notes["node_map"]),
+        )
 
-    def attributes(self, places: dict[str, int]) -> dict[str, DistTensor]:
-        found = {}
-        for name, column in places.items():
-            form = self._contents.columns[column]
-            shape = self._contents.length_of(column), *form.row_shape
-            found[name] = self._filled(DistTensor(shape, form.dtype, **self._options), column)
-        return found
+    def _read_attributes(self, columns: dict[str, int]) -> dict[str, DistTensor]:
+        tensors = {}
+        for name, index in columns.items():
+            column = self._manifest.columns[index]
+            shape = self._manifest.length_of(index), *column.row_shape
+            tensors[name] = self._fill(self._options.new_tensor(shape, column.dtype), index)
+        return tensors
 
-    def node_map(self, places: dict[str, int]) -> Dataset:
-        ctx, frames = self._ctx, list[RecordBatch]()
-        self.made.callback(frames.clear)
+    def _read_node_map(self, columns: dict[str, int] | None) -> Dataset | None:
+        """Read a node map. Each rank takes the blocks that start in its share of the bytes."""
+        if not columns:
+            return None
+        ctx = self._ctx
+        batches: list[RecordBatch] = []
+        self._owner.callback(batches.clear)
 
-        def block(start: int, stop: int) -> pa.Table:
-            return pa.ipc.open_stream(self._rows(places["blocks"], start, stop).data).read_all()
+        def read_block(start: int, stop: int) -> pa.Table:
+            data = self._read_rows(columns["blocks"], start, stop).data
+            return pa.ipc.open_stream(data).read_all()
 
-        def read() -> pa.DataType:
-            sizes = self._rows(places["sizes"], 0, self._contents.length_of(places["sizes"]))
+        def read_own_blocks() -> pa.DataType:
+            sizes = self._read_rows(columns["sizes"], 0, self._manifest.length_of(columns["sizes"]))
             starts = [0, *accumulate(sizes.tolist())]
-            own = even_share(starts[-1], ctx.rank, ctx.size)
-            for at in range(bisect_left(starts, own.start), bisect_left(starts, own.stop)):
-                with Table.from_arrow(block(*starts[at : at + 2]), ctx) as table:
-                    frames.extend(in_pieces(table.record_batches()))
-            return block(*starts[:2]).schema[0].type
+            own_bytes = even_share(starts[-1], ctx.rank, ctx.size)
+            first, stop = bisect_left(starts, own_bytes.start), bisect_left(starts, own_bytes.stop)
+            for block in range(first, stop):
+                with Table.from_arrow(read_block(starts[block], starts[block + 1]), ctx) as table:
+                    batches.extend(split_into_chunks(table.record_batches()))
+            return read_block(starts[0], starts[1]).schema[0].type
 
-        return self.made.enter_context(node_map(ctx, on_all_ranks(ctx, read), frames))
+        id_type = on_all_ranks(ctx, read_own_blocks)
+        return self._owner.enter_context(make_node_map(ctx, id_type, batches))
 
-    def _rows(self, column: int, start: int, stop: int) -> HostRows:
-        with closing(self._saved.read(column, range(start, stop), stop - start)) as pieces:
-            return next(pieces)
+    def _partition(self, offsets_column: int, neighbours_column: int) -> EdgePartition:
+        """Balance the edges among the ranks. Each rank searches the saved offsets for one split."""
+        ctx = self._ctx
+        num_edges = self._manifest.length_of(neighbours_column)
+        num_targets = self._manifest.length_of(offsets_column) - 1
 
-    def _cuts(self, offsets: int, neighbours: int) -> EdgePartition:
-        ctx, edges = self._ctx, self._contents.length_of(neighbours)
-        targets = self._contents.length_of(offsets) - 1
+        def offset(target: int) -> int:
+            return int(self._read_rows(offsets_column, target, target + 1)[0])
 
-        def offset(node: int) -> int:
-            return int(self._rows(offsets, node, node + 1)[0])
-
-        def run_at(place: int) -> TargetRange:
+        def target_at(position: int) -> TargetRange:
             # A caller's own offsets need not span all of its neighbours.
-            target = max(bisect_right(range(targets), place, key=offset) - 1, 0)
-            return TargetRange(target, offset(target), offset(min(target + 1, targets)))
+            target = max(bisect_right(range(num_targets), position, key=offset) - 1, 0)
+            start, stop = offset(target), offset(min(target + 1, num_targets))
+            return TargetRange(target=target, start=start, stop=stop)
 
-        wanted = even_places(edges, ctx.size)[ctx.rank : ctx.rank + 1]
-        own = on_all_ranks(ctx, lambda: list(map(run_at, wanted)))
-        runs = [run for theirs in all_gather(own, ctx) for run in theirs]
-        return EdgePartition.around(targets, edges, ctx.size, runs)
+        own_split = even_split_positions(num_edges, ctx.size)[ctx.rank : ctx.rank + 1]
+        own_targets = on_all_ranks(ctx, lambda: list(map(target_at, own_split)))
+        at_splits = [target for theirs in all_gather(own_targets, ctx) for target in theirs]
+        return EdgePartition.balanced(num_targets, num_edges, ctx.size, at_splits)
 
-    def _filled(self, tensor: DistTensor, column: int) -> DistTensor:
-        self.made.enter_context(tensor)
-        on_all_ranks(self._ctx, lambda: self._saved.fill(tensor, column))
+    def _read_rows(self, column: int, start: int, stop: int) -> HostRows:
+        with closing(self._checkpoint.read(column, range(start, stop), stop - start)) as batches:
+            return next(batches)
+
+    def _fill(self, tensor: DistTensor, column: int) -> DistTensor:
+        self._owner.enter_context(tensor)
+        on_all_ranks(self._ctx, lambda: self._checkpoint.fill(tensor, column))
         tensor.flush()
         return tensor

@@ -1,9 +1,8 @@
-"""From the ranks' shares of edges to the tensors of one graph, or of several on the same nodes."""
+"""Turns the ranks' edges into the tensors of one graph, or of several on the same nodes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,127 +10,143 @@ import pyarrow as pa
 from spanmem.collectives.consistency import on_all_ranks
 from spanmem.collectives.row_ranges import split_rows
 from spanmem.collectives.values import all_gather
-from spanmem.config import whole_number
 from spanmem.context import Context
 from spanmem.errors import DiskFull, OutOfMemory
-from spanmem.graph.construction.chunks import in_budget, library_of, piece_rows, put, values_of
-from spanmem.graph.construction.local_edges import LocalEdges
+from spanmem.graph.construction.chunks import (
+    arrays_in_budget,
+    chunk_rows,
+    column_as_array,
+    namespace_of,
+    write_local_rows,
+)
+from spanmem.graph.construction.local_edges import TARGET_COLUMN, TypedEdges
+from spanmem.graph.construction.options import GraphTensorOptions
 from spanmem.graph.construction.partition import EdgePartition
-from spanmem.graph.construction.sort import TARGET, put_in_order
+from spanmem.graph.construction.sort import sort_by_target
 from spanmem.graph.storage.adjacency import Adjacency
-from spanmem.graph.storage.validation import MAX_NODES
+from spanmem.graph.storage.contents import GraphContents
 from spanmem.query.physical.batches import drain
 from spanmem.store.kernels.dtypes import INT64
-from spanmem.store.placement.sharded import check_layout_and_location
 from spanmem.store.tensor import DistTensor
 from spanmem.table.record_batch import RecordBatch
 
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-class TypedEdges(NamedTuple):
-    """The edges, between the types of their sources and of their targets."""
-
-    sources: str
-    share: LocalEdges
-    targets: str
-
-
-@dataclass(frozen=True)
-class BuiltGraph:
-    adjacency: Adjacency
-    edge_attrs: dict[str, DistTensor] = field(default_factory=dict)
-
-
-def tensor_options(ctx: Context, layout: str, location: str) -> dict[str, Any]:
-    """Checked now, rather than after the sort."""
-    check_layout_and_location(ctx.runtime, layout, location)
-    return {"layout": layout, "location": location, "ctx": ctx}
-
-
-def node_count(value: Any, what: str = "num_nodes") -> int:
-    return whole_number(what, value, 0, MAX_NODES)
-
-
 def count_nodes(
-    ctx: Context, relations: Mapping[Any, TypedEdges], given: Mapping[str, int]
+    ctx: Context, edge_types: Iterable[TypedEdges], given: Mapping[str, int]
 ) -> dict[str, int]:
-    """For each type, the ``given`` count, or else one more than its largest id on any rank."""
-    counts = dict[str, int]()
-    for sources, share, targets in relations.values():
-        ends = map(max, zip(*all_gather(share.ends, ctx), strict=True))
-        for type, end, name in zip((sources, targets), ends, share.names, strict=False):
-            if end > given.get(type, end):
+    """Return each node type's ``given`` count, or else one more than its largest id on any rank.
+
+    All ranks call this together.
+    """
+    counts: dict[str, int] = {}
+    for edges in edge_types:
+        bounds_by_rank = all_gather(edges.local.id_bounds, ctx)
+        for side, node_type in enumerate(edges.end_types):
+            bound = max(bounds[side] for bounds in bounds_by_rank)
+            if node_type in given and bound > given[node_type]:
                 raise IndexError(
-                    f"{name} has node {end - 1:,}, but there are only {given[type]:,}; give a "
-                    "larger num_nodes, or leave it out"
+                    f"{edges.local.labels[side]} has node {bound - 1:,}, but there are only "
+                    f"{given[node_type]:,}; give a larger num_nodes, or leave it out"
                 )
-            counts[type] = max(counts.get(type, 0), end)
+            counts[node_type] = max(counts.get(node_type, 0), bound)
     return counts | dict(given)
 
 
-def build(
-    relations: Mapping[_Key, TypedEdges], counts: Mapping[str, int], options: dict[str, Any]
-) -> dict[_Key, BuiltGraph]:
-    """All ranks call this together. It empties the shares, and the caller owns the tensors.
+def build_graphs(
+    edge_types: Mapping[_Key, TypedEdges],
+    node_counts: Mapping[str, int],
+    options: GraphTensorOptions,
+) -> dict[_Key, GraphContents]:
+    """Consume the edges, and return each type's tensors, which the caller then owns.
 
-    Every sort ends before the first tensor is made, since tensors never spill. Attributes come
-    last, so that they do not take the topology's place on the device.
+    All ranks call this together. Every sort ends before the first tensor is made, since tensors
+    never spill. Attributes come last, so that they do not take the topology's room on the device.
     """
-    ctx, built = options["ctx"], {}
-    orders = {
-        key: put_in_order(ctx, share, counts[sources], counts[targets])
-        for key, (sources, share, targets) in relations.items()
-    }
-    with ExitStack() as made:
-        for key, each in relations.items():
-            tensors = _filled(made, each.share.frames, *orders[key], options)
-            sources, unit = counts[each.sources], each.share.time_unit
-            built[key] = BuiltGraph(
-                Adjacency(sources=sources, aligned=True, time_unit=unit, **tensors)
+    sorted_edges = {}
+    for key, edges in edge_types.items():
+        num_sources, num_targets = node_counts[edges.source_type], node_counts[edges.target_type]
+        sorted_edges[key] = sort_by_target(options.ctx, edges.local, num_sources, num_targets)
+
+    with ExitStack() as on_error:
+        adjacencies = {}
+        for key, edges in edge_types.items():
+            schema, partition = sorted_edges[key]
+            tensors = _new_tensors(schema, partition, options, on_error)
+            _fill_tensors(options.ctx, tensors, edges.local.batches, schema, partition)
+            adjacencies[key] = Adjacency(
+                num_sources=node_counts[edges.source_type],
+                aligned=True,
+                time_unit=edges.local.time_unit,
+                **tensors,
             )
-        for key, each in relations.items():
-            for name, make in each.share.attrs.items():
-                built[key].edge_attrs[name] = made.enter_context(make(options))
-        made.pop_all()
-    return built
+        graphs = {}
+        for key, edges in edge_types.items():
+            makers = edges.local.attribute_makers
+            graphs[key] = GraphContents(
+                adjacency=adjacencies[key],
+                is_bipartite=edges.source_type != edges.target_type,
+                edge_attrs={name: on_error.enter_context(makers[name](options)) for name in makers},
+            )
+        on_error.pop_all()
+    return graphs
 
 
-def _filled(
-    made: ExitStack,
-    frames: list[RecordBatch],
-    schema: pa.Schema,
-    cuts: EdgePartition,
-    options: dict[str, Any],
+def _new_tensors(
+    schema: pa.Schema, partition: EdgePartition, options: GraphTensorOptions, owner: ExitStack
 ) -> dict[str, DistTensor]:
+    """Make the offsets, and a tensor for each column but the targets, by role."""
     try:
-        tensors = {"offsets": made.enter_context(cuts.for_offsets(options))}
+        tensors = {"offsets": owner.enter_context(partition.new_offsets(options))}
     except (OutOfMemory, DiskFull) as error:
-        error.add_note(f"The graph has {cuts.nodes[-1] - 1:,} nodes. Renumber ids that are sparse.")
+        num_targets = partition.offset_bounds[-1] - 1
+        error.add_note(f"The graph has {num_targets:,} nodes. Renumber ids that are sparse.")
         raise
+    for index, field in enumerate(schema):
+        if index != TARGET_COLUMN:
+            dtype = np.dtype(field.type.to_pandas_dtype())
+            tensors[field.name] = owner.enter_context(partition.new_edge_tensor(dtype, options))
+    return tensors
+
+
+def _fill_tensors(
+    ctx: Context,
+    tensors: Mapping[str, DistTensor],
+    batches: list[RecordBatch],
+    schema: pa.Schema,
+    partition: EdgePartition,
+) -> None:
+    """Consume this rank's sorted edges, and write its shard of each tensor."""
+    runtime = ctx.runtime
+    offsets = tensors["offsets"]
     dtypes = [np.dtype(type.to_pandas_dtype()) for type in schema.types]
-    columns = {place: name for place, name in enumerate(schema.names) if place != TARGET}
-    for place, name in columns.items():
-        tensors[name] = made.enter_context(cuts.for_edges(dtypes[place], options))
-    ctx, offsets = options["ctx"], tensors["offsets"]
-    runtime, nodes = ctx.runtime, offsets.local_range
 
     def fill() -> None:
-        node, first, step = nodes.start, cuts.places[ctx.rank], piece_rows(runtime)
-        for frame in drain(frames):
-            for place, name in columns.items():
-                put(tensors[name], first, values_of(runtime, frame.column(place), dtypes[place]))
-            targets = values_of(runtime, frame.column(TARGET), dtypes[TARGET])
-            xp, end = library_of(targets, runtime), int(targets[-1]) + 1
-            for start, stop in split_rows(range(node, end), step):
-                found = xp.searchsorted(targets, xp.arange(start, stop, dtype=targets.dtype))
-                put(offsets, start, found.astype(INT64, copy=False) + first)
-            node, first = end, first + frame.rows
-        for start, stop in split_rows(range(node, nodes.stop), step):
-            put(offsets, start, np.full(stop - start, first, INT64))
+        step = chunk_rows(runtime)
+        next_target = offsets.local_range.start
+        position = partition.edge_bounds[ctx.rank]
+        for batch in drain(batches):
+            for index, role in enumerate(schema.names):
+                if index != TARGET_COLUMN:
+                    values = column_as_array(runtime, batch.column(index), dtypes[index])
+                    write_local_rows(tensors[role], position, values)
+                    del values  # which pins the batch's buffer
 
-    with in_budget(ctx):
+            # Write the offsets of every target up to the batch's last, with edges or without.
+            targets = column_as_array(runtime, batch.column(TARGET_COLUMN), dtypes[TARGET_COLUMN])
+            xp = namespace_of(targets, runtime)
+            end_target = int(targets[-1]) + 1
+            for start, stop in split_rows(range(next_target, end_target), step):
+                rows = xp.searchsorted(targets, xp.arange(start, stop, dtype=targets.dtype))
+                write_local_rows(offsets, start, rows.astype(INT64, copy=False) + position)
+            next_target = end_target
+            position += batch.rows
+
+        for start, stop in split_rows(range(next_target, offsets.local_range.stop), step):
+            write_local_rows(offsets, start, np.full(stop - start, position, INT64))
+
+    with arrays_in_budget(ctx):
         on_all_ranks(ctx, fill)
     for tensor in tensors.values():
         tensor.flush()
-    return tensors

@@ -1,4 +1,8 @@
-"""Small runs of edges, as arrays and in a rank's own part of a tensor."""
+"""Moves edges in small chunks, between record batches, arrays and a rank's shard of a tensor.
+
+A graph's tensors cannot spill, and may fill nearly the whole budget. So building works in chunks
+that are sized by what stores have left.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -8,64 +12,68 @@ import numpy as np
 from spanmem.context import Context
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.runtime import buffer_access, regions
+from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work
 from spanmem.store.kernels.dtypes import DType
 from spanmem.store.tensor import DistTensor
 from spanmem.table.flat_column import FlatColumn
+from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch
 
-_ROW_BYTES = 16
-_PIECES_IN_A_BATCH = 8
-_LEAST_ROWS = 1024
+_TYPICAL_EDGE_BYTES = 16
+_CHUNKS_PER_BATCH = 8
+_MIN_CHUNK_ROWS = 1024
 
 
-def free_room(runtime: Runtime) -> int:
-    """What `Runtime.room_bytes` would be if the budgets were only what stores have left."""
-    return max(min(regions.unstored_bytes(runtime, tier) for tier in runtime.memory.pools) // 8, 1)
+def operator_budget_left(runtime: Runtime) -> int:
+    """Return `Runtime.operator_budget` without its floor: an eighth of what stores have left."""
+    return max(min(map(runtime.unstored_bytes, runtime.memory.pools)) // 8, 1)
 
 
-def piece_rows(runtime: Runtime) -> int:
-    """So few that a piece can still be worked on once the graph's tensors fill the budget."""
-    nbytes = min(runtime.batch_bytes, free_room(runtime)) // _PIECES_IN_A_BATCH
-    return max(nbytes // _ROW_BYTES, _LEAST_ROWS)
+def chunk_rows(runtime: Runtime) -> int:
+    """Return the edges in a chunk: so few that it still fits once tensors fill the budget."""
+    nbytes = min(runtime.batch_bytes, operator_budget_left(runtime)) // _CHUNKS_PER_BATCH
+    return max(nbytes // _TYPICAL_EDGE_BYTES, _MIN_CHUNK_ROWS)
 
 
-def in_pieces(frames: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
-    """Each can spill and come back by itself."""
-    for frame in frames:
-        parts = frame.slices(most=piece_rows(frame.runtime) * _ROW_BYTES)
-        yield from (part.compact() for part in parts)
+def split_into_chunks(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
+    """Yield the rows as chunks with buffers of their own, so that each can spill by itself."""
+    for batch in batches:
+        for chunk in batch.slices(max_bytes=chunk_rows(batch.runtime) * _TYPICAL_EDGE_BYTES):
+            yield compact(chunk)
 
 
-def in_budget(ctx: Context) -> ExitStack:
-    """Inside it, CuPy works on the rank's device and takes its temporaries from the budget."""
+def arrays_in_budget(ctx: Context) -> ExitStack:
+    """Return a context in which CuPy uses the rank's device, and allocates from its budget."""
     ctx.runtime.activate()
     return Work(ctx.runtime).arrays_in_budget()
 
 
-def library_of(values: Array, runtime: Runtime) -> Array:
+def namespace_of(values: Array, runtime: Runtime) -> Array:
+    """Return NumPy or CuPy, whichever the array belongs to."""
     return arrays.namespace(runtime.gpu if arrays.on_device(values) else None)
 
 
-def values_of(runtime: Runtime, vector: FlatColumn, dtype: DType) -> Array:
-    """A view on the rank's device, which holds its buffer there until it is collected."""
-    buffer, start = vector.data
-    return buffer_access.borrow_view(runtime, buffer)[
-        start : start + vector.rows * dtype.itemsize
-    ].view(dtype)
+def column_as_array(runtime: Runtime, column: FlatColumn, dtype: DType) -> Array:
+    """Return a view on the rank's device, which pins the column's buffer until it is collected."""
+    buffer, start = column.data
+    stop = start + column.rows * dtype.itemsize
+    return buffer_access.borrow_view(runtime, buffer)[start:stop].view(dtype)
 
 
-def own_rows(tensor: DistTensor, start: int, stop: int) -> Array:
-    """A view where they lie, past any cache. Take one for each piece, so that a file's pages go."""
-    tensor._column().region.drop_mapped_pages()
-    return tensor._raw(tensor.ctx.rank, range(start, stop))
+def local_rows(tensor: DistTensor, start: int, stop: int) -> Array:
+    """Return a view of some of this rank's rows where they lie, bypassing any cache.
+
+    Take a new one for each chunk, since that drops the mapped pages of a tensor on the disk.
+    """
+    tensor.column().region.drop_mapped_pages()
+    return tensor.raw_view(tensor.ctx.rank, range(start, stop))
 
 
-def put(tensor: DistTensor, start: int, values: Array) -> None:
-    """Into this rank's rows of a new tensor, on the current stream. Follow with its ``flush``."""
-    target = own_rows(tensor, start, start + len(values))
+def write_local_rows(tensor: DistTensor, start: int, values: Array) -> None:
+    """Write to this rank's rows of a new tensor, on the current stream. ``flush`` it at the end."""
+    target = local_rows(tensor, start, start + len(values))
     if arrays.on_device(target) == arrays.on_device(values):
         target[:] = values
     elif arrays.on_device(target):

@@ -1,4 +1,4 @@
-"""Weights or times for a graph that exists, put in the order of its places."""
+"""Makes weights or times for a graph that exists, for ``with_weights`` and ``with_times``."""
 
 from typing import Any
 
@@ -9,80 +9,98 @@ from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.graph.construction.chunks import in_budget, library_of, own_rows, piece_rows, put
+from spanmem.graph.construction.chunks import (
+    arrays_in_budget,
+    chunk_rows,
+    local_rows,
+    namespace_of,
+    write_local_rows,
+)
+from spanmem.graph.construction.options import GraphTensorOptions
 from spanmem.graph.storage import validation
 from spanmem.graph.storage.adjacency import Adjacency
-from spanmem.graph.storage.attributes import check_tensor
 from spanmem.memory.owner import closed_on_error
 from spanmem.store.kernels.dtypes import BFLOAT16, FLOAT32, DType
 from spanmem.store.tensor import DistTensor
 
 
-def by_place(
+def values_by_position(
     ctx: Context, adjacency: Adjacency, role: str, given: Any, of: str
 ) -> tuple[DistTensor, DType]:
-    """Make the column, partitioned as the neighbours are, and return it with the given dtype.
+    """Return a new tensor of each edge's value, and the dtype in which the values were given.
 
-    All ranks call this together.
+    ``given`` is by edge id if ``of`` is "edges", and by node if it is "sources". The tensor is
+    ordered and partitioned as the neighbours are. All ranks call this together.
     """
-    runtime, neighbours = ctx.runtime, adjacency.neighbours
-    runtime.activate()
-    source, dtype = check_consistent(
-        ctx,
-        lambda: _read(ctx, adjacency, role, given, of),
-        lambda found: f"{role} of {of} in a {type(given).__name__} of {found[1]}",
+
+    def describe(checked: tuple[Any, DType]) -> str:
+        _, dtype = checked
+        return f"{role} of {of} in a {type(given).__name__} of {dtype}"
+
+    ctx.runtime.activate()
+    values, given_dtype = check_consistent(
+        ctx, lambda: _check_values(ctx, adjacency, role, given, of), describe
     )
-    keys, own = neighbours if of == "sources" else adjacency.edge_ids, neighbours.local_range
-    counts, steps = zip(*all_gather((len(own), piece_rows(runtime)), ctx), strict=True)
-    wishes, step = neighbours.backend.sharding, min(steps)
-    kept = validation.kept_type(role, [dtype], role)
+    neighbours = adjacency.neighbours
+    own = neighbours.local_range
+    counts, steps = zip(*all_gather((len(own), chunk_rows(ctx.runtime)), ctx), strict=True)
+    step = min(steps)
+    dtype = validation.stored_dtype(role, [given_dtype], role)
+    keys = neighbours if of == "sources" else adjacency.edge_ids
     if keys is not None:
         keys.flush()
 
-    def copy(start: int, stop: int) -> None:
-        ids = np.arange(start, stop) if keys is None else own_rows(keys, start, stop)
-        found = _picked(ctx, source, ids)
+    def copy(tensor: DistTensor, start: int, stop: int) -> None:
+        indices = np.arange(start, stop) if keys is None else local_rows(keys, start, stop)
+        chunk = _take(ctx, values, indices)
 
-        def keep() -> None:
+        def write() -> None:
             if stop > start:
-                put(tensor, start, validation.checked(role, found, kept, role))
+                write_local_rows(tensor, start, validation.checked_values(role, chunk, dtype, role))
 
-        on_all_ranks(ctx, keep)
+        on_all_ranks(ctx, write)
 
-    options: dict[str, Any] = {"layout": wishes.layout, "location": wishes.location, "ctx": ctx}
-    with closed_on_error(DistTensor(len(neighbours), kept, partition=counts, **options)) as tensor:
-        with in_budget(ctx):
+    sharding = neighbours.backend.sharding
+    options = GraphTensorOptions(ctx, sharding.layout, sharding.location)
+    with closed_on_error(options.new_tensor(len(neighbours), dtype, partition=counts)) as tensor:
+        with arrays_in_budget(ctx):
+            # Each copy is collective, so every rank makes as many as the one with the most edges.
             for start in range(own.start, own.start + max(counts), step):
-                copy(min(start, own.stop), min(start + step, own.stop))
+                copy(tensor, min(start, own.stop), min(start + step, own.stop))
         tensor.flush()
-    return tensor, dtype
+    return tensor, given_dtype
 
 
-def _read(ctx: Context, adjacency: Adjacency, role: str, given: Any, of: str) -> tuple[Any, Any]:
-    check_tensor(ctx, adjacency.neighbours, "the graph")
+def _check_values(
+    ctx: Context, adjacency: Adjacency, role: str, given: Any, of: str
+) -> tuple[Any, DType]:
+    """Return the values as a `DistTensor` or an array, and their dtype."""
+    validation.check_tensor(ctx, adjacency.neighbours, "the graph")
     if of not in ("edges", "sources"):
         raise ValueError(f"of must be 'edges' or 'sources', not {of!r}")
     if isinstance(given, DistTensor):
-        source, dtype = check_tensor(ctx, given, role), given.numpy_dtype
+        values = validation.check_tensor(ctx, given, role)
+        dtype = given.numpy_dtype
         validation.check_kind(dtype, role, role)
         if len(given.shape) != 1:
             raise ValueError(f"{role} must have one dimension, not shape {given.shape}")
     else:
-        source = validation.flat_array(given, role, role, ctx.runtime.gpu)
-        dtype = source.dtype
-    if len(source) != (wanted := len(adjacency.neighbours) if of == "edges" else adjacency.sources):
+        values = validation.flat_array(given, role, role, ctx.runtime.gpu)
+        dtype = values.dtype
+    wanted = len(adjacency.neighbours) if of == "edges" else adjacency.num_sources
+    if len(values) != wanted:
         raise ValueError(
-            f"{role} has a length of {len(source):,}, but the graph has {wanted:,} {of}; give all "
+            f"{role} has a length of {len(values):,}, but the graph has {wanted:,} {of}; give all "
             "of them on every rank, or a DistTensor"
         )
-    return source, dtype
+    return values, dtype
 
 
-def _picked(ctx: Context, source: Any, ids: Array) -> Array:
-    """All ranks call this together."""
-    if isinstance(source, DistTensor):
-        cast = FLOAT32 if source.numpy_dtype == BFLOAT16 else None
-        return on_all_ranks(ctx, lambda: source.gather(ids, dtype=cast))
-    if arrays.on_device(ids) and not arrays.on_device(source):
-        ids = ids.get()
-    return on_all_ranks(ctx, lambda: source[library_of(source, ctx.runtime).asarray(ids)])
+def _take(ctx: Context, values: Any, indices: Array) -> Array:
+    """Return the items of a `DistTensor` or an array. All ranks call this together."""
+    if isinstance(values, DistTensor):
+        cast = FLOAT32 if values.numpy_dtype == BFLOAT16 else None
+        return on_all_ranks(ctx, lambda: values.gather(indices, dtype=cast))
+    if arrays.on_device(indices) and not arrays.on_device(values):
+        indices = indices.get()
+    return on_all_ranks(ctx, lambda: values[namespace_of(values, ctx.runtime).asarray(indices)])

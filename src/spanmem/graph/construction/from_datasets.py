@@ -1,196 +1,134 @@
-"""Shares of edges, and lists of nodes, from datasets. Each plan is run once."""
+"""Reads this rank's edges from datasets, for ``from_dataset`` and ``from_datasets``."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
-from spanmem.collectives.consistency import on_all_ranks
-from spanmem.device.arrays import Array
-from spanmem.graph.construction.chunks import in_budget, in_pieces, values_of
-from spanmem.graph.construction.local_edges import LocalEdges
-from spanmem.graph.storage import validation
-from spanmem.memory.owner import closed_on_error
-from spanmem.query.dataset import Dataset
-from spanmem.store.files.formats.arrow import FeatureColumns
-from spanmem.store.kernels.dtypes import FLOAT32, DType
-from spanmem.store.tensor import DistTensor
+from spanmem.collectives.consistency import check_consistent
+from spanmem.context import Context
+from spanmem.graph.construction.dataset_columns import (
+    EdgeColumnNames,
+    EdgeDataset,
+    GraphInputColumn,
+    NodeDataset,
+)
+from spanmem.graph.construction.local_edges import TypedEdges
+from spanmem.graph.construction.renumber import renumber_nodes
+from spanmem.graph.storage.validation import check_ranks
+from spanmem.query.dataset import Dataset, check_dataset
 from spanmem.table import types
-from spanmem.table.flat_column import FlatColumn
-from spanmem.table.functions.columns import has_nulls
-from spanmem.table.kernels import compute
-from spanmem.table.record_batch import RecordBatch
-from spanmem.table.schemas import find_column
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class EdgeColumnNames:
-    """The columns of a dataset of edges, as the caller gave them."""
+class EdgeInput:
+    """A caller's dataset of the edges between two types of node, before any check."""
 
-    src: Any = "src"
-    dst: Any = "dst"
-    weights: Any = None
-    times: Any = None
-    edge_attrs: Any = None
-
-
-@dataclass(frozen=True)
-class GraphInputColumn:
-    """A column that has been found. ``label`` names it in errors, and ``type`` is plain."""
-
-    name: str
+    source_type: str
+    target_type: str
+    ds: Any
+    names: EdgeColumnNames
     label: str
-    type: pa.DataType
-
-    @classmethod
-    def of(cls, ds: Dataset, name: Any, where: str) -> "GraphInputColumn":
-        if not isinstance(name, str):
-            raise TypeError(f"name a column of {where} with a string, not with {name!r:.80}")
-        type = ds.schema[find_column(ds.schema, name, where)].type
-        return cls(name, f"column {name!r} of {where}", types.plain(type))
-
-    def as_ids(self, renumber: bool) -> "GraphInputColumn":
-        if not (pa.types.is_integer(self.type) or (renumber and types.is_text(self.type))):
-            remedy = "; renumber=True takes text too" if types.is_text(self.type) else ""
-            wanted = "integers or text" if renumber else "integers"
-            raise TypeError(f"{self.label} is {self.type}, but node ids are {wanted}{remedy}")
-        return self
-
-    def kept_as(self, role: str) -> DType:
-        kind = self.type
-        is_time = pa.types.is_temporal(kind) and types.is_ordered(kind)
-        if not (types.is_number(kind) or (is_time if role == "times" else kind == pa.bool_())):
-            wanted = "numbers, dates or timestamps" if role == "times" else "numbers"
-            raise TypeError(f"{self.label} is {kind}, but {role} are {wanted}; cast it")
-        if role == "weights" and pa.types.is_decimal(kind):
-            return FLOAT32
-        return validation.kept_type(role, [self.dtype], self.label)
-
-    @property
-    def dtype(self) -> DType:
-        if pa.types.is_temporal(self.type):
-            return np.dtype(f"i{self.type.byte_width}")
-        return np.dtype("f8" if pa.types.is_decimal(self.type) else self.type.to_pandas_dtype())
-
-    def vector(self, frame: RecordBatch, schema: pa.Schema, type: pa.DataType) -> FlatColumn:
-        place = schema.get_field_index(self.name)
-        if has_nulls(frame.select([place])):
-            raise ValueError(f"{self.label} has a null; filter such rows out, or fill them")
-        vector = frame.column(place).with_mask(None)
-        return compute.cast(frame.runtime, vector, type) or vector
-
-    def array(self, frame: RecordBatch, schema: pa.Schema) -> Array:
-        type = pa.float64() if pa.types.is_decimal(self.type) else self.type
-        return values_of(frame.runtime, self.vector(frame, schema, type), self.dtype)
+    """What errors call the dataset."""
 
 
 @dataclass(frozen=True)
-class EdgeDataset:
-    """A dataset of edges, whose columns have been checked."""
+class LoadedEdges(Generic[_Key]):
+    """This rank's edges by edge type, and, if their nodes were renumbered, those by node type."""
 
-    ds: Dataset
-    ends: Sequence[GraphInputColumn]
-    columns: dict[str, tuple[GraphInputColumn, DType]]
-    attrs: Sequence[str]
+    edges: dict[_Key, TypedEdges]
+    node_counts: dict[str, int]
+    node_maps: dict[str, Dataset]
 
-    @classmethod
-    def of(cls, ds: Dataset, names: EdgeColumnNames, renumber: bool, where: str) -> "EdgeDataset":
-        ends = [
-            GraphInputColumn.of(ds, name, where).as_ids(renumber) for name in (names.src, names.dst)
-        ]
-        named, attrs = {"weights": names.weights, "times": names.times}, names.edge_attrs
-        fields = {
-            k: GraphInputColumn.of(ds, name, where) for k, name in named.items() if name is not None
-        }
-        attrs = [attrs] if isinstance(attrs, str) else attrs or []
-        if not isinstance(attrs, list | tuple):
-            raise TypeError(f"edge_attrs must be a list of column names, not {attrs!r:.80}")
-        for name in attrs:
-            FeatureColumns.of(ds.schema, GraphInputColumn.of(ds, name, where).name, None, where)
-        columns = {role: (field, field.kept_as(role)) for role, field in fields.items()}
-        return cls(ds, ends, columns, list(dict.fromkeys(attrs)))
 
-    @property
-    def fields(self) -> list[GraphInputColumn]:
-        return [*self.ends, *(field for field, _ in self.columns.values())]
+@dataclass(frozen=True)
+class _CheckedEdgeInputs:
+    edges: list[EdgeDataset]
+    nodes: dict[str, NodeDataset]
+    id_types: dict[str, pa.DataType]
+    """The type in which each node type's ids are compared. It is empty without renumbering."""
 
     def __str__(self) -> str:
-        """What the ranks must agree on."""
-        named = zip(["src", "dst", *self.columns], self.fields, strict=True)
-        roles = ", ".join(f"{role}={field.name!r} ({field.type})" for role, field in named)
-        return f"{roles}, edge_attrs={self.attrs}"
-
-    def share(self, id_types: Sequence[pa.DataType] | None) -> LocalEdges:
-        """All ranks call this together. With ``id_types``, the ids are only cast to those."""
-        ctx, fields = self.ds.ctx, self.fields
-        ds = self.ds.select(list(dict.fromkeys([*(field.name for field in fields), *self.attrs])))
-        columns = {role: dtype for role, (_, dtype) in self.columns.items()}
-        share, schema = (
-            LocalEdges(ctx.runtime, [field.label for field in fields], columns),
-            ds.schema,
-        )
-        if "times" in columns and pa.types.is_temporal(type := fields[-1].type):
-            share.time_unit = _time_unit(type)
-        attrs = {name: share.spillable() for name in self.attrs}
-
-        def add(frame: RecordBatch) -> None:
-            keys = [
-                f.vector(frame, schema, t) for f, t in zip(fields, id_types or (), strict=False)
-            ]
-            share.add([*keys, *(field.array(frame, schema) for field in fields[len(keys) :])])
-            for name, kept in attrs.items():
-                kept.append(frame.select([schema.get_field_index(name)]).compact())
-
-        for name, kept in attrs.items():
-            share.attrs[name] = partial(_attribute, schema.field(name), kept)
-        with closed_on_error(share):
-            _for_each_piece(ds, add)
-        return share
+        """Describe what the ranks must agree on."""
+        parts = [str(edges) for edges in self.edges]
+        parts += [f"nodes in {nodes.ids.label}" for nodes in self.nodes.values()]
+        if self.id_types:
+            parts.append(f"renumbered as {', '.join(map(str, self.id_types.values()))}")
+        return "; ".join(parts)
 
 
-def read_nodes(
-    ds: Dataset, field: GraphInputColumn, type: pa.DataType, kept: list[RecordBatch]
-) -> None:
-    """All ranks call this together. Adds frames of ids of that ``type``."""
-    ds = ds.select(field.name)
+@contextmanager
+def read_edge_datasets(
+    ctx: Context, inputs: Mapping[_Key, EdgeInput], renumber: bool, nodes: Mapping[str, Any]
+) -> Iterator[LoadedEdges[_Key]]:
+    """Read each edge type's dataset, and perhaps renumber the nodes. All ranks enter together.
 
-    def add(frame: RecordBatch) -> None:
-        kept.append(
-            RecordBatch.from_columns(
-                frame.runtime, frame.rows, [field.vector(frame, ds.schema, type)]
+    ``inputs`` is by edge type, which for a `Graph` is None. The edges are freed when the block
+    ends. The node maps then belong to the caller, unless the block raises.
+    """
+    checked = check_consistent(ctx, lambda: _check_inputs(ctx, inputs, renumber, nodes), str)
+    with ExitStack() as on_exit, ExitStack() as on_error:
+        edges = {}
+        for (key, given), dataset in zip(inputs.items(), checked.edges, strict=True):
+            id_types = None
+            if renumber:
+                id_types = checked.id_types[given.source_type], checked.id_types[given.target_type]
+            local = dataset.read(id_types)
+            on_exit.callback(local.close)
+            edges[key] = TypedEdges(given.source_type, local, given.target_type)
+        counts: dict[str, int] = {}
+        maps: dict[str, Dataset] = {}
+        if renumber:
+            counts, maps = renumber_nodes(
+                ctx, list(edges.values()), checked.id_types, checked.nodes, on_error
             )
-        )
-
-    _for_each_piece(ds, add)
-
-
-def _for_each_piece(ds: Dataset, take: Callable[[RecordBatch], None]) -> None:
-    def frames() -> Generator[RecordBatch]:
-        for table in tables.pop():
-            with table:
-                yield from table.record_batches()
-
-    def read() -> None:
-        with closing(frames()) as each, in_budget(ds.ctx):
-            for piece in in_pieces(each):
-                take(piece)
-
-    tables = [ds.iter_batches()]  # in a list, so that an error's traceback does not keep it going
-    on_all_ranks(ds.ctx, read)
+        yield LoadedEdges(edges=edges, node_counts=counts, node_maps=maps)
+        on_error.pop_all()
 
 
-def _attribute(field: pa.Field, frames: list[RecordBatch], options: dict[str, Any]) -> DistTensor:
-    with Dataset.from_record_batches(options["ctx"], pa.schema([field]), frames) as ds:
-        frames.clear()
-        return DistTensor.from_dataset(ds, field.name, **options)
+def _check_inputs(
+    ctx: Context, inputs: Mapping[Any, EdgeInput], renumber: bool, nodes: Mapping[str, Any]
+) -> _CheckedEdgeInputs:
+    if not isinstance(renumber, bool):
+        raise TypeError(f"renumber must be True or False, not {renumber!r:.80}")
+    if nodes and not renumber:
+        raise ValueError("nodes is for renumber=True; without that, give num_nodes")
+
+    id_columns: list[tuple[str, GraphInputColumn]] = []
+    edge_datasets = []
+    for given in inputs.values():
+        check_ranks(ctx, check_dataset(given.ds, given.label).ctx, given.label)
+        dataset = EdgeDataset.check(given.ds, given.names, renumber, given.label)
+        edge_datasets.append(dataset)
+        id_columns += zip((given.source_type, given.target_type), dataset.ends, strict=True)
+
+    node_datasets = {}
+    for node_type, ds in nodes.items():
+        label = "the nodes" if None in inputs else f"the nodes of type {node_type!r}"
+        check_ranks(ctx, check_dataset(ds, label).ctx, label)
+        name = ds.schema.names[0] if len(ds.schema) == 1 else "id"
+        ids = GraphInputColumn.find_ids(ds, name, label, renumber=True)
+        node_datasets[node_type] = NodeDataset(ds, ids)
+        id_columns.append((node_type, ids))
+
+    id_types = _common_id_types(id_columns) if renumber else {}
+    return _CheckedEdgeInputs(edges=edge_datasets, nodes=node_datasets, id_types=id_types)
 
 
-def _time_unit(type: pa.DataType) -> str:
-    """Name what a temporal type counts as NumPy would, so that it compares with an array's."""
-    if pa.types.is_date(type):
-        return "datetime64[D]" if pa.types.is_date32(type) else "datetime64[ms]"
-    return f"{'datetime64' if pa.types.is_timestamp(type) else 'timedelta64'}[{type.unit}]"
+def _common_id_types(columns: list[tuple[str, GraphInputColumn]]) -> dict[str, pa.DataType]:
+    """Return, for each node type, a type that holds the ids of all its columns."""
+    id_types: dict[str, pa.DataType] = {}
+    for node_type, column in columns:
+        known = id_types.get(node_type, column.type)
+        common = types.common(known, column.type)
+        if common is None:
+            raise TypeError(
+                f"{column.label} is {column.type}, but other ids of those nodes are {known}; cast "
+                "one of them"
+            )
+        id_types[node_type] = common
+    return id_types

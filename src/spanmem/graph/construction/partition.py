@@ -1,53 +1,68 @@
-"""Which targets, and so which edges, each rank holds."""
+"""Decides which targets, and so which edges, each rank holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
+from spanmem.graph.construction.options import GraphTensorOptions
 from spanmem.store.kernels.dtypes import INT64, DType
 from spanmem.store.tensor import DistTensor
 
 
 class TargetRange(NamedTuple):
-    """A target's edges are at the places from ``start`` to ``stop``."""
+    """A target, whose edges are at the positions from ``start`` to ``stop``."""
 
     target: int
     start: int
     stop: int
 
 
-def even_places(edges: int, ranks: int) -> list[int]:
-    """Where the ranks after the first would begin if a target's edges could be parted."""
-    return [edges * rank // ranks for rank in range(1, ranks)] if edges else []
+def even_split_positions(num_edges: int, ranks: int) -> list[int]:
+    """Return where the ranks after the first would begin, if a target's edges could be split."""
+    return [num_edges * rank // ranks for rank in range(1, ranks)] if num_edges else []
 
 
 @dataclass(frozen=True)
 class EdgePartition:
-    """Rank r has the offsets from ``nodes[r]`` and the edges from ``places[r]``, up to the next."""
+    """The ranks' shares of a CSR graph: consecutive targets, each with all its edges."""
 
-    nodes: list[int]
-    places: list[int]
+    offset_bounds: list[int]
+    """Rank r has the offsets from ``offset_bounds[r]`` to ``offset_bounds[r + 1]``."""
+    edge_bounds: list[int]
+    """Rank r has the edges from position ``edge_bounds[r]`` to ``edge_bounds[r + 1]``."""
 
     @classmethod
-    def around(
-        cls, targets: int, edges: int, ranks: int, runs: Sequence[TargetRange]
-    ) -> "EdgePartition":
-        """``runs`` has the one at each of the `even_places`."""
-        inner = [
-            (target, start) if place - start <= stop - place else (target + 1, stop)
-            for place, (target, start, stop) in zip(even_places(edges, ranks), runs, strict=True)
-        ] or [(targets * rank // ranks, 0) for rank in range(1, ranks)]
-        nodes, places = zip((0, 0), *inner, (targets + 1, edges), strict=True)
-        return cls(list(nodes), list(places))
+    def balanced(
+        cls, num_targets: int, num_edges: int, ranks: int, at_splits: Sequence[TargetRange]
+    ) -> Self:
+        """Give the ranks about as many edges each, or with no edges as many targets.
 
-    def for_offsets(self, options: dict[str, Any]) -> DistTensor:
-        return _cut_at(self.nodes, INT64, options)
+        ``at_splits`` has the target at each of the `even_split_positions`. Each split moves to the
+        nearer end of that target's edges.
+        """
+        offset_bounds, edge_bounds = [0], [0]
+        for position, split in zip(even_split_positions(num_edges, ranks), at_splits, strict=True):
+            if position - split.start <= split.stop - position:
+                offset_bounds.append(split.target)
+                edge_bounds.append(split.start)
+            else:
+                offset_bounds.append(split.target + 1)
+                edge_bounds.append(split.stop)
+        if not num_edges:
+            offset_bounds = [num_targets * rank // ranks for rank in range(ranks)]
+            edge_bounds = [0] * ranks
+        return cls([*offset_bounds, num_targets + 1], [*edge_bounds, num_edges])
 
-    def for_edges(self, dtype: DType, options: dict[str, Any]) -> DistTensor:
-        return _cut_at(self.places, dtype, options)
+    def new_offsets(self, options: GraphTensorOptions) -> DistTensor:
+        """Make a tensor for the offsets. All ranks call this together."""
+        return _new_tensor(self.offset_bounds, INT64, options)
+
+    def new_edge_tensor(self, dtype: DType, options: GraphTensorOptions) -> DistTensor:
+        """Make a tensor with an item for each edge. All ranks call this together."""
+        return _new_tensor(self.edge_bounds, dtype, options)
 
 
-def _cut_at(bounds: list[int], dtype: DType, options: dict[str, Any]) -> DistTensor:
+def _new_tensor(bounds: list[int], dtype: DType, options: GraphTensorOptions) -> DistTensor:
     counts = [stop - start for start, stop in pairwise(bounds)]
-    return DistTensor(bounds[-1], dtype, partition=counts, **options)
+    return options.new_tensor(bounds[-1], dtype, partition=counts)

@@ -1,170 +1,104 @@
-"""Datasets of edges as shares, with arbitrary ids numbered in sorted order if need be."""
+"""Replaces arbitrary node ids by the numbers from 0, in the ids' sorted order.
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+It works with datasets: a distinct and a sort for each node type, and two joins for each edge type.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import pyarrow as pa
 
-from spanmem.collectives.consistency import check_consistent
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
-from spanmem.graph.construction.builder import TypedEdges
-from spanmem.graph.construction.from_datasets import (
-    EdgeColumnNames,
-    EdgeDataset,
-    GraphInputColumn,
-    read_nodes,
-)
-from spanmem.graph.construction.sort import numbered, run_into, schema_of
-from spanmem.graph.storage.attributes import check_ranks
-from spanmem.query.dataset import Dataset, check_dataset
+from spanmem.graph.construction.dataset_columns import NodeDataset
+from spanmem.graph.construction.local_edges import EDGE_ID_COLUMN, TypedEdges
+from spanmem.graph.construction.sort import edge_schema, run_plan_into, with_row_numbers
+from spanmem.query.dataset import Dataset
 from spanmem.query.from_memory import concat
-from spanmem.table import types
 from spanmem.table.record_batch import RecordBatch
 
-_Key = TypeVar("_Key", bound=Hashable)
-_ENDS = "neighbours", "targets"
+_END_COLUMNS = "neighbours", "targets"  # as in `edge_schema`
 
 
-@dataclass(frozen=True)
-class EdgeInput:
-    """Edges between two types of node. ``where`` names the dataset in errors."""
+def renumber_nodes(
+    ctx: Context,
+    edge_types: Sequence[TypedEdges],
+    id_types: Mapping[str, pa.DataType],
+    listed: Mapping[str, NodeDataset],
+    map_owner: ExitStack,
+) -> tuple[dict[str, int], dict[str, Dataset]]:
+    """Renumber the edges in place, and return each node type's count and its node map.
 
-    sources: str
-    targets: str
-    ds: Any
-    names: EdgeColumnNames
-    where: str
+    A type's nodes are those ``listed``, or else all that its edges name. The maps are entered into
+    ``map_owner``. All ranks call this together.
+    """
+    with ExitStack() as on_exit:
+        # Give the edges their ids first, since the joins will lose their order.
+        datasets, edge_counts = [], []
+        id_datasets: dict[str, list[Dataset]] = {node_type: [] for node_type in id_types}
+        for edges in edge_types:
+            edge_count = sum(all_gather(edges.local.rows, ctx))
+            source_type, target_type = id_types[edges.source_type], id_types[edges.target_type]
+            schema = edge_schema(edges.local, source_type, target_type, edge_count)
+            numbered = with_row_numbers(ctx, edges.local.batches, EDGE_ID_COLUMN)
+            ds = on_exit.enter_context(Dataset.from_record_batches(ctx, schema, list(numbered)))
+            datasets.append(ds)
+            edge_counts.append(edge_count)
+            for node_type, name in zip(edges.end_types, _END_COLUMNS, strict=True):
+                id_datasets[node_type].append(ds.select(name).rename({name: "id"}))
 
+        counts, maps = {}, {}
+        for node_type, id_type in id_types.items():
+            batches: list[RecordBatch] = []
+            on_exit.callback(batches.clear)
+            if node_type in listed:
+                listed[node_type].read_into(batches, id_type)
+                ids = Dataset.from_record_batches(ctx, pa.schema([("id", id_type)]), batches)
+                id_datasets[node_type] = [on_exit.enter_context(ids)]
+                batches.clear()
+            run_plan_into(ctx, concat(id_datasets[node_type]).distinct().sort("id").plan, batches)
+            counts[node_type] = sum(all_gather(sum(batch.rows for batch in batches), ctx))
+            maps[node_type] = map_owner.enter_context(make_node_map(ctx, id_type, batches))
 
-@dataclass(frozen=True)
-class LoadedEdges(Generic[_Key]):
-    """``counts`` and ``maps`` are by node type, and only there if the nodes were renumbered."""
-
-    relations: dict[_Key, TypedEdges] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
-    maps: dict[str, Dataset] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _CheckedEdgeInputs:
-    edges: list[EdgeDataset]
-    nodes: dict[str, tuple[Dataset, GraphInputColumn]]
-    id_types: dict[str, pa.DataType]
-
-    def __str__(self) -> str:
-        nodes = [f"nodes in {field.label}" for _, field in self.nodes.values()]
-        renumbered = f"renumbered as {', '.join(map(str, self.id_types.values()))}"
-        return "; ".join([*map(str, self.edges), *nodes, *[renumbered] * bool(self.id_types)])
-
-
-@contextmanager
-def shared(
-    ctx: Context, inputs: Mapping[_Key, EdgeInput], renumber: bool, nodes: Mapping[str, Any]
-) -> Iterator[LoadedEdges[_Key]]:
-    """All ranks enter together. The shares end with the block, and the maps if it raises."""
-    found, result = (
-        check_consistent(ctx, lambda: _check(ctx, inputs, renumber, nodes), str),
-        LoadedEdges[_Key](),
-    )
-    with ExitStack() as exits, ExitStack() as on_error:
-        for (key, each), edges in zip(inputs.items(), found.edges, strict=True):
-            ends = each.sources, each.targets
-            share = edges.share([found.id_types[type] for type in ends] if renumber else None)
-            exits.callback(share.close)
-            result.relations[key] = TypedEdges(each.sources, share, each.targets)
-        if renumber:
-            _renumber(ctx, found, result, on_error)
-        yield result
-        on_error.pop_all()
+        for edges, ds, edge_count in zip(edge_types, datasets, edge_counts, strict=True):
+            _replace_ids(edges, ds, edge_count, maps)
+            ds.close()
+    return counts, maps
 
 
-def node_map(ctx: Context, type: pa.DataType, frames: list[RecordBatch]) -> Dataset:
-    """All ranks call this together, with their runs of the sorted ids, which it takes."""
-    schema = pa.schema([("id", type), ("index", pa.int64())])
-    return Dataset.from_record_batches(ctx, schema, list(numbered(ctx, frames, 1, pa.int64())))
+def make_node_map(ctx: Context, id_type: pa.DataType, batches: list[RecordBatch]) -> Dataset:
+    """Return a `Graph.node_map`, given this rank's part of the sorted ids.
+
+    This empties the list. All ranks call it together.
+    """
+    schema = pa.schema([("id", id_type), ("index", pa.int64())])
+    numbered = with_row_numbers(ctx, batches, column=1, type=pa.int64())
+    return Dataset.from_record_batches(ctx, schema, list(numbered))
 
 
-def _check(
-    ctx: Context, inputs: Mapping[Any, EdgeInput], renumber: bool, nodes: Mapping[str, Any]
-) -> _CheckedEdgeInputs:
-    if not isinstance(renumber, bool):
-        raise TypeError(f"renumber must be True or False, not {renumber!r:.80}")
-    if nodes and not renumber:
-        raise ValueError("nodes is for renumber=True; without that, give num_nodes")
-    found, fields = _CheckedEdgeInputs([], {}, {}), list[tuple[str, GraphInputColumn]]()
-    for each in inputs.values():
-        check_ranks(ctx, check_dataset(each.ds, each.where).ctx, each.where)
-        found.edges.append(EdgeDataset.of(each.ds, each.names, renumber, each.where))
-        fields += zip((each.sources, each.targets), found.edges[-1].ends, strict=True)
-    for type, ds in nodes.items():
-        where = "the nodes" if None in inputs else f"the nodes of type {type!r}"
-        check_ranks(ctx, check_dataset(ds, where).ctx, where)
-        name = ds.schema.names[0] if len(ds.schema) == 1 else "id"
-        found.nodes[type] = ds, GraphInputColumn.of(ds, name, where).as_ids(True)
-        fields.append((type, found.nodes[type][1]))
-    for type, column in fields if renumber else ():
-        known = found.id_types.get(type, column.type)
-        if (both := types.common(known, column.type)) is None:
-            raise TypeError(
-                f"{column.label} is {column.type}, but other ids of those nodes are {known}; cast "
-                "one of them"
-            )
-        found.id_types[type] = both
-    return found
-
-
-def _renumber(
-    ctx: Context, found: _CheckedEdgeInputs, result: LoadedEdges[Any], on_error: ExitStack
+def _replace_ids(
+    edges: TypedEdges, ds: Dataset, edge_count: int, maps: Mapping[str, Dataset]
 ) -> None:
-    with ExitStack() as exits:
-        edges, totals = {}, {}
-        ids = {type: list[Dataset]() for type in found.id_types}
-        for key, (sources, share, targets) in result.relations.items():
-            totals[key] = sum(all_gather(share.rows, ctx))
-            schema = schema_of(share, found.id_types[sources], found.id_types[targets], totals[key])
-            ds = Dataset.from_record_batches(ctx, schema, list(numbered(ctx, share.frames, 2)))
-            edges[key] = exits.enter_context(ds)
-            for type, name in zip((sources, targets), _ENDS, strict=True):
-                ids[type].append(ds.select(name).rename({name: "id"}))
-        for type, id_type in found.id_types.items():
-            frames = list[RecordBatch]()
-            exits.callback(frames.clear)
-            if type in found.nodes:
-                read_nodes(*found.nodes[type], id_type, frames)
-                ids[type] = [
-                    exits.enter_context(
-                        Dataset.from_record_batches(ctx, pa.schema([("id", id_type)]), frames)
-                    )
-                ]
-                frames.clear()
-            run_into(ctx, concat(ids[type]).distinct().sort("id").plan, frames)
-            result.counts[type] = sum(all_gather(sum(frame.rows for frame in frames), ctx))
-            result.maps[type] = on_error.enter_context(node_map(ctx, id_type, frames))
-        for key, relation in result.relations.items():
-            _replace_ids(edges[key], totals[key], relation, result.maps)
-            edges[key].close()
-
-
-def _replace_ids(ds: Dataset, total: int, relation: TypedEdges, maps: dict[str, Dataset]) -> None:
-    sources, share, targets = relation
-    ctx, joined = ds.ctx, ds
-    sides = [
-        maps[type].rename({"id": name})
-        for type, name in zip((sources, targets), _ENDS, strict=True)
-    ]
-    for name, side in zip(_ENDS, sides, strict=True):
-        joined = joined.join(side, on=name).drop(name).rename({"index": name})
-    run_into(ctx, joined.select(ds.schema.names).plan, share.frames)
-    share.renumbered = True
-    if sum(all_gather(share.rows, ctx)) == total:
+    """Refill ``edges`` with the rows of ``ds``, with each id replaced by its node's index."""
+    ctx = ds.ctx
+    local = edges.local
+    lookups = {
+        name: maps[node_type].rename({"id": name})
+        for node_type, name in zip(edges.end_types, _END_COLUMNS, strict=True)
+    }
+    joined = ds
+    for name, lookup in lookups.items():
+        joined = joined.join(lookup, on=name).drop(name).rename({"index": name})
+    run_plan_into(ctx, joined.select(ds.schema.names).plan, local.batches)
+    local.renumbered = True
+    if sum(all_gather(local.rows, ctx)) == edge_count:
         return
-    for name, side, label in zip(_ENDS, sides, share.names, strict=False):
-        strangers = ds.select(name).join(side, on=name, how="anti").sort(name).head(1).collect()
-        if strangers:
+
+    # The joins have dropped an edge, so find the smallest id that is not a listed node.
+    for (name, lookup), label in zip(lookups.items(), local.labels[:2], strict=True):
+        unknown = ds.select(name).join(lookup, on=name, how="anti").sort(name).head(1).collect()
+        if unknown:
             raise ValueError(
-                f"{label} has {strangers[name][0].as_py()!r:.80}, which is not among the nodes; "
+                f"{label} has {unknown[name][0].as_py()!r:.80}, which is not among the nodes; "
                 "add it to them, or drop such edges with a semi join"
             )

@@ -1,4 +1,4 @@
-"""Tells the ranks' shares of a graph's edges from copies of all of them."""
+"""Detects whether each rank was given its own share of a graph's edges, or a copy of all."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from spanmem.device import arrays
 from spanmem.device.arrays import Array
 
 _FIRST_LOOK_EDGES = 1024
-_PIECE_EDGES = 1 << 16
+_CHUNK_EDGES = 1 << 16
 
 
 def own_part(ctx: Context, columns: Sequence[Array], replicated: bool | None, where: str) -> slice:
@@ -24,6 +24,7 @@ def own_part(ctx: Context, columns: Sequence[Array], replicated: bool | None, wh
     count = len(columns[0])
     if ctx.size == 1 or replicated is False:
         return slice(0, count)
+    # Different shares nearly always differ at their start, which saves hashing all of them.
     first_look = [column[:_FIRST_LOOK_EDGES] for column in columns]
     equal = _are_equal(ctx, count, first_look) and _are_equal(ctx, count, columns)
     if replicated:
@@ -43,6 +44,7 @@ def own_part(ctx: Context, columns: Sequence[Array], replicated: bool | None, wh
 
 
 def _are_equal(ctx: Context, count: int, columns: Sequence[Array]) -> bool:
+    """Return whether all ranks have the same count and the same columns, by comparing hashes."""
     digest = on_all_ranks(ctx, lambda: _digest(columns))
     return len(set(all_gather((count, digest), ctx))) == 1
 
@@ -50,8 +52,8 @@ def _are_equal(ctx: Context, count: int, columns: Sequence[Array]) -> bool:
 def _digest(columns: Sequence[Array]) -> bytes:
     hasher = xxh3_128()
     for column in columns:
-        for start, stop in split_rows(range(len(column)), _PIECE_EDGES):
-            piece = column[start:stop]
-            on_host = piece.get() if arrays.on_device(piece) else piece
+        for start, stop in split_rows(range(len(column)), _CHUNK_EDGES):
+            chunk = column[start:stop]
+            on_host = chunk.get() if arrays.on_device(chunk) else chunk
             hasher.update(np.ascontiguousarray(on_host).view(np.uint8).data)
     return hasher.digest()

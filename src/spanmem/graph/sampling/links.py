@@ -1,4 +1,4 @@
-"""Sampling around links. docs/sampling.md is the manual."""
+"""Turns the arguments of ``sample_links`` into those of ``sample``."""
 
 import secrets
 import sys
@@ -7,27 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from spanmem.collectives.consistency import check_consistent
 from spanmem.config import whole_number
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.device.gpu import Gpu
 from spanmem.graph.sampling.inputs.exclusion import excluded_types, links_to_exclude
 from spanmem.graph.sampling.negatives import (
+    EndTypes,
     LinkSeeds,
     NegativePool,
     NegativeSampler,
-    Types,
     seeds_for_links,
 )
 from spanmem.graph.sampling.results import Sample
 from spanmem.graph.storage.adjacency import EdgeType
-from spanmem.graph.storage.validation import ids_on_host, on_host
+from spanmem.graph.storage.validation import flat_host_array, ids_on_host
 
 
 @dataclass(frozen=True, eq=False)
 class LinkSample:
-    """The ``sample`` around some links, with the places of their ends in its nodes.
+    """The ``sample`` around some links, with the indices of their ends in its nodes.
 
     ``link_index`` has a row of sources and one of targets. The first ``num_positive`` links are
     those given. Link i is made for link ``i % num_positive``.
@@ -38,106 +37,80 @@ class LinkSample:
     num_positive: int
 
 
-class LinkSampling:
-    def sample_links(
-        self: Any,
-        src: Any,
-        dst: Any,
-        fanouts: Any = (15, 10, 5),
-        seed: int | None = None,
-        weighted: bool = False,
-        replace: bool = False,
-        link_times: Any = None,
-        *,
-        edge_type: EdgeType | None = None,
-        negatives: float = 0,
-        mode: str = "binary",
-        node_weights: tuple[Any, Any] = (None, None),
-        node_times: tuple[Any, Any] = (None, None),
-        exclude: str | None = None,
-        reverse_edge_type: EdgeType | None = None,
-        disjoint: bool = False,
-        temporal_strategy: str = "uniform",
-        strict_time: bool = False,
-        time_window: float | None = None,
-        edge_ids: bool = True,
-        check: bool = True,
-    ) -> LinkSample:
-        """`sample` around both ends of some links, and of ``negatives`` random links for each.
+@dataclass(frozen=True)
+class LinkSpace:
+    """The edge type of some links, and the nodes that their two ends may be."""
 
-        In ``mode`` "binary" both ends of those are drawn, and in "triplet" only the target.
-        ``node_weights`` and ``node_times`` steer that, each with an array or None for the sources
-        and for the targets. Results are of the kind of ``src``, whose values are read on the host.
+    num_sources: int
+    num_targets: int
+    edge_type: EdgeType | None = None
+    all_edge_types: list[EdgeType] | None = None
+    """A `HeteroGraph`'s edge types, among which the links' reverses are sought."""
 
-        ``exclude="links"`` leaves the given links out of the sample, and "links_and_reverses" their
-        reverses too, which in a `HeteroGraph` are of ``reverse_edge_type``.
-        """
-        gpu, apart = self.ctx.runtime.gpu, bool(disjoint) or link_times is not None
-        self.ctx.runtime.activate()
-
-        def read() -> tuple[LinkSeeds, Any, int, int]:
-            types, counts = _types_and_counts(self, edge_type)
-            sources = ids_on_host(src, "src", counts[0], gpu)
-            targets = ids_on_host(dst, "dst", counts[1], gpu)
-            if len(sources) != len(targets):
-                raise ValueError(f"src has {len(sources):,} nodes, but dst has {len(targets):,}")
-            times = _one_each(link_times, "times", "link_times", len(sources), gpu)
-            pools = _pools(counts, node_weights, node_times, times is not None, gpu)
-            drawn = secrets.randbits(63) if seed is None else whole_number("seed", seed, -(1 << 63))
-            wanted = NegativeSampler(negatives, mode, *pools)
-            ends = seeds_for_links(sources, targets, times, types, wanted, drawn, apart)
-            edge_types = None if edge_type is None else self.edge_types
-            excluded_from = excluded_types(edge_types, edge_type, exclude, reverse_edge_type)
-            return ends, links_to_exclude(excluded_from, sources, targets), drawn, len(sources)
-
-        together = check and not self.sampler.alone
-        ends, excluded, drawn, count = check_consistent(self.ctx if together else None, read)
-        seeds: Any = {type: _like(src, ids, gpu) for type, ids in ends.seeds.items()}
-        times: Any = ends.times and {t: _like(src, each, gpu) for t, each in ends.times.items()}
-        if None in seeds:
-            seeds, times = seeds[None], times and times[None]
-        sample = self.sample(
-            seeds,
-            fanouts,
-            drawn,
-            weighted,
-            replace,
-            times,
-            disjoint=apart,
-            temporal_strategy=temporal_strategy,
-            strict_time=strict_time,
-            time_window=time_window,
-            exclude_links=excluded,
-            edge_ids=edge_ids,
-            check=check,
-        )
-        return LinkSample(sample, _like(src, ends.link_index, gpu), count)
+    @property
+    def end_types(self) -> EndTypes:
+        return (self.edge_type[0], self.edge_type[2]) if self.edge_type else (None, None)
 
 
-def _types_and_counts(graph: Any, edge_type: Any) -> tuple[Types, list[int]]:
-    graph.check_open()
-    counts = graph.num_nodes
-    if isinstance(counts, tuple):
-        raise ValueError(
-            "a bipartite Graph has no seeds among its sources; put it in a HeteroGraph"
-        )
-    if not isinstance(counts, dict):
-        if edge_type is not None:
-            raise KeyError(f"edge_type is {edge_type!r}, but a Graph has no edge types")
-        return (None, None), [counts, counts]
-    if not (isinstance(edge_type, tuple) and len(edge_type) == 3):
-        raise TypeError(
-            f"the links need an edge_type like {graph.edge_types[0]}, not {edge_type!r}"
-        )
-    links = graph[edge_type]
-    return (edge_type[0], edge_type[2]), [links.num_sources, links.num_targets]
+@dataclass(frozen=True)
+class SampleLinksArguments:
+    """The arguments of `Graph.sample_links` that concern the links, before any check."""
+
+    src: Any
+    dst: Any
+    link_times: Any
+    seed: Any
+    negatives: Any
+    mode: Any
+    node_weights: Any
+    node_times: Any
+    exclude: Any
+    reverse_edge_type: Any
+    disjoint: bool
 
 
-def _one_each(given: Any, role: str, what: str, count: int, gpu: Gpu | None) -> Array:
-    """Weights or times as int64 or float64, or None for None."""
+@dataclass(frozen=True)
+class PreparedLinks:
+    """Checked links with their negatives. All its arrays are on the host."""
+
+    seeds: LinkSeeds
+    exclude_links: Any
+    rng_seed: int
+    num_positive: int
+
+
+def prepare_links(given: SampleLinksArguments, space: LinkSpace, gpu: Gpu | None) -> PreparedLinks:
+    """Check the links, and draw their negatives. No other rank takes part."""
+    sources = ids_on_host(given.src, "src", space.num_sources, gpu)
+    targets = ids_on_host(given.dst, "dst", space.num_targets, gpu)
+    if len(sources) != len(targets):
+        raise ValueError(f"src has {len(sources):,} nodes, but dst has {len(targets):,}")
+    times = _host_values(given.link_times, "times", "link_times", len(sources), gpu)
+    source_pool, target_pool = _negative_pools(given, space, gpu)
+    if given.seed is None:
+        rng_seed = secrets.randbits(63)
+    else:
+        rng_seed = whole_number("seed", given.seed, -(1 << 63))
+    negatives = NegativeSampler(given.negatives, given.mode, source_pool, target_pool)
+    seeds = seeds_for_links(
+        sources, targets, times, space.end_types, negatives, rng_seed, apart=given.disjoint
+    )
+    excluded = excluded_types(
+        space.all_edge_types, space.edge_type, given.exclude, given.reverse_edge_type
+    )
+    return PreparedLinks(
+        seeds=seeds,
+        exclude_links=links_to_exclude(excluded, sources, targets),
+        rng_seed=rng_seed,
+        num_positive=len(sources),
+    )
+
+
+def _host_values(given: Any, role: str, what: str, count: int, gpu: Gpu | None) -> Array:
+    """Return ``count`` weights or times on the host, as int64 or float64. None stays None."""
     if given is None:
         return None
-    values = on_host(given, role, what, gpu)
+    values = flat_host_array(given, role, what, gpu)
     if len(values) != count:
         raise ValueError(f"{what} has {len(values):,} values, but needs {count:,}, one for each")
     if role == "times" and (values.dtype.kind in "Mm" or values.dtype == np.uint64):
@@ -147,24 +120,40 @@ def _one_each(given: Any, role: str, what: str, count: int, gpu: Gpu | None) -> 
     return values.astype(np.float64 if values.dtype.kind == "f" else np.int64, copy=False)
 
 
-def _pools(
-    counts: list[int], weights: Any, times: Any, timed: bool, gpu: Gpu | None
+def _negative_pools(
+    given: SampleLinksArguments, space: LinkSpace, gpu: Gpu | None
 ) -> list[NegativePool]:
-    columns = []
-    for role, pair in ("weights", weights), ("times", times):
+    """Return the pools of the negatives' sources and of their targets."""
+    counts = space.num_sources, space.num_targets
+
+    def for_both_ends(role: str, pair: Any) -> list[Array]:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"node_{role} is a pair, for the sources and for the targets")
-        names = [f"node_{role}[{side}]" for side in (0, 1)]
-        columns.append([_one_each(pair[s], role, names[s], counts[s], gpu) for s in (0, 1)])
-    if not timed and any(each is not None for each in times):
+        return [
+            _host_values(pair[end], role, f"node_{role}[{end}]", counts[end], gpu) for end in (0, 1)
+        ]
+
+    weights = for_both_ends("weights", given.node_weights)
+    times = for_both_ends("times", given.node_times)
+    if given.link_times is None and any(values is not None for values in times):
         raise ValueError("node_times needs link_times, a time for each link")
     return [
-        NegativePool(counts[s], columns[0][s], columns[1][s], f"node_weights[{s}]") for s in (0, 1)
+        NegativePool(counts[end], weights[end], times[end], f"node_weights[{end}]")
+        for end in (0, 1)
     ]
 
 
-def _like(model: Any, values: Array, gpu: Gpu | None) -> Any:
+def array_like(model: Any, values: Array, gpu: Gpu | None) -> Any:
+    """Return a NumPy array as an array of the model's library, on the model's device."""
     if arrays.is_tensor(model):
         return sys.modules["torch"].from_numpy(values).to(model.device)
     on_device = arrays.is_array(model) and arrays.on_device(model)
     return gpu.cupy.asarray(values) if gpu and on_device else values
+
+
+def seed_argument(model: Any, by_type: dict[Any, Array] | None, gpu: Gpu | None) -> Any:
+    """Return seeds or their times as ``sample`` takes them, in arrays like the model."""
+    if by_type is None:
+        return None
+    converted = {node_type: array_like(model, values, gpu) for node_type, values in by_type.items()}
+    return converted.get(None, converted)  # a Graph's one type is None, and it takes no dict

@@ -1,20 +1,22 @@
-"""What sampling gives. docs/sampling.md is the manual."""
+"""The results of sampling, and their unpacking from one array. docs/sampling.md is the manual."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 from spanmem.device import arrays
-from spanmem.graph.sampling.inputs.request import SamplePlan
+from spanmem.graph.sampling.inputs.plan import SamplePlan
 from spanmem.graph.sampling.inputs.topology import GraphTopology
 from spanmem.graph.sampling.kernels.output import PackedSample
 
 
 @dataclass(frozen=True, eq=False)
 class _SampleFields:
+    """The fields that a `Sample` and a `Block` share."""
+
     nodes: Any
     edge_index: Any
     edge_ids: Any
@@ -22,12 +24,12 @@ class _SampleFields:
 
     @property
     def row(self) -> Any:
-        """Each edge's source, as a place in ``nodes``."""
+        """Each edge's source, as an index into ``nodes``."""
         return self._side(0)
 
     @property
     def col(self) -> Any:
-        """Each edge's target, as a place in ``nodes``. It never falls."""
+        """Each edge's target, as an index into ``nodes``. Edges are sorted by it."""
         return self._side(1)
 
     def _side(self, side: int) -> Any:
@@ -61,7 +63,7 @@ class Block(_SampleFields):
 
     @cached_property
     def offsets(self) -> Any:
-        """Target i has the edges from ``offsets[i]`` to ``offsets[i + 1]``."""
+        """The CSR offsets: target i has the edges from ``offsets[i]`` to ``offsets[i + 1]``."""
         if isinstance(self.edge_index, dict):
             return {
                 name: _offsets(col, self.num_targets[name[2]]) for name, col in self.col.items()
@@ -70,6 +72,7 @@ class Block(_SampleFields):
 
 
 def _offsets(col: Any, targets: int) -> Any:
+    """Return the CSR offsets of a sorted ``col``, in its library and on its device."""
     if arrays.is_tensor(col):
         torch = sys.modules["torch"]
         return torch.searchsorted(col, torch.arange(targets + 1, device=col.device))
@@ -77,66 +80,80 @@ def _offsets(col: Any, targets: int) -> Any:
     return xp.searchsorted(col, xp.arange(targets + 1))
 
 
-_Namer = Callable[[Sequence[Any]], Any]
+def unpack_sample(topology: GraphTopology, plan: SamplePlan, packed: PackedSample) -> Sample:
+    """Return a `Sample` whose arrays are views of the packed words."""
+    if packed.edge_counts:
+        edges_per_hop = [list(counts) for counts in zip(*packed.edge_counts, strict=True)]
+    else:
+        edges_per_hop = [[] for _ in topology.relations]
+    nodes_per_hop = [
+        [after - before for before, after in pairwise((0, *totals))]
+        for totals in zip(*packed.node_counts, strict=True)
+    ]
+    nodes, batch, edge_index, edge_ids = _split_words(packed, plan, list(map(sum, edges_per_hop)))
+    return Sample(
+        nodes=topology.by_node_type(nodes),
+        edge_index=topology.by_edge_type(edge_index),
+        edge_ids=topology.by_edge_type(edge_ids),
+        batch=topology.by_node_type(batch),
+        num_sampled_nodes=topology.by_node_type(nodes_per_hop),
+        num_sampled_edges=topology.by_edge_type(edges_per_hop),
+    )
 
 
-def package(topology: GraphTopology, plan: SamplePlan, outcome: PackedSample) -> Any:
-    """A `Sample`, or `Block`s. Their arrays are views of the outcome's."""
-    _, counts, edges = outcome
-    by_type = list(zip(*edges, strict=True)) or [()] * len(topology.relations)
-    runs = [size for sizes in edges for size in sizes] if plan.blocks else list(map(sum, by_type))
-    nodes, batch, indices, ids = _split(outcome.words, plan, counts[-1], runs)
-    of_sources, of_targets, of_edges = _namers(topology)
-    if not plan.blocks:
-        added = [[b - a for a, b in pairwise((0, *each))] for each in zip(*counts, strict=True)]
-        fields = of_edges(indices), ids and of_edges(ids), batch and of_sources(batch)
-        sizes = of_sources(added), of_edges([list(each) for each in by_type])
-        return Sample(of_sources(nodes), *fields, *sizes)
-    blocks, width = [], len(topology.relations)
-    for hop in reversed(range(len(edges))):
-        own = slice(hop * width, (hop + 1) * width)
-        if hop + 1 < len(edges):
-            nodes = [each[:count] for each, count in zip(nodes, counts[hop + 1], strict=True)]
-            batch = batch and [each[: len(cut)] for each, cut in zip(batch, nodes, strict=True)]
-        fields = of_edges(indices[own]), ids and of_edges(ids[own]), batch and of_sources(batch)
-        blocks.append(Block(of_sources(nodes), *fields, of_targets(counts[hop])))
+def unpack_blocks(topology: GraphTopology, plan: SamplePlan, packed: PackedSample) -> list[Block]:
+    """Return a `Block` for each hop, the last hop first. Their arrays are views of the words."""
+    group_sizes = [count for counts in packed.edge_counts for count in counts]
+    nodes, batch, edge_index, edge_ids = _split_words(packed, plan, group_sizes)
+    hop_count = len(packed.edge_counts)
+    edge_type_count = len(topology.relations)
+    blocks = []
+    for hop in reversed(range(hop_count)):
+        if hop + 1 < hop_count:  # an earlier hop's nodes are the first of a later one's
+            nodes = _prefixes(nodes, packed.node_counts[hop + 1])
+            batch = batch and _prefixes(batch, packed.node_counts[hop + 1])
+        groups = slice(hop * edge_type_count, (hop + 1) * edge_type_count)
+        block = Block(
+            nodes=topology.by_node_type(nodes),
+            edge_index=topology.by_edge_type(edge_index[groups]),
+            edge_ids=topology.by_edge_type(edge_ids and edge_ids[groups]),
+            batch=topology.by_node_type(batch),
+            num_targets=topology.by_node_type(packed.node_counts[hop], of_targets=True),
+        )
+        blocks.append(block)
     return blocks
 
 
-def _split(
-    words: Any, plan: SamplePlan, nodes: list[int], runs: list[int]
+def _prefixes(by_type: Sequence[Any], counts: list[int]) -> list[Any]:
+    return [values[:count] for values, count in zip(by_type, counts, strict=True)]
+
+
+def _split_words(
+    packed: PackedSample, plan: SamplePlan, group_sizes: list[int]
 ) -> tuple[Any, Any, Any, Any]:
-    """The nodes and their batch by type, and the edges and their ids by run; None if absent."""
-    each, per_run = 1 + plan.disjoint, 1 + plan.edge_ids
-    sizes = [count for count in nodes for _ in range(each)]
-    sizes += [size for count in runs for size in (2 * count, count)[:per_run]]
+    """Return the nodes and their batch by node type, and the edges and their ids by edge group.
+
+    The batch and the ids are None if the plan has none. ``group_sizes`` counts the edges of each of
+    `SamplePlan.edge_groups`.
+    """
+    sizes: list[int] = []
+    for count in packed.node_counts[-1]:
+        sizes += (count, count) if plan.disjoint else (count,)
+    node_part_count = len(sizes)
+    for count in group_sizes:
+        sizes += (2 * count, count) if plan.edge_ids else (2 * count,)
+
+    words = packed.words
     if arrays.is_tensor(words):
         parts = words.split_with_sizes(sizes)
     else:
         parts = [words[start:stop] for start, stop in pairwise((0, *accumulate(sizes)))]
-    first = each * len(nodes)
-    indices = [part.reshape(2, n) for part, n in zip(parts[first::per_run], runs, strict=True)]
-    batch = parts[1:first:2] if plan.disjoint else None
-    return parts[:first:each], batch, indices, parts[first + 1 :: 2] if plan.edge_ids else None
 
-
-def _namers(topology: GraphTopology) -> tuple[_Namer, _Namer, _Namer]:
-    """From values by type to a field, for sources, targets and edges."""
-    if (names := topology.names) is None:
-        return _first, _last, _first
-
-    def of_nodes(values: Sequence[Any]) -> Any:
-        return dict(zip(names, values, strict=True))
-
-    def of_edges(values: Sequence[Any]) -> Any:
-        return {each.name: value for each, value in zip(topology.relations, values, strict=True)}
-
-    return of_nodes, of_nodes, of_edges
-
-
-def _first(values: Sequence[Any]) -> Any:
-    return values[0]
-
-
-def _last(values: Sequence[Any]) -> Any:
-    return values[-1]
+    nodes, batch = parts[:node_part_count], None
+    if plan.disjoint:
+        nodes, batch = nodes[::2], nodes[1::2]
+    edges, edge_ids = parts[node_part_count:], None
+    if plan.edge_ids:
+        edges, edge_ids = edges[::2], edges[1::2]
+    edge_index = [part.reshape(2, count) for part, count in zip(edges, group_sizes, strict=True)]
+    return nodes, batch, edge_index, edge_ids

@@ -2,28 +2,9 @@
 
 from collections.abc import Iterator, MutableMapping, Sequence
 
-from spanmem.collectives.ranks import same_ranks
 from spanmem.context import Context
+from spanmem.graph.storage.validation import check_attribute_name, check_tensor
 from spanmem.store.tensor import DistTensor
-
-
-def check_name(name: object) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"an attribute's name must be a string, not {name!r}")
-    return name
-
-
-def check_ranks(ours: Context, theirs: Context, what: str) -> None:
-    if not same_ranks(ours, theirs):
-        raise ValueError(f"{what} has other ranks than the graph; make both in one context")
-
-
-def check_tensor(ctx: Context | None, tensor: object, what: str) -> DistTensor:
-    if not isinstance(tensor, DistTensor):
-        raise TypeError(f"{what} must be a DistTensor, not a {type(tensor).__name__}")
-    tensor._live().check_open()
-    check_ranks(ctx or tensor.ctx, tensor.ctx, what)
-    return tensor
 
 
 class Attributes(MutableMapping[str, DistTensor]):
@@ -33,19 +14,20 @@ class Attributes(MutableMapping[str, DistTensor]):
     """
 
     def __init__(self, ctx: Context, of: str, lengths: Sequence[int]) -> None:
-        self._ctx, self._of, self._lengths = ctx, of, list(dict.fromkeys(lengths))
+        self._ctx = ctx
+        self._of = of  # "nodes" or "edges", for errors
+        self._allowed_lengths = list(dict.fromkeys(lengths))  # two, for a bipartite graph's nodes
         self._tensors: dict[str, DistTensor] = {}
 
     def __getitem__(self, name: str) -> DistTensor:
-        if name not in self._tensors:
-            known = ", ".join(self._tensors) or "none"
-            raise KeyError(f"the {self._of} have no attribute {name!r}; they have {known}")
+        self._check_present(name)
         return self._tensors[name]
 
     def __setitem__(self, name: str, tensor: DistTensor) -> None:
-        what = f"attribute {check_name(name)!r}"
-        if len(check_tensor(self._ctx, tensor, what)) not in self._lengths:
-            wanted = " or ".join(f"{length:,}" for length in self._lengths)
+        what = f"attribute {check_attribute_name(name)!r}"
+        check_tensor(self._ctx, tensor, what)
+        if len(tensor) not in self._allowed_lengths:
+            wanted = " or ".join(f"{length:,}" for length in self._allowed_lengths)
             raise ValueError(
                 f"{what} has {len(tensor):,} rows, but there are {wanted} {self._of}; give a row "
                 "for each"
@@ -53,7 +35,7 @@ class Attributes(MutableMapping[str, DistTensor]):
         self._tensors[name] = tensor
 
     def __delitem__(self, name: str) -> None:
-        self[name]
+        self._check_present(name)
         del self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -64,3 +46,8 @@ class Attributes(MutableMapping[str, DistTensor]):
 
     def __repr__(self) -> str:
         return repr(self._tensors)
+
+    def _check_present(self, name: str) -> None:
+        if name not in self._tensors:
+            known = ", ".join(self._tensors) or "none"
+            raise KeyError(f"the {self._of} have no attribute {name!r}; they have {known}")

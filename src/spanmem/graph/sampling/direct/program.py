@@ -1,16 +1,15 @@
-"""Where a whole sample lies in one block of memory, and the kernels that fill it."""
+"""Lays a whole sample out in one block of memory, and lists the kernels that fill it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from spanmem.graph.sampling.inputs.request import SamplePlan
-from spanmem.graph.sampling.inputs.topology import EdgeRelation, GraphTopology, column_of, edges_of
+from spanmem.graph.sampling.inputs.plan import SamplePlan, Stage
+from spanmem.graph.sampling.inputs.topology import GraphTopology, csr_edges, edge_column
 from spanmem.graph.sampling.kernels import launches
 from spanmem.graph.sampling.kernels.launches import SamplerLaunch
 from spanmem.graph.sampling.kernels.structs import (
-    MOST_BLOCKS,
-    MOST_ITEMS,
+    MAX_BLOCKS,
+    MAX_ITEMS,
     DrawnEdges,
     Hop,
     HopScratch,
@@ -25,161 +24,263 @@ from spanmem.memory.block import ALIGNMENT
 from spanmem.memory.pools.ranges import round_up
 from spanmem.store.kernels.scratch import ScratchSpace
 
-Stage = tuple[int, int]
-"""A hop and an edge type."""
-
-_FIRST_GUESS = 1 << 12
+_DEFAULT_EDGE_CAPACITY = 1 << 12
 
 
 @dataclass(frozen=True)
 class SampleCapacity:
-    """The room for seeds by type, and for edges by stage."""
+    """A program's room for the seeds of each node type, and for the edges of each stage."""
 
     seeds: tuple[int, ...]
     edges: Mapping[Stage, int] = field(default_factory=dict)
+    """A stage that has never overflowed is absent, and gets a small default."""
+
+    def with_seeds(self, node_type: int, count: int) -> "SampleCapacity":
+        """Return a copy with room for ``count`` seeds of a type, and some headroom."""
+        seeds = list(self.seeds)
+        seeds[node_type] = _with_headroom(count)
+        return SampleCapacity(tuple(seeds), self.edges)
+
+    def with_edges(self, counts: Mapping[Stage, int]) -> "SampleCapacity":
+        """Return a copy with room for so many edges in these stages, and some headroom."""
+        grown = {stage: _with_headroom(count) for stage, count in counts.items()}
+        return SampleCapacity(self.seeds, {**self.edges, **grown})
 
 
-class StageLayout(NamedTuple):
-    """A stage's room for edges and for targets, and the numbers of its cells."""
+def _with_headroom(count: int) -> int:
+    """Add a quarter to a count, so that the next batch is likely to fit too."""
+    launches.check_size(count)
+    return min(count + count // 4, MAX_ITEMS)
 
-    capacity: int
-    targets: int
-    size: int
-    start: int
-    stop: int
-    before: int
-    after: int
+
+@dataclass(frozen=True)
+class StageLayout:
+    """A stage's room for edges and for targets, and the indices of the cells that it uses."""
+
+    max_edges: int
+    max_targets: int
+    edge_count_cell: int
+    target_start_cell: int
+    target_stop_cell: int
+    nodes_before_cell: int
+    nodes_after_cell: int
 
 
 class CellLayout:
-    """The stages that can have edges, and the cells through which they pass their sizes.
+    """The stages that can have edges, and the cells through which their kernels pass counts.
 
-    The cells are the faults of the seeds and then of each edge type, the random seed, a zero, and
-    then counts. ``ends`` has those for each type's nodes, before the first hop and after each.
+    The cells are, in order: a row of faults for the seeds and one for each edge type, the random
+    seed, a count that stays 0, the count of each type's seeds, and two counts for each stage.
     """
 
-    def __init__(self, topology: GraphTopology, plan: SamplePlan, sizes: SampleCapacity) -> None:
-        self.seed = len(SampleFault) * (1 + len(topology.relations))
-        self.zero, kinds = self.seed + 1, range(len(topology.counts))
-        self.ends = [[self.zero + 1 + kind for kind in kinds]]
-        self.cells, self.room = self.ends[0][-1] + 1, list(sizes.seeds)
-        self.slots: dict[Stage, StageLayout] = {}
-        most = [seeds + max(n, 1) for seeds, n in zip(sizes.seeds, topology.counts, strict=True)]
-        starts, fresh = [self.zero for _ in kinds], list(sizes.seeds)
+    def __init__(self, topology: GraphTopology, plan: SamplePlan, capacity: SampleCapacity) -> None:
+        self.fault_cell_count = len(SampleFault) * (1 + len(topology.relations))
+        self.cell_count = self.fault_cell_count
+        self.rng_seed_cell = self._new_cell()
+        zero_cell = self._new_cell()
+        self.node_count_cells = [[self._new_cell() for _ in topology.node_counts]]
+        """The cells that count each type's nodes, before the first hop and after each."""
+        self.max_nodes = list(capacity.seeds)
+        """The room for each type's nodes."""
+        self.stages: dict[Stage, StageLayout] = {}
+
+        # Seeds may repeat, but every other node appears once, unless the subgraphs are disjoint.
+        node_limits = [
+            seeds + max(count, 1)
+            for seeds, count in zip(capacity.seeds, topology.node_counts, strict=True)
+        ]
+        start_cells = [zero_cell] * len(topology.node_counts)
+        max_new_nodes = list(capacity.seeds)
         for hop, fanouts in enumerate(plan.fanouts):
-            stops, ends = self.ends[-1], list(self.ends[-1])
-            targets, fresh = list(self.room if plan.blocks else fresh), [0 for _ in kinds]
-            for number, relation in enumerate(topology.relations):
-                source, target, fanout = relation.source, relation.target, fanouts[number]
-                if not (fanout and targets[target] and len(relation.adjacency.neighbours)):
+            stop_cells = self.node_count_cells[-1]
+            count_cells = list(stop_cells)
+            max_targets = list(self.max_nodes if plan.blocks else max_new_nodes)
+            max_new_nodes = [0] * len(topology.node_counts)
+            for edge_type, relation in enumerate(topology.relations):
+                source, target = relation.source_type, relation.target_type
+                fanout = fanouts[edge_type]
+                if not (fanout and max_targets[target] and len(relation.adjacency.neighbours)):
                     continue
-                capacity = sizes.edges.get((hop, number), _FIRST_GUESS)
-                capacity = capacity if fanout < 0 else min(capacity, targets[target] * fanout)
-                cells = self.cells, starts[target], stops[target], ends[source], self.cells + 1
-                self.slots[hop, number] = StageLayout(capacity, targets[target], *cells)
-                ends[source], self.cells = self.cells + 1, self.cells + 2
-                fresh[source] += capacity
-                self.room[source] += capacity
+                max_edges = capacity.edges.get((hop, edge_type), _DEFAULT_EDGE_CAPACITY)
+                if fanout > 0:
+                    max_edges = min(max_edges, max_targets[target] * fanout)
+                stage = StageLayout(
+                    max_edges=max_edges,
+                    max_targets=max_targets[target],
+                    edge_count_cell=self._new_cell(),
+                    target_start_cell=start_cells[target],
+                    target_stop_cell=stop_cells[target],
+                    nodes_before_cell=count_cells[source],
+                    nodes_after_cell=self._new_cell(),
+                )
+                self.stages[hop, edge_type] = stage
+                count_cells[source] = stage.nodes_after_cell
+                max_new_nodes[source] += max_edges
+                self.max_nodes[source] += max_edges
                 if not plan.disjoint:
-                    fresh[source] = min(fresh[source], most[source])
-                    self.room[source] = min(self.room[source], most[source])
-            starts = starts if plan.blocks else stops
-            self.ends.append(ends)
-        launches.check_size(max(self.room))
+                    max_new_nodes[source] = min(max_new_nodes[source], node_limits[source])
+                    self.max_nodes[source] = min(self.max_nodes[source], node_limits[source])
+            if not plan.blocks:
+                start_cells = stop_cells
+            self.node_count_cells.append(count_cells)
+        launches.check_size(max(self.max_nodes))
+
+    def _new_cell(self) -> int:
+        self.cell_count += 1
+        return self.cell_count - 1
 
 
 class SamplingProgram:
-    """Made once with no ``address``, to learn ``nbytes``. The first ``cleared`` start as 0xFF."""
+    """The addresses of a sample's arrays in a block at ``address``, and the launches of its hops.
+
+    Making one allocates and runs nothing. So it is first made with no address, to learn `nbytes`.
+    """
 
     def __init__(
         self,
-        step: ScratchSpace,
+        scratch: ScratchSpace,
         topology: GraphTopology,
         plan: SamplePlan,
-        sizes: SampleCapacity,
+        capacity: SampleCapacity,
         address: int = ALIGNMENT,
     ) -> None:
-        self.shape = shape = CellLayout(topology, plan, sizes)
-        self._plan, self._address, self.nbytes = plan, address, 0
-        self.cells = self._take(8 * shape.cells)
-        tables = [self._table(*each) for each in zip(shape.room, topology.counts, strict=True)]
-        self.cleared = self.nbytes
-        self.nodes = [
-            table._replace(ids=self._take(8 * room), batch=self._take(4 * room, plan.disjoint))
-            for table, room in zip(tables, shape.room, strict=True)
-        ]
-        self._limits = self._take(8 * sum(sizes.seeds), plan.timed)
-        self.link_tables = {n: self._take(8 * len(LinkTable._fields)) for n in plan.excluding}
-        scans = plan.weighted or plan.timed or bool(plan.excluding)
-        takes = self._take(4 * max(shape.room), scans)
-        self._scratch = HopScratch(0, self._take(8 * MOST_BLOCKS), takes)
-        self.beds = [
-            SeedOutputs(
-                self.cells, self._at(cell), self._at(shape.seed), self._limits, +plan.real_limits
-            )
-            for cell in shape.ends[0]
-        ]
-        self.launches: list[SamplerLaunch] = []
-        hops = {}
-        for stage, slot in shape.slots.items():
-            hops[stage] = hop = self._hop(step, stage, slot, topology.relations[stage[1]])
-            self.launches += launches.drawing(hop, slot.targets)
-            self.launches += launches.numbering(step, hop.nodes, hop.drawn, hop.scratch)
-        self.pieces = self._pieces(hops, len(topology.relations))
-        self.piece_table = self._take(8 * len(OutputSegment._fields) * len(self.pieces))
+        self._topology = topology
+        self._plan = plan
+        self._address = address
+        self.layout = CellLayout(topology, plan, capacity)
+        self.nbytes = 0
+        """The size of the block."""
 
-    def _take(self, nbytes: int, wanted: bool = True) -> int:
-        if not wanted:
-            return 0
-        address, self.nbytes = self._address + self.nbytes, round_up(self.nbytes + nbytes, 256)
+        self.cells = self._take(8 * self.layout.cell_count)
+        tables = list(map(self._take_node_table, self.layout.max_nodes, topology.node_counts))
+        self.cleared_bytes = self.nbytes
+        """The size of the cells and node tables, which each run first sets to 0xFF."""
+
+        self.node_tables = list(map(self._add_node_arrays, tables, self.layout.max_nodes))
+        self._seed_times = self._take(8 * sum(capacity.seeds)) if plan.timed else 0
+        self.link_tables = {
+            edge_type: self._take(8 * len(LinkTable._fields)) for edge_type in plan.excluding
+        }
+        may_scan = plan.weighted or plan.timed or plan.excluding
+        self._draw_counts = self._take(4 * max(self.layout.max_nodes)) if may_scan else 0
+        self._block_sums = self._take(8 * MAX_BLOCKS)
+        self.seed_outputs = list(map(self._seed_outputs, self.layout.node_count_cells[0]))
+
+        hops = {stage: self._take_hop(scratch, stage) for stage in self.layout.stages}
+        self.launches: list[SamplerLaunch] = []
+        """The kernels of all hops. They follow ``load_seeds``, and ``pack_output`` follows them."""
+        for stage, hop in hops.items():
+            max_targets = self.layout.stages[stage].max_targets
+            self.launches.append(launches.count_launch(hop, max_targets))
+            self.launches.append(launches.draw_launch(hop, max_targets))
+            self.launches += launches.numbering_launches(scratch, hop.nodes, hop.drawn, hop.scratch)
+
+        self.segments = self._output_segments(hops)
+        self.segment_table = self._take(8 * len(OutputSegment._fields) * len(self.segments))
+        """The address to which the `segments` must be copied, for ``pack_output``."""
+
+    def _take(self, nbytes: int) -> int:
+        """Return the address of the block's next ``nbytes``."""
+        address = self._address + self.nbytes
+        self.nbytes = round_up(self.nbytes + nbytes, 256)
         return address
 
-    def _at(self, cell: int) -> int:
+    def _cell_address(self, cell: int) -> int:
         return self.cells + 8 * cell
 
-    def _table(self, room: int, span: int) -> NodeTable:
-        slots, keyed = launches.table_slots(room, span, self._plan.disjoint)
-        return NodeTable(0, 0, self._take(4 * slots), self._take(8 * slots, keyed), slots, span)
-
-    def _hop(
-        self, step: ScratchSpace, stage: Stage, slot: StageLayout, relation: EdgeRelation
-    ) -> Hop:
-        plan, given, room = self._plan, relation.adjacency, slot.capacity
-        weights, times = plan.steering(given)
-        ids = given.edge_ids if plan.edge_ids else None
-        edges = edges_of(given, column_of(weights), column_of(times))._replace(
-            offsets=column_of(given.offsets),
-            neighbours=column_of(given.neighbours),
-            ids=column_of(ids),
+    def _take_node_table(self, max_nodes: int, id_bound: int) -> NodeTable:
+        num_slots, is_hashed = launches.node_table_size(max_nodes, id_bound, self._plan.disjoint)
+        return NodeTable(
+            marks=self._take(4 * num_slots),
+            keys=self._take(8 * num_slots) if is_hashed else 0,
+            num_slots=num_slots,
+            id_bound=id_bound,
         )
-        count, start, stop, before, after = map(self._at, slot[2:])
-        nodes, seed = self.nodes[relation.target], self._at(self.shape.seed)
-        targets = HopTargets(nodes.ids, nodes.batch, start, stop, self._limits, seed)
-        excluded = self.link_tables.get(stage[1], 0)
-        scans = weights is not None or times is not None or bool(excluded)
-        places = plan.edge_ids or not step.gpu or scans
-        arrays = self._take(4 * room), self._take(4 * room), self._take(8 * room, places)
-        scratch = self._scratch._replace(faults=self._at(len(SampleFault) * (1 + stage[1])))
-        drawn = DrawnEdges(count, room, *arrays, before, after)
-        rule = plan.rule(*stage, given)
-        return Hop(edges, rule, targets, self.nodes[relation.source], drawn, scratch, excluded)
 
-    def _pieces(self, hops: Mapping[Stage, Hop], relations: int) -> list[OutputSegment]:
-        """In the order of an `Outcome`'s words."""
-        pieces = []
-        for nodes, cell in zip(self.nodes, map(self._at, self.shape.ends[-1]), strict=True):
-            pieces += [OutputSegment(cell, nodes.ids, 8), OutputSegment(cell, nodes.batch, 4)]
-        for run in self._plan.runs(relations):
-            parts = [(hops[stage].drawn, hops[stage].nodes) for stage in run if stage in hops]
-            pieces += [
-                OutputSegment(drawn.size, drawn.slots, 4, nodes.marks) for drawn, nodes in parts
-            ]
-            pieces += [OutputSegment(drawn.size, drawn.cols, 4) for drawn, _ in parts]
-            pieces += [OutputSegment(d.size, d.ids, 8) for d, _ in parts if self._plan.edge_ids]
-        return [piece for piece in pieces if piece.items]
+    def _add_node_arrays(self, table: NodeTable, max_nodes: int) -> NodeTable:
+        return table._replace(
+            ids=self._take(8 * max_nodes),
+            batch=self._take(4 * max_nodes) if self._plan.disjoint else 0,
+        )
 
+    def _seed_outputs(self, count_cell: int) -> SeedOutputs:
+        return SeedOutputs(
+            faults=self.cells,
+            size=self._cell_address(count_cell),
+            rng_seed=self._cell_address(self.layout.rng_seed_cell),
+            seed_times=self._seed_times,
+            float_seed_times=int(self._plan.float_seed_times),
+        )
 
-def roomy(count: int) -> int:
-    """So that the next batch is likely to fit too."""
-    launches.check_size(count)
-    return min(count + count // 4, MOST_ITEMS)
+    def _take_hop(self, scratch: ScratchSpace, stage: Stage) -> Hop:
+        """Return the arguments of a stage's kernels, with room for its edges."""
+        _, edge_type = stage
+        plan = self._plan
+        layout = self.layout.stages[stage]
+        relation = self._topology.relations[edge_type]
+        adjacency = relation.adjacency
+        weights, times = plan.weights_and_times(adjacency)
+        excluded = self.link_tables.get(edge_type, 0)
+
+        edges = csr_edges(
+            adjacency,
+            offsets=edge_column(adjacency.offsets),
+            neighbours=edge_column(adjacency.neighbours),
+            edge_ids=edge_column(adjacency.edge_ids if plan.edge_ids else None),
+            weights=edge_column(weights),
+            times=edge_column(times),
+        )
+        target_nodes = self.node_tables[relation.target_type]
+        targets = HopTargets(
+            ids=target_nodes.ids,
+            batch=target_nodes.batch,
+            start=self._cell_address(layout.target_start_cell),
+            stop=self._cell_address(layout.target_stop_cell),
+            seed_times=self._seed_times,
+            rng_seeds=self._cell_address(self.layout.rng_seed_cell),
+        )
+        # CPU kernels, and CUDA kernels that scan, keep the edges' positions in edge_ids meanwhile.
+        scans = weights is not None or times is not None or excluded
+        needs_edge_ids = plan.edge_ids or not scratch.gpu or scans
+        drawn = DrawnEdges(
+            size=self._cell_address(layout.edge_count_cell),
+            capacity=layout.max_edges,
+            slots=self._take(4 * layout.max_edges),
+            cols=self._take(4 * layout.max_edges),
+            edge_ids=self._take(8 * layout.max_edges) if needs_edge_ids else 0,
+            nodes_before=self._cell_address(layout.nodes_before_cell),
+            nodes_after=self._cell_address(layout.nodes_after_cell),
+        )
+        hop_scratch = HopScratch(
+            faults=self._cell_address(len(SampleFault) * (1 + edge_type)),
+            block_sums=self._block_sums,
+            draw_counts=self._draw_counts,
+        )
+        return Hop(
+            edges=edges,
+            rule=plan.rule(stage, adjacency),
+            targets=targets,
+            nodes=self.node_tables[relation.source_type],
+            drawn=drawn,
+            scratch=hop_scratch,
+            excluded=excluded,
+        )
+
+    def _output_segments(self, hops: Mapping[Stage, Hop]) -> list[OutputSegment]:
+        """Return the arrays that make up `PackedSample.words`, in its order."""
+        segments = []
+        for nodes, cell in zip(self.node_tables, self.layout.node_count_cells[-1], strict=True):
+            size = self._cell_address(cell)
+            segments.append(OutputSegment(size=size, items=nodes.ids, width=8))
+            if nodes.batch:
+                segments.append(OutputSegment(size=size, items=nodes.batch, width=4))
+        for stages in self._plan.edge_groups(len(self._topology.relations)):
+            rows, cols, edge_ids = [], [], []
+            for hop in (hops[stage] for stage in stages if stage in hops):
+                drawn, marks = hop.drawn, hop.nodes.marks
+                rows.append(OutputSegment(size=drawn.size, items=drawn.slots, width=4, marks=marks))
+                cols.append(OutputSegment(size=drawn.size, items=drawn.cols, width=4))
+                if self._plan.edge_ids:
+                    edge_ids.append(OutputSegment(size=drawn.size, items=drawn.edge_ids, width=8))
+            segments += [*rows, *cols, *edge_ids]
+        return segments

@@ -1,4 +1,6 @@
-"""A program in memory of its own, ready to run again and again."""
+"""Runs a sampling program, again and again, in memory of its own."""
+
+import struct
 
 import numpy as np
 
@@ -6,98 +8,123 @@ from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.device.gpu import Event, Gpu
 from spanmem.graph.sampling.direct.program import SampleCapacity, SamplingProgram
-from spanmem.graph.sampling.inputs.request import SamplePlan, SampleRequest
+from spanmem.graph.sampling.inputs.plan import SamplePlan
+from spanmem.graph.sampling.inputs.request import SampleRequest
 from spanmem.graph.sampling.inputs.topology import GraphTopology
-from spanmem.graph.sampling.kernels import launches
-from spanmem.graph.sampling.kernels.launches import KERNELS, SamplerLaunch
+from spanmem.graph.sampling.kernels.launches import KERNELS, SamplerLaunch, blocks_for, seed_array
 from spanmem.graph.sampling.kernels.structs import THREADS, LinkTable, SeedArray
 from spanmem.memory.block import fence
-from spanmem.store.backend.operands import InputArray
 from spanmem.store.kernels import rows
 from spanmem.store.kernels.scratch import ScratchSpace
 
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread, which is another stream on each thread
+
+_SEED_ARGUMENTS = struct.Struct(f"{1 + len(SeedArray._fields)}q")
+"""The arguments of ``load_seeds`` that change with each call: the count and the `SeedArray`."""
+
 
 class SamplerWorkspace:
-    """One call at a time uses it, and ends with `release`."""
+    """A `SamplingProgram` with its block of memory. On a GPU, its hops replay as one CUDA graph.
+
+    One call at a time may use it: `run`, then `pack_output` if the sample fits, and then `release`.
+    """
 
     def __init__(
-        self, step: ScratchSpace, topology: GraphTopology, plan: SamplePlan, sizes: SampleCapacity
+        self,
+        scratch: ScratchSpace,
+        topology: GraphTopology,
+        plan: SamplePlan,
+        capacity: SampleCapacity,
     ) -> None:
-        self.sizes = sizes
-        self.nbytes = SamplingProgram(step, topology, plan, sizes).nbytes
-        self._block = step.allocate(self.nbytes)
-        self._program = program = SamplingProgram(step, topology, plan, sizes, self._block.address)
-        self.shape, table = program.shape, np.array(program.pieces, np.int64)
-        rows.copy(step, program.piece_table, rows.upload(step, table), table.nbytes)
-        self._handing = len(table), program.piece_table
-        self._used: tuple[int, Event] | None = None
-        if step.gpu:
-            self._prepare(step.gpu)
+        self.capacity = capacity
+        self.nbytes = SamplingProgram(scratch, topology, plan, capacity).nbytes
+        self._block = scratch.allocate(self.nbytes)
+        self._program = SamplingProgram(scratch, topology, plan, capacity, self._block.address)
+        self.layout = self._program.layout
+        _copy_words(
+            scratch, self._program.segment_table, np.array(self._program.segments, np.int64)
+        )
+        self._last_stream = 0
+        self._last_use: Event | None = None
+        if scratch.gpu:
+            self._prepare_launches(scratch.gpu)
 
-    def _prepare(self, gpu: Gpu) -> None:
-        program, count = self._program, self.shape.cells
-        self._found = np.frombuffer(gpu.cupy.cuda.alloc_pinned_memory(8 * count), np.int64, count)
-        report = SamplerLaunch("report", 1, (count, program.cells, arrays.address_of(self._found)))
-        kernels = [(each.name, each.blocks, each.arguments) for each in (*program.launches, report)]
-        self._replay = KERNELS.record(gpu, kernels, threads=THREADS)
-        self._planting = [
-            KERNELS.bind(gpu, "plant", 0, SeedArray(0, 0), nodes, bed, threads=THREADS)
-            for nodes, bed in zip(program.nodes, program.beds, strict=True)
+    def _prepare_launches(self, gpu: Gpu) -> None:
+        """Record the hops as a CUDA graph, and bind the two kernels whose arguments change."""
+        program = self._program
+        cell_count = self.layout.cell_count
+        pinned = gpu.cupy.cuda.alloc_pinned_memory(8 * cell_count)
+        self._cells_on_host = np.frombuffer(pinned, np.int64, cell_count)
+        arguments = cell_count, program.cells, arrays.address_of(self._cells_on_host)
+        copy_cells = SamplerLaunch("copy_cells", 1, arguments)
+        self._cuda_graph = KERNELS.record(gpu, [*program.launches, copy_cells], threads=THREADS)
+
+        no_seeds = SeedArray(ids=0, width=0)
+        self._load_seeds = [
+            KERNELS.bind(gpu, "load_seeds", 0, no_seeds, nodes, outputs, threads=THREADS)
+            for nodes, outputs in zip(program.node_tables, program.seed_outputs, strict=True)
         ]
-        self._hand_over = KERNELS.bind(gpu, "hand_over", *self._handing, 0, threads=THREADS)
+        self._pack_output = KERNELS.bind(
+            gpu, "pack_output", len(program.segments), program.segment_table, 0, threads=THREADS
+        )
 
-    def run(self, step: ScratchSpace, request: SampleRequest) -> list[int]:
-        """Gives the cells. On a GPU this is the only wait of a sample."""
-        program, gpu = self._program, step.gpu
-        if self._used and (self._used[0] != step.stream.ptr or self._used[0] == 2):
-            step.stream.wait_event(self._used[1])  # each thread has a stream 2 of its own
-        step.fill(program.cells, program.cleared, 0xFF)
-        for relation, links in request.excluded.items():
-            _upload_links(step, links, program.link_tables[relation])
-        for kind, first, ids, times in request.seeds:
-            if not (count := ids.shape[0]):
+    def run(self, scratch: ScratchSpace, request: SampleRequest) -> list[int]:
+        """Draw a sample, and return the cells' values. On a GPU this is a sample's only wait."""
+        program = self._program
+        gpu = scratch.gpu
+        if self._last_use is not None:
+            stream = scratch.stream
+            if stream.ptr != self._last_stream or stream.ptr == _PER_THREAD_STREAM:
+                stream.wait_event(self._last_use)
+        scratch.fill(program.cells, program.cleared_bytes, 0xFF)
+        for edge_type, links in request.excluded.items():
+            _upload_link_table(scratch, links, program.link_tables[edge_type])
+
+        for node_type, first, ids, times in request.seeds:
+            count = ids.shape[0]
+            if not count:
                 continue
-            limits = times.part(step, 0, count, 8).origin if times else 0
-            seeds = SeedArray(*readable(step, ids), limits, first, request.seed)
+            times_address = times.part(scratch, 0, count, 8).origin if times else 0
+            seeds = seed_array(scratch, ids, times_address, first, request.rng_seed)
             if gpu:
-                words = self._planting[kind].words
-                words[0], words[1], words[2], words[3], words[4], words[5] = count, *seeds
-                self._planting[kind].launch(-(-count // THREADS), step.stream.ptr)
+                kernel = self._load_seeds[node_type]
+                _SEED_ARGUMENTS.pack_into(kernel.words, 0, count, *seeds)
+                kernel.launch(-(-count // THREADS), scratch.stream.ptr)
             else:
-                KERNELS.cpu.plant(count, seeds, program.nodes[kind], program.beds[kind])
+                nodes, outputs = program.node_tables[node_type], program.seed_outputs[node_type]
+                KERNELS.cpu.load_seeds(count, seeds, nodes, outputs)
+
         if gpu:
-            self._replay.launch(step.stream.ptr)
-            step.stream.synchronize()
+            self._cuda_graph.launch(scratch.stream.ptr)
+            scratch.stream.synchronize()
+            cells = self._cells_on_host
         else:
             for launch in program.launches:
-                launch.run(step)
-        found = self._found if gpu else step.view(program.cells, self.shape.cells, np.int64)
-        cells: list[int] = found.tolist()
-        return cells
+                launch.run(scratch)
+            cells = scratch.view(program.cells, self.layout.cell_count, np.int64)
+        values: list[int] = cells.tolist()
+        return values
 
-    def hand_over(self, step: ScratchSpace, out: int, count: int) -> None:
-        """Writes the ``count`` words of the sample's `Outcome`."""
-        if step.gpu:
-            self._hand_over.words[2] = out
-            self._hand_over.launch(launches.blocks_for(count, 4 * THREADS), step.stream.ptr)
+    def pack_output(self, scratch: ScratchSpace, count: int, out: int) -> None:
+        """Queue the writing of the ``count`` words of the `PackedSample` to the address ``out``."""
+        if scratch.gpu:
+            self._pack_output.words[-1] = out
+            self._pack_output.launch(blocks_for(count, 4 * THREADS), scratch.stream.ptr)
         else:
-            KERNELS.cpu.hand_over(*self._handing, out)
+            KERNELS.cpu.pack_output(len(self._program.segments), self._program.segment_table, out)
 
-    def release(self, step: ScratchSpace) -> None:
-        if step.gpu:
-            self._used = step.stream.ptr, fence(step.gpu, step.stream, [self._block])
-
-
-def _upload_links(step: ScratchSpace, links: Array, address: int) -> None:
-    """Writes a `LinkTable` at an address. The links themselves last as long as the step."""
-    table = LinkTable(rows.upload(step, links) if links.size else 0, links.shape[1])
-    words = np.array(table, np.int64)
-    rows.copy(step, address, rows.upload(step, words), words.nbytes)
+    def release(self, scratch: ScratchSpace) -> None:
+        """End a use, so that the next use, or the memory's next owner, waits for what is queued."""
+        if scratch.gpu:
+            self._last_use = fence(scratch.gpu, scratch.stream, [self._block])
+            self._last_stream = scratch.stream.ptr
 
 
-def readable(step: ScratchSpace, ids: InputArray) -> tuple[int, int]:
-    """An address and a width at which kernels can read some ids."""
-    count, width = ids.shape[0], ids.dtype.itemsize
-    if ids.dtype.kind != "i" or width < 4:
-        return ids.ids(step, 0, count), 8
-    return ids.address if ids.on_device else ids.part(step, 0, count, width).origin, width
+def _upload_link_table(scratch: ScratchSpace, links: Array, address: int) -> None:
+    """Write a `LinkTable` at an address. The links themselves last as long as ``scratch``."""
+    keys = rows.upload(scratch, links) if links.size else 0
+    _copy_words(scratch, address, np.array(LinkTable(keys=keys, size=links.shape[1]), np.int64))
+
+
+def _copy_words(scratch: ScratchSpace, address: int, words: Array) -> None:
+    rows.copy(scratch, address, rows.upload(scratch, words), words.nbytes)

@@ -1,4 +1,4 @@
-"""The links that a sample leaves out: which they are, and the table in which kernels find them."""
+"""Decides which links a sample leaves out, and makes the table in which kernels find them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class ExcludedTypes:
 def excluded_types(
     edge_types: list[EdgeType] | None, edge_type: Any, exclude: Any, reverse_edge_type: Any
 ) -> ExcludedTypes:
-    """Checks ``exclude`` and ``reverse_edge_type``, and gives the edge types that they name.
+    """Check ``exclude`` and ``reverse_edge_type``, and return the edge types that they name.
 
     ``edge_types`` and ``edge_type`` are None for a `Graph`, whose one type is None.
     """
@@ -41,6 +41,7 @@ def excluded_types(
 
 
 def _reverse_type(edge_types: list[EdgeType] | None, edge_type: Any, given: Any) -> EdgeType | None:
+    """Return the type of the links' reverses. It may be left out if only their own type can be."""
     if edge_types is None:
         if given is not None:
             raise KeyError(f"reverse_edge_type is {given!r}, but a Graph has no edge types")
@@ -63,7 +64,7 @@ def _reverse_type(edge_types: list[EdgeType] | None, edge_type: Any, given: Any)
 
 
 def links_to_exclude(types: ExcludedTypes, src: Array, dst: Array) -> Any:
-    """Gives ``exclude_links`` for some links on the host."""
+    """Return `Graph.sample`'s ``exclude_links`` for some links, which are on the host."""
     links = dict.fromkeys(types.links, (src, dst))
     for edge_type in types.reverses:
         if edge_type in links:
@@ -76,15 +77,15 @@ def links_to_exclude(types: ExcludedTypes, src: Array, dst: Array) -> Any:
 
 
 def link_table(given: Any, edges: Adjacency, what: str, gpu: Gpu | None) -> Array:
-    """Checks a pair ``(src, dst)``, and gives a row of targets above a row of sources.
+    """Check a pair ``(src, dst)``, and return a row of targets above a row of sources.
 
     The table is on the host, and sorted by target and then by source.
     """
     is_matrix = arrays.is_array(given) and given.ndim == 2
     if not (is_matrix or isinstance(given, tuple | list)) or len(given) != 2:
         raise TypeError(f"{what} must be a pair of arrays, (src, dst), not {given!r:.80}")
-    sources = ids_on_host(given[0], f"the src of {what}", edges.sources, gpu)
-    targets = ids_on_host(given[1], f"the dst of {what}", edges.targets, gpu)
+    sources = ids_on_host(given[0], f"the src of {what}", edges.num_sources, gpu)
+    targets = ids_on_host(given[1], f"the dst of {what}", edges.num_targets, gpu)
     if len(sources) != len(targets):
         raise ValueError(f"{what} has {len(sources):,} sources, but {len(targets):,} targets")
     order = np.lexsort((sources, targets))
@@ -92,7 +93,7 @@ def link_table(given: Any, edges: Adjacency, what: str, gpu: Gpu | None) -> Arra
 
 
 def arrays_in(given: Any) -> list[object]:
-    """Gives the arrays of an unchecked ``exclude_links``, so that their streams are waited for."""
+    """Return the arrays of an unchecked ``exclude_links``, so that their streams are waited for."""
     found: list[object] = []
     for pair in given.values() if isinstance(given, Mapping) else [given]:
         parts = pair if isinstance(pair, tuple | list) else [pair]

@@ -1,8 +1,8 @@
-"""Either kind of graph as numbered types of nodes and edges, and how kernels reach them."""
+"""Describes either kind of graph to the sampler, as numbered types of nodes and edges."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from spanmem.graph.sampling.kernels.structs import CsrEdges, EdgeColumn, SampleFault
 from spanmem.graph.storage.adjacency import Adjacency, EdgeType
@@ -12,75 +12,128 @@ from spanmem.store.tensor import DistTensor
 
 @dataclass(frozen=True)
 class EdgeRelation:
-    """``source`` and ``target`` number the node types."""
+    """The edges of one type, with the numbers of the node types at their two ends."""
 
     adjacency: Adjacency
-    source: int
-    target: int
+    source_type: int
+    target_type: int
     name: EdgeType | None = None
 
     def error(self, fault: SampleFault, node: int) -> Exception:
-        """For what kernels found at a target. Only a caller's own tensors can be so."""
-        whose, edges = f"node {node:,}{f' in {self.name}' if self.name else ''}", self.adjacency
+        """Return the error for a fault that kernels found among the edges into ``node``.
+
+        Bad values can come only from the tensors of `Graph.from_csr`, which are not checked.
+        """
+        where = f"node {node:,} in {self.name}" if self.name else f"node {node:,}"
         if fault is SampleFault.OFFSETS:
             return ValueError(
-                f"the offsets of {whose} are wrong; they must rise, from 0 to at most "
-                f"{len(edges.neighbours):,}"
+                f"the offsets of {where} are wrong; they must rise, from 0 to at most "
+                f"{len(self.adjacency.neighbours):,}"
             )
         if fault is SampleFault.NEIGHBOUR:
             return IndexError(
-                f"{whose} has a neighbour that is negative, or not below {edges.sources:,}"
+                f"{where} has a neighbour that is negative, or not below "
+                f"{self.adjacency.num_sources:,}"
             )
         if fault is SampleFault.WEIGHT:
-            return ValueError(f"{whose} has an edge whose weight is negative, infinite or NaN")
-        return ValueError(f"{whose} has 2**32 edges or more, too many to draw by weight or time")
+            return ValueError(f"{where} has an edge whose weight is negative, infinite or NaN")
+        return ValueError(f"{where} has 2**32 edges or more, too many to draw by weight or time")
 
 
 @dataclass(frozen=True)
 class GraphTopology:
-    """``counts`` is by node type, and so is ``names`` if the graph is heterogeneous.
+    """A graph's node types and edge types, each numbered from 0.
 
-    Otherwise the sources' type is the first and the targets' the last.
+    A `Graph` has one edge type. Its sources are of the first node type and its targets of the last,
+    which is the same one unless it is bipartite.
     """
 
-    counts: list[int]
+    node_counts: list[int]
     relations: list[EdgeRelation]
-    names: list[str] | None = None
+    node_types: list[str] | None = None
+    """The names of a `HeteroGraph`'s node types, or None for a `Graph`."""
 
     @classmethod
-    def plain(cls, adjacency: Adjacency, bipartite: bool) -> Self:
-        counts = [adjacency.sources, adjacency.targets][: 1 + bipartite]
-        return cls(counts, [EdgeRelation(adjacency, 0, len(counts) - 1)])
+    def homogeneous(cls, adjacency: Adjacency, is_bipartite: bool) -> Self:
+        """Describe a `Graph`."""
+        counts = [adjacency.num_sources]
+        if is_bipartite:
+            counts.append(adjacency.num_targets)
+        return cls(counts, [EdgeRelation(adjacency, source_type=0, target_type=len(counts) - 1)])
 
     @classmethod
-    def typed(cls, adjacencies: Mapping[EdgeType, Adjacency], counts: Mapping[str, int]) -> Self:
-        names = list(counts)
+    def heterogeneous(
+        cls, adjacencies: Mapping[EdgeType, Adjacency], node_counts: Mapping[str, int]
+    ) -> Self:
+        """Describe a `HeteroGraph`."""
+        node_types = list(node_counts)
         relations = [
-            EdgeRelation(adjacency, names.index(name[0]), names.index(name[2]), name)
+            EdgeRelation(
+                adjacency,
+                source_type=node_types.index(name[0]),
+                target_type=node_types.index(name[2]),
+                name=name,
+            )
             for name, adjacency in adjacencies.items()
         ]
-        return cls(list(counts.values()), relations, names)
+        return cls(list(node_counts.values()), relations, node_types)
 
     @property
     def tensors(self) -> list[DistTensor]:
         return [tensor for relation in self.relations for tensor in relation.adjacency.tensors]
 
-    def seed_error(self, kind: int, seed: int) -> IndexError:
-        nodes = f"nodes of type {self.names[kind]!r}" if self.names else "nodes"
-        return IndexError(f"seed {seed:,} is not one of the graph's {self.counts[kind]:,} {nodes}")
+    @property
+    def edge_types(self) -> list[EdgeType | None]:
+        return [relation.name for relation in self.relations]
+
+    def by_node_type(self, values: Sequence[Any] | None, of_targets: bool = False) -> Any:
+        """Turn a value for each node type into a field of a result. None stays None.
+
+        That is a dict for a `HeteroGraph`. For a `Graph` it is the sources' value, or the targets'.
+        """
+        if values is None:
+            return None
+        if self.node_types is None:
+            return values[-1] if of_targets else values[0]
+        return dict(zip(self.node_types, values, strict=True))
+
+    def by_edge_type(self, values: Sequence[Any] | None) -> Any:
+        """Turn a value for each edge type into a field of a result, as `by_node_type` does."""
+        if values is None:
+            return None
+        if self.node_types is None:
+            return values[0]
+        return dict(zip(self.edge_types, values, strict=True))
 
 
-def edges_of(given: Adjacency, weights: EdgeColumn, times: EdgeColumn) -> CsrEdges:
-    """With only what decides the draws."""
-    real = given.times is not None and given.times.numpy_dtype.kind == "f"
-    sizes = len(given.neighbours), given.targets, given.sources
-    return CsrEdges(*sizes, weights=weights, times=times, real_times=int(real))
+def check_dict_by_type(given: Any, known: list[Any], what: str, kind: str) -> Mapping[Any, Any]:
+    """Return an argument that must be a dict by ``known`` types, of ``kind`` "node" or "edge"."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict by {kind} type, not a {type(given).__name__}")
+    for name in given:
+        if name not in known:
+            raise KeyError(
+                f"{what} has {kind} type {name!r}, but the graph has {', '.join(map(repr, known))}"
+            )
+    return given
 
 
-def column_of(tensor: DistTensor | None, rows: StridedRows | None = None) -> EdgeColumn:
-    """By default over all its rows, which kernels must be able to reach."""
+def csr_edges(adjacency: Adjacency, **columns: EdgeColumn) -> CsrEdges:
+    """Describe an adjacency to the kernels, with only those ``columns`` that they may read."""
+    times = adjacency.times
+    return CsrEdges(
+        num_edges=len(adjacency.neighbours),
+        num_targets=adjacency.num_targets,
+        num_sources=adjacency.num_sources,
+        float_times=int(times is not None and times.numpy_dtype.kind == "f"),
+        **columns,
+    )
+
+
+def edge_column(tensor: DistTensor | None, rows: StridedRows | None = None) -> EdgeColumn:
+    """Describe a tensor to the kernels: by default all its rows, which they must reach."""
     if tensor is None:
         return EdgeColumn()
-    rows = rows or tensor._column().reader.direct
+    rows = rows or tensor.column().reader.direct
     assert rows is not None
-    return EdgeColumn(rows, tensor.window.rows.start)
+    return EdgeColumn(rows=rows, shift=tensor.window.rows.start)

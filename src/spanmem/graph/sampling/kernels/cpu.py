@@ -1,4 +1,7 @@
-"""The Numba twins of kernels.cu. One thread meets edges in order, so it numbers nodes at once."""
+"""The CPU kernels of neighbour sampling, which match those of kernels.cu.
+
+One thread meets the edges in order, so it numbers each new node at once.
+"""
 
 import math
 from typing import Any
@@ -18,11 +21,13 @@ from spanmem.device.kernels.intrinsics import (
 from spanmem.graph.sampling.kernels import cpu_draws as draws
 from spanmem.graph.sampling.kernels.cpu_draws import TargetEdges, integer_at
 from spanmem.graph.sampling.kernels.structs import (
-    BATCH_STEP,
+    BATCH_SEED_STEP,
     DrawnEdges,
     Hop,
     HopScratch,
+    LinkTable,
     NodeTable,
+    OutputSegment,
     SampleFault,
     SeedArray,
     SeedOutputs,
@@ -30,23 +35,34 @@ from spanmem.graph.sampling.kernels.structs import (
 from spanmem.store.kernels.rows.cpu import row_at
 from spanmem.table.kernels.hash.cpu import fold, signed_at, unsigned_at
 
-_AHEAD, _AT_ONCE = 8, 1024
+_PREFETCH_DISTANCE = 8
+_EDGES_PER_PASS = 1024
+
+# The byte offsets of the fields of those structs that kernels read from memory.
+_LINKS_KEYS = 8 * LinkTable._fields.index("keys")
+_LINKS_SIZE = 8 * LinkTable._fields.index("size")
+_SEGMENT_SIZE = 8 * OutputSegment._fields.index("size")
+_SEGMENT_ITEMS = 8 * OutputSegment._fields.index("items")
+_SEGMENT_WIDTH = 8 * OutputSegment._fields.index("width")
+_SEGMENT_MARKS = 8 * OutputSegment._fields.index("marks")
+_SEGMENT_BYTES = 8 * len(OutputSegment._fields)
 
 
 @inlined
-def _count_in(cell: int) -> Any:
+def _read_count(cell: int) -> Any:
+    """Read a cell that holds a count. One that was never written holds -1, which means 0."""
     return max(load_i64(cell), 0)
 
 
 @inlined
 def _claim(nodes: NodeTable, batch: int, node: int, number: int) -> tuple[int, bool]:
-    """A node's slot, and whether it is new. If so, it gets ``number``."""
+    """Return a node's slot, and whether it is new. If so, its mark becomes ``number``."""
     slot = node
     if nodes.keys:
-        key = batch * nodes.span + node
-        slot = high_product(fold(0, key), nodes.slots)
+        key = batch * nodes.id_bound + node
+        slot = high_product(fold(0, key), nodes.num_slots)
         while load_i64(nodes.keys + 8 * slot) != key and load_i64(nodes.keys + 8 * slot) != -1:
-            slot = slot + 1 if slot + 1 < nodes.slots else 0
+            slot = slot + 1 if slot + 1 < nodes.num_slots else 0
         store_i64(nodes.keys + 8 * slot, key)
     if load_i32(nodes.marks + 4 * slot) != -1:
         return slot, False
@@ -55,93 +71,118 @@ def _claim(nodes: NodeTable, batch: int, node: int, number: int) -> tuple[int, b
 
 
 @inlined
-def _put(nodes: NodeTable, batch: int, node: int, number: int) -> None:
+def _write_node(nodes: NodeTable, batch: int, node: int, number: int) -> None:
     store_i64(nodes.ids + 8 * number, node)
     if nodes.batch:
         store_i32(nodes.batch + 4 * number, batch)
 
 
 @inlined
-def _append(
+def _add_source(
     nodes: NodeTable, drawn: DrawnEdges, edge: int, batch: int, node: int, count: int
 ) -> int:
+    """Look an edge's source up among ``count`` nodes, append it if new, and return their count."""
     slot, new = _claim(nodes, batch, node, count)
     store_i32(drawn.slots + 4 * edge, slot)
     if new:
-        _put(nodes, batch, node, count)
+        _write_node(nodes, batch, node, count)
     return count + new
 
 
 @kernel
-def plant(count: int, seeds: SeedArray, nodes: NodeTable, bed: SeedOutputs) -> None:
-    store_i64(bed.size, count)
-    store_i64(bed.seed, seeds.seed)
+def load_seeds(count: int, seeds: SeedArray, nodes: NodeTable, outputs: SeedOutputs) -> None:
+    """Make the seeds of one type the first of its nodes, and check them."""
+    store_i64(outputs.size, count)
+    store_i64(outputs.rng_seed, seeds.rng_seed)
     for i in range(count):
-        node, batch = signed_at(seeds.ids, seeds.width, i), seeds.first + i if nodes.batch else 0
-        _put(nodes, batch, node, i)
-        if bed.limits:
-            limit = load_i64(seeds.times + 8 * i)
-            store_i64(bed.limits + 8 * batch, limit)
-            if math.isnan(draws.as_real(limit, bed.real_limits)):
-                store_i64(bed.faults + 8 * SampleFault.SEED_TIME, i)
-        if 0 <= node < nodes.span:
+        node = signed_at(seeds.ids, seeds.width, i)
+        batch = seeds.first + i if nodes.batch else 0
+        _write_node(nodes, batch, node, i)
+        if outputs.seed_times:
+            seed_time = load_i64(seeds.times + 8 * i)
+            store_i64(outputs.seed_times + 8 * batch, seed_time)
+            if math.isnan(draws.as_float(seed_time, outputs.float_seed_times)):
+                store_i64(outputs.faults + 8 * SampleFault.SEED_TIME, i)
+        if 0 <= node < nodes.id_bound:
             _claim(nodes, batch, node, i)
         else:
-            store_i64(bed.faults + 8 * SampleFault.SEED, i)
+            store_i64(outputs.faults + 8 * SampleFault.SEED, i)
 
 
 @kernel
-def enter(
-    count: int, given: SeedArray, nodes: NodeTable, drawn: DrawnEdges, scratch: HopScratch
+def insert_sources(
+    count: int, sources: SeedArray, nodes: NodeTable, drawn: DrawnEdges, scratch: HopScratch
 ) -> None:
-    known = _count_in(drawn.before)
+    """Append the new ones among sources that are known already, as for `append_unique`."""
+    known = _read_count(drawn.nodes_before)
     for i in range(count):
-        node = signed_at(given.ids, given.width, i)
-        if not 0 <= node < nodes.span:
+        node = signed_at(sources.ids, sources.width, i)
+        if not 0 <= node < nodes.id_bound:
             node = 0
             store_i64(scratch.faults + 8 * SampleFault.NEIGHBOUR, i)
-        known = _append(nodes, drawn, i, 0, node, known)
+        known = _add_source(nodes, drawn, i, 0, node, known)
     store_i64(drawn.size, count)
-    store_i64(drawn.after, known)
+    store_i64(drawn.nodes_after, known)
 
 
 @inlined
 def _target(hop: Hop, i: int) -> TargetEdges:
+    """Return the hop's target number i, with no edges if its offsets are wrong."""
     edges, targets = hop.edges, hop.targets
-    node, start, stop, limit = load_i64(targets.ids + 8 * i), 0, 0, 0
+    node = load_i64(targets.ids + 8 * i)
+    start = stop = seed_time = 0
     if not edges.offsets.rows.stride:
-        start, stop = load_i64(targets.spans + 16 * i), load_i64(targets.spans + 16 * i + 8)
-    elif 0 <= node < edges.targets:
-        start, stop = integer_at(edges.offsets, node), integer_at(edges.offsets, node + 1)
-    if not 0 <= start <= stop <= edges.places:
+        start = load_i64(targets.edge_ranges + 16 * i)
+        stop = load_i64(targets.edge_ranges + 16 * i + 8)
+    elif 0 <= node < edges.num_targets:
+        start = integer_at(edges.offsets, node)
+        stop = integer_at(edges.offsets, node + 1)
+    if not 0 <= start <= stop <= edges.num_edges:
         start = stop = 0
         store_i64(hop.scratch.faults + 8 * SampleFault.OFFSETS, node)
     batch = signed_at(targets.batch, 4, i) if targets.batch else 0
     if edges.times.rows.stride:
-        limit = load_i64(targets.limits + 8 * (batch if targets.batch else i))
-    seed = load_i64(targets.seeds + 8 * i * targets.seed_step) + batch * BATCH_STEP
-    stream = fold(fold(seed, hop.rule.salt), node)
-    real = load_i64(targets.real_limits + 8 * i) if targets.real_limits else hop.rule.real_limits
-    return TargetEdges(start, stop - start, limit, stream, real, 0, 0)
+        seed_time = load_i64(targets.seed_times + 8 * (batch if targets.batch else i))
+    seed = load_i64(targets.rng_seeds + 8 * i * targets.rng_seed_stride) + batch * BATCH_SEED_STEP
+    rng_key = fold(fold(seed, hop.rule.salt), node)
+    float_seed_time = hop.rule.float_seed_times
+    if targets.float_seed_times:
+        float_seed_time = load_i64(targets.float_seed_times + 8 * i)
+    return TargetEdges(
+        start=start,
+        degree=stop - start,
+        seed_time=seed_time,
+        rng_key=rng_key,
+        float_seed_time=float_seed_time,
+        excluded=0,
+        excluded_count=0,
+    )
 
 
 @inlined
 def _scanned_target(hop: Hop, i: int) -> TargetEdges:
-    """Also finds the target's excluded links, which only the kernels that scan look at."""
+    """Return `_target` with its excluded links, which only the kernels that scan look at."""
     target = _target(hop, i)
     if not hop.excluded:
         return target
     key = load_i64((hop.targets.link_keys or hop.targets.ids) + 8 * i)
     sources, count = _excluded_sources(hop.excluded, key)
     return TargetEdges(
-        target.start, target.degree, target.limit, target.stream, target.real_limit, sources, count
+        start=target.start,
+        degree=target.degree,
+        seed_time=target.seed_time,
+        rng_key=target.rng_key,
+        float_seed_time=target.float_seed_time,
+        excluded=sources,
+        excluded_count=count,
     )
 
 
 @kernel
 def _excluded_sources(table: int, key: int) -> tuple[int, int]:
-    """Gives the address and the number of a target's sources in a `LinkTable`."""
-    keys, size = load_i64(table), load_i64(table + 8)
+    """Return the address and the number of a target's sources in a `LinkTable`."""
+    keys = load_i64(table + _LINKS_KEYS)
+    size = load_i64(table + _LINKS_SIZE)
     first = draws.lower_bound(keys, size, key)
     stop = draws.lower_bound(keys, size, key + 1)
     return keys + 8 * (size + first), stop - first
@@ -149,17 +190,17 @@ def _excluded_sources(table: int, key: int) -> tuple[int, int]:
 
 @inlined
 def _is_scanned(hop: Hop, target: TargetEdges) -> bool:
-    """A target with no weights, times or excluded links is drawn for without reading its edges."""
-    return (
-        hop.edges.weights.rows.stride | hop.edges.times.rows.stride | target.excluded_count
-    ) != 0
+    """Return whether a target has weights, times or excluded links, so its edges must be read."""
+    edges = hop.edges
+    return (edges.weights.rows.stride | edges.times.rows.stride | target.excluded_count) != 0
 
 
 @kernel
-def measure(hop: Hop) -> None:
+def count_uniform(hop: Hop) -> None:
+    """Count the edges that a hop with no weights, times or excluded links will draw."""
     total = 0
-    for i in range(_count_in(hop.targets.start), _count_in(hop.targets.stop)):
-        total += draws.taken(hop.rule, _target(hop, i).degree)
+    for i in range(_read_count(hop.targets.start), _read_count(hop.targets.stop)):
+        total += draws.draw_count(hop.rule, _target(hop, i).degree)
     store_i64(hop.drawn.size, total)
 
 
@@ -170,97 +211,112 @@ def _count_eligible(hop: Hop, target: TargetEdges, i: int) -> int:
         weight = draws.weight_of(hop.edges, hop.rule, target, j)
         eligible += draws.is_eligible(weight)
         if weight != 0 and not draws.is_eligible(weight):
-            store_i64(
-                hop.scratch.faults + 8 * SampleFault.WEIGHT, load_i64(hop.targets.ids + 8 * i)
-            )
+            node = load_i64(hop.targets.ids + 8 * i)
+            store_i64(hop.scratch.faults + 8 * SampleFault.WEIGHT, node)
     return eligible
 
 
 @kernel
-def measure_scanned(hop: Hop) -> None:
+def count_scanned(hop: Hop) -> None:
+    """Count the edges that a hop will draw, and keep each target's count for `draw_scanned`."""
     total = 0
-    for i in range(_count_in(hop.targets.start), _count_in(hop.targets.stop)):
+    for i in range(_read_count(hop.targets.start), _read_count(hop.targets.stop)):
         target = _scanned_target(hop, i)
         eligible = _count_eligible(hop, target, i) if _is_scanned(hop, target) else target.degree
-        store_i32(hop.scratch.takes + 4 * i, draws.taken(hop.rule, eligible))
-        total += draws.taken(hop.rule, eligible)
+        store_i32(hop.scratch.draw_counts + 4 * i, draws.draw_count(hop.rule, eligible))
+        total += draws.draw_count(hop.rule, eligible)
     store_i64(hop.drawn.size, total)
 
 
 @inlined
-def _aim(drawn: DrawnEdges, done: int, count: int, i: int) -> int:
+def _write_cols(drawn: DrawnEdges, done: int, count: int, i: int) -> int:
+    """Give target i the ``count`` edges after the first ``done``, and return their end."""
     for edge in range(done, done + count):
         store_i32(drawn.cols + 4 * edge, i)
     return done + count
 
 
 @kernel
-def draw(hop: Hop) -> None:
-    drawn, done, swaps = hop.drawn, 0, np.empty(draws.MOST_TRACED, np.int64)
+def draw_uniform(hop: Hop) -> None:
+    """Draw the edges that `count_uniform` counted, if they fit."""
+    drawn = hop.drawn
+    swaps = np.empty(draws.MAX_TRACED_FANOUT, np.int64)
+    done = 0
     if load_i64(drawn.size) <= drawn.capacity:
-        for i in range(_count_in(hop.targets.start), _count_in(hop.targets.stop)):
+        for i in range(_read_count(hop.targets.start), _read_count(hop.targets.stop)):
             target = _target(hop, i)
-            count = min(draws.taken(hop.rule, target.degree), drawn.capacity - done)
-            draws.draw_uniform(hop.rule, target, count, drawn.ids + 8 * done, swaps)
-            done = _aim(drawn, done, count, i)
-    _link(hop, done)
+            count = min(draws.draw_count(hop.rule, target.degree), drawn.capacity - done)
+            draws.draw_uniform(hop.rule, target, count, drawn.edge_ids + 8 * done, swaps)
+            done = _write_cols(drawn, done, count, i)
+    _emit_edges(hop, done)
 
 
 @kernel
 def draw_scanned(hop: Hop) -> None:
-    drawn, rule, done = hop.drawn, hop.rule, 0
-    swaps = np.empty(draws.MOST_TRACED, np.int64)
+    """Draw the edges that `count_scanned` counted, if they fit."""
+    drawn, rule = hop.drawn, hop.rule
+    done = 0
+    swaps = np.empty(draws.MAX_TRACED_FANOUT, np.int64)
     if load_i64(drawn.size) <= drawn.capacity:
-        for i in range(_count_in(hop.targets.start), _count_in(hop.targets.stop)):
-            target, places = _scanned_target(hop, i), drawn.ids + 8 * done
-            count = signed_at(hop.scratch.takes, 4, i)
+        for i in range(_read_count(hop.targets.start), _read_count(hop.targets.stop)):
+            target = _scanned_target(hop, i)
+            positions = drawn.edge_ids + 8 * done
+            count = signed_at(hop.scratch.draw_counts, 4, i)
             if not _is_scanned(hop, target):
-                draws.draw_uniform(rule, target, count, places, swaps)
+                draws.draw_uniform(rule, target, count, positions, swaps)
             elif count and rule.replace and rule.fanout > 0:
-                draws.draw_again_and_again(hop.edges, rule, target, count, places)
+                draws.draw_with_replacement(hop.edges, rule, target, count, positions)
             elif count:
-                draws.draw_distinct(hop.edges, rule, target, count, places)
-            done = _aim(drawn, done, count, i)
-    _link(hop, done)
+                draws.draw_distinct(hop.edges, rule, target, count, positions)
+            done = _write_cols(drawn, done, count, i)
+    _emit_edges(hop, done)
 
 
-measure_weighted = measure_timed = measure_excluding = measure_scanned
+# A GPU has a kernel for each set of filters, to save registers. Here one serves them all.
+count_weighted = count_timed = count_excluding = count_scanned
 draw_few_weighted = draw_few_timed = draw_few_excluding = draw_scanned
 
 
 @kernel
-def _link(hop: Hop, count: int) -> None:
-    """From places to sources and edge ids, in short loops whose cache misses overlap."""
+def _emit_edges(hop: Hop, count: int) -> None:
+    """Turn the positions into sources and edge ids, in short loops whose cache misses overlap."""
     edges, drawn, nodes = hop.edges, hop.drawn, hop.nodes
     if not nodes.marks:
         return
-    known, sources = _count_in(drawn.before), np.empty(_AT_ONCE, np.int64)
-    for first in range(0, count, _AT_ONCE):
-        stop = min(first + _AT_ONCE, count)
+    known = _read_count(drawn.nodes_before)
+    sources = np.empty(_EDGES_PER_PASS, np.int64)
+    for first in range(0, count, _EDGES_PER_PASS):
+        stop = min(first + _EDGES_PER_PASS, count)
         for edge in range(first, stop):
-            ahead = load_i64(drawn.ids + 8 * min(edge + 4 * _AHEAD, count - 1))
+            ahead = load_i64(drawn.edge_ids + 8 * min(edge + 4 * _PREFETCH_DISTANCE, count - 1))
             prefetch(row_at(edges.neighbours.rows, ahead + edges.neighbours.shift))
-            place = load_i64(drawn.ids + 8 * edge)
-            sources[edge - first] = integer_at(edges.neighbours, place)
-            if edges.ids.rows.stride:
-                store_i64(drawn.ids + 8 * edge, integer_at(edges.ids, place))
+            position = load_i64(drawn.edge_ids + 8 * edge)
+            sources[edge - first] = integer_at(edges.neighbours, position)
+            if edges.edge_ids.rows.stride:
+                store_i64(drawn.edge_ids + 8 * edge, integer_at(edges.edge_ids, position))
         for edge in range(first, stop):
             if not nodes.keys:
-                prefetch(nodes.marks + 4 * sources[min(edge + _AHEAD, stop - 1) - first])
-            node, i = sources[edge - first], load_i32(drawn.cols + 4 * edge)
-            if not 0 <= node < edges.sources:
-                node, target = 0, load_i64(hop.targets.ids + 8 * i)
+                later_source = sources[min(edge + _PREFETCH_DISTANCE, stop - 1) - first]
+                prefetch(nodes.marks + 4 * later_source)
+            node = sources[edge - first]
+            i = load_i32(drawn.cols + 4 * edge)
+            if not 0 <= node < edges.num_sources:
+                node = 0
+                target = load_i64(hop.targets.ids + 8 * i)
                 store_i64(hop.scratch.faults + 8 * SampleFault.NEIGHBOUR, target)
             batch = signed_at(hop.targets.batch, 4, i) if nodes.batch else 0
-            known = _append(nodes, drawn, edge, batch, node, known)
-    store_i64(drawn.after, known)
+            known = _add_source(nodes, drawn, edge, batch, node, known)
+    store_i64(drawn.nodes_after, known)
 
 
 @kernel
-def hand_over(count: int, pieces: int, out: int) -> None:
-    for piece in range(pieces, pieces + 32 * count, 32):
-        size, items = _count_in(load_i64(piece)), load_i64(piece + 8)
-        width, marks = load_i64(piece + 16), load_i64(piece + 24)
+def pack_output(count: int, segments: int, out: int) -> None:
+    """Lay ``count`` `OutputSegment`s end to end at ``out``, as int64."""
+    for segment in range(segments, segments + _SEGMENT_BYTES * count, _SEGMENT_BYTES):
+        size = _read_count(load_i64(segment + _SEGMENT_SIZE))
+        items = load_i64(segment + _SEGMENT_ITEMS)
+        width = load_i64(segment + _SEGMENT_WIDTH)
+        marks = load_i64(segment + _SEGMENT_MARKS)
         for i in range(size):
             item = unsigned_at(items, width, i)
             store_i64(out + 8 * i, signed_at(marks, 4, item) if marks else item)

@@ -1,4 +1,4 @@
-"""The Numba twins of uniform.cuh and scanned.cuh: which of a target's edges are drawn."""
+"""Chooses which of one target's edges are drawn, on a CPU, as uniform.cuh and scanned.cuh do."""
 
 import math
 from typing import Any, NamedTuple
@@ -19,16 +19,20 @@ from spanmem.graph.sampling.kernels.structs import CsrEdges, DrawRule, EdgeColum
 from spanmem.store.kernels.rows.cpu import row_at
 from spanmem.table.kernels.hash.cpu import fold, shift_right
 
-MOST_TRACED, _FEISTEL_ROUNDS = 64, 8
-_LEAST = -(1 << 63)
+MAX_TRACED_FANOUT = 64
+_FEISTEL_ROUNDS = 8
+_INT64_MIN = -(1 << 63)
 
 
 class TargetEdges(NamedTuple):
+    """One target's edges, which are at the ``degree`` positions from ``start``."""
+
     start: int
     degree: int
-    limit: int
-    stream: int
-    real_limit: int
+    seed_time: int
+    rng_key: int
+    """Hashed with a counter to give each of the target's random numbers."""
+    float_seed_time: int
     excluded: int
     """The address of the sources, in rising order, whose edges may not be drawn."""
     excluded_count: int
@@ -41,14 +45,15 @@ def integer_at(column: EdgeColumn, i: int) -> Any:
 
 
 @inlined
-def _real_at(column: EdgeColumn, i: int) -> Any:
+def _float_at(column: EdgeColumn, i: int) -> Any:
     item = row_at(column.rows, i + column.shift)
     return load_f64(item) if column.rows.stride == 8 else np.float64(load_f32(item))
 
 
 @inlined
-def as_real(word: int, is_real: int) -> Any:
-    return np.int64(word).view(np.float64) if is_real else np.float64(word)
+def as_float(word: int, is_float: int) -> Any:
+    """Convert a word to float64. If ``is_float``, it has the bits of one already."""
+    return np.int64(word).view(np.float64) if is_float else np.float64(word)
 
 
 @inlined
@@ -60,53 +65,62 @@ def _bit_length(number: int) -> int:
 
 
 @inlined
-def taken(rule: DrawRule, eligible: int) -> int:
+def draw_count(rule: DrawRule, eligible: int) -> int:
+    """Return how many edges a target gets, given how many are eligible."""
     if rule.fanout < 0 or not eligible:
         return eligible
     return rule.fanout if rule.replace else min(rule.fanout, eligible)
 
 
 @inlined
-def _below(stream: int, slot: int, bound: int) -> Any:
-    return high_product(fold(stream, slot), bound)
+def _random_below(rng_key: int, slot: int, bound: int) -> Any:
+    return high_product(fold(rng_key, slot), bound)
 
 
 @inlined
-def _permuted(stream: int, slot: int, degree: int, half: int) -> int:
+def _permuted(rng_key: int, slot: int, degree: int, half: int) -> int:
+    """Apply a Feistel permutation of ``2 * half`` bits until the result is below ``degree``."""
     mask = (1 << half) - 1
     while True:
         left, right = slot >> half, slot & mask
         for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ fold(stream, right * _FEISTEL_ROUNDS + turn) & mask
+            left, right = right, left ^ fold(rng_key, right * _FEISTEL_ROUNDS + turn) & mask
         slot = left << half | right
         if slot < degree:
             return slot
 
 
 @inlined
-def draw_uniform(rule: DrawRule, target: TargetEdges, count: int, places: int, swaps: Any) -> None:
-    start, degree, stream = target.start, target.degree, target.stream
+def draw_uniform(
+    rule: DrawRule, target: TargetEdges, count: int, positions: int, swaps: Any
+) -> None:
+    """Write the positions of ``count`` uniform draws. ``swaps`` is room for `MAX_TRACED_FANOUT`.
+
+    Small fanouts trace a Fisher-Yates shuffle, and large ones walk a Feistel permutation. Neither
+    looks at the edges that it skips.
+    """
+    start, degree, rng_key = target.start, target.degree, target.rng_key
     if rule.fanout < 0 or (degree <= rule.fanout and not rule.replace):
         for slot in range(count):
-            store_i64(places + 8 * slot, start + slot)
+            store_i64(positions + 8 * slot, start + slot)
     elif rule.replace:
         for slot in range(count):
-            store_i64(places + 8 * slot, start + _below(stream, slot, degree))
-    elif rule.fanout <= MOST_TRACED:
+            store_i64(positions + 8 * slot, start + _random_below(rng_key, slot, degree))
+    elif rule.fanout <= MAX_TRACED_FANOUT:
         for slot in range(count):
-            place = swaps[slot] = slot + _below(stream, slot, degree - slot)
+            position = swaps[slot] = slot + _random_below(rng_key, slot, degree - slot)
             for earlier in range(slot - 1, -1, -1):
-                place = earlier if swaps[earlier] == place else place
-            store_i64(places + 8 * slot, start + place)
+                position = earlier if swaps[earlier] == position else position
+            store_i64(positions + 8 * slot, start + position)
     else:
         half = (_bit_length(degree - 1) + 1) // 2
         for slot in range(count):
-            store_i64(places + 8 * slot, start + _permuted(stream, slot, degree, half))
+            store_i64(positions + 8 * slot, start + _permuted(rng_key, slot, degree, half))
 
 
 @kernel
 def lower_bound(values: int, count: int, value: int) -> int:
-    """Gives the place of the first of some rising values that is at least ``value``."""
+    """Return the index of the first of some rising values that is at least ``value``."""
     low, high = 0, count
     while low < high:
         middle = (low + high) // 2
@@ -119,36 +133,36 @@ def lower_bound(values: int, count: int, value: int) -> int:
 
 @inlined
 def _is_excluded(target: TargetEdges, source: int) -> Any:
-    place = lower_bound(target.excluded, target.excluded_count, source)
-    return place < target.excluded_count and load_i64(target.excluded + 8 * place) == source
+    position = lower_bound(target.excluded, target.excluded_count, source)
+    return position < target.excluded_count and load_i64(target.excluded + 8 * position) == source
 
 
 @inlined
 def _is_in_time(edges: CsrEdges, rule: DrawRule, target: TargetEdges, time: int) -> Any:
-    """Integers are compared exactly. If either time is a float, both are compared as float64."""
-    if not (edges.real_times or target.real_limit):
-        is_before = time < target.limit if rule.strict else time <= target.limit
-        age = np.uint64(target.limit) - np.uint64(time)
-        return is_before and age <= np.uint64(rule.whole_window)
-    edge_time = as_real(time, edges.real_times)
-    seed_time = as_real(target.limit, target.real_limit)
+    """Compare integer times exactly, and both times as float64 if either is a float."""
+    if not (edges.float_times or target.float_seed_time):
+        is_before = time < target.seed_time if rule.strict else time <= target.seed_time
+        age = np.uint64(target.seed_time) - np.uint64(time)
+        return is_before and age <= np.uint64(rule.int_window)
+    edge_time = as_float(time, edges.float_times)
+    seed_time = as_float(target.seed_time, target.float_seed_time)
     is_before = edge_time < seed_time if rule.strict else edge_time <= seed_time
     # With no window, an infinite seed time gives a NaN, and no edge is too old.
-    is_too_old = edge_time < seed_time - as_real(rule.real_window, 1)
+    is_too_old = edge_time < seed_time - as_float(rule.float_window, 1)
     return is_before and not is_too_old
 
 
 @inlined
 def weight_of(edges: CsrEdges, rule: DrawRule, target: TargetEdges, j: int) -> Any:
-    """Gives 0 for an edge that may not be drawn."""
-    place = target.start + j
-    if edges.times.rows.stride and not _is_in_time(
-        edges, rule, target, integer_at(edges.times, place)
-    ):
+    """Return the weight of a target's edge number j, or 0 if it may not be drawn."""
+    position = target.start + j
+    if edges.times.rows.stride:
+        time = integer_at(edges.times, position)
+        if not _is_in_time(edges, rule, target, time):
+            return 0.0
+    if target.excluded_count and _is_excluded(target, integer_at(edges.neighbours, position)):
         return 0.0
-    if target.excluded_count and _is_excluded(target, integer_at(edges.neighbours, place)):
-        return 0.0
-    return _real_at(edges.weights, place) if edges.weights.rows.stride else 1.0
+    return _float_at(edges.weights, position) if edges.weights.rows.stride else 1.0
 
 
 @inlined
@@ -158,47 +172,65 @@ def is_eligible(weight: float) -> bool:
 
 @inlined
 def _key(edges: CsrEdges, rule: DrawRule, target: TargetEdges, j: int, weight: float) -> Any:
+    """Return an edge's key. The edges with the smallest keys are drawn."""
     if rule.last:
         time = integer_at(edges.times, target.start + j)
-        return ~(_LEAST - time if edges.real_times and time < 0 else time)
-    bits = fold(target.stream, j)
+        # The bits of negative floats fall as they rise, so turn those round. The latest wins.
+        return ~(_INT64_MIN - time if edges.float_times and time < 0 else time)
+    bits = fold(target.rng_key, j)
     if not edges.weights.rows.stride:
         return shift_right(bits, 1)
-    return np.float64(-math.log((shift_right(bits, 12) + 0.5) * 2.0**-52) / weight).view(np.int64)
+    uniform = (shift_right(bits, 12) + 0.5) * 2.0**-52
+    return np.float64(-math.log(uniform) / weight).view(np.int64)
 
 
 @kernel
 def draw_distinct(
-    edges: CsrEdges, rule: DrawRule, target: TargetEdges, count: int, places: int
+    edges: CsrEdges, rule: DrawRule, target: TargetEdges, count: int, positions: int
 ) -> None:
-    """Keeps up to twice as many as are wanted, and then drops the worse half."""
-    keys, kept = np.empty(2 * count, np.int64), np.empty(2 * count, np.int64)
-    size, worst = 0, ~_LEAST
+    """Write the positions of the ``count`` edges with the smallest keys, in the order of the edges.
+
+    This keeps up to twice as many as are wanted, and then drops the worse half.
+    """
+    keys = np.empty(2 * count, np.int64)
+    kept = np.empty(2 * count, np.int64)
+    size = 0
+    worst = ~_INT64_MIN
     for j in range(target.degree):
         weight = weight_of(edges, rule, target, j)
         if is_eligible(weight):
-            keys[size], kept[size] = _key(edges, rule, target, j, weight), target.start + j
+            keys[size] = _key(edges, rule, target, j, weight)
+            kept[size] = target.start + j
             size += keys[size] <= worst
             if size == 2 * count:
-                size, worst = count, _keep_best(keys, kept, size, count)
+                worst = _keep_best(keys, kept, size, count)
+                size = count
     if size > count:
         _keep_best(keys, kept, size, count)
     for slot in range(count):
-        store_i64(places + 8 * slot, kept[slot] if slot < size else target.start)
+        store_i64(positions + 8 * slot, kept[slot] if slot < size else target.start)
 
 
 @kernel
 def _keep_best(keys: Any, kept: Any, size: int, count: int) -> Any:
-    """In their order, with the later of equal keys. Gives the worst key that is left."""
-    low, high, bound = keys[0], keys[0], 0
+    """Move the ``count`` smallest of ``size`` keys to the front, and return a bound on them.
+
+    They keep their order. Of equal keys, the later stay.
+    """
+    low = high = keys[0]
     for k in range(size):
         low, high = min(low, keys[k]), max(high, keys[k])
-    while low < high and bound != count:
-        middle, bound = (low >> 1) + (high >> 1) + (low & high & 1), 0
+    # Bisect for a bound that ``count`` keys are within.
+    within = 0
+    while low < high and within != count:
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)  # their sum could overflow
+        within = 0
         for k in range(size):
-            bound += keys[k] <= middle
-        low, high = (middle + 1, high) if bound < count else (low, middle)
-    skipped, to = -count, 0
+            within += keys[k] <= middle
+        low, high = (middle + 1, high) if within < count else (low, middle)
+    # If too many keys equal the bound, skip the first of them.
+    skipped = -count
+    to = 0
     for k in range(size):
         skipped += keys[k] <= high
     for k in range(size):
@@ -211,26 +243,32 @@ def _keep_best(keys: Any, kept: Any, size: int, count: int) -> Any:
 
 
 @kernel
-def draw_again_and_again(
-    edges: CsrEdges, rule: DrawRule, target: TargetEdges, count: int, places: int
+def draw_with_replacement(
+    edges: CsrEdges, rule: DrawRule, target: TargetEdges, count: int, positions: int
 ) -> None:
-    heaviest, whole, unit = 0.0, 0, float(1 << 62 - _bit_length(target.degree))
+    """Write the positions of ``count`` independent draws by weight.
+
+    Weights are scaled to integer shares, whose sums are exact in any order, as on a GPU.
+    """
+    unit = float(1 << (62 - _bit_length(target.degree)))
+    heaviest = 0.0
+    whole = 0
     for j in range(target.degree):
         weight = weight_of(edges, rule, target, j)
         heaviest = max(heaviest, weight) if is_eligible(weight) else heaviest
     for j in range(target.degree):
-        whole += _share(weight_of(edges, rule, target, j), heaviest, unit)
+        whole += _integer_share(weight_of(edges, rule, target, j), heaviest, unit)
     points = np.empty(count, np.int64)
     for slot in range(count):
-        points[slot] = _below(target.stream, slot, whole)
+        points[slot] = _random_below(target.rng_key, slot, whole)
     j, passed = -1, 0
-    for turn in np.argsort(points):
-        while passed <= points[turn] and j + 1 < target.degree:
+    for slot in np.argsort(points):
+        while passed <= points[slot] and j + 1 < target.degree:
             j += 1
-            passed += _share(weight_of(edges, rule, target, j), heaviest, unit)
-        store_i64(places + 8 * turn, target.start + j)
+            passed += _integer_share(weight_of(edges, rule, target, j), heaviest, unit)
+        store_i64(positions + 8 * slot, target.start + j)
 
 
 @inlined
-def _share(weight: float, heaviest: float, unit: float) -> int:
+def _integer_share(weight: float, heaviest: float, unit: float) -> int:
     return math.ceil(weight / heaviest * unit) if is_eligible(weight) else 0

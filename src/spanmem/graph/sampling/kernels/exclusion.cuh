@@ -2,7 +2,7 @@
 #pragma once
 #include "structs.cuh"
 
-// The place of the first of `count` rising values that is at least `value`, or else `count`.
+// Returns the index of the first of `count` rising values that is at least `value`, or else `count`.
 __device__ __forceinline__ i64 lower_bound(const i64* values, i64 count, i64 value) {
   i64 low = 0, high = count;
   while (low < high) {
@@ -19,8 +19,8 @@ struct ExcludedSources {
   i64 count;
 
   __device__ bool has(i64 source) const {
-    const i64 place = lower_bound(sources, count, source);
-    return place < count && sources[place] == source;
+    const i64 position = lower_bound(sources, count, source);
+    return position < count && sources[position] == source;
   }
 };
 

@@ -1,22 +1,28 @@
-// A hop is four kernels: measure, draw, tally and number. Sizes stay on the device, in cells.
+// The kernels of neighbour sampling. load_seeds starts a sample, and pack_output ends it. Between them, each hop
+// runs four kernels for each edge type:
+//   1. count_*           finds how many edges each target gets, and leaves a sum for each block;
+//   2. draw_*            draws them, and marks each source in the node table with the first edge that leads from it;
+//   3. count_new_nodes   counts the edges whose marks won;
+//   4. number_new_nodes  appends their sources to the nodes, in the order of the edges.
+// Counts stay on the device, in cells, so the host never waits between kernels.
 #include "scanned.cuh"
 
 constexpr u32 UNNUMBERED = 0x80000000u;
-constexpr u64 NO_KEY = ~0ull, BATCH_STEP = 0x2545F4914F6CDD1Dull;
-constexpr i64 MOST_FOR_A_WARP = 2048, MOST_SCANNED = 0xFFFFFFFFll;
+constexpr u64 NO_KEY = ~0ull, BATCH_SEED_STEP = 0x2545F4914F6CDD1Dull;
+constexpr i64 MAX_DEGREE_FOR_A_WARP = 2048, MAX_SCANNED_DEGREE = 0xFFFFFFFFll;
 
 // What may rule an edge out, besides its weight. Each takes registers, so draws without it have their own kernels.
 enum Filters { NO_FILTERS, TIMES, TIMES_AND_LINKS };
 
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
-#define GIVEN const __grid_constant__
+#define PARAM const __grid_constant__
 
-// Puts a mark on a node unless it has a lower one, and gives its slot.
-__device__ __forceinline__ u32 claim(const Nodes& nodes, i64 batch, i64 node, u32 mark) {
+// Puts a mark on a node unless it has a lower one, and returns its slot.
+__device__ __forceinline__ u32 claim(const NodeTable& nodes, i64 batch, i64 node, u32 mark) {
   u64 slot = node;
   if (nodes.keys) {
-    const u64 key = batch * nodes.span + node;
-    for (slot = __umul64hi(fold(0, key), nodes.slots);; slot = slot + 1 < nodes.slots ? slot + 1 : 0) {
+    const u64 key = batch * nodes.id_bound + node;
+    for (slot = __umul64hi(fold(0, key), nodes.num_slots);; slot = slot + 1 < nodes.num_slots ? slot + 1 : 0) {
       const u64 found = atomicCAS(nodes.keys + slot, NO_KEY, key);
       if (found == NO_KEY || found == key) break;
     }
@@ -25,65 +31,68 @@ __device__ __forceinline__ u32 claim(const Nodes& nodes, i64 batch, i64 node, u3
   return slot;
 }
 
-__device__ __forceinline__ i64 seed_at(const Seeds& seeds, i64 i) {
+__device__ __forceinline__ i64 seed_at(const SeedArray& seeds, i64 i) {
   return seeds.width == 8 ? ((const i64*)seeds.ids)[i] : ((const int*)seeds.ids)[i];
 }
 
-KERNEL plant(i64 count, GIVEN Seeds seeds, GIVEN Nodes nodes, GIVEN Bed bed) {
+// Makes the seeds of one type the first of its nodes, and checks them. A thread takes a seed.
+KERNEL load_seeds(i64 count, PARAM SeedArray seeds, PARAM NodeTable nodes, PARAM SeedOutputs outputs) {
   const i64 i = thread_number();
   if (i >= count) return;
-  if (i == 0) *bed.size = count, *bed.seed = seeds.seed;
+  if (i == 0) *outputs.size = count, *outputs.rng_seed = seeds.rng_seed;
   const i64 node = nodes.ids[i] = seed_at(seeds, i), batch = nodes.batch ? seeds.first + i : 0;
   if (nodes.batch) nodes.batch[i] = batch;
-  if (bed.limits) {
-    const i64 limit = bed.limits[batch] = seeds.times[i];
-    if (bed.real_limits && isnan(__longlong_as_double(limit))) bed.faults[BAD_SEED_TIME] = i;
+  if (outputs.seed_times) {
+    const i64 seed_time = outputs.seed_times[batch] = seeds.times[i];
+    if (outputs.float_seed_times && isnan(__longlong_as_double(seed_time))) outputs.faults[BAD_SEED_TIME] = i;
   }
-  if (u64(node) < nodes.span) claim(nodes, batch, node, i);
-  else bed.faults[BAD_SEED] = i;
+  if (u64(node) < nodes.id_bound) claim(nodes, batch, node, i);
+  else outputs.faults[BAD_SEED] = i;
 }
 
-// In place of measure and draw, for sources that are known.
-KERNEL enter(i64 count, GIVEN Seeds given, GIVEN Nodes nodes, GIVEN Drawn drawn, GIVEN Scratch scratch) {
+// Replaces steps 1 and 2 where the sources are known already, as for append_unique.
+KERNEL insert_sources(i64 count, PARAM SeedArray sources, PARAM NodeTable nodes, PARAM DrawnEdges drawn, PARAM HopScratch scratch) {
   const i64 i = thread_number();
   if (i >= count) return;
   if (i == 0) *drawn.size = count;
-  i64 node = seed_at(given, i);
-  if (u64(node) >= nodes.span) node = 0, scratch.faults[BAD_NEIGHBOUR] = i;
+  i64 node = seed_at(sources, i);
+  if (u64(node) >= nodes.id_bound) node = 0, scratch.faults[BAD_NEIGHBOUR] = i;
   drawn.slots[i] = claim(nodes, 0, node, UNNUMBERED | i);
 }
 
-__device__ __forceinline__ Span edges_of(const Hop& hop, i64 i, i64 node) {
-  const Edges& edges = hop.edges;
-  if (u64(node) >= edges.targets) return {};
-  const Span span = edges.offsets ? Span{edges.offsets.integer(node), edges.offsets.integer(node + 1)}
-                                  : Span{hop.targets.spans[2 * i], hop.targets.spans[2 * i + 1]};
-  if (0 <= span.start && span.start <= span.stop && span.stop <= edges.places) return span;
+// Returns the positions of the edges into target i, or none if its offsets are wrong.
+__device__ __forceinline__ IndexRange edge_range(const Hop& hop, i64 i, i64 node) {
+  const CsrEdges& edges = hop.edges;
+  if (u64(node) >= edges.num_targets) return {};
+  const IndexRange range = edges.offsets ? IndexRange{edges.offsets.integer(node), edges.offsets.integer(node + 1)}
+                                  : IndexRange{hop.targets.edge_ranges[2 * i], hop.targets.edge_ranges[2 * i + 1]};
+  if (0 <= range.start && range.start <= range.stop && range.stop <= edges.num_edges) return range;
   hop.scratch.faults[BAD_OFFSETS] = node;
   return {};
 }
 
-// The targets that a block has in hand, one for each thread.
-struct Tile {
+// The targets that a block is working on, one for each thread, in shared memory.
+struct TargetTile {
   i64 starts[THREADS], degrees[THREADS];
-  u64 streams[THREADS];
+  u64 rng_keys[THREADS];
   bool scanned[THREADS];
 
-  // Gives this thread's degree.
+  // Loads this thread's target, and returns its degree.
   __device__ i64 load(const Hop& hop, i64 i, i64 stop) {
-    const Targets& targets = hop.targets;
-    Span span = {};
+    const HopTargets& targets = hop.targets;
+    IndexRange range = {};
     if (i < stop) {
       const i64 node = targets.ids[i];
-      span = edges_of(hop, i, node);
-      const u64 seed = targets.seeds[i * targets.seed_step] + (targets.batch ? targets.batch[i] * BATCH_STEP : 0);
-      streams[threadIdx.x] = fold(fold(seed, hop.rule.salt), node);
+      range = edge_range(hop, i, node);
+      const u64 seed = targets.rng_seeds[i * targets.rng_seed_stride] + (targets.batch ? targets.batch[i] * BATCH_SEED_STEP : 0);
+      rng_keys[threadIdx.x] = fold(fold(seed, hop.rule.salt), node);
     }
-    starts[threadIdx.x] = span.start;
-    return degrees[threadIdx.x] = span.size();
+    starts[threadIdx.x] = range.start;
+    return degrees[threadIdx.x] = range.size();
   }
 
-  // After `load`, in kernels that scan. A target with no weights, times or excluded links needs no scan.
+  // Notes whether this thread's target needs a scan: it does if it has weights, times or excluded links.
+  // Kernels that scan call this after `load`.
   template <Filters FILTERS>
   __device__ bool decide_scan(const Hop& hop, i64 i) {
     bool scans = degrees[threadIdx.x] > 0;
@@ -91,146 +100,148 @@ struct Tile {
     return scanned[threadIdx.x] = scans;
   }
 
-  // Calls visit(group, t, target) for each that is scanned: by a warp, or if it has many edges by the block.
+  // Calls visit(group, t, target) for each target that is scanned: by a warp, or if it has many edges by the block.
   template <Filters FILTERS, typename Visit>
   __device__ void for_each(const Hop& hop, i64 first, int count, Visit visit) const {
     const auto target = [&](int t) {
-      const Targets& targets = hop.targets;
+      const HopTargets& targets = hop.targets;
       const bool has_times = FILTERS != NO_FILTERS && hop.edges.times;
-      const i64 limit = has_times ? targets.limits[targets.batch ? targets.batch[first + t] : first + t] : 0;
-      const bool real_limit = targets.real_limits ? targets.real_limits[first + t] : hop.rule.real_limits;
+      const i64 seed_time = has_times ? targets.seed_times[targets.batch ? targets.batch[first + t] : first + t] : 0;
+      const bool float_seed_time = targets.float_seed_times ? targets.float_seed_times[first + t] : hop.rule.float_seed_times;
       const ExcludedSources excluded = FILTERS == TIMES_AND_LINKS ? excluded_sources(hop, first + t) : ExcludedSources{nullptr, 0};
-      return Target{hop, targets.ids + first + t, starts[t], degrees[t], limit, streams[t], has_times, real_limit, excluded};
+      return TargetEdges{hop, targets.ids + first + t, starts[t], degrees[t], seed_time, rng_keys[t], has_times, float_seed_time, excluded};
     };
     __syncthreads();
     for (int t = threadIdx.x / 32; t < count; t += WARPS)
-      if (scanned[t] && degrees[t] <= MOST_FOR_A_WARP) visit(Warp(), t, target(t));
-    if (__syncthreads_or(scanned[threadIdx.x] && degrees[threadIdx.x] > MOST_FOR_A_WARP))
+      if (scanned[t] && degrees[t] <= MAX_DEGREE_FOR_A_WARP) visit(Warp(), t, target(t));
+    if (__syncthreads_or(scanned[threadIdx.x] && degrees[threadIdx.x] > MAX_DEGREE_FOR_A_WARP))
       for (int t = 0; t < count; t++)
-        if (scanned[t] && degrees[t] > MOST_FOR_A_WARP) visit(Block(), t, target(t));
+        if (scanned[t] && degrees[t] > MAX_DEGREE_FOR_A_WARP) visit(Block(), t, target(t));
     __syncthreads();
   }
 };
 
-__device__ __forceinline__ Span share_of(const Targets& targets) {
-  return share_of(count_in(targets.start), count_in(targets.stop));
+__device__ __forceinline__ IndexRange block_share(const HopTargets& targets) {
+  return block_share(read_count(targets.start), read_count(targets.stop));
 }
 
-KERNEL measure(GIVEN Hop hop) {
-  const Span mine = share_of(hop.targets);
+KERNEL count_uniform(PARAM Hop hop) {
+  const IndexRange mine = block_share(hop.targets);
   i64 sum = 0;
   for (i64 i = mine.start + threadIdx.x; i < mine.stop; i += THREADS)
-    sum += taken(hop.rule, edges_of(hop, i, hop.targets.ids[i]).size());
+    sum += draw_count(hop.rule, edge_range(hop, i, hop.targets.ids[i]).size());
   sum = Block::sum(sum);
-  if (threadIdx.x == 0) hop.scratch.sums[blockIdx.x] = sum;
+  if (threadIdx.x == 0) hop.scratch.block_sums[blockIdx.x] = sum;
 }
 
+// Counts the draws of this block's targets by scanning their edges, and keeps each count for the drawing kernel.
 template <Filters FILTERS>
-__device__ __forceinline__ void measure_share(const Hop& hop) {
-  __shared__ Tile tile;
-  const Span mine = share_of(hop.targets);
+__device__ __forceinline__ void count_block_share(const Hop& hop) {
+  __shared__ TargetTile tile;
+  const IndexRange mine = block_share(hop.targets);
   i64 sum = 0;
   for (i64 first = mine.start; first < mine.stop; first += THREADS) {
     const i64 i = first + threadIdx.x;
-    if (tile.load(hop, i, mine.stop) > MOST_SCANNED)
+    if (tile.load(hop, i, mine.stop) > MAX_SCANNED_DEGREE)
       tile.degrees[threadIdx.x] = 0, hop.scratch.faults[BAD_DEGREE] = hop.targets.ids[i];
     const bool scans = tile.decide_scan<FILTERS>(hop, i);
-    if (i < mine.stop) sum += hop.scratch.takes[i] = scans ? 0 : taken(hop.rule, tile.degrees[threadIdx.x]);
-    tile.for_each<FILTERS>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const Target& target) {
-      const i64 count = count_taken<decltype(group)>(target);
-      if (group.lane() == 0) sum += hop.scratch.takes[first + t] = count;
+    if (i < mine.stop) sum += hop.scratch.draw_counts[i] = scans ? 0 : draw_count(hop.rule, tile.degrees[threadIdx.x]);
+    tile.for_each<FILTERS>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const TargetEdges& target) {
+      const i64 count = count_drawn<decltype(group)>(target);
+      if (group.lane() == 0) sum += hop.scratch.draw_counts[first + t] = count;
     });
   }
   sum = Block::sum(sum);
-  if (threadIdx.x == 0) hop.scratch.sums[blockIdx.x] = sum;
+  if (threadIdx.x == 0) hop.scratch.block_sums[blockIdx.x] = sum;
 }
 
-KERNEL measure_weighted(GIVEN Hop hop) { measure_share<NO_FILTERS>(hop); }
-KERNEL measure_timed(GIVEN Hop hop) { measure_share<TIMES>(hop); }
-KERNEL measure_excluding(GIVEN Hop hop) { measure_share<TIMES_AND_LINKS>(hop); }
+KERNEL count_weighted(PARAM Hop hop) { count_block_share<NO_FILTERS>(hop); }
+KERNEL count_timed(PARAM Hop hop) { count_block_share<TIMES>(hop); }
+KERNEL count_excluding(PARAM Hop hop) { count_block_share<TIMES_AND_LINKS>(hop); }
 
-// Notes that the hop's edge number `edge` is the one at `place`, into target i.
-__device__ __forceinline__ void link(const Hop& hop, i64 edge, i64 i, i64 place) {
-  const Edges& edges = hop.edges;
+// Writes the hop's edge number `edge`, which is the one at `position` and leads into target i, and marks its source.
+__device__ __forceinline__ void emit_edge(const Hop& hop, i64 edge, i64 i, i64 position) {
+  const CsrEdges& edges = hop.edges;
   hop.drawn.cols[edge] = i;
-  i64 node = hop.nodes.marks ? edges.neighbours.integer(place) : 0;
-  if (hop.drawn.ids) hop.drawn.ids[edge] = edges.ids ? edges.ids.integer(place) : place;
+  i64 node = hop.nodes.marks ? edges.neighbours.integer(position) : 0;
+  if (hop.drawn.edge_ids) hop.drawn.edge_ids[edge] = edges.edge_ids ? edges.edge_ids.integer(position) : position;
   if (!hop.nodes.marks) return;
-  if (u64(node) >= edges.sources) node = 0, hop.scratch.faults[BAD_NEIGHBOUR] = hop.targets.ids[i];
+  if (u64(node) >= edges.num_sources) node = 0, hop.scratch.faults[BAD_NEIGHBOUR] = hop.targets.ids[i];
   hop.drawn.slots[edge] = claim(hop.nodes, hop.nodes.batch ? hop.targets.batch[i] : 0, node, UNNUMBERED | edge);
 }
 
+// Draws the edges of this block's targets. If the hop's edges do not fit, it writes only their number.
 template <bool SCANNED, bool FEW = false, Filters FILTERS = SCANNED ? TIMES_AND_LINKS : NO_FILTERS>
-__device__ __forceinline__ void draw_share(const Hop& hop) {
-  __shared__ Tile tile;
+__device__ __forceinline__ void draw_block_share(const Hop& hop) {
+  __shared__ TargetTile tile;
   __shared__ i64 firsts[THREADS], spare[SCANNED ? THREADS : 1];
-  const Span mine = share_of(hop.targets);
-  i64 total, done = blocks_before(hop.scratch.sums, total);
+  const IndexRange mine = block_share(hop.targets);
+  i64 total, done = blocks_before(hop.scratch.block_sums, total);
   if (thread_number() == 0) *hop.drawn.size = total;
   if (total > hop.drawn.capacity) return;
 
   for (i64 first = mine.start; first < mine.stop; first += THREADS, done += total) {
-    // A thread a target, to find where its edges go.
+    // Each thread takes a target, and finds where its edges go.
     const i64 i = first + threadIdx.x, degree = tile.load(hop, i, mine.stop);
     const int count = min(mine.stop - first, i64(THREADS));
-    const i64 takes = !SCANNED ? taken(hop.rule, degree) : i < mine.stop ? hop.scratch.takes[i] : 0;
+    const i64 draws = !SCANNED ? draw_count(hop.rule, degree) : i < mine.stop ? hop.scratch.draw_counts[i] : 0;
     if constexpr (SCANNED) tile.decide_scan<FILTERS>(hop, i);
-    firsts[threadIdx.x] = Block::sum_before(takes, total);
+    firsts[threadIdx.x] = Block::sum_before(draws, total);
     if (done + total > hop.drawn.capacity) return;  // someone has written to the offsets
     __syncthreads();
 
     if constexpr (SCANNED)
-      tile.for_each<FILTERS>(hop, first, count, [&](auto group, int t, const Target& target) {
+      tile.for_each<FILTERS>(hop, first, count, [&](auto group, int t, const TargetEdges& target) {
         using G = decltype(group);
-        i64 *places = hop.drawn.ids + done + firsts[t], *own = spare + threadIdx.x - G::lane();
-        const i64 wanted = hop.scratch.takes[first + t];
+        i64 *positions = hop.drawn.edge_ids + done + firsts[t], *own = spare + threadIdx.x - G::lane();
+        const i64 wanted = hop.scratch.draw_counts[first + t];
         if (!wanted) return;
-        if (!FEW && hop.rule.replace && hop.rule.fanout > 0) draw_again_and_again<G>(target, wanted, places, own);
-        else draw_distinct<G, FEW>(target, wanted, places, (u32*)own);
+        if (!FEW && hop.rule.replace && hop.rule.fanout > 0) draw_with_replacement<G>(target, wanted, positions, own);
+        else draw_distinct<G, FEW>(target, wanted, positions, (u32*)own);
       });
 
-    // A thread an edge.
+    // Each thread takes an edge.
     for (i64 edge = threadIdx.x; edge < total; edge += THREADS) {
       const int t = last_up_to(firsts, count, edge);
       const bool scanned = SCANNED && (FILTERS != TIMES_AND_LINKS || tile.scanned[t]);
-      const i64 j = scanned ? min(u64(hop.drawn.ids[done + edge] - tile.starts[t]), u64(tile.degrees[t] - 1))
-                            : uniform_draw(hop.rule, tile.streams[t], edge - firsts[t], tile.degrees[t]);
-      link(hop, done + edge, first + t, tile.starts[t] + j);
+      const i64 j = scanned ? min(u64(hop.drawn.edge_ids[done + edge] - tile.starts[t]), u64(tile.degrees[t] - 1))
+                            : uniform_draw(hop.rule, tile.rng_keys[t], edge - firsts[t], tile.degrees[t]);
+      emit_edge(hop, done + edge, first + t, tile.starts[t] + j);
     }
     __syncthreads();
   }
 }
 
-KERNEL draw(GIVEN Hop hop) { draw_share<false>(hop); }
-KERNEL draw_scanned(GIVEN Hop hop) { draw_share<true>(hop); }
-// For 1 to 32 distinct edges. Apart, it needs half the registers.
-extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_weighted(GIVEN Hop hop) { draw_share<true, true, NO_FILTERS>(hop); }
-extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_timed(GIVEN Hop hop) { draw_share<true, true, TIMES>(hop); }
-KERNEL draw_few_excluding(GIVEN Hop hop) { draw_share<true, true>(hop); }
+KERNEL draw_uniform(PARAM Hop hop) { draw_block_share<false>(hop); }
+KERNEL draw_scanned(PARAM Hop hop) { draw_block_share<true>(hop); }
+// These draw 1 to 32 distinct edges for each target. As kernels of their own, they need half the registers.
+extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_weighted(PARAM Hop hop) { draw_block_share<true, true, NO_FILTERS>(hop); }
+extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_timed(PARAM Hop hop) { draw_block_share<true, true, TIMES>(hop); }
+KERNEL draw_few_excluding(PARAM Hop hop) { draw_block_share<true, true>(hop); }
 
-__device__ __forceinline__ Span share_of(const Drawn& drawn) {
-  const i64 count = count_in(drawn.size);
-  return share_of(0, count <= drawn.capacity ? count : 0);
+__device__ __forceinline__ IndexRange block_share(const DrawnEdges& drawn) {
+  const i64 count = read_count(drawn.size);
+  return block_share(0, count <= drawn.capacity ? count : 0);
 }
 
-// Counts the edges that are the first to name their source.
-KERNEL tally(GIVEN Nodes nodes, GIVEN Drawn drawn, GIVEN Scratch scratch) {
-  const Span mine = share_of(drawn);
+// Counts the edges that are the first to lead from a node that is not yet in the sample.
+KERNEL count_new_nodes(PARAM NodeTable nodes, PARAM DrawnEdges drawn, PARAM HopScratch scratch) {
+  const IndexRange mine = block_share(drawn);
   i64 sum = 0;
 #pragma unroll 4
   for (u32 edge = mine.start + threadIdx.x; edge < mine.stop; edge += THREADS)
     sum += nodes.marks[drawn.slots[edge]] == (UNNUMBERED | edge);
   sum = Block::sum(sum);
-  if (threadIdx.x == 0) scratch.sums[blockIdx.x] = sum;
+  if (threadIdx.x == 0) scratch.block_sums[blockIdx.x] = sum;
 }
 
-// Appends those sources, in the order of their edges.
-KERNEL number(GIVEN Nodes nodes, GIVEN Drawn drawn, GIVEN Scratch scratch) {
+// Appends those edges' sources to the nodes, in the order of the edges, and replaces each mark by the node's index.
+KERNEL number_new_nodes(PARAM NodeTable nodes, PARAM DrawnEdges drawn, PARAM HopScratch scratch) {
   constexpr int EACH = 4;
-  const Span mine = share_of(drawn);
+  const IndexRange mine = block_share(drawn);
   i64 every;
-  u32 done = count_in(drawn.before) + blocks_before(scratch.sums, every), total;
-  if (thread_number() == 0) *drawn.after = count_in(drawn.before) + every;
+  u32 done = read_count(drawn.nodes_before) + blocks_before(scratch.block_sums, every), total;
+  if (thread_number() == 0) *drawn.nodes_after = read_count(drawn.nodes_before) + every;
   for (i64 first = mine.start; first < mine.stop; first += EACH * THREADS, done += total) {
     u32 slots[EACH], fresh = 0;
 #pragma unroll
@@ -243,8 +254,8 @@ KERNEL number(GIVEN Nodes nodes, GIVEN Drawn drawn, GIVEN Scratch scratch) {
       if (!(fresh >> k & 1)) continue;
       u64 key = nodes.keys ? nodes.keys[slots[k]] : slots[k];
       if (nodes.batch) {
-        const u64 batch = nodes.batch[at] = nodes.span ? key / nodes.span : 0;
-        key -= batch * nodes.span;
+        const u64 batch = nodes.batch[at] = nodes.id_bound ? key / nodes.id_bound : 0;
+        key -= batch * nodes.id_bound;
       }
       nodes.ids[at] = key;
       nodes.marks[slots[k]] = at++;
@@ -252,21 +263,22 @@ KERNEL number(GIVEN Nodes nodes, GIVEN Drawn drawn, GIVEN Scratch scratch) {
   }
 }
 
-KERNEL report(i64 count, const i64* cells, i64* out) {
+// Copies the cells to pinned host memory, as the last node of a sample's CUDA graph.
+KERNEL copy_cells(i64 count, const i64* cells, i64* out) {
   for (int i = threadIdx.x; i < count; i += THREADS) out[i] = cells[i];
 }
 
-// Lays the pieces end to end, as 64-bit numbers.
-KERNEL hand_over(i64 count, const Piece* pieces, i64* __restrict__ out) {
+// Lays the segments end to end, as 64-bit numbers.
+KERNEL pack_output(i64 count, const OutputSegment* segments, i64* __restrict__ out) {
   const i64 step = i64(gridDim.x) * THREADS;
   for (int p = 0; p < count; p++) {
-    const Piece piece = pieces[p];
-    const i64 size = count_in(piece.size);
-    const u32* narrow = (const u32*)piece.items;
+    const OutputSegment segment = segments[p];
+    const i64 size = read_count(segment.size);
+    const u32* narrow = (const u32*)segment.items;
 #pragma unroll 4
     for (i64 i = thread_number(); i < size; i += step)
-      out[i] = piece.width == 8 ? __ldg((const i64*)piece.items + i)
-               : piece.marks    ? __ldg(piece.marks + __ldg(narrow + i))
+      out[i] = segment.width == 8 ? __ldg((const i64*)segment.items + i)
+               : segment.marks    ? __ldg(segment.marks + __ldg(narrow + i))
                                 : __ldg(narrow + i);
     out += size;
   }

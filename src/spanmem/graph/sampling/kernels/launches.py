@@ -1,73 +1,118 @@
-"""Runs the kernels, or their twins."""
+"""Chooses the kernels of a hop, and the sizes of their grids and tables."""
 
 from typing import Any, NamedTuple
 
 from spanmem.device.kernels.module import KernelModule
 from spanmem.graph.sampling.kernels.structs import (
-    MOST_BLOCKS,
-    MOST_ITEMS,
+    MAX_BLOCKS,
+    MAX_ITEMS,
     THREADS,
     DrawnEdges,
     Hop,
     HopScratch,
     NodeTable,
+    SeedArray,
 )
+from spanmem.store.backend.operands import InputArray
 from spanmem.store.kernels.scratch import ScratchSpace
 
 KERNELS = KernelModule(__file__)
-_DENSE_WASTE, _MOST_LEADERS = 8, 32
+
+_MAX_DENSE_SLOTS_PER_NODE = 8
+_MAX_TOP_K_FANOUT = 32  # top_k.cuh keeps one edge in each lane of a warp
+_TARGETS_PER_BLOCK = 8
 
 
 class SamplerLaunch(NamedTuple):
+    """A kernel call that is kept, to be run later or recorded in a CUDA graph."""
+
     name: str
     blocks: int
     arguments: tuple[Any, ...]
 
-    def run(self, step: ScratchSpace) -> None:
-        KERNELS.launch(step, self.name, *self.arguments, grid=(self.blocks, 1), threads=THREADS)
+    def run(self, scratch: ScratchSpace) -> None:
+        KERNELS.launch(scratch, self.name, *self.arguments, grid=(self.blocks, 1), threads=THREADS)
 
 
-def blocks_for(items: int, each: int = THREADS) -> int:
-    return max(min(-(-items // each), MOST_BLOCKS), 1)
+def blocks_for(items: int, items_per_block: int = THREADS) -> int:
+    """Return the grid size for a kernel whose blocks share out any number of items."""
+    return max(min(-(-items // items_per_block), MAX_BLOCKS), 1)
 
 
-def for_each(name: str, count: int, *arguments: Any) -> SamplerLaunch:
-    """A thread an item."""
-    return SamplerLaunch(name, -(-count // THREADS), (count, *arguments))
+def count_launch(hop: Hop, max_targets: int) -> SamplerLaunch:
+    """Return the launch that counts how many edges each target gets."""
+    name = f"count_{_scan_variant(hop)}" if hop.needs_scan else "count_uniform"
+    return SamplerLaunch(name, blocks_for(max_targets, _TARGETS_PER_BLOCK), (hop,))
 
 
-def drawing(hop: Hop, targets: int) -> list[SamplerLaunch]:
-    """Measure, then draw, for at most so many targets."""
-    names = "measure", "draw"
-    if hop.scans:
-        few = 0 < hop.rule.fanout <= _MOST_LEADERS and not hop.rule.replace
-        variant = "timed" if hop.edges.times.rows.stride else "weighted"
-        if hop.excluded:
-            variant = "excluding"
-        names = f"measure_{variant}", f"draw_few_{variant}" if few else "draw_scanned"
-    return [SamplerLaunch(name, blocks_for(targets, 8), (hop,)) for name in names]
+def draw_launch(hop: Hop, max_targets: int) -> SamplerLaunch:
+    """Return the launch that draws the edges. It follows `count_launch`, with the same grid."""
+    if not hop.needs_scan:
+        name = "draw_uniform"
+    elif 0 < hop.rule.fanout <= _MAX_TOP_K_FANOUT and not hop.rule.replace:
+        name = f"draw_few_{_scan_variant(hop)}"
+    else:
+        name = "draw_scanned"
+    return SamplerLaunch(name, blocks_for(max_targets, _TARGETS_PER_BLOCK), (hop,))
 
 
-def numbering(
-    step: ScratchSpace, nodes: NodeTable, drawn: DrawnEdges, scratch: HopScratch
+def _scan_variant(hop: Hop) -> str:
+    """Name the cheapest compilation of the scanning kernels that has this hop's filters."""
+    if hop.excluded:
+        return "excluding"
+    return "timed" if hop.edges.times.rows.stride else "weighted"
+
+
+def numbering_launches(
+    scratch: ScratchSpace, nodes: NodeTable, drawn: DrawnEdges, hop_scratch: HopScratch
 ) -> list[SamplerLaunch]:
-    """A CPU has done this along the way."""
-    names, blocks = ("tally", "number") if step.gpu else (), blocks_for(drawn.capacity, 4 * THREADS)
-    return [SamplerLaunch(name, blocks, (nodes, drawn, scratch)) for name in names]
+    """Return the launches that append a hop's new sources to ``nodes``.
 
-
-def table_slots(most: int, span: int, disjoint: bool) -> tuple[int, bool]:
-    """For a table of up to ``most`` nodes, and whether it needs keys. Either way it is cleared in
-    a time that follows the sample's size.
+    A CPU needs none, since its kernels number each node when they meet it.
     """
-    if not disjoint and span <= min(_DENSE_WASTE * most, MOST_ITEMS):
-        return max(span, 1), False
-    return 2 * most + 1, True
+    if not scratch.gpu:
+        return []
+    blocks = blocks_for(drawn.capacity, 4 * THREADS)
+    arguments = nodes, drawn, hop_scratch
+    return [
+        SamplerLaunch("count_new_nodes", blocks, arguments),
+        SamplerLaunch("number_new_nodes", blocks, arguments),
+    ]
+
+
+def node_table_size(max_nodes: int, id_bound: int, disjoint: bool) -> tuple[int, bool]:
+    """Return the number of slots of a `NodeTable`, and whether it is a hash table.
+
+    A dense table is used only if it is small beside the sample, since every call clears it.
+    """
+    if not disjoint and id_bound <= min(_MAX_DENSE_SLOTS_PER_NODE * max_nodes, MAX_ITEMS):
+        return max(id_bound, 1), False
+    return 2 * max_nodes + 1, True
+
+
+def seed_array(
+    scratch: ScratchSpace, ids: InputArray, times: int = 0, first: int = 0, rng_seed: int = 0
+) -> SeedArray:
+    """Describe a caller's ids to the kernels, which read int32 and int64 where they lie.
+
+    Ids of other types, or on the host, are copied to memory that lasts as long as ``scratch``.
+    """
+    count = ids.shape[0]
+    width = ids.dtype.itemsize
+    if ids.dtype.kind != "i" or width < 4:
+        address = ids.ids(scratch, 0, count)
+        width = 8
+    elif ids.on_device:
+        address = ids.address
+    else:
+        address = ids.part(scratch, 0, count, width).origin
+    return SeedArray(ids=address, width=width, times=times, first=first, rng_seed=rng_seed)
 
 
 def check_size(count: int) -> None:
-    if count > MOST_ITEMS:
+    """Raise if kernels cannot number so many edges or nodes."""
+    if count > MAX_ITEMS:
         raise ValueError(
-            f"this sample would have {count:,} edges or nodes, and may have {MOST_ITEMS:,}; use "
+            f"this sample would have {count:,} edges or nodes, and may have {MAX_ITEMS:,}; use "
             "fewer seeds or smaller fanouts"
         )

@@ -1,4 +1,4 @@
-"""A sample as one array of the caller's kind, whichever way it was drawn."""
+"""The output of both samplers: a whole sample in one array of the caller's library."""
 
 import sys
 from collections.abc import Callable
@@ -12,32 +12,36 @@ from spanmem.store.kernels.scratch import ScratchSpace
 
 
 class PackedSample(NamedTuple):
-    """``nodes`` counts each type's, before the first hop and after each, and ``edges`` is by hop
-    and edge type.
-
-    ``words`` has each type's nodes and perhaps their batch; then for each of the plan's runs, the
-    rows, the columns and perhaps the edge ids.
-    """
+    """A sample as one int64 array, with the counts that are needed to split it."""
 
     words: Any
-    nodes: list[list[int]]
-    edges: list[list[int]]
+    """First each type's nodes, each followed by their batch if the seeds are disjoint. Then, for
+    each of `SamplePlan.edge_groups`: its rows, its columns and, if asked for, its edge ids."""
+    node_counts: list[list[int]]
+    """The number of each type's nodes, before the first hop and after each."""
+    edge_counts: list[list[int]]
+    """The number of edges, by hop and then by edge type."""
 
 
-def words_like(
-    step: ScratchSpace, like: InputArray, count: int, write: Callable[[int], object]
+def write_output(
+    scratch: ScratchSpace, like: InputArray, count: int, write: Callable[[int], object]
 ) -> Any:
-    """A new int64 array of its library and on its device. ``write`` fills it at an address."""
+    """Return a new array of ``count`` int64s, of the library of ``like`` and on its device.
+
+    ``write`` fills it, given an address that kernels can reach. This waits for the GPU only if the
+    result lies on the host.
+    """
     if like.library == "torch":
         words = like.value.new_empty(count, dtype=sys.modules["torch"].int64)
         address = words.data_ptr()
     else:
-        words = arrays.namespace(step.gpu if like.on_device else None).empty(count, np.int64)
+        words = arrays.namespace(scratch.gpu if like.on_device else None).empty(count, np.int64)
         address = arrays.address_of(words)
-    if count and step.gpu and not like.on_device:
-        write(staged := step.take(8 * count))
-        step.gpu.copy(address, staged, 8 * count, step.stream)
-        step.wait()
+    if count and scratch.gpu and not like.on_device:
+        on_device = scratch.take(8 * count)
+        write(on_device)
+        scratch.gpu.copy(address, on_device, 8 * count, scratch.stream)
+        scratch.wait()
     elif count:
         write(address)
     return words

@@ -1,29 +1,30 @@
-// Draws by weight or time. A group reads a target's edges a few times, and keeps none of them.
+// Draws that must scan a target's edges: by weight, by time, or around excluded links.
+// A group of threads reads the edges a few times, and keeps none of them.
 #pragma once
-#include "leaders.cuh"
+#include "top_k.cuh"
 #include "uniform.cuh"
 
-// It reads ever longer runs, and stops once it has found enough.
+// Returns how many edges a target gets. It reads ever longer runs, and stops once it has found enough eligible ones.
 template <typename G>
-__device__ i64 count_taken(const Target& target) {
-  const Rule& rule = target.hop.rule;
-  const i64 enough = rule.fanout < 0 ? MOST : rule.replace ? 1 : rule.fanout;
+__device__ i64 count_drawn(const TargetEdges& target) {
+  const DrawRule& rule = target.hop.rule;
+  const i64 enough = rule.fanout < 0 ? I64_MAX : rule.replace ? 1 : rule.fanout;
   i64 count = 0;
   for (i64 first = 0, run = G::SIZE; first < target.degree && count < enough; first += run, run *= 4) {
     u32 found = 0;
     for (i64 j = first + G::lane(); j < min(first + run, target.degree); j += G::SIZE) found += target.weight(j) > 0;
     count += G::SIZE == 32 ? __reduce_add_sync(ALL_LANES, found) : G::sum(found);
   }
-  return taken(rule, count);
+  return draw_count(rule, count);
 }
 
 // Keys below `low` are drawn, and those from there to `high` but for the first `skipped`.
-struct Cut { i64 low, high, skipped; };
+struct KeyThreshold { i64 low, high, skipped; };
 
-// Narrows down the range that has the last key wanted, with a bucket for each member.
+// Finds the threshold for the `wanted` smallest keys by radix selection, with a bucket for each thread.
 template <typename G>
-__device__ Cut find_cut(const Target& target, i64 wanted, u32* buckets) {
-  i64 low = MOST, high = LEAST, inside = 0;
+__device__ KeyThreshold find_threshold(const TargetEdges& target, i64 wanted, u32* buckets) {
+  i64 low = I64_MAX, high = I64_MIN, inside = 0;
   for (i64 j = G::lane(); j < target.degree; j += G::SIZE)
     if (const double weight = target.weight(j)) {
       const i64 key = target.key(j, target.edge(j), weight);
@@ -34,12 +35,12 @@ __device__ Cut find_cut(const Target& target, i64 wanted, u32* buckets) {
     const u64 range = u64(high) - u64(low);
     const int shift = max(64 - __clzll(range) - G::BITS, 0);
     buckets[G::lane()] = 0;
-    G::meet();
+    G::sync();
     for (i64 j = G::lane(); j < target.degree; j += G::SIZE)
       if (const double weight = target.weight(j))
         if (const u64 above = u64(target.key(j, target.edge(j), weight)) - u64(low); above <= range)
           atomicAdd(buckets + (above >> shift), 1);
-    G::meet();
+    G::sync();
     u32 total;
     const u32 count = buckets[G::lane()], before = G::sum_before(count, total);
     const bool here = before < wanted && wanted <= i64(before) + count;
@@ -50,29 +51,31 @@ __device__ Cut find_cut(const Target& target, i64 wanted, u32* buckets) {
   return {low, high, inside - wanted};
 }
 
-// In the order of the edges. Of equal keys, the later are drawn.
+// Writes the positions of the `count` edges with the smallest keys, in the order of the edges.
+// Of edges with equal keys, the later are drawn.
 template <typename G, bool FEW>
-__device__ void draw_distinct(const Target& target, i64 count, i64* places, u32* buckets) {
+__device__ void draw_distinct(const TargetEdges& target, i64 count, i64* positions, u32* buckets) {
   const bool all = count != target.hop.rule.fanout || count == target.degree;
-  if (FEW && !all) return draw_leaders<G>(target, count, places);
-  const Cut cut = all ? Cut{LEAST, MOST, 0} : find_cut<G>(target, count, buckets);
-  i64 under = 0, inside = -cut.skipped;
+  if (FEW && !all) return draw_top_k<G>(target, count, positions);
+  const KeyThreshold threshold = all ? KeyThreshold{I64_MIN, I64_MAX, 0} : find_threshold<G>(target, count, buckets);
+  i64 under = 0, inside = -threshold.skipped;
   for (i64 j = G::lane(); j - G::lane() < target.degree; j += G::SIZE) {
     const double weight = target.weight(j);
     const bool eligible = weight > 0;
     const i64 key = eligible && !all ? target.key(j, target.edge(j), weight) : 0;
-    const bool is_under = eligible && key < cut.low, is_inside = eligible && !is_under && key <= cut.high;
+    const bool is_under = eligible && key < threshold.low, is_inside = eligible && !is_under && key <= threshold.high;
     u32 total;
     const u32 before = G::sum_before(u32(is_under) << 16 | is_inside, total);
     const i64 rank = inside + (before & 0xFFFF), slot = under + (before >> 16) + max(rank, 0ll);
-    if ((is_under || (is_inside && rank >= 0)) && slot < count) places[slot] = target.start + j;
+    if ((is_under || (is_inside && rank >= 0)) && slot < count) positions[slot] = target.start + j;
     under += total >> 16, inside += total & 0xFFFF;
   }
 }
 
-// Weights become whole shares, whose sums are exact in any order.
+// Writes the positions of `count` independent draws by weight.
+// Weights are scaled to integer shares, whose sums are exact in any order.
 template <typename G>
-__device__ void draw_again_and_again(const Target& target, i64 count, i64* places, i64* starts) {
+__device__ void draw_with_replacement(const TargetEdges& target, i64 count, i64* positions, i64* starts) {
   i64 largest = 0, whole = 0;
   for (i64 j = G::lane(); j < target.degree; j += G::SIZE)
     if (const double weight = target.weight(j))
@@ -86,10 +89,10 @@ __device__ void draw_again_and_again(const Target& target, i64 count, i64* place
   whole = G::sum(whole);
   for (i64 first = 0, passed = 0, total; first < target.degree; first += G::SIZE, passed += total) {
     starts[G::lane()] = G::sum_before(share(first + G::lane()), total);
-    G::meet();
+    G::sync();
     for (i64 slot = G::lane(); slot < count; slot += G::SIZE)
-      if (const i64 point = below(target.stream, slot, whole) - passed; 0 <= point && point < total)
-        places[slot] = target.start + first + last_up_to(starts, G::SIZE, point);
-    G::meet();
+      if (const i64 point = random_below(target.rng_key, slot, whole) - passed; 0 <= point && point < total)
+        positions[slot] = target.start + first + last_up_to(starts, G::SIZE, point);
+    G::sync();
   }
 }

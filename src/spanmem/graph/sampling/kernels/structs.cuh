@@ -1,12 +1,12 @@
-// The arguments of the kernels. structs.py describes them.
+// The arguments of the sampler's kernels. structs.py has the same fields, and describes them.
 #pragma once
 #include "../../../store/kernels/rows/rows.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 
-enum Fault { BAD_SEED, BAD_SEED_TIME, BAD_OFFSETS, BAD_NEIGHBOUR, BAD_WEIGHT, BAD_DEGREE };
+enum SampleFault { BAD_SEED, BAD_SEED_TIME, BAD_OFFSETS, BAD_NEIGHBOUR, BAD_WEIGHT, BAD_DEGREE };
 
-struct Column {
+struct EdgeColumn {
   Rows rows;
   i64 shift;
 
@@ -21,21 +21,85 @@ struct Column {
   }
 };
 
-struct Edges { i64 places, targets, sources; Column offsets, neighbours, ids, weights, times; i64 real_times; };
-struct Rule { i64 fanout, salt, replace, last, real_limits, strict; u64 whole_window; double real_window; };
-struct Targets { const i64* ids; const u32* batch; const i64 *start, *stop, *limits, *seeds; i64 seed_step; const i64 *spans, *real_limits, *link_keys; };
-struct LinkTable { const i64* keys; i64 size; };
-struct Nodes { i64* ids; u32 *batch, *marks; u64* keys; i64 slots, span; };
-struct Drawn { i64* size; i64 capacity; u32 *slots, *cols; i64* ids; const i64* before; i64* after; };
-struct Scratch { i64 *faults, *sums; u32* takes; };
-struct Hop { Edges edges; Rule rule; Targets targets; Nodes nodes; Drawn drawn; Scratch scratch; const LinkTable* excluded; };
-struct Seeds { const u8* ids; i64 width; const i64* times; i64 first, seed; };
-struct Bed { i64 *faults, *size, *seed, *limits; i64 real_limits; };
-struct Piece { const i64* size; const u8* items; i64 width; const u32* marks; };
+struct CsrEdges {
+  i64 num_edges, num_targets, num_sources;
+  EdgeColumn offsets, neighbours, edge_ids, weights, times;
+  i64 float_times;
+};
 
-struct Span {
+struct DrawRule {
+  i64 fanout, salt, replace, last, float_seed_times, strict;
+  u64 int_window;
+  double float_window;
+};
+
+struct HopTargets {
+  const i64* ids;
+  const u32* batch;
+  const i64 *start, *stop, *seed_times, *rng_seeds;
+  i64 rng_seed_stride;
+  const i64 *edge_ranges, *float_seed_times, *link_keys;
+};
+
+struct LinkTable {
+  const i64* keys;
+  i64 size;
+};
+
+struct NodeTable {
+  i64* ids;
+  u32 *batch, *marks;
+  u64* keys;
+  i64 num_slots, id_bound;
+};
+
+struct DrawnEdges {
+  i64* size;
+  i64 capacity;
+  u32 *slots, *cols;
+  i64* edge_ids;
+  const i64* nodes_before;
+  i64* nodes_after;
+};
+
+struct HopScratch {
+  i64 *faults, *block_sums;
+  u32* draw_counts;
+};
+
+struct Hop {
+  CsrEdges edges;
+  DrawRule rule;
+  HopTargets targets;
+  NodeTable nodes;
+  DrawnEdges drawn;
+  HopScratch scratch;
+  const LinkTable* excluded;
+};
+
+struct SeedArray {
+  const u8* ids;
+  i64 width;
+  const i64* times;
+  i64 first, rng_seed;
+};
+
+struct SeedOutputs {
+  i64 *faults, *size, *rng_seed, *seed_times;
+  i64 float_seed_times;
+};
+
+struct OutputSegment {
+  const i64* size;
+  const u8* items;
+  i64 width;
+  const u32* marks;
+};
+
+struct IndexRange {
   i64 start, stop;
   __device__ i64 size() const { return stop - start; }
 };
 
-__device__ __forceinline__ i64 count_in(const i64* cell) { return max(*cell, 0ll); }
+// Reads a cell that holds a count. One that was never written holds -1, which means 0.
+__device__ __forceinline__ i64 read_count(const i64* cell) { return max(*cell, 0ll); }

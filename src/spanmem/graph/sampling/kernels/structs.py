@@ -1,22 +1,31 @@
-"""The arguments of the kernels, word for word as in structs.cuh. An absent address is 0.
+"""The arguments of the sampler's kernels. structs.cuh has the same fields in the same order.
 
-A cell is the address of a word that kernels pass on to each other. It is -1 until one is written.
+Every field is a 64-bit word: a number, or an address, which is 0 if the array is absent.
+
+A *cell* is a word of the kernels' memory through which they pass a count or a fault to each other,
+so that the host need not wait between them. It holds -1 until it is written, which as a count means
+0. A *position* is an edge's index in the CSR arrays. A node's *batch* is, as in PyG, the number of
+the seed whose disjoint subgraph it belongs to.
 """
 
 from enum import IntEnum
 from typing import NamedTuple
 
-from spanmem.store.kernels.rows import StridedRows
+from spanmem.store.kernels.rows import NO_ROWS, StridedRows
 
-THREADS, MOST_BLOCKS = 256, 1024
-MOST_ITEMS = (1 << 31) - 2
-"""Of a sample's nodes, or of a hop's edges, since a mark has a bit to tell which it numbers."""
-BATCH_STEP = 0x2545F4914F6CDD1D
+THREADS = 256
+MAX_BLOCKS = 1024
+MAX_ITEMS = (1 << 31) - 2
+"""The limit on a sample's nodes and on a hop's edges. A 32-bit mark must hold either and a flag."""
+BATCH_SEED_STEP = 0x2545F4914F6CDD1D
 """What each disjoint subgraph adds to the random seed of the one before."""
 
 
 class SampleFault(IntEnum):
-    """Places in a row of cells. Each gets a target, or for the first two a seed's place."""
+    """The kinds of bad input that kernels detect. Each is the index of a cell in a row of faults.
+
+    A kernel writes the target's id to the cell, or for the first two kinds the seed's index.
+    """
 
     SEED = 0
     SEED_TIME = 1
@@ -27,61 +36,65 @@ class SampleFault(IntEnum):
 
 
 class EdgeColumn(NamedTuple):
-    """Item i is row ``i + shift``. With no stride, there is no such column."""
+    """One CSR array, whose item i is row ``i + shift``. A stride of 0 means that it is absent."""
 
-    rows: StridedRows = StridedRows(0, 0, 0, 0)
+    rows: StridedRows = NO_ROWS
     shift: int = 0
 
 
 class CsrEdges(NamedTuple):
-    """An `Adjacency`. With no ``offsets``, the targets bring their own ``spans``."""
+    """An `Adjacency`, as kernels read it."""
 
-    places: int
-    targets: int
-    sources: int
+    num_edges: int
+    num_targets: int
+    num_sources: int
     offsets: EdgeColumn = EdgeColumn()
+    """If this is absent, the kernels read `HopTargets.edge_ranges` instead."""
     neighbours: EdgeColumn = EdgeColumn()
-    ids: EdgeColumn = EdgeColumn()
+    edge_ids: EdgeColumn = EdgeColumn()
     weights: EdgeColumn = EdgeColumn()
     times: EdgeColumn = EdgeColumn()
-    real_times: int = 0
+    float_times: int = 0
+    """Whether ``times`` is float64 rather than int64."""
 
 
 class DrawRule(NamedTuple):
-    """``salt`` tells hops and edge types apart.
-
-    The time window is there twice: as the bits of a uint64 for integers, and of a float64.
-    """
+    """How one hop draws the edges of one type."""
 
     fanout: int
     salt: int
+    """Mixed into the random seed, so that each hop and edge type draws differently."""
     replace: int
     last: int
-    real_limits: int
+    """Whether to take the latest edges rather than random ones."""
+    float_seed_times: int
+    """Whether the seeds' times are float64 rather than int64."""
     strict: int
-    whole_window: int
-    real_window: int
+    """Whether an edge must be earlier than its seed, rather than no later."""
+    int_window: int
+    """The time window as the bits of a uint64, for comparing integers."""
+    float_window: int
+    """The time window as the bits of a float64."""
 
 
 class HopTargets(NamedTuple):
-    """Those from the cell ``start`` to the cell ``stop``. Target i has the random seed at
-    ``i * seed_step``, and the latest time at ``batch[i]``, or with no ``batch`` at i.
-
-    Where targets come from several ranks, ``real_limits`` says for each whether its time is a
-    float, in place of the rule, and ``link_keys`` has its key in the `LinkTable`, in place of
-    its id.
-    """
+    """The nodes for which a hop draws: the ``ids`` from the cell ``start`` to the cell ``stop``."""
 
     ids: int
     batch: int
     start: int
     stop: int
-    limits: int
-    seeds: int
-    seed_step: int = 0
-    spans: int = 0
-    real_limits: int = 0
+    seed_times: int
+    """Target i has the time at ``batch[i]``, or at i if there is no ``batch``."""
+    rng_seeds: int
+    """Target i has the random seed at ``i * rng_seed_stride``."""
+    rng_seed_stride: int = 0
+    edge_ranges: int = 0
+    """The first position and the end of each target's edges, if they were looked up already."""
+    float_seed_times: int = 0
+    """A flag for each target that overrides the rule's, where targets come from several ranks."""
     link_keys: int = 0
+    """Each target's key in the `LinkTable`, where targets come from several ranks; else its id."""
 
 
 class LinkTable(NamedTuple):
@@ -92,84 +105,102 @@ class LinkTable(NamedTuple):
 
 
 class NodeTable(NamedTuple):
-    """The nodes of one type so far, and a table that finds them, with all bits set at first.
+    """The sampled nodes of one type, and a table that finds them, which starts with all bits set.
 
-    A key is ``batch * span + node``. With no ``keys``, a node's slot is its id. A slot's 32-bit
-    mark is the node's number; until it has one, it is 2**31 plus the first edge that named it.
+    With ``keys`` it is a hash table. Without, it is dense, and a node's slot is its id.
     """
 
     ids: int = 0
     batch: int = 0
     marks: int = 0
+    """32 bits a slot: the node's index in ``ids``, or until it has one, 2**31 plus the index of the
+    first drawn edge that leads from it."""
     keys: int = 0
-    slots: int = 0
-    span: int = 0
+    """The key in each slot, which is ``batch * id_bound + node``."""
+    num_slots: int = 0
+    id_bound: int = 0
+    """All ids of this node type are below this."""
 
 
 class DrawnEdges(NamedTuple):
-    """Room for a hop's edges. The cell ``size`` gets their number, even if they do not fit.
-
-    ``slots`` (of their sources) and ``cols`` have 32 bits. ``ids`` holds places until edge ids take
-    over. The cells ``before`` and ``after`` count the nodes of the sources' type.
-    """
+    """The output of a hop, with room for ``capacity`` edges."""
 
     size: int
+    """The cell that gets the number of edges, even if they do not fit."""
     capacity: int = 0
     slots: int = 0
+    """32 bits an edge: its source's slot in the `NodeTable`."""
     cols: int = 0
-    ids: int = 0
-    before: int = 0
-    after: int = 0
+    """32 bits an edge: its target's index in `HopTargets.ids`."""
+    edge_ids: int = 0
+    """64 bits an edge: first its position, which is then replaced by its id."""
+    nodes_before: int = 0
+    """The cell that counts the nodes of the sources' type before this hop."""
+    nodes_after: int = 0
+    """The cell that gets their count after it."""
 
 
 class HopScratch(NamedTuple):
-    """``sums`` has a word a block. Where edges are scanned, ``takes`` has 32 bits a target."""
+    """The memory that a hop's kernels pass on to each other."""
 
     faults: int
-    sums: int
-    takes: int = 0
+    """A row of cells, one for each `SampleFault`."""
+    block_sums: int
+    """A word for each block of threads."""
+    draw_counts: int = 0
+    """32 bits a target: how many edges it gets. Only hops that scan their edges need this."""
 
 
 class Hop(NamedTuple):
-    """``excluded`` is the address of a `LinkTable`. With no ``nodes``, sources are not numbered."""
+    """All the arguments of the kernels that draw one hop's edges of one type."""
 
     edges: CsrEdges
     rule: DrawRule
     targets: HopTargets
     nodes: NodeTable
+    """The table of the sources' type. If it is empty, sources are neither read nor numbered."""
     drawn: DrawnEdges
     scratch: HopScratch
     excluded: int = 0
+    """The address of a `LinkTable`."""
 
     @property
-    def scans(self) -> bool:
+    def needs_scan(self) -> bool:
+        """Whether the draw must read a target's edges: for weights, times or excluded links."""
         return bool(self.edges.weights.rows.stride or self.edges.times.rows.stride or self.excluded)
 
 
 class SeedArray(NamedTuple):
-    """One type's, of ``width`` bytes each. The first is number ``first`` among all types'."""
+    """The caller's nodes of one type, as ``ids`` of ``width`` bytes each."""
 
     ids: int
     width: int
     times: int = 0
     first: int = 0
-    seed: int = 0
+    """The index of the first of these among the seeds of all types."""
+    rng_seed: int = 0
 
 
 class SeedOutputs(NamedTuple):
-    """Where seeds go: their number and the random seed to cells, their times to ``limits``."""
+    """Where ``load_seeds`` writes what later kernels need to know of the seeds."""
 
     faults: int
     size: int
-    seed: int
-    limits: int = 0
-    real_limits: int = 0
+    """The cell that gets the number of seeds."""
+    rng_seed: int
+    """The cell that gets the random seed."""
+    seed_times: int = 0
+    """The array that gets each seed's time, by batch."""
+    float_seed_times: int = 0
 
 
 class OutputSegment(NamedTuple):
-    """As many items as the cell ``size`` says, of ``width`` bytes; with ``marks``, slots there."""
+    """An array that ``pack_output`` appends to a sample's words."""
 
     size: int
+    """The cell that has the number of items."""
     items: int
     width: int
+    """The bytes of an item."""
     marks: int = 0
+    """If given, the items are slots of a `NodeTable`, and their marks are written instead."""

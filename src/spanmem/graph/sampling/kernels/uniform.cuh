@@ -2,33 +2,33 @@
 #pragma once
 #include "structs.cuh"
 
-constexpr int MOST_TRACED = 64, FEISTEL_ROUNDS = 8;
+constexpr int MAX_TRACED_FANOUT = 64, FEISTEL_ROUNDS = 8;
 
-// How many edges a target gets, of those that it may.
-__device__ __forceinline__ i64 taken(const Rule& rule, i64 eligible) {
+// Returns how many edges a target gets, given how many are eligible.
+__device__ __forceinline__ i64 draw_count(const DrawRule& rule, i64 eligible) {
   if (rule.fanout < 0 || !eligible) return eligible;
   return rule.replace ? rule.fanout : min(rule.fanout, eligible);
 }
 
-__device__ __forceinline__ i64 below(u64 stream, i64 slot, i64 bound) { return __umul64hi(fold(stream, slot), bound); }
+__device__ __forceinline__ i64 random_below(u64 rng_key, i64 slot, i64 bound) { return __umul64hi(fold(rng_key, slot), bound); }
 
-// What a Fisher-Yates shuffle would put at `slot`, found by undoing the swaps before it.
-__device__ __forceinline__ i64 traced(u64 stream, int slot, i64 degree) {
-  i64 place = slot + below(stream, slot, degree - slot);
+// Returns what a Fisher-Yates shuffle would put at `slot`, found by undoing the swaps before it.
+__device__ __forceinline__ i64 traced(u64 rng_key, int slot, i64 degree) {
+  i64 position = slot + random_below(rng_key, slot, degree - slot);
   for (int earlier = slot - 1; earlier >= 0; earlier--)
-    if (earlier + below(stream, earlier, degree - earlier) == place) place = earlier;
-  return place;
+    if (earlier + random_below(rng_key, earlier, degree - earlier) == position) position = earlier;
+  return position;
 }
 
-// A keyed permutation of a power of four, applied until it gives a place below `degree`.
-__device__ __forceinline__ i64 permuted(u64 stream, i64 slot, i64 degree) {
+// Applies a Feistel permutation of a power of four, again and again, until it gives an index below `degree`.
+__device__ __forceinline__ i64 permuted(u64 rng_key, i64 slot, i64 degree) {
   const int half = (65 - __clzll(degree - 1)) / 2;
   const u64 mask = (1ull << half) - 1;
   do {
     u64 left = slot >> half, right = slot & mask;
 #pragma unroll 1
     for (int round = 0; round < FEISTEL_ROUNDS; round++) {
-      const u64 mixed = left ^ fold(stream, right * FEISTEL_ROUNDS + round) & mask;
+      const u64 mixed = left ^ fold(rng_key, right * FEISTEL_ROUNDS + round) & mask;
       left = right, right = mixed;
     }
     slot = left << half | right;
@@ -36,9 +36,10 @@ __device__ __forceinline__ i64 permuted(u64 stream, i64 slot, i64 degree) {
   return slot;
 }
 
-__device__ __forceinline__ i64 uniform_draw(const Rule& rule, u64 stream, i64 slot, i64 degree) {
+// Returns the index, among a target's edges, of its draw number `slot`.
+__device__ __forceinline__ i64 uniform_draw(const DrawRule& rule, u64 rng_key, i64 slot, i64 degree) {
   if (rule.fanout < 0) return slot;
-  if (rule.replace) return below(stream, slot, degree);
+  if (rule.replace) return random_below(rng_key, slot, degree);
   if (degree <= rule.fanout) return slot;
-  return rule.fanout <= MOST_TRACED ? traced(stream, slot, degree) : permuted(stream, slot, degree);
+  return rule.fanout <= MAX_TRACED_FANOUT ? traced(rng_key, slot, degree) : permuted(rng_key, slot, degree);
 }

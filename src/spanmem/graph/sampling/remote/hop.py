@@ -1,5 +1,6 @@
-"""One hop on edges that this rank's kernels cannot reach."""
+"""Draws one hop on edges that this rank's kernels cannot reach."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from spanmem.collectives.values import all_to_all
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.graph.sampling.inputs.request import SamplePlan
+from spanmem.graph.sampling.inputs.plan import SamplePlan
 from spanmem.graph.sampling.inputs.topology import EdgeRelation
 from spanmem.graph.sampling.kernels.structs import DrawRule, SampleFault
 from spanmem.graph.sampling.remote.chooser import EdgeChooser, Frontier
@@ -18,116 +19,174 @@ from spanmem.store.tensor import DistTensor
 
 
 class HopEdges(NamedTuple):
-    """For each edge, the place of its target among those asked for, its source, and its id."""
+    """The edges that a hop drew, as int64 arrays in the order of their targets."""
 
     cols: Array
+    """Each edge's target, as an index into the frontier."""
     sources: Array
-    ids: Array
+    edge_ids: Array
+    """These have no meaning unless the plan asks for edge ids."""
 
 
 class RemoteHop:
-    """Where each rank holds its targets' edges, it draws for them, and only the sample travels.
-    Otherwise the rank that asks draws, and gathers what it needs.
+    """Draws the hops of one sample on one edge type.
 
-    What is wrong with the graph waits for the call's next comparison, so that all ranks go on.
+    If each rank holds all the edges of its targets, targets are sent to their owners, who draw and
+    send only the sample back. Otherwise the rank that wants the sample draws, and gathers the
+    offsets and neighbours that it needs.
+
+    An error about the graph's values is deferred to the call's next comparison, so that every rank
+    still makes the collective calls that the others wait for.
     """
 
     def __init__(
         self, call: StoreCall, relation: EdgeRelation, plan: SamplePlan, excluding: bool
     ) -> None:
-        self._call, self._relation, self._edge_ids = call, relation, plan.edge_ids
-        given = self._given = relation.adjacency
-        self._ctx, self._xp = given.offsets.ctx, arrays.namespace(call.scratch.gpu)
-        self._routed = given.aligned and not all(t._column().is_read_alone for t in given.tensors)
-        self._chooser = EdgeChooser(
-            call.scratch, relation, plan, whole=not self._routed, excluding=excluding
-        )
+        adjacency = relation.adjacency
+        self._call = call
+        self._relation = relation
+        self._adjacency = adjacency
+        self._ctx = adjacency.offsets.ctx
+        self._xp = arrays.namespace(call.scratch.gpu)
+        self._wants_edge_ids = plan.edge_ids
         self._excluding = excluding
+        self._owners_draw = adjacency.aligned and not all(
+            tensor.column().is_read_alone for tensor in adjacency.tensors
+        )
+        self._chooser = EdgeChooser(
+            call.scratch, relation, plan, own_shard=self._owners_draw, excluding=excluding
+        )
 
     def exclude(self, links: Array) -> None:
-        """Takes this rank's link table to the ranks that draw. All ranks call this together.
-
-        A rank's links are left out of its own sample only, so their keys hold its number.
-        """
+        """Give this rank's `link_table` to the ranks that draw. All ranks call this together."""
         xp = self._xp
-        if not self._routed:
+        if not self._owners_draw:
             self._chooser.exclude(xp.asarray(links))
             return
-        bounds = self._given.offsets.backend.sharding.bounds
-        cuts = np.searchsorted(links[0], bounds).tolist()
+        bounds = np.searchsorted(links[0], self._owner_bounds()).tolist()
         pairs = xp.asarray(np.ascontiguousarray(links.T))
-        came = self._trade({rank: pairs[a:b] for rank, (a, b) in enumerate(pairwise(cuts))})
-        none, ranks = xp.empty(0, np.int64), sorted(came)
-        keys = [self._link_keys(rank, came[rank][:, 0]) for rank in ranks]
-        sources = [came[rank][:, 1] for rank in ranks]
-        self._chooser.exclude(
-            xp.concatenate([none, *keys, *sources]).reshape(2, sum(map(len, keys)))
-        )
+        received = self._exchange(_split_by_rank(pairs, bounds))
+        ranks = sorted(received)
+        keys = [self._link_keys(rank, received[rank][:, 0]) for rank in ranks]
+        sources = [received[rank][:, 1] for rank in ranks]
+        table = xp.concatenate([xp.empty(0, np.int64), *keys, *sources])
+        self._chooser.exclude(table.reshape(2, sum(map(len, keys))))
 
     def _link_keys(self, rank: int, targets: Array) -> Array:
-        return targets + rank * self._given.targets
+        """Return keys that hold the rank, since its links are left out of its own sample only."""
+        return targets + rank * self._adjacency.num_targets
 
-    def ask(self, rule: DrawRule, frontier: Frontier) -> HopEdges:
-        """All ranks call this together. Edges come in the order of their targets."""
-        if not self._routed:
-            return self._draw(rule, frontier)
-        xp, bounds = self._xp, self._given.offsets.backend.sharding.bounds
-        owners = xp.searchsorted(xp.asarray(bounds[1:-1]), frontier.ids, side="right")
+    def _owner_bounds(self) -> Sequence[int]:
+        """Return the first target of each rank, and the end of the last rank's."""
+        return self._adjacency.offsets.backend.sharding.bounds
+
+    def draw(self, rule: DrawRule, frontier: Frontier) -> HopEdges:
+        """Draw edges for this rank's frontier. All ranks call this together."""
+        if not self._owners_draw:
+            return self._draw_here(rule, frontier)
+        xp = self._xp
+
+        # Send each target to its owner, as a row with an item for each field of the frontier.
+        owner_bounds = self._owner_bounds()
+        owners = xp.searchsorted(xp.asarray(owner_bounds[1:-1]), frontier.ids, side="right")
         order = xp.argsort(owners, kind="stable")
-        cuts = xp.searchsorted(owners[order], xp.arange(len(bounds))).tolist()
-        table = xp.stack([column for column in frontier if column is not None], axis=1)[order]
-        came = self._trade({rank: table[a:b] for rank, (a, b) in enumerate(pairwise(cuts))})
-        asked = xp.concatenate([table[:0], *came.values()])
-        frontier = Frontier(*asked.T)
-        if self._excluding:
-            keys = [self._link_keys(rank, part[:, 0]) for rank, part in came.items()]
-            frontier = frontier._replace(link_keys=xp.concatenate([frontier.ids[:0], *keys]))
-        found = xp.stack(self._draw(rule, frontier)[: 2 + self._edge_ids], axis=1)
-        firsts = [0, *accumulate(map(len, came.values()))]
-        ends = xp.searchsorted(xp.ascontiguousarray(found[:, 0]), xp.asarray(firsts)).tolist()
-        replies = {rank: found[a:b] for rank, (a, b) in zip(came, pairwise(ends), strict=True)}
-        for reply, first in zip(replies.values(), firsts, strict=False):
-            reply[:, 0] -= first
-        replies = self._trade(replies)
+        bounds = xp.searchsorted(owners[order], xp.arange(len(owner_bounds))).tolist()
+        targets = xp.stack([array for array in frontier if array is not None], axis=1)[order]
+        requests = self._exchange(_split_by_rank(targets, bounds))
+
+        no_edges, replies = self._answer(rule, requests, no_targets=targets[:0])
+        replies = self._exchange(replies)
+
+        # A reply's first column indexes the request. Make it index the frontier, and sort by that.
         for rank, reply in replies.items():
-            reply[:, 0] = order[reply[:, 0] + cuts[rank]]
-        found = xp.concatenate([found[:0], *replies.values()])
-        found = found[xp.argsort(found[:, 0], kind="stable")]
-        return HopEdges(found[:, 0], found[:, 1], found[:, -1])
+            reply[:, 0] = order[reply[:, 0] + bounds[rank]]
+        edges = xp.concatenate([no_edges, *replies.values()])
+        edges = edges[xp.argsort(edges[:, 0], kind="stable")]
+        return HopEdges(cols=edges[:, 0], sources=edges[:, 1], edge_ids=edges[:, -1])
 
-    def _trade(self, parts: dict[int, Array]) -> dict[int, Array]:
-        parts, rank = {rank: part for rank, part in parts.items() if len(part)}, self._ctx.rank
-        own = {rank: parts.pop(rank)} if rank in parts else {}
-        return all_to_all(parts, self._ctx) | own
+    def _answer(
+        self, rule: DrawRule, requests: dict[int, Array], no_targets: Array
+    ) -> tuple[Array, dict[int, Array]]:
+        """Draw for all ranks' requests at once. Return an empty reply, and the reply to each rank.
 
-    def _draw(self, rule: DrawRule, frontier: Frontier) -> HopEdges:
-        xp, given = self._xp, self._given
-        ends = xp.stack([frontier.ids, frontier.ids + 1], axis=1).reshape(-1)
-        if self._routed:  # the offset after this rank's last is the next rank's
-            beyond, last = ends == given.offsets.local_range.stop, given.neighbours.local_range.stop
-            spans = xp.where(beyond, last, self._read(given.offsets, xp.where(beyond, -1, ends)))
-        else:
-            spans = self._read(given.offsets, ends)
-        cols = places = xp.empty(0, np.int64)
+        A reply has a row for each edge: its target's index in the request, its source, and its id
+        if that is wanted. ``no_targets`` is an empty request.
+        """
+        xp = self._xp
+        targets = xp.concatenate([no_targets, *requests.values()])
+        frontier = Frontier(*targets.T)  # the fields that were not sent are the last ones
+        if self._excluding:
+            keys = [self._link_keys(rank, request[:, 0]) for rank, request in requests.items()]
+            frontier = frontier._replace(link_keys=xp.concatenate([frontier.ids[:0], *keys]))
+        drawn = self._draw_here(rule, frontier)
+        columns = [drawn.cols, drawn.sources]
+        if self._wants_edge_ids:
+            columns.append(drawn.edge_ids)
+        edges = xp.stack(columns, axis=1)
+
+        target_bounds = [0, *accumulate(map(len, requests.values()))]
+        cols = xp.ascontiguousarray(edges[:, 0])
+        edge_bounds = xp.searchsorted(cols, xp.asarray(target_bounds)).tolist()
+        replies = {}
+        for index, rank in enumerate(requests):
+            reply = edges[edge_bounds[index] : edge_bounds[index + 1]]
+            reply[:, 0] -= target_bounds[index]
+            replies[rank] = reply
+        return edges[:0], replies
+
+    def _exchange(self, parts: dict[int, Array]) -> dict[int, Array]:
+        """Send each rank its part, and return those received. Empty parts are left out."""
+        rank = self._ctx.rank
+        outgoing = {peer: part for peer, part in parts.items() if len(part)}
+        own = {rank: outgoing.pop(rank)} if rank in outgoing else {}
+        return all_to_all(outgoing, self._ctx) | own
+
+    def _draw_here(self, rule: DrawRule, frontier: Frontier) -> HopEdges:
+        """Choose the targets' edges on this rank, and read their sources and ids."""
+        adjacency = self._adjacency
+        edge_ranges = self._read_edge_ranges(frontier.ids)
+        cols = positions = self._xp.empty(0, np.int64)
         with self._call.deferring_errors():
-            cols, places = self._chooser.choose(self._call.scratch, rule, frontier, spans)
-        sources = self._read(given.neighbours, places)
-        if self._edge_ids and given.edge_ids is not None:
-            places = self._read(given.edge_ids, places)
-        if not given.aligned and (bad := (sources < 0) | (sources >= given.sources)).any():
-            with self._call.deferring_errors():
-                raise self._relation.error(
-                    SampleFault.NEIGHBOUR, int(frontier.ids[cols[bad.argmax()]])
-                )
-            return HopEdges(cols[:0].astype(np.int64), sources[:0], places[:0])
-        return HopEdges(cols.astype(np.int64), sources, places)
+            cols, positions = self._chooser.choose(self._call.scratch, rule, frontier, edge_ranges)
+        sources = self._read(adjacency.neighbours, positions)
+        edge_ids = positions
+        if self._wants_edge_ids and adjacency.edge_ids is not None:
+            edge_ids = self._read(adjacency.edge_ids, positions)
+        if not adjacency.aligned:  # a caller's own tensors, whose values were never checked
+            is_bad = (sources < 0) | (sources >= adjacency.num_sources)
+            if is_bad.any():
+                with self._call.deferring_errors():
+                    target = int(frontier.ids[cols[is_bad.argmax()]])
+                    raise self._relation.error(SampleFault.NEIGHBOUR, target)
+                return HopEdges(cols[:0].astype(np.int64), sources[:0], edge_ids[:0])
+        return HopEdges(cols.astype(np.int64), sources, edge_ids)
 
-    def _read(self, tensor: DistTensor, ids: Array) -> Array:
-        if not self._routed:
-            return tensor.gather(ids, check=False).astype(np.int64, copy=False)
-        values, span = self._xp.empty(len(ids), tensor.numpy_dtype), tensor.window.span
-        if len(ids):
-            with self._call.scratch.inner() as step:
-                out = StridedRows(arrays.address_of(values), span.width, 0, len(ids))
-                tensor._column().shard.read(step, len(ids), step.adopt(ids), out, span)
+    def _read_edge_ranges(self, targets: Array) -> Array:
+        """Return the start and the end of each target's edges, one after the other."""
+        xp = self._xp
+        offsets = self._adjacency.offsets
+        indices = xp.stack([targets, targets + 1], axis=1).reshape(-1)
+        if not self._owners_draw:
+            return self._read(offsets, indices)
+        # The offset after this rank's last target lies on the next rank, but its value is known.
+        is_remote = indices == offsets.local_range.stop
+        end_of_own_edges = self._adjacency.neighbours.local_range.stop
+        local_values = self._read(offsets, xp.where(is_remote, -1, indices))
+        return xp.where(is_remote, end_of_own_edges, local_values)
+
+    def _read(self, tensor: DistTensor, indices: Array) -> Array:
+        """Return some items as int64: from this rank's shard if owners draw, else by a gather."""
+        if not self._owners_draw:
+            return tensor.gather(indices, check=False).astype(np.int64, copy=False)
+        count = len(indices)
+        values = self._xp.empty(count, tensor.numpy_dtype)
+        if count:
+            span = tensor.window.span
+            with self._call.scratch.inner() as scratch:
+                out = StridedRows.packed(arrays.address_of(values), width=span.width, count=count)
+                tensor.column().shard.read(scratch, count, scratch.adopt(indices), out, span)
         return values.astype(np.int64, copy=False)
+
+
+def _split_by_rank(rows: Array, bounds: list[int]) -> dict[int, Array]:
+    return {rank: rows[start:stop] for rank, (start, stop) in enumerate(pairwise(bounds))}

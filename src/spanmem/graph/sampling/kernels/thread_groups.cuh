@@ -1,15 +1,15 @@
-// Threads that work together: a warp, or the whole block. All of a group make the same calls.
+// Reductions and scans over a group of threads: a warp, or the whole block. All its threads must make the same calls.
 #pragma once
 #include "structs.cuh"
 
 template <int N>
-struct Group {
+struct ThreadGroup {
   static constexpr int SIZE = N, BITS = N == 32 ? 5 : 8;
 
   __device__ static int lane() { return threadIdx.x % N; }
-  __device__ static void meet() { if (N == 32) __syncwarp(); else __syncthreads(); }
+  __device__ static void sync() { if (N == 32) __syncwarp(); else __syncthreads(); }
 
-  // Combines the members' values, for all of them.
+  // Reduces the threads' values, and returns the result to all of them.
   template <typename Op>
   __device__ static i64 all(i64 value, Op op) {
 #pragma unroll
@@ -25,7 +25,7 @@ struct Group {
   __device__ static i64 least(i64 value) { return all(value, [](i64 a, i64 b) { return min(a, b); }); }
   __device__ static i64 most(i64 value) { return all(value, [](i64 a, i64 b) { return max(a, b); }); }
 
-  // The sum over the members before this one.
+  // Returns the exclusive prefix sum of the threads' values, and sets their total.
   template <typename T>
   __device__ static T sum_before(T value, T& total) {
     const T through = warp_inclusive_sum(value);
@@ -52,16 +52,16 @@ struct Group {
   }
 };
 
-using Warp = Group<32>;
-using Block = Group<THREADS>;
+using Warp = ThreadGroup<32>;
+using Block = ThreadGroup<THREADS>;
 
-// This block's items. Each has a run of them, so that sums over blocks give places in order.
-__device__ __forceinline__ Span share_of(i64 start, i64 stop) {
+// Returns this block's items. Each block has consecutive ones, so that a prefix sum over blocks keeps their order.
+__device__ __forceinline__ IndexRange block_share(i64 start, i64 stop) {
   const i64 each = (u32(stop - start) + gridDim.x - 1) / gridDim.x;
   return {min(start + blockIdx.x * each, stop), min(start + (blockIdx.x + 1) * each, stop)};
 }
 
-// Of what each block of the last kernel left, the sum for those before this one.
+// Adds up the sums that the last kernel's blocks left. It returns that of the blocks before this one, and sets the total.
 __device__ __forceinline__ i64 blocks_before(const i64* sums, i64& total) {
   i64 before = 0, every = 0;
   for (int block = threadIdx.x; block < gridDim.x; block += THREADS) {
@@ -72,7 +72,7 @@ __device__ __forceinline__ i64 blocks_before(const i64* sums, i64& total) {
   return Block::sum(before);
 }
 
-// The last of `count` rising values that is at most `value`. The first always is.
+// Returns the index of the last of `count` rising values that is at most `value`. The first must be.
 __device__ __forceinline__ int last_up_to(const i64* values, int count, i64 value) {
   int low = 0;
   for (int left = count; left > 1; left -= left / 2)

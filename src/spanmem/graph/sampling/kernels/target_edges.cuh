@@ -2,29 +2,29 @@
 #pragma once
 #include "exclusion.cuh"
 
-constexpr i64 MOST = 0x7FFFFFFFFFFFFFFFll, LEAST = -MOST - 1;
+constexpr i64 I64_MAX = 0x7FFFFFFFFFFFFFFFll, I64_MIN = -I64_MAX - 1;
 
-struct Target {
+struct TargetEdges {
   const Hop& hop;
   const i64* node;
-  i64 start, degree, limit;
-  u64 stream;
-  bool has_times, real_limit;
+  i64 start, degree, seed_time;
+  u64 rng_key;
+  bool has_times, float_seed_time;
   ExcludedSources excluded;
 
-  // As they are stored. Nothing waits for one until it is used, so several can be on their way.
+  // An edge's values, as they are stored. Nothing waits for a load until it is used, so several can be in flight.
   struct Edge { i64 time; u64 weight; i64 source; };
 
   __device__ Edge edge(i64 j) const {
-    const Edges& edges = hop.edges;
+    const CsrEdges& edges = hop.edges;
     return {has_times ? i64(edges.times.word(start + j)) : 0,
             edges.weights ? edges.weights.word(start + j) : 0,
             excluded.count ? edges.neighbours.integer(start + j) : 0};
   }
 
-  // 0 for an edge that may not be drawn.
+  // Returns 0 for an edge that may not be drawn.
   __device__ double weight(const Edge& edge) const {
-    const Edges& edges = hop.edges;
+    const CsrEdges& edges = hop.edges;
     if (has_times && !is_in_time(edge.time)) return 0;
     if (excluded.count && excluded.has(edge.source)) return 0;
     if (!edges.weights) return 1;
@@ -35,38 +35,38 @@ struct Target {
   }
   __device__ double weight(i64 j) const { return j < degree ? weight(edge(j)) : 0; }
 
-  // The edges with the smallest keys are drawn. By weight, a key is the time of an arrival.
+  // The edges with the smallest keys are drawn. With weights, a key is exponentially distributed at that rate.
   __device__ i64 key(i64 j, const Edge& edge, double weight) const {
     if (hop.rule.last || !hop.edges.weights) return unweighted_key(j, edge);
     return __double_as_longlong(-log(chance(j)) / weight);
   }
 
-  // False only if its key is above `bound`. It needs no logarithm, since -log(u) > 1 - u.
+  // Returns false only if the edge's key is above `bound`. It needs no logarithm, since -log(u) > 1 - u.
   __device__ bool may_reach(i64 j, const Edge& edge, double weight, i64 bound) const {
     if (hop.rule.last || !hop.edges.weights) return unweighted_key(j, edge) <= bound;
-    return bound == MOST || 1 - chance(j) <= __longlong_as_double(bound) * weight;
+    return bound == I64_MAX || 1 - chance(j) <= __longlong_as_double(bound) * weight;
   }
 
  private:
-  __device__ double chance(i64 j) const { return ((fold(stream, j) >> 12) + 0.5) * 0x1p-52; }
+  __device__ double chance(i64 j) const { return ((fold(rng_key, j) >> 12) + 0.5) * 0x1p-52; }
 
   __device__ i64 unweighted_key(i64 j, const Edge& edge) const {
-    if (!hop.rule.last) return fold(stream, j) >> 1;
-    return ~(hop.edges.real_times && edge.time < 0 ? LEAST - edge.time : edge.time);
+    if (!hop.rule.last) return fold(rng_key, j) >> 1;
+    return ~(hop.edges.float_times && edge.time < 0 ? I64_MIN - edge.time : edge.time);
   }
 
   // Integers are compared exactly. If either time is a float, both are compared as doubles.
   __device__ bool is_in_time(i64 time) const {
-    const Rule& rule = hop.rule;
-    if (!hop.edges.real_times && !real_limit) {
-      const bool is_before = rule.strict ? time < limit : time <= limit;
-      return is_before && u64(limit) - u64(time) <= rule.whole_window;
+    const DrawRule& rule = hop.rule;
+    if (!hop.edges.float_times && !float_seed_time) {
+      const bool is_before = rule.strict ? time < seed_time : time <= seed_time;
+      return is_before && u64(seed_time) - u64(time) <= rule.int_window;
     }
-    const double edge_time = hop.edges.real_times ? __longlong_as_double(time) : double(time);
-    const double seed_time = real_limit ? __longlong_as_double(limit) : double(limit);
-    const bool is_before = rule.strict ? edge_time < seed_time : edge_time <= seed_time;
+    const double of_edge = hop.edges.float_times ? __longlong_as_double(time) : double(time);
+    const double of_seed = float_seed_time ? __longlong_as_double(seed_time) : double(seed_time);
+    const bool is_before = rule.strict ? of_edge < of_seed : of_edge <= of_seed;
     // With no window, an infinite seed time gives a NaN, and no edge is too old.
-    const bool is_too_old = edge_time < seed_time - rule.real_window;
+    const bool is_too_old = of_edge < of_seed - rule.float_window;
     return is_before && !is_too_old;
   }
 };
