@@ -1,6 +1,10 @@
 """Actors on asyncio, joined by bounded channels whose messages can spill.
 
 docs/streaming.md is the manual. The names in ``__all__`` are public, and the modules are not.
+
+Start reading at ``_network.py``, which runs the actors, and ``_channel.py``, which joins them.
+``_scheduler.py`` has the event loop and finds deadlocks, ``_message.py`` makes values spillable,
+``_reservations.py`` queues requests for memory, and ``_actors.py`` has ready-made actors.
 """
 
 from spanmem.streaming._actors import fan_out, map_in_order, restore_order

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from spanmem.config import whole_number
 from spanmem.context import Context
 from spanmem.streaming._channel import EndOfChannel, Receiver, Sender
-from spanmem.streaming._message import share
-from spanmem.streaming._scheduler import compute, park, wake
+from spanmem.streaming._message import share_message
+from spanmem.streaming._scheduler import Waiters, compute, park, wake
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -24,27 +24,31 @@ async def fan_out(
     The slowest sink sets the pace. If ``buffered``, the fastest does, and what the others have
     yet to receive waits, spillable: use that where one is read only after another has ended.
     """
-    sinks, queue = list(sinks), source._queue
-    alarm: list[asyncio.Future[None]] = []
+    sinks = list(sinks)
+    incoming = source.queue
+    enough_have_room = any if buffered else all
+    waiters: Waiters = []
     with contextlib.suppress(EndOfChannel), contextlib.ExitStack() as watching:
-        for sink in sinks:
-            watching.enter_context(sink._queue.watched(alarm))
-        watching.enter_context(queue.watched(alarm))
-        while sinks := [sink for sink in sinks if sink._queue.receivers]:
-            while queue.metadata:
-                metadata = queue.metadata.popleft()
+        for end in (*sinks, source):
+            watching.enter_context(end.queue.watched(waiters))
+        while True:
+            sinks = [sink for sink in sinks if sink.queue.receivers]
+            if not sinks:
+                return
+            while incoming.metadata:
+                metadata = incoming.metadata.popleft()
                 for sink in sinks:
                     sink.send_metadata(metadata)
-            if not queue.messages:
-                await source._arrival(queue.messages, "to receive", or_metadata=True)
-            elif (any if buffered else all)(sink._queue.has_room() for sink in sinks):
-                message = source._take()
+            if not incoming.messages:
+                await source.wait_for_message_or_metadata()
+            elif enough_have_room(sink.queue.has_room() for sink in sinks):
+                message = incoming.take()
                 for sink in sinks:
-                    sink._put(share(message))
-                del message
+                    sink.queue.put(share_message(message))
+                del message  # so that its memory goes once the last receiver is done with it
                 await asyncio.sleep(0)
             else:
-                await park(alarm, "waits for its sinks to receive")
+                await park(waiters, "waits for its sinks to receive")
 
 
 async def restore_order(
@@ -55,30 +59,38 @@ async def restore_order(
     Each source gives ``(number, value)`` in rising order. Numbers from 0 with no gaps flow
     fastest, since at a gap every source must first show its next.
     """
+    sources = list(sources)
     heads: dict[Receiver[Any], tuple[int, Any]] = {}
-    sources, due, latest = list(sources), 0, dict[Receiver[Any], int]()
-    alarm: list[asyncio.Future[None]] = []
+    last_numbers = dict.fromkeys(sources, 0)
+    next_number = 0
+    waiters: Waiters = []
     with contextlib.ExitStack() as watching:
         for source in sources:
-            watching.enter_context(source._queue.watched(alarm))
+            watching.enter_context(source.queue.watched(waiters))
         while sources or heads:
-            for source in [s for s in sources if s not in heads]:
-                if source._queue.messages:
-                    number, _ = heads[source] = await source.receive()
-                    if number < (least := latest.get(source, 0)):
-                        raise ValueError(
-                            f"{source._queue.name} gave message {number} where the least allowed "
-                            f"is {least}; number each source's messages in rising order from 0"
-                        )
-                    latest[source] = number
-                elif not source._queue.senders:
+            for source in [source for source in sources if source not in heads]:
+                if source.queue.messages:
+                    heads[source] = await source.receive()
+                    number = heads[source][0]
+                    _check_rising(source, number, last_numbers[source])
+                    last_numbers[source] = number
+                elif not source.queue.senders:
                     sources.remove(source)
             first = min(heads, key=lambda source: heads[source][0], default=None)
-            if first and (heads[first][0] <= due or len(heads) == len(sources)):
-                due = heads[first][0] + 1
+            all_have_shown = len(heads) == len(sources)
+            if first and (heads[first][0] <= next_number or all_have_shown):
+                next_number = heads[first][0] + 1
                 await sink.send(heads.pop(first)[1])
             elif sources:
-                await park(alarm, f"waits for message {due}")
+                await park(waiters, f"waits for message {next_number}")
+
+
+def _check_rising(source: Receiver[Any], number: int, least: int) -> None:
+    if number < least:
+        raise ValueError(
+            f"{source.queue.name} gave message {number} where the least allowed is {least}; "
+            "number each source's messages in rising order from 0"
+        )
 
 
 async def map_in_order(
@@ -93,34 +105,40 @@ async def map_in_order(
 
     ``threads`` is by default the rank's cores, or 1 on a GPU.
     """
-    default = 1 if ctx.runtime.gpu else ctx.runtime.cores.count
-    most = default if threads is None else whole_number("threads", threads, 1)
-    await process_in_order(source, lambda message: compute(function, message), sink.send, most)
+    if threads is None:
+        threads = 1 if ctx.runtime.gpu else ctx.runtime.cores.count
+    else:
+        threads = whole_number("threads", threads, 1)
+    await process_in_order(source, lambda message: compute(function, message), sink.send, threads)
 
 
 async def process_in_order(
     source: Receiver[_In],
     work: Callable[[_In], Awaitable[_Out]],
     use: Callable[[_Out], Awaitable[None]],
-    most: int,
+    max_running: int,
 ) -> None:
-    """`map_in_order` for any step after it. A result never waits for a later message to come."""
-    if most == 1:
+    """Await ``work`` on up to ``max_running`` messages at once, and ``use`` the results in order.
+
+    A result never waits for a later message to come.
+    """
+    if max_running == 1:
         async for message in source:
             await use(await work(message))
         return
-    running, queue = deque[asyncio.Future[_Out]](), source._queue
-    alarm: list[asyncio.Future[None]] = []
+    queue = source.queue
+    running = deque[asyncio.Future[_Out]]()
+    waiters: Waiters = []
     try:
-        with queue.watched(alarm):
+        with queue.watched(waiters):
             while running or queue.messages or queue.senders:
-                if queue.messages and len(running) < most:
+                if queue.messages and len(running) < max_running:
                     running.append(asyncio.ensure_future(work(await source.receive())))
-                    running[-1].add_done_callback(lambda _: wake(alarm))
+                    running[-1].add_done_callback(lambda _: wake(waiters))
                 elif running and running[0].done():
                     await use(running.popleft().result())
                 else:
-                    await park(alarm, f"waits to receive from {queue.name}")
+                    await park(waiters, f"waits to receive from {queue.name}")
     finally:
         for task in running:
             task.cancel()

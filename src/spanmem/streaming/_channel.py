@@ -1,4 +1,4 @@
-"""A queue between the actors of one rank."""
+"""Channels: bounded queues between the actors of one rank."""
 
 import asyncio
 from abc import abstractmethod
@@ -10,8 +10,8 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 from spanmem.config import whole_number
 from spanmem.errors import SpanmemError
 from spanmem.memory.reservation import refuse_pickling
-from spanmem.streaming._message import stow, unstow
-from spanmem.streaming._scheduler import current, park, wake
+from spanmem.streaming._message import from_message, to_message
+from spanmem.streaming._scheduler import Waiters, current_scheduler, park, wake
 
 _Value = TypeVar("_Value")
 
@@ -25,23 +25,44 @@ class ChannelClosed(SpanmemError):
 
 
 class ChannelQueue:
+    """The state that all ends of a channel share. Only the event loop's thread may use it."""
+
     def __init__(self, capacity: int | None, name: str) -> None:
-        self.capacity, self.name = capacity, name
-        self.messages, self.metadata = deque[Any](), deque[Any]()
-        self.senders = self.receivers = 0
-        self.waiters: list[asyncio.Future[None]] = []
-        self._watchers: list[list[asyncio.Future[None]]] = []
+        self.capacity = capacity
+        self.name = name
+        """What errors call the channel."""
+        self.messages = deque[Any]()
+        self.metadata = deque[Any]()
+        """Metadata has a queue of its own, with no limit, so it may overtake messages."""
+        self.senders = 0
+        """The number of open `Sender`s."""
+        self.receivers = 0
+        """The number of open `Receiver`s."""
+        self.waiters: Waiters = []
+        self._watchers: list[Waiters] = []
 
     def has_room(self) -> bool:
         return self.capacity is None or len(self.messages) < self.capacity
 
-    def changed(self) -> None:
+    def put(self, message: Any) -> None:
+        """Append a message whatever the room, or drop it if nobody will receive it."""
+        if self.receivers:
+            self.messages.append(message)
+            self.notify()
+
+    def take(self) -> Any:
+        """Remove and return the first message, which must be there."""
+        self.notify()
+        return self.messages.popleft()
+
+    def notify(self) -> None:
+        """Wake every task that waits for a change of this queue."""
         for waiters in (self.waiters, *self._watchers):
             wake(waiters)
 
     @contextmanager
-    def watched(self, waiters: list[asyncio.Future[None]]) -> Iterator[None]:
-        """For an actor that waits on several things at once."""
+    def watched(self, waiters: Waiters) -> Iterator[None]:
+        """Wake ``waiters`` too at each change, so that one task can wait on several queues."""
         self._watchers.append(waiters)
         try:
             yield
@@ -54,39 +75,48 @@ class ChannelQueue:
 
 
 class ChannelEnd:
-    """Each actor that is given an end gets one of its own, which closes when it returns."""
+    """An end of a channel. Each actor gets a copy of its own, which closes when it returns."""
 
     def __init__(self, _queue: ChannelQueue) -> None:
-        self._queue, self._closed = _queue, False
-        self._count(+1)
+        self.queue = _queue
+        """Internal: the state that all ends of the channel share."""
+        self._queue = _queue
+        self._closed = False
+        self._change_count(+1)
 
     def close(self) -> None:
-        """Never waits.
+        """Close this end, without waiting.
 
         Once all senders have closed, receivers get what is left and then `EndOfChannel`; once all
         receivers have, what is left is dropped.
         """
         if not self._closed:
             self._closed = True
-            self._count(-1)
-            self._queue.changed()
+            self._change_count(-1)
+            self.queue.notify()
+
+    def duplicate(self) -> Self:
+        """Internal: return another end like this one, which is closed separately."""
+        self._check_open()
+        return type(self)(self.queue)
 
     @abstractmethod
-    def _count(self, change: int) -> None: ...
+    def _change_count(self, change: int) -> None:
+        """Change the queue's count of the open ends of this kind."""
 
-    def _open_queue(self) -> ChannelQueue:
+    def _check_open(self) -> None:
         if self._closed:
             raise ValueError(
-                f"this end of {self._queue.name} is closed; an end that was passed to "
+                f"this end of {self.queue.name} is closed; an end that was passed to "
                 "Network.add belongs to that actor, which gets it as an argument"
             )
-        return self._queue
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None or isinstance(error, ChannelClosed):  # a failure is no end of the data
+        # After a failure the end stays open, or receivers would take their part for the whole.
+        if error is None or isinstance(error, ChannelClosed):
             self.close()
 
     def __reduce__(self) -> NoReturn:
@@ -94,57 +124,64 @@ class ChannelEnd:
 
 
 class Sender(ChannelEnd, Generic[_Value]):
-    """The channel ends when all its senders have closed."""
+    """The sending end of a channel. The channel ends when all its senders have closed."""
 
     async def send(self, value: _Value) -> None:
-        """Waits while the channel is full. Raises `ChannelClosed` if nobody will receive.
+        """Send a value once the channel has room. If nobody receives, raise `ChannelClosed`.
 
         A table is passed on with no copy. Arrays are copied, large ones so that they can spill.
         """
-        await self._room()
-        self._put(stow(current().ctx, value))
+        await self._wait_for_room()
+        self.queue.put(to_message(current_scheduler().ctx, value))
 
     def send_metadata(self, value: object) -> None:
-        """Never waits. For what the receiver needs before the messages, such as a schema."""
-        if (queue := self._open_queue()).receivers:
-            queue.metadata.append(value)
-            queue.changed()
+        """Send what the receiver needs before the messages, such as a schema. This never waits."""
+        self._check_open()
+        if self.queue.receivers:
+            self.queue.metadata.append(value)
+            self.queue.notify()
 
-    def _count(self, change: int) -> None:
-        self._queue.senders += change
+    def _change_count(self, change: int) -> None:
+        self.queue.senders += change
 
-    async def _room(self) -> None:
+    async def _wait_for_room(self) -> None:
+        queue = self.queue
         await asyncio.sleep(0)  # so that an actor that never has to wait can still be cancelled
-        while (queue := self._open_queue()).receivers:
+        while True:
+            self._check_open()
+            if not queue.receivers:
+                raise ChannelClosed(f"nobody receives from {queue.name} any more")
             if queue.has_room():
                 return
             await park(queue.waiters, f"waits to send on {queue.name}")
-        raise ChannelClosed(f"nobody receives from {queue.name} any more")
-
-    def _put(self, message: Any) -> None:
-        if self._queue.receivers:
-            self._queue.messages.append(message)
-            self._queue.changed()
 
 
 class Receiver(ChannelEnd, Generic[_Value]):
-    """``async for`` takes each message until the channel ends. Each goes to one receiver."""
+    """The receiving end of a channel. Each message goes to one receiver.
+
+    ``async for`` takes each message until the channel ends.
+    """
 
     async def receive(self) -> _Value:
-        """Waits for the next message. Raises `EndOfChannel` after the last."""
-        await self._arrival(self._queue.messages, "to receive")
-        value: _Value = unstow(current().ctx, self._queue.messages[0])
-        self._take()
+        """Wait for the next message. After the last, raise `EndOfChannel`."""
+        await self._wait_until_any("to receive", self.queue.messages)
+        # The message stays in the queue if there is no memory to restore it.
+        value: _Value = from_message(current_scheduler().ctx, self.queue.messages[0])
+        self.queue.take()
         return value
 
     async def receive_metadata(self) -> Any:
-        """The next value of `Sender.send_metadata`. Raises `EndOfChannel` if none can come."""
-        await self._arrival(self._queue.metadata, "for metadata")
-        return self._queue.metadata.popleft()
+        """Wait for the next `Sender.send_metadata`. If none can come, raise `EndOfChannel`."""
+        await self._wait_until_any("for metadata", self.queue.metadata)
+        return self.queue.metadata.popleft()
+
+    async def wait_for_message_or_metadata(self) -> None:
+        """Internal: wait until either has come. If neither can, raise `EndOfChannel`."""
+        await self._wait_until_any("to receive", self.queue.messages, self.queue.metadata)
 
     def put_back(self, value: _Value) -> None:
         """Internal: make a value that was received the next message again, whatever the room."""
-        self._queue.messages.appendleft(value)
+        self.queue.messages.appendleft(value)
 
     def __aiter__(self) -> Self:
         return self
@@ -155,24 +192,25 @@ class Receiver(ChannelEnd, Generic[_Value]):
         except EndOfChannel:
             raise StopAsyncIteration from None
 
-    def _count(self, change: int) -> None:
-        self._queue.receivers += change
-        if not self._queue.receivers:
-            self._queue.clear()
+    def _change_count(self, change: int) -> None:
+        self.queue.receivers += change
+        if not self.queue.receivers:
+            self.queue.clear()
 
-    async def _arrival(self, lane: deque[Any], what: str, *, or_metadata: bool = False) -> None:
-        while (queue := self._open_queue()) and not (lane or (or_metadata and queue.metadata)):
+    async def _wait_until_any(self, purpose: str, *deques: deque[Any]) -> None:
+        """Wait until one of the queue's deques has an item."""
+        queue = self.queue
+        while True:
+            self._check_open()
+            if any(deques):
+                return
             if not queue.senders:
                 raise EndOfChannel(f"{queue.name} has ended")
-            await park(queue.waiters, f"waits {what} from {queue.name}")
-
-    def _take(self) -> Any:
-        self._queue.changed()
-        return self._queue.messages.popleft()
+            await park(queue.waiters, f"waits {purpose} from {queue.name}")
 
 
 def channel(capacity: int | None = 1, name: str | None = None) -> tuple[Sender[Any], Receiver[Any]]:
-    """The two ends of a queue of at most ``capacity`` messages, or with None of any number.
+    """Return the two ends of a queue of at most ``capacity`` messages, or with None of any number.
 
     ``name`` is for errors. A channel joins actors of one network on one rank.
     """

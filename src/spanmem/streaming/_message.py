@@ -1,4 +1,4 @@
-"""Values in a form that can spill while they wait in a channel."""
+"""Turns values into messages, which can spill while they wait in a channel, and back."""
 
 import copy
 import sys
@@ -13,61 +13,71 @@ from spanmem.context import Context
 from spanmem.device import arrays
 from spanmem.table.table import Table
 
-_SMALL_BYTES = 64 << 10
+_SMALL_BYTES = 64 << 10  # a value of up to this size is copied, and does not spill
 
 
 @dataclass(frozen=True)
 class _SpillableMessage:
-    freight: ValueFrames
+    """A large value, serialized into buffers under the budget."""
+
+    frames: ValueFrames
     shared: bool = False
+    """Whether other messages have the same buffers, so that a receiver must get a copy."""
 
 
-def _bytes_in(value: Any) -> int:
-    """What cannot spill as it is, as far as a short look shows."""
-    if isinstance(value, tuple | list | dict):
-        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, bytes | bytearray | str):
-        return len(value)
-    library = type(value).__module__.partition(".")[0]
-    if library in ("pandas", "polars"):
-        return sys.getsizeof(value) if library == "pandas" else _SMALL_BYTES + 1
-    return int(getattr(value, "nbytes", 0)) if library == "pyarrow" or arrays.is_array(value) else 0
+def to_message(ctx: Context, value: Any) -> Any:
+    """Return what a channel keeps for a value. The sender may then reuse or close the value.
 
-
-def stow(ctx: Context, value: Any) -> Any:
-    """Large arrays and the like are copied under the budget. Tables spill by themselves."""
-    if _bytes_in(value) > _SMALL_BYTES:
+    Large arrays and the like are copied under the budget. Tables spill by themselves.
+    """
+    if _unspillable_bytes(value) > _SMALL_BYTES:
         return _SpillableMessage(serialize(ctx, value, _SMALL_BYTES, snapshot=True))
-    return _own(value)
+    return _independent_copy(value)
 
 
-def share(message: Any) -> Any:
-    """For one of several receivers."""
-    return (
-        _SpillableMessage(message.freight, True)
-        if isinstance(message, _SpillableMessage)
-        else _own(message)
-    )
-
-
-def unstow(ctx: Context, message: Any) -> Any:
+def share_message(message: Any) -> Any:
+    """Return a message for one of several receivers. Large buffers and tables are not copied."""
     if isinstance(message, _SpillableMessage):
-        return message.freight.deserialize(ctx.runtime, copied=message.shared)
+        return _SpillableMessage(message.frames, shared=True)
+    return _independent_copy(message)
+
+
+def from_message(ctx: Context, message: Any) -> Any:
+    """Return the value that a message was made of, bringing it back if it has spilled."""
+    if isinstance(message, _SpillableMessage):
+        return message.frames.deserialize(ctx.runtime, copied=message.shared)
     return message
 
 
-def _own(value: Any) -> Any:
-    """So that closing a table or writing to an array, at either end, does not reach the others."""
+def _unspillable_bytes(value: Any) -> int:
+    """Estimate the bytes of a value that cannot spill as they are, as far as a short look shows."""
+    if isinstance(value, tuple | list | dict):
+        return sum(map(_unspillable_bytes, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, bytes | bytearray | str):
+        return len(value)
+    library = type(value).__module__.partition(".")[0]
+    if library == "pandas":
+        return sys.getsizeof(value)
+    if library == "polars":
+        return _SMALL_BYTES + 1  # always serialized, whatever its size
+    if library == "pyarrow" or arrays.is_array(value):
+        return int(getattr(value, "nbytes", 0))
+    return 0
+
+
+def _independent_copy(value: Any) -> Any:
+    """Copy a value so far that closing a table or writing to an array reaches no other holder."""
     if isinstance(value, Table):
-        return Table._of(value._runtime, value.schema, value.layout, owned_batches(value))
+        batches = owned_batches(value)
+        return Table.from_record_batches(value.runtime, value.schema, batches, layout=value.layout)
     if type(value) in (tuple, list):
-        return type(value)(map(_own, value))
+        return type(value)(map(_independent_copy, value))
     if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
-        return value._make(map(_own, value))
+        return value._make(map(_independent_copy, value))
     if type(value) in (dict, OrderedDict, defaultdict):
-        own = value.copy()
-        own.update((key, _own(item)) for key, item in value.items())
-        return own
+        copied = value.copy()
+        copied.update((key, _independent_copy(item)) for key, item in value.items())
+        return copied
     if arrays.is_tensor(value):
         return value.clone()
     if isinstance(value, pa.Array | pa.ChunkedArray | pa.RecordBatch | pa.Table):
@@ -83,7 +93,7 @@ def _is_pandas_data(value: Any) -> bool:
 
 
 def _copy_of_arrow(value: Any) -> Any:
-    """Arrow's data is immutable, but it may be a view of a NumPy array that is filled again."""
+    """Copy Arrow's data. It is immutable, but may be a view of a NumPy array that is reused."""
     if isinstance(value, pa.Array):
         return pa.concat_arrays([value])
     if isinstance(value, pa.ChunkedArray):

@@ -19,8 +19,9 @@ from spanmem.errors import RankFailed
 from spanmem.memory.reservation import refuse_pickling
 from spanmem.streaming._channel import ChannelClosed, ChannelEnd
 from spanmem.streaming._scheduler import ActorScheduler
+from spanmem.threads import start_thread
 
-_NAME = "Network.run()"
+_CALL_NAME = "Network.run()"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class _Actor:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     ends: list[ChannelEnd]
+    """The ends of channels among its arguments, which close when it returns."""
 
     @property
     def name(self) -> str:
@@ -36,52 +38,52 @@ class _Actor:
 
 
 class Network:
-    """Actors that run at once on each rank. All ranks build one and `run` it together."""
+    """A set of actors that run at once on each rank. All ranks build one and `run` it together."""
 
     def __init__(self, ctx: Context | None = None) -> None:
-        self._ctx = resolve(ctx)
-        self._actors: list[_Actor] = []
-        self._given: list[ChannelEnd] = []
-        self._has_run = False
         self.span_kind = "actors"
         """Internal: the kind of span under which a profile shows the run."""
-        self._lock = threading.Lock()
-        self._stopped = False
-        self._interrupt: Callable[[], object] = lambda: None
+        self._ctx = resolve(ctx)
+        self._actors: list[_Actor] = []
+        self._callers_ends: list[ChannelEnd] = []  # closed at the start, as actors have their own
+        self._has_run = False
+        self._cancel_lock = threading.Lock()  # guards the next two
+        self._is_cancelled = False
+        self._cancel_supervisor: Callable[[], object] = lambda: None
 
     def add(self, actor: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> None:
-        """``actor(ctx, *args, **kwargs)`` will be awaited.
+        """Add an actor: `run` will await ``actor(ctx, *args, **kwargs)``.
 
         Its ``ctx`` joins it to the actor that was added in the same place on each other rank, so
         its collective calls need keep no order with other actors'. The ends of channels among the
         arguments, and in lists or dicts, close when it returns.
         """
-        if self._has_run:
-            raise ValueError("this Network has run; make a new one")
+        self._check_not_run()
         if inspect.iscoroutine(actor) or not callable(actor):
             raise TypeError(f"an actor is an async function that takes a context, not {actor!r}")
         ends: list[ChannelEnd] = []
-        named = {name: self._own(value, ends) for name, value in kwargs.items()}
-        self._actors.append(_Actor(actor, tuple(self._own(a, ends) for a in args), named, ends))
+        own_kwargs = {name: self._duplicate_ends(value, ends) for name, value in kwargs.items()}
+        own_args = tuple(self._duplicate_ends(value, ends) for value in args)
+        self._actors.append(_Actor(function=actor, args=own_args, kwargs=own_kwargs, ends=ends))
 
     def run(self) -> list[Any]:
-        """Gives each actor's result, once all have ended on all ranks.
+        """Run the actors, and return each one's result once all have ended on all ranks.
 
         If one raises, all are cancelled and their messages freed. This then raises that error, or
         on other ranks `RankFailed`, and with several ranks the job has failed.
         """
-        if not _has_a_loop():
-            return self._begin()()
+        if not _thread_has_a_loop():
+            return self._run_loop(*self._announce())
         outcome = self.start_in_thread()  # as in a notebook, where a loop has this thread already
         try:
             with self._ctx.runtime.recorder.span("idle", "all actors"):
                 return outcome.result()
         finally:
             self.cancel()
-            outcome.exception()
+            outcome.exception()  # waits for the network's thread
 
     async def run_async(self) -> list[Any]:
-        """`run`, on a thread of its own. Cancelling this cancels the network."""
+        """Call `run` on a thread of its own. Cancelling this cancels the network."""
         outcome = asyncio.wrap_future(self.start_in_thread())
         try:
             return await asyncio.shield(outcome)
@@ -89,39 +91,25 @@ class Network:
             self.cancel()
             await asyncio.gather(outcome, return_exceptions=True)
 
-    def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
-
-    def _own(self, value: Any, ends: list[ChannelEnd]) -> Any:
-        if not _has_ends(value):
-            return value
-        if isinstance(value, dict):
-            return {key: self._own(item, ends) for key, item in value.items()}
-        if not isinstance(value, ChannelEnd):
-            return type(value)(self._own(item, ends) for item in value)
-        self._given.append(value)
-        ends.append(type(value)(value._open_queue()))
-        return ends[-1]
-
     def start_in_thread(self) -> Future[list[Any]]:
         """Internal: start the run on a thread of its own, and return its future."""
-        run, outcome = self._begin(), Future[list[Any]]()
+        scheduler, key = self._announce()
+        outcome = Future[list[Any]]()
 
-        def work() -> None:
+        def run() -> None:
             try:
-                outcome.set_result(run())
+                outcome.set_result(self._run_loop(scheduler, key))
             except BaseException as error:
                 outcome.set_exception(error)
 
-        scope = contextvars.copy_context()
-        threading.Thread(target=scope.run, args=(work,), name="network", daemon=True).start()
+        start_thread("network", contextvars.copy_context().run, run)
         return outcome
 
     def cancel(self) -> None:
         """Internal: cancel all actors, without waiting. Any thread may call this."""
-        with self._lock:
-            self._stopped = True
-            self._interrupt()
+        with self._cancel_lock:
+            self._is_cancelled = True
+            self._cancel_supervisor()
 
     _start = start_in_thread
     _stop = cancel
@@ -134,155 +122,201 @@ class Network:
     def _span(self, kind: str) -> None:
         self.span_kind = kind
 
-    def _begin(self) -> Callable[[], list[Any]]:
-        """The part that keeps its place among the caller's collective calls."""
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
+
+    def _check_not_run(self) -> None:
         if self._has_run:
             raise ValueError("this Network has run; make a new one")
-        ctx, self._has_run = self._ctx, True
+
+    def _duplicate_ends(self, value: Any, duplicates: list[ChannelEnd]) -> Any:
+        """Return an argument with a duplicate for each end of a channel in it, and list those."""
+        if not _contains_ends(value):
+            return value
+        if isinstance(value, dict):
+            return {key: self._duplicate_ends(item, duplicates) for key, item in value.items()}
+        if not isinstance(value, ChannelEnd):
+            return type(value)(self._duplicate_ends(item, duplicates) for item in value)
+        self._callers_ends.append(value)
+        duplicates.append(value.duplicate())
+        return duplicates[-1]
+
+    def _announce(self) -> tuple[ActorScheduler, Hashable]:
+        """Start the run as a collective call, and return its scheduler and the call's key.
+
+        This is done on the caller's thread, to keep its place among the caller's collective calls
+        and to take the caller's CUDA streams.
+        """
+        self._check_not_run()
+        self._has_run = True
+        ctx = self._ctx
         ctx.runtime.activate()
-        key = (
-            ctx.process_group.start_all_gather(_NAME, None)
-            if ctx.size > 1
-            else ctx.process_group.next_call_key()
-        )
-        stage, actors, self._actors = ActorScheduler(ctx), self._actors, []
-        while self._given:
-            self._given.pop().close()
+        if ctx.size > 1:
+            key = ctx.process_group.start_all_gather(_CALL_NAME, None)
+        else:
+            key = ctx.process_group.next_call_key()
+        scheduler = ActorScheduler(ctx)
+        while self._callers_ends:
+            self._callers_ends.pop().close()
+        return scheduler, key
 
-        def run() -> list[Any]:
-            ctx.runtime.activate()
-            ended = False
-            try:
-                runner = asyncio.Runner(loop_factory=stage.make_loop)
-                span = ctx.runtime.recorder.span(self.span_kind)
-                with span, stage.threads, stage.streams(), runner:
-                    results = runner.run(self._direct(stage, key, actors))
-                ended = True
-                return results
-            except BaseException as error:
-                _let_go(error)
-                raise
-            finally:
-                stage.staff.clear()  # which has the results, and is in a cycle with the loop
-                while actors:
-                    for end in actors.pop().ends:
-                        end._queue.clear()
-                if not ended:
-                    gc.collect()  # cancelled tasks are in cycles with their errors
-                ctx.runtime.memory.collect()
-
-        return run
-
-    async def _direct(
-        self, stage: ActorScheduler, key: Hashable, actors: list[_Actor]
-    ) -> list[Any]:
-        stage.enter()
-        ctx, loop, director = self._ctx, asyncio.get_running_loop(), asyncio.current_task()
-        assert director is not None
-        teams = [ctx.process_group.duplicate((key, place)) for place in range(len(actors))]
-        tasks = [
-            loop.create_task(_act(actor, ctx.with_group(team), ctx.state), name=actor.name)
-            for actor, team in zip(actors, teams, strict=True)
-        ]
-        watches: list[asyncio.Future[Any]] = []
+    def _run_loop(self, scheduler: ActorScheduler, key: Hashable) -> list[Any]:
+        """Run the actors in a new event loop on this thread, and then free what they left."""
+        runtime = self._ctx.runtime
+        runtime.activate()
+        succeeded = False
         try:
-            with self._lock:
-                self._interrupt = lambda: loop.call_soon_threadsafe(director.cancel)
-                if self._stopped:
-                    raise asyncio.CancelledError
-            if ctx.size > 1:
-                steps = _others(ctx.process_group, key, teams)
-                watches.append(asyncio.ensure_future(ctx.comm_runtime.progress.start(steps)))
-                stage.staff.add(watches[0])
-            await _until_done(tasks, watches)
-            if watches:
-                ctx.process_group.post_to_all(
-                    (key, "end"), lambda rank: [team.call_count for team in teams]
-                )
-                await watches[0]
-            return [task.result() for task in tasks]
+            runner = asyncio.Runner(loop_factory=scheduler.make_loop)
+            span = runtime.recorder.span(self.span_kind)
+            with span, scheduler.threads, scheduler.callers_streams(), runner:
+                results = runner.run(self._supervise(scheduler, key))
+            succeeded = True
+            return results
         except BaseException as error:
-            if ctx.size > 1 and not ctx.communicator.failure():
-                stopped = RankFailed(ctx.communicator.rank, "cancelled a Network")
-                ctx.communicator.fail(
-                    stopped if isinstance(error, asyncio.CancelledError) else error
-                )
-            for task in (*tasks, *watches):
-                task.cancel()
-            await asyncio.gather(*tasks, *watches, return_exceptions=True)
+            _replace_traceback_by_note(error)
             raise
         finally:
-            with self._lock:
-                self._interrupt = lambda: None
+            scheduler.service_tasks.clear()  # they have the results, in a cycle with the loop
+            while self._actors:
+                for end in self._actors.pop().ends:
+                    end.queue.clear()
+            if not succeeded:
+                gc.collect()  # cancelled tasks are in cycles with their errors
+            runtime.memory.collect()
+
+    async def _supervise(self, scheduler: ActorScheduler, key: Hashable) -> list[Any]:
+        """Start the actors and wait for them on all ranks. At the first error, cancel them all."""
+        scheduler.make_current()
+        ctx = self._ctx
+        loop = asyncio.get_running_loop()
+        supervisor = asyncio.current_task()
+        assert supervisor is not None
+        groups = [ctx.process_group.duplicate((key, index)) for index in range(len(self._actors))]
+        tasks = [
+            loop.create_task(_run_actor(actor, ctx.with_group(group), ctx.state), name=actor.name)
+            for actor, group in zip(self._actors, groups, strict=True)
+        ]
+        futures: list[asyncio.Future[Any]] = [*tasks]
+        try:
+            with self._cancel_lock:
+                self._cancel_supervisor = lambda: loop.call_soon_threadsafe(supervisor.cancel)
+                if self._is_cancelled:
+                    raise asyncio.CancelledError
+            if ctx.size == 1:
+                await _wait_for_some(futures, len(tasks))
+            else:
+                steps = _wait_for_all_ranks(ctx.process_group, key, groups)
+                all_ranks = asyncio.ensure_future(ctx.comm_runtime.progress.start(steps))
+                futures.append(all_ranks)
+                scheduler.service_tasks.add(all_ranks)
+                # Until this rank has posted its end, all_ranks can end only with an error.
+                await _wait_for_some(futures, len(tasks))
+                ctx.process_group.post_to_all(
+                    (key, "end"), lambda rank: [group.call_count for group in groups]
+                )
+                await all_ranks
+            return [task.result() for task in tasks]
+        except BaseException as error:
+            _fail_job(ctx, error)
+            for future in futures:
+                future.cancel()
+            await asyncio.gather(*futures, return_exceptions=True)
+            raise
+        finally:
+            with self._cancel_lock:
+                self._cancel_supervisor = lambda: None
 
 
-def _has_a_loop() -> bool:
+def _thread_has_a_loop() -> bool:
     try:
         return bool(asyncio.get_running_loop())
     except RuntimeError:
         return False
 
 
-def _has_ends(value: Any) -> bool:
+def _contains_ends(value: Any) -> bool:
+    """Return whether a value is an end of a channel, or a plain list, tuple or dict with one."""
     if type(value) in (list, tuple, dict):
-        return any(map(_has_ends, value.values() if type(value) is dict else value))
+        return any(map(_contains_ends, value.values() if type(value) is dict else value))
     return isinstance(value, ChannelEnd)
 
 
-def _let_go(error: BaseException | None) -> None:
-    """Keep a traceback as text, since its frames would keep the actors' tables."""
+def _fail_job(ctx: Context, error: BaseException) -> None:
+    """Tell the other ranks that this rank's network has failed, unless the job has already."""
+    if ctx.size > 1 and not ctx.communicator.failure():
+        if isinstance(error, asyncio.CancelledError):
+            error = RankFailed(ctx.communicator.rank, "cancelled a Network")
+        ctx.communicator.fail(error)
+
+
+def _replace_traceback_by_note(error: BaseException | None) -> None:
+    """Keep an error's and its causes' tracebacks as text, as frames would keep actors' tables."""
     while error and error.__traceback__:
         frames = traceback.extract_tb(error.__traceback__)
-        lines = traceback.format_list(
-            [f for f in frames if f"{os.sep}asyncio{os.sep}" not in f.filename]
-        )
-        error.add_note("Raised in a network, at:\n" + "".join(lines).rstrip())
+        outside_asyncio = [
+            frame for frame in frames if f"{os.sep}asyncio{os.sep}" not in frame.filename
+        ]
+        text = "".join(traceback.format_list(outside_asyncio)).rstrip()
+        error.add_note(f"Raised in a network, at:\n{text}")
         error.__traceback__ = None
         error = error.__cause__ or error.__context__
 
 
-async def _act(actor: _Actor, ctx: Context, state: dict[Any, Any]) -> Any:
+async def _run_actor(actor: _Actor, ctx: Context, state: dict[Any, Any]) -> Any:
+    """Await an actor in its own context, which shares the network's ``state``."""
     ctx.state = state
     actor_context.set(ctx)
-    if not inspect.isawaitable(running := actor.function(ctx, *actor.args, **actor.kwargs)):
+    running = actor.function(ctx, *actor.args, **actor.kwargs)
+    if not inspect.isawaitable(running):
         raise TypeError(f"the actor {actor.name} is not an async function")
     try:
         result = await running
     except ChannelClosed as closed:
-        result = closed.__traceback__ = None  # it may be in a cycle, with the actor's tables
-    # Not after an error, or the others would take what they have received for the whole.
+        closed.__traceback__ = None  # it may be in a cycle, with the actor's tables
+        result = None
+    # Ends stay open after an error, or the others would take what they have for the whole.
     for end in actor.ends:
         end.close()
     return result
 
 
-async def _until_done(tasks: list[asyncio.Task[Any]], watches: list[asyncio.Future[Any]]) -> None:
-    """Raises the first error."""
+async def _wait_for_some(futures: list[asyncio.Future[Any]], count: int) -> None:
+    """Wait until ``count`` of the futures have ended, and raise the first error as it happens."""
     ended = asyncio.Queue[asyncio.Future[Any]]()
-    for future in (*tasks, *watches):
+    for future in futures:
         future.add_done_callback(ended.put_nowait)
-    for _ in tasks:
+    for _ in range(count):
         (await ended.get()).result()
 
 
-def _others(team: ProcessGroup, key: Hashable, branches: list[ProcessGroup]) -> CallSteps[None]:
-    """Until every rank's actors have ended. Raises once any rank fails."""
-    yield team.values_posted(key, _NAME)
-    team.finish_all_gather(key)
-    ends, everyone = team.eager_queue.box((key, "end")), team.values_posted((key, "end"), _NAME)
+def _wait_for_all_ranks(
+    group: ProcessGroup, key: Hashable, actor_groups: list[ProcessGroup]
+) -> CallSteps[None]:
+    """Wait until every rank has posted how many collective calls each of its actors made.
 
-    def deserter() -> tuple[int, int] | None:
-        for rank, calls in ends.items():
-            for place, branch in enumerate(branches):
-                if branch.call_count > sum(calls[place : place + 1]):
-                    return rank, place
+    This raises once any rank fails, or has ended without a call that an actor here is waiting in.
+    """
+    yield group.values_posted(key, _CALL_NAME)
+    group.finish_all_gather(key)
+    end_key = key, "end"
+    calls_by_rank = group.eager_queue.box(end_key)
+    all_ended = group.values_posted(end_key, _CALL_NAME)
+
+    def find_missing_call() -> tuple[int, int] | None:
+        """Return a rank that has ended, and an actor that made fewer calls there than here."""
+        for rank, call_counts in calls_by_rank.items():
+            for actor, actor_group in enumerate(actor_groups):
+                their_calls = call_counts[actor] if actor < len(call_counts) else 0
+                if actor_group.call_count > their_calls:
+                    return rank, actor
         return None
 
-    yield replace(everyone, done=lambda: everyone.done() or deserter())
-    with team.comm.changed:
-        if found := deserter():
+    yield replace(all_ended, done=lambda: all_ended.done() or find_missing_call())
+    with group.comm.changed:
+        if missing := find_missing_call():
+            rank, actor = missing
             raise ValueError(
-                f"actor {found[1]} made a collective call on rank {team.comm.rank} that it never "
-                f"made on rank {found[0]}; add actors in the same order on all ranks"
+                f"actor {actor} made a collective call on rank {group.comm.rank} that it never "
+                f"made on rank {rank}; add actors in the same order on all ranks"
             )
-    team.eager_queue.discard((key, "end"))
+    group.eager_queue.discard(end_key)
