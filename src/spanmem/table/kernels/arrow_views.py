@@ -1,35 +1,36 @@
-"""A CPU rank's vectors as Arrow's arrays and back, for Arrow's compute functions."""
+"""Views a CPU rank's flat columns as Arrow's arrays and back, for Arrow's compute functions."""
 
 import numpy as np
 import pyarrow as pa
 
 from spanmem.device import arrays
 from spanmem.runtime.work import Work
-from spanmem.table.flat_column import BOOL, BufferOffset, FlatColumn, address, kind_and_width
+from spanmem.table.flat_column import BOOL, BufferOffset, FlatColumn, address, width_of
 
 
-def to_arrow(work: Work, vector: FlatColumn) -> pa.Array:
-    """With no copy of the values, so it is valid only during ``work``. Text is large binary."""
+def to_arrow(work: Work, column: FlatColumn) -> pa.Array:
+    """View a column as an array that is valid only during ``work``. Text becomes large binary."""
 
-    def view(span: BufferOffset, nbytes: int) -> pa.Buffer:
-        return pa.py_buffer(arrays.view(address(work, span), nbytes))
+    def view(location: BufferOffset, nbytes: int) -> pa.Buffer:
+        return pa.py_buffer(arrays.view(address(work, location), nbytes))
 
-    def bits(flags: FlatColumn) -> pa.Buffer:
+    def pack_bits(flags: FlatColumn) -> pa.Buffer:
         return pa.py_buffer(np.packbits(flags.on_host(work, np.uint8), bitorder="little"))
 
-    type, rows, valid = vector.type, vector.rows, vector.validity()
-    if vector.text:
+    type, rows = column.type, column.rows
+    if column.text:
         type = pa.large_binary()
-        buffers = [view(vector.data, 8 * rows + 8), view(vector.text, vector.text_bytes)]
+        buffers = [view(column.data, 8 * (rows + 1)), view(column.text, column.text_bytes)]
+    elif type == BOOL:
+        buffers = [pack_bits(column)]
     else:
-        buffers = [
-            bits(vector) if type == BOOL else view(vector.data, rows * kind_and_width(type)[1])
-        ]
-    return pa.Array.from_buffers(type, rows, [valid and bits(valid), *buffers])
+        buffers = [view(column.data, rows * width_of(type))]
+    valid = column.validity()
+    return pa.Array.from_buffers(type, rows, [pack_bits(valid) if valid else None, *buffers])
 
 
 def data_of(work: Work, array: pa.Array) -> BufferOffset:
-    """The values, of one width, that a compute function has just made."""
+    """Take over the fixed-width values that a compute function has just made."""
     data = np.frombuffer(array.buffers()[1] or b"", np.uint8)
     if array.type == BOOL:
         data = np.unpackbits(data, count=len(array), bitorder="little")

@@ -1,4 +1,4 @@
-// The order of values and rows. -0.0 equals 0.0, and all NaNs are equal and above all numbers.
+// Reads and orders values and rows. -0.0 equals 0.0, and all NaNs are equal and above all numbers.
 #pragma once
 #include "hash/keys.cuh"
 
@@ -13,21 +13,21 @@ __device__ __forceinline__ i64 signed_at(const Key& key, i64 row) {
   return i64(unsigned_at(key, row) << spare) >> spare;
 }
 
-// A number of up to 8 bytes as a word that is equal for equal numbers.
+// Gives a number of up to 8 bytes as a word that is equal for equal numbers.
 __device__ __forceinline__ u64 word_at(const Key& key, i64 row) {
   if (key.kind == SIGNED) return signed_at(key, row);
   const u64 bits = unsigned_at(key, row);
   return key.kind == FLOAT ? float_digest(bits, key.width) : bits;
 }
 
-// The same, in the numbers' order.
+// Gives such a word that also keeps the numbers' order, as an unsigned integer.
 __device__ __forceinline__ u64 ordered_at(const Key& key, i64 row) {
   const u64 word = word_at(key, row);
   if (key.kind == UNSIGNED) return word;
   return key.kind == FLOAT && word & SIGN_BIT ? ~word : word ^ SIGN_BIT;
 }
 
-__device__ __forceinline__ double real_at(const Key& key, i64 row) {
+__device__ __forceinline__ double float_at(const Key& key, i64 row) {
   const u64 bits = unsigned_at(key, row);
   double value = __longlong_as_double(bits);
   if (key.width == 4) value = __uint_as_float(u32(bits));
@@ -35,8 +35,8 @@ __device__ __forceinline__ double real_at(const Key& key, i64 row) {
   return value;
 }
 
-// An integer or a decimal. Of one with 32 bytes, this is the lower half.
-__device__ __forceinline__ i128 exact_at(const Key& key, i64 row) {
+// Reads an integer or a decimal. Of one with 32 bytes, this is the lower half.
+__device__ __forceinline__ i128 fixed_point_at(const Key& key, i64 row) {
   if (key.kind == SIGNED) return signed_at(key, row);
   if (key.kind == UNSIGNED) return unsigned_at(key, row);
   const ulonglong2 words = *(const ulonglong2*)(key.data + row * key.width);
@@ -60,7 +60,7 @@ __device__ __forceinline__ int compare_texts(Text a, Text b) {
   return three_way(a.length, b.length);
 }
 
-// -1, 0 or 1, for values of one type that are not null.
+// Gives -1, 0 or 1, for values of one type that are not null.
 __device__ __forceinline__ int compare_values(const Key& a, i64 i, const Key& b, i64 j) {
   if (a.kind == BYTES) return compare_texts(text_at(a, i), text_at(b, j));
   if (a.kind != WIDE) return three_way(ordered_at(a, i), ordered_at(b, j));
@@ -72,7 +72,8 @@ __device__ __forceinline__ int compare_values(const Key& a, i64 i, const Key& b,
   return 0;
 }
 
-// Nulls are equal, and last. `signs` has -1 for each key that descends, or is null.
+// Orders two rows by their keys. Nulls are equal, and last. `signs` may be null, or else has -1 for
+// each key that descends.
 __device__ __forceinline__ int compare_rows(const Key* a, i64 i, const Key* b, i64 j, int key_count,
                                             const i64* signs) {
 #pragma unroll 1

@@ -1,90 +1,111 @@
-"""The Numba twin of compare.cuh. A table of keys is passed by its address."""
+"""Reads and orders values inside CPU kernels, as compare.cuh does inside CUDA ones.
+
+-0.0 equals 0.0, and all NaNs are equal and above all numbers. An array of column descriptors is
+passed by its address.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from spanmem.device.kernels.intrinsics import inlined, kernel, load_i8, load_i64
-from spanmem.table.flat_column import ColumnDescriptor, ValueKind
+from spanmem.table.flat_column import DESCRIPTOR_BYTES, ColumnDescriptor, ValueKind
 from spanmem.table.kernels.hash.cpu import float_digest, signed_at, unsigned_at
 
 SIGN_BIT = -(1 << 63)
 
 
 @inlined
-def key_at(keys: int, index: int) -> ColumnDescriptor:
-    at = keys + 40 * index
+def descriptor_at(descriptors: int, index: int) -> ColumnDescriptor:
+    at = descriptors + DESCRIPTOR_BYTES * index
     return load_i64(at), load_i64(at + 8), load_i64(at + 16), load_i64(at + 24), load_i64(at + 32)
 
 
 @inlined
-def is_null(key: ColumnDescriptor, row: int) -> bool:
-    return bool(key[3] != 0 and load_i8(key[3] + row) == 0)
+def is_null(column: ColumnDescriptor, row: int) -> bool:
+    _, _, _, mask, _ = column
+    return bool(mask != 0 and load_i8(mask + row) == 0)
 
 
 @inlined
 def is_below(a: int, b: int) -> bool:
-    """As unsigned words."""
+    """Compare two words as unsigned."""
     return bool(np.uint64(a) < np.uint64(b))
 
 
 @inlined
-def ordered_at(key: ColumnDescriptor, row: int) -> Any:
-    """Unlike its twin's, these words are in order when they are signed."""
-    if key[0] == ValueKind.UNSIGNED:
-        return unsigned_at(key[2], key[1], row) ^ SIGN_BIT
-    word = signed_at(key[2], key[1], row)
-    if key[0] == ValueKind.FLOAT:
-        word = float_digest(word, key[1])
+def ordered_at(column: ColumnDescriptor, row: int) -> Any:
+    """Return a number of up to 8 bytes as a word that keeps the numbers' order.
+
+    These words are in order as signed integers, whereas those of compare.cuh are as unsigned ones.
+    """
+    kind, width, data, _, _ = column
+    if kind == ValueKind.UNSIGNED:
+        return unsigned_at(data, width, row) ^ SIGN_BIT
+    word = signed_at(data, width, row)
+    if kind == ValueKind.FLOAT:
+        word = float_digest(word, width)
         return ~word ^ SIGN_BIT if word < 0 else word
     return word
 
 
 @inlined
-def exact_at(key: ColumnDescriptor, row: int) -> tuple[int, int]:
-    """The lower word and the upper."""
-    if key[0] == ValueKind.WIDE:
-        return load_i64(key[2] + row * key[1]), load_i64(key[2] + row * key[1] + 8)
-    if key[0] == ValueKind.UNSIGNED:
-        return unsigned_at(key[2], key[1], row), 0
-    low = signed_at(key[2], key[1], row)
+def fixed_point_at(column: ColumnDescriptor, row: int) -> tuple[int, int]:
+    """Return the lower and the upper word of an integer or a decimal's lowest 128 bits."""
+    kind, width, data, _, _ = column
+    if kind == ValueKind.WIDE:
+        return load_i64(data + row * width), load_i64(data + row * width + 8)
+    if kind == ValueKind.UNSIGNED:
+        return unsigned_at(data, width, row), 0
+    low = signed_at(data, width, row)
     return low, low >> 63
 
 
 @inlined
 def three_way(a: int, b: int) -> int:
+    """Return -1, 0 or 1 as ``a`` is below, equal to or above ``b``."""
     return int(a > b) - int(a < b)
 
 
 @kernel
 def compare_values(a: ColumnDescriptor, i: int, b: ColumnDescriptor, j: int) -> int:
-    if a[0] == ValueKind.BYTES:
-        x, y = load_i64(a[2] + 8 * i), load_i64(b[2] + 8 * j)
-        x_length, y_length = load_i64(a[2] + 8 * i + 8) - x, load_i64(b[2] + 8 * j + 8) - y
-        for at in range(min(x_length, y_length)):
-            order = three_way(load_i8(a[4] + x + at) & 255, load_i8(b[4] + y + at) & 255)
+    """Return the `three_way` order of two values of one type that are not null."""
+    kind, width, a_data, _, a_text = a
+    _, _, b_data, _, b_text = b
+    if kind == ValueKind.BYTES:
+        a_start, b_start = load_i64(a_data + 8 * i), load_i64(b_data + 8 * j)
+        a_length = load_i64(a_data + 8 * i + 8) - a_start
+        b_length = load_i64(b_data + 8 * j + 8) - b_start
+        for at in range(min(a_length, b_length)):
+            a_byte = load_i8(a_text + a_start + at) & 255
+            b_byte = load_i8(b_text + b_start + at) & 255
+            order = three_way(a_byte, b_byte)
             if order:
                 return order
-        return three_way(x_length, y_length)
-    if a[0] != ValueKind.WIDE:
+        return three_way(a_length, b_length)
+    if kind != ValueKind.WIDE:
         return three_way(ordered_at(a, i), ordered_at(b, j))
-    flip = 0
-    for at in range(a[1] - 8, -1, -8):
-        x, y = load_i64(a[2] + i * a[1] + at), load_i64(b[2] + j * a[1] + at)
-        if x != y:
-            return three_way(x ^ flip, y ^ flip)
+    flip = 0  # Only the highest word is signed.
+    for at in range(width - 8, -1, -8):
+        a_word, b_word = load_i64(a_data + i * width + at), load_i64(b_data + j * width + at)
+        if a_word != b_word:
+            return three_way(a_word ^ flip, b_word ^ flip)
         flip = SIGN_BIT
     return 0
 
 
 @kernel
 def compare_rows(a: int, i: int, b: int, j: int, key_count: int, signs: int) -> int:
+    """Return the `three_way` order of two rows by their keys. Nulls are equal, and last.
+
+    ``signs`` is 0, or the address of a word for each key, which is -1 if the key descends.
+    """
     for k in range(key_count):
-        x, y = key_at(a, k), key_at(b, k)
-        x_null, y_null = is_null(x, i), is_null(y, j)
-        if x_null != y_null:
-            return int(x_null) - int(y_null)
-        order = 0 if x_null else compare_values(x, i, y, j)
+        a_key, b_key = descriptor_at(a, k), descriptor_at(b, k)
+        a_null, b_null = is_null(a_key, i), is_null(b_key, j)
+        if a_null != b_null:
+            return int(a_null) - int(b_null)
+        order = 0 if a_null else compare_values(a_key, i, b_key, j)
         if order:
             return order * int(load_i64(signs + 8 * k)) if signs else order
     return 0

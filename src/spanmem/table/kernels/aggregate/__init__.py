@@ -8,16 +8,27 @@ from spanmem.device.kernels.module import KernelModule
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import allocate_filled
 from spanmem.runtime.work import Work, run_operator
-from spanmem.table.flat_column import FLOAT64, INT32, INT64, FlatColumn, address, kind_and_width
+from spanmem.table.flat_column import (
+    FLOAT64,
+    INT32,
+    INT64,
+    ColumnDescriptor,
+    FlatColumn,
+    address,
+    width_of,
+)
 
 _KERNELS = KernelModule(__file__)
-_TILE, _SHARED_BYTES, _MOST_COPIES = 1024, 32 << 10, 64
-_CACHED_BYTES, _MOST_PASSES = 32 << 20, 16
+_TILE = 1024  # as in kernels.cu
+_SHARED_BYTES = 32 << 10
+_MAX_COPIES = 64
+_L2_BYTES = 32 << 20
+_MAX_PASSES = 16
 _NO_VALUES = (0, 0, 0, 0, 0)
 
 
 class ReductionKind(enum.Enum):
-    """All pass over nulls. The last three give a row for each group, or -1."""
+    """What is computed for each group. All skip nulls. The last three give a row number, or -1."""
 
     COUNT = enum.auto()
     SUM = enum.auto()
@@ -26,17 +37,21 @@ class ReductionKind(enum.Enum):
     FIRST_ROW = enum.auto()
 
 
-_SIGNS = {ReductionKind.LEAST_ROW: -1, ReductionKind.GREATEST_ROW: 1, ReductionKind.FIRST_ROW: 0}
+_ROW_SIGNS = {
+    ReductionKind.LEAST_ROW: -1,
+    ReductionKind.GREATEST_ROW: 1,
+    ReductionKind.FIRST_ROW: 0,
+}
 
 
 def sum_type(type: pa.DataType) -> pa.DataType:
-    """Holds the sum of 2^63 values."""
+    """Return a type that holds the sum of 2^63 values of this one."""
     if pa.types.is_floating(type):
         return FLOAT64
     if not pa.types.is_decimal(type):
         return pa.decimal128(38, 0)
-    wide = type.precision > 19 or type.bit_width > 128
-    return pa.decimal256(76, type.scale) if wide else pa.decimal128(38, type.scale)
+    is_wide = type.precision > 19 or type.bit_width > 128
+    return pa.decimal256(76, type.scale) if is_wide else pa.decimal128(38, type.scale)
 
 
 def reduce(
@@ -49,47 +64,66 @@ def reduce(
     *,
     again: bool = False,
 ) -> FlatColumn:
-    """The result for each of ``count`` groups; with no ``groups``, all rows are in one.
+    """Return the result for each of ``count`` groups. This does not wait for a GPU.
 
-    With no values it takes every row. A sum of no values is null. With ``again`` the values
-    are earlier counts and sums, which are added up in their own types.
+    ``groups`` has each row's group; with none, all rows are in one. With no ``values`` every row
+    counts. A sum of no values is null. With ``again`` the values are earlier counts and sums, which
+    are added up in their own types.
     """
 
     def operation(work: Work) -> FlatColumn:
-        mask = values.mask if values else None
-        if reduction is ReductionKind.COUNT:
-            counts = address(work, values.data) if again and values else 0
-            name, type, key = "count_values", INT64, (0, 0, counts, address(work, mask), 0)
-        else:
-            name, type, key = (
-                "extreme_rows",
-                INT32,
-                values.descriptor(work) if values else _NO_VALUES,
-            )
-        if reduction is ReductionKind.SUM and values:
-            summed = again and pa.types.is_decimal(values.type)
-            type = values.type if summed else sum_type(values.type)
-            name = "sum_reals" if type == FLOAT64 else f"sum_{type.bit_width}"
-        nbytes = count * kind_and_width(type)[1]
-        nullable = reduction is ReductionKind.SUM and bool(mask or not rows)
-        block = allocate_filled(work, nbytes + count * nullable, 255 * (reduction in _SIGNS))
-        copies, grid = _spread(work, rows, nbytes)
-        cells, seen = block.address, (block.address + nbytes) * nullable
-        numbers = address(work, groups.data) if groups else 0
-        job = (*key, numbers, count, copies, cells, seen, _SIGNS.get(reduction, 0))
-        _KERNELS.run(work, name, rows, job, grid=grid, shared_bytes=_SHARED_BYTES * bool(copies))
+        kernel, type, descriptor = _choose_kernel(work, reduction, values, again)
+        nbytes = count * width_of(type)
+        has_nulls = bool(values and values.mask)
+        nullable = reduction is ReductionKind.SUM and (has_nulls or not rows)
+        mask_bytes = count if nullable else 0
+        fill = 255 if reduction in _ROW_SIGNS else 0  # row numbers start as -1
+        block = allocate_filled(work, nbytes + mask_bytes, fill)
+        copies, grid = _launch_shape(work, rows, nbytes)
+        job = (  # a Job of kernels.cu
+            *descriptor,  # values
+            address(work, groups.data) if groups else 0,  # groups
+            count,  # group_count
+            copies,  # copies
+            block.address,  # cells
+            block.address + nbytes if nullable else 0,  # seen
+            _ROW_SIGNS.get(reduction, 0),  # sign
+        )
+        shared_bytes = _SHARED_BYTES if copies else 0
+        _KERNELS.run(work, kernel, rows, job, grid=grid, shared_bytes=shared_bytes)
         buffer = work.make_spillable(block)
         return FlatColumn(type, count, (buffer, 0), (buffer, nbytes) if nullable else None)
 
     return run_operator(runtime, operation)
 
 
-def _spread(work: Work, rows: int, nbytes: int) -> tuple[int, tuple[int, int]]:
-    """How many copies of the cells a block keeps, and the grid."""
+def _choose_kernel(
+    work: Work, reduction: ReductionKind, values: FlatColumn | None, again: bool
+) -> tuple[str, pa.DataType, ColumnDescriptor]:
+    """Return a reduction's kernel, the type of its result, and the values as it reads them."""
+    if reduction is ReductionKind.COUNT:
+        # A count reads only the mask, so the values themselves may stay spilled.
+        earlier_counts = address(work, values.data) if again and values else 0
+        mask = address(work, values.mask) if values else 0
+        return "count_values", INT64, (0, 0, earlier_counts, mask, 0)
+    if values is None:
+        return "extreme_rows", INT32, _NO_VALUES
+    if reduction is not ReductionKind.SUM:
+        return "extreme_rows", INT32, values.descriptor(work)
+    is_summed = again and pa.types.is_decimal(values.type)
+    type = values.type if is_summed else sum_type(values.type)
+    kernel = "sum_floats" if type == FLOAT64 else f"sum_{type.bit_width}"
+    return kernel, type, values.descriptor(work)
+
+
+def _launch_shape(work: Work, rows: int, result_bytes: int) -> tuple[int, tuple[int, int]]:
+    """Return how many copies of the result a block keeps in shared memory, and the grid."""
     if work.gpu is None or not rows:
         return 0, (0, 0)
     tiles = -(-rows // _TILE)
-    if nbytes <= _SHARED_BYTES:
-        copies = min(1 << (_SHARED_BYTES // nbytes).bit_length() - 1, _MOST_COPIES)
-        return copies, (min(tiles, 6 * work.gpu.multiprocessors), 1)
-    return 0, (-(-tiles // 4), min(-(-nbytes // _CACHED_BYTES), _MOST_PASSES))
+    if result_bytes <= _SHARED_BYTES:
+        fitting = _SHARED_BYTES // result_bytes
+        power_of_two = 1 << (fitting.bit_length() - 1)
+        return min(power_of_two, _MAX_COPIES), (min(tiles, 6 * work.gpu.multiprocessors), 1)
+    passes = min(-(-result_bytes // _L2_BYTES), _MAX_PASSES)
+    return 0, (-(-tiles // 4), passes)

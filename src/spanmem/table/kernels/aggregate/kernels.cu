@@ -1,4 +1,4 @@
-// Reduces each group's values into its cell.
+// Reduces each group's values into its cell, which is the group's place in the result.
 //
 // A thread combines rows in registers for as long as their group stays the same. Where the cells
 // fit shared memory, a block reduces there first, in several copies so that its threads seldom
@@ -16,7 +16,7 @@ struct Job {
   i64 sign;  // for an extreme row: -1 for the least value, 1 for the greatest, 0 for the first
 };
 
-// With data, it adds up earlier counts.
+// Counts rows or, if the values have data, adds up earlier counts.
 struct Count {
   typedef u64 Cell;
   static __device__ Cell none() { return 0; }
@@ -27,21 +27,21 @@ struct Count {
   static __device__ void publish(const Job&, Cell* cell, Cell more) { atomicAdd(cell, more); }
 };
 
-struct RealSum {
+struct FloatSum {
   typedef double Cell;
   static __device__ Cell none() { return 0; }
-  static __device__ Cell at(const Job& job, i64 row) { return real_at(job.values, row); }
+  static __device__ Cell at(const Job& job, i64 row) { return float_at(job.values, row); }
   static __device__ void add(const Job&, Cell& sum, Cell more) { sum += more; }
   static __device__ void publish(const Job&, Cell* cell, Cell more) { atomicAdd(cell, more); }
 };
 
-// Exact, in two's complement. Each carry is passed on by the addition that made it.
+// Sums exactly, in two's complement. Each carry is passed on by the addition that made it.
 template <int WORDS>
-struct ExactSum {
+struct FixedPointSum {
   struct Cell { u64 words[WORDS]; };
   static __device__ Cell none() { return {}; }
   static __device__ Cell at(const Job& job, i64 row) {
-    const i128 value = exact_at(job.values, row);
+    const i128 value = fixed_point_at(job.values, row);
     Cell cell = {u64(value), u64(value >> 64)};
 #pragma unroll
     for (int w = 2; w < WORDS; w++)
@@ -64,10 +64,10 @@ struct ExactSum {
   }
 };
 
-// A call, since a copy at each use takes several times as long to compile.
+// This is a call, since a copy at each use takes several times as long to compile.
 __device__ __noinline__ int order_of(Key values, int a, int b) { return compare_values(values, a, values, b); }
 
-// Of equal values, the earliest row wins.
+// Finds the row with the least or the greatest value. Of equal values, the earliest row wins.
 struct ExtremeRow {
   typedef int Cell;
   static __device__ Cell none() { return -1; }
@@ -149,7 +149,7 @@ __device__ __forceinline__ void reduce(i64 count, const Job& job) {
 #define KERNEL(name, Op) \
   extern "C" __global__ void __launch_bounds__(THREADS) name(i64 count, Job job) { reduce<Op>(count, job); }
 KERNEL(count_values, Count)
-KERNEL(sum_reals, RealSum)
-KERNEL(sum_128, ExactSum<2>)
-KERNEL(sum_256, ExactSum<4>)
+KERNEL(sum_floats, FloatSum)
+KERNEL(sum_128, FixedPointSum<2>)
+KERNEL(sum_256, FixedPointSum<4>)
 KERNEL(extreme_rows, ExtremeRow)

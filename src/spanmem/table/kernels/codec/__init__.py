@@ -1,8 +1,9 @@
-"""Compresses pieces, strip by strip: frame of reference and bit packing.
+"""Compresses pieces, one column buffer at a time, by frame of reference and bit packing.
 
-Values of every type are taken as signed integers of their width. A strip's frame is its least
-value, and the bits that reach from there to its greatest. Nulls are left out of the frame, so only
-what lies under them may change. `PackedPieces` gives the format, and `concat_pieces` reads it.
+Values of every type are taken as signed integers of their width. A column buffer's *frame* is its
+least value, the base, and the number of bits that reach from there to its greatest. Nulls are left
+out of the frame, so only what lies under them may change. `PackedPieces` gives the format,
+`concat_pieces` reads it, and segments.py launches the kernels.
 """
 
 from collections.abc import Sequence
@@ -15,83 +16,105 @@ from spanmem.memory.buffer import Buffer
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
 from spanmem.table.kernels.codec.segments import CodecSegments, Flags
-from spanmem.table.kernels.copies import copier
+from spanmem.table.kernels.copies import copier, copy_table
 from spanmem.table.layout import Ints
 from spanmem.table.pieces import PLAIN, PackedPieces
 
 NAME = "frames-1"
-_MOST_BITS = 56  # so that a value lies within one word, wherever it starts in a byte
-_WORTHWHILE = 0.75  # of the plain size, for a strip and for the whole
+_MAX_BITS = 56  # so that a value lies within one word, wherever it starts in a byte
+_WORTHWHILE = 0.75  # of the plain size, for a column buffer and for the whole
 _SAMPLED_PIECES = 4
 _SAMPLED_VALUES = 1024
 
 
 def compressible_buffers(runtime: Runtime, pieces: PackedPieces) -> Flags | None:
-    """The strips that a sample says are worth compressing, if the whole is. It waits for them."""
+    """Flag the column buffers that a sample says are worth compressing. This waits for the GPU.
+
+    Gives None if the whole would not shrink enough.
+    """
 
     def operation(work: Work) -> Flags | None:
         sampled = np.zeros_like(pieces.values, bool)
-        sampled[:: -(-len(sampled) // _SAMPLED_PIECES)] = True
-        bits, _ = _frames(work, pieces, _addresses(work, pieces), sampled, _SAMPLED_VALUES)
+        step = -(-len(sampled) // _SAMPLED_PIECES)
+        sampled[::step] = True
+        bits, _ = _choose_frames(work, pieces, _addresses(work, pieces), sampled, _SAMPLED_VALUES)
         return bits != PLAIN if _pays(pieces, replace(pieces, bits=bits)) else None
 
     return run_operator(runtime, operation)
 
 
 def compress(
-    runtime: Runtime, pieces: PackedPieces, strips: Flags, cuts: Sequence[int]
+    runtime: Runtime, pieces: PackedPieces, candidates: Flags, cuts: Sequence[int]
 ) -> PackedPieces | None:
-    """Plain pieces of equal widths again, with one frame for each of ``strips`` where that pays.
+    """Copy plain pieces of equal widths, compressing those of the ``candidates`` for which it pays.
 
-    Buffer i takes the pieces ``cuts[i:i + 2]``. Gives None where the whole does not pay. On a GPU
-    this waits for the frames, and returns while the values are being packed.
+    A column buffer has one frame for all pieces. Buffer i takes the pieces ``cuts[i:i + 2]``.
+    Gives None where the whole does not pay. On a GPU this waits for the frames, and returns while
+    the values are being packed.
     """
 
     def operation(work: Work) -> PackedPieces | None:
         sources = _addresses(work, pieces)
-        bits, bases = _frames(work, pieces, sources, strips)
-        coded = replace(pieces, bits=bits, bases=bases)
-        if not _pays(pieces, coded):
+        bits, bases = _choose_frames(work, pieces, sources, candidates)
+        compressed = replace(pieces, bits=bits, bases=bases)
+        if not _pays(pieces, compressed):
             return None
-        offsets, sizes = coded.offsets_and_sizes
-        bounds = np.append(0, ((np.maximum(sizes, 1) + (ALIGNMENT - 1)) & -ALIGNMENT).cumsum())
+
+        offsets, sizes = compressed.offsets_and_sizes
+        aligned_sizes = (np.maximum(sizes, 1) + (ALIGNMENT - 1)) & -ALIGNMENT
+        bounds = np.append(0, aligned_sizes.cumsum())
         block = work.allocate(int(bounds[-1]))
         targets = block.address + bounds[:-1, None] + offsets
-        CodecSegments(work, coded, (bits != PLAIN) & (coded.values > 0)).pack(sources, targets)
-        kept = (bits == PLAIN) * pieces.values * pieces.widths
-        copies = np.stack([sources, targets, kept, np.zeros_like(kept)], -1)[kept > 0]
-        copier(work, len(copies), int(kept.sum()))(copies, False)
-        parts, counts = work.make_parts_spillable(block, bounds[list(cuts)].tolist()), np.diff(cuts)
+        is_packed = (bits != PLAIN) & (compressed.values > 0)
+        CodecSegments(work, compressed, is_packed).pack(sources, targets)
+        plain_sizes = (bits == PLAIN) * pieces.values * pieces.widths
+        copies = copy_table(sources, targets, plain_sizes)
+        copy = copier(work, len(copies), int(plain_sizes.sum()))
+        copy(copies, False)
+
+        parts = work.make_parts_spillable(block, bounds[list(cuts)].tolist())
+        piece_counts = np.diff(cuts)
         buffers: list[Buffer] = []
-        for part, count in zip(parts, counts.tolist(), strict=True):
-            buffers += [part] * count if part else []
-        starts = bounds[:-1] - bounds[list(cuts[:-1])].repeat(counts)
-        return replace(coded, buffers=buffers, starts=starts)
+        for part, count in zip(parts, piece_counts.tolist(), strict=True):
+            if part:
+                buffers += [part] * count
+        starts = bounds[:-1] - bounds[list(cuts[:-1])].repeat(piece_counts)
+        return replace(compressed, buffers=buffers, starts=starts)
 
     with runtime.recorder.phase("compress"):
         return run_operator(runtime, operation)
 
 
 def _addresses(work: Work, pieces: PackedPieces) -> Ints:
-    bases = np.array([work.read(buffer) for buffer in pieces.buffers]) + pieces.starts
-    found: Ints = (bases[:, None] + pieces.offsets_and_sizes[0]) * (pieces.widths > 0)
-    return found
+    """Return the address of each piece's column buffers; 0 for an absent mask."""
+    piece_addresses = np.array([work.read(buffer) for buffer in pieces.buffers]) + pieces.starts
+    offsets, _ = pieces.offsets_and_sizes
+    addresses: Ints = (piece_addresses[:, None] + offsets) * (pieces.widths > 0)
+    return addresses
 
 
-def _pays(plain: PackedPieces, coded: PackedPieces) -> bool:
-    return bool(coded.offsets_and_sizes[1].sum() <= _WORTHWHILE * plain.offsets_and_sizes[1].sum())
+def _pays(plain: PackedPieces, compressed: PackedPieces) -> bool:
+    _, plain_sizes = plain.offsets_and_sizes
+    _, compressed_sizes = compressed.offsets_and_sizes
+    return bool(compressed_sizes.sum() <= _WORTHWHILE * plain_sizes.sum())
 
 
-def _frames(
-    work: Work, pieces: PackedPieces, sources: Ints, chosen: Flags, most_values: int | None = None
+def _choose_frames(
+    work: Work,
+    pieces: PackedPieces,
+    sources: Ints,
+    candidates: Flags,
+    max_values: int | None = None,
 ) -> tuple[Ints, Ints]:
-    """Each strip's bits and base. Those that are not chosen, or do not pay, stay plain."""
-    form = pieces.physical_layout
-    bits, bases = np.full(len(form.widths), PLAIN), np.zeros(len(form.widths), np.int64)
-    spans = CodecSegments(work, pieces, chosen & (pieces.values > 0))
-    masks = sources[:, form.masks] * (form.masks >= 0)
-    for strip, least, greatest in spans.measure(sources, masks, most_values):
+    """Return each column buffer's bits and base. Where it does not pay, bits is PLAIN."""
+    layout = pieces.physical_layout
+    bits = np.full(len(layout.widths), PLAIN)
+    bases = np.zeros(len(layout.widths), np.int64)
+    segments = CodecSegments(work, pieces, candidates & (pieces.values > 0))
+    masks = sources[:, layout.masks] * (layout.masks >= 0)
+    for index, least, greatest in segments.measure(sources, masks, max_values):
         needed = max(greatest - least, 0).bit_length()
-        if needed <= min(_WORTHWHILE * 8 * int(form.widths[strip]), _MOST_BITS):
-            bits[strip], bases[strip] = needed, least if least <= greatest else 0
+        if needed <= min(_WORTHWHILE * 8 * int(layout.widths[index]), _MAX_BITS):
+            bits[index] = needed
+            bases[index] = least if least <= greatest else 0
     return bits, bases

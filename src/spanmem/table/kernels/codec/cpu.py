@@ -1,4 +1,7 @@
-"""The Numba twin of kernels.cu. Each takes every ``step``-th row of a table of spans."""
+"""The CPU kernels of the codec. kernels.cu describes a segment.
+
+Each call is one thread's share: every ``step``-th row of the table, from ``first`` on.
+"""
 
 from spanmem.device.kernels.intrinsics import (
     inlined,
@@ -15,12 +18,14 @@ from spanmem.device.kernels.intrinsics import (
 from spanmem.table.layout import Ints
 from spanmem.table.pieces import SEGMENT_HEADER_BYTES
 
+_LEAST = -(1 << 63)
 _GREATEST = (1 << 63) - 1
+_BITS, _BASE = 5, 6  # the words of a segment in which `measure` leaves its results
 
 
 @inlined
 def _value(plain: int, i: int, width: int, lengths: int) -> int:
-    """Of a wide value, the lowest word."""
+    """Return value i, or the length that ends at offset i. Of a wide value, its lowest word."""
     if lengths:
         return int(load_i64(plain + 8 * i) - load_i64(plain + 8 * i - 8))
     if width == 1:
@@ -34,76 +39,84 @@ def _value(plain: int, i: int, width: int, lengths: int) -> int:
 
 @inlined
 def _range(plain: int, count: int, width: int, lengths: int, mask: int) -> tuple[int, int]:
-    least, greatest, excess = _GREATEST, -_GREATEST - 1, 0
+    """Return the least and the greatest value, or all of int64 if one does not fit a word."""
+    least, greatest = _GREATEST, _LEAST
+    excess = 0
     for i in range(lengths, count):
         if mask == 0 or load_i8(mask + i):
             value = _value(plain, i, width, lengths)
             least, greatest = min(least, value), max(greatest, value)
             for at in range(8, width, 8):
                 excess |= load_i64(plain + width * i + at) ^ (value >> 63)
-    return (-_GREATEST - 1, _GREATEST) if excess else (least, greatest)
+    return (_LEAST, _GREATEST) if excess else (least, greatest)
 
 
 @kernel
-def measure(spans: Ints, first: int, step: int) -> None:
-    for s in range(first, len(spans), step):
-        plain, _, count, width, lengths, _, _, mask = spans[s]
+def measure(segments: Ints, first: int, step: int) -> None:
+    for s in range(first, len(segments), step):
+        plain, _, count, width, lengths, _, _, mask = segments[s]
         if width == 1 and mask == 0:  # constants let the commonest loops be vectorised
-            spans[s, 6], spans[s, 5] = _range(plain, count, 1, 0, 0)
+            least, greatest = _range(plain, count, 1, 0, 0)
         elif width == 16 and mask == 0:
-            spans[s, 6], spans[s, 5] = _range(plain, count, 16, 0, 0)
+            least, greatest = _range(plain, count, 16, 0, 0)
         else:
-            spans[s, 6], spans[s, 5] = _range(plain, count, width, lengths, mask)
+            least, greatest = _range(plain, count, width, lengths, mask)
+        segments[s, _BASE] = least
+        segments[s, _BITS] = greatest
 
 
 @kernel
-def pack(spans: Ints, first: int, step: int) -> None:
-    for s in range(first, len(spans), step):
-        plain, coded, count, width, lengths, bits, base, _ = spans[s]
+def pack(segments: Ints, first: int, step: int) -> None:
+    for s in range(first, len(segments), step):
+        plain, coded, count, width, lengths, bits, base, _ = segments[s]
         if lengths:
             store_i64(coded, load_i64(plain))
             coded += SEGMENT_HEADER_BYTES
-        word, filled = 0, bits * lengths
+        word = 0
+        filled = bits * lengths  # The first offset has no length, and its bits are zeros.
         for i in range(lengths, count if bits else 0):
-            rest = _value(plain, i, width, lengths) - base
-            rest = 0 if rest >> bits else rest
-            word |= rest << filled
+            delta = _value(plain, i, width, lengths) - base
+            delta = 0 if delta >> bits else delta  # Only a null can lie outside the frame.
+            word |= delta << filled
             filled += bits
             if filled >= 64:
                 store_i64(coded, word)
-                coded, filled = coded + 8, filled - 64
-                word = rest >> (bits - filled)
+                coded += 8
+                filled -= 64
+                word = delta >> (bits - filled)
         if filled:
             store_i64(coded, word)
 
 
 @inlined
-def _rest(coded: int, i: int, bits: int) -> int:
-    rest: int = (load_i64(coded + (i * bits >> 3)) >> (i * bits & 7)) & ((1 << bits) - 1)
-    return rest
+def _delta_at(coded: int, i: int, bits: int) -> int:
+    """Return what is stored for value i, which is its distance from the base."""
+    position = i * bits
+    delta: int = (load_i64(coded + (position >> 3)) >> (position & 7)) & ((1 << bits) - 1)
+    return delta
 
 
 @kernel
-def unpack(spans: Ints, first: int, step: int) -> None:
-    for s in range(first, len(spans), step):
-        plain, coded, count, width, lengths, bits, base, addend = spans[s]
+def unpack(segments: Ints, first: int, step: int) -> None:
+    for s in range(first, len(segments), step):
+        plain, coded, count, width, lengths, bits, base, addend = segments[s]
         if lengths:
             offset = load_i64(coded) + addend - base
             for i in range(count):
-                offset += base + _rest(coded + SEGMENT_HEADER_BYTES, i, bits)
+                offset += base + _delta_at(coded + SEGMENT_HEADER_BYTES, i, bits)
                 store_i64(plain + 8 * i, offset)
         elif width == 1:
             for i in range(count):
-                store_i8(plain + i, base + _rest(coded, i, bits))
+                store_i8(plain + i, base + _delta_at(coded, i, bits))
         elif width == 2:
             for i in range(count):
-                store_i16(plain + 2 * i, base + _rest(coded, i, bits))
+                store_i16(plain + 2 * i, base + _delta_at(coded, i, bits))
         elif width == 4:
             for i in range(count):
-                store_i32(plain + 4 * i, base + _rest(coded, i, bits))
+                store_i32(plain + 4 * i, base + _delta_at(coded, i, bits))
         else:
             for i in range(count):
-                value = base + _rest(coded, i, bits)
+                value = base + _delta_at(coded, i, bits)
                 store_i64(plain + width * i, value)
                 for at in range(8, width, 8):
                     store_i64(plain + width * i + at, value >> 63)

@@ -1,52 +1,52 @@
-// Frame of reference and bit packing; pieces.py gives the format. A block takes a span at a time,
-// and passes it through shared memory in tiles, so that both forms are read and written in runs.
+// Frame of reference and bit packing; pieces.py gives the format. A block takes a segment at a
+// time, and passes it through shared memory in tiles, so that it both reads and writes in runs.
 #include "../../../device/kernels/words.cuh"
 
-// With `lengths` the values are the steps between offsets, and the span's first is not stored.
+// With `lengths` the values are the steps between offsets, and the segment's first is not stored.
 // `extra` is the null mask for measure, and for unpack what to add to offsets.
-struct __align__(16) Span { u8* plain; u8* coded; i64 count, width, lengths, bits, base, extra; };
+struct __align__(16) Segment { u8* plain; u8* coded; i64 count, width, lengths, bits, base, extra; };
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, EACH = 8, TILE = THREADS * EACH;
-constexpr int HEADER_BYTES = 16, MOST_BITS = 56;
+constexpr int HEADER_BYTES = 16, MAX_BITS = 56;
 constexpr i64 GREATEST = 0x7fffffffffffffff, LEAST = -GREATEST - 1;
 
 // The table may be across the bus, so the block reads a row once.
-__device__ __forceinline__ Span fetch(const Span* from) {
-  __shared__ Span span;
+__device__ __forceinline__ Segment fetch(const Segment* from) {
+  __shared__ Segment segment;
   __syncthreads();
-  if (threadIdx.x < 8) ((i64*)&span)[threadIdx.x] = ((const i64*)from)[threadIdx.x];
+  if (threadIdx.x < 8) ((i64*)&segment)[threadIdx.x] = ((const i64*)from)[threadIdx.x];
   __syncthreads();
-  return span;
+  return segment;
 }
 
-// Calls `body` with a reader of the span's values; of wide ones, the lowest word.
+// Calls `body` with a reader of the segment's values; of wide ones, the lowest word.
 template <typename Body>
-__device__ __forceinline__ void with_values(const Span& span, Body body) {
-  const u8* at = span.plain;
-  const int words = span.width / 8;
-  if (span.lengths) body([=](int i) { return ((const i64*)at)[i] - ((const i64*)at)[i - 1]; });
-  else if (span.width == 1) body([=](int i) { return i64(((const signed char*)at)[i]); });
-  else if (span.width == 2) body([=](int i) { return i64(((const short*)at)[i]); });
-  else if (span.width == 4) body([=](int i) { return i64(((const int*)at)[i]); });
+__device__ __forceinline__ void with_values(const Segment& segment, Body body) {
+  const u8* at = segment.plain;
+  const int words = segment.width / 8;
+  if (segment.lengths) body([=](int i) { return ((const i64*)at)[i] - ((const i64*)at)[i - 1]; });
+  else if (segment.width == 1) body([=](int i) { return i64(((const signed char*)at)[i]); });
+  else if (segment.width == 2) body([=](int i) { return i64(((const short*)at)[i]); });
+  else if (segment.width == 4) body([=](int i) { return i64(((const int*)at)[i]); });
   else body([=](int i) { return ((const i64*)at)[i * words]; });
 }
 
-// Leaves each span's least value in its `base`, and its greatest in its `bits`.
-extern "C" __global__ void __launch_bounds__(THREADS) measure(Span* spans, i64 count) {
+// Leaves each segment's least value in its `base`, and its greatest in its `bits`.
+extern "C" __global__ void __launch_bounds__(THREADS) measure(Segment* segments, i64 count) {
   __shared__ i64 lows[WARPS], highs[WARPS];
   for (i64 s = blockIdx.x; s < count; s += gridDim.x) {
-    const Span span = fetch(spans + s);
-    const u8* mask = (const u8*)span.extra;
-    const int words = span.width / 8, n = span.count;
+    const Segment segment = fetch(segments + s);
+    const u8* mask = (const u8*)segment.extra;
+    const int words = segment.width / 8, n = segment.count;
     i64 low = GREATEST, high = LEAST, excess = 0;
-    with_values(span, [&](auto value_at) {
+    with_values(segment, [&](auto value_at) {
 #pragma unroll 4
-      for (int i = span.lengths + threadIdx.x; i < n; i += THREADS) {
+      for (int i = segment.lengths + threadIdx.x; i < n; i += THREADS) {
         const i64 value = value_at(i);
         if (mask && !mask[i]) continue;
         low = min(low, value), high = max(high, value);
         for (int w = 1; w < words; w++)
-          excess |= ((const i64*)span.plain)[i * words + w] ^ value >> 63;
+          excess |= ((const i64*)segment.plain)[i * words + w] ^ value >> 63;
       }
     });
     if (excess) low = LEAST, high = GREATEST;
@@ -58,34 +58,34 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure(Span* spans, i64 c
     __syncthreads();
     if (threadIdx.x == 0) {
       for (int w = 1; w < WARPS; w++) low = min(low, lows[w]), high = max(high, highs[w]);
-      spans[s].bits = high, spans[s].base = low;
+      segments[s].bits = high, segments[s].base = low;
     }
   }
 }
 
 // A thread stages some values, and then assembles some of the 32-bit words that they make.
-extern "C" __global__ void __launch_bounds__(THREADS) pack(const Span* spans, i64 count) {
-  __shared__ u64 rests[TILE + TILE / 16];
+extern "C" __global__ void __launch_bounds__(THREADS) pack(const Segment* segments, i64 count) {
+  __shared__ u64 deltas[TILE + TILE / 16];
   const auto cell = [](int i) { return i + i / 16; };  // or threads would meet in one bank
   for (i64 s = blockIdx.x; s < count; s += gridDim.x) {
-    const Span span = fetch(spans + s);
-    const int bits = span.bits, n = span.count;
-    if (span.lengths && threadIdx.x == 0) *(i64*)span.coded = *(const i64*)span.plain;
-    u32* words = (u32*)(span.coded + HEADER_BYTES * span.lengths);
+    const Segment segment = fetch(segments + s);
+    const int bits = segment.bits, n = segment.count;
+    if (segment.lengths && threadIdx.x == 0) *(i64*)segment.coded = *(const i64*)segment.plain;
+    u32* words = (u32*)(segment.coded + HEADER_BYTES * segment.lengths);
     for (int start = 0; bits && start < n; start += TILE, words += TILE / 32 * bits) {
-      with_values(span, [&](auto value_at) {
+      with_values(segment, [&](auto value_at) {
 #pragma unroll
         for (int k = 0; k < EACH; k++) {
           const int own = k * THREADS + threadIdx.x, i = start + own;
-          const u64 rest = i >= span.lengths && i < n ? u64(value_at(i)) - span.base : 0;
-          rests[cell(own)] = rest >> bits ? 0 : rest;
+          const u64 delta = i >= segment.lengths && i < n ? u64(value_at(i)) - segment.base : 0;
+          deltas[cell(own)] = delta >> bits ? 0 : delta;
         }
       });
       __syncthreads();
       for (int w = threadIdx.x; 32 * w < min(n - start, TILE) * bits; w += THREADS) {
         int i = 32 * w / bits;
-        u32 word = rests[cell(i)] >> (32 * w - i * bits);
-        for (int at = ++i * bits - 32 * w; at < 32; at += bits) word |= rests[cell(i++)] << at;
+        u32 word = deltas[cell(i)] >> (32 * w - i * bits);
+        for (int at = ++i * bits - 32 * w; at < 32; at += bits) word |= deltas[cell(i++)] << at;
         words[w] = word;
       }
       __syncthreads();
@@ -93,26 +93,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const Span* spans, i6
   }
 }
 
-constexpr int STAGE_BYTES = TILE * MOST_BITS / 8;
+constexpr int STAGE_BYTES = TILE * MAX_BITS / 8;
 
-__device__ __forceinline__ u64 rest_at(const u32* words, int i, int bits) {
+__device__ __forceinline__ u64 delta_at(const u32* words, int i, int bits) {
   const u32* at = words + i * bits / 32;
   const int shift = i * bits % 32;
-  u64 rest = __funnelshift_r(at[0], at[1], shift);
-  if (bits > 32) rest |= u64(__funnelshift_r(at[1], at[2], shift)) << 32;
-  return rest & (1ull << bits) - 1;
+  u64 delta = __funnelshift_r(at[0], at[1], shift);
+  if (bits > 32) delta |= u64(__funnelshift_r(at[1], at[2], shift)) << 32;
+  return delta & (1ull << bits) - 1;
 }
 
 // Each warp sums a run of the tile, so that its stores are runs too. Gives the tile's total.
 __device__ __forceinline__ i64 store_offsets(
-    const u32* words, const Span& span, int first, int n, i64 before, i64* offsets) {
+    const u32* words, const Segment& segment, int first, int n, i64 before, i64* offsets) {
   __shared__ i64 totals[WARPS];
   const int warp = threadIdx.x / 32, start = first + warp * 32 * EACH + threadIdx.x % 32;
   i64 sums[EACH], own = 0, all = 0;
 #pragma unroll
   for (int k = 0; k < EACH; k++) {
     const int i = start + 32 * k;
-    sums[k] = own + warp_inclusive_sum<i64>(i < n ? span.base + rest_at(words, i, span.bits) : 0);
+    sums[k] = own + warp_inclusive_sum<i64>(i < n ? segment.base + delta_at(words, i, segment.bits) : 0);
     own = __shfl_sync(ALL_LANES, sums[k], 31);
   }
   __syncthreads();
@@ -126,36 +126,36 @@ __device__ __forceinline__ i64 store_offsets(
 }
 
 // The source may be across the bus. So as many tiles as fit are fetched at once, in whole lines.
-extern "C" __global__ void __launch_bounds__(THREADS) unpack(const Span* spans, i64 count) {
+extern "C" __global__ void __launch_bounds__(THREADS) unpack(const Segment* segments, i64 count) {
   __shared__ uint4 stage[STAGE_BYTES / 16 + 1];
   const u32* words = (const u32*)stage;
   for (i64 s = blockIdx.x; s < count; s += gridDim.x) {
-    const Span span = fetch(spans + s);
-    const int bits = span.bits, step = MOST_BITS / max(bits, 1) * TILE, wide = span.width / 8;
-    const u8* coded = span.coded + HEADER_BYTES * span.lengths;
-    i64 before = span.lengths ? *(const i64*)span.coded + span.extra - span.base : 0;
-    for (int start = 0; start < span.count; start += step, coded += step / 8 * bits) {
-      const int n = min(int(span.count) - start, step), lines = (n * bits + 127) / 128;
+    const Segment segment = fetch(segments + s);
+    const int bits = segment.bits, step = MAX_BITS / max(bits, 1) * TILE, wide = segment.width / 8;
+    const u8* coded = segment.coded + HEADER_BYTES * segment.lengths;
+    i64 before = segment.lengths ? *(const i64*)segment.coded + segment.extra - segment.base : 0;
+    for (int start = 0; start < segment.count; start += step, coded += step / 8 * bits) {
+      const int n = min(int(segment.count) - start, step), lines = (n * bits + 127) / 128;
       const int skew = u64(coded) % 128 / 16;
       __syncthreads();
 #pragma unroll 4
       for (int at = threadIdx.x - skew; at < lines; at += THREADS)
         if (at >= 0) stage[at] = ((const uint4*)coded)[at];
       __syncthreads();
-      u8* plain = span.plain + start * span.width;
-      if (span.lengths) {
+      u8* plain = segment.plain + start * segment.width;
+      if (segment.lengths) {
         for (int first = 0; first < n; first += TILE)
-          before += store_offsets(words, span, first, n, before, (i64*)plain);
+          before += store_offsets(words, segment, first, n, before, (i64*)plain);
         continue;
       }
       for (int i = threadIdx.x; i < n; i += THREADS) {
-        const i64 value = span.base + rest_at(words, i, bits), sign = value >> 63;
-        if (span.width == 1) plain[i] = value;
-        else if (span.width == 2) ((short*)plain)[i] = value;
-        else if (span.width == 4) ((int*)plain)[i] = value;
-        else if (span.width == 8) ((i64*)plain)[i] = value;
+        const i64 value = segment.base + delta_at(words, i, bits), sign = value >> 63;
+        if (segment.width == 1) plain[i] = value;
+        else if (segment.width == 2) ((short*)plain)[i] = value;
+        else if (segment.width == 4) ((int*)plain)[i] = value;
+        else if (segment.width == 8) ((i64*)plain)[i] = value;
         else ((longlong2*)plain)[i * wide / 2] = {value, sign};
-        if (span.width == 32) ((longlong2*)plain)[2 * i + 1] = {sign, sign};
+        if (segment.width == 32) ((longlong2*)plain)[2 * i + 1] = {sign, sign};
       }
     }
   }

@@ -1,4 +1,4 @@
-"""Cuts strips into spans, which are what a block or a thread of either twin works on."""
+"""Cuts column buffers into segments, each of which one CUDA block or one thread works on."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,83 +15,93 @@ from spanmem.table.pieces import SEGMENT_HEADER_BYTES, SEGMENT_VALUES, PackedPie
 Flags = NDArray[np.bool_]
 
 _KERNELS = KernelModule(__file__)
-_THREADS = 256
 _BLOCKS_TO_FILL_THE_BUS = 256
-_PLAIN, _CODED, _COUNT, _WIDTH, _LENGTHS, _BITS, _BASE, _EXTRA = range(8)  # as in kernels.cu
+# The words of a Segment in kernels.cu.
+_PLAIN, _CODED, _COUNT, _WIDTH, _LENGTHS, _BITS, _BASE, _EXTRA = range(8)
 
 
 class CodecSegments:
-    """Those of the ``chosen`` strips of each piece, for one call. Arguments are by piece and strip.
+    """CodecSegments is the table of segments for one call of `measure`, `pack` or `unpack`.
 
-    It takes its memory when it is made.
+    It takes its memory when it is made. ``selected`` and the methods' arrays have a row for each
+    piece, and in it an entry for each column buffer. ``plain`` and ``coded`` are the addresses of
+    the values before and after compression.
     """
 
-    def __init__(self, work: Work, pieces: PackedPieces, chosen: Flags) -> None:
-        self._work, self._pieces = work, pieces
-        strips, rows = np.nonzero(chosen.T)
-        values = pieces.values[rows, strips]
+    def __init__(self, work: Work, pieces: PackedPieces, selected: Flags) -> None:
+        self._work = work
+        self._pieces = pieces
+        # Transposed, so that the segments of one column buffer are neighbours.
+        column_buffers, piece_numbers = np.nonzero(selected.T)
+        values = pieces.values[piece_numbers, column_buffers]
         counts = -(-values // SEGMENT_VALUES)
-        self._at = rows.repeat(counts), strips.repeat(counts)
-        size = len(self._at[0])
-        self._number = np.arange(size) - (counts.cumsum() - counts).repeat(counts)
-        words = work.host_array(8 * size, np.int64) if work.gpu else np.empty(8 * size, np.int64)
-        self._table = table = words.reshape(size, 8)
-        table[:, _COUNT] = np.minimum(
-            values.repeat(counts) - SEGMENT_VALUES * self._number, SEGMENT_VALUES
-        )
-        table[:, _WIDTH] = pieces.physical_layout.widths[self._at[1]]
-        table[:, _LENGTHS] = pieces.physical_layout.is_offsets[self._at[1]]
+        total = int(counts.sum())
+
+        # For each segment: its column buffer, that with its piece, and its number within those.
+        self._column_buffer = column_buffers.repeat(counts)
+        self._owner = piece_numbers.repeat(counts), self._column_buffer
+        self._number = np.arange(total) - (counts.cumsum() - counts).repeat(counts)
+
+        words = work.host_array(8 * total, np.int64) if work.gpu else np.empty(8 * total, np.int64)
+        self._table = table = words.reshape(total, 8)
+        values_left = values.repeat(counts) - SEGMENT_VALUES * self._number
+        table[:, _COUNT] = np.minimum(values_left, SEGMENT_VALUES)
+        table[:, _WIDTH] = pieces.physical_layout.widths[self._column_buffer]
+        table[:, _LENGTHS] = pieces.physical_layout.is_offsets[self._column_buffer]
 
     def measure(
-        self, plain: Ints, masks: Ints, most_values: int | None
+        self, plain: Ints, masks: Ints, max_values: int | None
     ) -> Iterator[tuple[int, int, int]]:
-        """Each strip with its least and greatest value, among ``most_values`` of each span.
+        """Yield each column buffer with its least and greatest value. This waits for the GPU.
 
-        They are the wrong way round if all are null, and span all of int64 if one lies outside.
+        Only the first ``max_values`` of each segment are looked at. The two are the wrong way round
+        if all values are null, and span all of int64 if one lies outside it.
         """
-        table, masks = self._table, masks[self._at]
+        table = self._table
         if not len(table):
             return iter(())
+        masks = masks[self._owner]
         table[:, _EXTRA] = (masks + SEGMENT_VALUES * self._number) * (masks > 0)
-        if most_values:
-            np.minimum(table[:, _COUNT], most_values, out=table[:, _COUNT])
+        if max_values:
+            np.minimum(table[:, _COUNT], max_values, out=table[:, _COUNT])
         self._run("measure", plain)
         if self._work.gpu:
             self._work.gpu.record(self._work.stream).synchronize()
-        firsts = np.flatnonzero(np.diff(self._at[1], prepend=-1))
-        least = np.minimum.reduceat(table[:, _BASE], firsts)
-        greatest = np.maximum.reduceat(table[:, _BITS], firsts)
-        return zip(self._at[1][firsts].tolist(), least.tolist(), greatest.tolist(), strict=True)
+        firsts = np.flatnonzero(np.diff(self._column_buffer, prepend=-1))
+        least = np.minimum.reduceat(table[:, _BASE], firsts).tolist()
+        greatest = np.maximum.reduceat(table[:, _BITS], firsts).tolist()
+        return zip(self._column_buffer[firsts].tolist(), least, greatest, strict=True)
 
     def pack(self, plain: Ints, coded: Ints) -> None:
-        self._frame(coded)
+        """Compress the segments. On a GPU this only queues the kernel."""
+        self._set_frames(coded)
         self._run("pack", plain)
 
     def unpack(self, plain: Ints, coded: Ints, addends: Ints, across_bus: bool) -> None:
-        self._frame(coded)
-        self._table[:, _EXTRA] = addends[self._at]
+        """Decompress the segments, adding ``addends`` to offsets. On a GPU this does not wait."""
+        self._set_frames(coded)
+        self._table[:, _EXTRA] = addends[self._owner]
         self._run("unpack", plain, _BLOCKS_TO_FILL_THE_BUS if across_bus else None)
 
-    def _frame(self, coded: Ints) -> None:
+    def _set_frames(self, coded: Ints) -> None:
+        """Fill in each segment's bits and base, and the address that follows from them."""
         table, pieces = self._table, self._pieces
         assert pieces.bits is not None and pieces.bases is not None
-        at = self._at if pieces.bits.ndim == 2 else self._at[1]
-        table[:, _BITS], table[:, _BASE] = pieces.bits[at], pieces.bases[at]
+        index = self._owner if pieces.bits.ndim == 2 else self._column_buffer
+        table[:, _BITS] = pieces.bits[index]
+        table[:, _BASE] = pieces.bases[index]
         stride = SEGMENT_VALUES // 8 * table[:, _BITS] + SEGMENT_HEADER_BYTES * table[:, _LENGTHS]
-        table[:, _CODED] = coded[self._at] + stride * self._number
+        table[:, _CODED] = coded[self._owner] + stride * self._number
 
-    def _run(self, name: str, plain: Ints, most_blocks: int | None = None) -> None:
+    def _run(self, name: str, plain: Ints, max_blocks: int | None = None) -> None:
         table, work = self._table, self._work
         if not len(table):
             return
-        table[:, _PLAIN] = plain[self._at] + SEGMENT_VALUES * self._number * table[:, _WIDTH]
+        table[:, _PLAIN] = plain[self._owner] + SEGMENT_VALUES * self._number * table[:, _WIDTH]
         if work.gpu:
-            grid = min(len(table), most_blocks or len(table)), 1
-            arguments = arrays.address_of(table), len(table)
-            _KERNELS.launch(work, name, *arguments, grid=grid, threads=_THREADS)
+            grid = min(len(table), max_blocks or len(table)), 1
+            _KERNELS.launch(work, name, arrays.address_of(table), len(table), grid=grid)
             return
-        from spanmem.table.kernels.codec import cpu
-
-        cores = work.runtime.cores
-        shares = [partial(getattr(cpu, name), table, i, cores.count) for i in range(cores.count)]
+        cores, kernel = work.runtime.cores, getattr(_KERNELS.cpu, name)
+        shares = [partial(kernel, table, first, cores.count) for first in range(cores.count)]
         cores.run(shares, int(table[:, _COUNT] @ table[:, _WIDTH]))

@@ -1,4 +1,4 @@
-"""Integers, decimals and times, with one kernel and its twin for all. Overflow is an error."""
+"""Computes with integers, decimals and times, all as 128-bit integers. Overflow is an error."""
 
 import pyarrow as pa
 
@@ -7,14 +7,7 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import DeviceScalars
 from spanmem.runtime.work import Work, run_operator
 from spanmem.table import types
-from spanmem.table.flat_column import (
-    BOOL,
-    FLOAT64,
-    BufferOffset,
-    FlatColumn,
-    address,
-    kind_and_width,
-)
+from spanmem.table.flat_column import FLOAT64, BufferOffset, FlatColumn, address, width_of
 from spanmem.table.kernels.compute.operands import (
     KERNELS,
     TILE,
@@ -24,97 +17,132 @@ from spanmem.table.kernels.compute.operands import (
     ScalarOperand,
     bits_of,
     describe,
-    pair,
+    two_words,
 )
 
-Scaled = tuple[Operand, int]
-"""An operand, and what to multiply it by first."""
-_MOST = 10**types.MAX_DIGITS - 1
-_NAMES = {ScalarOp.ADD: "sum", ScalarOp.SUBTRACT: "difference", ScalarOp.MULTIPLY: "product"}
+ScaledOperand = tuple[Operand, int]
+"""An operand, and the factor that brings it to the common scale."""
+
+_MAX_VALUE = 10**types.MAX_DIGITS - 1
+_RESULT_NAMES = {ScalarOp.ADD: "sum", ScalarOp.SUBTRACT: "difference", ScalarOp.MULTIPLY: "product"}
 
 
 def arithmetic(
     runtime: Runtime,
     op: ScalarOp,
-    a: Scaled,
-    b: Scaled,
+    a: ScaledOperand,
+    b: ScaledOperand,
     rows: int,
     type: pa.DataType,
     mask: BufferOffset | None,
 ) -> FlatColumn:
-    """Waits for the result unless the types rule overflow out. Times are divided downwards."""
-    (a_low, a_high), (b_low, b_high) = _range(*a), _range(*b)
-    ends = [a_low, a_high]
-    if op is ScalarOp.MULTIPLY:
-        ends = [x * y for x in ends for y in (b_low, b_high)]
-    elif op in (ScalarOp.ADD, ScalarOp.SUBTRACT):
-        ends = [x + y if op is ScalarOp.ADD else x - y for x in ends for y in (b_low, b_high)]
-    least, greatest = _bounds(type)
-    safe = least <= min(ends) and max(ends) <= greatest
+    """Compute ``a op b`` as a column of ``type``. A division of times rounds down.
+
+    This waits for the result, unless the operands' types rule overflow out.
+    """
+    name = _RESULT_NAMES.get(op, "value") if _may_overflow(op, a, b, type) else None
+    floors = int(pa.types.is_temporal(type))
 
     def operation(work: Work) -> FlatColumn:
-        arguments = int(op), describe(work, *a), describe(work, *b), int(pa.types.is_temporal(type))
-        what = None if safe else _NAMES.get(op, "value")
-        return _checked(work, "exact_arithmetic", arguments, rows, type, mask, what)
+        arguments = int(op), describe(work, *a), describe(work, *b), floors
+        return _run_checked(work, "fixed_point_arithmetic", arguments, rows, type, mask, name)
 
     return run_operator(runtime, operation)
 
 
-def from_real(runtime: Runtime, values: FlatColumn, type: pa.DataType) -> FlatColumn:
-    """To an integer, toward zero."""
+def from_float(runtime: Runtime, values: FlatColumn, type: pa.DataType) -> FlatColumn:
+    """Truncate floats toward zero. This waits, to raise if one does not fit ``type``."""
 
     def operation(work: Work) -> FlatColumn:
-        key = (values.descriptor(work),)
-        return _checked(work, "real_to_exact", key, values.rows, type, values.mask, "value")
+        arguments = (values.descriptor(work),)
+        rows, mask = values.rows, values.mask
+        return _run_checked(work, "float_to_fixed_point", arguments, rows, type, mask, "value")
 
     return run_operator(runtime, operation)
 
 
-def to_real(runtime: Runtime, values: FlatColumn) -> FlatColumn:
+def to_float(runtime: Runtime, values: FlatColumn) -> FlatColumn:
+    """Convert integers or decimals to float64."""
+    divisor = bits_of(float(10 ** types.scale_of(values.type)))
+
     def operation(work: Work) -> FlatColumn:
-        key, block = values.descriptor(work), work.allocate(8 * values.rows)
-        divisor = bits_of(float(10 ** types.scale_of(values.type)))
-        KERNELS.run(work, "exact_to_real", values.rows, key, divisor, block.address, tile=TILE)
+        descriptor = values.descriptor(work)
+        block = work.allocate(8 * values.rows)
+        arguments = descriptor, divisor, block.address
+        KERNELS.run(work, "fixed_point_to_float", values.rows, *arguments, tile=TILE)
         return FlatColumn(FLOAT64, values.rows, (work.make_spillable(block), 0), values.mask)
 
     return run_operator(runtime, operation)
 
 
-def compare(work: Work, outcomes: CompareFlags, a: Scaled, b: Scaled, rows: int) -> FlatColumn:
-    operands, block = (describe(work, *a), describe(work, *b)), work.allocate(rows)
-    KERNELS.run(work, "compare_exact", rows, int(outcomes), *operands, block.address, tile=TILE)
-    return FlatColumn(BOOL, rows, (work.make_spillable(block), 0))
+def compare(
+    work: Work, true_for: CompareFlags, a: ScaledOperand, b: ScaledOperand, rows: int
+) -> BufferOffset:
+    """Return the data of a comparison's result. The caller adds the mask."""
+    operands = describe(work, *a), describe(work, *b)
+    block = work.allocate(rows)
+    arguments = int(true_for), *operands, block.address
+    KERNELS.run(work, "compare_fixed_point", rows, *arguments, tile=TILE)
+    return work.make_spillable(block), 0
 
 
-def _range(operand: Operand, factor: int) -> tuple[int, int]:
-    low, high = (
-        [operand.raw] * 2 if isinstance(operand, ScalarOperand) else types.range_of(operand.type)
-    )
-    return low * factor, high * factor
+def _may_overflow(op: ScalarOp, a: ScaledOperand, b: ScaledOperand, type: pa.DataType) -> bool:
+    a_ends, b_ends = _range_of(*a), _range_of(*b)
+    if op is ScalarOp.MULTIPLY:
+        ends = [x * y for x in a_ends for y in b_ends]
+    elif op is ScalarOp.ADD:
+        ends = [x + y for x in a_ends for y in b_ends]
+    elif op is ScalarOp.SUBTRACT:
+        ends = [x - y for x in a_ends for y in b_ends]
+    else:
+        ends = list(a_ends)
+    least, greatest = _bounds(type)
+    return min(ends) < least or max(ends) > greatest
+
+
+def _range_of(operand: Operand, factor: int) -> tuple[int, int]:
+    if isinstance(operand, ScalarOperand):
+        return operand.raw * factor, operand.raw * factor
+    least, greatest = types.range_of(operand.type)
+    return least * factor, greatest * factor
 
 
 def _bounds(type: pa.DataType) -> tuple[int, int]:
+    """Return the least and the greatest result that the kernels accept for a type."""
     least, greatest = types.range_of(type)
-    return max(least, -_MOST), min(greatest, _MOST)
+    return max(least, -_MAX_VALUE), min(greatest, _MAX_VALUE)
 
 
-def _checked(
+def _run_checked(
     work: Work,
-    name: str,
+    kernel: str,
     arguments: tuple[Argument, ...],
     rows: int,
     type: pa.DataType,
     mask: BufferOffset | None,
-    what: str | None,
+    result_name: str | None,
 ) -> FlatColumn:
-    """``what`` names a result that may overflow."""
-    width, (least, greatest) = kind_and_width(type)[1], _bounds(type)
-    valid, block = address(work, mask), work.allocate(rows * width)
-    overflow = DeviceScalars(work) if what and rows else None
-    flag = overflow.address if overflow else 0
-    result = (block.address, width, valid, *pair(least), *pair(greatest), flag)
-    KERNELS.run(work, name, rows, *arguments, result, tile=TILE)
-    found = FlatColumn(type, rows, (work.make_spillable(block), 0), mask)
+    """Run a kernel whose last argument is a ``Result``, and raise if a row overflows.
+
+    ``result_name`` is for the error's message. With None, nothing is checked or waited for.
+    """
+    width = width_of(type)
+    least, greatest = _bounds(type)
+    mask_address = address(work, mask)
+    block = work.allocate(rows * width)
+    overflow = DeviceScalars(work) if result_name and rows else None
+    result = (
+        block.address,  # data
+        width,
+        mask_address,
+        *two_words(least),
+        *two_words(greatest),
+        overflow.address if overflow else 0,
+    )
+    KERNELS.run(work, kernel, rows, *arguments, result, tile=TILE)
+    column = FlatColumn(type, rows, (work.make_spillable(block), 0), mask)
     if overflow and overflow.read()[0]:
-        raise OverflowError(f"a {what} does not fit {type}; cast to a wider type or to float64")
-    return found
+        raise OverflowError(
+            f"a {result_name} does not fit {type}; cast to a wider type or to float64"
+        )
+    return column

@@ -1,12 +1,12 @@
-// Column's operations. Types are told apart at run time, which costs nothing beside the memory
-// traffic, so that one compilation serves all of them.
+// Arithmetic, comparison, logic and dates. Types are told apart at run time, which costs nothing
+// beside the memory traffic, so that one compilation serves all of them.
 //
-// Integers, decimals and times are *exact*: 128 bits wide here, and multiplied to a common scale.
+// Integers, decimals and times are fixed point: 128 bits wide here, and brought to one scale.
 #include "../compare.cuh"
 #include "../partition/stores.cuh"
 
 constexpr int THREADS = 256, ITEMS = 4;
-constexpr i128 MOST = ~u128(0) >> 1;
+constexpr i128 MAX_I128 = ~u128(0) >> 1;
 
 enum Op : i64 { ADD, SUBTRACT, MULTIPLY, DIVIDE, COPY, AND, OR, NOT, ROOT };
 enum Part : i64 { YEAR, MONTH, DAY };
@@ -16,8 +16,10 @@ struct Pair {
   __device__ i128 value() const { return i128(u128(high) << 64 | low); }
 };
 
-// With no data it is a constant: a number, a float64's bits, or the length of the text at `extra`.
+// An operand with no data is a scalar. Its constant is then a number, a float64's bits, or the
+// length of the text at `extra`. A fixed-point operand is multiplied by its factor as it is read.
 struct Operand { Key key; Pair constant, factor; };
+// Where fixed-point results go. `*overflow` is set if one that is not null lies outside the bounds.
 struct Result { u8* data; i64 width; const u8* mask; Pair least, greatest; i64* overflow; };
 
 #define EACH_ITEM _Pragma("unroll") for (int i = 0; i < ITEMS; i++)
@@ -37,18 +39,18 @@ __device__ __noinline__ i128 long_product(i128 a, i128 b) {
   u128 x = a < 0 ? -a : a, y = b < 0 ? -b : b;
   if (y >> 64) { const u128 kept = x; x = y, y = kept; }
   const u128 low = u128(u64(x)) * u64(y), high = u128(u64(x >> 64)) * u64(y) + (low >> 64);
-  const i128 size = y >> 64 || high >> 63 ? MOST : i128(high << 64 | u64(low));
+  const i128 size = y >> 64 || high >> 63 ? MAX_I128 : i128(high << 64 | u64(low));
   return (a < 0) != (b < 0) ? -size : size;
 }
 
 __device__ __forceinline__ i128 product(i128 a, i128 b, bool& overflow) {
   if (a == i64(a) && b == i64(b)) return i128(i64(a)) * i64(b);
   const i128 value = long_product(a, b);
-  overflow |= value == MOST || value == -MOST;
+  overflow |= value == MAX_I128 || value == -MAX_I128;
   return value;
 }
 
-__device__ __forceinline__ void load_exact(const Operand& from, i64 count, i128* values, bool* overflow) {
+__device__ __forceinline__ void load_fixed_point(const Operand& from, i64 count, i128* values, bool* overflow) {
   const Key& key = from.key;
   if (!key.data) {
     EACH_ITEM values[i] = from.constant.value();
@@ -61,21 +63,21 @@ __device__ __forceinline__ void load_exact(const Operand& from, i64 count, i128*
   } else {
     EACH_ITEM {
       const i64 row = row_within(i, count);
-      values[i] = exact_at(key, row);
+      values[i] = fixed_point_at(key, row);
       const i128 upper = key.width == 32 ? ((const i128*)key.data)[2 * row + 1] : values[i] >> 127;
-      if (upper != values[i] >> 127) overflow[i] = true, values[i] = upper < 0 ? -MOST : MOST;
+      if (upper != values[i] >> 127) overflow[i] = true, values[i] = upper < 0 ? -MAX_I128 : MAX_I128;
     }
   }
   if (from.factor.value() != 1) EACH_ITEM values[i] = product(values[i], from.factor.value(), overflow[i]);
 }
 
-__device__ __forceinline__ void load_real(const Operand& from, i64 count, double* values) {
+__device__ __forceinline__ void load_floats(const Operand& from, i64 count, double* values) {
   if (!from.key.data) {
     EACH_ITEM values[i] = __longlong_as_double(from.constant.low);
   } else if (from.key.width == 8) {
     EACH_ITEM values[i] = ((const double*)from.key.data)[row_within(i, count)];
   } else {
-    EACH_ITEM values[i] = real_at(from.key, row_within(i, count));
+    EACH_ITEM values[i] = float_at(from.key, row_within(i, count));
   }
 }
 
@@ -88,7 +90,7 @@ __device__ __forceinline__ void store_bits(u8* data, i64 width, i64 row, i128 va
   else ((i128*)data)[2 * row] = value, ((i128*)data)[2 * row + 1] = value >> 127;
 }
 
-__device__ __forceinline__ void store_exact(const Result& to, i64 row, i128 value, bool overflow) {
+__device__ __forceinline__ void store_fixed_point(const Result& to, i64 row, i128 value, bool overflow) {
   overflow |= value < to.least.value() || value > to.greatest.value();
   if (overflow && to.overflow && (!to.mask || to.mask[row])) *to.overflow = 1;
   store_bits(to.data, to.width, row, value);
@@ -96,11 +98,11 @@ __device__ __forceinline__ void store_exact(const Result& to, i64 row, i128 valu
 
 // DIVIDE is by a positive number. It rounds down if `floors`, and else toward zero.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    exact_arithmetic(i64 count, Op op, Operand left, Operand right, i64 floors, Result result) {
+    fixed_point_arithmetic(i64 count, Op op, Operand left, Operand right, i64 floors, Result result) {
   i128 a[ITEMS], b[ITEMS];
   bool overflow[ITEMS] = {};
-  load_exact(left, count, a, overflow);
-  load_exact(right, count, b, overflow);
+  load_fixed_point(left, count, a, overflow);
+  load_fixed_point(right, count, b, overflow);
   EACH_ITEM {
     i128 value = a[i];
     if (op == MULTIPLY) {
@@ -113,22 +115,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       value = i128(u128(a[i]) + u128(more));
       overflow[i] |= ((value ^ a[i]) & (value ^ more)) < 0;
     }
-    if (row_of(i) < count) store_exact(result, row_of(i), value, overflow[i]);
+    if (row_of(i) < count) store_fixed_point(result, row_of(i), value, overflow[i]);
   }
 }
 
-// `outcomes` has a bit each for less, equal, greater and unordered.
+// `true_for` has a bit each for less, equal, greater and unordered.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    compare_exact(i64 count, i64 outcomes, Operand left, Operand right, u8* flags) {
+    compare_fixed_point(i64 count, i64 true_for, Operand left, Operand right, u8* flags) {
   i128 a[ITEMS], b[ITEMS];
   bool overflow[ITEMS] = {};
-  load_exact(left, count, a, overflow);
-  load_exact(right, count, b, overflow);
-  EACH_ITEM if (row_of(i) < count) flags[row_of(i)] = outcomes >> 1 + three_way(a[i], b[i]) & 1;
+  load_fixed_point(left, count, a, overflow);
+  load_fixed_point(right, count, b, overflow);
+  EACH_ITEM if (row_of(i) < count) flags[row_of(i)] = true_for >> 1 + three_way(a[i], b[i]) & 1;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    exact_to_real(i64 count, Key key, i64 divisor_bits, double* reals) {
+    fixed_point_to_float(i64 count, Key key, i64 divisor_bits, double* floats) {
   EACH_ITEM {
     const i64 row = row_within(i, count);
     double value;
@@ -140,24 +142,24 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     } else {
       value = key.kind == SIGNED ? double(signed_at(key, row)) : double(unsigned_at(key, row));
     }
-    if (row_of(i) < count) reals[row] = value / __longlong_as_double(divisor_bits);
+    if (row_of(i) < count) floats[row] = value / __longlong_as_double(divisor_bits);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) real_to_exact(i64 count, Key key, Result result) {
+extern "C" __global__ void __launch_bounds__(THREADS) float_to_fixed_point(i64 count, Key key, Result result) {
   EACH_ITEM {
     if (row_of(i) >= count) return;
-    const double value = real_at(key, row_of(i));
+    const double value = float_at(key, row_of(i));
     const bool fits = value >= -0x1p63 && value < 0x1p64;
-    store_exact(result, row_of(i), value < 0 ? i128(i64(value)) : i128(u64(value)), !fits);
+    store_fixed_point(result, row_of(i), value < 0 ? i128(i64(value)) : i128(u64(value)), !fits);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    real_arithmetic(i64 count, Op op, Operand left, Operand right, u8* data, i64 width) {
+    float_arithmetic(i64 count, Op op, Operand left, Operand right, u8* data, i64 width) {
   double a[ITEMS], b[ITEMS];
-  load_real(left, count, a);
-  load_real(right, count, b);
+  load_floats(left, count, a);
+  load_floats(right, count, b);
   EACH_ITEM {
     if (row_of(i) >= count) return;
     const double value = op == ADD ? a[i] + b[i] : op == SUBTRACT ? a[i] - b[i]
@@ -169,26 +171,27 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    compare_real(i64 count, i64 outcomes, Operand left, Operand right, u8* flags) {
+    compare_floats(i64 count, i64 true_for, Operand left, Operand right, u8* flags) {
   double a[ITEMS], b[ITEMS];
-  load_real(left, count, a);
-  load_real(right, count, b);
+  load_floats(left, count, a);
+  load_floats(right, count, b);
   EACH_ITEM if (row_of(i) < count)
-    flags[row_of(i)] = outcomes >> (a[i] < b[i] ? 0 : a[i] == b[i] ? 1 : a[i] > b[i] ? 2 : 3) & 1;
+    flags[row_of(i)] = true_for >> (a[i] < b[i] ? 0 : a[i] == b[i] ? 1 : a[i] > b[i] ? 2 : 3) & 1;
 }
 
-extern "C" __global__ void compare_text(i64 count, i64 outcomes, Operand left, Operand right, u8* flags) {
+extern "C" __global__ void compare_text(i64 count, i64 true_for, Operand left, Operand right, u8* flags) {
   const i64 row = thread_number();
   if (row >= count) return;
   auto text = [&](const Operand& of) {
     return of.key.data ? text_at(of.key, row) : Text{of.key.extra, i64(of.constant.low)};
   };
   const Text a = text(left), b = text(right);
-  const bool lengths_tell = a.length != b.length && (outcomes & 1) == (outcomes >> 2 & 1);
-  flags[row] = outcomes >> (lengths_tell ? 0 : 1 + compare_texts(a, b)) & 1;
+  const bool lengths_tell = a.length != b.length && (true_for & 1) == (true_for >> 2 & 1);
+  flags[row] = true_for >> (lengths_tell ? 0 : 1 + compare_texts(a, b)) & 1;
 }
 
-// The pattern has a word for each byte, with -1 for any run and -2 for any one character.
+// Matches SQL's LIKE. The pattern has a word for each byte, with -1 for any run of characters and
+// -2 for any one.
 extern "C" __global__ void like(i64 count, Key key, const i64* pattern, i64 length, i64 utf8, u8* flags) {
   const i64 row = thread_number();
   if (row >= count) return;
@@ -213,7 +216,7 @@ extern "C" __global__ void like(i64 count, Key key, const i64* pattern, i64 leng
   flags[row] = at == text.length && step == length;
 }
 
-// Three-valued: a null is unknown. `valid` is null if neither side has a mask.
+// Three-valued logic: a null is unknown. `valid` is null if neither side has a mask.
 extern "C" __global__ void __launch_bounds__(THREADS)
     logic(i64 count, Op op, Operand left, Operand right, u8* flags, u8* valid) {
   auto known = [](const Operand& of, i64 row) { return of.key.kind != NULL_KEY && !is_null(of.key, row); };
@@ -230,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 }
 
-// A constant grows by its factor with each row, so that it can stand for row numbers.
+// Copies `yes` or `no`. A scalar grows by its factor with each row, to stand for row numbers.
 extern "C" __global__ void __launch_bounds__(THREADS)
     choose(i64 count, Key condition, Operand yes, Operand no, u8* data, i64 width, u8* valid) {
   EACH_ITEM {
@@ -249,11 +252,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 __device__ __forceinline__ i64 floor_divide(i64 a, i64 b) { return a / b - (a % b < 0); }
 
 // Counts in eras of 400 years that begin on 1 March, so that a leap day comes last in its year.
-extern "C" __global__ void date_part(i64 count, Key key, i64 ticks_a_day, Part part, i64* parts) {
+extern "C" __global__ void date_part(i64 count, Key key, i64 units_per_day, Part part, i64* parts) {
   const i64 row = thread_number();
   if (row >= count) return;
-  const i64 ticks = signed_at(key, row);
-  const i64 days = (ticks_a_day == 1 ? ticks : floor_divide(ticks, ticks_a_day)) + 719468;
+  const i64 units = signed_at(key, row);
+  const i64 days = (units_per_day == 1 ? units : floor_divide(units, units_per_day)) + 719468;
   const i64 era = floor_divide(days, 146097);
   const int in_era = days - era * 146097;
   const int year = (in_era - in_era / 1460 + in_era / 36524 - in_era / 146096) / 365;

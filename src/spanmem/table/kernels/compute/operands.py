@@ -1,4 +1,4 @@
-"""What Column's kernels are given: vectors and constants."""
+"""The operands of the compute kernels, which are flat columns and scalars, and their operations."""
 
 import datetime
 import enum
@@ -17,11 +17,10 @@ from spanmem.table.flat_column import BOOL, FLOAT64, INT64, FlatColumn, ValueKin
 
 KERNELS = KernelModule(__file__)
 TILE = 1024  # as in kernels.cu
-_is = pa.types
 
 
 class ScalarOp(enum.IntEnum):
-    """As in kernels.cu."""
+    """The operations on each row's values. kernels.cu has the same numbers."""
 
     ADD = 0
     SUBTRACT = 1
@@ -35,24 +34,35 @@ class ScalarOp(enum.IntEnum):
 
 
 class CompareFlags(enum.IntFlag):
-    """The orders of two values for which a comparison is true."""
+    """The orders of two values for which a comparison is true. So ``<=`` is ``LESS | EQUAL``."""
 
     LESS = 1
     EQUAL = 2
     GREATER = 4
     UNORDERED = 8
+    """One of the values is a NaN."""
+
+    @property
+    def needs_order(self) -> bool:
+        """Whether the comparison tells less from greater, as == and != do not."""
+        return bool(self & CompareFlags.LESS) != bool(self & CompareFlags.GREATER)
 
 
 @dataclass(frozen=True)
 class ScalarOperand:
-    """``raw`` is the integer that Arrow stores, a float, bytes, or None for null."""
+    """A ScalarOperand is one value that stands for every row.
+
+    ``raw`` is the integer that Arrow stores, a float, bytes, or None for null.
+    """
 
     type: pa.DataType
     raw: Any
     mask: None = None
+    """Lets code read the mask of any `Operand`."""
 
     @classmethod
     def of(cls, scalar: pa.Scalar) -> "ScalarOperand":
+        """Convert one of pyarrow's scalars. Raises `TypeError` if it is nested."""
         if not scalar.is_valid:
             return cls(types.plain(scalar.type), None)
         while isinstance(scalar, pa.ExtensionScalar | pa.DictionaryScalar):
@@ -60,10 +70,12 @@ class ScalarOperand:
         type = scalar.type
         if types.is_text(type):
             return cls(type, scalar.as_buffer().to_pybytes())
-        if _is.is_decimal(type) or _is.is_temporal(type):
+        if pa.types.is_decimal(type) or pa.types.is_temporal(type):
             stored = pa.repeat(scalar, 1).buffers()[1].to_pybytes()[: type.byte_width]
             return cls(type, int.from_bytes(stored, "little", signed=True))
-        if types.is_number(type) or type == BOOL:
+        if type == BOOL:
+            return cls(type, int(scalar.as_py()))
+        if types.is_number(type):
             return cls(type, scalar.as_py() + 0)
         raise TypeError(f"{scalar.as_py()!r} is no number, text, date or boolean")
 
@@ -72,7 +84,7 @@ Operand = FlatColumn | ScalarOperand
 
 
 def literal(value: Any, beside: pa.DataType) -> pa.Scalar:
-    """A Python value, with the type that it has beside a column of another."""
+    """Convert a Python value to the scalar that it means next to a column of type ``beside``."""
     if isinstance(value, pa.Scalar):
         return value
     if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
@@ -80,21 +92,13 @@ def literal(value: Any, beside: pa.DataType) -> pa.Scalar:
     if value is None:
         return pa.scalar(None, beside)
     if isinstance(value, int | float) and not isinstance(value, bool):
-        would_round = beside == FLOAT64 and abs(value) <= 1 << 64 and float(value) != value
-        if isinstance(value, float) or (_is.is_floating(beside) and not would_round):
-            return pa.scalar(float(value), beside if _is.is_float32(beside) else FLOAT64)
-        if beside == pa.uint64() and 0 <= value < 1 << 64:
-            return pa.scalar(value, beside)
-        if not _is.is_decimal(beside) and -(1 << 63) <= value < 1 << 63:
-            return pa.scalar(value, INT64)
-        if (digits := len(str(abs(value)))) > types.MAX_DIGITS:
-            raise OverflowError(f"{value} has more than {types.MAX_DIGITS} digits")
-        return pa.scalar(value, pa.decimal128(digits, 0))
-    if isinstance(value, str) and (_is.is_date(beside) or _is.is_timestamp(beside)):
+        return _number_literal(value, beside)
+    if isinstance(value, str) and types.is_date_or_timestamp(beside):
         return pa.scalar(value).cast(beside)
     if isinstance(value, np.datetime64) and type(value.item()) is datetime.date:
         value = value.item()
-    if getattr(value, "nanosecond", 0) and isinstance(value, datetime.datetime):  # pandas'
+    # pandas' Timestamp and Timedelta have nanoseconds, which pyarrow would drop.
+    if getattr(value, "nanosecond", 0) and isinstance(value, datetime.datetime):
         return pa.scalar(value, pa.timestamp("ns", pa.scalar(value).type.tz))
     if getattr(value, "nanoseconds", 0) and isinstance(value, datetime.timedelta):
         return pa.scalar(value, pa.duration("ns"))
@@ -106,26 +110,44 @@ def literal(value: Any, beside: pa.DataType) -> pa.Scalar:
         raise TypeError(f"{value!r} is no Column, number, text, date or boolean") from None
 
 
-def pair(number: int) -> tuple[int, int]:
-    """The lower word and the upper, each signed."""
+def _number_literal(value: int | float, beside: pa.DataType) -> pa.Scalar:
+    would_round = beside == FLOAT64 and abs(value) <= 1 << 64 and float(value) != value
+    if isinstance(value, float) or (pa.types.is_floating(beside) and not would_round):
+        return pa.scalar(float(value), beside if pa.types.is_float32(beside) else FLOAT64)
+    if beside == pa.uint64() and 0 <= value < 1 << 64:
+        return pa.scalar(value, beside)
+    if not pa.types.is_decimal(beside) and -(1 << 63) <= value < 1 << 63:
+        return pa.scalar(value, INT64)
+    digits = len(str(abs(value)))
+    if digits > types.MAX_DIGITS:
+        raise OverflowError(f"{value} has more than {types.MAX_DIGITS} digits")
+    return pa.scalar(value, pa.decimal128(digits, 0))
+
+
+def two_words(number: int) -> tuple[int, int]:
+    """Return the lower and the upper word of a 128-bit integer, each signed."""
     low, high = struct.unpack("<qq", number.to_bytes(16, "little", signed=True))
     return low, high
 
 
 def bits_of(number: float) -> int:
+    """Return the bits of a float64 as a signed word."""
     return int(struct.unpack("<q", struct.pack("<d", number))[0])
 
 
 def describe(work: Work, operand: Operand, factor: int = 1) -> tuple[int, ...]:
-    """An ``Operand`` of kernels.cu."""
+    """Return the ``Operand`` struct of kernels.cu: a column descriptor, a constant and a factor."""
     if isinstance(operand, FlatColumn):
-        return (*operand.descriptor(work), 0, 0, *pair(factor))
-    (kind, width), raw, text = kind_and_width(operand.type), operand.raw, 0
-    if raw is None:
-        kind, raw = int(ValueKind.NULL), 0
-    elif isinstance(raw, bytes):
-        text = upload_words(work, [np.frombuffer(raw + bytes(8 - len(raw) % 8), np.int64).tolist()])
-        raw = len(raw)
-    elif isinstance(raw, float):
-        raw = bits_of(raw)
-    return (kind, width, 0, 0, text, *pair(raw), *pair(factor))
+        return (*operand.descriptor(work), 0, 0, *two_words(factor))
+    kind, width = kind_and_width(operand.type)
+    constant, text = operand.raw, 0
+    if constant is None:
+        kind, constant = int(ValueKind.NULL), 0
+    elif isinstance(constant, bytes):
+        padded = constant + bytes(8 - len(constant) % 8)
+        text = upload_words(work, [np.frombuffer(padded, np.int64).tolist()])
+        constant = len(constant)
+    elif isinstance(constant, float):
+        constant = bits_of(constant)
+    descriptor = kind, width, 0, 0, text  # with no data and no mask
+    return (*descriptor, *two_words(constant), *two_words(factor))

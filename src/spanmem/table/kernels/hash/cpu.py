@@ -1,4 +1,4 @@
-"""The Numba twin of keys.cuh. Words are int64 here."""
+"""The hash of keys inside CPU kernels, as keys.cuh has it for CUDA ones. Words are int64 here."""
 
 from typing import Any
 
@@ -17,23 +17,27 @@ from spanmem.table.flat_column import ColumnDescriptor, ValueKind
 from spanmem.table.layout import Ints
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)
-_FIRST = np.uint64(0xBF58476D1CE4E5B9)
-_SECOND = np.uint64(0x94D049BB133111EB)
-_NULL = 0x6E756C6C6E756C6C
-_NAN = 0x7FF8000000000000
+_FIRST_MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9)
+_SECOND_MULTIPLIER = np.uint64(0x94D049BB133111EB)
+_NULL_DIGEST = 0x6E756C6C6E756C6C
+_NAN_DIGEST = 0x7FF8000000000000
 
 
 @inlined
 def shift_right(word: int, bits: int) -> Any:
+    """Shift a word as unsigned."""
     return np.int64(np.uint64(word) >> np.uint64(bits))
 
 
 @inlined
 def fold(state: int, word: int) -> Any:
-    """Unsigned inside: Numba lets LLVM assume that signed arithmetic never overflows."""
+    """Mix a word into a hash.
+
+    The arithmetic is unsigned, because Numba lets LLVM assume that signed never overflows.
+    """
     x = (np.uint64(state) + _STEP) ^ np.uint64(word)
-    x = (x ^ x >> np.uint64(30)) * _FIRST
-    x = (x ^ x >> np.uint64(27)) * _SECOND
+    x = (x ^ x >> np.uint64(30)) * _FIRST_MULTIPLIER
+    x = (x ^ x >> np.uint64(27)) * _SECOND_MULTIPLIER
     return np.int64(x ^ x >> np.uint64(31))
 
 
@@ -53,6 +57,7 @@ def unsigned_at(data: int, width: int, row: int) -> Any:
 
 @kernel
 def float_digest(bits: int, width: int) -> Any:
+    """Return the bits of a float as a float64's, with one pattern for all NaNs and both zeros."""
     value: Any
     if width == 8:
         value = np.int64(bits).view(np.float64)
@@ -66,12 +71,13 @@ def float_digest(bits: int, width: int) -> Any:
             value = ((fraction + 1024) << (exponent - 1) if exponent else fraction) * 2.0**-24
         value = -value if bits < 0 else value
     if value != value:
-        return _NAN
+        return _NAN_DIGEST
     return 0 if value == 0 else np.float64(value).view(np.int64)
 
 
 @kernel
-def _wide(address: int, words: int) -> Any:
+def _wide_digest(address: int, words: int) -> Any:
+    """Digest a wide integer, without the upper words that only extend its sign."""
     while (
         words > 1 and load_i64(address + 8 * words - 8) == load_i64(address + 8 * words - 16) >> 63
     ):
@@ -83,8 +89,9 @@ def _wide(address: int, words: int) -> Any:
 
 
 @kernel
-def _bytes(address: int, length: int) -> Any:
-    digest, done = fold(0, length), 0
+def _bytes_digest(address: int, length: int) -> Any:
+    digest = fold(0, length)
+    done = 0
     while done + 8 <= length:
         digest = fold(digest, load_i64(address + done))
         done += 8
@@ -98,7 +105,7 @@ def _bytes(address: int, length: int) -> Any:
 
 @kernel
 def digest_rows(key: Ints, first: int, out: Ints) -> None:
-    """The digests of one key for the rows from ``first`` on."""
+    """Write the digests of the rows from ``first`` on. ``key`` is a descriptor, as an array."""
     kind, width, data, mask, extra = key[0], key[1], key[2], key[3], key[4]
     if kind == ValueKind.SIGNED and width == 8 and not mask:
         for i in range(len(out)):
@@ -107,7 +114,7 @@ def digest_rows(key: Ints, first: int, out: Ints) -> None:
     for i in range(len(out)):
         row = first + i
         if kind == ValueKind.NULL or (mask and not load_i8(mask + row)):
-            out[i] = _NULL
+            out[i] = _NULL_DIGEST
         elif kind == ValueKind.SIGNED:
             out[i] = signed_at(data, width, row)
         elif kind == ValueKind.UNSIGNED:
@@ -115,10 +122,10 @@ def digest_rows(key: Ints, first: int, out: Ints) -> None:
         elif kind == ValueKind.FLOAT:
             out[i] = float_digest(signed_at(data, width, row), width)
         elif kind == ValueKind.WIDE:
-            out[i] = _wide(data + width * row, width // 8)
+            out[i] = _wide_digest(data + width * row, width // 8)
         elif kind == ValueKind.BYTES:
             start = load_i64(data + 8 * row)
-            out[i] = _bytes(extra + start, load_i64(data + 8 * row + 8) - start)
+            out[i] = _bytes_digest(extra + start, load_i64(data + 8 * row + 8) - start)
         else:
             out[i] = load_i64(extra + 8 * unsigned_at(data, width, row))
 

@@ -4,6 +4,7 @@
 
 enum Kind : i64 { NULL_KEY, SIGNED, UNSIGNED, FLOAT, WIDE, BYTES, CODES };
 
+// A column as kernels read it. Python calls this a ColumnDescriptor, and Kind a ValueKind.
 struct Key {
   Kind kind;
   i64 width;
@@ -14,6 +15,7 @@ struct Key {
 
 constexpr u64 NULL_DIGEST = 0x6E756C6C6E756C6Cull;
 
+// Mixes a word into a hash.
 __device__ __forceinline__ u64 fold(u64 state, u64 word) {
   u64 x = (state + 0x9E3779B97F4A7C15ull) ^ word;
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
@@ -27,6 +29,7 @@ __device__ __forceinline__ u64 unsigned_at(const Key& key, i64 row) {
   return key.width == 2 ? ((const u16*)key.data)[row] : key.data[row];
 }
 
+// Gives the bits of a float as a double's, with one pattern for all NaNs and for both zeros.
 __device__ __forceinline__ u64 float_digest(u64 bits, i64 width) {
   double value = __longlong_as_double(bits);
   if (width == 4) value = __uint_as_float(u32(bits));

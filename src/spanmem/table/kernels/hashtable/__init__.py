@@ -1,4 +1,8 @@
-"""Numbers the distinct keys of a batch, and finds other rows among them."""
+"""The one hash table, which serves join, group-by, distinct and ``is_in``.
+
+`group` numbers the distinct keys of a batch. `build` keeps a table of them, in which `find` looks
+other rows up. kernels.cu describes the slots, and bloom.py has a Bloom filter of the same keys.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,20 +23,20 @@ KERNELS = KernelModule(__file__)
 TILE = 1024  # as in kernels.cu
 
 _Result = TypeVar("_Result")
-_SPARE_SLOTS = 3  # for a lone 0, a lone null, and the progress
+_SLOT_BYTES = 16
+_SPARE_SLOTS = 3  # for a lone 0, a lone null, and the Progress struct
 _SAMPLE_ROWS = 1 << 18
 _FEW_GROUPS = 1 << 12
 
 
 @dataclass(frozen=True, eq=False)
 class KeyGroups:
-    """``numbers`` has each row's group, and ``firsts`` one row of each group.
-
-    On a GPU the groups are in no fixed order.
-    """
+    """The rows of a batch grouped by their keys. On a GPU the groups are in no fixed order."""
 
     group_ids: FlatColumn
+    """Each row's group."""
     first_rows: FlatColumn
+    """One row of each group."""
 
     @property
     def count(self) -> int:
@@ -41,139 +45,196 @@ class KeyGroups:
 
 @dataclass(frozen=True, eq=False)
 class HashTable:
-    """Here a group is named by one of its rows, its leader. All of it can spill."""
+    """A HashTable maps each distinct key to one row that has it, the key's *representative*.
+
+    It holds row numbers rather than addresses, so all of it can spill.
+    """
 
     keys: Sequence[FlatColumn]
     representatives: FlatColumn
+    """The representative of each row's key."""
     unique: bool
+    """Whether no two rows have the same key."""
     slots: Buffer
     capacity: int
 
 
+@dataclass(slots=True)
+class _FilledTable:
+    """The result of inserting all rows. Its blocks go with the `Work` unless they are kept."""
+
+    group_count: int
+    capacity: int
+    slots: Block
+    groups: FlatColumn
+    first_rows: Block
+
+
 def group(runtime: Runtime, keys: Sequence[FlatColumn]) -> KeyGroups:
-    """Null is a key like any other. This waits for the number of groups."""
+    """Group rows by their keys. Null is a key like any other. This waits for the groups' count."""
 
-    def result(
-        work: Work, count: int, slots: Block, numbers: FlatColumn, firsts: Block
-    ) -> KeyGroups:
-        return KeyGroups(numbers, FlatColumn(INT32, count, (work.make_spillable(firsts), 0)))
+    def keep(work: Work, table: _FilledTable) -> KeyGroups:
+        first_rows = work.make_spillable(table.first_rows), 0
+        return KeyGroups(table.groups, FlatColumn(INT32, table.group_count, first_rows))
 
-    return _insert(runtime, keys, True, result)
+    return _insert(runtime, keys, keep, numbered=True)
 
 
 def build(runtime: Runtime, keys: Sequence[FlatColumn]) -> HashTable:
-    """The same, for `find`."""
+    """Build a table for `find`. This waits for the number of distinct keys."""
 
-    def result(work: Work, count: int, slots: Block, leaders: FlatColumn, _: Block) -> HashTable:
-        capacity = slots.nbytes // 16 - _SPARE_SLOTS
-        return HashTable(keys, leaders, count == leaders.rows, work.make_spillable(slots), capacity)
+    def keep(work: Work, table: _FilledTable) -> HashTable:
+        return HashTable(
+            keys=keys,
+            representatives=table.groups,
+            unique=table.group_count == table.groups.rows,
+            slots=work.make_spillable(table.slots),
+            capacity=table.capacity,
+        )
 
-    return _insert(runtime, keys, False, result)
+    return _insert(runtime, keys, keep, numbered=False)
 
 
 def _insert(
     runtime: Runtime,
     keys: Sequence[FlatColumn],
+    keep: Callable[[Work, _FilledTable], _Result],
+    *,
     numbered: bool,
-    result: Callable[[Work, int, Block, FlatColumn, Block], _Result],
 ) -> _Result:
+    """Insert all rows into a table of a guessed size, or if that overflows into a larger one.
+
+    If ``numbered``, the groups are numbered from 0. Otherwise each is named by its representative.
+    """
     rows = keys[0].rows
 
     def attempt(work: Work, guessing: bool) -> _Result | None:
-        name, described = _describe(work, keys)
-        most = _guess(work, rows, name, described) if guessing else rows
+        variant, keys_struct = _describe_keys(work, keys)
+        expected = _estimate_groups(work, rows, variant, keys_struct) if guessing else rows
         # A small table stays in the cache even when it is sparse, and then is searched sooner.
-        capacity = max(2 * most, min(8 * most, 1 << 17, runtime.batch_bytes // 64), 2)
-        slots, groups = (
-            allocate_filled(work, 16 * (capacity + _SPARE_SLOTS)),
-            work.allocate(4 * rows),
+        sparse_capacity = min(8 * expected, 1 << 17, runtime.batch_bytes // 64)
+        capacity = max(2 * expected, sparse_capacity, 2)
+        slots, progress = _allocate_slots(work, capacity)
+        groups = work.allocate(4 * rows)
+        first_rows = work.allocate(4 * min(capacity + 2, rows) if numbered else 0)
+        arguments = (
+            keys_struct,
+            (slots.address, capacity),
+            min(rows, capacity * 3 // 4),  # max_groups
+            0,  # stride: this is no sample
+            progress,
+            groups.address,
+            first_rows.address if numbered else 0,
         )
-        firsts = work.allocate(4 * min(capacity + 2, rows) * numbered)
-        progress, limit = slots.address + 16 * (capacity + 2), min(rows, capacity * 3 // 4)
-        table = (slots.address, capacity), limit, 0
-        results = progress, groups.address, firsts.address * numbered
-        KERNELS.run(work, f"insert_{name}", rows, described, *table, *results, tile=TILE)
-        count, overfull = read_words(work, progress, 2)
+        KERNELS.run(work, f"insert_{variant}", rows, *arguments, tile=TILE)
+        group_count, overfull = read_words(work, progress, 2)
         if overfull:
             return None
-        return result(
-            work, count, slots, FlatColumn(INT32, rows, (work.make_spillable(groups), 0)), firsts
+        table = _FilledTable(
+            group_count=group_count,
+            capacity=capacity,
+            slots=slots,
+            groups=FlatColumn(INT32, rows, (work.make_spillable(groups), 0)),
+            first_rows=first_rows,
         )
+        return keep(work, table)
 
-    found = run_operator(runtime, lambda work: attempt(work, True))
-    found = found or run_operator(runtime, lambda work: attempt(work, False))
-    assert found is not None
-    return found
+    result = run_operator(runtime, lambda work: attempt(work, guessing=True))
+    if result is None:
+        result = run_operator(runtime, lambda work: attempt(work, guessing=False))
+    assert result is not None
+    return result
 
 
-def _describe(work: Work, keys: Sequence[FlatColumn]) -> tuple[str, tuple[int, ...]]:
-    """Which kernels the keys need, and their ``Keys``."""
+def _allocate_slots(work: Work, capacity: int) -> tuple[Block, int]:
+    """Allocate an empty table. Also return the address of its ``Progress``, in the last slot."""
+    slots = allocate_filled(work, _SLOT_BYTES * (capacity + _SPARE_SLOTS))
+    return slots, slots.address + _SLOT_BYTES * (capacity + _SPARE_SLOTS - 1)
+
+
+def _describe_keys(work: Work, keys: Sequence[FlatColumn]) -> tuple[str, tuple[int, ...]]:
+    """Return the variant of the kernels that the keys need, and their ``Keys`` struct.
+
+    The variant is "words" for a lone key that fits a word, and else "rows".
+    """
     first = keys[0].descriptor(work)
-    if len(keys) == 1 and first[0] not in (ValueKind.WIDE, ValueKind.BYTES):
+    kind = first[0]
+    if len(keys) == 1 and kind not in (ValueKind.WIDE, ValueKind.BYTES):
         return "words", (*first, 0, 1)
-    return "rows", (*first, key_table(work, keys), len(keys))
+    return "rows", (*first, upload_descriptors(work, keys), len(keys))
 
 
-def key_table(work: Work, keys: Sequence[FlatColumn]) -> int:
+def upload_descriptors(work: Work, keys: Sequence[FlatColumn]) -> int:
+    """Return the address of an array of the keys' descriptors, valid during ``work``."""
     return upload_words(work, [key.descriptor(work) for key in keys])
 
 
-def _guess(work: Work, rows: int, name: str, keys: tuple[int, ...]) -> int:
-    """How many groups to make room for. A table that fits the cache is several times faster."""
+def _estimate_groups(work: Work, rows: int, variant: str, keys_struct: tuple[int, ...]) -> int:
+    """Guess how many groups to make room for. A table that fits L2 is several times faster."""
     if work.gpu is None:
-        return min(rows, _FEW_GROUPS)
+        return min(rows, _FEW_GROUPS)  # A CPU can afford to fill a small table first.
     if rows < 4 * _SAMPLE_ROWS:
         return rows
-    size, capacity = _SAMPLE_ROWS, 2 * _SAMPLE_ROWS
-    slots = allocate_filled(work, 16 * (capacity + _SPARE_SLOTS)).address
-    progress = slots + 16 * (capacity + 2)
-    sample = (slots, capacity), size, rows // size, progress, 0, 0
-    KERNELS.run(work, f"insert_{name}", size, keys, *sample, tile=TILE)
+    capacity = 2 * _SAMPLE_ROWS
+    slots, progress = _allocate_slots(work, capacity)
+    arguments = (
+        keys_struct,
+        (slots.address, capacity),
+        _SAMPLE_ROWS,  # max_groups
+        rows // _SAMPLE_ROWS,  # stride
+        progress,
+        0,  # groups
+        0,  # firsts
+    )
+    KERNELS.run(work, f"insert_{variant}", _SAMPLE_ROWS, *arguments, tile=TILE)
     (seen,) = read_words(work, progress, 1)
-    # The number of equally large groups of which such a sample would see so many.
+
+    # Bisect for the number of equally large groups of which such a sample would see so many.
     low, high = float(seen), float(rows)
     while high > 1.02 * low:
         middle = math.sqrt(low * high)
-        expected = middle * (1 - (1 - size / rows) ** (rows / middle))
-        low, high = (middle, high) if expected < seen else (low, middle)
+        would_see = middle * (1 - (1 - _SAMPLE_ROWS / rows) ** (rows / middle))
+        if would_see < seen:
+            low = middle
+        else:
+            high = middle
     return min(int(high) + _FEW_GROUPS, rows)
 
 
 def find(
     runtime: Runtime, table: HashTable, keys: Sequence[FlatColumn], nulls_equal: bool
 ) -> FlatColumn:
-    """For each row, its key's leader or -1. The keys have the types of the table's."""
+    """Return each row's representative, or -1. The keys must have the types of the table's."""
 
     def operation(work: Work) -> FlatColumn:
-        count, slots = keys[0].rows, (work.read(table.slots), table.capacity)
-        name, described = _describe(work, keys)
-        stored = key_table(work, table.keys) if name == "rows" else 0
-        found = work.allocate(4 * count)
-        options = int(nulls_equal), found.address
-        KERNELS.run(work, f"find_{name}", count, described, slots, stored, *options, tile=TILE)
-        return FlatColumn(INT32, count, (work.make_spillable(found), 0))
-
-    return run_operator(runtime, operation)
-
-
-def members(runtime: Runtime, table: HashTable, offsets: FlatColumn) -> FlatColumn:
-    """The table's rows by group, given where each leader's group begins."""
-
-    def operation(work: Work) -> FlatColumn:
-        rows, placed = (
-            table.representatives.rows,
-            allocate_filled(work, 4 * table.representatives.rows).address,
-        )
-        known = address(work, table.representatives.data), address(work, offsets.data)
+        rows = keys[0].rows
+        slots = work.read(table.slots), table.capacity
+        variant, keys_struct = _describe_keys(work, keys)
+        stored_keys = upload_descriptors(work, table.keys) if variant == "rows" else 0
         found = work.allocate(4 * rows)
-        KERNELS.run(work, "list_members", rows, *known, placed, found.address)
+        arguments = keys_struct, slots, stored_keys, int(nulls_equal), found.address
+        KERNELS.run(work, f"find_{variant}", rows, *arguments, tile=TILE)
         return FlatColumn(INT32, rows, (work.make_spillable(found), 0))
 
     return run_operator(runtime, operation)
 
 
+def members(runtime: Runtime, table: HashTable, offsets: FlatColumn) -> FlatColumn:
+    """List the table's rows key by key. Each representative's list begins at its offset."""
+
+    def operation(work: Work) -> FlatColumn:
+        rows = table.representatives.rows
+        placed = allocate_filled(work, 4 * rows).address
+        inputs = address(work, table.representatives.data), address(work, offsets.data)
+        result = work.allocate(4 * rows)
+        KERNELS.run(work, "list_members", rows, *inputs, placed, result.address)
+        return FlatColumn(INT32, rows, (work.make_spillable(result), 0))
+
+    return run_operator(runtime, operation)
+
+
 def marked(runtime: Runtime, found: FlatColumn, count: int) -> FlatColumn:
-    """For each of ``count`` numbers, whether it is among those ``found``."""
+    """Say of each of ``count`` row numbers whether it is among those ``found``."""
 
     def operation(work: Work) -> FlatColumn:
         flags = allocate_filled(work, count)
@@ -184,12 +245,14 @@ def marked(runtime: Runtime, found: FlatColumn, count: int) -> FlatColumn:
 
 
 def hashes(runtime: Runtime, keys: Sequence[FlatColumn]) -> FlatColumn:
-    """As docs/formats.md defines them."""
+    """Return the uint64 hash of each row's keys, as docs/formats.md defines it."""
 
     def operation(work: Work) -> FlatColumn:
-        rows, table = keys[0].rows, key_table(work, keys)
-        found = work.allocate(8 * rows)
-        KERNELS.run(work, "write_hashes", rows, table, len(keys), 0, found.address, tile=TILE)
-        return FlatColumn(pa.uint64(), rows, (work.make_spillable(found), 0))
+        rows, seed = keys[0].rows, 0
+        descriptors = upload_descriptors(work, keys)
+        result = work.allocate(8 * rows)
+        arguments = descriptors, len(keys), seed, result.address
+        KERNELS.run(work, "write_hashes", rows, *arguments, tile=TILE)
+        return FlatColumn(pa.uint64(), rows, (work.make_spillable(result), 0))
 
     return run_operator(runtime, operation)

@@ -8,11 +8,11 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import allocate_filled
 from spanmem.runtime.work import Work, run_operator
 from spanmem.table.flat_column import BOOL, FlatColumn
-from spanmem.table.kernels.hashtable import KERNELS, TILE, key_table
+from spanmem.table.kernels.hashtable import KERNELS, TILE, upload_descriptors
 
 
 def empty(runtime: Runtime, words: int) -> Array:
-    """It holds its memory, since it is written to."""
+    """Make a filter with no keys. It cannot spill, since it is written to."""
 
     def operation(work: Work) -> Array:
         block = allocate_filled(work, 8 * words)
@@ -22,19 +22,23 @@ def empty(runtime: Runtime, words: int) -> Array:
 
 
 def add(runtime: Runtime, words: Array, keys: Sequence[FlatColumn]) -> None:
-    """One thread at a time."""
+    """Add each row's keys to a filter. Only one thread at a time may do so."""
 
     def operation(work: Work) -> None:
-        arguments = key_table(work, keys), len(keys), address_of(words), len(words), 0
+        descriptors = upload_descriptors(work, keys)
+        no_flags = 0
+        arguments = descriptors, len(keys), address_of(words), len(words), no_flags
         KERNELS.run(work, "bloom", keys[0].rows, *arguments, tile=TILE)
 
     run_operator(runtime, operation)
 
 
 def may_have(runtime: Runtime, words: Buffer, keys: Sequence[FlatColumn]) -> FlatColumn:
+    """Say of each row whether its keys may have been added. False is certain."""
+
     def operation(work: Work) -> FlatColumn:
         rows = keys[0].rows
-        arguments = key_table(work, keys), len(keys), work.read(words), words.nbytes // 8
+        arguments = upload_descriptors(work, keys), len(keys), work.read(words), words.nbytes // 8
         flags = work.allocate(rows)
         KERNELS.run(work, "bloom", rows, *arguments, flags.address, tile=TILE)
         return FlatColumn(BOOL, rows, (work.make_spillable(flags), 0))

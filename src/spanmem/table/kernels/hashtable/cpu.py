@@ -1,4 +1,8 @@
-"""The Numba twins of kernels.cu. Arrow cannot keep a table from one batch to the next."""
+"""The CPU kernels of the hash table. Arrow cannot keep a table from one batch to the next.
+
+``keys`` and ``table`` are the structs of kernels.cu, as tuples. Rows are hashed a block at a time,
+so that their slots can be prefetched.
+"""
 
 from typing import Any
 
@@ -15,35 +19,48 @@ from spanmem.device.kernels.intrinsics import (
     store_i32,
     store_i64,
 )
-from spanmem.table.kernels.compare import compare_rows, is_null, key_at
+from spanmem.table.flat_column import ColumnDescriptor
+from spanmem.table.kernels.compare import compare_rows, descriptor_at, is_null
 from spanmem.table.kernels.hash.cpu import digest_rows, fold, shift_right
 from spanmem.table.layout import Ints
 
 _SEED = 0x7461626C65
-_BLOCK, _AHEAD = 1024, 16
-_LOW = (1 << 32) - 1
+_BLOCK_ROWS = 1024
+_PREFETCH_DISTANCE = 16
+_LOW_HALF = (1 << 32) - 1
+
+
+@inlined
+def _fields(keys: Any) -> tuple[ColumnDescriptor, int, int]:
+    """Return the first key, the address of all descriptors (0 for a lone word), and their count."""
+    return keys[:5], keys[5], keys[6]
 
 
 @kernel
-def _hash(keys: int, key_count: int, seed: int, first: int, hashes: Ints, digests: Ints) -> None:
+def _hash(
+    descriptors: int, key_count: int, seed: int, first: int, hashes: Ints, digests: Ints
+) -> None:
+    """Hash the rows from ``first`` on. ``digests`` is scratch space."""
     hashes[:] = seed
     for k in range(key_count):
-        digest_rows(np.array(key_at(keys, k)), first, digests)
+        digest_rows(np.array(descriptor_at(descriptors, k)), first, digests)
         for i in range(len(hashes)):
             hashes[i] = fold(hashes[i], digests[i])
 
 
 @kernel
 def _prepare(keys: Any, capacity: int, first: int, words: Ints, places: Ints) -> None:
-    if keys[5]:
-        _hash(keys[5], keys[6], _SEED, first, places, words)
+    """Write, for the rows from ``first`` on, the word to look for and the slot to start at."""
+    lone_key, descriptors, key_count = _fields(keys)
+    if descriptors:
+        _hash(descriptors, key_count, _SEED, first, places, words)
         for i in range(len(words)):
-            words[i] = places[i] << 32 | first + i + 1
+            words[i] = (places[i] << 32) | (first + i + 1)
             places[i] = high_product(places[i], capacity)
         return
-    digest_rows(np.array(keys[:5]), first, words)
+    digest_rows(np.array(lone_key), first, words)
     for i in range(len(words)):
-        if is_null(keys[:5], first + i):
+        if is_null(lone_key, first + i):
             words[i], places[i] = 1, capacity + 1
         elif words[i]:
             places[i] = high_product(fold(_SEED, words[i]), capacity)
@@ -52,63 +69,87 @@ def _prepare(keys: Any, capacity: int, first: int, words: Ints, places: Ints) ->
 
 
 @inlined
-def _seek(table: Any, stored: int, keys: Any, word: int, place: int) -> int:
-    """The address of the key's slot, or of the free one where it belongs."""
+def _probe(table: Any, stored_keys: int, keys: Any, word: int, place: int) -> int:
+    """Return the address of the key's slot, or of the free one where it belongs."""
+    slots, capacity = table
+    _, descriptors, key_count = _fields(keys)
     while True:
-        slot: int = table[0] + 16 * place
+        slot: int = slots + 16 * place
         found = load_i64(slot)
-        if found == 0 or (found == word and not stored):
+        if found == 0 or (found == word and not stored_keys):
             return slot
-        if stored and found >> 32 == word >> 32:
-            row = (found & _LOW) - 1
-            if not compare_rows(stored, row, keys[5], (word & _LOW) - 1, keys[6], 0):
+        if stored_keys and found >> 32 == word >> 32:
+            stored_row, row = (found & _LOW_HALF) - 1, (word & _LOW_HALF) - 1
+            if not compare_rows(stored_keys, stored_row, descriptors, row, key_count, 0):
                 return slot
-        place = 0 if place + 1 == table[1] else place + 1
+        place = 0 if place + 1 == capacity else place + 1
 
 
 @kernel
 def insert_rows(
-    count: int, keys: Any, table: Any, most: int, stride: int, out: int, groups: int, firsts: int
+    count: int,
+    keys: Any,
+    table: Any,
+    max_groups: int,
+    stride: int,
+    progress: int,
+    groups: int,
+    firsts: int,
 ) -> None:
-    """Takes no samples: a CPU can afford to fill a small table first."""
-    words, places, made = np.empty(_BLOCK, np.int64), np.zeros(_BLOCK + _AHEAD, np.int64), 0
-    for first in range(0, count, _BLOCK):
-        rows = min(_BLOCK, count - first)
-        _prepare(keys, table[1], first, words[:rows], places[:rows])
+    """Insert every row. ``stride`` is unused, because a CPU takes no samples."""
+    slots, capacity = table
+    _, descriptors, _ = _fields(keys)
+    words = np.empty(_BLOCK_ROWS, np.int64)
+    places = np.zeros(_BLOCK_ROWS + _PREFETCH_DISTANCE, np.int64)
+    group_count = 0
+    for first in range(0, count, _BLOCK_ROWS):
+        rows = min(_BLOCK_ROWS, count - first)
+        _prepare(keys, capacity, first, words[:rows], places[:rows])
         for i in range(rows):
-            prefetch(table[0] + 16 * places[i + _AHEAD])
-            slot = _seek(table, keys[5], keys, words[i], places[i])
+            prefetch(slots + 16 * places[i + _PREFETCH_DISTANCE])
+            slot = _probe(table, descriptors, keys, words[i], places[i])
             if not load_i64(slot):
-                if made == most:
-                    store_i64(out + 8, 1)
+                if group_count == max_groups:
+                    store_i64(progress + 8, 1)  # overfull
                     return
                 if firsts:
-                    store_i32(firsts + 4 * made, first + i)
-                made += 1
+                    store_i32(firsts + 4 * group_count, first + i)
+                group_count += 1
                 store_i64(slot, words[i])
-                store_i64(slot + 8, made if firsts else first + i + 1)
+                store_i64(slot + 8, group_count if firsts else first + i + 1)
             store_i32(groups + 4 * (first + i), load_i32(slot + 8) - 1)
-    store_i64(out, made)
+    store_i64(progress, group_count)
 
 
 @kernel
-def find_rows(count: int, keys: Any, table: Any, stored: int, nulls_equal: int, found: int) -> None:
-    words, places = np.empty(_BLOCK, np.int64), np.zeros(_BLOCK + _AHEAD, np.int64)
-    for first in range(0, count, _BLOCK):
-        rows = min(_BLOCK, count - first)
-        _prepare(keys, table[1], first, words[:rows], places[:rows])
+def find_rows(
+    count: int, keys: Any, table: Any, stored_keys: int, nulls_equal: int, found: int
+) -> None:
+    slots, capacity = table
+    lone_key, descriptors, key_count = _fields(keys)
+    words = np.empty(_BLOCK_ROWS, np.int64)
+    places = np.zeros(_BLOCK_ROWS + _PREFETCH_DISTANCE, np.int64)
+    for first in range(0, count, _BLOCK_ROWS):
+        rows = min(_BLOCK_ROWS, count - first)
+        _prepare(keys, capacity, first, words[:rows], places[:rows])
         for i in range(rows):
-            prefetch(table[0] + 16 * places[i + _AHEAD])
-            slot = _seek(table, stored, keys, words[i], places[i])
+            prefetch(slots + 16 * places[i + _PREFETCH_DISTANCE])
+            slot = _probe(table, stored_keys, keys, words[i], places[i])
             store_i32(found + 4 * (first + i), load_i32(slot + 8) - 1)
-    for k in range(0 if nulls_equal else keys[6]):
-        key = key_at(keys[5], k) if stored else keys[:5]
-        for row in range(count if key[3] else 0):
-            if is_null(key, row):
-                store_i32(found + 4 * row, -1)
+    if nulls_equal:
+        return
+    for k in range(key_count):
+        key = descriptor_at(descriptors, k) if stored_keys else lone_key
+        _, _, _, mask, _ = key
+        if mask:
+            for row in range(count):
+                if is_null(key, row):
+                    store_i32(found + 4 * row, -1)
 
 
-insert_words, find_words = insert_rows, find_rows
+# Only a GPU needs kernels of their own for a lone key.
+insert_words = insert_rows
+find_words = find_rows
 
 
 @kernel
@@ -130,9 +171,9 @@ def mark(count: int, found: int, flags: int) -> None:
 
 @kernel
 def write_hashes(count: int, keys: int, key_count: int, seed: int, target: int) -> None:
-    hashes, digests = np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.int64)
-    for first in range(0, count, _BLOCK):
-        rows = min(_BLOCK, count - first)
+    hashes, digests = np.empty(_BLOCK_ROWS, np.int64), np.empty(_BLOCK_ROWS, np.int64)
+    for first in range(0, count, _BLOCK_ROWS):
+        rows = min(_BLOCK_ROWS, count - first)
         _hash(keys, key_count, seed, first, hashes[:rows], digests[:rows])
         for i in range(rows):
             store_i64(target + 8 * (first + i), hashes[i])
@@ -140,15 +181,17 @@ def write_hashes(count: int, keys: int, key_count: int, seed: int, target: int) 
 
 @kernel
 def bloom(count: int, keys: int, key_count: int, words: int, word_count: int, flags: int) -> None:
-    hashes, digests = np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.int64)
-    for first in range(0, count, _BLOCK):
-        rows = min(_BLOCK, count - first)
+    """Test each key's five bits of one word of the filter, or with no ``flags`` set them."""
+    hashes, digests = np.empty(_BLOCK_ROWS, np.int64), np.empty(_BLOCK_ROWS, np.int64)
+    for first in range(0, count, _BLOCK_ROWS):
+        rows = min(_BLOCK_ROWS, count - first)
         _hash(keys, key_count, _SEED + 1, first, hashes[:rows], digests[:rows])
         for i in range(rows):
-            bits, word = 0, words + 8 * high_product(hashes[i], word_count)
+            word = words + 8 * high_product(hashes[i], word_count)
+            bits = 0
             for n in range(5):
                 bits |= 1 << (shift_right(hashes[i], 6 * n) & 63)
             if flags:
-                store_i8(flags + first + i, load_i64(word) & bits == bits)
+                store_i8(flags + first + i, (load_i64(word) & bits) == bits)
             else:
                 store_i64(word, load_i64(word) | bits)

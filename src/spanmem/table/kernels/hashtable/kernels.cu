@@ -27,7 +27,7 @@ __device__ __noinline__ bool are_equal(const Key* a, u32 i, const Key* b, u32 j,
   return !compare_rows(a, i, b, j, key_count, nullptr);
 }
 
-// The word to look for and the slot to start at, for each of a thread's rows.
+// Finds the word to look for and the slot to start at, for each of a thread's rows.
 template <bool LONE>
 __device__ __forceinline__ void prepare(const Keys& keys, const Table& table, const i64* rows,
                                         Wanted* wanted) {
@@ -59,7 +59,7 @@ __device__ __forceinline__ bool matches(u64 found, const Key* stored, u64 word, 
          are_equal(stored, u32(found) - 1, keys.all, u32(word) - 1, keys.count);
 }
 
-// Through L1, which may be stale: a free slot or a missing entry is then asked for again.
+// Reads a slot through L1, which may be stale: a free slot or a missing entry is asked for again.
 __device__ __forceinline__ Slot peek(const Slot* slot) {
   Slot seen;
   asm volatile("ld.global.ca.v2.u64 {%0, %1}, [%2];" : "=l"(seen.word), "=l"(seen.entry) : "l"(slot));
@@ -70,10 +70,10 @@ __device__ __forceinline__ Slot peek(const Slot* slot) {
 // With no `firsts` a group is named by its first row instead, and published while its slot is still
 // in L2. With a `stride` it takes one row from each run of so many, and only counts.
 template <bool LONE>
-__device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 most_groups, i64 stride,
+__device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 max_groups, i64 stride,
                                        Progress* progress, int* groups, int* firsts) {
   __shared__ u32 warp_sums[THREADS / 32], first_new;
-  const bool may_fill = most_groups < count;
+  const bool may_fill = max_groups < count;
   if (may_fill && __syncthreads_or(!threadIdx.x && *(volatile u64*)&progress->overfull)) return;
   const i64 first = i64(blockIdx.x) * TILE + threadIdx.x;
   i64 rows[ITEMS];
@@ -115,7 +115,7 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 mo
     if (threadIdx.x == THREADS - 1) {
       const u32 added = number + __popc(claimed);
       first_new = atomicAdd(&progress->groups, added);
-      if (first_new + added > most_groups) progress->overfull = 1;
+      if (first_new + added > max_groups) progress->overfull = 1;
     }
     __syncthreads();
     number += first_new;
@@ -166,9 +166,9 @@ __device__ __forceinline__ void find(i64 count, Keys keys, Table table, const Ke
 
 #define KERNELS(suffix, LONE)                                                                     \
   extern "C" __global__ void __launch_bounds__(THREADS)                                           \
-      insert_##suffix(i64 count, Keys keys, Table table, i64 most_groups, i64 stride,             \
+      insert_##suffix(i64 count, Keys keys, Table table, i64 max_groups, i64 stride,             \
                       Progress* progress, int* groups, int* firsts) {                             \
-    insert<LONE>(count, keys, table, most_groups, stride, progress, groups, firsts);              \
+    insert<LONE>(count, keys, table, max_groups, stride, progress, groups, firsts);              \
   }                                                                                               \
   extern "C" __global__ void __launch_bounds__(THREADS)                                           \
       find_##suffix(i64 count, Keys keys, Table table, const Key* stored, i64 nulls_equal,        \
@@ -191,6 +191,7 @@ extern "C" __global__ void list_members(i64 count, const int* groups, const i64*
   members[offsets[group] + __shfl_sync(active, before, leader) + __popc(same & (1u << lane) - 1)] = row;
 }
 
+// Sets the flag of each row that was found.
 extern "C" __global__ void mark(i64 count, const int* found, u8* flags) {
   const i64 row = thread_number();
   if (row < count && found[row] >= 0 && !flags[found[row]]) flags[found[row]] = 1;

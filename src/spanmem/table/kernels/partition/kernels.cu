@@ -2,16 +2,21 @@
 //
 // For each level: give every item a slot, tally each tile of 4,096 items by slot, and scan the
 // tallies down the tiles. Then lay the pieces out. Then each block sorts its tile once, and moves
-// every strip through that order, so that its writes are runs.
+// every column buffer through that order, so that its writes are runs.
+//
+// layout.py says what levels and column buffers are, and levels.py what leaves are. In the kernels'
+// arguments, `row` is the number of tallies that a tile has.
 #include "../hash/keys.cuh"
 #include "stores.cuh"
 #include "tile.cuh"
 
-struct Sum { const i64* offsets; i64 level; };  // what a tally counts: elements, or if null items
-struct Strip { i64 level, width, is_offsets; };
-struct Pass { const u8* source; i64 width, strip, first; };  // as much of a strip as fits a stage
-struct List { const i64* offsets; i64 strip, first_leaf, leaf_count, lane_bits; };
-struct Leaf { const u8* source; i64 width, strip; };
+// What a tally counts: the elements of these lists, or with no offsets the items themselves.
+struct Sum { const i64* offsets; i64 level; };
+struct ColumnBuffer { i64 level, width, is_offsets; };
+// As much of a tile of one column buffer as fits a stage of shared memory.
+struct Pass { const u8* source; i64 width, buffer, first; };
+struct List { const i64* offsets; i64 buffer, first_leaf, leaf_count, lane_bits; };
+struct Leaf { const u8* source; i64 width, buffer; };
 
 constexpr int STAGE_BYTES = 32768, SCAN_COLUMNS = 8;
 
@@ -20,11 +25,12 @@ extern "C" __global__ void upload(const u64* source, i64 count, u64* target) {
   if (i < count) target[i] = source[i];
 }
 
+// Hashes each row to its slot, as PartitionRoute describes, and tallies the rows of each tile.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
     assign_slots(Slot* slots, i64 count, i64 slot_count, Extent* tallies, i64 row, const Key* keys,
                  i64 key_count, i64 partitions, i64 first_partition, i64 step, const u16* lookup,
                  u64 seed) {
-  __shared__ u32 found[MOST_SLOTS];
+  __shared__ u32 found[MAX_SLOTS];
   for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
   __syncthreads();
   // Last tile first, so that the keys which are moved first are still in L2.
@@ -41,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   for (int s = threadIdx.x; s < slot_count; s += THREADS) tallies[tile * row + s] = found[s];
 }
 
-// An element goes where its list goes.
+// Gives each element of a list the slot of that list.
 extern "C" __global__ void inherit_slots(Slot* slots, i64 count, const i64* offsets,
                                          const Slot* parents, i64 parent_count) {
   const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -54,10 +60,11 @@ extern "C" __global__ void inherit_slots(Slot* slots, i64 count, const i64* offs
   slots[item] = parents[low];
 }
 
+// Counts by slot, for one tile and one Sum in each block.
 extern "C" __global__ void __launch_bounds__(THREADS)
     tally(const Slot* __restrict__ slots, i64 count, i64 slot_count, Extent* tallies, i64 row,
           const Sum* sums, i64 first_sum) {
-  __shared__ Extent found[MOST_SLOTS];
+  __shared__ Extent found[MAX_SLOTS];
   for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
   const int sum = first_sum + blockIdx.y;
   const i64* offsets = sums[sum].offsets;
@@ -114,29 +121,30 @@ extern "C" __global__ void __launch_bounds__(1024)
     totals[sums[column / slot_count].level * slot_count + column % slot_count] = sum;
 }
 
-// A thread a slot. This is `piece_bounds` and `Form.pack`, and must agree with them.
-extern "C" __global__ void __launch_bounds__(MOST_SLOTS)
-    lay_out(const Strip* __restrict__ strips, i64 strip_count, i64 level_count, i64 slot_count,
+// Finds the address of each column buffer of each piece, with a thread a slot. This must agree with
+// `piece_bounds` and `PhysicalLayout.pack`.
+extern "C" __global__ void __launch_bounds__(MAX_SLOTS)
+    lay_out(const ColumnBuffer* __restrict__ buffers, i64 buffer_count, i64 level_count, i64 slot_count,
             const i64* __restrict__ totals, u8* output, u8** targets, i64* totals_on_host) {
   __shared__ i64 warp_sums[32];
   const int slot = threadIdx.x;
   const bool has_rows = slot < slot_count && totals[slot];
-  auto padded_size = [&](const Strip& strip) {
-    return ((totals[strip.level * slot_count + slot] + strip.is_offsets) * strip.width + 31) & -32;
+  auto padded_size = [&](const ColumnBuffer& buffer) {
+    return ((totals[buffer.level * slot_count + slot] + buffer.is_offsets) * buffer.width + 31) & -32;
   };
   i64 size = 0;
-  for (int s = 0; has_rows && s < strip_count; s++) size += padded_size(strips[s]);
+  for (int s = 0; has_rows && s < buffer_count; s++) size += padded_size(buffers[s]);
   u8* target = output + block_exclusive_sum(has_rows ? (max(size, 1ll) + 255) & -256 : 0, warp_sums);
-  for (int s = 0; has_rows && s < strip_count; s++) {
+  for (int s = 0; has_rows && s < buffer_count; s++) {
     targets[s * slot_count + slot] = target;
-    if (strips[s].is_offsets) *(i64*)target = 0;
-    target += padded_size(strips[s]);
+    if (buffers[s].is_offsets) *(i64*)target = 0;
+    target += padded_size(buffers[s]);
   }
-  for (i64 i = slot; i < level_count * slot_count; i += MOST_SLOTS) totals_on_host[i] = totals[i];
+  for (i64 i = slot; i < level_count * slot_count; i += MAX_SLOTS) totals_on_host[i] = totals[i];
 }
 
 // Starts copying a pass into shared memory in aligned 16-byte words, so the values begin there at
-// their source's offset in such a word. The last word is read only as far as the strip goes.
+// their source's offset in such a word. The last word is read only as far as the values go.
 __device__ __forceinline__ void start_loading(const Pass& pass, int count, u8* stage) {
   const u8* source = pass.source + (i64(blockIdx.x) * TILE + pass.first) * pass.width;
   const int skew = u64(source) % 16, wanted = min(int((count - pass.first) * pass.width), STAGE_BYTES);
@@ -148,6 +156,7 @@ __device__ __forceinline__ void start_loading(const Pass& pass, int count, u8* s
                  : "memory");
 }
 
+// Moves a level's masks and values. A block takes one tile through all passes.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     move_values(const Slot* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
                 const u64* __restrict__ targets, const Pass* __restrict__ passes, i64 pass_count) {
@@ -174,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     __syncthreads();
     if (p + 1 < pass_count) start_loading(passes[p + 1], count, shared + (p + 1) % 2 * STAGE);
     const u8* stage = shared + p % 2 * STAGE + u64(passes[p].source) % 16;
-    const u64* strip = targets + passes[p].strip * slot_count;
+    const u64* buffer = targets + passes[p].buffer * slot_count;
     const u32 first = passes[p].first;
     with_word(passes[p].width, [&](auto word) {
       typedef decltype(word) Word;
@@ -182,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       for (int i = 0; i < ITEMS; i++) {
         const u32 item = item_of(entries[i]) - first;
         if (i * THREADS + threadIdx.x < count && item < STAGE_BYTES / sizeof(Word)) {
-          store_lingering((Word*)strip[slot_of(entries[i])] + rows[i], ((const Word*)stage)[item]);
+          store_lingering((Word*)buffer[slot_of(entries[i])] + rows[i], ((const Word*)stage)[item]);
         }
       }
     });
@@ -242,7 +251,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 #pragma unroll 4
       for (int position = threadIdx.x; position < count; position += THREADS) {
         const u32 slot = slot_of(tile.entries[position]);
-        u64* target = (u64*)targets[list.strip * slot_count + slot];
+        u64* target = (u64*)targets[list.buffer * slot_count + slot];
         store_lingering(target + Extent(tile.shift[slot] + position) + 1,
                         u64(Extent(shift[slot] + sums[position + 1])));
       }
@@ -250,19 +259,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 
     // A few lanes copy each list together, four elements a lane at a time.
     const int lanes = 1 << list.lane_bits, lane = threadIdx.x & (lanes - 1);
-    const int teams = THREADS >> list.lane_bits;
-    const int first = (threadIdx.x >> list.lane_bits) + blockIdx.y * teams;
+    const int lane_groups = THREADS >> list.lane_bits;
+    const int first = (threadIdx.x >> list.lane_bits) + blockIdx.y * lane_groups;
     for (int f = 0; f < list.leaf_count; f++) {
       const Leaf leaf = leaves[list.first_leaf + f];
-      const u64* strip = targets + leaf.strip * slot_count;
+      const u64* buffer = targets + leaf.buffer * slot_count;
       with_word(leaf.width, [&](auto word) {
         typedef decltype(word) Word;
         constexpr int BURST = sizeof(Word) > 4 ? 1 : 4;
-        for (int position = first; position < count; position += teams * gridDim.y) {
+        for (int position = first; position < count; position += lane_groups * gridDim.y) {
           const u32 entry = tile.entries[position], slot = slot_of(entry);
           const Extent length = sums[position + 1] - sums[position];
           const Word* source = (const Word*)leaf.source + starts[item_of(entry)];
-          Word* target = (Word*)strip[slot] + Extent(shift[slot] + sums[position]);
+          Word* target = (Word*)buffer[slot] + Extent(shift[slot] + sums[position]);
           __builtin_assume(__isGlobal(source));
           __builtin_assume(__isGlobal(target));
           for (Extent at = lane; at < length; at += BURST * lanes) {

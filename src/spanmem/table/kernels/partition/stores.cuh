@@ -1,4 +1,4 @@
-// Values of any strip's width, and how to store them.
+// Values of any column buffer's width, and how to store them.
 #pragma once
 #include "../../../device/kernels/words.cuh"
 

@@ -12,7 +12,7 @@ typedef u8 Slot;
 #endif
 
 constexpr int THREADS = 512, WARPS = THREADS / 32, ITEMS = 8, TILE = THREADS * ITEMS;
-constexpr int MOST_SLOTS = 1024;
+constexpr int MAX_SLOTS = 1024;
 
 __device__ __forceinline__ int items_in_tile(i64 count) {
   return int(min(i64(TILE), count - i64(blockIdx.x) * TILE));
@@ -98,7 +98,7 @@ struct SortedTile {
     __syncthreads();
   }
 
-  // Which sorted position the thread at `position` should write. Each slot's run is rotated, so
+  // Gives the sorted position that the thread at `position` writes. Each slot's run is rotated, so
   // that a warp's rows begin at a multiple of 4 in their piece, and it stores whole sectors.
   __device__ __forceinline__ int aligned(int position, int count, int slot_count) const {
     const u32 slot = slot_of(entries[position]);

@@ -1,28 +1,26 @@
-"""The order of rows: stable, with NaNs above all numbers and nulls last.
+"""Sorts rows and searches sorted ones. The order is stable, with NaNs above numbers and nulls last.
 
-``signs`` has 1 for each key that ascends and -1 for each that descends.
+``signs`` has 1 for each key that ascends and -1 for each that descends. cuda.py sorts by radix, and
+cpu.py calls Arrow.
 """
 
 from collections.abc import Sequence
 
-from spanmem.device.kernels.module import KernelModule
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import upload_words
 from spanmem.runtime.work import Work, run_operator
-from spanmem.table.flat_column import INT32, FlatColumn
-
-_KERNELS = KernelModule(__file__)
+from spanmem.table.flat_column import DESCRIPTOR_BYTES, INT32, FlatColumn
+from spanmem.table.kernels.sort import cuda
+from spanmem.table.kernels.sort.cuda import KERNELS
 
 
 def sort_order(runtime: Runtime, keys: Sequence[FlatColumn], signs: Sequence[int]) -> FlatColumn:
-    """The row that belongs in each place."""
-    if runtime.gpu:
-        from spanmem.table.kernels.sort.cuda import order
-    else:
-        from spanmem.table.kernels.sort.cpu import order
+    """Return the row numbers in sorted order."""
+    order = cuda.order if runtime.gpu else KERNELS.cpu.order
 
     def operation(work: Work) -> FlatColumn:
-        return FlatColumn(INT32, keys[0].rows, (work.make_spillable(order(work, keys, signs)), 0))
+        block = order(work, keys, signs)
+        return FlatColumn(INT32, keys[0].rows, (work.make_spillable(block), 0))
 
     return run_operator(runtime, operation)
 
@@ -35,17 +33,20 @@ def locate(
     *,
     ties: bool = False,
 ) -> FlatColumn:
-    """How many of the sorted ``bounds`` lie before each row.
+    """Return how many of the sorted ``bounds`` lie before each row.
 
     With ``ties`` it is twice that, plus 1 for a row that equals the next bound.
     """
 
     def operation(work: Work) -> FlatColumn:
-        rows, size = keys[0].rows, 40 * len(keys)
-        table = upload_words(work, [*(key.descriptor(work) for key in (*keys, *bounds)), signs])
-        places = work.allocate(4 * rows)
-        tables = table, table + size, bounds[0].rows, len(keys), table + 2 * size
-        _KERNELS.run(work, "locate", rows, *tables, int(ties), places.address)
-        return FlatColumn(INT32, rows, (work.make_spillable(places), 0))
+        rows = keys[0].rows
+        descriptors = [column.descriptor(work) for column in (*keys, *bounds)]
+        key_table = upload_words(work, [*descriptors, signs])
+        bound_table = key_table + DESCRIPTOR_BYTES * len(keys)
+        sign_table = bound_table + DESCRIPTOR_BYTES * len(keys)
+        result = work.allocate(4 * rows)
+        arguments = key_table, bound_table, bounds[0].rows, len(keys), sign_table, int(ties)
+        KERNELS.run(work, "locate", rows, *arguments, result.address)
+        return FlatColumn(INT32, rows, (work.make_spillable(result), 0))
 
     return run_operator(runtime, operation)

@@ -1,4 +1,4 @@
-"""Arrow's sort, on keys whose order it has right, and the Numba twin of the search."""
+"""The sort on a CPU, which is Arrow's, and the CPU kernel of the binary search."""
 
 from collections.abc import Sequence
 
@@ -16,23 +16,28 @@ from spanmem.table.kernels.compare import compare_rows, ordered_at
 
 
 def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> Block:
-    rows, names = keys[0].rows, [str(i) for i in range(len(keys))]
+    """Return a block with the row numbers in sorted order."""
+    rows = keys[0].rows
+    names = [str(i) for i in range(len(keys))]
     block = work.allocate(4 * rows)
-    work.allocate(16 * rows)  # stands for Arrow's own
+    work.allocate(16 * rows)  # charges the budget for what Arrow allocates
     table = pa.record_batch([_comparable(work, key) for key in keys], names)
-    ways = ["ascending" if sign > 0 else "descending" for sign in signs]
-    found = pc.sort_indices(table, list(zip(names, ways, strict=True)))
-    arrays.view(block.address, block.nbytes).view(np.int32)[:] = found.to_numpy()
+    directions = ["ascending" if sign > 0 else "descending" for sign in signs]
+    indices = pc.sort_indices(table, list(zip(names, directions, strict=True)))
+    arrays.view(block.address, block.nbytes).view(np.int32)[:] = indices.to_numpy()
     return block
 
 
 def _comparable(work: Work, key: FlatColumn) -> pa.Array:
-    """Arrow puts NaNs last in either direction, and has no sort for some narrow types."""
+    """Return an array that Arrow sorts in our order.
+
+    Arrow puts NaNs last in either direction, and has no sort for some narrow types.
+    """
     kind, width = kind_and_width(key.type)
     if kind in (ValueKind.BYTES, ValueKind.WIDE):
         return to_arrow(work, key)
     if kind != ValueKind.FLOAT:
-        name = f"{'u' * (kind == ValueKind.UNSIGNED)}int{8 * width}"
+        name = f"uint{8 * width}" if kind == ValueKind.UNSIGNED else f"int{8 * width}"
         return to_arrow(work, key.with_type(pa.type_for_alias(name)))
     block = work.allocate(8 * key.rows)
     _write_ordered(key.rows, key.descriptor(work), block.address)
@@ -54,15 +59,17 @@ def locate(
     key_count: int,
     signs: int,
     ties: int,
-    places: int,
+    result: int,
 ) -> None:
     for row in range(count):
-        low, high, equal = 0, bound_count, False
+        low, high = 0, bound_count
+        equal = False
         while low < high:
             middle = (low + high) // 2
             order = compare_rows(bounds, middle, keys, row, key_count, signs)
             if order < 0:
                 low = middle + 1
             else:
-                high, equal = middle, order == 0
-        store_i32(places + 4 * row, 2 * low + equal if ties else low)
+                high = middle
+                equal = order == 0
+        store_i32(result + 4 * row, 2 * low + equal if ties else low)

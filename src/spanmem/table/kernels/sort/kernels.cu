@@ -7,10 +7,11 @@
 
 constexpr int DIGITS = 256, NULLS = -1, LENGTH = -2;
 
-struct Spread { u64 not_least, greatest, ones, zeros; };  // starts as zeros
+// How the words of one pass are distributed; see cuda.py. It starts as zeros.
+struct Spread { u64 not_least, greatest, ones, zeros; };
 struct Digit { u64 least; i64 shift; };
 
-// A word of a key: NULLS, a text's LENGTH, or the one that `part` numbers.
+// Gives one word of a key that is not null: a text's LENGTH, or the one that `part` numbers.
 __device__ __forceinline__ u64 word_of(const Key& key, i64 row, int part) {
   if (key.kind == WIDE)
     return ((const u64*)(key.data + row * key.width))[part] ^ (8 * part + 8 == key.width ? SIGN_BIT : 0);
@@ -65,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (threadIdx.x < DIGITS) tallies[i64(blockIdx.x) * DIGITS + threadIdx.x] = found[threadIdx.x];
 }
 
+// Makes one pass of the radix sort.
 // `tallies` have been scanned down the tiles, and `totals` has each digit's count.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     move_by_digit(i64 count, const u64* words, const int* order, Digit digit, const Extent* tallies,
@@ -115,8 +117,8 @@ extern "C" __global__ void merge_runs(i64 count, const Key* keys, i64 key_count,
   new_order[pair + (i & run - 1) + low - other] = order[i];
 }
 
-// How many of the sorted bounds lie before each row. With `ties`, twice that, plus 1 if the row
-// equals the next.
+// Counts the sorted bounds that lie before each row. With `ties` it gives twice that, plus 1 if the
+// row equals the next.
 extern "C" __global__ void locate(i64 count, const Key* keys, const Key* bounds, i64 bound_count,
                                   i64 key_count, const i64* signs, i64 ties, int* places) {
   const i64 row = thread_number();

@@ -1,4 +1,4 @@
-"""Between Arrow's 16-byte string views and offsets into bytes.
+"""Converts between Arrow's 16-byte string views and offsets into bytes.
 
 The arrays are CuPy's, on its current stream, if ``gpu`` is given, and else NumPy's.
 """
@@ -17,13 +17,13 @@ def _run(gpu: Gpu | None, name: str, count: int, *operands: Array) -> None:
     _KERNELS.run(CurrentStream(gpu), name, count, *map(arrays.address_of, operands))
 
 
-def flatten(gpu: Gpu | None, views: Array, stores: Array, offsets: Array, text: Array) -> None:
-    """Copy each view's bytes to its place in ``text``. ``stores`` holds the buffers' addresses."""
-    _run(gpu, "flatten_views", len(views), views, stores, offsets, text)
+def flatten(gpu: Gpu | None, views: Array, buffers: Array, offsets: Array, text: Array) -> None:
+    """Copy each view's bytes to its place in ``text``. ``buffers`` holds addresses."""
+    _run(gpu, "flatten_views", len(views), views, buffers, offsets, text)
 
 
 def build(gpu: Gpu | None, offsets: Array, text: Array) -> Array:
-    """Views whose only buffer is ``text``."""
+    """Make the views of strings that all lie in ``text``, which becomes their only buffer."""
     views = arrays.namespace(gpu).empty((len(offsets) - 1, 4), np.int32)
     _run(gpu, "build_views", len(views), offsets, text, views)
     return views

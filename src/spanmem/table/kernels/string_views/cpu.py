@@ -1,4 +1,4 @@
-"""The Numba twins of kernels.cu, which describes a view."""
+"""The CPU kernels for string views. kernels.cu describes a view."""
 
 import numpy as np
 
@@ -17,14 +17,14 @@ _MASKS = np.array([(1 << 8 * nbytes) - 1 for nbytes in range(8)] + [-1])
 
 
 @kernel
-def flatten_views(count: int, views: int, stores: int, offsets: int, text: int) -> None:
+def flatten_views(count: int, views: int, buffers: int, offsets: int, text: int) -> None:
     end = load_i64(offsets + 8 * count)
     for row in range(count):
         start = load_i64(offsets + 8 * row)
         length = load_i64(offsets + 8 * row + 8) - start
         view = views + 16 * row
         if length > _INLINE:
-            source = load_i64(stores + 8 * load_i32(view + 8)) + load_i32(view + 12)
+            source = load_i64(buffers + 8 * load_i32(view + 8)) + load_i32(view + 12)
             copy_bytes(text + start, source, length)
         elif start + _INLINE <= end:
             copy_bytes(text + start, view + 4, _INLINE)  # the next rows overwrite the excess

@@ -4,13 +4,13 @@
 
 constexpr int INLINE = 12;
 
-extern "C" __global__ void flatten_views(i64 count, const int* views, const u8* const* stores,
+extern "C" __global__ void flatten_views(i64 count, const int* views, const u8* const* buffers,
                                          const i64* offsets, u8* text) {
   const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (row >= count) return;
   const int* view = views + 4 * row;
   const i64 start = offsets[row], length = offsets[row + 1] - start;
-  const u8* source = length > INLINE ? stores[view[2]] + view[3] : (const u8*)(view + 1);
+  const u8* source = length > INLINE ? buffers[view[2]] + view[3] : (const u8*)(view + 1);
   for (i64 i = 0; i < length; i++) text[start + i] = source[i];
 }
 

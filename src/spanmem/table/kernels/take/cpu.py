@@ -1,4 +1,7 @@
-"""The Numba twins of kernels.cu. Arrow's take refuses several layouts, and knows no budget."""
+"""The CPU kernels of the gather. Arrow's take refuses several layouts, and knows no budget.
+
+kernels.cu describes their arguments.
+"""
 
 from typing import Any
 
@@ -14,20 +17,24 @@ from spanmem.device.kernels.intrinsics import (
     store_i64,
 )
 from spanmem.table.flat_column import ColumnDescriptor, ValueKind
-from spanmem.table.kernels.compare import exact_at, is_null
+from spanmem.table.kernels.compare import fixed_point_at, is_null
 
 
 @kernel
 def _any_row_at(index: ColumnDescriptor, item: int) -> int:
-    if not index[2]:
-        return index[4] + item
-    return -1 if is_null(index, item) else exact_at(index, item)[0]
+    """Read an index of any kind. A null gives -1."""
+    _, _, data, _, first_row = index
+    if not data:
+        return first_row + item
+    return -1 if is_null(index, item) else fixed_point_at(index, item)[0]
 
 
 @inlined
 def _row_at(index: ColumnDescriptor, item: int, missing: int) -> Any:
-    plain = index[0] == ValueKind.SIGNED and index[1] == 4 and not index[3]
-    row = load_i32(index[2] + 4 * item) + 0 if plain else _any_row_at(index, item)
+    """Read an index, fastest if it is int32 with no nulls. ``missing`` stands for no row."""
+    kind, width, data, mask, _ = index
+    is_plain = kind == ValueKind.SIGNED and width == 4 and not mask
+    row = load_i32(data + 4 * item) + 0 if is_plain else _any_row_at(index, item)
     return missing if row < 0 else row
 
 
@@ -66,9 +73,9 @@ def gather(count: int, index: ColumnDescriptor, missing: int, moves: int, move_c
 
 @kernel
 def sum_lists(
-    count: int, index: ColumnDescriptor, missing: int, offsets: int, target: int, sum: int
+    count: int, index: ColumnDescriptor, missing: int, offsets: int, target: int, total: int
 ) -> None:
-    """``measure_lists``, ``scan_totals`` and ``sum_lengths`` in one."""
+    """Do what ``measure_lists``, ``scan_totals`` and ``sum_lengths`` do on a GPU, in one pass."""
     end = 0
     store_i64(target, 0)
     for item in range(count):
@@ -78,7 +85,7 @@ def sum_lists(
         elif row >= 0:
             end += load_i64(offsets + 8 * row + 8) - load_i64(offsets + 8 * row)
         store_i64(target + 8 * item + 8, end)
-    store_i64(sum, end)
+    store_i64(total, end)
 
 
 @kernel
@@ -115,10 +122,14 @@ def list_elements(
     places: int,
     items: int,
 ) -> None:
+    # Find the list that holds the first element, and walk on from there.
     item, high = 0, list_count
     while high - item > 1:
         middle = (item + high) // 2
-        item, high = (middle, high) if load_i64(taken + 8 * middle) <= first else (item, middle)
+        if load_i64(taken + 8 * middle) <= first:
+            item = middle
+        else:
+            high = middle
     for i in range(count):
         while load_i64(taken + 8 * item + 8) <= first + i:
             item += 1

@@ -1,4 +1,4 @@
-// Take and filter. An index is a Key of integers, in which null or a negative number means no row.
+// Gather and filter. An index is a Key of integers, in which a null or a negative is no row.
 // One with no data stands for the rows from `extra` on.
 //
 // Whatever is compacted or summed takes three steps: a total for each tile, a scan of those in one
@@ -8,7 +8,8 @@
 
 constexpr int THREADS = 256, ITEMS = 4, WARPS = THREADS / 32, TILE = 4096, ROUNDS = TILE / THREADS;
 
-struct Move { const u8* source; u8* target; i64 width; };  // no source: a mask of the rows there are
+// One column buffer to gather. With no source, the target is a mask that says which rows exist.
+struct Move { const u8* source; u8* target; i64 width; };
 
 __device__ __forceinline__ i64 row_at(const Key& index, i64 item) {
   if (!index.data) return i64(index.extra) + item;
@@ -72,13 +73,14 @@ __device__ __forceinline__ i64 first_of_warp() {
   return i64(blockIdx.x) * TILE + threadIdx.x / 32 * (32 * ROUNDS) + threadIdx.x % 32;
 }
 
-// The sum over the warps before this one, of what their last lanes give.
+// Sums, over the warps before this one, what their last lanes give.
 __device__ __forceinline__ i64 before_warp(i64 own) {
   __shared__ i64 warp_sums[WARPS];
   return __shfl_sync(ALL_LANES, block_exclusive_sum(threadIdx.x % 32 == 31 ? own : 0, warp_sums), 0);
 }
 
-// A bit for each of this thread's items. A boolean is set if true, and a row if there is one.
+// Gives a bit for each of this thread's items. A boolean is set if it is true, and a row number if
+// it is not negative.
 __device__ __forceinline__ u32 selected_items(const Key& flags, bool wanted, i64 count) {
   const i64 first = first_of_warp();
   u32 set = 0, there = 0;
@@ -101,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   store_total(__popc(selected_items(flags, wanted, count)), totals);
 }
 
-// `copies` is null, or gets the selected flags themselves, which are rows.
+// Writes the selection vector. `copies` is null, or gets the selected flags, which are row numbers.
 extern "C" __global__ void __launch_bounds__(THREADS)
     list_selected(i64 count, Key flags, i64 wanted, const i64* totals, int* items, int* copies) {
   const u32 selected = selected_items(flags, wanted, count), below = (1u << threadIdx.x % 32) - 1;
@@ -155,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (first == 0) target[0] = 0;
 }
 
-// The elements of the lists that are taken, with 2^lane_bits threads to a list.
+// Copies the elements of the lists that are taken, with 2^lane_bits threads to a list.
 extern "C" __global__ void __launch_bounds__(THREADS)
     copy_lists(i64 count, Key index, i64 missing, const i64* offsets, const i64* taken, Move move,
                i64 lane_bits) {
@@ -172,8 +174,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   });
 }
 
-// For `count` elements of the taken lists from `first` on: the place of each in the source, and if
-// `items` is given its list.
+// Locates `count` elements of the taken lists from `first` on: the place of each in the source, and
+// if `items` is given its list.
 extern "C" __global__ void __launch_bounds__(THREADS)
     list_elements(i64 count, i64 first, Key index, i64 missing, const i64* offsets,
                   const i64* taken, i64 list_count, i64* places, int* items) {
