@@ -23,7 +23,7 @@ from tests import oracle, samples
 
 @pytest.fixture
 def eager(ctx, monkeypatch):
-    """Every strip that can be is compressed, however small."""
+    """Compress every column buffer that can be, however small."""
     monkeypatch.setattr(compression.ChunkCompressor, "_is_pressed", lambda self: True)
     monkeypatch.setattr(compression, "LEAST_BYTES", 1)
     monkeypatch.setattr(compression, "LEAST_STRIP_BYTES", 0)
@@ -31,23 +31,21 @@ def eager(ctx, monkeypatch):
     return ctx
 
 
-def compressed(memory, data):
+def compressed(runtime, data):
     table = sm.Table.from_arrow(data)
     batch = pack_batches(table.record_batches())
-    parcel = ShuffleChunk.of_batch(batch, 0, 0)
-    plain = PackedPieces(
-        table.layout, [parcel.buffer], np.zeros(1, int), parcel.counts, parcel.widths
-    )
-    return codec.compress(memory, plain, np.ones(len(batch.widths), bool), [0, 1])
+    chunk = ShuffleChunk.of_batch(batch, 0, 0)
+    plain = PackedPieces(table.layout, [chunk.buffer], np.zeros(1, int), chunk.counts, chunk.widths)
+    return codec.compress(runtime, plain, np.ones(len(batch.widths), bool), [0, 1])
 
 
-def restored(memory, pieces, schema):
+def restored(runtime, pieces, schema):
     rows = {name: getattr(pieces, name)[None] for name in ("widths", "bits", "bases")}
     pieces = PackedPieces(
         pieces.physical_layout, pieces.buffers, pieces.starts, pieces.counts, **rows
     )
-    batch = concat_pieces(memory, pieces, ())
-    return sm.Table.from_record_batches(memory, schema, [batch]).to_arrow()
+    batch = concat_pieces(runtime, pieces, ())
+    return sm.Table.from_record_batches(runtime, schema, [batch]).to_arrow()
 
 
 def integers(type, values):

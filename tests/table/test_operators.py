@@ -19,20 +19,20 @@ from tests import oracle, samples
 kernels = pytest.mark.kernels
 
 
-def frame_of(data):
+def batch_of(data):
     table = sm.Table.from_arrow(data)
     return concatenate(
         table.record_batches() or [RecordBatch.empty(table.runtime, table.schema.types)]
     )
 
 
-def vector(values):
-    return frame_of({"v": values}).column(0)
+def flat(values):
+    return batch_of({"v": values}).column(0)
 
 
 def arrow(ctx, part):
-    frame = RecordBatch.from_columns(ctx.runtime, part.rows, [part])
-    return table_of(pa.schema({"v": frame.layout.types[0]}), [frame], ctx.runtime).to_arrow()["v"]
+    batch = RecordBatch.from_columns(ctx.runtime, part.rows, [part])
+    return table_of(pa.schema({"v": batch.layout.types[0]}), [batch], ctx.runtime).to_arrow()["v"]
 
 
 def numbers(ctx, part):
@@ -44,13 +44,13 @@ def numbers(ctx, part):
 def test_take_filter_and_merge_of_every_type(ctx, types):
     chunks = [samples.table(seed, types, rows) for seed, rows in enumerate((1500, 3, 2800))]
     schema, rows = chunks[0].schema, oracle.rows_of(pa.concat_tables(chunks))
-    whole, rng = concatenate([frame_of(chunk) for chunk in chunks]), np.random.default_rng(0)
+    whole, rng = concatenate([batch_of(chunk) for chunk in chunks]), np.random.default_rng(0)
     picked, flags = rng.integers(0, len(rows), 4200, np.int32), samples.array(rng, pa.bool_(), 4303)
     for found, wanted in [
-        (whole.take(vector(picked)), picked),
-        (whole.filter(vector(flags)), np.flatnonzero(flags.fill_null(False))),
+        (whole.take(flat(picked)), picked),
+        (whole.filter(flat(flags)), np.flatnonzero(flags.fill_null(False))),
         (whole.slice(1490, 20), range(1490, 1510)),
-        (whole.take(vector(picked[:0])), []),
+        (whole.take(flat(picked[:0])), []),
     ]:
         table = table_of(schema, [found], ctx.runtime).to_arrow()
         table.validate(full=True)
@@ -59,12 +59,11 @@ def test_take_filter_and_merge_of_every_type(ctx, types):
 
 @kernels
 def test_take_keeps_to_its_limit(ctx):
-    frame = frame_of({"text": ["x" * 100_000, "y"]})
+    batch = batch_of({"text": ["x" * 100_000, "y"]})
     with pytest.raises(TakeTooLarge):
-        frame.take(vector(np.zeros(100, np.int32)), max_bytes=1 << 20)
+        batch.take(flat(np.zeros(100, np.int32)), max_bytes=1 << 20)
     assert (
-        arrow(ctx, frame.take(vector(np.zeros(1, np.int32)), max_bytes=1))[0].as_py()
-        == "x" * 100_000
+        arrow(ctx, batch.take(flat(np.zeros(1, np.int32)), max_bytes=1))[0].as_py() == "x" * 100_000
     )
 
 
@@ -73,7 +72,7 @@ def test_dictionaries_that_outgrow_their_codes_are_an_error(ctx):
     codes = pa.array(range(100), pa.int8())
     chunks = [pa.DictionaryArray.from_arrays(codes, pa.array(range(n, n + 100))) for n in (0, 50)]
     with pytest.raises(OverflowError, match="150 entries"):
-        concatenate([frame_of({"d": chunk}) for chunk in chunks])
+        concatenate([batch_of({"d": chunk}) for chunk in chunks])
 
 
 def skewed(rng, rows):
@@ -92,7 +91,7 @@ def skewed(rng, rows):
 def test_grouping(ctx, rows, groups, paired):
     runtime, rng = ctx.runtime, np.random.default_rng(0)
     keys = skewed(rng, rows) if groups == "skewed" else rng.integers(0, groups, rows)
-    parts = [vector(keys >> 1), vector((keys & 1).astype(np.int8))] if paired else [vector(keys)]
+    parts = [flat(keys >> 1), flat((keys & 1).astype(np.int8))] if paired else [flat(keys)]
     table = hashtable.group(runtime, parts)
     found, firsts = numbers(ctx, table.group_ids), numbers(ctx, table.first_rows)
     assert table.count == len(np.unique(keys))
@@ -105,11 +104,11 @@ def test_grouping(ctx, rows, groups, paired):
     sums, least = np.zeros(table.count, np.int64), np.full(table.count, 2**62)
     np.add.at(sums, found, values)
     np.minimum.at(least, found, values)
-    wide = vector(pa.array(values).cast(pa.decimal128(38, 0)))
+    wide = flat(pa.array(values).cast(pa.decimal128(38, 0)))
     assert (reduced(ReductionKind.COUNT).to_numpy() == np.bincount(found)).all()
-    assert (reduced(ReductionKind.SUM, vector(values)).cast("int64").to_numpy() == sums).all()
+    assert (reduced(ReductionKind.SUM, flat(values)).cast("int64").to_numpy() == sums).all()
     assert (reduced(ReductionKind.SUM, wide).cast("int64").to_numpy() == sums).all()
-    assert (reduced(ReductionKind.SUM, vector(values / 4)).to_numpy() == sums / 4).all()
+    assert (reduced(ReductionKind.SUM, flat(values / 4)).to_numpy() == sums / 4).all()
     assert (values[reduced(ReductionKind.LEAST_ROW, wide).to_numpy()] == least).all()
     assert (
         reduced(ReductionKind.FIRST_ROW).to_numpy() == np.unique(found, return_index=True)[1]
@@ -119,8 +118,8 @@ def test_grouping(ctx, rows, groups, paired):
 def test_more_groups_than_the_cache_holds(ctx):
     rows = 2_000_000
     order = np.random.default_rng(0).permutation(rows)
-    groups = vector(order.astype(np.int32))
-    sums = reduce(ctx.runtime, rows, groups, rows, ReductionKind.SUM, vector(order - 5))
+    groups = flat(order.astype(np.int32))
+    sums = reduce(ctx.runtime, rows, groups, rows, ReductionKind.SUM, flat(order - 5))
     assert (arrow(ctx, sums).cast("int64").to_numpy() == np.arange(rows) - 5).all()
 
 
@@ -133,8 +132,8 @@ def test_join_pairs(ctx, repeats, type):
         rng.permutation(np.arange(9000).repeat(repeats)),
         rng.integers(0, 12_000, 20_000),
     )
-    index = JoinHashTable(ctx.runtime, [vector(pa.array(stored).cast(type))], False)
-    found = index.find([vector(pa.array(wanted).cast(type))])
+    index = JoinHashTable(ctx.runtime, [flat(pa.array(stored).cast(type))], False)
+    found = index.find([flat(pa.array(wanted).cast(type))])
     pairs = [[numbers(ctx, side) for side in pair] for pair in index.pairs(found, 10_000)]
     probes, matches = np.concatenate(pairs, axis=1)
     assert (probes == np.flatnonzero(wanted < 9000).repeat(repeats)).all()
@@ -146,9 +145,9 @@ def test_join_pairs(ctx, repeats, type):
 @kernels
 def test_a_bloom_filter_passes_its_keys_and_few_others(ctx):
     runtime, words = ctx.runtime, bloom.empty(ctx.runtime, 2500)
-    bloom.add(runtime, words, [vector(np.arange(10_000, dtype=np.int32))])
+    bloom.add(runtime, words, [flat(np.arange(10_000, dtype=np.int32))])
     passed = numbers(
-        ctx, bloom.may_have(runtime, runtime.memory.borrow(words), [vector(np.arange(60_000))])
+        ctx, bloom.may_have(runtime, runtime.memory.borrow(words), [flat(np.arange(60_000))])
     )
     assert passed[:10_000].all()
     assert passed[10_000:].mean() < 0.02
@@ -164,7 +163,7 @@ def test_sort_of_every_ordered_type(ctx, rows, sign):
     arrays += [pa.array([n * "x" + a + b for a, b in endings], pa.string()) for n in (7, 70)]
     minor = rng.integers(-2, 2, rows)
     for array in arrays:
-        keys, signs = [vector(array), vector(minor)], [sign, -sign]
+        keys, signs = [flat(array), flat(minor)], [sign, -sign]
         values = [v.encode() if isinstance(v, str) else v for v in array.to_pylist()]
         order = sorted(range(rows), key=lambda row: -sign * minor[row])
         there = [row for row in order if values[row] is not None]
@@ -176,7 +175,7 @@ def test_sort_of_every_ordered_type(ctx, rows, sign):
 
 @kernels
 def test_locate(ctx):
-    keys, bounds = [vector(pa.array([9, 7, 5, 3, 1, None]))], [vector(np.array([7, 3, 3]))]
+    keys, bounds = [flat(pa.array([9, 7, 5, 3, 1, None]))], [flat(np.array([7, 3, 3]))]
     assert numbers(ctx, locate(ctx.runtime, keys, bounds, [-1])).tolist() == [0, 0, 1, 1, 3, 3]
     with_ties = locate(ctx.runtime, keys, bounds, [-1], ties=True)
     assert numbers(ctx, with_ties).tolist() == [0, 1, 2, 3, 6, 6]
