@@ -109,9 +109,9 @@ def allocate(device, nbytes):
 def test_a_task_that_needs_room_gets_it_from_the_results(device):
     with client_of(device, device_memory_limit=None, **budget(device, 256 * MiB)) as client:
         futures = fill(client, device, 12, 16 * MiB)
-        assert on_worker(client, lambda worker: worker.data.spilled_total.runtime) == 0
+        assert on_worker(client, lambda worker: worker.data.spilled_total.memory) == 0
         assert client.submit(allocate, device, 128 * MiB).result() == 128 * MiB
-        assert on_worker(client, lambda worker: worker.data.spilled_total.runtime) >= 64 * MiB
+        assert on_worker(client, lambda worker: worker.data.spilled_total.memory) >= 64 * MiB
         assert are_whole(client, futures)
 
 
@@ -141,7 +141,7 @@ def hold(device, nbytes):
     """Memory from the budget that cannot spill."""
     if device == "cuda":
         return xp(device).ones(nbytes, "u1")
-    return Reservation(get_worker().data.runtime, Tier.HOST, nbytes)
+    return Reservation(get_worker().data.runtime.memory, Tier.HOST, nbytes)
 
 
 def test_tasks_that_fit_only_one_at_a_time_take_turns(device):

@@ -33,16 +33,21 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError(f"{error.name} is missing; run pip install torch torch-geometric") from None
 
-WIDTH, FOLLOWS, CLASSES = 128, 32, 4  # a user's features, rows of edges, and possible labels
+WIDTH = 128  # features of each user
+FOLLOWS = 32  # rows of edges for each user
+CLASSES = 4  # possible labels
 USER_BYTES = 16 + 4 * WIDTH + 16 * FOLLOWS
 LEAST_BYTES = 16 << 20  # of data and of budget, for each worker
-LEARNED, BATCH, STEPS = 8, 128, 30  # an embedding's width, a rank's seeds a step, steps a run
+LEARNED = 8  # the embedding's width
+BATCH = 128  # seeds of each rank in a step
+STEPS = 30  # in each run of training
 
 
 # Dask's tasks.
 
 
 def features_in(file: Path, device: str) -> Any:
+    """Read a file's features into a matrix on the device."""
     lists = pq.read_table(file, columns=["features"])["features"].combine_chunks()
     features = np.array(lists.flatten()).reshape(-1, WIDTH)
     if device == "cuda":
@@ -53,6 +58,7 @@ def features_in(file: Path, device: str) -> Any:
 
 
 def moments_of(features: Any) -> Any:
+    """Return the mean and the mean square of each feature."""
     return [on_host(features.mean(0)), on_host((features**2).mean(0))]
 
 
@@ -62,18 +68,21 @@ def moments_of(features: Any) -> Any:
 def clean(ctx: sm.Context, folder: Path) -> tuple[int, int]:
     """Keep each edge once, and only if both of its users exist."""
     users = sm.read_parquet(folder / "users").select("id")
-    edges = given = sm.read_parquet(folder / "follows")
+    follows = sm.read_parquet(folder / "follows")
+    edges = follows
     for end in ("src", "dst"):
         edges = edges.join(users, left_on=end, right_on="id", how="semi")
-    ctx.state["edges"] = edges = edges.distinct().persist()
-    return edges.count(), given.count()
+    edges = edges.distinct().persist()
+    ctx.state["edges"] = edges
+    return edges.count(), follows.count()
 
 
 def build(ctx: sm.Context, folder: Path) -> str:
     """Number the users from 0, and put their features and labels in that order."""
     users = sm.read_parquet(folder / "users")
     with ctx.state.pop("edges") as edges:
-        ctx.state["graph"] = graph = sm.Graph.from_dataset(edges, renumber=True, nodes=users)
+        graph = sm.Graph.from_dataset(edges, renumber=True, nodes=users)
+    ctx.state["graph"] = graph
     assert graph.node_map is not None
     with users.join(graph.node_map, on="id").persist() as rows:
         for name, column in {"y": "label", "x": "features"}.items():
@@ -110,7 +119,8 @@ def save(ctx: sm.Context, folder: Path) -> None:
 
 def resume(ctx: sm.Context, folder: Path) -> None:
     ctx.state["graph"] = sm.Graph.load(folder / "graph")
-    ctx.state["trainer"] = trainer = Trainer(ctx, Embedding.load(folder / "embedding"))
+    trainer = Trainer(ctx, Embedding.load(folder / "embedding"))
+    ctx.state["trainer"] = trainer
     weights, moments, trainer.seen = torch.load(folder / "model.pt", map_location="cpu")
     trainer.model.load_state_dict(weights)
     trainer.dense.load_state_dict(moments)
@@ -123,8 +133,10 @@ class Trainer:
         torch.manual_seed(0)
         self.model = GraphSAGE(WIDTH + LEARNED, 32, 2, CLASSES).to(ctx.device)
         self.dense = torch.optim.Adam(self.model.parameters(), lr=0.01)
-        self.embedding, self.sparse = embedding, Adam(embedding, lr=0.01)
-        self.ranks, self.seen = ctx.size, 0
+        self.embedding = embedding
+        self.sparse = Adam(embedding, lr=0.01)
+        self.ranks = ctx.size
+        self.seen = 0  # users that have served as seeds
 
     def step(self, batch: Any, features: Any) -> float:
         inputs = torch.cat([features, self.embedding(batch.n_id)], 1)
@@ -142,14 +154,17 @@ class Trainer:
 def main(size: str = "512MiB", workers: int | None = None, device: str | None = None) -> None:
     """Run the stages on ``workers``, and resume on one fewer. Exits if a check fails."""
     workers = max(torch.cuda.device_count(), 2) if workers is None else workers
-    if workers < 2 or (data := parse_bytes(size)) < workers * LEAST_BYTES:
+    data_bytes = parse_bytes(size)
+    if workers < 2 or data_bytes < workers * LEAST_BYTES:
         raise ValueError(f"cannot run {size} on {workers}; give 2 workers or more, and 16MiB each")
     device = device or os.environ.get("SPANMEM_DEVICE") or "auto"
     if device == "auto":
         device = "cuda" if torch.cuda.device_count() else "cpu"
-    budget = max(data // 4 // workers, LEAST_BYTES)
+    budget = max(data_bytes // 4 // workers, LEAST_BYTES)
     budgets = {"device": budget, "host": 4 * budget} if device == "cuda" else {"host": budget}
-    print(f"{size} of data, on {workers} workers that each have {listed(budgets)}", flush=True)
+    print(
+        f"{size} of data, on {workers} workers that each have {describe_sizes(budgets)}", flush=True
+    )
     options: dict[str, Any] = {f"{tier}_memory": nbytes for tier, nbytes in budgets.items()}
     options |= {"n_workers": workers, "device": device, "dashboard_address": "127.0.0.1:0"}
     with (
@@ -158,17 +173,18 @@ def main(size: str = "512MiB", workers: int | None = None, device: str | None = 
         Client(cluster) as client,
     ):
         parts = 32 * workers
-        shape = {"parts": parts, "users": data // USER_BYTES // parts}
+        shape = {"parts": parts, "users": data_bytes // USER_BYTES // parts}
         client.gather(client.map(make_up, range(parts), folder=Path(scratch), **shape))
         run_stages(client, Path(scratch), workers)
         stats = sm.run(sm.Context.stats, client=client)
     peaks = {tier: max(getattr(s, f"peak_{tier}_bytes") for s in stats) for tier in budgets}
-    print(f"The most that a worker took was {listed(peaks)}")
+    print(f"The most that a worker took was {describe_sizes(peaks)}")
     check(all(peaks[tier] <= budgets[tier] for tier in budgets), "that is within its budget")
 
 
 def run_stages(client: Client, folder: Path, workers: int) -> None:
-    files, edges = sorted((folder / "users").iterdir()), expected_edges(folder)
+    files = sorted((folder / "users").iterdir())
+    edges = expected_edges(folder)
     with sm.Session(client=client, ranks=workers) as session:
         with stage(session, "Dask keeps the features, and finds their mean and deviation"):
             held = client.map(features_in, files, device=session.device)
@@ -182,7 +198,7 @@ def run_stages(client: Client, folder: Path, workers: int) -> None:
         with stage(session, f"Training on {workers} ranks"):
             session.run(start)
             first = session.run(train, *scale)[0]
-            check(np.mean(first[-5:]) < first[0] / 2, f"the loss falls {span(first)}")
+            check(np.mean(first[-5:]) < first[0] / 2, f"the loss falls {describe_losses(first)}")
         with stage(session, "Saving the graph, the model and its optimizers"):
             session.run(save, folder)
             saved = session.run(digest_state)[0]
@@ -193,7 +209,7 @@ def run_stages(client: Client, folder: Path, workers: int) -> None:
             check(session.run(digest_state)[0] == saved, "the model and optimizers are as saved")
             check(session.run(digest_edges)[0] == edges, "so are the edges")
             then = session.run(train, *scale)[0]
-            check(np.mean(then) < np.mean(first[-15:]), f"the loss goes on {span(then)}")
+            check(np.mean(then) < np.mean(first[-15:]), f"the loss goes on {describe_losses(then)}")
         with stage(session, "Dask reads its results again"):
             wanted = [digest_rows(features_in(file, "cpu")) for file in files]
             check(client.gather(client.map(digest_rows, held)) == wanted, "they equal the files")
@@ -203,7 +219,7 @@ def run_stages(client: Client, folder: Path, workers: int) -> None:
 
 
 def make_up(part: int, folder: Path, parts: int, users: int) -> None:
-    """One file of users, and one of who follows whom.
+    """Write one file of users, and one of who follows whom.
 
     A user's own features say little of their label, but most of their followers share it. Edges
     also name closed accounts, which no file has, and a quarter repeat those of another file.
@@ -216,14 +232,17 @@ def make_up(part: int, folder: Path, parts: int, users: int) -> None:
 
     rng = np.random.default_rng([0, part])
     ids = rng.permutation(users) * parts + part
-    ids += ids // 15
+    ids += ids // 15  # every sixteenth id is a closed account
     labels = ids % CLASSES
     features = rng.standard_normal((users, WIDTH), np.float32) + np.eye(CLASSES, WIDTH)[labels]
     lists = pa.FixedSizeListArray.from_arrays(np.float32(3 * features + 10).ravel(), WIDTH)
     repeats = users * FOLLOWS // 4
     src, dst = np.hstack([follows(part, 3 * repeats), follows(part + 1, repeats)])
-    tables = {"users": {"id": ids, "label": labels, "features": lists}}
-    for name, columns in (tables | {"follows": {"src": src, "dst": dst}}).items():
+    tables = {
+        "users": {"id": ids, "label": labels, "features": lists},
+        "follows": {"src": src, "dst": dst},
+    }
+    for name, columns in tables.items():
         (folder / name).mkdir(exist_ok=True)
         pq.write_table(
             pa.table(columns), folder / name / f"{part:04}.parquet", use_dictionary=False
@@ -243,14 +262,14 @@ def digest(keys: Any) -> int:
 
 
 def digest_rows(rows: Any, first: int = 0) -> int:
-    """Of every bit of 4-byte values, and of their places from row ``first`` on."""
+    """Digest every bit of some 4-byte values, and their places, counted from row ``first``."""
     words = np.ascontiguousarray(on_host(rows)).view(np.uint32)
     places = np.arange(words.size) + first * words[:1].size
     return digest(places << 32 | words.ravel())
 
 
 def expected_edges(folder: Path) -> int:
-    """What `digest_edges` should give, by pyarrow and NumPy alone."""
+    """Return what `digest_edges` should give, by pyarrow and NumPy alone."""
     ids = np.sort(pq.read_table(folder / "users", columns=["id"])["id"])
     index = np.full(2 * len(ids), -1)
     index[ids] = np.arange(len(ids))
@@ -263,7 +282,7 @@ def expected_edges(folder: Path) -> int:
 
 
 def digest_edges(ctx: sm.Context) -> int:
-    """Of all the neighbours of every node, as the sampler gives them."""
+    """Digest all the neighbours of every node, as the sampler gives them."""
     graph, total = ctx.state["graph"], 0
     for nodes in np.array_split(np.arange(graph.num_nodes), 128):
         found = graph.sample(nodes[ctx.rank :: ctx.size], fanouts=[-1])
@@ -273,9 +292,10 @@ def digest_edges(ctx: sm.Context) -> int:
 
 
 def digest_state(ctx: sm.Context) -> list[int]:
-    """Of the embedding, the model, and all that their optimizers know."""
+    """Digest the embedding, the model, and all that their optimizers know."""
     trainer = ctx.state["trainer"]
-    names, embedding = ("exp_avg", "exp_avg_sq", "step"), trainer.embedding
+    embedding = trainer.embedding
+    names = ("exp_avg", "exp_avg_sq", "step")
     stores = [embedding.store, *(trainer.sparse.row_state(embedding, name) for name in names)]
     shares = [digest_rows(s.local("torch").cpu().numpy(), s.local_range.start) for s in stores]
     moments = [value for state in trainer.dense.state.values() for value in state.values()]
@@ -296,9 +316,11 @@ def check(passed: object, claim: str) -> None:
 def stage(session: sm.Session, task: str) -> Iterator[None]:
     """Say what a stage does, and then how long it took and what the ranks' workers spilled."""
     print(task, flush=True)
-    before, began = session.run(sm.Context.stats), time.perf_counter()
+    before = session.run(sm.Context.stats)
+    began = time.perf_counter()
     yield
-    seconds, after = time.perf_counter() - began, session.run(sm.Context.stats)
+    seconds = time.perf_counter() - began
+    after = session.run(sm.Context.stats)
 
     def spilled(tier: str) -> int:
         field = f"spilled_to_{tier}_bytes"
@@ -309,11 +331,11 @@ def stage(session: sm.Session, task: str) -> Iterator[None]:
     print(f"  {seconds:.1f} s, spilled {amounts}", flush=True)
 
 
-def listed(sizes: dict[str, int]) -> str:
+def describe_sizes(sizes: dict[str, int]) -> str:
     return " and ".join(f"{format_bytes(size)} of {tier} memory" for tier, size in sizes.items())
 
 
-def span(losses: list[float]) -> str:
+def describe_losses(losses: list[float]) -> str:
     return f"from {losses[0]:.2f} to {np.mean(losses[-5:]):.2f}"
 
 
