@@ -84,11 +84,12 @@ def shuffle_until_it_fails(ctx, phase, fault, folder, cut=None):
             reach("nccl")
 
     (folder / f"pid-{os.getpid()}").touch()
-    courier = ctx.comm_runtime.transfers
-    carry = courier._carry
-    courier._carry = lambda *transfer: (reach("transfer"), carry(*transfer))
+    transfers = ctx.comm_runtime.transfers
+    carry = transfers._carry
+    transfers._carry = lambda *transfer: (reach("transfer"), carry(*transfer))
     if phase == "nccl":
-        queue = (nccl := courier._lanes["nccl"]._nccl).queue
+        nccl = transfers._lanes["nccl"]._nccl
+        queue = nccl.queue
         nccl.queue = lambda *moves: (before_a_round(), queue(*moves))
     try:
         sm.barrier()  # or a slow rank would hear of the fault in its init(), and note nothing
@@ -111,7 +112,7 @@ def shuffle_until_it_fails(ctx, phase, fault, folder, cut=None):
             (folder / f"rank-{ctx.rank}-blames-{error.rank}").write_text(error.reason)
         raise
     finally:
-        del courier._carry
+        del transfers._carry
 
 
 def blames(folder):

@@ -11,7 +11,7 @@ from typing import Any
 
 from spanmem import context
 from spanmem.comm import job_scope, pickling
-from spanmem.comm.control import deadlock
+from spanmem.comm.control.thread_roles import dask_internal_threads
 from spanmem.config import Settings
 from spanmem.device.discovery import DeviceInfo
 from spanmem.errors import RankFailed
@@ -128,7 +128,7 @@ class RankServer:
 
         ctx.report_progress = self._send
         if self._shares_process:
-            other_threads = deadlock.dask_internal_threads()
+            other_threads = dask_internal_threads()
         else:
             context.install_context(ctx)
             other_threads = set(threading.enumerate())
