@@ -164,14 +164,18 @@ class DistributedJoin(PlanNode):
         streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
+        # Sides that are partitioned alike are joined where they are.
         known_partitionings = [
             self._side_partitioning(side, await stream.open())
             for side, stream in enumerate(streams)
         ]
-        if (target := known_partitionings[LEFT]) and target == known_partitionings[RIGHT]:
+        target = known_partitionings[LEFT]
+        if target and target == known_partitionings[RIGHT]:
             self.notes[:] = ["no shuffle"]
             await self._by_partition(ctx, task, streams, sink, target, [None, None])
             return
+
+        # Otherwise read the smaller side whole, and broadcast a side if it fits and that is cheap.
         sizes = await _measure_sides(ctx, task, streams)
         small = min(
             (LEFT, RIGHT),
@@ -188,6 +192,8 @@ class DistributedJoin(PlanNode):
                 self.notes[:] = [f"broadcast the {SIDES[side]} side"]
                 await self._broadcast(ctx, task, streams, sink, side)
                 return
+
+        # Otherwise shuffle, keeping a partitioning that one side has already.
         keys = tuple(range(len(self._join.keys[LEFT])))
         fresh = _JoinPartitioning(
             keys,
