@@ -11,7 +11,7 @@ from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.parquet.writer.folder import FilesToWrite
 from spanmem.memory.buffer import Tier
-from spanmem.query.physical.aggregate.group_by import drain
+from spanmem.query.physical.batches import drain, table_of
 from spanmem.query.physical.exchange import BatchExchange, HashShuffle, in_rank_order
 from spanmem.query.physical.executor import execute, execute_in_background
 from spanmem.query.physical.plan import PlanNode
@@ -21,7 +21,6 @@ from spanmem.query.physical.task_context import (
     PartitionBatch,
     TaskContext,
 )
-from spanmem.query.physical.user_functions import table_of
 from spanmem.shuffle.shuffler import Shuffler
 from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch

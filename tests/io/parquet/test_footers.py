@@ -53,7 +53,7 @@ def test_flipped_bits_never_end_the_process_or_lose_rows(tmp_path, name):
     else:
         pq.write_table(TABLE, path, row_group_size=2, store_schema=False)
     command = [sys.executable, "-m", "tests.io.parquet.test_footers", str(path), "11"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert done.returncode == 0, done.stderr
 
 

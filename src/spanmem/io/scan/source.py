@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 import pyarrow as pa
 
 from spanmem.context import Context
-from spanmem.io.listing.partitioning import Partitioning as Partitioning
+from spanmem.io.listing.partitioning import Partitioning
 from spanmem.table.table import Table
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from spanmem.device import arrays
-from spanmem.query.physical.batches import table_of as table_of
+from spanmem.query.physical.batches import table_of
 from spanmem.query.physical.plan import PlanNode, Projection, RowwiseNode, column_indices
 from spanmem.runtime.runtime import Runtime
 from spanmem.stats import name_of

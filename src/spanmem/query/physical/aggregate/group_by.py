@@ -8,8 +8,7 @@ from spanmem.context import Context
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.query.physical.aggregate.functions import AggregateSpec
 from spanmem.query.physical.aggregate.reducers import Aggregator, Deduplicator, Reducer
-from spanmem.query.physical.batches import drain as drain
-from spanmem.query.physical.batches import positional_schema, size_of, table_of
+from spanmem.query.physical.batches import drain, positional_schema, size_of, table_of
 from spanmem.query.physical.exchange import by_keys, open_exchange, partitions_for, split_locally
 from spanmem.query.physical.plan import PlanNode, column_indices, in_schema_order
 from spanmem.query.physical.task_context import (
