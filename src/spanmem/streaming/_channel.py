@@ -80,7 +80,6 @@ class ChannelEnd:
     def __init__(self, _queue: ChannelQueue) -> None:
         self.queue = _queue
         """Internal: the state that all ends of the channel share."""
-        self._queue = _queue
         self._closed = False
         self._change_count(+1)
 

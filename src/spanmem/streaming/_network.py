@@ -111,17 +111,6 @@ class Network:
             self._is_cancelled = True
             self._cancel_supervisor()
 
-    _start = start_in_thread
-    _stop = cancel
-
-    @property
-    def _span(self) -> str:
-        return self.span_kind
-
-    @_span.setter
-    def _span(self, kind: str) -> None:
-        self.span_kind = kind
-
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self)
 

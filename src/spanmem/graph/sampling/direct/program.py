@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from spanmem.graph.sampling.inputs.plan import SamplePlan, Stage
 from spanmem.graph.sampling.inputs.topology import GraphTopology, csr_edges, edge_column
@@ -53,8 +54,7 @@ def _with_headroom(count: int) -> int:
     return min(count + count // 4, MAX_ITEMS)
 
 
-@dataclass(frozen=True)
-class StageLayout:
+class StageLayout(NamedTuple):
     """A stage's room for edges and for targets, and the indices of the cells that it uses."""
 
     max_edges: int

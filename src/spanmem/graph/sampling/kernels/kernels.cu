@@ -51,7 +51,8 @@ KERNEL load_seeds(i64 count, PARAM SeedArray seeds, PARAM NodeTable nodes, PARAM
 }
 
 // Replaces steps 1 and 2 where the sources are known already, as for append_unique.
-KERNEL insert_sources(i64 count, PARAM SeedArray sources, PARAM NodeTable nodes, PARAM DrawnEdges drawn, PARAM HopScratch scratch) {
+KERNEL insert_sources(i64 count, PARAM SeedArray sources, PARAM NodeTable nodes, PARAM DrawnEdges drawn,
+                      PARAM HopScratch scratch) {
   const i64 i = thread_number();
   if (i >= count) return;
   if (i == 0) *drawn.size = count;
@@ -108,8 +109,10 @@ struct TargetTile {
       const bool has_times = FILTERS != NO_FILTERS && hop.edges.times;
       const i64 seed_time = has_times ? targets.seed_times[targets.batch ? targets.batch[first + t] : first + t] : 0;
       const bool float_seed_time = targets.float_seed_times ? targets.float_seed_times[first + t] : hop.rule.float_seed_times;
-      const ExcludedSources excluded = FILTERS == TIMES_AND_LINKS ? excluded_sources(hop, first + t) : ExcludedSources{nullptr, 0};
-      return TargetEdges{hop, targets.ids + first + t, starts[t], degrees[t], seed_time, rng_keys[t], has_times, float_seed_time, excluded};
+      const ExcludedSources excluded =
+          FILTERS == TIMES_AND_LINKS ? excluded_sources(hop, first + t) : ExcludedSources{nullptr, 0};
+      return TargetEdges{hop, /*node=*/targets.ids + first + t, /*start=*/starts[t], /*degree=*/degrees[t], seed_time,
+                         /*rng_key=*/rng_keys[t], has_times, float_seed_time, excluded};
     };
     __syncthreads();
     for (int t = threadIdx.x / 32; t < count; t += WARPS)
@@ -215,8 +218,12 @@ __device__ __forceinline__ void draw_block_share(const Hop& hop) {
 KERNEL draw_uniform(PARAM Hop hop) { draw_block_share<false>(hop); }
 KERNEL draw_scanned(PARAM Hop hop) { draw_block_share<true>(hop); }
 // These draw 1 to 32 distinct edges for each target. As kernels of their own, they need half the registers.
-extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_weighted(PARAM Hop hop) { draw_block_share<true, true, NO_FILTERS>(hop); }
-extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_timed(PARAM Hop hop) { draw_block_share<true, true, TIMES>(hop); }
+extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_weighted(PARAM Hop hop) {
+  draw_block_share<true, true, NO_FILTERS>(hop);
+}
+extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_timed(PARAM Hop hop) {
+  draw_block_share<true, true, TIMES>(hop);
+}
 KERNEL draw_few_excluding(PARAM Hop hop) { draw_block_share<true, true>(hop); }
 
 __device__ __forceinline__ IndexRange block_share(const DrawnEdges& drawn) {

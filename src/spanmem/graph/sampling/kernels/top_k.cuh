@@ -9,7 +9,9 @@ struct Candidate {
   u32 number = 0;
 
   __device__ bool beats(const Candidate& other) const { return key < other.key || (key == other.key && number > other.number); }
-  __device__ Candidate in_lane(int lane) const { return {__shfl_sync(ALL_LANES, key, lane), __shfl_sync(ALL_LANES, number, lane)}; }
+  __device__ Candidate in_lane(int lane) const {
+    return {__shfl_sync(ALL_LANES, key, lane), __shfl_sync(ALL_LANES, number, lane)};
+  }
 };
 
 // A warp's best candidates, in order from lane 0. Only the first `count` matter, and `last` is the worst of those.
