@@ -219,7 +219,7 @@ def test_drop_last_drops_only_a_batch_that_is_not_full(ctx):
 def test_ranks_take_equal_steps_with_no_empty_batch_and_repeat_a_seed_only_if_they_must():
     for count, size, ranks, drop in itertools.product(range(20), (1, 2, 5), (1, 2, 3), (0, 1)):
         shares = [ReplicatedSchedule(count, size, True, drop, rank, ranks) for rank in range(ranks)]
-        dealt = [steps.deal(7) for steps in shares]
+        dealt = [steps.plan_epoch(7) for steps in shares]
         batches = [order[part].tolist() for order, parts in dealt for part in parts]
         seeds = [seed for batch in batches for seed in batch]
         assert len(batches) == ranks * len(shares[0])
@@ -249,7 +249,7 @@ def test_epochs_differ_and_follow_from_a_seed_a_generator_or_torchs_own(ctx):
 def test_loaders_share_a_graph_and_see_changes_to_the_data_from_the_next_epoch(ctx):
     data = plain()
     first, second = (NeighborLoader(d, [-1], batch_size=32) for d in (data, copy.copy(data)))
-    assert first._setup.contents.graphs[None] is second._setup.contents.graphs[None]
+    assert first._setup.data.graphs[None] is second._setup.data.graphs[None]
     second.close()
     checked(only(first), data)
     data.edge_index[0] = data.edge_index[0].roll(1)

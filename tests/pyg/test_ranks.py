@@ -93,7 +93,11 @@ def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefe
     batches = iter(loader)
     next(batches)
     ctx.process_group.prefetch.wait()
-    assert makers == (["spanmem-errands"] * 2 if prefetch else [threading.current_thread().name])
+    if prefetch:
+        first, second = makers
+        assert first == second and first.startswith("spanmem-")
+    else:
+        assert makers == [threading.current_thread().name]
 
 
 def test_the_loop_may_make_collective_calls_and_use_another_loader(pair):
@@ -140,7 +144,7 @@ def test_a_rank_may_have_a_loader_of_its_own_that_is_freed_without_being_closed(
     def job(ctx):
         part, data = ctx.split(ctx.rank), plain(edges=100 + ctx.rank)
         loader = NeighborLoader(data, [2], batch_size=8 + 8 * ctx.rank, ctx=part)
-        graph = weakref.ref(loader._setup.contents.graphs[None].neighbours)
+        graph = weakref.ref(loader._setup.data.graphs[None].neighbours)
         sizes = [checked(batch, data).batch_size for batch in loader]
         del loader
         gc.collect()

@@ -13,7 +13,7 @@ from tests.pyg.graphs import BUYS, checked, plain, shop, stores
 def test_every_share_is_taken_once_in_equal_steps_and_a_batch_is_empty_only_if_it_must_be():
     for counts, size in itertools.product(itertools.product(range(9), repeat=2), (1, 2, 5)):
         for rank, count in enumerate(counts):
-            order, parts = ShardedSchedule(counts, size, True, False, rank, True).deal(7)
+            order, parts = ShardedSchedule(counts, size, True, False, rank, True).plan_epoch(7)
             batches = [order[part].tolist() for part in parts]
             assert len(batches) == len(range(0, max(counts), size))
             assert sorted(itertools.chain(*batches)) == list(range(count))
@@ -24,7 +24,7 @@ def test_every_share_is_taken_once_in_equal_steps_and_a_batch_is_empty_only_if_i
 def test_by_default_shares_are_refused_exactly_when_a_batch_would_be_empty():
     for counts, size in itertools.product(itertools.product(range(9), repeat=2), (1, 2, 5)):
         rank = counts.index(min(counts))
-        order, parts = ShardedSchedule(counts, size, False, False, rank, True).deal(0)
+        order, parts = ShardedSchedule(counts, size, False, False, rank, True).plan_epoch(0)
         if all(len(order[part]) for part in parts):
             assert len(ShardedSchedule(counts, size, False, False, rank)) == len(parts)
         else:

@@ -37,7 +37,7 @@ def test_a_feature_store_frees_what_it_made_and_not_what_it_borrowed(ctx):
     with sm.DistTensor(3, "int8") as borrowed:
         with FeatureStore() as store:
             store[None, "x", None], store[None, "y", None] = borrowed, torch.ones(3)
-            made = store._tensors[None, "y"]
+            made = store.tensors[None, "y"]
         assert borrowed.gather([0]).tolist() == [0]
     with pytest.raises(ValueError, match="closed"):
         made.gather([0])

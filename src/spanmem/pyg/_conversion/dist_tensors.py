@@ -1,4 +1,4 @@
-"""Callers' tensors into distributed ones."""
+"""Copies callers' tensors into distributed ones."""
 
 from typing import Any
 
@@ -11,21 +11,21 @@ from spanmem.store.tensor import DistTensor
 from spanmem.torch._interop.device import device_of
 
 
-def reachable(ctx: Context, tensor: torch.Tensor) -> torch.Tensor:
-    """One on another GPU goes by way of the host."""
+def on_rank_device_or_host(ctx: Context, tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor that the rank can read. One on another GPU is copied to the host."""
     return tensor if tensor.device == device_of(ctx) else tensor.cpu()
 
 
-def write(tensor: DistTensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
-    """All ranks call this together, even for a layout in which they need not."""
+def write_rows(tensor: DistTensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """Scatter rows. All ranks call this together, even for a layout in which they need not."""
     on_all_ranks(tensor.ctx, lambda: tensor.scatter(ids, rows))
 
 
-def written(
+def dist_tensor_from_rows(
     ctx: Context, length: int, ids: torch.Tensor, rows: torch.Tensor, **options: Any
 ) -> DistTensor:
-    """A new tensor, with the rows that each rank brings. All ranks call this together."""
+    """Return a new tensor with the rows that each rank brings. All ranks call this together."""
     tensor = DistTensor((length, *rows.shape[1:]), rows.dtype, ctx=ctx, **options)
     with closed_on_error(tensor):
-        write(tensor, ids, rows)
+        write_rows(tensor, ids, rows)
     return tensor

@@ -1,4 +1,7 @@
-"""Callers' arrays as torch's tensors, and ways to tell if they are the same or have changed."""
+"""Converts callers' arrays to torch's tensors, checks them, and hashes them.
+
+``what`` is always the name that an error message gives to the argument.
+"""
 
 from typing import Any
 
@@ -9,11 +12,11 @@ from torch_geometric import EdgeIndex, HashTensor, Index
 
 from spanmem.device.arrays import Array
 
-_PIECE_BYTES = 32 << 20
+_DIGEST_PIECE_BYTES = 32 << 20
 
 
 def as_tensor(given: Any, what: str) -> torch.Tensor:
-    """A plain, dense tensor, where the values lie."""
+    """Return a plain, dense tensor with no gradient, on the device where the values lie."""
     if isinstance(given, np.ndarray):
         given = np.require(given, requirements=("C", "W"))
     try:
@@ -28,7 +31,10 @@ def as_tensor(given: Any, what: str) -> torch.Tensor:
 
 
 def as_times(given: Any, what: str) -> torch.Tensor:
-    """Read Python's floats as float64. torch's float32 would round a Unix time by a minute."""
+    """Return a tensor of times, in which Python's floats become float64.
+
+    torch's default of float32 would round a Unix time by a minute.
+    """
     times = as_tensor(given, what)
     if times.is_floating_point() and not isinstance(given, torch.Tensor | np.ndarray):
         return torch.as_tensor(given, dtype=torch.float64)
@@ -36,7 +42,7 @@ def as_times(given: Any, what: str) -> torch.Tensor:
 
 
 def as_ids(given: Any, what: str, count: int | None = None) -> torch.Tensor:
-    """int64 in one dimension, and below ``count`` if that is given."""
+    """Return int64 ids in one dimension, checked to lie below ``count`` if that is given."""
     ids = as_tensor(given, what)
     if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool):
         raise TypeError(f"{what} must be integers, not {ids.dtype}")
@@ -44,32 +50,38 @@ def as_ids(given: Any, what: str, count: int | None = None) -> torch.Tensor:
         raise ValueError(f"{what} must have one dimension, not shape {tuple(ids.shape)}")
     ids = ids.long()
     if count is not None and len(ids):
-        least, most = map(int, ids.aminmax())
-        if least < 0 or most >= count:
+        lowest, highest = map(int, ids.aminmax())
+        if lowest < 0 or highest >= count:
             raise IndexError(
-                f"{what} has node {least if least < 0 else most:,}, but there are {count:,} "
+                f"{what} has node {lowest if lowest < 0 else highest:,}, but there are {count:,} "
                 "nodes, numbered from 0"
             )
     return ids
 
 
-def as_places(given: Any, what: str, count: int) -> Array:
-    """Return places among ``count`` inputs, on the host. Negative ones count from the end."""
-    places = as_ids(given, what).cpu().numpy()
-    outside = places[(places < -count) | (places >= count)]
+def as_input_indices(given: Any, what: str, count: int) -> Array:
+    """Return host indices into a loader's ``count`` inputs. Negative ones count from the end."""
+    indices = as_ids(given, what).cpu().numpy()
+    outside = indices[(indices < -count) | (indices >= count)]
     if len(outside):
         raise IndexError(f"{what} include {outside[0]:,}, but the loader has {count:,} inputs")
-    return places % max(count, 1)
+    return indices % max(count, 1)
 
 
-def one_each(given: Any, what: str, count: int, of: str, *, flat: bool = True) -> torch.Tensor:
-    """A copy on the host of an item for each of ``count``. A column counts as ``flat``."""
+def one_per_item(
+    given: Any, what: str, count: int, items: str, *, flat: bool = True
+) -> torch.Tensor:
+    """Return a host copy of a tensor that must have a value for each of ``count`` ``items``.
+
+    With ``flat``, the values must be scalars, in one dimension or in a single column.
+    """
     values = as_tensor(given, what)
     if flat and values.shape == (count, 1):
         values = values[:, 0]
-    if values.shape[: None if flat else 1] != (count,):
+    checked_shape = values.shape if flat else values.shape[:1]
+    if checked_shape != (count,):
         raise ValueError(
-            f"{what} has shape {tuple(values.shape)}, but there are {count:,} {of}; "
+            f"{what} has shape {tuple(values.shape)}, but there are {count:,} {items}; "
             "give one for each"
         )
     return values.to("cpu", copy=True)
@@ -80,19 +92,15 @@ def host_copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def digest(*tensors: torch.Tensor | None) -> str:
-    """Of their types, shapes and values, wherever they lie."""
+    """Return a hash of the tensors' dtypes, shapes and values, whichever device they are on."""
     state = xxhash.xxh3_64()
     for tensor in tensors:
-        state.update(str(None if tensor is None else (tensor.dtype, tuple(tensor.shape))).encode())
-        if tensor is not None and tensor.numel():
-            for piece in tensor.split(max(_PIECE_BYTES * len(tensor) // tensor.nbytes, 1)):
-                flat = piece.cpu().contiguous().view(-1)
-                state.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+        header = None if tensor is None else (tensor.dtype, tuple(tensor.shape))
+        state.update(str(header).encode())
+        if tensor is None or not tensor.numel():
+            continue
+        rows_per_piece = max(_DIGEST_PIECE_BYTES * len(tensor) // tensor.nbytes, 1)
+        for piece in tensor.split(rows_per_piece):
+            flat = piece.cpu().contiguous().view(-1)
+            state.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
     return state.hexdigest()
-
-
-def edits(value: object) -> int:
-    """Grows when torch writes to a tensor in place. It has no public name for that."""
-    if isinstance(value, torch.Tensor) and not value.is_inference():
-        return int(value._version)
-    return 0

@@ -11,14 +11,15 @@ import torch_geometric.data as pyg
 from spanmem.collectives.consistency import check_consistent
 from spanmem.context import Context
 from spanmem.memory.owner import closed_on_error
-from spanmem.pyg._conversion.edge_layouts import Pair, expanded
+from spanmem.pyg._conversion.edge_layouts import EdgePair, to_coo
+from spanmem.pyg._conversion.graph_types import GraphType
 from spanmem.pyg._conversion.tensors import as_tensor, digest
-from spanmem.pyg._data.graph_data import GraphAttribute, GraphType
+from spanmem.pyg._data.graph_data import GraphAttribute
 from spanmem.pyg._data.resource_cache import LoaderResources
-from spanmem.pyg._stores.feature_store import Key
+from spanmem.pyg._stores.feature_store import FeatureKey
 from spanmem.pyg._stores.graph_store import GraphStore
 
-_Edges = dict[GraphType, tuple[Pair, tuple[int, ...] | None]]
+_EdgesByType = dict[GraphType, tuple[EdgePair, tuple[int, ...] | None]]
 """The sources and targets of each edge type, and its size if the store states one."""
 
 
@@ -44,13 +45,13 @@ class ForeignAttribute:
             rows = as_tensor(rows, f"attribute {attr.attr_name!r}")
         return rows.to(ids.device)
 
-    def attribute(self, *, steers: bool) -> GraphAttribute:
-        """Only times and weights, which steer the sampler, are read whole."""
-        values = self.take(torch.arange(self.length)) if steers else self
-        return GraphAttribute(values, self.take, late=True)
+    def to_graph_attribute(self, *, read_whole: bool) -> GraphAttribute:
+        """Return a deferred attribute. Only the sampler's times and weights are read whole."""
+        values = self.take(torch.arange(self.length)) if read_whole else self
+        return GraphAttribute(values, self.take, is_deferred=True)
 
 
-def stored_rows(features: Any) -> dict[Key, ForeignAttribute]:
+def foreign_attributes(features: Any) -> dict[FeatureKey, ForeignAttribute]:
     """List a feature store's attributes by group and name."""
     found = {}
     for attr in features.get_all_tensor_attrs():
@@ -69,51 +70,57 @@ def stored_rows(features: Any) -> dict[Key, ForeignAttribute]:
 
 
 def _check_numbering(features: Any, group: Any) -> None:
-    """PyG's ``LocalFeatureStore`` may hold a partition, whose rows have other ids than places."""
+    """Refuse a ``LocalFeatureStore`` that holds a partition, whose ids are not its row numbers."""
     ids = features.get_global_id(group) if hasattr(features, "get_global_id") else None
-    if ids is not None and not _count_from_zero(ids):
+    if ids is not None and not _counts_from_zero(ids):
         raise ValueError(
             f"the {type(features).__name__}'s ids for {group} are not 0, 1, 2 and so on; give "
             "every rank all the rows in order, or put each rank's in spanmem.pyg's FeatureStore"
         )
 
 
-def copied_edges(ctx: Context, store: Any, holdings: LoaderResources) -> GraphStore:
+def copy_graph_store(ctx: Context, store: Any, resources: LoaderResources) -> GraphStore:
     """Copy a graph store into one of spanmem's. All ranks call this together."""
     edges = check_consistent(ctx, lambda: _read_edges(store))
 
     def build() -> GraphStore:
         with closed_on_error(GraphStore(ctx=ctx, replicated=True)) as ours:
-            for kind, (pair, size) in edges.items():
-                ours.put_edge_index(pair, kind, "coo", size=size)
+            for edge_type, (pair, size) in edges.items():
+                ours.put_edge_index(pair, edge_type, "coo", size=size)
         return ours
 
-    gist = tuple((kind, size, digest(*pair)) for kind, (pair, size) in edges.items())
-    return holdings.share("edges", gist, build)
+    fingerprint = tuple(
+        (edge_type, size, digest(*pair)) for edge_type, (pair, size) in edges.items()
+    )
+    return resources.get_or_build("edges", fingerprint, build)
 
 
-def _read_edges(store: Any) -> _Edges:
-    """Where a type is stored in several layouts, the edges' ids are their places in COO."""
+def _read_edges(store: Any) -> _EdgesByType:
+    """Return all of a store's edges, in the order of their ids.
+
+    Where a type is stored in several layouts, the ids are the edges' positions in COO.
+    """
     chosen: dict[GraphType, Any] = {}
     for attr in store.get_all_edge_attrs():
         if attr.edge_type not in chosen or attr.layout == pyg.EdgeLayout.COO:
             chosen[attr.edge_type] = attr
-    found: _Edges = {}
-    for kind, attr in chosen.items():
-        pair, _ = expanded(store.get_edge_index(attr), pyg.EdgeLayout(attr.layout))
+    found: _EdgesByType = {}
+    for edge_type, attr in chosen.items():
+        pair, _ = to_coo(store.get_edge_index(attr), pyg.EdgeLayout(attr.layout))
         pair = _in_order_of_ids(store, attr, pair)
-        stated = attr.size is not None and None not in attr.size
-        found[kind] = pair, tuple(map(int, attr.size)) if stated else None
+        is_stated = attr.size is not None and None not in attr.size
+        size = tuple(map(int, attr.size)) if is_stated else None
+        found[edge_type] = pair, size
     return found
 
 
-def _in_order_of_ids(store: Any, attr: Any, pair: Pair) -> Pair:
-    """PyG's ``LocalGraphStore`` sorts its edges, and keeps the ids that their attributes follow."""
+def _in_order_of_ids(store: Any, attr: Any, pair: EdgePair) -> EdgePair:
+    """Undo the sorting of PyG's ``LocalGraphStore``, whose attributes follow the original ids."""
     ids = store.get_edge_id(attr) if hasattr(store, "get_edge_id") else None
     if ids is None:
         return pair
     ids, order = ids.sort()
-    if not _count_from_zero(ids):
+    if not _counts_from_zero(ids):
         raise ValueError(
             f"the {type(store).__name__} has only some edge ids of type {attr.edge_type}; give "
             "every rank all the edges, or put each rank's in spanmem.pyg's GraphStore"
@@ -121,5 +128,5 @@ def _in_order_of_ids(store: Any, attr: Any, pair: Pair) -> Pair:
     return pair[0][order], pair[1][order]
 
 
-def _count_from_zero(ids: torch.Tensor) -> bool:
+def _counts_from_zero(ids: torch.Tensor) -> bool:
     return bool((ids == torch.arange(len(ids), device=ids.device)).all())

@@ -1,4 +1,4 @@
-"""The contents of a feature store and a graph store."""
+"""Reads a feature store and a graph store, which may be spanmem's or any of PyG's."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -9,18 +9,12 @@ from spanmem.collectives.consistency import check_consistent
 from spanmem.context import Context
 from spanmem.graph.graph import Graph
 from spanmem.graph.hetero import HeteroGraph
-from spanmem.pyg._data.foreign_stores import ForeignAttribute, copied_edges, stored_rows
-from spanmem.pyg._data.graph_data import (
-    Attributes,
-    ByIdentity,
-    GraphAttribute,
-    GraphData,
-    GraphType,
-    ends_of,
-)
+from spanmem.pyg._conversion.graph_types import GraphType, endpoint_types
+from spanmem.pyg._data.foreign_stores import ForeignAttribute, copy_graph_store, foreign_attributes
+from spanmem.pyg._data.graph_data import AttributesByType, ByIdentity, GraphAttribute, GraphData
 from spanmem.pyg._data.resource_cache import LoaderResources
-from spanmem.pyg._stores.feature_store import FeatureStore, Key
-from spanmem.pyg._stores.graph_store import GraphStore
+from spanmem.pyg._stores.feature_store import FeatureKey, FeatureStore
+from spanmem.pyg._stores.graph_store import GraphStore, StoredEdges
 from spanmem.store.tensor import DistTensor
 
 
@@ -30,125 +24,178 @@ class _AttributeKey(NamedTuple):
     name: str
 
 
-_Stored = Mapping[Key, DistTensor | ForeignAttribute]
-_Listing = dict[_AttributeKey, DistTensor | ForeignAttribute]
-_OF_NODES = ("x", "y", "pos")
+_Features = Mapping[FeatureKey, DistTensor | ForeignAttribute]
+_Attributes = dict[_AttributeKey, DistTensor | ForeignAttribute]
+_USUAL_NODE_ATTRS = ("x", "y", "pos")
 
 
-def contents_of(
+def read_stores(
     ctx: Context,
-    features: Any,
-    edges: Any,
-    holdings: LoaderResources,
-    steering: Collection[Any],
-    cls: Any,
+    feature_store: Any,
+    graph_store: Any,
+    resources: LoaderResources,
+    sampler_attrs: Collection[Any],
+    batch_class: Any,
 ) -> GraphData:
-    """All ranks call this together. The sampler copies the attributes named in ``steering``."""
-    if not isinstance(edges, GraphStore):
-        edges = copied_edges(ctx, edges, holdings)
-    stored = check_consistent(ctx, lambda: _stored(features))
-    listing, counts = check_consistent(ctx, lambda: _survey(stored, edges), _gist)
-    edges._widen(counts)
-    graphs = {kind: entry.graph for kind, entry in edges._relations().items()}
-    found: tuple[Attributes, Attributes] = {k: {} for k in counts}, {k: {} for k in graphs}
-    for (of_edges, kind, name), tensor in listing.items():
-        if isinstance(tensor, ForeignAttribute):
-            found[of_edges][kind][name] = tensor.attribute(steers=name in steering)
+    """Do `read_graph_data` for a pair of stores."""
+    if not isinstance(graph_store, GraphStore):
+        graph_store = copy_graph_store(ctx, graph_store, resources)
+    features = check_consistent(ctx, lambda: _features_of(feature_store))
+    attributes, num_nodes = check_consistent(
+        ctx,
+        lambda: _check_stores(features, graph_store),
+        lambda checked: _describe_stores(*checked),
+    )
+    graph_store.grow_to(num_nodes)
+    graphs = {kind: edges.graph for kind, edges in graph_store.edges_by_type().items()}
+
+    node_attrs: AttributesByType = {node_type: {} for node_type in num_nodes}
+    edge_attrs: AttributesByType = {edge_type: {} for edge_type in graphs}
+    for key, values in attributes.items():
+        if isinstance(values, ForeignAttribute):
+            attribute = values.to_graph_attribute(read_whole=key.name in sampler_attrs)
         else:
-            found[of_edges][kind][name] = GraphAttribute.of(tensor)
-    template = (cls or (Data if None in graphs else HeteroData))()
-    for kind in () if None in graphs else counts:
-        template.get_node_store(kind)
-    for kind in () if None in graphs else graphs:
-        template.get_edge_store(*kind)
+            attribute = GraphAttribute.from_dist_tensor(values)
+        group = edge_attrs[key.kind] if key.of_edges else node_attrs[key.kind]
+        group[key.name] = attribute
 
-    def state() -> object:
-        listed = _listing(stored, edges).items()
-        tensors = [(key, rows) for key, rows in listed if isinstance(rows, DistTensor)]
-        return (
-            [
-                (key, ByIdentity(t), key.name in steering and t.backend.write_count())
-                for key, t in tensors
-            ],
-            [(kind, ByIdentity(entry.graph)) for kind, entry in edges._relations().items()],
-            isinstance(features, FeatureStore) and features._closed,
-        )
+    def version() -> object:
+        tensors = []
+        for key, values in _list_attributes(features, graph_store).items():
+            if isinstance(values, DistTensor):
+                writes = values.backend.write_count() if key.name in sampler_attrs else None
+                tensors.append((key, ByIdentity(values), writes))
+        edges_by_type = graph_store.edges_by_type()
+        current_graphs = [(kind, ByIdentity(edges.graph)) for kind, edges in edges_by_type.items()]
+        is_closed = isinstance(feature_store, FeatureStore) and feature_store.is_closed
+        return tensors, current_graphs, is_closed
 
-    return GraphData(graphs, counts, *found, template, state)
+    return GraphData(
+        graphs=graphs,
+        num_nodes=num_nodes,
+        node_attrs=node_attrs,
+        edge_attrs=edge_attrs,
+        template=_empty_batch(batch_class, num_nodes, graphs),
+        version=version,
+    )
 
 
-def _stored(features: Any) -> _Stored:
+def _empty_batch(
+    batch_class: Any, node_types: Collection[GraphType], edge_types: Collection[GraphType]
+) -> Any:
+    if None in edge_types:
+        return (batch_class or Data)()
+    batch = (batch_class or HeteroData)()
+    # Asking for a storage makes it.
+    for node_type in node_types:
+        batch.get_node_store(node_type)
+    for edge_type in edge_types:
+        batch.get_edge_store(*edge_type)
+    return batch
+
+
+def _features_of(feature_store: Any) -> _Features:
     """Return the store's attributes. For spanmem's own store, the result follows its changes."""
-    if not isinstance(features, FeatureStore):
-        return stored_rows(features)
-    features._check_open()
-    return features._tensors
+    if not isinstance(feature_store, FeatureStore):
+        return foreign_attributes(feature_store)
+    feature_store.check_open()
+    return feature_store.tensors
 
 
-def _listing(stored: _Stored, edges: GraphStore) -> _Listing:
-    """A borrowed graph's own attributes, and then the feature store's."""
-    found: _Listing = {}
-    origin, relations = edges._origin, edges._relations()
-    if origin is not None:
-        groups: Any = {None: origin.node_attrs} if isinstance(origin, Graph) else origin.node_attrs
-        found |= {
-            _AttributeKey(False, k, n): t for k, group in groups.items() for n, t in group.items()
-        }
-    for kind, entry in relations.items():
-        found |= {_AttributeKey(True, kind, name): t for name, t in entry.graph.edge_attrs.items()}
-    for (group, name), tensor in stored.items():
-        if None not in relations:
-            found[_AttributeKey(isinstance(group, tuple), group, name)] = tensor
-            continue
-        graph = relations[None].graph
-        alone = len(tensor) != graph.num_targets and name not in _OF_NODES
-        of_edges = len(tensor) == graph.num_edges and (alone or "edge" in name)
-        of_edges = of_edges or isinstance(group, tuple)
-        found[_AttributeKey(of_edges, None, name)] = tensor
+def _list_attributes(features: _Features, graph_store: GraphStore) -> _Attributes:
+    """Return a borrowed graph's own attributes, and then the feature store's, which win."""
+    found: _Attributes = {}
+    borrowed = graph_store.borrowed_graph
+    if borrowed is not None:
+        by_type: Any = borrowed.node_attrs
+        if isinstance(borrowed, Graph):
+            by_type = {None: by_type}
+        for node_type, group in by_type.items():
+            for name, tensor in group.items():
+                found[_AttributeKey(of_edges=False, kind=node_type, name=name)] = tensor
+    edges_by_type = graph_store.edges_by_type()
+    for edge_type, edges in edges_by_type.items():
+        for name, tensor in edges.graph.edge_attrs.items():
+            found[_AttributeKey(of_edges=True, kind=edge_type, name=name)] = tensor
+    for (group, name), values in features.items():
+        of_edges = isinstance(group, tuple)
+        if None in edges_by_type:
+            graph = edges_by_type[None].graph
+            of_edges = of_edges or _looks_like_edge_attr(graph, name, len(values))
+            group = None
+        found[_AttributeKey(of_edges, group, name)] = values
     return found
 
 
-def _survey(stored: _Stored, edges: GraphStore) -> tuple[_Listing, dict[GraphType, int]]:
-    """The attributes, and the number of nodes of each type."""
-    edges._check_open()
-    if not (relations := edges._relations()):
+def _looks_like_edge_attr(graph: Graph, name: str, length: int) -> bool:
+    """Guess whether an attribute of a homogeneous graph is of its edges rather than its nodes."""
+    if length != graph.num_edges:
+        return False
+    return "edge" in name or (length != graph.num_targets and name not in _USUAL_NODE_ATTRS)
+
+
+def _check_stores(
+    features: _Features, graph_store: GraphStore
+) -> tuple[_Attributes, dict[GraphType, int]]:
+    """Check that the stores fit each other. Return the attributes, and the counts of nodes."""
+    graph_store.check_open()
+    edges_by_type = graph_store.edges_by_type()
+    if not edges_by_type:
         raise ValueError("the GraphStore is empty; put an edge index in it")
-    listing, origin = _listing(stored, edges), edges._origin
-    stated: dict[GraphType, int] = {}
-    if isinstance(origin, HeteroGraph):
-        stated |= origin.num_nodes.items()
-    least: dict[GraphType, int] = {}
-    for kind, entry in relations.items():
-        entry.graph.check_open()
-        size = entry.graph.num_sources, entry.graph.num_targets
-        for end, count in zip(ends_of(kind), size, strict=True):
-            least[end] = max(least.get(end, 0), count)
-            if entry.sized:
-                stated.setdefault(end, count)
-    for (of_edges, kind, name), tensor in listing.items():
-        if (kind is None) != (None in relations) or (of_edges and kind not in relations):
-            known = ", ".join(map(str, relations))
+    attributes = _list_attributes(features, graph_store)
+    for edges in edges_by_type.values():
+        edges.graph.check_open()
+    is_hetero = None not in edges_by_type
+    for of_edges, kind, name in attributes:
+        if (kind is not None) != is_hetero or (of_edges and kind not in edges_by_type):
+            known = ", ".join(map(str, edges_by_type))
             raise KeyError(f"attribute {name!r} is of {kind}, but the edge types are {known}")
-        if not of_edges and kind not in stated:
-            least[kind] = max(least.get(kind, 0), len(tensor))
-    counts = least | stated
-    for kind, count in least.items():
-        if count > counts[kind]:
+
+    num_nodes = _count_nodes(attributes, edges_by_type, graph_store.borrowed_graph)
+    for (of_edges, kind, name), values in attributes.items():
+        wanted = edges_by_type[kind].graph.num_edges if of_edges else num_nodes[kind]
+        if len(values) != wanted:
+            items = "edges" if of_edges else "nodes"
+            if kind:
+                items += f" of type {kind!r}"
             raise ValueError(
-                f"one edge type has {counts[kind]:,} nodes of type {kind!r}, but another has "
-                f"{count:,}; give each the same size"
-            )
-    for (of_edges, kind, name), tensor in listing.items():
-        wanted = relations[kind].graph.num_edges if of_edges else counts[kind]
-        if len(tensor) != wanted:
-            what = ("edges" if of_edges else "nodes") + (f" of type {kind!r}" if kind else "")
-            raise ValueError(
-                f"attribute {name!r} has {len(tensor):,} rows, but there are {wanted:,} {what}; "
+                f"attribute {name!r} has {len(values):,} rows, but there are {wanted:,} {items}; "
                 "give a row for each, and the graph its number of nodes"
             )
-    return listing, counts
+    return attributes, num_nodes
 
 
-def _gist(survey: tuple[_Listing, dict[GraphType, int]]) -> str:
-    listing, counts = survey
-    return f"stores of {counts} nodes with attributes {[(key.kind, key.name) for key in listing]}"
+def _count_nodes(
+    attributes: _Attributes,
+    edges_by_type: dict[GraphType, StoredEdges],
+    borrowed: Graph | HeteroGraph | None,
+) -> dict[GraphType, int]:
+    """Return each type's stated number of nodes, or else the most that anything of it needs."""
+    stated: dict[GraphType, int] = {}
+    if isinstance(borrowed, HeteroGraph):
+        stated.update(borrowed.num_nodes.items())
+    needed: dict[GraphType, int] = {}
+    for edge_type, edges in edges_by_type.items():
+        size = edges.graph.num_sources, edges.graph.num_targets
+        for node_type, count in zip(endpoint_types(edge_type), size, strict=True):
+            needed[node_type] = max(needed.get(node_type, 0), count)
+            if edges.has_stated_size:
+                stated.setdefault(node_type, count)
+    for key, values in attributes.items():
+        if not key.of_edges and key.kind not in stated:
+            needed[key.kind] = max(needed.get(key.kind, 0), len(values))
+
+    num_nodes = needed | stated
+    for node_type, count in needed.items():
+        if count > num_nodes[node_type]:
+            raise ValueError(
+                f"one edge type has {num_nodes[node_type]:,} nodes of type {node_type!r}, but "
+                f"another has {count:,}; give each the same size"
+            )
+    return num_nodes
+
+
+def _describe_stores(attributes: _Attributes, num_nodes: dict[GraphType, int]) -> str:
+    """Return what the ranks must agree on."""
+    names = [(key.kind, key.name) for key in attributes]
+    return f"stores of {num_nodes} nodes with attributes {names}"

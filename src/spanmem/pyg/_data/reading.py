@@ -7,7 +7,8 @@ import torch_geometric.data as pyg
 
 from spanmem.collectives.consistency import check_consistent
 from spanmem.context import Context, resolve
-from spanmem.pyg._data import from_data, from_stores
+from spanmem.pyg._data.from_data import read_pyg_data
+from spanmem.pyg._data.from_stores import read_stores
 from spanmem.pyg._data.graph_data import GraphData
 from spanmem.pyg._data.resource_cache import LoaderResources
 from spanmem.pyg._stores.feature_store import FeatureStore
@@ -19,26 +20,32 @@ def context_of(data: Any, ctx: Context | None) -> Context:
     if ctx is None and isinstance(data, tuple | list):
         for store in reversed(data):
             if isinstance(store, FeatureStore | GraphStore):
-                return store._ctx
+                return store.ctx
     return resolve(ctx)
 
 
-def contents_of(
+def read_graph_data(
     ctx: Context,
     data: Any,
-    holdings: LoaderResources,
-    steering: Collection[Any] = (),
-    cls: Any = None,
+    resources: LoaderResources,
+    sampler_attrs: Collection[Any] = (),
+    batch_class: Any = None,
 ) -> GraphData:
-    """All ranks call this together. The sampler copies the attributes named in ``steering``."""
-    check_consistent(ctx, lambda: _form(data), str)
+    """Read a Data, a HeteroData or a pair of stores. All ranks call this together.
+
+    Whatever is built is added to ``resources``. ``sampler_attrs`` names the times and weights,
+    which the sampler copies, so that a write to one makes the result out of date. ``batch_class``
+    is a loader's ``custom_cls``, and applies only to stores.
+    """
+    check_consistent(ctx, lambda: _describe(data), str)
     if isinstance(data, pyg.Data | pyg.HeteroData):
-        return from_data.contents_of(ctx, data, holdings, steering)
-    features, edges = data
-    return from_stores.contents_of(ctx, features, edges, holdings, steering, cls)
+        return read_pyg_data(ctx, data, resources, sampler_attrs)
+    feature_store, graph_store = data
+    return read_stores(ctx, feature_store, graph_store, resources, sampler_attrs, batch_class)
 
 
-def _form(data: Any) -> str:
+def _describe(data: Any) -> str:
+    """Return which form the data has, for the ranks to compare, or raise if it has none."""
     if isinstance(data, pyg.Data | pyg.HeteroData):
         return f"a {type(data).__name__}"
     if isinstance(data, tuple | list) and len(data) == 2:

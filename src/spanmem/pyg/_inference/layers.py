@@ -9,17 +9,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from spanmem.pyg._inference.receptive_field import check_module
+from spanmem.pyg._torch_internals import uncompiled
 
 Layer = Callable[..., Any]
-"""It is called with ``x``, ``edge_index`` and any edge attributes, and gives a row a node."""
+"""A function of ``x``, ``edge_index`` and any edge attributes, which gives a row for each node."""
 
 
 def layers_of(model: Any, *, has_edge_attrs: bool) -> list[Layer]:
     """Split a ``BasicGNN`` into its layers, or check a list of them."""
     model = _unwrapped(model)
     if isinstance(model, BasicGNN):
-        _check_basic(model, has_edge_attrs)
-        return [functools.partial(_basic_layer, model, n) for n in range(len(model.convs))]
+        _check_basic_gnn(model, has_edge_attrs)
+        return [functools.partial(_basic_gnn_layer, model, n) for n in range(len(model.convs))]
     if isinstance(model, torch.fx.GraphModule):
         raise TypeError(
             "a model from to_hetero cannot be split into its layers; give a list with a HeteroConv "
@@ -48,16 +49,15 @@ def _unwrapped(model: Any) -> Any:
     """Return the module inside any wrappers of DDP and ``torch.compile``."""
     if isinstance(model, DistributedDataParallel):
         return _unwrapped(model.module)
-    if isinstance(model, torch.nn.Module) and hasattr(model, "_orig_mod"):
-        return _unwrapped(model._orig_mod)
-    return model
+    inner = uncompiled(model)
+    return model if inner is None else _unwrapped(inner)
 
 
-def _basic_layer(model: Any, number: int, x: torch.Tensor, edge_index: torch.Tensor) -> Any:
+def _basic_gnn_layer(model: Any, number: int, x: torch.Tensor, edge_index: torch.Tensor) -> Any:
     return model.inference_per_layer(number, x, edge_index, len(x))
 
 
-def _check_basic(model: Any, has_edge_attrs: bool) -> None:
+def _check_basic_gnn(model: Any, has_edge_attrs: bool) -> None:
     for module in model.modules():
         check_module(module)
     if model.jk_mode not in (None, "last"):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch_geometric.nn as gnn
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
+
+from spanmem.pyg._torch_internals import BatchNormBase
 
 _ALWAYS_NORMALISED = gnn.ARMAConv, gnn.LabelPropagation, gnn.MixHopConv, gnn.SGConv, gnn.SSGConv
 _OPTIONALLY_NORMALISED = (
@@ -57,7 +58,7 @@ def traced_modules() -> Iterator[list[Module]]:
 
 
 def receptive_field(modules: list[Module], hops: int | None) -> ReceptiveField:
-    """Return that of a layer which called ``modules``, and check the caller's ``hops``.
+    """Return the field of a layer that called ``modules``, and check the caller's ``hops``.
 
     The modules are taken to be side by side, as in a ``HeteroConv``, and not one after another.
     """
@@ -101,7 +102,7 @@ def check_module(module: Module) -> None:
 def _normalises_over_nodes(module: Any) -> bool:
     if isinstance(module, gnn.LayerNorm):
         return bool(module.mode == "graph")
-    if isinstance(module, gnn.InstanceNorm | _BatchNorm):
+    if isinstance(module, gnn.InstanceNorm | BatchNormBase):
         return not module.track_running_stats
     return isinstance(module, _GRAPH_NORMS)
 
@@ -120,7 +121,7 @@ def _propagations(module: Any) -> int:
 
 
 def _normalises_by_degrees(module: Any) -> bool:
-    """Say whether it divides a message by the degree of its source, as a GCN does."""
+    """Say whether a module divides a message by the degree of its source, as a GCN does."""
     if isinstance(module, _OPTIONALLY_NORMALISED):
         return bool(module.normalize)
     if isinstance(module, gnn.EGConv):

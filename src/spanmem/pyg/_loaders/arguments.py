@@ -1,4 +1,4 @@
-"""The arguments that both loaders take, other than those that say how to draw."""
+"""Checks the arguments that both loaders take, other than those that say how to sample."""
 
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch.utils.data import DistributedSampler
 from spanmem.config import whole_number
 from spanmem.pyg._loaders.epochs import RankSampler
 
-_WITHOUT_EFFECT = {
-    # torch's, for its workers
+_IGNORED = {
+    # These are torch's, for its workers.
     "collate_fn",
     "dataset",
     "in_order",
@@ -23,16 +23,19 @@ _WITHOUT_EFFECT = {
     "prefetch_factor",
     "timeout",
     "worker_init_fn",
-    # cuGraph-PyG's, for its sampler's memory
+    # These are cuGraph-PyG's, for its sampler's memory.
     "compression",
     "local_seeds_per_call",
 }
-_NO_BOUNDS = "give each seed's latest time as input_time, and the window's length as time_window"
+_USE_TIME_WINDOW = (
+    "give each seed's latest time as input_time, and the window's length as time_window"
+)
 _REFUSED = {
     "neighbor_sampler": "the loader has its own, so give it the sampler's arguments",
-    "input_start_time": _NO_BOUNDS,
-    "input_end_time": _NO_BOUNDS,
+    "input_start_time": _USE_TIME_WINDOW,
+    "input_end_time": _USE_TIME_WINDOW,
 }
+"""The arguments that must be None, each with its remedy."""
 _SAMPLERS = ("sampler", "batch_sampler")
 SHARDED_TWICE = (
     "replicated=False says that the inputs are this process's own share, but the loader has only "
@@ -56,7 +59,7 @@ class BatchingOptions:
     batch_sampler: Any
 
     @property
-    def by_sampler(self) -> bool:
+    def has_torch_sampler(self) -> bool:
         return self.sampler is not None or self.batch_sampler is not None
 
     def __str__(self) -> str:
@@ -72,20 +75,21 @@ class BatchingOptions:
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
-def by_name(variables: Mapping[str, Any]) -> dict[str, Any]:
+def named_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
     """Return a constructor's named arguments, from the ``locals()`` at its start."""
-    others = "self", "kwargs", "__class__"
-    return {name: value for name, value in variables.items() if name not in others}
+    left_out = "self", "kwargs", "__class__"
+    return {name: value for name, value in variables.items() if name not in left_out}
 
 
 def checked_batching(
     named: Mapping[str, Any], others: Mapping[str, Any], ranks: int
 ) -> BatchingOptions:
     """Check the arguments that the constructor names, and the others that it was given."""
-    for name, value in {**others, "neighbor_sampler": named["neighbor_sampler"]}.items():
+    unusual = {**others, "neighbor_sampler": named["neighbor_sampler"]}
+    for name, value in unusual.items():
         if name in _REFUSED and value is not None:
             raise ValueError(f"{name} cannot be given: {_REFUSED[name]}")
-        if name not in {*_REFUSED, *_WITHOUT_EFFECT, *_SAMPLERS}:
+        if name not in {*_REFUSED, *_IGNORED, *_SAMPLERS}:
             raise TypeError(f"a loader has no argument {name!r}")
     if named["seed"] is not None:
         whole_number("seed", named["seed"], -(1 << 63))
@@ -95,12 +99,15 @@ def checked_batching(
         if not isinstance(named[name], bool):
             raise TypeError(f"{name} must be True or False, not {named[name]!r:.80}")
 
-    batch_size, drop_last = named["batch_size"], named["drop_last"]
-    sampler, batch_sampler = others.get("sampler"), others.get("batch_sampler")
+    batch_size = named["batch_size"]
+    drop_last = named["drop_last"]
+    sampler = others.get("sampler")
+    batch_sampler: Any = others.get("batch_sampler")
     if isinstance(getattr(batch_sampler, "sampler", None), RankSampler):
         # To predict, Lightning makes the loader again, with a batch sampler around its old sampler.
-        rebuilt: Any = batch_sampler
-        batch_size, drop_last, batch_sampler = rebuilt.batch_size, rebuilt.drop_last, None
+        batch_size = batch_sampler.batch_size
+        drop_last = batch_sampler.drop_last
+        batch_sampler = None
     for name, value in zip(_SAMPLERS, (sampler, batch_sampler), strict=True):
         if value is not None and ranks > 1:
             raise ValueError(
@@ -109,7 +116,7 @@ def checked_batching(
             )
         if not isinstance(value, Sized | None):
             raise TypeError(f"{name} must have a length, but {value!r:.80} has none")
-    if not named["replicated"] and _shards(getattr(batch_sampler, "sampler", sampler)):
+    if not named["replicated"] and _is_sharding_sampler(getattr(batch_sampler, "sampler", sampler)):
         raise ValueError(SHARDED_TWICE)
     return BatchingOptions(
         batch_size=whole_number("batch_size", batch_size, 1),
@@ -123,5 +130,5 @@ def checked_batching(
     )
 
 
-def _shards(sampler: Any) -> bool:
+def _is_sharding_sampler(sampler: Any) -> bool:
     return isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1

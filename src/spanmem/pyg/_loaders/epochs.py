@@ -12,26 +12,31 @@ from spanmem.context import Context
 
 
 class EpochSeeds:
-    """Counts a loader's epochs, and gives the seed of each."""
+    """Counts a loader's epochs, and gives the random seed of each."""
 
     def __init__(self, seed: int | None, generator: torch.Generator | None) -> None:
-        self._seed, self._generator = seed, generator
-        self._begun = self._calls = 0
+        self._seed = seed
+        self._generator = generator
+        self._epochs_begun = 0
+        self._calls_in_epoch = 0
 
     def resume_at(self, epoch: int) -> None:
-        self._begun, self._calls = whole_number("epoch", epoch, 0), 0
+        self._epochs_begun = whole_number("epoch", epoch, 0)
+        self._calls_in_epoch = 0
 
     def begin(self) -> int:
         """Return the seed of a new epoch."""
-        self._begun, self._calls = self._begun + 1, 0
-        return self._seed_for(self._begun)
+        self._epochs_begun += 1
+        self._calls_in_epoch = 0
+        return self._seed_for(self._epochs_begun)
 
     def seed_for_call(self) -> int:
         """Return the seed of one batch outside the epochs."""
-        self._calls += 1
-        return self._seed_for(self._begun, self._calls, 1)
+        self._calls_in_epoch += 1
+        return self._seed_for(self._epochs_begun, self._calls_in_epoch, 1)
 
     def _seed_for(self, *counters: int) -> int:
+        """Derive a seed from the user's and the counters, or with none draw one from torch."""
         if self._seed is not None:
             entropy = np.random.SeedSequence([int(self._seed) % (1 << 64), *counters])
             return int(entropy.generate_state(1, np.uint64)[0])
@@ -40,7 +45,7 @@ class EpochSeeds:
 
 
 class RankSampler(DistributedSampler):  # type: ignore[misc]
-    """Stands for the loader's own dealing of its inputs among the ranks.
+    """Tells torch's tools that the loader shares its inputs among the ranks itself.
 
     Lightning leaves a loader with a `DistributedSampler` as it is. A tool that would make another
     `DataLoader` from this one's parts gets an error, since it would share the inputs out again.

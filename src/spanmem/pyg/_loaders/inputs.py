@@ -1,4 +1,4 @@
-"""Checks that a loader's nodes and its links both go through."""
+"""The checks that apply both to a loader's input nodes and to its input links."""
 
 from typing import Any
 
@@ -6,28 +6,28 @@ import torch
 
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
-from spanmem.pyg._conversion.tensors import as_times, digest, one_each
-from spanmem.pyg._data.graph_data import GraphType
+from spanmem.pyg._conversion.graph_types import GraphType
+from spanmem.pyg._conversion.tensors import as_times, digest, one_per_item
 
 
-def agreed(
+def check_inputs_agree(
     ctx: Context, what: str, kind: GraphType, *columns: torch.Tensor | None, replicated: bool
 ) -> None:
-    """Check that the ranks' inputs are copies, or else shares of one form. All ranks call this."""
+    """Check that the ranks' inputs are copies, or else shards of one form. All ranks call this."""
     if ctx.size == 1:
         return
     if replicated:
-        gist: object = digest(*columns)
+        summary: object = digest(*columns)
         fault = (
             f"give different {what}, or labels or times for them; give every rank all of them in "
             "the same order, or pass replicated=False if each rank gives its own share"
         )
     else:
-        gist = [column is None for column in columns]
+        summary = [column is None for column in columns]
         fault = f"give {what} of different types, or only one of them gives labels or times"
-    gists = all_gather((kind, gist), ctx)
-    for rank, theirs in enumerate(gists):
-        if theirs != gists[0]:
+    summaries = all_gather((kind, summary), ctx)
+    for rank, theirs in enumerate(summaries):
+        if theirs != summaries[0]:
             raise ValueError(f"ranks 0 and {rank} {fault}")
 
 
@@ -40,12 +40,13 @@ def check_given(inputs: Any, what: str, *, replicated: bool) -> None:
         )
 
 
-def times_of(given: Any, what: str, count: int, temporal: bool) -> torch.Tensor | None:
+def read_input_times(given: Any, what: str, count: int, is_temporal: bool) -> torch.Tensor | None:
+    """Return a host copy of the time of each input, or None if none is given."""
     if given is None:
         return None
-    if not temporal:
+    if not is_temporal:
         raise ValueError(f"{what} needs time_attr, the name of the nodes' or the edges' times")
-    times = one_each(as_times(given, what), what, count, "inputs")
+    times = one_per_item(as_times(given, what), what, count, "inputs")
     if times.is_complex() or times.dtype is torch.bool:
         raise TypeError(f"{what} must be real numbers, not {times.dtype}")
     if times.isnan().any():

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,25 +12,27 @@ from torch_geometric.sampler import NodeSamplerInput
 from spanmem.collectives.consistency import check_consistent
 from spanmem.context import Context
 from spanmem.device.arrays import Array
-from spanmem.pyg._conversion.tensors import as_ids, as_tensor, host_copy, one_each
-from spanmem.pyg._data.graph_data import GraphData, GraphType
-from spanmem.pyg._loaders.arguments import by_name
+from spanmem.pyg._conversion.graph_types import GraphType
+from spanmem.pyg._conversion.tensors import as_ids, as_tensor, host_copy, one_per_item
+from spanmem.pyg._data.graph_data import GraphData, Storages
+from spanmem.pyg._loaders.arguments import named_arguments
 from spanmem.pyg._loaders.base import BaseLoader
-from spanmem.pyg._loaders.basic_gnn import device_of_inference, for_inference
+from spanmem.pyg._loaders.basic_gnn import batches_for_inference
 from spanmem.pyg._loaders.batches import SampleStep
-from spanmem.pyg._loaders.inputs import agreed, check_given, times_of
+from spanmem.pyg._loaders.inputs import check_given, check_inputs_agree, read_input_times
 from spanmem.pyg._loaders.schedules import ReplicatedSchedule
-from spanmem.pyg._sampling.options import sampler_settings
+from spanmem.pyg._sampling.options import pyg_sampler_settings
 from spanmem.pyg._sampling.sampler import SubgraphSampler
 from spanmem.pyg._sampling.subgraph import TypedSubgraph
+from spanmem.pyg._torch_internals import device_of_calling_inference
 from spanmem.torch._interop.device import device_of
 
 
 class NeighborLoader(BaseLoader, pyg.NeighborLoader):  # type: ignore[misc]
-    """PyG's, for all ranks together. Its batches are on the rank's device.
+    """PyG's ``NeighborLoader``, for all ranks together. Its batches are on the rank's device.
 
     ``input_nodes`` is all the seeds, the same on every rank, and ``batch_size`` is a rank's. Each
-    seed goes to one rank in an epoch, and all ranks take ``len(loader)`` steps. Order and draws
+    seed goes to one rank in an epoch, and all ranks take ``len(loader)`` steps. Order and samples
     follow from rank 0's ``seed``, or else its ``generator`` or torch's own. With ``prefetch``, the
     next batch is made while this one is in use. With ``replicated=False``, each rank gives its own
     seeds, and gets those. A share with fewer seeds than steps needs ``allow_empty_batches``.
@@ -70,102 +73,133 @@ class NeighborLoader(BaseLoader, pyg.NeighborLoader):  # type: ignore[misc]
         ctx: Context | None = None,
         **kwargs: Any,
     ) -> None:
-        named = by_name(locals())
-        read_inputs = functools.partial(_NodeInputs, input_nodes, input_time, input_id, replicated)
-        super().__init__(named, kwargs, read_inputs)
-        self.node_sampler = sampler_settings(self._wishes)
+        named = named_arguments(locals())
+        arguments = _NodeArguments(
+            nodes=input_nodes, times=input_time, input_ids=input_id, replicated=replicated
+        )
+        super().__init__(named, kwargs, functools.partial(_NodeInputs, arguments))
+        self.node_sampler = pyg_sampler_settings(self._sampler_options)
 
     def __iter__(self) -> Iterator[Any]:
-        """Begins an epoch, on all ranks together. It first takes up any change to the data.
+        """Begin an epoch, on all ranks together. It first takes up any change to the data.
 
         For PyG's ``BasicGNN.inference``, the epoch has all the seeds in order, on every rank.
         """
-        device = device_of_inference()
+        device = device_of_calling_inference()
         if device is None:
             return super().__iter__()
         setup, seed = self._begin("inference", self._epochs.seed_for_call)
-        size = self._batching.batch_size
-        whole = ReplicatedSchedule(
-            len(setup.inputs), size, shuffle=False, drop_last=False, rank=0, ranks=1
+        all_in_order = ReplicatedSchedule(
+            count=len(setup.inputs),
+            batch_size=self._batching.batch_size,
+            shuffle=False,
+            drop_last=False,
+            rank=0,
+            ranks=1,
         )
-        return for_inference(self._epoch(setup, whole, seed), device)
+        return batches_for_inference(self._epoch(setup, all_in_order, seed), device)
+
+
+@dataclass(frozen=True)
+class _NodeArguments:
+    """The arguments of a `NeighborLoader` that give its inputs, not yet checked."""
+
+    nodes: Any
+    times: Any
+    input_ids: Any
+    replicated: bool
 
 
 class _NodeInputs:
-    def __init__(
-        self,
-        given: Any,
-        times: Any,
-        ids: Any,
-        replicated: bool,
-        ctx: Context,
-        contents: GraphData,
-        drawer: SubgraphSampler,
-    ) -> None:
-        def read() -> tuple[GraphType, torch.Tensor, torch.Tensor, torch.Tensor | None]:
-            kind, seeds, places = _seeds(contents, given, replicated)
-            if ids is not None:
-                places = one_each(ids, "input_id", len(seeds), "input nodes")
-            if times is None and drawer.temporal and kind not in drawer.node_times:
-                raise ValueError("the input nodes have no times of their own; give input_time")
-            return kind, seeds, places, times_of(times, "input_time", len(seeds), drawer.temporal)
+    """The `LoaderInputs` of a `NeighborLoader`. They are kept on the rank's device."""
 
-        self._kind, seeds, places, moments = check_consistent(ctx, read)
-        agreed(ctx, "input_nodes", self._kind, seeds, places, moments, replicated=replicated)
-        if moments is None and drawer.temporal:
-            moments = drawer.times_of(self._kind, seeds)
-        self._drawer, self._device = drawer, device_of(ctx)
-        self._columns = [c if c is None else c.to(self._device) for c in (seeds, places, moments)]
-        self._count = len(seeds)
+    def __init__(
+        self, arguments: _NodeArguments, ctx: Context, data: GraphData, sampler: SubgraphSampler
+    ) -> None:
+        node_type, seeds, input_ids, times = check_consistent(
+            ctx, lambda: _read_inputs(arguments, data, sampler)
+        )
+        check_inputs_agree(
+            ctx, "input_nodes", node_type, seeds, input_ids, times, replicated=arguments.replicated
+        )
+        if times is None and sampler.is_temporal:
+            times = sampler.times_of(node_type, seeds)
+        self._sampler = sampler
+        self._device = device_of(ctx)
+        self._node_type = node_type
+        self._seeds = seeds.to(self._device)
+        self._input_ids = input_ids.to(self._device)
+        self._times = None if times is None else times.to(self._device)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._seeds)
 
     def to_pyg(self) -> NodeSamplerInput:
-        seeds, input_ids, times = map(host_copy, self._columns)
-        return NodeSamplerInput(input_ids, seeds, times, self._kind)
+        return NodeSamplerInput(
+            input_id=host_copy(self._input_ids),
+            node=host_copy(self._seeds),
+            time=host_copy(self._times),
+            input_type=self._node_type,
+        )
 
-    def epoch(self, order: Array) -> SampleStep:
-        picks, kind = torch.from_numpy(order).to(self._device), self._kind
-        columns: list[Any] = [c if c is None else c[picks] for c in self._columns]
-        seeds, places, moments = columns
+    def start_epoch(self, order: Array) -> SampleStep:
+        indices = torch.from_numpy(order).to(self._device)
+        seeds = self._seeds[indices]
+        input_ids = self._input_ids[indices]
+        times = None if self._times is None else self._times[indices]
+        node_type = self._node_type
 
-        def draw(part: slice, seed: int) -> TypedSubgraph:
-            times = None if moments is None else {kind: moments[part]}
-            subgraph = self._drawer.draw({kind: seeds[part]}, times, seed)
-            subgraph.metadata = places[part], times and times[kind]
+        def sample_step(step: slice, random_seed: int) -> TypedSubgraph:
+            step_times = None if times is None else times[step]
+            times_by_type = None if step_times is None else {node_type: step_times}
+            subgraph = self._sampler.sample({node_type: seeds[step]}, times_by_type, random_seed)
+            subgraph.metadata = input_ids[step], step_times
             return subgraph
 
-        return draw
+        return sample_step
 
-    def label(
-        self, nodes: dict[GraphType, Any], edges: dict[GraphType, Any], metadata: Any
-    ) -> None:
-        store = nodes[self._kind]
-        store["input_id"], store["seed_time"] = metadata[:2]
-        store["batch_size"] = len(metadata[0])
+    def add_metadata(self, nodes: Storages, edges: Storages, metadata: Any) -> None:
+        input_ids, times = metadata[:2]
+        storage = nodes[self._node_type]
+        storage["input_id"] = input_ids
+        storage["seed_time"] = times
+        storage["batch_size"] = len(input_ids)
 
 
-def _seeds(
-    contents: GraphData, given: Any, replicated: bool
-) -> tuple[GraphType, torch.Tensor, torch.Tensor]:
-    """Their type, the seeds on the host, and the ``input_id`` of each."""
-    kind = None
-    if isinstance(given, str):
-        kind, given = given, None
-    elif isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str | None):
-        kind, given = given
-    if kind not in contents.counts:
-        if not contents.hetero:
-            raise KeyError(f"input_nodes names type {kind!r}, but the graph has no node types")
-        known = ", ".join(contents.counts)
-        if kind is None:
-            raise ValueError(f"input_nodes must be a type, or (type, nodes); the types are {known}")
-        raise KeyError(f"input_nodes names type {kind!r}, but the types are {known}")
-    check_given(given, "input_nodes", replicated=replicated)
-    count = contents.counts[kind]
+def _read_inputs(
+    arguments: _NodeArguments, data: GraphData, sampler: SubgraphSampler
+) -> tuple[GraphType, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Return the seeds' type, and host copies of the seeds, their input ids and any given times."""
+    node_type, given = _split_node_type(data, arguments.nodes)
+    check_given(given, "input_nodes", replicated=arguments.replicated)
+    count = data.num_nodes[node_type]
     nodes = torch.arange(count) if given is None else as_tensor(given, "input_nodes").cpu()
     if nodes.dtype is torch.bool:
-        nodes = one_each(nodes, "the mask input_nodes", count, "nodes").nonzero().view(-1)
-        return kind, nodes, nodes
-    return kind, as_ids(nodes, "input_nodes", count).clone(), torch.arange(len(nodes))
+        seeds = one_per_item(nodes, "the mask input_nodes", count, "nodes").nonzero().view(-1)
+        input_ids = seeds
+    else:
+        seeds = as_ids(nodes, "input_nodes", count).clone()
+        input_ids = torch.arange(len(seeds))
+    if arguments.input_ids is not None:
+        input_ids = one_per_item(arguments.input_ids, "input_id", len(seeds), "input nodes")
+    if arguments.times is None and sampler.is_temporal and node_type not in sampler.node_times:
+        raise ValueError("the input nodes have no times of their own; give input_time")
+    times = read_input_times(arguments.times, "input_time", len(seeds), sampler.is_temporal)
+    return node_type, seeds, input_ids, times
+
+
+def _split_node_type(data: GraphData, given: Any) -> tuple[GraphType, Any]:
+    """Split ``input_nodes`` into a node type, and the nodes or None for all of that type."""
+    node_type = None
+    if isinstance(given, str):
+        node_type, given = given, None
+    elif isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str | None):
+        node_type, given = given
+    if node_type in data.num_nodes:
+        return node_type, given
+    if not data.is_hetero:
+        raise KeyError(f"input_nodes names type {node_type!r}, but the graph has no node types")
+    known = ", ".join(data.num_nodes)
+    if node_type is None:
+        raise ValueError(f"input_nodes must be a type, or (type, nodes); the types are {known}")
+    raise KeyError(f"input_nodes names type {node_type!r}, but the types are {known}")

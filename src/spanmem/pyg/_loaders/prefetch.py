@@ -1,4 +1,4 @@
-"""Makes batches one step ahead, on a team's errand thread and a side stream."""
+"""Makes batches one step ahead, on a process group's prefetch thread and a side stream."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -11,72 +11,90 @@ from spanmem.context import Context
 from spanmem.device.gpu import Gpu
 from spanmem.pyg._loaders.batches import PartialBatch
 
-Task = Callable[[], PartialBatch]
-_STEPS_THAT_LOAD = 2
-"""Loading a kernel may wait for the whole GPU, and a model's first steps load many. With DDP's
+BatchTask = Callable[[], PartialBatch]
+
+_KERNEL_LOADING_STEPS = 2
+"""Up to this step, a task that uses the NCCL lane is waited for instead of overlapped.
+
+Loading a kernel may wait for the whole GPU, and a model's first steps load many. With DDP's
 kernel waiting on one rank and our NCCL lane's on another, neither rank could launch the other.
 """
 
 
-def ahead(
-    tasks: Iterable[Task], ctx: Context, team: ProcessGroup, together: bool
+def prefetched(
+    tasks: Iterable[BatchTask], ctx: Context, group: ProcessGroup, *, is_collective: bool
 ) -> Iterator[PartialBatch]:
-    """Each task starts when the result of the one before is asked for.
+    """Yield the tasks' results. Each task starts when the result of the one before is asked for.
 
-    If ``together``, they make collective calls on the team. An iterator that is dropped leaves one
-    task to end by itself, as it does on the other ranks.
+    If ``is_collective``, they make collective calls on ``group``. An iterator that is dropped
+    leaves one task to end by itself, as it does on the other ranks.
     """
-    gpu, lane_to = ctx.runtime.gpu, ctx.comm_runtime.transfers.lane_to
-    place = _CudaHandoff(gpu) if gpu else _CpuHandoff()
-    by_nccl = together and any(lane_to(team.members[rank]) == "nccl" for rank in team.peers())
+    gpu = ctx.runtime.gpu
+    handoff = _CudaHandoff(gpu) if gpu else _CpuHandoff()
+    waits_at_first = is_collective and _uses_nccl(ctx, group)
     current = None
     for step, task in enumerate(tasks):
-        previous, current = current, team.prefetch.start(place.send(task), together=together)
-        if by_nccl and step <= _STEPS_THAT_LOAD:
+        previous = current
+        current = group.prefetch.start(handoff.send(task), together=is_collective)
+        if waits_at_first and step <= _KERNEL_LOADING_STEPS:
             current.wait()
         if previous:
-            yield place.receive(previous.take())
+            yield handoff.receive(previous.take())
     if current:
-        yield place.receive(current.take())
+        yield handoff.receive(current.take())
+
+
+def _uses_nccl(ctx: Context, group: ProcessGroup) -> bool:
+    lane_to = ctx.comm_runtime.transfers.lane_to
+    return any(lane_to(group.members[rank]) == "nccl" for rank in group.peers())
 
 
 class _CpuHandoff:
-    def send(self, task: Task) -> Callable[[], Any]:
+    """Passes a task and its result between the threads unchanged, since a CPU has no streams."""
+
+    def send(self, task: BatchTask) -> Callable[[], Any]:
         return task
 
-    def receive(self, draft: PartialBatch) -> PartialBatch:
-        return draft
-
-
-@functools.cache
-def _streams(gpu: Gpu) -> tuple[Any, Any]:
-    """One stream, as torch and CuPy know it. Loaders share it, as torch pools memory by stream."""
-    stream = torch.cuda.Stream(gpu.ordinal, priority=-1)
-    return stream, gpu.cupy.cuda.Stream.from_external(stream)
+    def receive(self, partial: PartialBatch) -> PartialBatch:
+        return partial
 
 
 class _CudaHandoff:
+    """Runs a task on the side stream, and orders that with the user's stream by events."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._torchs, self._cupys = _streams(gpu)
+        self._torch_stream, self._cupy_stream = _side_stream(gpu)
 
-    def send(self, task: Task) -> Callable[[], Any]:
-        """The task sees what the caller has queued so far, and runs beside what it queues next."""
+    def send(self, task: BatchTask) -> Callable[[], Any]:
+        """Wrap a task so that it sees what the user has queued, and runs beside what follows."""
         queued = torch.cuda.current_stream(self._gpu.ordinal).record_event()
 
         def run() -> tuple[PartialBatch, Any]:
             self._gpu.activate()
-            torch.cuda.set_stream(self._torchs)  # for good, since the thread does nothing else
-            self._cupys.use()
-            self._torchs.wait_event(queued)
-            return task(), self._torchs.record_event()
+            # The streams are never set back, since the prefetch thread does nothing else.
+            torch.cuda.set_stream(self._torch_stream)
+            self._cupy_stream.use()
+            self._torch_stream.wait_event(queued)
+            return task(), self._torch_stream.record_event()
 
         return run
 
     def receive(self, result: tuple[PartialBatch, Any]) -> PartialBatch:
-        draft, made = result
+        """Make the user's stream wait for a task's result, and tell torch that it uses that."""
+        partial, done = result
         stream = torch.cuda.current_stream(self._gpu.ordinal)
-        stream.wait_event(made)
-        for tensor in draft.tensors:
+        stream.wait_event(done)
+        for tensor in partial.tensors:
             tensor.record_stream(stream)
-        return draft
+        return partial
+
+
+@functools.cache
+def _side_stream(gpu: Gpu) -> tuple[Any, Any]:
+    """Return one stream, as torch and CuPy know it.
+
+    All loaders share it, because torch pools memory by stream.
+    """
+    stream = torch.cuda.Stream(gpu.ordinal, priority=-1)
+    return stream, gpu.cupy.cuda.Stream.from_external(stream)

@@ -1,4 +1,4 @@
-"""Which inputs a rank takes at each step of an epoch."""
+"""Schedules, which say what inputs a rank takes at each step of an epoch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from spanmem.device.arrays import Array
-from spanmem.pyg._conversion.tensors import as_places
+from spanmem.pyg._conversion.tensors import as_input_indices
 
 
 class BatchSchedule(Protocol):
@@ -16,13 +16,16 @@ class BatchSchedule(Protocol):
 
     def __len__(self) -> int: ...
 
-    def deal(self, seed: int) -> tuple[Array, list[slice]]:
-        """Return the places of this rank's inputs for an epoch, and each step's part of them."""
+    def plan_epoch(self, seed: int) -> tuple[Array, list[slice]]:
+        """Return the indices of this rank's inputs in an epoch's order, and each step's slice."""
 
 
 @dataclass(frozen=True)
 class ReplicatedSchedule:
-    """Rank r takes every ``ranks``-th of the ``count`` inputs, starting with the r-th."""
+    """The schedule of ``count`` inputs that every rank has.
+
+    Rank r takes every ``ranks``-th of them, starting with the r-th.
+    """
 
     count: int
     batch_size: int
@@ -35,22 +38,23 @@ class ReplicatedSchedule:
         whole, rest = divmod(self.count, self.batch_size * self.ranks)
         return whole + bool(rest and not self.drop_last)
 
-    def deal(self, seed: int) -> tuple[Array, list[slice]]:
-        """All ranks give the same ``seed``."""
-        # The first inputs are dealt again only if there are too few for one in every batch.
-        dealt = max(self.count, len(self) * self.ranks)
-        every = _ordered(self.count, self.shuffle, seed)
-        order = every[np.arange(self.rank, dealt, self.ranks) % max(self.count, 1)]
-        cuts = [min(step * self.batch_size, len(order)) for step in range(len(self) + 1)]
+    def plan_epoch(self, seed: int) -> tuple[Array, list[slice]]:
+        """Plan an epoch from a ``seed`` that is the same on all ranks."""
+        # The first inputs are used again only if there are too few for one in every batch.
+        padded_count = max(self.count, len(self) * self.ranks)
+        global_order = _input_order(self.count, self.shuffle, seed)
+        own_positions = np.arange(self.rank, padded_count, self.ranks) % max(self.count, 1)
+        order = global_order[own_positions]
+        bounds = [min(step * self.batch_size, len(order)) for step in range(len(self) + 1)]
         # A last batch that would be empty takes an input from the one before.
-        if len(cuts) > 2 and cuts[-2] == cuts[-1]:
-            cuts[-2] -= 1
-        return order, _between(cuts)
+        if len(bounds) > 2 and bounds[-2] == bounds[-1]:
+            bounds[-2] -= 1
+        return order, _slices_between(bounds)
 
 
 @dataclass(frozen=True)
 class ShardedSchedule:
-    """Each rank takes its own inputs, of which rank r has ``counts[r]``."""
+    """The schedule of ranks that each have their own inputs: rank r has ``counts[r]``."""
 
     counts: Sequence[int]
     batch_size: int
@@ -81,19 +85,20 @@ class ShardedSchedule:
             return min(self.counts) // self.batch_size
         return -(-max(self.counts) // self.batch_size)
 
-    def deal(self, seed: int) -> tuple[Array, list[slice]]:
-        """A share that is too small to reach the last step in full batches is spread evenly."""
-        own, steps = self.counts[self.rank], len(self)
+    def plan_epoch(self, seed: int) -> tuple[Array, list[slice]]:
+        """Plan full batches, or even ones if this share could not reach the last step so."""
+        own = self.counts[self.rank]
+        steps = len(self)
         if own > (steps - 1) * self.batch_size:
-            cuts = [min(step * self.batch_size, own) for step in range(steps + 1)]
+            bounds = [min(step * self.batch_size, own) for step in range(steps + 1)]
         else:
-            cuts = [-(-step * own // steps) for step in range(steps + 1)]
-        return _ordered(own, self.shuffle, [seed, self.rank, 1]), _between(cuts)
+            bounds = [-(-step * own // steps) for step in range(steps + 1)]
+        return _input_order(own, self.shuffle, [seed, self.rank, 1]), _slices_between(bounds)
 
 
 @dataclass(frozen=True)
 class BatchSamplerSchedule:
-    """One of torch's batch samplers chooses among the ``count`` inputs of a lone rank."""
+    """The schedule of a lone rank, among whose inputs one of torch's batch samplers chooses."""
 
     count: int
     batch_sampler: Any
@@ -101,27 +106,28 @@ class BatchSamplerSchedule:
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
-    def deal(self, seed: int) -> tuple[Array, list[slice]]:
-        """The sampler has its own random numbers, so ``seed`` is not used."""
+    def plan_epoch(self, seed: int) -> tuple[Array, list[slice]]:
+        """Run the sampler, which has its own random numbers and so ignores ``seed``."""
         batches = [
-            as_places(batch, "the sampler's indices", self.count) for batch in self.batch_sampler
+            as_input_indices(batch, "the sampler's indices", self.count)
+            for batch in self.batch_sampler
         ]
-        cuts = list(accumulate(map(len, batches), initial=0))
-        return np.concatenate([np.arange(0), *batches]), _between(cuts)
+        bounds = list(accumulate(map(len, batches), initial=0))
+        return np.concatenate([np.arange(0), *batches]), _slices_between(bounds)
 
 
-def draw_seeds(seed: int, rank: int, steps: int) -> list[int]:
-    """Return the seed of each step's draws, which differ by rank."""
+def step_seeds(seed: int, rank: int, steps: int) -> list[int]:
+    """Return the random seed of each step. They differ by rank."""
     rng = np.random.default_rng([seed, rank + 1])
     return rng.integers(1 << 63, size=steps).tolist()  # type: ignore[no-any-return]
 
 
-def _ordered(count: int, shuffle: bool, seed: int | list[int]) -> Array:
-    places = np.arange(count)
+def _input_order(count: int, shuffle: bool, seed: int | list[int]) -> Array:
+    indices = np.arange(count)
     if shuffle:
-        np.random.default_rng(seed).shuffle(places)
-    return places
+        np.random.default_rng(seed).shuffle(indices)
+    return indices
 
 
-def _between(cuts: list[int]) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(cuts)]
+def _slices_between(bounds: list[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(bounds)]

@@ -6,30 +6,34 @@ import torch
 from torch import Tensor
 
 from spanmem.device.arrays import Array
-from spanmem.pyg._data.graph_data import GraphType, ends_of
+from spanmem.pyg._conversion.graph_types import GraphType, endpoint_types
 from spanmem.pyg._sampling.subgraph import TypedSubgraph
 
-Excluded = Mapping[GraphType, tuple[Array, Array]]
+ExcludedLinks = Mapping[GraphType, tuple[Array, Array]]
 """The sources and targets of the links to leave out, on the host, by edge type."""
 
 
-def remove_links(subgraph: TypedSubgraph, excluded: Excluded) -> None:
+def remove_links(subgraph: TypedSubgraph, excluded: ExcludedLinks) -> None:
     """Remove every copy of the links from an induced or bidirectional subgraph, in place."""
-    for kind, pair in excluded.items():
-        if kind not in subgraph.edge_index:
+    for edge_type, links in excluded.items():
+        if edge_type not in subgraph.edge_index:
             continue
-        edges = subgraph.edge_index[kind]
-        sources, targets = (subgraph.nodes[end] for end in ends_of(kind))
-        src, dst = (torch.from_numpy(end).to(edges.device) for end in pair)
-        kept = ~_are_among(sources[edges[0]], targets[edges[1]], src, dst)
-        subgraph.edge_index[kind] = edges[:, kept]
-        if kind in subgraph.edge_ids:
-            subgraph.edge_ids[kind] = subgraph.edge_ids[kind][kept]
+        edge_index = subgraph.edge_index[edge_type]
+        source_type, target_type = endpoint_types(edge_type)
+        sources = subgraph.nodes[source_type][edge_index[0]]
+        targets = subgraph.nodes[target_type][edge_index[1]]
+        link_sources, link_targets = (torch.from_numpy(end).to(edge_index.device) for end in links)
+        kept = ~_is_link(sources, targets, link_sources, link_targets)
+        subgraph.edge_index[edge_type] = edge_index[:, kept]
+        if edge_type in subgraph.edge_ids:
+            subgraph.edge_ids[edge_type] = subgraph.edge_ids[edge_type][kept]
 
 
-def _are_among(sources: Tensor, targets: Tensor, src: Tensor, dst: Tensor) -> Tensor:
+def _is_link(
+    sources: Tensor, targets: Tensor, link_sources: Tensor, link_targets: Tensor
+) -> Tensor:
     """Say of each edge whether it is a link. Ids are renumbered, so that a pair fits one int64."""
-    _, rows = torch.cat([sources, src]).unique(return_inverse=True)
-    _, columns = torch.cat([targets, dst]).unique(return_inverse=True)
+    _, rows = torch.cat([sources, link_sources]).unique(return_inverse=True)
+    _, columns = torch.cat([targets, link_targets]).unique(return_inverse=True)
     keys = rows * len(columns) + columns
     return torch.isin(keys[: len(sources)], keys[len(sources) :])

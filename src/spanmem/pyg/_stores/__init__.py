@@ -1,0 +1,1 @@
+"""PyG's `FeatureStore` over distributed tensors, and its `GraphStore` over distributed graphs."""
