@@ -183,6 +183,16 @@ def test_adams_powers_are_a_tensor(wg):
     assert x.get_optimizer_state_names() == ["state_sum"]
 
 
+def test_adams_powers_are_read_from_parquet(wg, tmp_path):
+    x = embedding_of(wg, table(2))
+    wg.create_wholememory_optimizer(x, "adam", {"beta1": 0.5, "beta2": 0.75})
+    columns = {"beta1": np.float32([0.25, 0.5]), "beta2": np.float32([0.5625, 0.75])}
+    pq.write_table(pa.table(columns), tmp_path / "powers.parquet")
+    powers = x.get_optimizer_state("beta12t")
+    powers.from_filelist([tmp_path / "powers.parquet"], file_format="parquet")
+    assert rows_of(powers).tolist() == [[0.25, 0.5625], [0.5, 0.75]]
+
+
 def test_samples_follow_pythons_random_seed(wg):
     graph, found = star(wg), []
     for seed in (1, 1, 2):

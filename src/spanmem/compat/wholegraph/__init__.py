@@ -1,5 +1,11 @@
 """The interface of ``pylibwholegraph.torch`` 26.10. docs/from-wholegraph.md is the manual."""
 
+# Start reading at _tensors/tensor.py. Each folder imports only those below it:
+#   _graphs/   `GraphStructure` and its samplers
+#   _tensors/  tensors, embeddings, cache policies and optimizers
+#   _files/    binary and Parquet files of rows
+#   _runtime/  start-up, launch agents and communicators
+
 from spanmem.compat.wholegraph import graph_ops, wholegraph_ops, wholememory_ops
 from spanmem.compat.wholegraph._data_loaders import (
     create_node_classification_datasets,
@@ -10,8 +16,10 @@ from spanmem.compat.wholegraph._files.listing import get_part_file_list, get_par
 from spanmem.compat.wholegraph._graphs.structure import GraphStructure
 from spanmem.compat.wholegraph._runtime.communicator import (
     WholeMemoryCommunicator,
-    create_group_communicator,
     destroy_communicator,
+)
+from spanmem.compat.wholegraph._runtime.groups import (
+    create_group_communicator,
     get_global_communicator,
     get_local_device_communicator,
     get_local_mnnvl_communicator,
@@ -26,14 +34,13 @@ from spanmem.compat.wholegraph._runtime.launch import (
     get_rank,
     get_world_size,
 )
+from spanmem.compat.wholegraph._runtime.rmm import is_rmm_enabled, set_rmm_enabled
 from spanmem.compat.wholegraph._runtime.startup import (
     compile_cpp_extension,
     finalize,
     init,
     init_torch_env,
     init_torch_env_and_create_wm_comm,
-    is_rmm_enabled,
-    set_rmm_enabled,
 )
 from spanmem.compat.wholegraph._tensors.cache_policy import (
     WholeMemoryCachePolicy,

@@ -1,4 +1,4 @@
-"""Batches of labelled nodes, through torch's own loaders."""
+"""WholeGraph's loaders of labelled nodes, which are torch's own loaders."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 
 def create_node_classification_datasets(data_and_label: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Lists of ``(id, label)``, from ``train_idx``, ``train_label``, and so for valid and test."""
+    """Return lists of ``(id, label)`` for training, validation and testing.
+
+    They come from ``train_idx`` and ``train_label``, and likewise for ``valid`` and ``test``.
+    """
 
     def pairs(part: str) -> list[tuple[Any, Any]]:
         ids, labels = data_and_label[f"{part}_idx"], data_and_label[f"{part}_label"]
@@ -31,16 +34,17 @@ def get_train_dataloader(
     num_replicas: int = 1,
     num_workers: int = 0,
 ) -> DataLoader:
-    """One of equal shares, in an order that ``sampler.set_epoch`` changes."""
+    """Return a loader of one of equal shares, in an order that ``sampler.set_epoch`` changes."""
     share = DistributedSampler(train_dataset, num_replicas, replica_id, drop_last=True)
-    options = {"sampler": share, "persistent_workers": num_workers > 0}
-    return _loader(train_dataset, batch_size, num_workers, **options)
+    return _loader(
+        train_dataset, batch_size, num_workers, sampler=share, persistent_workers=num_workers > 0
+    )
 
 
 def get_valid_test_dataloader(
     valid_test_dataset: Any, batch_size: int, *, num_workers: int = 0
 ) -> DataLoader:
-    """All of it, in order, on every rank."""
+    """Return a loader of the whole dataset, in order, on every rank."""
     return _loader(valid_test_dataset, batch_size, num_workers)
 
 

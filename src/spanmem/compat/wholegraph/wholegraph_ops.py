@@ -6,8 +6,8 @@ A rank calls alone if they are all continuous or chunked, and otherwise all rank
 import numpy as np
 import torch
 
-from spanmem.compat.wholegraph._graphs.sampling import one_hop
-from spanmem.compat.wholegraph._tensors.tensor import WholeMemoryTensor, tensor_of
+from spanmem.compat.wholegraph._graphs.sampling import sample_one_hop
+from spanmem.compat.wholegraph._tensors.tensor import WholeMemoryTensor, checked_tensor
 
 __all__ = [
     "generate_exponential_distribution_negative_float_cpu",
@@ -26,13 +26,20 @@ def unweighted_sample_without_replacement(
     need_center_local_output: bool = False,
     need_edge_output: bool = False,
 ) -> tuple[torch.Tensor, ...]:
-    """Offsets and neighbours; then, if asked, each edge's centre's place, and its id.
+    """Return offsets and neighbours; then, if asked, each edge's centre's index and its id.
 
     A ``max_sample_count`` of 0 or less takes all neighbours.
     """
-    graph = wm_csr_row_ptr_tensor, wm_csr_col_ptr_tensor, None
-    wanted = need_center_local_output, need_edge_output
-    return one_hop(*graph, center_nodes_tensor, max_sample_count, random_seed, *wanted)
+    return sample_one_hop(
+        wm_csr_row_ptr_tensor,
+        wm_csr_col_ptr_tensor,
+        None,
+        center_nodes_tensor,
+        fanout=max_sample_count,
+        random_seed=random_seed,
+        with_centres=need_center_local_output,
+        with_edge_ids=need_edge_output,
+    )
 
 
 def weighted_sample_without_replacement(
@@ -45,23 +52,33 @@ def weighted_sample_without_replacement(
     need_center_local_output: bool = False,
     need_edge_output: bool = False,
 ) -> tuple[torch.Tensor, ...]:
-    """Like the unweighted one, in proportion to the weights. Weight 0 is never drawn."""
-    graph = wm_csr_row_ptr_tensor, wm_csr_col_ptr_tensor, tensor_of(wm_csr_weight_ptr_tensor)
-    wanted = need_center_local_output, need_edge_output
-    return one_hop(*graph, center_nodes_tensor, max_sample_count, random_seed, *wanted)
+    """Sample one hop in proportion to the weights. Weight 0 is never drawn."""
+    return sample_one_hop(
+        wm_csr_row_ptr_tensor,
+        wm_csr_col_ptr_tensor,
+        checked_tensor(wm_csr_weight_ptr_tensor),
+        center_nodes_tensor,
+        fanout=max_sample_count,
+        random_seed=random_seed,
+        with_centres=need_center_local_output,
+        with_edge_ids=need_edge_output,
+    )
 
 
 def generate_random_positive_int_cpu(
     random_seed: int, sub_sequence: int, output_random_value_count: int
 ) -> torch.Tensor:
-    """Uniform int32 from 0 up. They are not the numbers that the samplers draw."""
-    stream = np.random.default_rng([random_seed, sub_sequence])
-    return torch.from_numpy(stream.integers(1 << 31, size=output_random_value_count, dtype="i4"))
+    """Return uniform int32 from 0 up. They are not the numbers that the samplers draw."""
+    rng = np.random.default_rng([random_seed, sub_sequence])
+    return torch.from_numpy(rng.integers(1 << 31, size=output_random_value_count, dtype="i4"))
 
 
 def generate_exponential_distribution_negative_float_cpu(
     random_seed: int, sub_sequence: int, output_random_value_count: int
 ) -> torch.Tensor:
-    """Binary logarithms of uniform numbers below 1, as float32. Nor do the samplers draw these."""
-    stream = np.random.default_rng([random_seed, sub_sequence])
-    return torch.from_numpy(-stream.exponential(1 / np.log(2), output_random_value_count)).float()
+    """Return binary logarithms of uniform numbers below 1, as float32.
+
+    They are not the numbers that the samplers draw.
+    """
+    rng = np.random.default_rng([random_seed, sub_sequence])
+    return torch.from_numpy(-rng.exponential(1 / np.log(2), output_random_value_count)).float()

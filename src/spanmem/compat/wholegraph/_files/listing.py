@@ -1,4 +1,4 @@
-"""Lists of binary or Parquet files: their names, and what they hold."""
+"""Names a tensor's part files, and finds what a list of binary or Parquet files holds."""
 
 import os
 import warnings
@@ -20,22 +20,22 @@ from spanmem.store.files.formats.flat import FlatFile
 from spanmem.store.files.types import PathName, Shape
 from spanmem.store.kernels.dtypes import DType, as_dtype
 
-Names = PathName | Sequence[PathName]
-_FORMATS = dict.fromkeys(("binary", "bin", "raw"), False) | dict.fromkeys(("parquet", "pq"), True)
+FileList = PathName | Sequence[PathName]
+_IS_PARQUET = {"binary": False, "bin": False, "raw": False, "parquet": True, "pq": True}
 
 
 def get_part_file_name(prefix: PathName, part_id: int, part_count: int) -> str:
-    """The file of one rank's rows."""
+    """Return the name of the file of one rank's rows."""
     return f"{os.fspath(prefix)}_part_{part_id:d}_of_{part_count:d}"
 
 
 def get_part_file_list(prefix: PathName, part_count: int) -> list[str]:
-    """The files of all ranks' rows, in order."""
+    """Return the names of the files of all ranks' rows, in order."""
     return [get_part_file_name(prefix, part, part_count) for part in range(part_count)]
 
 
 def get_file_size(filename: PathName) -> int:
-    """In bytes. Raises `ValueError` if the file cannot be read."""
+    """Return a file's size in bytes, or raise `ValueError` if it cannot be read."""
     try:
         return flat.size_of(Path(filename))
     except OSError as error:
@@ -54,95 +54,112 @@ class RowFiles:
         return flat.joined_shape(self.files)
 
 
-def survey(
+def inspect_files(
     ctx: Context,
-    filelist: Names,
+    filelist: FileList,
     file_format: str,
     dtype: Any,
     width: int | None,
     *,
-    rows: int | None = None,
-    shape: Sequence[int] | None = None,
-    strict: bool = False,
+    expected_rows: int | None = None,
+    expected_shape: Sequence[int] | None = None,
+    strict_dtype: bool = False,
 ) -> RowFiles:
-    """All ranks call this. A ``width`` of 0 is one dimension, and None is what the files have.
+    """Find the rows in each file, and check them. All ranks call this together.
 
-    ``rows`` and ``shape`` are what the caller expects. If ``strict``, no value may be converted.
+    A ``width`` of 0 means one dimension, and None means what the files have. With ``strict_dtype``,
+    no value may be converted.
     """
 
-    def look() -> RowFiles:
-        several = [filelist] if isinstance(filelist, str | os.PathLike) else list(filelist)
-        paths = flat.path_list(several)
-        is_parquet, columns = _is_parquet(paths, file_format), width
-        if columns is None and not is_parquet:
-            raise ValueError("binary files do not say how wide a row is; give last_dim_size")
-        if columns is None and shape is not None:
-            columns = shape[1] if len(shape) == 2 else 0
-        elif columns is None:
-            count = len(_footer(paths[0]).schema.to_arrow_schema())
-            columns = 0 if count == 1 else count
-        row = (columns,) if whole_number("last_dim_size", columns, 0) else ()
+    def inspect() -> RowFiles:
+        names = [filelist] if isinstance(filelist, str | os.PathLike) else list(filelist)
+        paths = flat.path_list(names)
+        is_parquet = _is_parquet(paths, file_format)
+        columns = _infer_width(paths[0], is_parquet, expected_shape) if width is None else width
+        row_shape = (columns,) if whole_number("last_dim_size", columns, 0) else ()
         wanted = as_dtype(dtype)
-        files = [
-            _parquet_file(path, row, wanted, strict) if is_parquet else _raw_file(path, row, wanted)
-            for path in paths
-        ]
+        if is_parquet:
+            files = [_parquet_file(path, row_shape, wanted, strict_dtype) for path in paths]
+        else:
+            files = [_binary_file(path, row_shape, wanted) for path in paths]
         found = RowFiles(files, is_parquet)
-        if rows is not None and rows != found.shape[0]:
+        if expected_rows is not None and expected_rows != found.shape[0]:
             raise ValueError(
-                f"the files have {found.shape[0]} rows; expected_entry_count is {rows}"
+                f"the files have {found.shape[0]} rows; expected_entry_count is {expected_rows}"
             )
-        if shape is not None and tuple(shape) != found.shape:
-            raise ValueError(f"the files' shape is {found.shape}; expected_shape is {tuple(shape)}")
+        if expected_shape is not None and tuple(expected_shape) != found.shape:
+            raise ValueError(
+                f"the files' shape is {found.shape}; expected_shape is {tuple(expected_shape)}"
+            )
         return found
 
-    return check_consistent(ctx, look, lambda found: f"files of shape {found.shape}")
+    return check_consistent(ctx, inspect, lambda found: f"files of shape {found.shape}")
+
+
+def _infer_width(path: Path, is_parquet: bool, expected_shape: Sequence[int] | None) -> int:
+    """Return the width of a row when the caller gives none, or 0 for one dimension."""
+    if not is_parquet:
+        raise ValueError("binary files do not say how wide a row is; give last_dim_size")
+    if expected_shape is not None:
+        return expected_shape[1] if len(expected_shape) == 2 else 0
+    columns = len(_read_footer(path).schema.to_arrow_schema())
+    return 0 if columns == 1 else columns
 
 
 def _is_parquet(paths: list[Path], file_format: str) -> bool:
-    name = one_of("file_format", str(file_format).lower(), (*_FORMATS, "auto"))
+    name = one_of("file_format", str(file_format).lower(), (*_IS_PARQUET, "auto"))
     for path in paths:
         if path.suffix.lower() in (".npy", ".pt", ".pth"):
             raise ValueError(f"{path} is neither bare rows nor Parquet; convert it to one of them")
     if name != "auto":
-        return _FORMATS[name]
-    kinds = {path.suffix.lower() in (".parquet", ".pq") for path in paths}
-    if len(kinds) > 1:
+        return _IS_PARQUET[name]
+    named_as_parquet = {path.suffix.lower() in (".parquet", ".pq") for path in paths}
+    if len(named_as_parquet) > 1:
         raise ValueError("only some of the files are named as Parquet; give files of one format")
-    return kinds.pop()
+    return named_as_parquet.pop()
 
 
-def _raw_file(path: Path, row: Shape, dtype: DType) -> FlatFile:
-    size, width = get_file_size(path), max(row, default=1) * dtype.itemsize
-    if size % width:
+def _binary_file(path: Path, row_shape: Shape, dtype: DType) -> FlatFile:
+    size = get_file_size(path)
+    row_bytes = max(row_shape, default=1) * dtype.itemsize
+    if size % row_bytes:
         raise ValueError(
-            f"{path} has {size:,} bytes, which are not whole rows of {width:,}; check the dtype "
-            "and the width"
+            f"{path} has {size:,} bytes, which are not whole rows of {row_bytes:,}; check the "
+            "dtype and the width"
         )
-    return FlatFile(path, (size // width, *row), dtype)
+    return FlatFile(path, (size // row_bytes, *row_shape), dtype)
 
 
-def _footer(path: Path) -> Any:
-    get_file_size(path)
+def _read_footer(path: Path) -> Any:
+    get_file_size(path)  # This raises the usual error for a file that cannot be read.
     try:
         return pq.read_metadata(path)
     except pa.ArrowInvalid as error:
         raise ValueError(f"{path} is not Parquet ({error}); check file_format") from None
 
 
-def _parquet_file(path: Path, row: Shape, dtype: DType, strict: bool) -> FlatFile:
-    footer, kinds = _footer(path), (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+def _parquet_file(path: Path, row_shape: Shape, dtype: DType, strict_dtype: bool) -> FlatFile:
+    footer = _read_footer(path)
     schema = footer.schema.to_arrow_schema()
-    if len(schema) != max(row, default=1):
-        raise ValueError(f"{path} has {len(schema)} columns, but rows need {max(row, default=1)}")
+    width = max(row_shape, default=1)
+    if len(schema) != width:
+        raise ValueError(f"{path} has {len(schema)} columns, but rows need {width}")
     for field in schema:
-        if not any(is_kind(field.type) for is_kind in kinds):
+        if not _is_plain_number(field.type):
             raise ValueError(
                 f"column {field.name!r} of {path} is {field.type}; each must be of plain numbers"
             )
-    if others := {np.dtype(type.to_pandas_dtype()).name for type in schema.types} - {dtype.name}:
-        words = f"{path} has {' and '.join(sorted(others))} columns, not {dtype.name}"
-        if strict:
-            raise ValueError(f"{words}; ask for that dtype, or drop fail_on_dtype_mismatch")
-        warnings.warn(f"{words}, so they are converted", stacklevel=2)
-    return FlatFile(path, (footer.num_rows, *row), dtype)
+    stored_dtypes = {np.dtype(type.to_pandas_dtype()).name for type in schema.types}
+    other_dtypes = sorted(stored_dtypes - {dtype.name})
+    if other_dtypes:
+        mismatch = f"{path} has {' and '.join(other_dtypes)} columns, not {dtype.name}"
+        if strict_dtype:
+            raise ValueError(f"{mismatch}; ask for that dtype, or drop fail_on_dtype_mismatch")
+        warnings.warn(f"{mismatch}, so they are converted", stacklevel=2)
+    return FlatFile(path, (footer.num_rows, *row_shape), dtype)
+
+
+def _is_plain_number(type: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
+    )

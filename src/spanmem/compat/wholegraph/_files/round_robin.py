@@ -1,4 +1,4 @@
-"""Rows that are dealt to the ranks in turn, a block at a time."""
+"""WholeGraph's ``round_robin_size``, by which the ranks take blocks of ids in turn."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,22 +8,28 @@ import torch
 
 @dataclass(frozen=True)
 class RoundRobin:
-    block: int
+    """Maps ids to rows when rank r holds every ``ranks``-th block of ids, from the r-th on."""
+
+    block_size: int
     ranks: int
 
-    def count(self, rows: int, rank: int = 0) -> int:
-        """How many of the first ``rows`` ids a rank gets. None gets more than the first."""
-        rounds, rest = divmod(rows, self.block * self.ranks)
-        return rounds * self.block + min(max(rest - rank * self.block, 0), self.block)
+    def shard_length(self, ids: int, rank: int = 0) -> int:
+        """Return how many of the first ``ids`` ids a rank holds. No rank holds more than rank 0."""
+        rounds, rest = divmod(ids, self.block_size * self.ranks)
+        in_last_round = min(max(rest - rank * self.block_size, 0), self.block_size)
+        return rounds * self.block_size + in_last_round
 
-    def ids(self, rank: int, places: Any) -> Any:
-        """Those that lie at these places in a rank's shard."""
-        return (places // self.block * self.ranks + rank) * self.block + places % self.block
+    def ids_at(self, rank: int, positions: Any) -> Any:
+        """Return the ids that lie at these positions in a rank's shard."""
+        blocks = positions // self.block_size * self.ranks + rank
+        return blocks * self.block_size + positions % self.block_size
 
-    def rows(self, ids: torch.Tensor, length: int) -> torch.Tensor:
-        """Where ``ids`` lie in a tensor with equal shards. Those with no row stay outside it."""
-        ids, share = ids.long(), length // self.ranks
-        blocks = ids // self.block
-        places = blocks // self.ranks * self.block + ids % self.block
-        rows = torch.where(places < share, blocks % self.ranks * share + places, ids.clamp(length))
+    def rows_of(self, ids: torch.Tensor, length: int) -> torch.Tensor:
+        """Return the ids' rows in a tensor with equal shards. Ids with no row stay out of range."""
+        ids = ids.long()
+        shard_length = length // self.ranks
+        blocks = ids // self.block_size
+        positions = blocks // self.ranks * self.block_size + ids % self.block_size
+        rows = blocks % self.ranks * shard_length + positions
+        rows = torch.where(positions < shard_length, rows, ids.clamp(min=length))
         return torch.where(ids < 0, ids, rows)

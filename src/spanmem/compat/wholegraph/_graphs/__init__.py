@@ -1,0 +1,1 @@
+"""WholeGraph's graph and its samplers, over `Graph`. Start reading at ``structure.py``."""

@@ -1,4 +1,4 @@
-"""Samples of a graph that lies in WholeGraph's tensors, in the forms that WholeGraph gives."""
+"""Samples a graph that lies in WholeGraph's tensors, and gives results in WholeGraph's forms."""
 
 import numbers
 from collections.abc import Sequence
@@ -7,80 +7,106 @@ from typing import Any
 import numpy as np
 import torch
 
-from spanmem.compat.wholegraph._tensors.tensor import WholeMemoryTensor, moved, tensor_of
+from spanmem.compat.wholegraph._tensors.tensor import (
+    WholeMemoryTensor,
+    checked_tensor,
+    ids_on_device,
+)
 from spanmem.graph.graph import Graph
 from spanmem.graph.sampling.results import Block
 from spanmem.graph.storage.validation import MAX_NODES
 
-Layers = tuple[list[torch.Tensor], list[torch.Tensor], list[torch.Tensor], list[torch.Tensor]]
+SampledLayers = tuple[
+    list[torch.Tensor], list[torch.Tensor], list[torch.Tensor], list[torch.Tensor]
+]
+"""The layers' nodes, edges, offsets and columns."""
 
 
-def graph_of(offsets: Any, neighbours: Any, weights: Any = None, *, last: bool = False) -> Graph:
-    """Kept with its offsets, since its sampler learns sizes. No other rank takes part.
+def graph_of(offsets: Any, neighbours: Any, weights: Any = None, *, one_hop: bool = False) -> Graph:
+    """Return the `Graph` over these tensors. No other rank takes part.
 
-    If its one hop is the ``last``, the neighbours need have no rows of their own.
+    It is cached with its offsets, since its sampler learns sizes. If it is sampled for only
+    ``one_hop``, the neighbours need have no rows of their own.
     """
     given = [offsets, neighbours] if weights is None else [offsets, neighbours, weights]
-    tensors = tuple(tensor_of(each)._rows for each in given)
-    known = tensor_of(offsets)._graphs
-    for key in [key for key in known if any(t.is_closed or t.backend.closed for t in key[0])]:
-        known.pop(key).close()
-    if (tensors, last) not in known:
-        known[tensors, last] = Graph.from_csr(
-            *tensors[:2],
-            num_sources=MAX_NODES if last else None,
+    tensors = tuple(checked_tensor(each).rows for each in given)
+    cache = checked_tensor(offsets).graphs
+    for key in list(cache):
+        cached_tensors, _ = key
+        if any(tensor.is_closed or tensor.backend.closed for tensor in cached_tensors):
+            cache.pop(key).close()
+    if (tensors, one_hop) not in cache:
+        cache[tensors, one_hop] = Graph.from_csr(
+            tensors[0],
+            tensors[1],
+            num_sources=MAX_NODES if one_hop else None,
             weights=None if weights is None else tensors[2],
         )
-    return known[tensors, last]
+    return cache[tensors, one_hop]
 
 
-def one_hop(
+def sample_one_hop(
     offsets: WholeMemoryTensor,
     neighbours: WholeMemoryTensor,
     weights: WholeMemoryTensor | None,
     centres: torch.Tensor,
+    *,
     fanout: int,
-    seed: int | None,
+    random_seed: int | None,
     with_centres: bool,
-    with_edges: bool,
+    with_edge_ids: bool,
 ) -> tuple[torch.Tensor, ...]:
-    graph = graph_of(offsets, neighbours, weights, last=True)
-    (block,) = _blocks(graph, moved(centres, offsets._device), [fanout], seed, bool(with_edges))
-    found = [as_places(block.offsets, len(block.row)), block.nodes[block.row].to(neighbours.dtype)]
+    """Return offsets and neighbours, and if asked each edge's centre's position, and its id."""
+    graph = graph_of(offsets, neighbours, weights, one_hop=True)
+    seeds = ids_on_device(centres, offsets.device)
+    (block,) = _sample_blocks(graph, seeds, [fanout], random_seed, edge_ids=bool(with_edge_ids))
+    results = [
+        int32_if_possible(block.offsets, len(block.row)),
+        block.nodes[block.row].to(neighbours.dtype),
+    ]
     if with_centres:
-        found.append(as_places(block.col, block.num_targets))
-    if with_edges:
-        found.append(block.edge_ids)
-    return tuple(found)
+        results.append(int32_if_possible(block.col, block.num_targets))
+    if with_edge_ids:
+        results.append(block.edge_ids)
+    return tuple(results)
 
 
-def layers(
+def sample_layers(
     offsets: WholeMemoryTensor,
     neighbours: WholeMemoryTensor,
     weights: WholeMemoryTensor | None,
     seeds: torch.Tensor,
     fanouts: Sequence[int],
-) -> Layers:
-    graph, seeds = graph_of(offsets, neighbours, weights), moved(seeds, offsets._device)
-    blocks = _blocks(graph, seeds, fanouts, None, False)
+) -> SampledLayers:
+    """Do `GraphStructure.multilayer_sample_without_replacement`."""
+    graph = graph_of(offsets, neighbours, weights)
+    seeds = ids_on_device(seeds, offsets.device)
+    blocks = _sample_blocks(graph, seeds, fanouts, None, edge_ids=False)
     dtype = torch.int64 if seeds.dtype is torch.int64 else neighbours.dtype
-    edges = [as_places(block.edge_index, len(block.nodes)) for block in blocks]
-    return (
-        [*(block.nodes.to(dtype) for block in blocks), seeds],
-        edges,
-        [as_places(block.offsets, len(block.row)) for block in blocks],
-        [pairs[0] for pairs in edges],
-    )
+    nodes = [block.nodes.to(dtype) for block in blocks]
+    edges = [int32_if_possible(block.edge_index, len(block.nodes)) for block in blocks]
+    layer_offsets = [int32_if_possible(block.offsets, len(block.row)) for block in blocks]
+    columns = [edge_index[0] for edge_index in edges]
+    return [*nodes, seeds], edges, layer_offsets, columns
 
 
-def as_places(values: torch.Tensor, most: int) -> torch.Tensor:
-    """int32, as WholeGraph has them, unless that would wrap."""
-    return values.int() if most < 1 << 31 else values
+def int32_if_possible(values: torch.Tensor, largest: int) -> torch.Tensor:
+    """Return positions as int32, as WholeGraph has them, unless ``largest`` would wrap."""
+    return values.int() if largest < 1 << 31 else values
 
 
-def _blocks(graph: Graph, seeds: Any, fanouts: Any, seed: Any, edge_ids: bool) -> list[Block]:
-    """What is wrong with a rank's arguments is left for the sampler, which raises on all."""
+def _sample_blocks(
+    graph: Graph, seeds: Any, fanouts: Any, random_seed: Any, *, edge_ids: bool
+) -> list[Block]:
+    """Sample a block for each fanout, of which 0 or less means all neighbours.
+
+    Whatever is wrong with a rank's arguments is left for the sampler, which raises on all ranks.
+    """
     if isinstance(fanouts, Sequence | np.ndarray):
-        fanouts = [-1 if isinstance(k, numbers.Integral) and int(k) <= 0 else k for k in fanouts]
+        fanouts = [-1 if _means_all(fanout) else fanout for fanout in fanouts]
     weighted = graph.adjacency.weights is not None
-    return graph.sample_blocks(seeds, fanouts, seed, weighted, edge_ids=edge_ids)
+    return graph.sample_blocks(seeds, fanouts, random_seed, weighted, edge_ids=edge_ids)
+
+
+def _means_all(fanout: Any) -> bool:
+    return isinstance(fanout, numbers.Integral) and int(fanout) <= 0

@@ -1,4 +1,4 @@
-"""Makes ranks of processes that know only their numbers, and perhaps torch's store."""
+"""Joins processes into a job when they know only their ranks, and perhaps torch's store."""
 
 import contextlib
 import itertools
@@ -24,60 +24,76 @@ from spanmem.memory.budgets import Budgets
 from spanmem.runtime import current
 from spanmem.runtime.runtime import Runtime
 
-_rounds = itertools.count()
+_join_numbers = itertools.count()
 
 
-def enter(rank: int, size: int, local_size: int, store: Any) -> Context:
-    """All ranks call this. They meet through ``store``, or else as their launcher has it."""
+def join_ranks(rank: int, size: int, local_size: int, store: Any) -> Context:
+    """Join the other ranks, and install and return the context. All ranks call this together.
+
+    They meet through torch's ``store``. With none, they meet as their launcher has it, or else by
+    MASTER_ADDR and MASTER_PORT.
+    """
     if store is None and size > 1:
         launch = read_launch_environment()
         if (launch.rank, launch.size) == (rank, size):
             return attach.init()
-    settings, turn = Settings.resolve(), next(_rounds)
-    with contextlib.closing(SocketRendezvous(rank, size, settings)) as star:
+    settings = Settings.resolve()
+    join_number = next(_join_numbers)
+    with contextlib.closing(SocketRendezvous(rank, size, settings)) as rendezvous:
         if size > 1 and store is not None:
-            name = f"spanmem/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{turn}"
-            _meet_through(star, torch.distributed.PrefixStore(name, store))
+            restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+            name = f"spanmem/{restarts}/{join_number}"
+            _meet_through_store(rendezvous, torch.distributed.PrefixStore(name, store))
         elif size > 1:
-            _meet_by_port(star, local_size >= size, turn, settings)
-        furnish = partial(_furnish, _torchs_card(settings))
-        site = EngineResources(star.address, runtime=current.installed(), make_runtime=furnish)
-        return context.install_context(join_job(star, settings, site))
+            _meet_by_port(rendezvous, local_size >= size, join_number, settings)
+        resources = EngineResources(
+            rendezvous.address,
+            runtime=current.installed(),
+            make_runtime=partial(_make_runtime, _current_torch_device(settings)),
+        )
+        return context.install_context(join_job(rendezvous, settings, resources))
 
 
-def _meet_through(star: SocketRendezvous, store: Any) -> None:
-    def hear(rank: int) -> list[str]:
+def _meet_through_store(rendezvous: SocketRendezvous, store: Any) -> None:
+    """Exchange a random token and a host id. On one host, rank 0's token names the meeting."""
+
+    def read_entry(rank: int) -> list[str]:
         try:
             return str(store.get(str(rank)).decode()).split(" ", 1)
         except RuntimeError as error:
             raise RankFailed(rank, f"{NOT_JOINED} ({error})") from None
 
-    store.set(str(star.rank), f"{secrets.token_hex(16)} {hosts.host_id()}")
-    tokens, homes = zip(*map(hear, range(star.size)), strict=True)
-    if len(set(homes)) == 1:
-        star.meet_on_this_host((os.geteuid(), tokens[0]))
+    store.set(str(rendezvous.rank), f"{secrets.token_hex(16)} {hosts.host_id()}")
+    tokens, host_ids = zip(*map(read_entry, range(rendezvous.size)), strict=True)
+    if len(set(host_ids)) == 1:
+        rendezvous.meet_on_this_host((os.geteuid(), tokens[0]))
     else:
-        star.meet_across_hosts(_StoreBoard(store))
+        rendezvous.meet_across_hosts(_OpenTorchAddressStore(store))
 
 
-def _meet_by_port(star: SocketRendezvous, one_host: bool, turn: int, settings: Settings) -> None:
+def _meet_by_port(
+    rendezvous: SocketRendezvous, is_one_host: bool, join_number: int, settings: Settings
+) -> None:
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise ValueError(
-            f"{star.size} ranks have nowhere to meet; start torch.distributed before making a "
-            "communicator, or set MASTER_ADDR and MASTER_PORT"
+            f"{rendezvous.size} ranks have nowhere to meet; start torch.distributed before "
+            "making a communicator, or set MASTER_ADDR and MASTER_PORT"
         )
-    identity = "wholegraph", os.environ["MASTER_PORT"], turn
-    if one_host:
-        star.meet_on_this_host((os.geteuid(), identity))
+    identity = "wholegraph", os.environ["MASTER_PORT"], join_number
+    if is_one_host:
+        rendezvous.meet_on_this_host((os.geteuid(), identity))
     else:
-        star.meet_across_hosts(TorchAddressStore(star.rank, identity, settings.startup_timeout))
+        rendezvous.meet_across_hosts(
+            TorchAddressStore(rendezvous.rank, identity, settings.startup_timeout)
+        )
 
 
-class _StoreBoard:
-    """A `Board` in a store that is open already."""
+class _OpenTorchAddressStore:
+    """An `AddressStore` in one of torch's stores that is open already."""
 
     def __init__(self, store: Any) -> None:
-        self._store, self._posted = store, False
+        self._store = store
+        self._posted = False
 
     def __str__(self) -> str:
         return "the store of torch's process group"
@@ -95,17 +111,19 @@ class _StoreBoard:
                 self._store.delete_key("notice")
 
 
-def _torchs_card(settings: Settings) -> DeviceInfo | None:
-    """WholeGraph works on whichever GPU the program has made current."""
+def _current_torch_device(settings: Settings) -> DeviceInfo | None:
+    """Return the GPU that the program has made current, since WholeGraph works on that one."""
     if not torch.cuda.is_initialized():
         return None
     uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
-    return next(
-        (card for card in choose_devices(settings.device) if card.uuid.endswith(uuid)), None
-    )
+    for device in choose_devices(settings.device):
+        if device.uuid.endswith(uuid):
+            return device
+    return None
 
 
-def _furnish(
-    wanted: DeviceInfo | None, settings: Settings, dealt: DeviceInfo | None, room: Budgets
+def _make_runtime(
+    wanted: DeviceInfo | None, settings: Settings, assigned: DeviceInfo | None, budgets: Budgets
 ) -> Runtime:
-    return current.make_runtime(settings, wanted or dealt, room)
+    """Make the rank's runtime on the ``wanted`` GPU, or else on the one that it was assigned."""
+    return current.make_runtime(settings, wanted or assigned, budgets)

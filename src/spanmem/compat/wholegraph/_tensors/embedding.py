@@ -3,18 +3,18 @@
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from spanmem.collectives.consistency import check_consistent
-from spanmem.compat.wholegraph._files import listing as _listing
-from spanmem.compat.wholegraph._files import rows as _files
-from spanmem.compat.wholegraph._files.listing import Names
+from spanmem.compat.wholegraph._files.listing import FileList, inspect_files
 from spanmem.compat.wholegraph._files.round_robin import RoundRobin
+from spanmem.compat.wholegraph._files.rows import check_files_fit, read_files
 from spanmem.compat.wholegraph._runtime.communicator import WholeMemoryCommunicator, context_of
 from spanmem.compat.wholegraph._tensors.cache_policy import WholeMemoryCachePolicy, cache_for
-from spanmem.compat.wholegraph._tensors.tensor import WholeMemoryTensor, allocate, moved
+from spanmem.compat.wholegraph._tensors.tensor import WholeMemoryTensor, allocate, ids_on_device
 from spanmem.config import whole_number
 from spanmem.memory.owner import closed_on_error
 from spanmem.store.files.types import PathName
@@ -23,77 +23,94 @@ from spanmem.torch._embedding import Embedding
 from spanmem.torch._optimizers import RowOptimizer
 
 
+@dataclass(frozen=True)
+class EmbeddingTrainer:
+    """The module and the optimizer of `spanmem.torch` that train a WholeGraph embedding's rows."""
+
+    module: Embedding
+    optimizer: RowOptimizer
+
+
 class WholeMemoryEmbedding:
-    """`create_embedding` makes one. Ranks gather from it as they would from its tensor."""
+    """A tensor of rows to look up and train. `create_embedding` makes one.
+
+    Ranks gather from it as they would from its tensor.
+    """
 
     def __init__(
-        self, _comm: WholeMemoryCommunicator, _rows: DistTensor, _turns: RoundRobin | None
+        self, _comm: WholeMemoryCommunicator, _rows: DistTensor, _round_robin: RoundRobin | None
     ) -> None:
-        self._rows, self._turns = _rows, _turns
+        self.rows = _rows
+        """Internal: the storage, which this embedding owns."""
+        self.round_robin = _round_robin
+        """Internal: maps ids to rows, unless id i is row i."""
+        self.trainer: EmbeddingTrainer | None = None
+        """Internal: what trains it, while it has an optimizer."""
+        self.optimizer_states: dict[str, WholeMemoryTensor] = {}
+        """Internal: the optimizer's states, by WholeGraph's names for them."""
         self._tensor = WholeMemoryTensor(_comm, _rows[:])
-        self._training: tuple[Embedding, RowOptimizer] | None = None
-        self._states: dict[str, WholeMemoryTensor] = {}
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Rows and width. With ``round_robin_size`` there may be more rows than were asked for."""
+        """The rows and the width. ``round_robin_size`` may give more rows than were asked for."""
         return self._tensor.shape
 
     def dim(self) -> int:
-        """Always 2."""
+        """Return the number of dimensions, which is always 2."""
         return 2
 
     def need_grad(self) -> bool:
-        """True until it is destroyed, as in WholeGraph."""
-        return not self._rows.is_closed
+        """Return True until it is destroyed, as in WholeGraph."""
+        return not self.rows.is_closed
 
     def gather(
         self, indice: torch.Tensor, *, is_training: bool = False, force_dtype: Any = None
     ) -> torch.Tensor:
-        """If ``is_training``, the result is a leaf, whose ``grad`` is for `add_gradients`."""
-        rows = self._rows.gather(self._placed(indice), dtype=force_dtype)
+        """Return rows. If ``is_training``, they are a leaf with a ``grad`` for `add_gradients`."""
+        rows = self.rows.gather(self.rows_of(indice), dtype=force_dtype)
         return rows.requires_grad_() if is_training and rows.is_floating_point() else rows
 
     def add_gradients(self, indice: torch.Tensor, grad_outputs: torch.Tensor) -> None:
-        """Both are kept, with no copy, until the next step. No other rank takes part."""
-        self._trained()[0].add_gradients(self._placed(indice), grad_outputs)
+        """Keep ids and gradients, with no copy, until the next step. No other rank takes part."""
+        self._require_trainer().module.add_gradients(self.rows_of(indice), grad_outputs)
 
     def apply_gradients(self, lr: float) -> None:
-        """All ranks of its communicator call this together, with gradients or without."""
-        optimizer = self._trained()[1]
+        """Take a step. All ranks of its communicator call this, with gradients or without."""
+        optimizer = self._require_trainer().optimizer
         (group,) = optimizer.param_groups
         optimizer._check(group | {"lr": lr})
         group["lr"] = lr
         optimizer.step()
 
     def set_adjust_cache(self, adjust_cache: bool) -> None:
-        """Changes nothing: a cache goes on admitting rows, and needs no other rank for that."""
+        """Do nothing: a cache goes on admitting rows, and needs no other rank for that."""
 
     def writeback_all_cache(self) -> None:
         """Bring the tensor up to date. Where the cache holds writes, all ranks call this."""
-        self._settle(drop=False)
+        self._write_back(drop=False)
 
     def drop_all_cache(self) -> None:
-        """`writeback_all_cache`, and then empty the cache."""
-        self._settle(drop=True)
+        """Do `writeback_all_cache`, and then empty the cache."""
+        self._write_back(drop=True)
 
     def get_embedding_tensor(self) -> WholeMemoryTensor:
-        """Its gathers and scatters go through the cache, so they never meet a stale row."""
+        """Return its tensor, whose gathers and scatters use the cache and so see no stale row."""
         return self._tensor
 
     def get_optimizer_state_names(self) -> list[str]:
-        """WholeGraph's names for its optimizer's states. There are none until it has one."""
-        return list(self._states)
+        """Return WholeGraph's names for its optimizer's states, or none until it has one."""
+        return list(self.optimizer_states)
 
     def get_optimizer_state(self, state_name: str) -> WholeMemoryTensor:
-        """One of `get_optimizer_state_names`, with no copy. But views of "beta12t" are copies."""
-        if state_name not in self._states:
-            raise KeyError(f"no state {state_name!r}; it has {', '.join(self._states) or 'none'}")
-        return self._states[state_name]
+        """Return one of `get_optimizer_state_names` with no copy. Views of "beta12t" are copies."""
+        if state_name not in self.optimizer_states:
+            known = ", ".join(self.optimizer_states) or "none"
+            raise KeyError(f"no state {state_name!r}; it has {known}")
+        return self.optimizer_states[state_name]
 
     def save(self, file_prefix: PathName) -> None:
-        """A file a rank for the rows, and for each state. All ranks call this together."""
-        for prefix, tensor in self._by_prefix(file_prefix):
+        """Write a file for each rank's rows, and one for each state. All ranks call this."""
+        for prefix, tensor in self._tensors_by_prefix(file_prefix):
             tensor.to_file_prefix(prefix)
 
     def load(
@@ -103,35 +120,39 @@ class WholeMemoryEmbedding:
         ignore_embedding: bool = False,
         part_count: int | None = None,
     ) -> None:
-        """What `save` wrote. Nothing changes unless all the files are there and fit."""
-        wanted = self._by_prefix(file_prefix)[bool(ignore_embedding) :]
-        found = [(each._rows, each._survey_parts(prefix, part_count)) for prefix, each in wanted]
-        for rows, listing in found:
-            _files.check_fit(rows, listing)
-        for rows, listing in found:
-            _files.read(rows, listing)
+        """Read what `save` wrote. Nothing changes unless all the files are there and fit."""
+        wanted = self._tensors_by_prefix(file_prefix)
+        if ignore_embedding:
+            wanted = wanted[1:]
+        found = [(tensor, tensor.inspect_parts(prefix, part_count)) for prefix, tensor in wanted]
+        for tensor, files in found:
+            check_files_fit(tensor.rows, files)
+        for tensor, files in found:
+            read_files(tensor.rows, files)
 
-    def _by_prefix(self, prefix: PathName) -> list[tuple[str, WholeMemoryTensor]]:
-        tensors = {"embedding_tensor": self._tensor, **self._states}
+    def _tensors_by_prefix(self, prefix: PathName) -> list[tuple[str, WholeMemoryTensor]]:
+        """Return the rows and then each state, with the prefix of its files."""
+        tensors = {"embedding_tensor": self._tensor, **self.optimizer_states}
         return [(f"{os.fspath(prefix)}_{name}", tensor) for name, tensor in tensors.items()]
 
-    def _placed(self, given: Any) -> Any:
-        ids = moved(given, self._tensor._device)
-        if self._turns and isinstance(ids, torch.Tensor) and not ids.is_floating_point():
-            return self._turns.rows(ids, len(self._rows))
+    def rows_of(self, given: Any) -> Any:
+        """Internal: return the row numbers of some ids, on the rank's device."""
+        ids = ids_on_device(given, self._tensor.device)
+        if self.round_robin and isinstance(ids, torch.Tensor) and not ids.is_floating_point():
+            return self.round_robin.rows_of(ids, len(self.rows))
         return ids
 
-    def _trained(self) -> tuple[Embedding, RowOptimizer]:
-        if self._training is None:
+    def _require_trainer(self) -> EmbeddingTrainer:
+        if self.trainer is None:
             raise ValueError(
                 "this embedding has no optimizer; give it to create_wholememory_optimizer()"
             )
-        return self._training
+        return self.trainer
 
-    def _settle(self, drop: bool) -> None:
-        store = self._rows.backend
-        if store.cache:
-            store.settle(alone=not store.cache.write_back, drop=drop)
+    def _write_back(self, drop: bool) -> None:
+        backend = self.rows.backend
+        if backend.cache:
+            backend.settle(alone=not backend.cache.write_back, drop=drop)
 
 
 class WholeMemoryEmbeddingModule(torch.nn.Module):  # type: ignore[misc]
@@ -142,10 +163,10 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         self.wm_embedding = wm_embedding
 
     def forward(self, indice: torch.Tensor, force_dtype: Any = None) -> torch.Tensor:
-        """`WholeMemoryEmbedding.gather`, with gradients in training if it has an optimizer."""
+        """Do `WholeMemoryEmbedding.gather`, with gradients in training if it has an optimizer."""
         embedding = self.wm_embedding
-        if self.training and embedding._training:
-            return embedding._training[0](embedding._placed(indice), force_dtype)
+        if self.training and embedding.trainer:
+            return embedding.trainer.module(embedding.rows_of(indice), force_dtype)
         return embedding.gather(indice, force_dtype=force_dtype)
 
 
@@ -162,14 +183,14 @@ def create_embedding(
     gather_sms: int = -1,
     round_robin_size: int = 0,
 ) -> WholeMemoryEmbedding:
-    """Zeros, or with ``random_init`` Xavier-uniform in each shard. All ranks call this together.
+    """Return an embedding of zeros, or with ``random_init`` Xavier-uniform in each shard.
 
-    With ``round_robin_size``, the ranks hold blocks of that many ids in turn, and the shape grows
-    until they have equally many. ``gather_sms`` is ignored.
+    All ranks call this together. With ``round_robin_size``, the ranks hold blocks of that many ids
+    in turn, and the shape grows until they have equally many. ``gather_sms`` is ignored.
     """
     ctx = context_of(comm)
 
-    def read() -> tuple[int, int, int]:
+    def check_arguments() -> tuple[int, int, int]:
         if len(sizes) != 2:
             raise ValueError(f"an embedding has 2 sizes, not {tuple(sizes)}")
         if random_init and not getattr(dtype, "is_floating_point", True):
@@ -177,23 +198,29 @@ def create_embedding(
         rows, width = (whole_number("a size", size, 0) for size in sizes)
         return rows, width, whole_number("round_robin_size", round_robin_size, 0)
 
-    rows, width, block = check_consistent(ctx, read, lambda found: f"round_robin_size={found[2]}")
+    rows, width, block_size = check_consistent(
+        ctx, check_arguments, lambda checked: f"round_robin_size={checked[2]}"
+    )
     cache = check_consistent(ctx, lambda: cache_for(cache_policy, ctx, memory_type))
     partition = embedding_entry_partition
     if partition is not None and cache_policy is not None:
         warnings.warn("an embedding with a cache ignores its partition", stacklevel=2)
         partition = None
-    if partition is not None and block:
+    if partition is not None and block_size:
         warnings.warn("an embedding with a partition ignores round_robin_size", stacklevel=2)
-        block = 0
-    turns = RoundRobin(block, ctx.size) if block and ctx.size > 1 else None
-    shape = turns.count(rows) * ctx.size if turns else rows, width
-    store = allocate(comm, memory_type, memory_location, shape, dtype, partition, cache)
-    embedding = WholeMemoryEmbedding(comm, store, turns)
+        block_size = 0
+    round_robin = None
+    if block_size and ctx.size > 1:
+        round_robin = RoundRobin(block_size, ctx.size)
+        rows = round_robin.shard_length(rows) * ctx.size
+
+    storage = allocate(comm, memory_type, memory_location, (rows, width), dtype, partition, cache)
+    embedding = WholeMemoryEmbedding(comm, storage, round_robin)
     if random_init:
-        if (own := embedding._tensor.get_local_tensor()[0]).numel():
-            torch.nn.init.xavier_uniform_(own)
-        store.flush()
+        shard, _ = embedding.get_embedding_tensor().get_local_tensor()
+        if shard.numel():
+            torch.nn.init.xavier_uniform_(shard)
+        storage.flush()
     return embedding
 
 
@@ -201,7 +228,7 @@ def create_embedding_from_filelist(
     comm: WholeMemoryCommunicator,
     memory_type: str,
     memory_location: str,
-    filelist: Names,
+    filelist: FileList,
     dtype: torch.dtype,
     last_dim_size: int | None = None,
     *,
@@ -214,31 +241,39 @@ def create_embedding_from_filelist(
     expected_shape: Sequence[int] | None = None,
     fail_on_dtype_mismatch: bool = False,
 ) -> WholeMemoryEmbedding:
-    """Id i has row i of the files, joined in order. All ranks call this together."""
-    expected: dict[str, Any] = {"rows": expected_entry_count, "shape": expected_shape}
-    expected["strict"] = fail_on_dtype_mismatch
-    ctx = context_of(comm)
-    listing = _listing.survey(ctx, filelist, file_format, dtype, last_dim_size, **expected)
-    if len(listing.shape) == 1:
+    """Return an embedding whose id i has row i of the joined files. All ranks call this."""
+    files = inspect_files(
+        context_of(comm),
+        filelist,
+        file_format,
+        dtype,
+        last_dim_size,
+        expected_rows=expected_entry_count,
+        expected_shape=expected_shape,
+        strict_dtype=fail_on_dtype_mismatch,
+    )
+    if len(files.shape) == 1:
         raise ValueError("these files give one dimension; for an embedding, give last_dim_size=1")
     embedding = create_embedding(
         comm,
         memory_type,
         memory_location,
         dtype,
-        listing.shape,
+        files.shape,
         cache_policy=cache_policy,
         embedding_entry_partition=embedding_entry_partition,
         round_robin_size=round_robin_size,
     )
-    dealt = embedding._turns or (listing.is_parquet and embedding_entry_partition is None)
-    with closed_on_error(embedding._rows) as rows:
-        _files.read(rows, listing, round_robin_size if dealt else 0)
+    # One rank, or a partition, ignores round_robin_size. Parquet passes it on only to be refused.
+    is_refused = files.is_parquet and embedding_entry_partition is None
+    block_size = round_robin_size if embedding.round_robin or is_refused else 0
+    with closed_on_error(embedding.rows) as rows:
+        read_files(rows, files, block_size)
     return embedding
 
 
 def destroy_embedding(wm_embedding: WholeMemoryEmbedding) -> None:
     """Free this rank's rows, cache and state, once no view of them is left."""
-    if wm_embedding._training:
-        wm_embedding._training[0].zero_grad()
-    wm_embedding._rows.close()
+    if wm_embedding.trainer:
+        wm_embedding.trainer.module.zero_grad()
+    wm_embedding.rows.close()

@@ -6,13 +6,11 @@ from typing import Any
 
 from spanmem.collectives.consistency import check_consistent
 from spanmem.compat.wholegraph._runtime.choices import one_of
-from spanmem.compat.wholegraph._runtime.communicator import (
-    WholeMemoryCommunicator,
-    get_global_communicator,
-)
-from spanmem.compat.wholegraph._runtime.startup import allocating
+from spanmem.compat.wholegraph._runtime.communicator import WholeMemoryCommunicator
+from spanmem.compat.wholegraph._runtime.groups import get_global_communicator
+from spanmem.compat.wholegraph._runtime.rmm import rmm_setting_applied
 from spanmem.compat.wholegraph._tensors.beta_powers import BetaPowers
-from spanmem.compat.wholegraph._tensors.embedding import WholeMemoryEmbedding
+from spanmem.compat.wholegraph._tensors.embedding import EmbeddingTrainer, WholeMemoryEmbedding
 from spanmem.compat.wholegraph._tensors.tensor import WholeMemoryTensor
 from spanmem.torch import SGD, Adagrad, Adam, AdamW, Embedding, RMSprop
 from spanmem.torch._optimizers import RowOptimizer
@@ -32,59 +30,70 @@ class WholeMemoryOptimizer:
     def __init__(
         self, global_comm: WholeMemoryCommunicator, _kind: str, _settings: dict[str, float]
     ) -> None:
-        self.global_comm, self._kind, self._settings = global_comm, _kind, _settings
+        self.global_comm = global_comm
         self.embeddings: list[WholeMemoryEmbedding] = []
-        self._destroyed = False
+        self._kind = _kind
+        self._settings = _settings
+        self._is_destroyed = False
 
     def add_embedding(self, wm_embedding: WholeMemoryEmbedding) -> None:
-        """All ranks of its communicator call this together. It can have only one optimizer."""
+        """Train an embedding that has no optimizer yet. All ranks of its communicator call this."""
         self._check_alive()
         _check_untrained(wm_embedding)
-        rows, comm = wm_embedding._rows, wm_embedding._tensor.get_comm()
+        rows = wm_embedding.rows
+        comm = wm_embedding.get_embedding_tensor().get_comm()
         module = Embedding.from_store(rows)
-        with allocating(rows.ctx, rows.layout):
-            optimizer = self._for(module)
-        rule = optimizer._rule_for(module)
-        wm_embedding._states.clear()
+        with rmm_setting_applied(rows.ctx, rows.layout):
+            optimizer = self._make_row_optimizer(module)
+        rule = optimizer.rule_for(module)
+        states = wm_embedding.optimizer_states
+        states.clear()
         for name in filter(None, rule.states):
             state: Any = optimizer.row_state(module, name)
-            state = BetaPowers(state, (rule.a, rule.b)) if name == "step" else state
-            wm_embedding._states[WHOLEGRAPH_STATE_NAMES.get(name, "beta12t")] = WholeMemoryTensor(
-                comm, state
-            )
-        wm_embedding._training = module, optimizer
+            if name == "step":
+                states["beta12t"] = WholeMemoryTensor(comm, BetaPowers(state, (rule.a, rule.b)))
+            else:
+                states[WHOLEGRAPH_STATE_NAMES[name]] = WholeMemoryTensor(comm, state)
+        wm_embedding.trainer = EmbeddingTrainer(module, optimizer)
         self.embeddings.append(wm_embedding)
 
     def step(self, lr: float) -> None:
-        """All ranks call this together. On return, each sees all the new rows."""
+        """Update all its embeddings. All ranks call this, and each then sees all the new rows."""
         self._check_alive()
         for embedding in self.embeddings:
             if embedding.need_grad():
                 embedding.apply_gradients(lr)
         self.global_comm.barrier()
 
-    def _for(self, module: Embedding) -> RowOptimizer:
-        given = self._settings
-        options: dict[str, Any] = {"weight_decay": given["weight_decay"], "grad_reduce": "sum"}
+    def destroy(self) -> None:
+        """Internal: do `destroy_wholememory_optimizer`."""
+        self._is_destroyed = True
+        for embedding in self.embeddings:
+            embedding.trainer = None
+        self.embeddings = []
+
+    def _make_row_optimizer(self, module: Embedding) -> RowOptimizer:
+        settings = self._settings
+        options: dict[str, Any] = {"weight_decay": settings["weight_decay"], "grad_reduce": "sum"}
         if self._kind == "sgd":
             return SGD(module, **options)
-        options["eps"] = given["epsilon"]
+        options["eps"] = settings["epsilon"]
         if self._kind == "adagrad":
             return Adagrad(module, **options)
         if self._kind == "rmsprop":
-            return RMSprop(module, alpha=given["alpha"], **options)
-        kind = AdamW if given["adam_w"] > 0.5 else Adam
-        return kind(module, betas=(given["beta1"], given["beta2"]), **options)
+            return RMSprop(module, alpha=settings["alpha"], **options)
+        adam_class = AdamW if settings["adam_w"] > 0.5 else Adam
+        return adam_class(module, betas=(settings["beta1"], settings["beta2"]), **options)
 
     def _check_alive(self) -> None:
-        if self._destroyed:
+        if self._is_destroyed:
             raise ValueError("this optimizer is destroyed")
 
 
 def _check_untrained(embedding: object) -> None:
     if not isinstance(embedding, WholeMemoryEmbedding):
         raise TypeError(f"an optimizer trains a WholeMemoryEmbedding, not {embedding!r}")
-    if embedding._training:
+    if embedding.trainer:
         raise ValueError("this embedding has an optimizer already; use that one")
 
 
@@ -93,10 +102,10 @@ def create_wholememory_optimizer(
     optimizer_type: str,
     param_dict: Mapping[str, float],
 ) -> WholeMemoryOptimizer:
-    """An "sgd", "adam", "adagrad" or "rmsprop". All ranks call this together."""
+    """Return an "sgd", "adam", "adagrad" or "rmsprop" optimizer. All ranks call this together."""
     comm = get_global_communicator()
 
-    def read() -> tuple[list[WholeMemoryEmbedding], dict[str, float]]:
+    def check_arguments() -> tuple[list[WholeMemoryEmbedding], dict[str, float]]:
         kind = one_of("optimizer_type", optimizer_type, _DEFAULTS)
         settings = {"weight_decay": 0.0, **_DEFAULTS[kind]}
         for name, value in dict(param_dict).items():
@@ -109,7 +118,7 @@ def create_wholememory_optimizer(
             _check_untrained(member)
         return members, settings
 
-    members, settings = check_consistent(comm._ctx, read)
+    members, settings = check_consistent(comm.ctx, check_arguments)
     optimizer = WholeMemoryOptimizer(comm, optimizer_type, settings)
     for member in members:
         optimizer.add_embedding(member)
@@ -117,8 +126,5 @@ def create_wholememory_optimizer(
 
 
 def destroy_wholememory_optimizer(optimizer: WholeMemoryOptimizer) -> None:
-    """Its embeddings keep their state, for `WholeMemoryEmbedding.save`, but train no more."""
-    optimizer._destroyed = True
-    for embedding in optimizer.embeddings:
-        embedding._training = None
-    optimizer.embeddings = []
+    """Stop training its embeddings. They keep their state, for `WholeMemoryEmbedding.save`."""
+    optimizer.destroy()
