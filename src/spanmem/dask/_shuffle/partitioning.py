@@ -18,9 +18,9 @@ from spanmem.runtime import buffer_access, current
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work
 from spanmem.table.interop.importing import import_table
-from spanmem.table.kernels.hash import describe_keys
-from spanmem.table.kernels.partition import cpu, partition
+from spanmem.table.kernels.partition import cpu
 from spanmem.table.kernels.partition.plan import PartitionRoute
+from spanmem.table.ops.partition import describe_keys, partition_batch
 
 HostArray = NDArray[Any]
 _KEY_BATCH_BYTES = 16 << 20
@@ -86,7 +86,7 @@ def _partition_on_cpu(
     first_row = 0
     for batch in imported.batches:
         with Work(runtime) as work:
-            described = describe_keys(work, imported.layout, batch, range(len(keys)))
+            described = describe_keys(work, batch, range(len(keys)))
             cpu.assign(described, route, slot_of_row[first_row : first_row + batch.rows], counts)
         first_row += batch.rows
 
@@ -141,7 +141,7 @@ def _partition_batches(
     for batch in imported.batches:
         if not batch.rows:
             continue
-        output = partition(runtime, layout, batch, keys, route)
+        output = partition_batch(batch, keys, route)
         (buffer,) = output.buffers
         assert buffer is not None
         offsets_in_slot = layout.pack(output.counts, batch.widths)[0]
