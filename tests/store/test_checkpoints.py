@@ -51,7 +51,7 @@ def keyed(ctx):
     kv, own = sm.KVStore(33, "bfloat16"), slice(ctx.rank, len(KEYS), ctx.size)
     kv.put(KEYS[own], ROWS[own])
     kv.add_state("m", "float32", (33,))
-    kv._put_columns(KEYS[own].view("i8"), {"rows": ROWS[own], "m": MOMENT[own]})
+    kv.backend.put(KEYS[own].view("i8"), {"rows": ROWS[own], "m": MOMENT[own]})
     return kv
 
 
@@ -61,10 +61,11 @@ def check_keyed(kv, **states):
     assert np.array_equal(rows.view("u2"), ROWS[: len(KEYS)].view("u2"))
     assert kv.items()[0].dtype.itemsize == 8 and "uint64" in str(kv.items()[0].dtype)
     places = {key: place for place, key in enumerate(KEYS.view("i8").tolist())}
-    for keys, columns in kv._blocks():
-        for name, expected in ({"m": MOMENT} | states).items():
+    expected_states = {"m": MOMENT} | states
+    for keys, *columns in kv.backend.iter_local(list(expected_states)):
+        for column, expected in zip(columns, expected_states.values(), strict=True):
             wanted = expected[[places[key] for key in keys.tolist()]]
-            assert np.array_equal(columns[name].view("u1"), wanted.view("u1"))
+            assert np.array_equal(column.view("u1"), wanted.view("u1"))
 
 
 @pytest.mark.parametrize(("savers", "loaders"), [(1, 2), (2, 1), (2, 3), (3, 2)])
@@ -133,7 +134,7 @@ def test_restoring_replaces_rows_states_and_notes(pair, tmp_path):
             assert x.notes is notes and "stale" not in notes
         with sm.KVStore(33, "bfloat16") as kv:
             kv.add_state("v", "float32", (33,))
-            kv._put_columns(np.array([0, 7]), {"rows": ROWS[:2], "v": MOMENT[:2]})
+            kv.backend.put(np.array([0, 7]), {"rows": ROWS[:2], "v": MOMENT[:2]})
             kv.restore(tmp_path / "kv")
             check_keyed(kv, v=np.zeros_like(MOMENT))
 

@@ -14,7 +14,7 @@ def test_a_rank_that_dies_with_a_shards_lock_is_named_in_every_kind_of_call(devi
         )
         kv, rows = sm.KVStore(2, "int8"), np.ones((9, 2), np.int8)
         if ctx.rank == 1:
-            with mapped.backend._board.holding(0):
+            with mapped.backend._shard_locks.holding(0):
                 sm.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(sm.RankFailed):

@@ -33,7 +33,7 @@ def rows_of(embedding):
     return embedding(torch.arange(ROWS, device=embedding.weight.device)).detach().cpu()
 
 
-def twins(ctx, embedding):
+def model_pair(ctx, embedding):
     """Give a model on this embedding, and an equal one on torch's."""
     dense = torch.nn.Embedding.from_pretrained(
         rows_of(embedding), freeze=False, padding_idx=embedding.padding_idx

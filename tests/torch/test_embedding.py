@@ -44,12 +44,6 @@ def test_calls_are_ordered_on_the_callers_stream_and_after_each_other(cache):
         assert [value.item() for value in found] == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.gpu
-def test_torch_still_has_its_quick_way_to_the_current_stream():
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        assert torch._C._cuda_getCurrentRawStream(0) == stream.cuda_stream
-
-
 def new_rows(ctx):
     keys = torch.arange(2000)
     torch.manual_seed(ctx.rank)

@@ -143,7 +143,7 @@ HABITS = [
 
 
 def compare(ctx, embedding, habit):
-    ours, theirs = models.twins(ctx, embedding)
+    ours, theirs = models.model_pair(ctx, embedding)
 
     def run(model, wrapped, ids, optimizers):
         fields = {"model": model, "ids": ids, "optimizers": optimizers, "device": ctx.device}
@@ -306,7 +306,7 @@ def test_dense_optimizers_hold_only_dense_parameters(ctx):
             embedding.add_gradients([0], torch.ones(1, models.WIDTH))
 
 
-def test_what_would_be_quietly_wrong_on_the_stand_in_is_refused(ctx):
+def test_what_would_be_quietly_wrong_on_the_placeholder_is_refused(ctx):
     with sm.torch.Embedding(3, 2, init=0) as embedding:
         optimizer, weight = sm.torch.SGD(embedding, 1.0), embedding.weight
         embedding([1]).sum().backward()

@@ -26,7 +26,7 @@ TOOLS = {
 @pytest.mark.parametrize("tool", TOOLS)
 def test_copying_and_tracing_give_a_clear_error_and_spoil_nothing(ctx, tool):
     with models.make_embedding("auto") as embedding:
-        ours, theirs = models.twins(ctx, embedding)
+        ours, theirs = models.model_pair(ctx, embedding)
         optimizers = (
             sm.torch.SGD(embedding, 0.1),
             torch.optim.SGD(theirs.embedding.parameters(), 0.1),
@@ -71,7 +71,7 @@ def test_habits_that_cannot_reach_the_rows_are_refused(ctx):
 
 def test_a_loop_over_parameters_cannot_quietly_leave_the_rows_out(ctx):
     with models.make_embedding("auto") as embedding:
-        ours, theirs = models.twins(ctx, embedding)
+        ours, theirs = models.model_pair(ctx, embedding)
         optimizer, ids = sm.torch.SGD(embedding, 0.1), models.batch(ctx, 0)
         (p,) = embedding.parameters()
         shadow = p.detach().clone()

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from spanmem.store.files.types import FileBackedKV, PathName, SomeKeyed
+from spanmem.store.files.types import FileBackedKV, PathName, SomeKV
 
 if TYPE_CHECKING:
     from spanmem.query.dataset import Dataset
 
 
 class KVFiles:
-    """An error on any rank is raised on all."""
+    """A base class of `KVStore`. In each method, an error on any rank is raised on all."""
 
     def save(
         self: FileBackedKV, folder: PathName, overwrite: bool = False, *, filesystem: Any = None
     ) -> None:
-        """A checkpoint with the optimizer's state, which appears whole or not at all.
+        """Write a checkpoint with the optimizer's state, which appears whole or not at all.
 
         All ranks call this together. The path may be a URL, or on a ``filesystem`` of pyarrow's or
         fsspec's.
@@ -26,14 +26,14 @@ class KVFiles:
 
     @classmethod
     def load(
-        cls: Callable[..., SomeKeyed],
+        cls: Callable[..., SomeKV],
         folder: PathName,
         *,
         filesystem: Any = None,
         optimizer_state: bool = True,
         **options: Any,
-    ) -> SomeKeyed:
-        """From a checkpoint of any number of ranks, device or location.
+    ) -> SomeKV:
+        """Load a checkpoint that was saved with any number of ranks, device or location.
 
         All ranks call this together. ``options`` are the constructor's. The path may be a URL, or
         on a ``filesystem`` of pyarrow's or fsspec's. Without ``optimizer_state``, only the rows are
@@ -55,18 +55,18 @@ class KVFiles:
 
     @classmethod
     def from_dataset(
-        cls: Callable[..., SomeKeyed],
+        cls: Callable[..., SomeKV],
         ds: "Dataset",
         values: str | Sequence[str],
         keys: str,
         dtype: Any = None,
         **options: Any,
-    ) -> SomeKeyed:
-        """A row for each of the integers in column ``keys``, which may not repeat.
+    ) -> SomeKV:
+        """Make a store with a row for each integer in column ``keys``, which may not repeat.
 
         ``values`` are scalar columns, one a feature, or one column of lists. All ranks call this
         together. ``options`` are the constructor's.
         """
         from spanmem.store.files.formats import datasets
 
-        return datasets.load_keyed(cls, ds, values, keys, dtype, options)
+        return datasets.load_kv(cls, ds, values, keys, dtype, options)

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 
 
 class TensorFiles:
-    """An error on any rank is raised on all."""
+    """A base class of `DistTensor`. In each method, an error on any rank is raised on all."""
 
     def save(
         self: FileBackedTensor, folder: PathName, overwrite: bool = False, *, filesystem: Any = None
     ) -> None:
-        """A checkpoint with the optimizer's state, which appears whole or not at all.
+        """Write a checkpoint with the optimizer's state, which appears whole or not at all.
 
         All ranks call this together. The path may be a URL, or on a ``filesystem`` of pyarrow's or
         fsspec's.
@@ -36,7 +36,7 @@ class TensorFiles:
         optimizer_state: bool = True,
         **options: Any,
     ) -> SomeTensor:
-        """From a checkpoint of any number of ranks, device, layout or location.
+        """Load a checkpoint that was saved with any number of ranks, device, layout or location.
 
         All ranks call this together. ``options`` are the constructor's. The path may be a URL, or
         on a ``filesystem`` of pyarrow's or fsspec's. Without ``optimizer_state``, only the rows are
@@ -63,7 +63,7 @@ class TensorFiles:
         dtype: Any = None,
         **options: Any,
     ) -> SomeTensor:
-        """From files on a disk, joined in the order given. Each rank reads only its own rows.
+        """Read files on a disk, joined in the order given. Each rank reads only its own rows.
 
         All ranks call this together. ``options`` are the constructor's.
         """
@@ -82,7 +82,7 @@ class TensorFiles:
         filesystem: Any = None,
         **options: Any,
     ) -> SomeTensor:
-        """The rows in the files' order: from scalar columns, one a feature, or one of lists.
+        """Read rows in the files' order, from scalar columns, one a feature, or one of lists.
 
         A scalar column that is named alone, not in a list, gives one dimension. All ranks call this
         together. ``options`` are the constructor's. The path, ``schema`` and ``filesystem`` are
@@ -102,7 +102,9 @@ class TensorFiles:
         dtype: Any = None,
         **options: Any,
     ) -> SomeTensor:
-        """``values`` are columns as in `from_parquet`. The plan may be run more than once.
+        """Make a tensor from a dataset, whose plan may be run more than once.
+
+        ``values`` are columns as in `from_parquet`.
 
         With ``ids``, which may not repeat, rows that are not named are zeros, and ``rows`` is by
         default the largest id plus one. Without, the rows are in the dataset's order. All ranks
@@ -120,7 +122,9 @@ class TensorFiles:
         width: int | None = None,
         **options: Any,
     ) -> SomeTensor:
-        """WholeGraph's binary files, by their prefix or as a list. No ``width``, or 0, is 1-D.
+        """Read WholeGraph's binary files, given their prefix or a list of them.
+
+        With no ``width``, or 0, the tensor has one dimension.
 
         All ranks call this together. ``options`` are the constructor's.
         """
@@ -138,7 +142,7 @@ class TensorFiles:
         parts.read(self, source)
 
     def to_parts(self: FileBackedTensor, prefix: PathName, overwrite: bool = False) -> None:
-        """``{prefix}_part_{i}_of_{n}``, one a rank. They replace all parts with that prefix.
+        """Write ``{prefix}_part_{i}_of_{n}``, one a rank, in place of all parts of that prefix.
 
         All ranks call this together.
         """
@@ -147,7 +151,7 @@ class TensorFiles:
         parts.write(self, prefix, overwrite)
 
     def to_npy(self: FileBackedTensor, path: PathName, overwrite: bool = False) -> None:
-        """One file at exactly this path, which appears whole or not at all.
+        """Write one file at exactly this path, which appears whole or not at all.
 
         All ranks call this together.
         """
@@ -163,7 +167,7 @@ class TensorFiles:
         *,
         filesystem: Any = None,
     ) -> None:
-        """Columns ``id`` and ``values``; or with ``scalar_columns``, ``f0``, ``f1`` and so on.
+        """Write columns ``id`` and ``values``; or with ``scalar_columns``, ``f0``, ``f1``, etc.
 
         The folder appears whole or not at all. bfloat16 is written as float32. All ranks call this
         together. The path may be a URL, or on a ``filesystem`` of pyarrow's or fsspec's.
@@ -173,10 +177,10 @@ class TensorFiles:
         parquet.write(self, folder, overwrite, scalar_columns, filesystem)
 
     def to_dataset(self: FileBackedTensor) -> "Dataset":
-        """A spillable copy, with columns ``id`` and ``values``.
+        """Return a spillable copy, with columns ``id`` and ``values``.
 
         All ranks call this together.
         """
         from spanmem.store.files.formats import datasets
 
-        return datasets.of_tensor(self)
+        return datasets.to_dataset(self)

@@ -1,37 +1,28 @@
-"""A module that looks rows up in a store, and keeps their gradients for an optimizer."""
+"""`Embedding`: a module that looks rows up in a store, and keeps their gradients for a step."""
 
 import contextlib
-import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
 
-from spanmem.collectives.consistency import check_consistent
-from spanmem.collectives.values import broadcast
-from spanmem.config import whole_number
 from spanmem.context import Context, check_joined, resolve_joined
 from spanmem.memory.owner import closed_on_error
-from spanmem.store.backend.base import ROWS, RowInitializer
+from spanmem.store.backend.base import ROWS
 from spanmem.store.backend.operands import InputArray
 from spanmem.store.files.types import PathName
-from spanmem.store.kernels.dtypes import TRAINABLE_DTYPES, RowType, as_dtype, to_torch
+from spanmem.store.kernels.dtypes import as_dtype, to_torch
 from spanmem.store.kv import KVStore
 from spanmem.store.tensor import DistTensor
 from spanmem.torch import _embedding_state_dict, _wholegraph_files
-from spanmem.torch._initializers import Init, as_int64, maker, unsaved_function
+from spanmem.torch._initializers import Init
 from spanmem.torch._interop import tracing
 from spanmem.torch._interop.device import device_of
-from spanmem.torch._patches import exclude_stand_ins
-from spanmem.torch._placeholder import (
-    NO_WEIGHT_TENSOR,
-    EmbeddingLookup,
-    PlaceholderParameter,
-    WeightHandle,
-    backward_pass,
-)
+from spanmem.torch._interop.private_api import current_backward_pass
+from spanmem.torch._placeholder import NO_WEIGHT_TENSOR, EmbeddingLookup, WeightHandle
+from spanmem.torch._trainable_store import TrainableStore
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
@@ -46,6 +37,9 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     ``to()`` does not move them. ``state_dict()`` holds them, unless ``in_state_dict`` is False.
     Ranks call it as they would `DistTensor.gather`, with ``check``.
     """
+
+    trainable_store: TrainableStore
+    """Internal: the part of the module that optimizers and state dicts work on."""
 
     _version = _embedding_state_dict.VERSION
 
@@ -66,7 +60,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         ctx = resolve_joined(ctx)
         store = DistTensor((rows, width), to_torch(as_dtype(dtype)), ctx=ctx, **options)
-        self.check, self.in_state_dict = check, in_state_dict
+        self.check = check
+        self.in_state_dict = in_state_dict
         with closed_on_error(store):
             self._open(store, init, seed, padding_idx)
 
@@ -92,9 +87,10 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
                 f"an embedding needs a DistTensor or a KVStore, not a {type(store).__name__}"
             )
         check_joined(store.ctx)
-        embedding = cls.__new__(cls)
+        embedding: Self = cls.__new__(cls)
         torch.nn.Module.__init__(embedding)
-        embedding.check, embedding.in_state_dict = check, in_state_dict
+        embedding.check = check
+        embedding.in_state_dict = in_state_dict
         embedding._open(store, init, seed, padding_idx)
         return embedding
 
@@ -119,86 +115,69 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         from spanmem.store.files.checkpoints.folder import CheckpointReader
 
         ctx = resolve_joined(options.get("ctx"))
-        keyed = CheckpointReader(ctx, None, folder, options.get("filesystem")).manifest.kind == "kv"
-        kind = KVStore if keyed else DistTensor
-        store = kind.load(folder, optimizer_state=optimizer_state, **options)
+        saved = CheckpointReader(ctx, None, folder, options.get("filesystem"))
+        has_keys = saved.manifest.kind == "kv"
+        store_class = KVStore if has_keys else DistTensor
+        store = store_class.load(folder, optimizer_state=optimizer_state, **options)
         with closed_on_error(store):
             store.reports_torch_dtype = True
-            init = init if keyed else None
+            init = init if has_keys else None
             return cls.from_store(store, init, seed=seed, check=check, in_state_dict=in_state_dict)
 
     def _open(self, store: DistTensor | KVStore, init: Any, seed: Any, padding_idx: Any) -> None:
-        keyed, notes = isinstance(store, KVStore), store.backend.notes
-        earlier = notes.get("init", {})
-        if keyed and init is None:
-            init = unsaved_function if earlier.get("function") else earlier.get("deviation", 1.0)
-        if padding_idx is None:
-            padding_idx = notes.get("padding_idx")
-        if seed is None and init is not None:
-            seed = earlier["seed"] if "seed" in earlier else _draw_seed(store.ctx)
         self.store = store
-
-        def read_arguments() -> None:
-            form = _row_form(store)
-            self.embedding_dim = form.shape[0]
-            self.padding_idx = None if padding_idx is None else _padding_id(store, padding_idx)
-            self._make: RowInitializer | None = None
-            if init is not None:
-                self._make = maker(init, whole_number("seed", seed, 0), form, self.padding_idx)
-
-        described = "a function" if callable(init) else init
-        gist = f"init={described}, seed={seed} and padding_idx={padding_idx}"
-        check_consistent(store.ctx, read_arguments, lambda _: gist)
-        if self.padding_idx is not None:
-            notes["padding_idx"] = self.padding_idx
-        if keyed and callable(init):
-            notes["init"] = {"function": True}
-        elif keyed:
-            notes["init"] = {"deviation": float(init), "seed": int(seed)}
-
-        exclude_stand_ins()
+        self.trainable_store = TrainableStore(self, store, init, seed, padding_idx)
+        self.embedding_dim = self.trainable_store.row_type.shape[0]
         self._device = device_of(store.ctx)
-        self._load_faults: set[str] = set()
-        """Each says why a load has not given the rows. A lookup raises while there is one."""
-        # Assigning a parameter would register it under that name too.
-        self.__dict__["_stand_in"] = self._parameters["weight"] = PlaceholderParameter.of(self)
-        if self._make and isinstance(store, DistTensor):
-            store.backend.fill(ROWS, self._make, self._stand_in)
+        self._parameters["weight"] = self.trainable_store.placeholder
+
+    @property
+    def padding_idx(self) -> int | None:
+        """The id of the row that gets no gradient, if there is one."""
+        return self.trainable_store.padding_idx
+
+    @padding_idx.setter
+    def padding_idx(self, padding_idx: int | None) -> None:
+        self.trainable_store.padding_idx = padding_idx
 
     @property
     def weight(self) -> Any:
         """The rows' ``requires_grad``, ``grad``, ``shape``, ``dtype`` and ``device``: no tensor."""
         rows = self.store.local_count if isinstance(self.store, KVStore) else len(self.store)
-        return WeightHandle(
-            self._stand_in, (rows, self.embedding_dim), to_torch(self.store.numpy_dtype)
-        )
+        dtype = to_torch(self.store.numpy_dtype)
+        return WeightHandle(self.trainable_store.placeholder, (rows, self.embedding_dim), dtype)
 
     def forward(self, ids: Any, dtype: Any = None) -> torch.Tensor:
-        """Give the rows of ``ids``, on the rank's device. A tensor's negative ids give zeros."""
+        """Return the rows of ``ids``, on the rank's device. A tensor's negative ids give zeros."""
         tracing.check_not_recorded(ids)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(Embedding.forward)(self, ids, dtype)
-        if self._load_faults:
-            _embedding_state_dict.check_loaded(self)
-        if self._parameters["weight"] is not self._stand_in and self._parameters["weight"].numel():
+        trainable = self.trainable_store
+        placeholder = trainable.placeholder
+        if trainable.load_faults:
+            _embedding_state_dict.check_loaded(trainable)
+        weight = self._parameters["weight"]
+        if weight is not placeholder and weight.numel():
             raise TypeError(NO_WEIGHT_TENSOR)  # torch.func.functional_call has put other rows there
         with contextlib.suppress(TypeError, ValueError):  # the store raises those, on all ranks
-            ids = self._ids(ids)
-        needs_gradient = self._stand_in.requires_grad and torch.is_grad_enabled()
+            ids = self._ids_on_device(ids)
+
+        needs_gradient = placeholder.requires_grad and torch.is_grad_enabled()
         if not (needs_gradient and isinstance(ids, torch.Tensor)):
             return self._read(ids, dtype, insert=needs_gradient)
         if ids.is_cuda and torch.cuda.is_current_stream_capturing():
             tracing.refuse("a CUDA graph")
-        kept = ids.to(torch.int64, copy=True)  # the caller may reuse its own before the step
+        kept_ids = ids.to(torch.int64, copy=True)  # the caller may reuse its own before the step
         read = partial(self._read, ids, dtype, insert=True)
-        return EmbeddingLookup.apply(self._stand_in, read, partial(self._record_gradients, kept))
+        return EmbeddingLookup.apply(placeholder, read, partial(self._record_gradients, kept_ids))
 
     def add_gradients(self, ids: Any, grads: Any) -> None:
         """Do what ``backward`` does for the rows of ``ids``. No other rank takes part.
 
         Neither is copied, so change neither until the next step.
         """
-        ids, grads = self._ids(ids), self._here(grads)
+        ids = self._ids_on_device(ids)
+        grads = self._on_device(grads)
         if self.check and isinstance(self.store, DistTensor):
             self.store.backend.check_ids(ids)
         if ids.dtype is not torch.int64:
@@ -208,13 +187,14 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
                 f"the gradients must be floats of shape {(*ids.shape, self.embedding_dim)}, not "
                 f"{grads.dtype} of {tuple(grads.shape)}"
             )
-        stand_in = self._stand_in
-        if stand_in.requires_grad:
-            stand_in.add([stand_in.gradient.batch_of(*self._without_padding(ids, grads))])
+        placeholder = self.trainable_store.placeholder
+        if placeholder.requires_grad:
+            ids, grads = self.trainable_store.without_padding(ids, grads)
+            placeholder.add_batches([placeholder.gradient.batch_of(ids, grads)])
 
     def save(self, folder: PathName, overwrite: bool = False, **options: Any) -> None:
         """Write a checkpoint of the rows and their state. All ranks call this together."""
-        _embedding_state_dict.check_has_rows(self)
+        _embedding_state_dict.check_has_rows(self.trainable_store)
         self.store.save(folder, overwrite, **options)
 
     def restore(self, folder: PathName, **options: Any) -> None:
@@ -222,29 +202,30 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
         All ranks call this together.
         """
-        own_notes = dict(self.store.notes)
+        trainable = self.trainable_store
+        notes_before_load = dict(self.store.notes)
         self.store.restore(folder, **options)
-        self._stand_in.gradient.clear()
-        self._reconcile_notes(own_notes)
-        self._load_faults.clear()
+        trainable.placeholder.gradient.clear()
+        trainable.reconcile_notes(notes_before_load)
+        trainable.load_faults.clear()
 
     def to_parts(self, prefix: PathName, overwrite: bool = False) -> None:
         """Write the files that WholeGraph's embeddings load, with the optimizer's state.
 
         All ranks call this together.
         """
-        _wholegraph_files.write(self, os.fspath(prefix), overwrite)
+        _wholegraph_files.write(self.trainable_store, os.fspath(prefix), overwrite)
 
     def read_parts(self, prefix: PathName) -> None:
         """Read what WholeGraph's embeddings save. Make the optimizer first, for its state.
 
         All ranks call this together.
         """
-        _wholegraph_files.read(self, os.fspath(prefix))
+        _wholegraph_files.read(self.trainable_store, os.fspath(prefix))
 
     def close(self) -> None:
         """Close the store, even one from `from_store`, and drop the gradients."""
-        self._stand_in.gradient.clear()
+        self.trainable_store.placeholder.gradient.clear()
         self.store.close()
 
     def __enter__(self) -> Self:
@@ -258,35 +239,87 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.store!r}{padding}"
 
-    # What torch.nn.Module calls.
+    def _ids_on_device(self, given: Any) -> torch.Tensor:
+        if not isinstance(given, torch.Tensor):
+            given = InputArray.of_ids(given, self.store.backend.gpu).value
+        return self._on_device(given)
+
+    def _on_device(self, values: Any) -> torch.Tensor:
+        if isinstance(values, torch.Tensor) and values.device == self._device:
+            return values
+        return torch.as_tensor(values, device=self._device)
+
+    def _read(self, ids: torch.Tensor, dtype: Any, insert: bool) -> torch.Tensor:
+        """Look rows up. With ``insert``, a `KVStore` in training mode adds the keys it lacks."""
+        if isinstance(self.store, DistTensor):
+            return self.store.gather(ids, self.check, dtype=dtype)
+        initializer = self.trainable_store.initializer if insert and self.training else None
+        if initializer and current_backward_pass() is not None:
+            initializer = _refuse_late_insertion
+        rows, _ = self.store.backend.get(ROWS, ids, initializer)
+        return rows if dtype is None else rows.to(dtype)
+
+    def _record_gradients(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
+        trainable = self.trainable_store
+        trainable.placeholder.record(*trainable.without_padding(ids, grads))
+
+    # The rest is what torch.nn.Module and torch's tools call.
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         if self.in_state_dict:
-            destination[f"{prefix}weight"] = _embedding_state_dict.export(self)
-        with self._hiding_the_stand_in():
+            destination[f"{prefix}weight"] = _embedding_state_dict.export(self.trainable_store)
+        with self._hiding_the_placeholder():
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        with self._hiding_the_stand_in():
-            super()._load_from_state_dict(*arguments)
-        _embedding_state_dict.load(self, *arguments)
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: Mapping[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Load the rows, if the state dict has them. All ranks then call this together."""
+        with self._hiding_the_placeholder():
+            super()._load_from_state_dict(
+                state_dict,
+                prefix,
+                local_metadata,
+                strict,
+                missing_keys,
+                unexpected_keys,
+                error_msgs,
+            )
+        key = f"{prefix}weight"
+        if key in unexpected_keys:  # torch has loaded the rest, and does not know of this one
+            unexpected_keys.remove(key)
+        if key in state_dict:
+            try:
+                _embedding_state_dict.load(self.trainable_store, state_dict[key])
+            except ValueError as error:
+                error_msgs.append(f"for {key}, {error}")
+        elif self.in_state_dict:
+            version = local_metadata.get("version")
+            _embedding_state_dict.note_missing(self.trainable_store, key, version, missing_keys)
 
     def _apply(self, conversion: Callable[[Any], Any], recurse: bool = True) -> Self:
-        self._stand_in.convert(conversion)
-        with self._hiding_the_stand_in():
+        self.trainable_store.placeholder.convert(conversion)
+        with self._hiding_the_placeholder():
             super()._apply(conversion, recurse)
         return self
 
     @contextlib.contextmanager
-    def _hiding_the_stand_in(self) -> Iterator[None]:
+    def _hiding_the_placeholder(self) -> Iterator[None]:
         """Leave torch to handle only the parameters and buffers that a subclass has added."""
         self._parameters["weight"] = None
         try:
             yield
         finally:
-            self._parameters["weight"] = self._stand_in
+            self._parameters["weight"] = self.trainable_store.placeholder
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -302,81 +335,9 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     def __prepare_scriptable__(self) -> NoReturn:
         tracing.refuse("torch.jit.script")
 
-    def _ids(self, given: Any) -> torch.Tensor:
-        if not isinstance(given, torch.Tensor):
-            given = InputArray.of_ids(given, self.store.backend.gpu).value
-        return self._here(given)
-
-    def _here(self, values: Any) -> torch.Tensor:
-        if isinstance(values, torch.Tensor) and values.device == self._device:
-            return values
-        return torch.as_tensor(values, device=self._device)
-
-    def _read(self, ids: torch.Tensor, dtype: Any, insert: bool) -> torch.Tensor:
-        if isinstance(self.store, DistTensor):
-            return self.store.gather(ids, self.check, dtype=dtype)
-        make = self._make if insert and self.training else None
-        if make and backward_pass() is not None:
-            make = _refuse_late_insertion
-        rows = self.store.backend.get(ROWS, ids, make)[0]
-        return rows if dtype is None else rows.to(dtype)
-
-    def _record_gradients(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
-        self._stand_in.record(*self._without_padding(ids, grads))
-
-    def _without_padding(self, ids: torch.Tensor, grads: torch.Tensor) -> tuple[Any, Any]:
-        if self.padding_idx is None:
-            return ids, grads
-        is_padding = ids == self.padding_idx
-        if isinstance(self.store, DistTensor):
-            return ids.masked_fill(is_padding, -1), grads
-        return ids[~is_padding], grads[~is_padding]  # -1 is a key like any other
-
-    def _reconcile_notes(self, own_notes: dict[str, Any]) -> None:
-        """After a load, keep its padding and function, but take the saved deviation and seed."""
-        notes = self.store.notes
-        notes.pop("padding_idx", None)
-        if self.padding_idx is not None:
-            notes["padding_idx"] = self.padding_idx
-        if not isinstance(self.store, KVStore):
-            return
-        own_init, saved_init = own_notes.get("init", {}), notes.get("init", {})
-        if "deviation" in own_init and "deviation" in saved_init:
-            deviation, seed = saved_init["deviation"], saved_init["seed"]
-            self._make = maker(deviation, seed, self.store._form, self.padding_idx)
-        elif own_init:
-            notes["init"] = own_init
-
-
-def _draw_seed(ctx: Context) -> int:
-    return int(broadcast(int(torch.randint(1 << 62, (), device="cpu")), ctx=ctx))
-
 
 def _refuse_late_insertion(*_: object) -> NoReturn:
     raise RuntimeError(
         "activation checkpointing looked up a new key under no_grad, where it gave zeros, and now "
         "repeats that with gradients; give checkpoint() use_reentrant=False"
     )
-
-
-def _row_form(store: DistTensor | KVStore) -> RowType:
-    store.backend.check_open()
-    form = store.backend.columns[ROWS].form
-    if form.dtype not in TRAINABLE_DTYPES or len(form.shape) != 1 or not form.nbytes:
-        raise TypeError(
-            "an embedding's rows are vectors of float32, float16 or bfloat16, not "
-            f"{form.shape} of {form.dtype}"
-        )
-    if not store.is_whole:
-        raise ValueError("an embedding needs a whole store, not a part or a state of one")
-    return form
-
-
-def _padding_id(store: DistTensor | KVStore, padding_idx: Any) -> int:
-    """As in torch, a negative one counts from a tensor's end. In a `KVStore` it is a key."""
-    index = operator.index(padding_idx)
-    if isinstance(store, KVStore):
-        return as_int64(index)
-    if not -len(store) <= index < len(store):
-        raise ValueError(f"padding_idx is {index}, but the embedding has {len(store):,} rows")
-    return index % len(store)

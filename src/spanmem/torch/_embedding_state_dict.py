@@ -1,17 +1,17 @@
-"""An embedding's part in its model's ``state_dict()`` and ``load_state_dict()``."""
+"""An embedding's part in its model's ``state_dict()`` and ``load_state_dict()``.
 
-import inspect
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+A load that leaves the rows untrained adds a fault to the embedding, whose next lookup then raises.
+"""
 
-import torch
+from typing import Any
 
 from spanmem.collectives.consistency import on_all_ranks
+from spanmem.store.backend.base import ROWS
 from spanmem.store.kv import KVStore
-from spanmem.torch._state_entries import kv, tensor
-
-if TYPE_CHECKING:
-    from spanmem.torch._embedding import Embedding
+from spanmem.torch._interop.private_api import is_loading_strictly
+from spanmem.torch._state_entries import kv as kv_entry
+from spanmem.torch._state_entries import tensor as tensor_entry
+from spanmem.torch._trainable_store import TrainableStore
 
 VERSION = 2
 """A state dict's metadata has this for each embedding. Those of version 1 have no rows."""
@@ -27,73 +27,55 @@ _NOT_APPLIED = (
 )
 
 
-def export(embedding: "Embedding") -> Any:
-    """No other rank takes part."""
-    check_has_rows(embedding)
-    store, faults = embedding.store, embedding._load_faults
+def export(trainable: TrainableStore) -> Any:
+    """Return the entry for the rows. No other rank takes part."""
+    check_has_rows(trainable)
+    store = trainable.store
     if isinstance(store, KVStore):
-        return kv.export(store, ["rows"], lambda: faults.add(_NOT_APPLIED))
-    return tensor.export(store)
+        faults = trainable.load_faults
+        return kv_entry.export(store, [ROWS], on_replace=lambda: faults.add(_NOT_APPLIED))
+    return tensor_entry.export(store)
 
 
-def load(
-    embedding: "Embedding",
-    state_dict: Mapping[str, Any],
-    prefix: str,
-    metadata: Mapping[str, Any],
-    _strict: bool,
-    missing_keys: list[str],
-    unexpected_keys: list[str],
-    errors: list[str],
+def load(trainable: TrainableStore, entry: Any) -> None:
+    """Replace the rows, or raise ValueError if the entry does not fit. All ranks call this."""
+    store = trainable.store
+    if isinstance(store, KVStore):
+        on_all_ranks(store.ctx, lambda: kv_entry.check(store, entry))
+        kv_entry.load_rows(store, entry)
+        notes_before_load = dict(store.notes)
+        store.notes.update(kv_entry.notes_of(entry))
+        trainable.reconcile_notes(notes_before_load)
+    else:
+        on_all_ranks(store.ctx, lambda: tensor_entry.check(store, entry))
+        tensor_entry.load(store, entry)
+    trainable.load_faults.difference_update([_NO_ROWS, _NOT_APPLIED])
+
+
+def note_missing(
+    trainable: TrainableStore, key: str, version: int | None, missing_keys: list[str]
 ) -> None:
-    """Take the arguments of ``_load_from_state_dict``. With rows to load, all ranks call this."""
-    key = f"{prefix}weight"
-    if key in unexpected_keys:  # torch has loaded the rest, and does not know of this one
-        unexpected_keys.remove(key)
-    if key in state_dict:
-        try:
-            _load_rows(embedding, state_dict[key])
-        except ValueError as error:
-            errors.append(f"for {key}, {error}")
-    elif embedding.in_state_dict:
-        if metadata.get("version") != 1 and not _is_strict():
-            missing_keys.append(key)
-        else:
-            embedding._load_faults.add(_NO_ROWS)
+    """Handle a state dict with no rows.
+
+    Only a caller who gave ``strict=False`` finds the key among the missing ones. Otherwise the
+    load succeeds, since ``restore`` may still give the rows, and lookups raise until it has.
+    """
+    if version != 1 and not is_loading_strictly():
+        missing_keys.append(key)
+    else:
+        trainable.load_faults.add(_NO_ROWS)
 
 
-def check_has_rows(embedding: "Embedding") -> None:
+def check_has_rows(trainable: TrainableStore) -> None:
     """Raise unless the rows that a load left out have come from a checkpoint, before or since."""
-    if embedding.store.backend.restored:
-        embedding._load_faults.discard(_NO_ROWS)
-    if _NO_ROWS in embedding._load_faults:
+    if trainable.store.backend.restored:
+        trainable.load_faults.discard(_NO_ROWS)
+    if _NO_ROWS in trainable.load_faults:
         raise RuntimeError(_NO_ROWS)
 
 
-def check_loaded(embedding: "Embedding") -> None:
+def check_loaded(trainable: TrainableStore) -> None:
     """Raise if a load was begun, and has not given the rows or their optimizer state."""
-    check_has_rows(embedding)
-    if embedding._load_faults:
-        raise RuntimeError(min(embedding._load_faults))
-
-
-def _load_rows(embedding: "Embedding", saved: Any) -> None:
-    store = embedding.store
-    if isinstance(store, KVStore):
-        on_all_ranks(store.ctx, lambda: kv.check(store, saved))
-        kv.load_rows(store, saved)
-        own_notes = dict(store.notes)
-        store.notes.update(kv.notes_of(saved))
-        embedding._reconcile_notes(own_notes)
-    else:
-        on_all_ranks(store.ctx, lambda: tensor.check(store, saved))
-        tensor.load(store, saved)
-    embedding._load_faults.difference_update([_NO_ROWS, _NOT_APPLIED])
-
-
-def _is_strict() -> bool:
-    """Find what the caller gave ``load_state_dict``, which tells every submodule True."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not torch.nn.Module.load_state_dict.__code__:
-        frame = frame.f_back
-    return frame is None or bool(frame.f_locals["strict"])
+    check_has_rows(trainable)
+    if trainable.load_faults:
+        raise RuntimeError(min(trainable.load_faults))

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from spanmem.torch._gradients import SparseGradient
+from spanmem.torch._interop import private_api
 from spanmem.torch._interop.tracing import uncompiled
 
 _METADATA = {"device", "dtype", "grad_fn", "layout", "requires_grad", "requires_grad_"}
@@ -20,14 +21,14 @@ class GradProxy(torch.Tensor):  # type: ignore[misc]
     since on no elements it would quietly give a wrong answer.
     """
 
-    _gradient: SparseGradient
+    gradient: SparseGradient
 
     @classmethod
     def of(cls, gradient: SparseGradient) -> Self:
         # torch groups gradients by dtype, and a subclass takes its group off the fused path.
         # As float64, this one leaves the dense gradients on it.
         proxy: Self = torch.empty(0, dtype=torch.float64, device=gradient.device).as_subclass(cls)
-        proxy._gradient = gradient
+        proxy.gradient = gradient
         return proxy
 
     @classmethod
@@ -50,15 +51,8 @@ class GradProxy(torch.Tensor):  # type: ignore[misc]
         return "<the gradient of a spanmem Embedding's rows>"
 
 
-def hide_from_the_compiler() -> None:
-    """Make torch.compile break its graph at an operation on a proxy, which it cannot trace."""
-    import torch._dynamo.config  # slow to import, but any optimizer has done so
-
-    torch._dynamo.config.nontraceable_tensor_subclasses.add(GradProxy)
-
-
 def _unsupported(what: str) -> RuntimeError:
-    """torch would turn a TypeError in an operator into one that gives no reason."""
+    """Return the error. It is no TypeError, which torch would replace with one of no reason."""
     return RuntimeError(
         f"the gradient of a spanmem Embedding is sparse and spread over the ranks, so it has no "
         f"{what}; it has norm(), isfinite(), mul_(), div_(), clamp_() and zero_(). To pass over it "
@@ -71,16 +65,16 @@ def _itself(proxy: GradProxy) -> GradProxy:
 
 
 def _norm(proxy: GradProxy, ord: Any = None, *, p: Any = None, **options: Any) -> torch.Tensor:
-    order = p if ord is None else ord
+    order = p if ord is None else ord  # Tensor.norm calls it p, and torch.linalg calls it ord
     order = 2.0 if order in (None, "fro") else float(order)
     if order <= 0 or options.get("dim") is not None or options.get("out") is not None:
         raise _unsupported("norm along a dimension, or of an order that is not positive")
-    return proxy._gradient.norm(order)
+    return proxy.gradient.norm(order)
 
 
-def _largest(proxy: GradProxy) -> torch.Tensor:
-    """It is NaN if any value is, and else infinite if any is."""
-    return proxy._gradient.norm(math.inf)
+def _max_magnitude(proxy: GradProxy) -> torch.Tensor:
+    """Return the largest magnitude, which is NaN if any value is, and else infinite if any is."""
+    return proxy.gradient.norm(math.inf)
 
 
 def _multiply(proxy: GradProxy, factor: Any) -> GradProxy:
@@ -88,7 +82,7 @@ def _multiply(proxy: GradProxy, factor: Any) -> GradProxy:
         if factor.numel() != 1:
             raise _unsupported("product with more than one number")
         factor = factor.detach().reshape(()).to(proxy.device, torch.float32)
-    proxy._gradient.multiply(factor)
+    proxy.gradient.multiply(factor)
     return proxy
 
 
@@ -101,19 +95,19 @@ def _clamp(proxy: GradProxy, min: Any = None, max: Any = None) -> GradProxy:
     highest = math.inf if max is None else float(max)
     if not lowest <= 0 <= highest:
         raise _unsupported("clamp to a range without 0")
-    proxy._gradient.clamp(lowest, highest)
+    proxy.gradient.clamp(lowest, highest)
     return proxy
 
 
 def _zero(proxy: GradProxy) -> GradProxy:
-    proxy._gradient.clear()
+    proxy.gradient.clear()
     return proxy
 
 
 def _unscale(proxies: list[GradProxy], found_inf: torch.Tensor, inv_scale: torch.Tensor) -> None:
     """Do what ``GradScaler`` asks for. An overflow on any rank is found on all."""
     for proxy in proxies:
-        found_inf.masked_fill_(~_largest(proxy).isfinite(), 1.0)
+        found_inf.masked_fill_(~_max_magnitude(proxy).isfinite(), 1.0)
         _multiply(proxy, inv_scale)
 
 
@@ -128,9 +122,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "norm": _norm,
     "linalg_norm": _norm,
     "linalg_vector_norm": _norm,
-    "isfinite": lambda proxy: _largest(proxy).isfinite(),
-    "isinf": lambda proxy: _largest(proxy).isinf(),
-    "isnan": lambda proxy: _largest(proxy).isnan(),
+    "isfinite": lambda proxy: _max_magnitude(proxy).isfinite(),
+    "isinf": lambda proxy: _max_magnitude(proxy).isinf(),
+    "isnan": lambda proxy: _max_magnitude(proxy).isnan(),
     "mul_": _multiply,
     "div_": _divide,
     "clamp_": _clamp,
@@ -138,10 +132,6 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "clamp_max_": lambda proxy, highest: _clamp(proxy, max=highest),
     "clip_": _clamp,
     "zero_": _zero,
-    # Private names of torch's. The tests of clipping and of GradScaler fail if one changes.
-    "_foreach_norm": _for_each("norm"),
-    "_foreach_mul_": _for_each("mul_"),
-    "_foreach_clamp_min_": _for_each("clamp_min_"),
-    "_foreach_clamp_max_": _for_each("clamp_max_"),
-    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    private_api.UNSCALE: _unscale,
 }
+_OPERATIONS |= {name: _for_each(method) for name, method in private_api.FOREACH_METHODS.items()}

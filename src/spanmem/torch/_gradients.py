@@ -12,8 +12,8 @@ from spanmem.store.backend.streams import torch_stream_getter
 from spanmem.store.kernels.dtypes import TRAINABLE_DTYPES, to_torch
 from spanmem.torch._interop.device import device_of
 
-_REALS = {to_torch(dtype) for dtype in TRAINABLE_DTYPES}
-_MIXER = 0x2545F4914F6CDD1D
+_TRAINABLE_DTYPES = {to_torch(dtype) for dtype in TRAINABLE_DTYPES}
+_HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 class GradientBatch(NamedTuple):
@@ -31,11 +31,11 @@ class SparseGradient:
     summed until a step, a norm or a clamp needs it, so a step that nobody clips pays for no norm.
     """
 
-    def __init__(self, store: StoreBackend) -> None:
-        self.store = store
-        self.device = device_of(store.ctx)
+    def __init__(self, backend: StoreBackend) -> None:
+        self.backend = backend
+        self.device = device_of(backend.ctx)
         self.reduce_factor = 1.0
-        self._width = store.columns[ROWS].form.shape[0]
+        self._width = backend.columns[ROWS].row_type.shape[0]
         self._batches: list[GradientBatch] = []
         self._is_summed = False
         self._last_stream: Any = None
@@ -46,7 +46,7 @@ class SparseGradient:
 
     def batch_of(self, ids: torch.Tensor, grads: torch.Tensor) -> GradientBatch:
         """Flatten int64 ids and their gradients for `add`, with no copy if they are contiguous."""
-        if grads.dtype not in _REALS:
+        if grads.dtype not in _TRAINABLE_DTYPES:
             grads = grads.float()
         if grads.requires_grad or ids.dim() != 1:
             ids, grads = ids.reshape(-1), grads.detach().reshape(-1, self._width)
@@ -60,7 +60,7 @@ class SparseGradient:
         self._batches.clear()
 
     def take(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Remove all ids and gradients, and give them as one batch on the current stream."""
+        """Remove all ids and gradients, and return them as one batch on the current stream."""
         batches = self._ready_batches()
         self._batches = []
         return self._concatenate(batches)
@@ -74,17 +74,19 @@ class SparseGradient:
         self._batches = [self.batch_of(ids, grads.float() * factor) for ids, grads, _ in batches]
 
     def norm(self, order: float) -> torch.Tensor:
-        """Give the norm of the whole table's gradient. All ranks call this together."""
+        """Return the norm of the whole table's gradient. All ranks call this together."""
         self._sum_on_owners()
         # Row by row first: on a CPU, one float32 sum of millions of squares loses digits.
-        row_norms = [vector_norm(b.grads, order, dim=1) for b in self._batches if len(b.ids)]
+        row_norms = [
+            vector_norm(batch.grads, order, dim=1) for batch in self._batches if len(batch.ids)
+        ]
         if row_norms:
             own_norm = vector_norm(_joined(row_norms), order)
         else:
             own_norm = torch.zeros((), dtype=torch.float32, device=self.device)
-        if self.store.ctx.size == 1:
+        if self.backend.ctx.size == 1:
             return own_norm
-        all_norms = all_gather(own_norm.item() * self.reduce_factor, self.store.ctx)
+        all_norms = all_gather(own_norm.item() * self.reduce_factor, self.backend.ctx)
         return vector_norm(own_norm.new_tensor(all_norms), order)
 
     def clamp(self, lowest: float, highest: float) -> None:
@@ -96,15 +98,15 @@ class SparseGradient:
     def _sum_on_owners(self) -> None:
         """Leave each row's whole gradient in one place, on the rank that owns the row."""
         batches = self._ready_batches()
-        if self._is_summed and self.store.ctx.size == 1:  # another rank may have added more
+        if self._is_summed and self.backend.ctx.size == 1:  # another rank may have added more
             return
         ids, grads = self._concatenate(batches)
-        sums = self.store.sum_gradients(ids, grads, split)
+        sums = self.backend.sum_gradients(ids, grads, split_by_hash)
         self._batches = [self.batch_of(*pair) for pair in sums]
         self._is_summed = True
 
     def _ready_batches(self) -> list[GradientBatch]:
-        """Make the current stream wait for the batches that others have made."""
+        """Return the batches, once the current stream waits for those made on other streams."""
         current = self._current_stream()
         for ids, grads, stream in self._batches:
             if stream is not current and stream != current:
@@ -117,10 +119,11 @@ class SparseGradient:
         if not batches:
             grads = torch.empty(0, self._width, device=self.device, dtype=torch.float32)
             return torch.empty(0, dtype=torch.int64, device=self.device), grads
-        return _joined([b.ids for b in batches]), _joined([b.grads for b in batches])
+        ids = _joined([batch.ids for batch in batches])
+        return ids, _joined([batch.grads for batch in batches])
 
     def _current_stream(self) -> Any:
-        """The stream's object is cached, since asking torch for it takes longer than a launch."""
+        """Return torch's current stream. It is cached, since asking takes longer than a launch."""
         if self.device.type == "cpu":
             return None
         handle = torch_stream_getter()(self.device.index)
@@ -133,11 +136,16 @@ def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
-def split(ids: torch.Tensor, grads: torch.Tensor, parts: int) -> Iterator[tuple[Any, Any]]:
-    """A `Splitter`. Equal ids are summed first, so that a frequent one cannot crowd its part."""
-    distinct, places = torch.unique(ids, return_inverse=True)
+def split_by_hash(ids: torch.Tensor, grads: torch.Tensor, parts: int) -> Iterator[tuple[Any, Any]]:
+    """Cut gradients into parts by a hash of their ids, as a `GradientSplitter`.
+
+    Equal ids are summed first, so that a frequent one cannot crowd its part.
+    """
+    distinct, inverse = torch.unique(ids, return_inverse=True)
     sums = grads.new_zeros((len(distinct), grads.shape[1]), dtype=torch.float32)
-    sums.index_add_(0, places, grads.float())
-    homes = ((distinct ^ distinct >> 29) * _MIXER >> 32) % parts
-    order, sizes = homes.argsort(), torch.bincount(homes, minlength=parts).tolist()
-    return ((distinct[some], sums[some]) for some in order.split(sizes))
+    sums.index_add_(0, inverse, grads.float())
+    hashes = ((distinct ^ (distinct >> 29)) * _HASH_MULTIPLIER) >> 32
+    part_of_id = hashes % parts
+    order = part_of_id.argsort()
+    sizes = torch.bincount(part_of_id, minlength=parts).tolist()
+    return ((distinct[positions], sums[positions]) for positions in order.split(sizes))

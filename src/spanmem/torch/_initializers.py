@@ -1,8 +1,9 @@
-"""The values that an embedding's rows start with."""
+"""Turns an embedding's ``init`` into the function that gives its rows their first values."""
 
 import math
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,42 +13,59 @@ from spanmem.store.backend.base import RowInitializer
 from spanmem.store.kernels.dtypes import RowType, to_torch
 from spanmem.store.kernels.rows import StridedRows
 from spanmem.store.kernels.scratch import ScratchSpace
-from spanmem.store.kernels.update import draw
+from spanmem.store.kernels.update import random_normal_rows
 
 Init = float | Callable[[torch.Tensor], torch.Tensor]
 
 
-def maker(init: Any, seed: int, form: RowType, padding_id: int | None) -> RowInitializer:
-    """Give the function that makes rows by ``init``, and zeros for the padding."""
-    make = _by_init(init, seed, form)
+def make_initializer(
+    init: Any, seed: int, row_type: RowType, padding_id: int | None
+) -> RowInitializer:
+    """Return the function that makes rows by ``init``, and zeros for the padding."""
+    initializer = _unpadded_initializer(init, seed, row_type)
     if padding_id is None:
-        return make
+        return initializer
 
-    def make_padded(step: ScratchSpace, count: int, ids: int) -> StridedRows:
-        rows = make(step, count, ids)
-        with step.arrays_in_budget():
-            is_padding = step.view(ids, count, np.int64) == padding_id
-            step.view(rows.origin, count * form.nbytes).reshape(count, -1)[is_padding] = 0
+    def with_padding(scratch: ScratchSpace, count: int, ids: int) -> StridedRows:
+        rows = initializer(scratch, count, ids)
+        with scratch.arrays_in_budget():
+            is_padding = scratch.view(ids, count, np.int64) == padding_id
+            row_bytes = scratch.view(rows.origin, count * row_type.nbytes).reshape(count, -1)
+            row_bytes[is_padding] = 0
         return rows
 
-    return make_padded
+    return with_padding
 
 
-def _by_init(init: Any, seed: int, form: RowType) -> RowInitializer:
+def _unpadded_initializer(init: Any, seed: int, row_type: RowType) -> RowInitializer:
     if callable(init):
-        return lambda step, count, ids: _called(init, form, step, count, ids)
+        return partial(_rows_from_function, init, row_type)
     if isinstance(init, bool) or not isinstance(init, numbers.Real):
         raise TypeError(
             f"init is a standard deviation, or a function from ids to rows, not {init!r}"
         )
     if not 0 <= float(init) < math.inf:
         raise ValueError(f"init is a standard deviation, which cannot be {init}")
-    signed = as_int64(seed)
-    return lambda step, count, ids: draw(step, count, ids, form, signed, float(init))
+    return partial(
+        random_normal_rows, row_type=row_type, seed=as_int64(seed), deviation=float(init)
+    )
+
+
+def _rows_from_function(
+    init: Callable[..., Any], row_type: RowType, scratch: ScratchSpace, count: int, ids_address: int
+) -> StridedRows:
+    ids = torch.from_dlpack(scratch.view(ids_address, count, np.int64)).clone()
+    with torch.no_grad():
+        rows = torch.as_tensor(init(ids))
+    shape = count, *row_type.shape
+    if rows.shape != shape:
+        raise ValueError(f"init gave {tuple(rows.shape)} for {count:,} ids; it must give {shape}")
+    rows = scratch.keep(rows.to(ids.device, to_torch(row_type.dtype), copy=True).contiguous())
+    return StridedRows.packed(rows.data_ptr(), width=row_type.nbytes, count=count)
 
 
 def as_int64(number: int) -> int:
-    """Give the int64 with the same low 64 bits."""
+    """Return the int64 with the same low 64 bits."""
     return (number + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
@@ -56,17 +74,3 @@ def unsaved_function(keys: torch.Tensor) -> torch.Tensor:
     raise ValueError(
         f"key {int(keys[0])} is new, and this store's rows came from a function; give that as init="
     )
-
-
-def _called(
-    init: Callable[..., Any], form: RowType, step: ScratchSpace, count: int, address: int
-) -> StridedRows:
-    ids = torch.from_dlpack(step.view(address, count, np.int64)).clone()
-    with torch.no_grad():
-        rows = torch.as_tensor(init(ids))
-    if rows.shape != (count, *form.shape):
-        raise ValueError(
-            f"init gave {tuple(rows.shape)} for {count:,} ids; it must give {(count, *form.shape)}"
-        )
-    rows = step.keep(rows.to(ids.device, to_torch(form.dtype), copy=True).contiguous())
-    return StridedRows(rows.data_ptr(), form.nbytes, 0, count)

@@ -1,11 +1,14 @@
-"""Refuses to treat the stand-in parameter as if it held an embedding's rows.
+"""Refuses to treat the placeholder parameter as if it held an embedding's rows.
 
 It has no elements, so initialising, averaging or penalising it would quietly leave the rows out.
+A ``torch.save`` of a model's detached parameters names `NoValues` and this module: keep both names.
 """
 
 from typing import Any
 
 import torch
+
+from spanmem.torch._interop.private_api import ignoring_subclasses
 
 _HARMLESS_IN_PLACE = {"requires_grad_", "share_memory_", "detach_"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
@@ -13,7 +16,7 @@ _SKIP_IT = "To leave the rows out, skip the parameters whose numel() is 0"
 
 
 class NoValues(torch.Tensor):  # type: ignore[misc]
-    """The stand-in, or its ``data``. Reading it gives no elements, and writing to it raises."""
+    """The placeholder, or its ``data``. Reading it gives no elements, and writing to it raises."""
 
     @classmethod
     def __torch_function__(
@@ -25,8 +28,7 @@ class NoValues(torch.Tensor):  # type: ignore[misc]
                 "torch.autograd.grad cannot return the gradient of a spanmem Embedding's rows; use "
                 f"backward(). {_SKIP_IT}"
             )
-        # A private name of torch's. Every test of an embedding fails if it changes.
-        with torch._C.DisableTorchFunctionSubclass():
+        with ignoring_subclasses():
             if _writes_values(func, args, kwargs):
                 raise RuntimeError(
                     "this parameter only stands for a spanmem Embedding's rows, so writing to it "
@@ -46,6 +48,7 @@ class NoValues(torch.Tensor):  # type: ignore[misc]
 
 
 def _writes_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call would write to a `NoValues`. A model's ``to()`` may convert one."""
     if _is_access_to_data(func, "__set__"):
         old, new = args
         is_conversion = (old.dtype, old.device) != (new.dtype, new.device)

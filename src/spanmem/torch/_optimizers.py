@@ -9,100 +9,112 @@ from typing import Any, NoReturn
 import torch
 
 from spanmem.store.kernels.dtypes import FLOAT32, INT32, RowType
-from spanmem.store.kernels.update import UpdateMethod, UpdateRule
+from spanmem.store.kernels.update.rule import StateNames, UpdateMethod, UpdateRule
 from spanmem.store.kv import KVStore
 from spanmem.store.tensor import DistTensor
 from spanmem.torch import _optimizer_state_dict
 from spanmem.torch._embedding import Embedding
-from spanmem.torch._grad_proxy import hide_from_the_compiler
-from spanmem.torch._gradients import split
-from spanmem.torch._patches import check_shared_by_torchs_ranks
+from spanmem.torch._grad_proxy import GradProxy
+from spanmem.torch._gradients import split_by_hash
+from spanmem.torch._interop.private_api import hide_from_the_compiler
+from spanmem.torch._patches import check_shared_by_torch_ranks
 from spanmem.torch._placeholder import PlaceholderParameter, WeightHandle
 
 Embeddings = Embedding | Iterable[Embedding] | Iterable[dict[str, Any]]
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
-_STEP = RowType(INT32, (1,))
-_NUMBERS = {"lr", "lr_decay", "momentum", "betas", "alpha", "eps", "weight_decay"}
-_NUMBERS |= {"initial_accumulator_value"}
-_UNSUPPORTED = {"amsgrad", "centered", "dampening", "maximize", "momentum", "nesterov"}
+_STEP_COUNT = RowType(INT32, (1,))
+_NUMERIC_SETTINGS = {
+    "alpha",
+    "betas",
+    "eps",
+    "initial_accumulator_value",
+    "lr",
+    "lr_decay",
+    "momentum",
+    "weight_decay",
+}
+_TORCH_ONLY_SETTINGS = {"amsgrad", "centered", "dampening", "maximize", "momentum", "nesterov"}
+"""A group may have one of these only if it is off, or if this optimizer has it too."""
+_ADAM_STATES = StateNames(first="exp_avg", second="exp_avg_sq", steps="step")
 
 
 class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
-    """What the optimizers share, which `Adam` describes. Each gives a `UpdateRule` for a group."""
+    """The base of the optimizers, whose shared behaviour `Adam` describes.
 
-    _trains_rows = True
+    A group's "params" are the embeddings' placeholders. A subclass turns a group's settings into
+    an `UpdateRule`, which the stores apply.
+    """
+
+    trains_spanmem_rows = True
+    """Internal: tells the wrapper in _patches.py to leave the placeholders in the groups."""
 
     def __init__(self, embeddings: Embeddings, **defaults: Any) -> None:
         self._embeddings: dict[PlaceholderParameter, Embedding] = {}
-        self._states: dict[PlaceholderParameter, set[str]] = {}
+        self._state_names: dict[PlaceholderParameter, set[str]] = {}
         given: list[Any] = [embeddings] if isinstance(embeddings, Embedding) else list(embeddings)
-        grouped = given and all(isinstance(each, dict) for each in given)
-        super().__init__(given if grouped else [{"params": given}], defaults)
-        hide_from_the_compiler()
+        is_grouped = given and all(isinstance(each, dict) for each in given)
+        super().__init__(given if is_grouped else [{"params": given}], defaults)
+        hide_from_the_compiler(GradProxy)
 
-    def add_param_group(self, param_group: Group) -> None:
-        """Its "params" are embeddings. All ranks call this together, as it makes their states."""
-        given = param_group["params"]
-        listed = (
-            [given] if isinstance(given, Embedding | WeightHandle | torch.Tensor) else list(given)
-        )
-        members = [_embedding_of(each) for each in listed]
-        if not members or not all(isinstance(member, Embedding) for member in members):
-            raise TypeError(
-                f"{type(self).__name__} takes spanmem embeddings themselves, and no other "
-                "parameters; give dense parameters to an optimizer of torch's"
-            )
-        self._check(self.defaults | param_group)
-        stand_ins = [member._stand_in for member in members]
-        embeddings = {*members, *self._embeddings.values()}
-        if len({embedding.store.backend for embedding in embeddings}) < len(embeddings):
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        """Add a group whose "params" are embeddings. All ranks call this, as it makes states."""
+        embeddings = self._checked_embeddings(param_group["params"])
+        self.check_group(self.defaults | param_group)
+        all_embeddings = {*embeddings, *self._embeddings.values()}
+        if len({embedding.store.backend for embedding in all_embeddings}) < len(all_embeddings):
             raise ValueError(
                 "two of these embeddings are over one store, whose rows would take two steps; "
                 "use one embedding in both places"
             )
-        for stand_in in stand_ins:
-            check_shared_by_torchs_ranks(stand_in)
-        super().add_param_group(param_group | {"params": stand_ins})
-        for stand_in, embedding in zip(stand_ins, members, strict=True):
-            self._embeddings[stand_in], self._states[stand_in] = embedding, set()
-            self._provide(stand_in, self._rule(self.param_groups[-1]).states)
-            stand_in.optimizer = weakref.ref(self)
-        self._link_groups()
+        placeholders = [embedding.trainable_store.placeholder for embedding in embeddings]
+        for placeholder in placeholders:
+            check_shared_by_torch_ranks(placeholder)
+
+        super().add_param_group(param_group | {"params": placeholders})
+        for placeholder, embedding in zip(placeholders, embeddings, strict=True):
+            self._embeddings[placeholder] = embedding
+            self._state_names[placeholder] = set()
+            self._ensure_states(placeholder, self._rule(self.param_groups[-1]).states)
+            placeholder.optimizer = weakref.ref(self)
+        self._apply_group_settings()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients that have come since the last step, and drop them."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(RowOptimizer.step)(self, closure)
-        if any(stand_in.optimizer() is not self for stand_in in self._embeddings):
+        if any(placeholder.optimizer() is not self for placeholder in self._embeddings):
             raise ValueError("a later optimizer has taken an embedding of this one's; use that")
         loss = None
         if closure:
             with torch.enable_grad():
                 loss = closure()
         for group in self.param_groups:
-            for stand_in in group["params"]:
-                gradient, rule = stand_in.gradient, self._rule(group)
-                if gradient.store.ctx.size > 1:
-                    rule = rule._replace(scale=_reduce_factor(group, stand_in))
-                self._provide(stand_in, rule.states)
-                gradient.store.train(*stand_in.take(), rule, split)
+            for placeholder in group["params"]:
+                backend = placeholder.gradient.backend
+                rule = self._rule(group)
+                if backend.ctx.size > 1:
+                    rule = rule._replace(scale=_reduce_factor(group, placeholder))
+                self._ensure_states(placeholder, rule.states)
+                ids, grads = placeholder.take_gradients()
+                backend.train(ids, grads, rule, split_by_hash)
+                del ids, grads  # before the next embedding's are joined
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients that wait for a step. `step` does so too."""
-        for stand_in in self._embeddings:
-            stand_in.gradient.clear()
+        for placeholder in self._embeddings:
+            placeholder.gradient.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the settings and the rows' state, as the embedding's ``state_dict()`` gives rows."""
+        """Return the settings and the rows' state, as an embedding's ``state_dict()`` does rows."""
         packed: dict[str, Any] = super().state_dict()
         for group, packed_group in zip(self.param_groups, packed["param_groups"], strict=True):
-            for stand_in, index in zip(group["params"], packed_group["params"], strict=True):
-                embedding, names = self._embeddings[stand_in], self._states[stand_in]
+            for placeholder, index in zip(group["params"], packed_group["params"], strict=True):
+                embedding = self._embeddings[placeholder]
                 if embedding.in_state_dict:
                     packed["state"][index] = _optimizer_state_dict.export(
-                        embedding, names, self._rule(group)
+                        embedding.trainable_store, self._state_names[placeholder], self._rule(group)
                     )
         return packed
 
@@ -111,35 +123,37 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
 
         All ranks call this together. Rows for which it has no state keep theirs.
         """
+        # Everything is checked before anything changes. If the groups differ in number or size,
+        # torch says so below.
         groups = [self.defaults | group for group in state_dict["param_groups"]]
         loads = []
-        # If the groups differ in number or size, torch says so below.
         for group, own_group in zip(groups, self.param_groups, strict=False):
-            self._check(group)
-            for index, stand_in in zip(group["params"], own_group["params"], strict=False):
-                if saved := state_dict["state"].get(index):
-                    _optimizer_state_dict.check(
-                        self._embeddings[stand_in], self._rule(group), saved
-                    )
-                    loads.append((stand_in, self._rule(group), saved))
+            self.check_group(group)
+            rule = self._rule(group)
+            for index, placeholder in zip(group["params"], own_group["params"], strict=False):
+                entry = state_dict["state"].get(index)
+                if entry:
+                    trainable = self._embeddings[placeholder].trainable_store
+                    _optimizer_state_dict.check(trainable, rule, entry)
+                    loads.append((trainable, rule, entry))
+
         super().load_state_dict({"state": {}, "param_groups": groups})
-        self._link_groups()
-        for stand_in, rule, saved in loads:
-            self._provide(
-                stand_in, [*rule.states, *sorted(_optimizer_state_dict.saved_names(saved))]
-            )
-            _optimizer_state_dict.load(
-                self._embeddings[stand_in], self._states[stand_in], rule, saved
-            )
+        self._apply_group_settings()
+        for trainable, rule, entry in loads:
+            placeholder = trainable.placeholder
+            saved_names = sorted(_optimizer_state_dict.state_names(entry))
+            self._ensure_states(placeholder, [*rule.states, *saved_names])
+            _optimizer_state_dict.load(trainable, self._state_names[placeholder], rule, entry)
 
     def row_state(self, embedding: Embedding, name: str) -> DistTensor | KVStore:
-        """A state, by torch's name for it, with a row for each of the embedding's."""
-        known = self._states.get(embedding._stand_in) if isinstance(embedding, Embedding) else None
-        if known is None or name not in known:
-            has = f"it has {', '.join(sorted(known)) or 'none'}" if known is not None else ""
-            raise KeyError(
-                f"no state {name!r}; {has or 'this optimizer does not train that embedding'}"
-            )
+        """Return a state, by torch's name for it, with a row for each of the embedding's."""
+        names = None
+        if isinstance(embedding, Embedding):
+            names = self._state_names.get(embedding.trainable_store.placeholder)
+        if names is None:
+            raise KeyError(f"no state {name!r}; this optimizer does not train that embedding")
+        if name not in names:
+            raise KeyError(f"no state {name!r}; it has {', '.join(sorted(names)) or 'none'}")
         return embedding.store.states()[name]
 
     def __reduce__(self) -> NoReturn:
@@ -148,47 +162,64 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
             "its state; copy or save its state_dict() instead"
         )
 
-    def _link_groups(self) -> None:
-        for group in self.param_groups:
-            for stand_in in group["params"]:
-                stand_in.gradient.reduce_factor = _reduce_factor(group, stand_in)
-                # torch.distributed.checkpoint would step an optimizer whose state has no entry.
-                self.state.setdefault(stand_in, {})
-
-    def _rule_for(self, embedding: Embedding) -> UpdateRule:
-        return self.rule_for(embedding)
-
     def rule_for(self, embedding: Embedding) -> UpdateRule:
         """Internal: return the rule by which this optimizer now updates an embedding's rows."""
-        (group,) = (
-            g for g in self.param_groups if any(p is embedding._stand_in for p in g["params"])
-        )
-        return self._rule(group)
+        placeholder = embedding.trainable_store.placeholder
+        for group in self.param_groups:
+            if any(each is placeholder for each in group["params"]):
+                return self._rule(group)
+        raise ValueError("this optimizer does not train that embedding")
 
-    @abstractmethod
-    def _rule(self, group: Group) -> UpdateRule: ...
-
-    def _check(self, group: Group) -> None:
+    def check_group(self, group: ParamGroup) -> None:
+        """Internal: raise unless this optimizer can use a group's settings."""
         if group["grad_reduce"] not in ("mean", "sum"):
             raise ValueError(f"grad_reduce must be 'mean' or 'sum', not {group['grad_reduce']!r}")
-        for name in sorted(_UNSUPPORTED & group.keys() - self.defaults.keys()):
-            if group[name]:
+        for name in sorted(_TORCH_ONLY_SETTINGS - self.defaults.keys()):
+            if group.get(name):
                 raise ValueError(f"spanmem's {type(self).__name__} has no {name}; leave it out")
-        for name in _NUMBERS & group.keys():
-            most = 1 if name in ("betas", "alpha") else math.inf
+        for name in _NUMERIC_SETTINGS & group.keys():
+            limit = 1 if name in ("betas", "alpha") else math.inf
             values = group[name] if name == "betas" else [group[name]]
-            if not all(0 <= float(value) < most for value in values):
-                raise ValueError(f"{name} must be at least 0 and below {most}, not {group[name]}")
+            if not all(0 <= float(value) < limit for value in values):
+                raise ValueError(f"{name} must be at least 0 and below {limit}, not {group[name]}")
         self._rule(group)
 
-    def _provide(self, stand_in: PlaceholderParameter, names: Iterable[str | None]) -> None:
+    _check, _rule_for = check_group, rule_for
+
+    @abstractmethod
+    def _rule(self, group: ParamGroup) -> UpdateRule:
+        """Return the rule for a group's current settings."""
+
+    def _checked_embeddings(self, params: Any) -> list[Embedding]:
+        is_single = isinstance(params, Embedding | WeightHandle | torch.Tensor)
+        embeddings = [_embedding_of(each) for each in ([params] if is_single else params)]
+        if not embeddings or not all(isinstance(each, Embedding) for each in embeddings):
+            raise TypeError(
+                f"{type(self).__name__} takes spanmem embeddings themselves, and no other "
+                "parameters; give dense parameters to an optimizer of torch's"
+            )
+        return embeddings
+
+    def _apply_group_settings(self) -> None:
+        """Tell each gradient its ``grad_reduce``, which a norm needs before any step."""
+        for group in self.param_groups:
+            for placeholder in group["params"]:
+                placeholder.gradient.reduce_factor = _reduce_factor(group, placeholder)
+                # torch.distributed.checkpoint would step an optimizer whose state has no entry.
+                self.state.setdefault(placeholder, {})
+
+    def _ensure_states(
+        self, placeholder: PlaceholderParameter, names: Iterable[str | None]
+    ) -> None:
         """Make the states that are missing. A scheduler may turn momentum on at any step."""
-        known = self._states[stand_in]
-        if missing := [name for name in names if name and name not in known]:
-            moment = RowType(FLOAT32, (self._embeddings[stand_in].embedding_dim,))
-            forms = {name: _STEP if name == "step" else moment for name in missing}
-            stand_in.gradient.store.claim_states(forms)
-            known.update(missing)
+        known = self._state_names[placeholder]
+        missing = [name for name in names if name and name not in known]
+        if not missing:
+            return
+        moment = RowType(FLOAT32, (self._embeddings[placeholder].embedding_dim,))
+        row_types = {name: _STEP_COUNT if name == "step" else moment for name in missing}
+        placeholder.gradient.backend.claim_states(row_types)
+        known.update(missing)
 
 
 class SGD(RowOptimizer):
@@ -204,19 +235,26 @@ class SGD(RowOptimizer):
         nesterov: bool = False,
         grad_reduce: str = "mean",
     ) -> None:
-        settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
-        super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
+        super().__init__(
+            embeddings,
+            lr=lr,
+            grad_reduce=grad_reduce,
+            momentum=momentum,
+            nesterov=nesterov,
+            weight_decay=weight_decay,
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the settings and the rows' state, with the ``dampening`` that torch's SGD needs."""
+        """Return the settings and the rows' state, with the ``dampening`` that torch needs."""
         packed = super().state_dict()
         for group in packed["param_groups"]:
             group["dampening"] = 0
         return packed
 
-    def _rule(self, group: Group) -> UpdateRule:
-        states = "momentum_buffer" if group["momentum"] else None, None, None
-        return _common(UpdateMethod.SGD, group, group["momentum"], group["nesterov"], states)
+    def _rule(self, group: ParamGroup) -> UpdateRule:
+        momentum = group["momentum"]
+        states = StateNames(first="momentum_buffer" if momentum else None)
+        return _make_rule(UpdateMethod.SGD, group, states, a=momentum, b=group["nesterov"])
 
 
 class Adam(RowOptimizer):
@@ -238,12 +276,18 @@ class Adam(RowOptimizer):
         *,
         grad_reduce: str = "mean",
     ) -> None:
-        settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
+        super().__init__(
+            embeddings,
+            lr=lr,
+            grad_reduce=grad_reduce,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+        )
 
-    def _rule(self, group: Group) -> UpdateRule:
-        first, second = group["betas"]
-        return _common(UpdateMethod.ADAM, group, first, second, ("exp_avg", "exp_avg_sq", "step"))
+    def _rule(self, group: ParamGroup) -> UpdateRule:
+        first_beta, second_beta = group["betas"]
+        return _make_rule(UpdateMethod.ADAM, group, _ADAM_STATES, a=first_beta, b=second_beta)
 
 
 class AdamW(Adam):
@@ -261,7 +305,7 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(embeddings, lr, betas, eps, weight_decay, grad_reduce=grad_reduce)
 
-    def _rule(self, group: Group) -> UpdateRule:
+    def _rule(self, group: ParamGroup) -> UpdateRule:
         rule = super()._rule(group)
         return rule._replace(decay=0.0, shrink=1 - rule.lr * rule.decay)
 
@@ -280,15 +324,21 @@ class Adagrad(RowOptimizer):
         *,
         grad_reduce: str = "mean",
     ) -> None:
-        settings = {"lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
-        settings["initial_accumulator_value"] = initial_accumulator_value
-        super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
-
-    def _rule(self, group: Group) -> UpdateRule:
-        decay, start = group["lr_decay"], group["initial_accumulator_value"]
-        return _common(
-            UpdateMethod.ADAGRAD, group, decay, start, ("sum", None, "step" if decay else None)
+        super().__init__(
+            embeddings,
+            lr=lr,
+            grad_reduce=grad_reduce,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            eps=eps,
+            initial_accumulator_value=initial_accumulator_value,
         )
+
+    def _rule(self, group: ParamGroup) -> UpdateRule:
+        lr_decay = group["lr_decay"]
+        initial_sum = group["initial_accumulator_value"]
+        states = StateNames(first="sum", steps="step" if lr_decay else None)
+        return _make_rule(UpdateMethod.ADAGRAD, group, states, a=lr_decay, b=initial_sum)
 
 
 class RMSprop(RowOptimizer):
@@ -304,23 +354,41 @@ class RMSprop(RowOptimizer):
         *,
         grad_reduce: str = "mean",
     ) -> None:
-        settings = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(embeddings, lr=lr, grad_reduce=grad_reduce, **settings)
+        super().__init__(
+            embeddings,
+            lr=lr,
+            grad_reduce=grad_reduce,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+        )
 
-    def _rule(self, group: Group) -> UpdateRule:
-        return _common(UpdateMethod.RMSPROP, group, group["alpha"], 0, ("square_avg", None, None))
+    def _rule(self, group: ParamGroup) -> UpdateRule:
+        states = StateNames(first="square_avg")
+        return _make_rule(UpdateMethod.RMSPROP, group, states, a=group["alpha"], b=0)
 
 
 def _embedding_of(given: Any) -> Any:
-    """An embedding may be given as its parameter or its ``weight``."""
-    parameter = given._stand_in if isinstance(given, WeightHandle) else given
+    """Return the embedding of a placeholder or a ``weight``, and anything else as it is."""
+    parameter = given.placeholder if isinstance(given, WeightHandle) else given
     return parameter.embedding() if isinstance(parameter, PlaceholderParameter) else given
 
 
-def _reduce_factor(group: Group, stand_in: PlaceholderParameter) -> float:
-    return 1 / stand_in.gradient.store.ctx.size if group["grad_reduce"] == "mean" else 1.0
+def _reduce_factor(group: ParamGroup, placeholder: PlaceholderParameter) -> float:
+    """Return what the sum of the ranks' gradients is multiplied by."""
+    return 1 / placeholder.gradient.backend.ctx.size if group["grad_reduce"] == "mean" else 1.0
 
 
-def _common(method: UpdateMethod, group: Group, a: Any, b: Any, states: Any) -> UpdateRule:
-    lr, decay, eps = (float(group.get(name, 0)) for name in ("lr", "weight_decay", "eps"))
-    return UpdateRule(method, 1.0, lr, decay, 1.0, float(a), float(b), eps, states)
+def _make_rule(
+    method: UpdateMethod, group: ParamGroup, states: StateNames, *, a: Any, b: Any
+) -> UpdateRule:
+    """Return a rule with the settings that all methods share. `UpdateRule` explains a and b."""
+    return UpdateRule(
+        method=method,
+        lr=float(group.get("lr", 0)),
+        decay=float(group.get("weight_decay", 0)),
+        a=float(a),
+        b=float(b),
+        eps=float(group.get("eps", 0)),
+        states=states,
+    )

@@ -1,26 +1,23 @@
-"""The parameter that stands for an embedding's rows in a model's ``parameters()``."""
+"""The parameter that stands for an embedding's rows in a model's ``parameters()`` and autograd."""
 
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
+from spanmem.store.backend.base import StoreBackend
 from spanmem.torch._grad_proxy import GradProxy
 from spanmem.torch._gradients import GradientBatch, SparseGradient
+from spanmem.torch._interop.private_api import current_backward_pass
 from spanmem.torch._interop.tracing import uncompiled
 from spanmem.torch._no_values import NoValues
 
-if TYPE_CHECKING:
-    from spanmem.torch._embedding import Embedding
-
-
-def backward_pass() -> int | None:
-    """Give the number of the backward pass that this thread is in, if any."""
-    # A private name of torch's. The test of a failed backward pass fails if it changes.
-    number: int = torch._C._current_graph_task_id()
-    return None if number < 0 else number
+NO_WEIGHT_TENSOR = (
+    "the weight of a spanmem Embedding is no tensor, since its rows lie in embedding.store; read "
+    "them with embedding(ids), and set them with init= or load_state_dict({'weight': rows})"
+)
 
 
 class PlaceholderParameter(NoValues, torch.nn.Parameter):  # type: ignore[misc]
@@ -31,34 +28,35 @@ class PlaceholderParameter(NoValues, torch.nn.Parameter):  # type: ignore[misc]
 
     data: torch.Tensor
     gradient: SparseGradient
-    embedding: "weakref.ref[Embedding]"
+    grad_proxy: GradProxy
+    embedding: Callable[[], Any]
+    """Returns the `Embedding`, or None once that is gone."""
     optimizer: Callable[[], Any]
-    """Gives the optimizer that trains the rows, or None."""
-    _proxy: GradProxy
-    _by_pass: dict[int | None, list[GradientBatch]]
+    """Returns the optimizer that trains the rows, or None."""
+    pending_batches: dict[int | None, list[GradientBatch]]
     """The lookups' gradients in each backward pass that is under way, or has failed."""
 
     @classmethod
-    def of(cls, embedding: "Embedding") -> Self:
-        gradient = SparseGradient(embedding.store.backend)
-        stand_in = cls(torch.empty(0, device=gradient.device))
-        stand_in.gradient = gradient
-        stand_in.embedding = weakref.ref(embedding)
-        stand_in.optimizer = lambda: None
-        stand_in._proxy = GradProxy.of(gradient)
-        stand_in._by_pass = {}
-        stand_in.register_post_accumulate_grad_hook(partial(uncompiled, cls._accumulate))
-        return stand_in
+    def of(cls, embedding: torch.nn.Module, backend: StoreBackend) -> Self:
+        gradient = SparseGradient(backend)
+        placeholder = cls(torch.empty(0, device=gradient.device))
+        placeholder.gradient = gradient
+        placeholder.grad_proxy = GradProxy.of(gradient)
+        placeholder.embedding = weakref.ref(embedding)
+        placeholder.optimizer = lambda: None
+        placeholder.pending_batches = {}
+        placeholder.register_post_accumulate_grad_hook(partial(uncompiled, cls._accumulate))
+        return placeholder
 
     @property
     def grad(self) -> GradProxy | None:
-        """On several ranks there always is one, since another rank may have gradients."""
-        is_shared = self.gradient.store.ctx.size > 1 and self.optimizer() is not None
-        return self._proxy if is_shared or not self.gradient.is_empty else None
+        """The proxy, if there are gradients. On several ranks another rank may always have some."""
+        is_shared = self.gradient.backend.ctx.size > 1 and self.optimizer() is not None
+        return self.grad_proxy if is_shared or not self.gradient.is_empty else None
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        if value is self._proxy:
+        if value is self.grad_proxy:
             return
         if value is not None and value.numel():
             raise TypeError("to give a spanmem Embedding gradients, use its add_gradients()")
@@ -70,15 +68,17 @@ class PlaceholderParameter(NoValues, torch.nn.Parameter):  # type: ignore[misc]
 
     def record(self, ids: torch.Tensor, grads: torch.Tensor) -> None:
         """Hold one lookup's gradients until autograd accumulates them."""
-        self._by_pass.setdefault(backward_pass(), []).append(self.gradient.batch_of(ids, grads))
+        batches = self.pending_batches.setdefault(current_backward_pass(), [])
+        batches.append(self.gradient.batch_of(ids, grads))
 
-    def take(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def take_gradients(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Remove the ids and gradients for a step, and drop those that were never accumulated."""
-        if self._by_pass and backward_pass() is None:
-            self._by_pass.clear()
+        if self.pending_batches and current_backward_pass() is None:
+            self.pending_batches.clear()
         return self.gradient.take()
 
-    def add(self, batches: list[GradientBatch]) -> None:
+    def add_batches(self, batches: list[GradientBatch]) -> None:
+        """Add gradients for the next step, or raise if no optimizer would ever take them."""
         if self.optimizer() is None:
             raise RuntimeError(
                 "this spanmem Embedding got gradients, but has no optimizer, and torch's "
@@ -94,9 +94,10 @@ class PlaceholderParameter(NoValues, torch.nn.Parameter):  # type: ignore[misc]
         self.data = conversion(self.data).as_subclass(NoValues)
 
     def _accumulate(self) -> None:
-        batches = self._by_pass.pop(backward_pass(), [])
+        """Add this backward pass's gradients. Autograd calls this once it has all of them."""
+        batches = self.pending_batches.pop(current_backward_pass(), [])
         if batches:
-            self.add(batches)
+            self.add_batches(batches)
 
     def __repr__(self) -> str:
         return "<the parameter that stands for a spanmem Embedding's rows>"
@@ -109,46 +110,50 @@ class PlaceholderParameter(NoValues, torch.nn.Parameter):  # type: ignore[misc]
 
 
 class EmbeddingLookup(torch.autograd.Function):  # type: ignore[misc]
-    """Reads rows, and in the backward pass hands their gradients to ``keep``."""
+    """Calls ``read`` for the rows, and in the backward pass hands their gradients to ``record``."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        stand_in: PlaceholderParameter,
+        placeholder: PlaceholderParameter,
         read: Callable[[], torch.Tensor],
-        keep: Callable[[torch.Tensor], None],
+        record: Callable[[torch.Tensor], None],
     ) -> torch.Tensor:
-        ctx.dtype, ctx.device, ctx.keep = stand_in.dtype, stand_in.device, keep
+        ctx.dtype = placeholder.dtype
+        ctx.device = placeholder.device
+        ctx.record = record
         return read()
 
     @staticmethod
     def backward(ctx: Any, grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         # Autograd may give the same memory to a parameter, whose gradient is then changed in place.
-        uncompiled(ctx.keep, grads.clone(memory_format=torch.contiguous_format))
+        uncompiled(ctx.record, grads.clone(memory_format=torch.contiguous_format))
         return torch.empty(0, dtype=ctx.dtype, device=ctx.device), None, None
 
 
 class WeightHandle:
     """What ``embedding.weight`` gives: the flags of a parameter, and a clear error for its values.
 
-    The stand-in has no elements, so ``weight.shape`` or ``weight.norm()`` of it would mislead.
+    The placeholder has no elements, so ``weight.shape`` or ``weight.norm()`` of it would mislead.
     """
 
-    __slots__ = ("_stand_in", "device", "dtype", "shape")
+    __slots__ = ("device", "dtype", "placeholder", "shape")
 
     def __init__(
-        self, stand_in: PlaceholderParameter, shape: tuple[int, ...], dtype: torch.dtype
+        self, placeholder: PlaceholderParameter, shape: tuple[int, ...], dtype: torch.dtype
     ) -> None:
-        self._stand_in = stand_in
-        self.device, self.dtype, self.shape = stand_in.gradient.device, dtype, torch.Size(shape)
+        self.placeholder = placeholder
+        self.device = placeholder.gradient.device
+        self.dtype = dtype
+        self.shape = torch.Size(shape)
 
     @property
     def requires_grad(self) -> bool:
-        return bool(self._stand_in.requires_grad)
+        return bool(self.placeholder.requires_grad)
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:
-        self._stand_in.requires_grad_(requires_grad)
+        self.placeholder.requires_grad_(requires_grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -156,11 +161,11 @@ class WeightHandle:
 
     @property
     def grad(self) -> GradProxy | None:
-        return self._stand_in.grad
+        return self.placeholder.grad
 
     @grad.setter
     def grad(self, value: None) -> None:
-        self._stand_in.grad = value
+        self.placeholder.grad = value
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(NO_WEIGHT_TENSOR)
@@ -171,9 +176,3 @@ class WeightHandle:
     @classmethod
     def __torch_function__(cls, *call: Any, **options: Any) -> NoReturn:
         raise TypeError(NO_WEIGHT_TENSOR)
-
-
-NO_WEIGHT_TENSOR = (
-    "the weight of a spanmem Embedding is no tensor, since its rows lie in embedding.store; read "
-    "them with embedding(ids), and set them with init= or load_state_dict({'weight': rows})"
-)

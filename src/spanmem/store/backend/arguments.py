@@ -1,7 +1,8 @@
-"""Checks what a store is to be, and that all ranks ask for the same."""
+"""Checks the arguments of a store's constructor, and that all ranks gave the same."""
 
 import numbers
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -14,56 +15,72 @@ from spanmem.store.cache.policy import Cache
 from spanmem.store.kernels.dtypes import RowType, as_dtype
 from spanmem.store.placement.sharded import MAPPED_LAYOUTS, ShardingSpec, check_layout_and_location
 
-_MOST_ROW_BYTES, _MOST_BYTES = 1 << 30, 1 << 60
+_MAX_ROW_BYTES = 1 << 30
+_MAX_STORE_BYTES = 1 << 60
 
 
-def row_form(dtype: Any, rows: int, shape: Sequence[int]) -> RowType:
-    form = RowType(as_dtype(dtype), tuple(shape))
-    if form.nbytes > _MOST_ROW_BYTES:
-        raise ValueError(f"a row may have 1 GiB, not {format_size(form.nbytes)}; use more rows")
-    if rows * max(form.nbytes, 64) > _MOST_BYTES:
-        raise ValueError(f"{rows:,} rows of {form.nbytes:,} bytes are more than can be addressed")
-    return form
+@dataclass(frozen=True)
+class TensorSpec:
+    """The checked arguments of a `DistTensor`."""
+
+    row_type: RowType
+    sharding: ShardingSpec
+    cache: Cache | None
 
 
-def for_a_tensor(
+def checked_row_type(dtype: Any, rows: int, shape: Sequence[int]) -> RowType:
+    """Return the type of a row, or raise if so many such rows are too large for a store."""
+    row_type = RowType(as_dtype(dtype), tuple(shape))
+    nbytes = row_type.nbytes
+    if nbytes > _MAX_ROW_BYTES:
+        raise ValueError(f"a row may have 1 GiB, not {format_size(nbytes)}; use more rows")
+    if rows * max(nbytes, 64) > _MAX_STORE_BYTES:
+        raise ValueError(f"{rows:,} rows of {nbytes:,} bytes are more than can be addressed")
+    return row_type
+
+
+def checked_tensor_spec(
     ctx: Context, shape: Any, dtype: Any, layout: str, location: str, cache: Any, partition: Any
-) -> tuple[RowType, ShardingSpec, Cache | None]:
-    """All ranks call this together, and if one raises then all do."""
+) -> TensorSpec:
+    """Check a tensor's arguments. All ranks call this together, and if one raises then all do."""
 
-    def read() -> tuple[RowType, list[int], Cache | None]:
+    def check() -> tuple[RowType, list[int], Cache | None]:
         check_layout_and_location(ctx.runtime, layout, location)
-        rows, *rest = _shape(shape)
+        rows, *row_shape = _checked_shape(shape)
         policy = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
-        return row_form(dtype, rows, rest), _bounds(rows, partition, ctx.size), policy
+        row_type = checked_row_type(dtype, rows, row_shape)
+        return row_type, _shard_bounds(rows, partition, ctx.size), policy
 
-    def gist(found: tuple[RowType, list[int], Cache | None]) -> str:
-        form, bounds, policy = found
+    def describe(checked: tuple[RowType, list[int], Cache | None]) -> str:
+        row_type, bounds, policy = checked
         return (
-            f"a {layout} tensor of {(bounds[-1], *form.shape)} {form.dtype} at {location}, "
+            f"a {layout} tensor of {(bounds[-1], *row_type.shape)} {row_type.dtype} at {location}, "
             f"cut at {bounds[1:-1]}, with {policy or 'no cache'}"
         )
 
-    form, bounds, policy = check_consistent(ctx, read, gist)
-    homes = all_gather(hosts.host_id(), ctx)
-    if layout in MAPPED_LAYOUTS and len(set(homes)) > 1:
+    row_type, bounds, policy = check_consistent(ctx, check, describe)
+    host_ids = all_gather(hosts.host_id(), ctx)
+    sharding = ShardingSpec(bounds=bounds, hosts=host_ids, layout=layout, location=location)
+    if layout in MAPPED_LAYOUTS and sharding.host_count > 1:
         raise ValueError(
-            f"a {layout} tensor needs all ranks on one host, and these are on {len(set(homes))}; "
-            "choose layout='auto', or make it in a context from ctx.split"
+            f"a {layout} tensor needs all ranks on one host, and these are on "
+            f"{sharding.host_count}; choose layout='auto', or make it in a context from ctx.split"
         )
-    return form, ShardingSpec(bounds, homes, layout, location), policy
+    return TensorSpec(row_type=row_type, sharding=sharding, cache=policy)
 
 
-def _shape(shape: Any) -> list[int]:
+def _checked_shape(shape: Any) -> list[int]:
     sizes = [shape] if isinstance(shape, numbers.Integral) else shape
     if not isinstance(sizes, Sequence) or isinstance(sizes, str) or not sizes:
         raise TypeError(f"a shape is the number of rows and then a row's sizes, not {shape!r}")
     return [whole_number("a size in the shape", size, 0, 1 << 56) for size in sizes]
 
 
-def _bounds(rows: int, partition: Any, ranks: int) -> list[int]:
+def _shard_bounds(rows: int, partition: Any, ranks: int) -> list[int]:
+    """Return each rank's first row, and then the number of rows."""
     if partition is None:
-        return [min(rank * -(-rows // ranks), rows) for rank in range(ranks + 1)]
+        rows_per_rank = -(-rows // ranks)
+        return [min(rank * rows_per_rank, rows) for rank in range(ranks + 1)]
     counts = [whole_number("a count in the partition", count, 0) for count in partition]
     if len(counts) != ranks or sum(counts) != rows:
         raise ValueError(

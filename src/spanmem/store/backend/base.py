@@ -1,36 +1,38 @@
-"""What a tensor and a key-value store share: calls, their order, and training."""
+"""What the backends of a tensor and a key-value store share: columns, states and training."""
 
-import contextlib
-import os
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from spanmem.context import Context
 from spanmem.store.backend.call import StoreCall
+from spanmem.store.backend.ordering import OrderedStore
 from spanmem.store.kernels.dedup import DedupedIds, OwnerMap
 from spanmem.store.kernels.dtypes import FLOAT32, RowType, from_torch, to_torch
 from spanmem.store.kernels.rows import StridedRows, copy
 from spanmem.store.kernels.scratch import ScratchSpace
-from spanmem.store.kernels.update import TO_NEAREST, Rounding, UpdateRule, scratch_bytes, update
+from spanmem.store.kernels.update import training_scratch_bytes, update
+from spanmem.store.kernels.update.rule import UpdateRule
+from spanmem.store.kernels.update.structs import NO_STATE, TO_NEAREST, IndexedRows, Rounding
+from spanmem.store.sources.base import RowEdit, RowSource
 from spanmem.store.sources.exchange import IdExchange
-from spanmem.store.sources.local import RowEdit, RowSource
 
 ROWS = "rows"
-"""The column of the rows themselves. Any others hold an optimizer's state."""
+"""The name of the column of the rows themselves. Any others hold an optimizer's states."""
 STEPS = "steps"
 """The note that counts an optimizer's steps. It seeds the rounding of half-precision rows."""
 
 RowInitializer = Callable[[ScratchSpace, int, int], StridedRows]
-"""Gives new rows for a count of ids."""
+"""Returns new rows, given the count and the address of their ids."""
 GradientSplitter = Callable[[Any, Any, int], Iterable[tuple[Any, Any]]]
 """Cuts ids and gradients into so many parts, with equal ids in the same part on all ranks."""
 
 
 class StoreColumn(Protocol):
+    """A row of one type for each of a store's ids."""
+
     @property
-    def form(self) -> RowType: ...
+    def row_type(self) -> RowType: ...
 
     @property
     def shard(self) -> RowSource:
@@ -38,99 +40,66 @@ class StoreColumn(Protocol):
 
 
 class _OwnedGradients(NamedTuple):
-    """The gradients that have come for this rank's rows, and the address of their ids."""
+    """The gradients that have come for this rank's rows."""
 
     item_count: int
     ids: int
-    gradients: tuple[StridedRows, RowType]
+    rows: StridedRows
+    row_type: RowType
 
 
-class StoreBackend(ABC):
-    """Calls on one take turns, on threads and on streams alike. All ranks make one together."""
+class StoreBackend(OrderedStore, ABC):
+    """One rank's part of a store. All ranks make one together."""
 
     columns: Mapping[str, StoreColumn]
     owners: OwnerMap
-    length: int
-    """As `DedupedIds` takes it."""
+    id_limit: int
+    """Says which ids can have rows, as `DedupedIds` takes it."""
 
     def __init__(self, ctx: Context, kind: str) -> None:
-        self.ctx, self.runtime, self.gpu = ctx, ctx.runtime, ctx.runtime.gpu
-        self.kind, self.label = kind, f"the {kind} of call {ctx.process_group.call_count}"
+        super().__init__(ctx, kind)
         self.notes: dict[str, Any] = {}
-        self.claimed: set[str] = set()
-        """The states that an optimizer has taken since they were made or loaded."""
+        """JSON values that a checkpoint keeps with the rows."""
         self.restored = False
         """Whether the rows have come from a checkpoint or other files."""
-        self.lock = threading.RLock()
-        self.closed, self.writers, self._pid = False, 0, os.getpid()
-        self._last_stream: int | None = None
-        self._done = self.gpu and self.gpu.record(self.gpu.default_stream)
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise ValueError(f"this {self.kind} is closed")
-
-    def is_forked(self) -> bool:
-        return self._pid != os.getpid()
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """Tells a process that is forked meanwhile not to trust its copy. Needs the lock."""
-        self.writers += 1
-        try:
-            yield
-        finally:
-            self.writers -= 1
-
-    def follow(self, stream: int) -> None:
-        """Put a stream behind the last call. Needs the lock, as does `mark`."""
-        if stream != self._last_stream or stream == 2:  # each thread has a stream 2 of its own
-            assert self.gpu and self._done
-            self.gpu.cupy.cuda.runtime.streamWaitEvent(stream, self._done.ptr)
-
-    def mark(self, stream: int) -> None:
-        assert self.gpu and self._done
-        self.gpu.cupy.cuda.runtime.eventRecord(self._done.ptr, stream)
-        self._last_stream = stream
-
-    def wait(self) -> None:
-        if self._done:
-            self._done.synchronize()
-
-    def write_count(self) -> int:
-        """Grows whenever this rank may have changed rows."""
-        return 0
+        self._claimed_states: set[str] = set()
+        """The states that an optimizer has taken since they were made or loaded."""
 
     def close(self) -> None:
         if self.is_forked():
             self.closed = True
             return
         with self.lock:
-            self.let_go()
-            self.closed, self.columns = True, {}
+            self._release()
+            self.closed = True
+            self.columns = {}
         self.runtime.memory.collect()
+
+    def check_open_on_all_ranks(self, call_name: str) -> None:
+        """Raise on all ranks if the store is closed on any. All ranks call this together."""
+        with StoreCall(self, call_name) as call, call.validating():
+            self.check_open()
 
     def train(self, ids: Any, grads: Any, rule: UpdateRule, split: GradientSplitter) -> None:
         """Update each row once, with all the gradients that the ranks bring it.
 
-        All ranks call this together, with contiguous tensors on the device and the ids as int64.
+        All ranks call this together, with contiguous torch tensors on the device, the ids as int64.
         """
         with StoreCall(self, f"step({rule.method.name})", (ids, grads)) as call:
             with call.validating():
                 self.check_open()
                 call.count = len(ids)
-            columns = [self.columns[name] if name else None for name in (ROWS, *rule.states)]
-            in_place = self.ctx.size == 1 and all(c.shard.direct for c in columns if c)
+            columns = [self.columns[name] for name in (ROWS, *rule.states) if name]
+            in_place = self.ctx.size == 1 and all(column.shard.direct for column in columns)
             self.notes[STEPS] = self.notes.get(STEPS, 0) + 1
-            for some_ids, some_grads in self._in_parts(call, ids, grads, split, in_place):
-                with call.scratch.inner() as step:
-                    self._train(
-                        step, self._send_to_owners(step, some_ids, some_grads), columns, rule
-                    )
-            self.finish_writing(call)
+            for part_ids, part_grads in self._split_to_fit(call, ids, grads, split, in_place):
+                with call.scratch.inner() as scratch:
+                    owned = self._send_to_owners(scratch, part_ids, part_grads)
+                    self._update_own_rows(scratch, owned, rule)
+            self._finish_writing(call)
 
     def sum_gradients(self, ids: Any, grads: Any, split: GradientSplitter) -> list[tuple[Any, Any]]:
-        """Sum each row's gradients on the rank that owns it. It is called as `train` is.
+        """Sum each row's gradients on the rank that owns it. Call it as you would `train`.
 
         The result is pairs of tensors that train as the given ones would: ids, and float32
         gradients. Of equal ids one has the sum, and the others have zeros, as do ids of no row.
@@ -140,85 +109,108 @@ class StoreBackend(ABC):
             with call.validating():
                 self.check_open()
                 call.count = len(ids)
-            form = self.columns[ROWS].form.for_sums()
-            for some_ids, some_grads in self._in_parts(call, ids, grads, split, self.ctx.size == 1):
-                with call.scratch.inner() as step:
-                    count, owned, gradients = self._send_to_owners(step, some_ids, some_grads)
+            sum_type = self.columns[ROWS].row_type.for_sums()
+            in_place = self.ctx.size == 1
+            for part_ids, part_grads in self._split_to_fit(call, ids, grads, split, in_place):
+                with call.scratch.inner() as scratch:
+                    owned = self._send_to_owners(scratch, part_ids, part_grads)
+                    count = owned.item_count
                     owned_ids = ids.new_empty(count)
-                    sums = grads.new_zeros((count, *form.shape), dtype=to_torch(form.dtype))
-                    copy(step, owned_ids.data_ptr(), owned, 8 * count)
-                    target = StridedRows(sums.data_ptr(), form.nbytes, 0, count)
-                    update(step, self.locate(step, count, owned), gradients, ((target, 0), form))
+                    sums = grads.new_zeros((count, *sum_type.shape), dtype=to_torch(sum_type.dtype))
+                    copy(scratch, owned_ids.data_ptr(), owned.ids, 8 * count)
+                    out = StridedRows.packed(sums.data_ptr(), width=sum_type.nbytes, count=count)
+                    row_ids = self._local_rows(scratch, count, owned.ids)
+                    target = IndexedRows(rows=out)
+                    update(scratch, row_ids, owned.rows, owned.row_type, target, sum_type)
                     results.append((owned_ids, sums))
         return results
 
-    def _in_parts(
+    def _split_to_fit(
         self, call: StoreCall, ids: Any, grads: Any, split: GradientSplitter, in_place: bool
     ) -> Iterable[tuple[Any, Any]]:
         """Cut the gradients into parts whose scratch memory fits, equally many on all ranks."""
-        width = self.columns[ROWS].form.for_sums().nbytes
+        width = self.columns[ROWS].row_type.for_sums().nbytes
         scratch_per_id = 16 + (width // 64 if in_place else width)
-        parts = -(-call.total * scratch_per_id // call.room)
+        parts = -(-call.total_count * scratch_per_id // call.round_bytes)
         return split(ids, grads, parts) if parts > 1 else [(ids, grads)]
 
-    def _send_to_owners(self, step: ScratchSpace, ids: Any, grads: Any) -> _OwnedGradients:
+    def _send_to_owners(self, scratch: ScratchSpace, ids: Any, grads: Any) -> _OwnedGradients:
         count = len(ids)
-        form = self.columns[ROWS].form.of(from_torch(grads.dtype))
-        rows = StridedRows(grads.data_ptr(), form.nbytes, 0, count)
+        row_type = self.columns[ROWS].row_type.with_dtype(from_torch(grads.dtype))
+        rows = StridedRows.packed(grads.data_ptr(), width=row_type.nbytes, count=count)
         if self.ctx.size == 1:
-            return _OwnedGradients(count, ids.data_ptr(), (rows, form))
-        repeats = DedupedIds(step, count, ids.data_ptr(), self.length)
-        route = IdExchange(self.ctx, step, repeats, self.owners)
-        (rows,) = route.send(route.summed(rows, form))
-        return _OwnedGradients(route.count, route.ids, (rows, form.for_sums()))
+            return _OwnedGradients(count, ids=ids.data_ptr(), rows=rows, row_type=row_type)
+        deduped = DedupedIds(scratch, count, ids.data_ptr(), self.id_limit)
+        exchange = IdExchange(self.ctx, scratch, deduped, self.owners)
+        (received,) = exchange.send(exchange.summed_rows(rows, row_type))
+        return _OwnedGradients(
+            item_count=exchange.received_count,
+            ids=exchange.received_ids,
+            rows=received,
+            row_type=row_type.for_sums(),
+        )
 
-    def _train(
-        self,
-        step: ScratchSpace,
-        owned: _OwnedGradients,
-        columns: list[StoreColumn | None],
-        rule: UpdateRule,
+    def _update_own_rows(
+        self, scratch: ScratchSpace, owned: _OwnedGradients, rule: UpdateRule
     ) -> None:
-        form = self.columns[ROWS].form
-        step.expect(scratch_bytes(owned.item_count, form))
-        repeats = self.locate(step, owned.item_count, owned.ids)
-        edits = [RowEdit(step, c.shard, repeats, c.form.nbytes) if c else None for c in columns]
-        rows, *states = [edit.rows if edit else None for edit in edits]
-        assert rows is not None
-        rounding = TO_NEAREST if form.dtype == FLOAT32 else Rounding(owned.ids, self.notes[STEPS])
-        update(step, repeats, owned.gradients, (rows, form), states, rule, rounding)
-        for edit in filter(None, edits):
-            edit.finish()
+        row_type = self.columns[ROWS].row_type
+        scratch.expect(training_scratch_bytes(owned.item_count, row_type))
+        row_ids = self._local_rows(scratch, owned.item_count, owned.ids)
+        edits = {}
+        for name in (ROWS, *rule.states):
+            if name:
+                column = self.columns[name]
+                edits[name] = RowEdit(scratch, column.shard, row_ids, column.row_type.nbytes)
+        rounding = TO_NEAREST
+        if row_type.dtype != FLOAT32:
+            rounding = Rounding(keys=owned.ids, seed=self.notes[STEPS])
+        update(
+            scratch,
+            row_ids,
+            owned.rows,
+            owned.row_type,
+            edits[ROWS].rows,
+            row_type,
+            states=[edits[name].rows if name else NO_STATE for name in rule.states],
+            rule=rule,
+            rounding=rounding,
+        )
+        for edit in edits.values():
+            edit.write_back()
 
-    def take_state(self, name: str, form: RowType) -> None:
-        """Make a state unless it is there, as a checkpoint does. All ranks call this together."""
-        if name not in self.columns or self.columns[name].form != form:
-            self.add_state(name, form)
-        self.claimed.discard(name)
+    def ensure_state(self, name: str, row_type: RowType) -> None:
+        """Make a state unless it is there, for a load to fill. All ranks call this together."""
+        if name not in self.columns or self.columns[name].row_type != row_type:
+            self._add_column(name, row_type)
+        self._claimed_states.discard(name)
 
-    def claim_states(self, forms: Mapping[str, RowType]) -> None:
-        """For a new optimizer, which goes on from a checkpoint but not from another optimizer."""
-        for name, form in forms.items():
-            if name in self.claimed:
+    def claim_states(self, row_types: Mapping[str, RowType]) -> None:
+        """Give a new optimizer its states. All ranks call this together.
+
+        It goes on from the states of a checkpoint, but those of another optimizer are zeroed.
+        """
+        for name, row_type in row_types.items():
+            if name in self._claimed_states:
                 self.zero_state(name)
-            self.take_state(name, form)
-            self.claimed.add(name)
+            self.ensure_state(name, row_type)
+            self._claimed_states.add(name)
 
     @abstractmethod
-    def let_go(self) -> None:
-        """Release whatever the store holds beside its columns, as it closes."""
+    def zero_state(self, name: str) -> None:
+        """Set all rows of a state to zeros. All ranks call this together."""
 
     @abstractmethod
-    def finish_writing(self, call: StoreCall) -> None:
-        """On return, whoever reads sees what this collective call wrote."""
+    def _add_column(self, name: str, row_type: RowType) -> None:
+        """Add a column of zeros. All ranks call this together."""
 
     @abstractmethod
-    def locate(self, step: ScratchSpace, count: int, ids: int) -> DedupedIds:
-        """The rows in this rank's shards for ids that it owns."""
+    def _local_rows(self, scratch: ScratchSpace, count: int, ids: int) -> DedupedIds:
+        """Return the rows in this rank's shards for some ids that it owns."""
 
     @abstractmethod
-    def add_state(self, name: str, form: RowType) -> None:
-        """All ranks call this together. It starts as zeros."""
+    def _finish_writing(self, call: StoreCall) -> None:
+        """Return once whoever reads would see what this collective call wrote."""
 
     @abstractmethod
-    def zero_state(self, name: str) -> None: ...
+    def _release(self) -> None:
+        """Drop whatever the store holds beside its columns, as it closes."""

@@ -1,168 +1,212 @@
-"""One call on a store: its stream, what the ranks agree on first, and its rounds."""
+"""One call on a store: its lock and stream, what the ranks first agree on, and its rounds."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from spanmem.device.gpu import Gpu, Stream
 from spanmem.errors import RankFailed
 from spanmem.runtime import regions
+from spanmem.store.backend.ordering import OrderedStore
 from spanmem.store.backend.streams import streams_of
 from spanmem.store.kernels.scratch import ForkedScratchSpace, ScratchSpace
 
-if TYPE_CHECKING:
-    from spanmem.store.backend.base import StoreBackend
-
-_SHARES_OF_ROOM = 8  # a round holds several copies of its rows
-_LEAST_ROOM = 16 << 10
-_BYTES_AN_ID = 32
-_MOST_IDS = 1 << 28
+_COPIES_PER_ROUND = 8  # a round may hold so many times the bytes of its rows
+_MIN_ROUND_BYTES = 16 << 10
+_SCRATCH_BYTES_PER_ID = 32
+_MAX_IDS_PER_ROUND = 1 << 28
+_UNTRACED_NAMES = ("", "sample()")
+_MAX_MESSAGE_CHARACTERS = 2000
 
 
 class StoreCall:
-    """Runs on the stream of the caller's ``values``. All ranks make it, unless it is ``alone``.
+    """A context manager around one call on a store. All ranks enter it, unless it is ``alone``.
 
-    Set ``count`` inside `validating`. After that, ``total`` and ``stamp`` are sums over the ranks,
-    and ``room`` is the bytes of rows that all can hold at once.
+    It holds the store's lock, and runs on the stream of the caller's ``values``. The ranks must
+    give the same ``name``. A call checks its arguments and sets ``count`` inside `validating`, and
+    then works through its `rounds`.
+
+    An error inside `validating` or `deferring_errors` is raised on all ranks, and the job goes on.
+    Any other error after that fails the job, since the other ranks are counting on this one.
     """
+
+    scratch: ScratchSpace
+    """Memory that lasts for the whole call."""
 
     def __init__(
         self,
-        store: "StoreBackend",
+        store: OrderedStore,
         name: str,
         values: tuple[object, ...] = (),
         *,
         alone: bool = False,
         only_reads: bool = False,
     ) -> None:
-        self._store, self._name, self._values = store, name, values
+        self._store = store
+        self._name = name
+        self._values = values
+        self._only_reads = only_reads
         self.is_collective = not alone and store.ctx.size > 1
-        self.count = self.total = self.room = self.stamp = self._longest = 0
-        self._relied_on = False
-        self._error: Exception | None = None
-        self._only_reads, self._forked = only_reads, store.is_forked()
-        if self._forked and (store.gpu or self.is_collective or not only_reads):
+
+        self.count = 0
+        """The number of this rank's items."""
+        self.total_count = 0
+        """The sum of the ranks' counts. `validating` sets this and the next two."""
+        self.round_bytes = 0
+        """The bytes of rows that every rank has room for in one round."""
+        self.total_write_count = 0
+        """The sum of the ranks' `OrderedStore.write_count`, in a collective call."""
+        self._max_count = 0
+        self._others_go_on = False
+        self._deferred_error: Exception | None = None
+
+        self._is_forked = store.is_forked()
+        if self._is_forked:
+            self._check_allowed_in_a_fork()
+
+    def _check_allowed_in_a_fork(self) -> None:
+        if self._store.gpu or self.is_collective or not self._only_reads:
             raise RuntimeError(
                 "a forked process, such as a DataLoader's worker, can only read a store on a CPU "
                 "that has no cache and needs no other rank; use it in the rank's own process"
             )
-        if self._forked and store.writers:
+        if self._store.active_writers:
             raise RuntimeError(
                 "this process was forked while another thread was writing to the store; "
                 "let the write end before the fork"
             )
 
     def __enter__(self) -> Self:
-        store, gpu, stream = self._store, self._store.gpu, None
+        store = self._store
+        runtime = store.runtime
         if self.is_collective:
             store.ctx.process_group.prefetch.wait_for_collective_tasks()
         self._exits = contextlib.ExitStack()
-        if self._forked:  # it only reads, and the locks' holders are gone
-            self.scratch: ScratchSpace = self._exits.enter_context(
-                ForkedScratchSpace(store.runtime)
-            )
+        if self._is_forked:
+            # It only reads, so it takes no lock. A thread that held one did not survive the fork.
+            self.scratch = self._exits.enter_context(ForkedScratchSpace(runtime))
             return self
+
         with self._exits as exits:
-            if store.runtime.recorder.watchers and self._name not in ("", "sample()"):
+            if runtime.recorder.watchers and self._name not in _UNTRACED_NAMES:
                 verb = self._name.partition("(")[0]
-                exits.enter_context(store.runtime.recorder.span("store", verb))
+                exits.enter_context(runtime.recorder.span("store", verb))
             exits.enter_context(store.lock)
-            if not (gpu or self._only_reads):
+            stream = None
+            if store.gpu:
+                stream = self._enter_stream(store.gpu, exits)
+            elif not self._only_reads:
                 exits.enter_context(store.writing())
-            if gpu:
-                gpu.activate()
-                stream, *others = streams_of(gpu, self._values)
-                store.follow(stream.ptr)
-                for other in others:
-                    stream.wait_event(gpu.record(other))
-                    exits.callback(lambda late: late.wait_event(gpu.record(stream)), other)
-                if stream.ptr != gpu.current_stream().ptr:
-                    exits.enter_context(stream)
-                exits.callback(store.mark, stream.ptr)
-            self.scratch = exits.enter_context(ScratchSpace(store.runtime, stream))
+            self.scratch = exits.enter_context(ScratchSpace(runtime, stream))
             self._exits = exits.pop_all()
         return self
 
+    def _enter_stream(self, gpu: Gpu, exits: contextlib.ExitStack) -> Stream:
+        """Make the call's stream current, and order it with the last call and the caller's work."""
+        gpu.activate()
+        stream, *others = streams_of(gpu, self._values)
+        self._store.follow(stream.ptr)
+        for other in others:
+            stream.wait_event(gpu.record(other))
+            exits.callback(lambda waiter: waiter.wait_event(gpu.record(stream)), other)
+        if stream.ptr != gpu.current_stream().ptr:
+            exits.enter_context(stream)
+        exits.callback(self._store.record_call, stream.ptr)
+        return stream
+
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        comm = self._store.ctx.communicator
-        if error and self._relied_on and not comm.failure():
-            comm.fail(error)
+        communicator = self._store.ctx.communicator
+        if error and self._others_go_on and not communicator.failure():
+            communicator.fail(error)
         self._exits.close()
 
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
-        """An error inside is raised on all ranks. A later one that is no attempt fails the job."""
-        store, runtime = self._store, self._store.runtime
+        """Run the call's checks, and then let the ranks agree on their outcome and on the sizes."""
+        store = self._store
         if store.ctx.size > 1:
             store.ctx.process_group.check(alone=not self.is_collective)
         with self.deferring_errors():
             yield
-        pools = runtime.memory.pools.items()
-        least = min(
-            [
-                min(regions.unstored_bytes(runtime, t), pool.budget - pool.charged_bytes)
-                for t, pool in pools
-            ]
-        )
-        self.room = max(least // _SHARES_OF_ROOM, _LEAST_ROOM)
-        self.total = self._longest = self.count
+
+        runtime = store.runtime
+        free_bytes = [
+            min(regions.unstored_bytes(runtime, tier), pool.budget - pool.charged_bytes)
+            for tier, pool in runtime.memory.pools.items()
+        ]
+        self.round_bytes = max(min(free_bytes) // _COPIES_PER_ROUND, _MIN_ROUND_BYTES)
+        self.total_count = self._max_count = self.count
         if self.is_collective:
             self.scratch.wait()
-            counts, rooms, stamps = zip(
-                *self.compare(self.count, self.room, store.write_count()), strict=True
-            )
-            self.total, self._longest, self.stamp = sum(counts), max(counts), sum(stamps)
-            self.room = min(rooms)
+            by_rank = self.compare(self.count, self.round_bytes, store.write_count())
+            counts, round_bytes, write_counts = zip(*by_rank, strict=True)
+            self.total_count = sum(counts)
+            self._max_count = max(counts)
+            self.round_bytes = min(round_bytes)
+            self.total_write_count = sum(write_counts)
 
     @contextlib.contextmanager
     def deferring_errors(self) -> Iterator[None]:
-        """Around this rank's own work. If others go on, an error waits for the next `compare`."""
+        """Run this rank's own work. In a collective call, an error waits for the next `compare`."""
         try:
             yield
         except Exception as error:
             if not self.is_collective or isinstance(error, RankFailed):
                 raise
-            self._error = self._error or error
+            self._deferred_error = self._deferred_error or error
 
     def compare(self, *values: int) -> list[tuple[int, ...]]:
-        """Every rank's values. If an attempt has failed on any, all raise, and the job goes on."""
+        """Return every rank's values, or raise on all ranks if any has a deferred error."""
         if not self.is_collective:
             return [values]
-        name, ours = f"{self._name} on {self._store.label}", self._error and _portable(self._error)
-        answers = self._store.ctx.process_group.all_gather_small(name, (ours, values))
-        failed = [(rank, error) for rank, (error, _) in enumerate(answers) if error]
-        self._relied_on = not failed
-        if not failed:
+        own_error = self._deferred_error and _portable(self._deferred_error)
+        name = f"{self._name} on {self._store.label}"
+        answers = self._store.ctx.process_group.all_gather_small(name, (own_error, values))
+        failed_ranks = [rank for rank, (error, _) in enumerate(answers) if error]
+        self._others_go_on = not failed_ranks
+        if not failed_ranks:
             return [theirs for _, theirs in answers]
-        failed[0][1].add_note(f"That was on rank {failed[0][0]}.")
-        try:
-            raise self._error or failed[0][1]
-        finally:
-            self._error = None
-            del answers, failed  # or the error and this frame would be a cycle
 
-    def most_rows(self, width: int, sources: int = 1) -> int:
-        """For a round, in which a rank may get as many from each of some ``sources``."""
-        room = self.room if self.is_collective else min(self.room, self._store.runtime.batch_bytes)
-        return max(min(room // (width + _BYTES_AN_ID), _MOST_IDS) // sources, 1)
+        first_error = answers[failed_ranks[0]][0]
+        first_error.add_note(f"That was on rank {failed_ranks[0]}.")
+        try:
+            raise self._deferred_error or first_error
+        finally:
+            self._deferred_error = None
+            del answers, first_error  # or the error and this frame would be a reference cycle
+
+    def rows_per_round(self, width: int, senders: int = 1) -> int:
+        """Return how many rows a round may have, if a rank can get that many from each sender."""
+        nbytes = self.round_bytes
+        if not self.is_collective:
+            nbytes = min(nbytes, self._store.runtime.batch_bytes)
+        rows = min(nbytes // (width + _SCRATCH_BYTES_PER_ID), _MAX_IDS_PER_ROUND)
+        return max(rows // senders, 1)
 
     def rounds(
-        self, width: int, *, traded: bool = False
+        self, width: int, *, exchanged: bool = False
     ) -> Iterator[tuple[ScratchSpace, int, int]]:
-        """Gives a step, a start and a count. If ``traded``, all ranks have as many rounds."""
-        most = self.most_rows(width, self._store.ctx.size if traded else 1)
-        for start in range(0, self._longest if traded else self.count, most):
-            step = self._exits.enter_context(self.scratch.inner())
-            yield step, min(start, self.count), max(min(most, self.count - start), 0)
-            step.__exit__()
+        """Yield a scratch space, a first item and an item count for each round.
 
-    def meet(self) -> None:
-        """Return once every rank's GPU has done its part."""
+        If the items are ``exchanged`` between ranks, all get equally many rounds, some empty.
+        """
+        size = self.rows_per_round(width, self._store.ctx.size if exchanged else 1)
+        for start in range(0, self._max_count if exchanged else self.count, size):
+            # The call's own exit frees it, if the caller's loop ends in an error.
+            scratch = self._exits.enter_context(self.scratch.inner())
+            first = min(start, self.count)
+            yield scratch, first, min(size, self.count - first)
+            scratch.__exit__()
+
+    def barrier(self) -> None:
+        """Return once every rank's GPU has done its part of the call."""
         self.scratch.wait()
         self.compare()
 
 
 def _portable(error: Exception) -> Exception:
+    """Return a short copy of an error, of a class that any rank can unpickle."""
     if type(error).__module__ in ("builtins", "spanmem.errors"):
         with contextlib.suppress(TypeError):
-            return type(error)(str(error)[:2000])
-    return RuntimeError(repr(error)[:2000])
+            return type(error)(str(error)[:_MAX_MESSAGE_CHARACTERS])
+    return RuntimeError(repr(error)[:_MAX_MESSAGE_CHARACTERS])

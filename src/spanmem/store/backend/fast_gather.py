@@ -1,4 +1,4 @@
-"""The shortest way from a caller's ids on the GPU to rows that a kernel can reach."""
+"""The fast path of `DistTensor.gather`: one kernel launch, with no `StoreCall`."""
 
 import sys
 from typing import Any
@@ -15,87 +15,114 @@ from spanmem.store.kernels.dtypes import INT32, INT64, TYPE_CODES, to_torch
 from spanmem.store.kernels.rows import KERNELS, THREADS, TILE, StridedRows, access_width
 from spanmem.store.sources.local import MemoryRowSource
 
-_KINDS = {4: TYPE_CODES[INT32], 8: TYPE_CODES[INT64]}
-
-
-def quick_gather(store: TensorBackend, window: TensorWindow) -> "FastGather | None":
-    """None where a gather takes more than one kernel."""
-    source = store.columns[window.column].reader
-    if not (store.gpu and isinstance(source, MemoryRowSource) and window.form.nbytes) or source.far:
-        return None
-    if source.rows.chunks and window.rows.start:
-        return None
-    rows = source.rows.shifted(window.rows.start * source.rows.stride + window.offset)
-    return FastGather(store, store.gpu, window, rows._replace(length=len(window.rows)))
+_ID_TYPE_CODES = {4: TYPE_CODES[INT32], 8: TYPE_CODES[INT64]}
+# The parameters of the kernels gather_N and find_past_end that change from call to call.
+# The third is the ids' bytes for the one, and their type code for the other.
+_COUNT, _IDS, _ID_TYPE, _OUT = range(4)
 
 
 class FastGather:
-    """A million rows take 110 µs, so all that can be is worked out beforehand."""
+    """A FastGather serves int32 or int64 ids on the GPU, from rows that a kernel can reach.
+
+    A million rows take 110 µs, so all that can be is worked out beforehand.
+    """
+
+    @classmethod
+    def of(cls, backend: TensorBackend, window: TensorWindow) -> "FastGather | None":
+        """Return the fast path for a window, or None if a gather takes more than one kernel."""
+        source = backend.columns[window.column].reader
+        if not (backend.gpu and isinstance(source, MemoryRowSource) and window.row_type.nbytes):
+            return None
+        if source.prefers_bucketed_ids or (source.rows.chunks and window.rows.start):
+            return None
+        rows = source.rows.shifted(window.rows.start * source.rows.stride + window.offset)
+        return cls(backend, backend.gpu, window, rows._replace(length=len(window.rows)))
 
     def __init__(
-        self, store: TensorBackend, gpu: Gpu, window: TensorWindow, rows: StridedRows
+        self, backend: TensorBackend, gpu: Gpu, window: TensorWindow, rows: StridedRows
     ) -> None:
-        self._store, self._gpu, self._form, self._length = store, gpu, window.form, rows.length
-        self._alone = store.is_read_alone(window, False), store.is_read_alone(window, True)
-        unit = access_width(*rows[:2], window.form.nbytes)
-        self._units = window.form.nbytes // unit
-        arguments = 0, 0, 0, 0, rows, self._units
+        self._backend = backend
+        self._gpu = gpu
+        self._row_type = window.row_type
+        self._length = rows.length
+        self._is_read_alone = {
+            check: backend.is_read_alone(window, check) for check in (False, True)
+        }
+        self._process_group = backend.ctx.process_group if backend.ctx.size > 1 else None
+
+        unit = access_width(rows.origin, rows.stride, window.row_type.nbytes)
+        self._units_per_row = window.row_type.nbytes // unit
+        arguments = 0, 0, 0, 0, rows, self._units_per_row
         self._gather = KERNELS.bind(gpu, f"gather_{unit}", *arguments, threads=THREADS)
-        self._answer = np.frombuffer(gpu.cupy.cuda.alloc_pinned_memory(16), np.int64, 2)
-        checks = 0, 0, 0, rows.length, arrays.address_of(self._answer)
-        self._check = KERNELS.bind(gpu, "find_beyond", *checks, threads=THREADS)
-        self._checked = gpu.record(gpu.default_stream)
-        self._comm = store.ctx.process_group if store.ctx.size > 1 else None
+
+        # The check writes two words of pinned memory: whether an id is past the end, and that id.
+        self._check_result = np.frombuffer(gpu.cupy.cuda.alloc_pinned_memory(16), np.int64, 2)
+        arguments_of_check = 0, 0, 0, rows.length, arrays.address_of(self._check_result)
+        self._check = KERNELS.bind(gpu, "find_past_end", *arguments_of_check, threads=THREADS)
+        self._check_done = gpu.record(gpu.default_stream)
 
     def __call__(self, ids: Any, check: bool) -> Any:
-        """None if these ids need the long way."""
-        gpu, store, torch = self._gpu, self._store, sys.modules.get("torch")
-        if not self._alone[check]:
+        """Return the rows, or None if these ids need the general path."""
+        if not self._is_read_alone[check]:
             return None
+        gpu = self._gpu
+        row_type = self._row_type
+        torch = sys.modules.get("torch")
         if torch and type(ids) is torch.Tensor:
-            plain = ids.dtype is torch.int64 or ids.dtype is torch.int32
-            if not (
-                plain and ids.is_cuda and ids.get_device() == gpu.ordinal and ids.is_contiguous()
-            ):
+            if ids.dtype is not torch.int64 and ids.dtype is not torch.int32:
                 return None
-            out = ids.new_empty((*ids.shape, *self._form.shape), dtype=to_torch(self._form.dtype))
-            count, size, stream = (
-                ids.numel(),
-                ids.element_size(),
-                torch_stream_getter()(gpu.ordinal),
-            )
-            source, target = ids.data_ptr(), out.data_ptr()
+            if not (ids.is_cuda and ids.get_device() == gpu.ordinal and ids.is_contiguous()):
+                return None
+            out = ids.new_empty((*ids.shape, *row_type.shape), dtype=to_torch(row_type.dtype))
+            count = ids.numel()
+            id_bytes = ids.element_size()
+            ids_address = ids.data_ptr()
+            out_address = out.data_ptr()
+            stream = torch_stream_getter()(gpu.ordinal)
             gpu.activate()
         elif type(ids) is gpu.cupy.ndarray:
-            plain = ids.dtype.kind == "i" and ids.itemsize in _KINDS
-            if not (plain and ids.device.id == gpu.ordinal and ids.flags.c_contiguous):
+            if ids.dtype.kind != "i" or ids.itemsize not in _ID_TYPE_CODES:
+                return None
+            if not (ids.device.id == gpu.ordinal and ids.flags.c_contiguous):
                 return None
             gpu.activate()
-            out = gpu.cupy.empty((*ids.shape, *self._form.shape), self._form.dtype)
-            count, size, stream = ids.size, ids.itemsize, gpu.current_stream().ptr
-            source, target = ids.data.ptr, out.data.ptr
+            out = gpu.cupy.empty((*ids.shape, *row_type.shape), row_type.dtype)
+            count = ids.size
+            id_bytes = ids.itemsize
+            ids_address = ids.data.ptr
+            out_address = out.data.ptr
+            stream = gpu.current_stream().ptr
         else:
             return None
-        with store.lock:
-            if store.closed or not count:
+
+        backend = self._backend
+        with backend.lock:
+            if backend.closed or not count:
                 return None
-            store.follow(stream)
+            backend.follow(stream)
             if check:
-                self._start_check(count, source, size, stream)
+                self._start_check(count, ids_address, id_bytes, stream)
             words = self._gather.words
-            words[0], words[1], words[2], words[3] = count, source, size, target
-            self._gather.launch(-(-count * self._units // TILE), stream)
-            store.mark(stream)
+            words[_COUNT] = count
+            words[_IDS] = ids_address
+            words[_ID_TYPE] = id_bytes
+            words[_OUT] = out_address
+            self._gather.launch(-(-count * self._units_per_row // TILE), stream)
+            backend.record_call(stream)
             if check:
-                self._checked.synchronize()
-                if self._answer[0]:
-                    raise past_the_end(int(self._answer[1]), self._length)
-        if self._comm:
-            self._comm.check()
+                self._check_done.synchronize()
+                if self._check_result[0]:
+                    raise past_the_end(int(self._check_result[1]), self._length)
+        if self._process_group:
+            self._process_group.check()
         return out
 
-    def _start_check(self, count: int, ids: int, size: int, stream: int) -> None:
-        words, self._answer[0] = self._check.words, 0
-        words[0], words[1], words[2] = count, ids, _KINDS[size]
+    def _start_check(self, count: int, ids: int, id_bytes: int, stream: int) -> None:
+        """Queue the check ahead of the gather, so that the host waits only for the check."""
+        self._check_result[0] = 0
+        words = self._check.words
+        words[_COUNT] = count
+        words[_IDS] = ids
+        words[_ID_TYPE] = _ID_TYPE_CODES[id_bytes]
         self._check.launch(-(-count // THREADS), stream)
-        self._gpu.cupy.cuda.runtime.eventRecord(self._checked.ptr, stream)
+        self._gpu.cupy.cuda.runtime.eventRecord(self._check_done.ptr, stream)

@@ -1,6 +1,6 @@
-"""One rank's keys and rows, and the calls that reach all ranks'."""
+"""The backend of a `KVStore`: one rank's keys and rows, and the calls that reach all ranks'."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,254 +18,340 @@ from spanmem.store.kernels.dtypes import INT64_ROW, UINT64, RowType
 from spanmem.store.kernels.key_index import SLOT_BYTES, KeyIndex, mark_found
 from spanmem.store.kernels.rows import StridedRows, consecutive_ids, copy, scratch_rows
 from spanmem.store.kernels.scratch import ScratchSpace
-from spanmem.store.placement.growable import GrowableColumn, LocationChoice, at_first_with_room
+from spanmem.store.placement.growable import (
+    GrowableColumn,
+    LocationChoice,
+    allocate_first_that_fits,
+)
+from spanmem.store.sources.base import RowByteRange
 from spanmem.store.sources.exchange import IdExchange
-from spanmem.store.sources.local import RowByteRange
 
-_FLAG = RowType(np.dtype(np.bool_), ())
-_FULLEST = 0.65
-_LEAST_SLOTS = 1 << 10
+KEY_DTYPE = "keys"
+"""The note that says "uint64" once such keys have been stored."""
+
+_BOOL_ROW = RowType(np.dtype(np.bool_), ())
+_MAX_LOAD_FACTOR = 0.65
+_MIN_SLOTS = 1 << 10
 
 
 class KVBackend(StoreBackend):
-    """``live`` keys have rows below ``_top``. The rest of those rows are on a stack, for reuse."""
+    """One rank's keys. A key's owner is chosen by its hash, and serves every call for it.
+
+    The index maps a key to a row number, which is the same in all columns. Rows never move when
+    the index is rebuilt. Those of deleted keys go on a free list, and are used again first.
+    """
 
     columns: dict[str, GrowableColumn]
 
     def __init__(
-        self, ctx: Context, form: RowType, locations: Sequence[str], expected: int
+        self, ctx: Context, row_type: RowType, locations: Sequence[str], expected_keys: int
     ) -> None:
         super().__init__(ctx, "KVStore")
-        self.owners, self.length = OwnerMap(ctx.size), ANY_KEY
-        self._locations, self._expected = locations, expected
-        self.live = self._top = self._slots_used = 0
-        self._spare: GrowableColumn | None = None
-        self._most = 1
-        self.index: KeyIndex | None = on_all_ranks(ctx, lambda: self._new_index(2 * expected))
+        self.owners = OwnerMap(ranks=ctx.size)
+        self.id_limit = ANY_KEY
+        self._locations = locations
+        self._expected_keys = expected_keys
+
+        self.key_count = 0
+        """The number of keys that this rank holds."""
+        self._rows_used = 0
+        """The rows below this belong to keys, or are on the free list."""
+        self._slots_used = 0
+        """The slots of the index that hold a key, even a deleted one."""
+        self._free_list: GrowableColumn | None = None
+        self._rows_per_copy = 1
+
+        self._index: KeyIndex | None = on_all_ranks(ctx, lambda: self._new_index(2 * expected_keys))
         self.columns = {}
-        self.add_state(ROWS, form)
+        self._add_column(ROWS, row_type)
 
-    def get(self, name: str, given: Any, make: RowInitializer | None = None) -> tuple[Any, Any]:
-        """The rows, and whether each was there. With ``make``, keys that were not get new rows."""
-        label = f"get({name})" + " in training" * bool(make)
-        with StoreCall(self, label, (given,), only_reads=not make) as call:
+    def get(
+        self, name: str, given_keys: Any, initializer: RowInitializer | None = None
+    ) -> tuple[Any, Any]:
+        """Return the keys' rows of a column, and whether each key was there.
+
+        With an ``initializer``, absent keys are first added with the rows that it gives.
+        """
+        call_name = f"get({name}) in training" if initializer else f"get({name})"
+        with StoreCall(self, call_name, (given_keys,), only_reads=not initializer) as call:
             with call.validating():
-                keys, form = self._keys(call, given), self.columns[name].form
-                results = OutputArray(keys, form, self.gpu), OutputArray(keys, _FLAG, self.gpu)
-            for step, start, count in call.rounds(self._width(call), traded=call.is_collective):
-                outs = replies = [result.part(step, start, count) for result in results]
-                route, wanted = None, keys.ids(step, start, count)
+                keys = self._checked_keys(call, given_keys)
+                rows = OutputArray(keys, self.columns[name].row_type, self.gpu)
+                found = OutputArray(keys, _BOOL_ROW, self.gpu)
+
+            width = self._plan_rounds(call)
+            for scratch, start, count in call.rounds(width, exchanged=call.is_collective):
+                outs = [rows.part(scratch, start, count), found.part(scratch, start, count)]
+                part = keys.ids(scratch, start, count)
                 if call.is_collective:
-                    route = self._sent(step, count, wanted)
-                    count, wanted = route.count, route.ids
-                    replies = [scratch_rows(step, count, out.stride) for out in outs]
-                if make:
-                    with call.deferring_errors():
-                        self._claim(step, DedupedIds(step, count, wanted, ANY_KEY), make)
-                self._read(step, name, count, wanted, replies)
-                if route:
-                    route.answer(replies, outs)
-                for result, out in zip(results, outs, strict=True):
-                    result.deliver(step, start, out)
-            if make:
-                self._note_keys(keys)
+                    exchange = self._send_keys(scratch, count, part)
+                    asked, asked_keys = exchange.received_count, exchange.received_ids
+                    replies = [scratch_rows(scratch, asked, out.stride) for out in outs]
+                    self._look_up(call, scratch, name, asked, asked_keys, replies, initializer)
+                    exchange.reply(replies, outs)
+                else:
+                    self._look_up(call, scratch, name, count, part, outs, initializer)
+                rows.deliver(scratch, start, outs[0])
+                found.deliver(scratch, start, outs[1])
+            if initializer:
+                self._note_key_dtype(keys)
                 call.compare()
-        return results[0].value, results[1].value
+        return rows.value, found.value
 
-    def put(self, given: Any, values: Mapping[str, Any]) -> None:
-        with StoreCall(self, f"put({', '.join(values)})", (given, *values.values())) as call:
+    def put(self, given_keys: Any, given_columns: Mapping[str, Any]) -> None:
+        """Add or replace the keys' rows in some columns. A new key's other columns are zeros."""
+        call_name = f"put({', '.join(given_columns)})"
+        with StoreCall(self, call_name, (given_keys, *given_columns.values())) as call:
             with call.validating():
-                keys = self._keys(call, given)
-                columns = [(self.columns[name], rows) for name, rows in values.items()]
-                brought = [
-                    (c, InputArray.of_rows(rows, self.gpu, c.form, keys)) for c, rows in columns
+                keys = self._checked_keys(call, given_keys)
+                columns = [self.columns[name] for name in given_columns]
+                values = [
+                    InputArray.of_rows(rows, self.gpu, self.columns[name].row_type, keys)
+                    for name, rows in given_columns.items()
                 ]
-            for step, start, count in call.rounds(self._width(call), traded=call.is_collective):
-                parts = [rows.part(step, start, count, c.form.nbytes) for c, rows in brought]
-                repeats = DedupedIds(step, count, keys.ids(step, start, count), ANY_KEY, last=True)
+
+            width = self._plan_rounds(call)
+            for scratch, start, count in call.rounds(width, exchanged=call.is_collective):
+                parts = [
+                    rows.part(scratch, start, count, column.row_type.nbytes)
+                    for column, rows in zip(columns, values, strict=True)
+                ]
+                part_keys = keys.ids(scratch, start, count)
+                deduped = DedupedIds(scratch, count, part_keys, ANY_KEY, keep_last=True)
                 if call.is_collective:
-                    route = IdExchange(self.ctx, step, repeats, self.owners)
-                    parts = route.send(*map(route.leading, parts))
-                    repeats = DedupedIds(step, route.count, route.ids, ANY_KEY, last=True)
+                    exchange = IdExchange(self.ctx, scratch, deduped, self.owners)
+                    parts = exchange.send(*map(exchange.representative_rows, parts))
+                    count, part_keys = exchange.received_count, exchange.received_ids
+                    deduped = DedupedIds(scratch, count, part_keys, ANY_KEY, keep_last=True)
                 with call.deferring_errors():
-                    places = repeats.distinct(self._claim(step, repeats))
-                    for (column, _), part in zip(brought, parts, strict=True):
-                        column.shard.write(step, repeats.count, places, part)
-            self._note_keys(keys)
+                    row_ids = deduped.mask_duplicates(self._find_or_insert(scratch, deduped))
+                    for column, part in zip(columns, parts, strict=True):
+                        column.shard.write(scratch, count, row_ids, part)
+            self._note_key_dtype(keys)
             call.compare()
 
-    def delete(self, given: Any) -> None:
-        with StoreCall(self, "delete()", (given,)) as call:
+    def delete(self, given_keys: Any) -> None:
+        """Do `KVStore.delete`."""
+        with StoreCall(self, "delete()", (given_keys,)) as call:
             with call.validating():
-                keys = self._keys(call, given)
-            self._width(call)
-            for step, start, count in call.rounds(0, traded=call.is_collective):
-                wanted = keys.ids(step, start, count)
+                keys = self._checked_keys(call, given_keys)
+            self._plan_rounds(call)
+            for scratch, start, count in call.rounds(0, exchanged=call.is_collective):
+                part = keys.ids(scratch, start, count)
                 if call.is_collective:
-                    route = self._sent(step, count, wanted)
-                    count, wanted = route.count, route.ids
+                    exchange = self._send_keys(scratch, count, part)
+                    count, part = exchange.received_count, exchange.received_ids
                 with call.deferring_errors():
-                    self._remove(step, count, wanted)
+                    self._remove(scratch, count, part)
             call.compare()
 
-    def block(self, index: KeyIndex, first: int, names: Sequence[str]) -> tuple[int, list[Array]]:
-        """Where the next block starts, and the keys and columns of this one, on the host."""
+    def barrier(self) -> None:
+        """Wait for all ranks, and raise on all if the store is closed on any."""
+        self.check_open_on_all_ranks("count() or save()")
+
+    def iter_local(self, names: Sequence[str]) -> Iterator[list[Array]]:
+        """Yield batches of this rank's keys, each followed by their rows in the named columns.
+
+        The batches are host copies, and some may be empty. No other rank takes part.
+        """
+        self.check_open()
+        index = self._index
+        first_slot = 0
+        while index and first_slot <= index.capacity:
+            first_slot, batch = self._read_slots(index, first_slot, names)
+            yield batch
+
+    def _read_slots(
+        self, index: KeyIndex, first_slot: int, names: Sequence[str]
+    ) -> tuple[int, list[Array]]:
+        """Return the slot at which the next batch starts, and the batch that starts here."""
         with StoreCall(self, "", alone=True, only_reads=True) as call:
             with call.validating():
                 self.check_open()
-                if index is not self.index:
+                if index is not self._index:
                     raise RuntimeError("the KVStore grew while its items were being read")
-            step, most = call.scratch, call.most_rows(self._width(call))
-            count, keys, rows = index.entries(step, first, most)
+            scratch = call.scratch
+            slots = call.rows_per_round(self._plan_rounds(call))
+            count, keys, row_ids = index.entries(scratch, first_slot, slots)
+
             results = [OutputArray.on_host(count, INT64_ROW)]
-            outs = [results[0].part(step, 0, count)]
-            copy(step, outs[0].origin, keys, 8 * count)
-            for column in (self.columns[name] for name in names):
-                results.append(OutputArray.on_host(count, column.form))
-                outs.append(results[-1].part(step, 0, count))
-                column.shard.read(step, count, rows, outs[-1], RowByteRange(0, column.form.nbytes))
+            outs = [results[0].part(scratch, 0, count)]
+            copy(scratch, outs[0].origin, keys, 8 * count)
+            for name in names:
+                column = self.columns[name]
+                result = OutputArray.on_host(count, column.row_type)
+                out = result.part(scratch, 0, count)
+                column.shard.read(scratch, count, row_ids, out, RowByteRange(0, out.stride))
+                results.append(result)
+                outs.append(out)
             for result, out in zip(results, outs, strict=True):
-                result.deliver(step, 0, out)
-        return first + most, [result.value for result in results]
+                result.deliver(scratch, 0, out)
+        return first_slot + slots, [result.value for result in results]
 
     def clear(self) -> None:
-        """Drop this rank's keys."""
+        """Drop this rank's keys. No other rank takes part. If this fails, the store is closed."""
         with self.lock, self.writing():
             self.check_open()
-            forms = {name: column.form for name, column in self.columns.items()}
-            self.index, self.columns, self._spare = None, {}, None
-            self.live = self._top = self._slots_used = 0
+            row_types = {name: column.row_type for name, column in self.columns.items()}
+            # The old memory is freed before the new is allocated.
+            self._release()
+            self.columns = {}
+            self.key_count = self._rows_used = self._slots_used = 0
             with closed_on_error(self):
-                self.index = self._new_index(2 * self._expected)
-                self.columns = {name: self._new_shelf(form) for name, form in forms.items()}
-
-    def finish_writing(self, call: StoreCall) -> None:
-        """Every read goes through the owner, behind its writes."""
-
-    def locate(self, step: ScratchSpace, count: int, ids: int) -> DedupedIds:
-        assert self.index is not None
-        return DedupedIds(step, count, self.index.find(step, count, ids))
-
-    def add_state(self, name: str, form: RowType) -> None:
-        with StoreCall(self, f"add_state({name})") as call, call.validating():
-            self.check_open()
-            shelf = self._new_shelf(form)
-        self.columns[name] = shelf
+                self._index = self._new_index(2 * self._expected_keys)
+                self.columns = {name: self._new_column(each) for name, each in row_types.items()}
 
     def zero_state(self, name: str) -> None:
-        self.add_state(name, self.columns.pop(name).form)
+        self._add_column(name, self.columns.pop(name).row_type)
 
-    def let_go(self) -> None:
-        self.index = self._spare = None
+    def _add_column(self, name: str, row_type: RowType) -> None:
+        with StoreCall(self, f"add_state({name})") as call, call.validating():
+            self.check_open()
+            column = self._new_column(row_type)
+        self.columns[name] = column
 
-    def _keys(self, call: StoreCall, given: Any) -> InputArray:
+    def _local_rows(self, scratch: ScratchSpace, count: int, ids: int) -> DedupedIds:
+        assert self._index is not None
+        return DedupedIds(scratch, count, self._index.find(scratch, count, ids))
+
+    def _finish_writing(self, call: StoreCall) -> None:
+        """Do nothing, since every read goes through the owner, behind its writes."""
+
+    def _release(self) -> None:
+        self._index = None
+        self._free_list = None
+
+    def _checked_keys(self, call: StoreCall, given_keys: Any) -> InputArray:
+        """Check the store and a caller's keys, and set the call's count."""
         self.check_open()
-        keys = InputArray.of_ids(given, self.gpu, "keys")
+        keys = InputArray.of_ids(given_keys, self.gpu, "keys")
         call.count = keys.size
         return keys
 
-    def _note_keys(self, keys: InputArray) -> None:
+    def _note_key_dtype(self, keys: InputArray) -> None:
         if keys.dtype == UINT64:
-            self.notes["keys"] = UINT64.name
+            self.notes[KEY_DTYPE] = UINT64.name
 
-    def _width(self, call: StoreCall) -> int:
-        """Of all columns together. It also settles how many rows to copy at once if they move."""
-        width = sum(column.form.nbytes for column in self.columns.values())
-        self._most = call.most_rows(width)
+    def _plan_rounds(self, call: StoreCall) -> int:
+        """Set how many rows to copy at once if the store grows, and return a key's total bytes."""
+        width = sum(column.row_type.nbytes for column in self.columns.values())
+        self._rows_per_copy = call.rows_per_round(width)
         return width
 
-    def _sent(self, step: ScratchSpace, count: int, keys: int) -> IdExchange:
-        route = IdExchange(self.ctx, step, DedupedIds(step, count, keys, ANY_KEY), self.owners)
-        route.send()
-        return route
+    def _send_keys(self, scratch: ScratchSpace, count: int, keys: int) -> IdExchange:
+        deduped = DedupedIds(scratch, count, keys, ANY_KEY)
+        exchange = IdExchange(self.ctx, scratch, deduped, self.owners)
+        exchange.send()
+        return exchange
 
-    def _read(
-        self, step: ScratchSpace, name: str, count: int, keys: int, outs: list[StridedRows]
+    def _look_up(
+        self,
+        call: StoreCall,
+        scratch: ScratchSpace,
+        name: str,
+        count: int,
+        keys: int,
+        outs: list[StridedRows],
+        initializer: RowInitializer | None,
     ) -> None:
-        assert self.index is not None
-        rows = self.index.find(step, count, keys)
-        self.columns[name].shard.read(step, count, rows, outs[0], RowByteRange(0, outs[0].stride))
-        mark_found(step, count, rows, outs[1].origin)
+        """Do `get` for keys that this rank owns. ``outs`` take the rows and the flags."""
+        if initializer:
+            with call.deferring_errors():
+                deduped = DedupedIds(scratch, count, keys, ANY_KEY)
+                self._find_or_insert(scratch, deduped, initializer)
+        assert self._index is not None
+        rows, found = outs
+        row_ids = self._index.find(scratch, count, keys)
+        self.columns[name].shard.read(scratch, count, row_ids, rows, RowByteRange(0, rows.stride))
+        mark_found(scratch, count, row_ids, found.origin)
 
-    def _claim(
-        self, step: ScratchSpace, repeats: DedupedIds, make: RowInitializer | None = None
+    def _find_or_insert(
+        self, scratch: ScratchSpace, keys: DedupedIds, initializer: RowInitializer | None = None
     ) -> int:
-        """The leaders' rows. Keys that had none get one, which ``make`` or the caller fills."""
-        assert self.index is not None
-        count, xp = repeats.count, arrays.namespace(self.gpu)
-        found = self.index.find(step, count, repeats.ids)
-        with step.arrays_in_budget():
-            rows, leaders = (
-                step.view(found, count, np.int64),
-                step.view(repeats.leaders, count, np.int32),
-            )
-            items = xp.flatnonzero((rows < 0) & (leaders == xp.arange(count)))
-            if not (new := len(items)):
-                return found
-            keys = step.adopt(step.view(repeats.ids, count, np.int64)[items])
-            made = make and make(step, new, keys)
-            numbers = self._free_rows(step, new)
-            rows[items] = step.view(numbers, new, np.int64)
-        if made:
-            self.columns[ROWS].shard.write(step, new, numbers, made)
-        self.index.insert(step, new, keys, numbers)
-        self.live, self._slots_used = self.live + new, self._slots_used + new
-        self._top = max(self._top, self.live)
-        return found
+        """Return a row number for each item, which is valid for the representatives.
 
-    def _free_rows(self, step: ScratchSpace, count: int) -> int:
-        """Make room for more keys, and give rows for them, of zeros."""
-        assert self.index is not None
-        if self._slots_used + count > _FULLEST * self.index.capacity:
-            self._rebuild(step, 3 * self.live + 2 * count)
+        A key that had no row gets one from ``initializer``, or else one of zeros.
+        """
+        assert self._index is not None
+        count = keys.count
+        xp = arrays.namespace(self.gpu)
+        row_ids = self._index.find(scratch, count, keys.ids)
+        with scratch.arrays_in_budget():
+            rows = scratch.view(row_ids, count, np.int64)
+            representatives = scratch.view(keys.representatives, count, np.int32)
+            new_items = xp.flatnonzero((rows < 0) & (representatives == xp.arange(count)))
+            new_count = len(new_items)
+            if not new_count:
+                return row_ids
+            new_keys = scratch.adopt(scratch.view(keys.ids, count, np.int64)[new_items])
+            new_rows = initializer(scratch, new_count, new_keys) if initializer else None
+            new_row_ids = self._allocate_rows(scratch, new_count)
+            rows[new_items] = scratch.view(new_row_ids, new_count, np.int64)
+        if new_rows:
+            self.columns[ROWS].shard.write(scratch, new_count, new_row_ids, new_rows)
+        self._index.insert(scratch, new_count, new_keys, new_row_ids)
+        self.key_count += new_count
+        self._slots_used += new_count
+        self._rows_used = max(self._rows_used, self.key_count)
+        return row_ids
+
+    def _allocate_rows(self, scratch: ScratchSpace, count: int) -> int:
+        """Make room for ``count`` more keys, and return the numbers of rows of zeros for them."""
+        assert self._index is not None
+        if self._slots_used + count > _MAX_LOAD_FACTOR * self._index.capacity:
+            self._rebuild_index(scratch, 3 * self.key_count + 2 * count)
         for column in self.columns.values():
-            column.grow(step, self.live + count, self._most)
-        spare = self._top - self.live
-        reused = min(spare, count)
-        numbers = consecutive_ids(step, self._top - reused, count)
-        if reused and self._spare:
-            places = consecutive_ids(step, spare - reused, reused)
-            self._spare.shard.read(
-                step, reused, places, StridedRows(numbers, 8, 0, reused), RowByteRange(0, 8)
-            )
+            column.grow(scratch, self.key_count + count, self._rows_per_copy)
+
+        # The first `reused` numbers are overwritten from the end of the free list.
+        free_rows = self._rows_used - self.key_count
+        reused = min(free_rows, count)
+        row_ids = consecutive_ids(scratch, self._rows_used - reused, count)
+        if reused and self._free_list:
+            positions = consecutive_ids(scratch, free_rows - reused, reused)
+            out = StridedRows.packed(row_ids, width=8, count=reused)
+            self._free_list.shard.read(scratch, reused, positions, out, RowByteRange(0, 8))
             for column in self.columns.values():
-                zeros = StridedRows(step.take_zeros(column.form.nbytes), 0, 0, reused)
-                column.shard.write(step, reused, numbers, zeros)
-        return numbers
+                one_row = scratch.take_zeros(column.row_type.nbytes)
+                zeros = StridedRows(origin=one_row, stride=0, first=0, length=reused)
+                column.shard.write(scratch, reused, row_ids, zeros)
+        return row_ids
 
-    def _remove(self, step: ScratchSpace, count: int, keys: int) -> None:
-        assert self.index is not None
-        spare = self._top - self.live
-        self._spare = self._spare or GrowableColumn(self.runtime, INT64_ROW, self._locations, 0)
-        self._spare.grow(step, spare + min(count, self.live), self._most)
-        with step.arrays_in_budget():
-            rows = step.view(self.index.remove(step, count, keys), count, np.int64)
+    def _remove(self, scratch: ScratchSpace, count: int, keys: int) -> None:
+        """Remove keys that this rank owns, and put their rows on the free list."""
+        assert self._index is not None
+        free_rows = self._rows_used - self.key_count
+        if self._free_list is None:
+            self._free_list = GrowableColumn(self.runtime, INT64_ROW, self._locations, 0)
+        self._free_list.grow(scratch, free_rows + min(count, self.key_count), self._rows_per_copy)
+        with scratch.arrays_in_budget():
+            rows = scratch.view(self._index.remove(scratch, count, keys), count, np.int64)
             freed = rows[arrays.namespace(self.gpu).flatnonzero(rows >= 0)]
-        count = len(freed)
-        self._spare.shard.write(
-            step,
-            count,
-            consecutive_ids(step, spare, count),
-            StridedRows(step.adopt(freed), 8, 0, count),
-        )
-        self.live -= count
+        positions = consecutive_ids(scratch, free_rows, len(freed))
+        entries = StridedRows.packed(scratch.adopt(freed), width=8, count=len(freed))
+        self._free_list.shard.write(scratch, len(freed), positions, entries)
+        self.key_count -= len(freed)
 
-    def _rebuild(self, step: ScratchSpace, slots: int) -> None:
-        assert self.index is not None
+    def _rebuild_index(self, scratch: ScratchSpace, slots: int) -> None:
+        assert self._index is not None
         index = self._new_index(slots)
-        for first in range(0, self.index.capacity + 1, self._most):
-            with step.inner() as part:
-                index.insert(part, *self.index.entries(part, first, self._most))
-        self.index, self._slots_used = index, self.live
+        for first_slot in range(0, self._index.capacity + 1, self._rows_per_copy):
+            with scratch.inner() as inner:
+                count, keys, row_ids = self._index.entries(inner, first_slot, self._rows_per_copy)
+                index.insert(inner, count, keys, row_ids)
+        self._index = index
+        self._slots_used = self.key_count
 
     def _new_index(self, slots: int) -> KeyIndex:
-        slots = max(slots, _LEAST_SLOTS)
-        options = [
-            LocationChoice(location, slots, SLOT_BYTES * slots) for location in self._locations
+        slots = max(slots, _MIN_SLOTS)
+        choices = [
+            LocationChoice(location=location, capacity=slots, nbytes=SLOT_BYTES * slots)
+            for location in self._locations
         ]
-        return at_first_with_room(
-            self.runtime, options, lambda at, n: KeyIndex(self.runtime, at, n)
+        return allocate_first_that_fits(
+            self.runtime, choices, lambda choice: KeyIndex(self.runtime, choice.location, slots)
         )
 
-    def _new_shelf(self, form: RowType) -> GrowableColumn:
-        return GrowableColumn(self.runtime, form, self._locations, max(self._top, self._expected))
+    def _new_column(self, row_type: RowType) -> GrowableColumn:
+        rows = max(self._rows_used, self._expected_keys)
+        return GrowableColumn(self.runtime, row_type, self._locations, rows)

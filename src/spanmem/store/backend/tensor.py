@@ -1,233 +1,299 @@
-"""The columns of a tensor, and the calls on them."""
+"""The backend of a `DistTensor`: its columns, and the calls that read and write them."""
 
 from typing import Any
 
 from spanmem.context import Context
 from spanmem.device.arrays import Array
+from spanmem.store.backend.arguments import TensorSpec
 from spanmem.store.backend.base import ROWS, RowInitializer, StoreBackend
 from spanmem.store.backend.call import StoreCall
 from spanmem.store.backend.operands import InputArray, OutputArray
-from spanmem.store.backend.window import RowWrite, TensorWindow, read
-from spanmem.store.cache import CachedRowSource
-from spanmem.store.cache.policy import Cache
-from spanmem.store.kernels import rows
+from spanmem.store.backend.window import RowWrite, TensorWindow
+from spanmem.store.cache.source import CachedRowSource
 from spanmem.store.kernels.dedup import DedupedIds
 from spanmem.store.kernels.dtypes import INT64, RowType
-from spanmem.store.kernels.rows import StridedRows
+from spanmem.store.kernels.rows import StridedRows, consecutive_ids, widen_ids
 from spanmem.store.kernels.scratch import ScratchSpace
 from spanmem.store.placement.shard_locks import ShardLocks
-from spanmem.store.placement.sharded import MAPPED_LAYOUTS, ShardedColumn, ShardingSpec, place
+from spanmem.store.placement.sharded import MAPPED_LAYOUTS, ShardedColumn, place_column
 from spanmem.store.sources.exchange import IdExchange
 
 
 class TensorBackend(StoreBackend):
+    """One rank's part of a tensor and of its optimizer's states, which are sharded alike."""
+
     columns: dict[str, ShardedColumn]
 
-    def __init__(
-        self, ctx: Context, form: RowType, wishes: ShardingSpec, cache: Cache | None
-    ) -> None:
+    def __init__(self, ctx: Context, spec: TensorSpec) -> None:
         super().__init__(ctx, "DistTensor")
-        self.sharding, self.cache = wishes, cache
-        self.owners, self.length = wishes.owners(), wishes.bounds[-1]
-        self.own_rows = wishes.range_of(ctx.rank)
-        self.columns = {ROWS: place(ctx, form, wishes, cache)}
-        self._alone = {ROWS: self.columns[ROWS].is_read_alone}
-        self._board = ShardLocks(ctx) if len(set(wishes.hosts)) == 1 < ctx.size else None
-        self._writes, self._counted = 0, [0, 0]
+        self.sharding = spec.sharding
+        self.cache = spec.cache
+        self.owners = spec.sharding.owners()
+        self.length = self.id_limit = spec.sharding.bounds[-1]
+        self._own_rows = spec.sharding.range_of(ctx.rank)
+        self._write_count = 0
+        self._reported_cache_counts = [0, 0]
+
+        self.columns = {ROWS: place_column(ctx, spec.row_type, spec.sharding, spec.cache)}
+        # This outlives the columns, so that a call on a closed tensor still raises on all ranks.
+        self._is_column_read_alone = {ROWS: self.columns[ROWS].is_read_alone}
+        shares_one_host = ctx.size > 1 and spec.sharding.host_count == 1
+        self._shard_locks = ShardLocks(ctx) if shares_one_host else None
         self.runtime.stores.add(self)
 
     def write_count(self) -> int:
-        return self._writes
+        return self._write_count
 
     def is_read_alone(self, window: TensorWindow, check: bool) -> bool:
-        """Where "auto" chose to map it, the ranks still share what a check finds."""
-        named = self.sharding.layout in MAPPED_LAYOUTS or self.ctx.size == 1
-        return self._alone[window.column] and (named or not check)
+        """Return whether a gather needs no other rank.
 
-    def gather(self, window: TensorWindow, given: Any, check: bool, dtype: Any) -> Any:
-        alone, plain = self.is_read_alone(window, check), not self.cache
-        with StoreCall(self, f"gather({window})", (given,), alone=alone, only_reads=plain) as call:
+        Where "auto" chose to map the tensor, the ranks still share what a ``check`` finds.
+        """
+        asked_for_mapping = self.sharding.layout in MAPPED_LAYOUTS or self.ctx.size == 1
+        return self._is_column_read_alone[window.column] and (asked_for_mapping or not check)
+
+    def gather(self, window: TensorWindow, given_ids: Any, check: bool, dtype: Any) -> Any:
+        """Do `DistTensor.gather` in a window."""
+        name = f"gather({window})"
+        alone = self.is_read_alone(window, check)
+        with StoreCall(self, name, (given_ids,), alone=alone, only_reads=not self.cache) as call:
             with call.validating():
-                ids, form = self._ids(call, window, given, check), window.form.cast(dtype)
-                result = OutputArray(ids, form, self.gpu)
+                ids = self._checked_ids(call, window, given_ids, check)
+                out_type = window.row_type.cast(dtype)
+                result = OutputArray(ids, out_type, self.gpu)
             column = self.columns[window.column]
-            self._drop_outdated(call, column)
-            width = max(column.form.nbytes, form.nbytes)
-            for step, start, count in call.rounds(width, traded=not column.is_read_alone):
-                wanted = ids.ids(step, start, count, window.rows)
-                out = result.part(step, start, count)
-                read(step, column.reader, count, wanted, out, window, form)
-                result.deliver(step, start, out)
+            self._invalidate_if_stale(call, column)
+            width = max(column.row_type.nbytes, out_type.nbytes)
+            for scratch, start, count in call.rounds(width, exchanged=not column.is_read_alone):
+                row_ids = ids.ids(scratch, start, count, window.rows)
+                out = result.part(scratch, start, count)
+                window.read(scratch, column.reader, count, row_ids, out, out_type)
+                result.deliver(scratch, start, out)
         return result.value
 
     def scatter(
-        self, window: TensorWindow, given: Any, values: Any, check: bool, add: bool
+        self, window: TensorWindow, given_ids: Any, given_rows: Any, check: bool, add: bool
     ) -> None:
+        """Do `DistTensor.scatter` or `DistTensor.scatter_add` in a window."""
         name = f"{'scatter_add' if add else 'scatter'}({window})"
-        with StoreCall(self, name, (given, values), alone=self.is_read_alone(window, True)) as call:
+        alone = self.is_read_alone(window, check=True)
+        with StoreCall(self, name, (given_ids, given_rows), alone=alone) as call:
             with call.validating():
-                ids = self._ids(call, window, given, check)
-                brought = InputArray.of_rows(values, self.gpu, window.form, ids)
+                ids = self._checked_ids(call, window, given_ids, check)
+                values = InputArray.of_rows(given_rows, self.gpu, window.row_type, ids)
                 column = self.columns[window.column]
-                ids, brought = (each.apart_from(column.region, self.gpu) for each in (ids, brought))
-            width = column.form.for_sums().nbytes
-            for step, start, count in call.rounds(width, traded=call.is_collective):
-                wanted = ids.ids(step, start, count, window.rows)
-                part, form = brought.part(step, start, count, window.form.nbytes), window.form
+                ids = ids.copy_if_in(column.region, self.gpu)
+                values = values.copy_if_in(column.region, self.gpu)
+
+            width = column.row_type.for_sums().nbytes
+            for scratch, start, count in call.rounds(width, exchanged=call.is_collective):
+                row_ids = ids.ids(scratch, start, count, window.rows)
+                write = RowWrite(
+                    window=window,
+                    column_width=column.row_type.nbytes,
+                    count=count,
+                    rows=values.part(scratch, start, count, window.row_type.nbytes),
+                    row_type=window.row_type,
+                    add=add,
+                )
                 if call.is_collective:
-                    repeats = DedupedIds(step, count, wanted, last=not add)
-                    route = IdExchange(self.ctx, step, repeats, self.owners)
-                    (part,) = route.send(route.summed(part, form) if add else route.leading(part))
-                    count, wanted, form = route.count, route.ids, form.for_sums() if add else form
-                change = RowWrite(window, column.form.nbytes, count, part, form, add)
-                if call.is_collective or self.ctx.size == 1:
-                    change.apply(step, column.shard, wanted)
+                    self._write_on_owners(scratch, column, write, row_ids)
+                elif self.ctx.size == 1:
+                    write.apply(scratch, column.shard, row_ids)
                 else:
-                    self._change_alone(step, column, change, wanted)
-            self.finish_writing(call)
+                    self._write_under_locks(scratch, column, write, row_ids)
+            self._finish_writing(call)
 
-    def check_ids(self, given: Any) -> None:
-        with StoreCall(self, "", (given,), alone=True, only_reads=True) as call:
-            InputArray.of_ids(given, self.gpu).check_below(call.scratch, self.length)
+    def _write_on_owners(
+        self, scratch: ScratchSpace, column: ShardedColumn, write: RowWrite, ids: int
+    ) -> None:
+        """Send each row to its owner, even if that is mapped, so that one rank picks the winner."""
+        deduped = DedupedIds(scratch, write.count, ids, keep_last=not write.add)
+        exchange = IdExchange(self.ctx, scratch, deduped, self.owners)
+        if write.add:
+            (received,) = exchange.send(exchange.summed_rows(write.rows, write.row_type))
+        else:
+            (received,) = exchange.send(exchange.representative_rows(write.rows))
+        own_write = RowWrite(
+            window=write.window,
+            column_width=write.column_width,
+            count=exchange.received_count,
+            rows=received,
+            row_type=write.row_type.for_sums() if write.add else write.row_type,
+            add=write.add,
+        )
+        own_write.apply(scratch, column.shard, exchange.received_ids)
 
-    def export(self, window: TensorWindow, wanted: range) -> Array:
-        """A copy on the host of some of this rank's rows in a window."""
+    def _write_under_locks(
+        self, scratch: ScratchSpace, column: ShardedColumn, write: RowWrite, ids: int
+    ) -> None:
+        """Write a shard at a time under its lock, so that rows stay whole and no sum is lost."""
+        assert self._shard_locks is not None
+        for rank in (self.ctx.rank, *self.ctx.process_group.peers()):
+            with scratch.inner() as inner, self._shard_locks.holding(rank):
+                shard_ids = widen_ids(inner, write.count, ids, INT64, self.sharding.range_of(rank))
+                write.apply(inner, column.uncached(rank), shard_ids)
+                inner.wait()
+
+    def check_ids(self, given_ids: Any) -> None:
+        """Raise IndexError if an id is past the end. No other rank takes part."""
+        with StoreCall(self, "", (given_ids,), alone=True, only_reads=True) as call:
+            InputArray.of_ids(given_ids, self.gpu).check_below(call.scratch, self.length)
+
+    def read_local(self, window: TensorWindow, rows: range) -> Array:
+        """Return a host copy of some of a window's rows, which must be this rank's."""
         with StoreCall(self, "", alone=True, only_reads=not self.cache) as call:
             with call.validating():
                 self.check_open()
-                call.count = len(wanted)
-            column, result = (
-                self.columns[window.column],
-                OutputArray.on_host(len(wanted), window.form),
-            )
-            for step, start, count in call.rounds(column.form.nbytes):
-                ids = rows.consecutive_ids(step, window.rows.start + wanted.start + start, count)
-                out = result.part(step, start, count)
-                column.shard.read(step, count, ids, out, window.span)
-                result.deliver(step, start, out)
+                call.count = len(rows)
+            column = self.columns[window.column]
+            result = OutputArray.on_host(len(rows), window.row_type)
+            for scratch, start, count in call.rounds(column.row_type.nbytes):
+                ids = consecutive_ids(scratch, window.rows.start + rows.start + start, count)
+                out = result.part(scratch, start, count)
+                column.shard.read(scratch, count, ids, out, window.span)
+                result.deliver(scratch, start, out)
         return result.value
 
-    def absorb(self, window: TensorWindow, first: int, values: Array) -> None:
-        """The reverse of `export`. Other ranks see the rows after `settle`."""
+    def write_local(self, window: TensorWindow, first: int, given_rows: Array) -> None:
+        """Do the reverse of `read_local`. Other ranks see the rows after `settle`."""
         with StoreCall(self, "", alone=True) as call:
             with call.validating():
                 self.check_open()
-                brought, call.count = InputArray(values, self.gpu, "rows"), len(values)
-            column, form = self.columns[window.column], window.form
-            for step, start, count in call.rounds(column.form.nbytes):
-                part = brought.part(step, start, count, form.nbytes)
-                ids = rows.consecutive_ids(step, window.rows.start + first + start, count)
-                change = RowWrite(window, column.form.nbytes, count, part, form, add=False)
-                change.apply(step, column.shard, ids)
+                values = InputArray(given_rows, self.gpu, "rows")
+                call.count = len(given_rows)
+            column = self.columns[window.column]
+            for scratch, start, count in call.rounds(column.row_type.nbytes):
+                write = RowWrite(
+                    window=window,
+                    column_width=column.row_type.nbytes,
+                    count=count,
+                    rows=values.part(scratch, start, count, window.row_type.nbytes),
+                    row_type=window.row_type,
+                    add=False,
+                )
+                ids = consecutive_ids(scratch, window.rows.start + first + start, count)
+                write.apply(scratch, column.shard, ids)
 
-    def fill(self, name: str, make: RowInitializer, like: object = None) -> None:
+    def fill(self, name: str, initializer: RowInitializer, like: object = None) -> None:
         """Give this rank's rows new values, on the stream of ``like``. All ranks call this."""
         with StoreCall(self, f"fill({name})", (like,)) as call:
             with call.validating():
                 self.check_open()
-                call.count = len(self.own_rows)
+                call.count = len(self._own_rows)
             column = self.columns[name]
             with call.deferring_errors():
-                for step, start, count in call.rounds(column.form.for_sums().nbytes):
-                    ids = rows.consecutive_ids(step, self.own_rows.start + start, count)
-                    column.shard.write(step, count, ids, make(step, count, ids))
-            self.finish_writing(call)
+                for scratch, start, count in call.rounds(column.row_type.for_sums().nbytes):
+                    ids = consecutive_ids(scratch, self._own_rows.start + start, count)
+                    column.shard.write(scratch, count, ids, initializer(scratch, count, ids))
+            self._finish_writing(call)
             call.compare()
 
-    def finish_writing(self, call: StoreCall) -> None:
-        if self.ctx.size > 1 or any(c.location != "cuda" for c in self.columns.values()):
-            call.scratch.wait()
-        self.wrote()
-        if call.is_collective and any(column.mapped for column in self.columns.values()):
-            call.meet()
-
-    def wrote(self) -> None:
-        self._writes += 1
-        if self._board:
-            self._board.writes[self.ctx.rank] = self._writes
-
     def settle(self, *, alone: bool, drop: bool) -> None:
-        """Bring this rank's shards up to date. With ``drop``, they may then be changed directly."""
+        """Write the dirty rows of this rank's caches back to its shards.
+
+        With ``drop`` the caches are also emptied, so that the shards may be changed directly.
+        """
         with StoreCall(self, "flush()", alone=alone) as call:
             with call.validating():
                 self.check_open()
             for column in self.columns.values():
-                if column.own_cache:
-                    column.own_cache.flush(call.scratch, call.most_rows(column.form.nbytes))
+                cache = column.owner_cache
+                if cache:
+                    cache.flush(call.scratch, call.rows_per_round(column.row_type.nbytes))
                     if drop:
-                        column.own_cache.drop(call.scratch)
+                        cache.invalidate(call.scratch)
             if drop:
-                self.wrote()
-            call.meet()
-
-    def locate(self, step: ScratchSpace, count: int, ids: int) -> DedupedIds:
-        return DedupedIds(step, count, ids, self.length)
-
-    def add_state(self, name: str, form: RowType) -> None:
-        with StoreCall(self, f"add_state({name})") as call, call.validating():
-            self.check_open()
-        cache = self.cache if self.cache and self.cache.write_back else None
-        self.columns[name] = place(self.ctx, form, self.sharding, cache)
-        self._alone[name] = self.columns[name].is_read_alone
+                self._count_write()
+            call.barrier()
 
     def zero_state(self, name: str) -> None:
-        width = self.columns[name].form.nbytes
-        self.fill(name, lambda step, n, _: StridedRows(step.take_zeros(n * width), width, 0, n))
+        width = self.columns[name].row_type.nbytes
+
+        def zeros(scratch: ScratchSpace, count: int, ids: int) -> StridedRows:
+            return StridedRows.packed(scratch.take_zeros(count * width), width=width, count=count)
+
+        self.fill(name, zeros)
 
     def cache_counts(self) -> list[int]:
-        """The hits and misses of the cache of its rows that a read meets first."""
+        """Return the hits and misses of the rows' first cache, and add them to the statistics."""
         with self.lock:
-            if cache := self._counting_cache():
+            cache = self._first_cache()
+            if cache:
                 with StoreCall(self, "", alone=True) as call:
-                    counts = cache.counts(call.scratch)
-                self.runtime.recorder.add("cache_hits", counts[0] - self._counted[0])
-                self.runtime.recorder.add("cache_misses", counts[1] - self._counted[1])
-                self._counted = counts
-            return self._counted
+                    hits, misses = cache.hits_and_misses(call.scratch)
+                reported_hits, reported_misses = self._reported_cache_counts
+                self.runtime.recorder.add("cache_hits", hits - reported_hits)
+                self.runtime.recorder.add("cache_misses", misses - reported_misses)
+                self._reported_cache_counts = [hits, misses]
+            return self._reported_cache_counts
 
     def report(self) -> None:
-        if self.lock.acquire(blocking=False):  # a call in flight may be waiting for other ranks
+        """Update the statistics, unless a call is in flight: it may be waiting for other ranks."""
+        if self.lock.acquire(blocking=False):
             try:
                 self.cache_counts()
             finally:
                 self.lock.release()
 
     def before_barrier(self) -> None:
-        if self.gpu and self._board and not self.closed:
-            self.wait()
-            for stream in filter(None, (self.gpu.current_stream(), self.gpu.torch_stream())):
-                stream.synchronize()
+        """Finish the writes that ranks which map this one's shard must see, those to views too."""
+        if self.gpu and self._shard_locks and not self.closed:
+            self.synchronize()
+            for stream in (self.gpu.current_stream(), self.gpu.torch_stream()):
+                if stream:
+                    stream.synchronize()
 
-    def let_go(self) -> None:
+    def _add_column(self, name: str, row_type: RowType) -> None:
+        self.check_open_on_all_ranks(f"add_state({name})")
+        cache = self.cache if self.cache and self.cache.write_back else None
+        self.columns[name] = place_column(self.ctx, row_type, self.sharding, cache)
+        self._is_column_read_alone[name] = self.columns[name].is_read_alone
+
+    def _local_rows(self, scratch: ScratchSpace, count: int, ids: int) -> DedupedIds:
+        return DedupedIds(scratch, count, ids, self.length)
+
+    def _finish_writing(self, call: StoreCall) -> None:
+        columns = self.columns.values()
+        if self.ctx.size > 1 or any(column.location != "cuda" for column in columns):
+            call.scratch.wait()
+        self._count_write()
+        if call.is_collective and any(column.is_mapped for column in columns):
+            call.barrier()
+
+    def _release(self) -> None:
         self.cache_counts()
-        self._board = None
+        self._shard_locks = None
 
-    def _counting_cache(self) -> CachedRowSource | None:
+    def _count_write(self) -> None:
+        self._write_count += 1
+        if self._shard_locks:
+            self._shard_locks.write_counts[self.ctx.rank] = self._write_count
+
+    def _first_cache(self) -> CachedRowSource | None:
+        """Return the cache that a read of the rows meets first."""
         column = self.columns.get(ROWS)
-        return (column.copies or column.own_cache) if column else None
+        return (column.reader_cache or column.owner_cache) if column else None
 
-    def _ids(self, call: StoreCall, window: TensorWindow, given: Any, check: bool) -> InputArray:
+    def _checked_ids(
+        self, call: StoreCall, window: TensorWindow, given_ids: Any, check: bool
+    ) -> InputArray:
+        """Check the tensor and a caller's ids, and set the call's count."""
         self.check_open()
-        ids = InputArray.of_ids(given, self.gpu)
+        ids = InputArray.of_ids(given_ids, self.gpu)
         if check:
             ids.check_below(call.scratch, len(window.rows))
         call.count = ids.size
         return ids
 
-    def _drop_outdated(self, call: StoreCall, column: ShardedColumn) -> None:
-        if column.copies:
-            stamp = int(self._board.writes.sum()) if self._board else call.stamp
-            if stamp != column.copies_stamp:
-                column.copies.drop(call.scratch)
-                column.copies_stamp = stamp
-
-    def _change_alone(
-        self, step: ScratchSpace, column: ShardedColumn, change: RowWrite, ids: int
-    ) -> None:
-        """A shard at a time, under its lock, so that rows stay whole and no sum is lost."""
-        assert self._board is not None
-        for rank in (self.ctx.rank, *self.ctx.process_group.peers()):
-            with step.inner() as part, self._board.holding(rank):
-                within = rows.widen(part, change.count, ids, INT64, self.sharding.range_of(rank))
-                change.apply(part, column.plain(rank), within)
-                part.wait()
+    def _invalidate_if_stale(self, call: StoreCall, column: ShardedColumn) -> None:
+        """Empty the cache of other ranks' rows if any rank has written since it was filled."""
+        if not column.reader_cache:
+            return
+        if self._shard_locks:
+            version = int(self._shard_locks.write_counts.sum())
+        else:
+            version = call.total_write_count
+        if version != column.reader_cache_version:
+            column.reader_cache.invalidate(call.scratch)
+            column.reader_cache_version = version

@@ -1,6 +1,5 @@
-"""What kind of cache a tensor is to have."""
+"""The public description of a tensor's cache. A pickled `Cache` names this module: keep it here."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
 
 from spanmem.config import parse_size
@@ -27,9 +26,3 @@ class Cache:
         parse_size(self.size)
         if self.scope not in SCOPES:
             raise ValueError(f"{self.scope!r} is not a scope; choose 'device', 'host' or 'all'")
-
-    def _rows(self, row_bytes: int, reach: int, of: int = 1) -> int:
-        """For one ``of`` a rank's caches, which can be asked for ``reach`` rows."""
-        size = parse_size(self.size)
-        wanted = math.ceil(size * reach) if isinstance(size, float) else size // of // row_bytes
-        return min(wanted, 2 * reach)

@@ -1,4 +1,4 @@
-"""Moves a store's rows in pieces that the budget has room for."""
+"""Moves a store's rows through the host in batches that the budget has room for."""
 
 import contextlib
 import math
@@ -11,11 +11,12 @@ from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.errors import OutOfMemory
 from spanmem.memory.buffer import Tier
-from spanmem.store.files.types import FileBackedStore, FileBackedTensor, HostRows
+from spanmem.store.files.types import FileBackedTensor, HostRows
 
-_Item = TypeVar("_Item")
-_MOST_BYTES = 32 << 20
-_LEAST_BYTES = 64 << 10
+_Batch = TypeVar("_Batch")
+_MAX_BATCH_BYTES = 32 << 20
+_MIN_BATCH_BYTES = 64 << 10
+_BATCHES_THAT_MUST_FIT = 6
 
 
 def row_bytes(tensor: FileBackedTensor) -> int:
@@ -23,11 +24,12 @@ def row_bytes(tensor: FileBackedTensor) -> int:
 
 
 def can_reserve(ctx: Context, tier: Tier, nbytes: int) -> bool:
-    runtime = ctx.runtime
-    runtime.memory.collect()
-    pool = runtime.memory.pools[tier]
+    """Return whether a reservation would succeed now. Finding out may spill other data."""
+    memory = ctx.runtime.memory
+    memory.collect()
+    pool = memory.pools[tier]
     # A reservation that fails is slow, since it spills everything and collects garbage first.
-    if nbytes > pool.budget - pool.charged_bytes + runtime.memory.spillable_bytes(tier):
+    if nbytes > pool.budget - pool.charged_bytes + memory.spillable_bytes(tier):
         return False
     try:
         ctx.memory.reserve(nbytes, tier.value).close()
@@ -37,49 +39,51 @@ def can_reserve(ctx: Context, tier: Tier, nbytes: int) -> bool:
 
 
 def host_batch_bytes(ctx: Context) -> int:
-    """Beside the stores, the host has room for several such pieces."""
-    nbytes = min(ctx.runtime.batch_bytes // 2, _MOST_BYTES)
-    while nbytes >= 2 * _LEAST_BYTES and not can_reserve(ctx, Tier.HOST, 6 * nbytes):
+    """Return a size of batch of which the host has room for several, beside the stores."""
+    nbytes = min(ctx.runtime.batch_bytes // 2, _MAX_BATCH_BYTES)
+    while nbytes >= 2 * _MIN_BATCH_BYTES:
+        if can_reserve(ctx, Tier.HOST, _BATCHES_THAT_MUST_FIT * nbytes):
+            break
         nbytes //= 2
     return nbytes
 
 
 @contextlib.contextmanager
-def reserve_batch(ctx: Context, bytes_a_row: int, copies: int = 1) -> Iterator[int]:
-    """Gives the rows of a piece, at least one, and reserves for so many ``copies`` of it."""
-    rows = max(host_batch_bytes(ctx) // max(bytes_a_row, 1), 1)
-    with contextlib.closing(ctx.memory.reserve(copies * rows * bytes_a_row, "host")):
+def reserve_batch(ctx: Context, bytes_per_row: int, copies: int = 1) -> Iterator[int]:
+    """Reserve host memory for some ``copies`` of a batch, and yield its rows: at least one."""
+    rows = max(host_batch_bytes(ctx) // max(bytes_per_row, 1), 1)
+    with contextlib.closing(ctx.memory.reserve(copies * rows * bytes_per_row, "host")):
         yield rows
 
 
-def for_each_local_batch(tensor: FileBackedTensor, take: Callable[[HostRows], object]) -> None:
-    """Hands over this rank's rows in order."""
-    with reserve_batch(tensor.ctx, row_bytes(tensor)) as step:
-        for start, stop in split_rows(tensor.local_range, step):
-            take(tensor.read_local(start, stop))
+def for_each_local_batch(tensor: FileBackedTensor, consume: Callable[[HostRows], object]) -> None:
+    """Call ``consume`` with host copies of this rank's rows, in order."""
+    with reserve_batch(tensor.ctx, row_bytes(tensor)) as batch_rows:
+        for start, stop in split_rows(tensor.local_range, batch_rows):
+            consume(tensor.read_local(start, stop))
 
 
 @contextlib.contextmanager
-def collective_write(*stores: FileBackedStore) -> Iterator[None]:
-    """All ranks enter together, and on leaving see each other's writes."""
-    for store in stores:
-        store._settle()
+def collective_write(*tensors: FileBackedTensor) -> Iterator[None]:
+    """Surround calls of ``write_local``. All ranks enter, and then see each other's writes."""
+    for tensor in tensors:
+        tensor.flush()
     yield
-    for store in stores:
-        store._settle()
+    for tensor in tensors:
+        tensor.flush()
 
 
-def in_rounds(
-    ctx: Context, items: Generator[_Item], nothing: _Item, take: Callable[[_Item], object]
+def in_lockstep(
+    ctx: Context, batches: Generator[_Batch], empty: _Batch, consume: Callable[[_Batch], object]
 ) -> None:
-    """All ranks call ``take`` equally often, with ``nothing`` once their own items have run out.
+    """Call ``consume`` equally often on all ranks, with ``empty`` once a rank's batches run out.
 
-    An error in making an item is raised on all.
+    An error in making a batch is raised on all ranks.
     """
-    with contextlib.closing(items):
+    with contextlib.closing(batches):
         while True:
-            item = on_all_ranks(ctx, lambda: next(items, None))
-            if not any(all_gather(item is not None, ctx)):
+            batch = on_all_ranks(ctx, lambda: next(batches, None))
+            if not any(all_gather(batch is not None, ctx)):
                 return
-            take(nothing if item is None else item)
-            del item
+            consume(empty if batch is None else batch)
+            del batch  # before the next one is made

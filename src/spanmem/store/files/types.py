@@ -1,13 +1,18 @@
-"""What reading and writing need of a store."""
+"""The types that the readers and writers share, and what they need of a store.
+
+The public stores import this package, so it knows them only by these protocols.
+"""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from spanmem.context import Context
+from spanmem.store.backend.base import StoreBackend
+from spanmem.store.backend.kv import KVBackend
+from spanmem.store.kernels.dtypes import DType
 
 PathName = str | os.PathLike[str]
 HostRows = NDArray[Any]
@@ -15,23 +20,26 @@ Shape = tuple[int, ...]
 
 
 class FileBackedStore(Protocol):
+    """The members that `DistTensor` and `KVStore` share, and describe."""
+
+    @property
+    def backend(self) -> StoreBackend: ...
+
     @property
     def ctx(self) -> Context: ...
 
     @property
-    def numpy_dtype(self) -> np.dtype[Any]: ...
+    def numpy_dtype(self) -> DType: ...
 
     @property
     def notes(self) -> dict[str, Any]: ...
-
-    def _settle(self) -> None: ...
-
-    def _mark_restored(self) -> None: ...
 
     def close(self) -> None: ...
 
 
 class FileBackedTensor(FileBackedStore, Protocol):
+    """A `DistTensor`."""
+
     @property
     def shape(self) -> Shape: ...
 
@@ -43,6 +51,8 @@ class FileBackedTensor(FileBackedStore, Protocol):
 
     def scatter(self, ids: Any, rows: Any, /) -> None: ...
 
+    def flush(self) -> None: ...
+
     def read_local(self, start: int, stop: int, /) -> HostRows: ...
 
     def write_local(self, start: int, array: HostRows, /) -> None: ...
@@ -53,16 +63,18 @@ class FileBackedTensor(FileBackedStore, Protocol):
 
 
 class FileBackedKV(FileBackedStore, Protocol):
+    """A `KVStore`."""
+
+    @property
+    def backend(self) -> KVBackend: ...
+
+    @property
+    def column_name(self) -> str: ...
+
     @property
     def width(self) -> int: ...
 
     def put(self, keys: Any, rows: Any, /) -> None: ...
-
-    def _blocks(self) -> Iterator[tuple[HostRows, dict[str, HostRows]]]: ...
-
-    def _put_columns(self, keys: HostRows, columns: dict[str, HostRows], /) -> None: ...
-
-    def _clear(self) -> None: ...
 
     def states(self) -> Mapping[str, "FileBackedKV"]: ...
 
@@ -70,4 +82,4 @@ class FileBackedKV(FileBackedStore, Protocol):
 
 
 SomeTensor = TypeVar("SomeTensor", bound=FileBackedTensor)
-SomeKeyed = TypeVar("SomeKeyed", bound=FileBackedKV)
+SomeKV = TypeVar("SomeKV", bound=FileBackedKV)

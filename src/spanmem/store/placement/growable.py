@@ -1,93 +1,120 @@
-"""Rows of one rank's that grow in number."""
+"""A column of a `KVStore`: rows of one rank's that grow in number."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from spanmem.errors import OutOfMemory
 from spanmem.runtime import regions
 from spanmem.runtime.regions import Region
 from spanmem.runtime.runtime import Runtime
 from spanmem.store.kernels.dtypes import RowType
-from spanmem.store.kernels.rows import consecutive_ids, scratch_rows
+from spanmem.store.kernels.rows import RowChunk, consecutive_ids, scratch_rows
 from spanmem.store.kernels.scratch import ScratchSpace
-from spanmem.store.sources.local import RowByteRange, RowSource, source_over
+from spanmem.store.sources.base import RowByteRange, RowSource
+from spanmem.store.sources.local import source_over
 
-_Made = TypeVar("_Made")
-_LEAST_BYTES = 64 << 10
+_Allocated = TypeVar("_Allocated")
+_MIN_BYTES = 64 << 10
 
 
-class LocationChoice(NamedTuple):
-    """Where to make something, of which ``size``, and the ``nbytes`` that this would take."""
+@dataclass(frozen=True)
+class LocationChoice:
+    """One way to allocate something: where, for how many rows or slots, and the bytes needed."""
 
     location: str
-    size: int
+    capacity: int
     nbytes: int
 
 
-def at_first_with_room(
-    runtime: Runtime, options: Sequence[LocationChoice], make: Callable[[str, int], _Made]
-) -> _Made:
-    """Only the last option may take the room to work in."""
-    *others, last = options
-    for option in others:
-        if regions.fits(runtime, option.location, option.nbytes):
+def allocate_first_that_fits(
+    runtime: Runtime,
+    choices: Sequence[LocationChoice],
+    allocate: Callable[[LocationChoice], _Allocated],
+) -> _Allocated:
+    """Try the choices in order. Only the last may use the memory that operators need to run."""
+    *others, last = choices
+    for choice in others:
+        if regions.fits(runtime, choice.location, choice.nbytes):
             try:
-                return make(option.location, option.size)
+                return allocate(choice)
             except OutOfMemory:
                 pass
-    return make(last.location, last.size)
+    return allocate(last)
 
 
 class GrowableColumn:
-    """It grows by a chunk at a time, with no copy. Where its location has no more room, it moves to
-    the next of ``locations``. New rows are zeros.
+    """A GrowableColumn grows by a chunk of zeros at a time, with no copy.
+
+    When its location has no more room, all its rows move to the next of ``locations``.
     """
 
+    shard: RowSource
+    """The rows. It is replaced whenever the column grows."""
+
     def __init__(
-        self, runtime: Runtime, form: RowType, locations: Sequence[str], rows: int
+        self, runtime: Runtime, row_type: RowType, locations: Sequence[str], rows: int
     ) -> None:
-        self.form, self._runtime, self._locations = form, runtime, list(locations)
-        self.capacity, self._regions, self._pieces = 0, list[Region](), list[tuple[int, int]]()
-        self.shard: RowSource
+        self.row_type = row_type
+        self.capacity = 0
+        self._runtime = runtime
+        self._locations = list(locations)
+        self._regions: list[Region] = []
+        self._chunks: list[RowChunk] = []
         self.grow(None, max(rows, 1), 0)
 
     @property
     def location(self) -> str:
         return self._locations[0]
 
-    def grow(self, step: ScratchSpace | None, rows: int, most: int) -> None:
-        """Have ``rows`` or more, or raise with no change. A move copies ``most`` at a time."""
+    def grow(self, scratch: ScratchSpace | None, rows: int, rows_per_copy: int) -> None:
+        """Make room for at least ``rows``, or raise and change nothing.
+
+        ``scratch`` and ``rows_per_copy`` are used if the rows must move.
+        """
         if rows <= self.capacity:
             return
-        width, had = self.form.nbytes, self.capacity
-        sizes = [max(rows, had + had // share, _LEAST_BYTES // width) for share in (2, 16)]
-        options = [
-            LocationChoice(location, size, width * (size - had * (location == self.location)))
-            for location in self._locations
-            for size in sizes
-        ]
+        width = self.row_type.nbytes
+        choices = []
+        for location in self._locations:
+            kept_rows = self.capacity if location == self.location else 0
+            for growth in (self.capacity // 2, self.capacity // 16):
+                capacity = max(rows, self.capacity + growth, _MIN_BYTES // width)
+                nbytes = width * (capacity - kept_rows)
+                choices.append(LocationChoice(location=location, capacity=capacity, nbytes=nbytes))
+        allocate_first_that_fits(
+            self._runtime, choices, lambda choice: self._extend(choice, scratch, rows_per_copy)
+        )
 
-        def extend(location: str, size: int) -> None:
-            stays = location == self.location
-            first, runtime = had * stays, self._runtime
-            added = Region.private(
-                runtime, location, (size - first) * width, rmm=runtime.memory.rmm
-            )
-            kept = [*self._regions * stays, added]
-            pieces = [*self._pieces * stays, (first, added.address)]
-            shard = source_over(runtime, kept, pieces, width, range(size))
-            if step and not stays:
-                self._copy_to(step, shard, most)
-            self.shard, self.capacity, self._regions, self._pieces = shard, size, kept, pieces
-            del self._locations[: self._locations.index(location)]
+    def _extend(
+        self, choice: LocationChoice, scratch: ScratchSpace | None, rows_per_copy: int
+    ) -> None:
+        runtime = self._runtime
+        width = self.row_type.nbytes
+        added = Region.private(runtime, choice.location, choice.nbytes, rmm=runtime.memory.rmm)
+        moves = choice.location != self.location
+        if moves:
+            new_regions = [added]
+            chunks = [RowChunk.at(added.address, first=0, stride=width)]
+        else:
+            new_regions = [*self._regions, added]
+            chunks = [*self._chunks, RowChunk.at(added.address, first=self.capacity, stride=width)]
+        shard = source_over(runtime, new_regions, chunks, width, range(choice.capacity))
+        if scratch and moves:
+            self._copy_to(scratch, shard, rows_per_copy)
 
-        at_first_with_room(self._runtime, options, extend)
+        self.shard = shard
+        self.capacity = choice.capacity
+        self._regions = new_regions
+        self._chunks = chunks
+        del self._locations[: self._locations.index(choice.location)]
 
-    def _copy_to(self, step: ScratchSpace, target: RowSource, most: int) -> None:
-        width = self.form.nbytes
-        for first in range(0, self.capacity, most):
-            with step.inner() as part:
-                count = min(most, self.capacity - first)
-                ids, rows = consecutive_ids(part, first, count), scratch_rows(part, count, width)
-                self.shard.read(part, count, ids, rows, RowByteRange(0, width))
-                target.write(part, count, ids, rows)
+    def _copy_to(self, scratch: ScratchSpace, target: RowSource, rows_per_copy: int) -> None:
+        width = self.row_type.nbytes
+        for first in range(0, self.capacity, rows_per_copy):
+            with scratch.inner() as inner:
+                count = min(rows_per_copy, self.capacity - first)
+                ids = consecutive_ids(inner, first, count)
+                rows = scratch_rows(inner, count, width)
+                self.shard.read(inner, count, ids, rows, RowByteRange(0, width))
+                target.write(inner, count, ids, rows)

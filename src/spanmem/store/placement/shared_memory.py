@@ -1,4 +1,4 @@
-"""Memory that the ranks take together, and that those on one host can all map."""
+"""Allocates regions on all ranks together, and maps those of a host's ranks into each other."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,31 +16,39 @@ class Unmappable(ValueError):
 
 
 @contextlib.contextmanager
-def lending(ctx: Context, own: int) -> Iterator[list[int]]:
-    """Every rank's descriptor, or -1 where it has none. All ranks enter together."""
-    descriptors = ctx.comm_runtime.descriptors
-    assert descriptors is not None
+def all_gather_descriptors(ctx: Context, own: int) -> Iterator[list[int]]:
+    """Yield a file descriptor for each rank's ``own``, or -1 where that is -1.
 
-    def borrow() -> list[int]:
-        return [
-            number
-            if number < 0 or member == ctx.communicator.rank
-            else stack.enter_context(descriptors.request(member, DescriptorService.SHARD, number))
-            for member, number in zip(ctx.process_group.members, numbers, strict=True)
-        ]
+    All ranks enter together, and must be on one host. The others' are closed on leaving.
+    """
+    server = ctx.comm_runtime.descriptors
+    assert server is not None
+
+    def request_all() -> list[int]:
+        descriptors = []
+        for member, number in zip(ctx.process_group.members, numbers, strict=True):
+            if number < 0 or member == ctx.communicator.rank:
+                descriptors.append(number)
+            else:
+                request = server.request(member, DescriptorService.SHARD, number)
+                descriptors.append(stack.enter_context(request))
+        return descriptors
 
     with contextlib.ExitStack() as stack:
-        descriptors.offered[own] = own
-        stack.callback(descriptors.offered.pop, own, None)
+        server.offered[own] = own
+        stack.callback(server.offered.pop, own, None)
         numbers = all_gather(own, ctx)
-        yield on_all_ranks(ctx, borrow)
+        yield on_all_ranks(ctx, request_all)
 
 
-def map_all(ctx: Context, location: str, sizes: Sequence[int]) -> Region:
-    """Each rank brings its size, and all get the whole. If one raises, all do."""
+def allocate_mapped(ctx: Context, location: str, sizes: Sequence[int]) -> Region:
+    """Return a region in which each rank's share of ``sizes`` follows the last one's.
+
+    All ranks call this together, and if one raises then all do.
+    """
     region = Region(ctx.runtime, location, sizes[ctx.rank])
 
-    def join() -> None:
+    def map_shares() -> None:
         try:
             region.map_shares(descriptors, sizes, ctx.rank)
         except DriverError as error:
@@ -49,8 +57,9 @@ def map_all(ctx: Context, location: str, sizes: Sequence[int]) -> Region:
             ) from None
 
     try:
-        with lending(ctx, on_all_ranks(ctx, region.create_share)) as descriptors:
-            on_all_ranks(ctx, join)
+        own = on_all_ranks(ctx, region.create_share)
+        with all_gather_descriptors(ctx, own) as descriptors:
+            on_all_ranks(ctx, map_shares)
         on_all_ranks(ctx, region.page_lock)
     except BaseException:
         region.free()
@@ -58,13 +67,15 @@ def map_all(ctx: Context, location: str, sizes: Sequence[int]) -> Region:
     return region
 
 
-def own_of_all(ctx: Context, location: str, nbytes: int, rmm: bool) -> Region:
-    """Each rank gets a region of its own, or none does."""
+def allocate_private(ctx: Context, location: str, nbytes: int, *, rmm: bool) -> Region:
+    """Return a region that only this rank can reach. Either all ranks get one, or all raise."""
     made: list[Region] = []
+
+    def allocate() -> None:
+        made.append(Region.private(ctx.runtime, location, nbytes, rmm=rmm))
+
     try:
-        on_all_ranks(
-            ctx, lambda: made.append(Region.private(ctx.runtime, location, nbytes, rmm=rmm))
-        )
+        on_all_ranks(ctx, allocate)
     except BaseException:
         for region in made:
             region.free()

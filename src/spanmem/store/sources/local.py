@@ -1,7 +1,7 @@
-"""Where rows are read from and written to, whatever lies behind."""
+"""The row sources that need no other rank: rows in memory, and rows in mapped files."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -9,197 +9,192 @@ from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.runtime.regions import Region
 from spanmem.runtime.runtime import Runtime
-from spanmem.store.kernels.dedup import DedupedIds
 from spanmem.store.kernels.rows import (
+    NO_ROWS,
+    RowChunk,
     StridedRows,
     bucket_ids,
-    chunk_table,
-    download,
+    download_array,
     move,
-    scratch_rows,
     upload,
 )
 from spanmem.store.kernels.scratch import ScratchSpace
+from spanmem.store.sources.base import RowByteRange
 
-_WORTH_ORDERING_IDS, _WORTH_ORDERING_BYTES = 1 << 13, 64 << 20
-_DISK_ROWS, _DISK_BYTES = 1 << 11, 32 << 20
-
-
-class RowByteRange(NamedTuple):
-    """Some bytes of each row."""
-
-    offset: int
-    width: int
-
-
-class RowSource(Protocol):
-    """Ids are 64-bit, and each is one of its rows' or negative."""
-
-    @property
-    def direct(self) -> StridedRows | None:
-        """Its rows, if kernels can reach them."""
-
-    def read(
-        self,
-        step: ScratchSpace,
-        count: int,
-        ids: int,
-        out: StridedRows,
-        span: RowByteRange,
-        *,
-        fill: bool = True,
-    ) -> None:
-        """Item i goes to row i. For a negative id that is zeros if ``fill``, and else untouched."""
-
-    def write(
-        self, step: ScratchSpace, count: int, ids: int, rows: StridedRows, picks: int = 0
-    ) -> None:
-        """Item i brings a whole row, the one that ``picks`` names. Ids must be distinct."""
+# Bucketing the ids pays only for so many of them, into so much host memory.
+_MIN_IDS_TO_BUCKET = 1 << 13
+_MIN_BYTES_TO_BUCKET = 64 << 20
+# After so many rows or bytes, the pages of a mapped file are unmapped again.
+_DISK_ROWS_PER_PASS = 1 << 11
+_DISK_BYTES_PER_PASS = 32 << 20
 
 
 class MemoryRowSource:
-    """Rows on the device or in host memory. ``kept`` is what they need to stay valid."""
+    """A `RowSource` over device or host memory. It keeps its regions and chunk table alive."""
 
-    def __init__(self, rows: StridedRows, regions: Sequence[Region], kept: object = None) -> None:
+    def __init__(
+        self, rows: StridedRows, regions: Sequence[Region], chunk_table: object = None
+    ) -> None:
         self.direct = self.rows = rows
-        self._regions, self._kept = regions, kept
-        large = rows.length * rows.stride >= _WORTH_ORDERING_BYTES
-        self.far = large and any(region.location == "cpu" for region in regions)
+        self._regions = regions
+        self._chunk_table = chunk_table
+        is_large = rows.length * rows.stride >= _MIN_BYTES_TO_BUCKET
+        self.prefers_bucketed_ids = is_large and any(each.location == "cpu" for each in regions)
+        """Whether a GPU reads it faster by ids that `bucket_ids` has put roughly in order."""
 
     def read(
         self,
-        step: ScratchSpace,
+        scratch: ScratchSpace,
         count: int,
         ids: int,
         out: StridedRows,
-        span: RowByteRange,
+        byte_range: RowByteRange,
         *,
         fill: bool = True,
     ) -> None:
-        rows, picks = self.rows.shifted(span.offset), 0
-        if far := self._is_worth_ordering(step, count):
-            ids, picks = bucket_ids(step, count, rows, ids, 0)
-        move(step, count, (rows, ids), (out, picks), span.width, fill=fill, far=far)
+        rows = self.rows.shifted(byte_range.offset)
+        out_ids = 0
+        bucketed = self._is_worth_bucketing(scratch, count)
+        if bucketed:
+            ids, out_ids = bucket_ids(scratch, count, rows, ids, 0)
+        move(
+            scratch,
+            count,
+            rows,
+            out,
+            byte_range.width,
+            source_ids=ids,
+            target_ids=out_ids,
+            fill=fill,
+            bucketed=bucketed,
+        )
 
     def write(
-        self, step: ScratchSpace, count: int, ids: int, rows: StridedRows, picks: int = 0
+        self, scratch: ScratchSpace, count: int, ids: int, rows: StridedRows, row_ids: int = 0
     ) -> None:
-        if far := self._is_worth_ordering(step, count):
-            ids, picks = bucket_ids(step, count, self.rows, ids, picks)
-        move(step, count, (rows, picks), (self.rows, ids), self.rows.stride, far=far)
+        bucketed = self._is_worth_bucketing(scratch, count)
+        if bucketed:
+            ids, row_ids = bucket_ids(scratch, count, self.rows, ids, row_ids)
+        move(
+            scratch,
+            count,
+            rows,
+            self.rows,
+            self.rows.stride,
+            source_ids=row_ids,
+            target_ids=ids,
+            bucketed=bucketed,
+        )
 
-    def _is_worth_ordering(self, step: ScratchSpace, count: int) -> bool:
-        return step.gpu is not None and self.far and count >= _WORTH_ORDERING_IDS
+    def _is_worth_bucketing(self, scratch: ScratchSpace, count: int) -> bool:
+        return scratch.gpu is not None and self.prefers_bucketed_ids and count >= _MIN_IDS_TO_BUCKET
 
 
 class DiskRowSource:
-    """Rows in mapped files, which only the CPU reads. Its calls wait for the GPU."""
+    """A `RowSource` over mapped files. Only the CPU can reach them, so calls wait for the GPU."""
 
     direct = None
 
-    def __init__(self, rows: StridedRows, regions: Sequence[Region], kept: object = None) -> None:
-        self.rows, self._regions, self._kept = rows, regions, kept
+    def __init__(
+        self, rows: StridedRows, regions: Sequence[Region], chunk_table: object = None
+    ) -> None:
+        self.rows = rows
+        self._regions = regions
+        self._chunk_table = chunk_table
 
     def read(
         self,
-        step: ScratchSpace,
+        scratch: ScratchSpace,
         count: int,
         ids: int,
         out: StridedRows,
-        span: RowByteRange,
+        byte_range: RowByteRange,
         *,
         fill: bool = True,
     ) -> None:
-        wanted, items = self._on_host(step, count, ids)
-        width, rows = span.width, self.rows.shifted(span.offset)
+        sorted_ids, items = self._sorted_on_host(scratch, count, ids)
+        width = byte_range.width
+        rows = self.rows.shifted(byte_range.offset)
         if fill and len(items) < count:
-            move(step, count, (StridedRows(0, 0, 0, 0), 0), (out, 0), width, fill=True)
-        if step.gpu is None:
-            self._move(step, (rows, wanted), (out, items), width)
+            move(scratch, count, NO_ROWS, out, width, fill=True)
+        if scratch.gpu is None:
+            self._move_on_host(scratch, rows, sorted_ids, out, items, width)
             return
-        staged = StridedRows(step.take_pinned(len(items) * width), width, 0, len(items))
-        self._move(step, (rows, wanted), (staged, np.arange(len(items))), width)
-        move(step, len(items), (staged, 0), (out, upload(step, items)), width)
+        staged = _pinned_rows(scratch, len(items), width)
+        self._move_on_host(scratch, rows, sorted_ids, staged, np.arange(len(items)), width)
+        move(scratch, len(items), staged, out, width, target_ids=upload(scratch, items))
 
     def write(
-        self, step: ScratchSpace, count: int, ids: int, rows: StridedRows, picks: int = 0
+        self, scratch: ScratchSpace, count: int, ids: int, rows: StridedRows, row_ids: int = 0
     ) -> None:
-        wanted, items = self._on_host(step, count, ids)
+        sorted_ids, items = self._sorted_on_host(scratch, count, ids)
         width = self.rows.stride
-        if picks:
-            items = arrays.view(download(step, picks, 8 * count), 8 * count).view(np.int64)[items]
-        if step.gpu:
-            staged = StridedRows(step.take_pinned(len(items) * width), width, 0, len(items))
-            move(step, len(items), (rows, upload(step, items)), (staged, 0), width)
-            step.wait()
-            rows, items = staged, np.arange(len(items))
-        self._move(step, (rows, items), (self.rows, wanted), width)
+        if row_ids:
+            items = download_array(scratch, row_ids, count, np.int64)[items]
+        if scratch.gpu:
+            staged = _pinned_rows(scratch, len(items), width)
+            move(scratch, len(items), rows, staged, width, source_ids=upload(scratch, items))
+            scratch.wait()
+            rows = staged
+            items = np.arange(len(items))
+        self._move_on_host(scratch, rows, items, self.rows, sorted_ids, width)
 
-    def _on_host(self, step: ScratchSpace, count: int, ids: int) -> tuple[Array, Array]:
-        """The ids that are there, in order so that each page is met once, and their items."""
-        every = arrays.view(download(step, ids, 8 * count), 8 * count).view(np.int64)
+    def _sorted_on_host(self, scratch: ScratchSpace, count: int, ids: int) -> tuple[Array, Array]:
+        """Return the ids that name a row, sorted so that each page is met once, and their items."""
+        host_ids = download_array(scratch, ids, count, np.int64)
         first = self.rows.first
-        items = np.flatnonzero((every >= first) & (every < first + self.rows.length))
-        items = items[np.argsort(every[items])]
-        return every[items], items
+        items = np.flatnonzero((host_ids >= first) & (host_ids < first + self.rows.length))
+        items = items[np.argsort(host_ids[items])]
+        return host_ids[items], items
 
-    def _move(
+    def _move_on_host(
         self,
-        step: ScratchSpace,
-        source: tuple[StridedRows, Array],
-        target: tuple[StridedRows, Array],
+        scratch: ScratchSpace,
+        source: StridedRows,
+        source_ids: Array,
+        target: StridedRows,
+        target_ids: Array,
         width: int,
     ) -> None:
-        most = max(min(_DISK_ROWS, _DISK_BYTES // max(width, 1)), 1)
-        for at in range(0, len(source[1]), most):
-            with step.on_host() as host:
-                ends = [(rows, host.adopt(ids[at : at + most])) for rows, ids in (source, target)]
-                move(host, min(most, len(source[1]) - at), ends[0], ends[1], width)
+        per_pass = max(min(_DISK_ROWS_PER_PASS, _DISK_BYTES_PER_PASS // max(width, 1)), 1)
+        for start in range(0, len(source_ids), per_pass):
+            stop = min(start + per_pass, len(source_ids))
+            with scratch.on_host() as host:
+                move(
+                    host,
+                    stop - start,
+                    source,
+                    target,
+                    width,
+                    source_ids=host.adopt(source_ids[start:stop]),
+                    target_ids=host.adopt(target_ids[start:stop]),
+                )
             for region in self._regions:
                 region.drop_mapped_pages()
 
 
+def _pinned_rows(scratch: ScratchSpace, count: int, width: int) -> StridedRows:
+    return StridedRows.packed(scratch.take_pinned(count * width), width=width, count=count)
+
+
 def source_over(
-    runtime: Runtime,
-    regions: Sequence[Region],
-    pieces: list[tuple[int, int]],
-    stride: int,
-    ids: range,
+    runtime: Runtime, regions: Sequence[Region], chunks: list[RowChunk], stride: int, ids: range
 ) -> MemoryRowSource | DiskRowSource:
-    """``pieces`` has the first id and the address of each run of rows."""
-    kind = DiskRowSource if regions[0].location == "disk" else MemoryRowSource
-    table = chunk_table(pieces, stride)
-    if len({origin for _, origin in table}) == 1:
-        return kind(StridedRows(table[0][1], stride, ids.start, len(ids)), regions)
-    words = np.array(table, np.int64)
-    kept: Any
-    if runtime.gpu is None or kind is DiskRowSource:
-        address, kept = arrays.address_of(words), words
-    else:
-        kept = Region.private(runtime, "cuda", words.nbytes)
-        address = kept.address
-        runtime.gpu.copy(
-            address, arrays.address_of(words), words.nbytes, runtime.gpu.default_stream
-        )
-        runtime.gpu.default_stream.synchronize()
-    return kind(StridedRows(0, stride, ids.start, len(ids), address, len(table)), regions, kept)
+    """Return a source for the rows of ``ids``, which lie in some chunks of ``regions``."""
+    source_class = DiskRowSource if regions[0].location == "disk" else MemoryRowSource
+    rows = StridedRows(origin=chunks[0].origin, stride=stride, first=ids.start, length=len(ids))
+    is_contiguous = all(chunk.origin == rows.origin for chunk in chunks)
+    if is_contiguous:
+        return source_class(rows, regions)
 
-
-class RowEdit:
-    """The leaders' ``rows``, with their ids, for a kernel to change in place or as a copy."""
-
-    def __init__(
-        self, step: ScratchSpace, source: RowSource, repeats: DedupedIds, width: int
-    ) -> None:
-        self._step, self._source, self._ids = step, source, 0
-        if source.direct:
-            self.rows = source.direct, repeats.ids
-            return
-        self._ids, self.rows = repeats.distinct(), (scratch_rows(step, repeats.count, width), 0)
-        source.read(
-            step, repeats.count, self._ids, self.rows[0], RowByteRange(0, width), fill=False
-        )
-
-    def finish(self) -> None:
-        if not self._source.direct:
-            self._source.write(self._step, self.rows[0].length, self._ids, self.rows[0])
+    host_table = np.array(chunks, np.int64)
+    table: Any = host_table
+    address = arrays.address_of(host_table)
+    gpu = runtime.gpu
+    if gpu and source_class is MemoryRowSource:
+        table = Region.private(runtime, "cuda", host_table.nbytes)
+        gpu.copy(table.address, address, host_table.nbytes, gpu.default_stream)
+        gpu.default_stream.synchronize()
+        address = table.address
+    rows = rows._replace(origin=0, chunks=address, chunk_count=len(chunks))
+    return source_class(rows, regions, table)

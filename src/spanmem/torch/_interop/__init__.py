@@ -1,0 +1,1 @@
+"""Small adapters to torch itself: its devices, its tracers and compiler, and its private names."""

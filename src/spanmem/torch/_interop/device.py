@@ -1,4 +1,4 @@
-"""A rank's device, as torch names it."""
+"""Names a rank's device as torch does."""
 
 import torch
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from spanmem.torch._interop import private_api
+from spanmem.torch._interop.private_api import tree_leaves, tree_map_only
 
 _CHUNK_BYTES = 256 << 20
 _HOW_TO_SAVE = (
@@ -20,13 +22,14 @@ class ReadOnlyRows(torch.Tensor):  # type: ignore[misc]
     """
 
     read_whole: Callable[[], torch.Tensor] | None
+    """Returns all the rows as a plain tensor. It is None if this rank cannot do that alone."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = private_api.NO_TORCH_FUNCTION
 
     @staticmethod
     def of(view: torch.Tensor) -> "ReadOnlyRows":
         layout = {"strides": view.stride(), "dtype": view.dtype, "device": view.device}
-        rows: ReadOnlyRows = torch.Tensor._make_wrapper_subclass(ReadOnlyRows, view.shape, **layout)
+        rows: ReadOnlyRows = private_api.make_wrapper_subclass(ReadOnlyRows, view.shape, **layout)
         rows.read_whole = lambda: view
         return rows
 
@@ -43,7 +46,9 @@ class ReadOnlyRows(torch.Tensor):  # type: ignore[misc]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        written = tree_leaves([args[0], kwargs.get("out")]) if func._schema.is_mutable else []
+        written = []
+        if private_api.is_mutating(func):
+            written = tree_leaves([args[0], kwargs.get("out")])
         if any(isinstance(each, ReadOnlyRows) for each in written):
             raise RuntimeError(
                 "the ranks share the rows of a spanmem Embedding, so they cannot be changed "
@@ -95,29 +100,36 @@ class ShardedRows(ReadOnlyRows):
         read_whole: Callable[[], torch.Tensor] | None = None,
     ) -> Self:
         shape = length, *shard.shape[1:]
-        rows: Self = cls._make_wrapper_subclass(cls, shape, dtype=shard.dtype, device=shard.device)
-        rows.shard, rows.own_rows, rows.read_whole = shard, own_rows, read_whole
+        rows: Self = private_api.make_wrapper_subclass(
+            cls, shape, dtype=shard.dtype, device=shard.device
+        )
+        rows.shard = shard
+        rows.own_rows = own_rows
+        rows.read_whole = read_whole
         return rows
 
-    def _like(self, shard: torch.Tensor) -> "ShardedRows":
+    def with_shard(self, shard: torch.Tensor) -> "ShardedRows":
+        """Return a table that is sharded alike, and whose whole cannot be read."""
         return ShardedRows(shard, self.own_rows, len(self))
 
     @classmethod
     def __torch_dispatch__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        aten, first, kwargs = torch.ops.aten, args[0], kwargs or {}
+        aten = torch.ops.aten
+        first = args[0]
+        kwargs = kwargs or {}
         if not isinstance(first, ShardedRows):
             return super().__torch_dispatch__(func, types, args, kwargs)
         if func is aten.detach.default:
             return ShardedRows(first.shard, first.own_rows, len(first), first.read_whole)
-        if func in (aten.clone.default, aten._to_copy.default) and first.read_whole is None:
-            return first._like(func(first.shard, **kwargs))
+        if func in (aten.clone.default, private_api.TO_COPY) and first.read_whole is None:
+            return first.with_shard(func(first.shard, **kwargs))
         # With the next three, async_save makes its copy of each shard.
         if func in (aten.empty_like.default, aten.zeros_like.default):
-            return first._like(func(first.shard, **kwargs))
+            return first.with_shard(func(first.shard, **kwargs))
         if func is aten.new_empty.default and tuple(args[1]) == first.shape:
-            return first._like(first.shard.new_empty(first.shard.shape, **kwargs))
+            return first.with_shard(first.shard.new_empty(first.shard.shape, **kwargs))
         if func is aten.copy_.default and _have_the_same_rows(first, args[1]):
             first.shard.copy_(args[1].shard)
             return first
@@ -127,7 +139,7 @@ class ShardedRows(ReadOnlyRows):
         own = self.own_rows
         return f"<rows {own.start} to {own.stop} of a spanmem table of {tuple(self.shape)}>"
 
-    # The three methods by which torch.distributed.checkpoint knows a sharded tensor.
+    # These are the three methods by which torch.distributed.checkpoint knows a sharded tensor.
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
@@ -164,7 +176,7 @@ class ShardedRows(ReadOnlyRows):
         return self._chunk_at(index.offset[0])
 
     def _chunk_rows(self) -> int:
-        """A chunk is copied to the host whole, so its size is limited."""
+        """Return the rows of a chunk, which are limited since it is copied to the host whole."""
         return max(_CHUNK_BYTES // (self.shape[1:].numel() * self.element_size()), 1)
 
     def _chunk_at(self, start: int) -> torch.Tensor:
@@ -179,7 +191,7 @@ def _have_the_same_rows(first: object, second: object) -> bool:
 
 
 def rows_of(table: torch.Tensor, rows: range) -> torch.Tensor:
-    """Give some rows of a state dict's tensor, whether that is sharded or plain."""
+    """Return some rows of a state dict's tensor, whether that is sharded or plain."""
     if isinstance(table, ShardedRows) and table.own_rows == rows:
         return table.shard
     if isinstance(table, ReadOnlyRows):

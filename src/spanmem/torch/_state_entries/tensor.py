@@ -1,4 +1,4 @@
-"""A `DistTensor` as an entry of a state dict."""
+"""Turns a `DistTensor` into an entry of a state dict, and loads it from one."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ from spanmem.torch._state_entries.sharded import ShardedRows, rows_of
 
 
 def export(tensor: DistTensor, offset: float = 0.0) -> torch.Tensor:
-    """Give the rows, with no copy unless ``offset`` is added. No other rank takes part."""
+    """Return the rows, with no copy unless ``offset`` is added. No other rank takes part."""
 
     def shifted(rows: torch.Tensor) -> torch.Tensor:
         return rows + offset if offset else rows
@@ -28,7 +28,10 @@ def export(tensor: DistTensor, offset: float = 0.0) -> torch.Tensor:
 
 
 def _whole_reader(tensor: DistTensor) -> Callable[[], torch.Tensor] | None:
-    """One rank can read all rows if they are mapped, and no other rank's cache holds newer ones."""
+    """Return a function by which one rank reads all rows, if that can be done.
+
+    The rows must be mapped, and no other rank's cache may hold newer ones.
+    """
     cache = tensor.backend.cache
     if cache and cache.write_back:
         return None
@@ -52,18 +55,19 @@ def check(tensor: DistTensor, saved: object) -> None:
 
 def load(tensor: DistTensor, saved: torch.Tensor, offset: float = 0.0) -> None:
     """Copy this rank's rows from a table of all rows, less ``offset``. All ranks call this."""
-    own_rows, dtype = tensor.local_range, to_torch(tensor.numpy_dtype)
+    own_rows = tensor.local_range
+    dtype = to_torch(tensor.numpy_dtype)
 
     def copy_own_rows() -> None:
         source = rows_of(saved.detach(), own_rows)
         if source.data_ptr() == tensor.local("torch").data_ptr():
             return  # torch.distributed.checkpoint has loaded them in place
-        with reserve_batch(tensor.ctx, row_bytes(tensor)) as piece_rows:
-            for start, stop in split_rows(range(len(own_rows)), piece_rows):
-                piece = source[start:stop] - offset if offset else source[start:stop]
-                if piece.is_cuda and piece.device != device_of(tensor.ctx):
-                    piece = piece.cpu()
-                tensor.write_local(own_rows.start + start, piece.to(dtype))
+        with reserve_batch(tensor.ctx, row_bytes(tensor)) as batch_rows:
+            for start, stop in split_rows(range(len(own_rows)), batch_rows):
+                batch = source[start:stop] - offset if offset else source[start:stop]
+                if batch.is_cuda and batch.device != device_of(tensor.ctx):
+                    batch = batch.cpu()
+                tensor.write_local(own_rows.start + start, batch.to(dtype))
 
     with collective_write(tensor):
         on_all_ranks(tensor.ctx, copy_own_rows)

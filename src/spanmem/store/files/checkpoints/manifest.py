@@ -1,4 +1,7 @@
-"""A checkpoint's manifest. docs/formats.md describes it."""
+"""Reads and writes a checkpoint's manifest. docs/formats.md describes it.
+
+The fields of these dataclasses are the manifest's JSON keys, so their names must not change.
+"""
 
 import json
 import math
@@ -6,26 +9,35 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from spanmem.errors import DamagedData
 from spanmem.io.filesystems.paths import StoragePath
 from spanmem.io.listing.manifest import CHECKPOINT_FORMAT, JSON_NAME, PARQUET_NAME, TABLE_FORMAT
 from spanmem.store.files.types import Shape
-from spanmem.store.kernels.dtypes import as_dtype
+from spanmem.store.kernels.dtypes import DType, as_dtype
 
 _FORMAT_VERSION = 1
-_DIGITS = 16
-_END = b'"\n}\n'
-_STORES = {"tensor": "DistTensor", "kv": "KVStore"}
-_CLASSES = _STORES | {"graph": "Graph", "hetero": "HeteroGraph"}
+# The last value in the JSON is the checksum of all the bytes before that value.
+_CHECKSUM_DIGITS = 16
+_AFTER_CHECKSUM = b'"\n}\n'
+_TRAILER_BYTES = _CHECKSUM_DIGITS + len(_AFTER_CHECKSUM)
+
+_STORE_KINDS = ("tensor", "kv")
+_CLASS_OF_KIND = {
+    "tensor": "DistTensor",
+    "kv": "KVStore",
+    "graph": "Graph",
+    "hetero": "HeteroGraph",
+}
 
 
 @dataclass(frozen=True)
 class CheckpointColumn:
+    """The name and row type of one array in a checkpoint."""
+
     name: str
-    dtype: np.dtype[Any]
+    dtype: DType
     row_shape: Shape
 
     @property
@@ -48,58 +60,81 @@ class CheckpointFile:
 
 @dataclass(frozen=True)
 class CheckpointManifest:
-    """Each column's ``files`` are in the order of their rows. ``rows`` is a store's alone."""
+    """What a checkpoint holds."""
 
     file_name: ClassVar[str] = JSON_NAME
     kind: str
     rows: int
+    """The rows in each column of a store. It is 0 for a graph, whose columns differ in length."""
     columns: list[CheckpointColumn]
     notes: dict[str, Any]
     files: list[CheckpointFile]
+    """Each column's files are in the order of their rows."""
 
     def to_bytes(self) -> bytes:
         fields = {"format": CHECKPOINT_FORMAT, "format_version": _FORMAT_VERSION} | asdict(self)
-        fields["columns"] = [asdict(c) | {"dtype": c.dtype.name} for c in self.columns]
-        body = json.dumps(fields | {"checksum": ""}, indent=1).removesuffix('"\n}').encode()
-        return _sealed(body)
+        fields["columns"] = [asdict(each) | {"dtype": each.dtype.name} for each in self.columns]
+        fields["checksum"] = ""
+        before_checksum = json.dumps(fields, indent=1).removesuffix('"\n}')
+        return _with_checksum(before_checksum.encode())
 
     def length_of(self, column: int) -> int:
         return sum(file.rows for file in self.files if file.column == column)
 
     def fingerprint(self) -> str:
-        return f"a checkpoint with checksum {self.to_bytes()[-_DIGITS - len(_END) :].decode()[:8]}"
+        """Describe the checkpoint, so that ranks can check that they have the same one."""
+        checksum = self.to_bytes()[-_TRAILER_BYTES:].decode()
+        return f"a checkpoint with checksum {checksum[:8]}"
 
     @classmethod
     def load(cls, folder: StoragePath, kind: str | None) -> "CheckpointManifest":
-        fields = _verified(folder)
+        """Read and verify a folder's manifest, which must be of ``kind`` unless that is None."""
+        fields = _read_verified(folder)
         try:
-            found = cls._of(fields)
+            manifest = cls._from_fields(fields)
         except (ValueError, KeyError, TypeError) as error:
             raise _damaged(folder, repr(error)) from None
-        if kind not in (None, found.kind):
-            name = _CLASSES[found.kind]
+        if kind not in (None, manifest.kind):
+            name = _CLASS_OF_KIND[manifest.kind]
             raise ValueError(f"{folder.label} holds a {name}; read it with {name}.load")
-        return found
+        return manifest
 
     @classmethod
-    def _of(cls, fields: dict[str, Any]) -> "CheckpointManifest":
+    def _from_fields(cls, fields: dict[str, Any]) -> "CheckpointManifest":
         columns = [
-            CheckpointColumn(c["name"], as_dtype(c["dtype"]), tuple(c["row_shape"]))
-            for c in fields["columns"]
+            CheckpointColumn(
+                name=column["name"],
+                dtype=as_dtype(column["dtype"]),
+                row_shape=tuple(column["row_shape"]),
+            )
+            for column in fields["columns"]
         ]
         files = [
-            CheckpointFile(f["name"], f["column"], f["rows"], f["checksum"])
-            for f in fields["files"]
+            CheckpointFile(
+                name=file["name"],
+                column=file["column"],
+                rows=file["rows"],
+                checksum=file["checksum"],
+            )
+            for file in fields["files"]
         ]
-        if fields["kind"] not in _CLASSES or len(columns) < 1 + (fields["kind"] == "kv"):
+        kind = fields["kind"]
+        min_columns = 2 if kind == "kv" else 1
+        if kind not in _CLASS_OF_KIND or len(columns) < min_columns:
             raise ValueError("its kind or columns are wrong")
         if any(os.path.basename(file.name) != file.name or file.rows < 0 for file in files):
             raise ValueError("a file's name or rows are wrong")
-        found = cls(fields["kind"], fields["rows"], columns, dict(fields["notes"]), files)
-        lengths = map(found.length_of, range(len(columns)))
-        if found.kind in _STORES and any(length != found.rows for length in lengths):
+        manifest = cls(
+            kind=kind,
+            rows=fields["rows"],
+            columns=columns,
+            notes=dict(fields["notes"]),
+            files=files,
+        )
+        lengths = map(manifest.length_of, range(len(columns)))
+        if kind in _STORE_KINDS and any(length != manifest.rows for length in lengths):
             raise ValueError("the files' rows do not add up")
-        return found
+        return manifest
 
 
 @dataclass(frozen=True)
@@ -111,17 +146,23 @@ class CheckpointSchema:
     notes: dict[str, Any]
 
     def with_files(self, files: list[CheckpointFile]) -> CheckpointManifest:
-        rows = sum(file.rows for file in files if file.column == 0) if self.kind in _STORES else 0
-        return CheckpointManifest(self.kind, rows, self.columns, self.notes, files)
+        rows = 0
+        if self.kind in _STORE_KINDS:
+            rows = sum(file.rows for file in files if file.column == 0)
+        return CheckpointManifest(
+            kind=self.kind, rows=rows, columns=self.columns, notes=self.notes, files=files
+        )
 
 
-def _sealed(body: bytes) -> bytes:
-    return body + xxh3_64_hexdigest(body).encode() + _END
+def _with_checksum(data: bytes) -> bytes:
+    return data + xxh3_64_hexdigest(data).encode() + _AFTER_CHECKSUM
 
 
-def _verified(folder: StoragePath) -> dict[str, Any]:
+def _read_verified(folder: StoragePath) -> dict[str, Any]:
+    """Return the manifest's fields, once its format, version and checksum are right."""
+    path = folder / JSON_NAME
     try:
-        data = (folder / JSON_NAME).read_bytes()
+        data = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         if (folder / PARQUET_NAME).exists():
             raise _is_a_table(folder) from None
@@ -129,18 +170,17 @@ def _verified(folder: StoragePath) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder.label} {fault}; name a folder that save wrote") from None
     try:
         fields: dict[str, Any] = json.loads(data)
-        format, version = fields["format"], fields["format_version"]
+        format_name = fields["format"]
+        version = fields["format_version"]
         is_newer = version > _FORMAT_VERSION
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, repr(error)) from None
-    if format == TABLE_FORMAT:
+    if format_name == TABLE_FORMAT:
         raise _is_a_table(folder)
-    # Before the checksum, which a later version may compute in another way.
-    if format == CHECKPOINT_FORMAT and is_newer:
-        raise ValueError(
-            f"{(folder / JSON_NAME).label} has format version {version}; upgrade spanmem to read it"
-        )
-    if format != CHECKPOINT_FORMAT or data != _sealed(data[: -_DIGITS - len(_END)]):
+    # This comes before the checksum, which a later version may compute in another way.
+    if format_name == CHECKPOINT_FORMAT and is_newer:
+        raise ValueError(f"{path.label} has format version {version}; upgrade spanmem to read it")
+    if format_name != CHECKPOINT_FORMAT or data != _with_checksum(data[:-_TRAILER_BYTES]):
         raise _damaged(folder, "its checksum does not match")
     return fields
 

@@ -1,23 +1,24 @@
-"""Converts what a file holds to a store's dtype."""
+"""Converts what a file holds to a store's dtype, and refuses to change a value."""
 
 from typing import Any
 
 import numpy as np
 
 from spanmem.store.files.types import HostRows
+from spanmem.store.kernels.dtypes import DType
 
 
-def as_given(dtype: Any, found: np.dtype[Any]) -> Any:
-    """For a constructor, since a store that is made with a torch dtype reports one."""
-    return found if dtype is None else dtype
+def constructor_dtype(given: Any, found: DType) -> Any:
+    """Return the caller's own dtype if there is one, since a store made with torch's reports it."""
+    return found if given is None else given
 
 
-def check_castable(source: np.dtype[Any], dtype: np.dtype[Any], where: str) -> None:
+def check_castable(source: DType, dtype: DType, where: str) -> None:
     if source.kind == "c" and dtype.kind != "c":
         raise TypeError(f"{where} is complex, which {dtype.name} cannot hold; give a complex dtype")
 
 
-def cast(values: HostRows, dtype: np.dtype[Any], where: str, *, exact: bool = False) -> HostRows:
+def cast(values: HostRows, dtype: DType, where: str, *, exact: bool = False) -> HostRows:
     """Convert values to a contiguous array of ``dtype``, or raise if that would change one.
 
     Rounding to a float is allowed, unless the values are integers and must be ``exact``.
@@ -27,16 +28,17 @@ def cast(values: HostRows, dtype: np.dtype[Any], where: str, *, exact: bool = Fa
         if np.can_cast(values.dtype, dtype, "equiv"):
             return result
         if dtype.kind in "biu":
-            lost = result != values
+            changed = result != values
             if values.dtype.kind not in "biu":
                 # The largest int64 compares equal to 2.0**63.
-                lost |= values >= np.float64(2.0 ** (8 * dtype.itemsize - (dtype.kind == "i")))
+                value_bits = 8 * dtype.itemsize - (1 if dtype.kind == "i" else 0)
+                changed |= values >= np.float64(2.0**value_bits)
         else:
-            lost = np.isinf(result) & np.isfinite(values)
+            changed = np.isinf(result) & np.isfinite(values)
             if exact and values.dtype.kind in "iu":
                 too_large = result >= float(np.iinfo(values.dtype).max + 1)
-                lost |= too_large | (result.astype(values.dtype) != values)
-    if lost.any():
-        value = values[np.unravel_index(lost.argmax(), lost.shape)]
+                changed |= too_large | (result.astype(values.dtype) != values)
+    if changed.any():
+        value = values[np.unravel_index(changed.argmax(), changed.shape)]
         raise ValueError(f"{where} has {value}, which {dtype.name} cannot hold; give another dtype")
     return result

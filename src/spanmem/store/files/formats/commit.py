@@ -1,4 +1,4 @@
-"""Loose files on a disk, which all ranks write together and which appear once all are whole."""
+"""Commits loose files on a disk, which all ranks write together, once all of them are whole."""
 
 import contextlib
 from collections.abc import Callable
@@ -18,7 +18,8 @@ from spanmem.io.filesystems.paths import locate
 from spanmem.store.files.types import PathName
 
 
-def on_disk(path: PathName) -> Path:
+def disk_path(path: PathName) -> Path:
+    """Return a caller's path, or raise if it is the URL of anything but a local file."""
     if isinstance(path, str) and "://" in path and not path.startswith("file://"):
         raise ValueError(
             f"this format cannot be used at a URL ({path.partition('://')[0]}://); name a path on "
@@ -31,58 +32,72 @@ def write_files(
     ctx: Context,
     target: Path,
     overwrite: bool,
-    existing: Callable[[], list[Path]],
+    find_existing: Callable[[], list[Path]],
     write: Callable[[Path], object],
     magic: bytes = b"",
 ) -> None:
-    """Each rank writes in a draft folder, whose files then go beside ``target``.
+    """Let each rank ``write`` in a staging folder, and then move the files beside ``target``.
 
-    They replace the ``existing`` ones. Those all leave before the first new one comes, so that a
-    crash in between cannot leave a full set of mixed age. A file that does not start with the
-    format's ``magic`` number is of another kind, and is never replaced unless it is empty.
+    All ranks call this together. The new files replace those that ``find_existing`` lists. A file
+    that does not start with the format's ``magic`` number is of another kind, and is never replaced
+    unless it is empty.
     """
 
-    def replaced() -> list[Path]:
-        for path in (paths := existing()):
-            if path.is_dir():
-                raise IsADirectoryError(f"{path} is a folder, and only a file can be replaced")
-            if not overwrite:
-                raise already_exists_error(str(path))
-            with path.open("rb") as file:
-                if file.read(len(magic)) not in (magic, b""):
-                    raise FileExistsError(
-                        f"{path} cannot be overwritten: it is another kind of file. Choose another "
-                        "name, or delete it yourself"
-                    )
+    def files_to_replace() -> list[Path]:
+        paths = find_existing()
+        for path in paths:
+            _check_replaceable(path, overwrite, magic)
         return paths
 
     def begin(
         exits: contextlib.ExitStack,
     ) -> tuple[DiskStagingFolder, Callable[[list[None]], None]]:
-        is_replacing = bool(replaced())
-        draft = exits.enter_context(TemporaryStagingFolder(target)).staging
+        is_replacing = bool(files_to_replace())
+        staging = exits.enter_context(TemporaryStagingFolder(target)).staging
         if is_replacing:
-            draft.path.chmod(0o700)  # until the new files have the old ones' permissions
-        return draft, lambda _: _move_in(draft.path, target.parent, replaced())
+            staging.path.chmod(0o700)  # until the new files have the old ones' permissions
+        return staging, lambda _: _swap_in(staging.path, target.parent, files_to_replace())
 
-    def write_own(draft: DiskStagingFolder) -> None:
+    def write_own(staging: DiskStagingFolder) -> None:
         with reporting_disk_full(target.parent):
-            write(draft.path)
+            write(staging.path)
 
     OutputCommitter(ctx, str(target.parent), begin).write_and_commit(write_own)
 
 
-def _move_in(draft: Path, folder: Path, old: list[Path]) -> None:
-    arrivals = [(path, folder / path.name) for path in sorted(draft.iterdir())]
-    copy_strictest_permissions(old, draft.iterdir())
-    in_one_step = len(arrivals) == 1 and old == [arrivals[0][1]]
-    departures = [] if in_one_step else [(path, draft / f".old-{i}") for i, path in enumerate(old)]
+def _check_replaceable(path: Path, overwrite: bool, magic: bytes) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, and only a file can be replaced")
+    if not overwrite:
+        raise already_exists_error(str(path))
+    with path.open("rb") as file:
+        if file.read(len(magic)) not in (magic, b""):
+            raise FileExistsError(
+                f"{path} cannot be overwritten: it is another kind of file. Choose another "
+                "name, or delete it yourself"
+            )
+
+
+def _swap_in(staging: Path, folder: Path, old_files: list[Path]) -> None:
+    """Move the staged files into ``folder``. An error undoes the moves made so far.
+
+    All old files leave before the first new one comes, so that a crash in between cannot leave a
+    full set of mixed age. One file that replaces its namesake needs only one rename.
+    """
+    staged = sorted(staging.iterdir())
+    copy_strictest_permissions(old_files, staged)
+    moves_in = [(path, folder / path.name) for path in staged]
+    is_one_rename = len(staged) == 1 and old_files == [folder / staged[0].name]
+    moves_out = []
+    if not is_one_rename:
+        moves_out = [(path, staging / f".old-{number}") for number, path in enumerate(old_files)]
+
     with reporting_disk_full(folder), contextlib.ExitStack() as undo:
         folder.mkdir(parents=True, exist_ok=True)
-        for moves in (departures, arrivals):
+        for moves in (moves_out, moves_in):
             for source, destination in moves:
                 source.replace(destination)
-                if not in_one_step:
+                if not is_one_rename:
                     undo.callback(destination.replace, source)
             sync(folder)
         undo.pop_all()

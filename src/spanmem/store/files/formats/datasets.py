@@ -1,4 +1,4 @@
-"""Stores from datasets, and a dataset from a tensor."""
+"""Makes stores from datasets, and a dataset from a tensor. All ranks call these together."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -21,126 +21,137 @@ from spanmem.query.physical.exchange import in_rank_order
 from spanmem.store.files.batching import (
     can_reserve,
     host_batch_bytes,
-    in_rounds,
+    in_lockstep,
     reserve_batch,
     row_bytes,
 )
-from spanmem.store.files.formats import arrow
-from spanmem.store.files.formats.arrow import FeatureColumns, Names
-from spanmem.store.files.formats.casting import as_given
-from spanmem.store.files.types import FileBackedTensor, HostRows, SomeKeyed, SomeTensor
+from spanmem.store.files.formats.arrow import ColumnNames, FeatureColumns, to_numpy, to_record_batch
+from spanmem.store.files.formats.casting import constructor_dtype
+from spanmem.store.files.types import FileBackedTensor, HostRows, SomeKV, SomeTensor
 from spanmem.table.schemas import find_column
 from spanmem.table.table import Table
 
-_Item = TypeVar("_Item")
-Records = Generator[pa.RecordBatch]
-Pair = tuple[HostRows, HostRows]
+_Converted = TypeVar("_Converted")
+_ArrowBatches = Generator[pa.RecordBatch]
+_IdsAndRows = tuple[HostRows, HostRows]
+
 _WHERE = "the dataset"
 _ID_BYTES = 8
-_BATCHES_IN_A_PLAN = 4
-_CHUNKS_IN_A_BATCH = 16
-_MOST_ROWS = (1 << 63) - 1
+_BATCHES_TO_RUN_A_PLAN = 4
+_SMALL_BATCHES_PER_BATCH = 16
+_MAX_ROWS = (1 << 63) - 1
 
 
 def load_tensor(
-    make: Callable[..., SomeTensor],
+    make_tensor: Callable[..., SomeTensor],
     ds: Dataset,
-    values: Names,
+    values: ColumnNames,
     ids: str | None,
     rows: int | None,
     dtype: Any,
     options: dict[str, Any],
 ) -> SomeTensor:
-    ctx = _context(ds, options)
+    """Do `DistTensor.from_dataset`."""
+    ctx = _context_for(ds, options)
+    options = options | {"ctx": ctx}
     rows = check_consistent(
         ctx, lambda: None if rows is None else whole_number("rows", rows, 0), "rows={}".format
     )
-    with _chosen(ds, values, ids, dtype) as (ds, features), ExitStack() as exits:
+    with _selected(ds, values, ids, dtype) as (ds, features), ExitStack() as exits:
         if ids is None:
-            rows, own = _place_in_order(ds, features, rows)
-        elif rows is None:
-            rows = _count_ids(ds.select(ids), ids)
-        if ids is not None:
+            rows, own_ids = _number_in_order(ds, features, rows)
+        else:
+            if rows is None:
+                rows = _rows_for_ids(ds.select(ids), ids)
             _check_unique(ds, ids)
-        arguments = (rows, *features.row_shape), as_given(dtype, features.dtype)
-        batch_bytes = ctx.runtime.batch_bytes
-        with closed_on_error(make(*arguments, **options | {"ctx": ctx})) as tensor:
-            is_crowded = not all(all_gather(_has_room_for_a_plan(ctx, batch_bytes), ctx))
-        if is_crowded:
-            tensor.close()
-            ds = exits.enter_context(_in_small_chunks(ds, features))
-            tensor = make(*arguments, **options | {"ctx": ctx})
-        nothing = np.empty(0, np.int64), np.empty((0, *features.row_shape), features.dtype)
+
+        shape = rows, *features.row_shape
+        dtype = constructor_dtype(dtype, features.dtype)
+        batch_bytes = ctx.runtime.batch_bytes  # which the tensor will make smaller
+        tensor = make_tensor(shape, dtype, **options)
         with closed_on_error(tensor):
-            records = _records(ds, features.row_bytes)
+            plan_fits = all(all_gather(_can_run_a_plan(ctx, batch_bytes), ctx))
+        if not plan_fits:
+            # Run the plan without the tensor, and keep its rows until that has been made again.
+            tensor.close()
+            ds = exits.enter_context(_persist_in_small_batches(ds, features))
+            tensor = make_tensor(shape, dtype, **options)
+
+        empty = np.empty(0, np.int64), np.empty((0, *features.row_shape), features.dtype)
+        with closed_on_error(tensor):
+            batches = _arrow_batches(ds, features.row_bytes)
             if ids is None:
-                pairs = _in_order(records, features, own)
+                pairs = _with_consecutive_ids(batches, features, own_ids)
             else:
-                pairs = _by_id(records, features, ids, rows)
-            in_rounds(ctx, pairs, nothing, lambda pair: tensor.scatter(*pair))
-            tensor._settle()
+                pairs = _with_own_ids(batches, features, ids, rows)
+            in_lockstep(ctx, pairs, empty, lambda pair: tensor.scatter(*pair))
+            tensor.flush()
     return tensor
 
 
-def load_keyed(
-    make: Callable[..., SomeKeyed],
+def load_kv(
+    make_store: Callable[..., SomeKV],
     ds: Dataset,
-    values: Names,
+    values: ColumnNames,
     keys: str,
     dtype: Any,
     options: dict[str, Any],
-) -> SomeKeyed:
-    ctx = _context(ds, options)
+) -> SomeKV:
+    """Do `KVStore.from_dataset`."""
+    ctx = _context_for(ds, options)
     if keys is None:
         raise TypeError("keys must name a column of integers, not be None")
-    with _chosen(ds, values, keys, dtype) as (ds, features):
+    with _selected(ds, values, keys, dtype) as (ds, features):
         _check_unique(ds, keys)
         width = math.prod(features.row_shape)
         key_type = np.uint64 if ds.schema.field(keys).type == pa.uint64() else np.int64
 
-        def pair(record: pa.RecordBatch) -> Pair:
-            found = arrow.numbers(record[keys], f"column {keys!r} of {_WHERE}")
-            return found.astype(key_type), features.rows(record).reshape(len(record), width)
+        def keys_and_rows(batch: pa.RecordBatch) -> _IdsAndRows:
+            batch_keys = to_numpy(batch[keys], f"column {keys!r} of {_WHERE}").astype(key_type)
+            return batch_keys, features.rows(batch).reshape(len(batch), width)
 
-        pairs = _each(_records(ds, features.row_bytes), pair)
-        nothing = np.empty(0, key_type), np.empty((0, width), features.dtype)
-        dtype = as_given(dtype, features.dtype)
-        with closed_on_error(make(width, dtype, **options | {"ctx": ctx})) as store:
-            in_rounds(ctx, pairs, nothing, lambda pair: store.put(*pair))
+        pairs = _map_and_close(keys_and_rows, _arrow_batches(ds, features.row_bytes))
+        empty = np.empty(0, key_type), np.empty((0, width), features.dtype)
+        dtype = constructor_dtype(dtype, features.dtype)
+        store = make_store(width, dtype, **options | {"ctx": ctx})
+        with closed_on_error(store):
+            in_lockstep(ctx, pairs, empty, lambda pair: store.put(*pair))
     return store
 
 
-def of_tensor(tensor: FileBackedTensor) -> Dataset:
-    tensor._settle()
+def to_dataset(tensor: FileBackedTensor) -> Dataset:
+    """Do `DistTensor.to_dataset`."""
+    tensor.flush()
     ctx = tensor.ctx
 
-    def copy() -> Dataset:
-        empty = arrow.to_record(0, np.empty((0, *tensor.shape[1:]), tensor.numpy_dtype))
-        with reserve_batch(ctx, row_bytes(tensor) + _ID_BYTES) as step:
+    def copy_own_rows() -> Dataset:
+        empty = to_record_batch(0, np.empty((0, *tensor.shape[1:]), tensor.numpy_dtype))
+        with reserve_batch(ctx, row_bytes(tensor) + _ID_BYTES) as batch_rows:
             tables = [
-                Table.from_arrow(arrow.to_record(start, tensor.read_local(start, stop)), ctx)
-                for start, stop in split_rows(tensor.local_range, step)
+                Table.from_arrow(to_record_batch(start, tensor.read_local(start, stop)), ctx)
+                for start, stop in split_rows(tensor.local_range, batch_rows)
             ]
         return from_arrow(tables or empty, ctx, replicated=False)
 
-    return on_all_ranks(ctx, copy)
+    return on_all_ranks(ctx, copy_own_rows)
 
 
-def _context(ds: Dataset, options: dict[str, Any]) -> Context:
-    theirs = check_dataset(ds, "ds").ctx
-    if not same_ranks(ctx := resolve(options.get("ctx") or theirs), theirs):
+def _context_for(ds: Dataset, options: dict[str, Any]) -> Context:
+    dataset_ctx = check_dataset(ds, "ds").ctx
+    ctx = resolve(options.get("ctx") or dataset_ctx)
+    if not same_ranks(ctx, dataset_ctx):
         raise ValueError("ctx has other ranks than the dataset; leave it out")
     check_joined(ctx)
     return ctx
 
 
 @contextmanager
-def _chosen(
-    ds: Dataset, values: Names, ids: str | None, dtype: Any
+def _selected(
+    ds: Dataset, values: ColumnNames, ids: str | None, dtype: Any
 ) -> Iterator[tuple[Dataset, FeatureColumns]]:
-    """The needed columns, in a plan that a rank can run alone and that gives it the same rows."""
+    """Yield the needed columns, as a dataset that a rank can read alone, the same each time."""
 
-    def choose() -> FeatureColumns:
+    def check_columns() -> FeatureColumns:
         if ids is not None:
             type = ds.schema[find_column(ds.schema, ids, _WHERE)].type
             if not pa.types.is_integer(type):
@@ -148,67 +159,76 @@ def _chosen(
         return FeatureColumns.of(ds.schema, values, dtype, _WHERE)
 
     ctx = ds.ctx
-    features = check_consistent(ctx, choose, lambda found: f"{found}, numbered by {ids!r}")
-    ds = ds.select(list(dict.fromkeys(features.names if ids is None else (*features.names, ids))))
+    features = check_consistent(ctx, check_columns, lambda found: f"{found}, numbered by {ids!r}")
+    names = features.names if ids is None else (*features.names, ids)
+    ds = ds.select(list(dict.fromkeys(names)))
     ds = ds.with_plan(in_rank_order(ds.plan, ctx.size))
     with nullcontext(ds) if ds.plan.all_local else ds.persist() as ds:
-        yield ds, features if features.is_shaped else _shaped(ds, features)
+        if not features.is_shaped:
+            features = _shaped_like_first_row(ds, features)
+        yield ds, features
 
 
-def _has_room_for_a_plan(ctx: Context, batch_bytes: int) -> bool:
-    """A plan's inputs may have been cut into batches before there were any stores."""
-    nbytes = _BATCHES_IN_A_PLAN * batch_bytes
+def _can_run_a_plan(ctx: Context, batch_bytes: int) -> bool:
+    """Return whether a plan fits, even if its inputs were cut up before there were any stores."""
+    nbytes = _BATCHES_TO_RUN_A_PLAN * batch_bytes
     return all(can_reserve(ctx, tier, nbytes) for tier in ctx.runtime.memory.pools)
 
 
-def _in_small_chunks(ds: Dataset, features: FeatureColumns) -> Dataset:
-    """Each rank's rows, spillable, in chunks that can come back beside a large tensor."""
-    nbytes = ds.ctx.runtime.batch_bytes // _CHUNKS_IN_A_BATCH
+def _persist_in_small_batches(ds: Dataset, features: FeatureColumns) -> Dataset:
+    """Return each rank's rows in spillable batches that can come back beside a large tensor."""
+    nbytes = ds.ctx.runtime.batch_bytes // _SMALL_BATCHES_PER_BATCH
     tables = ds.iter_batches(max(nbytes // (features.row_bytes + _ID_BYTES), 1))
-    frames = on_all_ranks(ds.ctx, lambda: [f for table in tables for f in table.record_batches()])
-    return Dataset.from_record_batches(ds.ctx, ds.schema, frames)
+    batches = on_all_ranks(
+        ds.ctx, lambda: [batch for table in tables for batch in table.record_batches()]
+    )
+    return Dataset.from_record_batches(ds.ctx, ds.schema, batches)
 
 
-def _shaped(ds: Dataset, features: FeatureColumns) -> FeatureColumns:
-    with closing(_read(ds.iter_batches(1))) as records:
-        own = on_all_ranks(ds.ctx, lambda: next(map(features.shaped_like, records), None))
-    for found in all_gather(own, ds.ctx):
-        if found:
-            return found
-    raise features.without_rows()
+def _shaped_like_first_row(ds: Dataset, features: FeatureColumns) -> FeatureColumns:
+    with closing(_nonempty_batches(ds.iter_batches(1))) as batches:
+        own = on_all_ranks(ds.ctx, lambda: next(map(features.shaped_like, batches), None))
+    for shaped in all_gather(own, ds.ctx):
+        if shaped:
+            return shaped
+    raise features.no_rows_error()
 
 
-def _read(tables: Iterator[Table]) -> Records:
+def _nonempty_batches(tables: Iterator[Table]) -> _ArrowBatches:
     for table in tables:
         with table:
-            yield from filter(len, table._records())
+            yield from filter(len, table.arrow_batches())
 
 
-def _records(ds: Dataset, bytes_a_row: int) -> Records:
-    """All ranks call this together. Each can then read its own rows, or fail to, alone."""
+def _arrow_batches(ds: Dataset, bytes_per_row: int) -> _ArrowBatches:
+    """Start a dataset on all ranks together. Each can then read its rows, or fail to, alone."""
+    width = bytes_per_row + _ID_BYTES
+    batch_rows = max(host_batch_bytes(ds.ctx) // width, 1)
 
-    def within_budget(tables: Iterator[Table]) -> Records:
-        with closing(ds.ctx.memory.reserve(2 * step * width, "host")):
-            yield from _read(tables)
+    def within_budget(tables: Iterator[Table]) -> _ArrowBatches:
+        with closing(ds.ctx.memory.reserve(2 * batch_rows * width, "host")):
+            yield from _nonempty_batches(tables)
 
-    width = bytes_a_row + _ID_BYTES
-    step = max(host_batch_bytes(ds.ctx) // width, 1)
-    return within_budget(ds.iter_batches(step))
-
-
-def _each(records: Records, convert: Callable[[pa.RecordBatch], _Item]) -> Generator[_Item]:
-    with closing(records):
-        yield from map(convert, records)
+    return within_budget(ds.iter_batches(batch_rows))
 
 
-def _checked_ids(record: pa.RecordBatch, name: str, rows: int) -> HostRows:
+def _map_and_close(
+    convert: Callable[[pa.RecordBatch], _Converted], batches: _ArrowBatches
+) -> Generator[_Converted]:
+    with closing(batches):
+        yield from map(convert, batches)
+
+
+def _checked_ids(batch: pa.RecordBatch, name: str, rows: int) -> HostRows:
     where = f"column {name!r} of {_WHERE}"
-    ids = arrow.numbers(record[name], where)
-    if (least := int(ids.min())) < 0:
-        raise IndexError(f"{where} has id {least:,}; filter out negative ids, or use a KVStore")
-    if (most := int(ids.max())) >= rows:
+    ids = to_numpy(batch[name], where)
+    smallest = int(ids.min())
+    if smallest < 0:
+        raise IndexError(f"{where} has id {smallest:,}; filter out negative ids, or use a KVStore")
+    largest = int(ids.max())
+    if largest >= rows:
         raise IndexError(
-            f"{where} has id {most:,}, but there are {rows:,} rows; give more, or use a KVStore"
+            f"{where} has id {largest:,}, but there are {rows:,} rows; give more, or use a KVStore"
         )
     return ids.astype(np.int64)
 
@@ -216,8 +236,10 @@ def _checked_ids(record: pa.RecordBatch, name: str, rows: int) -> HostRows:
 def _check_unique(ds: Dataset, name: str) -> None:
     """Raise on all ranks if two rows have one id, since a store could keep only one of them."""
     counts = ds.select(name).rename({name: "id"}).group_by("id").agg(rows=(None, "count"))
-    first = counts.filter(lambda found: found["rows"] > 1).head(1).collect()
-    for repeated in first.to_pylist() if first else ():
+    first = counts.filter(lambda groups: groups["rows"] > 1).head(1).collect()
+    if not first:
+        return
+    for repeated in first.to_pylist():
         if repeated["id"] is not None:  # a null has an error of its own
             raise ValueError(
                 f"column {name!r} of {_WHERE} has {repeated['id']:,} in {repeated['rows']:,} rows, "
@@ -226,30 +248,46 @@ def _check_unique(ds: Dataset, name: str) -> None:
             )
 
 
-def _count_ids(ds: Dataset, name: str) -> int:
-    ends = _each(_records(ds, 0), lambda got: int(_checked_ids(got, name, _MOST_ROWS).max()) + 1)
-    return max(all_gather(on_all_ranks(ds.ctx, lambda: max(ends, default=0)), ds.ctx))
+def _rows_for_ids(ds: Dataset, name: str) -> int:
+    """Return the largest id on any rank plus one."""
+
+    def rows_for(batch: pa.RecordBatch) -> int:
+        return int(_checked_ids(batch, name, _MAX_ROWS).max()) + 1
+
+    by_batch = _map_and_close(rows_for, _arrow_batches(ds, 0))
+    own = on_all_ranks(ds.ctx, lambda: max(by_batch, default=0))
+    return max(all_gather(own, ds.ctx))
 
 
-def _by_id(records: Records, features: FeatureColumns, name: str, rows: int) -> Generator[Pair]:
-    return _each(records, lambda got: (_checked_ids(got, name, rows), features.rows(got)))
-
-
-def _place_in_order(ds: Dataset, features: FeatureColumns, rows: int | None) -> tuple[int, range]:
-    """The number of rows, and which of them this rank reads."""
-    ctx, lengths = ds.ctx, _each(_records(ds, features.row_bytes), len)
-    own, total = global_row_range(ctx, on_all_ranks(ctx, lambda: sum(lengths)))
+def _number_in_order(ds: Dataset, features: FeatureColumns, rows: int | None) -> tuple[int, range]:
+    """Return the number of rows, and the ids of those that this rank reads."""
+    lengths = _map_and_close(len, _arrow_batches(ds, features.row_bytes))
+    own_count = on_all_ranks(ds.ctx, lambda: sum(lengths))
+    own_ids, total = global_row_range(ds.ctx, own_count)
     if rows not in (None, total):
         raise ValueError(f"rows is {rows:,}, but {_WHERE} has {total:,}; leave it out, or give ids")
-    return total, own
+    return total, own_ids
 
 
-def _in_order(records: Records, features: FeatureColumns, own: range) -> Generator[Pair]:
-    start = own.start
-    with closing(records):
-        for record in records:
-            if (start := start + len(record)) > own.stop:
+def _with_own_ids(
+    batches: _ArrowBatches, features: FeatureColumns, name: str, rows: int
+) -> Generator[_IdsAndRows]:
+    def ids_and_rows(batch: pa.RecordBatch) -> _IdsAndRows:
+        return _checked_ids(batch, name, rows), features.rows(batch)
+
+    return _map_and_close(ids_and_rows, batches)
+
+
+def _with_consecutive_ids(
+    batches: _ArrowBatches, features: FeatureColumns, ids: range
+) -> Generator[_IdsAndRows]:
+    stop = ids.start
+    with closing(batches):
+        for batch in batches:
+            start = stop
+            stop += len(batch)
+            if stop > ids.stop:
                 break
-            yield np.arange(start - len(record), start), features.rows(record)
-    if start != own.stop:
+            yield np.arange(start, stop), features.rows(batch)
+    if stop != ids.stop:
         raise ValueError(f"{_WHERE} gave other rows when it was run again; persist it first")

@@ -1,4 +1,4 @@
-"""Tensors from and to Parquet."""
+"""Reads a tensor from Parquet files, and writes it to a folder of them."""
 
 import math
 from collections.abc import Callable, Generator
@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 from spanmem.collectives.consistency import check_consistent, on_all_ranks, on_first_rank
 from spanmem.collectives.row_ranges import overlapping_parts, split_rows
 from spanmem.context import Context, resolve
-from spanmem.io.commit import committer
-from spanmem.io.commit.disk import StagingFolder
+from spanmem.io.commit.committer import folder_committer
 from spanmem.io.commit.overwrite import OverwritePolicy
+from spanmem.io.commit.staging import StagingFolder
 from spanmem.io.listing.file_listing import Paths, find_files
 from spanmem.io.listing.manifest import TABLE_FORMAT
 from spanmem.io.parquet.metadata.footer_bytes import new_file_id
@@ -29,75 +29,94 @@ from spanmem.io.parquet.writer.folder import WrittenParts, complete_manifest
 from spanmem.io.text.source import given_types
 from spanmem.memory.owner import closed_on_error
 from spanmem.store.files.batching import collective_write, host_batch_bytes, reserve_batch
-from spanmem.store.files.formats import arrow
-from spanmem.store.files.formats.arrow import FeatureColumns, Names
-from spanmem.store.files.formats.casting import as_given
+from spanmem.store.files.formats.arrow import (
+    ColumnNames,
+    FeatureColumns,
+    name_list,
+    to_record_batch,
+)
+from spanmem.store.files.formats.casting import constructor_dtype
 from spanmem.store.files.types import FileBackedTensor, PathName, SomeTensor
 
-_NUMBERED = ["id", "values"]
-_ENCODED_BYTES = 8  # of a value of any type while pyarrow encodes it, with its levels
+_WRITTEN_COLUMNS = ["id", "values"]
+_ENCODED_VALUE_BYTES = 8  # what pyarrow holds for a value of any type, with its levels
 
 
 def load(
-    make: Callable[..., SomeTensor],
+    make_tensor: Callable[..., SomeTensor],
     paths: Paths,
-    columns: Names | None,
+    columns: ColumnNames | None,
     dtype: Any,
     filesystem: Any,
     options: dict[str, Any],
     schema: Any = None,
 ) -> SomeTensor:
+    """Do `DistTensor.from_parquet`. Each rank reads only the row groups that hold its rows."""
     ctx = resolve(options.get("ctx"))
     source, features = check_consistent(
         ctx,
-        lambda: _survey(paths, columns, dtype, filesystem, schema),
+        lambda: _open_source(paths, columns, dtype, filesystem, schema),
         lambda found: f"{found[1]} of {found[0].fingerprint}",
     )
-    rows = source.rows or 0
-
-    def peek() -> FeatureColumns:
-        if not rows:
-            raise features.without_rows()
-        with closing(_records(ctx, source, range(1))) as records:
-            return features.shaped_like(next(records)[1])
-
-    def fill() -> None:
-        with (
-            reserve_batch(ctx, features.row_bytes, copies=2) as step,
-            closing(_records(ctx, source, tensor.local_range)) as records,
-        ):
-            for first, record in records:
-                if len(source.schema) > len(features.names):
-                    _check_numbering(record["id"], first, source.name)
-                for start, stop in split_rows(range(len(record)), step):
-                    tensor.write_local(first + start, features.rows(record[start:stop]))
-
     if not features.is_shaped:
-        features = on_first_rank(ctx, peek)
-    options = options | {"ctx": ctx}
-    tensor = make((rows, *features.row_shape), as_given(dtype, features.dtype), **options)
+        features = on_first_rank(ctx, partial(_shaped_like_first_row, ctx, source, features))
+
+    shape = source.rows or 0, *features.row_shape
+    tensor = make_tensor(shape, constructor_dtype(dtype, features.dtype), **options | {"ctx": ctx})
     with closed_on_error(tensor), collective_write(tensor):
-        on_all_ranks(ctx, fill)
-    tensor._mark_restored()
+        on_all_ranks(ctx, lambda: _read_own_rows(ctx, source, features, tensor))
+    tensor.backend.restored = True
     return tensor
 
 
-def _survey(
-    paths: Paths, columns: Names | None, dtype: Any, filesystem: Any, schema: Any
+def _open_source(
+    paths: Paths, columns: ColumnNames | None, dtype: Any, filesystem: Any, schema: Any
 ) -> tuple[ParquetSource, FeatureColumns]:
-    names = None if columns is None else arrow.listed(columns)
-    found = plan_scan(find_files(paths, filesystem), None, names, given_types(schema))
-    source, numbered = ParquetSource(found, found.schema), False
+    """Read the footers, and choose the columns. The source has "id" too if `write` wrote it."""
+    names = None if columns is None else name_list(columns)
+    plan = plan_scan(find_files(paths, filesystem), None, names, given_types(schema))
+    source = ParquetSource(plan, plan.schema)
+    has_ids = False
     if columns is None:
-        labels = (found.schema.pandas_metadata or {}).get("index_columns", [])
-        columns = [n for n in found.schema.names if n not in found.constants and n not in labels]
-        if numbered := columns == _NUMBERED:
+        index_columns = (plan.schema.pandas_metadata or {}).get("index_columns", [])
+        columns = [
+            name
+            for name in plan.schema.names
+            if name not in plan.constants and name not in index_columns
+        ]
+        has_ids = columns == _WRITTEN_COLUMNS
+        if has_ids:
             columns = "values"
-    features = FeatureColumns.of(found.schema, columns, dtype, source.name)
-    return source.select(_NUMBERED if numbered else features.names), features
+    features = FeatureColumns.of(plan.schema, columns, dtype, source.name)
+    return source.select(_WRITTEN_COLUMNS if has_ids else features.names), features
 
 
-def _check_numbering(ids: pa.Array, first: int, where: str) -> None:
+def _shaped_like_first_row(
+    ctx: Context, source: ParquetSource, features: FeatureColumns
+) -> FeatureColumns:
+    if not source.rows:
+        raise features.no_rows_error()
+    with closing(_read_batches(ctx, source, range(1))) as batches:
+        _, first_batch = next(batches)
+        return features.shaped_like(first_batch)
+
+
+def _read_own_rows(
+    ctx: Context, source: ParquetSource, features: FeatureColumns, tensor: FileBackedTensor
+) -> None:
+    has_ids = len(source.schema) > len(features.names)
+    with (
+        reserve_batch(ctx, features.row_bytes, copies=2) as batch_rows,
+        closing(_read_batches(ctx, source, tensor.local_range)) as batches,
+    ):
+        for first_row, batch in batches:
+            if has_ids:
+                _check_consecutive(batch["id"], first_row, source.name)
+            for start, stop in split_rows(range(len(batch)), batch_rows):
+                tensor.write_local(first_row + start, features.rows(batch[start:stop]))
+
+
+def _check_consecutive(ids: pa.Array, first: int, where: str) -> None:
     if not np.array_equal(ids.to_numpy(zero_copy_only=False), np.arange(first, first + len(ids))):
         raise ValueError(
             f"the ids in {where} are not 0, 1, 2 and so on; use from_dataset with ids='id', or "
@@ -105,24 +124,29 @@ def _check_numbering(ids: pa.Array, first: int, where: str) -> None:
         )
 
 
-def _records(
+def _read_batches(
     ctx: Context, source: ParquetSource, rows: range
 ) -> Generator[tuple[int, pa.RecordBatch]]:
-    """Each with the number of its first row. Only the row groups that hold ``rows`` are read."""
+    """Yield some rows in batches, each after the number of its first row. No other rank helps."""
     groups = source.plan.row_groups
-    starts = [0, *accumulate(group.rows for group in groups)]
-    if not (needed := [index for index, _, _ in overlapping_parts(starts, rows.start, rows.stop)]):
+    group_starts = [0, *accumulate(group.rows for group in groups)]
+    needed = [index for index, _, _ in overlapping_parts(group_starts, rows.start, rows.stop)]
+    if not needed:
         return
-    own = replace(source, plan=replace(source.plan, row_groups=[groups[i] for i in needed]))
-    position = starts[needed[0]]
-    with closing(own.read(ctx.single_rank(), 2 * host_batch_bytes(ctx))) as tables:
+    own_plan = replace(source.plan, row_groups=[groups[index] for index in needed])
+    own_source = replace(source, plan=own_plan)
+
+    position = group_starts[needed[0]]
+    with closing(own_source.read(ctx.single_rank(), 2 * host_batch_bytes(ctx))) as tables:
         for _, table in tables:
             with table:
-                for record in table._records():
-                    start, stop = max(position, rows.start), min(position + len(record), rows.stop)
+                for batch in table.arrow_batches():
+                    start = max(position, rows.start)
+                    stop = min(position + len(batch), rows.stop)
                     if start < stop:
-                        yield start, record[start - position : stop - position]
-                    if (position := position + len(record)) >= rows.stop:
+                        yield start, batch[start - position : stop - position]
+                    position += len(batch)
+                    if position >= rows.stop:
                         return
 
 
@@ -133,34 +157,36 @@ def write(
     scalar_columns: bool,
     filesystem: Any,
 ) -> None:
-    tensor._settle()
-    ctx, own, empty = tensor.ctx, tensor.local_range, np.empty((0, *tensor.shape[1:]))
+    """Do `DistTensor.to_parquet`. Each rank that has rows writes one file."""
+    tensor.flush()
+    ctx = tensor.ctx
+    own_rows = tensor.local_range
+    no_rows = np.empty((0, *tensor.shape[1:]), tensor.numpy_dtype)
     schema = check_consistent(
         ctx,
-        lambda: arrow.to_record(0, empty.astype(tensor.numpy_dtype), scalar_columns).schema,
+        lambda: to_record_batch(0, no_rows, scalar_columns).schema,
         lambda _: f"scalar_columns={bool(scalar_columns)}",
     )
 
-    def write_own(draft: StagingFolder) -> WrittenParts:
-        if not own:
+    def write_own(staging: StagingFolder) -> WrittenParts:
+        if not own_rows:
             return WrittenParts(schema)
-        name = draft.stored_name(f"part-{ctx.rank:05}-00000.parquet")
-        width = (math.prod(tensor.shape[1:]) + 1) * _ENCODED_BYTES
+        name = staging.stored_name(f"part-{ctx.rank:05}-00000.parquet")
+        width = (math.prod(tensor.shape[1:]) + 1) * _ENCODED_VALUE_BYTES
         with (
-            draft.streams(ctx) as create,
-            reserve_batch(ctx, width, copies=4) as step,
+            staging.streams(ctx) as create,
+            reserve_batch(ctx, width, copies=4) as batch_rows,
             create(name) as sink,
             pq.ParquetWriter(sink, schema, use_dictionary=False, **WRITER_OPTIONS) as writer,
         ):
             writer.add_key_value_metadata(new_file_id())
-            for start, stop in split_rows(own, step):
-                record = arrow.to_record(start, tensor.read_local(start, stop), scalar_columns)
-                writer.write_batch(record, row_group_size=len(record))
-                draft.start_flush(sink)
-        return WrittenParts(schema, runs=[describe_part(draft, name, len(own))])
+            for start, stop in split_rows(own_rows, batch_rows):
+                batch = to_record_batch(start, tensor.read_local(start, stop), scalar_columns)
+                writer.write_batch(batch, row_group_size=len(batch))
+                staging.start_flush(sink)
+        return WrittenParts(schema, runs=[describe_part(staging, name, len(own_rows))])
 
     describe = partial(complete_manifest, partitioning=None)
     policy = OverwritePolicy(TABLE_FORMAT, overwrite)
-    committer.folder_committer(ctx, folder, policy, filesystem, describe).write_and_commit(
-        write_own
-    )
+    committer = folder_committer(ctx, folder, policy, filesystem, describe)
+    committer.write_and_commit(write_own)

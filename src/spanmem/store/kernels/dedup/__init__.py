@@ -1,87 +1,125 @@
-"""Finds the ids that repeat in a call, without waiting for the GPU."""
+"""Finds the equal ids in a call with a hash table, and groups the distinct ones by their owner.
+
+Of the items that have one id, one is the *representative*. Start with `DedupedIds`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from spanmem.device import arrays
 from spanmem.device.kernels.module import KernelModule
 from spanmem.runtime.scalars import upload_words
-from spanmem.store.kernels.rows import download
+from spanmem.store.kernels.rows import download_array
 from spanmem.store.kernels.scratch import ScratchSpace
 
 ANY_KEY = -1
-"""A ``length`` under which no id is absent, negative ones included."""
+"""The ``id_limit`` under which no id is absent, not even a negative one."""
 NOT_NEGATIVE = (1 << 63) - 1
+"""The ``id_limit`` under which only negative ids are absent."""
 
-_KERNELS = KernelModule(__file__)
+KERNELS = KernelModule(__file__)
 
 
 @dataclass(frozen=True)
 class OwnerMap:
-    """Rank r has the ids from ``firsts[r]`` on, and they are sent to ``via[r]``. With no
-    ``firsts``, keys are hashed over the ``count`` ranks.
-    """
+    """Says which rank each id is sent to."""
 
-    count: int
-    firsts: Sequence[int] = ()
-    via: Sequence[int] = ()
+    ranks: int
+    first_ids: Sequence[int] = ()
+    """The first id of each rank's shard. If this is empty, ids are hashed over the ranks."""
+    destinations: Sequence[int] = ()
+    """The rank that is asked for each shard: its owner, or one that relays the request."""
+
+
+class OwnerTable(NamedTuple):
+    """An `OwnerMap` as kernels take it, with addresses in place of its lists."""
+
+    first_ids: int
+    destinations: int
+    ranks: int
 
 
 @dataclass(frozen=True)
 class IdsByRank:
-    """The ``distinct`` ids, those for rank r from ``starts[r]`` on, and the ``items`` that lead
-    them. ``places`` has each item's place among them, or -1.
-    """
+    """The distinct ids of a call, grouped by the rank that they are sent to."""
 
     starts: list[int]
-    distinct: int
-    items: int
-    places: int
+    """The position of each rank's first id, and then the number of distinct ids."""
+    ids: int
+    """The address of the distinct ids."""
+    representatives: int
+    """The address of the item that represents each distinct id."""
+    inverse: int
+    """The address of each item's position among the distinct ids, or -1 if its id is absent."""
 
 
 class DedupedIds:
-    """``leaders`` has a 32-bit word for each item: the one that stands for all with its id, or -1
-    if that is not below ``length``. With ``last``, the leader is the last of them.
+    """The ids of a call, each with its representative. Making one does not wait for the GPU.
+
+    An id is absent unless it is from 0 to below ``id_limit``. With ``keep_last``, the last of the
+    equal items represents them. Otherwise any one may.
     """
 
     def __init__(
         self,
-        step: ScratchSpace,
+        scratch: ScratchSpace,
         count: int,
         ids: int,
-        length: int = NOT_NEGATIVE,
+        id_limit: int = NOT_NEGATIVE,
         *,
-        last: bool = False,
+        keep_last: bool = False,
     ) -> None:
-        self._step, self.count, self.ids = step, count, ids
-        capacity = 2 * count
-        zeros = 4 * capacity + 4 * count * last
-        slots = step.take_zeros(zeros, 4 * count)
-        lasts, self.leaders = (slots + 4 * capacity) * last, slots + zeros
-        _KERNELS.run(step, "lead", count, ids, length, slots, capacity, self.leaders, lasts)
-        if last:
-            _KERNELS.run(step, "follow_lasts", count, self.leaders, lasts)
+        self._scratch = scratch
+        self.count = count
+        self.ids = ids
 
-    def distinct(self, values: int = 0) -> int:
-        """The leaders' ids or ``values``, among -1s."""
-        kept = self._step.take(8 * self.count)
-        _KERNELS.run(self._step, "keep_leaders", self.count, self.leaders, values or self.ids, kept)
-        return kept
+        # One allocation holds the hash table, each representative's last item, and the result.
+        capacity = 2 * count
+        table_bytes = 4 * capacity
+        zeroed_bytes = table_bytes + 4 * count if keep_last else table_bytes
+        slots = scratch.take_zeros(zeroed_bytes, uncleared=4 * count)
+        last_items = slots + table_bytes if keep_last else 0
+        self.representatives = slots + zeroed_bytes
+        """The address of an int32 for each item: its representative, or -1 for an absent id."""
+
+        outputs = self.representatives, last_items
+        KERNELS.run(
+            scratch, "find_representatives", count, ids, id_limit, slots, capacity, *outputs
+        )
+        if keep_last:
+            KERNELS.run(scratch, "prefer_last", count, *outputs)
+
+    def mask_duplicates(self, values: int = 0) -> int:
+        """Return a copy of the ids, or of int64 ``values``, with -1 except at representatives."""
+        scratch = self._scratch
+        masked = scratch.take(8 * self.count)
+        values = values or self.ids
+        KERNELS.run(scratch, "mask_duplicates", self.count, self.representatives, values, masked)
+        return masked
 
     def by_rank(self, owners: OwnerMap) -> IdsByRank:
-        """Waits for the GPU."""
-        step, count, ranks = self._step, self.count, owners.count
-        firsts = upload_words(step, [owners.firsts, owners.via]) if owners.firsts else 0
-        sizes = step.take_zeros(4 * ranks, 4 * count)
-        common = self.ids, self.leaders, (firsts, firsts + 8 * ranks, ranks)
-        _KERNELS.run(step, "count_by_rank", count, *common, sizes, numbers := sizes + 4 * ranks)
-        found = arrays.view(download(step, sizes, 4 * ranks), 4 * ranks).view(np.int32)
-        starts = [0, *accumulate(found.tolist())]
-        places = step.take(8 * count + 16 * starts[-1])
-        distinct, items = places + 8 * count, places + 8 * (count + starts[-1])
-        outputs = upload_words(step, [starts]), numbers, places, distinct, items
-        _KERNELS.run(step, "sort_by_rank", count, *common, *outputs)
-        return IdsByRank(starts, distinct, items, places)
+        """Group the distinct ids by a counting sort. This waits for the GPU."""
+        scratch, count, ranks = self._scratch, self.count, owners.ranks
+        first_ids = 0
+        if owners.first_ids:
+            first_ids = upload_words(scratch, [owners.first_ids, owners.destinations])
+        table = OwnerTable(first_ids=first_ids, destinations=first_ids + 8 * ranks, ranks=ranks)
+        inputs = self.ids, self.representatives, table
+
+        sizes = scratch.take_zeros(4 * ranks, uncleared=4 * count)
+        positions = sizes + 4 * ranks
+        KERNELS.run(scratch, "count_by_rank", count, *inputs, sizes, positions)
+        host_sizes = download_array(scratch, sizes, ranks, np.int32)
+        starts = [0, *accumulate(host_sizes.tolist())]
+
+        distinct_count = starts[-1]
+        inverse = scratch.take(8 * count + 16 * distinct_count)
+        distinct_ids = inverse + 8 * count
+        items = distinct_ids + 8 * distinct_count
+        offsets = upload_words(scratch, [starts])
+        outputs = inverse, distinct_ids, items
+        KERNELS.run(scratch, "sort_by_rank", count, *inputs, offsets, positions, *outputs)
+        return IdsByRank(starts=starts, ids=distinct_ids, representatives=items, inverse=inverse)

@@ -1,4 +1,4 @@
-"""The Numba twins of kernels.cu."""
+"""The CPU kernels that match those in kernels.cu, which describes each."""
 
 from typing import Any
 
@@ -11,68 +11,77 @@ from spanmem.device.kernels.intrinsics import (
     store_i32,
     store_i64,
 )
+from spanmem.store.kernels.dedup import OwnerTable
 from spanmem.table.kernels.hash.cpu import fold
 
-_SEED, _OWNER_SEED = 0x72657065617473, 0x6F776E6572
-_Owners = tuple[int, int, int]
+_SEED = 0x72657065617473
+_OWNER_SEED = 0x6F776E6572
 
 
 @kernel
-def lead(
-    count: int, ids: int, length: int, slots: int, capacity: int, leaders: int, lasts: int
+def find_representatives(
+    count: int,
+    ids: int,
+    id_limit: int,
+    slots: int,
+    capacity: int,
+    representatives: int,
+    last_items: int,
 ) -> None:
     for i in range(count):
-        wanted, leader = load_i64(ids + 8 * i), -1
-        place = high_product(fold(_SEED, wanted), capacity)
-        while leader < 0 and (length < 0 or 0 <= wanted < length):
-            seen = load_i32(slots + 4 * place)
+        row_id = load_i64(ids + 8 * i)
+        representative = -1
+        slot = high_product(fold(_SEED, row_id), capacity)
+        while representative < 0 and (id_limit < 0 or 0 <= row_id < id_limit):
+            seen = load_i32(slots + 4 * slot)
             if not seen:
-                store_i32(slots + 4 * place, i + 1)
-                leader = i
-            elif load_i64(ids + 8 * (seen - 1)) == wanted:
-                leader = seen - 1
-                if lasts:
-                    store_i32(lasts + 4 * leader, i)
-            place = 0 if place + 1 == capacity else place + 1
-        store_i32(leaders + 4 * i, leader)
+                store_i32(slots + 4 * slot, i + 1)
+                representative = i
+            elif load_i64(ids + 8 * (seen - 1)) == row_id:
+                representative = seen - 1
+                if last_items:
+                    store_i32(last_items + 4 * representative, i)
+            slot = 0 if slot + 1 == capacity else slot + 1
+        store_i32(representatives + 4 * i, representative)
 
 
 @kernel
-def follow_lasts(count: int, leaders: int, lasts: int) -> None:
+def prefer_last(count: int, representatives: int, last_items: int) -> None:
     for i in range(count):
-        leader = load_i32(leaders + 4 * i)
-        if leader >= 0:
-            store_i32(leaders + 4 * i, max(leader, load_i32(lasts + 4 * leader)))
+        representative = load_i32(representatives + 4 * i)
+        if representative >= 0:
+            last = load_i32(last_items + 4 * representative)
+            store_i32(representatives + 4 * i, max(representative, last))
 
 
 @kernel
-def keep_leaders(count: int, leaders: int, values: int, kept: int) -> None:
+def mask_duplicates(count: int, representatives: int, values: int, masked: int) -> None:
     for i in range(count):
-        leader = load_i32(leaders + 4 * i)
-        store_i64(kept + 8 * i, load_i64(values + 8 * i) if leader == i else -1)
+        representative = load_i32(representatives + 4 * i)
+        store_i64(masked + 8 * i, load_i64(values + 8 * i) if representative == i else -1)
 
 
 @inlined
-def _rank_for(owners: _Owners, number: int) -> Any:
-    firsts, via, left = owners
-    if not firsts:
-        return high_product(fold(_OWNER_SEED, number), left)
+def _rank_for(owners: OwnerTable, row_id: int) -> Any:
+    if not owners.first_ids:
+        return high_product(fold(_OWNER_SEED, row_id), owners.ranks)
     low = 0
+    left = owners.ranks
     while left > 1:
-        if load_i64(firsts + 8 * (low + left // 2)) <= number:
+        if load_i64(owners.first_ids + 8 * (low + left // 2)) <= row_id:
             low += left // 2
         left -= left // 2
-    return load_i64(via + 8 * low)
+    return load_i64(owners.destinations + 8 * low)
 
 
 @kernel
 def count_by_rank(
-    count: int, ids: int, leaders: int, owners: _Owners, sizes: int, numbers: int
+    count: int, ids: int, representatives: int, owners: OwnerTable, sizes: int, positions: int
 ) -> None:
     for i in range(count):
-        if load_i32(leaders + 4 * i) == i:
+        if load_i32(representatives + 4 * i) == i:
             size = sizes + 4 * _rank_for(owners, load_i64(ids + 8 * i))
-            store_i32(numbers + 4 * i, load_i32(size))
+            store_i32(positions + 4 * i, load_i32(size))
             store_i32(size, load_i32(size) + 1)
 
 
@@ -80,20 +89,22 @@ def count_by_rank(
 def sort_by_rank(
     count: int,
     ids: int,
-    leaders: int,
-    owners: _Owners,
+    representatives: int,
+    owners: OwnerTable,
     starts: int,
-    numbers: int,
-    places: int,
+    positions: int,
+    inverse: int,
     distinct: int,
     items: int,
 ) -> None:
     for i in range(count):
-        leader, number, place = load_i32(leaders + 4 * i), load_i64(ids + 8 * i), -1
-        if leader >= 0:
-            start = load_i64(starts + 8 * _rank_for(owners, number))
-            place = start + load_i32(numbers + 4 * leader)
-        store_i64(places + 8 * i, place)
-        if leader == i:
-            store_i64(distinct + 8 * place, number)
-            store_i64(items + 8 * place, i)
+        representative = load_i32(representatives + 4 * i)
+        row_id = load_i64(ids + 8 * i)
+        position = -1
+        if representative >= 0:
+            start = load_i64(starts + 8 * _rank_for(owners, row_id))
+            position = start + load_i32(positions + 4 * representative)
+        store_i64(inverse + 8 * i, position)
+        if representative == i:
+            store_i64(distinct + 8 * position, row_id)
+            store_i64(items + 8 * position, i)

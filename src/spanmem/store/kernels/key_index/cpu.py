@@ -1,4 +1,4 @@
-"""The Numba twins of kernels.cu."""
+"""The CPU kernels that match those in kernels.cu, which describes each."""
 
 from typing import Any
 
@@ -11,36 +11,40 @@ from spanmem.device.kernels.intrinsics import (
     store_i8,
     store_i64,
 )
-from spanmem.store.kernels.rows.cpu import AHEAD
+from spanmem.store.kernels.key_index import SLOT_BYTES, KeyTable
+from spanmem.store.kernels.rows.cpu import PREFETCH_DISTANCE
 from spanmem.table.kernels.hash.cpu import fold
 
-_Table = tuple[int, int, int]
+
+@inlined
+def _home_slot(table: KeyTable, key: int) -> Any:
+    return high_product(fold(table.seed, key), table.capacity) if key else table.capacity
 
 
 @inlined
-def _first_place(table: _Table, key: int) -> Any:
-    return high_product(fold(table[2], key), table[1]) if key else table[1]
-
-
-@inlined
-def _search(table: _Table, keys: int, i: int, count: int) -> Any:
-    if i + AHEAD < count:
-        prefetch(table[0] + 16 * _first_place(table, load_i64(keys + 8 * (i + AHEAD))))
+def _search(table: KeyTable, keys: int, i: int, count: int) -> Any:
+    """Return the address of the slot of key ``i``, or of the free slot that ends its run."""
+    if i + PREFETCH_DISTANCE < count:
+        later_key = load_i64(keys + 8 * (i + PREFETCH_DISTANCE))
+        prefetch(table.slots + SLOT_BYTES * _home_slot(table, later_key))
     key = load_i64(keys + 8 * i)
-    place = _first_place(table, key)
-    while load_i64(table[0] + 16 * place) != key and load_i64(table[0] + 16 * place):
-        place = 0 if place + 1 == table[1] else place + 1
-    return table[0] + 16 * place
+    slot = _home_slot(table, key)
+    seen = load_i64(table.slots + SLOT_BYTES * slot)
+    while seen != key and seen:
+        slot = 0 if slot + 1 == table.capacity else slot + 1
+        seen = load_i64(table.slots + SLOT_BYTES * slot)
+    return table.slots + SLOT_BYTES * slot
 
 
 @kernel
-def find(count: int, keys: int, table: _Table, rows: int) -> None:
+def find(count: int, keys: int, table: KeyTable, rows: int) -> None:
     for i in range(count):
-        store_i64(rows + 8 * i, load_i64(_search(table, keys, i, count) + 8) - 1)
+        entry = _search(table, keys, i, count) + 8
+        store_i64(rows + 8 * i, load_i64(entry) - 1)
 
 
 @kernel
-def remove_keys(count: int, keys: int, table: _Table, rows: int) -> None:
+def remove_keys(count: int, keys: int, table: KeyTable, rows: int) -> None:
     for i in range(count):
         entry = _search(table, keys, i, count) + 8
         store_i64(rows + 8 * i, load_i64(entry) - 1)
@@ -49,7 +53,7 @@ def remove_keys(count: int, keys: int, table: _Table, rows: int) -> None:
 
 
 @kernel
-def insert(count: int, keys: int, table: _Table, rows: int) -> None:
+def insert(count: int, keys: int, table: KeyTable, rows: int) -> None:
     for i in range(count):
         slot = _search(table, keys, i, count)
         store_i64(slot, load_i64(keys + 8 * i))

@@ -4,22 +4,28 @@
 // keeps its slot, with no row, until the table is next rebuilt.
 #include "../rows/rows.cuh"
 
-struct __align__(16) Slot { u64 key, entry; };  // the entry is its row plus 1
-struct Table { Slot* slots; i64 capacity; u64 seed; };
+struct __align__(16) Slot {
+  u64 key, entry;
+};  // the entry is its row plus 1
+struct KeyTable {
+  Slot* slots;
+  i64 capacity;
+  u64 seed;
+};
 
-__device__ __forceinline__ u64 first_place(const Table& table, u64 key) {
+__device__ __forceinline__ u64 home_slot(const KeyTable& table, u64 key) {
   return key ? __umul64hi(fold(table.seed, key), table.capacity) : table.capacity;
 }
 
-// The key's slot, or the free one that ends its run.
-__device__ __forceinline__ Slot* search(const Table& table, u64 key, Slot& seen) {
-  for (u64 place = first_place(table, key);; place = place + 1 == table.capacity ? 0 : place + 1) {
-    seen = table.slots[place];
-    if (seen.key == key || !seen.key) return table.slots + place;
+// Returns the key's slot, or the free one that ends its run.
+__device__ __forceinline__ Slot* search(const KeyTable& table, u64 key, Slot& seen) {
+  for (u64 at = home_slot(table, key);; at = at + 1 == table.capacity ? 0 : at + 1) {
+    seen = table.slots[at];
+    if (seen.key == key || !seen.key) return table.slots + at;
   }
 }
 
-extern "C" __global__ void find(i64 count, const u64* keys, Table table, i64* rows) {
+extern "C" __global__ void find(i64 count, const u64* keys, KeyTable table, i64* rows) {
   const i64 i = thread_number();
   if (i >= count) return;
   Slot seen;
@@ -27,22 +33,22 @@ extern "C" __global__ void find(i64 count, const u64* keys, Table table, i64* ro
   rows[i] = seen.entry - 1;
 }
 
-// Of equal keys, one gets the row that was theirs.
-extern "C" __global__ void remove_keys(i64 count, const u64* keys, Table table, i64* rows) {
+// Writes the row that each key had. Of equal keys, only one gets it.
+extern "C" __global__ void remove_keys(i64 count, const u64* keys, KeyTable table, i64* rows) {
   const i64 i = thread_number();
   if (i >= count) return;
   Slot seen, *slot = search(table, keys[i], seen);
   rows[i] = (seen.entry ? atomicExch(&slot->entry, 0) : 0) - 1;
 }
 
-// The keys are distinct, and there is room for them.
-extern "C" __global__ void insert(i64 count, const u64* keys, Table table, const i64* rows) {
+// The keys must be distinct, and there must be room for them.
+extern "C" __global__ void insert(i64 count, const u64* keys, KeyTable table, const i64* rows) {
   const i64 i = thread_number();
   if (i >= count) return;
   const u64 key = keys[i];
-  for (u64 place = first_place(table, key);; place = place + 1 == table.capacity ? 0 : place + 1) {
-    const u64 seen = atomicCAS(&table.slots[place].key, 0, key);
-    if (!seen || seen == key) return void(table.slots[place].entry = rows[i] + 1);
+  for (u64 at = home_slot(table, key);; at = at + 1 == table.capacity ? 0 : at + 1) {
+    const u64 seen = atomicCAS(&table.slots[at].key, 0, key);
+    if (!seen || seen == key) return void(table.slots[at].entry = rows[i] + 1);
   }
 }
 

@@ -1,8 +1,11 @@
-"""Moves rows by their ids. Ids are the address of 64-bit words, or 0 for each item's own number."""
+"""Gathers, scatters and casts rows by their ids. Start with `StridedRows` and `move`.
 
-from functools import cache, partial
-from importlib import import_module
-from typing import Any, NamedTuple
+An ``ids`` argument is the address of a 64-bit id for each item. It may be 0, and then each item's
+id is its own position. An id that names no row, such as -1, is *absent*.
+"""
+
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,17 +16,22 @@ from spanmem.runtime.scalars import DeviceScalars
 from spanmem.store.kernels.dtypes import INT64, TRAINABLE_DTYPES, TYPE_CODES, DType, RowType
 from spanmem.store.kernels.scratch import ScratchSpace
 
-THREADS, TILE = 256, 1024
-_BUCKET_BITS = 14
-_WIDEST_SIFTED = 8 << 10
-# Enough to fill the bus. More would only crowd the host's address translation.
-_FAR_BLOCKS = 24
 KERNELS = KernelModule(__file__)
+THREADS = 256
+TILE = 1024
+"""The units that one block moves. A unit is one load or store, of up to 16 bytes."""
+
+_BUCKET_BITS = 14
+_MAX_SPARSE_ROW_BYTES = 8 << 10
+# Enough to fill the bus. More would only crowd the host's address translation.
+_BLOCKS_ACROSS_THE_BUS = 24
 
 
 class StridedRows(NamedTuple):
-    """Row ``id`` exists if it is one of the ``length`` from ``first``, and lies at
-    ``origin + id * stride``. With ``chunks``, a table of (first id, origin), its chunk's is added.
+    """Where some rows lie in memory. It is the struct ``Rows`` of rows.cuh.
+
+    Row ``id`` exists if it is one of the ``length`` ids from ``first`` on. It lies at
+    ``origin + id * stride``, plus the origin of its chunk if there are chunks.
     """
 
     origin: int
@@ -31,11 +39,8 @@ class StridedRows(NamedTuple):
     first: int
     length: int
     chunks: int = 0
+    """The address of a table of `RowChunk`, in order of their ids, or 0."""
     chunk_count: int = 0
-
-    @classmethod
-    def at(cls, address: int, stride: int, length: int, first: int = 0) -> "StridedRows":
-        return cls(address - first * stride, stride, first, length)
 
     @classmethod
     def packed(cls, address: int, *, width: int, count: int) -> "StridedRows":
@@ -43,182 +48,239 @@ class StridedRows(NamedTuple):
         return cls(origin=address, stride=width, first=0, length=count)
 
     def shifted(self, nbytes: int) -> "StridedRows":
-        """The same rows from a later column on."""
+        """Return the same rows, each starting ``nbytes`` later."""
         return self._replace(origin=self.origin + nbytes) if nbytes else self
 
 
 NO_ROWS = StridedRows(origin=0, stride=0, first=0, length=0)
 
 
-def chunk_table(pieces: list[tuple[int, int]], stride: int) -> list[tuple[int, int]]:
-    """For `StridedRows`, from each chunk's first id and address. Of equal first ids, the last counts."""
-    return [(first, address - first * stride) for first, address in pieces]
+class RowChunk(NamedTuple):
+    """A run of rows in one allocation. Of chunks with equal first ids, the last counts."""
+
+    first: int
+    origin: int
+
+    @classmethod
+    def at(cls, address: int, *, first: int, stride: int) -> "RowChunk":
+        """Return the chunk whose row ``first`` lies at ``address``."""
+        return cls(first=first, origin=address - first * stride)
 
 
-def scratch_rows(step: ScratchSpace, count: int, width: int) -> StridedRows:
-    return StridedRows(step.take(count * width), width, 0, count)
+def scratch_rows(scratch: ScratchSpace, count: int, width: int) -> StridedRows:
+    """Return packed, uninitialised rows in scratch memory."""
+    return StridedRows(origin=scratch.take(count * width), stride=width, first=0, length=count)
 
 
 def access_width(*sizes: int) -> int:
-    """The widest access that all of these addresses and lengths allow."""
+    """Return the widest load, up to 16 bytes, that all these addresses and lengths allow."""
     bits = 16
     for size in sizes:
         bits |= size
     return bits & -bits
 
 
-@cache
-def _cpu() -> Any:
-    return import_module(f"{__name__}.cpu")
-
-
 def move(
-    step: ScratchSpace,
+    scratch: ScratchSpace,
     count: int,
-    source: tuple[StridedRows, int],
-    target: tuple[StridedRows, int],
+    source: StridedRows,
+    target: StridedRows,
     width: int,
     *,
+    source_ids: int = 0,
+    target_ids: int = 0,
     fill: bool = False,
     sparse: bool = False,
-    far: bool = False,
+    bucketed: bool = False,
 ) -> None:
-    """``width`` bytes for each item, between rows with their ids. Targets must be distinct.
+    """Copy ``width`` bytes for each item, from its source row to its target row.
 
-    An item whose source is absent gets zeros if ``fill``, and is else passed over. The hints
-    say that most items are passed over, or that ids are `bucket_ids` for rows across the bus.
+    Targets must be distinct. An item whose source is absent gets zeros if ``fill``, and is
+    otherwise skipped. The other two flags are hints for a GPU: ``sparse`` says that most items are
+    skipped, and ``bucketed`` that the ids of rows across the bus come from `bucket_ids`.
     """
     if not (count and width):
         return
-    if step.gpu is None:
-        cores, arguments = step.runtime.cores, (*source, *target, width, int(fill))
+    operands = source, source_ids, target, target_ids
+    if scratch.gpu is None:
+        cores = scratch.runtime.cores
         share = -(-count // cores.count)
-        spans = ((at, min(at + share, count)) for at in range(0, count, share))
-        cores.run([partial(_cpu().move, *span, *arguments) for span in spans], count * width)
+        tasks = [
+            partial(KERNELS.cpu.move, start, min(start + share, count), *operands, width, int(fill))
+            for start in range(0, count, share)
+        ]
+        cores.run(tasks, count * width)
         return
-    (rows, ids), (out, picks) = source, target
-    unit = access_width(*rows[:2], *out[:2], width)
-    grid = -(-count * (width // unit) // TILE), 1
-    if (sparse or far) and width <= _WIDEST_SIFTED:
-        grid = min(-(-count // THREADS), _FAR_BLOCKS if far else 1 << 30), 1
-        words = *source, *target, width // unit, fill, far
-        KERNELS.run(step, f"sift_{unit}", count, *words, grid=grid)
-    elif fill and ids and not (picks or out.chunks or out.first) and out.stride == width:
-        KERNELS.run(
-            step, f"gather_{unit}", count, ids, 8, out.origin, rows, width // unit, grid=grid
-        )
+
+    unit = access_width(source.origin, source.stride, target.origin, target.stride, width)
+    units = width // unit
+    if (sparse or bucketed) and width <= _MAX_SPARSE_ROW_BYTES:
+        blocks = min(-(-count // THREADS), _BLOCKS_ACROSS_THE_BUS if bucketed else 1 << 30)
+        name = f"move_sparse_{unit}"
+        KERNELS.run(scratch, name, count, *operands, units, fill, bucketed, grid=(blocks, 1))
+        return
+    grid = _grid(count * units)
+    is_target_packed = not (target_ids or target.chunks or target.first) and target.stride == width
+    if fill and source_ids and is_target_packed:
+        name = f"gather_{unit}"
+        KERNELS.run(scratch, name, count, source_ids, 8, target.origin, source, units, grid=grid)
     else:
-        KERNELS.run(step, f"move_{unit}", count, *source, *target, width // unit, fill, grid=grid)
+        KERNELS.run(scratch, f"move_{unit}", count, *operands, units, fill, grid=grid)
 
 
-def copy(step: ScratchSpace, target: int, source: int, nbytes: int) -> None:
-    """By a kernel, which unlike CUDA's own copies can cross slabs of pinned memory."""
-    if step.gpu is None:
+def copy(scratch: ScratchSpace, target: int, source: int, nbytes: int) -> None:
+    """Copy bytes by a kernel, which unlike CUDA's own copies can cross slabs of pinned memory."""
+    if scratch.gpu is None:
         arrays.view(target, nbytes)[:] = arrays.view(source, nbytes)
         return
     unit = access_width(target, source, nbytes)
     count = nbytes // unit
-    move(
-        step,
-        count,
-        (StridedRows(source, unit, 0, count), 0),
-        (StridedRows(target, unit, 0, count), 0),
-        unit,
-    )
+    source_units = StridedRows.packed(source, width=unit, count=count)
+    target_units = StridedRows.packed(target, width=unit, count=count)
+    move(scratch, count, source_units, target_units, unit)
 
 
-def download(step: ScratchSpace, address: int, nbytes: int) -> int:
-    """An address at which the host can read the bytes. Waits for what is queued."""
-    if step.gpu is None:
+def download(scratch: ScratchSpace, address: int, nbytes: int) -> int:
+    """Return an address at which the host can read some bytes. This waits for what is queued."""
+    if scratch.gpu is None:
         return address
-    copy(step, pinned := step.take_pinned(nbytes), address, nbytes)
-    step.wait()
+    pinned = scratch.take_pinned(nbytes)
+    copy(scratch, pinned, address, nbytes)
+    scratch.wait()
     return pinned
 
 
-def upload(step: ScratchSpace, data: Array) -> int:
-    """An address at which kernels can read some bytes of the host's. Never waits."""
-    if step.gpu is None:
-        return step.adopt(data)
-    pinned, target = step.take_pinned(data.nbytes), step.take(data.nbytes)
+def download_array(scratch: ScratchSpace, address: int, count: int, dtype: type) -> Array:
+    """Return what `download` gives as a NumPy array, which is valid as long as ``scratch``."""
+    nbytes = count * np.dtype(dtype).itemsize
+    return arrays.view(download(scratch, address, nbytes), nbytes).view(dtype)
+
+
+def upload(scratch: ScratchSpace, data: Array) -> int:
+    """Return an address at which kernels can read a host array. This never waits."""
+    if scratch.gpu is None:
+        return scratch.adopt(data)
+    pinned = scratch.take_pinned(data.nbytes)
+    target = scratch.take(data.nbytes)
     arrays.view(pinned, data.nbytes)[:] = data.reshape(-1).view(np.uint8)
-    copy(step, target, pinned, data.nbytes)
+    copy(scratch, target, pinned, data.nbytes)
     return target
 
 
 def cast(
-    step: ScratchSpace,
+    scratch: ScratchSpace,
     count: int,
-    source: tuple[StridedRows, int],
+    source: StridedRows,
+    source_type: RowType,
     out: int,
-    was: RowType,
-    to: RowType,
+    out_type: RowType,
+    *,
+    source_ids: int = 0,
 ) -> None:
-    """Like `move` with ``fill``, into packed rows. A CPU needs packed rows with no ids."""
-    if step.gpu is None:
-        values = step.view(source[0].origin, count * was.nbytes).view(was.dtype)
+    """Convert rows into packed rows at ``out``. An absent source gives zeros.
+
+    On a CPU the source must be packed, and have no ids.
+    """
+    if scratch.gpu is None:
+        values = scratch.view(source.origin, count * source_type.nbytes).view(source_type.dtype)
+        results = scratch.view(out, count * out_type.nbytes).view(out_type.dtype)
         with np.errstate(all="ignore"):
-            step.view(out, count * to.nbytes).view(to.dtype)[:] = values.astype(to.dtype)
+            results[:] = values.astype(out_type.dtype)
         return
-    units, name = was.numbers, {"i": "signed", "u": "unsigned"}.get(was.dtype.kind, "floats")
-    if was.dtype in TRAINABLE_DTYPES and to.dtype in TRAINABLE_DTYPES and units % 4 == 0:
-        whole = access_width(*source[0][:2]) >= 4 * was.dtype.itemsize
-        if whole and access_width(out) >= 4 * to.dtype.itemsize:
-            units, name = units // 4, "reals"
-    arguments = *source, StridedRows(out, to.nbytes, 0, count), 0, units, 1, was.kind, to.kind
-    KERNELS.run(step, f"cast_{name}", count * bool(units), *arguments, grid=_grid(count * units))
+
+    units = source_type.scalars
+    if not units:
+        return
+    variant = {"i": "signed", "u": "unsigned"}.get(source_type.dtype.kind, "double")
+    if (
+        source_type.dtype in TRAINABLE_DTYPES
+        and out_type.dtype in TRAINABLE_DTYPES
+        and units % 4 == 0
+        and access_width(source.origin, source.stride) >= 4 * source_type.dtype.itemsize
+        and access_width(out) >= 4 * out_type.dtype.itemsize
+    ):
+        variant = "float4"
+        units //= 4
+    target = StridedRows.packed(out, width=out_type.nbytes, count=count)
+    target_ids, fill = 0, True
+    KERNELS.run(
+        scratch,
+        f"cast_{variant}",
+        count,
+        source,
+        source_ids,
+        target,
+        target_ids,
+        units,
+        fill,
+        source_type.type_code,
+        out_type.type_code,
+        grid=_grid(count * units),
+    )
 
 
 def _grid(units: int) -> tuple[int, int]:
     return -(-units // TILE), 1
 
 
-def widen(
-    step: ScratchSpace,
+def widen_ids(
+    scratch: ScratchSpace,
     count: int,
     ids: int,
     dtype: DType,
     within: range | None = None,
     shift: int = 0,
 ) -> int:
-    """Ids as 64-bit ones. Those not ``within`` become -1, and the rest move by ``shift``."""
+    """Return ids of any integer dtype as 64-bit ones.
+
+    Those that are not ``within`` a range become -1, and ``shift`` is added to the rest.
+    """
     if within is None and ids and dtype.itemsize == 8:
         return ids
-    out = step.take(8 * count)
-    first, length = (0, -1) if within is None else (within.start, len(within))
-    if step.gpu:
-        KERNELS.run(step, "widen_ids", count, ids, TYPE_CODES[dtype], first, length, shift, out)
+    out = scratch.take(8 * count)
+    first = 0 if within is None else within.start
+    length = -1 if within is None else len(within)
+    if scratch.gpu:
+        KERNELS.run(scratch, "widen_ids", count, ids, TYPE_CODES[dtype], first, length, shift, out)
         return out
-    wide = step.view(out, count, np.int64)
-    wide[:] = step.view(ids, count * dtype.itemsize).view(dtype) if ids else np.arange(count)
+    wide = scratch.view(out, count, np.int64)
+    wide[:] = scratch.view(ids, count * dtype.itemsize).view(dtype) if ids else np.arange(count)
     outside = within is not None and (wide - first).view(np.uint64) >= length
     wide += shift
     np.copyto(wide, -1, where=outside)
     return out
 
 
-def find_beyond(step: ScratchSpace, count: int, ids: int, dtype: DType, length: int) -> int | None:
-    """One of the ids on a GPU that are past the end. Waits for the answer."""
-    answer = DeviceScalars(step, 2)
-    KERNELS.run(step, "find_beyond", count, ids, TYPE_CODES[dtype], length, answer.address)
-    found, number = answer.read()
-    return number % (1 << 64) if found else None
+def find_past_end(
+    scratch: ScratchSpace, count: int, ids: int, dtype: DType, length: int
+) -> int | None:
+    """Return an id that is ``length`` or more, if there is one. This needs a GPU, and waits."""
+    result = DeviceScalars(scratch, 2)
+    KERNELS.run(scratch, "find_past_end", count, ids, TYPE_CODES[dtype], length, result.address)
+    found, bad_id = result.read()
+    return bad_id % (1 << 64) if found else None
 
 
-def consecutive_ids(step: ScratchSpace, first: int, count: int) -> int:
-    """The ids from ``first`` on."""
-    return widen(step, count, 0, INT64, shift=first)
+def consecutive_ids(scratch: ScratchSpace, first: int, count: int) -> int:
+    """Return the address of the ids ``first``, ``first + 1`` and so on."""
+    return widen_ids(scratch, count, 0, INT64, shift=first)
 
 
 def bucket_ids(
-    step: ScratchSpace, count: int, rows: StridedRows, ids: int, picks: int
+    scratch: ScratchSpace, count: int, rows: StridedRows, ids: int, other_ids: int
 ) -> tuple[int, int]:
-    """Ids that are roughly in order, absent ones last, with the picks that went with them."""
-    sizes = step.take_zeros(4 << _BUCKET_BITS, 20 * count)
-    new_ids = sizes + (4 << _BUCKET_BITS)
-    new_picks, numbers = new_ids + 8 * count, new_ids + 16 * count
-    place = rows, max(rows.length.bit_length() - _BUCKET_BITS, 0), sizes, numbers
-    KERNELS.run(step, "count_buckets", count, ids, *place)
-    KERNELS.run(step, "scan_buckets", 1, sizes, threads=1024)
-    KERNELS.run(step, "order_ids", count, ids, picks, *place, new_ids, new_picks)
-    return new_ids, new_picks
+    """Return ``ids`` sorted by their top bits, absent ones last, and ``other_ids`` in that order.
+
+    A GPU reads host memory several times faster in that order. There is no CPU kernel.
+    """
+    sizes_bytes = 4 << _BUCKET_BITS
+    sizes = scratch.take_zeros(sizes_bytes, uncleared=20 * count)
+    sorted_ids = sizes + sizes_bytes
+    sorted_other_ids = sorted_ids + 8 * count
+    positions = sorted_other_ids + 8 * count
+    shift = max(rows.length.bit_length() - _BUCKET_BITS, 0)
+    buckets = rows, shift, sizes, positions
+    KERNELS.run(scratch, "count_buckets", count, ids, *buckets)
+    KERNELS.run(scratch, "scan_buckets", 1, sizes, threads=1024)
+    KERNELS.run(scratch, "order_ids", count, ids, other_ids, *buckets, sorted_ids, sorted_other_ids)
+    return sorted_ids, sorted_other_ids

@@ -1,10 +1,10 @@
-"""Adds to rows or trains them, summing what repeated ids bring."""
+"""Adds to rows or trains them, summing what equal ids bring. It also draws new random rows.
 
-import enum
-import math
+Start with `update`. rule.py describes an optimizer's step, and structs.py the kernels' arguments.
+"""
+
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from spanmem.device.kernels.module import KernelModule
 from spanmem.memory.pools.ranges import round_up
@@ -12,130 +12,129 @@ from spanmem.store.kernels.dedup import DedupedIds
 from spanmem.store.kernels.dtypes import FLOAT32, TRAINABLE_DTYPES, TYPE_CODES, RowType
 from spanmem.store.kernels.rows import THREADS, StridedRows, access_width, cast, scratch_rows
 from spanmem.store.kernels.scratch import ScratchSpace
+from spanmem.store.kernels.update.rule import ADD, UpdateRule
+from spanmem.store.kernels.update.structs import (
+    NO_STATE,
+    TO_NEAREST,
+    GradientChains,
+    IndexedRows,
+    Rounding,
+)
 
-Picked = tuple[StridedRows, int]
-"""Rows, and the ids of each item's."""
+KERNELS = KernelModule(__file__)
 
-_KERNELS = KernelModule(__file__)
-_LONGEST_CHAIN = 32
-_REAL_KINDS = {TYPE_CODES[dtype] for dtype in TRAINABLE_DTYPES}
-_ABSENT = (StridedRows(0, 0, 0, 0), 0)
-
-
-class UpdateMethod(enum.IntEnum):
-    ADD = 0
-    SGD = 1
-    ADAM = 2
-    ADAGRAD = 3
-    RMSPROP = 4
-
-
-class UpdateRule(NamedTuple):
-    """A row's gradient is ``scale`` times the sum of those given, plus ``decay`` times the row.
-
-    ``a`` and ``b`` are: SGD's momentum, and 1 for Nesterov's; Adam's betas; Adagrad's decay of
-    ``lr``, and where its sums start; RMSprop's alpha. Adam first multiplies the row by ``shrink``.
-    ``states`` names the columns of the first and second moments and the step count, or has None.
-    """
-
-    method: UpdateMethod = UpdateMethod.ADD
-    scale: float = 1.0
-    lr: float = 0.0
-    decay: float = 0.0
-    shrink: float = 1.0
-    a: float = 0.0
-    b: float = 0.0
-    eps: float = 0.0
-    states: tuple[str | None, str | None, str | None] = (None, None, None)
-
-    @property
-    def factors(self) -> tuple[int, ...]:
-        """As in kernels.cu."""
-        a, b = self.a, self.b
-        logs = (math.log(beta) if beta > 0 else -math.inf for beta in (a, b))
-        values = self.scale, self.lr, self.decay, self.shrink, a, b, 1 - a, 1 - b, self.eps
-        return struct.unpack("6q", struct.pack("12f", *values, *logs, 1))
-
-
-class Rounding(NamedTuple):
-    """Seeds the stochastic rounding of half-precision rows, which keeps small steps on average.
-
-    A draw depends only on ``seed``, the column and the item's key, so not on the ranks. ``keys`` is
-    the address of those, or 0 to round to the nearest.
-    """
-
-    keys: int = 0
-    seed: int = 0
-
-
-ADD = UpdateRule()
-TO_NEAREST = Rounding()
+_LONGEST_CHAIN = 32  # as in kernels.cu
+_FLOAT_CODES = {TYPE_CODES[dtype] for dtype in TRAINABLE_DTYPES}
 
 
 def update(
-    step: ScratchSpace,
-    repeats: DedupedIds,
-    grads: tuple[StridedRows, RowType],
-    weights: tuple[Picked, RowType],
-    states: Sequence[Picked | None] = (None, None, None),
+    scratch: ScratchSpace,
+    ids: DedupedIds,
+    grads: StridedRows,
+    grad_type: RowType,
+    weights: IndexedRows,
+    weight_type: RowType,
+    *,
+    states: Sequence[IndexedRows] = (NO_STATE, NO_STATE, NO_STATE),
     rule: UpdateRule = ADD,
     rounding: Rounding = TO_NEAREST,
 ) -> None:
-    """Item i brings row i of ``grads``. The other rows must exist for each leader."""
-    count, (given, given_form), (rows, form) = repeats.count, grads, weights
-    if not (count and (numbers := form.numbers)):
+    """Apply ``rule`` once to the row of each distinct id, with the sum of its items' ``grads``.
+
+    Item i brings row i of ``grads``. ``weights`` and ``states``, which are in the order of
+    `StateNames`, must have a row for each representative.
+    """
+    count = ids.count
+    scalars = weight_type.scalars
+    if not (count and scalars):
         return
-    name = "real" if form.kind in _REAL_KINDS else "double" if form.dtype.kind in "fc" else "whole"
-    first, second, steps = [state or _ABSENT for state in states]
-    method, factors = int(rule.method), rule.factors
-    spare_bytes = _spare_bytes(count, numbers * (4 if name == "real" else 8)) if step.gpu else 0
-    spares = step.take_zeros(spare_bytes + 8 * count + 8, 12 * count)
-    links = spares + spare_bytes
-    paces = links + 8 * count + 8
-    chains = repeats.leaders, links, paces - 8, paces + 8 * count, spares, paces * bool(states[2])
-    if step.gpu is None:
-        _KERNELS.run(step, "link", count, chains)
-        rest = *rows, form.kind, *first, *second, *steps, method, factors, tuple(rounding)
-        _KERNELS.run(step, f"update_{name}", count, chains, given, given_form.kind, numbers, *rest)
+    first, second, steps = states
+    method = int(rule.method)
+    factors = rule.factors().to_words()
+    accumulator = _accumulator_for(weight_type)
+    sum_bytes = scalars * (4 if accumulator == "float" else 8)
+    chains = _allocate_chains(scratch, ids, sum_bytes, counts_steps=steps is not NO_STATE)
+    gradients = chains, grads, grad_type.type_code
+    targets = weights, weight_type.type_code, first, second
+    settings = method, factors, rounding
+
+    if scratch.gpu is None:
+        KERNELS.run(scratch, "link", count, chains)
+        name = f"update_{accumulator}"
+        KERNELS.run(scratch, name, count, *gradients, scalars, *targets, steps, *settings)
         return
-    _KERNELS.run(step, "link", count, chains, (*steps[0], steps[1]), method, factors)
-    _KERNELS.run(step, f"overflow_{name}", count, chains, given, given_form.kind, numbers)
-    if name == "real" and numbers % 4 == 0 and _packs(given, given_form) and _packs(rows[0], form):
-        name, numbers = "reals", numbers // 4
+
+    KERNELS.run(scratch, "link", count, chains, steps, method, factors)
+    KERNELS.run(scratch, f"overflow_{accumulator}", count, *gradients, scalars)
+    name = f"update_{accumulator}"
+    packs = scalars
+    if (
+        accumulator == "float"
+        and scalars % 4 == 0
+        and _is_aligned_for_four(grads, grad_type)
+        and _is_aligned_for_four(weights.rows, weight_type)
+    ):
+        name = "update_float4"
+        packs = scalars // 4
     if rounding.keys:
         name += "_stochastic"
-    shift = min((numbers - 1).bit_length(), 5)
-    columns = (*rows[0], rows[1]), form.kind, (*first[0], first[1]), (*second[0], second[1])
-    arguments = chains, given, given_form.kind, numbers, shift, *columns, method, factors
-    _KERNELS.run(step, f"update_{name}", count, *arguments, tuple(rounding), tile=THREADS >> shift)
+    lane_bits = min((packs - 1).bit_length(), 5)  # up to a warp shares a row
+    arguments = *gradients, packs, lane_bits, *targets, *settings
+    KERNELS.run(scratch, name, count, *arguments, tile=THREADS >> lane_bits)
 
 
-def _spare_bytes(count: int, width: int) -> int:
-    return round_up(count // (_LONGEST_CHAIN + 2) * width, 16)
+def _accumulator_for(row_type: RowType) -> str:
+    """Return the type that such rows are summed in, as the kernels' names have it."""
+    if row_type.type_code in _FLOAT_CODES:
+        return "float"
+    return "double" if row_type.dtype.kind in "fc" else "integer"
 
 
-def scratch_bytes(count: int, form: RowType) -> int:
-    """What `DedupedIds` and `update` take to train rows."""
-    return 32 * count + _spare_bytes(count, form.for_sums().nbytes) + 1024
-
-
-def _packs(rows: StridedRows, form: RowType) -> bool:
-    return access_width(*rows[:2]) >= 4 * form.nbytes // form.numbers
-
-
-def draw(
-    step: ScratchSpace, count: int, keys: int, form: RowType, seed: int, spread: float
-) -> StridedRows:
-    """Normal rows, each a function of the seed and its key. ``form`` is one of the `TRAINABLE_DTYPES`."""
-    wide = form.of(FLOAT32) if step.gpu is None else form
-    rows, (bits,) = (
-        scratch_rows(step, count, wide.nbytes),
-        struct.unpack("q", struct.pack("d", spread)),
+def _allocate_chains(
+    scratch: ScratchSpace, ids: DedupedIds, sum_bytes: int, *, counts_steps: bool
+) -> GradientChains:
+    count = ids.count
+    overflow_bytes = _overflow_bytes(count, sum_bytes) if scratch.gpu else 0
+    overflow_rows = scratch.take_zeros(overflow_bytes + 8 * count + 8, uncleared=12 * count)
+    links = overflow_rows + overflow_bytes
+    overflow_count = links + 8 * count
+    step_sizes = overflow_count + 8
+    return GradientChains(
+        representatives=ids.representatives,
+        links=links,
+        overflow_count=overflow_count,
+        overflow_row_of=step_sizes + 8 * count,
+        overflow_rows=overflow_rows,
+        step_sizes=step_sizes if counts_steps else 0,
     )
-    arguments = keys, rows.origin, wide.kind, form.numbers, seed, bits
-    _KERNELS.run(step, "draw", count * form.numbers, *arguments)
-    if wide is form:
-        return rows
-    narrow = scratch_rows(step, count, form.nbytes)
-    cast(step, count, (rows, 0), narrow.origin, wide, form)
-    return narrow
+
+
+def _overflow_bytes(count: int, sum_bytes: int) -> int:
+    """Return the room for overflow rows. Each needs a representative, a full chain and one more."""
+    return round_up(count // (_LONGEST_CHAIN + 2) * sum_bytes, 16)
+
+
+def _is_aligned_for_four(rows: StridedRows, row_type: RowType) -> bool:
+    return access_width(rows.origin, rows.stride) >= 4 * row_type.nbytes // row_type.scalars
+
+
+def training_scratch_bytes(count: int, row_type: RowType) -> int:
+    """Return the scratch memory that `DedupedIds` and `update` take to train ``count`` items."""
+    return 32 * count + _overflow_bytes(count, row_type.for_sums().nbytes) + 1024
+
+
+def random_normal_rows(
+    scratch: ScratchSpace, count: int, keys: int, row_type: RowType, seed: int, deviation: float
+) -> StridedRows:
+    """Return rows of a trainable dtype, each a function of only the seed and its key."""
+    drawn_type = row_type if scratch.gpu else row_type.with_dtype(FLOAT32)
+    drawn = scratch_rows(scratch, count, drawn_type.nbytes)
+    (deviation_bits,) = struct.unpack("q", struct.pack("d", deviation))
+    scalars = row_type.scalars
+    arguments = keys, drawn.origin, drawn_type.type_code, scalars, seed, deviation_bits
+    KERNELS.run(scratch, "random_normal", count * scalars, *arguments)
+    if drawn_type is row_type:
+        return drawn
+    narrowed = scratch_rows(scratch, count, row_type.nbytes)
+    cast(scratch, count, drawn, drawn_type, narrowed.origin, row_type)
+    return narrowed
