@@ -156,6 +156,10 @@ class KVStore(KVFiles, MemoryOwner):
         """Internal: the JSON values that a checkpoint keeps."""
         return self.backend.notes
 
+    def mark_restored(self) -> None:
+        """Internal: note that the rows have come from a checkpoint or other files."""
+        self.backend.restored = True
+
     def states(self) -> dict[str, "KVStore"]:
         """Internal: return the optimizer's states by name. A state has none of its own."""
         if not self.is_whole:

@@ -300,6 +300,10 @@ class DistTensor(TensorFiles, MemoryOwner):
         """Internal: write some of this rank's rows. Other ranks see them after `flush`."""
         self.backend.write_local(self.window, start, values)
 
+    def mark_restored(self) -> None:
+        """Internal: note that the rows have come from a checkpoint or other files."""
+        self.backend.restored = True
+
     def states(self) -> dict[str, "DistTensor"]:
         """Internal: return the optimizer's states by name. Only a whole tensor has any."""
         if not self.is_whole:

@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 from numpy.typing import NDArray
 
 from spanmem.context import Context
-from spanmem.store.backend.base import StoreBackend
 from spanmem.store.backend.kv import KVBackend
 from spanmem.store.kernels.dtypes import DType
 
@@ -23,9 +22,6 @@ class FileBackedStore(Protocol):
     """The members that `DistTensor` and `KVStore` share, and describe."""
 
     @property
-    def backend(self) -> StoreBackend: ...
-
-    @property
     def ctx(self) -> Context: ...
 
     @property
@@ -34,11 +30,13 @@ class FileBackedStore(Protocol):
     @property
     def notes(self) -> dict[str, Any]: ...
 
+    def mark_restored(self) -> None: ...
+
     def close(self) -> None: ...
 
 
 class FileBackedTensor(FileBackedStore, Protocol):
-    """A `DistTensor`."""
+    """A `DistTensor`, or something that stands in for one."""
 
     @property
     def shape(self) -> Shape: ...

@@ -171,4 +171,4 @@ class CheckpointReader:
         """Replace a store's notes with the saved ones, and mark it as restored."""
         store.notes.clear()
         store.notes.update(self.manifest.notes)
-        store.backend.restored = True
+        store.mark_restored()

@@ -84,7 +84,7 @@ def load(
     tensor = make_tensor(joined_shape(files), dtype, **options)
     with closed_on_error(tensor):
         fill(tensor, files)
-    tensor.backend.restored = True
+    tensor.mark_restored()
     return tensor
 
 

@@ -65,7 +65,7 @@ def load(
     tensor = make_tensor(shape, constructor_dtype(dtype, features.dtype), **options | {"ctx": ctx})
     with closed_on_error(tensor), collective_write(tensor):
         on_all_ranks(ctx, lambda: _read_own_rows(ctx, source, features, tensor))
-    tensor.backend.restored = True
+    tensor.mark_restored()
     return tensor
 
 

@@ -66,7 +66,7 @@ def read(tensor: FileBackedTensor, source: PrefixOrFiles) -> None:
     files = matching_files(tensor, source)
     if row_bytes(tensor):
         flat.fill(tensor, files)
-    tensor.backend.restored = True
+    tensor.mark_restored()
 
 
 def write(tensor: FileBackedTensor, prefix: PathName, overwrite: bool) -> None:
