@@ -318,10 +318,3 @@ class DistTensor(TensorFiles, MemoryOwner):
         """Internal: return a state, which is made if it is missing. All ranks call this."""
         self.backend.ensure_state(name, RowType(as_dtype(dtype), tuple(row_shape)))
         return self.states()[name]
-
-    def _live(self) -> TensorBackend:
-        self._check_not_closed()
-        return self.backend
-
-    _column, _raw, _export, _absorb, _states = column, raw_view, read_local, write_local, states
-    _settle = flush

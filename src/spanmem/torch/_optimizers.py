@@ -184,7 +184,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
                 raise ValueError(f"{name} must be at least 0 and below {limit}, not {group[name]}")
         self._rule(group)
 
-    _check, _rule_for = check_group, rule_for
+    _check = check_group
 
     @abstractmethod
     def _rule(self, group: ParamGroup) -> UpdateRule:
