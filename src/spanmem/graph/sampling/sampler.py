@@ -29,7 +29,6 @@ class NeighbourSampler:
         self._closed = False
         self.tensors = topology.tensors
         """Every tensor that a sample may read."""
-        self.gives_tensors = self.tensors
         self.alone = all(tensor.is_read_alone(check=False) for tensor in self.tensors)
         """Whether a sample with ``check=False`` needs no other rank."""
         self._alone_if_checked = all(tensor.is_read_alone(check=True) for tensor in self.tensors)
