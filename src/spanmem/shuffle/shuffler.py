@@ -48,6 +48,9 @@ class Shuffler:
     order in which they were inserted.
     """
 
+    ctx: Context
+    """Internal: the context whose ranks take part."""
+
     def __init__(
         self, partitions: int, ownership: str = "round_robin", ctx: Context | None = None
     ) -> None:
@@ -73,7 +76,6 @@ class Shuffler:
         if ownership not in OWNERSHIPS:
             raise ValueError(f"ownership must be 'round_robin' or 'contiguous', not {ownership!r}")
         self.ctx = resolve(ctx)
-        """Internal: the context whose ranks take part."""
         self._runtime = self.ctx.runtime
         self._ownership = PartitionOwnership(self._partitions, self.ctx.size, ownership)
         self._own_buckets = self._ownership.buckets[self.ctx.rank]
