@@ -8,14 +8,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from spanmem.comm.control.thread_roles import (
-    dask_internal_threads,
-    is_dask_thread,
-    never_makes_calls,
-)
+from spanmem.comm.control.thread_roles import is_dask_thread, never_makes_calls
 from spanmem.comm.control.wait import Wait, call_mismatch
-
-__all__ = ["DeadlockDetector", "dask_internal_threads"]
 
 _WARNING_SECONDS = 10.0
 
