@@ -28,7 +28,7 @@ def toured(job, per_host=1):
 
 def traced(path):
     """The names of the spans that all ranks have."""
-    found = traces.findings(path)
+    found = traces.analysis(path)
     assert [rank.host for rank in found.ranks] == ["host0", "host1", "host2"]
     assert not found.warnings()
     return set.intersection(*traces.names(path).values())
