@@ -94,8 +94,7 @@ def test_the_next_batch_is_made_while_this_one_is_in_use(ctx, monkeypatch, prefe
     next(batches)
     ctx.process_group.prefetch.wait()
     if prefetch:
-        first, second = makers
-        assert first == second and first.startswith("spanmem-")
+        assert makers == ["spanmem-prefetch"] * 2
     else:
         assert makers == [threading.current_thread().name]
 

@@ -25,9 +25,9 @@ from spanmem.store.files.batching import (
     reserve_batch,
     row_bytes,
 )
-from spanmem.store.files.checkpoints.checksums import bytes_of
 from spanmem.store.files.formats import flat, parquet
 from spanmem.store.files.formats.flat import FlatFile
+from spanmem.store.files.raw_bytes import bytes_of
 from spanmem.store.files.types import PathName
 
 _INDEX_BYTES_PER_ROW = 24

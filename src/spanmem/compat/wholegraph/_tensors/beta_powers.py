@@ -32,10 +32,7 @@ class BetaPowers:
         self._steps.flush()
 
     def mark_restored(self) -> None:
-        self._steps.backend.restored = True
-
-    _settle = flush
-    _mark_restored = mark_restored
+        self._steps.mark_restored()
 
     def close(self) -> None:
         self._steps.close()

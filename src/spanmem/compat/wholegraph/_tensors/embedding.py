@@ -78,7 +78,7 @@ class WholeMemoryEmbedding:
         """Take a step. All ranks of its communicator call this, with gradients or without."""
         optimizer = self._require_trainer().optimizer
         (group,) = optimizer.param_groups
-        optimizer._check(group | {"lr": lr})
+        optimizer.check_group(group | {"lr": lr})
         group["lr"] = lr
         optimizer.step()
 
