@@ -295,18 +295,6 @@ class Column:
         reader = pa.RecordBatchReader.from_batches(pa.schema([self.field]), self.arrow_batches())
         return Column(runtime, self.field, list(import_table(runtime, reader).batches))
 
-    # OLD FORM begins
-    @property
-    def _runtime(self) -> Runtime:
-        return self.runtime
-
-    @property
-    def _field(self) -> pa.Field:
-        return self.field
-
-    _under = in_runtime
-    # OLD FORM ends
-
 
 def where(condition: Column, then: Any, otherwise: Any) -> Column:
     """Take ``then`` where the condition is true, and ``otherwise`` where it is false or null.

@@ -75,44 +75,6 @@ class RecordBatch:
     digest: bytes = b""
     """Identifies the contents of a batch that is a dictionary. Equal digests mean equal bytes."""
 
-    # OLD FORM begins
-    def __init__(
-        self,
-        runtime: Runtime,
-        layout: PhysicalLayout,
-        counts: Any,
-        widths: Any = None,
-        buffers: Any = (),
-        buffer_indices: Any = None,
-        byte_offsets: Any = None,
-        dictionaries: Any = (),
-        digest: bytes = b"",
-    ) -> None:
-        if widths is None:
-            self.__dict__.update(vars(counts.with_layout(layout)))
-            return
-        self.__dict__.update(
-            runtime=runtime,
-            layout=layout,
-            counts=counts,
-            widths=widths,
-            buffers=buffers,
-            buffer_indices=buffer_indices,
-            byte_offsets=byte_offsets,
-            dictionaries=dictionaries,
-            digest=digest,
-        )
-
-    @property
-    def batch(self) -> "RecordBatch":
-        return self
-
-    def compact(self) -> "RecordBatch":
-        from spanmem.table.ops.pack import compact
-
-        return compact(self)
-
-    # OLD FORM ends
     @classmethod
     def empty(cls, runtime: Runtime, types: Iterable[pa.DataType]) -> "RecordBatch":
         """Make a batch with no rows."""
@@ -252,7 +214,6 @@ class RecordBatch:
         index: FlatColumn | range | None,
         missing: int | None = None,
         max_bytes: int | None = None,
-        most: int | None = None,  # OLD FORM
     ) -> "RecordBatch":
         """Return the rows at ``index``, which is not checked. None takes every row.
 
@@ -260,7 +221,6 @@ class RecordBatch:
         null, for which the columns must be flat. Raises `TakeTooLarge` if several rows would need
         more than ``max_bytes``. On a GPU this waits only for the sizes of lists and text.
         """
-        max_bytes = most if max_bytes is None else max_bytes  # OLD FORM
         if index is None:
             return self
         if isinstance(index, range) and self.layout.level_count == 1:
@@ -298,13 +258,11 @@ class RecordBatch:
         self,
         added_row_bytes: int = 0,
         max_bytes: int | None = None,
-        most: int | None = None,  # OLD FORM
     ) -> Iterator["RecordBatch"]:
         """Cut the batch into even slices of at most about ``max_bytes``, none of them empty.
 
         ``added_row_bytes`` is how much wider the caller will make each row.
         """
-        max_bytes = max_bytes or most  # OLD FORM
         rows = self.rows
         nbytes = self.nbytes + rows * added_row_bytes
         count_by_rows = -(-rows // max_batch_rows(self.runtime))

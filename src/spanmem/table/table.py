@@ -199,23 +199,6 @@ class Table(MemoryOwner):
             runtime, imported.schema, imported.batches, layout=imported.layout
         )
 
-    # OLD FORM begins
-    @classmethod
-    def _of(cls, runtime: Runtime, schema: Any, form: Any, batches: Iterable[RecordBatch]) -> Self:
-        return cls.from_record_batches(runtime, schema, batches, layout=form)
-
-    @property
-    def _runtime(self) -> Runtime:
-        return self.runtime
-
-    @property
-    def _batches(self) -> list[RecordBatch]:
-        return self.record_batches()
-
-    _records = arrow_batches
-    _under = in_runtime
-    # OLD FORM ends
-
 
 def import_any(runtime: Runtime, data: Any) -> ImportedTable:
     """Do `import_table`, but also for spanmem's own tables and for dicts of their columns.

@@ -221,13 +221,3 @@ def choose(
     first_rows = ScalarOperand(INT32, 0), ScalarOperand(INT32, batches[0].rows)
     steps = int(isinstance(yes, RecordBatch)), int(isinstance(no, RecordBatch))
     return concatenate(batches).take(compute.choose(runtime, flags, *first_rows, steps))
-
-
-# OLD FORM begins
-def exportable(runtime: Runtime, layout: Any, batches: Any) -> Iterator[RecordBatch]:
-    from spanmem.table.interop.to_arrow import exportable_batches
-
-    return exportable_batches(batches)
-
-
-# OLD FORM ends

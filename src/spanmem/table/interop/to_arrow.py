@@ -188,11 +188,3 @@ def _check_range(node: LayoutNode, count: int, dtype: Any) -> None:
             f"one array of {node.type} cannot hold {count:,} elements; "
             "take the table as a stream, or use a larger type"
         )
-
-
-# OLD FORM begins
-def to_record_batch(layout: Any, batch: RecordBatch, fetch: Any, schema: Any) -> pa.RecordBatch:
-    return to_arrow_batch(batch.with_layout(layout), fetch, schema)
-
-
-# OLD FORM ends

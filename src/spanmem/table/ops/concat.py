@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any  # OLD FORM
 
 import numpy as np
 import pyarrow as pa
@@ -201,13 +200,3 @@ def _with_codes(
         dictionaries=tuple(dictionaries),
         digest=b"",
     )
-
-
-# OLD FORM begins
-def repeated(runtime: Any, values: Sequence[pa.Array], rows: int) -> RecordBatch:
-    from spanmem.table.functions import columns
-
-    return columns.repeated(runtime, values, rows)
-
-
-# OLD FORM ends

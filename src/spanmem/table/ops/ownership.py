@@ -6,7 +6,6 @@ gave them, when the caller may have filled the same array again.
 
 import weakref
 from collections.abc import Collection
-from typing import Any  # OLD FORM
 
 from spanmem.device.arrays import Array
 from spanmem.memory.buffer import Buffer
@@ -29,11 +28,3 @@ def copy_if_borrowed(batch: RecordBatch, trusted: Collection[Buffer] = ()) -> Re
     if any(buffer in _borrowed and buffer not in trusted for buffer in batch.buffers):
         return pack_batches([batch])
     return batch
-
-
-# OLD FORM begins
-def owned(runtime: Runtime, layout: Any, batch: RecordBatch, trusted: Any = ()) -> RecordBatch:
-    return copy_if_borrowed(batch.with_layout(layout), trusted)
-
-
-# OLD FORM ends

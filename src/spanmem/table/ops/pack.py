@@ -164,13 +164,3 @@ class _PackedOutput:
             byte_offsets=self._offsets,
             dictionaries=dictionaries,
         )
-
-
-# OLD FORM begins
-def concat_batches(
-    runtime: Runtime, layout: PhysicalLayout, batches: Sequence[RecordBatch]
-) -> RecordBatch:
-    return pack_batches([batch.with_layout(layout) for batch in batches])
-
-
-# OLD FORM ends

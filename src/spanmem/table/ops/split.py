@@ -70,13 +70,3 @@ def _level_bounds(batch: RecordBatch, cuts: Sequence[int]) -> Ints:
             bounds[:, layout.child_levels[offsets]] = words[positions]
         is_known[layout.child_levels[ready]] = True
     return bounds
-
-
-# OLD FORM begins
-def split_batch(
-    runtime: object, layout: object, batch: RecordBatch, cuts: Sequence[int]
-) -> list[RecordBatch]:
-    return split_rows(batch, cuts)
-
-
-# OLD FORM ends

@@ -4,8 +4,6 @@ ops/partition.py calls them for a batch. plan.py says where rows go and how the 
 and cpu.py and cuda.py each have a ``scatter`` that does it.
 """
 
-from typing import Any  # OLD FORM
-
 from spanmem.memory.block import Block
 from spanmem.runtime.work import Work
 from spanmem.table.kernels.partition import cuda
@@ -29,13 +27,3 @@ def scatter(
     """
     on_device = cuda.scatter if work.gpu else cuda.KERNELS.cpu.scatter
     return on_device(work, layout, counts, widths, sources, keys, route)
-
-
-# OLD FORM begins
-def partition(runtime: Any, layout: Any, batch: Any, *arguments: Any) -> Any:
-    from spanmem.table.ops.partition import partition_batch
-
-    return partition_batch(batch.with_layout(layout), *arguments)
-
-
-# OLD FORM ends

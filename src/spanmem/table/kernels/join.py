@@ -1,3 +1,0 @@
-"""OLD FORM: this is now ops/join.py."""
-
-from spanmem.table.ops.join import JoinHashTable as JoinHashTable
