@@ -48,8 +48,13 @@ def cuda_sources(path: Path) -> list[str]:
 
 
 def module_of(path: Path) -> str:
-    """Return the name under which one of spanmem's files is imported."""
-    return ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts)
+    """Return the name under which a file of a package is imported."""
+    names = [path.stem]
+    for folder in path.parents:
+        if not (folder / "__init__.py").exists():
+            break
+        names.append(folder.name)
+    return ".".join(reversed(names))
 
 
 @functools.cache

@@ -70,7 +70,7 @@ class KernelModule:
 
     def __init__(self, beside: str, *, cuda_file: str = "kernels.cu", cpu_file: str = "cpu.py"):
         self.source = Path(beside).with_name(cuda_file)
-        self._cpu_name = cache.module_of(Path(beside).with_name(cpu_file))
+        self._cpu_file = Path(beside).with_name(cpu_file)
         self._cpu_module: Any = None
 
     @property
@@ -78,7 +78,7 @@ class KernelModule:
         """The module of Numba kernels, for those that take arrays or give a result."""
         if self._cpu_module is None:
             with _lock:
-                self._cpu_module = import_module(self._cpu_name)
+                self._cpu_module = import_module(cache.module_of(self._cpu_file))
         return self._cpu_module
 
     def launch(
