@@ -55,7 +55,7 @@ def kernels(major):
         assert cuda_compiler.build(source, "sm_90", defines, "kernels").startswith(b"\x7fELF")
 
 
-def nccl_library():
+def nccl():
     from spanmem.comm.lanes import nccl_library
 
     assert nccl_library.version() >= 22800

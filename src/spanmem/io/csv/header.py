@@ -94,8 +94,8 @@ def _parse_header(lines: list[bytes], options: CsvOptions, bom_bytes: int) -> Cs
     """Return the header that a file's first lines show, or None if they hold no row."""
     decoded = [line.decode() for line in lines]
     has_names = options.header in (None, True)
-    if has_names and decoded and "\0" in decoded[0]:
-        # UTF-16 with no byte order mark decodes as UTF-8, but no header has this character.
+    if decoded and "\0" in decoded[0]:
+        # UTF-16 with no byte order mark decodes as UTF-8, with a NUL beside each ASCII character.
         raise TextParseError(0, f"this line has a NUL, so it is not text; {DECODING_REMEDY}")
     separator, rows = _find_separator(decoded, options)
     if all(row.is_comment for row in rows):
