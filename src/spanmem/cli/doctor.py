@@ -136,7 +136,7 @@ def _check_gpus() -> Iterator[Diagnosis]:
                 "ok", "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}"
             )
         else:
-            remedy = f"pip install nvidia-nccl-cu{discovery.cuda_major()}"
+            remedy = f"pip install nvidia-nccl-cu{discovery.cuda_major()} 'nccl4py<0.8'"
             yield Diagnosis("note", "NCCL", f"missing; for GPUs on several hosts, {remedy}")
     except DeviceUnusable as error:
         yield Diagnosis("FAIL", "GPU", str(error))
