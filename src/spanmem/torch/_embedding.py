@@ -128,17 +128,9 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self.store = store
         self.trainable_store = TrainableStore(self, store, init, seed, padding_idx)
         self.embedding_dim = self.trainable_store.row_type.shape[0]
+        self.padding_idx = self.trainable_store.padding_idx
         self._device = device_of(store.ctx)
         self._parameters["weight"] = self.trainable_store.placeholder
-
-    @property
-    def padding_idx(self) -> int | None:
-        """The id of the row that gets no gradient, if there is one."""
-        return self.trainable_store.padding_idx
-
-    @padding_idx.setter
-    def padding_idx(self, padding_idx: int | None) -> None:
-        self.trainable_store.padding_idx = padding_idx
 
     @property
     def weight(self) -> Any:
@@ -324,6 +316,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             raise TypeError(f"{NO_WEIGHT_TENSOR}. Tell FSDP to ignore its parameters()")
+        if name == "padding_idx":
+            self.trainable_store.padding_idx = value
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

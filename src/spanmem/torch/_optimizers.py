@@ -184,8 +184,6 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
                 raise ValueError(f"{name} must be at least 0 and below {limit}, not {group[name]}")
         self._rule(group)
 
-    _check = check_group
-
     @abstractmethod
     def _rule(self, group: ParamGroup) -> UpdateRule:
         """Return the rule for a group's current settings."""

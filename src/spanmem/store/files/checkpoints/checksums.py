@@ -8,8 +8,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 from spanmem.errors import DamagedData
 from spanmem.io.filesystems.paths import StoragePath
 from spanmem.memory.owner import closed_on_error
-from spanmem.store.files.raw_bytes import bytes_of as bytes_of
-from spanmem.store.files.raw_bytes import read_exactly
+from spanmem.store.files.raw_bytes import bytes_of, read_exactly
 from spanmem.store.files.types import HostRows
 
 BLOCK_BYTES = 64 << 10
