@@ -115,7 +115,7 @@ def _our_store(folder: str) -> tuple[MutableMapping[Any, Any], Callable[[], None
 
     def finish() -> None:
         while runtime.memory.pools[Tier.DEVICE].busy_bytes() >= GiB // 4:
-            store.spiller.shed()
+            store.spiller.spill_excess()
             runtime.gpu.d2h_stream.synchronize()
             runtime.memory.collect()
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 import spanmem as sm
 from spanmem.runtime import buffer_access
-from spanmem.table.ops.pack import concat_batches
+from spanmem.table.ops.pack import pack_batches
 
 SCALE = 8  # 9 GB in memory
 
@@ -27,8 +27,8 @@ class Chunks:
             rows = int(1.001 * nbytes * len(sample) / sample.nbytes)
         for start in islice(range(0, len(whole) - rows, rows), count):
             with sm.Table.from_arrow(whole[start : start + rows]) as table:
-                batch = concat_batches(self._runtime, table.layout, table._batches)
-                self._schema, self._form = table.schema, table.layout
+                batch = pack_batches(table.record_batches())
+                self._schema = table.schema
             data = buffer_access.borrow_view(self._runtime, batch.buffers[0])
             with cupy.cuda.using_allocator(None):
                 self._kept.append((replace(batch, buffers=()), data.copy()))
@@ -40,4 +40,4 @@ class Chunks:
 
     def _table(self, batch: Any, data: Any) -> sm.Table:
         batches = [replace(batch, buffers=(buffer_access.copy_in(self._runtime, data),))]
-        return sm.Table._of(self._runtime, self._schema, self._form, batches)
+        return sm.Table.from_record_batches(self._runtime, self._schema, batches)

@@ -1,4 +1,4 @@
-"""The local join and group-by at their doors, beside PyTorch."""
+"""The local join and group-by as direct calls, beside PyTorch."""
 
 from functools import partial
 from typing import Any
@@ -11,8 +11,8 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.table.flat_column import FLOAT64, INT64, FlatColumn
 from spanmem.table.kernels import hashtable
 from spanmem.table.kernels.aggregate import ReductionKind, reduce
-from spanmem.table.kernels.join import JoinHashTable
 from spanmem.table.kernels.sort import sort_order
+from spanmem.table.ops.join import JoinHashTable
 from spanmem.table.record_batch import take_column
 
 ROWS = 100_000_000
@@ -38,14 +38,14 @@ def _drawn(keys: Any) -> Any:
     return keys[_torch().randint(len(keys), (ROWS,), device="cuda")]
 
 
-def _vector(runtime: Runtime, tensor: Any) -> FlatColumn:
+def _column(runtime: Runtime, tensor: Any) -> FlatColumn:
     type = FLOAT64 if tensor.is_floating_point() else INT64
     return FlatColumn.from_array(runtime, runtime.gpu.cupy.from_dlpack(tensor), type)
 
 
-def _tensor(runtime: Runtime, vector: FlatColumn, dtype: str) -> Any:
-    data = buffer_access.borrow_view(runtime, vector.data[0])[vector.data[1] :].view(dtype)
-    return _torch().from_dlpack(data[: vector.rows])
+def _tensor(runtime: Runtime, column: FlatColumn, dtype: str) -> Any:
+    data = buffer_access.borrow_view(runtime, column.data[0])[column.data[1] :].view(dtype)
+    return _torch().from_dlpack(data[: column.rows])
 
 
 def _times(ours: Any, theirs: Any, baseline: str) -> Result:
@@ -65,11 +65,11 @@ def join(stored_rows: int) -> Result:
 
     with sm.init(device="cuda", device_memory="24GiB") as ctx:
         runtime = ctx.runtime
-        sides = _vector(runtime, stored), _vector(runtime, probe)
+        sides = _column(runtime, stored), _column(runtime, probe)
 
         def ours() -> Any:
-            index = JoinHashTable(runtime, sides[:1], False)
-            return next(index.pairs(index.find(sides[1:]), ROWS))
+            hash_table = JoinHashTable(runtime, sides[:1], False)
+            return next(hash_table.pairs(hash_table.find(sides[1:]), ROWS))
 
         for found, wanted in zip(ours(), theirs(), strict=True):
             agree(torch.equal(_tensor(runtime, found, "i4").long(), wanted), True)
@@ -86,7 +86,7 @@ def group_by(groups: int) -> Result:
 
     with sm.init(device="cuda", device_memory="24GiB") as ctx:
         runtime = ctx.runtime
-        key, value = _vector(runtime, keys), _vector(runtime, values)
+        key, value = _column(runtime, keys), _column(runtime, values)
 
         def ours() -> tuple[FlatColumn, FlatColumn]:
             table = hashtable.group(runtime, [key])
@@ -103,7 +103,7 @@ def group_by(groups: int) -> Result:
 def sort() -> Result:
     torch, keys = _torch(), _distinct_keys(ROWS)
     with sm.init(device="cuda", device_memory="24GiB") as ctx:
-        ours = partial(sort_order, ctx.runtime, [_vector(ctx.runtime, keys)], [1])
+        ours = partial(sort_order, ctx.runtime, [_column(ctx.runtime, keys)], [1])
         theirs = partial(keys.argsort, stable=True)
         agree(torch.equal(_tensor(ctx.runtime, ours(), "i4").long(), theirs()), True)
         return _times(ours, theirs, "PyTorch argsort")

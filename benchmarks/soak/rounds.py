@@ -11,7 +11,7 @@ from benchmarks.soak import leaks
 from benchmarks.soak.leaks import MiB, Readings
 from benchmarks.soak.operations import KINDS, Operation
 from benchmarks.soak.trial import PROMISED_SECONDS, Trial
-from spanmem.launch import session
+from spanmem.launch import driver
 
 _OPERATIONS = 3
 _LANES = ["mapped,direct,ring", "mapped,ring", "ring", "none"]
@@ -34,7 +34,7 @@ class Soak:
 
     def __post_init__(self) -> None:
         # Or a session would kill its survivors before they could be seen to be late.
-        session._GRACE_SECONDS = PROMISED_SECONDS + 2
+        driver.GRACE_SECONDS = PROMISED_SECONDS + 2
         self.doing = "starting"
         self._trials: list[Trial] = []
         self._done, self._kills = Counter[str](), Counter[str]()

@@ -242,7 +242,9 @@ class FakeDriver(mock.MagicMock):
 
 def fake_gpu(failing):
     driver = FakeDriver().start(failing)
-    return SimpleNamespace(driver=driver, ordinal=0, default_stream=mock.Mock(), activate=lambda: None)
+    return SimpleNamespace(
+        driver=driver, ordinal=0, default_stream=mock.Mock(), activate=lambda: None
+    )
 
 
 @pytest.mark.parametrize("failing", range(32))

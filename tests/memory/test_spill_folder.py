@@ -77,7 +77,7 @@ def test_with_no_disk_a_job_runs_until_it_first_spills(no_disk, device):
 
 
 def test_doctor_shows_the_choice(in_memory, monkeypatch):
-    monkeypatch.setattr(doctor, "_trial", list)
+    monkeypatch.setattr(doctor, "_run_trial", list)
     assert spill_folder_line().startswith("ok   spill folder /var/tmp, ")
     monkeypatch.setattr(spill_folder, "_USUAL_FOLDERS", ())
     assert "a job that spills fails" in spill_folder_line()

@@ -14,5 +14,5 @@ def thread_stacks() -> dict[int, list[str]]:
     """Return the functions that each thread is in, innermost first, by the thread's ``ident``."""
     return {
         ident: [function_of(frame) for frame, _ in traceback.walk_stack(innermost)]
-        for ident, innermost in sys._current_frames().items()
+        for ident, innermost in sys._current_frames().items()  # noqa: SLF001
     }

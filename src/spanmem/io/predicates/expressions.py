@@ -92,7 +92,7 @@ def build(root: ExpressionNode) -> pc.Expression:
         else:
             arguments = [built[argument] for argument in node.arguments]
             options = _options_of(node)
-            built[node] = pc.Expression._call(node.function, arguments, options)
+            built[node] = pc.Expression._call(node.function, arguments, options)  # noqa: SLF001
     return built[root]
 
 

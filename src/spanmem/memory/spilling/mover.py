@@ -40,7 +40,11 @@ class BufferMover(ABC):
         self._moves: set[object] = set()  # those under way; see `Buffer.move`
         forks.guard(self, forks.BOOKKEEPING)
         forks.renew(self.recorder)
-        forks.in_child(self, lambda mover: mover._moves.clear())  # no half-made copy is listed
+        forks.in_child(self, BufferMover.forget_moves)
+
+    def forget_moves(self) -> None:
+        """Drop the moves under way at a fork. That is safe, since no half-made copy is listed."""
+        self._moves.clear()
 
     @abstractmethod
     def allocate(self, tier: Tier, nbytes: int) -> Block: ...
