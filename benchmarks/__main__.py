@@ -22,7 +22,7 @@ from benchmarks import (
     tpch,
 )
 from benchmarks.measure import Absent
-from spanmem.device.discovery import visible_cards
+from spanmem.device.discovery import visible_devices
 
 GPU_CASES = partition.CASES | gpu_shuffle.CASES | dask_workers.CASES | lanes.GPU_CASES
 GPU_CASES |= operators.CASES | tpch.GPU_CASES | stores.CASES | graphs.CASES | command.GPU_CASES
@@ -33,14 +33,14 @@ CASES |= command.CPU_CASES
 def hardware(case: str) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cpu = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
-    return f"{visible_cards()[0].name}, {cpu}" if case in GPU_CASES and visible_cards() else cpu
+    return f"{visible_devices()[0].name}, {cpu}" if case in GPU_CASES and visible_devices() else cpu
 
 
 def run(case: str) -> dict[str, object]:
     line = {"case": case, "hardware": hardware(case)}
     line |= dict.fromkeys(["ours_s", "baseline", "baseline_s", "speedup"])
     try:
-        if case in GPU_CASES and not visible_cards():
+        if case in GPU_CASES and not visible_devices():
             raise Absent("a GPU")
         result = CASES[case]()
     except Absent as absent:

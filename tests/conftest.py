@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import spanmem as sm
 from spanmem.device import discovery
-from spanmem.device.discovery import visible_cards
+from spanmem.device.discovery import visible_devices
 from tests.hosts import Hosts
 
 GiB = 1 << 30
@@ -44,7 +44,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not visible_cards():
+    if item.get_closest_marker("gpu") and not visible_devices():
         pytest.skip("no GPU is visible")
 
 

@@ -14,7 +14,7 @@ Size = int | float
 """Bytes as an int, or a share of the whole as a float."""
 
 MEMORY_SETTINGS = ("device", "device_memory", "host_memory", "spill_dir")
-MOST_RANKS = 1024
+MAX_RANKS = 1024
 LANES = ("mapped", "direct", "ring", "nccl")
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)", re.IGNORECASE)
@@ -74,7 +74,7 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
 
 
 def _ranks(value: Any) -> int:
-    return whole_number("the count", int(value) if isinstance(value, str) else value, 1, MOST_RANKS)
+    return whole_number("the count", int(value) if isinstance(value, str) else value, 1, MAX_RANKS)
 
 
 def _device(value: Any) -> str:
@@ -158,10 +158,10 @@ class Settings:
     @classmethod
     def resolve(cls, **given: object) -> "Settings":
         """Parse the arguments, and fill those that are absent or None from the environment."""
-        return cls(**cls.chosen(**given))
+        return cls(**cls.explicit(**given))
 
     @classmethod
-    def chosen(cls, **given: object) -> dict[str, Any]:
+    def explicit(cls, **given: object) -> dict[str, Any]:
         """Return only the settings that were given, since the defaults may be another host's."""
         parsers = {f.name: f.metadata["parse"] for f in fields(cls)}
         if unknown := sorted(given.keys() - parsers.keys()):

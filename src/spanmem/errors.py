@@ -42,9 +42,13 @@ class RankFailed(SpanmemError, RuntimeError):
         self.traceback = traceback
 
     def __str__(self) -> str:
-        return f"{in_short(self)}\n\n{self.traceback}" if self.traceback else in_short(self)
+        return (
+            f"{failure_summary(self)}\n\n{self.traceback}"
+            if self.traceback
+            else failure_summary(self)
+        )
 
 
-def in_short(failure: RankFailed) -> str:
+def failure_summary(failure: RankFailed) -> str:
     """Return which rank failed and why, without the traceback."""
     return f"rank {failure.rank} {failure.reason}"

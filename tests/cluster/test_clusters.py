@@ -15,7 +15,7 @@ from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster, Sta
 import spanmem as sm
 from spanmem.cluster import planner
 from spanmem.cluster.inspection import get_cluster_configuration, wait_workers
-from spanmem.device.discovery import visible_cards
+from spanmem.device.discovery import visible_devices
 from tests import watch
 from tests.workers import MiB, addresses, are_whole, client_of, fill, moved, needs, on_worker
 
@@ -32,7 +32,7 @@ def test_the_defaults_listen_only_on_loopback(device, monkeypatch):
     monkeypatch.setenv("SPANMEM_DEVICE", device)
     with sm.LocalCUDACluster(jit_unspill=True) as cluster, Client(cluster) as client:
         assert wait_workers(client, n_gpus=1)
-        assert len(cluster.workers) == (len(visible_cards()) if device == "cuda" else 1)
+        assert len(cluster.workers) == (len(visible_devices()) if device == "cuda" else 1)
         assert are_whole(client, fill(client, device, 1))
         assert listening(psutil.Process()) == {"127.0.0.1"}
 
@@ -84,7 +84,7 @@ def budgets(client):
 
 
 def test_scaling_keeps_the_results_and_divides_the_gpu(device):
-    visible = {"CUDA_VISIBLE_DEVICES": visible_cards()[0].uuid} if device == "cuda" else {}
+    visible = {"CUDA_VISIBLE_DEVICES": visible_devices()[0].uuid} if device == "cuda" else {}
     with client_of(device, device_memory_limit=8 * MiB, host_memory=16 * MiB, **visible) as client:
         (alone,) = budgets(client).values()
         client.cluster.scale(3)
@@ -144,7 +144,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_worker_has_its_gpu_before_the_script_is_imported(device, method, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    uuid = visible_cards()[0].uuid if device == "cuda" else ""
+    uuid = visible_devices()[0].uuid if device == "cuda" else ""
     command = [sys.executable, tmp_path / "script.py", device, method, uuid]
     visible = uuid or os.environ.get("CUDA_VISIBLE_DEVICES")
     assert json.loads(subprocess.check_output(command)) == ["set", visible, visible]
@@ -156,7 +156,7 @@ def test_a_worker_keeps_near_its_gpu_but_within_its_affinity(monkeypatch, near):
     allowed = os.sched_getaffinity(0)
     cpus = frozenset({min(allowed)} if near == "inside" else {max(allowed) + 1})
     monkeypatch.setattr(
-        planner, "choose_devices", lambda *_: [replace(visible_cards()[0], cpus=cpus)]
+        planner, "choose_devices", lambda *_: [replace(visible_devices()[0], cpus=cpus)]
     )
 
     def affinities(_):

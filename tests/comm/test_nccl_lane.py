@@ -11,7 +11,7 @@ from spanmem.comm.lanes import nccl
 from spanmem.comm.lanes.nccl_library import NcclOperation
 from spanmem.comm.transfers.channel import ControlTransferChannel
 from spanmem.config import Settings
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
 
 
@@ -43,8 +43,8 @@ def ranks(monkeypatch):
 def transfer(ranks):
     """Return whether the sender and the receiver each succeeded."""
     receiver, sender = ranks
-    source = SimpleNamespace(copy=mock.Mock(Block, address=0x100, nbytes=9, ready=None))
-    target = mock.Mock(Block, address=0x200, nbytes=9)
+    source = SimpleNamespace(copy=mock.Mock(MemoryBlock, address=0x100, nbytes=9, ready=None))
+    target = mock.Mock(MemoryBlock, address=0x200, nbytes=9)
     with ThreadPoolExecutor(1) as thread:
         sent = thread.submit(sender.lane.send, sender.channel, source, Tier.DEVICE)
         received = receiver.lane.receive(receiver.channel, target, Tier.DEVICE)

@@ -25,22 +25,28 @@ GiB = 1 << 30
 )
 def test_indices_uuids_and_slices(three_gpus, monkeypatch, visible, wanted):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [card.uuid for card in discovery.visible_cards()] == wanted.split()
+    assert [card.uuid for card in discovery.visible_devices()] == wanted.split()
 
 
 @pytest.mark.parametrize("visible", ["7", "GPU-", "MIG-9"])
 def test_a_name_that_is_not_one_gpu(three_gpus, monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     with pytest.raises(sm.DeviceUnusable, match=f"names '{visible}'.*0 \\(GPU-aa\\)"):
-        discovery.visible_cards()
+        discovery.visible_devices()
 
 
 def test_ranks_take_cards_in_turn_and_share_their_budgets(three_gpus):
     assert len(place_ranks(Settings(), None)) == 5
     ranks = place_ranks(Settings(), 6)
     assert [rank.budgets.device // GiB for rank in ranks] == [32, 32, 8, 8, 8, 32]
-    assert [card.uuid for card in ranks[1].cards] == ["GPU-bb", "MIG-0", "MIG-2", "MIG-3", "GPU-aa"]
-    assert ranks[0].cards[0].cpus == {1, 2, 64}
+    assert [card.uuid for card in ranks[1].devices] == [
+        "GPU-bb",
+        "MIG-0",
+        "MIG-2",
+        "MIG-3",
+        "GPU-aa",
+    ]
+    assert ranks[0].devices[0].cpus == {1, 2, 64}
     assert sum(rank.budgets.host for rank in ranks) <= host.memory_bytes() // 2
 
 
@@ -96,7 +102,7 @@ def test_the_real_card_is_the_one_that_cuda_uses():
 
         return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), ctx.memory.device_budget
 
-    card = discovery.visible_cards()[0]
-    for name, budget in sm.run(job, ranks=2 * len(discovery.visible_cards())):
+    card = discovery.visible_devices()[0]
+    for name, budget in sm.run(job, ranks=2 * len(discovery.visible_devices())):
         assert name == card.name
         assert 0 < budget <= 0.4 * card.total_bytes

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from spanmem.device.discovery import cuda_major, visible_cards
+from spanmem.device.discovery import cuda_major, visible_devices
 from tests import engines
 from tests.docs import pages, shop
 from tests.docs.pages import ROOT
@@ -129,7 +129,7 @@ def test_with_one_extra(request, user, origin, extra):
         user.install(TORCH)
     user.install(origin("spanmem", extra))
     user.borrow_kernels()
-    do_the_main_job(user, on_gpu=bool(visible_cards()) and extra == f"cuda{cuda_major()}")
+    do_the_main_job(user, on_gpu=bool(visible_devices()) and extra == f"cuda{cuda_major()}")
     USES[extra](request, user)
 
 

@@ -21,7 +21,10 @@ ALIKE = "are the secret and the TLS files alike"
 def ports():
     """One where a rank with another secret listens, and one where nothing does."""
     with contextlib.ExitStack() as stack:
-        listener, deaf = tcp.listen(LOOPBACK), stack.enter_context(tcp.new(LOOPBACK, None, 5))
+        listener, deaf = (
+            tcp.listen(LOOPBACK),
+            stack.enter_context(tcp.new_socket(LOOPBACK, None, 5)),
+        )
         deaf.bind((LOOPBACK, 0))
         stack.callback(Endpoint(listener, 2, new_secret(), 5).close)
         yield listener.getsockname()[1], deaf.getsockname()[1]

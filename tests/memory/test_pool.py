@@ -78,7 +78,7 @@ def test_a_block_that_dies_in_a_cycle_keeps_its_fences_and_owner(tight):
             ended.append(Thing.done)
 
     def make():
-        block = pool.borrowed(0, 0, Thing(), 0)
+        block = pool.borrowed_block(0, 0, Thing(), 0)
         block.record.fences[0] = Thing()
         return block
 

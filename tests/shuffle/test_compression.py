@@ -34,7 +34,7 @@ def test_rows_cross_a_host_plain(pair):
 
 
 def test_a_far_value_keeps_only_its_own_batch_plain(ctx, monkeypatch):
-    monkeypatch.setattr(ChunkCompressor, "_is_pressed", lambda self: True)
+    monkeypatch.setattr(ChunkCompressor, "_is_under_memory_pressure", lambda self: True)
     compressed = []
     with sm.Shuffler(2) as shuffler:
         for far in (0, 2**60, 0):

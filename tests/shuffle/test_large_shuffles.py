@@ -129,8 +129,8 @@ def test_gpus_that_cannot_map_each_other_use_the_ring(how):
     def job(ctx):
         from spanmem.comm.lanes import mapped
 
-        real = mapped.Mirror
-        mapped.Mirror = lambda gpu, size, count: real(gpu, size + 1, count)
+        real = mapped.PeerSlabs
+        mapped.PeerSlabs = lambda gpu, size, count: real(gpu, size + 1, count)
         return shuffle_counting_rows(ctx, 64)
 
     found = sm.run(job, ranks=2, device="cuda", map_device_memory=how != "switched off")

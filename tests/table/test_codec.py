@@ -24,9 +24,9 @@ from tests import oracle, samples
 @pytest.fixture
 def eager(ctx, monkeypatch):
     """Compress every column buffer that can be, however small."""
-    monkeypatch.setattr(compression.ChunkCompressor, "_is_pressed", lambda self: True)
-    monkeypatch.setattr(compression, "LEAST_BYTES", 1)
-    monkeypatch.setattr(compression, "LEAST_STRIP_BYTES", 0)
+    monkeypatch.setattr(compression.ChunkCompressor, "_is_under_memory_pressure", lambda self: True)
+    monkeypatch.setattr(compression, "MIN_BATCH_BYTES", 1)
+    monkeypatch.setattr(compression, "MIN_COLUMN_BUFFER_BYTES", 0)
     monkeypatch.setattr(codec, "_pays", lambda plain, coded: True)
     return ctx
 

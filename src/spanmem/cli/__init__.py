@@ -13,7 +13,7 @@ import click
 
 from spanmem import __version__
 from spanmem.cli import config, demo, doctor, report, run, shuffle, signals, worker
-from spanmem.errors import RankFailed, SpanmemError, in_short
+from spanmem.errors import RankFailed, SpanmemError, failure_summary
 
 _USER_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryError, ImportError)
 """The errors that are shown as one line, with no traceback."""
@@ -47,5 +47,5 @@ def _one_line(error: BaseException) -> str:
     if isinstance(error, RankFailed):
         if isinstance(error.__cause__, SpanmemError | OSError):
             return _one_line(error.__cause__)
-        return in_short(error)
+        return failure_summary(error)
     return str(error.args[0] if isinstance(error, KeyError) else error)

@@ -121,7 +121,7 @@ def _check_gpus() -> Iterator[Diagnosis]:
             yield Diagnosis("note", "driver", f"none, so spanmem runs on the CPU; {remedy}")
             return
         yield Diagnosis("ok", "driver", f"{driver.version}, for CUDA {driver.cuda_major}")
-        devices = discovery.visible_cards()
+        devices = discovery.visible_devices()
         if not devices:
             yield Diagnosis("note", "GPU", "none is visible; see CUDA_VISIBLE_DEVICES")
             return
@@ -143,14 +143,14 @@ def _check_gpus() -> Iterator[Diagnosis]:
 
 
 def _run_trial() -> Iterator[Diagnosis]:
-    from spanmem.device.discovery import visible_cards
+    from spanmem.device.discovery import visible_devices
     from spanmem.launch.session import run
 
     device = Settings.resolve().device
-    if device == "auto" and not visible_cards():
+    if device == "auto" and not visible_devices():
         device = "cpu"  # without the notice that there is no GPU
     try:
-        results = run(_tiny_shuffle, device=device, ranks=max(len(visible_cards()), 2))
+        results = run(_tiny_shuffle, device=device, ranks=max(len(visible_devices()), 2))
     except RankFailed as error:
         yield Diagnosis("FAIL", "trial", f"rank {error.rank} {error.reason}")
         return

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import click
 
 from spanmem.cli import signals
-from spanmem.config import MOST_RANKS, Settings, whole_number
+from spanmem.config import MAX_RANKS, Settings, whole_number
 
 if TYPE_CHECKING:
     from spanmem.device.discovery import DeviceInfo
@@ -60,7 +60,7 @@ def command(
 
     if tag_output:
         exports = ("PYTHONUNBUFFERED=1", *exports)
-    trace = Settings.chosen(profile=profile)["profile"] if profile else None
+    trace = Settings.explicit(profile=profile)["profile"] if profile else None
     if trace:
         exports = (*exports, f"SPANMEM_PROFILE={trace}")
         stamp_before = trace_file(trace).stamp()
@@ -94,7 +94,7 @@ def plan(
     from spanmem.launch.launchers.scripts import ScriptSpec
 
     if size is not None:
-        whole_number("-n", size, 1, MOST_RANKS)
+        whole_number("-n", size, 1, MAX_RANKS)
     kinds = _binding_kinds(bind_to)
     exported = _parse_exports(exports)
     command_line = _command_line(words, module, os.environ | exported)
@@ -192,16 +192,16 @@ def _command_line(words: Sequence[str], module: bool, environment: dict[str, str
 
 def _choose_devices(gpus: str | None, environment: dict[str, str]) -> "list[DeviceInfo]":
     """Return the GPUs that -g names, or else those that the ranks' ``environment`` shows."""
-    from spanmem.device.discovery import UnknownDevice, visible_cards
+    from spanmem.device.discovery import UnknownDevice, visible_devices
 
     if environment.get("SPANMEM_DEVICE") == "cpu":
         return []
     if gpus is None:
         exported = environment.get("CUDA_VISIBLE_DEVICES")
         is_inherited = exported == os.getenv("CUDA_VISIBLE_DEVICES")
-        return visible_cards(None if is_inherited else exported)
+        return visible_devices(None if is_inherited else exported)
     try:
-        return visible_cards(gpus)
+        return visible_devices(gpus)
     except UnknownDevice as error:
         raise UnknownDevice(str(error).replace("CUDA_VISIBLE_DEVICES", "-g")) from None
 

@@ -130,17 +130,17 @@ def _uses_launcher_ranks(ranks: int | None) -> bool:
 @contextmanager
 def _prestart_ranks(settings: dict[str, Any]) -> Iterator["LocalLauncher | None"]:
     """Start the ranks' processes now, so that they import while this one opens the input."""
-    from spanmem.device.discovery import visible_cards
+    from spanmem.device.discovery import visible_devices
     from spanmem.launch.launchers.local import LocalLauncher
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts them, and they spin
     wants_gpu = Settings.resolve(**settings).device != "cpu"
-    if wants_gpu and not visible_cards():
+    if wants_gpu and not visible_devices():
         # The notice that there is no GPU must not come before a complaint about the arguments.
         yield None
         return
     preimport = [*_RANK_MODULES, "cupy"] if wants_gpu else _RANK_MODULES
-    launcher = LocalLauncher(Settings.chosen(**settings), always_kill=True, preimport=preimport)
+    launcher = LocalLauncher(Settings.explicit(**settings), always_kill=True, preimport=preimport)
     try:
         yield launcher
     finally:

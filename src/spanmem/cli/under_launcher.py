@@ -13,7 +13,7 @@ import click
 from spanmem.cli import signals
 from spanmem.collectives.values import all_gather, all_to_all, barrier, broadcast
 from spanmem.context import Context
-from spanmem.errors import RankFailed, in_short
+from spanmem.errors import RankFailed, failure_summary
 from spanmem.launch.attach import init, wait_for_all_ranks
 from spanmem.launch.rendezvous.address_stores import NOT_JOINED, FileAddressStore
 from spanmem.launch.topology.job_topology import check_same_on_all_ranks
@@ -88,7 +88,7 @@ def _join_other_ranks(folder: str, target: str, settings: dict[str, Any]) -> Con
     except RankFailed as error:
         if not error.reason.startswith(NOT_JOINED):
             raise
-        click.echo(f"spanmem: {in_short(error)}, so this process runs alone", err=True)
+        click.echo(f"spanmem: {failure_summary(error)}, so this process runs alone", err=True)
         return None
     finally:
         finished.set()

@@ -5,7 +5,7 @@ from spanmem.cluster.worker.config import RmmConfig, WorkerBudgets
 from spanmem.config import Size, format_size, size_in_bytes
 from spanmem.device import host
 from spanmem.device.discovery import DeviceInfo
-from spanmem.memory.budgets import CONTEXT_BYTES, LEAST_DEVICE_BYTES
+from spanmem.memory.budgets import CONTEXT_BYTES, MIN_DEVICE_BYTES
 
 _DEFAULT_BUDGET = 0.9  # of the GPU; the rest is for libraries that allocate by themselves
 _DEFAULT_SPILL_LIMIT = 0.8  # of the GPU
@@ -70,11 +70,11 @@ def device_budgets(
         budget = cap
         default_limit = int(_DEFAULT_SPILL_LIMIT * min(cap, total / workers))
 
-    if budget < LEAST_DEVICE_BYTES:
+    if budget < MIN_DEVICE_BYTES:
         remedy = "free some of it, or start fewer workers" if cap is None else f"raise {cap_name}"
         raise ValueError(
             f"a worker on GPU {device.index} would have {format_size(max(budget, 0))}, and needs "
-            f"at least {format_size(LEAST_DEVICE_BYTES)}; {remedy}"
+            f"at least {format_size(MIN_DEVICE_BYTES)}; {remedy}"
         )
     spill_limit = _spill_limit(options, device, workers, default_limit)
     return WorkerBudgets(device_budget=budget, spill_limit=spill_limit)

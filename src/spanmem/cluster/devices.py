@@ -21,7 +21,7 @@ def get_gpu_count() -> int:
 def get_n_gpus() -> int:
     """Return how many GPUs and MIG slices are visible."""
     listed = _listed_devices()
-    return len(discovery.visible_cards() if listed is None else listed)
+    return len(discovery.visible_devices() if listed is None else listed)
 
 
 def get_gpu_uuid(device_index: int | str = 0) -> str:
@@ -97,7 +97,7 @@ def _listed_devices() -> list[int | str] | None:
 
 
 def _find_device(device: int | str) -> DeviceInfo:
-    matches = discovery.visible_cards(str(device))
+    matches = discovery.visible_devices(str(device))
     if not matches:
         raise UnknownDevice(f"there is no GPU {device!r}; `spanmem doctor` lists them")
     return matches[0]

@@ -3,7 +3,7 @@
 from spanmem.cluster.ucx import UcxTransports
 from spanmem.cluster.worker import serialisers
 from spanmem.config import Settings
-from spanmem.device.discovery import choose_devices, visible_cards
+from spanmem.device.discovery import choose_devices, visible_devices
 from spanmem.device.gpu import Gpu
 
 
@@ -22,7 +22,7 @@ def initialize(
     transports = UcxTransports(enable_tcp_over_ucx, enable_infiniband, enable_nvlink, enable_rdmacm)
     transports.protocol(None)  # raises if UCX is asked for and missing
     settings = Settings.resolve()
-    on_a_gpu = settings.device != "cpu" and bool(visible_cards())
+    on_a_gpu = settings.device != "cpu" and bool(visible_devices())
     transports.apply(on_a_gpu)
     serialisers.register()
     if create_cuda_context and on_a_gpu:

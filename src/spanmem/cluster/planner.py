@@ -18,7 +18,7 @@ from spanmem.cluster.worker.config import RmmConfig, WorkerBudgets, WorkerConfig
 from spanmem.config import format_size, size_in_bytes, whole_number
 from spanmem.device import host
 from spanmem.device.discovery import DeviceInfo, choose_devices
-from spanmem.memory.budgets import LEAST_HOST_BYTES
+from spanmem.memory.budgets import MIN_HOST_BYTES
 
 _LEAST_PROCESS_BYTES = 64 << 20
 
@@ -176,8 +176,8 @@ class WorkerPlanner:
         if given is None:
             return None
         nbytes = size_in_bytes(given, host.memory_bytes())
-        if nbytes < LEAST_HOST_BYTES:
-            raise ValueError(f"host_memory must be at least {format_size(LEAST_HOST_BYTES)}")
+        if nbytes < MIN_HOST_BYTES:
+            raise ValueError(f"host_memory must be at least {format_size(MIN_HOST_BYTES)}")
         return nbytes
 
 

@@ -36,7 +36,7 @@ class DeviceInfo:
 
 
 @dataclass(frozen=True)
-class Driver:
+class DriverInfo:
     """The NVIDIA driver's version, and the newest major version of CUDA that it runs."""
 
     version: str
@@ -83,13 +83,13 @@ def _broken_driver(error: Exception) -> DeviceUnusable:
     )
 
 
-def driver() -> Driver | None:
+def driver() -> DriverInfo | None:
     """Return the installed driver, or None if there is none."""
     with _nvml() as present:
         if not present:
             return None
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        return Driver(pynvml.nvmlSystemGetDriverVersion(), cuda // 1000)
+        return DriverInfo(pynvml.nvmlSystemGetDriverVersion(), cuda // 1000)
 
 
 def cuda_major() -> int:
@@ -103,7 +103,7 @@ def whole_gpus() -> list[DeviceInfo]:
     return [gpu for gpu, _ in _describe_all()]
 
 
-def visible_cards(devices: str | None = None) -> list[DeviceInfo]:
+def visible_devices(devices: str | None = None) -> list[DeviceInfo]:
     """Return the GPUs in ``devices``, or else in ``CUDA_VISIBLE_DEVICES``.
 
     A GPU in MIG mode gives its slices. Indices are nvidia-smi's, that is, in PCI order.
@@ -213,7 +213,7 @@ def choose_devices(device: str, devices: str | None = None) -> list[DeviceInfo]:
     """Return the GPUs that the ``device`` setting stands for. An empty list means the CPU."""
     if device == "cpu":
         return []
-    found = visible_cards(devices)
+    found = visible_devices(devices)
     if not found:
         if device == "cuda":
             raise DeviceUnusable(

@@ -23,7 +23,7 @@ class DriverError(RuntimeError):
         self.out_of_memory = status.name == "CUDA_ERROR_OUT_OF_MEMORY"
 
 
-def checked(answer: tuple[Any, ...]) -> Any:
+def check_cuda(answer: tuple[Any, ...]) -> Any:
     """Return the value of a ``cuda.bindings.driver`` call, or raise `DriverError`."""
     if answer[0]:
         raise DriverError(answer[0])
@@ -55,9 +55,9 @@ class Gpu:
             from cuda.bindings import driver
 
             self.cupy, self.driver = cupy, driver
-            checked(driver.cuInit(0))
+            check_cuda(driver.cuInit(0))
             self.ordinal = self._find_ordinal(info)
-            self._context = checked(driver.cuDevicePrimaryCtxRetain(self.ordinal))
+            self._context = check_cuda(driver.cuDevicePrimaryCtxRetain(self.ordinal))
             self.activate()
             self.default_stream = cupy.cuda.Stream.null
             self.d2h_stream = cupy.cuda.Stream(non_blocking=True)
@@ -78,15 +78,15 @@ class Gpu:
 
     def _find_ordinal(self, info: DeviceInfo) -> int:
         """Return CUDA's number for a GPU, which need not be NVML's."""
-        for ordinal in range(checked(self.driver.cuDeviceGetCount())):
-            uuid = bytes(checked(self.driver.cuDeviceGetUuid(ordinal)).bytes)
+        for ordinal in range(check_cuda(self.driver.cuDeviceGetCount())):
+            uuid = bytes(check_cuda(self.driver.cuDeviceGetUuid(ordinal)).bytes)
             if uuid.hex() == info.uuid[4:].replace("-", ""):
                 return ordinal
         raise RuntimeError("CUDA does not list it; set CUDA_VISIBLE_DEVICES to its UUID")
 
     def activate(self) -> None:
         """Make this the calling thread's device."""
-        checked(self.driver.cuCtxSetCurrent(self._context))
+        check_cuda(self.driver.cuCtxSetCurrent(self._context))
 
     @contextmanager
     def pushed_context(self) -> Iterator[None]:

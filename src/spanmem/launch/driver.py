@@ -11,7 +11,7 @@ from typing import Any
 
 from spanmem.comm import pickling
 from spanmem.config import Settings, whole_number
-from spanmem.errors import RankFailed, in_short
+from spanmem.errors import RankFailed, failure_summary
 from spanmem.launch.launchers.interface import Launcher, LauncherFactory, RankLoss
 from spanmem.launch.ranks.messages import RankReady, RendezvousValue, RunJob
 from spanmem.launch.ranks.outcome import JobOutcome, root_cause
@@ -50,7 +50,7 @@ class SessionDriver:
 
     def start(self, make_launcher: LauncherFactory, settings: dict[str, Any]) -> None:
         """Start the ranks, and wait until all are connected. On failure, none is left."""
-        chosen = Settings.chosen(**settings)
+        chosen = Settings.explicit(**settings)
         trace = trace_file(chosen["profile"]) if "profile" in chosen else None
         self.launcher = make_launcher(chosen)
         atexit.register(self.close)
@@ -103,10 +103,10 @@ class SessionDriver:
         outcomes = self._gather_outcomes(grace, deadline)
         if failure := root_cause(outcomes):
             if self._trace_writer:
-                self._trace_writer.fail(in_short(failure))
+                self._trace_writer.fail(failure_summary(failure))
                 self._trace_writer.write()
             if self.lost_a_rank or len(outcomes) < size:
-                self._end(f"ended when {in_short(failure)}")
+                self._end(f"ended when {failure_summary(failure)}")
             raise failure
         return [outcomes[rank].pickled or b"" for rank in range(size)]
 
@@ -188,6 +188,6 @@ def run_with_retries(
             if not (retries_left and driver.lost_a_rank):
                 raise
             logging.getLogger("spanmem").warning(
-                "spanmem: %s; running the job again", in_short(error)
+                "spanmem: %s; running the job again", failure_summary(error)
             )
         retries_left -= 1

@@ -26,7 +26,7 @@ class BlockRecord:
     owner: object = None
 
 
-class Block:
+class MemoryBlock:
     """A range of memory, which its pool takes back once nothing refers to the block.
 
     ``ready`` is the event after which its contents are whole, or None if they are already. While it
@@ -48,7 +48,7 @@ class Block:
         self.record.owner = owner
 
 
-def fence(gpu: Gpu, stream: Stream, blocks: Iterable[Block]) -> Event:
+def fence(gpu: Gpu, stream: Stream, blocks: Iterable[MemoryBlock]) -> Event:
     """Keep blocks from reuse until the work now on a stream has run, and return that event."""
     stream = gpu.shared_handle(stream)
     with _fencing:  # Otherwise another thread's earlier event could replace this one.

@@ -7,8 +7,8 @@ from spanmem.device import host
 from spanmem.device.discovery import DeviceInfo
 
 MiB = 1 << 20
-LEAST_DEVICE_BYTES = 8 * MiB
-LEAST_HOST_BYTES = 4 * MiB
+MIN_DEVICE_BYTES = 8 * MiB
+MIN_HOST_BYTES = 4 * MiB
 CONTEXT_BYTES = 640 * MiB  # a CUDA context, which lies outside the budget
 
 
@@ -35,14 +35,14 @@ class Budgets:
         """
         ram = host.memory_bytes()
         default = ram // 2 // ranks_on_host
-        host_bytes = _budget("host", settings.host_memory, default, ram, LEAST_HOST_BYTES)
+        host_bytes = _budget("host", settings.host_memory, default, ram, MIN_HOST_BYTES)
         cores = max(host.core_count() // (ranks_on_cpus or ranks_on_host), 1)
         if gpu is None:
             return cls(0, host_bytes, cores)
         available = gpu.free_bytes - ranks_on_card * CONTEXT_BYTES
         default = max(0, min(gpu.total_bytes * 4 // 5, available)) // ranks_on_card
         given = settings.device_memory
-        device_bytes = _budget("device", given, default, gpu.total_bytes, LEAST_DEVICE_BYTES)
+        device_bytes = _budget("device", given, default, gpu.total_bytes, MIN_DEVICE_BYTES)
         return cls(device_bytes, host_bytes, cores)
 
 

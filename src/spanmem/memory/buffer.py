@@ -4,7 +4,7 @@ import enum
 import weakref
 from typing import Generic, TypeVar
 
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.pools.disk import Extent
 
 
@@ -24,10 +24,10 @@ class Buffer:
 
     __slots__ = ("__weakref__", "blocks", "extent", "move", "nbytes", "rewritten")
 
-    def __init__(self, tier: Tier, copy: Block | Extent) -> None:
+    def __init__(self, tier: Tier, copy: MemoryBlock | Extent) -> None:
         """Start with one copy. If that is a block, ``tier`` is where it lies."""
         self.nbytes = copy.nbytes
-        self.blocks = {tier: copy} if isinstance(copy, Block) else {}
+        self.blocks = {tier: copy} if isinstance(copy, MemoryBlock) else {}
         self.extent = copy if isinstance(copy, Extent) else None
         self.move: object = None
         """Identifies its latest move between tiers, which may have ended."""
@@ -41,7 +41,7 @@ class UnmanagedBuffer(Buffer):
     __slots__ = ()
 
 
-Copy = TypeVar("Copy", Block, Block | Extent)
+Copy = TypeVar("Copy", MemoryBlock, MemoryBlock | Extent)
 
 
 class Pin(Generic[Copy]):

@@ -11,7 +11,7 @@ import numpy as np
 from spanmem.device import arrays
 from spanmem.device.gpu import Gpu
 from spanmem.errors import OutOfMemory
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.buffer import Buffer, Tier
 from spanmem.memory.pools.accounting import TierAccounting
@@ -58,11 +58,11 @@ class MemoryManager(BufferMover):
         self.counted_resource: object = None
         """An RMM resource whose memory counts against the budget already."""
 
-    def allocate(self, tier: Tier, nbytes: int) -> Block:
+    def allocate(self, tier: Tier, nbytes: int) -> MemoryBlock:
         """Return a block that stays where it is, spilling buffers first if there is no room."""
         return self._obtain(tier, nbytes, self.pools[tier].try_allocate)
 
-    def allocate_anywhere(self, tier: Tier, nbytes: int) -> tuple[Tier, Block | Extent]:
+    def allocate_anywhere(self, tier: Tier, nbytes: int) -> tuple[Tier, MemoryBlock | Extent]:
         """Allocate in a tier, or in a lower one if everything in that tier is pinned."""
         for choice in dict.fromkeys((tier, HOST)):
             with contextlib.suppress(OutOfMemory):
@@ -70,7 +70,7 @@ class MemoryManager(BufferMover):
         self.recorder.add("spilled_to_disk_bytes", nbytes)
         return HOST, self.disk.allocate(nbytes)
 
-    def charge(self, tier: Tier, nbytes: int) -> Block:
+    def charge(self, tier: Tier, nbytes: int) -> MemoryBlock:
         """Count memory that lies outside the pool, for as long as the result is kept."""
         return self._obtain(tier, nbytes, self.pools[tier].try_charge)
 
@@ -83,14 +83,14 @@ class MemoryManager(BufferMover):
             with contextlib.closing(self._attempts()) as attempts:
                 for _ in attempts:
                     with contextlib.suppress(OutOfMemory):
-                        return self.operations.leaving_after(operation)
-        return self.operations.leaving_after(operation)
+                        return self.operations.run_and_leave(operation)
+        return self.operations.run_and_leave(operation)
 
     def borrow(self, array: arrays.Array) -> Buffer:
         """Return a buffer over a contiguous array in the compute tier, which then counts."""
         pool, address = self.pools[self.compute_tier], arrays.address_of(array)
         if pool.owns(address) or not array.nbytes:
-            block = pool.borrowed(address, array.nbytes, array, 0)
+            block = pool.borrowed_block(address, array.nbytes, array, 0)
         else:
             block = self.charge(self.compute_tier, array.nbytes)
             block.cover(address, array)
@@ -135,7 +135,7 @@ class MemoryManager(BufferMover):
                         partial(self._make_room, tier, nbytes, attempt)
                     ):
                         return result
-        raise self.pools[tier].shortage(tier.value, nbytes, self._pinned_bytes(tier))
+        raise self.pools[tier].out_of_memory_error(tier.value, nbytes, self._pinned_bytes(tier))
 
     def _attempts(self) -> Generator[None]:
         """Yield once at once, and again each time that a Dask worker's other tasks end."""
@@ -175,7 +175,7 @@ class MemoryManager(BufferMover):
                 self.reclaimer.reclaim()
             searched = True
 
-    def _pageable(self, nbytes: int) -> Block:
+    def _pageable(self, nbytes: int) -> MemoryBlock:
         """Return ordinary host memory, which overdraws the budget if no room can be made."""
         block = None
         if nbytes <= self._host.budget:

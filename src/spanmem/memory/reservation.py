@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import NoReturn, Self
 
 from spanmem.config import parse_size, size_in_bytes
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
 from spanmem.memory.manager import MemoryManager
 from spanmem.memory.pools.accounting import TierAccounting
@@ -35,7 +35,7 @@ class Reservation:
     ) -> None:
         self._pool = memory.pools[tier]
         self._covers_tables = _tables
-        self._charge: Block | None = memory.charge(tier, nbytes)
+        self._charge: MemoryBlock | None = memory.charge(tier, nbytes)
         self.nbytes = nbytes
 
     def draw(self, pool: TierAccounting, nbytes: int, for_a_table: bool) -> int:

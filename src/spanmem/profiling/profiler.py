@@ -9,7 +9,7 @@ from collections.abc import Callable
 from spanmem.comm.control.communicator import as_rank_failed
 from spanmem.comm.groups.runtime import CommRuntime
 from spanmem.device import forks
-from spanmem.errors import in_short
+from spanmem.errors import failure_summary
 from spanmem.memory.buffer import Tier
 from spanmem.profiling import numba_spans
 from spanmem.profiling.clock import align
@@ -159,7 +159,7 @@ class Profiler:
         self._reported_failure = comm.failure()
         failure = None
         if self._reported_failure:
-            failure = in_short(as_rank_failed(comm.rank, self._reported_failure))
+            failure = failure_summary(as_rank_failed(comm.rank, self._reported_failure))
         update = ProfileUpdate(
             summary=summary,
             spans=snapshot.ended,

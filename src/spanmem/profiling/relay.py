@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from spanmem.comm.groups.runtime import CommRuntime
-from spanmem.errors import in_short
+from spanmem.errors import failure_summary
 from spanmem.profiling.output_file import ProfileOutputFile
 from spanmem.profiling.profiler import Profiler
 from spanmem.profiling.records import ProfileUpdate
@@ -95,4 +95,4 @@ class ProfileRelay:
         self._lost_ranks.add(rank)
         lost = self._comm.lost
         if self._trace_writer and lost:
-            self._trace_writer.fail(in_short(lost))
+            self._trace_writer.fail(failure_summary(lost))

@@ -8,7 +8,7 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.arrays import Array, ArrayDescription
-from spanmem.memory.block import Block, BlockRecord
+from spanmem.memory.block import BlockRecord, MemoryBlock
 from spanmem.memory.buffer import Buffer, Tier, UnmanagedBuffer
 from spanmem.memory.pools.slab_pool import SlabPool
 from spanmem.runtime import buffer_access
@@ -35,9 +35,9 @@ def split_into_buffers(runtime: Runtime, data: Array, *, snapshot: bool) -> list
     return [UnmanagedBuffer(tier, _block_over(part, ready)) for part in parts]
 
 
-def _block_over(data: Array, ready: Any) -> Block:
+def _block_over(data: Array, ready: Any) -> MemoryBlock:
     record = BlockRecord(arrays.address_of(data), 0, {}, owner=data)
-    block = Block(data.nbytes, record)
+    block = MemoryBlock(data.nbytes, record)
     block.ready = ready
     return block
 

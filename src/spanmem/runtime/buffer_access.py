@@ -4,7 +4,7 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer, Pin, Tier
 from spanmem.memory.pools.disk import Extent
 from spanmem.runtime.runtime import Runtime
@@ -30,7 +30,7 @@ def _copy_in(runtime: Runtime, data: Array) -> Buffer:
         return runtime.memory.make_spillable(Tier.HOST, block)
 
 
-def _keep_pinned_for_streams(runtime: Runtime, pin: Pin[Block]) -> list[Block]:
+def _keep_pinned_for_streams(runtime: Runtime, pin: Pin[MemoryBlock]) -> list[MemoryBlock]:
     """Keep a pin until the result is dropped and the borrower's streams have caught up."""
     gpu, pool = runtime.gpu, runtime.memory.pools[Tier.DEVICE]
     assert gpu is not None
@@ -90,7 +90,7 @@ def _to_host_array(runtime: Runtime, buffer: Buffer, lending: bool) -> Array:
 
 
 def read_into(
-    runtime: Runtime, pin: Pin[Block] | Pin[Block | Extent], offset: int, target: Array
+    runtime: Runtime, pin: Pin[MemoryBlock] | Pin[MemoryBlock | Extent], offset: int, target: Array
 ) -> None:
     """Fill a NumPy array from a pinned copy in any tier. This blocks until that is done."""
     source = pin.copy

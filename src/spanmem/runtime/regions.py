@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from spanmem.device import arrays, libc
-from spanmem.device.gpu import DriverError, Gpu, checked
+from spanmem.device.gpu import DriverError, Gpu, check_cuda
 from spanmem.errors import OutOfMemory
 from spanmem.memory.buffer import Tier
 from spanmem.memory.pools import device_slabs, host_slabs
@@ -86,7 +86,7 @@ class Region:
             descriptor = os.memfd_create("spanmem-store")
         else:
             with (
-                runtime.memory.disk.naming_the_folder(),
+                runtime.memory.disk.reporting_errors(),
                 runtime.memory.disk.folder.open_file() as f,
             ):
                 os.posix_fallocate(f.fileno(), 0, self.nbytes)  # or a full disk would be a SIGBUS
@@ -196,5 +196,5 @@ def _free(gpu: Gpu | None, undo: contextlib.ExitStack) -> None:
         if gpu:
             stack.enter_context(gpu.pushed_context())
             with contextlib.suppress(DriverError):  # views may be in use on any stream
-                checked(gpu.driver.cuCtxSynchronize())
+                check_cuda(gpu.driver.cuCtxSynchronize())
         undo.close()

@@ -9,7 +9,7 @@ from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.device.gpu import Gpu
 from spanmem.device.kernels.module import KernelModule
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.work import Work
 
 _KERNELS = KernelModule(__file__, cuda_file="scalars.cu")
@@ -72,7 +72,7 @@ def upload_words(work: Work, rows: Sequence[Sequence[int]]) -> int:
     return target
 
 
-def allocate_filled(work: Work, nbytes: int, byte: int = 0) -> Block:
+def allocate_filled(work: Work, nbytes: int, byte: int = 0) -> MemoryBlock:
     """Return scratch space in which every byte is ``byte``."""
     block = work.allocate(nbytes)
     if work.gpu is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.gpu import Event, Gpu, Stream
-from spanmem.memory.block import Block, fence
+from spanmem.memory.block import MemoryBlock, fence
 from spanmem.memory.buffer import Buffer, Pin, Tier
 from spanmem.memory.cupy_allocator import allocator
 from spanmem.memory.pools.disk import Extent
@@ -44,7 +44,7 @@ class Work:
         self.gpu = runtime.gpu
         self.stream: Stream = stream or (self.gpu and self.gpu.current_stream())
         self._pins: list[Pin[Any]] = []
-        self._blocks: list[tuple[Tier, Block]] = []
+        self._blocks: list[tuple[Tier, MemoryBlock]] = []
         self._addresses: dict[Buffer, int] = {}
         self._kept: list[object] = []
 
@@ -83,7 +83,7 @@ class Work:
         ]
         return fence(gpu, self.stream, blocks)
 
-    def _use(self, tier: Tier, block: Block) -> None:
+    def _use(self, tier: Tier, block: MemoryBlock) -> None:
         self._blocks.append((tier, block))
         if block.ready:
             self.stream.wait_event(block.ready)
@@ -126,7 +126,7 @@ class Work:
                 addresses.append(pin.copy.address + offset)
         return addresses, any(pin.tier is not self.memory.compute_tier for pin in pins)
 
-    def allocate(self, nbytes: int, tier: Tier | None = None) -> Block:
+    def allocate(self, nbytes: int, tier: Tier | None = None) -> MemoryBlock:
         """Return scratch space, by default in the compute tier. An output starts as this too."""
         tier = tier or self.memory.compute_tier
         draw_on_reservations(self.memory.pools[tier], nbytes, for_a_table=True)
@@ -146,20 +146,20 @@ class Work:
         block = self.allocate(count * np.dtype(dtype).itemsize, Tier.HOST)
         return arrays.view(block.address, block.nbytes).view(dtype)
 
-    def make_spillable(self, block: Block, tier: Tier | None = None) -> Buffer:
+    def make_spillable(self, block: MemoryBlock, tier: Tier | None = None) -> Buffer:
         """Return a buffer over an output. The kernels that fill it must be queued already."""
         tier = tier or self.memory.compute_tier
         self._seal(tier, block)
         return self.memory.make_spillable(tier, block)
 
-    def make_parts_spillable(self, block: Block, cuts: list[int]) -> list[Buffer | None]:
+    def make_parts_spillable(self, block: MemoryBlock, cuts: list[int]) -> list[Buffer | None]:
         """Return a buffer for each range between ``cuts``, or None for an empty one."""
         tier = self.memory.compute_tier
         self._seal(tier, block)
         parts = self.memory.pools[tier].split(block, cuts)
         return [self.memory.make_spillable(tier, part) if part else None for part in parts]
 
-    def _seal(self, tier: Tier, block: Block) -> None:
+    def _seal(self, tier: Tier, block: MemoryBlock) -> None:
         """Hand a block over from the work, to be ready once the queued kernels have run."""
         if self.gpu:
             block.ready = self._fence(self.gpu)

@@ -14,9 +14,9 @@ from spanmem.table.kernels.codec.segments import Flags
 from spanmem.table.layout import PhysicalLayout
 from spanmem.table.pieces import PackedPieces
 
-LEAST_BYTES = 256 << 10
+MIN_BATCH_BYTES = 256 << 10
 """The size below which a batch's chunks are not worth compressing."""
-LEAST_STRIP_BYTES = 256
+MIN_COLUMN_BUFFER_BYTES = 256
 """The same for a column buffer within one piece, on average."""
 _BATCHES_PER_SAMPLE = 16
 
@@ -41,7 +41,7 @@ class ChunkCompressor:
         """Return the chunks of one batch, each with its owner, with some of them compressed."""
         if not self._runtime.compress:
             return chunks
-        may_spill = self._is_pressed()
+        may_spill = self._is_under_memory_pressure()
         chosen = {
             owner: chunk for owner, chunk in chunks if may_spill or owner in self._remote_owners
         }
@@ -49,7 +49,7 @@ class ChunkCompressor:
         by_owner = dict(zip(chosen, compressed, strict=True))
         return [(owner, by_owner.get(owner, chunk)) for owner, chunk in chunks]
 
-    def _is_pressed(self) -> bool:
+    def _is_under_memory_pressure(self) -> bool:
         """Return whether so much memory is in use that chunks made now are likely to spill."""
         memory = self._runtime.memory
         pool = memory.pools[memory.compute_tier]
@@ -62,7 +62,7 @@ class ChunkCompressor:
         """Return the chunks compressed, or as they are if that does not pay or there is no room."""
         nbytes = sum(chunk.buffer.nbytes for chunk in chunks)
         column_buffers = sum(len(chunk.pieces) * np.count_nonzero(chunk.widths) for chunk in chunks)
-        if nbytes < max(LEAST_BYTES, column_buffers * LEAST_STRIP_BYTES):
+        if nbytes < max(MIN_BATCH_BYTES, column_buffers * MIN_COLUMN_BUFFER_BYTES):
             return chunks
         self._batches_until_sample -= 1
         if self._compressible is None and self._batches_until_sample >= 0:

@@ -190,7 +190,7 @@ class DistTensor(TensorFiles, MemoryOwner):
 
     def flush(self) -> None:
         """Write back and empty the caches, so that views and gathers agree. All ranks call this."""
-        self._backend_for_call().settle(alone=False, drop=True)
+        self._backend_for_call().flush_caches(alone=False, drop=True)
 
     def close(self) -> None:
         """Free this rank's part, optimizer state included. A sub-tensor closes only itself."""
@@ -236,7 +236,7 @@ class DistTensor(TensorFiles, MemoryOwner):
             raise ValueError(
                 f"rows at {self.location!r} are viewed by {native!r} or 'torch', not {library!r}"
             )
-        self.backend.settle(alone=True, drop=True)
+        self.backend.flush_caches(alone=True, drop=True)
         return self.raw_view(rank, rows, library)
 
     # The rest is for files, optimizers and graphs.

@@ -12,7 +12,7 @@ from spanmem.device.gpu import Gpu
 from spanmem.errors import OutOfMemory
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.buffer import Tier
-from spanmem.memory.pools.rmm_pool import RmmPool, resource_over
+from spanmem.memory.rmm_pool import RmmPool, resource_over
 from spanmem.runtime.runtime import Runtime
 
 

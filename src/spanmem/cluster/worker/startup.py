@@ -21,7 +21,7 @@ from spanmem.cluster.worker.store import ResultStore
 from spanmem.device import host
 from spanmem.device.discovery import DeviceInfo
 from spanmem.device.gpu import Gpu
-from spanmem.memory.budgets import LEAST_HOST_BYTES, Budgets
+from spanmem.memory.budgets import MIN_HOST_BYTES, Budgets
 from spanmem.memory.buffer import Tier
 from spanmem.memory.cupy_allocator import caching_allocator
 from spanmem.memory.pools.spill_folder import SpillFolder
@@ -112,7 +112,7 @@ class _HostBudgetRule:
         budget = (levels["target"] or levels["spill"] or 1) * limit
         if levels["spill"]:
             budget = min(budget, levels["spill"] * limit - self.baseline_bytes)
-        return max(int(budget), limit // 20, LEAST_HOST_BYTES)
+        return max(int(budget), limit // 20, MIN_HOST_BYTES)
 
 
 class BudgetExtension:

@@ -49,7 +49,7 @@ class ResultStore(MutableMapping[Hashable, Any]):
         self._eviction_requested = False
         self._closed = False
         self._wake = threading.Event()
-        runtime.memory.copier.times_the_bus = True
+        runtime.memory.copier.time_bus_copies = True
         start_thread("spill", self._run_background_thread)
 
     def __len__(self) -> int:
@@ -91,7 +91,7 @@ class ResultStore(MutableMapping[Hashable, Any]):
         del self._results[key]
         self.evictor.forget(key)
         for pool in self.runtime.memory.pools.values():
-            pool.collect(patience=0)
+            pool.collect(timeout=0)
 
     def clear(self) -> None:
         """Release every result. The inherited method would read each one back first."""

@@ -11,7 +11,7 @@ import numpy as np
 from spanmem.comm.lanes.pull import PullLane
 from spanmem.device import libc
 from spanmem.device.cpu_pool import CpuPool
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
 
 _MIN_BYTES_PER_CORE = 16 << 20
@@ -54,10 +54,10 @@ class DirectLane(PullLane):
         self._pids = pids
         self._cores = cores
 
-    def locate(self, block: Block) -> int:
+    def locate(self, block: MemoryBlock) -> int:
         return block.address
 
-    def copy_from_peer(self, peer: int, location: int, target: Block) -> bool:
+    def copy_from_peer(self, peer: int, location: int, target: MemoryBlock) -> bool:
         nbytes = target.nbytes
         part_bytes = max(-(-nbytes // self._cores.count), _MIN_BYTES_PER_CORE)
         successes = []

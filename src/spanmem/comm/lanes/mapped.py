@@ -10,9 +10,9 @@ from spanmem.comm.lanes.protocol import PinnedSource
 from spanmem.comm.lanes.pull import PullLane
 from spanmem.comm.transports.descriptors import DescriptorServer, DescriptorService
 from spanmem.device.gpu import DriverError, Gpu
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
-from spanmem.memory.pools.device_slabs import DeviceSlabs, Mirror
+from spanmem.memory.pools.device_slabs import DeviceSlabs, PeerSlabs
 from spanmem.memory.pools.slab_pool import SlabPool
 from spanmem.runtime.runtime import Runtime
 
@@ -56,7 +56,7 @@ class MappedLane(PullLane):
         self._pool = pool
         self._slabs = pool.slabs
         self._importers_by_slab: defaultdict[int, set[int]] = defaultdict(set)
-        self._mirrors: dict[int, Mirror] = {}
+        self._mirrors: dict[int, PeerSlabs] = {}
         """This rank's mapping of each peer's pool."""
         self._lock = threading.Lock()
         descriptors.services[DescriptorService.EXPORT] = self._on_export
@@ -64,19 +64,19 @@ class MappedLane(PullLane):
         self._slabs.on_release += (self._recall_slab,)
 
     def carries(self, source: PinnedSource, target_tier: Tier | None) -> bool:
-        is_in_pool = isinstance(source.copy, Block) and self._pool.owns(source.copy.address)
+        is_in_pool = isinstance(source.copy, MemoryBlock) and self._pool.owns(source.copy.address)
         return is_in_pool and target_tier is Tier.DEVICE
 
-    def locate(self, block: Block) -> _BlockLocation:
+    def locate(self, block: MemoryBlock) -> _BlockLocation:
         slabs = self._slabs
         return _BlockLocation(
             slab_bytes=slabs.size,
             pool_slabs=slabs.count,
             offset=block.address - slabs.base,
-            slab_numbers=slabs.behind(block.address, block.nbytes),
+            slab_numbers=slabs.slabs_under(block.address, block.nbytes),
         )
 
-    def copy_from_peer(self, peer: int, location: _BlockLocation, target: Block) -> bool:
+    def copy_from_peer(self, peer: int, location: _BlockLocation, target: MemoryBlock) -> bool:
         gpu = self._gpu
         try:
             source = self._map(peer, location)
@@ -99,13 +99,13 @@ class MappedLane(PullLane):
         """Map the slabs under a peer's block, and return the block's address in this process."""
         with self._lock:
             if peer not in self._mirrors:
-                self._mirrors[peer] = Mirror(self._gpu, location.slab_bytes, location.pool_slabs)
+                self._mirrors[peer] = PeerSlabs(self._gpu, location.slab_bytes, location.pool_slabs)
             mirror = self._mirrors[peer]
         for slab in location.slab_numbers:
             if slab not in mirror.handles:
                 with self._descriptors.request(peer, DescriptorService.EXPORT, slab) as descriptor:
-                    mirror.adopt(slab, descriptor)
-        mirror.arrange(location.offset // location.slab_bytes, location.slab_numbers)
+                    mirror.import_slab(slab, descriptor)
+        mirror.map_slabs(location.offset // location.slab_bytes, location.slab_numbers)
         return mirror.base + location.offset
 
     def _on_export(self, peer: int, slab: int) -> int:
@@ -122,4 +122,4 @@ class MappedLane(PullLane):
 
     def _on_recall(self, peer: int, slab: int) -> None:
         if mirror := self._mirrors.get(peer):
-            mirror.forget(slab)
+            mirror.release_slab(slab)

@@ -17,7 +17,7 @@ from spanmem.comm.lanes.protocol import PinnedSource, filled_block
 from spanmem.comm.transports.protocol import TransferChannel
 from spanmem.config import Settings
 from spanmem.device.gpu import Gpu
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
 from spanmem.memory.pools.disk import Extent
 from spanmem.threads import start_thread
@@ -102,9 +102,9 @@ class NcclLane:
         return self._await_both_ends(channel, succeeded)
 
     def receive(
-        self, channel: TransferChannel, target: Block | Extent, target_tier: Tier | None
+        self, channel: TransferChannel, target: MemoryBlock | Extent, target_tier: Tier | None
     ) -> bool:
-        assert isinstance(target, Block)
+        assert isinstance(target, MemoryBlock)
         self._gpu.record(self._gpu.default_stream).synchronize()  # for the target's last user
         channel.receive()  # the sender has registered its end
         transfer = TransferId(sender=channel.peer, receiver=self._comm.rank, number=channel.number)
@@ -116,7 +116,7 @@ class NcclLane:
         self._stop(tell_others=False)
         self._thread.join()
 
-    def _register(self, transfer: TransferId, block: Block, peer: int) -> Future[bool]:
+    def _register(self, transfer: TransferId, block: MemoryBlock, peer: int) -> Future[bool]:
         """Leave this end of a transfer for a round to issue, and return whether it will succeed."""
         operation = NcclOperation(
             is_send=transfer.receiver == peer,

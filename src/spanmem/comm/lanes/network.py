@@ -12,7 +12,7 @@ from spanmem.comm.lanes.protocol import (
 )
 from spanmem.comm.transports.protocol import TransferChannel, Transport
 from spanmem.device import arrays
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
 from spanmem.memory.pools.disk import Extent
 from spanmem.memory.pools.slab_pool import SlabPool
@@ -55,14 +55,14 @@ class NetworkLane:
         is_host_to_host = source.tier is target_tier is Tier.HOST
         piece_bytes = self._transport.max_piece_bytes if is_host_to_host else self._staging_bytes
         channel.send(piece_bytes)
-        if isinstance(source.copy, Block) and source.copy.ready:
+        if isinstance(source.copy, MemoryBlock) and source.copy.ready:
             source.copy.ready.synchronize()
         with self._staging_buffer() as staging:
             self._transport.write(channel, self._pieces_to_send(source, piece_bytes, staging))
         return True
 
     def receive(
-        self, channel: TransferChannel, target: Block | Extent, target_tier: Tier | None
+        self, channel: TransferChannel, target: MemoryBlock | Extent, target_tier: Tier | None
     ) -> bool:
         piece_bytes = channel.receive()
         with self._staging_buffer() as staging:
@@ -74,7 +74,7 @@ class NetworkLane:
         self._free_staging.clear()
 
     @contextmanager
-    def _staging_buffer(self) -> Iterator[Block]:
+    def _staging_buffer(self) -> Iterator[MemoryBlock]:
         staging = self._free_staging.pop()
         try:
             yield staging
@@ -82,7 +82,7 @@ class NetworkLane:
             self._free_staging.append(staging)
 
     def _pieces_to_send(
-        self, source: PinnedSource, piece_bytes: int, staging: Block
+        self, source: PinnedSource, piece_bytes: int, staging: MemoryBlock
     ) -> Iterator[memoryview]:
         data = source.copy
         for offset in range(0, data.nbytes, piece_bytes):
@@ -97,7 +97,11 @@ class NetworkLane:
                 yield _view(data, offset, length)
 
     def _pieces_to_fill(
-        self, target: Block | Extent, target_tier: Tier | None, piece_bytes: int, staging: Block
+        self,
+        target: MemoryBlock | Extent,
+        target_tier: Tier | None,
+        piece_bytes: int,
+        staging: MemoryBlock,
     ) -> Iterator[memoryview]:
         """Yield memory for each piece. A staged one goes to the target when the next is wanted."""
         gpu = self._runtime.gpu
@@ -115,7 +119,7 @@ class NetworkLane:
                 yield _view(target, offset, length)
 
     def _copy_over_bus(
-        self, staging: Block, device_address: int, nbytes: int, *, to_device: bool
+        self, staging: MemoryBlock, device_address: int, nbytes: int, *, to_device: bool
     ) -> None:
         """Copy between a staging buffer and device memory, and wait for the copy."""
         gpu = self._runtime.gpu
@@ -130,6 +134,6 @@ class NetworkLane:
         gpu.record(stream).synchronize()
 
 
-def _view(block: Block, offset: int, nbytes: int) -> memoryview:
+def _view(block: MemoryBlock, offset: int, nbytes: int) -> memoryview:
     """Return a view that keeps its block alive, since MPI cannot take back what it has begun."""
     return memoryview(arrays.view(block.address + offset, nbytes, block))

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from spanmem.comm.transports.protocol import TransferChannel
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Pin, Tier
 from spanmem.memory.pools.disk import CHECKED_BYTES, Extent
 from spanmem.memory.pools.ranges import round_up
@@ -13,7 +13,7 @@ MAX_SENDS = 4
 MAX_RECEIVES = 3
 """The most transfers that a rank receives at once."""
 
-PinnedSource = Pin[Block | Extent]
+PinnedSource = Pin[MemoryBlock | Extent]
 """A buffer to send, which cannot move from the memory or the disk where it lies."""
 
 
@@ -41,7 +41,7 @@ class Lane(Protocol):
         """Return once the receiver has done with the source: False if it could not use it."""
 
     def receive(
-        self, channel: TransferChannel, target: Block | Extent, target_tier: Tier | None
+        self, channel: TransferChannel, target: MemoryBlock | Extent, target_tier: Tier | None
     ) -> bool:
         """Return once the target is filled, or False to have the sender try its next lane."""
 
@@ -54,10 +54,10 @@ def staging_buffer_bytes(host_budget: int, count: int) -> int:
     return min(round_up(host_budget // 16 // count, CHECKED_BYTES), 4 << 20)
 
 
-def filled_block(source: PinnedSource) -> Block:
+def filled_block(source: PinnedSource) -> MemoryBlock:
     """Return the block of a source that lies in memory, once the work that fills it has ended."""
     block = source.copy
-    assert isinstance(block, Block)
+    assert isinstance(block, MemoryBlock)
     if block.ready:
         block.ready.synchronize()
     return block

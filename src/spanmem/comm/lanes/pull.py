@@ -6,7 +6,7 @@ from typing import Any
 
 from spanmem.comm.lanes.protocol import PinnedSource, filled_block
 from spanmem.comm.transports.protocol import TransferChannel, aborted_by
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
 from spanmem.memory.pools.disk import Extent
 
@@ -24,11 +24,11 @@ class PullLane(ABC):
         self._peers = set(peers)
 
     @abstractmethod
-    def locate(self, block: Block) -> Any:
+    def locate(self, block: MemoryBlock) -> Any:
         """Return a block's location, in a form that the receiver's `copy_from_peer` takes."""
 
     @abstractmethod
-    def copy_from_peer(self, peer: int, location: Any, target: Block) -> bool:
+    def copy_from_peer(self, peer: int, location: Any, target: MemoryBlock) -> bool:
         """Return once the target is filled, or return False if this lane cannot fill it."""
 
     def reaches(self, peer: int) -> bool:
@@ -47,15 +47,15 @@ class PullLane(ABC):
         return was_pulled
 
     def receive(
-        self, channel: TransferChannel, target: Block | Extent, target_tier: Tier | None
+        self, channel: TransferChannel, target: MemoryBlock | Extent, target_tier: Tier | None
     ) -> bool:
-        assert isinstance(target, Block)
+        assert isinstance(target, MemoryBlock)
         location = channel.receive()
         was_pulled = self.pull(channel, location, target)
         channel.send(was_pulled)
         return was_pulled
 
-    def pull(self, channel: TransferChannel, location: Any, target: Block) -> bool:
+    def pull(self, channel: TransferChannel, location: Any, target: MemoryBlock) -> bool:
         """Call `copy_from_peer`, and raise if the sender may have reused its memory meanwhile."""
         was_pulled = self.copy_from_peer(channel.peer, location, target)
         if channel.aborted:

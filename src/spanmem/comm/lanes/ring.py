@@ -12,7 +12,7 @@ from spanmem.comm.lanes.protocol import MAX_SENDS, PinnedSource, staging_buffer_
 from spanmem.comm.transports.descriptors import DescriptorServer, DescriptorService
 from spanmem.comm.transports.protocol import TransferChannel
 from spanmem.device import arrays
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
 from spanmem.memory.pools.disk import Extent
 from spanmem.memory.reservation import Reservation
@@ -85,7 +85,7 @@ class RingLane:
         return True
 
     def receive(
-        self, channel: TransferChannel, target: Block | Extent, target_tier: Tier | None
+        self, channel: TransferChannel, target: MemoryBlock | Extent, target_tier: Tier | None
     ) -> bool:
         ring = self._file_of(channel.peer)
         gpu = self._runtime.gpu

@@ -24,7 +24,7 @@ from spanmem.comm.control.communicator import Communicator
 from spanmem.comm.lanes.protocol import MAX_RECEIVES, MAX_SENDS, Lane, PinnedSource
 from spanmem.comm.lanes.pull import PullLane
 from spanmem.comm.transfers.channel import ControlTransferChannel
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer, Tier, UnmanagedBuffer
 from spanmem.memory.packed import PackedBuffers
 from spanmem.memory.pools.disk import Extent
@@ -66,11 +66,11 @@ class _ReceiveTarget(NamedTuple):
     """The room that a receiver has allocated for one buffer, in memory or on the disk."""
 
     tier: Tier
-    room: Block | Extent
+    room: MemoryBlock | Extent
 
     @property
     def memory_tier(self) -> Tier | None:
-        return self.tier if isinstance(self.room, Block) else None
+        return self.tier if isinstance(self.room, MemoryBlock) else None
 
 
 _Tasks = queue.SimpleQueue[Callable[[], None] | None]
@@ -182,7 +182,7 @@ class TransferManager:
             return None
         source = self._runtime.memory.pin_in_place(packed.buffers[0])
         block = source.copy
-        assert isinstance(block, Block)
+        assert isinstance(block, MemoryBlock)
         lane = next(self._usable_lanes(peer, source, source.tier))
         if isinstance(lane, PullLane) and (block.ready is None or block.ready.done):
             return lane.name, lane.locate(block)
@@ -278,7 +278,7 @@ class TransferManager:
         lane = self._lanes[lane_name]
         assert isinstance(lane, PullLane)
         with self._runtime.recorder.phase("receive"):
-            if not isinstance(target.room, Block) or target.tier is not lane.tier:
+            if not isinstance(target.room, MemoryBlock) or target.tier is not lane.tier:
                 return ""
             return lane_name if lane.pull(channel, location, target.room) else ""
 

@@ -47,7 +47,7 @@ def open_connection(
         if isinstance(address, str):
             connection = unix.dial(address)
         else:
-            connection = tcp.new(address[0], tls, timeout)
+            connection = tcp.new_socket(address[0], tls, timeout)
         try:
             on_socket(connection)
             if not isinstance(address, str):

@@ -49,7 +49,7 @@ def listen(address: str) -> socket.socket:
     )
 
 
-def new(address: str, tls: Tls | None, timeout: float) -> socket.socket:
+def new_socket(address: str, tls: Tls | None, timeout: float) -> socket.socket:
     """Return a socket that is ready to connect to an address."""
     connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     connection.settimeout(timeout)

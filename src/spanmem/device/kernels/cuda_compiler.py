@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from spanmem.device.gpu import Gpu, checked
+from spanmem.device.gpu import Gpu, check_cuda
 from spanmem.device.kernels.cache import cached, cuda_sources
 
 _lock = threading.Lock()
@@ -20,10 +20,10 @@ def load(
     driver = gpu.driver
     with _lock:
         module = _load_module(gpu, source, defines)
-        function = checked(driver.cuModuleGetFunction(module, name.encode()))
+        function = check_cuda(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        if shared_bytes > checked(driver.cuFuncGetAttribute(limit, function)):
-            checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+        if shared_bytes > check_cuda(driver.cuFuncGetAttribute(limit, function)):
+            check_cuda(driver.cuFuncSetAttribute(function, limit, shared_bytes))
         gpu.loaded_code[key] = function
     return function
 
@@ -33,7 +33,7 @@ def _load_module(gpu: Gpu, source: Path, defines: tuple[str, ...]) -> Any:
         major, minor = gpu.info.capability
         with gpu.recorder.span("compile", "NVRTC"):
             cubin = build(source, f"sm_{major}{minor}", defines, gpu.cache_dir)
-            gpu.loaded_code[source, defines] = checked(gpu.driver.cuModuleLoadData(cubin))
+            gpu.loaded_code[source, defines] = check_cuda(gpu.driver.cuModuleLoadData(cubin))
     return gpu.loaded_code[source, defines]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from spanmem.device.gpu import Gpu, checked
+from spanmem.device.gpu import Gpu, check_cuda
 from spanmem.device.kernels.arguments import KernelParameters
 
 
@@ -27,7 +27,7 @@ class CudaGraph:
 
     def __init__(self, gpu: Gpu, nodes: Iterable[GraphNode]) -> None:
         driver = gpu.driver
-        graph = checked(driver.cuGraphCreate(0))
+        graph = check_cuda(driver.cuGraphCreate(0))
         try:
             previous: list[Any] = []
             for node in nodes:
@@ -36,9 +36,11 @@ class CudaGraph:
                 launch.gridDimX, launch.gridDimY, launch.gridDimZ = node.blocks, 1, 1
                 launch.blockDimX, launch.blockDimY, launch.blockDimZ = node.threads, 1, 1
                 launch.kernelParams = node.parameters.address
-                added = checked(driver.cuGraphAddKernelNode(graph, previous, len(previous), launch))
+                added = check_cuda(
+                    driver.cuGraphAddKernelNode(graph, previous, len(previous), launch)
+                )
                 previous = [added]
-            self._executable = checked(driver.cuGraphInstantiate(graph, 0))
+            self._executable = check_cuda(driver.cuGraphInstantiate(graph, 0))
         finally:
             driver.cuGraphDestroy(graph)
         self._launch_graph = driver.cuGraphLaunch
@@ -46,4 +48,4 @@ class CudaGraph:
 
     def launch(self, stream_pointer: int) -> None:
         """Queue all the kernels."""
-        checked(self._launch_graph(self._executable, stream_pointer))
+        check_cuda(self._launch_graph(self._executable, stream_pointer))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from spanmem.device import forks
-from spanmem.device.gpu import Gpu, Stream, checked
+from spanmem.device.gpu import Gpu, Stream, check_cuda
 from spanmem.device.kernels import cache, cuda_compiler
 from spanmem.device.kernels.arguments import Argument, KernelParameters
 from spanmem.device.kernels.cuda_graph import CudaGraph, GraphNode
@@ -59,7 +59,7 @@ class BoundKernel:
         """Queue the kernel with its current `words`."""
         shape = blocks, 1, 1, self._threads, 1, 1, 0
         address = self._parameters.address
-        checked(self._launch_kernel(self._function, *shape, stream_pointer, address, 0))
+        check_cuda(self._launch_kernel(self._function, *shape, stream_pointer, address, 0))
 
 
 class KernelModule:
@@ -103,7 +103,7 @@ class KernelModule:
         parameters = KernelParameters(arguments)
         shape = *grid, 1, threads, 1, 1, shared_bytes
         stream = target.stream.ptr
-        checked(gpu.driver.cuLaunchKernel(function, *shape, stream, parameters.address, 0))
+        check_cuda(gpu.driver.cuLaunchKernel(function, *shape, stream, parameters.address, 0))
 
     def run(
         self,

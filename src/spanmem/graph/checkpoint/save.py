@@ -144,7 +144,7 @@ def _id_blocks(node_map: Dataset) -> Iterator[HostRows]:
     scan = node_map.plan
     assert isinstance(scan, MemoryScan)
     yield _ipc_stream(schema, [])
-    for _, batch in scan.open_chunks():
+    for _, batch in scan.open_batches():
         ids = Table.from_record_batches(batch.runtime, schema, [batch.select([0])])
         yield _ipc_stream(schema, list(ids.arrow_batches()))
 

@@ -96,7 +96,7 @@ class NeighbourSampler:
             if tensor.is_closed or not scratch.keep(backend.columns):
                 raise ValueError("a tensor of this graph is closed, or the graph that it came from")
             if scratch.gpu:
-                backend.follow(scratch.stream.ptr)
+                backend.wait_for_last_call(scratch.stream.ptr)
 
     def _check_same_plan(self, call: StoreCall, plan: SamplePlan) -> None:
         """Raise on all ranks unless their plans agree, since each draws for the others."""
@@ -112,7 +112,7 @@ class NeighbourSampler:
                     f"rank 0 samples with {plans[0]}, but rank {rank} with {plans[rank]}; all "
                     "must give the same but for their seeds"
                 )
-            call.compare()
+            call.all_gather_or_raise()
 
 
 def _stream_after_inputs(gpu: Gpu, request: SampleRequest, given: SampleArguments) -> Stream:

@@ -22,7 +22,7 @@ from spanmem.context import Context
 from spanmem.errors import DamagedData
 from spanmem.io.commit.overwrite import OverwritePolicy, already_exists_error
 from spanmem.io.filesystems.object_stores import CreateFile, ObjectStore, object_store
-from spanmem.io.filesystems.paths import StoragePath, each
+from spanmem.io.filesystems.paths import StoragePath, map_on_threads
 from spanmem.io.listing import attempts
 from spanmem.io.listing.attempts import COMMIT_MARKER, DRAFT_MARKER, token_of
 from spanmem.io.listing.manifest import NAMES, WritableManifest, find_manifest, listed_names
@@ -117,8 +117,8 @@ class ObjectStagingFolder:
 
         tokens = attempts.draft_tokens(names)
         self.store.abort_uploads(self.folder.path, lambda name: token_of(name) in tokens)
-        each(delete_one, [name for name in names if not attempts.is_marker(name)])
-        each(delete_one, [name for name in names if attempts.is_marker(name)])
+        map_on_threads(delete_one, [name for name in names if not attempts.is_marker(name)])
+        map_on_threads(delete_one, [name for name in names if attempts.is_marker(name)])
 
     def _is_published(self, names: Collection[str]) -> bool:
         """Return whether the folder's manifest lists files of this attempt."""

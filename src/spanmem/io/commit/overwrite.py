@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spanmem.errors import DamagedData
-from spanmem.io.filesystems.paths import StoragePath, each, reporting_damage
+from spanmem.io.filesystems.paths import StoragePath, map_on_threads, reporting_damage
 from spanmem.io.listing import attempts
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.manifest import (
@@ -173,7 +173,7 @@ def _check_one_table(folder: StoragePath, names: list[str]) -> None:
 
     if not names:
         return
-    schemas = dict(zip(names, each(schema_of, names), strict=True))
+    schemas = dict(zip(names, map_on_threads(schema_of, names), strict=True))
     widest_name = max(names, key=lambda name: len(schemas[name]))
     widest_types = {field.name: field.type for field in schemas[widest_name]}
     for name, schema in schemas.items():

@@ -13,7 +13,7 @@ from spanmem.io.csv.dialect import CsvDialect
 from spanmem.io.csv.header import CsvHeader, find_header
 from spanmem.io.csv.inference import CsvObservations, CsvTypeInference
 from spanmem.io.csv.options import CsvOptions
-from spanmem.io.filesystems.paths import InputFile, each
+from spanmem.io.filesystems.paths import InputFile, map_on_threads
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.scan import reading
 from spanmem.io.schema import column_sets
@@ -99,7 +99,7 @@ def _find_headers(
 
     texts = []
     headers = []
-    for text, header in check_consistent(ctx, lambda: each(read_header, listing.files)):
+    for text, header in check_consistent(ctx, lambda: map_on_threads(read_header, listing.files)):
         if header:
             texts.append(text)
             headers.append(header)

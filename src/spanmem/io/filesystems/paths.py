@@ -200,7 +200,7 @@ def _from_uri(uri: str) -> tuple[pafs.FileSystem | None, str]:
     return _to_pyarrow(system), path
 
 
-def each(
+def map_on_threads(
     function: Callable[[_Item], _Result], items: Sequence[_Item], threads: int = _IO_THREADS
 ) -> list[_Result]:
     """Map a function over items on threads of its own, and return the results in order.

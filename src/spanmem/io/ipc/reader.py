@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from spanmem.context import Context
-from spanmem.io.filesystems.paths import InputFile, each, reporting_damage
+from spanmem.io.filesystems.paths import InputFile, map_on_threads, reporting_damage
 from spanmem.io.ipc.footer import KIND, read_schema
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.scan import oversized, reading
@@ -69,7 +69,7 @@ class IpcSource:
             index = pandas_index.stated_range(schema)
             return FileColumns(file.label, pool.intern(schema), index), batches
 
-        described = each(describe, listing.files)
+        described = map_on_threads(describe, listing.files)
         files = [file for file, _ in described]
         batches = [count for _, count in described]
         # Only the batches tell the number of rows, so they are counted only where it matters.

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from spanmem.collectives.consistency import check_consistent
 from spanmem.context import Context
-from spanmem.io.filesystems.paths import InputFile, each
+from spanmem.io.filesystems.paths import InputFile, map_on_threads
 from spanmem.io.json.dialect import ONE_OBJECT_A_LINE, JsonDialect
 from spanmem.io.json.inference import JsonObservations
 from spanmem.io.json.key_paths import KeySelection
@@ -41,7 +41,7 @@ def open_json_lines(
     ``given`` has the types that the user chose. All ranks of ``ctx`` call this.
     """
     check_types(given)
-    heads = check_consistent(ctx, lambda: each(_read_head, listing.files))
+    heads = check_consistent(ctx, lambda: map_on_threads(_read_head, listing.files))
     texts = [head.text for head in heads]
     typed = frozenset(given.names)
     if columns is None:

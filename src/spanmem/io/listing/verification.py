@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from spanmem.io.filesystems.paths import InputFile, StoragePath, each
+from spanmem.io.filesystems.paths import InputFile, StoragePath, map_on_threads
 from spanmem.io.listing.manifest import (
     PARQUET_NAME,
     Manifest,
@@ -33,7 +33,7 @@ def verify_against_manifests(
     folders = sorted({os.path.dirname(name) for name in files})
     found = (find_manifest(folder, exists) for folder in folders)
     names = [name for name in found if name]
-    manifests = each(lambda name: Manifest.load(root / name), names)
+    manifests = map_on_threads(lambda name: Manifest.load(root / name), names)
     verified = {name: file for name, file in files.items() if file.name != PARQUET_NAME}
     root_manifest = None
     for manifest_name, manifest in zip(names, manifests, strict=True):

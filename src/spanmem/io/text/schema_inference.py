@@ -16,7 +16,7 @@ from typing import Any
 from spanmem.collectives.consistency import on_all_ranks
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
-from spanmem.io.filesystems.paths import each
+from spanmem.io.filesystems.paths import map_on_threads
 from spanmem.io.scan import reading
 from spanmem.io.text.dialect import TextDialect, TextParseError
 from spanmem.io.text.text_file import BLOCK_COPIES, MAX_RECORD_BYTES, TextFile
@@ -198,7 +198,7 @@ class _InferencePass:
     ) -> dict[int, _SplitResult]:
         runtime = self.ctx.runtime if self.ctx else None
         run_task = partial(self._run_task, block_bytes=block_bytes, runtime=runtime)
-        results = each(run_task, list(tasks.values()), threads)
+        results = map_on_threads(run_task, list(tasks.values()), threads)
         return dict(zip(tasks, results, strict=True))
 
     def _run_task(

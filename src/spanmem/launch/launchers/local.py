@@ -69,7 +69,7 @@ class LocalLauncher:
         """Send each process its `StartRank`."""
         secret = new_secret()
         # Given "auto", each rank would choose again, and say again that there is no GPU.
-        device = "cuda" if self._placements[0].cards else "cpu"
+        device = "cuda" if self._placements[0].devices else "cpu"
         settings = vars(self._settings) | {"device": device}
         for placement in self._placements:
             message = StartRank(placement.rank, self.size, secret, settings, placement.budgets)
@@ -153,11 +153,11 @@ def _spawn(
 ) -> subprocess.Popen[bytes]:
     environment = dict(os.environ)
     prelude = ""
-    if placement.cards:
+    if placement.devices:
         # Bind the rank to the CPUs near its GPU, and make its CUDA context during the imports.
-        cpus = sorted(host.cpus_near(placement.cards[0].cpus))
+        cpus = sorted(host.cpus_near(placement.devices[0].cpus))
         prelude = f"import os; os.sched_setaffinity(0, {cpus}){early_context.IN_THE_BACKGROUND}"
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.uuid for device in placement.cards)
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.uuid for device in placement.devices)
     program = _CHILD_PROGRAM.format(prelude=prelude, preimport=list(preimport))
     arguments = [str(descriptor), str(heartbeat_timeout), *_absolute_import_path()]
     return subprocess.Popen(

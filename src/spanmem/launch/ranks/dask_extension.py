@@ -17,7 +17,7 @@ from spanmem.device.discovery import DeviceInfo
 from spanmem.launch.ranks.hosted import HostedRank, RemoteMethod
 from spanmem.launch.rendezvous.bootstrap import EngineResources
 from spanmem.launch.rendezvous.interface import Rendezvous
-from spanmem.memory.budgets import LEAST_HOST_BYTES, Budgets
+from spanmem.memory.budgets import MIN_HOST_BYTES, Budgets
 from spanmem.runtime import current
 from spanmem.runtime.runtime import Runtime
 
@@ -102,7 +102,7 @@ class _HostedRanks:
         """
         memory_limit = self._worker.memory_manager.memory_limit
         if settings.host_memory is None and memory_limit:
-            safe_bytes = max(memory_limit // 3, LEAST_HOST_BYTES)
+            safe_bytes = max(memory_limit // 3, MIN_HOST_BYTES)
             budgets = replace(budgets, host=min(budgets.host, safe_bytes))
         uuid = device.uuid if device else None
         key = uuid, settings.device_memory, budgets.host, settings.spill_dir

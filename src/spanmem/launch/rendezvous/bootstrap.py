@@ -15,7 +15,7 @@ from spanmem.comm.transports.sockets import SocketTransport
 from spanmem.comm.transports.tcp import Tls
 from spanmem.config import Settings
 from spanmem.context import Context
-from spanmem.device.discovery import DeviceInfo, choose_devices, visible_cards
+from spanmem.device.discovery import DeviceInfo, choose_devices, visible_devices
 from spanmem.errors import RankFailed
 from spanmem.launch.rendezvous.interface import Rendezvous, TransportFactory
 from spanmem.launch.topology.job_topology import JobTopology, RankDescription
@@ -144,7 +144,7 @@ class _RendezvousRound:
 def _usable_devices(rank: int, settings: Settings, engine: EngineResources) -> list[DeviceInfo]:
     """Return the GPUs among which this rank may choose. On a CPU there are none."""
     if not engine.runtime:
-        if rank != 0 and settings.device == "auto" and not visible_cards():
+        if rank != 0 and settings.device == "auto" and not visible_devices():
             return []  # only rank 0 gives the notice that there is no GPU
         return choose_devices(settings.device)
 

@@ -15,7 +15,7 @@ class RankPlacement:
     """The GPUs and the budgets of one rank."""
 
     rank: int
-    cards: tuple[DeviceInfo, ...]
+    devices: tuple[DeviceInfo, ...]
     """All the visible GPUs, rotated so that the rank's own is first. Empty on a CPU."""
     budgets: Budgets
 

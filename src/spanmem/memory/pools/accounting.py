@@ -9,7 +9,7 @@ from spanmem.config import format_size
 from spanmem.device import forks
 from spanmem.device.gpu import Gpu, Stream
 from spanmem.errors import OutOfMemory
-from spanmem.memory.block import Block, BlockRecord
+from spanmem.memory.block import BlockRecord, MemoryBlock
 
 _NO_OWNER = object()  # stands in for the owner of a charge that covers no memory
 
@@ -29,11 +29,11 @@ class TierAccounting(ABC):
         self._gpu = gpu
         self._lock = threading.Lock()
         self._charging = threading.Lock()  # unlike the other, never held across a driver call
-        self._outstanding: dict[weakref.ref[Block], BlockRecord] = {}
+        self._outstanding: dict[weakref.ref[MemoryBlock], BlockRecord] = {}
         """Blocks not yet taken back. This keeps their events and owners from the collector."""
-        self._retired: deque[weakref.ref[Block]] = deque()
+        self._retired: deque[weakref.ref[MemoryBlock]] = deque()
         """The blocks that have died. That may happen on any thread, and under any lock."""
-        self._fenced: dict[weakref.ref[Block], BlockRecord] = {}
+        self._fenced: dict[weakref.ref[MemoryBlock], BlockRecord] = {}
         """The blocks that have died, but that a stream may still be using."""
         self._torn = False
         """Set during each change under the lock, and so left set by one that was cut short."""
@@ -54,17 +54,17 @@ class TierAccounting(ABC):
         """Return whether the memory at an address counts against the budget already."""
 
     @abstractmethod
-    def try_allocate(self, nbytes: int) -> Block | None:
+    def try_allocate(self, nbytes: int) -> MemoryBlock | None:
         """Return a block, or None if it does not fit. This may wait for the GPU to free memory."""
 
     @abstractmethod
-    def split(self, block: Block, cuts: list[int]) -> list[Block | None]:
+    def split(self, block: MemoryBlock, cuts: list[int]) -> list[MemoryBlock | None]:
         """Hand the ranges between aligned ``cuts`` to new blocks that are freed one by one.
 
         The first cut is 0. What lies after the last is freed, and an empty range gives None.
         """
 
-    def try_charge(self, nbytes: int) -> Block | None:
+    def try_charge(self, nbytes: int) -> MemoryBlock | None:
         """Count memory that lies elsewhere, giving idle memory back to make room.
 
         The charge lasts as long as the block that this returns.
@@ -82,11 +82,11 @@ class TierAccounting(ABC):
             if not self._await_fenced():
                 return None
 
-    def overdraw(self, nbytes: int) -> Block:
+    def overdraw(self, nbytes: int) -> MemoryBlock:
         """Charge for memory that is taken already, even beyond the budget. This never waits."""
-        return self.borrowed(0, nbytes, _NO_OWNER, nbytes)
+        return self.borrowed_block(0, nbytes, _NO_OWNER, nbytes)
 
-    def discharge(self, charge: Block, nbytes: int) -> int:
+    def discharge(self, charge: MemoryBlock, nbytes: int) -> int:
         """Lower a charge by up to ``nbytes``, and return by how much."""
         with self._charging:
             nbytes = min(nbytes, charge.record.nbytes)
@@ -94,22 +94,22 @@ class TierAccounting(ABC):
             self.charged_bytes -= nbytes
         return nbytes
 
-    def keep_until_done(self, owner: object, stream: Stream) -> Block:
+    def keep_until_done(self, owner: object, stream: Stream) -> MemoryBlock:
         """Keep ``owner`` alive until the returned block is dropped and ``stream`` has caught up."""
-        block = self.borrowed(0, 0, owner, 0)
+        block = self.borrowed_block(0, 0, owner, 0)
         block.record.stream = stream
         return block
 
-    def borrowed(self, address: int, nbytes: int, owner: object, charge: int) -> Block:
+    def borrowed_block(self, address: int, nbytes: int, owner: object, charge: int) -> MemoryBlock:
         """Make a block over ``owner``'s memory, which counts for ``charge`` until it is freed."""
-        block = Block(nbytes, BlockRecord(address, charge, {}, owner=owner))
+        block = MemoryBlock(nbytes, BlockRecord(address, charge, {}, owner=owner))
         key = self._watch(block)
         with self._charging:
             self._outstanding[key] = block.record
             self.charged_bytes += charge
         return block
 
-    def collect(self, patience: float = 0.1) -> None:
+    def collect(self, timeout: float = 0.1) -> None:
         """Take freed blocks back, and let go of the owners of borrowed ones."""
         if not (self._retired or self._fenced or self._torn):
             return
@@ -117,7 +117,7 @@ class TierAccounting(ABC):
         locked: list[bool] = []
         try:
             # Unlike an assignment, this cannot be interrupted between locking and noting it.
-            locked.extend(map(self._lock.acquire, [True], [patience]))
+            locked.extend(map(self._lock.acquire, [True], [timeout]))
             if locked == [True]:
                 self._begin_change()
                 self._torn = False
@@ -135,7 +135,7 @@ class TierAccounting(ABC):
         while self._await_fenced():
             self.collect()
 
-    def shortage(self, tier: str, nbytes: int, pinned: int) -> OutOfMemory:
+    def out_of_memory_error(self, tier: str, nbytes: int, pinned: int) -> OutOfMemory:
         """Return the error for a request that failed while ``pinned`` bytes were pinned."""
         busy = self.busy_bytes()
         message = (
@@ -161,7 +161,7 @@ class TierAccounting(ABC):
             event.synchronize()
         return True
 
-    def _watch(self, block: Block) -> weakref.ref[Block]:
+    def _watch(self, block: MemoryBlock) -> weakref.ref[MemoryBlock]:
         """Make the block's key in ``_outstanding``, which queues itself when the block dies."""
         return weakref.ref(block, self._retired.append)
 
@@ -198,7 +198,7 @@ class TierAccounting(ABC):
             if not self._reclaim(key, record):
                 self._fenced[key] = record
 
-    def _reclaim(self, key: weakref.ref[Block], record: BlockRecord) -> bool:
+    def _reclaim(self, key: weakref.ref[MemoryBlock], record: BlockRecord) -> bool:
         """Take a freed block back, unless a stream still uses it. Return whether that was done."""
         if record.fences and not all(event.done for event in record.fences.values()):
             return False

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from spanmem.device.gpu import DriverError, Gpu, checked
+from spanmem.device.gpu import DriverError, Gpu, check_cuda
 from spanmem.errors import OutOfMemory
 from spanmem.memory.pools.slab_pool import plan_slabs
 
@@ -17,9 +17,9 @@ def _map(gpu: Gpu, address: int, nbytes: int, handle: Any) -> None:
     access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     access.location.id = gpu.ordinal
     access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    checked(driver.cuMemMap(address, nbytes, 0, handle, 0))
+    check_cuda(driver.cuMemMap(address, nbytes, 0, handle, 0))
     try:
-        checked(driver.cuMemSetAccess(address, nbytes, [access], 1))
+        check_cuda(driver.cuMemSetAccess(address, nbytes, [access], 1))
     except DriverError:
         driver.cuMemUnmap(address, nbytes)
         raise
@@ -44,33 +44,35 @@ def _shareable(gpu: Gpu) -> Any:
 def granule(gpu: Gpu) -> int:
     """Return the size of which every mapping of device memory is a multiple."""
     least = gpu.driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-    return int(checked(gpu.driver.cuMemGetAllocationGranularity(_shareable(gpu), least)))
+    return int(check_cuda(gpu.driver.cuMemGetAllocationGranularity(_shareable(gpu), least)))
 
 
 def create_shared(gpu: Gpu, nbytes: int) -> int:
     """Return a descriptor of new memory, which lasts while it is open or mapped anywhere."""
     try:
-        handle = checked(gpu.driver.cuMemCreate(nbytes, _shareable(gpu), 0))
+        handle = check_cuda(gpu.driver.cuMemCreate(nbytes, _shareable(gpu), 0))
     except DriverError as error:
         if not error.out_of_memory:
             raise
         raise OutOfMemory("something outside the budget has filled the GPU; stop it") from None
     try:
-        return int(checked(gpu.driver.cuMemExportToShareableHandle(handle, _by_descriptor(gpu), 0)))
+        return int(
+            check_cuda(gpu.driver.cuMemExportToShareableHandle(handle, _by_descriptor(gpu), 0))
+        )
     finally:
         gpu.driver.cuMemRelease(handle)
 
 
 def reserve(gpu: Gpu, nbytes: int, undo: ExitStack) -> int:
     """Reserve device addresses, which ``undo`` frees."""
-    address = int(checked(gpu.driver.cuMemAddressReserve(nbytes, 0, 0, 0)))
+    address = int(check_cuda(gpu.driver.cuMemAddressReserve(nbytes, 0, 0, 0)))
     undo.callback(gpu.driver.cuMemAddressFree, address, nbytes)
     return address
 
 
 def map_shared(gpu: Gpu, address: int, nbytes: int, descriptor: int, undo: ExitStack) -> None:
     """Map the memory of a descriptor over reserved addresses, until ``undo`` is closed."""
-    handle = checked(gpu.driver.cuMemImportFromShareableHandle(descriptor, _by_descriptor(gpu)))
+    handle = check_cuda(gpu.driver.cuMemImportFromShareableHandle(descriptor, _by_descriptor(gpu)))
     undo.callback(gpu.driver.cuMemRelease, handle)
     _map(gpu, address, nbytes, handle)
     undo.callback(gpu.driver.cuMemUnmap, address, nbytes)
@@ -89,7 +91,7 @@ class DeviceSlabs:
         self._gpu, self._kind = gpu, _shareable(gpu)
         self.size, self.count = plan_slabs(budget, granule(gpu))
         self.base = int(
-            checked(driver.cuMemAddressReserve(self.size * self.count, self.size, 0, 0))
+            check_cuda(driver.cuMemAddressReserve(self.size * self.count, self.size, 0, 0))
         )
         self.on_release: tuple[Callable[[int], None], ...] = ()
         self._counter = itertools.count()
@@ -99,7 +101,7 @@ class DeviceSlabs:
     def back(self, slot: int) -> bool:
         number = next(self._counter)
         try:
-            handle = checked(self._gpu.driver.cuMemCreate(self.size, self._kind, 0))
+            handle = check_cuda(self._gpu.driver.cuMemCreate(self.size, self._kind, 0))
         except DriverError as error:
             if error.out_of_memory:
                 return False
@@ -121,7 +123,7 @@ class DeviceSlabs:
             callback(number)
         handle = self._handles[number]
         del self._numbers[slot], self._handles[number]
-        checked(self._gpu.driver.cuMemRelease(handle))
+        check_cuda(self._gpu.driver.cuMemRelease(handle))
 
     def move(self, source: int, target: int) -> bool:
         self._unmap(source)
@@ -140,9 +142,9 @@ class DeviceSlabs:
         self._gpu.default_stream.synchronize()  # freed memory may still be in use on that stream
         answer = driver.cuMemUnmap(self.base + slot * self.size, self.size)
         if answer[0] != driver.CUresult.CUDA_ERROR_INVALID_VALUE:
-            checked(answer)
+            check_cuda(answer)
 
-    def behind(self, address: int, nbytes: int) -> list[int]:
+    def slabs_under(self, address: int, nbytes: int) -> list[int]:
         """Return the numbers of the slabs under a range."""
         start = address - self.base
         slots = range(start // self.size, -(-(start + nbytes) // self.size))
@@ -152,10 +154,10 @@ class DeviceSlabs:
         """Return a file descriptor for a slab, which the caller closes."""
         self._gpu.activate()
         export = self._gpu.driver.cuMemExportToShareableHandle
-        return int(checked(export(self._handles[number], _by_descriptor(self._gpu), 0)))
+        return int(check_cuda(export(self._handles[number], _by_descriptor(self._gpu), 0)))
 
 
-class Mirror:
+class PeerSlabs:
     """Maps another process's `DeviceSlabs`, each at the slot that it has there.
 
     So a block is in one piece here too, and takes one copy. Calls raise `DriverError` where mapping
@@ -164,19 +166,19 @@ class Mirror:
 
     def __init__(self, gpu: Gpu, size: int, count: int) -> None:
         self._gpu, self._size, self._count = gpu, size, count
-        self.base = int(checked(gpu.driver.cuMemAddressReserve(size * count, size, 0, 0)))
+        self.base = int(check_cuda(gpu.driver.cuMemAddressReserve(size * count, size, 0, 0)))
         self.handles: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def adopt(self, number: int, descriptor: int) -> None:
+    def import_slab(self, number: int, descriptor: int) -> None:
         """Import a slab from its file descriptor, unless it is imported already."""
         adopt = self._gpu.driver.cuMemImportFromShareableHandle
         with self._lock:
             if number not in self.handles:
-                self.handles[number] = checked(adopt(descriptor, _by_descriptor(self._gpu)))
+                self.handles[number] = check_cuda(adopt(descriptor, _by_descriptor(self._gpu)))
 
-    def arrange(self, first: int, numbers: list[int]) -> None:
+    def map_slabs(self, first: int, numbers: list[int]) -> None:
         """Map imported slabs at the slots from ``first`` on."""
         with self._lock:
             for slot, number in enumerate(numbers, first):
@@ -185,21 +187,21 @@ class Mirror:
                     _map(self._gpu, self.base + slot * self._size, self._size, self.handles[number])
                     self._numbers[slot] = number
 
-    def forget(self, number: int) -> None:
+    def release_slab(self, number: int) -> None:
         """Unmap and release a slab, so that its owner can free it."""
         self._gpu.activate()
         with self._lock:
             for slot in [slot for slot, found in self._numbers.items() if found == number]:
                 self._clear(slot)
             if number in self.handles:
-                checked(self._gpu.driver.cuMemRelease(self.handles.pop(number)))
+                check_cuda(self._gpu.driver.cuMemRelease(self.handles.pop(number)))
 
     def close(self) -> None:
         self._gpu.activate()
         for number in list(self.handles):
-            self.forget(number)
-        checked(self._gpu.driver.cuMemAddressFree(self.base, self._size * self._count))
+            self.release_slab(number)
+        check_cuda(self._gpu.driver.cuMemAddressFree(self.base, self._size * self._count))
 
     def _clear(self, slot: int) -> None:
         if self._numbers.pop(slot, None) is not None:
-            checked(self._gpu.driver.cuMemUnmap(self.base + slot * self._size, self._size))
+            check_cuda(self._gpu.driver.cuMemUnmap(self.base + slot * self._size, self._size))

@@ -120,7 +120,7 @@ class DiskPool:
             if self._torn:
                 self._rebuild()
             if self._file is None:
-                with self.naming_the_folder():
+                with self.reporting_errors():
                     self._file = self.folder.open_file()
             self._torn = True
             start = self._free.take(size)
@@ -134,7 +134,7 @@ class DiskPool:
 
     def write(self, position: int, data: memoryview) -> None:
         assert self._file is not None
-        with self.naming_the_folder(), self._recorder.span("disk write"):
+        with self.reporting_errors(), self._recorder.span("disk write"):
             while len(data):
                 count = os.pwrite(self._file.fileno(), data, position)
                 position, data = position + count, data[count:]
@@ -170,7 +170,7 @@ class DiskPool:
             self._torn = False
 
     @contextmanager
-    def naming_the_folder(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
         """Turn the system's errors in a block into ones that name the spill folder."""
         try:
             yield

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 
 from spanmem.device import arrays, libc
-from spanmem.device.gpu import DriverError, Gpu, checked
+from spanmem.device.gpu import DriverError, Gpu, check_cuda
 from spanmem.errors import OutOfMemory
 from spanmem.memory.pools.ranges import round_up
 from spanmem.memory.pools.slab_pool import plan_slabs
@@ -18,7 +18,7 @@ def register(gpu: Gpu, address: int, nbytes: int) -> None:
     gpu.activate()
     flags = gpu.driver.CU_MEMHOSTREGISTER_PORTABLE | gpu.driver.CU_MEMHOSTREGISTER_DEVICEMAP
     try:
-        checked(gpu.driver.cuMemHostRegister(address, nbytes, flags))
+        check_cuda(gpu.driver.cuMemHostRegister(address, nbytes, flags))
     except DriverError as error:
         raise OutOfMemory(f"cannot pin more host memory ({error}); lower host_memory") from None
 
@@ -70,7 +70,7 @@ class HostSlabs:
             pinned = not pinning.cancel() and pinning.exception() is None
             del self._pinning[slot]
             if pinned:
-                checked(self._gpu.driver.cuMemHostUnregister(address))
+                check_cuda(self._gpu.driver.cuMemHostUnregister(address))
         libc.decommit(address, self.size)
 
     def move(self, source: int, target: int) -> bool:

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from spanmem.device.gpu import Gpu
-from spanmem.memory.block import ALIGNMENT, Block, BlockRecord
+from spanmem.memory.block import ALIGNMENT, BlockRecord, MemoryBlock
 from spanmem.memory.pools.accounting import TierAccounting
 from spanmem.memory.pools.ranges import FreeRanges, round_up
 
@@ -74,7 +74,7 @@ class SlabPool(TierAccounting):
             yield done, length
             done += length
 
-    def try_allocate(self, nbytes: int) -> Block | None:
+    def try_allocate(self, nbytes: int) -> MemoryBlock | None:
         size = round_up(max(nbytes, 1), ALIGNMENT)
         while True:
             with self._lock:
@@ -84,7 +84,7 @@ class SlabPool(TierAccounting):
                     start = self._grow(size, may_move=not self._fenced)
                 if start is not None:
                     first, last = self._use(start, size, +1)
-                    block = Block(nbytes, BlockRecord(self.slabs.base + start, size, {}))
+                    block = MemoryBlock(nbytes, BlockRecord(self.slabs.base + start, size, {}))
                     self._outstanding[self._watch(block)] = block.record
                     self._torn = False
                     break
@@ -100,15 +100,15 @@ class SlabPool(TierAccounting):
             raise
         return block
 
-    def split(self, block: Block, cuts: list[int]) -> list[Block | None]:
+    def split(self, block: MemoryBlock, cuts: list[int]) -> list[MemoryBlock | None]:
         whole = block.record
         assert whole.owner is None
-        parts: list[Block | None] = []
+        parts: list[MemoryBlock | None] = []
         for start, end in zip(cuts, [*cuts[1:], whole.nbytes], strict=True):
             part = None
             if end > start:
                 record = BlockRecord(block.address + start, end - start, dict(whole.fences))
-                part = Block(end - start, record)
+                part = MemoryBlock(end - start, record)
                 part.ready = block.ready
             parts.append(part)
         successors = {self._watch(part): part.record for part in parts if part}

@@ -10,7 +10,7 @@ import numpy as np
 
 from spanmem.device import arrays, forks
 from spanmem.device.gpu import Event, Gpu, Stream
-from spanmem.memory.block import Block, fence
+from spanmem.memory.block import MemoryBlock, fence
 from spanmem.memory.pools.disk import DiskPool, Extent
 from spanmem.memory.pools.slab_pool import SlabPool
 
@@ -25,23 +25,23 @@ class TierCopier:
 
     def __init__(self, gpu: Gpu | None, host: SlabPool, disk: DiskPool) -> None:
         self._gpu, self._host, self._disk = gpu, host, disk
-        self.times_the_bus = False
+        self.time_bus_copies = False
         """Timing a queued copy costs two events, so it is done only where it is shown."""
         self._lock = threading.Lock()
         self._totals: defaultdict[tuple[str, str], float] = defaultdict(int)
         self._timed: deque[tuple[str, Event, Event]] = deque()
         forks.renew(self)
 
-    def to_host(self, target: Block, source: Block) -> None:
+    def to_host(self, target: MemoryBlock, source: MemoryBlock) -> None:
         assert self._gpu is not None
         self._cross_bus(self._gpu, self._gpu.d2h_stream, "device-to-host", target, source, target)
 
-    def to_device(self, target: Block, source: Block) -> None:
+    def to_device(self, target: MemoryBlock, source: MemoryBlock) -> None:
         assert self._gpu is not None
         self._gpu.h2d_stream.wait_event(self._gpu.record(self._gpu.default_stream))
         self._cross_bus(self._gpu, self._gpu.h2d_stream, "host-to-device", target, source, source)
 
-    def write(self, source: Block, on_device: bool) -> Extent:
+    def write(self, source: MemoryBlock, on_device: bool) -> Extent:
         """Write a block to a new extent of the spill file, or raise `DiskFull`."""
         if source.ready:
             source.ready.synchronize()
@@ -55,7 +55,7 @@ class TierCopier:
                 extent.append(arrays.view(source.address, source.nbytes).data)
         return extent
 
-    def read(self, target: Block, source: Extent, on_device: bool) -> None:
+    def read(self, target: MemoryBlock, source: Extent, on_device: bool) -> None:
         """Fill a block from an extent of the spill file, or raise `DamagedData`."""
         with self._counting("disk-read", source.nbytes):
             if self._gpu and on_device:
@@ -73,11 +73,17 @@ class TierCopier:
             return dict(self._totals)
 
     def _cross_bus(
-        self, gpu: Gpu, stream: Stream, label: str, target: Block, source: Block, pinned: Block
+        self,
+        gpu: Gpu,
+        stream: Stream,
+        label: str,
+        target: MemoryBlock,
+        source: MemoryBlock,
+        pinned: MemoryBlock,
     ) -> None:
         if source.ready:
             stream.wait_event(source.ready)
-        start = stream.record() if self.times_the_bus else None
+        start = stream.record() if self.time_bus_copies else None
         try:
             for offset, length in self._host.spans(pinned.address, source.nbytes):
                 gpu.copy(target.address + offset, source.address + offset, length, stream)

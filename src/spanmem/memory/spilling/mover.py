@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from spanmem.device import forks
 from spanmem.device.gpu import Gpu
 from spanmem.errors import OutOfMemory
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer, Pin, Tier
 from spanmem.memory.pools.disk import DiskPool, Extent
 from spanmem.memory.pools.slab_pool import SlabPool
@@ -47,17 +47,17 @@ class BufferMover(ABC):
         self._moves.clear()
 
     @abstractmethod
-    def allocate(self, tier: Tier, nbytes: int) -> Block: ...
+    def allocate(self, tier: Tier, nbytes: int) -> MemoryBlock: ...
 
     @abstractmethod
-    def _pageable(self, nbytes: int) -> Block: ...
+    def _pageable(self, nbytes: int) -> MemoryBlock: ...
 
     def activate(self) -> None:
         """Make the rank's GPU, if it has one, the calling thread's device."""
         if self.gpu:
             self.gpu.activate()
 
-    def make_spillable(self, tier: Tier, filled: Block | Extent) -> Buffer:
+    def make_spillable(self, tier: Tier, filled: MemoryBlock | Extent) -> Buffer:
         """Return a buffer over a filled block, which the caller should then drop."""
         buffer = Buffer(tier, filled)
         with self._lock:
@@ -66,7 +66,7 @@ class BufferMover(ABC):
             self.operations.changed()
         return buffer
 
-    def pin(self, buffer: Buffer, tier: Tier, *, pageable: bool = False) -> Pin[Block]:
+    def pin(self, buffer: Buffer, tier: Tier, *, pageable: bool = False) -> Pin[MemoryBlock]:
         """Bring a buffer to a tier and pin it. Its contents are there after the block's ``ready``.
 
         A ``pageable`` copy is read from the disk into ordinary memory, which overdraws the budget
@@ -88,7 +88,7 @@ class BufferMover(ABC):
         finally:
             self._moves.discard(move)
 
-    def pin_in_place(self, buffer: Buffer) -> Pin[Block | Extent]:
+    def pin_in_place(self, buffer: Buffer) -> Pin[MemoryBlock | Extent]:
         """Pin the highest copy that there is. This never allocates or waits."""
         with self._lock:
             for tier in (DEVICE, HOST):
@@ -98,8 +98,8 @@ class BufferMover(ABC):
             return Pin(buffer.extent, None)
 
     def pin_block(
-        self, buffer: Buffer, tier: Tier, block: Block, *, rewritten: bool
-    ) -> Pin[Block] | None:
+        self, buffer: Buffer, tier: Tier, block: MemoryBlock, *, rewritten: bool
+    ) -> Pin[MemoryBlock] | None:
         """Pin ``block`` if it is still the buffer's copy in a tier. This never allocates or waits.
 
         If it may have been ``rewritten``, the other copies are dropped.
@@ -192,7 +192,7 @@ class BufferMover(ABC):
         if wanted:
             self._move_first(DEVICE, self._residents[DEVICE], copy_down, next_in_line)
 
-    def _staging(self, nbytes: int) -> Block | None:
+    def _staging(self, nbytes: int) -> MemoryBlock | None:
         """Return host memory to pass through between the device and the disk, if there is room."""
         with contextlib.suppress(OutOfMemory, OSError):
             return self.allocate(HOST, nbytes)
@@ -200,7 +200,7 @@ class BufferMover(ABC):
 
     # The rest needs the buffer's move to be the calling thread's.
 
-    def _fetch(self, buffer: Buffer, tier: Tier, pageable: bool) -> Pin[Block]:
+    def _fetch(self, buffer: Buffer, tier: Tier, pageable: bool) -> Pin[MemoryBlock]:
         try:
             self.activate()
             if tier is DEVICE:
@@ -229,12 +229,12 @@ class BufferMover(ABC):
             buffer.extent = self.copier.write(buffer.blocks[tier], tier is DEVICE)
             self.recorder.add("spilled_to_disk_bytes", buffer.nbytes)
 
-    def _spill_to_host(self, buffer: Buffer, target: Block) -> None:
+    def _spill_to_host(self, buffer: Buffer, target: MemoryBlock) -> None:
         self._copy_to_host(buffer, target)
         self.recorder.add("spilled_to_host_bytes", buffer.nbytes)
         self._host.grow_ahead(max(2 * buffer.nbytes, 8 * self._host.slabs.size))
 
-    def _copy_to_host(self, buffer: Buffer, target: Block) -> None:
+    def _copy_to_host(self, buffer: Buffer, target: MemoryBlock) -> None:
         if DEVICE in buffer.blocks:
             self.copier.to_host(target, buffer.blocks[DEVICE])
         else:
@@ -253,7 +253,7 @@ class BufferMover(ABC):
             self.copier.read(target, buffer.extent, on_device=True)
         self._add_copy(buffer, DEVICE, target)
 
-    def _add_copy(self, buffer: Buffer, tier: Tier, block: Block) -> None:
+    def _add_copy(self, buffer: Buffer, tier: Tier, block: MemoryBlock) -> None:
         with self._lock:
             self._residents[tier].touch(buffer)
             buffer.blocks[tier] = block

@@ -61,9 +61,9 @@ class ActiveOperations:
             with self:
                 return operation()
 
-        return self.leaving_after(marked)
+        return self.run_and_leave(marked)
 
-    def leaving_after(self, operation: Callable[[], _Result]) -> _Result:
+    def run_and_leave(self, operation: Callable[[], _Result]) -> _Result:
         """Call a function, and end any operation whose ``__exit__`` an interrupt skipped there.
 
         Otherwise other threads would wait for ever for the memory that this one seems to hold.

@@ -60,7 +60,7 @@ class ArrowScan(MemoryScan):
     def checksum_of_first(self, rows: int) -> int:
         """Compute, once, the checksum of this rank's first rows in any order."""
         if rows not in self._checksums:
-            batches = [batch for _, batch in self.open_chunks()]
+            batches = [batch for _, batch in self.open_batches()]
             self._checksums[rows] = checksum(_rows_in(batches, range(rows)), any_order=True)
         return self._checksums[rows]
 

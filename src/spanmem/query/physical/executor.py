@@ -39,7 +39,7 @@ def check_same_plan(ctx: Context, plan: PlanNode, action: str) -> pa.Schema:
     nodes = list(plan.walk())
     for node in nodes:
         if isinstance(node, MemoryScan):
-            node.open_chunks()
+            node.open_batches()
     if ctx.size == 1:
         return plan.schema
     own = [(action, plan.schema), *((node.signature(), node.schema) for node in nodes)]

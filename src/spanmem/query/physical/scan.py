@@ -109,7 +109,7 @@ class MemoryScan(PlanNode):
     def signature(self) -> str:
         return f"rows in memory, {self.partitioning}" if self.partitioning else "rows in memory"
 
-    def open_chunks(self) -> list[PartitionBatch]:
+    def open_batches(self) -> list[PartitionBatch]:
         """Return this rank's batches, or raise if the dataset has been closed."""
         if self.batches is None:
             raise ValueError("this dataset, or one that it was made from, is closed")
@@ -123,7 +123,7 @@ class MemoryScan(PlanNode):
         sink: Sender[PartitionBatch],
     ) -> None:
         sink.send_metadata(self.partitioning)
-        for item in self.open_chunks():
+        for item in self.open_batches():
             await sink.send(item)
 
 

@@ -154,7 +154,7 @@ class StoreBackend(OrderedStore, ABC):
         self, scratch: ScratchSpace, owned: _OwnedGradients, rule: UpdateRule
     ) -> None:
         row_type = self.columns[ROWS].row_type
-        scratch.expect(training_scratch_bytes(owned.item_count, row_type))
+        scratch.preallocate(training_scratch_bytes(owned.item_count, row_type))
         row_ids = self._local_rows(scratch, owned.item_count, owned.ids)
         edits = {}
         for name in (ROWS, *rule.states):

@@ -105,7 +105,7 @@ class StoreCall:
         """Make the call's stream current, and order it with the last call and the caller's work."""
         gpu.activate()
         stream, *others = streams_of(gpu, self._values)
-        self._store.follow(stream.ptr)
+        self._store.wait_for_last_call(stream.ptr)
         for other in others:
             stream.wait_event(gpu.record(other))
             exits.callback(lambda waiter: waiter.wait_event(gpu.record(stream)), other)
@@ -138,7 +138,7 @@ class StoreCall:
         self.total_count = self._max_count = self.count
         if self.is_collective:
             self.scratch.wait()
-            by_rank = self.compare(self.count, self.round_bytes, store.write_count())
+            by_rank = self.all_gather_or_raise(self.count, self.round_bytes, store.write_count())
             counts, round_bytes, write_counts = zip(*by_rank, strict=True)
             self.total_count = sum(counts)
             self._max_count = max(counts)
@@ -147,7 +147,7 @@ class StoreCall:
 
     @contextlib.contextmanager
     def deferring_errors(self) -> Iterator[None]:
-        """Run this rank's own work. In a collective call, an error waits for the next `compare`."""
+        """Run local work. In a collective call, `all_gather_or_raise` raises its error."""
         try:
             yield
         except Exception as error:
@@ -155,7 +155,7 @@ class StoreCall:
                 raise
             self._deferred_error = self._deferred_error or error
 
-    def compare(self, *values: int) -> list[tuple[int, ...]]:
+    def all_gather_or_raise(self, *values: int) -> list[tuple[int, ...]]:
         """Return every rank's values, or raise on all ranks if any has a deferred error."""
         if not self.is_collective:
             return [values]
@@ -201,7 +201,7 @@ class StoreCall:
     def barrier(self) -> None:
         """Return once every rank's GPU has done its part of the call."""
         self.scratch.wait()
-        self.compare()
+        self.all_gather_or_raise()
 
 
 def _portable(error: Exception) -> Exception:

@@ -99,7 +99,7 @@ class FastGather:
         with backend.lock:
             if backend.closed or not count:
                 return None
-            backend.follow(stream)
+            backend.wait_for_last_call(stream)
             if check:
                 self._start_check(count, ids_address, id_bytes, stream)
             words = self._gather.words

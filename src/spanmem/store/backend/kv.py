@@ -95,7 +95,7 @@ class KVBackend(StoreBackend):
                 found.deliver(scratch, start, outs[1])
             if initializer:
                 self._note_key_dtype(keys)
-                call.compare()
+                call.all_gather_or_raise()
         return rows.value, found.value
 
     def put(self, given_keys: Any, given_columns: Mapping[str, Any]) -> None:
@@ -128,7 +128,7 @@ class KVBackend(StoreBackend):
                     for column, part in zip(columns, parts, strict=True):
                         column.shard.write(scratch, count, row_ids, part)
             self._note_key_dtype(keys)
-            call.compare()
+            call.all_gather_or_raise()
 
     def delete(self, given_keys: Any) -> None:
         """Do `KVStore.delete`."""
@@ -143,7 +143,7 @@ class KVBackend(StoreBackend):
                     count, part = exchange.received_count, exchange.received_ids
                 with call.deferring_errors():
                     self._remove(scratch, count, part)
-            call.compare()
+            call.all_gather_or_raise()
 
     def barrier(self) -> None:
         """Wait for all ranks, and raise on all if the store is closed on any."""

@@ -47,7 +47,7 @@ class OrderedStore:
         finally:
             self.active_writers -= 1
 
-    def follow(self, stream: int) -> None:
+    def wait_for_last_call(self, stream: int) -> None:
         """Make a stream wait for the store's last call. Hold ``lock`` for this."""
         if stream != self._last_stream or stream == _PER_THREAD_STREAM:
             assert self.gpu and self._last_call_done

@@ -151,12 +151,12 @@ class TensorBackend(StoreBackend):
             for scratch, start, count in call.rounds(column.row_type.nbytes):
                 ids = consecutive_ids(scratch, window.rows.start + rows.start + start, count)
                 out = result.part(scratch, start, count)
-                column.shard.read(scratch, count, ids, out, window.span)
+                column.shard.read(scratch, count, ids, out, window.byte_range)
                 result.deliver(scratch, start, out)
         return result.value
 
     def write_local(self, window: TensorWindow, first: int, given_rows: Array) -> None:
-        """Do the reverse of `read_local`. Other ranks see the rows after `settle`."""
+        """Do the reverse of `read_local`. Other ranks see the rows after `flush_caches`."""
         with StoreCall(self, "", alone=True) as call:
             with call.validating():
                 self.check_open()
@@ -187,9 +187,9 @@ class TensorBackend(StoreBackend):
                     ids = consecutive_ids(scratch, self._own_rows.start + start, count)
                     column.shard.write(scratch, count, ids, initializer(scratch, count, ids))
             self._finish_writing(call)
-            call.compare()
+            call.all_gather_or_raise()
 
-    def settle(self, *, alone: bool, drop: bool) -> None:
+    def flush_caches(self, *, alone: bool, drop: bool) -> None:
         """Write the dirty rows of this rank's caches back to its shards.
 
         With ``drop`` the caches are also emptied, so that the shards may be changed directly.

@@ -22,7 +22,7 @@ class TensorWindow:
     offset: int = 0
 
     @property
-    def span(self) -> RowByteRange:
+    def byte_range(self) -> RowByteRange:
         return RowByteRange(self.offset, self.row_type.nbytes)
 
     def narrowed(self, rows: slice, second_axis: slice | None = None) -> "TensorWindow":
@@ -50,7 +50,7 @@ class TensorWindow:
     ) -> None:
         """Read this window's part of some rows into packed rows, casting if the type differs."""
         if out_type is self.row_type:
-            source.read(scratch, count, ids, out, self.span)
+            source.read(scratch, count, ids, out, self.byte_range)
         elif (
             scratch.gpu and isinstance(source, MemoryRowSource) and not source.prefers_bucketed_ids
         ):
@@ -58,7 +58,7 @@ class TensorWindow:
             cast(scratch, count, rows, self.row_type, out.origin, out_type, source_ids=ids)
         else:
             uncast = scratch_rows(scratch, count, self.row_type.nbytes)
-            source.read(scratch, count, ids, uncast, self.span)
+            source.read(scratch, count, ids, uncast, self.byte_range)
             cast(scratch, count, uncast, self.row_type, out.origin, out_type)
 
     def __str__(self) -> str:
@@ -80,7 +80,7 @@ class RowWrite:
 
     def apply(self, scratch: ScratchSpace, shard: RowSource, ids: int) -> None:
         count = self.count
-        offset, width = self.window.span
+        offset, width = self.window.byte_range
         deduped = DedupedIds(scratch, count, ids, keep_last=not self.add)
         if width == self.column_width and not self.add:
             shard.write(scratch, count, deduped.mask_duplicates(), self.rows)

@@ -94,7 +94,7 @@ class CachedRowSource:
     ) -> None:
         width = self._width
         whole_rows = out if byte_range.width == width else scratch_rows(scratch, count, width)
-        scratch.expect(_SCRATCH_BYTES_PER_ID * count + (1 << 17))
+        scratch.preallocate(_SCRATCH_BYTES_PER_ID * count + (1 << 17))
         absent_slot = self._slots if fill else -1
         slots, misses = self._probe(scratch, count, ids, READ, absent_slot)
 

@@ -21,7 +21,7 @@ class ScratchSpace(Work):
     ranks, so a thread that is short of memory must not wait for it to end.
     """
 
-    # The unused part of the block that `expect` allocated. There is none while the end is 0.
+    # The unused part of the block that `preallocate` allocated. There is none while the end is 0.
     _arena_next = 0
     _arena_end = 0
 
@@ -69,7 +69,7 @@ class ScratchSpace(Work):
             return address
         return self.allocate(nbytes, Tier.DEVICE if self.gpu else Tier.HOST).address
 
-    def expect(self, nbytes: int) -> None:
+    def preallocate(self, nbytes: int) -> None:
         """Allocate once for the next calls of `take`, since each time costs as much as a launch."""
         self.use_arena(self.take(nbytes), nbytes)
 
@@ -118,5 +118,5 @@ class ForkedScratchSpace(ScratchSpace):
         padded = np.empty(nbytes + ALIGNMENT, np.uint8)
         return round_up(self.adopt(padded), ALIGNMENT)
 
-    def expect(self, nbytes: int) -> None:
+    def preallocate(self, nbytes: int) -> None:
         """Do nothing, since NumPy's allocations cost too little to pool."""

@@ -9,7 +9,7 @@ from sortedcontainers import SortedDict
 
 from spanmem.cluster.worker.results.array_layout import ArrayRegion
 from spanmem.device import arrays
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer, Pin, Tier
 from spanmem.runtime.runtime import Runtime
 
@@ -30,7 +30,9 @@ class AllocationIndex:
         self._freed: deque[tuple[Tier, int]] = deque()
         """The tier and address of each freed block. The collector adds them, with no lock."""
 
-    def adopt(self, region: ArrayRegion, unchanged: Container[Buffer]) -> tuple[Buffer, Pin[Block]]:
+    def adopt(
+        self, region: ArrayRegion, unchanged: Container[Buffer]
+    ) -> tuple[Buffer, Pin[MemoryBlock]]:
         """Return the buffer that a region lies in, and a pin on it. A new buffer copies nothing.
 
         A task may write into its input and return that. So a buffer that exists already loses its
@@ -48,18 +50,18 @@ class AllocationIndex:
             pin.copy.ready = gpu.record(gpu.default_stream)
         return found
 
-    def register(self, buffer: Buffer, pin: Pin[Block]) -> None:
+    def register(self, buffer: Buffer, pin: Pin[MemoryBlock]) -> None:
         """Record where a buffer lies now, before arrays are built on it."""
         with self._lock:
             self._register(buffer, pin)
 
     def wrap(
         self, tier: Tier, address: int, nbytes: int, owner: object
-    ) -> tuple[Buffer, Pin[Block]]:
+    ) -> tuple[Buffer, Pin[MemoryBlock]]:
         """Return a new pinned buffer over memory that exists, and so counts even over budget."""
         pool = self.runtime.memory.pools[tier]
         charge = 0 if pool.owns(address) else nbytes
-        pin = Pin(pool.borrowed(address, nbytes, owner, charge), tier)
+        pin = Pin(pool.borrowed_block(address, nbytes, owner, charge), tier)
         return self.runtime.memory.make_spillable(tier, pin.copy), pin
 
     def wrap_bytes(self, data: arrays.Array) -> Buffer:
@@ -70,7 +72,7 @@ class AllocationIndex:
 
     # The rest runs under the lock.
 
-    def _register(self, buffer: Buffer, pin: Pin[Block]) -> None:
+    def _register(self, buffer: Buffer, pin: Pin[MemoryBlock]) -> None:
         while self._freed:
             tier, start = self._freed.popleft()
             block_reference, _ = self._by_start[tier].get(start, (None, None))
@@ -84,7 +86,7 @@ class AllocationIndex:
 
     def _find(
         self, tier: Tier, region: ArrayRegion, unchanged: Container[Buffer]
-    ) -> tuple[Buffer, Pin[Block]] | None:
+    ) -> tuple[Buffer, Pin[MemoryBlock]] | None:
         """Pin the known buffer that contains the region, if there is one."""
         entries = self._by_start[tier]
         while index := entries.bisect_right(region.start):

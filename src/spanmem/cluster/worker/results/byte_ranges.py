@@ -11,7 +11,7 @@ from spanmem.cluster.worker.results.pickling import ResultPart
 from spanmem.device import arrays
 from spanmem.device.arrays import Array
 from spanmem.errors import OutOfMemory
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer, Tier
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
@@ -58,7 +58,7 @@ def _read(runtime: Runtime, buffer: Buffer, offset: int, nbytes: int, from_devic
         if host_copy:
             host_pin = runtime.memory.pin_block(buffer, Tier.HOST, host_copy, rewritten=False)
             pin = host_pin or pin  # type: ignore[assignment]
-    if isinstance(pin.copy, Block) and (pin.tier is Tier.HOST or from_device):
+    if isinstance(pin.copy, MemoryBlock) and (pin.tier is Tier.HOST or from_device):
         if pin.copy.ready:
             pin.copy.ready.synchronize()
         gpu = runtime.gpu if pin.tier is Tier.DEVICE else None

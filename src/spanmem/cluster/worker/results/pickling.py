@@ -14,7 +14,7 @@ from spanmem.cluster.worker.results.allocations import AllocationIndex
 from spanmem.cluster.worker.results.array_layout import ArrayLayout, ArrayRegion, locate
 from spanmem.cluster.worker.results.search import as_frame, cuda_serialiser
 from spanmem.comm import pickling
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer, Pin, Tier
 
 INLINE_PICKLE_BYTES = 1024
@@ -96,7 +96,7 @@ class _PartCollector:
         self._allocations = allocations
         self._runtime = allocations.runtime
         self._unchanged = unchanged
-        self._pins: list[Pin[Block]] = []  # so that no buffer moves until the pickle is done
+        self._pins: list[Pin[MemoryBlock]] = []  # so that no buffer moves until the pickle is done
 
     def reduce(self, value: Any) -> pickling.Reduced | None:
         """Say how to pickle an object, or return None to have it pickled as usual."""

@@ -17,7 +17,7 @@ from spanmem.cluster.worker.results.pickling import (
 )
 from spanmem.cluster.worker.results.search import ResultContents, lone_array_size, search_result
 from spanmem.device import arrays
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer, Pin, Tier
 from spanmem.runtime import buffer_access
 
@@ -36,7 +36,7 @@ class _BlockLease:
 
     __slots__ = ("__weakref__", "block")
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: MemoryBlock) -> None:
         self.block = block
 
 
@@ -76,9 +76,9 @@ class StoredResult:
         self.can_freeze = True
 
         self._frozen: FrozenResult | None = None
-        self._pins: dict[Buffer, Pin[Block]] = {}
+        self._pins: dict[Buffer, Pin[MemoryBlock]] = {}
         self._table_buffers: frozenset[Buffer] = frozenset()
-        self._host_charge: Block | None = None
+        self._host_charge: MemoryBlock | None = None
         """Counts the result's host memory outside any buffer against the budget."""
 
         self.unregistered = lone_array_size(value, self._runtime) if lazily else None
@@ -223,7 +223,7 @@ class StoredResult:
             _classes_seen_to_load.update(frozen.classes)
 
     def _load(
-        self, frozen: FrozenResult, pins: dict[Buffer, Pin[Block]]
+        self, frozen: FrozenResult, pins: dict[Buffer, Pin[MemoryBlock]]
     ) -> tuple[Any, set[Buffer]]:
         """Return the object, and the buffers that it has views of rather than copies."""
         leases: weakref.WeakValueDictionary[Buffer, _BlockLease] = weakref.WeakValueDictionary()
@@ -250,7 +250,7 @@ class StoredResult:
     def _set_live(
         self,
         value: object,
-        pins: dict[Buffer, Pin[Block]],
+        pins: dict[Buffer, Pin[MemoryBlock]],
         viewed_bytes: int = 0,
         copied_bytes: int = 0,
     ) -> None:

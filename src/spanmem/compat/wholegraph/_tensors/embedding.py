@@ -152,7 +152,7 @@ class WholeMemoryEmbedding:
     def _write_back(self, drop: bool) -> None:
         backend = self.rows.backend
         if backend.cache:
-            backend.settle(alone=not backend.cache.write_back, drop=drop)
+            backend.flush_caches(alone=not backend.cache.write_back, drop=drop)
 
 
 class WholeMemoryEmbeddingModule(torch.nn.Module):  # type: ignore[misc]

@@ -94,7 +94,7 @@ def _allocate_table(
     key_bytes = 8 * num_slots if is_hashed else 0
     cleared_bytes = 8 * _CELL_COUNT + key_bytes + 4 * num_slots
     # One allocation serves the caller's arrays too, with some slack for their alignment.
-    scratch.expect(cleared_bytes + 8 * max_nodes + 4 * candidate_count + 8 * MAX_BLOCKS + 1024)
+    scratch.preallocate(cleared_bytes + 8 * max_nodes + 4 * candidate_count + 8 * MAX_BLOCKS + 1024)
     cells = scratch.take(cleared_bytes)
     scratch.fill(cells, cleared_bytes, 0xFF)
     keys = cells + 8 * _CELL_COUNT

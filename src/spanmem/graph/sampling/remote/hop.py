@@ -181,7 +181,7 @@ class RemoteHop:
         count = len(indices)
         values = self._xp.empty(count, tensor.numpy_dtype)
         if count:
-            span = tensor.window.span
+            span = tensor.window.byte_range
             with self._call.scratch.inner() as scratch:
                 out = StridedRows.packed(arrays.address_of(values), width=span.width, count=count)
                 tensor.column().shard.read(scratch, count, scratch.adopt(indices), out, span)

@@ -92,7 +92,7 @@ class RemoteSampler:
                 starts = stops
             node_counts.append([len(keys) for keys in self._keys])
             edge_counts.append([len(stages[hop, each].rows) for each in range(len(fanouts))])
-        self._call.compare()
+        self._call.all_gather_or_raise()
         return PackedSample(self._pack(stages), node_counts, edge_counts)
 
     def _draw_stage(self, stage: Stage, targets: range) -> _StageEdges:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from spanmem.io.filesystems.paths import InputFile, each, reporting_damage
+from spanmem.io.filesystems.paths import InputFile, map_on_threads, reporting_damage
 
 _MAX_NANOSECOND_SECONDS = (1 << 63) // 10**9 - 1
 
@@ -20,10 +20,12 @@ FileAndColumns = tuple[InputFile, list[str]]
 
 def choose_unit(found: Sequence[FileAndColumns]) -> str:
     """Read these files' columns, and return "ns" or "us". Raise if neither holds every value."""
-    fits = each(_fits_nanoseconds, found)
+    fits = map_on_threads(_fits_nanoseconds, found)
     if all(fits):
         return "ns"
-    for (file, names), is_exact in zip(found, each(_fits_microseconds, found), strict=True):
+    for (file, names), is_exact in zip(
+        found, map_on_threads(_fits_microseconds, found), strict=True
+    ):
         if not is_exact:
             raise ValueError(
                 f"the 96-bit timestamps in {', '.join(names)} of {file.label} need nanoseconds, "

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spanmem.errors import DamagedData
-from spanmem.io.filesystems.paths import InputFile, each
+from spanmem.io.filesystems.paths import InputFile, map_on_threads
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.hive import has_hive_folders, hive_columns, hive_texts
 from spanmem.io.listing.partitioning import Partitioning
@@ -147,12 +147,12 @@ def _summaries(
     """Summarize each file. One that is skipped stands as the first file's columns, with no rows."""
     every = range(len(listing.files))
     if tree is None or not has_hive_folders(listing.files):
-        return each(summarize, every)
+        return map_on_threads(summarize, every)
     known: dict[int, _FooterSummary] = {}
 
     def add(files: Iterable[int]) -> None:
         missing = [file for file in dict.fromkeys(files) if file not in known]
-        known.update(zip(missing, each(summarize, missing), strict=True))
+        known.update(zip(missing, map_on_threads(summarize, missing), strict=True))
 
     def stored_names() -> set[str]:
         return {name for summary in known.values() for name in summary.columns.schema.names}

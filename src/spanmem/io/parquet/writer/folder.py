@@ -13,7 +13,7 @@ from spanmem.io.commit.committer import folder_committer
 from spanmem.io.commit.object_store import WriteConflict
 from spanmem.io.commit.overwrite import OverwritePolicy
 from spanmem.io.commit.staging import StagingFolder
-from spanmem.io.filesystems.paths import each
+from spanmem.io.filesystems.paths import map_on_threads
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.manifest import (
     TABLE_FORMAT,
@@ -142,7 +142,7 @@ def _write_empty_files(
         staging.put(name, data)
         return PartFile(name, rows=0, bytes=len(data), footer_checksum=checksum)
 
-    return each(write_one, list(map(staging.stored_name, names)))
+    return map_on_threads(write_one, list(map(staging.stored_name, names)))
 
 
 class ParquetFolderWriter:

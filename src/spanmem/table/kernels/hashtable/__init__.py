@@ -12,7 +12,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from spanmem.device.kernels.module import KernelModule
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import allocate_filled, read_words, upload_words
@@ -65,9 +65,9 @@ class _FilledTable:
 
     group_count: int
     capacity: int
-    slots: Block
+    slots: MemoryBlock
     groups: FlatColumn
-    first_rows: Block
+    first_rows: MemoryBlock
 
 
 def group(runtime: Runtime, keys: Sequence[FlatColumn]) -> KeyGroups:
@@ -146,7 +146,7 @@ def _insert(
     return result
 
 
-def _allocate_slots(work: Work, capacity: int) -> tuple[Block, int]:
+def _allocate_slots(work: Work, capacity: int) -> tuple[MemoryBlock, int]:
     """Allocate an empty table. Also return the address of its ``Progress``, in the last slot."""
     slots = allocate_filled(work, _SLOT_BYTES * (capacity + _SPARE_SLOTS))
     return slots, slots.address + _SLOT_BYTES * (capacity + _SPARE_SLOTS - 1)

@@ -4,7 +4,7 @@ ops/partition.py calls them for a batch. plan.py says where rows go and how the 
 and cpu.py and cuda.py each have a ``scatter`` that does it.
 """
 
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.work import Work
 from spanmem.table.kernels.partition import cuda
 from spanmem.table.kernels.partition.plan import PartitionRoute
@@ -19,7 +19,7 @@ def scatter(
     sources: Ints,
     keys: Ints,
     route: PartitionRoute,
-) -> tuple[Block, Ints]:
+) -> tuple[MemoryBlock, Ints]:
     """Move the rows of a batch, whose column buffers lie at ``sources``, to a piece for each slot.
 
     ``keys`` has a `ColumnDescriptor` in each row. Returns the block that holds the pieces, at

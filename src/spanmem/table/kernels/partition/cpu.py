@@ -14,7 +14,7 @@ from spanmem.device.kernels.intrinsics import (
     store_i8,
     store_i64,
 )
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.work import Work
 from spanmem.table.kernels.hash.cpu import digest_rows, fold, shift_right
 from spanmem.table.kernels.levels import levels_of
@@ -33,7 +33,7 @@ def scatter(
     sources: Ints,
     keys: Ints,
     route: PartitionRoute,
-) -> tuple[Block, Ints]:
+) -> tuple[MemoryBlock, Ints]:
     """Partition a batch. The rank's cores move different column buffers at once."""
     source_of, width_of = sources.tolist(), widths.tolist()
     levels = levels_of(layout, widths)

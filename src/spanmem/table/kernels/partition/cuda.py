@@ -11,7 +11,7 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.kernels.module import KernelModule
-from spanmem.memory.block import ALIGNMENT, Block
+from spanmem.memory.block import ALIGNMENT, MemoryBlock
 from spanmem.memory.pools.ranges import round_up
 from spanmem.runtime.work import Work
 from spanmem.table.kernels.levels import LevelPlan, levels_of
@@ -40,7 +40,7 @@ def scatter(
     sources: Ints,
     keys: Ints,
     route: PartitionRoute,
-) -> tuple[Block, Ints]:
+) -> tuple[MemoryBlock, Ints]:
     """Partition a batch. This waits for the counts, and returns while the rows are still moving."""
     return _CudaScatter(work, layout, counts, widths, sources, route).run(keys)
 
@@ -99,7 +99,7 @@ class _CudaScatter:
             tally_count = self._tiles(level) * self._tallies_per_tile(level)
             self._tallies[level.number] = self._reserve(self._tally_bytes * tally_count)
 
-    def run(self, keys: Ints) -> tuple[Block, Ints]:
+    def run(self, keys: Ints) -> tuple[MemoryBlock, Ints]:
         layout, work, slot_count = self._layout, self._work, self._route.slots
         assert work.gpu is not None
         key_table = self._add_table(keys.tolist())

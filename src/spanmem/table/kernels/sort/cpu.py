@@ -8,14 +8,14 @@ import pyarrow.compute as pc
 
 from spanmem.device import arrays
 from spanmem.device.kernels.intrinsics import kernel, store_i32, store_i64
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.work import Work
 from spanmem.table.flat_column import INT64, ColumnDescriptor, FlatColumn, ValueKind, kind_and_width
 from spanmem.table.kernels.arrow_views import to_arrow
 from spanmem.table.kernels.compare import compare_rows, ordered_at
 
 
-def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> Block:
+def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> MemoryBlock:
     """Return a block with the row numbers in sorted order."""
     rows = keys[0].rows
     names = [str(i) for i in range(len(keys))]

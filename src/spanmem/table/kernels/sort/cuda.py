@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from spanmem.device.kernels.arguments import Argument
 from spanmem.device.kernels.module import KernelModule
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.scalars import allocate_filled, read_words, upload_words
 from spanmem.runtime.work import Work
 from spanmem.table.flat_column import DESCRIPTOR_BYTES, ColumnDescriptor, FlatColumn, ValueKind
@@ -23,7 +23,7 @@ _NULLS = -1  # the part of a key that says whether it is null
 _LENGTH = -2  # the part that is a text's length
 
 
-def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> Block:
+def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> MemoryBlock:
     """Return a block with the row numbers in sorted order."""
     rows = keys[0].rows
     sort = _CudaSort(work, rows)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Buffer
 from spanmem.memory.pools.ranges import round_up
 from spanmem.runtime.scalars import DeviceScalars, allocate_filled, upload_words
@@ -54,7 +54,7 @@ class Gather:
         self._missing = -1 if missing is None else missing
         self._child_levels: list[int] = layout.child_levels.tolist()
         self._bytes_left: int | None = None
-        self._blocks: list[Block] = []
+        self._blocks: list[MemoryBlock] = []
         self.widths, self._levels = _plan(layout, widths.tobytes(), missing == -1)
         self.counts = [0] * layout.level_count
         self.buffer_indices = [0] * len(self.widths)

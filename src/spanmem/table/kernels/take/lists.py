@@ -4,7 +4,7 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.kernels.module import KernelModule
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import DeviceScalars, allocate_filled
 from spanmem.runtime.work import Work, run_operator
@@ -53,7 +53,7 @@ def _select(
 
 def _select_on_gpu(
     work: Work, flags: FlatColumn, wanted: bool, with_values: bool
-) -> tuple[int, Block | None]:
+) -> tuple[int, MemoryBlock | None]:
     descriptor, rows = flags.descriptor(work), flags.rows
     tile_totals = work.allocate(8 * -(-rows // TILE)).address
     total = DeviceScalars(work)
@@ -72,7 +72,7 @@ def _select_on_gpu(
 
 def _select_on_cpu(
     work: Work, flags: FlatColumn, wanted: bool, with_values: bool
-) -> tuple[int, Block | None]:
+) -> tuple[int, MemoryBlock | None]:
     if width_of(flags.type) == 4:
         values = flags.on_host(work, np.int32)
         selected = values >= 0

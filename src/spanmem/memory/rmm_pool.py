@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spanmem.device.gpu import Gpu
-from spanmem.memory.block import Block
+from spanmem.memory.block import MemoryBlock
 from spanmem.memory.buffer import Tier
 from spanmem.memory.pools.accounting import TierAccounting
 
@@ -45,35 +45,35 @@ class RmmPool(TierAccounting):
         """Return True, since RMM cannot be asked, and counting twice would halve the budget."""
         return True
 
-    def try_allocate(self, nbytes: int) -> Block | None:
+    def try_allocate(self, nbytes: int) -> MemoryBlock | None:
         while True:
             self.collect()
             if self.used_bytes + nbytes <= self.budget:
                 with contextlib.suppress(MemoryError):
                     allocation = _Allocation(self._resource, max(nbytes, 1))
                     self.peak = max(self.peak, self.used_bytes)
-                    return self.borrowed(allocation.address, nbytes, allocation, 0)
+                    return self.borrowed_block(allocation.address, nbytes, allocation, 0)
             if not self._await_fenced():
                 return None
 
-    def split(self, block: Block, cuts: list[int]) -> list[Block | None]:
+    def split(self, block: MemoryBlock, cuts: list[int]) -> list[MemoryBlock | None]:
         """Split a block, whose memory goes back to RMM with the last of the parts."""
-        parts: list[Block | None] = []
+        parts: list[MemoryBlock | None] = []
         for start, end in itertools.pairwise(cuts):
             part = None
             if end > start:
-                part = self.borrowed(block.address + start, end - start, block, 0)
+                part = self.borrowed_block(block.address + start, end - start, block, 0)
                 part.ready = block.ready
             parts.append(part)
         return parts
 
 
-def resource_over(gpu: Gpu, allocate: Callable[[Tier, int], Block]) -> Any:
+def resource_over(gpu: Gpu, allocate: Callable[[Tier, int], MemoryBlock]) -> Any:
     """Return an RMM resource whose allocations come from spanmem, and so cause spills."""
     import rmm
 
     runtime = gpu.cupy.cuda.runtime
-    blocks: dict[int, Block] = {}
+    blocks: dict[int, MemoryBlock] = {}
 
     def take(nbytes: int, stream: Any) -> int:
         block = allocate(Tier.DEVICE, nbytes)
