@@ -10,9 +10,16 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
-    """Start a daemon thread called ``spanmem-NAME``, for a loop or a wait that may never end."""
-    thread = threading.Thread(target=target, args=arguments, name=f"spanmem-{name}", daemon=True)
+def start_thread(
+    name: str, target: Callable[..., object], *arguments: object, runs_user_code: bool = False
+) -> threading.Thread:
+    """Start a daemon thread, for a loop or a wait that may never end.
+
+    It is called ``spanmem-NAME``, which tells the deadlock detector that it makes no calls to other
+    ranks. One that ``runs_user_code`` may make them, and so is called just ``NAME``.
+    """
+    name = name if runs_user_code else f"spanmem-{name}"
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
     thread.start()
     return thread
 

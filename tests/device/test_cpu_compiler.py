@@ -76,6 +76,12 @@ def test_a_kernel_is_cached_until_a_callee_in_another_file_changes(package):
     assert call(package) == ["7", "1"]
     (package / "trial_callee.py").write_text(CALLEE.format(10))
     assert call(package) == ["25", "0"]
+    assert len(list(package.glob("__pycache__/trial_caller.*.nb?"))) == 2  # an index, and the code
+
+
+def test_code_from_a_debugging_run_is_not_reused(package):
+    assert call(package, "import os; os.environ['NUMBA_OPT'] = '0'") == ["7", "0"]
+    assert call(package) == ["7", "0"]
 
 
 def test_an_upgrade_under_a_live_process_leaves_nothing_stale(package):

@@ -383,3 +383,21 @@ def test_mistakes_are_named(ctx):
         st.channel(0)
     with pytest.raises(RuntimeError, match="only in an actor"):
         asyncio.run(st.compute(print))
+
+
+def test_an_actor_in_the_background_may_send_what_its_caller_waits_for(on_one_cpu_rank):
+    """The actor waits for longer than the deadlock detector does."""
+
+    def job(ctx):
+        async def actor(_):
+            await asyncio.sleep(2.5)
+            sm.send("late", to=0, ctx=ctx)
+
+        network = st.Network(ctx)
+        network.add(actor)
+        outcome = network.start_in_thread()
+        message = sm.recv(0)
+        outcome.result()
+        return message
+
+    assert on_one_cpu_rank(job) == "late"

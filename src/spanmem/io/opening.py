@@ -6,6 +6,7 @@ No file stays open. `open_csv` and `open_json` read the text once, to find its t
 The parsers of text are imported where they are used, so that other formats do not wait for them.
 """
 
+import codecs
 import glob
 import os
 from collections.abc import Sequence
@@ -170,7 +171,8 @@ def _format_of(file: InputFile) -> str:
         return "Arrow IPC"
     if format := _format_by_name(file):
         return format
-    _, text, _ = TextFile.of(file).head(_SNIFFED_BYTES)
+    with TextFile.of(file).open() as stream:  # Its encoding is not known yet.
+        text = stream.read(_SNIFFED_BYTES).removeprefix(codecs.BOM_UTF8)
     return "JSON Lines" if text.lstrip().startswith(b"{") else "CSV"
 
 

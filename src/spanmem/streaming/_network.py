@@ -102,7 +102,7 @@ class Network:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        start_thread("network", contextvars.copy_context().run, run)
+        start_thread("network", contextvars.copy_context().run, run, runs_user_code=True)
         return outcome
 
     def cancel(self) -> None:

@@ -316,7 +316,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             raise TypeError(f"{NO_WEIGHT_TENSOR}. Tell FSDP to ignore its parameters()")
-        if name == "padding_idx":
+        if name == "padding_idx" and "trainable_store" in vars(self):
             self.trainable_store.padding_idx = value
         super().__setattr__(name, value)
 

@@ -332,3 +332,18 @@ def test_ranks_share_the_first_pass_and_its_errors(session, saved, tmp_path):
     assert [value for share in shares for value in share] == [*range(30_000), 0.5]
     assert "line 60,003" in errors[0] and "there is no file" in errors[1]
     assert len(results) == 1 or "all ranks must give the same" in errors[2]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_file_of_no_known_suffix_is_read_in_the_encoding_given(ctx, tmp_path, encoding):
+    (path := tmp_path / "export.txt").write_bytes("k,name\n1,café\n".encode(encoding))
+    source = open_any(path, [f"encoding={encoding}"])
+    assert read_all(ctx, source).to_pydict() == {"k": [1], "name": ["café"]}
+
+
+@pytest.mark.parametrize("header", [None, False, ["k", "name"]])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_byte_order_mark_is_refused(tmp_path, encoding, header):
+    (path := tmp_path / "a.csv").write_bytes("1,a\n2,b\n".encode(encoding))
+    with pytest.raises(ValueError, match="encoding="):
+        sm.read_csv(path, header=header)

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import hashlib
 import logging
 import os
 import threading
@@ -16,28 +17,57 @@ from numba.core import event
 from spanmem.device import forks
 from spanmem.device.kernels.cache import python_digest
 
+# These variables change the code that Numba makes, but are no part of its cache's key.
+_CODE_OPTIONS = ("NUMBA_OPT", "NUMBA_DEBUGINFO", "NUMBA_BOUNDSCHECK", "NUMBA_LOOP_VECTORIZE")
+_DIGEST_LENGTH = 16
+
 
 def jit(function: Callable[..., Any], **options: bool) -> Any:
     """Return a Numba function that runs without the GIL, and is cached on disk if it can be."""
     # Numba names a cache file after the function, and watches only the function's own source file.
-    # With a digest of everything that the kernel could call in that name, no entry is ever stale.
-    digest = python_digest(Path(function.__code__.co_filename))
-    function.__qualname__ += f"_{digest[:16]}"
+    # With a digest of everything that the kernel depends on in that name, no entry is ever stale.
+    source = Path(function.__code__.co_filename)
+    inputs = python_digest(source), [os.environ.get(name) for name in _CODE_OPTIONS]
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:_DIGEST_LENGTH]
+    function.__qualname__ += f"_{digest}"
     compiler = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
-    try:
+    with contextlib.suppress(RuntimeError):  # Numba found no folder that it can write.
         dispatcher = compiler(cache=True)
-    except RuntimeError:  # Numba can write neither beside the source nor in the home folder.
-        _warn_of_no_cache()
-        return compiler()
-    _cached_kernels.add(dispatcher)
-    return dispatcher
+        if _has_locks(dispatcher.stats.cache_path):
+            _cached_kernels[dispatcher] = f"{source.stem}.{function.__qualname__}"
+            return dispatcher
+    _warn_of_no_cache()
+    return compiler()
+
+
+def _open_lock_file(folder: str) -> int:
+    return os.open(Path(folder, "kernels.lock"), os.O_CREAT | os.O_RDWR, 0o666)
+
+
+@functools.cache
+def _has_locks(folder: str) -> bool:
+    """Return whether a cache folder can be locked, which some network file systems cannot."""
+    try:
+        with open(_open_lock_file(folder), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return True
+
+
+def _remove_other_versions(folder: str, cache_name: str) -> None:
+    """Delete a kernel's cache files from before an upgrade, which have another digest."""
+    any_digest = "?" * _DIGEST_LENGTH
+    for file in Path(folder).glob(f"{cache_name[:-_DIGEST_LENGTH]}{any_digest}-*.nb[ic]"):
+        if not file.name.startswith(cache_name):
+            file.unlink(missing_ok=True)
 
 
 @functools.cache
 def _warn_of_no_cache() -> None:
     logging.getLogger("spanmem").warning(
         "spanmem: each process compiles its CPU kernels anew; set NUMBA_CACHE_DIR to a folder "
-        "that it can write"
+        "that it can write and lock"
     )
 
 
@@ -80,20 +110,24 @@ class _CompilerListener(event.Listener):  # type: ignore[misc]
             elif depth:
                 del self._depth_by_thread[thread]
         elif ended.data["dispatcher"] in _cached_kernels:
-            self._lock_cache(thread, ended.data["dispatcher"].stats.cache_path)
+            self._prepare_to_save(thread, ended.data["dispatcher"])
 
-    def _lock_cache(self, thread: int, folder: str) -> None:
-        with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            descriptor = os.open(Path(folder, "kernels.lock"), os.O_CREAT | os.O_WRONLY, 0o666)
-            self._file_lock_by_thread[thread] = descriptor
-            fcntl.lockf(descriptor, fcntl.LOCK_EX)
+    def _prepare_to_save(self, thread: int, dispatcher: Any) -> None:
+        folder = dispatcher.stats.cache_path
+        with contextlib.suppress(OSError):  # The cache was deleted, or is another user's.
+            descriptor = self._file_lock_by_thread[thread] = _open_lock_file(folder)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            _remove_other_versions(folder, _cached_kernels[dispatcher])
 
     def _unlock_cache(self, thread: int) -> None:
         if thread in self._file_lock_by_thread:
-            os.close(self._file_lock_by_thread.pop(thread))
+            descriptor = self._file_lock_by_thread.pop(thread)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a fork has a copy.
+            os.close(descriptor)
 
 
-_cached_kernels: set[object] = set()
+_cached_kernels: dict[object, str] = {}
+"""The name with which each cached kernel's files begin."""
 _listener = _CompilerListener()
 event.register("numba:compiler_lock", _listener)
 event.register("numba:compile", _listener)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import pickle
-import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -25,7 +24,7 @@ class HostedRank:
         self._loop = asyncio.get_running_loop()
         self._outbox = asyncio.Queue[bytes | None]()
         self._server = RankServer(self._put_in_outbox, engine, shares_process=shares_process)
-        self._thread = start_thread("rank", self._serve)
+        self._thread = start_thread("rank", self._server.serve, runs_user_code=True)
 
     async def handle(self, method: RemoteMethod, argument: Any) -> list[bytes] | None:
         """Carry out one remote call.
@@ -56,12 +55,6 @@ class HostedRank:
         start_thread("stop", stop_server)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(ended.wait(), EXIT_SECONDS)
-
-    def _serve(self) -> None:
-        # This thread runs the user's code. The deadlock detector assumes that a thread whose name
-        # starts with "spanmem-" never makes a collective call.
-        threading.current_thread().name = "rank"
-        self._server.serve()
 
     async def _poll(self) -> list[bytes]:
         """Wait a short while for a message, and return all that there are."""

@@ -50,6 +50,7 @@ def _sum_of_hashes(runtime: Runtime, columns: list[FlatColumn], first_row: int |
             keys.append(compute.sequence(runtime, count, first_row + start, 1, INT64))
         hashes = hashtable.hashes(runtime, keys)
         summed = reduce(runtime, count, None, 1, ReductionKind.SUM, hashes)
+        del hashes  # It would otherwise be held beside the next slice's.
         total += int(summed.to_numpy(runtime, np.uint64)[0])  # the lower word
     return total
 

@@ -30,7 +30,7 @@ class BatchGroups:
         count: int,
         keys: list[RecordBatch],
     ) -> None:
-        self._tasktime, self._rows = runtime, rows
+        self._runtime, self._rows = runtime, rows
         self._numbers, self._count, self._keys = numbers, count, keys
         self._counts_by_mask = dict[object, FlatColumn]()
         self._repeated = dict[int, BatchGroups]()
@@ -49,7 +49,7 @@ class BatchGroups:
         if columns == 1:
             return self
         if columns not in self._repeated:
-            runtime, numbers = self._tasktime, self._numbers
+            runtime, numbers = self._runtime, self._numbers
             own = numbers.to_numpy(runtime, np.int32) if numbers else np.zeros(self._rows, np.int32)
             firsts = np.arange(columns, dtype=np.int32) * np.int32(self._count)
             stacked = FlatColumn.from_array(runtime, np.add.outer(firsts, own).ravel(), INT32)
@@ -68,7 +68,7 @@ class BatchGroups:
         self, reduction: ReductionKind, values: FlatColumn | None, again: bool = False
     ) -> FlatColumn:
         groups = self._rows, self._numbers, self._count
-        return reduce(self._tasktime, *groups, reduction, values, again=again)
+        return reduce(self._runtime, *groups, reduction, values, again=again)
 
     def fold(self, state: str, values: FlatColumn, again: bool) -> FlatColumn:
         """Reduce values to one state a group. With ``again``, they are states already."""
@@ -77,7 +77,7 @@ class BatchGroups:
                 ReductionKind.COUNT if state == "count" else ReductionKind.SUM, values, again
             )
         missing = -1 if values.mask or not self._rows else None
-        best = take_column(self._tasktime, values, self.reduce(EXTREMES[state], values), missing)
+        best = take_column(self._runtime, values, self.reduce(EXTREMES[state], values), missing)
         return best.with_type(types.unsized(best.type))
 
     def extreme_category(self, state: str, column: RecordBatch) -> RecordBatch:
@@ -86,11 +86,11 @@ class BatchGroups:
         codes = self.fold(state, ordered.sort_key(column, 0), again=False)
         (type,) = column.layout.types
         (dictionary,) = column.dictionaries
-        return ordered.from_codes(self._tasktime, type, codes, dictionary)
+        return ordered.from_codes(self._runtime, type, codes, dictionary)
 
     def squares(self, values: FlatColumn, sums: FlatColumn, counts: FlatColumn) -> FlatColumn:
         """Return each value's squared distance from its group's mean."""
-        runtime = self._tasktime
+        runtime = self._runtime
         numbers = self._numbers or compute.nulls(runtime, pa.int8(), self._rows).with_mask(None)
         means = calculate(runtime, ScalarOp.DIVIDE, sums, counts).with_mask(None)
         apart = calculate(runtime, ScalarOp.SUBTRACT, values, take_column(runtime, means, numbers))
@@ -98,4 +98,4 @@ class BatchGroups:
 
     def beside_keys(self, states: Sequence[RecordBatch | FlatColumn]) -> RecordBatch:
         """Return a batch with one row a group: its keys, and then its states."""
-        return RecordBatch.from_columns(self._tasktime, self._count, [*self._keys, *states])
+        return RecordBatch.from_columns(self._runtime, self._count, [*self._keys, *states])

@@ -60,7 +60,7 @@ class HashJoin:
     def __init__(
         self, task: TaskContext, join: BoundJoin, side: int, batches: list[RecordBatch]
     ) -> None:
-        self._tasktime, self._join, self._build_side = task.runtime, join, side
+        self._runtime, self._join, self._build_side = task.runtime, join, side
         batches = list(drain(batches)) or [RecordBatch.empty(task.runtime, join.types[side])]
         whole = concatenate_ordered(batches)
         del batches
@@ -96,15 +96,15 @@ class HashJoin:
         probe, own = batch.select(probe_indices), self._build_batch.select(build_indices)
         order = _order([pair[1 - side] is not None for pair in outputs])
         row_bytes = probe.nbytes / max(probe.rows, 1) + own.nbytes / max(own.rows, 1)
-        max_bytes = max_batch_bytes(self._tasktime)
-        step = max(min(int(max_bytes / max(row_bytes, 1)), max_batch_rows(self._tasktime)), 1)
+        max_bytes = max_batch_bytes(self._runtime)
+        step = max(min(int(max_bytes / max(row_bytes, 1)), max_batch_rows(self._runtime)), 1)
 
         def take(rows: FlatColumn | range | None, matches: FlatColumn) -> RecordBatch:
             sides = (
                 probe.take(rows, max_bytes=2 * max_bytes),
                 own.take(matches, max_bytes=2 * max_bytes),
             )
-            return RecordBatch.from_columns(self._tasktime, matches.rows, sides).select(order)
+            return RecordBatch.from_columns(self._runtime, matches.rows, sides).select(order)
 
         for rows, matches in self._hash_table.pairs(found, step):
             yield from _in_steps(rows, matches, step * 3 // 2, take)
@@ -123,14 +123,14 @@ class HashJoin:
         order = _order([pair[side] is not None for pair in join.outputs])
         row_bytes = sum(16 + null.nbytes for null in nulls)
         for piece in kept.slices(row_bytes):
-            sides = piece, repeated(self._tasktime, nulls, piece.rows)
-            yield RecordBatch.from_columns(self._tasktime, piece.rows, sides).select(order)
+            sides = piece, repeated(self._runtime, nulls, piece.rows)
+            yield RecordBatch.from_columns(self._runtime, piece.rows, sides).select(order)
 
     def unpaired_build_rows(self) -> Iterator[RecordBatch]:
         """Yield the build rows that the join keeps without a partner, after the last probe."""
         if self._join.must_know_matches(self._build_side):
             marks = self._marks and self._hash_table.marked_rows(self._marks)
-            nothing = marks or compute.nulls(self._tasktime, pa.bool_(), self._build_batch.rows)
+            nothing = marks or compute.nulls(self._runtime, pa.bool_(), self._build_batch.rows)
             yield from self.unpaired_rows(self._build_side, self._build_batch, nothing)
 
 
