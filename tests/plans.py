@@ -20,11 +20,11 @@ def share(ctx, table, chunk=None):
 
 
 @contextlib.contextmanager
-def cramped(ctx, room):
+def cramped(ctx, operator_budget):
     """Operators plan as if the budgets were tiny, so that few rows take the out-of-core paths."""
     runtime = ctx.runtime
-    if room:
-        runtime.batch_bytes = runtime.operator_budget = room
+    if operator_budget:
+        runtime.batch_bytes = runtime.operator_budget = operator_budget
         runtime.update_batch_sizes = lambda: None
     try:
         yield
@@ -33,22 +33,22 @@ def cramped(ctx, room):
         runtime.update_batch_sizes()
 
 
-def _job(ctx, build, tables, room):
-    with cramped(ctx, room):
+def _job(ctx, build, tables, operator_budget):
+    with cramped(ctx, operator_budget):
         dataset = build(*(share(ctx, table) for table in tables))
         found = dataset.collect(root=0)
         assert ctx.rank or found.schema == dataset.schema
         return found, dataset.explain()
 
 
-def run(session, build, *tables, room=None):
-    found, _ = session.run(_job, build, tables, room)[0]
+def run(session, build, *tables, operator_budget=None):
+    found, _ = session.run(_job, build, tables, operator_budget)[0]
     found.validate(full=True)
     return found
 
 
-def explained(session, build, *tables, room=None):
-    return session.run(_job, build, tables, room)[0]
+def explained(session, build, *tables, operator_budget=None):
+    return session.run(_job, build, tables, operator_budget)[0]
 
 
 def ask(sql, **tables):

@@ -25,10 +25,10 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", QUERIES)
-@pytest.mark.parametrize("room", [None, 1 << 18])
-def test_tpch_against_duckdb(session, folder, name, room):
+@pytest.mark.parametrize("operator_budget", [None, 1 << 18])
+def test_tpch_against_duckdb(session, folder, name, operator_budget):
     def job(ctx):
-        with plans.cramped(ctx, room):
+        with plans.cramped(ctx, operator_budget):
             return QUERIES[name](read(folder)).collect(root=0)
 
     tables = ", ".join(f"{table} as (from '{folder}/{table}.parquet')" for table in TABLES)

@@ -32,8 +32,9 @@ class Case:
     def __init__(self, name):
         self.pick = random.Random(name).choice
         self.rng = np.random.default_rng(self.pick(range(2**32)))
-        self.room, self.nulls = self.pick([None, 4096, 16384]), self.pick([0, 0.1, 0.1, 0.9])
-        print(name, "room", self.room)
+        self.operator_budget = self.pick([None, 4096, 16384])
+        self.nulls = self.pick([0, 0.1, 0.1, 0.9])
+        print(name, "operator_budget", self.operator_budget)
 
     def types(self, *counts):
         return [self.pick(TYPES) for _ in range(self.pick(counts))]
@@ -91,7 +92,7 @@ def test_join(session, how, cases):
         columns = "v, l.text" + ", w, r.text as text_right" * paired
         wanted = plans.ask(f"select {columns} from l {how} join r on {on}", l=left, r=right)
         build = partial(sm.Dataset.join, on=keys, how=how, nulls_equal=nulls_equal)
-        found = plans.run(session, build, left, right, room=case.room)
+        found = plans.run(session, build, left, right, operator_budget=case.operator_budget)
         assert found.column_names[: len(keys)] == keys
         plans.assert_same_rows(found.drop(keys), wanted)
         for key in keys:
@@ -115,7 +116,10 @@ def test_group_by(session, cases):
         sql = [*keys, *(f"{call} as x_{name}" for name, call in calls.items())]
         sql += ["count(*) as n", "count(distinct text) as texts", "max(text) as z"]
         found = plans.run(
-            session, lambda ds: ds.group_by(*keys).agg(**wanted), data, room=case.room
+            session,
+            lambda ds: ds.group_by(*keys).agg(**wanted),
+            data,
+            operator_budget=case.operator_budget,
         )
         assert found.schema.types[: len(keys)] == types
         plans.assert_same_rows(
@@ -129,10 +133,18 @@ def test_distinct(session, cases):
         keys, halves = data.column_names[:-2], (data[: len(data) // 3], data[len(data) // 3 :])
         first = f"select * from t qualify v = min(v) over (partition by {', '.join(keys)})"
         found = plans.run(
-            session, lambda *both: sm.concat(both).distinct(keys, "first"), *halves, room=case.room
+            session,
+            lambda *both: sm.concat(both).distinct(keys, "first"),
+            *halves,
+            operator_budget=case.operator_budget,
         )
         plans.assert_same_rows(found, plans.ask(first, t=data))
-        found = plans.run(session, lambda ds: ds.select(keys).distinct(), data, room=case.room)
+        found = plans.run(
+            session,
+            lambda ds: ds.select(keys).distinct(),
+            data,
+            operator_budget=case.operator_budget,
+        )
         plans.assert_same_rows(
             found, plans.ask(f"select distinct {', '.join(keys)} from t", t=data)
         )
@@ -145,9 +157,16 @@ def test_sort_and_head(session, cases):
         ways = [case.pick([False, True]) for _ in keys]
         order = [f"{key} {'desc' * way} nulls last" for key, way in zip(keys, ways, strict=True)]
         wanted = plans.rows(plans.ask(f"select * from t order by {', '.join(order)}, v", t=data))
-        found = plans.run(session, lambda ds: ds.sort(keys, ways), data, room=case.room)
+        found = plans.run(
+            session, lambda ds: ds.sort(keys, ways), data, operator_budget=case.operator_budget
+        )
         assert plans.rows(found) == wanted
-        found = plans.run(session, lambda ds: ds.sort(keys, ways).head(n), data, room=case.room)
+        found = plans.run(
+            session,
+            lambda ds: ds.sort(keys, ways).head(n),
+            data,
+            operator_budget=case.operator_budget,
+        )
         assert plans.rows(found) == wanted[:n]
 
 
@@ -170,5 +189,5 @@ def test_a_partitioning_that_passes_through_a_plan(session, cases):
         sql = f"""select {by}, count(*) as n, sum(w) as total
             from (select k0 + {shift} as k0, k1 from l) {how} join (select k0 a, k1 b, w from r)
             on k0 = a and k1 = b group by all"""
-        found = plans.run(session, build, left, right, room=case.room)
+        found = plans.run(session, build, left, right, operator_budget=case.operator_budget)
         plans.assert_same_rows(found, plans.ask(sql, l=left, r=right))

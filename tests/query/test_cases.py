@@ -95,13 +95,13 @@ def test_a_full_join_keeps_every_type(session, rows):
     assert len(found) == len({*left["k"].to_pylist(), *right["k"].to_pylist()})
 
 
-@pytest.mark.parametrize("room", [None, 1 << 15])
-def test_every_flat_type_is_a_key(pair, room):
+@pytest.mark.parametrize("operator_budget", [None, 1 << 15])
+def test_every_flat_type_is_a_key(pair, operator_budget):
     table = samples.table(0, samples.FLAT, 150)
     names = table.column_names
 
     def job(ctx):
-        with plans.cramped(ctx, room):
+        with plans.cramped(ctx, operator_budget):
             ds = plans.share(ctx, table)
             each = [ds.group_by(name).agg(n=(name, "count")).count() for name in names]
             return each, ds.join(sm.concat([ds, ds]), names, nulls_equal=True).count()
@@ -118,7 +118,9 @@ def test_every_flat_type_is_a_key(pair, room):
 def test_a_sum_is_exact_or_an_error(session, type, large):
     def total(*values):
         table = pa.table({"k": [1] * len(values), "v": pa.array(values, type)})
-        return plans.run(session, lambda ds: ds.group_by("k").agg(s=("v", "sum")), table, room=256)
+        return plans.run(
+            session, lambda ds: ds.group_by("k").agg(s=("v", "sum")), table, operator_budget=256
+        )
 
     negative = Decimal(large).copy_negate() if type != pa.int64() else -large
     assert total(*[large] * 30, *[negative] * 29)["s"].to_pylist() == [large]
@@ -155,7 +157,9 @@ def test_a_key_that_is_too_frequent_on_both_sides(pair, how):
     left = pa.table({"k": [7] * 150 + [1, 2, None], "v": range(153)})
     right = pa.table({"k": [7] * 120 + [2, 3, None], "w": range(123)})
     columns = "v" if how in ("semi", "anti") else "v, w"
-    found = plans.run(pair, lambda a, b: a.join(b, "k", how).drop("k"), left, right, room=2048)
+    found = plans.run(
+        pair, lambda a, b: a.join(b, "k", how).drop("k"), left, right, operator_budget=2048
+    )
     wanted = plans.ask(f"select {columns} from l {how} join r using (k)", l=left, r=right)
     plans.assert_same_rows(found, wanted)
 

@@ -38,12 +38,14 @@ def assert_same(found, wanted):
     pd.testing.assert_frame_equal(found.to_pandas(), wanted.reset_index(drop=True))
 
 
-@pytest.mark.parametrize("room", [None, 1 << 12])
+@pytest.mark.parametrize("operator_budget", [None, 1 << 12])
 @pytest.mark.parametrize("descending", [False, True])
-def test_sort(session, descending, room):
+def test_sort(session, descending, operator_budget):
     table, frame = rated(1200)
     wanted = frame.sort_values(["c", "k"], ascending=not descending, kind="stable")
-    found = plans.run(session, lambda ds: ds.sort(["c", "k"], descending), table, room=room)
+    found = plans.run(
+        session, lambda ds: ds.sort(["c", "k"], descending), table, operator_budget=operator_budget
+    )
     assert_same(found, wanted)
 
 
@@ -54,12 +56,15 @@ def test_head_after_sort(pair, descending):
     assert_same(plans.run(pair, lambda ds: ds.sort("c", descending).head(5000), table), wanted)
 
 
-@pytest.mark.parametrize("room", [None, 1 << 12])
-def test_min_and_max(session, room):
+@pytest.mark.parametrize("operator_budget", [None, 1 << 12])
+def test_min_and_max(session, operator_budget):
     table, frame = rated(1200)
     extremes = {"least": ("c", "min"), "n": ("c", "count"), "greatest": ("c", "max")}
     found = plans.run(
-        session, lambda ds: ds.group_by("k").agg(**extremes).sort("k"), table, room=room
+        session,
+        lambda ds: ds.group_by("k").agg(**extremes).sort("k"),
+        table,
+        operator_budget=operator_budget,
     )
     assert_same(found, frame.groupby("k", as_index=False).agg(**extremes))
     assert found["least"].type == table["c"].type
@@ -97,8 +102,8 @@ def test_a_filter_after_an_outer_join_and_filling_its_nulls(session):
     assert_same(plans.run(session, build, keys, table), wanted)
 
 
-@pytest.mark.parametrize("room", [None, 1 << 12])
-def test_the_order_and_unused_categories_travel_with_the_rows(session, room):
+@pytest.mark.parametrize("operator_budget", [None, 1 << 12])
+def test_the_order_and_unused_categories_travel_with_the_rows(session, operator_budget):
     table, frame = rated(400)
     keys = pa.table({"i": np.arange(-50, 350)})
     for build, wanted in [
@@ -107,7 +112,7 @@ def test_the_order_and_unused_categories_travel_with_the_rows(session, room):
         (lambda ds, keys: keys.join(ds, "i", "left"), keys.to_pandas().merge(frame, "left")),
         (lambda ds, _: ds.group_by("c").agg(i=("i", "min")), frame.drop_duplicates("c")),
     ]:
-        found = plans.run(session, build, table, keys, room=room)
+        found = plans.run(session, build, table, keys, operator_budget=operator_budget)
         assert_same(found.select(["c", "i"]).sort_by("i"), wanted[["c", "i"]])
 
 

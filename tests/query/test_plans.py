@@ -37,7 +37,7 @@ def test_functions_of_tables(session):
         )
 
     sql = "select v as s, k + 1 + 3 * v as all from t where k > 3 and s like '%7' order by v"
-    assert plans.run(session, build, ROWS, room=4096) == plans.ask(sql, t=ROWS)
+    assert plans.run(session, build, ROWS, operator_budget=4096) == plans.ask(sql, t=ROWS)
 
 
 def test_map_batches_with_a_schema_sees_only_rows(ctx):

@@ -41,15 +41,17 @@ def numbers_as_floats(row):
 
 
 @pytest.mark.parametrize("keys", [["k"], []])
-@pytest.mark.parametrize(("rows", "room"), [(0, None), (301, None), (301, 1 << 17)])
-def test_every_aggregate_of_every_column(session, keys, rows, room):
+@pytest.mark.parametrize(("rows", "operator_budget"), [(0, None), (301, None), (301, 1 << 17)])
+def test_every_aggregate_of_every_column(session, keys, rows, operator_budget):
     table = wide_table(rows, 9)
     wanted = {
         f"{field.name}_{function}": (field.name, function)
         for field in list(table.schema)[1:]
         for function in FUNCTIONS[field.type]
     }
-    found = plans.run(session, lambda ds: ds.group_by(keys).agg(**wanted), table, room=room)
+    found = plans.run(
+        session, lambda ds: ds.group_by(keys).agg(**wanted), table, operator_budget=operator_budget
+    )
     selected = [f"{IN_SQL.get(function, function)}({name})" for name, function in wanted.values()]
     query = f"select {', '.join(keys + selected)} from t group by all order by 1"
     answer = duckdb.from_arrow(table).query("t", query).fetchall()

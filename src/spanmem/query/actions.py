@@ -70,7 +70,7 @@ def collect(ctx: Context, plan: PlanNode, root: int | None) -> pa.Table | None:
         return None
     found = [item for share in shares for item in share]
     del shares
-    if plan.inputs_in_order > 1:
+    if plan.concat_input_count > 1:
         found.sort(key=lambda item: item[0])
     found.reverse()
     records = []
@@ -117,7 +117,8 @@ def persist(ctx: Context, plan: PlanNode) -> MemoryScan:
                 await task.compute(store, runs)
         await task.compute(store, coalescer.flush())
         held = MemoryScan(schema, items, "persisted")
-        held.partitioning, held.inputs_in_order = stream.partitioning, plan.inputs_in_order
+        held.partitioning = stream.partitioning
+        held.concat_input_count = plan.concat_input_count
         held.range_indexes = range_indexes_of(plan)
         return held
 

@@ -84,7 +84,8 @@ def _index_is_kept(
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """Give each dataset's rows in turn. All have the same columns and types, in any order."""
-    if not (datasets := list(datasets)):
+    datasets = list(datasets)
+    if not datasets:
         raise ValueError("concat needs at least one dataset")
     first = check_dataset(datasets[0], "each input of concat")
     for dataset in datasets:

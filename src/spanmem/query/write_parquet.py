@@ -50,7 +50,7 @@ def write(
     All ranks call this together. ``on_batch`` sees all rows, before a shuffle that ends the plan.
     """
     allowance = ctx.runtime.working_bytes(Tier.HOST) // 4
-    if not isinstance(plan, HashShuffle) or plan.is_needless:
+    if not isinstance(plan, HashShuffle) or plan.is_skipped:
         with execute_in_background(ctx, in_rank_order(plan, ctx.size)) as (partitioning, items):
             file_bytes = min(_FILE_BYTES, max(ctx.runtime.batch_bytes, allowance // 4, 32 << 20))
             writer(schema, _files(schema, partitioning, items, file_bytes, on_batch), allowance)
@@ -66,13 +66,14 @@ def write(
         await task.compute(exchange.insert_all, [])
         return nbytes
 
-    with Shuffler(plan.wanted.partitions, "contiguous", ctx) as shuffler:
+    with Shuffler(plan.target_partitioning.partitions, "contiguous", ctx) as shuffler:
         nbytes = execute(ctx, plan.inputs[0], insert)
         shuffler.finish()
-        useful = max(3 * max(all_gather(nbytes, ctx)), _MIN_ALLOWANCE)
+        largest_rank_bytes = max(all_gather(nbytes, ctx))
+        max_bytes_needed = max(3 * largest_rank_bytes, _MIN_ALLOWANCE)
         files = [(p, partial(shuffler.extract, p)) for p in shuffler.local_partitions]
-        writer(schema, files, min(allowance, useful))
-    return plan.wanted
+        writer(schema, files, min(allowance, max_bytes_needed))
+    return plan.target_partitioning
 
 
 def _files(
@@ -83,16 +84,21 @@ def _files(
     on_batch: Callable[[RecordBatch], None],
 ) -> FilesToWrite:
     """Group batches into files, by partition or by size. They can spill until a file is whole."""
-    batches, nbytes, current = list[RecordBatch](), 0, 0
+    batches = list[RecordBatch]()
+    nbytes = 0
+    file_partition: int | None = None
     for part, batch in items:
-        if batches and (part != current if partitioning else nbytes >= file_bytes):
-            yield current if partitioning else None, partial(_tables, schema, batches)
+        starts_new_file = part != file_partition if partitioning else nbytes >= file_bytes
+        if batches and starts_new_file:
+            yield file_partition, partial(_tables, schema, batches)
             batches, nbytes = [], 0
         on_batch(batch)
         batches.append(batch)
-        nbytes, current = nbytes + batch.nbytes, part
+        nbytes += batch.nbytes
+        if partitioning:
+            file_partition = part
     if batches:
-        yield current if partitioning else None, partial(_tables, schema, batches)
+        yield file_partition, partial(_tables, schema, batches)
 
 
 def _tables(schema: pa.Schema, batches: list[RecordBatch], max_bytes: int) -> Iterator[Table]:

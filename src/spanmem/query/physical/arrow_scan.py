@@ -79,7 +79,8 @@ def check_shares(
 ) -> None:
     """Refuse replicated tables that differ, and unmarked shares that do not.
 
-    Each input comes with every rank's summary of it. All ranks call this, and all raise alike.
+    Each input comes with every rank's summary of it. All ranks call this, and if it refuses an
+    input, all raise the same error.
     """
     suspects = []
     for node, summaries in inputs:

@@ -142,19 +142,23 @@ class HashShuffle(PlanNode):
     ) -> None:
         super().__init__(source.schema, source)
         self._keys, self._asked, self._ranks = tuple(on), partitions, ranks
-        self.wanted = Partitioning(self._keys, partitions or -(-32 // ranks) * ranks)
-        self.is_needless = self._will_do(source.partitioning)
-        if self.is_needless:
+        self.target_partitioning = Partitioning(self._keys, partitions or -(-32 // ranks) * ranks)
+        """The partitioning that this node makes, if it has to shuffle."""
+        self.is_skipped = self._is_satisfied_by(source.partitioning)
+        """Whether the input is known, before running, to need no shuffle."""
+        if self.is_skipped:
             self.partitioning = source.partitioning
         elif partitions:
-            self.partitioning = self.wanted
+            self.partitioning = self.target_partitioning
 
-    def _will_do(self, found: Partitioning | None) -> bool:
-        return bool(found and found.keys == self._keys and self._asked in (None, found.partitions))
+    def _is_satisfied_by(self, found: Partitioning | None) -> bool:
+        if not found:
+            return False
+        return found.keys == self._keys and self._asked in (None, found.partitions)
 
     def describe(self) -> str:
         into = f" into {self._asked:,}" if self._asked else ""
-        skipped = ", skipped: already so partitioned" if self.is_needless else ""
+        skipped = ", skipped: already so partitioned" if self.is_skipped else ""
         return f"shuffle on {', '.join(self._keys)}{into}{skipped}"
 
     def required_columns(self, names: Sequence[str]) -> list[list[str]]:
@@ -173,17 +177,18 @@ class HashShuffle(PlanNode):
         streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
-        if self._will_do(found := await streams[0].open()):
+        found = await streams[0].open()
+        if self._is_satisfied_by(found):
             sink.send_metadata(found)
             async for item in streams[0].receiver:
                 await sink.send(item)
             return
-        partitions = self.wanted.partitions
+        partitions = self.target_partitioning.partitions
         async with open_exchange(ctx, task, partitions, self.schema, self.router()) as exchange:
             async for _, batch in streams[0].receiver:
                 await task.compute(exchange.insert, batch)
             await exchange.finish()
-            sink.send_metadata(self.wanted)
+            sink.send_metadata(self.target_partitioning)
             for partition in exchange.shuffler.local_partitions:
                 await task.send(exchange.extract(partition), sink, partition)
 
@@ -210,29 +215,32 @@ class Rebalance(PlanNode):
         streams: list[BatchStream],
         sink: Sender[PartitionBatch],
     ) -> None:
-        stream, runs = streams[0], self.inputs[0].inputs_in_order
+        source, stream = self.inputs[0], streams[0]
+        input_count = source.concat_input_count
         await stream.open()
         await stream.read_all()
-        counts = [0] * runs
+        counts = [0] * input_count
         for part, batch in stream.buffered:
-            counts[part * (runs > 1)] += batch.rows
+            counts[source.concat_input_of(part)] += batch.rows
         everyone = await gather_from_ranks(ctx, counts)
         totals = [sum(column) for column in zip(*everyone, strict=True)]
         starts = [
-            sum(totals[:i]) + sum(theirs[i] for theirs in everyone[: ctx.rank]) for i in range(runs)
+            sum(totals[:i]) + sum(theirs[i] for theirs in everyone[: ctx.rank])
+            for i in range(input_count)
         ]
         bounds = [-(-sum(totals) * rank // ctx.size) for rank in range(ctx.size + 1)]
 
         def distribute(shuffler: Shuffler) -> None:
             while stream.buffered:
                 part, batch = stream.buffered.popleft()
-                part *= runs > 1
-                for rank, piece in split_among_ranks(batch, starts[part], bounds):
+                input_index = source.concat_input_of(part)
+                for rank, piece in split_among_ranks(batch, starts[input_index], bounds):
                     table = table_of(self.schema, [piece], task.runtime)
-                    shuffler.insert_parts({rank * runs + part: table})
-                starts[part] += batch.rows
+                    shuffler.insert_parts({rank * input_count + input_index: table})
+                starts[input_index] += batch.rows
 
-        async with open_exchange(ctx, task, ctx.size * runs, self.schema, by_keys(())) as exchange:
+        partitions = ctx.size * input_count
+        async with open_exchange(ctx, task, partitions, self.schema, by_keys(())) as exchange:
             await task.compute(distribute, exchange.shuffler)
             await exchange.finish()
             sink.send_metadata(None)
@@ -245,4 +253,4 @@ def in_rank_order(node: PlanNode, ranks: int) -> PlanNode:
 
     A concat breaks that, because it leaves each rank its share of every input.
     """
-    return Rebalance(node) if ranks > 1 and node.inputs_in_order > 1 else node
+    return Rebalance(node) if ranks > 1 and node.concat_input_count > 1 else node

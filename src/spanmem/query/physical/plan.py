@@ -31,7 +31,7 @@ class PlanNode(ABC):
 
     partitioning: Partitioning | None = None
     """How the rows are partitioned, as far as that is known before running."""
-    inputs_in_order = 1
+    concat_input_count = 1
     """The number of concatenated inputs. Rows are in order by input, and within one by rank."""
     is_local = False
     """Whether the node makes no collective call."""
@@ -112,11 +112,19 @@ class PlanNode(ABC):
         """Copy the node onto ``inputs``, which have the columns that `required_columns` named."""
         raise NotImplementedError
 
+    def concat_input_of(self, part: int) -> int:
+        """Return the index of the concatenated input that a batch with this ``part`` came from.
+
+        Without a concat it is 0, and ``part`` may be a hash partition instead.
+        """
+        return part if self.concat_input_count > 1 else 0
+
     def walk(self) -> Iterator["PlanNode"]:
         """Yield this node and each node that it depends on, once."""
         waiting, seen = [self], {self}
         while waiting:
-            yield (node := waiting.pop())
+            node = waiting.pop()
+            yield node
             fresh = [source for source in dict.fromkeys(node.inputs) if source not in seen]
             waiting += fresh
             seen.update(fresh)
@@ -156,7 +164,7 @@ class RowwiseNode(PlanNode):
         changed = [name for name in schema.names if kept.get(name) != name]
         super().__init__(pandas_index.restated(schema, replaced=changed), source)
         self.kept = kept
-        self.inputs_in_order = source.inputs_in_order
+        self.concat_input_count = source.concat_input_count
         self.partitioning = rename_partitioning(source.partitioning, kept)
         self.split_and_retry = SplitAndRetry()
 

@@ -146,8 +146,9 @@ class Concat(PlanNode):
             part for node in nodes for part in (node.inputs if type(node) is Concat else [node])
         ]
         super().__init__(schema, *flat)
-        self.open_scans += not self.all_local
-        self.inputs_in_order = sum(node.inputs_in_order for node in nodes)
+        if not self.all_local:
+            self.open_scans += 1
+        self.concat_input_count = sum(node.concat_input_count for node in nodes)
 
     def describe(self) -> str:
         return f"concat of {len(self.inputs)}"
@@ -177,5 +178,5 @@ class Concat(PlanNode):
             if not is_open:
                 await stream.open()
             async for part, batch in stream.put_back():
-                await sink.send(PartitionBatch(first + part * (node.inputs_in_order > 1), batch))
-            first += node.inputs_in_order
+                await sink.send(PartitionBatch(first + node.concat_input_of(part), batch))
+            first += node.concat_input_count

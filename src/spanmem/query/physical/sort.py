@@ -42,7 +42,7 @@ class OrderingNode(PlanNode):
 
     def _describe_keys(self) -> str:
         pairs = zip(self.by, self.signs, strict=True)
-        return ", ".join(name + " descending" * (sign < 0) for name, sign in pairs)
+        return ", ".join(f"{name} descending" if sign < 0 else name for name, sign in pairs)
 
     def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
         return [in_schema_order(self.schema, names, self.by)]
@@ -89,7 +89,8 @@ class OrderingNode(PlanNode):
         if not batches:
             return
         batches[:] = ordered.unified(batches, self._keys)
-        if task.fits(*(size := size_of(batches))):
+        size = size_of(batches)
+        if task.fits(*size):
             whole = concatenate(list(drain(batches)))
             order = sort_order(task.runtime, self._sort_keys(whole), self.signs)
             yield from whole.take(order).slices()

@@ -159,7 +159,8 @@ class TaskContext:
             part, ready, rest = begun
             more = len(ready) == 2
             while ready:
-                if (batch := ready.pop(0)).rows:
+                batch = ready.pop(0)
+                if batch.rows:
                     await use(PartitionBatch(part, batch))
                 if more and not ready:
                     ready = await self.compute(list, islice(rest, 1))

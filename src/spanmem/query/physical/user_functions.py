@@ -54,7 +54,8 @@ def _column(value: Any, table: Table, what: str) -> Column:
         scalar = literal(value, pa.null())
         batch = repeated(runtime, [pa.repeat(scalar, 1)], rows)
         return Column(runtime, pa.field("value", scalar.type), [batch])
-    if len(column := column_of(runtime, "value", value)) != rows:
+    column = column_of(runtime, "value", value)
+    if len(column) != rows:
         raise ValueError(f"{what} gave {len(column):,} values for {rows:,} rows")
     return column
 
@@ -82,9 +83,11 @@ class Filter(RowwiseNode):
         self.output_indices = column_indices(source.schema, source.schema.names)
         """The input columns to gather, which are fewer once a projection is fused in."""
         table = table_of(source.schema, [], runtime)
-        if not isinstance(found := function(table), Column | Sized):
+        found = function(table)
+        if not isinstance(found, Column | Sized):
             raise TypeError(f"filter's function must give a boolean for each row, not {found!r}")
-        if (type := _column(found, table, "filter's function").type) not in (BOOL, pa.null()):
+        type = _column(found, table, "filter's function").type
+        if type not in (BOOL, pa.null()):
             raise TypeError(f"filter's function must give booleans, not {type}")
 
     def describe(self) -> str:

@@ -23,8 +23,8 @@ STATES = {
     "min": ("min",),
     "max": ("max",),
     "mean": ("sum", "count"),
-    "var": ("count", "real sum", "squares"),
-    "std": ("count", "real sum", "squares"),
+    "var": ("count", "float sum", "squares"),
+    "std": ("count", "float sum", "squares"),
     "count_distinct": (),
 }
 """What a group keeps for each aggregate, until it is finished."""
@@ -69,7 +69,9 @@ def _result_type(function: str, type: pa.DataType) -> pa.DataType | None:
     if function in EXTREMES and types.has_category_order(type):
         return type
     if function in EXTREMES:
-        return (type if storage_of(type) == plain else plain) if types.is_ordered(type) else None
+        if not types.is_ordered(type):
+            return None
+        return type if storage_of(type) == plain else plain
     if function == "sum" and _is.is_duration(plain):
         return plain
     if not (types.is_number(plain) or plain in (BOOL, pa.null())):

@@ -82,7 +82,8 @@ class PartialAggregates:
                 self.settle(batch)
             self.add(batch)
             distinct = False
-        size = size_of(batches := self.take())
+        batches = self.take()
+        size = size_of(batches)
         if not batches or (len(batches) == 1 and distinct):
             yield from batches
         elif task.fits(*size) or self._depth == _MAX_SPLITS or not reducer.keys:
@@ -133,7 +134,8 @@ class HashReduce(PlanNode):
     ) -> None:
         partitioning, reducer = self._usable(await streams[0].open()), self._reducer
         partials, current = PartialAggregates(ctx, task, reducer), 0
-        if stays := bool(partitioning or ctx.size == 1):
+        stays = bool(partitioning) or ctx.size == 1
+        if stays:
             sink.send_metadata(partitioning)
 
         async def add(item: PartitionBatch) -> None:

@@ -30,7 +30,7 @@ from spanmem.table.layout import storage_of
 from spanmem.table.ops.stack import can_stack, stack, stackable_runs, unstack
 from spanmem.table.record_batch import RecordBatch
 
-_REAL_STATES = ("real sum", "squares")
+_FLOATING_POINT_STATES = ("float sum", "squares")
 
 
 class Reducer(Protocol):
@@ -105,14 +105,15 @@ def _families(
         name = aggregate.column
         by_column[None if name is None else schema.get_field_index(name)].append(number)
 
-    alike = defaultdict[object, list[int | None]](list)
+    columns_by_family = defaultdict[object, list[int | None]](list)
     for column, numbers in by_column.items():
         functions = tuple(wanted[number].function for number in numbers)
         is_stacked = column is not None and can_stack(schema[column].type)
-        alike[(storage_of(schema[column].type), functions) if is_stacked else column].append(column)
+        family_key = (storage_of(schema[column].type), functions) if is_stacked else column
+        columns_by_family[family_key].append(column)
 
     families = []
-    for columns in alike.values():
+    for columns in columns_by_family.values():
         functions = tuple(wanted[number].function for number in by_column[columns[0]])
         states = list(dict.fromkeys(state for each in functions for state in STATES[each]))
         aggregates = list(map(list, zip(*(by_column[column] for column in columns), strict=True)))
@@ -219,9 +220,11 @@ def _first_states(
         if state == "count":
             found[state] = groups.count(values)
             continue
-        addends = cast(batch.runtime, values, FLOAT64) if state in _REAL_STATES else values
+        addends = values
+        if state in _FLOATING_POINT_STATES:
+            addends = cast(batch.runtime, values, FLOAT64)
         if state == "squares":
-            addends = groups.squares(addends, found["real sum"], found["count"])
+            addends = groups.squares(addends, found["float sum"], found["count"])
         found[state] = groups.fold(state, addends, again=False)
     return found | {state: groups.extreme_category(state, batch.select(columns)) for state in coded}
 
@@ -236,8 +239,8 @@ def _combined_states(
     found = dict[str, FlatColumn]()
     for state, values in old.items():
         if state == "squares":
-            means = calculate(runtime, ScalarOp.DIVIDE, old["real sum"], old["count"])
-            apart = groups.squares(means, found["real sum"], found["count"])
+            means = calculate(runtime, ScalarOp.DIVIDE, old["float sum"], old["count"])
+            apart = groups.squares(means, found["float sum"], found["count"])
             weighted = calculate(runtime, ScalarOp.MULTIPLY, apart, old["count"])
             values = calculate(runtime, ScalarOp.ADD, values, weighted)
         found[state] = groups.fold(state, values, again=True)

@@ -14,10 +14,11 @@ from spanmem.table.flat_column import FlatColumn
 from spanmem.table.kernels.hashtable import bloom
 from spanmem.table.record_batch import RecordBatch
 
-_CACHED_BYTES = 32 << 20
+_MAX_FILTER_BYTES = 32 << 20  # so that the filter stays in the processor's cache
 _GOOD_BITS, _MIN_BITS = 16, 6  # for each key; about 0.5% and 8% of other keys then pass
-_WORTH_DROPPING = 0.2
-_RESTS = 7
+_MIN_DROPPED_SHARE = 0.2
+_BATCHES_TO_SKIP = 7
+"""How many batches pass untested after one that lost less than `_MIN_DROPPED_SHARE` of its rows."""
 
 
 class RuntimeFilter:
@@ -25,7 +26,8 @@ class RuntimeFilter:
 
     def __init__(self, words: Buffer) -> None:
         self._words, self._lock = words, threading.Lock()
-        self.dropped = self._resting = 0
+        self.dropped = 0
+        self._skips_left = 0
 
     @classmethod
     async def of(
@@ -40,7 +42,7 @@ class RuntimeFilter:
 
         All ranks call this, and ``rows`` counts the keys of all.
         """
-        nbytes = min(rows * _GOOD_BITS // 8 + 8, _CACHED_BYTES, budget // 2)
+        nbytes = min(rows * _GOOD_BITS // 8 + 8, _MAX_FILTER_BYTES, budget // 2)
         if 8 * nbytes < rows * _MIN_BITS:
             return None
 
@@ -58,11 +60,12 @@ class RuntimeFilter:
     def apply(self, batch: RecordBatch, keys: Sequence[int]) -> RecordBatch:
         """Drop the rows that cannot match. After a batch that loses few, some pass untested."""
         with self._lock:
-            self._resting -= (resting := self._resting > 0)
-        if resting:
-            return batch
+            if self._skips_left > 0:
+                self._skips_left -= 1
+                return batch
         kept = batch.filter(bloom.may_have(batch.runtime, self._words, batch.columns(keys)))
+        dropped_few = kept.rows > (1 - _MIN_DROPPED_SHARE) * batch.rows
         with self._lock:
             self.dropped += batch.rows - kept.rows
-            self._resting = _RESTS * (kept.rows > (1 - _WORTH_DROPPING) * batch.rows)
+            self._skips_left = _BATCHES_TO_SKIP if dropped_few else 0
         return kept

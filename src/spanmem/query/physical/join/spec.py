@@ -57,9 +57,8 @@ class JoinSpec:
             outputs.append(JoinOutputColumn(name, sources))
         for name in sides[RIGHT].names if how not in ("semi", "anti") else ():
             if name not in once:
-                outputs.append(
-                    JoinOutputColumn(name + suffix * (name in sides[LEFT].names), (None, name))
-                )
+                output_name = name + suffix if name in sides[LEFT].names else name
+                outputs.append(JoinOutputColumn(output_name, (None, name)))
         return cls(how, nulls_equal, tuple(map(tuple, keys)), tuple(outputs))
 
 
@@ -70,7 +69,8 @@ def key_type(sides: Sequence[pa.Schema], names: Sequence[str]) -> pa.DataType | 
         for schema, name, side in zip(sides, names, SIDES, strict=True)
     )
     flat = types.is_flat(a) and types.is_flat(b)
-    if not (both := flat and types.common(types.plain(a), types.plain(b))):
+    both = flat and types.common(types.plain(a), types.plain(b))
+    if not both:
         raise TypeError(
             f"cannot join {names[LEFT]!r} ({a}) with {names[RIGHT]!r} ({b}); "
             + ("cast one to the other's type" if flat else "keys must have flat types")
