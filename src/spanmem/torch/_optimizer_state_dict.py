@@ -113,4 +113,4 @@ def _key_for(name: str) -> str:
 
 def _offset(name: str, rule: UpdateRule) -> float:
     """Return what a store leaves out of a state: Adagrad's initial sum, so that new rows are 0."""
-    return rule.b if rule.method is UpdateMethod.ADAGRAD and name == "sum" else 0.0
+    return rule.initial_sum if rule.method is UpdateMethod.ADAGRAD and name == "sum" else 0.0

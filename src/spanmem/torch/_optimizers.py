@@ -252,7 +252,7 @@ class SGD(RowOptimizer):
     def _rule(self, group: ParamGroup) -> UpdateRule:
         momentum = group["momentum"]
         states = StateNames(first="momentum_buffer" if momentum else None)
-        return _make_rule(UpdateMethod.SGD, group, states, a=momentum, b=group["nesterov"])
+        return _make_rule(UpdateMethod.SGD, group, states, params=(momentum, group["nesterov"]))
 
 
 class Adam(RowOptimizer):
@@ -285,7 +285,7 @@ class Adam(RowOptimizer):
 
     def _rule(self, group: ParamGroup) -> UpdateRule:
         first_beta, second_beta = group["betas"]
-        return _make_rule(UpdateMethod.ADAM, group, _ADAM_STATES, a=first_beta, b=second_beta)
+        return _make_rule(UpdateMethod.ADAM, group, _ADAM_STATES, params=(first_beta, second_beta))
 
 
 class AdamW(Adam):
@@ -336,7 +336,7 @@ class Adagrad(RowOptimizer):
         lr_decay = group["lr_decay"]
         initial_sum = group["initial_accumulator_value"]
         states = StateNames(first="sum", steps="step" if lr_decay else None)
-        return _make_rule(UpdateMethod.ADAGRAD, group, states, a=lr_decay, b=initial_sum)
+        return _make_rule(UpdateMethod.ADAGRAD, group, states, params=(lr_decay, initial_sum))
 
 
 class RMSprop(RowOptimizer):
@@ -363,7 +363,7 @@ class RMSprop(RowOptimizer):
 
     def _rule(self, group: ParamGroup) -> UpdateRule:
         states = StateNames(first="square_avg")
-        return _make_rule(UpdateMethod.RMSPROP, group, states, a=group["alpha"], b=0)
+        return _make_rule(UpdateMethod.RMSPROP, group, states, params=(group["alpha"], 0))
 
 
 def _embedding_of(given: Any) -> Any:
@@ -378,15 +378,16 @@ def _reduce_factor(group: ParamGroup, placeholder: PlaceholderParameter) -> floa
 
 
 def _make_rule(
-    method: UpdateMethod, group: ParamGroup, states: StateNames, *, a: Any, b: Any
+    method: UpdateMethod, group: ParamGroup, states: StateNames, *, params: tuple[Any, Any]
 ) -> UpdateRule:
-    """Return a rule with the settings that all methods share. `UpdateRule` explains a and b."""
+    """Return a rule with the settings that all methods share. `UpdateRule` explains ``params``."""
+    method_param1, method_param2 = params
     return UpdateRule(
         method=method,
         lr=float(group.get("lr", 0)),
         decay=float(group.get("weight_decay", 0)),
-        a=float(a),
-        b=float(b),
+        method_param1=float(method_param1),
+        method_param2=float(method_param2),
         eps=float(group.get("eps", 0)),
         states=states,
     )

@@ -25,7 +25,7 @@ _SMALLEST_POWER = float(np.finfo(np.float32).tiny)
 def write(trainable: TrainableStore, prefix: str, overwrite: bool) -> None:
     with _tensors_by_file_name(trainable) as (tensors, rule):
         if _BETA_POWERS in tensors:
-            betas = np.array([rule.a, rule.b])
+            betas = np.array(rule.betas)
             steps = tensors[_ROWS].states()["step"]
             _convert(steps, tensors[_BETA_POWERS], lambda counts: betas**counts)
         for name, tensor in tensors.items():
@@ -40,7 +40,7 @@ def read(trainable: TrainableStore, prefix: str) -> None:
         for name, tensor in tensors.items():
             tensor.read_parts(f"{prefix}_{name}")
         if _BETA_POWERS in tensors:
-            betas = rule.a, rule.b
+            betas = rule.betas
             steps = tensors[_ROWS].states()["step"]
             _convert(tensors[_BETA_POWERS], steps, lambda powers: step_counts_of(powers, betas))
 

@@ -134,30 +134,48 @@ def _apply(
     second_row: int,
 ) -> None:
     """Take one optimizer step on a row. ``factors`` has the fields of `UpdateFactors`."""
-    scale, lr, decay, shrink, a, b, one_minus_a, one_minus_b, eps, log_a, log_b, _ = factors
+    (
+        scale,
+        lr,
+        decay,
+        shrink,
+        method_param1,
+        method_param2,
+        one_minus_param1,
+        one_minus_param2,
+        eps,
+        log_beta1,
+        log_beta2,
+        _,
+    ) = factors
     second_bias = np.float32(1)
     if method == _ADAM:
-        lr = np.float32(lr / -math.expm1((step + 1.0) * log_a))
-        second_bias = np.float32(1 / math.sqrt(-math.expm1((step + 1.0) * log_b)))
+        lr = np.float32(lr / -math.expm1((step + 1.0) * log_beta1))
+        second_bias = np.float32(1 / math.sqrt(-math.expm1((step + 1.0) * log_beta2)))
     if method == _ADAGRAD:
-        lr = np.float32(lr / (1 + step * a))
+        lr_decay = method_param1
+        lr = np.float32(lr / (1 + step * lr_decay))
     for k in range(len(grads)):
         grad = grads[k] * scale + decay * weights[k]
         first = load_f32(first_row + 4 * k) if first_row else np.float32(0)
         if method == _SGD:
-            first = a * first + grad
-            weights[k] -= lr * (grad + a * first if b else first)
+            momentum, nesterov = method_param1, method_param2
+            first = momentum * first + grad
+            weights[k] -= lr * (grad + momentum * first if nesterov else first)
         elif method == _ADAM:
-            first = a * first + one_minus_a * grad
-            second = b * load_f32(second_row + 4 * k) + one_minus_b * grad * grad
+            beta1, beta2 = method_param1, method_param2
+            first = beta1 * first + one_minus_param1 * grad
+            second = beta2 * load_f32(second_row + 4 * k) + one_minus_param2 * grad * grad
             store_f32(second_row + 4 * k, second)
             weights[k] = weights[k] * shrink - lr * first / (np.sqrt(second) * second_bias + eps)
         else:
             if method == _ADAGRAD:
                 first = first + grad * grad
             else:
-                first = a * first + one_minus_a * grad * grad
-            weights[k] -= lr * grad / (np.sqrt(first + b) + eps)
+                alpha = method_param1
+                first = alpha * first + one_minus_param1 * grad * grad
+            initial_sum = method_param2  # Adagrad's, and 0 for RMSprop
+            weights[k] -= lr * grad / (np.sqrt(first + initial_sum) + eps)
         if first_row:
             store_f32(first_row + 4 * k, first)
 

@@ -34,8 +34,11 @@ struct Rounding {
   const i64* keys;
   u64 seed;
 };
+// What the two method parameters mean depends on the method. `UpdateRule` in rule.py has the table.
 struct UpdateFactors {
-  float scale, lr, decay, shrink, a, b, one_minus_a, one_minus_b, eps, log_a, log_b, padding;
+  float scale, lr, decay, shrink;
+  float method_param1, method_param2, one_minus_param1, one_minus_param2;
+  float eps, log_beta1, log_beta2, padding;
 };
 
 __device__ __forceinline__ u8* row_of(const IndexedRows& column, i64 i) {
@@ -52,9 +55,10 @@ extern "C" __global__ void link(i64 count, GradientChains chains, IndexedRows st
     int& step = *(int*)row_of(steps, i);
     const float before = step;
     if (step < 0x7FFFFFFF) step++;
-    chains.step_sizes[i] = method == ADAM ? StepSize{f.lr / -expm1f((before + 1) * f.log_a),
-                                                     rsqrtf(-expm1f((before + 1) * f.log_b))}
-                                          : StepSize{f.lr / (1 + before * f.a), 1};
+    const float lr_decay = f.method_param1;  // Adagrad's, the only other method that counts steps
+    chains.step_sizes[i] = method == ADAM ? StepSize{f.lr / -expm1f((before + 1) * f.log_beta1),
+                                                     rsqrtf(-expm1f((before + 1) * f.log_beta2))}
+                                          : StepSize{f.lr / (1 + before * lr_decay), 1};
   }
   if (representative < 0 || representative == i) return;
   Link& first = chains.links[representative];
@@ -88,18 +92,27 @@ __device__ __forceinline__ void overflow(i64 count, const GradientChains& chains
 // Updates one weight `w` by its gradient `g`, with its first and second states `m` and `v`.
 __device__ __forceinline__ void apply(UpdateMethod method, const UpdateFactors& f,
                                       StepSize step_size, float g, float& w, float& m, float& v) {
-  if (method == ADD) return void(w += g);
+  if (method == ADD) {
+    w += g;
+    return;
+  }
   g = g * f.scale + f.decay * w;
-  if (method == SGD) {  // `a` is the momentum, and `b` is 1 for Nesterov's
-    m = f.a * m + g;
-    w -= f.lr * (f.b ? g + f.a * m : m);
+  if (method == SGD) {
+    const float& momentum = f.method_param1;
+    const float& nesterov = f.method_param2;  // 1 or 0
+    m = momentum * m + g;
+    w -= f.lr * (nesterov ? g + momentum * m : m);
   } else if (method == ADAM) {
-    m = f.a * m + f.one_minus_a * g;
-    v = f.b * v + f.one_minus_b * g * g;
+    const float& beta1 = f.method_param1;
+    const float& beta2 = f.method_param2;
+    m = beta1 * m + f.one_minus_param1 * g;
+    v = beta2 * v + f.one_minus_param2 * g * g;
     w = w * f.shrink - __fdividef(step_size.lr * m, sqrtf(v) * step_size.second_bias + f.eps);
-  } else {  // Adagrad's `b` is where its sums start
-    m = method == ADAGRAD ? m + g * g : f.a * m + f.one_minus_a * g * g;
-    w -= __fdividef(step_size.lr * g, sqrtf(m + f.b) + f.eps);
+  } else {
+    const float& alpha = f.method_param1;        // RMSprop's
+    const float& initial_sum = f.method_param2;  // Adagrad's, and 0 for RMSprop
+    m = method == ADAGRAD ? m + g * g : alpha * m + f.one_minus_param1 * g * g;
+    w -= __fdividef(step_size.lr * g, sqrtf(m + initial_sum) + f.eps);
   }
 }
 

@@ -30,16 +30,16 @@ class UpdateRule(NamedTuple):
     """An optimizer's method and settings, as one kernel takes them for all methods.
 
     A row's gradient is ``scale`` times the sum of those given, plus ``decay`` times the row.
-    The meaning of ``a`` and ``b`` depends on the method:
+    The meaning of the two method parameters depends on the method:
 
-    ======== ============ =================================
-    method   a            b
-    ======== ============ =================================
-    SGD      momentum     1 for Nesterov's momentum, else 0
-    ADAM     first beta   second beta
-    ADAGRAD  ``lr_decay`` ``initial_accumulator_value``
-    RMSPROP  alpha        0
-    ======== ============ =================================
+    ======== ============= =================================
+    method   method_param1 method_param2
+    ======== ============= =================================
+    SGD      momentum      1 for Nesterov's momentum, else 0
+    ADAM     beta1         beta2
+    ADAGRAD  ``lr_decay``  ``initial_accumulator_value``
+    RMSPROP  alpha         0
+    ======== ============= =================================
     """
 
     method: UpdateMethod = UpdateMethod.ADD
@@ -48,25 +48,44 @@ class UpdateRule(NamedTuple):
     decay: float = 0.0
     shrink: float = 1.0
     """Adam first multiplies the row by this, which gives AdamW's decoupled weight decay."""
-    a: float = 0.0
-    b: float = 0.0
+    method_param1: float = 0.0
+    method_param2: float = 0.0
     eps: float = 0.0
     states: StateNames = StateNames()
 
+    @property
+    def betas(self) -> tuple[float, float]:
+        """Adam's decay rates for its first and second moments."""
+        return self.method_param1, self.method_param2
+
+    @property
+    def initial_sum(self) -> float:
+        """The value from which Adagrad's sums start."""
+        return self.method_param2
+
+    # The WholeGraph layer reads `betas` by these two names.
+    @property
+    def a(self) -> float:
+        return self.method_param1
+
+    @property
+    def b(self) -> float:
+        return self.method_param2
+
     def factors(self) -> UpdateFactors:
-        a, b = self.a, self.b
+        beta1, beta2 = self.betas  # Only Adam reads their logarithms.
         return UpdateFactors(
             scale=self.scale,
             lr=self.lr,
             decay=self.decay,
             shrink=self.shrink,
-            a=a,
-            b=b,
-            one_minus_a=1 - a,
-            one_minus_b=1 - b,
+            method_param1=self.method_param1,
+            method_param2=self.method_param2,
+            one_minus_param1=1 - self.method_param1,
+            one_minus_param2=1 - self.method_param2,
             eps=self.eps,
-            log_a=math.log(a) if a > 0 else -math.inf,
-            log_b=math.log(b) if b > 0 else -math.inf,
+            log_beta1=math.log(beta1) if beta1 > 0 else -math.inf,
+            log_beta2=math.log(beta2) if beta2 > 0 else -math.inf,
         )
 
 

@@ -39,13 +39,13 @@ class UpdateFactors(NamedTuple):
     lr: float
     decay: float
     shrink: float
-    a: float
-    b: float
-    one_minus_a: float
-    one_minus_b: float
+    method_param1: float
+    method_param2: float
+    one_minus_param1: float
+    one_minus_param2: float
     eps: float
-    log_a: float
-    log_b: float
+    log_beta1: float
+    log_beta2: float
     padding: float = 1.0
 
     def to_words(self) -> tuple[int, ...]:
