@@ -40,7 +40,8 @@ class Graph(GraphBase):
     """A graph with one type of edge, as CSR tensors of in-edges that the ranks share out.
 
     Make one with `from_edges`, `from_dataset`, `from_csr` or `load`. All ranks call these together,
-    but for `from_csr`, and raise alike. ``layout`` and ``location`` are as for a `DistTensor`.
+    but for `from_csr`, and all ranks raise the same error. ``layout`` and ``location`` are as for a
+    `DistTensor`.
     """
 
     adjacency: Adjacency

@@ -19,7 +19,8 @@ from spanmem.store.kernels.scratch import ScratchSpace
 class NeighbourSampler:
     """Draws the samples of one graph.
 
-    No other rank takes part in making one. It keeps no tensor's memory alive between calls.
+    Constructing a sampler is not collective, but sampling may be: `Graph.sample` says when.
+    A sampler keeps no tensor's memory alive between calls.
     """
 
     def __init__(self, ctx: Context, topology: GraphTopology) -> None:
@@ -72,7 +73,7 @@ class NeighbourSampler:
     def _sample_in_store_call(
         self, given: SampleArguments, alone: bool
     ) -> tuple[SamplePlan, PackedSample]:
-        """Sample inside a `StoreCall`, which makes all ranks raise alike unless it is ``alone``."""
+        """Sample inside a `StoreCall`. Unless it is ``alone``, all ranks raise the same error."""
         with StoreCall(self.tensors[0].backend, "sample()", given.arrays, alone=alone) as call:
             if self._direct:
                 with call.validating():

@@ -161,8 +161,8 @@ class SamplingProgram:
         self.link_tables = {
             edge_type: self._take(8 * len(LinkTable._fields)) for edge_type in plan.excluding
         }
-        may_scan = plan.weighted or plan.timed or plan.excluding
-        self._draw_counts = self._take(4 * max(self.layout.max_nodes)) if may_scan else 0
+        may_read_every_edge = plan.weighted or plan.timed or plan.excluding
+        self._draw_counts = self._take(4 * max(self.layout.max_nodes)) if may_read_every_edge else 0
         self._block_sums = self._take(8 * MAX_BLOCKS)
         self.seed_outputs = list(map(self._seed_outputs, self.layout.node_count_cells[0]))
 
@@ -239,9 +239,9 @@ class SamplingProgram:
             seed_times=self._seed_times,
             rng_seeds=self._cell_address(self.layout.rng_seed_cell),
         )
-        # CPU kernels, and CUDA kernels that scan, keep the edges' positions in edge_ids meanwhile.
-        scans = weights is not None or times is not None or excluded
-        needs_edge_ids = plan.edge_ids or not scratch.gpu or scans
+        # CPU kernels, and full scans on a GPU, keep the edges' positions in edge_ids meanwhile.
+        full_scan = weights is not None or times is not None or excluded
+        needs_edge_ids = plan.edge_ids or not scratch.gpu or full_scan
         drawn = DrawnEdges(
             size=self._cell_address(layout.edge_count_cell),
             capacity=layout.max_edges,

@@ -160,8 +160,8 @@ def _target(hop: Hop, i: int) -> TargetEdges:
 
 
 @inlined
-def _scanned_target(hop: Hop, i: int) -> TargetEdges:
-    """Return `_target` with its excluded links, which only the kernels that scan look at."""
+def _full_scan_target(hop: Hop, i: int) -> TargetEdges:
+    """Return `_target` with its excluded links, which only a full scan looks at."""
     target = _target(hop, i)
     if not hop.excluded:
         return target
@@ -189,7 +189,7 @@ def _excluded_sources(table: int, key: int) -> tuple[int, int]:
 
 
 @inlined
-def _is_scanned(hop: Hop, target: TargetEdges) -> bool:
+def _needs_full_scan(hop: Hop, target: TargetEdges) -> bool:
     """Return whether a target has weights, times or excluded links, so its edges must be read."""
     edges = hop.edges
     return (edges.weights.rows.stride | edges.times.rows.stride | target.excluded_count) != 0
@@ -217,12 +217,14 @@ def _count_eligible(hop: Hop, target: TargetEdges, i: int) -> int:
 
 
 @kernel
-def count_scanned(hop: Hop) -> None:
-    """Count the edges that a hop will draw, and keep each target's count for `draw_scanned`."""
+def count_full_scan(hop: Hop) -> None:
+    """Count the edges that a hop will draw, and keep each target's count for `draw_full_scan`."""
     total = 0
     for i in range(_read_count(hop.targets.start), _read_count(hop.targets.stop)):
-        target = _scanned_target(hop, i)
-        eligible = _count_eligible(hop, target, i) if _is_scanned(hop, target) else target.degree
+        target = _full_scan_target(hop, i)
+        eligible = (
+            _count_eligible(hop, target, i) if _needs_full_scan(hop, target) else target.degree
+        )
         store_i32(hop.scratch.draw_counts + 4 * i, draws.draw_count(hop.rule, eligible))
         total += draws.draw_count(hop.rule, eligible)
     store_i64(hop.drawn.size, total)
@@ -252,17 +254,17 @@ def draw_uniform(hop: Hop) -> None:
 
 
 @kernel
-def draw_scanned(hop: Hop) -> None:
-    """Draw the edges that `count_scanned` counted, if they fit."""
+def draw_full_scan(hop: Hop) -> None:
+    """Draw the edges that `count_full_scan` counted, if they fit."""
     drawn, rule = hop.drawn, hop.rule
     done = 0
     swaps = np.empty(draws.MAX_TRACED_FANOUT, np.int64)
     if load_i64(drawn.size) <= drawn.capacity:
         for i in range(_read_count(hop.targets.start), _read_count(hop.targets.stop)):
-            target = _scanned_target(hop, i)
+            target = _full_scan_target(hop, i)
             positions = drawn.edge_ids + 8 * done
             count = signed_at(hop.scratch.draw_counts, 4, i)
-            if not _is_scanned(hop, target):
+            if not _needs_full_scan(hop, target):
                 draws.draw_uniform(rule, target, count, positions, swaps)
             elif count and rule.replace and rule.fanout > 0:
                 draws.draw_with_replacement(hop.edges, rule, target, count, positions)
@@ -273,8 +275,8 @@ def draw_scanned(hop: Hop) -> None:
 
 
 # A GPU has a kernel for each set of filters, to save registers. Here one serves them all.
-count_weighted = count_timed = count_excluding = count_scanned
-draw_few_weighted = draw_few_timed = draw_few_excluding = draw_scanned
+count_weighted = count_timed = count_excluding = count_full_scan
+draw_few_weighted = draw_few_timed = draw_few_excluding = draw_full_scan
 
 
 @kernel

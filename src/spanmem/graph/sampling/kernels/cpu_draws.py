@@ -1,4 +1,4 @@
-"""Chooses which of one target's edges are drawn, on a CPU, as uniform.cuh and scanned.cuh do."""
+"""Chooses which of one target's edges are drawn, on a CPU, as uniform.cuh and full_scan.cuh do."""
 
 import math
 from typing import Any, NamedTuple

@@ -4,12 +4,17 @@
 //   2. draw_*            draws them, and marks each source in the node table with the first edge that leads from it;
 //   3. count_new_nodes   counts the edges whose marks won;
 //   4. number_new_nodes  appends their sources to the nodes, in the order of the edges.
-// Counts stay on the device, in cells, so the host never waits between kernels.
-#include "scanned.cuh"
+//
+// Counts stay on the device, so the host never waits between kernels. Three terms are used throughout:
+//   cell       a word in which one kernel leaves a count or a fault for the next (see the top of structs.py);
+//   mark       a node's entry in the node table: its index in the sample, or until it has one, UNNUMBERED plus the
+//              index of the first drawn edge that leads from it (see `NodeTable` in structs.py);
+//   full scan  reading every edge of a target, as weights, times and excluded links require (see full_scan.cuh).
+#include "full_scan.cuh"
 
 constexpr u32 UNNUMBERED = 0x80000000u;
 constexpr u64 NO_KEY = ~0ull, BATCH_SEED_STEP = 0x2545F4914F6CDD1Dull;
-constexpr i64 MAX_DEGREE_FOR_A_WARP = 2048, MAX_SCANNED_DEGREE = 0xFFFFFFFFll;
+constexpr i64 MAX_DEGREE_FOR_A_WARP = 2048, MAX_FULL_SCAN_DEGREE = 0xFFFFFFFFll;
 
 // What may rule an edge out, besides its weight. Each takes registers, so draws without it have their own kernels.
 enum Filters { NO_FILTERS, TIMES, TIMES_AND_LINKS };
@@ -39,11 +44,17 @@ __device__ __forceinline__ i64 seed_at(const SeedArray& seeds, i64 i) {
 KERNEL load_seeds(i64 count, PARAM SeedArray seeds, PARAM NodeTable nodes, PARAM SeedOutputs outputs) {
   const i64 i = thread_number();
   if (i >= count) return;
-  if (i == 0) *outputs.size = count, *outputs.rng_seed = seeds.rng_seed;
-  const i64 node = nodes.ids[i] = seed_at(seeds, i), batch = nodes.batch ? seeds.first + i : 0;
+  if (i == 0) {
+    *outputs.size = count;
+    *outputs.rng_seed = seeds.rng_seed;
+  }
+  const i64 node = seed_at(seeds, i);
+  nodes.ids[i] = node;
+  const i64 batch = nodes.batch ? seeds.first + i : 0;
   if (nodes.batch) nodes.batch[i] = batch;
   if (outputs.seed_times) {
-    const i64 seed_time = outputs.seed_times[batch] = seeds.times[i];
+    const i64 seed_time = seeds.times[i];
+    outputs.seed_times[batch] = seed_time;
     if (outputs.float_seed_times && isnan(__longlong_as_double(seed_time))) outputs.faults[BAD_SEED_TIME] = i;
   }
   if (u64(node) < nodes.id_bound) claim(nodes, batch, node, i);
@@ -57,7 +68,10 @@ KERNEL insert_sources(i64 count, PARAM SeedArray sources, PARAM NodeTable nodes,
   if (i >= count) return;
   if (i == 0) *drawn.size = count;
   i64 node = seed_at(sources, i);
-  if (u64(node) >= nodes.id_bound) node = 0, scratch.faults[BAD_NEIGHBOUR] = i;
+  if (u64(node) >= nodes.id_bound) {
+    node = 0;
+    scratch.faults[BAD_NEIGHBOUR] = i;
+  }
   drawn.slots[i] = claim(nodes, 0, node, UNNUMBERED | i);
 }
 
@@ -76,7 +90,7 @@ __device__ __forceinline__ IndexRange edge_range(const Hop& hop, i64 i, i64 node
 struct TargetTile {
   i64 starts[THREADS], degrees[THREADS];
   u64 rng_keys[THREADS];
-  bool scanned[THREADS];
+  bool full_scan[THREADS];
 
   // Loads this thread's target, and returns its degree.
   __device__ i64 load(const Hop& hop, i64 i, i64 stop) {
@@ -89,19 +103,22 @@ struct TargetTile {
       rng_keys[threadIdx.x] = fold(fold(seed, hop.rule.salt), node);
     }
     starts[threadIdx.x] = range.start;
-    return degrees[threadIdx.x] = range.size();
+    degrees[threadIdx.x] = range.size();
+    return range.size();
   }
 
-  // Notes whether this thread's target needs a scan: it does if it has weights, times or excluded links.
-  // Kernels that scan call this after `load`.
+  // Notes whether this thread's target needs a full scan: it does if it has weights, times or excluded links.
+  // Kernels that make full needs_full_scan call this after `load`.
   template <Filters FILTERS>
-  __device__ bool decide_scan(const Hop& hop, i64 i) {
-    bool scans = degrees[threadIdx.x] > 0;
-    if (FILTERS == TIMES_AND_LINKS && scans && !hop.edges.weights && !hop.edges.times) scans = excluded_sources(hop, i).count > 0;
-    return scanned[threadIdx.x] = scans;
+  __device__ bool decide_full_scan(const Hop& hop, i64 i) {
+    bool needs_full_scan = degrees[threadIdx.x] > 0;
+    if (FILTERS == TIMES_AND_LINKS && needs_full_scan && !hop.edges.weights && !hop.edges.times)
+      needs_full_scan = excluded_sources(hop, i).count > 0;
+    full_scan[threadIdx.x] = needs_full_scan;
+    return needs_full_scan;
   }
 
-  // Calls visit(group, t, target) for each target that is scanned: by a warp, or if it has many edges by the block.
+  // Calls visit(group, t, target) for each target of a full scan: by a warp, or if it has many edges by the block.
   template <Filters FILTERS, typename Visit>
   __device__ void for_each(const Hop& hop, i64 first, int count, Visit visit) const {
     const auto target = [&](int t) {
@@ -116,10 +133,10 @@ struct TargetTile {
     };
     __syncthreads();
     for (int t = threadIdx.x / 32; t < count; t += WARPS)
-      if (scanned[t] && degrees[t] <= MAX_DEGREE_FOR_A_WARP) visit(Warp(), t, target(t));
-    if (__syncthreads_or(scanned[threadIdx.x] && degrees[threadIdx.x] > MAX_DEGREE_FOR_A_WARP))
+      if (full_scan[t] && degrees[t] <= MAX_DEGREE_FOR_A_WARP) visit(Warp(), t, target(t));
+    if (__syncthreads_or(full_scan[threadIdx.x] && degrees[threadIdx.x] > MAX_DEGREE_FOR_A_WARP))
       for (int t = 0; t < count; t++)
-        if (scanned[t] && degrees[t] > MAX_DEGREE_FOR_A_WARP) visit(Block(), t, target(t));
+        if (full_scan[t] && degrees[t] > MAX_DEGREE_FOR_A_WARP) visit(Block(), t, target(t));
     __syncthreads();
   }
 };
@@ -137,7 +154,7 @@ KERNEL count_uniform(PARAM Hop hop) {
   if (threadIdx.x == 0) hop.scratch.block_sums[blockIdx.x] = sum;
 }
 
-// Counts the draws of this block's targets by scanning their edges, and keeps each count for the drawing kernel.
+// Counts the draws of this block's targets by full needs_full_scan, and keeps each count for the drawing kernel.
 template <Filters FILTERS>
 __device__ __forceinline__ void count_block_share(const Hop& hop) {
   __shared__ TargetTile tile;
@@ -145,13 +162,23 @@ __device__ __forceinline__ void count_block_share(const Hop& hop) {
   i64 sum = 0;
   for (i64 first = mine.start; first < mine.stop; first += THREADS) {
     const i64 i = first + threadIdx.x;
-    if (tile.load(hop, i, mine.stop) > MAX_SCANNED_DEGREE)
-      tile.degrees[threadIdx.x] = 0, hop.scratch.faults[BAD_DEGREE] = hop.targets.ids[i];
-    const bool scans = tile.decide_scan<FILTERS>(hop, i);
-    if (i < mine.stop) sum += hop.scratch.draw_counts[i] = scans ? 0 : draw_count(hop.rule, tile.degrees[threadIdx.x]);
+    const i64 degree = tile.load(hop, i, mine.stop);
+    if (degree > MAX_FULL_SCAN_DEGREE) {
+      tile.degrees[threadIdx.x] = 0;
+      hop.scratch.faults[BAD_DEGREE] = hop.targets.ids[i];
+    }
+    const bool needs_full_scan = tile.decide_full_scan<FILTERS>(hop, i);
+    if (i < mine.stop) {
+      const u32 draws = needs_full_scan ? 0 : draw_count(hop.rule, tile.degrees[threadIdx.x]);
+      hop.scratch.draw_counts[i] = draws;
+      sum += draws;
+    }
     tile.for_each<FILTERS>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const TargetEdges& target) {
-      const i64 count = count_drawn<decltype(group)>(target);
-      if (group.lane() == 0) sum += hop.scratch.draw_counts[first + t] = count;
+      const u32 draws = count_drawn<decltype(group)>(target);
+      if (group.lane() == 0) {
+        hop.scratch.draw_counts[first + t] = draws;
+        sum += draws;
+      }
     });
   }
   sum = Block::sum(sum);
@@ -169,34 +196,42 @@ __device__ __forceinline__ void emit_edge(const Hop& hop, i64 edge, i64 i, i64 p
   i64 node = hop.nodes.marks ? edges.neighbours.integer(position) : 0;
   if (hop.drawn.edge_ids) hop.drawn.edge_ids[edge] = edges.edge_ids ? edges.edge_ids.integer(position) : position;
   if (!hop.nodes.marks) return;
-  if (u64(node) >= edges.num_sources) node = 0, hop.scratch.faults[BAD_NEIGHBOUR] = hop.targets.ids[i];
+  if (u64(node) >= edges.num_sources) {
+    node = 0;
+    hop.scratch.faults[BAD_NEIGHBOUR] = hop.targets.ids[i];
+  }
   hop.drawn.slots[edge] = claim(hop.nodes, hop.nodes.batch ? hop.targets.batch[i] : 0, node, UNNUMBERED | edge);
 }
 
 // Draws the edges of this block's targets. If the hop's edges do not fit, it writes only their number.
-template <bool SCANNED, bool FEW = false, Filters FILTERS = SCANNED ? TIMES_AND_LINKS : NO_FILTERS>
+// Without READS_EVERY_EDGE the draws are uniform, and only the edges that are drawn are read.
+template <bool READS_EVERY_EDGE, bool FEW = false, Filters FILTERS = READS_EVERY_EDGE ? TIMES_AND_LINKS : NO_FILTERS>
 __device__ __forceinline__ void draw_block_share(const Hop& hop) {
   __shared__ TargetTile tile;
-  __shared__ i64 firsts[THREADS], spare[SCANNED ? THREADS : 1];
+  __shared__ i64 firsts[THREADS], spare[READS_EVERY_EDGE ? THREADS : 1];
   const IndexRange mine = block_share(hop.targets);
-  i64 total, done = blocks_before(hop.scratch.block_sums, total);
+  i64 total;
+  i64 done = blocks_before(hop.scratch.block_sums, total);
   if (thread_number() == 0) *hop.drawn.size = total;
   if (total > hop.drawn.capacity) return;
 
   for (i64 first = mine.start; first < mine.stop; first += THREADS, done += total) {
     // Each thread takes a target, and finds where its edges go.
-    const i64 i = first + threadIdx.x, degree = tile.load(hop, i, mine.stop);
+    const i64 i = first + threadIdx.x;
+    const i64 degree = tile.load(hop, i, mine.stop);
     const int count = min(mine.stop - first, i64(THREADS));
-    const i64 draws = !SCANNED ? draw_count(hop.rule, degree) : i < mine.stop ? hop.scratch.draw_counts[i] : 0;
-    if constexpr (SCANNED) tile.decide_scan<FILTERS>(hop, i);
+    const i64 draws =
+        !READS_EVERY_EDGE ? draw_count(hop.rule, degree) : i < mine.stop ? hop.scratch.draw_counts[i] : 0;
+    if constexpr (READS_EVERY_EDGE) tile.decide_full_scan<FILTERS>(hop, i);
     firsts[threadIdx.x] = Block::sum_before(draws, total);
     if (done + total > hop.drawn.capacity) return;  // someone has written to the offsets
     __syncthreads();
 
-    if constexpr (SCANNED)
+    if constexpr (READS_EVERY_EDGE)
       tile.for_each<FILTERS>(hop, first, count, [&](auto group, int t, const TargetEdges& target) {
         using G = decltype(group);
-        i64 *positions = hop.drawn.edge_ids + done + firsts[t], *own = spare + threadIdx.x - G::lane();
+        i64* positions = hop.drawn.edge_ids + done + firsts[t];
+        i64* own = spare + threadIdx.x - G::lane();
         const i64 wanted = hop.scratch.draw_counts[first + t];
         if (!wanted) return;
         if (!FEW && hop.rule.replace && hop.rule.fanout > 0) draw_with_replacement<G>(target, wanted, positions, own);
@@ -206,9 +241,9 @@ __device__ __forceinline__ void draw_block_share(const Hop& hop) {
     // Each thread takes an edge.
     for (i64 edge = threadIdx.x; edge < total; edge += THREADS) {
       const int t = last_up_to(firsts, count, edge);
-      const bool scanned = SCANNED && (FILTERS != TIMES_AND_LINKS || tile.scanned[t]);
-      const i64 j = scanned ? min(u64(hop.drawn.edge_ids[done + edge] - tile.starts[t]), u64(tile.degrees[t] - 1))
-                            : uniform_draw(hop.rule, tile.rng_keys[t], edge - firsts[t], tile.degrees[t]);
+      const bool is_drawn = READS_EVERY_EDGE && (FILTERS != TIMES_AND_LINKS || tile.full_scan[t]);
+      const i64 j = is_drawn ? min(u64(hop.drawn.edge_ids[done + edge] - tile.starts[t]), u64(tile.degrees[t] - 1))
+                             : uniform_draw(hop.rule, tile.rng_keys[t], edge - firsts[t], tile.degrees[t]);
       emit_edge(hop, done + edge, first + t, tile.starts[t] + j);
     }
     __syncthreads();
@@ -216,7 +251,7 @@ __device__ __forceinline__ void draw_block_share(const Hop& hop) {
 }
 
 KERNEL draw_uniform(PARAM Hop hop) { draw_block_share<false>(hop); }
-KERNEL draw_scanned(PARAM Hop hop) { draw_block_share<true>(hop); }
+KERNEL draw_full_scan(PARAM Hop hop) { draw_block_share<true>(hop); }
 // These draw 1 to 32 distinct edges for each target. As kernels of their own, they need half the registers.
 extern "C" __global__ __launch_bounds__(THREADS, 4) void draw_few_weighted(PARAM Hop hop) {
   draw_block_share<true, true, NO_FILTERS>(hop);
@@ -247,21 +282,28 @@ KERNEL number_new_nodes(PARAM NodeTable nodes, PARAM DrawnEdges drawn, PARAM Hop
   constexpr int EACH = 4;
   const IndexRange mine = block_share(drawn);
   i64 every;
-  u32 done = read_count(drawn.nodes_before) + blocks_before(scratch.block_sums, every), total;
+  u32 done = read_count(drawn.nodes_before) + blocks_before(scratch.block_sums, every);
+  u32 total;
   if (thread_number() == 0) *drawn.nodes_after = read_count(drawn.nodes_before) + every;
   for (i64 first = mine.start; first < mine.stop; first += EACH * THREADS, done += total) {
     u32 slots[EACH], fresh = 0;
 #pragma unroll
-    for (int k = 0; k < EACH; k++)
-      if (const u32 edge = first + EACH * threadIdx.x + k; edge < mine.stop)
-        fresh |= (nodes.marks[slots[k] = drawn.slots[edge]] == (UNNUMBERED | edge)) << k;
+    for (int k = 0; k < EACH; k++) {
+      const u32 edge = first + EACH * threadIdx.x + k;
+      if (edge < mine.stop) {
+        slots[k] = drawn.slots[edge];
+        const bool is_first_edge = nodes.marks[slots[k]] == (UNNUMBERED | edge);
+        fresh |= is_first_edge << k;
+      }
+    }
     u32 at = done + Block::sum_before(u32(__popc(fresh)), total);
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
       if (!(fresh >> k & 1)) continue;
       u64 key = nodes.keys ? nodes.keys[slots[k]] : slots[k];
       if (nodes.batch) {
-        const u64 batch = nodes.batch[at] = nodes.id_bound ? key / nodes.id_bound : 0;
+        const u32 batch = nodes.id_bound ? key / nodes.id_bound : 0;
+        nodes.batch[at] = batch;
         key -= batch * nodes.id_bound;
       }
       nodes.ids[at] = key;

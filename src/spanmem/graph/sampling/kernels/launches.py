@@ -41,23 +41,23 @@ def blocks_for(items: int, items_per_block: int = THREADS) -> int:
 
 def count_launch(hop: Hop, max_targets: int) -> SamplerLaunch:
     """Return the launch that counts how many edges each target gets."""
-    name = f"count_{_scan_variant(hop)}" if hop.needs_scan else "count_uniform"
+    name = f"count_{_full_scan_variant(hop)}" if hop.needs_full_scan else "count_uniform"
     return SamplerLaunch(name, blocks_for(max_targets, _TARGETS_PER_BLOCK), (hop,))
 
 
 def draw_launch(hop: Hop, max_targets: int) -> SamplerLaunch:
     """Return the launch that draws the edges. It follows `count_launch`, with the same grid."""
-    if not hop.needs_scan:
+    if not hop.needs_full_scan:
         name = "draw_uniform"
     elif 0 < hop.rule.fanout <= _MAX_TOP_K_FANOUT and not hop.rule.replace:
-        name = f"draw_few_{_scan_variant(hop)}"
+        name = f"draw_few_{_full_scan_variant(hop)}"
     else:
-        name = "draw_scanned"
+        name = "draw_full_scan"
     return SamplerLaunch(name, blocks_for(max_targets, _TARGETS_PER_BLOCK), (hop,))
 
 
-def _scan_variant(hop: Hop) -> str:
-    """Name the cheapest compilation of the scanning kernels that has this hop's filters."""
+def _full_scan_variant(hop: Hop) -> str:
+    """Name the cheapest compilation of the full-scan kernels that has this hop's filters."""
     if hop.excluded:
         return "excluding"
     return "timed" if hop.edges.times.rows.stride else "weighted"

@@ -148,7 +148,7 @@ class HopScratch(NamedTuple):
     block_sums: int
     """A word for each block of threads."""
     draw_counts: int = 0
-    """32 bits a target: how many edges it gets. Only hops that scan their edges need this."""
+    """32 bits a target: how many edges it gets. Only hops that read every edge need this."""
 
 
 class Hop(NamedTuple):
@@ -165,7 +165,7 @@ class Hop(NamedTuple):
     """The address of a `LinkTable`."""
 
     @property
-    def needs_scan(self) -> bool:
+    def needs_full_scan(self) -> bool:
         """Whether the draw must read a target's edges: for weights, times or excluded links."""
         return bool(self.edges.weights.rows.stride or self.edges.times.rows.stride or self.excluded)
 

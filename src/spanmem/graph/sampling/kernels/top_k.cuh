@@ -65,7 +65,8 @@ __device__ void draw_top_k(const TargetEdges& target, int count, i64* positions)
     __shared__ i64 keys[THREADS];
     __shared__ u32 numbers[THREADS];
     G::sync();
-    keys[threadIdx.x] = best.own.key, numbers[threadIdx.x] = best.own.number;
+    keys[threadIdx.x] = best.own.key;
+    numbers[threadIdx.x] = best.own.number;
     G::sync();
     if (threadIdx.x >= 32) return;
     for (int other = threadIdx.x + 32; other < THREADS; other += 32) best.admit({keys[other], numbers[other]});

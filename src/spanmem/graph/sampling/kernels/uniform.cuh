@@ -29,7 +29,8 @@ __device__ __forceinline__ i64 permuted(u64 rng_key, i64 slot, i64 degree) {
 #pragma unroll 1
     for (int round = 0; round < FEISTEL_ROUNDS; round++) {
       const u64 mixed = left ^ fold(rng_key, right * FEISTEL_ROUNDS + round) & mask;
-      left = right, right = mixed;
+      left = right;
+      right = mixed;
     }
     slot = left << half | right;
   } while (slot >= degree);

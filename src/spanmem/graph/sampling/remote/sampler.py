@@ -69,7 +69,7 @@ class RemoteSampler:
             return scratch.view(address, values.size, np.int64).copy()
 
     def sample(self) -> PackedSample:
-        """Draw all hops. All ranks call this together, and raise alike."""
+        """Draw all hops. All ranks call this together, and all ranks raise the same error."""
         plan = self._request.plan
         for edge_type, links in self._request.excluded.items():
             self._hops[edge_type].exclude(links)

@@ -1,4 +1,4 @@
-// Draws that must scan a target's edges: by weight, by time, or around excluded links.
+// Draws that need a full scan, which reads every edge of a target: by weight, by time, or around excluded links.
 // A group of threads reads the edges a few times, and keeps none of them.
 #pragma once
 #include "top_k.cuh"
@@ -28,25 +28,34 @@ __device__ KeyThreshold find_threshold(const TargetEdges& target, i64 wanted, u3
   for (i64 j = G::lane(); j < target.degree; j += G::SIZE)
     if (const double weight = target.weight(j)) {
       const i64 key = target.key(j, target.edge(j), weight);
-      low = min(low, key), high = max(high, key), inside++;
+      low = min(low, key);
+      high = max(high, key);
+      inside++;
     }
-  low = G::least(low), high = G::most(high), inside = G::sum(inside);
+  low = G::least(low);
+  high = G::most(high);
+  inside = G::sum(inside);
   while (inside > wanted && low < high) {
     const u64 range = u64(high) - u64(low);
     const int shift = max(64 - __clzll(range) - G::BITS, 0);
     buckets[G::lane()] = 0;
     G::sync();
-    for (i64 j = G::lane(); j < target.degree; j += G::SIZE)
-      if (const double weight = target.weight(j))
-        if (const u64 above = u64(target.key(j, target.edge(j), weight)) - u64(low); above <= range)
-          atomicAdd(buckets + (above >> shift), 1);
+    for (i64 j = G::lane(); j < target.degree; j += G::SIZE) {
+      const double weight = target.weight(j);
+      if (weight) {
+        const u64 above = u64(target.key(j, target.edge(j), weight)) - u64(low);
+        if (above <= range) atomicAdd(buckets + (above >> shift), 1);
+      }
+    }
     G::sync();
     u32 total;
     const u32 count = buckets[G::lane()], before = G::sum_before(count, total);
     const bool here = before < wanted && wanted <= i64(before) + count;
     const u64 passed = u64(G::most(here ? G::lane() : 0)) << shift;
-    wanted -= G::most(here ? before : 0), inside = G::most(here ? count : 0);
-    low = u64(low) + passed, high = u64(low) + min(range - passed, (1ull << shift) - 1);
+    wanted -= G::most(here ? before : 0);
+    inside = G::most(here ? count : 0);
+    low = u64(low) + passed;
+    high = u64(low) + min(range - passed, (1ull << shift) - 1);
   }
   return {low, high, inside - wanted};
 }
@@ -68,7 +77,8 @@ __device__ void draw_distinct(const TargetEdges& target, i64 count, i64* positio
     const u32 before = G::sum_before(u32(is_under) << 16 | is_inside, total);
     const i64 rank = inside + (before & 0xFFFF), slot = under + (before >> 16) + max(rank, 0ll);
     if ((is_under || (is_inside && rank >= 0)) && slot < count) positions[slot] = target.start + j;
-    under += total >> 16, inside += total & 0xFFFF;
+    under += total >> 16;
+    inside += total & 0xFFFF;
   }
 }
 
@@ -90,9 +100,10 @@ __device__ void draw_with_replacement(const TargetEdges& target, i64 count, i64*
   for (i64 first = 0, passed = 0, total; first < target.degree; first += G::SIZE, passed += total) {
     starts[G::lane()] = G::sum_before(share(first + G::lane()), total);
     G::sync();
-    for (i64 slot = G::lane(); slot < count; slot += G::SIZE)
-      if (const i64 point = random_below(target.rng_key, slot, whole) - passed; 0 <= point && point < total)
-        positions[slot] = target.start + first + last_up_to(starts, G::SIZE, point);
+    for (i64 slot = G::lane(); slot < count; slot += G::SIZE) {
+      const i64 point = random_below(target.rng_key, slot, whole) - passed;
+      if (0 <= point && point < total) positions[slot] = target.start + first + last_up_to(starts, G::SIZE, point);
+    }
     G::sync();
   }
 }
