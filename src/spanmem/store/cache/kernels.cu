@@ -44,7 +44,10 @@ extern "C" __global__ void probe(i64 count, const i64* ids, CacheSets sets, Prob
     if (purpose == READ && __ldcg(counter) < MAX_USES) atomicAdd(counter, 1);
     if (purpose == WRITE_BACK && slot >= 0) sets.dirty[slot] = 1;
   }
-  if (i < count) slots[i] = id < 0 ? absent_slot : slot, misses[i] = slot < 0 ? id : -1;
+  if (i < count) {
+    slots[i] = id < 0 ? absent_slot : slot;
+    misses[i] = slot < 0 ? id : -1;
+  }
   const int hits = __syncthreads_count(slot >= 0), asked = __syncthreads_count(id >= 0);
   if (purpose == READ && !threadIdx.x)
     atomicAdd(sets.stats, hits), atomicAdd(sets.stats + 1, asked - hits);
@@ -64,7 +67,10 @@ extern "C" __global__ void admit(i64 count, const i64* ids, CacheSets sets, i64*
 #pragma unroll
     for (int other = 0; other < WAYS; other++) {
       const u32 uses = __ldcg(sets.uses + set + other);
-      if (uses < least) least = uses, way = other;
+      if (uses < least) {
+        least = uses;
+        way = other;
+      }
     }
     if (least == frequency) break;
     if (atomicCAS(sets.uses + set + way, least, CLAIMED | frequency) == least) slot = set + way;

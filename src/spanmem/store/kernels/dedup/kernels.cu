@@ -74,5 +74,8 @@ extern "C" __global__ void sort_by_rank(i64 count, const i64* ids, const int* re
   const int representative = representatives[i];
   const i64 position = inverse[i] =
       representative < 0 ? -1 : starts[rank_for(owners, ids[i])] + positions[representative];
-  if (representative == i) distinct[position] = ids[i], items[position] = i;
+  if (representative == i) {
+    distinct[position] = ids[i];
+    items[position] = i;
+  }
 }

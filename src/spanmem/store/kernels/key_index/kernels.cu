@@ -48,7 +48,10 @@ extern "C" __global__ void insert(i64 count, const u64* keys, KeyTable table, co
   const u64 key = keys[i];
   for (u64 at = home_slot(table, key);; at = at + 1 == table.capacity ? 0 : at + 1) {
     const u64 seen = atomicCAS(&table.slots[at].key, 0, key);
-    if (!seen || seen == key) return void(table.slots[at].entry = rows[i] + 1);
+    if (!seen || seen == key) {
+      table.slots[at].entry = rows[i] + 1;
+      return;
+    }
   }
 }
 

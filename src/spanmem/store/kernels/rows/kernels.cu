@@ -150,8 +150,10 @@ extern "C" __global__ void find_past_end(i64 count, const u8* ids, TypeCode type
   const i64 i = thread_number();
   const i64 id = i < count ? load_number<i64>(type, ids, i) : 0;
   const bool past_end = i < count && (type == U64 ? u64(id) >= u64(length) : id >= length);
-  if (threadIdx.x % 32 + 1 == __ffs(__ballot_sync(ALL_LANES, past_end)))
-    result[0] = 1, result[1] = id;
+  if (threadIdx.x % 32 + 1 == __ffs(__ballot_sync(ALL_LANES, past_end))) {
+    result[0] = 1;
+    result[1] = id;
+  }
 }
 
 // Rows cross the bus several times faster if their ids are roughly in order, since the GPU then
@@ -189,7 +191,10 @@ extern "C" __global__ void __launch_bounds__(1024) scan_buckets(i64, uint4* size
     sum += own[k].x + own[k].y + own[k].z + own[k].w;
   }
   u32 start = block_exclusive_sum(sum, warp_sums);
-  auto next = [&](u32 size) { return (start += size) - size; };
+  auto next = [&](u32 size) {
+    start += size;
+    return start - size;
+  };
 #pragma unroll
   for (int k = 0; k < OWN; k++)
     sizes[threadIdx.x * OWN + k] = {next(own[k].x), next(own[k].y), next(own[k].z), next(own[k].w)};

@@ -52,7 +52,11 @@ struct FixedPointSum {
   static __device__ void add(const Job&, Cell& sum, const Cell& more) {
     u128 carry = 0;
 #pragma unroll
-    for (int w = 0; w < WORDS; w++, carry >>= 64) sum.words[w] = carry += u128(sum.words[w]) + more.words[w];
+    for (int w = 0; w < WORDS; w++) {
+      carry += u128(sum.words[w]) + more.words[w];
+      sum.words[w] = carry;
+      carry >>= 64;
+    }
   }
   static __device__ void publish(const Job&, Cell* cell, const Cell& more) {
     bool carry = false;
@@ -120,7 +124,8 @@ __device__ __forceinline__ void reduce_rows(i64 count, const Job& job, Flush flu
         Op::add(job, sum, values[i]);
       } else {
         finish();
-        current = groups[i], sum = values[i];
+        current = groups[i];
+        sum = values[i];
       }
     }
   }

@@ -15,18 +15,18 @@ from spanmem.device.kernels.intrinsics import (
     store_i32,
     store_i64,
 )
+from spanmem.table.kernels.codec.segments import GREATEST_WORD, LEAST_WORD
 from spanmem.table.layout import Ints
 from spanmem.table.pieces import SEGMENT_HEADER_BYTES
 
 _LEAST = -(1 << 63)
 _GREATEST = (1 << 63) - 1
-_BITS, _BASE = 5, 6  # the words of a segment in which `measure` leaves its results
 
 
 @inlined
-def _value(plain: int, i: int, width: int, lengths: int) -> int:
+def _value(plain: int, i: int, width: int, is_offsets: int) -> int:
     """Return value i, or the length that ends at offset i. Of a wide value, its lowest word."""
-    if lengths:
+    if is_offsets:
         return int(load_i64(plain + 8 * i) - load_i64(plain + 8 * i - 8))
     if width == 1:
         return int(load_i8(plain + i))
@@ -38,13 +38,14 @@ def _value(plain: int, i: int, width: int, lengths: int) -> int:
 
 
 @inlined
-def _range(plain: int, count: int, width: int, lengths: int, mask: int) -> tuple[int, int]:
+def _range(plain: int, count: int, width: int, is_offsets: int, mask: int) -> tuple[int, int]:
     """Return the least and the greatest value, or all of int64 if one does not fit a word."""
     least, greatest = _GREATEST, _LEAST
     excess = 0
-    for i in range(lengths, count):
+    first_coded = 1 if is_offsets else 0  # The first offset has no length.
+    for i in range(first_coded, count):
         if mask == 0 or load_i8(mask + i):
-            value = _value(plain, i, width, lengths)
+            value = _value(plain, i, width, is_offsets)
             least, greatest = min(least, value), max(greatest, value)
             for at in range(8, width, 8):
                 excess |= load_i64(plain + width * i + at) ^ (value >> 63)
@@ -54,28 +55,32 @@ def _range(plain: int, count: int, width: int, lengths: int, mask: int) -> tuple
 @kernel
 def measure(segments: Ints, first: int, step: int) -> None:
     for s in range(first, len(segments), step):
-        plain, _, count, width, lengths, _, _, mask = segments[s]
+        plain, _, count, width, is_offsets, _, _, mask = segments[s]
         if width == 1 and mask == 0:  # constants let the commonest loops be vectorised
             least, greatest = _range(plain, count, 1, 0, 0)
         elif width == 16 and mask == 0:
             least, greatest = _range(plain, count, 16, 0, 0)
         else:
-            least, greatest = _range(plain, count, width, lengths, mask)
-        segments[s, _BASE] = least
-        segments[s, _BITS] = greatest
+            least, greatest = _range(plain, count, width, is_offsets, mask)
+        segments[s, LEAST_WORD] = least
+        segments[s, GREATEST_WORD] = greatest
 
 
 @kernel
 def pack(segments: Ints, first: int, step: int) -> None:
     for s in range(first, len(segments), step):
-        plain, coded, count, width, lengths, bits, base, _ = segments[s]
-        if lengths:
+        plain, coded, count, width, is_offsets, bits, base, _ = segments[s]
+        first_coded = 0
+        word = 0
+        filled = 0
+        if is_offsets:
             store_i64(coded, load_i64(plain))
             coded += SEGMENT_HEADER_BYTES
-        word = 0
-        filled = bits * lengths  # The first offset has no length, and its bits are zeros.
-        for i in range(lengths, count if bits else 0):
-            delta = _value(plain, i, width, lengths) - base
+            # The first offset has no length, and its bits are zeros.
+            first_coded = 1
+            filled = bits
+        for i in range(first_coded, count if bits else 0):
+            delta = _value(plain, i, width, is_offsets) - base
             delta = 0 if delta >> bits else delta  # Only a null can lie outside the frame.
             word |= delta << filled
             filled += bits
@@ -99,8 +104,8 @@ def _delta_at(coded: int, i: int, bits: int) -> int:
 @kernel
 def unpack(segments: Ints, first: int, step: int) -> None:
     for s in range(first, len(segments), step):
-        plain, coded, count, width, lengths, bits, base, addend = segments[s]
-        if lengths:
+        plain, coded, count, width, is_offsets, bits, base, addend = segments[s]
+        if is_offsets:
             offset = load_i64(coded) + addend - base
             for i in range(count):
                 offset += base + _delta_at(coded + SEGMENT_HEADER_BYTES, i, bits)

@@ -2,13 +2,24 @@
 // time, and passes it through shared memory in tiles, so that it both reads and writes in runs.
 #include "../../../device/kernels/words.cuh"
 
-// With `lengths` the values are the steps between offsets, and the segment's first is not stored.
-// `extra` is the null mask for measure, and for unpack what to add to offsets.
-struct __align__(16) Segment { u8* plain; u8* coded; i64 count, width, lengths, bits, base, extra; };
-
 constexpr int THREADS = 256, WARPS = THREADS / 32, EACH = 8, TILE = THREADS * EACH;
 constexpr int HEADER_BYTES = 16, MAX_BITS = 56;
 constexpr i64 GREATEST = 0x7fffffffffffffff, LEAST = -GREATEST - 1;
+
+struct __align__(16) Segment {
+  u8* plain;
+  u8* coded;
+  i64 count, width;
+  i64 is_offsets;  // 1 or 0. Offsets are coded as the steps between them, after a header with the first.
+  // `measure` has no frame yet, and returns its results in the frame's two words.
+  union { i64 bits, greatest; };
+  union { i64 base, least; };
+  i64 extra;  // the null mask for `measure`, and for `unpack` what to add to offsets
+
+  // The first offset has no step before it.
+  __device__ i64 first_coded() const { return is_offsets; }
+  __device__ i64 header_bytes() const { return HEADER_BYTES * is_offsets; }
+};
 
 // The table may be across the bus, so the block reads a row once.
 __device__ __forceinline__ Segment fetch(const Segment* from) {
@@ -24,14 +35,14 @@ template <typename Body>
 __device__ __forceinline__ void with_values(const Segment& segment, Body body) {
   const u8* at = segment.plain;
   const int words = segment.width / 8;
-  if (segment.lengths) body([=](int i) { return ((const i64*)at)[i] - ((const i64*)at)[i - 1]; });
+  if (segment.is_offsets) body([=](int i) { return ((const i64*)at)[i] - ((const i64*)at)[i - 1]; });
   else if (segment.width == 1) body([=](int i) { return i64(((const signed char*)at)[i]); });
   else if (segment.width == 2) body([=](int i) { return i64(((const short*)at)[i]); });
   else if (segment.width == 4) body([=](int i) { return i64(((const int*)at)[i]); });
   else body([=](int i) { return ((const i64*)at)[i * words]; });
 }
 
-// Leaves each segment's least value in its `base`, and its greatest in its `bits`.
+// Finds each segment's `least` and `greatest` value.
 extern "C" __global__ void __launch_bounds__(THREADS) measure(Segment* segments, i64 count) {
   __shared__ i64 lows[WARPS], highs[WARPS];
   for (i64 s = blockIdx.x; s < count; s += gridDim.x) {
@@ -41,24 +52,35 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure(Segment* segments,
     i64 low = GREATEST, high = LEAST, excess = 0;
     with_values(segment, [&](auto value_at) {
 #pragma unroll 4
-      for (int i = segment.lengths + threadIdx.x; i < n; i += THREADS) {
+      for (int i = segment.first_coded() + threadIdx.x; i < n; i += THREADS) {
         const i64 value = value_at(i);
         if (mask && !mask[i]) continue;
-        low = min(low, value), high = max(high, value);
+        low = min(low, value);
+        high = max(high, value);
         for (int w = 1; w < words; w++)
           excess |= ((const i64*)segment.plain)[i * words + w] ^ value >> 63;
       }
     });
-    if (excess) low = LEAST, high = GREATEST;
+    if (excess) {
+      low = LEAST;
+      high = GREATEST;
+    }
     for (int step = 16; step; step /= 2) {
       low = min(low, __shfl_xor_sync(ALL_LANES, low, step));
       high = max(high, __shfl_xor_sync(ALL_LANES, high, step));
     }
-    if (threadIdx.x % 32 == 0) lows[threadIdx.x / 32] = low, highs[threadIdx.x / 32] = high;
+    if (threadIdx.x % 32 == 0) {
+      lows[threadIdx.x / 32] = low;
+      highs[threadIdx.x / 32] = high;
+    }
     __syncthreads();
     if (threadIdx.x == 0) {
-      for (int w = 1; w < WARPS; w++) low = min(low, lows[w]), high = max(high, highs[w]);
-      segments[s].bits = high, segments[s].base = low;
+      for (int w = 1; w < WARPS; w++) {
+        low = min(low, lows[w]);
+        high = max(high, highs[w]);
+      }
+      segments[s].greatest = high;
+      segments[s].least = low;
     }
   }
 }
@@ -70,14 +92,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const Segment* segmen
   for (i64 s = blockIdx.x; s < count; s += gridDim.x) {
     const Segment segment = fetch(segments + s);
     const int bits = segment.bits, n = segment.count;
-    if (segment.lengths && threadIdx.x == 0) *(i64*)segment.coded = *(const i64*)segment.plain;
-    u32* words = (u32*)(segment.coded + HEADER_BYTES * segment.lengths);
+    if (segment.is_offsets && threadIdx.x == 0) *(i64*)segment.coded = *(const i64*)segment.plain;
+    u32* words = (u32*)(segment.coded + segment.header_bytes());
     for (int start = 0; bits && start < n; start += TILE, words += TILE / 32 * bits) {
       with_values(segment, [&](auto value_at) {
 #pragma unroll
         for (int k = 0; k < EACH; k++) {
           const int own = k * THREADS + threadIdx.x, i = start + own;
-          const u64 delta = i >= segment.lengths && i < n ? u64(value_at(i)) - segment.base : 0;
+          const u64 delta = i >= segment.first_coded() && i < n ? u64(value_at(i)) - segment.base : 0;
           deltas[cell(own)] = delta >> bits ? 0 : delta;
         }
       });
@@ -85,7 +107,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const Segment* segmen
       for (int w = threadIdx.x; 32 * w < min(n - start, TILE) * bits; w += THREADS) {
         int i = 32 * w / bits;
         u32 word = deltas[cell(i)] >> (32 * w - i * bits);
-        for (int at = ++i * bits - 32 * w; at < 32; at += bits) word |= deltas[cell(i++)] << at;
+        i++;
+        for (int at = i * bits - 32 * w; at < 32; at += bits) {
+          word |= deltas[cell(i)] << at;
+          i++;
+        }
         words[w] = word;
       }
       __syncthreads();
@@ -118,7 +144,10 @@ __device__ __forceinline__ i64 store_offsets(
   __syncthreads();
   if (threadIdx.x % 32 == 0) totals[warp] = own;
   __syncthreads();
-  for (int w = 0; w < WARPS; w++) before += w < warp ? totals[w] : 0, all += totals[w];
+  for (int w = 0; w < WARPS; w++) {
+    before += w < warp ? totals[w] : 0;
+    all += totals[w];
+  }
 #pragma unroll
   for (int k = 0; k < EACH; k++)
     if (start + 32 * k < n) offsets[start + 32 * k] = before + sums[k];
@@ -132,8 +161,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) unpack(const Segment* segm
   for (i64 s = blockIdx.x; s < count; s += gridDim.x) {
     const Segment segment = fetch(segments + s);
     const int bits = segment.bits, step = MAX_BITS / max(bits, 1) * TILE, wide = segment.width / 8;
-    const u8* coded = segment.coded + HEADER_BYTES * segment.lengths;
-    i64 before = segment.lengths ? *(const i64*)segment.coded + segment.extra - segment.base : 0;
+    const u8* coded = segment.coded + segment.header_bytes();
+    i64 before = segment.is_offsets ? *(const i64*)segment.coded + segment.extra - segment.base : 0;
     for (int start = 0; start < segment.count; start += step, coded += step / 8 * bits) {
       const int n = min(int(segment.count) - start, step), lines = (n * bits + 127) / 128;
       const int skew = u64(coded) % 128 / 16;
@@ -143,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) unpack(const Segment* segm
         if (at >= 0) stage[at] = ((const uint4*)coded)[at];
       __syncthreads();
       u8* plain = segment.plain + start * segment.width;
-      if (segment.lengths) {
+      if (segment.is_offsets) {
         for (int first = 0; first < n; first += TILE)
           before += store_offsets(words, segment, first, n, before, (i64*)plain);
         continue;

@@ -17,7 +17,9 @@ Flags = NDArray[np.bool_]
 _KERNELS = KernelModule(__file__)
 _BLOCKS_TO_FILL_THE_BUS = 256
 # The words of a Segment in kernels.cu.
-_PLAIN, _CODED, _COUNT, _WIDTH, _LENGTHS, _BITS, _BASE, _EXTRA = range(8)
+_PLAIN, _CODED, _COUNT, _WIDTH, _IS_OFFSETS, _BITS, _BASE, _EXTRA = range(8)
+# `measure` has no frame yet, and returns its results in the frame's two words.
+GREATEST_WORD, LEAST_WORD = _BITS, _BASE
 
 
 class CodecSegments:
@@ -47,7 +49,7 @@ class CodecSegments:
         values_left = values.repeat(counts) - SEGMENT_VALUES * self._number
         table[:, _COUNT] = np.minimum(values_left, SEGMENT_VALUES)
         table[:, _WIDTH] = pieces.physical_layout.widths[self._column_buffer]
-        table[:, _LENGTHS] = pieces.physical_layout.is_offsets[self._column_buffer]
+        table[:, _IS_OFFSETS] = pieces.physical_layout.is_offsets[self._column_buffer]
 
     def measure(
         self, plain: Ints, masks: Ints, max_values: int | None
@@ -68,8 +70,8 @@ class CodecSegments:
         if self._work.gpu:
             self._work.gpu.record(self._work.stream).synchronize()
         firsts = np.flatnonzero(np.diff(self._column_buffer, prepend=-1))
-        least = np.minimum.reduceat(table[:, _BASE], firsts).tolist()
-        greatest = np.maximum.reduceat(table[:, _BITS], firsts).tolist()
+        least = np.minimum.reduceat(table[:, LEAST_WORD], firsts).tolist()
+        greatest = np.maximum.reduceat(table[:, GREATEST_WORD], firsts).tolist()
         return zip(self._column_buffer[firsts].tolist(), least, greatest, strict=True)
 
     def pack(self, plain: Ints, coded: Ints) -> None:
@@ -90,7 +92,9 @@ class CodecSegments:
         index = self._owner if pieces.bits.ndim == 2 else self._column_buffer
         table[:, _BITS] = pieces.bits[index]
         table[:, _BASE] = pieces.bases[index]
-        stride = SEGMENT_VALUES // 8 * table[:, _BITS] + SEGMENT_HEADER_BYTES * table[:, _LENGTHS]
+        stride = (
+            SEGMENT_VALUES // 8 * table[:, _BITS] + SEGMENT_HEADER_BYTES * table[:, _IS_OFFSETS]
+        )
         table[:, _CODED] = coded[self._owner] + stride * self._number
 
     def _run(self, name: str, plain: Ints, max_blocks: int | None = None) -> None:

@@ -37,7 +37,11 @@ __device__ __noinline__ i128 long_quotient(i128 a, i128 b) { return a / b; }
 // On overflow this gives the largest number of the right sign, which no 38 digits reach.
 __device__ __noinline__ i128 long_product(i128 a, i128 b) {
   u128 x = a < 0 ? -a : a, y = b < 0 ? -b : b;
-  if (y >> 64) { const u128 kept = x; x = y, y = kept; }
+  if (y >> 64) {
+    const u128 kept = x;
+    x = y;
+    y = kept;
+  }
   const u128 low = u128(u64(x)) * u64(y), high = u128(u64(x >> 64)) * u64(y) + (low >> 64);
   const i128 size = y >> 64 || high >> 63 ? MAX_I128 : i128(high << 64 | u64(low));
   return (a < 0) != (b < 0) ? -size : size;
@@ -65,7 +69,10 @@ __device__ __forceinline__ void load_fixed_point(const Operand& from, i64 count,
       const i64 row = row_within(i, count);
       values[i] = fixed_point_at(key, row);
       const i128 upper = key.width == 32 ? ((const i128*)key.data)[2 * row + 1] : values[i] >> 127;
-      if (upper != values[i] >> 127) overflow[i] = true, values[i] = upper < 0 ? -MAX_I128 : MAX_I128;
+      if (upper != values[i] >> 127) {
+        overflow[i] = true;
+        values[i] = upper < 0 ? -MAX_I128 : MAX_I128;
+      }
     }
   }
   if (from.factor.value() != 1) EACH_ITEM values[i] = product(values[i], from.factor.value(), overflow[i]);
@@ -87,7 +94,10 @@ __device__ __forceinline__ void store_bits(u8* data, i64 width, i64 row, i128 va
   else if (width == 4) ((u32*)data)[row] = value;
   else if (width == 1) data[row] = value;
   else if (width == 2) ((u16*)data)[row] = value;
-  else ((i128*)data)[2 * row] = value, ((i128*)data)[2 * row + 1] = value >> 127;
+  else {
+    ((i128*)data)[2 * row] = value;
+    ((i128*)data)[2 * row + 1] = value >> 127;
+  }
 }
 
 __device__ __forceinline__ void store_fixed_point(const Result& to, i64 row, i128 value, bool overflow) {
@@ -205,11 +215,23 @@ extern "C" __global__ void like(i64 count, Key key, const i64* pattern, i64 leng
   i64 at = 0, step = 0, run_end = 0, after_run = -1;
   while (at < text.length) {
     const i64 wanted = step < length ? pattern[step] : 256;
-    if (wanted == -1) after_run = ++step, run_end = at;
-    else if (wanted == -2) step++, at = after(at);
-    else if (wanted == text.bytes[at]) step++, at++;
-    else if (after_run < 0) break;
-    else step = after_run, at = run_end = after(run_end);
+    if (wanted == -1) {
+      step++;
+      after_run = step;
+      run_end = at;
+    } else if (wanted == -2) {
+      step++;
+      at = after(at);
+    } else if (wanted == text.bytes[at]) {
+      step++;
+      at++;
+    } else if (after_run < 0) {
+      break;
+    } else {
+      step = after_run;
+      run_end = after(run_end);
+      at = run_end;
+    }
     if (after_run == length) at = text.length;
   }
   while (step < length && pattern[step] == -1) step++;

@@ -12,7 +12,8 @@ __device__ __forceinline__ void store_unaligned(u8* target, ulonglong2 value) {
   if (u64(target) % 16 == 0) {
     *(ulonglong2*)target = value;
   } else if (u64(target) % 8 == 0) {
-    ((u64*)target)[0] = value.x, ((u64*)target)[1] = value.y;
+    ((u64*)target)[0] = value.x;
+    ((u64*)target)[1] = value.y;
   } else if (skew == 0) {
 #pragma unroll
     for (int i = 0; i < 4; i++) ((u32*)target)[i] = words[i];

@@ -123,7 +123,9 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 ma
     for (int i = 0; i < ITEMS; i++) {
       if (!firsts || !(claimed >> i & 1)) continue;
       firsts[number] = rows[i];
-      publish(wanted[i].place, numbers[i] = ++number);
+      number++;
+      numbers[i] = number;
+      publish(wanted[i].place, number);
     }
     __syncthreads();
   }

@@ -6,6 +6,7 @@ bounded beforehand, so it never idles while the host reads the counts.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,11 +46,49 @@ def scatter(
     return _CudaScatter(work, layout, counts, widths, sources, route).run(keys)
 
 
+# The next four are structs of kernels.cu. A field named ``buffer`` is a column buffer's number.
+class TallySource(NamedTuple):
+    """What a tally counts: the elements of some lists, or the items of a level."""
+
+    offsets: int
+    """The address of the lists' offsets, or 0 to count the items themselves."""
+    level: int
+
+
+class _CopyPass(NamedTuple):
+    """As much of a tile of one column buffer as fits a stage of shared memory."""
+
+    source: int
+    width: int
+    buffer: int
+    first: int
+    """The first item of the tile that this pass copies."""
+
+
+class _ListBuffer(NamedTuple):
+    """The offsets of one list column, and which `_LeafBuffer`s hold its elements."""
+
+    offsets: int
+    buffer: int
+    first_leaf: int
+    leaf_count: int
+    lane_bits: int
+    """2 ** ``lane_bits`` lanes copy each list together."""
+
+
+class _LeafBuffer(NamedTuple):
+    """A column buffer of list elements that has no lists inside it."""
+
+    source: int
+    width: int
+    buffer: int
+
+
 @dataclass(slots=True)
 class _LevelTables:
-    """The offsets in the scratch block of a level's arrays of Sum, Pass, List and Leaf structs."""
+    """The offsets in the scratch block of a level's arrays of the four structs above."""
 
-    sums: int
+    tally_sources: int
     passes: int
     pass_count: int
     lists: int
@@ -103,6 +142,7 @@ class _CudaScatter:
         layout, work, slot_count = self._layout, self._work, self._route.slots
         assert work.gpu is not None
         key_table = self._add_table(keys.tolist())
+        # Each row is a ColumnBuffer of kernels.cu: its level, width and is_offsets.
         buffer_table = self._add_table(
             zip(layout.levels.tolist(), self._widths, layout.is_offsets.tolist(), strict=True)
         )
@@ -115,7 +155,7 @@ class _CudaScatter:
                 self._assign_slots(level, scratch + key_table, len(keys), scratch + lookup_table)
             else:
                 self._inherit_slots(level)
-            self._tally(level, scratch + tables.sums)
+            self._tally(level, scratch + tables.tally_sources)
 
         nbytes = max_output_bytes(layout, self._count_array, self._width_array, slot_count)
         output = work.allocate(nbytes)
@@ -177,24 +217,38 @@ class _CudaScatter:
 
     def _add_level_tables(self, level: LevelPlan) -> _LevelTables:
         sources, widths, child_levels = self._sources, self._widths, self._child_levels
-        sums = [(0, level.number)]
-        sums += [(sources[offsets], child_levels[offsets]) for offsets in level.lists]
+        tally_sources = [TallySource(offsets=0, level=level.number)]
+        tally_sources += [
+            TallySource(offsets=sources[offsets], level=child_levels[offsets])
+            for offsets in level.lists
+        ]
         passes = [
-            (sources[values], widths[values], values, first_item)
+            _CopyPass(source=sources[values], width=widths[values], buffer=values, first=first_item)
             for values in level.values
             for first_item in range(0, _TILE, _STAGE_BYTES // widths[values])
         ]
-        lists: list[tuple[int, ...]] = []
-        leaves: list[tuple[int, ...]] = []
+        lists: list[_ListBuffer] = []
+        leaves: list[_LeafBuffer] = []
         for offsets in level.lists:
             own_leaves = level.leaves[offsets]
             mean_length = self._counts[child_levels[offsets]] / max(self._counts[level.number], 1)
             # Up to a warp copies one list, at about four elements a lane.
             lane_bits = min(max(int(mean_length - 0.01) // 4, 0).bit_length(), 5)
-            lists.append((sources[offsets], offsets, len(leaves), len(own_leaves), lane_bits))
-            leaves += [(sources[leaf], widths[leaf], leaf) for leaf in own_leaves]
+            lists.append(
+                _ListBuffer(
+                    offsets=sources[offsets],
+                    buffer=offsets,
+                    first_leaf=len(leaves),
+                    leaf_count=len(own_leaves),
+                    lane_bits=lane_bits,
+                )
+            )
+            leaves += [
+                _LeafBuffer(source=sources[leaf], width=widths[leaf], buffer=leaf)
+                for leaf in own_leaves
+            ]
         return _LevelTables(
-            sums=self._add_table(sums),
+            tally_sources=self._add_table(tally_sources),
             passes=self._add_table(passes),
             pass_count=len(passes),
             lists=self._add_table(lists),
@@ -237,14 +291,21 @@ class _CudaScatter:
         )
         self._launch("inherit_slots", (-(-count // _THREADS), 1), arguments)
 
-    def _tally(self, level: LevelPlan, sums: int) -> None:
+    def _tally(self, level: LevelPlan, tally_sources: int) -> None:
         """Count each tile's items and list elements by slot, and scan the counts down the tiles."""
         tiles, per_tile = self._tiles(level), self._tallies_per_tile(level)
-        first_sum = int(level.parent < 0)  # assign_slots has counted the rows already
-        grid = tiles, 1 + len(level.lists) - first_sum
-        self._launch("tally", grid, (*self._level_arguments(level), sums, first_sum))
+        first_source = int(level.parent < 0)  # assign_slots has counted the rows already
+        grid = tiles, 1 + len(level.lists) - first_source
+        self._launch("tally", grid, (*self._level_arguments(level), tally_sources, first_source))
         tallies = self._scratch + self._tallies[level.number]
-        arguments = tallies, tiles, per_tile, self._route.slots, sums, self._scratch + self._totals
+        arguments = (
+            tallies,
+            tiles,
+            per_tile,
+            self._route.slots,
+            tally_sources,
+            self._scratch + self._totals,
+        )
         grid = -(-per_tile // SCAN_COLUMNS), 1
         self._launch("scan_tallies", grid, arguments, threads=SCAN_THREADS)
 

@@ -11,12 +11,14 @@
 #include "tile.cuh"
 
 // What a tally counts: the elements of these lists, or with no offsets the items themselves.
-struct Sum { const i64* offsets; i64 level; };
+struct TallySource { const i64* offsets; i64 level; };
 struct ColumnBuffer { i64 level, width, is_offsets; };
 // As much of a tile of one column buffer as fits a stage of shared memory.
-struct Pass { const u8* source; i64 width, buffer, first; };
-struct List { const i64* offsets; i64 buffer, first_leaf, leaf_count, lane_bits; };
-struct Leaf { const u8* source; i64 width, buffer; };
+struct CopyPass { const u8* source; i64 width, buffer, first; };
+// The offsets of one list column, and which LeafBuffers hold its elements.
+struct ListBuffer { const i64* offsets; i64 buffer, first_leaf, leaf_count, lane_bits; };
+// A column buffer of list elements that has no lists inside it.
+struct LeafBuffer { const u8* source; i64 width, buffer; };
 
 constexpr int STAGE_BYTES = 32768, SCAN_COLUMNS = 8;
 
@@ -55,19 +57,20 @@ extern "C" __global__ void inherit_slots(Slot* slots, i64 count, const i64* offs
   i64 low = 0, high = parent_count;
   while (high - low > 1) {
     const i64 middle = (low + high) / 2;
-    (offsets[middle] <= item ? low : high) = middle;
+    if (offsets[middle] <= item) low = middle;
+    else high = middle;
   }
   slots[item] = parents[low];
 }
 
-// Counts by slot, for one tile and one Sum in each block.
+// Counts by slot, for one tile and one TallySource in each block.
 extern "C" __global__ void __launch_bounds__(THREADS)
     tally(const Slot* __restrict__ slots, i64 count, i64 slot_count, Extent* tallies, i64 row,
-          const Sum* sums, i64 first_sum) {
+          const TallySource* sources, i64 first_source) {
   __shared__ Extent found[MAX_SLOTS];
   for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
-  const int sum = first_sum + blockIdx.y;
-  const i64* offsets = sums[sum].offsets;
+  const int source = first_source + blockIdx.y;
+  const i64* offsets = sources[source].offsets;
   u32 slot[ITEMS];
   Extent weight[ITEMS];
 #pragma unroll
@@ -83,13 +86,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (weight[i]) atomicAdd(found + slot[i], weight[i]);
   __syncthreads();
   for (int s = threadIdx.x; s < slot_count; s += THREADS)
-    tallies[blockIdx.x * row + sum * slot_count + s] = found[s];
+    tallies[blockIdx.x * row + source * slot_count + s] = found[s];
 }
 
 // Turns each tile's tallies into the sums over the tiles before it. A block takes a few columns,
 // and cuts them into runs of tiles.
 extern "C" __global__ void __launch_bounds__(1024)
-    scan_tallies(Extent* tallies, i64 tiles, i64 row, i64 slot_count, const Sum* sums, i64* totals) {
+    scan_tallies(Extent* tallies, i64 tiles, i64 row, i64 slot_count, const TallySource* sources,
+                 i64* totals) {
   constexpr int RUNS = 1024 / SCAN_COLUMNS, BURST = 16;
   __shared__ Extent run_sums[RUNS][SCAN_COLUMNS];
   const int lane = threadIdx.x % SCAN_COLUMNS, run = threadIdx.x / SCAN_COLUMNS;
@@ -118,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     }
   }
   if (run == RUNS - 1 && column < row)
-    totals[sums[column / slot_count].level * slot_count + column % slot_count] = sum;
+    totals[sources[column / slot_count].level * slot_count + column % slot_count] = sum;
 }
 
 // Finds the address of each column buffer of each piece, with a thread a slot. This must agree with
@@ -145,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(MAX_SLOTS)
 
 // Starts copying a pass into shared memory in aligned 16-byte words, so the values begin there at
 // their source's offset in such a word. The last word is read only as far as the values go.
-__device__ __forceinline__ void start_loading(const Pass& pass, int count, u8* stage) {
+__device__ __forceinline__ void start_loading(const CopyPass& pass, int count, u8* stage) {
   const u8* source = pass.source + (i64(blockIdx.x) * TILE + pass.first) * pass.width;
   const int skew = u64(source) % 16, wanted = min(int((count - pass.first) * pass.width), STAGE_BYTES);
   const int end = wanted > 0 ? skew + wanted : 0;
@@ -159,7 +163,7 @@ __device__ __forceinline__ void start_loading(const Pass& pass, int count, u8* s
 // Moves a level's masks and values. A block takes one tile through all passes.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     move_values(const Slot* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
-                const u64* __restrict__ targets, const Pass* __restrict__ passes, i64 pass_count) {
+                const u64* __restrict__ targets, const CopyPass* __restrict__ passes, i64 pass_count) {
   extern __shared__ __align__(16) u8 shared[];
   constexpr int STAGE = STAGE_BYTES + 16;
   const int count = items_in_tile(total);
@@ -202,8 +206,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 // one tile share the copying.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
     move_lists(const Slot* slots, i64 total, i64 slot_count, const Extent* tallies, i64 row,
-               const u64* __restrict__ targets, const List* __restrict__ lists, i64 list_count,
-               const Leaf* __restrict__ leaves) {
+               const u64* __restrict__ targets, const ListBuffer* __restrict__ lists, i64 list_count,
+               const LeafBuffer* __restrict__ leaves) {
   extern __shared__ __align__(16) u8 shared[];
   __shared__ Extent warp_sums[WARPS];
   const int count = items_in_tile(total);
@@ -215,7 +219,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
   Extent* shift = sums + TILE + 4;      // for each slot, what turns such a sum into an offset
 
   for (int l = 0; l < list_count; l++) {
-    const List list = lists[l];
+    const ListBuffer list = lists[l];
     const i64* offsets = list.offsets + i64(blockIdx.x) * TILE;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++)
@@ -225,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 
     // The copy reads elements out of order, so fetch them into L2 in order first.
     if (list.leaf_count && gridDim.y == 1) {
-      const Leaf leaf = leaves[list.first_leaf + list.leaf_count - 1];
+      const LeafBuffer leaf = leaves[list.first_leaf + list.leaf_count - 1];
       const i64 end = starts[TILE] * leaf.width;
       for (i64 at = starts[0] * leaf.width + 128 * threadIdx.x; at < end; at += 128 * THREADS)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(leaf.source + at));
@@ -240,7 +244,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     }
     sum = block_exclusive_sum(sum, warp_sums);
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) sums[threadIdx.x * ITEMS + i] = sum, sum += lengths[i];
+    for (int i = 0; i < ITEMS; i++) {
+      sums[threadIdx.x * ITEMS + i] = sum;
+      sum += lengths[i];
+    }
     if (threadIdx.x == THREADS - 1) sums[TILE] = sum;
     __syncthreads();
     for (int s = threadIdx.x; s < slot_count; s += THREADS)
@@ -262,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     const int lane_groups = THREADS >> list.lane_bits;
     const int first = (threadIdx.x >> list.lane_bits) + blockIdx.y * lane_groups;
     for (int f = 0; f < list.leaf_count; f++) {
-      const Leaf leaf = leaves[list.first_leaf + f];
+      const LeafBuffer leaf = leaves[list.first_leaf + f];
       const u64* buffer = targets + leaf.buffer * slot_count;
       with_word(leaf.width, [&](auto word) {
         typedef decltype(word) Word;

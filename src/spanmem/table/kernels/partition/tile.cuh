@@ -84,8 +84,10 @@ struct SortedTile {
     const u32 start = block_exclusive_sum((both & 0xffff) + (both >> 16), warp_sums);
     if (pair < padded) {
       const u32 next = start + (both & 0xffff);
-      starts[pair] = start, starts[pair + 1] = next;
-      shift[pair] = low - start, shift[pair + 1] = high - next;
+      starts[pair] = start;
+      starts[pair + 1] = next;
+      shift[pair] = low - start;
+      shift[pair + 1] = high - next;
     }
     __syncthreads();
 

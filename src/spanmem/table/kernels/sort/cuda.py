@@ -45,6 +45,13 @@ class _WordSpread(NamedTuple):
     """The bits that are 0 in any word."""
 
 
+class _Digit(NamedTuple):
+    """The ``Digit`` struct of kernels.cu: the byte at bit ``shift`` of a word minus ``least``."""
+
+    least: int
+    shift: int
+
+
 class _CudaSort:
     """A _CudaSort reorders row numbers in passes, each of which reads ``orders[0]``.
 
@@ -76,7 +83,8 @@ class _CudaSort:
         self._tiles = -(-rows // _TILE)
         self._totals = work.allocate(8 * _DIGITS + 4 * _DIGITS * self._tiles).address
         self._tallies = self._totals + 8 * _DIGITS
-        self._sums = upload_words(work, [(0, 0)])  # one Sum of the partition, which counts items
+        count_items = partition.TallySource(offsets=0, level=0)
+        self._tally_source = upload_words(work, [count_items])
         for key, sign in reversed(list(zip(keys, signs, strict=True))):
             kind, width, _, mask, _ = key
             if kind == ValueKind.BYTES:
@@ -112,7 +120,7 @@ class _CudaSort:
         lowest_varying_bit = (varying & -varying).bit_length() - 1
         shifts = range(lowest_varying_bit, (spread.greatest - least).bit_length(), 8)
         for shift in shifts:
-            digit = signed_least, shift
+            digit = _Digit(least=signed_least, shift=shift)
             self._run("tally_digits", self._words[0], digit, self._tallies)
             self._scan_tallies()
             arguments = (
@@ -130,7 +138,7 @@ class _CudaSort:
 
     def _scan_tallies(self) -> None:
         """Scan the tallies down the tiles, by the partition's kernel with a slot for each digit."""
-        arguments = self._tallies, self._tiles, _DIGITS, _DIGITS, self._sums, self._totals
+        arguments = self._tallies, self._tiles, _DIGITS, _DIGITS, self._tally_source, self._totals
         grid = _DIGITS // partition.SCAN_COLUMNS, 1
         partition.KERNELS.launch(
             self._work, "scan_tallies", *arguments, grid=grid, threads=partition.SCAN_THREADS

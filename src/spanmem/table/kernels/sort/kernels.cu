@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Spread own = {};
   for (i64 i = i64(blockIdx.x) * TILE + threadIdx.x, n = 0; n < ITEMS && i < count; i += THREADS, n++) {
     const bool null = is_null(key, order[i]);
-    const u64 word = words[i] = part == NULLS ? null : null ? 0 : word_of(key, order[i], part) ^ flip;
+    const u64 word = part == NULLS ? null : null ? 0 : word_of(key, order[i], part) ^ flip;
+    words[i] = word;
     if (part == NULLS || !null)
       own = {max(own.not_least, ~word), max(own.greatest, word), own.ones | word, own.zeros | ~word};
   }
@@ -82,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
     const int item = threadIdx.x + i * THREADS;
-    const u64 word = near_words[item] = __ldg(words + min(first + item, count - 1));
+    const u64 word = __ldg(words + min(first + item, count - 1));
+    near_words[item] = word;
     near_order[item] = __ldg(order + min(first + item, count - 1));
     digits[item] = word - digit.least >> digit.shift;
   }
@@ -127,8 +129,12 @@ extern "C" __global__ void locate(i64 count, const Key* keys, const Key* bounds,
   while (low < high) {
     const int middle = (low + high) / 2;
     const int order = compare_rows(bounds, middle, keys, row, key_count, signs);
-    if (order < 0) low = middle + 1;
-    else high = middle, equal = !order;
+    if (order < 0) {
+      low = middle + 1;
+    } else {
+      high = middle;
+      equal = !order;
+    }
   }
   places[row] = ties ? 2 * low + equal : low;
 }

@@ -4,6 +4,7 @@ lists.py has the selection vectors that a filter gathers by, and the prefix sums
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,15 @@ _GATHER_TILE = 1024
 
 class TakeTooLarge(Exception):
     """The rows that were asked for would take more bytes than were allowed."""
+
+
+class _Move(NamedTuple):
+    """The ``Move`` struct of kernels.cu: one column buffer to gather."""
+
+    source: int
+    """With 0 here, the target is a mask that says which rows exist."""
+    target: int
+    width: int
 
 
 @lru_cache(1024)
@@ -78,7 +88,10 @@ class Gather:
         self.counts[level.number] = count
         lengths = dict.fromkeys(level.values, count) | dict.fromkeys(level.lists, count + 1)
         targets = self._allocate(lengths, zeroed=not count)
-        moves = [(self._sources[i], targets[i], self.widths[i]) for i in level.values]
+        moves = [
+            _Move(source=self._sources[i], target=targets[i], width=self.widths[i])
+            for i in level.values
+        ]
         if moves:
             arguments = index, missing, upload_words(self._work, moves), len(moves)
             KERNELS.run(self._work, "gather", count, *arguments, tile=_GATHER_TILE)
@@ -112,7 +125,9 @@ class Gather:
                 lane_bits = (total // (4 * count)).bit_length()  # about 4 elements a thread
                 grid = -(-(count << lane_bits) // _THREADS), 1
                 for leaf in level.leaves[offsets]:
-                    move = sources[leaf], leaf_targets[leaf], self.widths[leaf]
+                    move = _Move(
+                        source=sources[leaf], target=leaf_targets[leaf], width=self.widths[leaf]
+                    )
                     KERNELS.run(work, "copy_lists", count, *lists, move, lane_bits, grid=grid)
 
     def _gather_elements(

@@ -182,7 +182,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto search = [&](i64 element, i64 low, i64 high) {
     while (high - low > 1) {
       const i64 middle = (low + high) / 2;
-      (taken[middle] <= element ? low : high) = middle;
+      if (taken[middle] <= element) low = middle;
+      else high = middle;
     }
     return low;
   };
