@@ -1,4 +1,4 @@
-"""The local operators at their doors, at sizes that reach each path of their kernels."""
+"""The local operators, called directly, at sizes that reach each path of their kernels."""
 
 import numpy as np
 import pyarrow as pa

@@ -19,7 +19,7 @@ def on_host(values):
 
 
 @pytest.mark.parametrize("type", samples.FLAT + samples.NESTED, ids=str)
-def test_every_type_returns_through_every_door(ctx, type):
+def test_every_type_round_trips_through_every_arrow_interface(ctx, type):
     for rows, nulls in [(0, 0.2), (1, 1.0), (70, 0.0), (70, 0.3)]:
         data = samples.table(rows, [type], rows, nulls)
         table = sm.Table.from_arrow(data)

@@ -304,7 +304,7 @@ class RecordBatch:
 def take_column(
     runtime: Runtime, values: FlatColumn, index: FlatColumn | None, missing: int | None = None
 ) -> FlatColumn:
-    """Do `RecordBatch.take` for one flat column."""
+    """Gather the rows of one flat column at ``index``, as `RecordBatch.take` does for a batch."""
     if index is None:
         return values
     return RecordBatch.from_column(runtime, values).take(index, missing).column(0)

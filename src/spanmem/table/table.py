@@ -201,9 +201,10 @@ class Table(MemoryOwner):
 
 
 def import_any(runtime: Runtime, data: Any) -> ImportedTable:
-    """Do `import_table`, but also for spanmem's own tables and for dicts of their columns.
+    """Import what `import_table` accepts, one of spanmem's tables, or a dict of their columns.
 
-    Those need no work if the same runtime holds them. A named pandas index becomes a column.
+    The last two need no work if the same runtime holds them.
+    A named pandas index becomes a column.
     """
     if isinstance(data, Mapping) and any(isinstance(value, Column) for value in data.values()):
         return _import_columns(runtime, data)

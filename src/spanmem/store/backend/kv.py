@@ -131,7 +131,7 @@ class KVBackend(StoreBackend):
             call.all_gather_or_raise()
 
     def delete(self, given_keys: Any) -> None:
-        """Do `KVStore.delete`."""
+        """Remove these keys and their rows, for `KVStore.delete`."""
         with StoreCall(self, "delete()", (given_keys,)) as call:
             with call.validating():
                 keys = self._checked_keys(call, given_keys)
@@ -254,7 +254,7 @@ class KVBackend(StoreBackend):
         outs: list[StridedRows],
         initializer: RowInitializer | None,
     ) -> None:
-        """Do `get` for keys that this rank owns. ``outs`` take the rows and the flags."""
+        """Look up keys that this rank owns. ``outs`` take the rows and the flags."""
         if initializer:
             with call.deferring_errors():
                 deduped = DedupedIds(scratch, count, keys, ANY_KEY)

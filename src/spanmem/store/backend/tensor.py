@@ -53,7 +53,7 @@ class TensorBackend(StoreBackend):
         return self._is_column_read_alone[window.column] and (asked_for_mapping or not check)
 
     def gather(self, window: TensorWindow, given_ids: Any, check: bool, dtype: Any) -> Any:
-        """Do `DistTensor.gather` in a window."""
+        """Return a window's rows at these ids, for `DistTensor.gather`."""
         name = f"gather({window})"
         alone = self.is_read_alone(window, check)
         with StoreCall(self, name, (given_ids,), alone=alone, only_reads=not self.cache) as call:
@@ -74,7 +74,7 @@ class TensorBackend(StoreBackend):
     def scatter(
         self, window: TensorWindow, given_ids: Any, given_rows: Any, check: bool, add: bool
     ) -> None:
-        """Do `DistTensor.scatter` or `DistTensor.scatter_add` in a window."""
+        """Overwrite a window's rows at these ids, or with ``add`` add to them."""
         name = f"{'scatter_add' if add else 'scatter'}({window})"
         alone = self.is_read_alone(window, check=True)
         with StoreCall(self, name, (given_ids, given_rows), alone=alone) as call:

@@ -38,7 +38,7 @@ def ordered_columns(layout: PhysicalLayout) -> list[int]:
 
 
 def concatenate_ordered(batches: Sequence[RecordBatch]) -> RecordBatch:
-    """Do `concatenate`, keeping the order of the batches' ordered dictionaries."""
+    """Concatenate batches, keeping the order of their ordered dictionaries."""
     return concatenate(unified([batch for batch in batches if batch.rows] or batches[:1]))
 
 

@@ -51,7 +51,7 @@ def load_tensor(
     dtype: Any,
     options: dict[str, Any],
 ) -> SomeTensor:
-    """Do `DistTensor.from_dataset`."""
+    """Make a tensor from a dataset's columns, for `DistTensor.from_dataset`."""
     ctx = _context_for(ds, options)
     options = options | {"ctx": ctx}
     rows = check_consistent(
@@ -97,7 +97,7 @@ def load_kv(
     dtype: Any,
     options: dict[str, Any],
 ) -> SomeKV:
-    """Do `KVStore.from_dataset`."""
+    """Make a store from a dataset's keys and values, for `KVStore.from_dataset`."""
     ctx = _context_for(ds, options)
     if keys is None:
         raise TypeError("keys must name a column of integers, not be None")
@@ -120,7 +120,7 @@ def load_kv(
 
 
 def to_dataset(tensor: FileBackedTensor) -> Dataset:
-    """Do `DistTensor.to_dataset`."""
+    """Copy a tensor's rows and their ids into a dataset, for `DistTensor.to_dataset`."""
     tensor.flush()
     ctx = tensor.ctx
 

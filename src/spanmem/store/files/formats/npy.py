@@ -31,7 +31,7 @@ def load(
     dtype: Any,
     options: dict[str, Any],
 ) -> SomeTensor:
-    """Do `DistTensor.from_npy`."""
+    """Make a tensor from .npy files, for `DistTensor.from_npy`."""
     ctx = resolve(options.get("ctx"))
     files, found_dtype = check_consistent(
         ctx, lambda: _read_headers(paths, dtype), lambda found: flat.fingerprint(found[0])
@@ -41,7 +41,7 @@ def load(
 
 
 def write(tensor: FileBackedTensor, path: PathName, overwrite: bool) -> None:
-    """Do `DistTensor.to_npy`. Each rank writes its own rows into the one file."""
+    """Write a tensor as one .npy file, into which each rank writes its own rows."""
     tensor.flush()
     ctx = tensor.ctx
     target = check_consistent(

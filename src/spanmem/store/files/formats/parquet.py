@@ -51,7 +51,7 @@ def load(
     options: dict[str, Any],
     schema: Any = None,
 ) -> SomeTensor:
-    """Do `DistTensor.from_parquet`. Each rank reads only the row groups that hold its rows."""
+    """Make a tensor from Parquet files. Each rank reads only the row groups that hold its rows."""
     ctx = resolve(options.get("ctx"))
     source, features = check_consistent(
         ctx,
@@ -157,7 +157,7 @@ def write(
     scalar_columns: bool,
     filesystem: Any,
 ) -> None:
-    """Do `DistTensor.to_parquet`. Each rank that has rows writes one file."""
+    """Write a tensor as a folder of Parquet files. Each rank that has rows writes one file."""
     tensor.flush()
     ctx = tensor.ctx
     own_rows = tensor.local_range

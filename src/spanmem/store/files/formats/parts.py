@@ -31,7 +31,7 @@ def load(
     width: int | None,
     options: dict[str, Any],
 ) -> SomeTensor:
-    """Do `DistTensor.from_parts`."""
+    """Make a tensor from raw part files, for `DistTensor.from_parts`."""
 
     def describe_files() -> list[FlatFile]:
         values_per_row = 0 if width is None else whole_number("width", width, 0)
@@ -62,7 +62,7 @@ def matching_files(tensor: FileBackedTensor, source: PrefixOrFiles) -> list[Flat
 
 
 def read(tensor: FileBackedTensor, source: PrefixOrFiles) -> None:
-    """Do `DistTensor.read_parts`."""
+    """Fill an existing tensor from raw part files, for `DistTensor.read_parts`."""
     files = matching_files(tensor, source)
     if row_bytes(tensor):
         flat.fill(tensor, files)
@@ -70,7 +70,7 @@ def read(tensor: FileBackedTensor, source: PrefixOrFiles) -> None:
 
 
 def write(tensor: FileBackedTensor, prefix: PathName, overwrite: bool) -> None:
-    """Do `DistTensor.to_parts`."""
+    """Write a tensor as raw part files, for `DistTensor.to_parts`."""
     tensor.flush()
     ctx = tensor.ctx
     stem = check_consistent(
