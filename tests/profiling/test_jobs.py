@@ -86,11 +86,11 @@ def test_counters_follow_the_tiers(device, tmp_path, monkeypatch):
         for _ in spill(64, device):
             stats = ctx.stats()
             until(
-                lambda: path.exists() and trace.read(path).levels[0][-1].disk >= 32 * MiB,
+                lambda: path.exists() and trace.read(path).memory_samples[0][-1].disk >= 32 * MiB,
                 "the file to catch up",
             )
     found = trace.read(path)
-    most = found.levels[0][0]._make(map(max, *found.levels[0]))
+    most = found.memory_samples[0][0]._make(map(max, *found.memory_samples[0]))
     assert 8 * MiB < most.host <= stats.peak_host_bytes <= 16 * MiB
     assert (8 * MiB < most.device <= 16 * MiB) if device == "cuda" else not most.device
     assert found.summaries[0].counts["spilled_to_disk_bytes"] == stats.spilled_to_disk_bytes
@@ -168,4 +168,4 @@ def test_the_shuffle_command(device, tmp_path):
 def test_a_private_trace_stays_private_when_it_is_replaced(tmp_path):
     (path := tmp_path / "t.json").touch(0o600)
     sm.init(device="cpu", profile=path).close()
-    assert trace.read(path).levels and path.stat().st_mode & 0o777 == 0o600
+    assert trace.read(path).memory_samples and path.stat().st_mode & 0o777 == 0o600

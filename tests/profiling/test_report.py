@@ -42,7 +42,7 @@ def test_version_1_opens(tmp_path):
     assert str(tmp_path / "trace-v1.html") in said
     found = traces.analysis(SAMPLE)
     assert found.jobs == ["lopsided"] and found.ranks[0].sent == [SentBytes(1, "direct", 6 * MiB)]
-    assert max(level.disk for level in found.trace.levels[1]) > 0
+    assert max(sample.disk for sample in found.trace.memory_samples[1]) > 0
 
 
 @pytest.mark.parametrize(

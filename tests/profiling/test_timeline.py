@@ -90,14 +90,16 @@ def test_ever_new_details_and_threads_take_bounded_room(timeline):
 
 
 def test_downsampled_levels_keep_their_peaks_and_do_not_prolong_them():
-    draw, levels = random.Random(0).randrange, []
+    draw, memory_samples = random.Random(0).randrange, []
     for time in range(5000):
-        levels = downsample(
-            [*levels, MemorySample(time, 0, 0, draw(9), 9, 99 * (time == 1234))], 100
+        memory_samples = downsample(
+            [*memory_samples, MemorySample(time, 0, 0, draw(9), 9, 99 * (time == 1234))], 100
         )
-    assert len(levels) <= 100 and levels == sorted(levels) and levels[-1].time == 4999
-    (peak,) = (place for place, level in enumerate(levels) if level.disk == 99)
-    assert 700 < levels[peak].time <= 1234 <= levels[peak + 1].time < 1800
+    assert len(memory_samples) <= 100
+    assert memory_samples == sorted(memory_samples)
+    assert memory_samples[-1].time == 4999
+    (peak,) = (place for place, sample in enumerate(memory_samples) if sample.disk == 99)
+    assert 700 < memory_samples[peak].time <= 1234 <= memory_samples[peak + 1].time < 1800
 
 
 def test_only_phases_count_in_the_statistics_watched_or_not(timeline):

@@ -59,7 +59,7 @@ def compute(seconds):
 
 def made_up(shares, *, failures=(), size=None, **fields):
     """Return a trace in which ``shares`` has each rank's seconds by the name of a span."""
-    summaries, levels = [], {}
+    summaries, memory_samples = [], {}
     for rank, own in enumerate(shares):
         until = int(sum(own.values()) * 1e6)
         peers = [peer for peer in range(len(shares)) if peer != rank]
@@ -82,13 +82,13 @@ def made_up(shares, *, failures=(), size=None, **fields):
             totals=totals,
         )
         summaries.append(summary._replace(**fields))
-        levels[rank] = [
+        memory_samples[rank] = [
             MemorySample(
                 until * n // 20, *[(n + rank % 5) * MiB, 30 * MiB] * 2, n * (rank + 1) * MiB
             )
             for n in range(20)
         ]
-    return Trace(size or len(shares), list(failures), summaries, levels)
+    return Trace(size or len(shares), list(failures), summaries, memory_samples)
 
 
 def save(made, path):

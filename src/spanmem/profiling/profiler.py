@@ -164,7 +164,7 @@ class Profiler:
             summary=summary,
             spans=snapshot.ended,
             unfinished=snapshot.unfinished,
-            levels=self._samples,
+            memory_samples=self._samples,
             failure=failure,
         )
         self._samples = []

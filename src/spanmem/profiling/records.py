@@ -1,7 +1,7 @@
 """The records that make up a profile.
 
-Times are microseconds since the ranks met, unless they are called seconds. A trace file stores
-`RankSummary` by its fields' names, and `SpanTotal` and `SentBytes` by their fields' order.
+Times are microseconds since the ranks' rendezvous, unless they are called seconds. A trace file
+stores `RankSummary` by its fields' names, and `SpanTotal` and `SentBytes` by their fields' order.
 """
 
 from dataclasses import dataclass
@@ -103,14 +103,14 @@ class RankSummary(NamedTuple):
 class ProfileUpdate:
     """The message that a profiled rank sends every so often.
 
-    ``spans`` and ``levels`` (of memory) are those since its last update. ``unfinished`` are the
+    ``spans`` and ``memory_samples`` are those since its last update. ``unfinished`` are the
     spans that it is in. ``failure`` is what has ended its job.
     """
 
     summary: RankSummary
     spans: list[TraceSpan]
     unfinished: list[TraceSpan]
-    levels: list[MemorySample]
+    memory_samples: list[MemorySample]
     failure: str | None
 
 
@@ -118,11 +118,11 @@ class ProfileUpdate:
 class Trace:
     """All that a trace file holds but its spans.
 
-    The job had ``size`` ranks. ``summaries`` and ``levels`` (of memory, by rank) cover those that
+    The job had ``size`` ranks. ``summaries`` and ``memory_samples`` (by rank) cover those that
     were heard from.
     """
 
     size: int
     failures: list[str]
     summaries: list[RankSummary]
-    levels: dict[int, list[MemorySample]]
+    memory_samples: dict[int, list[MemorySample]]

@@ -44,7 +44,7 @@ def encode(trace: Trace, spans: Mapping[int, list[TraceSpan]]) -> Iterator[str]:
         events = chain(
             _metadata_events(summary),
             _span_events(summary, spans[summary.rank]),
-            _counter_events(summary, trace.levels[summary.rank]),
+            _counter_events(summary, trace.memory_samples[summary.rank]),
         )
         for event in events:
             yield f",\n{event}"
@@ -141,7 +141,7 @@ def _decode(other_data: dict[str, Any], events: list[Any]) -> Trace:
         size=size,
         failures=_validate(list[str], other_data["failures"]),
         summaries=summaries,
-        levels=_decode_samples(ranks, events),
+        memory_samples=_decode_samples(ranks, events),
     )
 
 

@@ -31,7 +31,7 @@ class _RankHistory:
 
     latest: ProfileUpdate
     spans: list[TraceSpan] = field(default_factory=list)
-    levels: list[MemorySample] = field(default_factory=list)
+    memory_samples: list[MemorySample] = field(default_factory=list)
 
 
 class TraceWriter:
@@ -69,9 +69,9 @@ class TraceWriter:
             if shortest > history.latest.summary.shortest:
                 history.spans = [span for span in history.spans if span.length >= shortest]
             history.spans += update.spans
-            history.levels += update.levels
-            if len(history.levels) > self._max_samples:
-                history.levels = downsample(history.levels, self._max_samples // 2)
+            history.memory_samples += update.memory_samples
+            if len(history.memory_samples) > self._max_samples:
+                history.memory_samples = downsample(history.memory_samples, self._max_samples // 2)
             has_failed = update.failure != history.latest.failure
             is_last_to_appear = is_new and len(self._ranks) == self._size
             history.latest = update
@@ -117,15 +117,18 @@ class TraceWriter:
     def _snapshot(self) -> tuple[Trace, dict[int, list[TraceSpan]]]:
         """Return copies of the trace and of each rank's spans. The caller holds the lock."""
         summaries = []
-        levels = {}
+        memory_samples = {}
         spans = {}
         for rank, history in sorted(self._ranks.items()):
             summaries.append(history.latest.summary)
-            levels[rank] = list(history.levels)
+            memory_samples[rank] = list(history.memory_samples)
             # Spans are listed in the order in which they end, so the inner ones come first.
             spans[rank] = history.spans + history.latest.unfinished[::-1]
         failures = list(self._failures)
-        return Trace(size=self._size, failures=failures, summaries=summaries, levels=levels), spans
+        snapshot = Trace(
+            size=self._size, failures=failures, summaries=summaries, memory_samples=memory_samples
+        )
+        return snapshot, spans
 
     def close(self) -> None:
         """Stop the thread, and write the file a last time. In a forked child this does nothing."""

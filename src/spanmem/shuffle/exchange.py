@@ -87,16 +87,16 @@ class ChunkExchange:
         self._has_ended = True
         self._group.post_to_all(self._key, lambda rank: (self._chunks_sent_to[rank], note))
 
-    def complete(self, *, may_give_way: bool) -> tuple[list[ShuffleChunk], list[Any]] | None:
+    def complete(self, *, may_return_early: bool) -> tuple[list[ShuffleChunk], list[Any]] | None:
         """After `end`, wait for all chunks in and out, and return those that came and the notes.
 
-        The chunks are in order of their source, and then as they were sent. With ``may_give_way``
-        this can return None: see `ProcessGroup.wait_for_values`.
+        The chunks are in order of their source, and then as they were sent. With
+        ``may_return_early`` this can return None: see `ProcessGroup.wait_for_values`.
         """
         self.check()
         if self._end_notices is None:
             self._end_notices = self._group.wait_for_values(
-                self._key, _FINISH, may_give_way=may_give_way
+                self._key, _FINISH, may_return_early=may_return_early
             )
         if self._end_notices is None:
             return None

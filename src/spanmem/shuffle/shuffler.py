@@ -157,7 +157,7 @@ class Shuffler:
         `extract` or `close` does the waiting. So ranks may finish shuffles in different orders.
         """
         self._end_inserts()
-        self._complete(may_give_way=True)
+        self._complete(may_return_early=True)
 
     def finish_async(self) -> Pending[None]:
         """Start a `finish`. Once it is done, `extract` waits for no other rank."""
@@ -215,6 +215,7 @@ class Shuffler:
         self._check_open()
         route = replace(self._ownership.route, seed=seed)
         if isinstance(keys, FlatColumn):
+            # With 0 partitions the kernel hashes nothing, and reads each row's slot from ``keys``.
             route = replace(route, partitions=0)
         with self._runtime.recorder.phase("insert"):
             self._partition_and_send(batch, keys, route)
@@ -286,8 +287,12 @@ class Shuffler:
             self._exchange.end(pickle.dumps(summary))
             self._finished = True
 
-    def _complete(self, *, may_give_way: bool = False) -> PartitionExtractor | None:
-        """Wait until all chunks have arrived, and return the extractor, or None if we gave way."""
+    def _complete(self, *, may_return_early: bool = False) -> PartitionExtractor | None:
+        """Wait until all chunks have arrived, and return the extractor.
+
+        With ``may_return_early``, return None if another rank is waiting for this one in a
+        different call.
+        """
         if self._closed:
             raise ValueError("this Shuffler is closed")
         if not self._finished:
@@ -298,7 +303,7 @@ class Shuffler:
             if self._extractor is None:
                 try:
                     with self._runtime.recorder.phase("finish"):
-                        if arrived := self._exchange.complete(may_give_way=may_give_way):
+                        if arrived := self._exchange.complete(may_return_early=may_return_early):
                             self._extractor = self._make_extractor(*arrived)
                 except Exception as error:
                     self._completion_error = error

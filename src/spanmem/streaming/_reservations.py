@@ -107,7 +107,7 @@ def _queue_of(scheduler: ActorScheduler) -> _ReservationQueue:
 async def reserve(
     size: int | float | str, tier: str | None = None, *, growth: int = 0
 ) -> AsyncIterator[None]:
-    """Do `Context.memory.reserve`, but wait for other actors if spilling is not enough.
+    """Reserve memory for a block, and wait for other actors if spilling does not free enough.
 
     Tables and CuPy arrays that are made inside the block use it up. ``growth`` is how many more
     bytes will be in use afterwards; the least is served first, so work that frees memory is.

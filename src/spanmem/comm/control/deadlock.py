@@ -124,8 +124,8 @@ class DeadlockDetector:
                 return
             if stuck.wait.done() or peer not in stuck.wait.absent():
                 return
-            if stuck.wait.give_way:
-                stuck.wait.give_way()
+            if stuck.wait.end_early:
+                stuck.wait.end_early()
                 self._lock.notify_all()
             elif position > 0:
                 self._post(path[position - 1].rank, "cycle", path, position - 1)

@@ -18,7 +18,7 @@ class Wait:
     """The call that is needed of those ranks, if it is not ``what``: a send, for a receive."""
     any_will_do: bool = False
     """Whether one of the absent ranks is enough, rather than all."""
-    give_way: Callable[[], None] | None = None
+    end_early: Callable[[], None] | None = None
     """Ends a wait that can be left for later. It is called instead of reporting a deadlock."""
 
     @property

@@ -96,20 +96,22 @@ class ProcessGroup:
         self.eager_queue.discard(key)
         return [box[member] for member in self.members]
 
-    def wait_for_values(self, key: Hashable, what: str, *, may_give_way: bool) -> list[Any] | None:
+    def wait_for_values(
+        self, key: Hashable, what: str, *, may_return_early: bool
+    ) -> list[Any] | None:
         """Wait for every rank's value under ``key``, and take them.
 
-        With ``may_give_way``, return None as soon as a missing rank is in a call that this one has
-        yet to make, since the two would otherwise wait for each other.
+        With ``may_return_early``, return None as soon as a missing rank is in a call that this one
+        has yet to make, since the two would otherwise wait for each other.
         """
         all_posted = self.values_posted(key, what)
-        self.comm.wait(self._giving_way(all_posted) if may_give_way else all_posted)
+        self.comm.wait(self._with_early_return(all_posted) if may_return_early else all_posted)
         return self.take_values(key) if all_posted.done() else None
 
-    def _giving_way(self, wait: Wait) -> Wait:
+    def _with_early_return(self, wait: Wait) -> Wait:
         is_in_a_cycle = False
 
-        def give_way() -> None:
+        def end_early() -> None:
             nonlocal is_in_a_cycle
             is_in_a_cycle = True
 
@@ -118,7 +120,7 @@ class ProcessGroup:
                 return True
             return any(self.eager_queue.is_ahead(rank) for rank in wait.absent())
 
-        return replace(wait, done=done, give_way=give_way)
+        return replace(wait, done=done, end_early=end_early)
 
     def find_mismatch(self, call_names: Sequence[str]) -> ValueError | None:
         """Return an error if the ranks did not all make the same call. Each has named its own."""

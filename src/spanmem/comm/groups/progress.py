@@ -25,7 +25,10 @@ from spanmem.threads import start_thread
 _Result = TypeVar("_Result")
 
 CallSteps = Generator[Wait, None, _Result]
-"""A call, which yields what it must wait for. It tells the others of itself before the first."""
+"""A collective call as a generator, which yields each `Wait` and returns the call's result.
+
+It announces the call to the other ranks before it yields its first wait.
+"""
 
 
 class _BackgroundCall(Generic[_Result]):
@@ -80,7 +83,7 @@ class _BackgroundCall(Generic[_Result]):
 
 
 class Pending(Generic[_Result]):
-    """A call that is in flight, and gets on whether or not anything waits for it.
+    """The handle of a call that runs in the background, whether or not anything waits for it.
 
     ``await`` it, or call `result`. Cancelling an ``await`` leaves the call in flight. Until it is
     done, do not write to the arrays that it was given.

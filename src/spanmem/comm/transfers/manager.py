@@ -63,14 +63,14 @@ class _Offer(NamedTuple):
 
 
 class _ReceiveTarget(NamedTuple):
-    """The room that a receiver has allocated for one buffer, in memory or on the disk."""
+    """The memory or disk space that a receiver has allocated for one buffer."""
 
     tier: Tier
-    room: MemoryBlock | Extent
+    destination: MemoryBlock | Extent
 
     @property
     def memory_tier(self) -> Tier | None:
-        return self.tier if isinstance(self.room, MemoryBlock) else None
+        return self.tier if isinstance(self.destination, MemoryBlock) else None
 
 
 _Tasks = queue.SimpleQueue[Callable[[], None] | None]
@@ -278,9 +278,9 @@ class TransferManager:
         lane = self._lanes[lane_name]
         assert isinstance(lane, PullLane)
         with self._runtime.recorder.phase("receive"):
-            if not isinstance(target.room, MemoryBlock) or target.tier is not lane.tier:
+            if not isinstance(target.destination, MemoryBlock) or target.tier is not lane.tier:
                 return ""
-            return lane_name if lane.pull(channel, location, target.room) else ""
+            return lane_name if lane.pull(channel, location, target.destination) else ""
 
     def _fill(self, channel: ControlTransferChannel, target: _ReceiveTarget) -> Buffer:
         """Receive one buffer, on each lane that the sender names until one succeeds."""
@@ -288,8 +288,8 @@ class TransferManager:
             is_filled = False
             while not is_filled:
                 lane = self._lanes[channel.receive()]
-                is_filled = lane.receive(channel, target.room, target.memory_tier)
-        return self._runtime.memory.make_spillable(target.tier, target.room)
+                is_filled = lane.receive(channel, target.destination, target.memory_tier)
+        return self._runtime.memory.make_spillable(target.tier, target.destination)
 
     # Both ends
 

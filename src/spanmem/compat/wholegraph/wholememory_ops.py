@@ -15,7 +15,7 @@ def wholememory_gather_forward_functor(
     requires_grad: bool = False,
     torch_output_dtype: Any = None,
 ) -> torch.Tensor:
-    """Do `WholeMemoryTensor.gather`. No gradient reaches the tensor: the result is a leaf."""
+    """Gather rows by index. No gradient reaches the tensor: the result is a leaf."""
     rows = wholememory_tensor.gather(indices_tensor, force_dtype=torch_output_dtype)
     return rows.requires_grad_(requires_grad)
 
@@ -23,7 +23,7 @@ def wholememory_gather_forward_functor(
 def wholememory_scatter_functor(
     input_tensor: torch.Tensor, indices_tensor: torch.Tensor, wholememory_tensor: WholeMemoryTensor
 ) -> None:
-    """Do `WholeMemoryTensor.scatter`. For a tensor of one dimension, the input may be a column."""
+    """Write rows by index. For a tensor of one dimension, the input may be a column."""
     if wholememory_tensor.dim() == 1 and getattr(input_tensor, "shape", ())[1:] == (1,):
         input_tensor = input_tensor[:, 0]
     wholememory_tensor.scatter(input_tensor, indices_tensor)

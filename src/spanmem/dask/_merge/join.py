@@ -119,7 +119,8 @@ class PandasJoin:
         left_keys = [series_of(left, name) for name in self.left_on]
         right_keys = [series_of(right, name) for name in self.right_on]
         if self.how in FILTERING_JOINS:
-            kept = left[has_match(left_keys, right_keys) == (self.how == "semi")]
+            matched = has_match(left_keys, right_keys)
+            kept = left[matched if self.how == "semi" else ~matched]
             if self.right_index or any(name not in left.columns for name in self.left_on):
                 return kept
             return kept.set_axis(_row_labels(partition, len(kept)))

@@ -24,7 +24,7 @@ from spanmem.io.commit.overwrite import OverwritePolicy, already_exists_error
 from spanmem.io.filesystems.object_stores import CreateFile, ObjectStore, object_store
 from spanmem.io.filesystems.paths import StoragePath, map_on_threads
 from spanmem.io.listing import attempts
-from spanmem.io.listing.attempts import COMMIT_MARKER, DRAFT_MARKER, token_of
+from spanmem.io.listing.attempts import COMMIT_MARKER, STAGING_MARKER, token_of
 from spanmem.io.listing.manifest import NAMES, WritableManifest, find_manifest, listed_names
 
 _SYSTEMS_WITHOUT_FOLDERS = ("s3", "gcs")
@@ -58,7 +58,7 @@ class ObjectStagingFolder:
     @property
     def marker(self) -> str:
         """The name of the empty object that marks this attempt as unfinished."""
-        return DRAFT_MARKER + self.token
+        return STAGING_MARKER + self.token
 
     def stored_name(self, name: str) -> str:
         stem, suffix = os.path.splitext(name)
@@ -115,7 +115,7 @@ class ObjectStagingFolder:
         def delete_one(name: str) -> None:
             self.store.delete((self.folder / name).path)
 
-        tokens = attempts.draft_tokens(names)
+        tokens = attempts.staging_tokens(names)
         self.store.abort_uploads(self.folder.path, lambda name: token_of(name) in tokens)
         map_on_threads(delete_one, [name for name in names if not attempts.is_marker(name)])
         map_on_threads(delete_one, [name for name in names if attempts.is_marker(name)])
@@ -185,7 +185,7 @@ class ObjectWriteAttempt:
     def _check_replaceable(self) -> list[str]:
         """Return all that is there but this attempt's parts. Raise if it may not be deleted."""
         names = [name for name in self._folder.objects() if token_of(name) != self.staging.token]
-        open_tokens = attempts.draft_tokens(names)
+        open_tokens = attempts.staging_tokens(names)
         is_occupied = any(
             not attempts.is_marker(name) and token_of(name) not in open_tokens for name in names
         )

@@ -77,7 +77,7 @@ class OverwritePolicy:
         if table:
             _refuse(folder, str(table))
         files = _data_files(folder, names)
-        unfinished_tokens = attempts.draft_tokens(names)
+        unfinished_tokens = attempts.staging_tokens(names)
         manifest = find_manifest("", files.__contains__)
         if manifest:
             parts = self._check_earlier_output(folder, manifest, files, unfinished_tokens)

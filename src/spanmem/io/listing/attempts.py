@@ -13,7 +13,7 @@ from spanmem.errors import DamagedData
 from spanmem.io.filesystems.paths import StoragePath
 from spanmem.io.listing.manifest import JSON_NAME, PARQUET_NAME, find_manifest, listed_names
 
-DRAFT_MARKER = "_spanmem-draft-"
+STAGING_MARKER = "_spanmem-draft-"
 """With a token, this names the marker of an attempt that has not finished."""
 COMMIT_MARKER = "_spanmem-commit-"
 """With a token, this names the marker that an attempt holds as the commit lock."""
@@ -28,12 +28,12 @@ def token_of(name: str) -> str | None:
 
 def is_marker(name: str) -> bool:
     """Return whether a name is that of an attempt's marker, or of the commit lock."""
-    return name.startswith((DRAFT_MARKER, COMMIT_MARKER))
+    return name.startswith((STAGING_MARKER, COMMIT_MARKER))
 
 
-def draft_tokens(names: Collection[str]) -> set[str]:
+def staging_tokens(names: Collection[str]) -> set[str]:
     """Return the tokens of the attempts whose markers are among a folder's names."""
-    return {name.removeprefix(DRAFT_MARKER) for name in names if name.startswith(DRAFT_MARKER)}
+    return {name.removeprefix(STAGING_MARKER) for name in names if name.startswith(STAGING_MARKER)}
 
 
 def published(root: StoragePath, paths: Collection[str]) -> list[str]:
@@ -54,7 +54,7 @@ def published(root: StoragePath, paths: Collection[str]) -> list[str]:
 
 def _unpublished(folder: StoragePath, names: set[str]) -> set[str]:
     """Return the names in one folder that a reader passes over."""
-    unfinished_tokens = draft_tokens(names)
+    unfinished_tokens = staging_tokens(names)
     markers = set(filter(is_marker, names))
     staged = {name for name in names if token_of(name) in unfinished_tokens}
     manifest = find_manifest("", names.__contains__)

@@ -1,4 +1,4 @@
-"""Decides, from what is known of some rows, whether a filter can be true for any of them."""
+"""Prunes Parquet row groups and Hive folders whose statistics show that no row passes a filter."""
 
 from bisect import bisect_left
 from collections.abc import Mapping

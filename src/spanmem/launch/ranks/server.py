@@ -76,7 +76,10 @@ class RankServer:
         """Run on the calling thread until the session stops the rank."""
         try:
             if self._start():
-                while isinstance(job := self._receive(), RunJob):
+                while True:
+                    job = self._receive()
+                    if not isinstance(job, RunJob):
+                        break
                     self._send(self._run_job(job))
                     del job  # its arguments may be large
         except BaseException as error:

@@ -46,7 +46,7 @@ def _tier_section(analysis: TraceAnalysis, tier: str) -> list[Child]:
     def by_column(field: str) -> list[tuple[int, ...]]:
         """Return, for each column of the chart, every rank's peak in it."""
         by_rank = [
-            _column_peaks(analysis.trace.levels[rank.rank], field, rank.until, end)
+            _column_peaks(analysis.trace.memory_samples[rank.rank], field, rank.until, end)
             for rank in ranks
         ]
         return list(zip(*by_rank, strict=True))

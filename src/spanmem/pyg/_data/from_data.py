@@ -54,7 +54,7 @@ class _DataSchema:
 def read_pyg_data(
     ctx: Context, data: Any, resources: LoaderResources, sampler_attrs: Collection[Any]
 ) -> GraphData:
-    """Do `read_graph_data` for a Data or a HeteroData."""
+    """Read a loader's graphs and attributes from a Data or a HeteroData."""
     schema = check_consistent(ctx, lambda: _schema_of(data), str)
     graphs = {}
     for edge_type, edges in schema.edges.items():

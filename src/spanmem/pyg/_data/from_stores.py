@@ -37,7 +37,7 @@ def read_stores(
     sampler_attrs: Collection[Any],
     batch_class: Any,
 ) -> GraphData:
-    """Do `read_graph_data` for a pair of stores."""
+    """Read a loader's graphs and attributes from a feature store and a graph store."""
     if not isinstance(graph_store, GraphStore):
         graph_store = copy_graph_store(ctx, graph_store, resources)
     features = check_consistent(ctx, lambda: _features_of(feature_store))

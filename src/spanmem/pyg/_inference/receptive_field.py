@@ -66,7 +66,7 @@ def receptive_field(modules: list[Module], hops: int | None) -> ReceptiveField:
     propagations = max(_propagations(deepest), 1)
     # The degrees of the furthest nodes are in the edges of one more hop.
     by_degrees = [module for module in modules if _normalises_by_degrees(module)]
-    needed = propagations + bool(by_degrees)
+    needed = propagations + 1 if by_degrees else propagations
     if hops is None and propagations == 1:
         convs = [module for module in modules if isinstance(module, gnn.MessagePassing)]
         return ReceptiveField(needed, last_hop_for_degrees=bool(by_degrees) and len(convs) == 1)

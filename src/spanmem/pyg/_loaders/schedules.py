@@ -36,7 +36,7 @@ class ReplicatedSchedule:
 
     def __len__(self) -> int:
         whole, rest = divmod(self.count, self.batch_size * self.ranks)
-        return whole + bool(rest and not self.drop_last)
+        return whole + 1 if rest and not self.drop_last else whole
 
     def plan_epoch(self, seed: int) -> tuple[Array, list[slice]]:
         """Plan an epoch from a ``seed`` that is the same on all ranks."""

@@ -18,7 +18,11 @@ _STILL_NEW = 2
 
 
 class ThrottledValue(Generic[_Value]):
-    """A value that is computed anew for each reader, but in at most a twentieth of the time."""
+    """Caches a value that is slow to compute, so that computing takes at most 5% of the time.
+
+    It is reused for twenty times the CPU time that it cost. One that cost a millisecond or less is
+    computed again on every read.
+    """
 
     def __init__(self, compute: Callable[[], _Value]) -> None:
         self._compute = compute
@@ -57,7 +61,7 @@ class EvictionPolicy:
     def order_to_keep(
         self, results: Mapping[Hashable, StoredResult], tier: Tier, clock: int
     ) -> list[Hashable]:
-        """Return the keys with the best to keep first, and so the first to evict last.
+        """Return the keys from most to least worth keeping. The next eviction victim comes last.
 
         Small results come first, then new ones, then those that tasks need, by priority. The rest
         follow, with the least recently used last.

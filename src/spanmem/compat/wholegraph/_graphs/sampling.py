@@ -78,7 +78,7 @@ def sample_layers(
     seeds: torch.Tensor,
     fanouts: Sequence[int],
 ) -> SampledLayers:
-    """Do `GraphStructure.multilayer_sample_without_replacement`."""
+    """Sample one hop per fanout, for `GraphStructure.multilayer_sample_without_replacement`."""
     graph = graph_of(offsets, neighbours, weights)
     seeds = ids_on_device(seeds, offsets.device)
     blocks = _sample_blocks(graph, seeds, fanouts, None, edge_ids=False)

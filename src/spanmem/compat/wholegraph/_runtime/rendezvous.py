@@ -55,7 +55,7 @@ def join_ranks(rank: int, size: int, local_size: int, store: Any) -> Context:
 
 
 def _meet_through_store(rendezvous: SocketRendezvous, store: Any) -> None:
-    """Exchange a random token and a host id. On one host, rank 0's token names the meeting."""
+    """Exchange a random token and a host id. On one host, rank 0's token names the rendezvous."""
 
     def read_entry(rank: int) -> list[str]:
         try:

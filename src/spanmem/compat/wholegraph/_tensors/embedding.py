@@ -90,7 +90,7 @@ class WholeMemoryEmbedding:
         self._write_back(drop=False)
 
     def drop_all_cache(self) -> None:
-        """Do `writeback_all_cache`, and then empty the cache."""
+        """Bring the tensor up to date, as `writeback_all_cache` does, and then empty the cache."""
         self._write_back(drop=True)
 
     def get_embedding_tensor(self) -> WholeMemoryTensor:
@@ -163,7 +163,7 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         self.wm_embedding = wm_embedding
 
     def forward(self, indice: torch.Tensor, force_dtype: Any = None) -> torch.Tensor:
-        """Do `WholeMemoryEmbedding.gather`, with gradients in training if it has an optimizer."""
+        """Gather rows by index. In training they get gradients, if there is an optimizer."""
         embedding = self.wm_embedding
         if self.training and embedding.trainer:
             return embedding.trainer.module(embedding.rows_of(indice), force_dtype)

@@ -167,9 +167,10 @@ def _encode(column: PageColumn, array: pa.Array, encoding: int) -> tuple[dict[st
     page = max(PAGE_BYTES, longest) + 9 * PAGE_ROWS + _SPARE_BYTES
     pages = 3 + rows // PAGE_ROWS + 32 * text_bytes // PAGE_BYTES
     stored = interface.max_compressed_bytes(9 * rows + text_bytes + PAGE_BYTES)
+    dictionary_entries = MAX_ENTRIES if encoding == RLE_DICTIONARY else 0
     scratch_sizes = {
-        "slots": 8 * MAX_ENTRIES * (encoding == RLE_DICTIONARY),
-        "entries": 16 * MAX_ENTRIES * (encoding == RLE_DICTIONARY),
+        "slots": 8 * dictionary_entries,
+        "entries": 16 * dictionary_entries,
         "words": 8 * rows + 8,
         "levels": 8 * PAGE_ROWS,
         "table": interface.SNAPPY_TABLE_BYTES,
@@ -177,14 +178,16 @@ def _encode(column: PageColumn, array: pa.Array, encoding: int) -> tuple[dict[st
         "compressed": interface.max_compressed_bytes(page) + _SPARE_BYTES,
         "at": stored + pages * (interface.MAX_HEADER_BYTES + _SPARE_BYTES),
     }
-    scratch, record = (
-        pa.allocate_buffer(sum(scratch_sizes.values())),
-        np.zeros(1, ENCODE_PARAMETERS),
-    )
+    scratch = pa.allocate_buffer(sum(scratch_sizes.values()))
+    record = np.zeros(1, ENCODE_PARAMETERS)
     np.frombuffer(scratch, np.uint8, scratch_sizes["slots"])[:] = 0
     starts = scratch.address + np.cumsum([0, *scratch_sizes.values()])
-    order = interface.UNSIGNED * pa.types.is_unsigned_integer(column.type)
-    order += interface.FLOATING * pa.types.is_floating(column.type)
+    if pa.types.is_unsigned_integer(column.type):
+        order = interface.UNSIGNED
+    elif pa.types.is_floating(column.type):
+        order = interface.FLOATING
+    else:
+        order = interface.SIGNED
     given = dict(zip(scratch_sizes, starts.tolist(), strict=False))
     given |= {
         "rows": rows,
