@@ -97,7 +97,7 @@ def serialize(
 
 def owned_batches(rows: Any) -> "list[RecordBatch]":
     """Return a table's or a column's batches, with copies of those that view a caller's array."""
-    from spanmem.table.ops.ownership import copy_if_borrowed
+    from spanmem.table.ops.borrowed_buffers import copy_if_borrowed
 
     return [copy_if_borrowed(batch) for batch in rows.record_batches()]
 

@@ -12,7 +12,7 @@ from spanmem.graph.sampling import links
 from spanmem.graph.sampling.inputs.request import SampleArguments
 from spanmem.graph.sampling.links import LinkSample, LinkSpace, PreparedLinks, SampleLinksArguments
 from spanmem.graph.sampling.results import Block, Sample
-from spanmem.graph.sampling.sampler import NeighbourSampler
+from spanmem.graph.sampling.sampler import NeighborSampler
 from spanmem.graph.storage.adjacency import EdgeType
 from spanmem.memory.owner import MemoryOwner
 
@@ -22,7 +22,7 @@ class GraphBase(MemoryOwner):
 
     ctx: Context
     """Internal: the context whose ranks hold the graph."""
-    sampler: NeighbourSampler
+    sampler: NeighborSampler
     """Internal: draws the samples."""
     _owned: list[MemoryOwner]
     _closed = False
@@ -167,7 +167,7 @@ class GraphBase(MemoryOwner):
             return links.prepare_links(given, self._link_space(edge_type), gpu)
 
         self.ctx.runtime.activate()
-        is_collective = check and not self.sampler.alone
+        is_collective = check and not self.sampler.needs_no_other_rank
         prepared = check_consistent(self.ctx if is_collective else None, prepare)
         sample = self.sample(
             seeds=links.seed_argument(src, prepared.seeds.seeds, gpu),

@@ -20,7 +20,7 @@ from spanmem.graph.construction.local_edges import LocalEdges, TypedEdges
 from spanmem.graph.construction.options import GraphTensorOptions
 from spanmem.graph.sampling.inputs.topology import GraphTopology
 from spanmem.graph.sampling.links import LinkSpace
-from spanmem.graph.sampling.sampler import NeighbourSampler
+from spanmem.graph.sampling.sampler import NeighborSampler
 from spanmem.graph.storage.adjacency import Adjacency
 from spanmem.graph.storage.attributes import Attributes
 from spanmem.graph.storage.contents import GraphContents
@@ -71,7 +71,7 @@ class Graph(GraphBase):
         graph.ctx = ctx
         graph.adjacency = adjacency
         graph.is_bipartite = is_bipartite
-        graph.sampler = NeighbourSampler(ctx, GraphTopology.homogeneous(adjacency, is_bipartite))
+        graph.sampler = NeighborSampler(ctx, GraphTopology.homogeneous(adjacency, is_bipartite))
         graph._owned = list(owned)
         graph._node_map = node_map
         graph._node_attrs, graph._edge_attrs = attrs or (

@@ -19,7 +19,7 @@ from spanmem.graph.construction.options import GraphTensorOptions
 from spanmem.graph.graph import Graph
 from spanmem.graph.sampling.inputs.topology import GraphTopology
 from spanmem.graph.sampling.links import LinkSpace
-from spanmem.graph.sampling.sampler import NeighbourSampler
+from spanmem.graph.sampling.sampler import NeighborSampler
 from spanmem.graph.storage.adjacency import EdgeType
 from spanmem.graph.storage.attributes import Attributes
 from spanmem.graph.storage.contents import HeteroContents, NodeTypeContents
@@ -53,7 +53,7 @@ class HeteroGraph(GraphBase):
         }
         adjacencies = {edge_type: graph.adjacency for edge_type, graph in graphs.items()}
         topology = GraphTopology.heterogeneous(adjacencies, self._num_nodes)
-        self.sampler = NeighbourSampler(ctx, topology)
+        self.sampler = NeighborSampler(ctx, topology)
         """Internal: draws the samples."""
 
     @classmethod

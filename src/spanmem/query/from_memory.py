@@ -17,7 +17,7 @@ from spanmem.table.interop import pandas_index
 from spanmem.table.interop.importing import ImportedTable
 from spanmem.table.interop.index_column import true_index, with_index
 from spanmem.table.interop.pandas_index import UNNAMED, PandasRangeIndex
-from spanmem.table.ops.ownership import copy_if_borrowed
+from spanmem.table.ops.borrowed_buffers import copy_if_borrowed
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import import_any
 

@@ -16,7 +16,7 @@ from spanmem.store.backend.streams import streams_of
 from spanmem.store.kernels.scratch import ScratchSpace
 
 
-class NeighbourSampler:
+class NeighborSampler:
     """Draws the samples of one graph.
 
     Constructing a sampler is not collective, but sampling may be: `Graph.sample` says when.
@@ -30,7 +30,7 @@ class NeighbourSampler:
         self._closed = False
         self.tensors = topology.tensors
         """Every tensor that a sample may read."""
-        self.alone = all(tensor.is_read_alone(check=False) for tensor in self.tensors)
+        self.needs_no_other_rank = all(tensor.is_read_alone(check=False) for tensor in self.tensors)
         """Whether a sample with ``check=False`` needs no other rank."""
         self._alone_if_checked = all(tensor.is_read_alone(check=True) for tensor in self.tensors)
         kernels_reach_all = all(tensor.column().reader.direct for tensor in self.tensors)
@@ -45,7 +45,7 @@ class NeighbourSampler:
 
     def sample(self, given: SampleArguments, check: bool) -> Any:
         """Return a `Sample`, or a list of `Block`s. `Graph.sample` says which ranks call this."""
-        alone = self._alone_if_checked if check else self.alone
+        alone = self._alone_if_checked if check else self.needs_no_other_rank
         with self._runtime.recorder.span("sample"):
             if self._direct and alone:
                 plan, packed = self._sample_directly(self._direct, given)

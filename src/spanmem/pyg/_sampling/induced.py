@@ -21,7 +21,9 @@ def edges_among(graph: Graph, sources: Tensor, targets: Tensor) -> tuple[Tensor,
     cumulative_degrees = (stops - starts).cumsum(0)
     total = int(cumulative_degrees[-1]) if len(targets) and len(sources) else 0
     # Ranks that gather together must all make as many calls.
-    largest_total = total if graph.sampler.alone else max(all_gather(total, graph.ctx))
+    largest_total = (
+        total if graph.sampler.needs_no_other_rank else max(all_gather(total, graph.ctx))
+    )
     sorted_sources, source_order = sources.sort(stable=True)
 
     pieces = [targets.new_empty(3, 0)]

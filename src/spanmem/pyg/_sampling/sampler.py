@@ -62,7 +62,7 @@ class SubgraphSampler:
         self.process_group: ProcessGroup | None = None
         """The group on which sampling makes collective calls, or None if it makes none."""
         self._tensor_locks = []
-        if self._graph is not None and not self._graph.sampler.alone:
+        if self._graph is not None and not self._graph.sampler.needs_no_other_rank:
             self.process_group = self._graph.ctx.process_group
             self._tensor_locks = [tensor.backend.lock for tensor in self._graph.sampler.tensors]
 

@@ -22,7 +22,7 @@ from spanmem.table.kernels.compute.operands import literal
 from spanmem.table.kernels.take import TakeTooLarge
 from spanmem.table.kernels.take.lists import selection_vector
 from spanmem.table.layout import physical_layout_of
-from spanmem.table.ops.ownership import copy_if_borrowed
+from spanmem.table.ops.borrowed_buffers import copy_if_borrowed
 from spanmem.table.record_batch import RecordBatch, max_batch_bytes
 from spanmem.table.table import Table, column_of, import_any
 

@@ -20,9 +20,9 @@ from spanmem.table.functions.columns import from_arrow_array
 from spanmem.table.interop.to_arrow import arrow_batches
 from spanmem.table.kernels import compute
 from spanmem.table.layout import Ints, PhysicalLayout, physical_layout_of
+from spanmem.table.ops.borrowed_buffers import copy_if_borrowed
 from spanmem.table.ops.category_order import ORDER_REMEDY, NoCommonOrder, check_codes, common_order
 from spanmem.table.ops.concat import concatenate
-from spanmem.table.ops.ownership import copy_if_borrowed
 from spanmem.table.record_batch import RecordBatch, take_column
 
 _NO_ORDER = b"no order "

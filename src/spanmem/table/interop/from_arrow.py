@@ -20,7 +20,7 @@ from spanmem.table.interop.c_data import CArray
 from spanmem.table.interop.selection import ItemSelection
 from spanmem.table.kernels import string_views
 from spanmem.table.layout import ArrowLayout, LayoutNode, PhysicalLayout
-from spanmem.table.ops import ownership
+from spanmem.table.ops import borrowed_buffers
 from spanmem.table.record_batch import RecordBatch, intern_dictionary
 
 # These are taken through lists of indices, which are many times larger than the bytes taken.
@@ -128,7 +128,7 @@ class _ImportPlan:
             for index, values in self._ready.items():
                 alignment = min(int(self._widths[index]), 16)
                 if values.size and arrays.address_of(values) % alignment == 0:
-                    borrowed.append(ownership.borrow(runtime, values))
+                    borrowed.append(borrowed_buffers.borrow(runtime, values))
                     buffer_indices[index] = len(borrowed)
         is_copied = buffer_indices == 0
         offsets, nbytes = layout.pack(self._counts, self._widths * is_copied)

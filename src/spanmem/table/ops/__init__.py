@@ -7,5 +7,5 @@
 - join.py: the hash table of a join's build side.
 - stack.py: many short columns as one long one.
 - checksum.py: a checksum of the values.
-- ownership.py: copies batches that view a caller's memory.
+- borrowed_buffers.py: copies batches that view a caller's memory.
 """

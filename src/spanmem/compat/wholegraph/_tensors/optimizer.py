@@ -51,7 +51,7 @@ class WholeMemoryOptimizer:
         for name in filter(None, rule.states):
             state: Any = optimizer.row_state(module, name)
             if name == "step":
-                states["beta12t"] = WholeMemoryTensor(comm, BetaPowers(state, (rule.a, rule.b)))
+                states["beta12t"] = WholeMemoryTensor(comm, BetaPowers(state, rule.betas))
             else:
                 states[WHOLEGRAPH_STATE_NAMES[name]] = WholeMemoryTensor(comm, state)
         wm_embedding.trainer = EmbeddingTrainer(module, optimizer)

@@ -63,15 +63,6 @@ class UpdateRule(NamedTuple):
         """The value from which Adagrad's sums start."""
         return self.method_param2
 
-    # The WholeGraph layer reads `betas` by these two names.
-    @property
-    def a(self) -> float:
-        return self.method_param1
-
-    @property
-    def b(self) -> float:
-        return self.method_param2
-
     def factors(self) -> UpdateFactors:
         beta1, beta2 = self.betas  # Only Adam reads their logarithms.
         return UpdateFactors(

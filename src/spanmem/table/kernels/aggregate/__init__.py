@@ -1,6 +1,7 @@
 """Reduces columns by group. Sums of integers and decimals are exact, and wider than their input."""
 
 import enum
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -44,6 +45,18 @@ _ROW_SIGNS = {
 }
 
 
+class _Reduction(NamedTuple):
+    """The struct ``Reduction`` of kernels.cu, which describes its fields."""
+
+    values: tuple[int, ...]
+    groups: int
+    group_count: int
+    copies: int
+    cells: int
+    seen: int
+    sign: int
+
+
 def sum_type(type: pa.DataType) -> pa.DataType:
     """Return a type that holds the sum of 2^63 values of this one."""
     if pa.types.is_floating(type):
@@ -80,14 +93,14 @@ def reduce(
         fill = 255 if reduction in _ROW_SIGNS else 0  # row numbers start as -1
         block = allocate_filled(work, nbytes + mask_bytes, fill)
         copies, grid = _launch_shape(work, rows, nbytes)
-        job = (  # a Job of kernels.cu
-            *descriptor,  # values
-            address(work, groups.data) if groups else 0,  # groups
-            count,  # group_count
-            copies,  # copies
-            block.address,  # cells
-            block.address + nbytes if nullable else 0,  # seen
-            _ROW_SIGNS.get(reduction, 0),  # sign
+        job = _Reduction(
+            values=descriptor,
+            groups=address(work, groups.data) if groups else 0,
+            group_count=count,
+            copies=copies,
+            cells=block.address,
+            seen=block.address + nbytes if nullable else 0,
+            sign=_ROW_SIGNS.get(reduction, 0),
         )
         shared_bytes = _SHARED_BYTES if copies else 0
         _KERNELS.run(work, kernel, rows, job, grid=grid, shared_bytes=shared_bytes)

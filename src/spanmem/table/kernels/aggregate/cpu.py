@@ -1,6 +1,6 @@
 """The CPU kernels of the reductions. Arrow's cannot serve, because its sums wrap silently.
 
-A ``job`` is the struct of kernels.cu, as a tuple. A *cell* is one group's place in the result.
+A ``job`` is the struct ``Reduction`` of kernels.cu. A *cell* is one group's place in the result.
 """
 
 from typing import Any
@@ -23,15 +23,10 @@ from spanmem.table.kernels.hash.cpu import float_digest, signed_at
 
 
 @inlined
-def _values_of(job: Any) -> Any:
-    return job[:5]
-
-
-@inlined
 def _cell(job: Any, row: int, width: int) -> Any:
     """Return the address of the row's cell and mark its group as seen, or return 0 for a null."""
-    groups, _, _, cells, seen, _ = job[5:]
-    if is_null(_values_of(job), row):
+    groups, cells, seen = job.groups, job.cells, job.seen
+    if is_null(job.values, row):
         return 0
     group = np.int64(load_i32(groups + 4 * row)) if groups else 0
     if seen:
@@ -41,7 +36,7 @@ def _cell(job: Any, row: int, width: int) -> Any:
 
 @kernel
 def count_values(count: int, job: Any) -> None:
-    _, _, earlier_counts, _, _ = _values_of(job)
+    _, _, earlier_counts, _, _ = job.values
     for row in range(count):
         cell = _cell(job, row, 8)
         if cell:
@@ -51,7 +46,7 @@ def count_values(count: int, job: Any) -> None:
 
 @kernel
 def sum_floats(count: int, job: Any) -> None:
-    _, width, data, _, _ = _values_of(job)
+    _, width, data, _, _ = job.values
     for row in range(count):
         cell = _cell(job, row, 8)
         if cell:
@@ -62,7 +57,7 @@ def sum_floats(count: int, job: Any) -> None:
 
 @kernel
 def sum_128(count: int, job: Any) -> None:
-    values = _values_of(job)
+    values = job.values
     for row in range(count):
         cell = _cell(job, row, 16)
         if cell:
@@ -74,7 +69,7 @@ def sum_128(count: int, job: Any) -> None:
 
 @kernel
 def sum_256(count: int, job: Any) -> None:
-    _, width, data, _, _ = _values_of(job)
+    _, width, data, _, _ = job.values
     for row in range(count):
         cell = _cell(job, row, 32)
         if cell:
@@ -89,7 +84,7 @@ def sum_256(count: int, job: Any) -> None:
 
 @kernel
 def extreme_rows(count: int, job: Any) -> None:
-    values, sign = _values_of(job), job[-1]
+    values, sign = job.values, job.sign
     for row in range(count):
         cell = _cell(job, row, 4)
         if cell:

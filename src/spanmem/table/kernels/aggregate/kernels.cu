@@ -7,7 +7,7 @@
 
 constexpr int THREADS = 256, ITEMS = 4, TILE = THREADS * ITEMS;
 
-struct Job {
+struct Reduction {
   Key values;
   const int* groups;  // null if there is one
   i64 group_count, copies;  // no copies: straight to the cells
@@ -20,19 +20,19 @@ struct Job {
 struct Count {
   typedef u64 Cell;
   static __device__ Cell none() { return 0; }
-  static __device__ Cell at(const Job& job, i64 row) {
+  static __device__ Cell at(const Reduction& job, i64 row) {
     return job.values.data ? ((const u64*)job.values.data)[row] : 1;
   }
-  static __device__ void add(const Job&, Cell& sum, Cell more) { sum += more; }
-  static __device__ void publish(const Job&, Cell* cell, Cell more) { atomicAdd(cell, more); }
+  static __device__ void add(const Reduction&, Cell& sum, Cell more) { sum += more; }
+  static __device__ void publish(const Reduction&, Cell* cell, Cell more) { atomicAdd(cell, more); }
 };
 
 struct FloatSum {
   typedef double Cell;
   static __device__ Cell none() { return 0; }
-  static __device__ Cell at(const Job& job, i64 row) { return float_at(job.values, row); }
-  static __device__ void add(const Job&, Cell& sum, Cell more) { sum += more; }
-  static __device__ void publish(const Job&, Cell* cell, Cell more) { atomicAdd(cell, more); }
+  static __device__ Cell at(const Reduction& job, i64 row) { return float_at(job.values, row); }
+  static __device__ void add(const Reduction&, Cell& sum, Cell more) { sum += more; }
+  static __device__ void publish(const Reduction&, Cell* cell, Cell more) { atomicAdd(cell, more); }
 };
 
 // Sums exactly, in two's complement. Each carry is passed on by the addition that made it.
@@ -40,7 +40,7 @@ template <int WORDS>
 struct FixedPointSum {
   struct Cell { u64 words[WORDS]; };
   static __device__ Cell none() { return {}; }
-  static __device__ Cell at(const Job& job, i64 row) {
+  static __device__ Cell at(const Reduction& job, i64 row) {
     const i128 value = fixed_point_at(job.values, row);
     Cell cell = {u64(value), u64(value >> 64)};
 #pragma unroll
@@ -49,7 +49,7 @@ struct FixedPointSum {
                                              : u64(value >> 127);
     return cell;
   }
-  static __device__ void add(const Job&, Cell& sum, const Cell& more) {
+  static __device__ void add(const Reduction&, Cell& sum, const Cell& more) {
     u128 carry = 0;
 #pragma unroll
     for (int w = 0; w < WORDS; w++) {
@@ -58,7 +58,7 @@ struct FixedPointSum {
       carry >>= 64;
     }
   }
-  static __device__ void publish(const Job&, Cell* cell, const Cell& more) {
+  static __device__ void publish(const Reduction&, Cell* cell, const Cell& more) {
     bool carry = false;
 #pragma unroll
     for (int w = 0; w < WORDS; w++) {
@@ -75,16 +75,16 @@ __device__ __noinline__ int order_of(Key values, int a, int b) { return compare_
 struct ExtremeRow {
   typedef int Cell;
   static __device__ Cell none() { return -1; }
-  static __device__ Cell at(const Job&, i64 row) { return row; }
-  static __device__ bool beats(const Job& job, Cell row, Cell best) {
+  static __device__ Cell at(const Reduction&, i64 row) { return row; }
+  static __device__ bool beats(const Reduction& job, Cell row, Cell best) {
     if (row < 0 || best < 0) return row >= 0;
     const int order = job.sign ? int(job.sign) * order_of(job.values, row, best) : 0;
     return order ? order > 0 : row < best;
   }
-  static __device__ void add(const Job& job, Cell& best, Cell row) {
+  static __device__ void add(const Reduction& job, Cell& best, Cell row) {
     if (beats(job, row, best)) best = row;
   }
-  static __device__ void publish(const Job& job, Cell* cell, Cell row) {
+  static __device__ void publish(const Reduction& job, Cell* cell, Cell row) {
     for (Cell best = atomicCAS(cell, -1, row); best >= 0 && beats(job, row, best);) {
       const Cell found = atomicCAS(cell, best, row);
       if (found == best) break;
@@ -94,7 +94,7 @@ struct ExtremeRow {
 };
 
 template <typename Op, typename Flush>
-__device__ __forceinline__ void reduce_rows(i64 count, const Job& job, Flush flush) {
+__device__ __forceinline__ void reduce_rows(i64 count, const Reduction& job, Flush flush) {
   const u32 share = (job.group_count + gridDim.y - 1) / gridDim.y, lowest = blockIdx.y * share;
   int current = -1;
   typename Op::Cell sum = Op::none();
@@ -133,7 +133,7 @@ __device__ __forceinline__ void reduce_rows(i64 count, const Job& job, Flush flu
 }
 
 template <typename Op>
-__device__ __forceinline__ void reduce(i64 count, const Job& job) {
+__device__ __forceinline__ void reduce(i64 count, const Reduction& job) {
   typedef typename Op::Cell Cell;
   extern __shared__ __align__(16) u8 shared[];
   Cell *cells = (Cell*)job.cells, *near = (Cell*)shared;
@@ -152,7 +152,7 @@ __device__ __forceinline__ void reduce(i64 count, const Job& job) {
 }
 
 #define KERNEL(name, Op) \
-  extern "C" __global__ void __launch_bounds__(THREADS) name(i64 count, Job job) { reduce<Op>(count, job); }
+  extern "C" __global__ void __launch_bounds__(THREADS) name(i64 count, Reduction job) { reduce<Op>(count, job); }
 KERNEL(count_values, Count)
 KERNEL(sum_floats, FloatSum)
 KERNEL(sum_128, FixedPointSum<2>)
