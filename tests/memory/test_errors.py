@@ -27,7 +27,7 @@ from spanmem.runtime import buffer_access
 from spanmem.runtime.work import run_operator
 
 MiB = 1 << 20
-PACKAGE = os.path.dirname(buffer_access.__file__)
+PACKAGES = tuple(os.path.join(os.path.dirname(sm.__file__), name) for name in ("memory", "runtime"))
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def check_sound(ctx, kept):
 
 @contextlib.contextmanager
 def at_each_call(visit):
-    """Call ``visit(place)`` wherever Python could raise an interrupt in the memory package.
+    """Call ``visit(place)`` wherever Python could raise an interrupt in the ``PACKAGES``.
 
     That is on entering a function, and on returning from one that is written in C.
     """
@@ -114,7 +114,7 @@ def at_each_call(visit):
         entering = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
         if entering or event == "c_return":
             frames = [frame.f_back, frame] if entering else [frame]
-            ours = [found for found in frames if found.f_code.co_filename.startswith(PACKAGE)]
+            ours = [found for found in frames if found.f_code.co_filename.startswith(PACKAGES)]
             if ours:
                 visit((ours[0].f_code.co_qualname, ours[0].f_lasti, event))
 
