@@ -1,6 +1,7 @@
 """Forks a process at a chosen moment of another thread."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import threading
@@ -13,6 +14,7 @@ def fork(work):
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
+            faulthandler.enable(2)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(60)
             os.read(reading, 1)
