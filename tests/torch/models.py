@@ -58,7 +58,8 @@ def process_group(ctx, folder):
     meeting = f"file://{folder}/{sm.broadcast(uuid.uuid4().hex)}"
     torch.distributed.init_process_group("gloo", meeting, rank=ctx.rank, world_size=ctx.size)
     # Freeing a gloo group just after its last call can deadlock on the GIL, so that is put off.
-    ctx.state["last process group"] = torch.distributed.group.WORLD
+    # It stays out of ctx.state, which a later test clears in a fork, where freeing it crashes.
+    ctx.last_process_group = torch.distributed.group.WORLD
     try:
         yield
     finally:
