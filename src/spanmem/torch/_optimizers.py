@@ -46,8 +46,8 @@ class RowOptimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
     an `UpdateRule`, which the stores apply.
     """
 
-    trains_spanmem_rows = True
-    """Internal: tells the wrapper in _patches.py to leave the placeholders in the groups."""
+    _trains_spanmem_rows = True
+    """This tells the wrapper in _patches.py to leave the placeholders in the groups."""
 
     def __init__(self, embeddings: Embeddings, **defaults: Any) -> None:
         self._embeddings: dict[PlaceholderParameter, Embedding] = {}

@@ -41,7 +41,7 @@ def check_shared_by_torch_ranks(placeholder: PlaceholderParameter) -> None:
 def _wrap_add_param_group(add_param_group: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(add_param_group)
     def wrapper(self: Any, param_group: Any) -> None:
-        is_dense = not getattr(self, "trains_spanmem_rows", False)
+        is_dense = not getattr(self, "_trains_spanmem_rows", False)
         if is_dense and isinstance(param_group, dict) and "params" in param_group:
             param_group["params"] = _without_placeholders(param_group["params"])
         add_param_group(self, param_group)
