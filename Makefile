@@ -7,7 +7,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[2
 # The tests start hundreds of processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lengthy test-oldest-dask test-ucx lint docs pin sanitize
+.PHONY: demo test test-exhaustive test-oldest-dask test-ucx lint docs pin sanitize
 
 demo: .venv/.demo
 	$(BIN)/spanmem demo
@@ -20,8 +20,8 @@ test: .venv/.dev
 	$(PYTEST) $(ARGS)
 
 # One at a time, since most make a virtual environment or start a cluster.
-test-lengthy: .venv/.dev
-	$(BIN)/pytest --lengthy -m lengthy --timeout 1800 $(ARGS)
+test-exhaustive: .venv/.dev
+	$(BIN)/pytest --exhaustive -m exhaustive --timeout 1800 $(ARGS)
 
 # The version is the least that pyproject.toml allows. One cluster shows each way to end a worker.
 test-oldest-dask: .venv/.dev

@@ -25,15 +25,16 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--lengthy", action="store_true", help="run the tests marked lengthy too")
+    parser.addoption("--exhaustive", action="store_true", help="run the tests so marked too")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """Those that wait longest go first, while other tests can use the cores."""
-    if not config.getoption("--lengthy"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("lengthy")])
-        items[:] = [item for item in items if not item.get_closest_marker("lengthy")]
+    if not config.getoption("--exhaustive"):
+        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     first = {"tests.launch.test_on_clusters": 0, "tests.launch.test_across_hosts": 1}
     items.sort(key=lambda item: first.get(item.module.__name__, len(first)))
 
@@ -86,7 +87,7 @@ def sessions():
         session.close()
 
 
-@pytest.fixture(params=[1, 2, 4], ids="{}ranks".format)
+@pytest.fixture(params=[1, 2, pytest.param(4, marks=pytest.mark.slow)], ids="{}ranks".format)
 def session(request, sessions, device):
     return sessions(device, request.param)
 

@@ -24,6 +24,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUERIES)
 @pytest.mark.parametrize("operator_budget", [None, 1 << 18])
 def test_tpch_against_duckdb(session, folder, name, operator_budget):

@@ -9,6 +9,8 @@ pytest.importorskip("torch_geometric")
 
 from examples import graphsage, link_prediction
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = Path(__file__).with_name("loopback_torchrun.py")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -37,7 +39,7 @@ def under_torchrun(device):
     return run
 
 
-@pytest.fixture(params=["alone", pytest.param("under_torchrun", marks=pytest.mark.lengthy)])
+@pytest.fixture(params=["alone", pytest.param("under_torchrun", marks=pytest.mark.exhaustive)])
 def score_of(request, device):
     return request.getfixturevalue(request.param)
 
@@ -46,12 +48,12 @@ def test_graphsage_on_cora(score_of, public_data):
     assert score_of(graphsage, public_data / "cora") >= 0.78
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_graphsage_makes_up_a_graph_and_learns_from_its_edges(alone):
     """A node's own features would give about 0.55."""
     assert alone(graphsage) > 0.9
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_link_prediction(score_of):
     assert score_of(link_prediction) > 0.85

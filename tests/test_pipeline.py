@@ -8,6 +8,8 @@ from click.testing import CliRunner
 
 from spanmem.cli import demo
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_full_demo_spills_and_checks_itself(device, tmp_path):
     pytest.importorskip("torch_geometric")

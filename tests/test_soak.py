@@ -10,6 +10,8 @@ from benchmarks.soak import Fault
 from benchmarks.soak.leaks import Readings
 from benchmarks.soak.operations import KINDS, Write
 
+pytestmark = pytest.mark.slow
+
 
 def test_one_round(device):
     command = [sys.executable, "-m", "benchmarks.soak", "--seed", "2", "--rounds", "0", "0"]

@@ -48,6 +48,7 @@ def big(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_files_to_files(device, ranks, tmp_path):
     types = [
@@ -70,6 +71,7 @@ def test_files_to_files(device, ranks, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["in.parquet", "out"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["in.arrow", "in.jsonl", "in.csv.gz"])
 def test_other_formats(device, name, tmp_path):
     data = pa.table({"k": np.arange(20_000) % 77, "s": [f"a,\n{i}" for i in range(20_000)]})
@@ -86,6 +88,7 @@ def test_other_formats(device, name, tmp_path):
     oracle.assert_partitioned(parts_in(tmp_path / "out"), data, ["k"], 3)
 
 
+@pytest.mark.slow
 def test_other_readers_open_the_output_and_it_can_be_shuffled_in_place(tmp_path):
     duckdb, polars, dask = map(pytest.importorskip, ["duckdb", "polars", "dask.dataframe"])
     data = pa.table({"k": [1, 2, 3], "s": pa.array(["a", None, "c"], pa.string_view())})
@@ -104,6 +107,7 @@ def test_other_readers_open_the_output_and_it_can_be_shuffled_in_place(tmp_path)
         assert sorted(table.to_pylist(), key=lambda row: row["k"]) == data.to_pylist()
 
 
+@pytest.mark.slow
 def test_the_options_of_csv_answer_its_refusals(tmp_path):
     (tmp_path / "in.csv").write_text("k;qty\n1;1.200\n;\n2;5\n")
     command = ["shuffle", "in.csv", "out", "--on=k", "--partitions=1", "--device=cpu"]
@@ -121,6 +125,7 @@ def test_an_empty_input_keeps_its_schema(tmp_path):
     assert parts_in(tmp_path / "out") == {0: empty, 1: empty}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -171,6 +176,7 @@ def replacing(big, tmp_path, device):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "folder"), [("16MiB", "/spill"), ("1GiB", "")])
 def test_a_full_disk(replacing, tmp_path, budget, folder):
     def limit_files():
@@ -181,6 +187,7 @@ def test_a_full_disk(replacing, tmp_path, budget, folder):
     assert f"{tmp_path}{folder} is full" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["start", "writing"])
 @pytest.mark.parametrize("fault", ["ctrl-c", "killed rank"])
 def test_stopping_part_way(replacing, tmp_path, fault, moment):
@@ -223,6 +230,7 @@ def test_ctrl_c_is_not_lost_where_its_exception_is_swallowed():
     assert (done.stdout, done.stderr) == ("cleaned up\n", "")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(big, tmp_path):
     ours, theirs = pty.openpty()
     command = [*SPANMEM, "shuffle", big, tmp_path / "out", "--on", "k", "--device", "cpu"]
@@ -240,7 +248,7 @@ def test_a_terminal_gets_a_progress_bar(big, tmp_path):
 
 
 @needs_tpch
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_resident_memory_does_not_grow_with_the_input(tmp_path):
     def peak(scale):
         source, highest = tpch.make_lineitem(tmp_path / str(scale), scale), 0
@@ -263,6 +271,7 @@ def test_resident_memory_does_not_grow_with_the_input(tmp_path):
     assert large < small + 50 * MiB
 
 
+@pytest.mark.slow
 @needs_tpch
 def test_the_demo_spills_and_checks_itself(device):
     done = spanmem("demo", "--scale", "0.1", "--device", device)

@@ -17,6 +17,8 @@ from distributed import Client, LocalCluster, Security
 from tests import watch
 from tests.workers import MiB, are_whole, fill, moved, on_worker
 
+pytestmark = pytest.mark.slow
+
 SPANMEM = [sys.executable, "-m", "spanmem"]
 ROOT = Path(__file__).parents[2]
 

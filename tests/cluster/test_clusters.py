@@ -19,6 +19,8 @@ from spanmem.device.discovery import visible_devices
 from tests import watch
 from tests.workers import MiB, addresses, are_whole, client_of, fill, moved, needs, on_worker
 
+pytestmark = pytest.mark.slow
+
 TIGHT = {"device_memory": 16 * MiB, "host_memory": 16 * MiB}
 SCHEDULER = {"cls": Scheduler, "options": {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}}
 

@@ -14,6 +14,8 @@ import spanmem as sm
 from spanmem.comm.control import communicator, watchdog
 from spanmem.streaming import Network
 
+pytestmark = pytest.mark.slow
+
 PERIOD = 0.2
 
 

@@ -81,6 +81,7 @@ def check_cargo(ctx, found, seed):
     return True
 
 
+@pytest.mark.slow
 def test_every_call_carries_every_kind_of_value(trio):
     def job(ctx):
         own, right, left = cargo(ctx, ctx.rank), (ctx.rank + 1) % 3, (ctx.rank - 1) % 3
@@ -118,6 +119,7 @@ def test_tensors_stay_tensors(pair):
     assert pair.run(job) == [True] * 2
 
 
+@pytest.mark.slow
 def test_values_larger_than_the_budgets_arrive(trio):
     def job(ctx):
         ours = np.arange(10 * MiB) + ctx.rank

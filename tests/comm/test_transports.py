@@ -10,6 +10,8 @@ from tests.comm import contract
 from tests.hosts import ROOT, Hosts
 from tests.workers import needs
 
+pytestmark = pytest.mark.slow
+
 
 def assert_passed(output):
     for function, _ in contract.CLAUSES:

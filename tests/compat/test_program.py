@@ -15,6 +15,8 @@ torch = pytest.importorskip("torch")
 
 from tests.compat import program  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 DROPIN = Path(__file__).parents[2] / "dropin"
 
 # libwholegraph finds NCCL and RMM only if they are loaded already.
@@ -116,7 +118,7 @@ def theirs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "ranks", [pytest.param(1, marks=pytest.mark.lengthy), 2], ids="{}ranks".format
+    "ranks", [pytest.param(1, marks=pytest.mark.exhaustive), 2], ids="{}ranks".format
 )
 def test_spanmem_runs_it(ours, device, ranks):
     """One test for all sections, so that workers of xdist do not each run the program."""

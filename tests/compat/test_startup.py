@@ -49,6 +49,7 @@ def test_under_mpi_with_the_programs_own_process_group():
     assert subprocess.check_output(command, env=environment(**on_spanmem("cpu"))) == b"[6, 5] []\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "finalizes"), [(1, 1), (2, 0)])
 def test_torchs_process_group_stands_in_for_init(device, ranks, finalizes):
     script, variables = (

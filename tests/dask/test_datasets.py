@@ -18,6 +18,8 @@ from spanmem.dask._transfer import staging
 from tests.dask import frames
 from tests.workers import MiB
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["no client", "client elsewhere", "plain workers", "our workers"])
 def session(request, clusters, sessions, device):
@@ -115,7 +117,7 @@ def test_values_that_would_change_are_refused_on_all_ranks(pair, parts):
     assert pair.run(lambda ctx: ctx.state.pop("kept")) == ["before"] * 2
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_more_than_the_budgets_and_nothing_through_the_client(tight_client, monkeypatch):
     rows, count = 2 * MiB // 24, 24
     ddf = dd.from_map(frames.numbered, range(count), rows=rows)

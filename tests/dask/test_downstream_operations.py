@@ -11,9 +11,13 @@ from spanmem.dask import merge, shuffle
 from tests.dask import frames
 from tests.dask.chains import Chain, spent_by_user
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:You are merging on int and float", "ignore:Merging dataframes with merge column data"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore:You are merging on int and float",
+        "ignore:Merging dataframes with merge column data",
+    ),
+]
 
 ORDERS = pd.DataFrame(
     {

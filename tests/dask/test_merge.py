@@ -50,6 +50,7 @@ def sides(pair, left_picks, right_picks):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_keys_of_each_dtype_give_pandas_rows_and_dtypes(pair):
     left, right = sides(pair, [0, 0, 1, 2, 2, 3, 4, 6, 8, 9], [0, 1, 2, 2, 4, 5, 7, 8, 11])
@@ -65,6 +66,7 @@ picks = st.lists(st.integers(0, 11), max_size=12)
 counts = st.integers(1, 4)
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(st.sampled_from(PAIRS), st.booleans(), picks, picks, st.sampled_from(HOWS), counts, counts)
 def test_any_join_gives_pandas_rows(pair, swap, left_picks, right_picks, how, lefts, rights):
@@ -96,6 +98,7 @@ LEFT = pd.DataFrame({"a": np.arange(60) % 7, "b": list("xyz") * 20, "l": range(6
 RIGHT = pd.DataFrame({"c": np.arange(20) % 9, "b": list("wx") * 10, "v": range(20), 0: True})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "options"),
     [

@@ -12,6 +12,8 @@ import pytest
 from spanmem.dask import merge, shuffle
 from tests.dask import frames
 
+pytestmark = pytest.mark.slow
+
 HOWS = ["inner", "left", "right", "outer"]
 BIG = 2**60
 

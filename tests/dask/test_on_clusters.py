@@ -14,6 +14,8 @@ from tests import oracle, workers
 from tests.dask import frames
 from tests.workers import MiB
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_dtype_travels(client):
     frame = frames.everything(400)

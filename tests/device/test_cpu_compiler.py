@@ -10,6 +10,8 @@ import pytest
 
 import spanmem
 
+pytestmark = pytest.mark.slow
+
 CALLEE = """
 from spanmem.device.kernels.intrinsics import kernel
 

@@ -12,7 +12,8 @@ KERNELS = [(path, ()) for path in sorted(Path(spanmem.__file__).parent.rglob("*.
 
 
 # The oldest and the newest, which NVRTC compiles differently. No source asks which it is.
-@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_100", marks=pytest.mark.lengthy)])
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_100", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     ("source", "defines"),
     [*KERNELS, (PARTITION.source, WIDE)],

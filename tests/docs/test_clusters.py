@@ -19,7 +19,9 @@ from tests.docs.snippet import only_checks, shows
 from tests.watch import until
 from tests.workers import needs
 
-lengthy = pytest.mark.lengthy
+pytestmark = pytest.mark.slow
+
+exhaustive = pytest.mark.exhaustive
 SMALL = {"SPANMEM_DEVICE_MEMORY": "64MiB", "SPANMEM_HOST_MEMORY": "64MiB"}
 
 
@@ -33,7 +35,7 @@ def test_a_cluster(snippet):
         assert client.submit(abs, -1).result() == 1
 
 
-@lengthy
+@exhaustive
 @shows("dask.md", "map_blocks(cupy.asarray)")
 def test_a_sum(snippet, device):
     small = {"import cupy": "import numpy as cupy", "32768": 64, "4096": 32}
@@ -41,7 +43,7 @@ def test_a_sum(snippet, device):
     assert float(total) == 2 * (64 if device == "cpu" else 32768) ** 2
 
 
-@lengthy
+@exhaustive
 @needs("torch_geometric")
 @shows("pipeline.md", "spanmem demo --full")
 def test_the_whole_pipeline(snippet):
@@ -96,7 +98,7 @@ def test_the_script_alone(snippet, capsys):
     assert capsys.readouterr().out == "1\n"
 
 
-@lengthy
+@exhaustive
 @needs("torch")
 @needs("mpi4py")
 @shows("machines.md", "torchrun --nnodes")
@@ -115,7 +117,7 @@ def test_launchers(snippet, hosts):
     assert srun.endswith(" python script.py")
 
 
-@lengthy
+@exhaustive
 @shows("machines.md", "spanmem.ray.run(")
 def test_on_ray(snippet, hosts, device):
     program = "\n".join(
@@ -141,7 +143,7 @@ def start_scheduler_and_worker(hosts, lines, worker_host):
     until(lambda: "Register worker" in job.output, "the worker")
 
 
-@lengthy
+@exhaustive
 @shows("dask.md", "spanmem config")
 def test_one_machine(snippet, hosts):
     start_scheduler_and_worker(hosts, snippet.lines, 0)
@@ -149,7 +151,7 @@ def test_one_machine(snippet, hosts):
     assert done.returncode == 0 and "host-memory" in done.stdout, done.stderr
 
 
-@lengthy
+@exhaustive
 @shows("dask.md", "--protocol tls")
 def test_tls(snippet, hosts):
     files = engines.certificates(snippet.folder)

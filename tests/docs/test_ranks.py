@@ -16,7 +16,7 @@ def tables():
     return [sm.Table.from_arrow({"key": range(rows)}) for rows in (2, 3)]
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 @shows("ranks.md", "session.run(query, 42)")
 def test_three_ways_to_start(snippet):
     def job(ctx, number):

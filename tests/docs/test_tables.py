@@ -16,10 +16,10 @@ import spanmem as sm
 from tests.docs import shop
 from tests.docs.snippet import only_checks, shows
 
-lengthy = pytest.mark.lengthy
+exhaustive = pytest.mark.exhaustive
 
 
-@lengthy
+@exhaustive
 @shows("README.md", 'write_parquet("report")')
 def test_the_first_program(snippet):
     shop.stock(snippet.folder)
@@ -27,7 +27,7 @@ def test_the_first_program(snippet):
     shop.check_report(snippet.folder)
 
 
-@lengthy
+@exhaustive
 @shows("README.md", "spanmem doctor")
 def test_the_first_commands(snippet):
     shop.stock(snippet.folder)
@@ -36,7 +36,7 @@ def test_the_first_commands(snippet):
     shop.check_shuffled(Path("out"))
 
 
-@lengthy
+@exhaustive
 @shows("performance.md", "spanmem shuffle lineitem.parquet")
 def test_the_measured_command(snippet):
     shop.stock(snippet.folder)
@@ -44,7 +44,7 @@ def test_the_measured_command(snippet):
     shop.check_shuffled(Path("out"))
 
 
-@lengthy
+@exhaustive
 @shows("profiling.md", "spanmem report trace.json")
 def test_profiling_the_command(snippet):
     shop.stock(snippet.folder)
@@ -57,7 +57,7 @@ def test_nsight_is_asked_for_the_ranges(block):
     assert "nvtx" in re.search(r"--trace=(\S+)", block.text)[1].split(",")
 
 
-@lengthy
+@exhaustive
 @shows("performance.md", "[CASE ...]")
 def test_the_benchmarks_command(snippet, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=":")
@@ -129,7 +129,7 @@ def test_a_filter(snippet, ctx):
     assert ds.collect().to_pydict() == {"l_tax": [1]}
 
 
-@lengthy
+@exhaustive
 @shows("shuffle.md", "spanmem shuffle IN OUT")
 def test_the_commands_synopsis(snippet):
     """Without what is in brackets, whose flags test_pages.py finds."""

@@ -6,6 +6,8 @@ import spanmem as sm
 from tests.graph.edge_lists import Edges, check_graph, dataset
 from tests.store.file_checks import check, refused
 
+pytestmark = pytest.mark.slow
+
 MiB = 1 << 20
 
 
@@ -14,7 +16,7 @@ def check_peaks(ctx, budget):
     assert max(stats.peak_device_bytes, stats.peak_host_bytes) <= budget
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_a_node_with_ten_million_edges_builds_in_a_sixth_of_its_size(tight):
     src = np.arange(10_400_000, dtype=np.int32) % 1000
     dst = np.full(len(src), 500, np.int32)

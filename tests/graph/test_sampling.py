@@ -214,7 +214,7 @@ def test_threads_sample_at_once(ctx, graph):
     assert found == {seed: draw(seed) for seed in range(3)}
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_memory_stays_flat_over_ten_thousand_rounds(ctx, graph):
     def used():
         gc.collect()

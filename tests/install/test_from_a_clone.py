@@ -6,7 +6,7 @@ from tests.docs import shop
 from tests.docs.snippet import shows
 from tests.install.user import TORCH
 
-pytestmark = pytest.mark.lengthy
+pytestmark = pytest.mark.exhaustive
 
 
 @shows("README.md", "make demo")

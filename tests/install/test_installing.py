@@ -1,4 +1,4 @@
-"""Installs spanmem as a new user would, with each extra alone. ``make test-lengthy`` runs all."""
+"""Installs spanmem as a new user would, with each extra alone."""
 
 import sys
 import tomllib
@@ -14,8 +14,10 @@ from tests.docs.pages import ROOT
 from tests.hosts import Hosts
 from tests.install.user import TORCH, TRIALS
 
+pytestmark = pytest.mark.slow
+
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-lengthy = pytest.mark.lengthy
+exhaustive = pytest.mark.exhaustive
 
 
 @contextmanager
@@ -113,7 +115,7 @@ def test_every_extra_has_a_use():
     assert USES.keys() == EXTRAS.keys()
 
 
-@lengthy
+@exhaustive
 def test_with_no_extra(user, origin):
     user.install(requirement := origin("spanmem"))
     if "git+" not in requirement:  # so that one user starts from nothing
@@ -122,7 +124,7 @@ def test_with_no_extra(user, origin):
     user.attempt("bare")
 
 
-@lengthy
+@exhaustive
 @pytest.mark.parametrize("extra", EXTRAS)
 def test_with_one_extra(request, user, origin, extra):
     if extra in ("torch", "pyg"):
@@ -133,7 +135,7 @@ def test_with_one_extra(request, user, origin, extra):
     USES[extra](request, user)
 
 
-@lengthy
+@exhaustive
 def test_with_the_drop_in(user, origin):
     user.install(origin("spanmem"), origin("spanmem-dropin"))
     user.borrow_kernels()

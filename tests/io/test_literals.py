@@ -70,6 +70,7 @@ def kept(path, filter):
     return [group.number for group in plan.row_groups], rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("column", "family"), CASES)
 def test_literals_are_compared_exactly(tmp_path, column, family):
     path, values = tmp_path / "a.parquet", exact(column)

@@ -14,6 +14,8 @@ from tests.launch import jobs, program
 from tests.profiling import traces
 from tests.watch import lane_on_one_host, until
 
+pytestmark = pytest.mark.slow
+
 
 def toured(job, per_host=1):
     """The transport, and rank 0's lanes."""
@@ -58,7 +60,7 @@ def test_srun_with_two_ranks_a_host_and_tls(hosts, tmp_path):
     assert not os.listdir(hosts.home / ".cache/spanmem/meetings")
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_mpi_carries_a_message_of_over_2_gib(tmp_path):
     with Hosts(tmp_path, count=2) as hosts:
         job = engines.mpiexec(hosts, program.argv(program.send_over_2_gib))

@@ -13,6 +13,8 @@ import pytest
 import spanmem as sm
 from spanmem.launch.rendezvous.environment import read_launch_environment
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys, spanmem as sm
 for round in range(2):

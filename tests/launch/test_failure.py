@@ -9,6 +9,8 @@ import spanmem as sm
 from tests import samples, watch
 from tests.launch.jobs import PHASES, blames, shuffle_until_it_fails
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("phase", "fault", "reason"),

@@ -19,6 +19,8 @@ from tests.profiling import traces
 from tests.watch import alive, until
 from tests.workers import needs
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["host0", "host1", "host2"]
 WORKER = ["--device-memory", "256MiB", "--host-memory", "64MiB", "--nthreads", "1"]
 FIXED_PORT = ["--worker-port", "9000"]  # so that a new worker has its forerunner's address
@@ -87,7 +89,9 @@ def on_dask(address, protocol, lane, faults, folder, cut, heal):
             check_retries(run, folder)
 
 
-@pytest.mark.parametrize("protocol", ["tcp", pytest.param("tls", marks=pytest.mark.lengthy), UCX])
+@pytest.mark.parametrize(
+    "protocol", ["tcp", pytest.param("tls", marks=pytest.mark.exhaustive), UCX]
+)
 def test_dask(hosts, device, protocol, tmp_path):
     faults = [] if protocol == "tls" else jobs.FAULTS
     lane = "nccl" if device == "cuda" else protocol
@@ -154,7 +158,7 @@ def test_ray(hosts, device, tmp_path):
         engines.drive(hosts, cluster, on_ray, device, tmp_path, *commands)
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_a_rank_on_ray_falls_silent(hosts, tmp_path):
     with engines.ray_cluster(hosts, gpus=0) as cluster:
         commands = hosts.cut_command(1), hosts.heal_command()

@@ -17,6 +17,8 @@ from tests.launch import jobs
 from tests.profiling import traces
 from tests.workers import MiB
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def client(device):

@@ -127,6 +127,7 @@ def at_each_call(visit):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_call(small):
     exercise(small, {})
     counts = Counter()

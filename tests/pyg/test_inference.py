@@ -110,6 +110,7 @@ def sparse(nodes=200, isolated=100):
     return Data(x=torch.randn(nodes, 4, generator=generator), edge_index=edges)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("conv", "hops"),
     [
@@ -164,6 +165,7 @@ def test_a_module_inside_a_function_is_refused_before_it_changes(ctx):
     assert norm(torch.ones(2, 4)).shape == (2, 4)  # the check is gone
 
 
+@pytest.mark.slow
 def test_features_are_not_read_for_nodes_that_only_count_towards_degrees(pair):
     def job(ctx):
         nodes, sizes = torch.arange(400), []

@@ -13,6 +13,7 @@ def timed():
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [

@@ -187,6 +187,7 @@ def test_a_rank_that_raises_or_leaves_the_loop_alone_is_named(pair):
     assert pair.run(lambda ctx: len(list(loader_of(ctx)))) == [4, 4]
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_is_named_by_the_others_loader(device, tmp_path):
     def job(ctx):
         with pytest.raises(sm.RankFailed, match="rank 1"):
@@ -240,11 +241,12 @@ def train_on_cora(ctx, folder, meeting=None):
     return sum(sm.all_gather(int(torch.cat(right).sum()))) / len(testing)
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 def test_graphsage_learns_cora_on_one_rank(ctx, public_data):
     assert train_on_cora(ctx, public_data / "cora") >= 0.78
 
 
+@pytest.mark.slow
 def test_graphsage_learns_cora_on_two_ranks_beside_ddp(pair, public_data, tmp_path):
     assert min(pair.run(train_on_cora, public_data / "cora", tmp_path / "meet")) >= 0.78
 

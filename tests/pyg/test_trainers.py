@@ -12,6 +12,8 @@ import torch.distributed as dist
 from spanmem.pyg import NeighborLoader
 from tests.pyg.graphs import checked, plain
 
+pytestmark = pytest.mark.slow
+
 SEEDS = list(range(10, 22))
 
 

@@ -77,6 +77,7 @@ def values(rng, type, rows, spread=(1000, 0), null_share=0.1, least=0):
     return array.cast(type)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["inner", "left", "right", "full", "semi", "anti"])
 def test_join(session, how, cases):
     for case in cases:

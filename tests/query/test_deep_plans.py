@@ -12,6 +12,8 @@ from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.scan import scans_of
 from tests import plans
 
+pytestmark = pytest.mark.slow
+
 ROWS = pa.table({"k": np.arange(10), "v": np.arange(10) * 3, "w": np.arange(10) * 7})
 
 # Each keeps the rows of ROWS, in some order, and the first adds 1 to v.

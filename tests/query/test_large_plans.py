@@ -11,6 +11,8 @@ import pytest
 import spanmem as sm
 from tests import watch
 
+pytestmark = pytest.mark.slow
+
 MiB = 1 << 20
 BUDGET, ROW_BYTES, PRIME = 8 * MiB, 64, 1_000_003
 
@@ -86,10 +88,10 @@ def operate(ctx, operator, rows, folder):
 @pytest.mark.parametrize(
     ("ranks", "operator"),
     [
-        pytest.param(1, "join", marks=pytest.mark.lengthy),
+        pytest.param(1, "join", marks=pytest.mark.exhaustive),
         (2, "join"),
-        pytest.param(2, "group_by", marks=pytest.mark.lengthy),
-        pytest.param(1, "distinct", marks=pytest.mark.lengthy),
+        pytest.param(2, "group_by", marks=pytest.mark.exhaustive),
+        pytest.param(1, "distinct", marks=pytest.mark.exhaustive),
         (2, "sort"),
         (1, "files"),
     ],

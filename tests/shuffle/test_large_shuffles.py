@@ -10,6 +10,8 @@ import pytest
 import spanmem as sm
 from tests import oracle, watch
 
+pytestmark = pytest.mark.slow
+
 MiB = 1 << 20
 CHUNK_ROWS = 1 << 17  # 4 MiB
 
@@ -37,7 +39,7 @@ def shuffle_counting_rows(ctx, mebibytes):
 @pytest.mark.alone
 @pytest.mark.parametrize(
     ("ranks", "compress"),
-    [(2, True), *(pytest.param(ranks, False, marks=pytest.mark.lengthy) for ranks in (1, 4))],
+    [(2, True), *(pytest.param(ranks, False, marks=pytest.mark.exhaustive) for ranks in (1, 4))],
 )
 def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, compress, tmp_path):
     def warm_up(ctx):
@@ -77,7 +79,7 @@ def test_a_gibibyte_through_budgets_of_64_mebibytes(device, ranks, compress, tmp
 
 
 @pytest.mark.parametrize(
-    "type", [pa.string(), pytest.param(pa.list_(pa.uint8()), marks=pytest.mark.lengthy)], ids=str
+    "type", [pa.string(), pytest.param(pa.list_(pa.uint8()), marks=pytest.mark.exhaustive)], ids=str
 )
 def test_a_partition_of_more_than_2_to_the_31_elements(device, type):
     def job(ctx):

@@ -304,6 +304,7 @@ def test_tensors_are_ordered_on_torchs_stream():
         assert [(int(p.min()), int(p.max())) for p in pieces] == [(i, i) for i in range(1, 7)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partitions", [2, 1_000_000])
 def test_extracting_again_after_running_out_of_memory_loses_no_row(tight, partitions):
     def patiently(action):

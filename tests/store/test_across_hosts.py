@@ -1,9 +1,13 @@
 from unittest import mock
 
+import pytest
+
 from spanmem.comm import hosts
 from tests import engines
 from tests.hosts import Hosts
 from tests.store.across_hosts import tour
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_hosts_with_two_ranks_each(device, tmp_path):

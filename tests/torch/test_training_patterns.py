@@ -164,6 +164,7 @@ def compare(ctx, embedding, habit):
     models.assert_alike(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
 def test_a_habit_gives_what_it_gives_with_torchs_embedding(one_or_two, habit, tmp_path):
     def job(ctx):
@@ -175,6 +176,7 @@ def test_a_habit_gives_what_it_gives_with_torchs_embedding(one_or_two, habit, tm
     one_or_two.run(job)
 
 
+@pytest.mark.slow
 def test_a_compiled_step_clips(ctx):
     def habit(run):
         @torch.compile(backend="aot_eager")
@@ -222,6 +224,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(pair):
     assert pair.run(job) == [(32768, [[-0.5, -0.5], [0, 0]])] * 2
 
 
+@pytest.mark.slow
 def test_the_norm_counts_only_rows_that_exist_and_follows_grad_reduce(session):
     def job(ctx):
         with sm.torch.Embedding(4, 1, check=False) as tensor, models.make_embedding("keyed") as kv:

@@ -39,6 +39,8 @@ from tests.workers import (
     xp,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shared(device):

@@ -64,6 +64,7 @@ REFUSED = [
 ]
 
 
+@pytest.mark.slow
 def test_a_folder_of_anything_else_is_refused(ctx, anywhere):
     for number, (files, reason) in enumerate(REFUSED):
         folder = f"{anywhere.root}/{number}"
@@ -251,6 +252,7 @@ def test_to_npy_replaces_no_other_kind_of_file(ctx, tmp_path):
     assert np.load(tmp_path / "empty").shape == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_of_two_jobs_at_once_one_wins_whole(ctx, anywhere, overwrite):
     def job(folder, value, together):

@@ -20,6 +20,8 @@ from spanmem.io.parquet.writer.folder import ParquetFolderWriter
 from tests.io import jobs
 from tests.io.sources import read_all, read_in_shares
 
+pytestmark = pytest.mark.slow
+
 
 def names_in(system, folder):
     found = system.get_file_info(pafs.FileSelector(folder, allow_not_found=True, recursive=True))

@@ -27,6 +27,8 @@ from tests.io.faulty_proxy import CUT_THE_BODY, LOSE_THE_REPLY, FaultyProxy, Rep
 from tests.io.folders import contents
 from tests.store.arrays import host
 
+pytestmark = pytest.mark.slow
+
 MiB = 1 << 20
 SLOW_DOWN, DENIED = Reply(503, "SlowDown"), Reply(403, "AccessDenied")
 ALWAYS = 1 << 30
@@ -131,7 +133,7 @@ def test_retries_back_off_and_last_a_minute(monkeypatch):
     assert 60 <= sum(pauses) < 75 and pauses[:6] == sorted(pauses[:6]) and len(pauses) < 20
 
 
-@pytest.mark.lengthy
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["PUT", "GET"])
 def test_an_outage_of_a_minute_is_outlasted(ctx, site, method):
     first = []
@@ -267,7 +269,7 @@ def test_checkpoints_take_the_same_way(ctx, site):
 
 @pytest.mark.parametrize(
     ("megabytes", "budget", "megabytes_a_second"),
-    [(160, 32, 50), pytest.param(600, 128, 10, marks=pytest.mark.lengthy)],
+    [(160, 32, 50), pytest.param(600, 128, 10, marks=pytest.mark.exhaustive)],
 )
 def test_a_slow_store_holds_the_writer_back(site, tmp_path, megabytes, budget, megabytes_a_second):
     line, folder, system = threading.Lock(), site.folder, site.system

@@ -45,6 +45,7 @@ def flip_each_bit(path, stride):
     assert refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
 def test_flipped_bits_never_end_the_process_or_lose_rows(tmp_path, name):
     path = tmp_path / name

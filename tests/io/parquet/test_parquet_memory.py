@@ -83,6 +83,7 @@ def large(monkeypatch):
     return chunks
 
 
+@pytest.mark.slow
 def test_python_calls_grow_linearly_with_the_columns(tight, tmp_path, monkeypatch):
     calls = {}
     for columns in (3000, 750, 3000):  # the first loads the kernels

@@ -138,6 +138,7 @@ POOLS = []
 """A pool must outlive its buffers."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["wide", "tiny values", "sparse"])
 def test_parsing_holds_no_more_than_it_reserves(tight, open_files, shape):
     tables = {
