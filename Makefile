@@ -7,7 +7,8 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[2
 # The tests start hundreds of processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-exhaustive test-oldest-dask test-ucx lint docs pin sanitize
+.PHONY: demo lint docs pin sanitize
+.PHONY: test test-all test-slow test-exhaustive test-wheel test-oldest-dask test-ucx
 
 demo: .venv/.demo
 	$(BIN)/spanmem demo
@@ -17,20 +18,34 @@ demo: .venv/.demo
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(if $(CUDA),,-n 3 --dist worksteal)
 
 test: .venv/.dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
-# One at a time, since most make a virtual environment or start a cluster.
+test-all: test test-slow test-wheel test-oldest-dask test-ucx
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow $(ARGS)
+
+# These run one at a time, since most make a virtual environment or start a cluster.
+EXHAUSTIVE := $(BIN)/pytest --exhaustive -m exhaustive --timeout 1800
+
 test-exhaustive: .venv/.dev
-	$(BIN)/pytest --exhaustive -m exhaustive --timeout 1800 $(ARGS)
+	$(EXHAUSTIVE) $(ARGS)
+
+test-wheel: .venv/.dev
+	$(EXHAUSTIVE) tests/install -k "no_extra and wheel" $(ARGS)
+
+# The slowest tests of Dask run only on its newest version.
+NEWEST_DASK_ONLY := tensors or dask_cudas or mistakes or keeps_to_its_budget or each_dtype \
+	or forkserver or cpu-2 or cpu-9 or transposed or restarts or pandas_options or a_model or tls \
+	or test_addresses or divides_the_host or a_client_that_dies or seceded
 
 # The version is the least that pyproject.toml allows. One cluster shows each way to end a worker.
 test-oldest-dask: .venv/.dev
 	version=$$(sed -n 's/.*"dask\[distributed\]>=\(.*\)".*/\1/p' pyproject.toml); \
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest dask==$$version distributed==$$version
 	PYTHONPATH=$(CURDIR)/.venv/oldest SPANMEM_TEST_CLUSTERS=1 $(PYTEST) \
-		tests/worker tests/cluster tests/cli/test_workers.py \
-		tests/launch/test_on_dask.py tests/dask/test_shuffle.py tests/dask/test_merge.py \
-		$(ARGS)
+		tests/cluster tests/cli/test_workers.py tests/launch/test_on_dask.py \
+		tests/dask/test_shuffle.py tests/dask/test_merge.py -k "not ($(NEWEST_DASK_ONLY))" $(ARGS)
 
 # UCX runs without a GPU, but its packages pin Dask, so they are kept apart.
 test-ucx: .venv/.dev

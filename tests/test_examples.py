@@ -36,6 +36,7 @@ def test_tpch_against_duckdb(session, folder, name, operator_budget):
     check(session.run(job)[0], plans.ask(f"with {tables} {SQL[name]}"))
 
 
+@pytest.mark.slow
 def test_tpch_as_a_script(device, folder):
     assert "'o_orderpriority': '1-URGENT'" in output_of("tpch.py", device, folder)
 
@@ -44,5 +45,6 @@ def test_shuffle(device):
     assert output_of("shuffle.py", device) == "1000\n"
 
 
+@pytest.mark.slow
 def test_network(device):
     assert output_of("network.py", device) == "{0: 2.0, 1: 2.0, 2: 2.0, 3: 2.0}\n"

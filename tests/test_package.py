@@ -36,6 +36,7 @@ print(kv.get([9])[0].tolist(), "torch" in sys.modules)
     assert subprocess.check_output([sys.executable, "-c", code]) == b"[[1.5, 2.0]] False\n"
 
 
+@pytest.mark.slow
 def test_outside_a_job_there_is_a_default_context():
     code = """
 import spanmem as sm

@@ -116,6 +116,7 @@ def test_the_options_of_csv_answer_its_refusals(tmp_path):
     assert parts_in(tmp_path / "out")[0].to_pydict() == {"k": [1, 2], "qty": [1200, 5]}
 
 
+@pytest.mark.slow
 def test_an_empty_input_keeps_its_schema(tmp_path):
     empty = samples.numbers(0, 0)
     pq.write_table(empty, tmp_path / "in.parquet")
@@ -279,6 +280,7 @@ def test_the_demo_spills_and_checks_itself(device):
     assert "MiB to disk" in done.stdout and "Checked against pyarrow" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_demos_check_finds_wrong_output(tmp_path):
     from spanmem.cli.demo import check
 
@@ -292,6 +294,7 @@ def test_the_demos_check_finds_wrong_output(tmp_path):
             check(tmp_path / "in.parquet", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_doctor(device, tmp_path):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     done = spanmem("doctor", env=os.environ | hidden)

@@ -7,6 +7,7 @@ from tests import samples
 from tests.workers import MiB, xp
 
 
+@pytest.mark.slow
 def test_a_stream_larger_than_the_budgets_comes_by_source_and_in_order(session):
     def job(ctx):
         with sm.AllGather() as gathering:

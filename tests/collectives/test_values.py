@@ -97,6 +97,7 @@ def test_every_call_carries_every_kind_of_value(trio):
     assert trio.run(job) == [True] * 3
 
 
+@pytest.mark.slow
 @needs("torch")
 def test_tensors_stay_tensors(pair):
     def job(ctx):
@@ -165,6 +166,7 @@ def test_small_messages_that_pile_up_come_under_the_budget(sessions):
 OPS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     op=st.sampled_from(list(OPS)),
@@ -230,6 +232,7 @@ def test_all_to_all_is_sparse_and_in_order_of_source(trio):
     assert found == [[(0, "own"), (2, 0)], [], [(0, None), (2, "late")]]
 
 
+@pytest.mark.slow
 def test_messages_keep_their_order_within_a_tag_and_wait_spilled(trio):
     def job(ctx):
         array = xp(ctx.device).zeros(MiB)

@@ -41,6 +41,7 @@ wg.distributed_launch(parser.parse_args(), main)
 """
 
 
+@pytest.mark.slow
 @needs("mpi4py")
 def test_under_mpi_with_the_programs_own_process_group():
     if not (mpiexec := shutil.which("mpiexec", path=Path(sys.executable).parent)):

@@ -21,6 +21,7 @@ def ranks(request, sessions, device):
     return sessions(device, request.param)
 
 
+@pytest.mark.slow
 def test_edges_lie_by_target_in_every_layout_and_location(ranks):
     def job(ctx):
         for layout, location in zip(["auto", *LAYOUTS], ["auto", *LOCATIONS, "disk"], strict=True):
@@ -35,6 +36,7 @@ def test_edges_lie_by_target_in_every_layout_and_location(ranks):
     ranks.run(job)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.data())
 def test_any_edges_in_any_shares_give_numpys_order(sessions, device, data):
@@ -200,6 +202,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 def test_one_ranks_bad_edges_are_refused_on_all_and_leave_nothing(pair):
     def job(ctx):
         make = partial(sm.Graph.from_edges, replicated=False)

@@ -25,6 +25,7 @@ def check_map(node_map, ids):
     assert node_map.collect().to_pydict() == {"id": list(ids), "index": list(range(len(ids)))}
 
 
+@pytest.mark.slow
 def test_edge_ids_are_the_rows_of_parquet_and_of_a_concat(ranks, tmp_path):
     rows = sample((2000, 3), "int16")
     table = pa.table(EDGES.columns | {"rows": pa.FixedSizeListArray.from_arrays(rows.ravel(), 3)})
@@ -62,6 +63,7 @@ def test_columns_of_any_fitting_type(ctx):
         assert kept("times", pa.array([7, -2], type)) == ("i8", [7, -2])
 
 
+@pytest.mark.slow
 def test_arbitrary_ids_are_numbered_in_sorted_order(ranks):
     def job(ctx):
         small, names = np.arange(-50, 50), pa.array(NAMES)
@@ -86,6 +88,7 @@ def test_arbitrary_ids_are_numbered_in_sorted_order(ranks):
     ranks.run(job)
 
 
+@pytest.mark.slow
 def test_lone_nodes_count_and_features_follow_the_map(ranks):
     edges, features = Edges(EDGES.src // 2 * 2, EDGES.dst // 2 * 2), sample((100,), "int32")
 
@@ -102,6 +105,7 @@ def test_lone_nodes_count_and_features_follow_the_map(ranks):
     ranks.run(job)
 
 
+@pytest.mark.slow
 def test_each_node_type_is_numbered_over_all_its_edge_types(ranks):
     buys, knows = Edges.random(600, 40, 30), Edges.random(900, 60, seed=1)
     knows.src += 40
@@ -132,6 +136,7 @@ def test_each_node_type_is_numbered_over_all_its_edge_types(ranks):
     ranks.run(job)
 
 
+@pytest.mark.slow
 def test_bad_datasets_are_refused_on_all_ranks_and_leave_nothing(pair):
     def job(ctx):
         def last(value, others=1):

@@ -23,6 +23,7 @@ def small(ctx):
     return sm.Graph.from_edges(**EDGES.share(ctx))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("savers", "loaders"), [(1, 3), (3, 2), (2, 1)])
 def test_another_number_of_ranks_loads_both_kinds(sessions, device, tmp_path, savers, loaders):
     def save(ctx):
@@ -116,6 +117,7 @@ def test_the_files_are_as_documented(ctx, tmp_path):
     assert ids == pa.table({"id": NAMES})
 
 
+@pytest.mark.slow
 def test_damage_to_any_file_is_named_and_leaves_nothing(pair, tmp_path):
     def flip(path):
         data = bytearray(path.read_bytes())

@@ -75,6 +75,7 @@ def test_pandas_times_with_a_zone_keep_their_unit(ctx, unit):
     assert sample.nodes.tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_launched_process_builds_alone_only_from_all_the_edges(device, tmp_path):
     script = """
 import sys, pytest, spanmem as sm

@@ -44,6 +44,7 @@ def test_every_hop_draws_the_right_number_of_a_nodes_own_edges(ctx, graph, rule)
             check(found, EDGES, SEEDS, fanouts, **RULES[rule])
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(data=st.data())
 def test_small_graphs_of_several_types(ctx, data):

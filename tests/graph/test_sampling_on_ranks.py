@@ -27,6 +27,7 @@ def draw_alone(ctx, ranks):
         return [draw_all(graph, ctx, rank) for rank in range(ranks)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "layout", "location"),
     [(2, layout, location) for layout in LAYOUTS[:3] for location in LOCATIONS]

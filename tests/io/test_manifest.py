@@ -109,6 +109,7 @@ def test_a_manifest_that_may_not_hold_gives_no_partitioning(ctx, tmp_path, chang
     assert read_all(ctx, source)["k"].to_pylist() == [0, 2, 4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["out", "out/*.parquet", ""])
 def test_a_part_that_is_changed_or_missing_is_damage(ctx, anywhere, path):
     folder, path = f"{anywhere.root}/out", f"{anywhere.root}/{path}"

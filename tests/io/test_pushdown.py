@@ -68,6 +68,7 @@ def mixed(tmp_path_factory):
     return path, data
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(filter=filters)
 def test_a_filter_keeps_just_the_matching_rows(ctx, mixed, filter):

@@ -159,6 +159,7 @@ def test_an_interrupt_at_any_call(small):
     assert raised > len(counts) // 2 > 20
 
 
+@pytest.mark.slow
 def test_the_recursion_limit_at_any_depth(small):
     exercise(small, {})
 

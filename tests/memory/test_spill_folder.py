@@ -43,6 +43,7 @@ def spill_folder_line():
     return next(line for line in lines if "spill folder" in line)
 
 
+@pytest.mark.slow
 def test_ranks_pass_over_a_temporary_folder_in_memory(in_memory):
     (path,) = sm.run(spill, ranks=1, device="cpu", **BUDGETS)
     assert path.startswith("/var/tmp/")
@@ -53,6 +54,7 @@ def test_a_folder_that_the_user_names_is_used(in_memory):
         assert spill(ctx).startswith(in_memory)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True])
 def test_dask_workers_pass_over_it_unless_it_is_named(in_memory, named):
     options = {"local_directory": in_memory} if named else {}

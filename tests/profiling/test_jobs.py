@@ -155,6 +155,7 @@ def test_a_full_disk_leaves_the_earlier_trace_and_the_job_succeeds(
     assert caplog.text.count("cannot write the trace") == 1
 
 
+@pytest.mark.slow
 def test_the_shuffle_command(device, tmp_path):
     source, out, path = (str(tmp_path / name) for name in ("in.parquet", "out", "t.json"))
     pq.write_table(pa.table({"k": range(1000)}), source)

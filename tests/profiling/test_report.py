@@ -122,6 +122,7 @@ def test_any_one_wrong_value_gives_a_page_or_that_error(tmp_path):
     assert 10 < pages < 110
 
 
+@pytest.mark.slow
 def test_names_and_paths_stay_text(browser, tmp_path, monkeypatch):
     odd, shown = MARKUP + "\udcff\0\u202e", MARKUP + r"\xff\x00\u202e"
     path = tmp_path / "<img src=x onerror=alert(1)>\"'\udcff.json"
@@ -149,6 +150,7 @@ def test_names_and_paths_stay_text(browser, tmp_path, monkeypatch):
     browser.call("Page.setBypassCSP", enabled=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "width", "scheme"), [(1, 380, "light"), (4, 1100, "dark"), (64, 1100, "light")]
 )

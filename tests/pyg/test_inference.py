@@ -41,6 +41,7 @@ def test_pygs_own_inference_gets_every_node_in_order(ctx):
     check_pygs_inference(ctx)
 
 
+@pytest.mark.slow
 def test_so_it_does_on_each_of_several_ranks(pair):
     pair.run(check_pygs_inference)
 

@@ -118,6 +118,7 @@ def test_a_batch_lacks_its_links_and_nothing_else(ctx, subgraph_type):
     check_exclusion(ctx, subgraph_type)
 
 
+@pytest.mark.slow
 def test_so_it_does_in_a_distributed_graph_where_one_rank_has_no_links(pair):
     pair.run(check_exclusion, "induced", "distributed")
 

@@ -95,6 +95,7 @@ def test_a_full_join_keeps_every_type(session, rows):
     assert len(found) == len({*left["k"].to_pylist(), *right["k"].to_pylist()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator_budget", [None, 1 << 15])
 def test_every_flat_type_is_a_key(pair, operator_budget):
     table = samples.table(0, samples.FLAT, 150)
@@ -110,6 +111,7 @@ def test_every_flat_type_is_a_key(pair, operator_budget):
     assert pair.run(job)[0] == (wanted, 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("type", "large"),
     [(pa.int64(), 2**63 - 1), (pa.decimal128(38, 2), Decimal("9" * 36 + ".99"))],
@@ -170,6 +172,7 @@ def test_one_long_text_that_many_rows_match(tight):
     assert sum(table.nbytes for table in joined.iter_batches()) > 300 * 500_000
 
 
+@pytest.mark.slow
 def test_large_dictionaries_that_differ_between_batches(tight):
     def chunk(n):
         return pa.array([f"{n}-{i:040}" for i in range(15_000)]).dictionary_encode()

@@ -56,6 +56,7 @@ def test_head_after_sort(pair, descending):
     assert_same(plans.run(pair, lambda ds: ds.sort("c", descending).head(5000), table), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator_budget", [None, 1 << 12])
 def test_min_and_max(session, operator_budget):
     table, frame = rated(1200)
@@ -102,6 +103,7 @@ def test_a_filter_after_an_outer_join_and_filling_its_nulls(session):
     assert_same(plans.run(session, build, keys, table), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator_budget", [None, 1 << 12])
 def test_the_order_and_unused_categories_travel_with_the_rows(session, operator_budget):
     table, frame = rated(400)
@@ -184,6 +186,7 @@ def test_a_cast_to_other_codes_and_where_keep_the_order(ctx):
     assert (t["b"].cast(pa.string()) < "m").to_arrow().to_pylist() == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("second", "words"),
     [(["high", "low"], "disagree on whether"), (["low", "medium"], "no chunk .* says whether")],

@@ -268,6 +268,7 @@ def test_ranks_that_differ_get_an_error_and_go_on(pair, tmp_path):
         pair.run(lambda ctx: sm.from_arrow(ROWS))
 
 
+@pytest.mark.slow
 def test_a_split_context_has_datasets_of_its_own(sessions, device):
     def job(ctx):
         half = ctx.split(ctx.rank % 2)

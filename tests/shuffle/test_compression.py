@@ -2,6 +2,7 @@ import sys
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 import spanmem as sm
 from spanmem.shuffle.compression import ChunkCompressor
@@ -46,6 +47,7 @@ def test_a_far_value_keeps_only_its_own_batch_plain(ctx, monkeypatch):
     assert compressed == [True, False, True]
 
 
+@pytest.mark.slow
 def test_rows_go_to_another_host_compressed(device, tmp_path):
     with Hosts(tmp_path, count=2) as two:
         job = engines.srun(two, ["-m", "tests.shuffle.test_compression", device])

@@ -49,6 +49,7 @@ def test_rows_come_by_source_and_then_in_order(session, types, lengths, partitio
         assert max(map(len, results)) - min(map(len, results)) <= 1
 
 
+@pytest.mark.slow
 def test_public_parquet_files_pass_through_unchanged(session, public_data):
     def job(ctx, path):
         data = pq.read_table(path)
@@ -180,6 +181,7 @@ def test_a_shuffle_lasts_between_calls(pair):
     assert sum(pair.run(extract)) == 200
 
 
+@pytest.mark.slow
 def test_threads_insert_and_extract_under_pressure(tight):
     tables = [samples.numbers(seed, 200_000) for seed in range(12)]
     with sm.Shuffler(16) as s, ThreadPoolExecutor(16) as threads:
@@ -202,6 +204,7 @@ def test_pieces_fit_the_budget_even_if_one_key_does_not_and_all_are_kept(tight):
     assert pa.concat_tables([piece.to_arrow() for piece in pieces]).equals(data)
 
 
+@pytest.mark.slow
 def test_a_million_rows_into_100_000_partitions(pair):
     def job(ctx):
         with sm.Shuffler(100_000) as s:

@@ -51,6 +51,7 @@ def test_plans_work_in_what_stores_leave(tight, tmp_path, location):
     assert tight.runtime.batch_bytes == before
 
 
+@pytest.mark.slow
 def test_making_a_store_spills_a_dask_workers_results(device):
     def job(ctx):
         ctx.state["x"] = fill(
@@ -89,6 +90,7 @@ def test_a_rank_with_no_room_fails_all_and_leaves_nothing(pair):
     pair.run(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("location", LOCATIONS)
 def test_calls_far_larger_than_what_is_left_of_the_budget(trio, location):
     def job(ctx):
@@ -100,6 +102,7 @@ def test_calls_far_larger_than_what_is_left_of_the_budget(trio, location):
     trio.run(job)
 
 
+@pytest.mark.slow
 def test_a_host_table_of_1_gb_under_a_device_budget_of_128_mb(device, tmp_path):
     values = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.float32, (2_000_000, 125))
     values[::1000] = wanted = table(2000, 125)
@@ -149,6 +152,7 @@ def test_a_full_disk_is_named(tight, tmp_path):
         sm.DistTensor((1 << 40, 1 << 20), "int8", location="disk")
 
 
+@pytest.mark.slow
 def test_ten_thousand_gathers_leave_memory_flat(ctx):
     ids = on(ctx, np.arange(0, 5000, 7))
     with sm.DistTensor((5000, 64), "float32", location="cpu", cache=0.1) as x:

@@ -236,6 +236,7 @@ def test_bad_calls_leave_the_context_usable(pair, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["kv", "x"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_rank_killed_while_saving_leaves_the_last_checkpoint(ctx, device, tmp_path, culprit):
     def job(ctx):

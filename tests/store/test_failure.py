@@ -7,6 +7,7 @@ import pytest
 import spanmem as sm
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_with_a_shards_lock_is_named_in_every_kind_of_call(device):
     def job(ctx):
         mapped, traded = (

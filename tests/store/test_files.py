@@ -164,6 +164,7 @@ def test_bad_parts_change_no_row(pair, tmp_path):
     check_no_drafts(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_parquet_and_datasets_keep_their_order(sessions, device, tmp_path, ranks):
     folder = write_table(tmp_path / "in")
@@ -243,6 +244,7 @@ def test_pyarrow_reads_what_is_written(pair, tmp_path):
     pair.run(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("location", "rows"), [("cpu", 14_000), ("disk", 20_000)])
 def test_a_tensor_may_fill_the_budget_or_exceed_it(tight, tmp_path, location, rows):
     array, out = sample((rows, 128), "int64"), tmp_path / "out"

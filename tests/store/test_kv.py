@@ -103,6 +103,7 @@ def test_auto_moves_a_store_down_as_it_grows(tight):
     assert (seen[0], seen[-1]) == (tight.device, "disk")
 
 
+@pytest.mark.slow
 def test_a_store_that_cannot_grow_says_so_on_all_ranks_and_keeps_its_rows(session):
     def job(ctx):
         with sm.KVStore(1 << 13, "int64", "cuda") as kv:

@@ -385,6 +385,7 @@ def test_mistakes_are_named(ctx):
         asyncio.run(st.compute(print))
 
 
+@pytest.mark.slow
 def test_an_actor_in_the_background_may_send_what_its_caller_waits_for(on_one_cpu_rank):
     """The actor waits for longer than the deadlock detector does."""
 

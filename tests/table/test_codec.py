@@ -167,6 +167,7 @@ def check_shuffle(chunks, partitions=8):
             assert found.equals(whole.filter(homes == partition))
 
 
+@pytest.mark.slow
 def test_less_is_spilled_and_comes_back_from_every_tier(device, tmp_path):
     chunks, stats = [orders(i << 15, 1 << 15) for i in range(80)], {}
     small = {"device_memory": "16MiB", "host_memory": "16MiB", "spill_dir": tmp_path}

@@ -54,6 +54,7 @@ def test_is_in(ctx, type):
     assert listed(b.is_in(column([BIG], type))) == [False] * len(floats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type", INTEGERS)
 def test_a_join_matches_only_equal_keys(pair, type):
     left = pa.table({"k": pa.array([*INTEGERS[type], None], type)})

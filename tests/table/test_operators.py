@@ -39,6 +39,7 @@ def numbers(ctx, part):
     return arrow(ctx, part).to_numpy()
 
 
+@pytest.mark.slow
 @kernels
 @pytest.mark.parametrize("types", [samples.FLAT, samples.NESTED], ids=["flat", "nested"])
 def test_take_filter_and_merge_of_every_type(ctx, types):

@@ -39,6 +39,7 @@ def test_every_nested_type_is_a_payload(ctx, type):
     oracle.assert_partitioned(shuffled(data, "c0", 5), data, ["c0"], 5)
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(
     keys=st.lists(samples.flat_types(), min_size=1, max_size=3),

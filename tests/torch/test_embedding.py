@@ -56,6 +56,7 @@ def new_rows(ctx):
         return torch.stack([drawn(keys), seeded(keys) * 2]).detach().cpu()
 
 
+@pytest.mark.slow
 def test_new_rows_are_normal_and_the_same_on_any_ranks_and_device(session, sessions):
     rows = session.run(new_rows)[-1]
     torch.testing.assert_close(rows, sessions("cpu", 1).run(new_rows)[0])
@@ -64,6 +65,7 @@ def test_new_rows_are_normal_and_the_same_on_any_ranks_and_device(session, sessi
     assert abs((rows[0] * rows[1]).mean()) < 0.03
 
 
+@pytest.mark.slow
 def test_an_unseen_key_gets_a_row_in_training_and_zeros_in_evaluation(session):
     def job(ctx):
         kv, keys = sm.KVStore(2, "bfloat16"), torch.tensor([-5, 0, 64, -5])
@@ -241,6 +243,7 @@ def test_errors_in_ids_or_init_are_raised_on_all_ranks(pair, tmp_path):
     pair.run(job)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains(ctx):
     with sm.torch.Embedding(3, 4, init=0) as embedding:
         model, optimizer = Model(embedding).to(ctx.device), sm.torch.SGD(embedding, lr=1.0)

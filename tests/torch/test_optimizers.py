@@ -95,6 +95,7 @@ def test_each_optimizer_is_torchs_run_row_by_row(ctx, name, settings):
                     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("location", ["cuda", "cpu", "disk"])
 def test_every_store_trains_alike(session, location):
     def job(ctx):
@@ -117,6 +118,7 @@ def test_every_store_trains_alike(session, location):
     session.run(job)
 
 
+@pytest.mark.slow
 def test_a_step_too_large_for_the_budget_is_still_one_step(session):
     def job(ctx):
         ids = torch.tensor(np.random.default_rng(ctx.rank).zipf(1.05, 60_000) % 40_000)

@@ -144,6 +144,7 @@ def test_rank_0_saves_the_whole_table_or_raises(one_or_two, sessions, kind, tmp_
         torch.testing.assert_close(one_or_two.run(resume)[-1], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto", "distributed", "keyed"])
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (2, 1), (1, 2)])
 def test_distributed_checkpoint_resumes_on_other_ranks(

@@ -72,6 +72,7 @@ def test_refusals_reach_all_ranks_and_leave_the_context_usable(pair, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["late", "old"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("culprit", [0, 1])
 @pytest.mark.parametrize("dies", [False, True])
 def test_after_a_failure_the_old_version_stands_alone(pair, device, tmp_path, culprit, dies):

@@ -73,6 +73,7 @@ def test_a_folder_of_anything_else_is_refused(ctx, anywhere):
         assert_refused(anywhere, folder, lambda at=folder: save(anywhere, at), "")
 
 
+@pytest.mark.slow
 def test_a_folder_inside_a_managed_table_is_refused(ctx, anywhere):
     files = {"d/_delta_log/0.json": b"{}", "d/y=1/m=2/a.parquet": PART}
     put(anywhere, anywhere.root, files | {"i/data/a.parquet": PART, f"i/{ICEBERG}": b"{}"})
@@ -81,6 +82,7 @@ def test_a_folder_inside_a_managed_table_is_refused(ctx, anywhere):
         assert_refused(anywhere, folder, lambda at=folder: write(anywhere, at), reason)
 
 
+@pytest.mark.slow
 def test_the_parts_of_one_table_are_replaced_with_their_markers(ctx, anywhere):
     spark = {"part-0-a1.snappy.parquet": PART, "_SUCCESS": b"", ".part-0-a1.parquet.crc": b"x"}
     dask = {"part.0.parquet": PART, "part.1.parquet": parquet(k=[1], later=[2]), "_metadata": b"x"}
@@ -120,6 +122,7 @@ def test_a_damaged_output_can_be_written_again(ctx, anywhere):
     assert values_in(anywhere, folder) == [9]
 
 
+@pytest.mark.slow
 def test_a_folder_that_holds_the_input_is_replaced_only_if_it_is_that_input(ctx, anywhere):
     root = anywhere.root
 
@@ -151,6 +154,7 @@ def test_named_files_that_the_job_reads_as_one_table_are_replaced(ctx, anywhere)
     assert values_in(anywhere, folder) == [1, 2] and len(contents(anywhere, folder)) == 2
 
 
+@pytest.mark.slow
 def test_hive_folders_that_are_each_an_output_are_one_table(ctx, anywhere):
     folder = f"{anywhere.root}/t"
     write(anywhere, f"{folder}/day=1")
@@ -315,6 +319,7 @@ def test_all_ranks_of_an_overtaken_job_get_the_refusal(pair, ctx, s3, shuffled):
     assert len(contents(s3, folder)) == 2
 
 
+@pytest.mark.slow
 def test_what_a_killed_job_left_is_passed_over_and_removed(ctx, store, monkeypatch):
     monkeypatch.setattr(object_store, "COMMIT_LOCK_SECONDS", 0.1)
     folder, token = f"{store.root}/out", "0123456789ab"

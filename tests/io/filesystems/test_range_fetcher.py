@@ -62,6 +62,7 @@ def numbers(columns, rows):
 DATA = numbers(50, 50_000)  # 20 MB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["zstd", "snappy"])
 def test_a_file_of_500_chunks_takes_a_few_requests(ctx, bucket, monkeypatch, compression):
     """Our own kernels decode the Snappy file."""
@@ -89,6 +90,7 @@ def test_only_the_chosen_columns_and_row_groups_are_fetched(ctx, bucket):
     assert sum(bucket.requests) < 1.5 * MiB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group_rows", [5000, 50_000])
 def test_requests_are_concurrent(tight, bucket, group_rows):
     """The first request for data is answered only once a second has come."""

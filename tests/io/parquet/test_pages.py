@@ -264,6 +264,7 @@ def test_a_snappy_copy_with_a_four_byte_distance():
     assert target[:7].tobytes() == b"abababa"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("compression", "version"), [("none", "1.0"), ("snappy", "2.0")])
 def test_a_changed_byte_is_refused_or_read_as_pyarrow_reads_it(compression, version):
     types = [pa.int64(), pa.int32(), pa.binary(), pa.binary(), pa.bool_(), pa.decimal128(30, 1)]

@@ -36,6 +36,7 @@ def test_public_files_are_read_and_written_as_pyarrow_does(ctx, public_data, tmp
         assert oracle.rows_of(pq.read_table(tmp_path / path.name)) == oracle.rows_of(wanted), path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3, 40])
 def test_shares_make_up_the_input_in_order(tight, tmp_path, size):
     parts = [samples.numbers(i, rows) for i, rows in enumerate([300_000, 0, 7, 90_000])]

@@ -50,6 +50,7 @@ def refusals(ctx, path, data, positions):
     return refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_kernels", [False, True])
 def test_a_flipped_bit_in_a_page_header(ctx, tmp_path, monkeypatch, own_kernels):
     monkeypatch.setattr(parquet_reader, "OWN_KERNELS_FROM_BYTES", 0 if own_kernels else 1 << 40)
@@ -58,6 +59,7 @@ def test_a_flipped_bit_in_a_page_header(ctx, tmp_path, monkeypatch, own_kernels)
     assert refusals(ctx, tmp_path / "a.parquet", data, header_bytes(data)) > 50
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_a_large_page(tight, tmp_path, monkeypatch):
     monkeypatch.setattr(arrow_decoder, "_USUAL_PAGE_BYTES", 0)
     monkeypatch.setattr(arrow_decoder, "_LEAF_READER_BYTES", 1 << 30)
@@ -67,6 +69,7 @@ def test_a_flipped_bit_in_a_large_page(tight, tmp_path, monkeypatch):
     assert refusals(tight, tmp_path / "a.parquet", data, range(4, 250)) > 50
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_a_footer(ctx, tmp_path):
     data = encoded(pa.table({"n": NUMBERS, "w": WORDS}), row_group_size=200)
     start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")

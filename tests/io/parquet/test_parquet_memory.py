@@ -94,6 +94,7 @@ def test_python_calls_grow_linearly_with_the_columns(tight, tmp_path, monkeypatc
     assert calls[3000] < 7 * calls[750], calls  # 4 is linear, and 16 the square
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_kernels", [False, True])
 @pytest.mark.parametrize("group_rows", [300, 3000])
 def test_a_wide_table_is_read_in_bands(
@@ -119,6 +120,7 @@ def test_bands_with_a_filter_folders_and_another_order(tight, tmp_path, bands):
     assert len(bands) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_kernels", [False, True])
 def test_wide_files_that_differ_are_united(tight, tmp_path, bands, monkeypatch, own_kernels):
     """The second file has its columns backwards, lacks a whole band, and has narrower types."""
@@ -210,6 +212,7 @@ def test_a_filter_on_long_texts_that_are_never_null(tight, tmp_path, large):
     assert large
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_page_beyond_the_budget_shows_in_the_statistics(tight, tmp_path, nested):
     values = texts(1000, 30_000)
@@ -277,6 +280,7 @@ with sm.init(device="cpu", host_memory="16MiB") as ctx:
 """
 
 
+@pytest.mark.slow
 def test_only_one_large_page_is_resident(tmp_path):
     """Two columns in two files, each with a dictionary of 51 MB and then a plain page of 40."""
     (folder := tmp_path / "large").mkdir()

@@ -41,6 +41,7 @@ def test_the_claims_of_public_files_are_true(public_data):
     assert sum(map(check_claims, paths)) > 100
 
 
+@pytest.mark.slow
 def test_a_filter_finds_the_extremes_of_public_files(ctx, public_data):
     for path in sorted((public_data / "parquet-testing").glob("*.parquet")):
         table = pq.read_table(path)

@@ -163,6 +163,7 @@ def test_what_python_writes_is_read_back(ctx, saved, key, text, number, escaped)
     assert repr(found.to_pylist()) == repr([row])
 
 
+@pytest.mark.slow
 def test_a_damaged_line_is_refused_just_if_python_refuses_it(saved):
     line = '{"a":[1,-2.5e+3,{}],"b":{"c":"\\u00e9\\n","d":[[],null]},"e":true}'
     random = Random(0)
