@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,13 +24,6 @@ FLOAT64 = pa.float64()
 BufferOffset = tuple[Buffer, int]
 """A spillable buffer, and a byte offset in it."""
 
-ColumnDescriptor = tuple[int, int, int, int, int]
-"""A column as kernels read it: (kind, width, data, mask, extra), the struct of hash/keys.cuh.
-
-The last three are addresses, or 0 for none. For text, ``data`` holds offsets into ``extra``.
-"""
-DESCRIPTOR_BYTES = 40
-
 
 class ValueKind(enum.IntEnum):
     """How kernels read, hash and compare a column's values. hash/keys.cuh has the same numbers."""
@@ -43,6 +37,24 @@ class ValueKind(enum.IntEnum):
     BYTES = 5
     CODES = 6
     """Dictionary codes. The descriptor's ``extra`` holds the digests of the dictionary's values."""
+
+
+class ColumnDescriptor(NamedTuple):
+    """A column as kernels read it: the struct of hash/keys.cuh. An address of 0 means none."""
+
+    kind: int = int(ValueKind.NULL)
+    """A `ValueKind` as a plain int, since Numba would compile each kernel again for an enum."""
+    width: int = 0
+    """The bytes that ``data`` takes for each row."""
+    data: int = 0
+    """The address of the values, of a dictionary's codes, or of the offsets into the text."""
+    mask: int = 0
+    """The address of the null mask."""
+    extra: int = 0
+    """The address of the text, or of the digests of a dictionary's values."""
+
+
+DESCRIPTOR_BYTES = 8 * len(ColumnDescriptor._fields)
 
 
 def kind_of(type: pa.DataType) -> ValueKind:
@@ -110,7 +122,8 @@ class FlatColumn:
         kind, width = kind_and_width(self.type)
         mask = address(work, self.mask)
         text = address(work, self.text)
-        return kind, width, address(work, self.data), mask, text
+        data = address(work, self.data)
+        return ColumnDescriptor(kind=kind, width=width, data=data, mask=mask, extra=text)
 
     def with_type(self, type: pa.DataType) -> "FlatColumn":
         """Reinterpret the same bytes as another type."""

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spanmem.table.flat_column import ValueKind
+from spanmem.table.flat_column import ColumnDescriptor, ValueKind
 from spanmem.table.kernels.hash.cpu import digest_rows, fold
 
 _MICROSECOND = dt.timedelta(microseconds=1)
@@ -69,8 +69,9 @@ def _digest_bytes(value: bytes) -> int:
     """Run the hash kernel on a binary column of one row."""
     data = np.frombuffer(value, np.uint8)
     offsets = np.array([0, len(value)], np.int64)
-    # This is a `ColumnDescriptor`: the kind, the width, the offsets, no null mask, and the bytes.
-    key = np.array([ValueKind.BYTES, 8, offsets.ctypes.data, 0, data.ctypes.data], np.int64)
+    key = ColumnDescriptor(
+        kind=int(ValueKind.BYTES), width=8, data=offsets.ctypes.data, extra=data.ctypes.data
+    )
     digest = np.empty(1, np.int64)
     digest_rows(key, 0, digest)
     return int(digest[0])

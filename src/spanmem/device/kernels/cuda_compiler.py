@@ -52,7 +52,7 @@ def _compile(source: Path, arch: str, defines: tuple[str, ...]) -> bytes:
     options = ProgramOptions(
         name=source.name,
         arch=arch,
-        std="c++17",
+        std="c++20",
         lineinfo=True,
         device_int128=True,
         device_as_default_execution_space=True,  # older NVRTCs need it for generic lambdas

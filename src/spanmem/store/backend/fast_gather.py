@@ -52,12 +52,14 @@ class FastGather:
 
         unit = access_width(rows.origin, rows.stride, window.row_type.nbytes)
         self._units_per_row = window.row_type.nbytes // unit
-        arguments = 0, 0, 0, 0, rows, self._units_per_row
+        count = ids = id_type = out = 0  # Each call writes these into the kernels' words.
+        arguments = count, ids, id_type, out, rows, self._units_per_row
         self._gather = KERNELS.bind(gpu, f"gather_{unit}", *arguments, threads=THREADS)
 
         # The check writes two words of pinned memory: whether an id is past the end, and that id.
         self._check_result = np.frombuffer(gpu.cupy.cuda.alloc_pinned_memory(16), np.int64, 2)
-        arguments_of_check = 0, 0, 0, rows.length, arrays.address_of(self._check_result)
+        check_result = arrays.address_of(self._check_result)
+        arguments_of_check = count, ids, id_type, rows.length, check_result
         self._check = KERNELS.bind(gpu, "find_past_end", *arguments_of_check, threads=THREADS)
         self._check_done = gpu.record(gpu.default_stream)
 

@@ -2,7 +2,8 @@
 
 In a folder, ``__init__.py`` allocates the results and launches the kernels, ``kernels.cu`` holds
 the CUDA kernels, and ``cpu.py`` the Numba kernels with the same names and arguments. Where the
-devices need different steps, ``cuda.py`` has the GPU's. aggregate/ is a short one to read first.
+devices need different steps, ``cuda.py`` has the GPU's. ``structs.py`` has the structs that the
+kernels take, as named tuples. aggregate/ is a short one to read first.
 
 - aggregate/: sums, counts and extremes by group.
 - codec/: compression of pieces.

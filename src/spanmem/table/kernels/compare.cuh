@@ -4,30 +4,30 @@
 
 constexpr u64 SIGN_BIT = 1ull << 63;
 
-__device__ __forceinline__ bool is_null(const Key& key, i64 row) {
+__device__ __forceinline__ bool is_null(const ColumnDescriptor& key, i64 row) {
   return key.mask && !key.mask[row];
 }
 
-__device__ __forceinline__ i64 signed_at(const Key& key, i64 row) {
+__device__ __forceinline__ i64 signed_at(const ColumnDescriptor& key, i64 row) {
   const int spare = 64 - 8 * key.width;
   return i64(unsigned_at(key, row) << spare) >> spare;
 }
 
 // Gives a number of up to 8 bytes as a word that is equal for equal numbers.
-__device__ __forceinline__ u64 word_at(const Key& key, i64 row) {
+__device__ __forceinline__ u64 word_at(const ColumnDescriptor& key, i64 row) {
   if (key.kind == SIGNED) return signed_at(key, row);
   const u64 bits = unsigned_at(key, row);
   return key.kind == FLOAT ? float_digest(bits, key.width) : bits;
 }
 
 // Gives such a word that also keeps the numbers' order, as an unsigned integer.
-__device__ __forceinline__ u64 ordered_at(const Key& key, i64 row) {
+__device__ __forceinline__ u64 ordered_at(const ColumnDescriptor& key, i64 row) {
   const u64 word = word_at(key, row);
   if (key.kind == UNSIGNED) return word;
   return key.kind == FLOAT && word & SIGN_BIT ? ~word : word ^ SIGN_BIT;
 }
 
-__device__ __forceinline__ double float_at(const Key& key, i64 row) {
+__device__ __forceinline__ double float_at(const ColumnDescriptor& key, i64 row) {
   const u64 bits = unsigned_at(key, row);
   double value = __longlong_as_double(bits);
   if (key.width == 4) value = __uint_as_float(u32(bits));
@@ -36,7 +36,7 @@ __device__ __forceinline__ double float_at(const Key& key, i64 row) {
 }
 
 // Reads an integer or a decimal. Of one with 32 bytes, this is the lower half.
-__device__ __forceinline__ i128 fixed_point_at(const Key& key, i64 row) {
+__device__ __forceinline__ i128 fixed_point_at(const ColumnDescriptor& key, i64 row) {
   if (key.kind == SIGNED) return signed_at(key, row);
   if (key.kind == UNSIGNED) return unsigned_at(key, row);
   const ulonglong2 words = *(const ulonglong2*)(key.data + row * key.width);
@@ -45,9 +45,9 @@ __device__ __forceinline__ i128 fixed_point_at(const Key& key, i64 row) {
 
 struct Text { const u8* bytes; i64 length; };
 
-__device__ __forceinline__ Text text_at(const Key& key, i64 row) {
+__device__ __forceinline__ Text text_at(const ColumnDescriptor& key, i64 row) {
   const i64* offsets = (const i64*)key.data + row;
-  return {key.extra + offsets[0], offsets[1] - offsets[0]};
+  return {.bytes = key.extra + offsets[0], .length = offsets[1] - offsets[0]};
 }
 
 template <typename T>
@@ -61,7 +61,7 @@ __device__ __forceinline__ int compare_texts(Text a, Text b) {
 }
 
 // Gives -1, 0 or 1, for values of one type that are not null.
-__device__ __forceinline__ int compare_values(const Key& a, i64 i, const Key& b, i64 j) {
+__device__ __forceinline__ int compare_values(const ColumnDescriptor& a, i64 i, const ColumnDescriptor& b, i64 j) {
   if (a.kind == BYTES) return compare_texts(text_at(a, i), text_at(b, j));
   if (a.kind != WIDE) return three_way(ordered_at(a, i), ordered_at(b, j));
   const u64 *x = (const u64*)(a.data + i * a.width), *y = (const u64*)(b.data + j * a.width);
@@ -74,11 +74,11 @@ __device__ __forceinline__ int compare_values(const Key& a, i64 i, const Key& b,
 
 // Orders two rows by their keys. Nulls are equal, and last. `signs` may be null, or else has -1 for
 // each key that descends.
-__device__ __forceinline__ int compare_rows(const Key* a, i64 i, const Key* b, i64 j, int key_count,
-                                            const i64* signs) {
+__device__ __forceinline__ int compare_rows(const ColumnDescriptor* a, i64 i, const ColumnDescriptor* b, i64 j,
+                                            int key_count, const i64* signs) {
 #pragma unroll 1
   for (int k = 0; k < key_count; k++) {
-    const Key x = a[k], y = b[k];
+    const ColumnDescriptor x = a[k], y = b[k];
     const bool x_null = is_null(x, i), y_null = is_null(y, j);
     if (x_null != y_null) return x_null - y_null;
     const int order = x_null ? 0 : compare_values(x, i, y, j);

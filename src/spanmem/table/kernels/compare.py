@@ -11,20 +11,27 @@ import numpy as np
 from spanmem.device.kernels.intrinsics import inlined, kernel, load_i8, load_i64
 from spanmem.table.flat_column import DESCRIPTOR_BYTES, ColumnDescriptor, ValueKind
 from spanmem.table.kernels.hash.cpu import float_digest, signed_at, unsigned_at
+from spanmem.table.kernels.int128 import Int128
 
 SIGN_BIT = -(1 << 63)
 
 
 @inlined
 def descriptor_at(descriptors: int, index: int) -> ColumnDescriptor:
+    """Read one descriptor of an array."""
     at = descriptors + DESCRIPTOR_BYTES * index
-    return load_i64(at), load_i64(at + 8), load_i64(at + 16), load_i64(at + 24), load_i64(at + 32)
+    return ColumnDescriptor(
+        kind=load_i64(at),
+        width=load_i64(at + 8),
+        data=load_i64(at + 16),
+        mask=load_i64(at + 24),
+        extra=load_i64(at + 32),
+    )
 
 
 @inlined
 def is_null(column: ColumnDescriptor, row: int) -> bool:
-    _, _, _, mask, _ = column
-    return bool(mask != 0 and load_i8(mask + row) == 0)
+    return bool(column.mask != 0 and load_i8(column.mask + row) == 0)
 
 
 @inlined
@@ -39,26 +46,25 @@ def ordered_at(column: ColumnDescriptor, row: int) -> Any:
 
     These words are in order as signed integers, whereas those of compare.cuh are as unsigned ones.
     """
-    kind, width, data, _, _ = column
-    if kind == ValueKind.UNSIGNED:
-        return unsigned_at(data, width, row) ^ SIGN_BIT
-    word = signed_at(data, width, row)
-    if kind == ValueKind.FLOAT:
-        word = float_digest(word, width)
+    if column.kind == ValueKind.UNSIGNED:
+        return unsigned_at(column.data, column.width, row) ^ SIGN_BIT
+    word = signed_at(column.data, column.width, row)
+    if column.kind == ValueKind.FLOAT:
+        word = float_digest(word, column.width)
         return ~word ^ SIGN_BIT if word < 0 else word
     return word
 
 
 @inlined
-def fixed_point_at(column: ColumnDescriptor, row: int) -> tuple[int, int]:
-    """Return the lower and the upper word of an integer or a decimal's lowest 128 bits."""
-    kind, width, data, _, _ = column
-    if kind == ValueKind.WIDE:
-        return load_i64(data + row * width), load_i64(data + row * width + 8)
-    if kind == ValueKind.UNSIGNED:
-        return unsigned_at(data, width, row), 0
-    low = signed_at(data, width, row)
-    return low, low >> 63
+def fixed_point_at(column: ColumnDescriptor, row: int) -> Int128:
+    """Return an integer, or a decimal's lowest 128 bits."""
+    if column.kind == ValueKind.WIDE:
+        at = column.data + row * column.width
+        return Int128(low=load_i64(at), high=load_i64(at + 8))
+    if column.kind == ValueKind.UNSIGNED:
+        return Int128(low=unsigned_at(column.data, column.width, row), high=0)
+    low = signed_at(column.data, column.width, row)
+    return Int128(low=low, high=low >> 63)
 
 
 @inlined
@@ -70,24 +76,23 @@ def three_way(a: int, b: int) -> int:
 @kernel
 def compare_values(a: ColumnDescriptor, i: int, b: ColumnDescriptor, j: int) -> int:
     """Return the `three_way` order of two values of one type that are not null."""
-    kind, width, a_data, _, a_text = a
-    _, _, b_data, _, b_text = b
-    if kind == ValueKind.BYTES:
-        a_start, b_start = load_i64(a_data + 8 * i), load_i64(b_data + 8 * j)
-        a_length = load_i64(a_data + 8 * i + 8) - a_start
-        b_length = load_i64(b_data + 8 * j + 8) - b_start
+    if a.kind == ValueKind.BYTES:
+        a_start, b_start = load_i64(a.data + 8 * i), load_i64(b.data + 8 * j)
+        a_length = load_i64(a.data + 8 * i + 8) - a_start
+        b_length = load_i64(b.data + 8 * j + 8) - b_start
         for at in range(min(a_length, b_length)):
-            a_byte = load_i8(a_text + a_start + at) & 255
-            b_byte = load_i8(b_text + b_start + at) & 255
+            a_byte = load_i8(a.extra + a_start + at) & 255
+            b_byte = load_i8(b.extra + b_start + at) & 255
             order = three_way(a_byte, b_byte)
             if order:
                 return order
         return three_way(a_length, b_length)
-    if kind != ValueKind.WIDE:
+    if a.kind != ValueKind.WIDE:
         return three_way(ordered_at(a, i), ordered_at(b, j))
+    width = a.width
     flip = 0  # Only the highest word is signed.
     for at in range(width - 8, -1, -8):
-        a_word, b_word = load_i64(a_data + i * width + at), load_i64(b_data + j * width + at)
+        a_word, b_word = load_i64(a.data + i * width + at), load_i64(b.data + j * width + at)
         if a_word != b_word:
             return three_way(a_word ^ flip, b_word ^ flip)
         flip = SIGN_BIT

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from spanmem.memory.buffer import Buffer
 from spanmem.runtime.work import Work, run_operator
-from spanmem.table.flat_column import FlatColumn, ValueKind, kind_of
+from spanmem.table.flat_column import ColumnDescriptor, FlatColumn, ValueKind, kind_of
 from spanmem.table.kernels.hash import digests_of
 from spanmem.table.kernels.partition import scatter
 from spanmem.table.kernels.partition.plan import PartitionRoute, piece_bounds
@@ -43,7 +41,7 @@ def partition_batch(
 
     def operation(work: Work) -> PartitionOutput:
         if isinstance(keys, FlatColumn):
-            descriptors = np.array([keys.descriptor(work)], np.int64)
+            descriptors = [keys.descriptor(work)]
         else:
             descriptors = describe_keys(work, batch, keys)
         sources = batch.addresses(work)
@@ -55,26 +53,33 @@ def partition_batch(
     return run_operator(batch.runtime, operation)
 
 
-def describe_keys(work: Work, batch: RecordBatch, keys: Sequence[int]) -> Ints:
-    """Return a `ColumnDescriptor` a row, with which kernels can hash these columns during ``work``.
+def describe_keys(work: Work, batch: RecordBatch, keys: Sequence[int]) -> list[ColumnDescriptor]:
+    """Describe some columns, so that kernels can hash them during ``work``.
 
     A dictionary is not decoded. Its values are digested once, and its codes look the digests up.
     """
-    addresses = batch.addresses(work)
+    addresses = batch.addresses(work).tolist()
     descriptors = []
     for key in keys:
         node = batch.layout.columns[key].without_run_ends()
         if node.arrow_layout is ArrowLayout.NULL:
-            descriptors.append([ValueKind.NULL, 0, 0, 0, 0])
+            descriptors.append(ColumnDescriptor(kind=int(ValueKind.NULL)))
             continue
         if node.arrow_layout in BYTE_LAYOUTS:
             kind, extra = ValueKind.BYTES, addresses[node.children[0].data]
         elif node.arrow_layout is ArrowLayout.DICTIONARY:
             values = batch.dictionaries[node.dictionary]
-            (descriptor,) = describe_keys(work, values, [0]).tolist()
-            kind, extra = ValueKind.CODES, digests_of(work, tuple(descriptor), values.rows)
+            (descriptor,) = describe_keys(work, values, [0])
+            kind, extra = ValueKind.CODES, digests_of(work, descriptor, values.rows)
         else:
             kind, extra = kind_of(node.type), 0
-        width = batch.layout.widths[node.data]
-        descriptors.append([kind, width, addresses[node.data], addresses[node.mask], extra])
-    return np.array(descriptors, np.int64)
+        descriptors.append(
+            ColumnDescriptor(
+                kind=int(kind),
+                width=int(batch.layout.widths[node.data]),
+                data=addresses[node.data],
+                mask=addresses[node.mask],
+                extra=extra,
+            )
+        )
+    return descriptors

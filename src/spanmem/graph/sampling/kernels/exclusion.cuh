@@ -25,10 +25,10 @@ struct ExcludedSources {
 };
 
 __device__ __forceinline__ ExcludedSources excluded_sources(const Hop& hop, i64 i) {
-  if (!hop.excluded) return {nullptr, 0};
+  if (!hop.excluded) return {};
   const LinkTable table = *hop.excluded;
   const i64 key = hop.targets.link_keys ? hop.targets.link_keys[i] : hop.targets.ids[i];
   const i64 first = lower_bound(table.keys, table.size, key);
   const i64 stop = lower_bound(table.keys, table.size, key + 1);
-  return {table.keys + table.size + first, stop - first};
+  return {.sources = table.keys + table.size + first, .count = stop - first};
 }

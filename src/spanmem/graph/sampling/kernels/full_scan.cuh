@@ -57,7 +57,7 @@ __device__ KeyThreshold find_threshold(const TargetEdges& target, i64 wanted, u3
     low = u64(low) + passed;
     high = u64(low) + min(range - passed, (1ull << shift) - 1);
   }
-  return {low, high, inside - wanted};
+  return {.low = low, .high = high, .skipped = inside - wanted};
 }
 
 // Writes the positions of the `count` edges with the smallest keys, in the order of the edges.
@@ -66,7 +66,8 @@ template <typename G, bool FEW>
 __device__ void draw_distinct(const TargetEdges& target, i64 count, i64* positions, u32* buckets) {
   const bool all = count != target.hop.rule.fanout || count == target.degree;
   if (FEW && !all) return draw_top_k<G>(target, count, positions);
-  const KeyThreshold threshold = all ? KeyThreshold{I64_MIN, I64_MAX, 0} : find_threshold<G>(target, count, buckets);
+  const KeyThreshold threshold = all ? KeyThreshold{.low = I64_MIN, .high = I64_MAX, .skipped = 0}
+                                     : find_threshold<G>(target, count, buckets);
   i64 under = 0, inside = -threshold.skipped;
   for (i64 j = G::lane(); j - G::lane() < target.degree; j += G::SIZE) {
     const double weight = target.weight(j);

@@ -79,8 +79,9 @@ KERNEL insert_sources(i64 count, PARAM SeedArray sources, PARAM NodeTable nodes,
 __device__ __forceinline__ IndexRange edge_range(const Hop& hop, i64 i, i64 node) {
   const CsrEdges& edges = hop.edges;
   if (u64(node) >= edges.num_targets) return {};
-  const IndexRange range = edges.offsets ? IndexRange{edges.offsets.integer(node), edges.offsets.integer(node + 1)}
-                                  : IndexRange{hop.targets.edge_ranges[2 * i], hop.targets.edge_ranges[2 * i + 1]};
+  const IndexRange range =
+      edges.offsets ? IndexRange{.start = edges.offsets.integer(node), .stop = edges.offsets.integer(node + 1)}
+                    : IndexRange{.start = hop.targets.edge_ranges[2 * i], .stop = hop.targets.edge_ranges[2 * i + 1]};
   if (0 <= range.start && range.start <= range.stop && range.stop <= edges.num_edges) return range;
   hop.scratch.faults[BAD_OFFSETS] = node;
   return {};
@@ -99,7 +100,8 @@ struct TargetTile {
     if (i < stop) {
       const i64 node = targets.ids[i];
       range = edge_range(hop, i, node);
-      const u64 seed = targets.rng_seeds[i * targets.rng_seed_stride] + (targets.batch ? targets.batch[i] * BATCH_SEED_STEP : 0);
+      const u64 seed =
+          targets.rng_seeds[i * targets.rng_seed_stride] + (targets.batch ? targets.batch[i] * BATCH_SEED_STEP : 0);
       rng_keys[threadIdx.x] = fold(fold(seed, hop.rule.salt), node);
     }
     starts[threadIdx.x] = range.start;
@@ -125,11 +127,19 @@ struct TargetTile {
       const HopTargets& targets = hop.targets;
       const bool has_times = FILTERS != NO_FILTERS && hop.edges.times;
       const i64 seed_time = has_times ? targets.seed_times[targets.batch ? targets.batch[first + t] : first + t] : 0;
-      const bool float_seed_time = targets.float_seed_times ? targets.float_seed_times[first + t] : hop.rule.float_seed_times;
+      const bool float_seed_time =
+          targets.float_seed_times ? targets.float_seed_times[first + t] : hop.rule.float_seed_times;
       const ExcludedSources excluded =
-          FILTERS == TIMES_AND_LINKS ? excluded_sources(hop, first + t) : ExcludedSources{nullptr, 0};
-      return TargetEdges{hop, /*node=*/targets.ids + first + t, /*start=*/starts[t], /*degree=*/degrees[t], seed_time,
-                         /*rng_key=*/rng_keys[t], has_times, float_seed_time, excluded};
+          FILTERS == TIMES_AND_LINKS ? excluded_sources(hop, first + t) : ExcludedSources{};
+      return TargetEdges{.hop = hop,
+                         .node = targets.ids + first + t,
+                         .start = starts[t],
+                         .degree = degrees[t],
+                         .seed_time = seed_time,
+                         .rng_key = rng_keys[t],
+                         .has_times = has_times,
+                         .float_seed_time = float_seed_time,
+                         .excluded = excluded};
     };
     __syncthreads();
     for (int t = threadIdx.x / 32; t < count; t += WARPS)
@@ -173,13 +183,14 @@ __device__ __forceinline__ void count_block_share(const Hop& hop) {
       hop.scratch.draw_counts[i] = draws;
       sum += draws;
     }
-    tile.for_each<FILTERS>(hop, first, min(mine.stop - first, i64(THREADS)), [&](auto group, int t, const TargetEdges& target) {
-      const u32 draws = count_drawn<decltype(group)>(target);
-      if (group.lane() == 0) {
-        hop.scratch.draw_counts[first + t] = draws;
-        sum += draws;
-      }
-    });
+    tile.for_each<FILTERS>(hop, first, min(mine.stop - first, i64(THREADS)),
+                           [&](auto group, int t, const TargetEdges& target) {
+                             const u32 draws = count_drawn<decltype(group)>(target);
+                             if (group.lane() == 0) {
+                               hop.scratch.draw_counts[first + t] = draws;
+                               sum += draws;
+                             }
+                           });
   }
   sum = Block::sum(sum);
   if (threadIdx.x == 0) hop.scratch.block_sums[blockIdx.x] = sum;

@@ -7,7 +7,7 @@ constexpr int THREADS = 256, WARPS = THREADS / 32;
 enum SampleFault { BAD_SEED, BAD_SEED_TIME, BAD_OFFSETS, BAD_NEIGHBOUR, BAD_WEIGHT, BAD_DEGREE };
 
 struct EdgeColumn {
-  Rows rows;
+  StridedRows rows;
   i64 shift;
 
   __device__ explicit operator bool() const { return rows.stride; }

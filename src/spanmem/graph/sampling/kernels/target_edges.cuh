@@ -17,9 +17,9 @@ struct TargetEdges {
 
   __device__ Edge edge(i64 j) const {
     const CsrEdges& edges = hop.edges;
-    return {has_times ? i64(edges.times.word(start + j)) : 0,
-            edges.weights ? edges.weights.word(start + j) : 0,
-            excluded.count ? edges.neighbours.integer(start + j) : 0};
+    return {.time = has_times ? i64(edges.times.word(start + j)) : 0,
+            .weight = edges.weights ? edges.weights.word(start + j) : 0,
+            .source = excluded.count ? edges.neighbours.integer(start + j) : 0};
   }
 
   // Returns 0 for an edge that may not be drawn.
@@ -28,7 +28,8 @@ struct TargetEdges {
     if (has_times && !is_in_time(edge.time)) return 0;
     if (excluded.count && excluded.has(edge.source)) return 0;
     if (!edges.weights) return 1;
-    const double weight = edges.weights.rows.stride == 8 ? __longlong_as_double(edge.weight) : __uint_as_float(edge.weight);
+    const double weight =
+        edges.weights.rows.stride == 8 ? __longlong_as_double(edge.weight) : __uint_as_float(edge.weight);
     if (weight >= 0 && !isinf(weight)) return weight;
     hop.scratch.faults[BAD_WEIGHT] = *node;
     return 0;

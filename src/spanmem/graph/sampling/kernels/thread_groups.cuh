@@ -58,10 +58,11 @@ using Block = ThreadGroup<THREADS>;
 // Returns this block's items. Each block has consecutive ones, so that a prefix sum over blocks keeps their order.
 __device__ __forceinline__ IndexRange block_share(i64 start, i64 stop) {
   const i64 each = (u32(stop - start) + gridDim.x - 1) / gridDim.x;
-  return {min(start + blockIdx.x * each, stop), min(start + (blockIdx.x + 1) * each, stop)};
+  return {.start = min(start + blockIdx.x * each, stop), .stop = min(start + (blockIdx.x + 1) * each, stop)};
 }
 
-// Adds up the sums that the last kernel's blocks left. It returns that of the blocks before this one, and sets the total.
+// Adds up the sums that the last kernel's blocks left. It returns that of the blocks before this one, and sets the
+// total.
 __device__ __forceinline__ i64 blocks_before(const i64* sums, i64& total) {
   i64 before = 0, every = 0;
   for (int block = threadIdx.x; block < gridDim.x; block += THREADS) {

@@ -8,9 +8,11 @@ struct Candidate {
   i64 key = I64_MAX;
   u32 number = 0;
 
-  __device__ bool beats(const Candidate& other) const { return key < other.key || (key == other.key && number > other.number); }
+  __device__ bool beats(const Candidate& other) const {
+    return key < other.key || (key == other.key && number > other.number);
+  }
   __device__ Candidate in_lane(int lane) const {
-    return {__shfl_sync(ALL_LANES, key, lane), __shfl_sync(ALL_LANES, number, lane)};
+    return {.key = __shfl_sync(ALL_LANES, key, lane), .number = __shfl_sync(ALL_LANES, number, lane)};
   }
 };
 
@@ -39,7 +41,7 @@ struct WarpTopK {
 template <typename G>
 __device__ void draw_top_k(const TargetEdges& target, int count, i64* positions) {
   constexpr int AT_ONCE = 4;
-  WarpTopK best{count};
+  WarpTopK best{.count = count};
   for (i64 top = target.degree - 1 - G::lane(); top + Warp::lane() >= 0; top -= AT_ONCE * G::SIZE) {
     TargetEdges::Edge edges[AT_ONCE];
 #pragma unroll
@@ -58,7 +60,8 @@ __device__ void draw_top_k(const TargetEdges& target, int count, i64* positions)
       for (int other = 1; other < AT_ONCE; other++)
         if (other == k) edge = edges[other];
       const i64 j = top - k * G::SIZE;
-      best.admit(hopeful >> k & 1 ? Candidate{target.key(j, edge, target.weight(edge)), u32(j + 1)} : Candidate{});
+      best.admit(hopeful >> k & 1 ? Candidate{.key = target.key(j, edge, target.weight(edge)), .number = u32(j + 1)}
+                                  : Candidate{});
     }
   }
   if constexpr (G::SIZE > 32) {
@@ -69,7 +72,8 @@ __device__ void draw_top_k(const TargetEdges& target, int count, i64* positions)
     numbers[threadIdx.x] = best.own.number;
     G::sync();
     if (threadIdx.x >= 32) return;
-    for (int other = threadIdx.x + 32; other < THREADS; other += 32) best.admit({keys[other], numbers[other]});
+    for (int other = threadIdx.x + 32; other < THREADS; other += 32)
+      best.admit({.key = keys[other], .number = numbers[other]});
   }
   int slot = 0;
   for (int lane = 0; lane < count; lane++) slot += __shfl_sync(ALL_LANES, best.own.number, lane) < best.own.number;

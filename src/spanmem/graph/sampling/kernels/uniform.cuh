@@ -10,7 +10,9 @@ __device__ __forceinline__ i64 draw_count(const DrawRule& rule, i64 eligible) {
   return rule.replace ? rule.fanout : min(rule.fanout, eligible);
 }
 
-__device__ __forceinline__ i64 random_below(u64 rng_key, i64 slot, i64 bound) { return __umul64hi(fold(rng_key, slot), bound); }
+__device__ __forceinline__ i64 random_below(u64 rng_key, i64 slot, i64 bound) {
+  return __umul64hi(fold(rng_key, slot), bound);
+}
 
 // Returns what a Fisher-Yates shuffle would put at `slot`, found by undoing the swaps before it.
 __device__ __forceinline__ i64 traced(u64 rng_key, int slot, i64 degree) {

@@ -28,7 +28,7 @@ _BLOCKS_ACROSS_THE_BUS = 24
 
 
 class StridedRows(NamedTuple):
-    """Where some rows lie in memory. It is the struct ``Rows`` of rows.cuh.
+    """Where some rows lie in memory. rows.cuh has a struct of the same name.
 
     Row ``id`` exists if it is one of the ``length`` ids from ``first`` on. It lies at
     ``origin + id * stride``, plus the origin of its chunk if there are chunks.

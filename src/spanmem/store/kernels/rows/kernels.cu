@@ -19,7 +19,7 @@ __device__ __forceinline__ void locate_units(u32 units, i64* items, u32* offsets
 
 // Gathers into packed rows, with zeros for absent ids. It can take a caller's own ids and output.
 template <typename Unit, typename Id>
-__device__ __forceinline__ void gather(i64 count, const Id* ids, Unit* out, const Rows& from,
+__device__ __forceinline__ void gather(i64 count, const Id* ids, Unit* out, const StridedRows& from,
                                        u32 units) {
   i64 items[ITEMS], wanted[ITEMS];
   u32 offsets[ITEMS];
@@ -39,8 +39,8 @@ __device__ __forceinline__ void gather(i64 count, const Id* ids, Unit* out, cons
 // Copies between any two sets of rows. An item whose source is absent gets zeros if `fill`, and is
 // otherwise skipped.
 template <typename Value, typename Load, typename Store>
-__device__ __forceinline__ void move_rows(i64 count, const Rows& from, const i64* from_ids,
-                                          const Rows& to, const i64* to_ids, u32 units, bool fill,
+__device__ __forceinline__ void move_rows(i64 count, const StridedRows& from, const i64* from_ids,
+                                          const StridedRows& to, const i64* to_ids, u32 units, bool fill,
                                           Load load, Store store) {
   i64 items[ITEMS], sources[ITEMS], targets[ITEMS];
   u32 offsets[ITEMS];
@@ -66,8 +66,8 @@ __device__ __forceinline__ void move_rows(i64 count, const Rows& from, const i64
 // time, lists those that move, and then copies them. If the ids are `bucketed`, those that do not
 // move are last.
 template <typename Unit>
-__device__ __forceinline__ void move_sparse(i64 count, const Rows& from, const i64* from_ids,
-                                            const Rows& to, const i64* to_ids, u32 units, bool fill,
+__device__ __forceinline__ void move_sparse(i64 count, const StridedRows& from, const i64* from_ids,
+                                            const StridedRows& to, const i64* to_ids, u32 units, bool fill,
                                             bool bucketed) {
   __shared__ const Unit* sources[THREADS];
   __shared__ Unit* targets[THREADS];
@@ -99,22 +99,23 @@ __device__ __forceinline__ void move_sparse(i64 count, const Rows& from, const i
 }
 
 #define MOVES \
-  i64 count, Rows from, const i64 *from_ids, Rows to, const i64 *to_ids, i64 units, i64 fill
+  i64 count, StridedRows from, const i64 *from_ids, StridedRows to, const i64 *to_ids, i64 units, i64 fill
 
-#define KERNELS(bytes, Unit)                                                                       \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                            \
-      gather_##bytes(i64 count, const void* ids, i64 id_bytes, Unit* out, Rows from, i64 units) {  \
-    if (id_bytes == 8) gather(count, (const i64*)ids, out, from, units);                           \
-    else gather(count, (const int*)ids, out, from, units);                                         \
-  }                                                                                                \
-  extern "C" __global__ void __launch_bounds__(THREADS) move_sparse_##bytes(MOVES, i64 bucketed) { \
-    move_sparse<Unit>(count, from, from_ids, to, to_ids, units, fill, bucketed);                   \
-  }                                                                                                \
-  extern "C" __global__ void __launch_bounds__(THREADS) move_##bytes(MOVES) {                      \
-    move_rows<Unit>(                                                                               \
-        count, from, from_ids, to, to_ids, units, fill,                                            \
-        [](const u8* row, u32 k) { return ((const Unit*)row)[k]; },                                \
-        [](u8* row, u32 k, Unit value) { ((Unit*)row)[k] = value; });                              \
+#define KERNELS(bytes, Unit)                                                                                        \
+  extern "C" __global__ void __launch_bounds__(THREADS)                                                             \
+      gather_##bytes(i64 count, const void* ids, i64 id_bytes, Unit* out, StridedRows from, i64 units) {            \
+    if (id_bytes == 8)                                                                                              \
+      gather(count, (const i64*)ids, out, from, units);                                                             \
+    else                                                                                                            \
+      gather(count, (const int*)ids, out, from, units);                                                             \
+  }                                                                                                                 \
+  extern "C" __global__ void __launch_bounds__(THREADS) move_sparse_##bytes(MOVES, i64 bucketed) {                  \
+    move_sparse<Unit>(count, from, from_ids, to, to_ids, units, fill, bucketed);                                    \
+  }                                                                                                                 \
+  extern "C" __global__ void __launch_bounds__(THREADS) move_##bytes(MOVES) {                                       \
+    move_rows<Unit>(                                                                                                \
+        count, from, from_ids, to, to_ids, units, fill, [](const u8* row, u32 k) { return ((const Unit*)row)[k]; }, \
+        [](u8* row, u32 k, Unit value) { ((Unit*)row)[k] = value; });                                               \
   }
 KERNELS(16, uint4)
 KERNELS(8, u64)
@@ -161,13 +162,13 @@ extern "C" __global__ void find_past_end(i64 count, const u8* ids, TypeCode type
 // bits, with absent ids last.
 constexpr int BUCKETS = 1 << 14;
 
-__device__ __forceinline__ u32 bucket_of(i64 id, const Rows& rows, int shift) {
+__device__ __forceinline__ u32 bucket_of(i64 id, const StridedRows& rows, int shift) {
   return has(rows, id) ? min(id - rows.first >> shift, BUCKETS - 2ll) : BUCKETS - 1;
 }
 
 // Counts the ids in each bucket, and gives each id its position within its bucket.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    count_buckets(i64 count, const i64* ids, Rows rows, i64 shift, u32* sizes, u32* positions) {
+    count_buckets(i64 count, const i64* ids, StridedRows rows, i64 shift, u32* sizes, u32* positions) {
   __shared__ u32 warp_sums[THREADS / 32], first_absent;
   const i64 i = thread_number();
   const u32 bucket = i < count ? bucket_of(ids[i], rows, shift) : BUCKETS;
@@ -200,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(1024) scan_buckets(i64, uint4* size
     sizes[threadIdx.x * OWN + k] = {next(own[k].x), next(own[k].y), next(own[k].z), next(own[k].w)};
 }
 
-extern "C" __global__ void order_ids(i64 count, const i64* ids, const i64* other_ids, Rows rows,
+extern "C" __global__ void order_ids(i64 count, const i64* ids, const i64* other_ids, StridedRows rows,
                                      i64 shift, const u32* starts, const u32* positions,
                                      i64* sorted_ids, i64* sorted_other_ids) {
   const i64 i = thread_number();

@@ -6,19 +6,19 @@
 struct RowChunk {
   i64 first, origin;
 };
-struct Rows {
+struct StridedRows {
   u8* origin;
   i64 stride, first, length;
   const RowChunk* chunks;
   i64 chunk_count;
 };
 
-__device__ __forceinline__ bool has(const Rows& rows, i64 id) {
+__device__ __forceinline__ bool has(const StridedRows& rows, i64 id) {
   return u64(id - rows.first) < u64(rows.length);
 }
 
 // Returns the address of a row that exists. With chunks, a binary search finds the row's.
-__device__ __forceinline__ u8* row_at(const Rows& rows, i64 id) {
+__device__ __forceinline__ u8* row_at(const StridedRows& rows, i64 id) {
   u8* row = rows.origin + id * rows.stride;
   if (!rows.chunks) return row;
   int low = 0;

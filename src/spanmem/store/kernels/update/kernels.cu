@@ -25,7 +25,7 @@ struct GradientChains {
   StepSize* step_sizes;
 };
 struct IndexedRows {
-  Rows rows;
+  StridedRows rows;
   const i64* ids;
 };
 
@@ -56,9 +56,9 @@ extern "C" __global__ void link(i64 count, GradientChains chains, IndexedRows st
     const float before = step;
     if (step < 0x7FFFFFFF) step++;
     const float lr_decay = f.method_param1;  // Adagrad's, the only other method that counts steps
-    chains.step_sizes[i] = method == ADAM ? StepSize{f.lr / -expm1f((before + 1) * f.log_beta1),
-                                                     rsqrtf(-expm1f((before + 1) * f.log_beta2))}
-                                          : StepSize{f.lr / (1 + before * lr_decay), 1};
+    chains.step_sizes[i] = method == ADAM ? StepSize{.lr = f.lr / -expm1f((before + 1) * f.log_beta1),
+                                                     .second_bias = rsqrtf(-expm1f((before + 1) * f.log_beta2))}
+                                          : StepSize{.lr = f.lr / (1 + before * lr_decay), .second_bias = 1};
   }
   if (representative < 0 || representative == i) return;
   Link& first = chains.links[representative];
@@ -76,7 +76,7 @@ __device__ __forceinline__ void add_to(i64* sum, i64 value) { atomicAdd((u64*)su
 // Adds the gradients that overflowed to their rows. A warp looks at 32 items, and takes those in
 // turn.
 template <typename T>
-__device__ __forceinline__ void overflow(i64 count, const GradientChains& chains, const Rows& grads,
+__device__ __forceinline__ void overflow(i64 count, const GradientChains& chains, const StridedRows& grads,
                                          TypeCode type, i64 scalars) {
   const i64 i = thread_number(), lane = threadIdx.x % 32;
   const bool over = i < count && chains.links[i].next == OVERFLOWS;
@@ -129,7 +129,7 @@ __device__ __forceinline__ float round_stochastically(TypeCode type, float value
 // Sums each representative's chain, and updates its row. 2^`lane_bits` lanes share a row. States
 // that a method lacks have no rows.
 template <typename T, int N, bool STOCHASTIC>
-__device__ __forceinline__ void update(i64 count, const GradientChains& chains, const Rows& grads,
+__device__ __forceinline__ void update(i64 count, const GradientChains& chains, const StridedRows& grads,
                                        TypeCode grad_type, i64 packs, int lane_bits,
                                        const IndexedRows& weights, TypeCode type,
                                        const IndexedRows& first, const IndexedRows& second,
@@ -141,7 +141,7 @@ __device__ __forceinline__ void update(i64 count, const GradientChains& chains, 
   if (i >= count) return;
   if ((chains.representatives[i] != i) | (id_at(weights.ids, i) < 0)) return;  // both loads at once
   const Link link = chains.links[i];
-  const StepSize step_size = chains.step_sizes ? chains.step_sizes[i] : StepSize{f.lr, 1};
+  const StepSize step_size = chains.step_sizes ? chains.step_sizes[i] : StepSize{.lr = f.lr, .second_bias = 1};
   u8* w_row = row_of(weights, i);
   Values *m_row = TRAINS ? (Values*)row_of(first, i) : nullptr,
          *v_row = TRAINS ? (Values*)row_of(second, i) : nullptr;
@@ -173,22 +173,22 @@ __device__ __forceinline__ void update(i64 count, const GradientChains& chains, 
   }
 }
 
-#define OVERFLOW(name, T)                                                                  \
-  extern "C" __global__ void overflow_##name(i64 count, GradientChains chains, Rows grads, \
-                                             TypeCode type, i64 scalars) {                 \
-    overflow<T>(count, chains, grads, type, scalars);                                      \
+#define OVERFLOW(name, T)                                                                                        \
+  extern "C" __global__ void overflow_##name(i64 count, GradientChains chains, StridedRows grads, TypeCode type, \
+                                             i64 scalars) {                                                      \
+    overflow<T>(count, chains, grads, type, scalars);                                                            \
   }
 OVERFLOW(float, float)
 OVERFLOW(double, double)
 OVERFLOW(integer, i64)
 
-#define UPDATE(name, T, N, STOCHASTIC)                                                             \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                            \
-      update_##name(i64 count, GradientChains chains, Rows grads, TypeCode grad_type, i64 packs,   \
-                    i64 lane_bits, IndexedRows weights, TypeCode type, IndexedRows first,          \
-                    IndexedRows second, UpdateMethod method, UpdateFactors f, Rounding rounding) { \
-    update<T, N, STOCHASTIC>(count, chains, grads, grad_type, packs, lane_bits, weights, type,     \
-                             first, second, method, f, rounding);                                  \
+#define UPDATE(name, T, N, STOCHASTIC)                                                                                 \
+  extern "C" __global__ void __launch_bounds__(THREADS)                                                                \
+      update_##name(i64 count, GradientChains chains, StridedRows grads, TypeCode grad_type, i64 packs, i64 lane_bits, \
+                    IndexedRows weights, TypeCode type, IndexedRows first, IndexedRows second, UpdateMethod method,    \
+                    UpdateFactors f, Rounding rounding) {                                                              \
+    update<T, N, STOCHASTIC>(count, chains, grads, grad_type, packs, lane_bits, weights, type, first, second, method,  \
+                             f, rounding);                                                                             \
   }
 UPDATE(float4, float, 4, false)
 UPDATE(float, float, 1, false)

@@ -1,7 +1,6 @@
 """Reduces columns by group. Sums of integers and decimals are exact, and wider than their input."""
 
 import enum
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -18,6 +17,7 @@ from spanmem.table.flat_column import (
     address,
     width_of,
 )
+from spanmem.table.kernels.aggregate.structs import Reduction
 
 _KERNELS = KernelModule(__file__)
 _TILE = 1024  # as in kernels.cu
@@ -25,7 +25,6 @@ _SHARED_BYTES = 32 << 10
 _MAX_COPIES = 64
 _L2_BYTES = 32 << 20
 _MAX_PASSES = 16
-_NO_VALUES = (0, 0, 0, 0, 0)
 
 
 class ReductionKind(enum.Enum):
@@ -43,18 +42,6 @@ _ROW_SIGNS = {
     ReductionKind.GREATEST_ROW: 1,
     ReductionKind.FIRST_ROW: 0,
 }
-
-
-class _Reduction(NamedTuple):
-    """The struct ``Reduction`` of kernels.cu, which describes its fields."""
-
-    values: tuple[int, ...]
-    groups: int
-    group_count: int
-    copies: int
-    cells: int
-    seen: int
-    sign: int
 
 
 def sum_type(type: pa.DataType) -> pa.DataType:
@@ -93,7 +80,7 @@ def reduce(
         fill = 255 if reduction in _ROW_SIGNS else 0  # row numbers start as -1
         block = allocate_filled(work, nbytes + mask_bytes, fill)
         copies, grid = _launch_shape(work, rows, nbytes)
-        job = _Reduction(
+        job = Reduction(
             values=descriptor,
             groups=address(work, groups.data) if groups else 0,
             group_count=count,
@@ -118,9 +105,9 @@ def _choose_kernel(
         # A count reads only the mask, so the values themselves may stay spilled.
         earlier_counts = address(work, values.data) if again and values else 0
         mask = address(work, values.mask) if values else 0
-        return "count_values", INT64, (0, 0, earlier_counts, mask, 0)
+        return "count_values", INT64, ColumnDescriptor(data=earlier_counts, mask=mask)
     if values is None:
-        return "extreme_rows", INT32, _NO_VALUES
+        return "extreme_rows", INT32, ColumnDescriptor()
     if reduction is not ReductionKind.SUM:
         return "extreme_rows", INT32, values.descriptor(work)
     is_summed = again and pa.types.is_decimal(values.type)

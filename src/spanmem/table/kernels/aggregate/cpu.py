@@ -1,7 +1,4 @@
-"""The CPU kernels of the reductions. Arrow's cannot serve, because its sums wrap silently.
-
-A ``job`` is the struct ``Reduction`` of kernels.cu. A *cell* is one group's place in the result.
-"""
+"""The CPU kernels of the reductions. Arrow's cannot serve, because its sums wrap silently."""
 
 from typing import Any
 
@@ -18,12 +15,13 @@ from spanmem.device.kernels.intrinsics import (
     store_i32,
     store_i64,
 )
+from spanmem.table.kernels.aggregate.structs import Reduction
 from spanmem.table.kernels.compare import compare_values, fixed_point_at, is_below, is_null
 from spanmem.table.kernels.hash.cpu import float_digest, signed_at
 
 
 @inlined
-def _cell(job: Any, row: int, width: int) -> Any:
+def _cell(job: Reduction, row: int, width: int) -> Any:
     """Return the address of the row's cell and mark its group as seen, or return 0 for a null."""
     groups, cells, seen = job.groups, job.cells, job.seen
     if is_null(job.values, row):
@@ -35,8 +33,8 @@ def _cell(job: Any, row: int, width: int) -> Any:
 
 
 @kernel
-def count_values(count: int, job: Any) -> None:
-    _, _, earlier_counts, _, _ = job.values
+def count_values(count: int, job: Reduction) -> None:
+    earlier_counts = job.values.data
     for row in range(count):
         cell = _cell(job, row, 8)
         if cell:
@@ -45,8 +43,8 @@ def count_values(count: int, job: Any) -> None:
 
 
 @kernel
-def sum_floats(count: int, job: Any) -> None:
-    _, width, data, _, _ = job.values
+def sum_floats(count: int, job: Reduction) -> None:
+    data, width = job.values.data, job.values.width
     for row in range(count):
         cell = _cell(job, row, 8)
         if cell:
@@ -56,20 +54,20 @@ def sum_floats(count: int, job: Any) -> None:
 
 
 @kernel
-def sum_128(count: int, job: Any) -> None:
+def sum_128(count: int, job: Reduction) -> None:
     values = job.values
     for row in range(count):
         cell = _cell(job, row, 16)
         if cell:
-            low, high = fixed_point_at(values, row)
-            total = load_i64(cell) + low
+            value = fixed_point_at(values, row)
+            total = load_i64(cell) + value.low
             store_i64(cell, total)
-            store_i64(cell + 8, load_i64(cell + 8) + high + is_below(total, low))
+            store_i64(cell + 8, load_i64(cell + 8) + value.high + is_below(total, value.low))
 
 
 @kernel
-def sum_256(count: int, job: Any) -> None:
-    _, width, data, _, _ = job.values
+def sum_256(count: int, job: Reduction) -> None:
+    data, width = job.values.data, job.values.width
     for row in range(count):
         cell = _cell(job, row, 32)
         if cell:
@@ -83,7 +81,7 @@ def sum_256(count: int, job: Any) -> None:
 
 
 @kernel
-def extreme_rows(count: int, job: Any) -> None:
+def extreme_rows(count: int, job: Reduction) -> None:
     values, sign = job.values, job.sign
     for row in range(count):
         cell = _cell(job, row, 4)

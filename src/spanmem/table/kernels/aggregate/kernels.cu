@@ -8,7 +8,7 @@
 constexpr int THREADS = 256, ITEMS = 4, TILE = THREADS * ITEMS;
 
 struct Reduction {
-  Key values;
+  ColumnDescriptor values;
   const int* groups;  // null if there is one
   i64 group_count, copies;  // no copies: straight to the cells
   u8* cells;
@@ -69,7 +69,9 @@ struct FixedPointSum {
 };
 
 // This is a call, since a copy at each use takes several times as long to compile.
-__device__ __noinline__ int order_of(Key values, int a, int b) { return compare_values(values, a, values, b); }
+__device__ __noinline__ int order_of(ColumnDescriptor values, int a, int b) {
+  return compare_values(values, a, values, b);
+}
 
 // Finds the row with the least or the greatest value. Of equal values, the earliest row wins.
 struct ExtremeRow {

@@ -15,7 +15,18 @@ from spanmem.device.kernels.intrinsics import (
     store_i32,
     store_i64,
 )
-from spanmem.table.kernels.codec.segments import GREATEST_WORD, LEAST_WORD
+from spanmem.table.kernels.codec.segments import (
+    BASE,
+    BITS,
+    CODED,
+    COUNT,
+    EXTRA,
+    GREATEST_WORD,
+    IS_OFFSETS,
+    LEAST_WORD,
+    PLAIN,
+    WIDTH,
+)
 from spanmem.table.layout import Ints
 from spanmem.table.pieces import SEGMENT_HEADER_BYTES
 
@@ -55,21 +66,26 @@ def _range(plain: int, count: int, width: int, is_offsets: int, mask: int) -> tu
 @kernel
 def measure(segments: Ints, first: int, step: int) -> None:
     for s in range(first, len(segments), step):
-        plain, _, count, width, is_offsets, _, _, mask = segments[s]
+        segment = segments[s]
+        plain, mask = segment[PLAIN], segment[EXTRA]
+        count, width, is_offsets = segment[COUNT], segment[WIDTH], segment[IS_OFFSETS]
         if width == 1 and mask == 0:  # constants let the commonest loops be vectorised
             least, greatest = _range(plain, count, 1, 0, 0)
         elif width == 16 and mask == 0:
             least, greatest = _range(plain, count, 16, 0, 0)
         else:
             least, greatest = _range(plain, count, width, is_offsets, mask)
-        segments[s, LEAST_WORD] = least
-        segments[s, GREATEST_WORD] = greatest
+        segment[LEAST_WORD] = least
+        segment[GREATEST_WORD] = greatest
 
 
 @kernel
 def pack(segments: Ints, first: int, step: int) -> None:
     for s in range(first, len(segments), step):
-        plain, coded, count, width, is_offsets, bits, base, _ = segments[s]
+        segment = segments[s]
+        plain, coded = segment[PLAIN], segment[CODED]
+        count, width, is_offsets = segment[COUNT], segment[WIDTH], segment[IS_OFFSETS]
+        bits, base = segment[BITS], segment[BASE]
         first_coded = 0
         word = 0
         filled = 0
@@ -104,8 +120,12 @@ def _delta_at(coded: int, i: int, bits: int) -> int:
 @kernel
 def unpack(segments: Ints, first: int, step: int) -> None:
     for s in range(first, len(segments), step):
-        plain, coded, count, width, is_offsets, bits, base, addend = segments[s]
-        if is_offsets:
+        segment = segments[s]
+        plain, coded = segment[PLAIN], segment[CODED]
+        count, width = segment[COUNT], segment[WIDTH]
+        bits, base = segment[BITS], segment[BASE]
+        if segment[IS_OFFSETS]:
+            addend = segment[EXTRA]
             offset = load_i64(coded) + addend - base
             for i in range(count):
                 offset += base + _delta_at(coded + SEGMENT_HEADER_BYTES, i, bits)

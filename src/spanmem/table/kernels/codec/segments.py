@@ -17,9 +17,9 @@ Flags = NDArray[np.bool_]
 _KERNELS = KernelModule(__file__)
 _BLOCKS_TO_FILL_THE_BUS = 256
 # The words of a Segment in kernels.cu.
-_PLAIN, _CODED, _COUNT, _WIDTH, _IS_OFFSETS, _BITS, _BASE, _EXTRA = range(8)
+PLAIN, CODED, COUNT, WIDTH, IS_OFFSETS, BITS, BASE, EXTRA = range(8)
 # `measure` has no frame yet, and returns its results in the frame's two words.
-GREATEST_WORD, LEAST_WORD = _BITS, _BASE
+GREATEST_WORD, LEAST_WORD = BITS, BASE
 
 
 class CodecSegments:
@@ -47,9 +47,9 @@ class CodecSegments:
         words = work.host_array(8 * total, np.int64) if work.gpu else np.empty(8 * total, np.int64)
         self._table = table = words.reshape(total, 8)
         values_left = values.repeat(counts) - SEGMENT_VALUES * self._number
-        table[:, _COUNT] = np.minimum(values_left, SEGMENT_VALUES)
-        table[:, _WIDTH] = pieces.physical_layout.widths[self._column_buffer]
-        table[:, _IS_OFFSETS] = pieces.physical_layout.is_offsets[self._column_buffer]
+        table[:, COUNT] = np.minimum(values_left, SEGMENT_VALUES)
+        table[:, WIDTH] = pieces.physical_layout.widths[self._column_buffer]
+        table[:, IS_OFFSETS] = pieces.physical_layout.is_offsets[self._column_buffer]
 
     def measure(
         self, plain: Ints, masks: Ints, max_values: int | None
@@ -63,9 +63,9 @@ class CodecSegments:
         if not len(table):
             return iter(())
         masks = masks[self._owner]
-        table[:, _EXTRA] = (masks + SEGMENT_VALUES * self._number) * (masks > 0)
+        table[:, EXTRA] = (masks + SEGMENT_VALUES * self._number) * (masks > 0)
         if max_values:
-            np.minimum(table[:, _COUNT], max_values, out=table[:, _COUNT])
+            np.minimum(table[:, COUNT], max_values, out=table[:, COUNT])
         self._run("measure", plain)
         if self._work.gpu:
             self._work.gpu.record(self._work.stream).synchronize()
@@ -82,7 +82,7 @@ class CodecSegments:
     def unpack(self, plain: Ints, coded: Ints, addends: Ints, across_bus: bool) -> None:
         """Decompress the segments, adding ``addends`` to offsets. On a GPU this does not wait."""
         self._set_frames(coded)
-        self._table[:, _EXTRA] = addends[self._owner]
+        self._table[:, EXTRA] = addends[self._owner]
         self._run("unpack", plain, _BLOCKS_TO_FILL_THE_BUS if across_bus else None)
 
     def _set_frames(self, coded: Ints) -> None:
@@ -90,22 +90,20 @@ class CodecSegments:
         table, pieces = self._table, self._pieces
         assert pieces.bits is not None and pieces.bases is not None
         index = self._owner if pieces.bits.ndim == 2 else self._column_buffer
-        table[:, _BITS] = pieces.bits[index]
-        table[:, _BASE] = pieces.bases[index]
-        stride = (
-            SEGMENT_VALUES // 8 * table[:, _BITS] + SEGMENT_HEADER_BYTES * table[:, _IS_OFFSETS]
-        )
-        table[:, _CODED] = coded[self._owner] + stride * self._number
+        table[:, BITS] = pieces.bits[index]
+        table[:, BASE] = pieces.bases[index]
+        stride = SEGMENT_VALUES // 8 * table[:, BITS] + SEGMENT_HEADER_BYTES * table[:, IS_OFFSETS]
+        table[:, CODED] = coded[self._owner] + stride * self._number
 
     def _run(self, name: str, plain: Ints, max_blocks: int | None = None) -> None:
         table, work = self._table, self._work
         if not len(table):
             return
-        table[:, _PLAIN] = plain[self._owner] + SEGMENT_VALUES * self._number * table[:, _WIDTH]
+        table[:, PLAIN] = plain[self._owner] + SEGMENT_VALUES * self._number * table[:, WIDTH]
         if work.gpu:
             grid = min(len(table), max_blocks or len(table)), 1
             _KERNELS.launch(work, name, arrays.address_of(table), len(table), grid=grid)
             return
         cores, kernel = work.runtime.cores, getattr(_KERNELS.cpu, name)
         shares = [partial(kernel, table, first, cores.count) for first in range(cores.count)]
-        cores.run(shares, int(table[:, _COUNT] @ table[:, _WIDTH]))
+        cores.run(shares, int(table[:, COUNT] @ table[:, WIDTH]))

@@ -17,8 +17,9 @@ from spanmem.table.kernels.compute.operands import (
     ScalarOperand,
     bits_of,
     describe,
-    two_words,
 )
+from spanmem.table.kernels.compute.structs import ResultDescriptor
+from spanmem.table.kernels.int128 import Int128
 
 ScaledOperand = tuple[Operand, int]
 """An operand, and the factor that brings it to the common scale."""
@@ -122,7 +123,7 @@ def _run_checked(
     mask: BufferOffset | None,
     result_name: str | None,
 ) -> FlatColumn:
-    """Run a kernel whose last argument is a ``Result``, and raise if a row overflows.
+    """Run a kernel whose last argument is a `ResultDescriptor`, and raise if a row overflows.
 
     ``result_name`` is for the error's message. With None, nothing is checked or waited for.
     """
@@ -131,13 +132,13 @@ def _run_checked(
     mask_address = address(work, mask)
     block = work.allocate(rows * width)
     overflow = DeviceScalars(work) if result_name and rows else None
-    result = (
-        block.address,  # data
-        width,
-        mask_address,
-        *two_words(least),
-        *two_words(greatest),
-        overflow.address if overflow else 0,
+    result = ResultDescriptor(
+        data=block.address,
+        width=width,
+        mask=mask_address,
+        least=Int128.of(least),
+        greatest=Int128.of(greatest),
+        overflow=overflow.address if overflow else 0,
     )
     KERNELS.run(work, kernel, rows, *arguments, result, tile=TILE)
     column = FlatColumn(type, rows, (work.make_spillable(block), 0), mask)

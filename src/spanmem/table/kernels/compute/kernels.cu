@@ -11,16 +11,16 @@ constexpr i128 MAX_I128 = ~u128(0) >> 1;
 enum Op : i64 { ADD, SUBTRACT, MULTIPLY, DIVIDE, COPY, AND, OR, NOT, ROOT };
 enum Part : i64 { YEAR, MONTH, DAY };
 
-struct Pair {
+struct Int128 {
   u64 low, high;
   __device__ i128 value() const { return i128(u128(high) << 64 | low); }
 };
 
 // An operand with no data is a scalar. Its constant is then a number, a float64's bits, or the
 // length of the text at `extra`. A fixed-point operand is multiplied by its factor as it is read.
-struct Operand { Key key; Pair constant, factor; };
+struct OperandDescriptor { ColumnDescriptor column; Int128 constant, factor; };
 // Where fixed-point results go. `*overflow` is set if one that is not null lies outside the bounds.
-struct Result { u8* data; i64 width; const u8* mask; Pair least, greatest; i64* overflow; };
+struct ResultDescriptor { u8* data; i64 width; const u8* mask; Int128 least, greatest; i64* overflow; };
 
 #define EACH_ITEM _Pragma("unroll") for (int i = 0; i < ITEMS; i++)
 
@@ -54,8 +54,9 @@ __device__ __forceinline__ i128 product(i128 a, i128 b, bool& overflow) {
   return value;
 }
 
-__device__ __forceinline__ void load_fixed_point(const Operand& from, i64 count, i128* values, bool* overflow) {
-  const Key& key = from.key;
+__device__ __forceinline__ void load_fixed_point(const OperandDescriptor& from, i64 count, i128* values,
+                                                 bool* overflow) {
+  const ColumnDescriptor& key = from.column;
   if (!key.data) {
     EACH_ITEM values[i] = from.constant.value();
   } else if (key.kind == SIGNED && key.width == 4) {
@@ -78,13 +79,13 @@ __device__ __forceinline__ void load_fixed_point(const Operand& from, i64 count,
   if (from.factor.value() != 1) EACH_ITEM values[i] = product(values[i], from.factor.value(), overflow[i]);
 }
 
-__device__ __forceinline__ void load_floats(const Operand& from, i64 count, double* values) {
-  if (!from.key.data) {
+__device__ __forceinline__ void load_floats(const OperandDescriptor& from, i64 count, double* values) {
+  if (!from.column.data) {
     EACH_ITEM values[i] = __longlong_as_double(from.constant.low);
-  } else if (from.key.width == 8) {
-    EACH_ITEM values[i] = ((const double*)from.key.data)[row_within(i, count)];
+  } else if (from.column.width == 8) {
+    EACH_ITEM values[i] = ((const double*)from.column.data)[row_within(i, count)];
   } else {
-    EACH_ITEM values[i] = float_at(from.key, row_within(i, count));
+    EACH_ITEM values[i] = float_at(from.column, row_within(i, count));
   }
 }
 
@@ -100,7 +101,7 @@ __device__ __forceinline__ void store_bits(u8* data, i64 width, i64 row, i128 va
   }
 }
 
-__device__ __forceinline__ void store_fixed_point(const Result& to, i64 row, i128 value, bool overflow) {
+__device__ __forceinline__ void store_fixed_point(const ResultDescriptor& to, i64 row, i128 value, bool overflow) {
   overflow |= value < to.least.value() || value > to.greatest.value();
   if (overflow && to.overflow && (!to.mask || to.mask[row])) *to.overflow = 1;
   store_bits(to.data, to.width, row, value);
@@ -108,7 +109,8 @@ __device__ __forceinline__ void store_fixed_point(const Result& to, i64 row, i12
 
 // DIVIDE is by a positive number. It rounds down if `floors`, and else toward zero.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    fixed_point_arithmetic(i64 count, Op op, Operand left, Operand right, i64 floors, Result result) {
+    fixed_point_arithmetic(i64 count, Op op, OperandDescriptor left, OperandDescriptor right, i64 floors,
+                           ResultDescriptor result) {
   i128 a[ITEMS], b[ITEMS];
   bool overflow[ITEMS] = {};
   load_fixed_point(left, count, a, overflow);
@@ -131,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 // `true_for` has a bit each for less, equal, greater and unordered.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    compare_fixed_point(i64 count, i64 true_for, Operand left, Operand right, u8* flags) {
+    compare_fixed_point(i64 count, i64 true_for, OperandDescriptor left, OperandDescriptor right, u8* flags) {
   i128 a[ITEMS], b[ITEMS];
   bool overflow[ITEMS] = {};
   load_fixed_point(left, count, a, overflow);
@@ -140,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    fixed_point_to_float(i64 count, Key key, i64 divisor_bits, double* floats) {
+    fixed_point_to_float(i64 count, ColumnDescriptor key, i64 divisor_bits, double* floats) {
   EACH_ITEM {
     const i64 row = row_within(i, count);
     double value;
@@ -156,7 +158,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) float_to_fixed_point(i64 count, Key key, Result result) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    float_to_fixed_point(i64 count, ColumnDescriptor key, ResultDescriptor result) {
   EACH_ITEM {
     if (row_of(i) >= count) return;
     const double value = float_at(key, row_of(i));
@@ -166,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) float_to_fixed_point(i64 c
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    float_arithmetic(i64 count, Op op, Operand left, Operand right, u8* data, i64 width) {
+    float_arithmetic(i64 count, Op op, OperandDescriptor left, OperandDescriptor right, u8* data, i64 width) {
   double a[ITEMS], b[ITEMS];
   load_floats(left, count, a);
   load_floats(right, count, b);
@@ -181,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    compare_floats(i64 count, i64 true_for, Operand left, Operand right, u8* flags) {
+    compare_floats(i64 count, i64 true_for, OperandDescriptor left, OperandDescriptor right, u8* flags) {
   double a[ITEMS], b[ITEMS];
   load_floats(left, count, a);
   load_floats(right, count, b);
@@ -189,11 +192,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     flags[row_of(i)] = true_for >> (a[i] < b[i] ? 0 : a[i] == b[i] ? 1 : a[i] > b[i] ? 2 : 3) & 1;
 }
 
-extern "C" __global__ void compare_text(i64 count, i64 true_for, Operand left, Operand right, u8* flags) {
+extern "C" __global__ void compare_text(i64 count, i64 true_for, OperandDescriptor left, OperandDescriptor right,
+                                        u8* flags) {
   const i64 row = thread_number();
   if (row >= count) return;
-  auto text = [&](const Operand& of) {
-    return of.key.data ? text_at(of.key, row) : Text{of.key.extra, i64(of.constant.low)};
+  auto text = [&](const OperandDescriptor& of) {
+    return of.column.data ? text_at(of.column, row) : Text{.bytes = of.column.extra, .length = i64(of.constant.low)};
   };
   const Text a = text(left), b = text(right);
   const bool lengths_tell = a.length != b.length && (true_for & 1) == (true_for >> 2 & 1);
@@ -202,7 +206,7 @@ extern "C" __global__ void compare_text(i64 count, i64 true_for, Operand left, O
 
 // Matches SQL's LIKE. The pattern has a word for each byte, with -1 for any run of characters and
 // -2 for any one.
-extern "C" __global__ void like(i64 count, Key key, const i64* pattern, i64 length, i64 utf8, u8* flags) {
+extern "C" __global__ void like(i64 count, ColumnDescriptor key, const i64* pattern, i64 length, i64 utf8, u8* flags) {
   const i64 row = thread_number();
   if (row >= count) return;
   const Text text = text_at(key, row);
@@ -240,9 +244,13 @@ extern "C" __global__ void like(i64 count, Key key, const i64* pattern, i64 leng
 
 // Three-valued logic: a null is unknown. `valid` is null if neither side has a mask.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    logic(i64 count, Op op, Operand left, Operand right, u8* flags, u8* valid) {
-  auto known = [](const Operand& of, i64 row) { return of.key.kind != NULL_KEY && !is_null(of.key, row); };
-  auto value = [](const Operand& of, i64 row) { return bool(of.key.data ? of.key.data[row] : of.constant.low); };
+    logic(i64 count, Op op, OperandDescriptor left, OperandDescriptor right, u8* flags, u8* valid) {
+  auto known = [](const OperandDescriptor& of, i64 row) {
+    return of.column.kind != NULL_KEY && !is_null(of.column, row);
+  };
+  auto value = [](const OperandDescriptor& of, i64 row) {
+    return bool(of.column.data ? of.column.data[row] : of.constant.low);
+  };
   bool a[ITEMS], b[ITEMS];
   EACH_ITEM a[i] = value(left, row_within(i, count)), b[i] = value(right, row_within(i, count));
   EACH_ITEM {
@@ -257,14 +265,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 // Copies `yes` or `no`. A scalar grows by its factor with each row, to stand for row numbers.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    choose(i64 count, Key condition, Operand yes, Operand no, u8* data, i64 width, u8* valid) {
+    choose(i64 count, ColumnDescriptor condition, OperandDescriptor yes, OperandDescriptor no, u8* data, i64 width,
+           u8* valid) {
   EACH_ITEM {
     const i64 row = row_of(i);
     if (row >= count) return;
-    auto copy = [&](const Operand& from) {
-      if (valid) valid[row] = from.key.kind != NULL_KEY && !is_null(from.key, row);
-      if (!from.key.data) return store_bits(data, width, row, from.constant.value() + i64(row * from.factor.low));
-      with_word(width, [&](auto word) { ((decltype(word)*)data)[row] = ((const decltype(word)*)from.key.data)[row]; });
+    auto copy = [&](const OperandDescriptor& from) {
+      if (valid) valid[row] = from.column.kind != NULL_KEY && !is_null(from.column, row);
+      if (!from.column.data) return store_bits(data, width, row, from.constant.value() + i64(row * from.factor.low));
+      with_word(width,
+                [&](auto word) { ((decltype(word)*)data)[row] = ((const decltype(word)*)from.column.data)[row]; });
     };
     if (condition.data[row] && !is_null(condition, row)) copy(yes);
     else copy(no);
@@ -274,7 +284,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 __device__ __forceinline__ i64 floor_divide(i64 a, i64 b) { return a / b - (a % b < 0); }
 
 // Counts in eras of 400 years that begin on 1 March, so that a leap day comes last in its year.
-extern "C" __global__ void date_part(i64 count, Key key, i64 units_per_day, Part part, i64* parts) {
+extern "C" __global__ void date_part(i64 count, ColumnDescriptor key, i64 units_per_day, Part part, i64* parts) {
   const i64 row = thread_number();
   if (row >= count) return;
   const i64 units = signed_at(key, row);

@@ -13,7 +13,17 @@ from spanmem.device.kernels.module import KernelModule
 from spanmem.runtime.scalars import upload_words
 from spanmem.runtime.work import Work
 from spanmem.table import types
-from spanmem.table.flat_column import BOOL, FLOAT64, INT64, FlatColumn, ValueKind, kind_and_width
+from spanmem.table.flat_column import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    ColumnDescriptor,
+    FlatColumn,
+    ValueKind,
+    kind_and_width,
+)
+from spanmem.table.kernels.compute.structs import OperandDescriptor
+from spanmem.table.kernels.int128 import Int128
 
 KERNELS = KernelModule(__file__)
 TILE = 1024  # as in kernels.cu
@@ -124,21 +134,22 @@ def _number_literal(value: int | float, beside: pa.DataType) -> pa.Scalar:
     return pa.scalar(value, pa.decimal128(digits, 0))
 
 
-def two_words(number: int) -> tuple[int, int]:
-    """Return the lower and the upper word of a 128-bit integer, each signed."""
-    low, high = struct.unpack("<qq", number.to_bytes(16, "little", signed=True))
-    return low, high
-
-
 def bits_of(number: float) -> int:
     """Return the bits of a float64 as a signed word."""
     return int(struct.unpack("<q", struct.pack("<d", number))[0])
 
 
-def describe(work: Work, operand: Operand, factor: int = 1) -> tuple[int, ...]:
-    """Return the ``Operand`` struct of kernels.cu: a column descriptor, a constant and a factor."""
+def describe(work: Work, operand: Operand, factor: int = 1) -> OperandDescriptor:
+    """Describe an operand to a kernel. The addresses are valid during ``work``."""
     if isinstance(operand, FlatColumn):
-        return (*operand.descriptor(work), 0, 0, *two_words(factor))
+        column, constant = operand.descriptor(work), 0
+    else:
+        column, constant = _describe_scalar(work, operand)
+    return OperandDescriptor(column=column, constant=Int128.of(constant), factor=Int128.of(factor))
+
+
+def _describe_scalar(work: Work, operand: ScalarOperand) -> tuple[ColumnDescriptor, int]:
+    """Return a column with no data, and the constant that stands for its values."""
     kind, width = kind_and_width(operand.type)
     constant, text = operand.raw, 0
     if constant is None:
@@ -149,5 +160,4 @@ def describe(work: Work, operand: Operand, factor: int = 1) -> tuple[int, ...]:
         constant = len(constant)
     elif isinstance(constant, float):
         constant = bits_of(constant)
-    descriptor = kind, width, 0, 0, text  # with no data and no mask
-    return (*descriptor, *two_words(constant), *two_words(factor))
+    return ColumnDescriptor(kind=kind, width=width, extra=text), constant

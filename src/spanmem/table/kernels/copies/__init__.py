@@ -14,7 +14,7 @@ CopyFunction = Callable[[Ints, bool], None]
 """Takes a `copy_table`, and whether any of its sources is across the bus."""
 
 _KERNELS = KernelModule(__file__)
-_SOURCE, _TARGET, _NBYTES, _ADDEND = range(4)  # the words of a Task in kernels.cu
+SOURCE, TARGET, NBYTES, ADDEND = range(4)  # the words of a Task in kernels.cu
 _TASK_BYTES = 128 << 10
 _BLOCKS_TO_FILL_THE_BUS = 64
 
@@ -26,10 +26,10 @@ def copy_table(sources: Ints, targets: Ints, sizes: Ints, addends: Ints | int = 
     each int64 on the way, which moves offsets.
     """
     copies = np.empty((*sizes.shape, 4), np.int64)
-    copies[..., _SOURCE] = sources
-    copies[..., _TARGET] = targets
-    copies[..., _NBYTES] = sizes
-    copies[..., _ADDEND] = addends
+    copies[..., SOURCE] = sources
+    copies[..., TARGET] = targets
+    copies[..., NBYTES] = sizes
+    copies[..., ADDEND] = addends
     return copies[sizes > 0]
 
 
@@ -54,16 +54,16 @@ def _copy_on_cpu(work: Work, nbytes: int, copies: Ints, across_bus: bool) -> Non
 
 def _copy_on_gpu(work: Work, task_memory: Ints, copies: Ints, across_bus: bool) -> None:
     """Cut the copies into tasks for one block each, and queue them all in one launch."""
-    task_counts = -(-copies[:, _NBYTES] // _TASK_BYTES)
+    task_counts = -(-copies[:, NBYTES] // _TASK_BYTES)
     tasks = task_memory[: task_counts.sum()]
     if not len(tasks):
         return
     tasks[:] = copies.repeat(task_counts, 0)
     first_task_of_copy = (task_counts.cumsum() - task_counts).repeat(task_counts)
     bytes_before = (np.arange(len(tasks)) - first_task_of_copy) * _TASK_BYTES
-    tasks[:, _SOURCE] += bytes_before * (tasks[:, _SOURCE] > 0)
-    tasks[:, _TARGET] += bytes_before
-    tasks[:, _NBYTES] = np.minimum(tasks[:, _NBYTES] - bytes_before, _TASK_BYTES)
+    tasks[:, SOURCE] += bytes_before * (tasks[:, SOURCE] > 0)
+    tasks[:, TARGET] += bytes_before
+    tasks[:, NBYTES] = np.minimum(tasks[:, NBYTES] - bytes_before, _TASK_BYTES)
     blocks = min(len(tasks), _BLOCKS_TO_FILL_THE_BUS) if across_bus else len(tasks)
     arguments = arrays.address_of(task_memory), len(tasks)
     _KERNELS.launch(work, "copy_tasks", *arguments, grid=(blocks, 1))

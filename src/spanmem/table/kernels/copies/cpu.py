@@ -1,6 +1,7 @@
 """The CPU kernel that makes the copies of a `copy_table`."""
 
 from spanmem.device.kernels.intrinsics import copy_bytes, kernel, load_i64, store_i8, store_i64
+from spanmem.table.kernels.copies import ADDEND, NBYTES, SOURCE, TARGET
 from spanmem.table.layout import Ints
 
 
@@ -8,7 +9,8 @@ from spanmem.table.layout import Ints
 def copy_share(copies: Ints, first: int, step: int) -> None:
     """Make one thread's share of the copies: every ``step``-th, from ``first`` on."""
     for i in range(first, len(copies), step):
-        source, target, nbytes, addend = copies[i, 0], copies[i, 1], copies[i, 2], copies[i, 3]
+        source, target = copies[i, SOURCE], copies[i, TARGET]
+        nbytes, addend = copies[i, NBYTES], copies[i, ADDEND]
         if source == 0:
             for at in range(nbytes):
                 store_i8(target + at, 1)

@@ -104,9 +104,9 @@ def _bytes_digest(address: int, length: int) -> Any:
 
 
 @kernel
-def digest_rows(key: Ints, first: int, out: Ints) -> None:
-    """Write the digests of the rows from ``first`` on. ``key`` is a descriptor, as an array."""
-    kind, width, data, mask, extra = key[0], key[1], key[2], key[3], key[4]
+def digest_rows(key: ColumnDescriptor, first: int, out: Ints) -> None:
+    """Write the digests of the rows from ``first`` on."""
+    kind, width, data, mask = key.kind, key.width, key.data, key.mask
     if kind == ValueKind.SIGNED and width == 8 and not mask:
         for i in range(len(out)):
             out[i] = load_i64(data + 8 * (first + i))
@@ -125,17 +125,16 @@ def digest_rows(key: Ints, first: int, out: Ints) -> None:
             out[i] = _wide_digest(data + width * row, width // 8)
         elif kind == ValueKind.BYTES:
             start = load_i64(data + 8 * row)
-            out[i] = _bytes_digest(extra + start, load_i64(data + 8 * row + 8) - start)
+            out[i] = _bytes_digest(key.extra + start, load_i64(data + 8 * row + 8) - start)
         else:
-            out[i] = load_i64(extra + 8 * unsigned_at(data, width, row))
+            out[i] = load_i64(key.extra + 8 * unsigned_at(data, width, row))
 
 
 @kernel
 def write_digests(count: int, column: ColumnDescriptor, digests: int) -> None:
-    key = np.array(column)
     block = np.empty(1024, np.int64)
     for first in range(0, count, len(block)):
         some = block[: count - first]
-        digest_rows(key, first, some)
+        digest_rows(column, first, some)
         for i in range(len(some)):
             store_i64(digests + 8 * (first + i), some[i])

@@ -2,11 +2,11 @@
 #pragma once
 #include "../../../device/kernels/words.cuh"
 
-enum Kind : i64 { NULL_KEY, SIGNED, UNSIGNED, FLOAT, WIDE, BYTES, CODES };
+enum ValueKind : i64 { NULL_KEY, SIGNED, UNSIGNED, FLOAT, WIDE, BYTES, CODES };
 
-// A column as kernels read it. Python calls this a ColumnDescriptor, and Kind a ValueKind.
-struct Key {
-  Kind kind;
+// A column as kernels read it.
+struct ColumnDescriptor {
+  ValueKind kind;
   i64 width;
   const u8* data;   // values, codes or offsets
   const u8* mask;   // null if nothing is null
@@ -23,7 +23,7 @@ __device__ __forceinline__ u64 fold(u64 state, u64 word) {
   return x ^ x >> 31;
 }
 
-__device__ __forceinline__ u64 unsigned_at(const Key& key, i64 row) {
+__device__ __forceinline__ u64 unsigned_at(const ColumnDescriptor& key, i64 row) {
   if (key.width == 8) return ((const u64*)key.data)[row];
   if (key.width == 4) return ((const u32*)key.data)[row];
   return key.width == 2 ? ((const u16*)key.data)[row] : key.data[row];
@@ -59,7 +59,7 @@ __device__ __forceinline__ u64 bytes_digest(const u8* text, i64 length) {
   return digest;
 }
 
-__device__ __forceinline__ u64 digest_at(const Key& key, i64 row) {
+__device__ __forceinline__ u64 digest_at(const ColumnDescriptor& key, i64 row) {
   if (key.kind == NULL_KEY || (key.mask && !key.mask[row])) return NULL_DIGEST;
   if (key.kind == WIDE) return wide_digest((const i64*)(key.data + row * key.width), key.width / 8);
   const u64 bits = unsigned_at(key, row);
@@ -75,7 +75,7 @@ __device__ __forceinline__ u64 digest_at(const Key& key, i64 row) {
 
 // Calls `use(row, hash)` for the rows first, first + stride, ... that are below end.
 template <int ITEMS, typename Use>
-__device__ __forceinline__ void hash_rows(const Key* keys, int key_count, u64 seed, i64 first,
+__device__ __forceinline__ void hash_rows(const ColumnDescriptor* keys, int key_count, u64 seed, i64 first,
                                           int stride, i64 end, Use use) {
   // One integer key gets a loop of its own, with all of a thread's loads in flight at once.
   auto integers = [&](auto* values) {

@@ -18,13 +18,14 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.scalars import allocate_filled, read_words, upload_words
 from spanmem.runtime.work import Work, run_operator
 from spanmem.table.flat_column import BOOL, INT32, FlatColumn, ValueKind, address
+from spanmem.table.kernels.hashtable.structs import InsertProgress, KeyColumns, SlotArray
 
 KERNELS = KernelModule(__file__)
 TILE = 1024  # as in kernels.cu
 
 _Result = TypeVar("_Result")
 _SLOT_BYTES = 16
-_SPARE_SLOTS = 3  # for a lone 0, a lone null, and the Progress struct
+_SPARE_SLOTS = 3  # for a lone 0, a lone null, and the InsertProgress
 _SAMPLE_ROWS = 1 << 18
 _FEW_GROUPS = 1 << 12
 
@@ -109,8 +110,8 @@ def _insert(
     rows = keys[0].rows
 
     def attempt(work: Work, guessing: bool) -> _Result | None:
-        variant, keys_struct = _describe_keys(work, keys)
-        expected = _estimate_groups(work, rows, variant, keys_struct) if guessing else rows
+        variant, key_columns = _describe_keys(work, keys)
+        expected = _estimate_groups(work, rows, variant, key_columns) if guessing else rows
         # A small table stays in the cache even when it is sparse, and then is searched sooner.
         sparse_capacity = min(8 * expected, 1 << 17, runtime.batch_bytes // 64)
         capacity = max(2 * expected, sparse_capacity, 2)
@@ -118,8 +119,8 @@ def _insert(
         groups = work.allocate(4 * rows)
         first_rows = work.allocate(4 * min(capacity + 2, rows) if numbered else 0)
         arguments = (
-            keys_struct,
-            (slots.address, capacity),
+            key_columns,
+            SlotArray(slots=slots.address, capacity=capacity),
             min(rows, capacity * 3 // 4),  # max_groups
             0,  # stride: this is no sample
             progress,
@@ -127,11 +128,11 @@ def _insert(
             first_rows.address if numbered else 0,
         )
         KERNELS.run(work, f"insert_{variant}", rows, *arguments, tile=TILE)
-        group_count, overfull = read_words(work, progress, 2)
-        if overfull:
+        inserted = _read_progress(work, progress)
+        if inserted.overfull:
             return None
         table = _FilledTable(
-            group_count=group_count,
+            group_count=inserted.groups,
             capacity=capacity,
             slots=slots,
             groups=FlatColumn(INT32, rows, (work.make_spillable(groups), 0)),
@@ -147,21 +148,26 @@ def _insert(
 
 
 def _allocate_slots(work: Work, capacity: int) -> tuple[MemoryBlock, int]:
-    """Allocate an empty table. Also return the address of its ``Progress``, in the last slot."""
+    """Allocate an empty table. Also return the address of its last slot, for `InsertProgress`."""
     slots = allocate_filled(work, _SLOT_BYTES * (capacity + _SPARE_SLOTS))
     return slots, slots.address + _SLOT_BYTES * (capacity + _SPARE_SLOTS - 1)
 
 
-def _describe_keys(work: Work, keys: Sequence[FlatColumn]) -> tuple[str, tuple[int, ...]]:
-    """Return the variant of the kernels that the keys need, and their ``Keys`` struct.
+def _read_progress(work: Work, progress: int) -> InsertProgress:
+    """Wait for an insert, and return its report."""
+    return InsertProgress(*read_words(work, progress, len(InsertProgress._fields)))
+
+
+def _describe_keys(work: Work, keys: Sequence[FlatColumn]) -> tuple[str, KeyColumns]:
+    """Return the variant of the kernels that the keys need, and the keys as those read them.
 
     The variant is "words" for a lone key that fits a word, and else "rows".
     """
     first = keys[0].descriptor(work)
-    kind = first[0]
-    if len(keys) == 1 and kind not in (ValueKind.WIDE, ValueKind.BYTES):
-        return "words", (*first, 0, 1)
-    return "rows", (*first, upload_descriptors(work, keys), len(keys))
+    if len(keys) == 1 and first.kind not in (ValueKind.WIDE, ValueKind.BYTES):
+        return "words", KeyColumns(first=first, descriptors=0, key_count=1)
+    descriptors = upload_descriptors(work, keys)
+    return "rows", KeyColumns(first=first, descriptors=descriptors, key_count=len(keys))
 
 
 def upload_descriptors(work: Work, keys: Sequence[FlatColumn]) -> int:
@@ -169,7 +175,7 @@ def upload_descriptors(work: Work, keys: Sequence[FlatColumn]) -> int:
     return upload_words(work, [key.descriptor(work) for key in keys])
 
 
-def _estimate_groups(work: Work, rows: int, variant: str, keys_struct: tuple[int, ...]) -> int:
+def _estimate_groups(work: Work, rows: int, variant: str, key_columns: KeyColumns) -> int:
     """Guess how many groups to make room for. A table that fits L2 is several times faster."""
     if work.gpu is None:
         return min(rows, _FEW_GROUPS)  # A CPU can afford to fill a small table first.
@@ -178,8 +184,8 @@ def _estimate_groups(work: Work, rows: int, variant: str, keys_struct: tuple[int
     capacity = 2 * _SAMPLE_ROWS
     slots, progress = _allocate_slots(work, capacity)
     arguments = (
-        keys_struct,
-        (slots.address, capacity),
+        key_columns,
+        SlotArray(slots=slots.address, capacity=capacity),
         _SAMPLE_ROWS,  # max_groups
         rows // _SAMPLE_ROWS,  # stride
         progress,
@@ -187,7 +193,7 @@ def _estimate_groups(work: Work, rows: int, variant: str, keys_struct: tuple[int
         0,  # firsts
     )
     KERNELS.run(work, f"insert_{variant}", _SAMPLE_ROWS, *arguments, tile=TILE)
-    (seen,) = read_words(work, progress, 1)
+    seen = _read_progress(work, progress).groups
 
     # Bisect for the number of equally large groups of which such a sample would see so many.
     low, high = float(seen), float(rows)
@@ -208,11 +214,11 @@ def find(
 
     def operation(work: Work) -> FlatColumn:
         rows = keys[0].rows
-        slots = work.read(table.slots), table.capacity
-        variant, keys_struct = _describe_keys(work, keys)
+        slots = SlotArray(slots=work.read(table.slots), capacity=table.capacity)
+        variant, key_columns = _describe_keys(work, keys)
         stored_keys = upload_descriptors(work, table.keys) if variant == "rows" else 0
         found = work.allocate(4 * rows)
-        arguments = keys_struct, slots, stored_keys, int(nulls_equal), found.address
+        arguments = key_columns, slots, stored_keys, int(nulls_equal), found.address
         KERNELS.run(work, f"find_{variant}", rows, *arguments, tile=TILE)
         return FlatColumn(INT32, rows, (work.make_spillable(found), 0))
 

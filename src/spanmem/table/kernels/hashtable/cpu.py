@@ -1,10 +1,7 @@
 """The CPU kernels of the hash table. Arrow cannot keep a table from one batch to the next.
 
-``keys`` and ``table`` are the structs of kernels.cu, as tuples. Rows are hashed a block at a time,
-so that their slots can be prefetched.
+Rows are hashed a block at a time, so that their slots can be prefetched.
 """
-
-from typing import Any
 
 import numpy as np
 
@@ -19,21 +16,17 @@ from spanmem.device.kernels.intrinsics import (
     store_i32,
     store_i64,
 )
-from spanmem.table.flat_column import ColumnDescriptor
 from spanmem.table.kernels.compare import compare_rows, descriptor_at, is_null
 from spanmem.table.kernels.hash.cpu import digest_rows, fold, shift_right
+from spanmem.table.kernels.hashtable.structs import InsertProgress, KeyColumns, SlotArray
 from spanmem.table.layout import Ints
 
 _SEED = 0x7461626C65
 _BLOCK_ROWS = 1024
 _PREFETCH_DISTANCE = 16
 _LOW_HALF = (1 << 32) - 1
-
-
-@inlined
-def _fields(keys: Any) -> tuple[ColumnDescriptor, int, int]:
-    """Return the first key, the address of all descriptors (0 for a lone word), and their count."""
-    return keys[:5], keys[5], keys[6]
+_PROGRESS_GROUPS = 8 * InsertProgress._fields.index("groups")
+_PROGRESS_OVERFULL = 8 * InsertProgress._fields.index("overfull")
 
 
 @kernel
@@ -43,24 +36,23 @@ def _hash(
     """Hash the rows from ``first`` on. ``digests`` is scratch space."""
     hashes[:] = seed
     for k in range(key_count):
-        digest_rows(np.array(descriptor_at(descriptors, k)), first, digests)
+        digest_rows(descriptor_at(descriptors, k), first, digests)
         for i in range(len(hashes)):
             hashes[i] = fold(hashes[i], digests[i])
 
 
 @kernel
-def _prepare(keys: Any, capacity: int, first: int, words: Ints, places: Ints) -> None:
+def _prepare(keys: KeyColumns, capacity: int, first: int, words: Ints, places: Ints) -> None:
     """Write, for the rows from ``first`` on, the word to look for and the slot to start at."""
-    lone_key, descriptors, key_count = _fields(keys)
-    if descriptors:
-        _hash(descriptors, key_count, _SEED, first, places, words)
+    if keys.descriptors:
+        _hash(keys.descriptors, keys.key_count, _SEED, first, places, words)
         for i in range(len(words)):
             words[i] = (places[i] << 32) | (first + i + 1)
             places[i] = high_product(places[i], capacity)
         return
-    digest_rows(np.array(lone_key), first, words)
+    digest_rows(keys.first, first, words)
     for i in range(len(words)):
-        if is_null(lone_key, first + i):
+        if is_null(keys.first, first + i):
             words[i], places[i] = 1, capacity + 1
         elif words[i]:
             places[i] = high_product(fold(_SEED, words[i]), capacity)
@@ -69,27 +61,25 @@ def _prepare(keys: Any, capacity: int, first: int, words: Ints, places: Ints) ->
 
 
 @inlined
-def _probe(table: Any, stored_keys: int, keys: Any, word: int, place: int) -> int:
+def _probe(table: SlotArray, stored_keys: int, keys: KeyColumns, word: int, place: int) -> int:
     """Return the address of the key's slot, or of the free one where it belongs."""
-    slots, capacity = table
-    _, descriptors, key_count = _fields(keys)
     while True:
-        slot: int = slots + 16 * place
+        slot = table.slots + 16 * place
         found = load_i64(slot)
         if found == 0 or (found == word and not stored_keys):
             return slot
         if stored_keys and found >> 32 == word >> 32:
             stored_row, row = (found & _LOW_HALF) - 1, (word & _LOW_HALF) - 1
-            if not compare_rows(stored_keys, stored_row, descriptors, row, key_count, 0):
+            if not compare_rows(stored_keys, stored_row, keys.descriptors, row, keys.key_count, 0):
                 return slot
-        place = 0 if place + 1 == capacity else place + 1
+        place = 0 if place + 1 == table.capacity else place + 1
 
 
 @kernel
 def insert_rows(
     count: int,
-    keys: Any,
-    table: Any,
+    keys: KeyColumns,
+    table: SlotArray,
     max_groups: int,
     stride: int,
     progress: int,
@@ -97,20 +87,18 @@ def insert_rows(
     firsts: int,
 ) -> None:
     """Insert every row. ``stride`` is unused, because a CPU takes no samples."""
-    slots, capacity = table
-    _, descriptors, _ = _fields(keys)
     words = np.empty(_BLOCK_ROWS, np.int64)
     places = np.zeros(_BLOCK_ROWS + _PREFETCH_DISTANCE, np.int64)
     group_count = 0
     for first in range(0, count, _BLOCK_ROWS):
         rows = min(_BLOCK_ROWS, count - first)
-        _prepare(keys, capacity, first, words[:rows], places[:rows])
+        _prepare(keys, table.capacity, first, words[:rows], places[:rows])
         for i in range(rows):
-            prefetch(slots + 16 * places[i + _PREFETCH_DISTANCE])
-            slot = _probe(table, descriptors, keys, words[i], places[i])
+            prefetch(table.slots + 16 * places[i + _PREFETCH_DISTANCE])
+            slot = _probe(table, keys.descriptors, keys, words[i], places[i])
             if not load_i64(slot):
                 if group_count == max_groups:
-                    store_i64(progress + 8, 1)  # overfull
+                    store_i64(progress + _PROGRESS_OVERFULL, 1)
                     return
                 if firsts:
                     store_i32(firsts + 4 * group_count, first + i)
@@ -118,30 +106,27 @@ def insert_rows(
                 store_i64(slot, words[i])
                 store_i64(slot + 8, group_count if firsts else first + i + 1)
             store_i32(groups + 4 * (first + i), load_i32(slot + 8) - 1)
-    store_i64(progress, group_count)
+    store_i64(progress + _PROGRESS_GROUPS, group_count)
 
 
 @kernel
 def find_rows(
-    count: int, keys: Any, table: Any, stored_keys: int, nulls_equal: int, found: int
+    count: int, keys: KeyColumns, table: SlotArray, stored_keys: int, nulls_equal: int, found: int
 ) -> None:
-    slots, capacity = table
-    lone_key, descriptors, key_count = _fields(keys)
     words = np.empty(_BLOCK_ROWS, np.int64)
     places = np.zeros(_BLOCK_ROWS + _PREFETCH_DISTANCE, np.int64)
     for first in range(0, count, _BLOCK_ROWS):
         rows = min(_BLOCK_ROWS, count - first)
-        _prepare(keys, capacity, first, words[:rows], places[:rows])
+        _prepare(keys, table.capacity, first, words[:rows], places[:rows])
         for i in range(rows):
-            prefetch(slots + 16 * places[i + _PREFETCH_DISTANCE])
+            prefetch(table.slots + 16 * places[i + _PREFETCH_DISTANCE])
             slot = _probe(table, stored_keys, keys, words[i], places[i])
             store_i32(found + 4 * (first + i), load_i32(slot + 8) - 1)
     if nulls_equal:
         return
-    for k in range(key_count):
-        key = descriptor_at(descriptors, k) if stored_keys else lone_key
-        _, _, _, mask, _ = key
-        if mask:
+    for k in range(keys.key_count):
+        key = descriptor_at(keys.descriptors, k) if stored_keys else keys.first
+        if key.mask:
             for row in range(count):
                 if is_null(key, row):
                     store_i32(found + 4 * row, -1)

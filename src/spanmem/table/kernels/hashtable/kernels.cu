@@ -9,29 +9,34 @@ constexpr int THREADS = 256, ITEMS = 4, TILE = THREADS * ITEMS;
 constexpr u64 SEED = 0x7461626C65;
 
 struct __align__(16) Slot { u64 word, entry; };  // the entry is its group plus 1
-struct Table { Slot* slots; i64 capacity; };
-struct Keys { Key first; const Key* all; i64 count; };  // `all` is null for a lone word
-struct Progress { u64 groups, overfull; };
+struct SlotArray { Slot* slots; i64 capacity; };
+struct KeyColumns {
+  ColumnDescriptor first;
+  const ColumnDescriptor* descriptors;  // null for a lone word
+  i64 key_count;
+};
+struct InsertProgress { u64 groups, overfull; };
 
 struct Wanted { u64 word, place; };
 
 // These two are calls, since a copy for each of a thread's rows takes ten times as long to compile.
-__device__ __noinline__ u64 hash_of(const Key* keys, int key_count, i64 row) {
+__device__ __noinline__ u64 hash_of(const ColumnDescriptor* keys, int key_count, i64 row) {
   u64 hash = SEED;
 #pragma unroll 1
   for (int k = 0; k < key_count; k++) hash = fold(hash, digest_at(keys[k], row));
   return hash;
 }
 
-__device__ __noinline__ bool are_equal(const Key* a, u32 i, const Key* b, u32 j, int key_count) {
+__device__ __noinline__ bool are_equal(const ColumnDescriptor* a, u32 i, const ColumnDescriptor* b, u32 j,
+                                       int key_count) {
   return !compare_rows(a, i, b, j, key_count, nullptr);
 }
 
 // Finds the word to look for and the slot to start at, for each of a thread's rows.
 template <bool LONE>
-__device__ __forceinline__ void prepare(const Keys& keys, const Table& table, const i64* rows,
+__device__ __forceinline__ void prepare(const KeyColumns& keys, const SlotArray& table, const i64* rows,
                                         Wanted* wanted) {
-  const Key& key = keys.first;
+  const ColumnDescriptor& key = keys.first;
   if (LONE && key.width == 8 && key.kind != FLOAT) {
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) wanted[i].word = __ldcs((const u64*)key.data + rows[i]);
@@ -40,23 +45,23 @@ __device__ __forceinline__ void prepare(const Keys& keys, const Table& table, co
     for (int i = 0; i < ITEMS; i++) wanted[i].word = word_at(key, rows[i]);
   } else {
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) wanted[i].word = hash_of(keys.all, keys.count, rows[i]);
+    for (int i = 0; i < ITEMS; i++) wanted[i].word = hash_of(keys.descriptors, keys.key_count, rows[i]);
   }
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
     Wanted& own = wanted[i];
     own.place = __umul64hi(LONE ? fold(SEED, own.word) : own.word, table.capacity);
     if (!LONE) own.word = own.word << 32 | rows[i] + 1;
-    else if (is_null(key, rows[i])) own = {1, u64(table.capacity + 1)};
-    else if (!own.word) own = {1, u64(table.capacity)};
+    else if (is_null(key, rows[i])) own = {.word = 1, .place = u64(table.capacity + 1)};
+    else if (!own.word) own = {.word = 1, .place = u64(table.capacity)};
   }
 }
 
 template <bool LONE>
-__device__ __forceinline__ bool matches(u64 found, const Key* stored, u64 word, const Keys& keys) {
+__device__ __forceinline__ bool matches(u64 found, const ColumnDescriptor* stored, u64 word, const KeyColumns& keys) {
   if (LONE) return found == word;
   return found >> 32 == word >> 32 &&
-         are_equal(stored, u32(found) - 1, keys.all, u32(word) - 1, keys.count);
+         are_equal(stored, u32(found) - 1, keys.descriptors, u32(word) - 1, keys.key_count);
 }
 
 // Reads a slot through L1, which may be stale: a free slot or a missing entry is asked for again.
@@ -70,8 +75,8 @@ __device__ __forceinline__ Slot peek(const Slot* slot) {
 // With no `firsts` a group is named by its first row instead, and published while its slot is still
 // in L2. With a `stride` it takes one row from each run of so many, and only counts.
 template <bool LONE>
-__device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 max_groups, i64 stride,
-                                       Progress* progress, int* groups, int* firsts) {
+__device__ __forceinline__ void insert(i64 count, KeyColumns keys, SlotArray table, i64 max_groups, i64 stride,
+                                       InsertProgress* progress, int* groups, int* firsts) {
   __shared__ u32 warp_sums[THREADS / 32], first_new;
   const bool may_fill = max_groups < count;
   if (may_fill && __syncthreads_or(!threadIdx.x && *(volatile u64*)&progress->overfull)) return;
@@ -94,10 +99,10 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 ma
     u64& place = wanted[i].place;
     Slot seen = peek(table.slots + place);  // no sooner, or L2 drops it before it is claimed
     for (int steps = 0;; steps++) {
-      if (!seen.word) seen = {atomicCAS(&table.slots[place].word, 0, wanted[i].word), 0};
+      if (!seen.word) seen = {.word = atomicCAS(&table.slots[place].word, 0, wanted[i].word), .entry = 0};
       claimed |= u32(!seen.word) << i;
       if (!seen.word && !firsts) publish(place, seen.entry = rows[i] + 1);
-      if (!seen.word || matches<LONE>(seen.word, keys.all, wanted[i].word, keys)) {
+      if (!seen.word || matches<LONE>(seen.word, keys.descriptors, wanted[i].word, keys)) {
         numbers[i] = seen.entry;
         break;
       }
@@ -139,7 +144,7 @@ __device__ __forceinline__ void insert(i64 count, Keys keys, Table table, i64 ma
 
 // Gives each row's group, or -1.
 template <bool LONE>
-__device__ __forceinline__ void find(i64 count, Keys keys, Table table, const Key* stored,
+__device__ __forceinline__ void find(i64 count, KeyColumns keys, SlotArray table, const ColumnDescriptor* stored,
                                      i64 nulls_equal, int* found) {
   const i64 first = i64(blockIdx.x) * TILE + threadIdx.x;
   i64 rows[ITEMS];
@@ -154,8 +159,8 @@ __device__ __forceinline__ void find(i64 count, Keys keys, Table table, const Ke
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
     if (!nulls_equal)
-      for (int k = 0; k < (LONE ? 1 : keys.count); k++)
-        if (is_null(LONE ? keys.first : keys.all[k], rows[i])) seen[i].x = 0;
+      for (int k = 0; k < (LONE ? 1 : keys.key_count); k++)
+        if (is_null(LONE ? keys.first : keys.descriptors[k], rows[i])) seen[i].x = 0;
     u64 place = wanted[i].place;
     while (seen[i].x && !matches<LONE>(seen[i].x, stored, wanted[i].word, keys)) {
       place = place + 1 == table.capacity ? 0 : place + 1;
@@ -166,16 +171,15 @@ __device__ __forceinline__ void find(i64 count, Keys keys, Table table, const Ke
   }
 }
 
-#define KERNELS(suffix, LONE)                                                                     \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                           \
-      insert_##suffix(i64 count, Keys keys, Table table, i64 max_groups, i64 stride,             \
-                      Progress* progress, int* groups, int* firsts) {                             \
-    insert<LONE>(count, keys, table, max_groups, stride, progress, groups, firsts);              \
-  }                                                                                               \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                           \
-      find_##suffix(i64 count, Keys keys, Table table, const Key* stored, i64 nulls_equal,        \
-                    int* found) {                                                                 \
-    find<LONE>(count, keys, table, stored, nulls_equal, found);                                   \
+#define KERNELS(suffix, LONE)                                                                                     \
+  extern "C" __global__ void __launch_bounds__(THREADS)                                                           \
+      insert_##suffix(i64 count, KeyColumns keys, SlotArray table, i64 max_groups, i64 stride,                    \
+                      InsertProgress* progress, int* groups, int* firsts) {                                       \
+    insert<LONE>(count, keys, table, max_groups, stride, progress, groups, firsts);                               \
+  }                                                                                                               \
+  extern "C" __global__ void __launch_bounds__(THREADS) find_##suffix(                                            \
+      i64 count, KeyColumns keys, SlotArray table, const ColumnDescriptor* stored, i64 nulls_equal, int* found) { \
+    find<LONE>(count, keys, table, stored, nulls_equal, found);                                                   \
   }
 KERNELS(words, true)
 KERNELS(rows, false)
@@ -200,14 +204,14 @@ extern "C" __global__ void mark(i64 count, const int* found, u8* flags) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    write_hashes(i64 count, const Key* keys, i64 key_count, u64 seed, u64* hashes) {
+    write_hashes(i64 count, const ColumnDescriptor* keys, i64 key_count, u64 seed, u64* hashes) {
   hash_rows<ITEMS>(keys, key_count, seed, i64(blockIdx.x) * TILE + threadIdx.x, THREADS, count,
                    [&](i64 row, u64 hash) { hashes[row] = hash; });
 }
 
 // A key has five bits of one word of the filter. With no `flags`, they are set rather than tested.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    bloom(i64 count, const Key* keys, i64 key_count, u64* words, i64 word_count, u8* flags) {
+    bloom(i64 count, const ColumnDescriptor* keys, i64 key_count, u64* words, i64 word_count, u8* flags) {
   const i64 first = i64(blockIdx.x) * TILE + threadIdx.x;
   hash_rows<ITEMS>(keys, key_count, SEED + 1, first, THREADS, count, [&](i64 row, u64 hash) {
     u64 bits = 0, *word = words + __umul64hi(hash, word_count);

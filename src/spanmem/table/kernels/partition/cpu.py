@@ -1,11 +1,12 @@
 """The partition on a CPU: count, lay out, and move each column buffer through a cursor a slot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spanmem.device import arrays
 from spanmem.device.kernels.intrinsics import (
     copy_bytes,
     kernel,
@@ -16,6 +17,8 @@ from spanmem.device.kernels.intrinsics import (
 )
 from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.work import Work
+from spanmem.table.flat_column import ColumnDescriptor
+from spanmem.table.kernels.compare import descriptor_at
 from spanmem.table.kernels.hash.cpu import digest_rows, fold, shift_right
 from spanmem.table.kernels.levels import levels_of
 from spanmem.table.kernels.partition.plan import PartitionRoute, piece_bounds
@@ -31,7 +34,7 @@ def scatter(
     counts: Ints,
     widths: Ints,
     sources: Ints,
-    keys: Ints,
+    keys: Sequence[ColumnDescriptor],
     route: PartitionRoute,
 ) -> tuple[MemoryBlock, Ints]:
     """Partition a batch. The rank's cores move different column buffers at once."""
@@ -75,23 +78,43 @@ def scatter(
     return block, piece_counts
 
 
-def assign(keys: Ints, route: PartitionRoute, slots: Slots, totals: Ints) -> None:
+def assign(
+    keys: Sequence[ColumnDescriptor], route: PartitionRoute, slots: Slots, totals: Ints
+) -> None:
     """Give each row its slot, and add to each slot's count of rows."""
     lookup = _NO_LOOKUP if route.lookup is None else route.lookup
-    _assign(keys, (route.partitions, route.first, route.step, route.seed), lookup, slots, totals)
+    key_table = np.array(keys, np.int64)
+    _assign(
+        keys=arrays.address_of(key_table),
+        key_count=len(keys),
+        partitions=route.partitions,
+        first=route.first,
+        step=route.step,
+        seed=route.seed,
+        lookup=lookup,
+        slots=slots,
+        totals=totals,
+    )
 
 
 @kernel
 def _assign(
-    keys: Ints, routing: tuple[int, int, int, int], lookup: Slots, slots: Slots, totals: Ints
+    keys: int,
+    key_count: int,
+    partitions: int,
+    first: int,
+    step: int,
+    seed: int,
+    lookup: Slots,
+    slots: Slots,
+    totals: Ints,
 ) -> None:
-    partitions, first, step, seed = routing
     hashes, digests = np.empty(1024, np.int64), np.empty(1024, np.int64)
     for start in range(0, len(slots), len(hashes)):
         count = min(len(hashes), len(slots) - start)
         hashes[:] = seed
-        for k in range(len(keys)):
-            digest_rows(keys[k], start, digests[:count])
+        for k in range(key_count):
+            digest_rows(descriptor_at(keys, k), start, digests[:count])
             for i in range(count):
                 hashes[i] = fold(hashes[i], digests[i])
         for i in range(count):

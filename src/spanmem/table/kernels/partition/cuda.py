@@ -6,7 +6,6 @@ bounded beforehand, so it never idles while the host reads the counts.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,16 @@ from spanmem.device.kernels.module import KernelModule
 from spanmem.memory.block import ALIGNMENT, MemoryBlock
 from spanmem.memory.pools.ranges import round_up
 from spanmem.runtime.work import Work
+from spanmem.table.flat_column import ColumnDescriptor
 from spanmem.table.kernels.levels import LevelPlan, levels_of
 from spanmem.table.kernels.partition.plan import MAX_SLOTS, PartitionRoute, max_output_bytes
+from spanmem.table.kernels.partition.structs import (
+    ColumnBuffer,
+    CopyPass,
+    LeafBuffer,
+    ListBuffer,
+    TallySource,
+)
 from spanmem.table.layout import Ints, PhysicalLayout
 
 KERNELS = KernelModule(__file__)
@@ -39,54 +46,16 @@ def scatter(
     counts: Ints,
     widths: Ints,
     sources: Ints,
-    keys: Ints,
+    keys: Sequence[ColumnDescriptor],
     route: PartitionRoute,
 ) -> tuple[MemoryBlock, Ints]:
     """Partition a batch. This waits for the counts, and returns while the rows are still moving."""
     return _CudaScatter(work, layout, counts, widths, sources, route).run(keys)
 
 
-# The next four are structs of kernels.cu. A field named ``buffer`` is a column buffer's number.
-class TallySource(NamedTuple):
-    """What a tally counts: the elements of some lists, or the items of a level."""
-
-    offsets: int
-    """The address of the lists' offsets, or 0 to count the items themselves."""
-    level: int
-
-
-class _CopyPass(NamedTuple):
-    """As much of a tile of one column buffer as fits a stage of shared memory."""
-
-    source: int
-    width: int
-    buffer: int
-    first: int
-    """The first item of the tile that this pass copies."""
-
-
-class _ListBuffer(NamedTuple):
-    """The offsets of one list column, and which `_LeafBuffer`s hold its elements."""
-
-    offsets: int
-    buffer: int
-    first_leaf: int
-    leaf_count: int
-    lane_bits: int
-    """2 ** ``lane_bits`` lanes copy each list together."""
-
-
-class _LeafBuffer(NamedTuple):
-    """A column buffer of list elements that has no lists inside it."""
-
-    source: int
-    width: int
-    buffer: int
-
-
 @dataclass(slots=True)
 class _LevelTables:
-    """The offsets in the scratch block of a level's arrays of the four structs above."""
+    """The offsets in the scratch block of a level's arrays of structs."""
 
     tally_sources: int
     passes: int
@@ -138,14 +107,11 @@ class _CudaScatter:
             tally_count = self._tiles(level) * self._tallies_per_tile(level)
             self._tallies[level.number] = self._reserve(self._tally_bytes * tally_count)
 
-    def run(self, keys: Ints) -> tuple[MemoryBlock, Ints]:
+    def run(self, keys: Sequence[ColumnDescriptor]) -> tuple[MemoryBlock, Ints]:
         layout, work, slot_count = self._layout, self._work, self._route.slots
         assert work.gpu is not None
-        key_table = self._add_table(keys.tolist())
-        # Each row is a ColumnBuffer of kernels.cu: its level, width and is_offsets.
-        buffer_table = self._add_table(
-            zip(layout.levels.tolist(), self._widths, layout.is_offsets.tolist(), strict=True)
-        )
+        key_table = self._add_table(keys)
+        buffer_table = self._add_buffer_table()
         level_tables = [self._add_level_tables(level) for level in self._levels]
         lookup_table = self._add_table([])  # `_upload_tables` puts the route's lookup last
         scratch = self._scratch = self._upload_tables()
@@ -215,6 +181,13 @@ class _CudaScatter:
         """Count a tile's tallies: for each slot its items, and the elements of each list."""
         return (1 + len(level.lists)) * self._route.slots
 
+    def _add_buffer_table(self) -> int:
+        levels, is_offsets = self._layout.levels.tolist(), self._layout.is_offsets.tolist()
+        return self._add_table(
+            ColumnBuffer(level=levels[i], width=width, is_offsets=is_offsets[i])
+            for i, width in enumerate(self._widths)
+        )
+
     def _add_level_tables(self, level: LevelPlan) -> _LevelTables:
         sources, widths, child_levels = self._sources, self._widths, self._child_levels
         tally_sources = [TallySource(offsets=0, level=level.number)]
@@ -223,19 +196,19 @@ class _CudaScatter:
             for offsets in level.lists
         ]
         passes = [
-            _CopyPass(source=sources[values], width=widths[values], buffer=values, first=first_item)
+            CopyPass(source=sources[values], width=widths[values], buffer=values, first=first_item)
             for values in level.values
             for first_item in range(0, _TILE, _STAGE_BYTES // widths[values])
         ]
-        lists: list[_ListBuffer] = []
-        leaves: list[_LeafBuffer] = []
+        lists: list[ListBuffer] = []
+        leaves: list[LeafBuffer] = []
         for offsets in level.lists:
             own_leaves = level.leaves[offsets]
             mean_length = self._counts[child_levels[offsets]] / max(self._counts[level.number], 1)
             # Up to a warp copies one list, at about four elements a lane.
             lane_bits = min(max(int(mean_length - 0.01) // 4, 0).bit_length(), 5)
             lists.append(
-                _ListBuffer(
+                ListBuffer(
                     offsets=sources[offsets],
                     buffer=offsets,
                     first_leaf=len(leaves),
@@ -244,7 +217,7 @@ class _CudaScatter:
                 )
             )
             leaves += [
-                _LeafBuffer(source=sources[leaf], width=widths[leaf], buffer=leaf)
+                LeafBuffer(source=sources[leaf], width=widths[leaf], buffer=leaf)
                 for leaf in own_leaves
             ]
         return _LevelTables(

@@ -29,7 +29,7 @@ extern "C" __global__ void upload(const u64* source, i64 count, u64* target) {
 
 // Hashes each row to its slot, as PartitionRoute describes, and tallies the rows of each tile.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
-    assign_slots(Slot* slots, i64 count, i64 slot_count, Extent* tallies, i64 row, const Key* keys,
+    assign_slots(Slot* slots, i64 count, i64 slot_count, Extent* tallies, i64 row, const ColumnDescriptor* keys,
                  i64 key_count, i64 partitions, i64 first_partition, i64 step, const u16* lookup,
                  u64 seed) {
   __shared__ u32 found[MAX_SLOTS];

@@ -10,6 +10,7 @@ from spanmem.runtime.scalars import allocate_filled, read_words, upload_words
 from spanmem.runtime.work import Work
 from spanmem.table.flat_column import DESCRIPTOR_BYTES, ColumnDescriptor, FlatColumn, ValueKind
 from spanmem.table.kernels.partition import cuda as partition
+from spanmem.table.kernels.partition.structs import TallySource
 
 KERNELS = KernelModule(__file__)
 _MAX_RADIX_TEXT_BYTES = 64
@@ -34,7 +35,7 @@ def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> Memor
 
 
 class _WordSpread(NamedTuple):
-    """The ``Spread`` struct of kernels.cu: how the words that one pass sorts by are distributed."""
+    """The ``WordSpread`` struct of kernels.cu: how the words of one pass are distributed."""
 
     not_least: int
     """The least word, with its bits inverted."""
@@ -83,11 +84,10 @@ class _CudaSort:
         self._tiles = -(-rows // _TILE)
         self._totals = work.allocate(8 * _DIGITS + 4 * _DIGITS * self._tiles).address
         self._tallies = self._totals + 8 * _DIGITS
-        count_items = partition.TallySource(offsets=0, level=0)
+        count_items = TallySource(offsets=0, level=0)
         self._tally_source = upload_words(work, [count_items])
         for key, sign in reversed(list(zip(keys, signs, strict=True))):
-            kind, width, _, mask, _ = key
-            if kind == ValueKind.BYTES:
+            if key.kind == ValueKind.BYTES:
                 lengths = self._extract_words(key, _LENGTH, sign)
                 # The words of a descending key are inverted.
                 longest = lengths.not_least if sign < 0 else lengths.greatest
@@ -96,8 +96,8 @@ class _CudaSort:
                 self._sort_words(lengths)
                 parts = list(reversed(range(-(-longest // 8))))
             else:
-                parts = list(range(max(width // 8, 1)))
-            if mask:
+                parts = list(range(max(key.width // 8, 1)))
+            if key.mask:
                 parts.append(_NULLS)
             for part in parts:
                 self._sort_words(self._extract_words(key, part, sign))

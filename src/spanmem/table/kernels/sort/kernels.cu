@@ -8,11 +8,11 @@
 constexpr int DIGITS = 256, NULLS = -1, LENGTH = -2;
 
 // How the words of one pass are distributed; see cuda.py. It starts as zeros.
-struct Spread { u64 not_least, greatest, ones, zeros; };
+struct WordSpread { u64 not_least, greatest, ones, zeros; };
 struct Digit { u64 least; i64 shift; };
 
 // Gives one word of a key that is not null: a text's LENGTH, or the one that `part` numbers.
-__device__ __forceinline__ u64 word_of(const Key& key, i64 row, int part) {
+__device__ __forceinline__ u64 word_of(const ColumnDescriptor& key, i64 row, int part) {
   if (key.kind == WIDE)
     return ((const u64*)(key.data + row * key.width))[part] ^ (8 * part + 8 == key.width ? SIGN_BIT : 0);
   if (key.kind != BYTES) return ordered_at(key, row);
@@ -28,15 +28,18 @@ extern "C" __global__ void number_rows(i64 count, int* order) {
   if (thread_number() < count) order[thread_number()] = thread_number();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    extract_words(i64 count, Key key, i64 part, u64 flip, const int* order, u64* words, Spread* spread) {
-  Spread own = {};
+extern "C" __global__ void __launch_bounds__(THREADS) extract_words(i64 count, ColumnDescriptor key, i64 part, u64 flip,
+                                                                    const int* order, u64* words, WordSpread* spread) {
+  WordSpread own = {};
   for (i64 i = i64(blockIdx.x) * TILE + threadIdx.x, n = 0; n < ITEMS && i < count; i += THREADS, n++) {
     const bool null = is_null(key, order[i]);
     const u64 word = part == NULLS ? null : null ? 0 : word_of(key, order[i], part) ^ flip;
     words[i] = word;
     if (part == NULLS || !null)
-      own = {max(own.not_least, ~word), max(own.greatest, word), own.ones | word, own.zeros | ~word};
+      own = {.not_least = max(own.not_least, ~word),
+             .greatest = max(own.greatest, word),
+             .ones = own.ones | word,
+             .zeros = own.zeros | ~word};
   }
   for (int step = 16; step; step /= 2) {
     own.not_least = max(own.not_least, __shfl_xor_sync(ALL_LANES, own.not_least, step));
@@ -104,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 }
 
 // Merges neighbouring sorted runs: each row counts those before it in the other run.
-extern "C" __global__ void merge_runs(i64 count, const Key* keys, i64 key_count, const i64* signs,
+extern "C" __global__ void merge_runs(i64 count, const ColumnDescriptor* keys, i64 key_count, const i64* signs,
                                       i64 run, const int* order, int* new_order) {
   const i64 i = thread_number();
   if (i >= count) return;
@@ -121,8 +124,8 @@ extern "C" __global__ void merge_runs(i64 count, const Key* keys, i64 key_count,
 
 // Counts the sorted bounds that lie before each row. With `ties` it gives twice that, plus 1 if the
 // row equals the next.
-extern "C" __global__ void locate(i64 count, const Key* keys, const Key* bounds, i64 bound_count,
-                                  i64 key_count, const i64* signs, i64 ties, int* places) {
+extern "C" __global__ void locate(i64 count, const ColumnDescriptor* keys, const ColumnDescriptor* bounds,
+                                  i64 bound_count, i64 key_count, const i64* signs, i64 ties, int* places) {
   const i64 row = thread_number();
   if (row >= count) return;
   int low = 0, high = bound_count, equal = 0;

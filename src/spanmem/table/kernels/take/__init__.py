@@ -4,7 +4,6 @@ lists.py has the selection vectors that a filter gathers by, and the prefix sums
 """
 
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from spanmem.runtime.work import Work
 from spanmem.table.flat_column import ColumnDescriptor, FlatColumn, ValueKind
 from spanmem.table.kernels.levels import LevelPlan, levels_of
 from spanmem.table.kernels.take.lists import KERNELS, TILE, write_taken_offsets
+from spanmem.table.kernels.take.structs import BufferMove
 from spanmem.table.layout import BUFFER_ALIGNMENT, Ints, PhysicalLayout
 
 # As in kernels.cu.
@@ -25,15 +25,6 @@ _GATHER_TILE = 1024
 
 class TakeTooLarge(Exception):
     """The rows that were asked for would take more bytes than were allowed."""
-
-
-class _Move(NamedTuple):
-    """The ``Move`` struct of kernels.cu: one column buffer to gather."""
-
-    source: int
-    """With 0 here, the target is a mask that says which rows exist."""
-    target: int
-    width: int
 
 
 @lru_cache(1024)
@@ -74,7 +65,7 @@ class Gather:
         """Queue the kernels, and return the result's buffers. A single row is never too large."""
         if isinstance(index, range):
             rows = len(index)
-            descriptor = 0, 0, 0, 0, index.start  # With no data, it counts from its last word.
+            descriptor = ColumnDescriptor(extra=index.start)  # With no data, it counts from there.
         else:
             rows = index.rows
             descriptor = index.descriptor(self._work)
@@ -89,7 +80,7 @@ class Gather:
         lengths = dict.fromkeys(level.values, count) | dict.fromkeys(level.lists, count + 1)
         targets = self._allocate(lengths, zeroed=not count)
         moves = [
-            _Move(source=self._sources[i], target=targets[i], width=self.widths[i])
+            BufferMove(source=self._sources[i], target=targets[i], width=self.widths[i])
             for i in level.values
         ]
         if moves:
@@ -125,7 +116,7 @@ class Gather:
                 lane_bits = (total // (4 * count)).bit_length()  # about 4 elements a thread
                 grid = -(-(count << lane_bits) // _THREADS), 1
                 for leaf in level.leaves[offsets]:
-                    move = _Move(
+                    move = BufferMove(
                         source=sources[leaf], target=leaf_targets[leaf], width=self.widths[leaf]
                     )
                     KERNELS.run(work, "copy_lists", count, *lists, move, lane_bits, grid=grid)
@@ -142,7 +133,7 @@ class Gather:
         self._charge(8 * total)
         indices = work.allocate(8 * total).address
         KERNELS.run(work, "list_elements", total, 0, *lists, list_count, indices, 0, tile=TILE)
-        index = int(ValueKind.SIGNED), 8, indices, 0, 0
+        index = ColumnDescriptor(kind=int(ValueKind.SIGNED), width=8, data=indices)
         self._gather_level(level, total, index, missing=-1)
 
     def _charge(self, nbytes: int) -> None:

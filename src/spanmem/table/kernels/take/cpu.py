@@ -18,23 +18,22 @@ from spanmem.device.kernels.intrinsics import (
 )
 from spanmem.table.flat_column import ColumnDescriptor, ValueKind
 from spanmem.table.kernels.compare import fixed_point_at, is_null
+from spanmem.table.kernels.take.structs import MOVE_BYTES, BufferMove
 
 
 @kernel
 def _any_row_at(index: ColumnDescriptor, item: int) -> int:
-    """Read an index of any kind. A null gives -1."""
-    _, _, data, _, first_row = index
-    if not data:
-        return first_row + item
-    return -1 if is_null(index, item) else fixed_point_at(index, item)[0]
+    """Read an index of any kind. A null gives -1. One with no data counts from ``extra`` on."""
+    if not index.data:
+        return index.extra + item
+    return -1 if is_null(index, item) else fixed_point_at(index, item).low
 
 
 @inlined
 def _row_at(index: ColumnDescriptor, item: int, missing: int) -> Any:
     """Read an index, fastest if it is int32 with no nulls. ``missing`` stands for no row."""
-    kind, width, data, mask, _ = index
-    is_plain = kind == ValueKind.SIGNED and width == 4 and not mask
-    row = load_i32(data + 4 * item) + 0 if is_plain else _any_row_at(index, item)
+    is_plain = index.kind == ValueKind.SIGNED and index.width == 4 and not index.mask
+    row = load_i32(index.data + 4 * item) + 0 if is_plain else _any_row_at(index, item)
     return missing if row < 0 else row
 
 
@@ -51,10 +50,17 @@ def _gather(
                 store_i8(target + width * item + at, 0)
 
 
+@inlined
+def _move_at(moves: int, index: int) -> BufferMove:
+    at = moves + MOVE_BYTES * index
+    return BufferMove(source=load_i64(at), target=load_i64(at + 8), width=load_i64(at + 16))
+
+
 @kernel
 def gather(count: int, index: ColumnDescriptor, missing: int, moves: int, move_count: int) -> None:
-    for at in range(moves, moves + 24 * move_count, 24):
-        source, target, width = load_i64(at), load_i64(at + 8), load_i64(at + 16)
+    for m in range(move_count):
+        move = _move_at(moves, m)
+        source, target, width = move.source, move.target, move.width
         # With a constant width the copy compiles to one load and one store.
         if not source:
             for item in range(count):
@@ -95,10 +101,10 @@ def copy_lists(
     missing: int,
     offsets: int,
     taken: int,
-    move: Any,
+    move: BufferMove,
     lane_bits: int,
 ) -> None:
-    source, target, width = move
+    source, target, width = move.source, move.target, move.width
     for item in range(count):
         start = load_i64(taken + 8 * item) * width
         nbytes = load_i64(taken + 8 * item + 8) * width - start

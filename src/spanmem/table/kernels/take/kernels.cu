@@ -1,4 +1,4 @@
-// Gather and filter. An index is a Key of integers, in which a null or a negative is no row.
+// Gather and filter. An index is a column of integers, in which a null or a negative is no row.
 // One with no data stands for the rows from `extra` on.
 //
 // Whatever is compacted or summed takes three steps: a total for each tile, a scan of those in one
@@ -9,16 +9,16 @@
 constexpr int THREADS = 256, ITEMS = 4, WARPS = THREADS / 32, TILE = 4096, ROUNDS = TILE / THREADS;
 
 // One column buffer to gather. With no source, the target is a mask that says which rows exist.
-struct Move { const u8* source; u8* target; i64 width; };
+struct BufferMove { const u8* source; u8* target; i64 width; };
 
-__device__ __forceinline__ i64 row_at(const Key& index, i64 item) {
+__device__ __forceinline__ i64 row_at(const ColumnDescriptor& index, i64 item) {
   if (!index.data) return i64(index.extra) + item;
   if (index.kind == SIGNED && index.width == 4 && !index.mask) return ((const int*)index.data)[item];
   return is_null(index, item) ? -1 : i64(word_at(index, item));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gather(i64 count, Key index, i64 missing, const Move* moves, i64 move_count) {
+    gather(i64 count, ColumnDescriptor index, i64 missing, const BufferMove* moves, i64 move_count) {
   const i64 first = i64(blockIdx.x) * THREADS * ITEMS + threadIdx.x;
   i64 rows[ITEMS];
 #pragma unroll
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) rows[i] = rows[i] < 0 ? missing : rows[i];
   for (int m = 0; m < move_count; m++) {
-    const Move move = moves[m];
+    const BufferMove move = moves[m];
     if (!move.source) {
 #pragma unroll
       for (int i = 0; i < ITEMS; i++)
@@ -81,7 +81,7 @@ __device__ __forceinline__ i64 before_warp(i64 own) {
 
 // Gives a bit for each of this thread's items. A boolean is set if it is true, and a row number if
 // it is not negative.
-__device__ __forceinline__ u32 selected_items(const Key& flags, bool wanted, i64 count) {
+__device__ __forceinline__ u32 selected_items(const ColumnDescriptor& flags, bool wanted, i64 count) {
   const i64 first = first_of_warp();
   u32 set = 0, there = 0;
   auto test = [&](auto is_set) {
@@ -99,13 +99,13 @@ __device__ __forceinline__ u32 selected_items(const Key& flags, bool wanted, i64
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    count_selected(i64 count, Key flags, i64 wanted, i64* totals) {
+    count_selected(i64 count, ColumnDescriptor flags, i64 wanted, i64* totals) {
   store_total(__popc(selected_items(flags, wanted, count)), totals);
 }
 
 // Writes the selection vector. `copies` is null, or gets the selected flags, which are row numbers.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    list_selected(i64 count, Key flags, i64 wanted, const i64* totals, int* items, int* copies) {
+    list_selected(i64 count, ColumnDescriptor flags, i64 wanted, const i64* totals, int* items, int* copies) {
   const u32 selected = selected_items(flags, wanted, count), below = (1u << threadIdx.x % 32) - 1;
   i64 place = totals[blockIdx.x] + before_warp(__reduce_add_sync(ALL_LANES, __popc(selected)));
 #pragma unroll
@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Puts the length of each list that is taken where its end will be. With no offsets, the index
 // holds the lengths.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    measure_lists(i64 count, Key index, i64 missing, const i64* __restrict__ offsets,
+    measure_lists(i64 count, ColumnDescriptor index, i64 missing, const i64* __restrict__ offsets,
                   i64* __restrict__ target, i64* totals) {
   i64 sum = 0;
 #pragma unroll 4
@@ -159,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 // Copies the elements of the lists that are taken, with 2^lane_bits threads to a list.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_lists(i64 count, Key index, i64 missing, const i64* offsets, const i64* taken, Move move,
+    copy_lists(i64 count, ColumnDescriptor index, i64 missing, const i64* offsets, const i64* taken, BufferMove move,
                i64 lane_bits) {
   const i64 item = thread_number() >> lane_bits, lanes = i64(1) << lane_bits;
   if (item >= count) return;
@@ -177,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Locates `count` elements of the taken lists from `first` on: the place of each in the source, and
 // if `items` is given its list.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    list_elements(i64 count, i64 first, Key index, i64 missing, const i64* offsets,
+    list_elements(i64 count, i64 first, ColumnDescriptor index, i64 missing, const i64* offsets,
                   const i64* taken, i64 list_count, i64* places, int* items) {
   auto search = [&](i64 element, i64 low, i64 high) {
     while (high - low > 1) {
