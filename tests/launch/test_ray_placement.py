@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest.importorskip("ray")
+
 from spanmem.ray._launcher import _spread_over_gpus, _spread_over_nodes
 
 
