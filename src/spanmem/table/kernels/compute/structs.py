@@ -14,7 +14,10 @@ class OperandDescriptor(NamedTuple):
     constant: Int128
     """A scalar's number, its bits as a float64, or the length of its text at ``column.extra``."""
     factor: Int128
-    """What each fixed-point value is multiplied by as it is read."""
+    """Each fixed-point value is multiplied by this as it is read.
+
+    The ``choose`` kernel instead adds it to a scalar once for each row, to make a sequence.
+    """
 
 
 class ResultDescriptor(NamedTuple):
