@@ -205,7 +205,8 @@ def install_command() -> str:
     cuda = cuda_major()
     return (
         f"pip install 'cupy-cuda{cuda}x>=14' 'cuda-core[cu{cuda}]>=1.2' "
-        f"'cuda-toolkit[cudart,nvrtc]=={cuda}.*' 'nccl4py>=0.7,<0.8'"
+        f"'cuda-toolkit[cudart,nvrtc]=={cuda}.*' 'nccl4py>=0.7,<0.8' "
+        f"'nvidia-libnvcomp-cu{cuda}>=5,<7'"
     )
 
 
