@@ -16,49 +16,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from spanmem.io.filesystems.paths import InputFile, reporting_damage
 from spanmem.io.listing.manifest import manifest_mismatch_error
-from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_footer_bytes
-from spanmem.io.parquet.thrift.reader import ABSENT, BINARY, I32, I64, LIST, STRUCT, gather
-
-_CODECS = 8
-_UNCOMPRESSED = 0
-_PHYSICAL_TYPES = (
-    "BOOLEAN",
-    "INT32",
-    "INT64",
-    "INT96",
-    "FLOAT",
-    "DOUBLE",
-    "BYTE_ARRAY",
-    "FIXED_LEN_BYTE_ARRAY",
+from spanmem.io.parquet.enums import BYTE_ARRAY, LZ4_RAW, PHYSICAL_TYPE_NAMES, UNCOMPRESSED
+from spanmem.io.parquet.metadata.file_metadata import (
+    FileMetadata,
+    columns_mismatch_error,
+    parse_file_metadata,
 )
+from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_footer_bytes
+from spanmem.io.parquet.metadata.footer_cache import FooterCache
+from spanmem.io.parquet.thrift.reader import ABSENT, LENGTH_MASK, MalformedThrift, binaries_of
 
-# The ids are those of parquet.thrift.
-_CHUNKS = [(4, LIST), (1, LIST)]
-_METADATA = [(3, STRUCT)]
-_STATISTICS = [*_METADATA, (12, STRUCT)]
-_SIZE_STATISTICS = [*_METADATA, (16, STRUCT)]
-_CHUNK_FIELDS = {
-    "crypto_metadata": [(8, STRUCT)],
-    "type": [*_METADATA, (1, I32)],
-    "codec": [*_METADATA, (4, I32)],
-    "num_values": [*_METADATA, (5, I64)],
-    "total_uncompressed_size": [*_METADATA, (6, I64)],
-    "total_compressed_size": [*_METADATA, (7, I64)],
-    "data_page_offset": [*_METADATA, (9, I64)],
-    "dictionary_page_offset": [*_METADATA, (11, I64)],
-    "max": [*_STATISTICS, (1, BINARY)],
-    "min": [*_STATISTICS, (2, BINARY)],
-    "null_count": [*_STATISTICS, (3, I64)],
-    "max_value": [*_STATISTICS, (5, BINARY)],
-    "min_value": [*_STATISTICS, (6, BINARY)],
-    "unencoded_byte_array_data_bytes": [*_SIZE_STATISTICS, (1, I64)],
-    "repetition_level_histogram": [*_SIZE_STATISTICS, (2, LIST)],
-    "definition_level_histogram": [*_SIZE_STATISTICS, (3, LIST)],
-}
-_COLUMN_ORDERS = [(7, LIST)]
+_CHECKED_FOOTERS = FooterCache(max_bytes=32 << 20)  # about 200,000 column chunks
 
 
 @dataclass(frozen=True)
@@ -66,27 +38,30 @@ class ParquetFooter:
     """A footer that has been checked.
 
     ``leaves`` describes the leaf columns, and ``leaves_of`` has the numbers of those that each
-    column of ``schema`` is stored in. ``rows`` has the rows of each row group. ``chunks`` has each
-    field of the column chunks, by its name in parquet.thrift, as a matrix of row groups by leaves.
+    column of ``schema`` is stored in. ``rows`` has the rows of each row group. ``has_type_order``
+    says, for each leaf, whether the file states that its bounds follow its type's order.
+
+    ``chunks`` has each field of the column chunks, by its name in parquet.thrift, as a read-only
+    matrix of row groups by leaves. A field that a chunk lacks is `ABSENT`, as is an empty
+    ``file_path``, and a binary or a list is its extent in ``message``. ``chunks["start"]`` is the
+    position of each chunk's first byte in the file.
     """
 
+    label: str
     message: bytes
-    metadata: pq.FileMetaData
     schema: pa.Schema
     leaves: list[Any]
     leaves_of: list[range]
     rows: list[int]
     chunks: dict[str, NDArray[np.int64]]
+    created_by: str
+    has_type_order: list[bool]
 
     @cached_property
-    def has_type_order(self) -> NDArray[np.bool_]:
-        """Say, for each leaf, whether the file states that its bounds follow its type's order."""
-        fields = {"TYPE_ORDER": [(1, STRUCT)]}
-        orders = gather(self.message, _COLUMN_ORDERS, len(self.leaves), fields)
-        if orders is None:
-            return np.zeros(len(self.leaves), np.bool_)
-        is_stated: NDArray[np.bool_] = orders["TYPE_ORDER"] != ABSENT
-        return is_stated
+    def metadata(self) -> pq.FileMetaData:
+        """The whole footer as pyarrow parses it, which is slow and large. May be `DamagedData`."""
+        with reporting_damage(self.label, "Parquet"):
+            return pq.read_metadata(pa.BufferReader(self.message))
 
 
 def read_footer(
@@ -94,22 +69,19 @@ def read_footer(
 ) -> ParquetFooter:
     """Read a file's footer in one or two requests. Raise `DamagedData` if it is not sound.
 
-    A file that is ``opened`` already is left open.
+    A file that is ``opened`` already is left open. The bytes are read every time, but those that
+    were checked lately are not parsed and checked again.
     """
     with reporting_damage(file.label, "Parquet"):
         with file.open() if opened is None else nullcontext(opened) as source:
             message = read_footer_bytes(source)
-        if file.footer_checksum not in (None, footer_checksum(message)):
+        if file.footer_checksum is not None and file.footer_checksum != footer_checksum(message):
             fault = "is damaged, or is not the file that was written under that name"
             raise manifest_mismatch_error(file.label, fault)
         try:
-            footer = _parse(message, int96_unit)
-            if (footer.chunks["crypto_metadata"] != ABSENT).any():
-                raise pa.ArrowInvalid("it has encrypted columns, which spanmem cannot read")
-            _check_rows(footer)
-            _check_chunks(footer)
-            _check_offsets(footer, file.size - len(message))
-            _check_names(footer)
+            footer = _checked_footer(file, message, int96_unit)
+        except MalformedThrift:
+            raise pa.ArrowInvalid("its footer is malformed") from None
         except UnicodeDecodeError:
             raise pa.ArrowInvalid("a name in its footer is not UTF-8") from None
     rows = sum(footer.rows)
@@ -129,32 +101,64 @@ def leaf_counts(type: pa.DataType) -> list[int]:
     return [count for child in children for count in leaf_counts(child)] or [0]
 
 
-def _parse(message: bytes, int96_unit: str) -> ParquetFooter:
-    parsed = pq.ParquetFile(pa.BufferReader(message), coerce_int96_timestamp_unit=int96_unit)
-    metadata, schema = parsed.metadata, parsed.schema_arrow
+def decoded_bytes(leaf: Any, values: int, uncompressed_bytes: int) -> int:
+    """Estimate a column chunk's decoded size from what the footer states.
+
+    Numbers take up to 8 bytes decoded, and the view or offset of a text up to 16.
+    """
+    if leaf.physical_type == "BYTE_ARRAY":
+        return 16 * values + uncompressed_bytes
+    return values * max(int(leaf.length), 16 if leaf.precision > 0 else 8)
+
+
+def _checked_footer(file: InputFile, message: bytes, int96_unit: str) -> ParquetFooter:
+    key = (xxh3_128_digest(message), file.size)
+    if metadata := _CHECKED_FOOTERS.get(key):
+        return _with_schema(metadata, file.label, message, int96_unit)
+    if message.endswith(b"PARE"):
+        raise pa.ArrowInvalid("it is encrypted, which spanmem cannot read")
+    metadata = parse_file_metadata(message)
+    footer = _with_schema(metadata, file.label, message, int96_unit)
+    if (footer.chunks["crypto_metadata"] != ABSENT).any():
+        raise pa.ArrowInvalid("it has encrypted columns, which spanmem cannot read")
+    _check_rows(footer, metadata.stated_rows)
+    _check_chunks(footer)
+    _check_offsets(footer, file.size - len(message))
+    _check_names(footer)
+    _CHECKED_FOOTERS.add(key, metadata)
+    return footer
+
+
+def _with_schema(
+    metadata: FileMetadata, label: str, message: bytes, int96_unit: str
+) -> ParquetFooter:
+    """Have pyarrow read the schema. It is not cached, since extension types come and go."""
+    source = pa.BufferReader(metadata.without_row_groups)
+    parsed = pq.ParquetFile(source, coerce_int96_timestamp_unit=int96_unit)
+    schema, stored = parsed.schema_arrow, parsed.schema
     pickle.dumps(schema)  # which decodes every name and zone, at any depth
-    stored = parsed.schema
-    leaves = [stored.column(i) for i in range(metadata.num_columns)]
-    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    leaves = [stored.column(i) for i in range(len(stored))]
     starts = [0, *accumulate(sum(leaf_counts(field.type)) for field in schema)]
-    fields = gather(message, _CHUNKS, len(groups) * len(leaves), _CHUNK_FIELDS)
-    counts = {starts[-1], *(group.num_columns for group in groups)}
-    if fields is None or counts != {len(leaves)}:
-        raise pa.ArrowInvalid("its row groups do not have the columns of its schema")
+    shape = (len(metadata.rows), len(leaves))
+    if starts[-1] != len(leaves) or (metadata.rows and metadata.chunks["type"].shape != shape):
+        raise columns_mismatch_error()
+    has_orders = len(metadata.type_orders) == len(leaves)
     return ParquetFooter(
+        label=label,
         message=message,
-        metadata=metadata,
         schema=schema,
         leaves=leaves,
         leaves_of=[range(start, end) for start, end in pairwise(starts)],
-        rows=[group.num_rows for group in groups],
-        chunks={name: values.reshape(len(groups), len(leaves)) for name, values in fields.items()},
+        rows=list(metadata.rows),
+        chunks={name: matrix.reshape(shape) for name, matrix in metadata.chunks.items()},
+        created_by=metadata.created_by,
+        has_type_order=list(metadata.type_orders) if has_orders else [False] * len(leaves),
     )
 
 
-def _check_rows(footer: ParquetFooter) -> None:
+def _check_rows(footer: ParquetFooter, stated: int) -> None:
     """Check that the file, its row groups and their column chunks agree on the number of rows."""
-    stated, total = footer.metadata.num_rows, sum(footer.rows)
+    total = sum(footer.rows)
     # Early versions of parquet-rs left the file's own count at 0.
     if stated not in (0, total) or min(footer.rows, default=0) < 0:
         raise pa.ArrowInvalid(f"it states {stated:,} rows, but its row groups have {total:,}")
@@ -168,31 +172,30 @@ def _check_rows(footer: ParquetFooter) -> None:
 def _check_chunks(footer: ParquetFooter) -> None:
     """Check each column chunk's type, codec, sizes and size statistics against the schema."""
     chunks, leaves = footer.chunks, footer.leaves
-    if any(leaf.physical_type not in _PHYSICAL_TYPES for leaf in leaves):
+    if any(leaf.physical_type not in PHYSICAL_TYPE_NAMES for leaf in leaves):
         raise pa.ArrowInvalid("a column of its schema has an unknown type")
-    types = np.array([_PHYSICAL_TYPES.index(leaf.physical_type) for leaf in leaves], np.int64)
+    types = np.array([PHYSICAL_TYPE_NAMES.index(leaf.physical_type) for leaf in leaves], np.int64)
     _require(footer, chunks["type"] == types, "has another type than in the schema")
-    _require(footer, (chunks["codec"] >= 0) & (chunks["codec"] < _CODECS), "has an unknown codec")
-    is_compressed = chunks["codec"] != _UNCOMPRESSED
+    _require(footer, (chunks["codec"] >= 0) & (chunks["codec"] <= LZ4_RAW), "has an unknown codec")
+    is_compressed = chunks["codec"] != UNCOMPRESSED
     if is_compressed.any():  # some writers of plain files state the two sizes loosely
         is_as_stored = chunks["total_uncompressed_size"] == chunks["total_compressed_size"]
         _require(footer, is_compressed | is_as_stored, "has lost its codec")
     _require(footer, chunks["total_uncompressed_size"] >= 0, "has a negative size")
-    is_text = types == _PHYSICAL_TYPES.index("BYTE_ARRAY")
+    is_text = types == BYTE_ARRAY
     is_sound = is_text | (chunks["unencoded_byte_array_data_bytes"] == ABSENT)
     for name, max_levels in (
         ("repetition_level_histogram", [leaf.max_repetition_level for leaf in leaves]),
         ("definition_level_histogram", [leaf.max_definition_level for leaf in leaves]),
     ):
-        is_sound &= (chunks[name] <= 0) | (chunks[name] == np.array(max_levels, np.int64) + 1)
+        lengths = np.where(chunks[name] == ABSENT, 0, chunks[name] & LENGTH_MASK)
+        is_sound &= (lengths == 0) | (lengths == np.array(max_levels, np.int64) + 1)
     _require(footer, is_sound, "has size statistics that do not fit its type")
 
 
 def _check_offsets(footer: ParquetFooter, data_bytes: int) -> None:
     """Check that each column chunk lies within the file's data, and begins at its own byte."""
-    data = footer.chunks["data_page_offset"]
-    dictionary = footer.chunks["dictionary_page_offset"]
-    starts = np.where((dictionary > 0) & (dictionary < data), dictionary, data)
+    starts = footer.chunks["start"]
     sizes = footer.chunks["total_compressed_size"]
     is_empty = footer.chunks["num_values"] == 0
     is_inside = (starts > 0) & (sizes > 0) & (sizes <= data_bytes - starts)
@@ -210,10 +213,11 @@ def _check_names(footer: ParquetFooter) -> None:
     paths = [leaf.path for leaf in footer.leaves]
     if not footer.rows:
         return
-    group = footer.metadata.row_group(0)
-    for number, leaf in enumerate(footer.leaves):
-        if not leaf.max_repetition_level and group.column(number).path_in_schema != paths[number]:
-            raise pa.ArrowInvalid(f"column {paths[number]!r} has another name in row group 0")
+    extents = footer.chunks["path_in_schema"][0].tolist()
+    for leaf, path, extent in zip(footer.leaves, paths, extents, strict=True):
+        stated = b".".join(binaries_of(footer.message, extent))
+        if not leaf.max_repetition_level and stated != path.encode():
+            raise pa.ArrowInvalid(f"column {path!r} has another name in row group 0")
 
 
 def _require(footer: ParquetFooter, is_sound: NDArray[np.bool_], fault: str) -> None:

@@ -5,7 +5,7 @@ import secrets
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
-_TRAILER_BYTES = 8  # the footer's length, and the magic number
+TRAILER_BYTES = 8  # the footer's length, and the magic number
 _TAIL_BYTES = 64 << 10  # which holds most footers, so that one request is enough
 
 
@@ -21,12 +21,17 @@ def read_footer_bytes(source: pa.NativeFile) -> bytes:
     tail: bytes = source.read_at(length, size - length)
     if not tail.endswith((b"PAR1", b"PARE")):
         raise pa.ArrowInvalid("it does not end with Parquet's magic bytes")
-    length = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
+    length = int.from_bytes(tail[-TRAILER_BYTES:-4], "little") + TRAILER_BYTES
     if length > size:
         raise pa.ArrowInvalid("its footer would be longer than the file")
     if length > len(tail):
         tail = source.read_at(length - len(tail), size - length) + tail
     return tail[-length:]
+
+
+def with_trailer(message: bytes) -> bytes:
+    """Make the bytes of a footer from its Thrift message."""
+    return message + len(message).to_bytes(4, "little") + b"PAR1"
 
 
 def footer_checksum(footer_bytes: bytes) -> str:

@@ -1,12 +1,13 @@
 """Lists the pages of a column chunk from their headers, since the footer lacks their sizes."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from spanmem.io.parquet.pages.columns import (
+from spanmem.io.parquet.enums import (
     DATA_PAGE,
     DATA_PAGE_V2,
     DICTIONARY_PAGE,
@@ -14,7 +15,14 @@ from spanmem.io.parquet.pages.columns import (
     RLE,
     RLE_DICTIONARY,
 )
-from spanmem.io.parquet.thrift.reader import FALSE, I32, STRUCT, StructReader
+from spanmem.io.parquet.thrift.reader import (
+    FALSE,
+    I32,
+    STRUCT,
+    MalformedThrift,
+    Selection,
+    ThriftReader,
+)
 
 _USUAL_HEADER_BYTES = 1 << 10
 _MAX_HEADER_BYTES = 16 << 20  # pyarrow's limit too
@@ -22,7 +30,7 @@ _PADDING_BYTES = 100  # early parquet-mr left a dictionary's header out of its c
 
 # The ids are those of parquet.thrift.
 _V1, _DICTIONARY, _V2 = (5, STRUCT), (7, STRUCT), (8, STRUCT)
-_HEADER_READER = StructReader(
+_HEADER = Selection.of(
     {
         "type": [(1, I32)],
         "uncompressed_page_size": [(2, I32)],
@@ -100,10 +108,10 @@ def _read_header(source: pa.NativeFile, position: int, end: int) -> tuple[dict[s
     """Return a header's fields and the position after it. Statistics can make one long."""
     nbytes = _USUAL_HEADER_BYTES
     while True:
-        found = _HEADER_READER.read(source.read_at(min(nbytes, end - position), position))
-        if found:
-            header, length = found
-            return header, position + length
+        reader = ThriftReader(source.read_at(min(nbytes, end - position), position))
+        with suppress(MalformedThrift):
+            header = reader.struct(_HEADER)
+            return header, position + reader.position
         if nbytes >= min(end - position, _MAX_HEADER_BYTES):
             raise pa.ArrowInvalid("a page header is malformed or cut off")
         nbytes *= 16

@@ -38,13 +38,13 @@ def statistics_of(footer: ParquetFooter, column: int) -> list[ColumnStatistics]:
     """Return what is known of a column of the footer's schema, in each row group."""
     stored = footer.schema.field(column).type
     type = types.plain(stored)
-    writer = _writer_of(footer)
+    writer = footer.created_by
     if pa.types.is_nested(type) or (pa.types.is_dictionary(stored) and not _is_new_arrow(writer)):
         return [ColumnStatistics()] * len(footer.rows)
     number = footer.leaves_of[column][0]
     leaf = footer.leaves[number]
     decode = _decoder(leaf, type, writer)
-    trusts_new = bool(footer.has_type_order[number])
+    trusts_new = footer.has_type_order[number]
     trusts_old = leaf.physical_type in _FORMATS and not pa.types.is_unsigned_integer(type)
     found = []
     fields = (footer.chunks[name][:, number].tolist() for name in _FIELDS)
@@ -65,13 +65,6 @@ def statistics_of(footer: ParquetFooter, column: int) -> list[ColumnStatistics]:
             )
         )
     return found
-
-
-def _writer_of(footer: ParquetFooter) -> str:
-    try:
-        return str(footer.metadata.created_by)
-    except UnicodeDecodeError:
-        return ""
 
 
 def _is_new_arrow(writer: str) -> bool:

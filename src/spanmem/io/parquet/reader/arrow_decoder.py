@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from spanmem.io.parquet.metadata.footer import ParquetFooter
+from spanmem.io.parquet.metadata.footer import ParquetFooter, decoded_bytes
 from spanmem.io.parquet.metadata.page_headers import PageHeader, walk_pages
 from spanmem.io.parquet.reader import large_pages
 from spanmem.table.layout import PhysicalLayout, as_large
@@ -339,13 +339,8 @@ class ArrowDecoder:
 
 
 def stated_bytes(chunk: Any, leaf: Any) -> int:
-    """Estimate a column chunk's decoded size from its metadata.
-
-    Numbers take up to 8 bytes decoded, and the view or offset of a text up to 16.
-    """
-    if leaf.physical_type == "BYTE_ARRAY":
-        return int(16 * chunk.num_values + chunk.total_uncompressed_size)
-    return int(chunk.num_values * max(leaf.length, 16 if leaf.precision > 0 else 8))
+    """Estimate a column chunk's decoded size from its metadata."""
+    return decoded_bytes(leaf, chunk.num_values, chunk.total_uncompressed_size)
 
 
 def _is_nested(leaf: Any) -> bool:

@@ -13,10 +13,14 @@ from spanmem.io.filesystems.paths import InputFile, map_on_threads
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.hive import has_hive_folders, hive_columns, hive_texts
 from spanmem.io.listing.partitioning import Partitioning
-from spanmem.io.parquet.metadata.footer import ParquetFooter, leaf_counts, read_footer
+from spanmem.io.parquet.metadata.footer import (
+    ParquetFooter,
+    decoded_bytes,
+    leaf_counts,
+    read_footer,
+)
 from spanmem.io.parquet.metadata.statistics import statistics_of
 from spanmem.io.parquet.reader import int96
-from spanmem.io.parquet.reader.arrow_decoder import stated_bytes
 from spanmem.io.predicates import expressions
 from spanmem.io.predicates.expressions import ExpressionNode
 from spanmem.io.predicates.literals import kind_of
@@ -326,9 +330,11 @@ def _widths(footer: ParquetFooter, leaves: Mapping[str, range]) -> dict[str, flo
     rows = max(footer.rows, default=0)
     if not rows:
         return {}
-    group = footer.metadata.row_group(footer.rows.index(rows))
+    largest = footer.rows.index(rows)
+    values = footer.chunks["num_values"][largest].tolist()
+    sizes = footer.chunks["total_uncompressed_size"][largest].tolist()
     return {
-        name: sum(stated_bytes(group.column(leaf), footer.leaves[leaf]) for leaf in column_leaves)
+        name: sum(decoded_bytes(footer.leaves[i], values[i], sizes[i]) for i in column_leaves)
         / rows
         for name, column_leaves in leaves.items()
     }
