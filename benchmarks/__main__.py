@@ -18,6 +18,7 @@ from benchmarks import (
     lanes,
     operators,
     partition,
+    scans,
     stores,
     tpch,
 )
@@ -26,6 +27,7 @@ from spanmem.device.discovery import visible_devices
 
 GPU_CASES = partition.CASES | gpu_shuffle.CASES | dask_workers.CASES | lanes.GPU_CASES
 GPU_CASES |= operators.CASES | tpch.GPU_CASES | stores.CASES | graphs.CASES | command.GPU_CASES
+GPU_CASES |= scans.CASES
 CASES = GPU_CASES | cpu_shuffle.CASES | dask_shuffle.CASES | lanes.CPU_CASES | tpch.CPU_CASES
 CASES |= command.CPU_CASES
 

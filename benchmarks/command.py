@@ -1,11 +1,19 @@
-"""The whole ``spanmem shuffle`` command beside DuckDB's partitioned COPY, a process each."""
+"""A shuffle from files to files.
 
+The whole ``spanmem shuffle`` command runs beside DuckDB's partitioned COPY, a process each. The
+same work in a warm process runs beside a plain write of as many bytes.
+"""
+
+import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import spanmem as sm
 from benchmarks import inputs
 from benchmarks.measure import Absent, Result, agree, installed, median_of, seconds
 
@@ -23,12 +31,31 @@ duckdb.sql(
 _FLUSH_ROWS = (1 << 19, 1 << 22)  # its default, and fewer, larger flushes
 
 
-def _timed(command: list[object], target: Path) -> float:
-    """From an empty folder and a disk with nothing left to write."""
+def _seconds_to_write(write: Callable[[], object], target: Path) -> float:
+    """Time a write from an empty folder and a disk with nothing left to write."""
     shutil.rmtree(target, ignore_errors=True)
-    subprocess.run(["sync"], check=True)
+    os.sync()
+    return seconds(write)
+
+
+def _timed(command: list[object], target: Path) -> float:
     words = [sys.executable, *map(str, command)]
-    return seconds(partial(subprocess.run, words, check=True, stdout=subprocess.DEVNULL))
+    run = partial(subprocess.run, words, check=True, stdout=subprocess.DEVNULL)
+    return _seconds_to_write(run, target)
+
+
+def _write_plainly(contents: dict[str, bytes], target: Path) -> None:
+    """Write and sync some files, on a thread for each core."""
+
+    def write(name: str) -> None:
+        with open(target / name, "wb") as file:
+            file.write(contents[name])
+            file.flush()
+            os.fsync(file.fileno())
+
+    target.mkdir()
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(write, contents))
 
 
 def _check(source: Path, target: Path) -> None:
@@ -47,8 +74,9 @@ def compare(scale: float, device: str) -> Result:
         raise Absent("duckdb")
     import duckdb
 
-    with inputs.lineitem(scale) as source:
-        target = source.with_name("out")
+    source = inputs.lineitem(scale)
+    with inputs.scratch_folder() as scratch:
+        target = scratch / "out"
         options = ["--on", _KEY, "--partitions", _PARTITIONS, "--device", device]
         ours = ["-m", "spanmem", "shuffle", source, target, *options]
         ours_s = median_of(3, partial(_timed, ours, target))
@@ -59,5 +87,28 @@ def compare(scale: float, device: str) -> Result:
     return Result(ours_s, f"DuckDB {duckdb.__version__}, partitioned COPY", theirs_s)
 
 
-GPU_CASES = {"shuffle-command": partial(compare, 10, "cuda")}
+def in_warm_process(scale: float, device: str) -> Result:
+    if not installed("duckdb"):
+        raise Absent("duckdb")
+    source = inputs.lineitem(scale)
+    with inputs.scratch_folder() as scratch:
+        target = scratch / "out"
+
+        def shuffle() -> None:
+            sm.read_parquet(source).shuffle(_KEY, _PARTITIONS).write_parquet(target)
+
+        with sm.init(device=device):
+            ours_s = median_of(3, partial(_seconds_to_write, shuffle, target))
+        _check(source, target)
+        contents = {path.name: path.read_bytes() for path in target.iterdir()}
+        plain_write = partial(_write_plainly, contents, target)
+        plain_s = median_of(3, partial(_seconds_to_write, plain_write, target))
+    gigabytes = sum(map(len, contents.values())) / 1e9
+    return Result(ours_s, f"a plain synced write of its {gigabytes:.2f} GB", plain_s)
+
+
+GPU_CASES = {
+    "shuffle-files": partial(in_warm_process, 10, "cuda"),
+    "shuffle-command": partial(compare, 10, "cuda"),
+}
 CPU_CASES = {"cpu-shuffle-command": partial(compare, 1, "cpu")}

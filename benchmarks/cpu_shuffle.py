@@ -94,8 +94,7 @@ def _compare(load: Loader, key: str) -> Result:
 
 
 def lineitem() -> Result:
-    with inputs.lineitem(1) as path:
-        return _compare(partial(_file_part, path), "l_orderkey")
+    return _compare(partial(_file_part, inputs.lineitem(1)), "l_orderkey")
 
 
 CASES = {"cpu-shuffle": partial(_compare, _random_part, "key"), "cpu-shuffle-lineitem": lineitem}

@@ -80,8 +80,7 @@ def _ours(data: str) -> dict[str, float]:
     with sm.Session(ranks=1, device="cuda", device_memory=BUDGET, host_memory="16GiB") as session:
         if data == "random":
             return session.run(_spill_job)[0]
-        with inputs.lineitem(lineitem_chunks.SCALE) as path:
-            return session.run(_lineitem_job, path)[0]
+        return session.run(_lineitem_job, inputs.lineitem(lineitem_chunks.SCALE))[0]
 
 
 @functools.cache

@@ -49,8 +49,7 @@ def integers(partitions: int) -> Result:
 
 
 def lineitem() -> Result:
-    with inputs.lineitem(5) as path:
-        return _compare(pq.read_table(path).combine_chunks(), "l_orderkey", 32)
+    return _compare(pq.read_table(inputs.lineitem(5)).combine_chunks(), "l_orderkey", 32)
 
 
 CASES = {

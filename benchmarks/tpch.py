@@ -42,8 +42,7 @@ def _compare(folder: Path, device: str, in_memory: bool) -> Result:
 def queries(scale: float, device: str, in_memory: bool) -> Result:
     if not installed("duckdb"):
         raise Absent("duckdb")
-    with inputs.tables(scale) as folder:
-        return _compare(folder, device, in_memory)
+    return _compare(inputs.tables(scale), device, in_memory)
 
 
 GPU_CASES = {
