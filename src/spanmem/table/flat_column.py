@@ -14,7 +14,7 @@ from spanmem.memory.buffer import Buffer
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work
-from spanmem.table.layout import BYTE_LAYOUTS, ArrowLayout, arrow_layout_of
+from spanmem.table.layout import BYTE_LAYOUTS, ArrowLayout, arrow_layout_of, value_width
 
 BOOL = pa.bool_()
 INT32 = pa.int32()
@@ -63,7 +63,7 @@ def kind_of(type: pa.DataType) -> ValueKind:
         return ValueKind.FLOAT
     if pa.types.is_unsigned_integer(type):
         return ValueKind.UNSIGNED
-    return ValueKind.WIDE if type.bit_width > 64 else ValueKind.SIGNED
+    return ValueKind.WIDE if value_width(type) > 8 else ValueKind.SIGNED
 
 
 @lru_cache(1024)
@@ -73,7 +73,7 @@ def kind_and_width(type: pa.DataType) -> tuple[int, int]:
     if arrow_layout in BYTE_LAYOUTS:
         return int(ValueKind.BYTES), 8
     if arrow_layout is ArrowLayout.FIXED:
-        return int(kind_of(type)), type.bit_width // 8
+        return int(kind_of(type)), value_width(type)
     return int(ValueKind.SIGNED), 1
 
 

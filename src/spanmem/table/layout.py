@@ -3,8 +3,9 @@
 A *level* is a count. Level 0 counts rows, and each list or string opens a child level that counts
 its elements. A *column buffer* is a flat array with a value of 1, 2, 4, 8, 16 or 32 bytes for each
 item of its level. A column buffer of offsets has one value more, starts at 0, and points into its
-child level. Unlike Arrow's, booleans and null masks take a byte a value, and offsets are always
-int64. So operators that only move rows need not know about types: only interop/ does.
+child level. Unlike Arrow's, booleans and null masks take a byte a value, decimals of up to 18
+digits take at most 8 bytes, and offsets are always int64. So operators that only move rows need
+not know about types: only interop/ does.
 
 For example, the columns (int32, string) have five column buffers. On level 0 lie the integers' mask
 and values, and the strings' mask and offsets. On level 1 lie the strings' bytes.
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 BUFFER_ALIGNMENT = 32  # a sector of device memory
+_MAX_DIGITS_IN_A_WORD = 18
 
 
 class ArrowLayout(enum.Enum):
@@ -87,6 +89,13 @@ def arrow_layout_of(type: pa.DataType) -> ArrowLayout:
         if any(test(type) for test in tests):
             return layout
     raise TypeError(f"the Arrow type {type} is newer than this spanmem; cast it to another")
+
+
+def value_width(type: pa.DataType) -> int:
+    """Return the bytes that a column buffer takes for a fixed-width value or a dictionary code."""
+    if pa.types.is_decimal(type) and type.precision <= _MAX_DIGITS_IN_A_WORD:
+        return min(int(type.byte_width), 8)
+    return max(int(type.bit_width) // 8, 1)
 
 
 def as_large(type: pa.DataType) -> pa.DataType | None:
@@ -227,7 +236,7 @@ class PhysicalLayout:
         data = dictionary = -1
         children = []
         if arrow_layout in (ArrowLayout.BOOLEAN, ArrowLayout.FIXED, ArrowLayout.DICTIONARY):
-            data = self._add_buffer(level, max(type.bit_width // 8, 1))
+            data = self._add_buffer(level, value_width(type))
             self._mask_of[data] = mask
             if arrow_layout is ArrowLayout.DICTIONARY:
                 dictionary = len(self.dictionaries)

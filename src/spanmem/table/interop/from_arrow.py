@@ -16,6 +16,7 @@ from spanmem.device.gpu import Gpu
 from spanmem.memory.buffer import Tier
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work
+from spanmem.table.interop import decimals
 from spanmem.table.interop.c_data import CArray
 from spanmem.table.interop.selection import ItemSelection
 from spanmem.table.kernels import string_views
@@ -181,6 +182,8 @@ class _ImportPlan:
         match node.arrow_layout:
             case ArrowLayout.BOOLEAN:
                 self._ready[node.data] = self._unpack_bits(array, 1, items)
+            case ArrowLayout.FIXED if self._widths[node.data] < node.type.byte_width:
+                self._add_narrowed_decimals(node, array, items, valid)
             case ArrowLayout.FIXED:
                 self._add_values(node.data, array, 1, items)
             case ArrowLayout.DICTIONARY:
@@ -262,6 +265,14 @@ class _ImportPlan:
             self._fills[index] = lambda out: copy(out, items.of(values).reshape(-1))
         else:
             self._ready[index] = items.of(values)
+
+    def _add_narrowed_decimals(
+        self, node: LayoutNode, array: CArray, items: ItemSelection, valid: Array | None
+    ) -> None:
+        type, width = node.type, node.type.byte_width
+        nbytes = (array.offset + array.length) * width
+        values = self._source.view(array, 1, np.uint8, nbytes).reshape(-1, width)
+        self._fills[node.data] = lambda out: decimals.narrow(type, items.of(values), valid, out)
 
     def _add_text(
         self, node: LayoutNode, array: CArray, buffer: int, elements: ItemSelection

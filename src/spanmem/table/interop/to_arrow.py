@@ -12,7 +12,7 @@ from spanmem.device.arrays import Array
 from spanmem.device.gpu import Gpu
 from spanmem.memory.buffer import Buffer
 from spanmem.runtime import buffer_access
-from spanmem.table.interop import c_data
+from spanmem.table.interop import c_data, decimals
 from spanmem.table.interop.c_data import ArrayExport
 from spanmem.table.kernels import string_views
 from spanmem.table.layout import ArrowLayout, LayoutNode
@@ -117,7 +117,9 @@ class _ArrowExporter:
                 null_count = length
             case ArrowLayout.BOOLEAN:
                 buffers.append(self._pack_bits(data))
-            case ArrowLayout.FIXED | ArrowLayout.SPARSE_UNION:
+            case ArrowLayout.FIXED:
+                buffers.append(self._values(node))
+            case ArrowLayout.SPARSE_UNION:
                 buffers.append(data)
             case ArrowLayout.DICTIONARY:
                 buffers.append(data)
@@ -160,11 +162,17 @@ class _ArrowExporter:
         validity = None
         if mask.size and np.count_nonzero(mask) < mask.size:
             validity = pa.py_buffer(self._pack_bits(mask))
-        parts = self._text_buffers(node) if node.children else [self._column_buffers[node.data]]
+        parts = self._text_buffers(node) if node.children else [self._values(node)]
         return pa.Array.from_buffers(type, self._rows, [validity, *map(pa.py_buffer, parts)])
 
     def _pack_bits(self, flags: Array) -> Array:
         return self._xp.packbits(flags, bitorder="little") if len(flags) else flags
+
+    def _values(self, node: LayoutNode) -> Array:
+        stored = self._column_buffers[node.data]
+        if len(stored) and self._batch.widths[node.data] < node.type.byte_width:
+            return decimals.widened(self._xp, node.type, stored)
+        return stored
 
     def _text_buffers(self, node: LayoutNode) -> list[Array]:
         text = self._column_buffers[node.children[0].data]

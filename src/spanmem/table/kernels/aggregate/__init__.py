@@ -50,7 +50,7 @@ def sum_type(type: pa.DataType) -> pa.DataType:
         return FLOAT64
     if not pa.types.is_decimal(type):
         return pa.decimal128(38, 0)
-    is_wide = type.precision > 19 or type.bit_width > 128
+    is_wide = type.precision > 19 or width_of(type) > 16
     return pa.decimal256(76, type.scale) if is_wide else pa.decimal128(38, type.scale)
 
 
