@@ -240,7 +240,7 @@ def test_files_that_do_not_fit(wg, tmp_path):
         ("not whole rows", lambda: load("four", 5)),
         ("expected_shape", lambda: load("four", 3, expected_shape=[4, 2])),
         ("expected_entry_count", lambda: load("four", 0, expected_entry_count=4)),
-        ("is not Parquet", lambda: load("four", file_format="pq")),
+        ("not Parquet .* check file_format", lambda: load("four", file_format="pq")),
         ("neither bare rows", lambda: load("x.npy", 3)),
         ("int64", lambda: load("whole.pq", file_format="auto", fail_on_dtype_mismatch=True)),
         ("have 4 rows.*get_sub_tensor", lambda: x.from_filelist(str(tmp_path / "four"))),

@@ -42,6 +42,33 @@ def test_the_default_dtype_rounds_no_integer(ctx, tmp_path, first, second):
     check_and_close(sm.DistTensor.from_parquet(path, dtype="float64"), rounded)
 
 
+@pytest.mark.parametrize(
+    ("source", "held", "dtype", "changed"),
+    [
+        ("int64", 2**63 - 1, "uint64", -1),
+        ("uint64", 2**63 - 1, "int64", 2**63),
+        ("int16", 127, "int8", 128),
+        ("int8", 1, "bool", 2),
+        ("float32", 255, "uint8", 256),
+        ("float32", -(2.0**31), "int32", 2.0**31),
+        ("float64", 2.0**62, "int64", 2.0**63),
+        ("float64", 3, "uint16", -1),
+        ("float16", 3, "int32", float("nan")),
+        ("float32", float("inf"), "float16", 1e6),
+        ("int32", 2049, "float16", 70_000),
+        ("float64", 0.1, "bfloat16", 1e300),
+        ("float64", 0.1, "complex64", 1e300),
+    ],
+)
+def test_a_column_is_converted_only_if_its_values_fit(ctx, source, held, dtype, changed):
+    def load(value):
+        ds = sm.from_arrow({"a": np.array([0, value], source)})
+        return sm.DistTensor.from_dataset(ds, "a", dtype=dtype)
+
+    check_and_close(load(held), np.array([0, held], source).astype(dtype))
+    refused(ValueError, f"which {dtype} cannot hold", load, changed)
+
+
 def test_large_integers_that_a_float_holds_are_kept(ctx):
     ds = sm.from_arrow({"a": [2**60, -(2**63)], "b": [0.5, 1.5]})
     expected = np.array([[2.0**60, 0.5], [-(2.0**63), 1.5]])

@@ -180,6 +180,31 @@ def test_parquet_and_datasets_keep_their_order(sessions, device, tmp_path, ranks
     sessions(device, ranks).run(job)
 
 
+def test_rows_reach_a_store_on_the_ranks_device(ctx, tmp_path, monkeypatch):
+    folder, libraries = write_table(tmp_path / "in"), set()
+
+    def noting_libraries(method):
+        def noted(store, *arguments):
+            libraries.update(type(given).__module__ for given in arguments if np.ndim(given))
+            return method(store, *arguments)
+
+        return noted
+
+    for owner, name in (
+        (sm.DistTensor, "write_local"),
+        (sm.DistTensor, "scatter"),
+        (sm.KVStore, "put"),
+    ):
+        monkeypatch.setattr(owner, name, noting_libraries(getattr(owner, name)))
+    ds = sm.read_parquet(folder)
+    for columns, dtype, expected in CHOICES:
+        check_and_close(sm.DistTensor.from_parquet(folder, columns, dtype), expected)
+        check_and_close(sm.DistTensor.from_dataset(ds, columns, dtype=dtype), expected)
+    check_and_close(sm.DistTensor.from_dataset(ds, "fixed", "id"), DATA[IDS.argsort()])
+    sm.KVStore.from_dataset(ds, "fixed", "id").close()
+    assert libraries == {"cupy" if ctx.device == "cuda" else "numpy"}
+
+
 def test_bad_columns(pair, tmp_path):
     folder = write_table(tmp_path / "in")
     pq.write_table(pa.table({"id": IDS, "values": IDS}), tmp_path / "shuffled.parquet")
@@ -245,7 +270,9 @@ def test_pyarrow_reads_what_is_written(pair, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("location", "rows"), [("cpu", 14_000), ("disk", 20_000)])
+@pytest.mark.parametrize(
+    ("location", "rows"), [("cuda", 14_000), ("cpu", 14_000), ("disk", 20_000)]
+)
 def test_a_tensor_may_fill_the_budget_or_exceed_it(tight, tmp_path, location, rows):
     array, out = sample((rows, 128), "int64"), tmp_path / "out"
 

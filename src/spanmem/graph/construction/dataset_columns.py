@@ -17,7 +17,7 @@ from spanmem.graph.construction.options import GraphTensorOptions
 from spanmem.graph.storage import validation
 from spanmem.memory.owner import closed_on_error
 from spanmem.query.dataset import Dataset
-from spanmem.store.files.formats.arrow import FeatureColumns
+from spanmem.store.files.formats.features import FeatureColumns
 from spanmem.store.kernels.dtypes import FLOAT32, DType
 from spanmem.store.tensor import DistTensor
 from spanmem.table import types

@@ -11,6 +11,7 @@ from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.errors import OutOfMemory
 from spanmem.memory.buffer import Tier
+from spanmem.memory.reservation import Reservation
 from spanmem.store.files.types import FileBackedTensor, HostRows
 
 _Batch = TypeVar("_Batch")
@@ -54,6 +55,12 @@ def reserve_batch(ctx: Context, bytes_per_row: int, copies: int = 1) -> Iterator
     rows = max(host_batch_bytes(ctx) // max(bytes_per_row, 1), 1)
     with contextlib.closing(ctx.memory.reserve(copies * rows * bytes_per_row, "host")):
         yield rows
+
+
+def reserve_converted(ctx: Context, batch_bytes: int) -> contextlib.closing[Reservation]:
+    """Reserve what NumPy needs to convert a batch to rows. CuPy's arrays lie in the budget."""
+    nbytes = 0 if ctx.runtime.gpu else 2 * batch_bytes
+    return contextlib.closing(ctx.memory.reserve(nbytes, "host"))
 
 
 def for_each_local_batch(tensor: FileBackedTensor, consume: Callable[[HostRows], object]) -> None:

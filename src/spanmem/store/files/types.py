@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from numpy.typing import NDArray
 
 from spanmem.context import Context
+from spanmem.device.arrays import Array
 from spanmem.store.backend.kv import KVBackend
 from spanmem.store.kernels.dtypes import DType
 
@@ -53,7 +54,7 @@ class FileBackedTensor(FileBackedStore, Protocol):
 
     def read_local(self, start: int, stop: int, /) -> HostRows: ...
 
-    def write_local(self, start: int, array: HostRows, /) -> None: ...
+    def write_local(self, start: int, array: Array, /) -> None: ...
 
     def states(self) -> Mapping[str, "FileBackedTensor"]: ...
 

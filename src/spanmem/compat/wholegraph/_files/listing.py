@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from spanmem.collectives.consistency import check_consistent
 from spanmem.compat.wholegraph._runtime.choices import one_of
 from spanmem.config import whole_number
 from spanmem.context import Context
+from spanmem.errors import DamagedData
+from spanmem.io.listing.file_listing import find_files
+from spanmem.io.parquet.metadata.footer import ParquetFooter, read_footer
 from spanmem.store.files.formats import flat
 from spanmem.store.files.formats.flat import FlatFile
 from spanmem.store.files.types import PathName, Shape
@@ -102,7 +104,7 @@ def _infer_width(path: Path, is_parquet: bool, expected_shape: Sequence[int] | N
         raise ValueError("binary files do not say how wide a row is; give last_dim_size")
     if expected_shape is not None:
         return expected_shape[1] if len(expected_shape) == 2 else 0
-    columns = len(_read_footer(path).schema.to_arrow_schema())
+    columns = len(footer_of(path).schema)
     return 0 if columns == 1 else columns
 
 
@@ -130,17 +132,18 @@ def _binary_file(path: Path, row_shape: Shape, dtype: DType) -> FlatFile:
     return FlatFile(path, (size // row_bytes, *row_shape), dtype)
 
 
-def _read_footer(path: Path) -> Any:
+def footer_of(path: Path) -> ParquetFooter:
+    """Return the checked footer of one Parquet file."""
     get_file_size(path)  # This raises the usual error for a file that cannot be read.
     try:
-        return pq.read_metadata(path)
-    except pa.ArrowInvalid as error:
-        raise ValueError(f"{path} is not Parquet ({error}); check file_format") from None
+        return read_footer(find_files(path).files[0])
+    except DamagedData as error:
+        raise DamagedData(f"{error}; check file_format") from None
 
 
 def _parquet_file(path: Path, row_shape: Shape, dtype: DType, strict_dtype: bool) -> FlatFile:
-    footer = _read_footer(path)
-    schema = footer.schema.to_arrow_schema()
+    footer = footer_of(path)
+    schema = footer.schema
     width = max(row_shape, default=1)
     if len(schema) != width:
         raise ValueError(f"{path} has {len(schema)} columns, but rows need {width}")
@@ -156,7 +159,7 @@ def _parquet_file(path: Path, row_shape: Shape, dtype: DType, strict_dtype: bool
         if strict_dtype:
             raise ValueError(f"{mismatch}; ask for that dtype, or drop fail_on_dtype_mismatch")
         warnings.warn(f"{mismatch}, so they are converted", stacklevel=2)
-    return FlatFile(path, (footer.num_rows, *row_shape), dtype)
+    return FlatFile(path, (sum(footer.rows), *row_shape), dtype)
 
 
 def _is_plain_number(type: pa.DataType) -> bool:

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from spanmem.atomic_file import write_atomically
 from spanmem.collectives.consistency import check_consistent, on_all_ranks
 from spanmem.collectives.row_ranges import split_rows
 from spanmem.collectives.values import all_gather
 from spanmem.comm.hosts import host_id
-from spanmem.compat.wholegraph._files.listing import RowFiles
+from spanmem.compat.wholegraph._files.listing import RowFiles, footer_of
 from spanmem.compat.wholegraph._files.round_robin import RoundRobin
 from spanmem.config import whole_number
 from spanmem.context import Context
@@ -81,7 +80,7 @@ def _read_parquet(tensor: Any, path: Path) -> None:
         """Stand in for the constructor with which the loader would make a new tensor."""
         return tensor
 
-    names = pq.read_schema(path).names
+    names = footer_of(path).schema.names
     columns = names if len(tensor.shape) == 2 else names[0]
     parquet.load(existing_tensor, [path], columns, tensor.numpy_dtype, None, {"ctx": tensor.ctx})
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from spanmem.store.files.types import HostRows
+from spanmem.device.arrays import Array
 from spanmem.store.kernels.dtypes import DType
 
 
@@ -18,8 +18,8 @@ def check_castable(source: DType, dtype: DType, where: str) -> None:
         raise TypeError(f"{where} is complex, which {dtype.name} cannot hold; give a complex dtype")
 
 
-def cast(values: HostRows, dtype: DType, where: str, *, exact: bool = False) -> HostRows:
-    """Convert values to a contiguous array of ``dtype``, or raise if that would change one.
+def cast(values: Array, dtype: DType, where: str, *, exact: bool = False) -> Array:
+    """Convert a NumPy or CuPy array to a contiguous one of ``dtype``, and change no value.
 
     Rounding to a float is allowed, unless the values are integers and must be ``exact``.
     """
@@ -39,6 +39,6 @@ def cast(values: HostRows, dtype: DType, where: str, *, exact: bool = False) -> 
                 too_large = result >= float(np.iinfo(values.dtype).max + 1)
                 changed |= too_large | (result.astype(values.dtype) != values)
     if changed.any():
-        value = values[np.unravel_index(changed.argmax(), changed.shape)]
+        value = values[np.unravel_index(int(changed.argmax()), changed.shape)]
         raise ValueError(f"{where} has {value}, which {dtype.name} cannot hold; give another dtype")
     return result

@@ -14,6 +14,7 @@ from spanmem.collectives.row_ranges import global_row_range, split_rows
 from spanmem.collectives.values import all_gather
 from spanmem.config import whole_number
 from spanmem.context import Context, check_joined, resolve
+from spanmem.device.arrays import Array
 from spanmem.memory.owner import closed_on_error
 from spanmem.query.dataset import Dataset, check_dataset
 from spanmem.query.from_memory import from_arrow
@@ -23,17 +24,20 @@ from spanmem.store.files.batching import (
     host_batch_bytes,
     in_lockstep,
     reserve_batch,
+    reserve_converted,
     row_bytes,
 )
-from spanmem.store.files.formats.arrow import ColumnNames, FeatureColumns, to_numpy, to_record_batch
+from spanmem.store.files.formats.arrow import to_record_batch
 from spanmem.store.files.formats.casting import constructor_dtype
-from spanmem.store.files.types import FileBackedTensor, HostRows, SomeKV, SomeTensor
+from spanmem.store.files.formats.column_arrays import ColumnArrays, column_arrays_of
+from spanmem.store.files.formats.features import ColumnNames, FeatureColumns
+from spanmem.store.files.types import FileBackedTensor, SomeKV, SomeTensor
 from spanmem.table.schemas import find_column
 from spanmem.table.table import Table
 
 _Converted = TypeVar("_Converted")
-_ArrowBatches = Generator[pa.RecordBatch]
-_IdsAndRows = tuple[HostRows, HostRows]
+_Batches = Generator[ColumnArrays]
+_IdsAndRows = tuple[Array, Array]
 
 _WHERE = "the dataset"
 _ID_BYTES = 8
@@ -79,7 +83,7 @@ def load_tensor(
 
         empty = np.empty(0, np.int64), np.empty((0, *features.row_shape), features.dtype)
         with closed_on_error(tensor):
-            batches = _arrow_batches(ds, features.row_bytes)
+            batches = _batches_of(ds, features.row_bytes)
             if ids is None:
                 pairs = _with_consecutive_ids(batches, features, own_ids)
             else:
@@ -106,11 +110,12 @@ def load_kv(
         width = math.prod(features.row_shape)
         key_type = np.uint64 if ds.schema.field(keys).type == pa.uint64() else np.int64
 
-        def keys_and_rows(batch: pa.RecordBatch) -> _IdsAndRows:
-            batch_keys = to_numpy(batch[keys], f"column {keys!r} of {_WHERE}").astype(key_type)
+        def keys_and_rows(batch: ColumnArrays) -> _IdsAndRows:
+            with batch.arrays_in_budget():
+                batch_keys = batch.values(keys).astype(key_type, copy=False)
             return batch_keys, features.rows(batch).reshape(len(batch), width)
 
-        pairs = _map_and_close(keys_and_rows, _arrow_batches(ds, features.row_bytes))
+        pairs = _map_and_close(keys_and_rows, _batches_of(ds, features.row_bytes))
         empty = np.empty(0, key_type), np.empty((0, width), features.dtype)
         dtype = constructor_dtype(dtype, features.dtype)
         store = make_store(width, dtype, **options | {"ctx": ctx})
@@ -186,7 +191,7 @@ def _persist_in_small_batches(ds: Dataset, features: FeatureColumns) -> Dataset:
 
 
 def _shaped_like_first_row(ds: Dataset, features: FeatureColumns) -> FeatureColumns:
-    with closing(_nonempty_batches(ds.iter_batches(1))) as batches:
+    with closing(column_arrays_of(ds.iter_batches(1), _WHERE)) as batches:
         own = on_all_ranks(ds.ctx, lambda: next(map(features.shaped_like, batches), None))
     for shaped in all_gather(own, ds.ctx):
         if shaped:
@@ -194,43 +199,37 @@ def _shaped_like_first_row(ds: Dataset, features: FeatureColumns) -> FeatureColu
     raise features.no_rows_error()
 
 
-def _nonempty_batches(tables: Iterator[Table]) -> _ArrowBatches:
-    for table in tables:
-        with table:
-            yield from filter(len, table.arrow_batches())
-
-
-def _arrow_batches(ds: Dataset, bytes_per_row: int) -> _ArrowBatches:
+def _batches_of(ds: Dataset, bytes_per_row: int) -> _Batches:
     """Start a dataset on all ranks together. Each can then read its rows, or fail to, alone."""
     width = bytes_per_row + _ID_BYTES
     batch_rows = max(host_batch_bytes(ds.ctx) // width, 1)
 
-    def within_budget(tables: Iterator[Table]) -> _ArrowBatches:
-        with closing(ds.ctx.memory.reserve(2 * batch_rows * width, "host")):
-            yield from _nonempty_batches(tables)
+    def within_budget(tables: Iterator[Table]) -> _Batches:
+        with reserve_converted(ds.ctx, batch_rows * width):
+            yield from column_arrays_of(tables, _WHERE)
 
     return within_budget(ds.iter_batches(batch_rows))
 
 
 def _map_and_close(
-    convert: Callable[[pa.RecordBatch], _Converted], batches: _ArrowBatches
+    convert: Callable[[ColumnArrays], _Converted], batches: _Batches
 ) -> Generator[_Converted]:
     with closing(batches):
         yield from map(convert, batches)
 
 
-def _checked_ids(batch: pa.RecordBatch, name: str, rows: int) -> HostRows:
-    where = f"column {name!r} of {_WHERE}"
-    ids = to_numpy(batch[name], where)
-    smallest = int(ids.min())
+def _check_ids(batch: ColumnArrays, name: str, rows: int) -> int:
+    """Raise unless each id is that of one of so many rows, and return the largest."""
+    where, ids = batch.label(name), batch.values(name)
+    with batch.arrays_in_budget():
+        smallest, largest = int(ids.min()), int(ids.max())
     if smallest < 0:
         raise IndexError(f"{where} has id {smallest:,}; filter out negative ids, or use a KVStore")
-    largest = int(ids.max())
     if largest >= rows:
         raise IndexError(
             f"{where} has id {largest:,}, but there are {rows:,} rows; give more, or use a KVStore"
         )
-    return ids.astype(np.int64)
+    return largest
 
 
 def _check_unique(ds: Dataset, name: str) -> None:
@@ -251,17 +250,17 @@ def _check_unique(ds: Dataset, name: str) -> None:
 def _rows_for_ids(ds: Dataset, name: str) -> int:
     """Return the largest id on any rank plus one."""
 
-    def rows_for(batch: pa.RecordBatch) -> int:
-        return int(_checked_ids(batch, name, _MAX_ROWS).max()) + 1
+    def rows_for(batch: ColumnArrays) -> int:
+        return _check_ids(batch, name, _MAX_ROWS) + 1
 
-    by_batch = _map_and_close(rows_for, _arrow_batches(ds, 0))
+    by_batch = _map_and_close(rows_for, _batches_of(ds, 0))
     own = on_all_ranks(ds.ctx, lambda: max(by_batch, default=0))
     return max(all_gather(own, ds.ctx))
 
 
 def _number_in_order(ds: Dataset, features: FeatureColumns, rows: int | None) -> tuple[int, range]:
     """Return the number of rows, and the ids of those that this rank reads."""
-    lengths = _map_and_close(len, _arrow_batches(ds, features.row_bytes))
+    lengths = _map_and_close(len, _batches_of(ds, features.row_bytes))
     own_count = on_all_ranks(ds.ctx, lambda: sum(lengths))
     own_ids, total = global_row_range(ds.ctx, own_count)
     if rows not in (None, total):
@@ -270,16 +269,17 @@ def _number_in_order(ds: Dataset, features: FeatureColumns, rows: int | None) ->
 
 
 def _with_own_ids(
-    batches: _ArrowBatches, features: FeatureColumns, name: str, rows: int
+    batches: _Batches, features: FeatureColumns, name: str, rows: int
 ) -> Generator[_IdsAndRows]:
-    def ids_and_rows(batch: pa.RecordBatch) -> _IdsAndRows:
-        return _checked_ids(batch, name, rows), features.rows(batch)
+    def ids_and_rows(batch: ColumnArrays) -> _IdsAndRows:
+        _check_ids(batch, name, rows)
+        return batch.values(name), features.rows(batch)
 
     return _map_and_close(ids_and_rows, batches)
 
 
 def _with_consecutive_ids(
-    batches: _ArrowBatches, features: FeatureColumns, ids: range
+    batches: _Batches, features: FeatureColumns, ids: range
 ) -> Generator[_IdsAndRows]:
     stop = ids.start
     with closing(batches):
@@ -288,6 +288,8 @@ def _with_consecutive_ids(
             stop += len(batch)
             if stop > ids.stop:
                 break
-            yield np.arange(start, stop), features.rows(batch)
+            with batch.arrays_in_budget():
+                batch_ids = batch.namespace.arange(start, stop)
+            yield batch_ids, features.rows(batch)
     if stop != ids.stop:
         raise ValueError(f"{_WHERE} gave other rows when it was run again; persist it first")

@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spanmem.collectives.consistency import check_consistent, on_all_ranks, on_first_rank
@@ -27,15 +26,18 @@ from spanmem.io.parquet.writer.encodings import WRITER_OPTIONS
 from spanmem.io.parquet.writer.files import describe_part
 from spanmem.io.parquet.writer.folder import WrittenParts, complete_manifest
 from spanmem.io.text.source import given_types
+from spanmem.memory.buffer import Tier
 from spanmem.memory.owner import closed_on_error
-from spanmem.store.files.batching import collective_write, host_batch_bytes, reserve_batch
-from spanmem.store.files.formats.arrow import (
-    ColumnNames,
-    FeatureColumns,
-    name_list,
-    to_record_batch,
+from spanmem.store.files.batching import (
+    collective_write,
+    host_batch_bytes,
+    reserve_batch,
+    reserve_converted,
 )
+from spanmem.store.files.formats.arrow import to_record_batch
 from spanmem.store.files.formats.casting import constructor_dtype
+from spanmem.store.files.formats.column_arrays import ColumnArrays, column_arrays_of
+from spanmem.store.files.formats.features import ColumnNames, FeatureColumns, name_list
 from spanmem.store.files.types import FileBackedTensor, PathName, SomeTensor
 
 _WRITTEN_COLUMNS = ["id", "values"]
@@ -96,7 +98,7 @@ def _shaped_like_first_row(
 ) -> FeatureColumns:
     if not source.rows:
         raise features.no_rows_error()
-    with closing(_read_batches(ctx, source, range(1))) as batches:
+    with closing(_read_batches(ctx, source, range(1), 1)) as batches:
         _, first_batch = next(batches)
         return features.shaped_like(first_batch)
 
@@ -105,29 +107,30 @@ def _read_own_rows(
     ctx: Context, source: ParquetSource, features: FeatureColumns, tensor: FileBackedTensor
 ) -> None:
     has_ids = len(source.schema) > len(features.names)
+    batch_rows = max(host_batch_bytes(ctx) // max(features.row_bytes, 1), 1)
     with (
-        reserve_batch(ctx, features.row_bytes, copies=2) as batch_rows,
-        closing(_read_batches(ctx, source, tensor.local_range)) as batches,
+        reserve_converted(ctx, batch_rows * features.row_bytes),
+        closing(_read_batches(ctx, source, tensor.local_range, batch_rows)) as batches,
     ):
         for first_row, batch in batches:
-            if has_ids:
-                _check_consecutive(batch["id"], first_row, source.name)
-            for start, stop in split_rows(range(len(batch)), batch_rows):
-                tensor.write_local(first_row + start, features.rows(batch[start:stop]))
+            with batch.arrays_in_budget():
+                if has_ids:
+                    _check_consecutive(batch, first_row)
+                tensor.write_local(first_row, features.rows(batch))
 
 
-def _check_consecutive(ids: pa.Array, first: int, where: str) -> None:
-    if not np.array_equal(ids.to_numpy(zero_copy_only=False), np.arange(first, first + len(ids))):
+def _check_consecutive(batch: ColumnArrays, first: int) -> None:
+    if (batch.values("id") != batch.namespace.arange(first, first + len(batch))).any():
         raise ValueError(
-            f"the ids in {where} are not 0, 1, 2 and so on; use from_dataset with ids='id', or "
-            "give columns='values' to take the rows in the files' order"
+            f"the ids in {batch.where} are not 0, 1, 2 and so on; use from_dataset with ids='id', "
+            "or give columns='values' to take the rows in the files' order"
         )
 
 
 def _read_batches(
-    ctx: Context, source: ParquetSource, rows: range
-) -> Generator[tuple[int, pa.RecordBatch]]:
-    """Yield some rows in batches, each after the number of its first row. No other rank helps."""
+    ctx: Context, source: ParquetSource, rows: range, batch_rows: int
+) -> Generator[tuple[int, ColumnArrays]]:
+    """Scan some rows in batches, each after the number of its first row. No other rank helps."""
     groups = source.plan.row_groups
     group_starts = [0, *accumulate(group.rows for group in groups)]
     needed = [index for index, _, _ in overlapping_parts(group_starts, rows.start, rows.stop)]
@@ -137,17 +140,17 @@ def _read_batches(
     own_source = replace(source, plan=own_plan)
 
     position = group_starts[needed[0]]
-    with closing(own_source.read(ctx.single_rank(), 2 * host_batch_bytes(ctx))) as tables:
-        for _, table in tables:
-            with table:
-                for batch in table.arrow_batches():
-                    start = max(position, rows.start)
-                    stop = min(position + len(batch), rows.stop)
-                    if start < stop:
-                        yield start, batch[start - position : stop - position]
-                    position += len(batch)
-                    if position >= rows.stop:
-                        return
+    host = ctx.runtime.memory.pools[Tier.HOST]
+    allowance = max(2 * host_batch_bytes(ctx), (host.budget - host.used_bytes) // 4)
+    with closing(own_source.read(ctx.single_rank(), allowance)) as tables:
+        for batch in column_arrays_of((table for _, table in tables), source.name):
+            end = position + len(batch)
+            wanted = range(max(position, rows.start), min(end, rows.stop))
+            for start, stop in split_rows(wanted, batch_rows):
+                yield start, batch.slice(start - position, stop - position)
+            if end >= rows.stop:
+                return
+            position = end
 
 
 def write(
