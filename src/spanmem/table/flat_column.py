@@ -68,17 +68,17 @@ def kind_of(type: pa.DataType) -> ValueKind:
 
 @lru_cache(1024)
 def kind_and_width(type: pa.DataType) -> tuple[int, int]:
-    """Return a flat type's `ValueKind`, and the bytes that its ``data`` takes for each row."""
+    """Return a flat type's `ValueKind`, and its `width_of`."""
     arrow_layout = arrow_layout_of(type)
     if arrow_layout in BYTE_LAYOUTS:
-        return int(ValueKind.BYTES), 8
+        return int(ValueKind.BYTES), 4
     if arrow_layout is ArrowLayout.FIXED:
         return int(kind_of(type)), value_width(type)
     return int(ValueKind.SIGNED), 1
 
 
 def width_of(type: pa.DataType) -> int:
-    """Return the bytes that a flat type's ``data`` takes for each row."""
+    """Return the bytes that a flat type's ``data`` takes for each row, unless offsets are wide."""
     return kind_and_width(type)[1]
 
 
@@ -98,8 +98,8 @@ class FlatColumn:
     """A FlatColumn holds numbers, times, booleans or text in spillable buffers, which it may share.
 
     ``type`` is never a dictionary, run-end or extension type. For text, ``data`` holds offsets into
-    ``text``. ``mask`` has a byte for each row, which is 0 for a null, and is None if no row is
-    null. The null type has zeros for both its data and its mask.
+    ``text``, of ``offset_width`` bytes each. ``mask`` has a byte for each row, which is 0 for a
+    null, and is None if no row is null. The null type has zeros for both its data and its mask.
 
     Operators pass row numbers as int32 columns, with -1 for no row.
     """
@@ -110,6 +110,7 @@ class FlatColumn:
     mask: BufferOffset | None = None
     text: BufferOffset | None = None
     text_bytes: int = 0
+    offset_width: int = 4
 
     @classmethod
     def from_array(cls, runtime: Runtime, values: Array, type: pa.DataType) -> "FlatColumn":
@@ -117,9 +118,16 @@ class FlatColumn:
         buffer = buffer_access.copy_in(runtime, values.view(np.uint8))
         return cls(type, len(values), (buffer, 0))
 
+    @property
+    def width(self) -> int:
+        """The bytes that ``data`` takes for each row."""
+        return self.offset_width if self.text else width_of(self.type)
+
     def descriptor(self, work: Work) -> ColumnDescriptor:
         """Describe the column to a kernel. The addresses are valid during ``work``."""
         kind, width = kind_and_width(self.type)
+        if self.text:
+            width = self.offset_width
         mask = address(work, self.mask)
         text = address(work, self.text)
         data = address(work, self.data)
@@ -127,24 +135,27 @@ class FlatColumn:
 
     def with_type(self, type: pa.DataType) -> "FlatColumn":
         """Reinterpret the same bytes as another type."""
-        return FlatColumn(type, self.rows, self.data, self.mask, self.text, self.text_bytes)
+        return self._with(type, self.mask)
 
     def with_mask(self, mask: BufferOffset | None) -> "FlatColumn":
         """Return the same values with another null mask, or with none."""
-        return FlatColumn(self.type, self.rows, self.data, mask, self.text, self.text_bytes)
+        return self._with(self.type, mask)
+
+    def _with(self, type: pa.DataType, mask: BufferOffset | None) -> "FlatColumn":
+        text = self.text, self.text_bytes, self.offset_width
+        return FlatColumn(type, self.rows, self.data, mask, *text)
 
     def validity(self) -> "FlatColumn | None":
         """Return the null mask as a boolean column, or None if there is no mask."""
         return self.mask and FlatColumn(BOOL, self.rows, self.mask)
 
     def slice(self, start: int, rows: int) -> "FlatColumn":
-        """View some rows of a fixed-width column."""
+        """View some rows. A slice of text is only for kernels, as its offsets do not start at 0."""
         buffer, offset = self.data
-        data = buffer, offset + start * width_of(self.type)
-        if self.mask is None:
-            return FlatColumn(self.type, rows, data)
-        mask_buffer, mask_offset = self.mask
-        return FlatColumn(self.type, rows, data, (mask_buffer, mask_offset + start))
+        data = buffer, offset + start * self.width
+        mask = self.mask and (self.mask[0], self.mask[1] + start)
+        text = self.text, self.text_bytes, self.offset_width
+        return FlatColumn(self.type, rows, data, mask, *text)
 
     def to_numpy(self, runtime: Runtime, dtype: type[np.generic]) -> Array:
         """Copy ``rows`` values of ``dtype`` to the host, ignoring the mask. This blocks."""

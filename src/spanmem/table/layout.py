@@ -3,9 +3,9 @@
 A *level* is a count. Level 0 counts rows, and each list or string opens a child level that counts
 its elements. A *column buffer* is a flat array with a value of 1, 2, 4, 8, 16 or 32 bytes for each
 item of its level. A column buffer of offsets has one value more, starts at 0, and points into its
-child level. Unlike Arrow's, booleans and null masks take a byte a value, decimals of up to 18
-digits take at most 8 bytes, and offsets are always int64. So operators that only move rows need
-not know about types: only interop/ does.
+child level. Unlike Arrow's, booleans and null masks take a byte a value, and decimals of up to 18
+digits take at most 8 bytes. Offsets are int32 whatever the type, and int64 only where a level
+outgrows those. So operators that only move rows need not know about types: only interop/ does.
 
 For example, the columns (int32, string) have five column buffers. On level 0 lie the integers' mask
 and values, and the strings' mask and offsets. On level 1 lie the strings' bytes.
@@ -23,6 +23,8 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 BUFFER_ALIGNMENT = 32  # a sector of device memory
+MAX_NARROW_OFFSET = (1 << 31) - 1
+"""The most items that a level may have if the offsets into it are int32."""
 _MAX_DIGITS_IN_A_WORD = 18
 
 
@@ -98,6 +100,11 @@ def value_width(type: pa.DataType) -> int:
     return max(int(type.bit_width) // 8, 1)
 
 
+def offset_width(items: int) -> int:
+    """Return the bytes that each offset needs, to point into a level of so many items."""
+    return 4 if items <= MAX_NARROW_OFFSET else 8
+
+
 def as_large(type: pa.DataType) -> pa.DataType | None:
     """Return the variant of a string or binary type with 64-bit offsets; None for other types."""
     if pa.types.is_string(type) or pa.types.is_large_string(type) or pa.types.is_string_view(type):
@@ -136,7 +143,7 @@ class LayoutNode:
 
     @property
     def offset_dtype(self) -> Any:
-        """The dtype of the type's offsets in Arrow. Ours are always int64."""
+        """The dtype of the type's offsets in Arrow. Ours do not depend on the type."""
         is_large = any(test(self.type) for test in _LARGE_OFFSET_TESTS)
         return np.int64 if is_large else np.int32
 
@@ -179,7 +186,7 @@ class PhysicalLayout:
         self.levels: Ints = table[:, 0].copy()
         """The level that each column buffer lies on."""
         self.widths: Ints = table[:, 1].copy()
-        """The bytes of one value."""
+        """The bytes of one value. A batch's own `RecordBatch.widths` may differ."""
         self.child_levels: Ints = table[:, 2].copy()
         """The level that offsets point into; 0 for other column buffers."""
         self.is_offsets: Ints = (self.child_levels > 0).astype(np.int64)
@@ -201,6 +208,17 @@ class PhysicalLayout:
         """
         sizes = (self.sizes(counts, widths) + (BUFFER_ALIGNMENT - 1)) & -BUFFER_ALIGNMENT
         return sizes.cumsum(-1) - sizes, sizes.sum(-1)
+
+    def concat_widths(self, counts: Ints, widths: Ints) -> Ints:
+        """Return the widths of several inputs put end to end. Each has a row in both arguments.
+
+        There is a mask wherever any input has one, and offsets are wide if any are or must be.
+        """
+        joined: Ints = widths.max(0)
+        is_long = counts.sum(0) > MAX_NARROW_OFFSET
+        if is_long.any():
+            joined[is_long[self.child_levels] & (self.is_offsets > 0)] = 8
+        return joined
 
     def of_column(self, column: int) -> "PhysicalLayout":
         """Return the layout of one column by itself."""
@@ -226,7 +244,7 @@ class PhysicalLayout:
         """Add a column buffer of offsets. Return its index and its new child level."""
         child_level = self.level_count
         self.level_count += 1
-        return self._add_buffer(level, 8, child_level), child_level
+        return self._add_buffer(level, 4, child_level), child_level
 
     def _add_node(self, type: pa.DataType, level: int) -> LayoutNode:
         type = storage_of(type)

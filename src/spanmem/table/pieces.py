@@ -4,7 +4,7 @@ The partition writes pieces, a shuffle sends and spills them, and `concat_pieces
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,6 +41,19 @@ class PackedPieces:
     widths: Ints
     bits: Ints | None = None
     bases: Ints | None = None
+
+    def one(self, piece: int) -> "PackedPieces":
+        """Describe one piece by itself. Every array must have a row for each piece."""
+        own = slice(piece, piece + 1)
+        return replace(
+            self,
+            buffers=self.buffers[own],
+            starts=self.starts[own],
+            counts=self.counts[own],
+            widths=self.widths[own],
+            bits=None if self.bits is None else self.bits[own],
+            bases=None if self.bases is None else self.bases[own],
+        )
 
     @cached_property
     def values(self) -> Ints:

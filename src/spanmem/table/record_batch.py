@@ -14,7 +14,7 @@ from spanmem.memory.buffer import Buffer
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
-from spanmem.table.flat_column import BufferOffset, FlatColumn
+from spanmem.table.flat_column import INT32, INT64, BufferOffset, FlatColumn
 from spanmem.table.kernels import compute
 from spanmem.table.kernels.take import Gather
 from spanmem.table.kernels.take.lists import selection_vector
@@ -64,7 +64,11 @@ class RecordBatch:
     counts: Ints
     """The number of items on each level. The first is the number of rows."""
     widths: Ints
-    """The bytes of a value in each column buffer; 0 for a mask left out because nothing is null."""
+    """The bytes of a value in each column buffer, which are the layout's with two exceptions.
+
+    A mask that is left out because nothing is null has 0. Offsets have 8 where they need to, and
+    may keep that in a part of such a batch.
+    """
     buffers: tuple[Buffer, ...]
     buffer_indices: Ints
     """Which of `buffers` each column buffer lies in."""
@@ -103,7 +107,8 @@ class RecordBatch:
         entries = []
         # A flat layout has these column buffers in this order, or only the first few.
         locations = column.mask, column.data, column.text
-        for width, location in zip(layout.widths.tolist(), locations, strict=False):
+        full_widths = (1, column.width, 1)[: len(layout.widths)]
+        for width, location in zip(full_widths, locations, strict=False):
             if location is None:
                 entries.append((0, 0, 0))
             else:
@@ -297,8 +302,39 @@ class RecordBatch:
         if node.arrow_layout not in BYTE_LAYOUTS:
             return FlatColumn(node.type, rows, data, mask)
         (text,) = node.children
-        text_bytes = int(self.counts[text.level])
-        return FlatColumn(node.type, rows, data, mask, self.location(text.data), text_bytes)
+        return FlatColumn(
+            type=node.type,
+            rows=rows,
+            data=data,
+            mask=mask,
+            text=self.location(text.data),
+            text_bytes=int(self.counts[text.level]),
+            offset_width=int(self.widths[node.data]),
+        )
+
+    def offsets_column(self, column_buffer: int) -> FlatColumn:
+        """View a column buffer of offsets as integers."""
+        count = int(self.counts[self.layout.levels[column_buffer]]) + 1
+        type = INT32 if self.widths[column_buffer] == 4 else INT64
+        return FlatColumn(type, count, self.location(column_buffer))
+
+    def with_column_buffer(self, column_buffer: int, values: FlatColumn) -> "RecordBatch":
+        """Replace one column buffer by the data of ``values``."""
+        buffer, offset = values.data
+        widths = self.widths.copy()
+        widths[column_buffer] = values.width
+        buffer_indices = self.buffer_indices.copy()
+        buffer_indices[column_buffer] = len(self.buffers)
+        byte_offsets = self.byte_offsets.copy()
+        byte_offsets[column_buffer] = offset
+        return replace(
+            self,
+            widths=widths,
+            buffers=(*self.buffers, buffer),
+            buffer_indices=buffer_indices,
+            byte_offsets=byte_offsets,
+            digest=b"",
+        )
 
 
 def take_column(

@@ -30,6 +30,13 @@ class KernelParameters:
         """The driver's ``kernelParams``, which is valid while this object lives."""
 
 
+def words_of(struct: tuple[Any, ...]) -> list[int]:
+    """Return the words of a struct, in which other structs may nest."""
+    flat: list[int] = []
+    _append_fields(flat, struct)
+    return flat
+
+
 def _append_fields(flat: list[int], struct: tuple[Any, ...]) -> None:
     for field in struct:
         if isinstance(field, tuple):

@@ -20,7 +20,7 @@ from spanmem.table.interop import decimals
 from spanmem.table.interop.c_data import CArray
 from spanmem.table.interop.selection import ItemSelection
 from spanmem.table.kernels import string_views
-from spanmem.table.layout import ArrowLayout, LayoutNode, PhysicalLayout
+from spanmem.table.layout import ArrowLayout, LayoutNode, PhysicalLayout, offset_width
 from spanmem.table.ops import borrowed_buffers
 from spanmem.table.record_batch import RecordBatch, intern_dictionary
 
@@ -331,16 +331,14 @@ class _ImportPlan:
             return self._add_runs(node, starts, items.shifted(1).of(offsets) - starts)
         offsets = replace(items, count=items.count + 1).of(offsets)
         first = int(offsets[0])
-        if first == 0 and node.offset_dtype is np.int64:
-            self._ready[node.data] = offsets
-        else:
-            subtract = self._xp.subtract
-            self._fills[node.data] = lambda out: subtract(offsets, first, out.view(np.int64))
-        return ItemSelection(first, int(offsets[-1]) - first)
+        elements = ItemSelection(first, int(offsets[-1]) - first)
+        self._set_offsets(node, offsets, elements.count, first)
+        return elements
 
     def _add_even_offsets(self, node: LayoutNode, items: ItemSelection, size: int) -> ItemSelection:
         """Plan the offsets of lists of ``size`` elements each, and return those elements."""
-        offsets = self._ready[node.data] = self._xp.arange(items.count + 1) * size
+        offsets = self._xp.arange(items.count + 1) * size
+        self._set_offsets(node, offsets, items.count * size)
         if items.listed:
             return ItemSelection.runs(self._xp, items.index(self._xp) * size, offsets)
         return ItemSelection(items.start * size, items.count * size)
@@ -350,8 +348,18 @@ class _ImportPlan:
         return ItemSelection.runs(self._xp, starts, self._add_lengths(node, lengths))
 
     def _add_lengths(self, node: LayoutNode, lengths: Array) -> Array:
-        """Make a node's offsets from its lists' lengths, and return them."""
-        offsets = self._ready[node.data] = self._xp.zeros(len(lengths) + 1, np.int64)
+        """Make a node's offsets from its lists' lengths, and return them as int64."""
+        offsets = self._xp.zeros(len(lengths) + 1, np.int64)
         offsets[1:] = lengths
         self._xp.cumsum(offsets, out=offsets)
+        self._set_offsets(node, offsets, int(offsets[-1]))
         return offsets
+
+    def _set_offsets(self, node: LayoutNode, offsets: Array, total: int, first: int = 0) -> None:
+        """Plan a node's offsets from some that count ``total`` elements, from ``first`` on."""
+        width = self._widths[node.data] = offset_width(total)
+        if first == 0 and offsets.itemsize == width:
+            self._ready[node.data] = offsets
+        else:
+            subtract = self._xp.subtract
+            self._fills[node.data] = lambda out: subtract(offsets, first, out.view(f"i{width}"))

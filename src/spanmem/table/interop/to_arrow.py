@@ -180,14 +180,14 @@ class _ArrowExporter:
             return [text]
         if node.arrow_layout is ArrowLayout.BYTES:
             return [self._offsets(node, node.offset_dtype), text]
-        _check_range(node, len(text), np.int32)
-        views = string_views.build(self._gpu, self._offsets(node, np.int64), text)
+        views = string_views.build(self._gpu, self._offsets(node, np.int32), text)
         buffer_sizes = self._xp.asarray([len(text)], np.int64)
         return [views, text, buffer_sizes]
 
     def _offsets(self, node: LayoutNode, dtype: Any) -> Array:
         _check_range(node, int(self._batch.counts[node.children[0].level]), dtype)
-        return self._column_buffers[node.data].view(np.int64).astype(dtype, copy=False)
+        stored = self._column_buffers[node.data].view(f"i{self._batch.widths[node.data]}")
+        return stored.astype(dtype, copy=False)
 
 
 def _check_range(node: LayoutNode, count: int, dtype: Any) -> None:

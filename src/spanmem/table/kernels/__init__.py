@@ -16,6 +16,8 @@ kernels take, as named tuples. aggregate/ is a short one to read first.
 - string_views/: Arrow's string views to and from offsets.
 - take/: gather, and selection vectors.
 
+The files beside the folders have what several of them share, such as reading offsets.
+
 Kernels tell types apart at run time, which costs nothing beside the memory traffic, so that one
 compilation serves all types.
 """

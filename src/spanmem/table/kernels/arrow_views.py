@@ -9,7 +9,7 @@ from spanmem.table.flat_column import BOOL, BufferOffset, FlatColumn, address, w
 
 
 def to_arrow(work: Work, column: FlatColumn) -> pa.Array:
-    """View a column as an array that is valid only during ``work``. Text becomes large binary."""
+    """View a column as an array that is valid only during ``work``. Text becomes binary."""
 
     def view(location: BufferOffset, nbytes: int) -> pa.Buffer:
         return pa.py_buffer(arrays.view(address(work, location), nbytes))
@@ -19,8 +19,9 @@ def to_arrow(work: Work, column: FlatColumn) -> pa.Array:
 
     type, rows = column.type, column.rows
     if column.text:
-        type = pa.large_binary()
-        buffers = [view(column.data, 8 * (rows + 1)), view(column.text, column.text_bytes)]
+        type = pa.binary() if column.offset_width == 4 else pa.large_binary()
+        offsets = view(column.data, column.offset_width * (rows + 1))
+        buffers = [offsets, view(column.text, column.text_bytes)]
     elif type == BOOL:
         buffers = [pack_bits(column)]
     else:

@@ -46,6 +46,10 @@ __device__ __forceinline__ i128 fixed_point_at(const ColumnDescriptor& key, i64 
 struct Text { const u8* bytes; i64 length; };
 
 __device__ __forceinline__ Text text_at(const ColumnDescriptor& key, i64 row) {
+  if (key.width == 4) {
+    const int* offsets = (const int*)key.data + row;
+    return {.bytes = key.extra + offsets[0], .length = offsets[1] - offsets[0]};
+  }
   const i64* offsets = (const i64*)key.data + row;
   return {.bytes = key.extra + offsets[0], .length = offsets[1] - offsets[0]};
 }

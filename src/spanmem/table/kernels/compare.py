@@ -77,9 +77,9 @@ def three_way(a: int, b: int) -> int:
 def compare_values(a: ColumnDescriptor, i: int, b: ColumnDescriptor, j: int) -> int:
     """Return the `three_way` order of two values of one type that are not null."""
     if a.kind == ValueKind.BYTES:
-        a_start, b_start = load_i64(a.data + 8 * i), load_i64(b.data + 8 * j)
-        a_length = load_i64(a.data + 8 * i + 8) - a_start
-        b_length = load_i64(b.data + 8 * j + 8) - b_start
+        a_start, b_start = signed_at(a.data, a.width, i), signed_at(b.data, b.width, j)
+        a_length = signed_at(a.data, a.width, i + 1) - a_start
+        b_length = signed_at(b.data, b.width, j + 1) - b_start
         for at in range(min(a_length, b_length)):
             a_byte = load_i8(a.extra + a_start + at) & 255
             b_byte = load_i8(b.extra + b_start + at) & 255

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -44,8 +43,7 @@ def _sum_of_hashes(runtime: Runtime, columns: list[FlatColumn], first_row: int |
     rows, step = columns[0].rows, max_batch_rows(runtime)
     for start in range(0, rows, step):
         count = min(step, rows - start)
-        # A slice of text's offsets still points into the whole text.
-        keys = [replace(column.slice(start, count), text=column.text) for column in columns]
+        keys = [column.slice(start, count) for column in columns]
         if first_row is not None:
             keys.append(compute.sequence(runtime, count, first_row + start, 1, INT64))
         hashes = hashtable.hashes(runtime, keys)
@@ -75,7 +73,7 @@ def _flattened(batch: RecordBatch, node: LayoutNode) -> Iterator[FlatColumn]:
             values = values.take(codes, missing=0)
         yield from _flattened(values, values.layout.columns[0])
     elif node.data >= 0 and batch.layout.is_offsets[node.data]:
-        offsets = FlatColumn(INT64, rows + 1, batch.location(node.data))
+        offsets = batch.offsets_column(node.data)
         starts, ends = offsets.slice(0, rows), offsets.slice(1, rows)
         lengths = compute.arithmetic(runtime, ScalarOp.SUBTRACT, ends, starts)
         assert lengths is not None

@@ -185,18 +185,6 @@ def _with_codes(
     batch: RecordBatch, node: LayoutNode, codes: FlatColumn, dictionary: RecordBatch
 ) -> RecordBatch:
     """Replace a node's codes and dictionary. Its null mask stays."""
-    buffer, offset = codes.data
-    buffer_indices = batch.buffer_indices.copy()
-    buffer_indices[node.data] = len(batch.buffers)
-    byte_offsets = batch.byte_offsets.copy()
-    byte_offsets[node.data] = offset
     dictionaries = list(batch.dictionaries)
     dictionaries[node.dictionary] = dictionary
-    return replace(
-        batch,
-        buffers=(*batch.buffers, buffer),
-        buffer_indices=buffer_indices,
-        byte_offsets=byte_offsets,
-        dictionaries=tuple(dictionaries),
-        digest=b"",
-    )
+    return replace(batch.with_column_buffer(node.data, codes), dictionaries=tuple(dictionaries))

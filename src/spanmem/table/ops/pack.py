@@ -6,6 +6,8 @@ import numpy as np
 
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
+from spanmem.table.flat_column import INT64
+from spanmem.table.kernels import compute
 from spanmem.table.kernels.codec.segments import CodecSegments, Flags
 from spanmem.table.kernels.copies import copier, copy_table
 from spanmem.table.layout import BUFFER_ALIGNMENT, Ints, PhysicalLayout
@@ -20,6 +22,10 @@ def concat_pieces(
 
     On a GPU this runs on the host-to-device stream, beside the caller's kernels, and does not wait.
     """
+    count = len(pieces.buffers)
+    if count > 1 and _too_narrow(pieces.physical_layout, pieces.counts, pieces.widths).any():
+        singles = [concat_pieces(runtime, pieces.one(i), dictionaries) for i in range(count)]
+        return pack_batches(singles)
 
     def operation(work: Work) -> RecordBatch:
         output = _PackedOutput(work, pieces.physical_layout, pieces.counts, pieces.widths)
@@ -41,10 +47,13 @@ def concat_pieces(
 def pack_batches(batches: Sequence[RecordBatch]) -> RecordBatch:
     """Copy one batch or more into a single buffer. They must share their dictionaries."""
     first = batches[0]
+    counts = np.stack([batch.counts for batch in batches])
+    widths = np.stack([batch.widths for batch in batches])
+    too_narrow = _too_narrow(first.layout, counts, widths)
+    if too_narrow.any():
+        return pack_batches(list(map(_with_wide_offsets, batches, too_narrow)))
 
     def operation(work: Work) -> RecordBatch:
-        counts = np.stack([batch.counts for batch in batches])
-        widths = np.stack([batch.widths for batch in batches])
         output = _PackedOutput(work, first.layout, counts, widths)
         sources, across_bus = _read_in_place(work, batches, first.layout.sizes(counts, widths))
         return output.fill(sources, across_bus, first.dictionaries)
@@ -76,6 +85,20 @@ def concat_columns(batch: RecordBatch, columns: Sequence[int]) -> RecordBatch:
         return output.fill(sources[0][column_buffers], across_bus, ())
 
     return run_operator(batch.runtime, operation)
+
+
+def _too_narrow(layout: PhysicalLayout, counts: Ints, widths: Ints) -> Flags:
+    """Flag each input's offsets that must be widened before the inputs are put end to end."""
+    flags: Flags = (widths < layout.concat_widths(counts, widths)) & (layout.is_offsets > 0)
+    return flags
+
+
+def _with_wide_offsets(batch: RecordBatch, flags: Flags) -> RecordBatch:
+    for index in np.flatnonzero(flags).tolist():
+        wide = compute.cast(batch.runtime, batch.offsets_column(index), INT64)
+        assert wide is not None
+        batch = batch.with_column_buffer(index, wide)
+    return batch
 
 
 def _read_in_place(work: Work, batches: Sequence[RecordBatch], sizes: Ints) -> tuple[Ints, bool]:
@@ -117,8 +140,9 @@ def _read_in_place(work: Work, batches: Sequence[RecordBatch], sizes: Ints) -> t
 class _PackedOutput:
     """A _PackedOutput is the batch into which several inputs are copied.
 
-    ``counts`` and ``widths`` have a row for each input. It takes all its memory when it is made,
-    because the inputs, once they are pinned, may hold the rest of the budget.
+    ``counts`` and ``widths`` have a row for each input, and no offsets may be `_too_narrow`. It
+    takes all its memory when it is made, because the inputs, once they are pinned, may hold the
+    rest of the budget.
     """
 
     def __init__(self, work: Work, layout: PhysicalLayout, counts: Ints, widths: Ints) -> None:
@@ -153,7 +177,8 @@ class _PackedOutput:
         if skipped is not None:
             sizes[skipped] = 0
         sources = sources * (self._input_widths > 0)  # so that an absent mask is filled with ones
-        self._copy(copy_table(sources, self.targets, sizes, self.addends), across_bus)
+        copies = copy_table(sources, self.targets, sizes, self.addends, self._widths)
+        self._copy(copies, across_bus)
         return RecordBatch(
             runtime=self._work.runtime,
             layout=self._layout,

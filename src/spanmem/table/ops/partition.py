@@ -76,7 +76,7 @@ def describe_keys(work: Work, batch: RecordBatch, keys: Sequence[int]) -> list[C
         descriptors.append(
             ColumnDescriptor(
                 kind=int(kind),
-                width=int(batch.layout.widths[node.data]),
+                width=int(batch.widths[node.data]),
                 data=addresses[node.data],
                 mask=addresses[node.mask],
                 extra=extra,

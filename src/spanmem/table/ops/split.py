@@ -33,6 +33,7 @@ def split_rows(batch: RecordBatch, cuts: Sequence[int]) -> list[RecordBatch]:
             targets=np.array([block.address for block in blocks], np.int64)[:, None] + offsets,
             sizes=sizes,
             addends=-firsts[:, layout.child_levels] * layout.is_offsets,
+            widths=widths,
         )
         copy(copies, False)
         buffer_indices = np.zeros_like(batch.buffer_indices)
@@ -65,8 +66,10 @@ def _level_bounds(batch: RecordBatch, cuts: Sequence[int]) -> Ints:
         for buffer_index in np.unique(batch.buffer_indices[ready]).tolist():
             offsets = ready[batch.buffer_indices[ready] == buffer_index]
             data = buffer_access.borrow_host_view(batch.runtime, batch.buffers[buffer_index])
-            words = data[: len(data) // 8 * 8].view(np.int64)
-            positions = batch.byte_offsets[offsets] // 8 + bounds[:, layout.levels[offsets]]
-            bounds[:, layout.child_levels[offsets]] = words[positions]
+            for width in np.unique(batch.widths[offsets]).tolist():
+                alike = offsets[batch.widths[offsets] == width]
+                words = data[: len(data) // width * width].view(f"i{width}")
+                positions = batch.byte_offsets[alike] // width + bounds[:, layout.levels[alike]]
+                bounds[:, layout.child_levels[alike]] = words[positions]
         is_known[layout.child_levels[ready]] = True
     return bounds

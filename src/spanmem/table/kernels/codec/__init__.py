@@ -114,7 +114,7 @@ def _choose_frames(
     masks = sources[:, layout.masks] * (layout.masks >= 0)
     for index, least, greatest in segments.measure(sources, masks, max_values):
         needed = max(greatest - least, 0).bit_length()
-        if needed <= min(_WORTHWHILE * 8 * int(layout.widths[index]), _MAX_BITS):
+        if needed <= min(_WORTHWHILE * 8 * int(pieces.widths[index]), _MAX_BITS):
             bits[index] = needed
             bases[index] = least if least <= greatest else 0
     return bits, bases

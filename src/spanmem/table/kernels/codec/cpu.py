@@ -27,6 +27,8 @@ from spanmem.table.kernels.codec.segments import (
     PLAIN,
     WIDTH,
 )
+from spanmem.table.kernels.offsets import Offsets
+from spanmem.table.kernels.offsets_cpu import length_at, offset_at, store_offset
 from spanmem.table.layout import Ints
 from spanmem.table.pieces import SEGMENT_HEADER_BYTES
 
@@ -38,7 +40,7 @@ _GREATEST = (1 << 63) - 1
 def _value(plain: int, i: int, width: int, is_offsets: int) -> int:
     """Return value i, or the length that ends at offset i. Of a wide value, its lowest word."""
     if is_offsets:
-        return int(load_i64(plain + 8 * i) - load_i64(plain + 8 * i - 8))
+        return int(length_at(Offsets(data=plain, width=width), i - 1))
     if width == 1:
         return int(load_i8(plain + i))
     if width == 2:
@@ -71,6 +73,8 @@ def measure(segments: Ints, first: int, step: int) -> None:
         count, width, is_offsets = segment[COUNT], segment[WIDTH], segment[IS_OFFSETS]
         if width == 1 and mask == 0:  # constants let the commonest loops be vectorised
             least, greatest = _range(plain, count, 1, 0, 0)
+        elif width == 8 and mask == 0 and not is_offsets:
+            least, greatest = _range(plain, count, 8, 0, 0)
         elif width == 16 and mask == 0:
             least, greatest = _range(plain, count, 16, 0, 0)
         else:
@@ -90,7 +94,7 @@ def pack(segments: Ints, first: int, step: int) -> None:
         word = 0
         filled = 0
         if is_offsets:
-            store_i64(coded, load_i64(plain))
+            store_i64(coded, offset_at(Offsets(data=plain, width=width), 0))
             coded += SEGMENT_HEADER_BYTES
             # The first offset has no length, and its bits are zeros.
             first_coded = 1
@@ -129,7 +133,7 @@ def unpack(segments: Ints, first: int, step: int) -> None:
             offset = load_i64(coded) + addend - base
             for i in range(count):
                 offset += base + _delta_at(coded + SEGMENT_HEADER_BYTES, i, bits)
-                store_i64(plain + 8 * i, offset)
+                store_offset(Offsets(data=plain, width=width), i, offset)
         elif width == 1:
             for i in range(count):
                 store_i8(plain + i, base + _delta_at(coded, i, bits))

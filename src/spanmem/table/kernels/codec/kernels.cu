@@ -1,6 +1,6 @@
 // Frame of reference and bit packing; pieces.py gives the format. A block takes a segment at a
 // time, and passes it through shared memory in tiles, so that it both reads and writes in runs.
-#include "../../../device/kernels/words.cuh"
+#include "../offsets.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, EACH = 8, TILE = THREADS * EACH;
 constexpr int HEADER_BYTES = 16, MAX_BITS = 56;
@@ -18,6 +18,7 @@ struct __align__(16) Segment {
 
   // The first offset has no step before it.
   __device__ i64 first_coded() const { return is_offsets; }
+  __device__ Offsets offsets() const { return {.data = plain, .width = width}; }
   __device__ i64 header_bytes() const { return HEADER_BYTES * is_offsets; }
 };
 
@@ -35,7 +36,8 @@ template <typename Body>
 __device__ __forceinline__ void with_values(const Segment& segment, Body body) {
   const u8* at = segment.plain;
   const int words = segment.width / 8;
-  if (segment.is_offsets) body([=](int i) { return ((const i64*)at)[i] - ((const i64*)at)[i - 1]; });
+  auto lengths = [&](auto* offsets) { body([=](int i) { return i64(offsets[i] - offsets[i - 1]); }); };
+  if (segment.is_offsets) with_offsets(segment.offsets(), lengths);
   else if (segment.width == 1) body([=](int i) { return i64(((const signed char*)at)[i]); });
   else if (segment.width == 2) body([=](int i) { return i64(((const short*)at)[i]); });
   else if (segment.width == 4) body([=](int i) { return i64(((const int*)at)[i]); });
@@ -92,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack(const Segment* segmen
   for (i64 s = blockIdx.x; s < count; s += gridDim.x) {
     const Segment segment = fetch(segments + s);
     const int bits = segment.bits, n = segment.count;
-    if (segment.is_offsets && threadIdx.x == 0) *(i64*)segment.coded = *(const i64*)segment.plain;
+    if (segment.is_offsets && threadIdx.x == 0) *(i64*)segment.coded = offset_at(segment.offsets(), 0);
     u32* words = (u32*)(segment.coded + segment.header_bytes());
     for (int start = 0; bits && start < n; start += TILE, words += TILE / 32 * bits) {
       with_values(segment, [&](auto value_at) {
@@ -131,7 +133,7 @@ __device__ __forceinline__ u64 delta_at(const u32* words, int i, int bits) {
 
 // Each warp sums a run of the tile, so that its stores are runs too. Gives the tile's total.
 __device__ __forceinline__ i64 store_offsets(
-    const u32* words, const Segment& segment, int first, int n, i64 before, i64* offsets) {
+    const u32* words, const Segment& segment, int first, int n, i64 before, Offsets offsets) {
   __shared__ i64 totals[WARPS];
   const int warp = threadIdx.x / 32, start = first + warp * 32 * EACH + threadIdx.x % 32;
   i64 sums[EACH], own = 0, all = 0;
@@ -150,7 +152,7 @@ __device__ __forceinline__ i64 store_offsets(
   }
 #pragma unroll
   for (int k = 0; k < EACH; k++)
-    if (start + 32 * k < n) offsets[start + 32 * k] = before + sums[k];
+    if (start + 32 * k < n) store_offset(offsets, start + 32 * k, before + sums[k]);
   return all;
 }
 
@@ -174,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) unpack(const Segment* segm
       u8* plain = segment.plain + start * segment.width;
       if (segment.is_offsets) {
         for (int first = 0; first < n; first += TILE)
-          before += store_offsets(words, segment, first, n, before, (i64*)plain);
+          before += store_offsets(words, segment, first, n, before, {.data = plain, .width = segment.width});
         continue;
       }
       for (int i = threadIdx.x; i < n; i += THREADS) {

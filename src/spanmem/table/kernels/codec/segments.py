@@ -48,7 +48,7 @@ class CodecSegments:
         self._table = table = words.reshape(total, 8)
         values_left = values.repeat(counts) - SEGMENT_VALUES * self._number
         table[:, COUNT] = np.minimum(values_left, SEGMENT_VALUES)
-        table[:, WIDTH] = pieces.physical_layout.widths[self._column_buffer]
+        table[:, WIDTH] = np.broadcast_to(pieces.widths, pieces.values.shape)[self._owner]
         table[:, IS_OFFSETS] = pieces.physical_layout.is_offsets[self._column_buffer]
 
     def measure(

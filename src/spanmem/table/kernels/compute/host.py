@@ -70,7 +70,7 @@ def compare_text(
 ) -> BufferOffset:
     def as_arrow(operand: Operand) -> pa.Scalar | pa.Array:
         if isinstance(operand, ScalarOperand):
-            return pa.scalar(operand.raw, pa.large_binary())
+            return pa.scalar(operand.raw, pa.binary())
         return to_arrow(work, operand.with_mask(None))
 
     function = _COMPARISONS.get(true_for, "not_equal")
@@ -109,7 +109,7 @@ def logic(
 def like(work: Work, text: FlatColumn, pattern: str) -> BufferOffset:
     values = to_arrow(work, text.with_mask(None))
     if types.is_string(text.type):
-        values = values.view(pa.large_string())
+        values = values.view(pa.string() if text.offset_width == 4 else pa.large_string())
     else:
         pattern = pattern.encode().decode("latin-1")  # a character for each byte
     return data_of(work, pc.match_substring_regex(values, _as_regex(pattern)))

@@ -14,22 +14,26 @@ CopyFunction = Callable[[Ints, bool], None]
 """Takes a `copy_table`, and whether any of its sources is across the bus."""
 
 _KERNELS = KernelModule(__file__)
-SOURCE, TARGET, NBYTES, ADDEND = range(4)  # the words of a Task in kernels.cu
+_TASK_WORDS = 5
+SOURCE, TARGET, NBYTES, ADDEND, WIDTH = range(_TASK_WORDS)  # the words of a Task in kernels.cu
 _TASK_BYTES = 128 << 10
 _BLOCKS_TO_FILL_THE_BUS = 64
 
 
-def copy_table(sources: Ints, targets: Ints, sizes: Ints, addends: Ints | int = 0) -> Ints:
+def copy_table(
+    sources: Ints, targets: Ints, sizes: Ints, addends: Ints | int = 0, widths: Ints | int = 0
+) -> Ints:
     """List the copies that are not empty, from arrays of one shape.
 
     A source address of 0 fills the target with ones, as a mask of no nulls. An addend is added to
-    each int64 on the way, which moves offsets.
+    each offset on the way. Offsets have ``widths`` bytes, and must stay within their range.
     """
-    copies = np.empty((*sizes.shape, 4), np.int64)
+    copies = np.empty((*sizes.shape, _TASK_WORDS), np.int64)
     copies[..., SOURCE] = sources
     copies[..., TARGET] = targets
     copies[..., NBYTES] = sizes
     copies[..., ADDEND] = addends
+    copies[..., WIDTH] = widths
     return copies[sizes > 0]
 
 
@@ -41,7 +45,7 @@ def copier(work: Work, max_copies: int, nbytes: int) -> CopyFunction:
     if work.gpu is None:
         return partial(_copy_on_cpu, work, nbytes)
     max_tasks = 2 * max_copies + nbytes // _TASK_BYTES
-    task_memory = work.host_array(4 * max_tasks, np.int64).reshape(-1, 4)
+    task_memory = work.host_array(_TASK_WORDS * max_tasks, np.int64).reshape(-1, _TASK_WORDS)
     return partial(_copy_on_gpu, work, task_memory)
 
 

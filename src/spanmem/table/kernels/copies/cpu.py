@@ -1,7 +1,9 @@
 """The CPU kernel that makes the copies of a `copy_table`."""
 
-from spanmem.device.kernels.intrinsics import copy_bytes, kernel, load_i64, store_i8, store_i64
-from spanmem.table.kernels.copies import ADDEND, NBYTES, SOURCE, TARGET
+from spanmem.device.kernels.intrinsics import copy_bytes, kernel, store_i8
+from spanmem.table.kernels.copies import ADDEND, NBYTES, SOURCE, TARGET, WIDTH
+from spanmem.table.kernels.offsets import Offsets
+from spanmem.table.kernels.offsets_cpu import offset_at, store_offset
 from spanmem.table.layout import Ints
 
 
@@ -15,7 +17,9 @@ def copy_share(copies: Ints, first: int, step: int) -> None:
             for at in range(nbytes):
                 store_i8(target + at, 1)
         elif addend:
-            for at in range(0, nbytes, 8):
-                store_i64(target + at, load_i64(source + at) + addend)
+            width = copies[i, WIDTH]
+            old, new = Offsets(data=source, width=width), Offsets(data=target, width=width)
+            for item in range(nbytes // width):
+                store_offset(new, item, offset_at(old, item) + addend)
         else:
             copy_bytes(target, source, nbytes)

@@ -2,7 +2,8 @@
 // aligned line wastes the bus. So reads follow the source's alignment, and stores adapt to it.
 #include "../../../device/kernels/words.cuh"
 
-struct __align__(16) Task { const u8* source; u8* target; i64 nbytes, addend; };
+// A task with an addend copies offsets, of `width` bytes each.
+struct Task { const u8* source; u8* target; i64 nbytes, addend, width; };
 
 constexpr int THREADS = 256, BURST = 4;
 
@@ -29,17 +30,18 @@ __device__ __forceinline__ void store_unaligned(u8* target, ulonglong2 value) {
 
 // The few bytes before or after the aligned words of a task.
 __device__ __forceinline__ void copy_edge(const Task& task, int first, int end) {
-  const int at = first + threadIdx.x;
-  if (task.addend && threadIdx.x == 0 && at < end)
-    *(i64*)(task.target + at) = *(const i64*)(task.source + at) + task.addend;
-  if (!task.addend && at < end) task.target[at] = task.source[at];
+  const int at = first + threadIdx.x * (task.addend ? task.width : 1);
+  if (at >= end) return;
+  if (!task.addend) task.target[at] = task.source[at];
+  else if (task.width == 4) *(int*)(task.target + at) = *(const int*)(task.source + at) + task.addend;
+  else *(i64*)(task.target + at) = *(const i64*)(task.source + at) + task.addend;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) copy_tasks(const Task* tasks, i64 count) {
   __shared__ Task task;
   for (i64 t = blockIdx.x; t < count; t += gridDim.x) {
     __syncthreads();
-    if (threadIdx.x < 4) ((i64*)&task)[threadIdx.x] = ((const i64*)(tasks + t))[threadIdx.x];
+    if (threadIdx.x < sizeof(Task) / 8) ((i64*)&task)[threadIdx.x] = ((const i64*)(tasks + t))[threadIdx.x];
     __syncthreads();
     const Task own = task;
     const int nbytes = own.nbytes;
@@ -48,6 +50,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_tasks(const Task* tas
       continue;
     }
     const int first = min(int(-u64(own.source) % 16), nbytes), end = first + (nbytes - first & -16);
+    // One addition moves two narrow offsets, since neither leaves its range.
+    const u64 addend = own.width == 4 ? u64(own.addend) * 0x100000001 : own.addend;
     const int line = first - int(u64(own.source + first) % 128);
     for (int at = line + 16 * threadIdx.x; at < end; at += 16 * THREADS * BURST) {
       ulonglong2 values[BURST];
@@ -60,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_tasks(const Task* tas
       for (int i = 0; i < BURST; i++) {
         const int here = at + 16 * THREADS * i;
         if (here >= first && here < end)
-          store_unaligned(own.target + here, {values[i].x + own.addend, values[i].y + own.addend});
+          store_unaligned(own.target + here, {values[i].x + addend, values[i].y + addend});
       }
     }
     copy_edge(own, 0, first);

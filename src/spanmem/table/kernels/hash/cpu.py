@@ -124,8 +124,8 @@ def digest_rows(key: ColumnDescriptor, first: int, out: Ints) -> None:
         elif kind == ValueKind.WIDE:
             out[i] = _wide_digest(data + width * row, width // 8)
         elif kind == ValueKind.BYTES:
-            start = load_i64(data + 8 * row)
-            out[i] = _bytes_digest(key.extra + start, load_i64(data + 8 * row + 8) - start)
+            start = signed_at(data, width, row)
+            out[i] = _bytes_digest(key.extra + start, signed_at(data, width, row + 1) - start)
         else:
             out[i] = load_i64(key.extra + 8 * unsigned_at(data, width, row))
 

@@ -11,9 +11,7 @@ from spanmem.device.kernels.intrinsics import (
     copy_bytes,
     kernel,
     load_i8,
-    load_i64,
     store_i8,
-    store_i64,
 )
 from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.work import Work
@@ -21,6 +19,8 @@ from spanmem.table.flat_column import ColumnDescriptor
 from spanmem.table.kernels.compare import descriptor_at
 from spanmem.table.kernels.hash.cpu import digest_rows, fold, shift_right
 from spanmem.table.kernels.levels import levels_of
+from spanmem.table.kernels.offsets import Offsets
+from spanmem.table.kernels.offsets_cpu import length_at, offset_at, store_offset
 from spanmem.table.kernels.partition.plan import PartitionRoute, piece_bounds
 from spanmem.table.layout import Ints, PhysicalLayout
 
@@ -40,6 +40,9 @@ def scatter(
     """Partition a batch. The rank's cores move different column buffers at once."""
     source_of, width_of = sources.tolist(), widths.tolist()
     levels = levels_of(layout, widths)
+    offsets_of = {
+        i: Offsets(data=source_of[i], width=width_of[i]) for level in levels for i in level.lists
+    }
 
     # Give every item a slot, and count each level's items by slot.
     totals = np.zeros((layout.level_count, route.slots), np.int64)
@@ -51,9 +54,9 @@ def scatter(
         slots = slots_by_level[level.number]
         if level.parent >= 0:
             parent_slots = slots_by_level[layout.levels[level.parent]]
-            _inherit(source_of[level.parent], parent_slots, slots)
+            _inherit(offsets_of[level.parent], parent_slots, slots)
         for offsets in level.lists:
-            _count_elements(source_of[offsets], slots, totals[layout.child_levels[offsets]])
+            _count_elements(offsets_of[offsets], slots, totals[layout.child_levels[offsets]])
 
     # Lay the pieces out. A cursor is the address where a slot's next value goes.
     piece_counts = np.ascontiguousarray(totals.T)
@@ -69,7 +72,7 @@ def scatter(
         for i in level.values:
             moves.append(partial(move_values, source_of[i], width_of[i], slots, cursors[i]))
         for offsets in level.lists:
-            lists = source_of[offsets]
+            lists = offsets_of[offsets]
             moves.append(partial(_move_offsets, lists, slots, cursors[offsets], totals[0]))
             for i in level.leaves[offsets]:
                 move = partial(_move_runs, lists, source_of[i], width_of[i], slots, cursors[i])
@@ -130,17 +133,17 @@ def _assign(
 
 
 @kernel
-def _inherit(offsets: int, parents: Slots, slots: Slots) -> None:
+def _inherit(offsets: Offsets, parents: Slots, slots: Slots) -> None:
     """Give each element of a list the slot of that list."""
     for row in range(len(parents)):
-        for item in range(load_i64(offsets + 8 * row), load_i64(offsets + 8 * row + 8)):
+        for item in range(offset_at(offsets, row), offset_at(offsets, row + 1)):
             slots[item] = parents[row]
 
 
 @kernel
-def _count_elements(offsets: int, slots: Slots, totals: Ints) -> None:
+def _count_elements(offsets: Offsets, slots: Slots, totals: Ints) -> None:
     for row in range(len(slots)):
-        totals[slots[row]] += load_i64(offsets + 8 * row + 8) - load_i64(offsets + 8 * row)
+        totals[slots[row]] += length_at(offsets, row)
 
 
 @kernel
@@ -171,27 +174,28 @@ def move_values(source: int, width: int, slots: Slots, cursors: Ints) -> None:
 
 
 @kernel
-def _move_offsets(offsets: int, slots: Slots, cursors: Ints, rows: Ints) -> None:
+def _move_offsets(offsets: Offsets, slots: Slots, cursors: Ints, rows: Ints) -> None:
     """Write the offsets of each piece's lists. ``rows`` has each piece's number of rows."""
+    width = offsets.width
     ends = np.zeros(len(cursors), np.int64)
     for slot in range(len(cursors)):
         if rows[slot]:
-            store_i64(cursors[slot], 0)
+            store_offset(Offsets(data=cursors[slot], width=width), 0, 0)
     for row in range(len(slots)):
         slot = slots[row]
-        end = ends[slot] + load_i64(offsets + 8 * row + 8) - load_i64(offsets + 8 * row)
-        cursor = cursors[slot] + 8
+        end = ends[slot] + length_at(offsets, row)
+        cursor = cursors[slot] + width
         ends[slot], cursors[slot] = end, cursor
-        store_i64(cursor, end)
+        store_offset(Offsets(data=cursor, width=width), 0, end)
 
 
 @kernel
-def _move_runs(offsets: int, source: int, width: int, slots: Slots, cursors: Ints) -> None:
+def _move_runs(offsets: Offsets, source: int, width: int, slots: Slots, cursors: Ints) -> None:
     """Copy the elements of each list, in one run, to its slot."""
     for row in range(len(slots)):
         slot = slots[row]
-        start = load_i64(offsets + 8 * row) * width
-        nbytes = load_i64(offsets + 8 * row + 8) * width - start
+        start = offset_at(offsets, row) * width
+        nbytes = length_at(offsets, row) * width
         cursor = cursors[slot]
         cursors[slot] = cursor + nbytes
         if nbytes == 1:

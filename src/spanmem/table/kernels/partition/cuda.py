@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from spanmem.device import arrays
+from spanmem.device.kernels.arguments import Argument, words_of
 from spanmem.device.kernels.module import KernelModule
 from spanmem.memory.block import ALIGNMENT, MemoryBlock
 from spanmem.memory.pools.ranges import round_up
 from spanmem.runtime.work import Work
 from spanmem.table.flat_column import ColumnDescriptor
 from spanmem.table.kernels.levels import LevelPlan, levels_of
+from spanmem.table.kernels.offsets import NO_OFFSETS, Offsets
 from spanmem.table.kernels.partition.plan import MAX_SLOTS, PartitionRoute, max_output_bytes
 from spanmem.table.kernels.partition.structs import (
     ColumnBuffer,
@@ -150,11 +152,11 @@ class _CudaScatter:
         self._scratch_bytes += round_up(nbytes, ALIGNMENT)
         return offset
 
-    def _add_table(self, rows: Iterable[Sequence[int]]) -> int:
+    def _add_table(self, rows: Iterable[tuple[Argument, ...]]) -> int:
         """Add an array of structs for kernels to read, and return its offset."""
         offset = self._scratch_bytes + 8 * len(self._table_words)
         for row in rows:
-            self._table_words += row
+            self._table_words += words_of(row)
         return offset
 
     def _upload_tables(self) -> int:
@@ -174,6 +176,9 @@ class _CudaScatter:
         self._launch("upload", (-(-count // _THREADS), 1), arguments)
         return scratch
 
+    def _offsets(self, column_buffer: int) -> Offsets:
+        return Offsets(data=self._sources[column_buffer], width=self._widths[column_buffer])
+
     def _tiles(self, level: LevelPlan) -> int:
         return -(-self._counts[level.number] // _TILE)
 
@@ -190,9 +195,9 @@ class _CudaScatter:
 
     def _add_level_tables(self, level: LevelPlan) -> _LevelTables:
         sources, widths, child_levels = self._sources, self._widths, self._child_levels
-        tally_sources = [TallySource(offsets=0, level=level.number)]
+        tally_sources = [TallySource(offsets=NO_OFFSETS, level=level.number)]
         tally_sources += [
-            TallySource(offsets=sources[offsets], level=child_levels[offsets])
+            TallySource(offsets=self._offsets(offsets), level=child_levels[offsets])
             for offsets in level.lists
         ]
         passes = [
@@ -209,7 +214,7 @@ class _CudaScatter:
             lane_bits = min(max(int(mean_length - 0.01) // 4, 0).bit_length(), 5)
             lists.append(
                 ListBuffer(
-                    offsets=sources[offsets],
+                    offsets=self._offsets(offsets),
                     buffer=offsets,
                     first_leaf=len(leaves),
                     leaf_count=len(own_leaves),
@@ -258,7 +263,7 @@ class _CudaScatter:
         arguments = (
             self._scratch + self._slots[level.number],
             count,
-            self._sources[level.parent],
+            self._offsets(level.parent),
             self._scratch + self._slots[parent_level],
             self._counts[parent_level],
         )
@@ -308,7 +313,7 @@ class _CudaScatter:
         self,
         name: str,
         grid: tuple[int, int],
-        arguments: tuple[int, ...],
+        arguments: tuple[Argument, ...],
         *,
         threads: int = _THREADS,
         shared_bytes: int = 0,

@@ -7,16 +7,17 @@
 // layout.py says what levels and column buffers are, and levels.py what leaves are. In the kernels'
 // arguments, `row` is the number of tallies that a tile has.
 #include "../hash/keys.cuh"
+#include "../offsets.cuh"
 #include "stores.cuh"
 #include "tile.cuh"
 
 // What a tally counts: the elements of these lists, or with no offsets the items themselves.
-struct TallySource { const i64* offsets; i64 level; };
+struct TallySource { Offsets offsets; i64 level; };
 struct ColumnBuffer { i64 level, width, is_offsets; };
 // As much of a tile of one column buffer as fits a stage of shared memory.
 struct CopyPass { const u8* source; i64 width, buffer, first; };
 // The offsets of one list column, and which LeafBuffers hold its elements.
-struct ListBuffer { const i64* offsets; i64 buffer, first_leaf, leaf_count, lane_bits; };
+struct ListBuffer { Offsets offsets; i64 buffer, first_leaf, leaf_count, lane_bits; };
 // A column buffer of list elements that has no lists inside it.
 struct LeafBuffer { const u8* source; i64 width, buffer; };
 
@@ -50,14 +51,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 }
 
 // Gives each element of a list the slot of that list.
-extern "C" __global__ void inherit_slots(Slot* slots, i64 count, const i64* offsets,
+extern "C" __global__ void inherit_slots(Slot* slots, i64 count, Offsets offsets,
                                          const Slot* parents, i64 parent_count) {
   const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (item >= count) return;
   i64 low = 0, high = parent_count;
   while (high - low > 1) {
     const i64 middle = (low + high) / 2;
-    if (offsets[middle] <= item) low = middle;
+    if (offset_at(offsets, middle) <= item) low = middle;
     else high = middle;
   }
   slots[item] = parents[low];
@@ -70,16 +71,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __shared__ Extent found[MAX_SLOTS];
   for (int s = threadIdx.x; s < slot_count; s += THREADS) found[s] = 0;
   const int source = first_source + blockIdx.y;
-  const i64* offsets = sources[source].offsets;
   u32 slot[ITEMS];
   Extent weight[ITEMS];
+  with_offsets(sources[source].offsets, [&](const auto* offsets) {
 #pragma unroll
-  for (int i = 0; i < ITEMS; i++) {
-    const i64 item = i64(blockIdx.x) * TILE + i * THREADS + threadIdx.x, at = min(item, count - 1);
-    slot[i] = slots[at];
-    const Extent elements = offsets ? __ldg(offsets + at + 1) - __ldg(offsets + at) : 1;
-    weight[i] = item < count ? elements : 0;
-  }
+    for (int i = 0; i < ITEMS; i++) {
+      const i64 item = i64(blockIdx.x) * TILE + i * THREADS + threadIdx.x, at = min(item, count - 1);
+      slot[i] = slots[at];
+      const Extent elements = offsets ? __ldg(offsets + at + 1) - __ldg(offsets + at) : 1;
+      weight[i] = item < count ? elements : 0;
+    }
+  });
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < ITEMS; i++)
@@ -141,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(MAX_SLOTS)
   u8* target = output + block_exclusive_sum(has_rows ? (max(size, 1ll) + 255) & -256 : 0, warp_sums);
   for (int s = 0; has_rows && s < buffer_count; s++) {
     targets[s * slot_count + slot] = target;
-    if (buffers[s].is_offsets) *(i64*)target = 0;
+    if (buffers[s].is_offsets) store_offset({.data = target, .width = buffers[s].width}, 0, 0);
     target += padded_size(buffers[s]);
   }
   for (i64 i = slot; i < level_count * slot_count; i += MAX_SLOTS) totals_on_host[i] = totals[i];
@@ -220,11 +222,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 
   for (int l = 0; l < list_count; l++) {
     const ListBuffer list = lists[l];
-    const i64* offsets = list.offsets + i64(blockIdx.x) * TILE;
+    with_offsets(list.offsets, [&](const auto* all_offsets) {
+      const auto* offsets = all_offsets + i64(blockIdx.x) * TILE;
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++)
-      starts[i * THREADS + threadIdx.x] = __ldg(offsets + min(i * THREADS + int(threadIdx.x), count));
-    if (threadIdx.x == 0) starts[TILE] = offsets[count];
+      for (int i = 0; i < ITEMS; i++)
+        starts[i * THREADS + threadIdx.x] = __ldg(offsets + min(i * THREADS + int(threadIdx.x), count));
+      if (threadIdx.x == 0) starts[TILE] = offsets[count];
+    });
     __syncthreads();
 
     // The copy reads elements out of order, so fetch them into L2 in order first.
@@ -258,9 +262,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
 #pragma unroll 4
       for (int position = threadIdx.x; position < count; position += THREADS) {
         const u32 slot = slot_of(tile.entries[position]);
-        u64* target = (u64*)targets[list.buffer * slot_count + slot];
-        store_lingering(target + Extent(tile.shift[slot] + position) + 1,
-                        u64(Extent(shift[slot] + sums[position + 1])));
+        const u64 target = targets[list.buffer * slot_count + slot];
+        const Extent item = tile.shift[slot] + position, end = shift[slot] + sums[position + 1];
+        if (list.offsets.width == 4) store_lingering((u32*)target + item + 1, u32(end));
+        else store_lingering((u64*)target + item + 1, u64(end));
       }
     }
 

@@ -5,6 +5,8 @@ A field named ``buffer`` is a column buffer's number.
 
 from typing import NamedTuple
 
+from spanmem.table.kernels.offsets import Offsets
+
 
 class ColumnBuffer(NamedTuple):
     """What decides the size of one column buffer in a piece."""
@@ -18,8 +20,8 @@ class ColumnBuffer(NamedTuple):
 class TallySource(NamedTuple):
     """What a tally counts: the elements of some lists, or the items of a level."""
 
-    offsets: int
-    """The address of the lists' offsets, or 0 to count the items themselves."""
+    offsets: Offsets
+    """The lists' offsets, or `NO_OFFSETS` to count the items themselves."""
     level: int
 
 
@@ -36,7 +38,7 @@ class CopyPass(NamedTuple):
 class ListBuffer(NamedTuple):
     """The offsets of one list column, and which `LeafBuffer`s hold its elements."""
 
-    offsets: int
+    offsets: Offsets
     buffer: int
     first_leaf: int
     leaf_count: int

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spanmem.device.kernels.arguments import Argument
+from spanmem.device.kernels.arguments import Argument, words_of
 from spanmem.device.kernels.module import KernelModule
 from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.scalars import allocate_filled, read_words, upload_words
 from spanmem.runtime.work import Work
 from spanmem.table.flat_column import DESCRIPTOR_BYTES, ColumnDescriptor, FlatColumn, ValueKind
+from spanmem.table.kernels.offsets import NO_OFFSETS
 from spanmem.table.kernels.partition import cuda as partition
 from spanmem.table.kernels.partition.structs import TallySource
 
@@ -84,8 +85,8 @@ class _CudaSort:
         self._tiles = -(-rows // _TILE)
         self._totals = work.allocate(8 * _DIGITS + 4 * _DIGITS * self._tiles).address
         self._tallies = self._totals + 8 * _DIGITS
-        count_items = TallySource(offsets=0, level=0)
-        self._tally_source = upload_words(work, [count_items])
+        count_items = TallySource(offsets=NO_OFFSETS, level=0)
+        self._tally_source = upload_words(work, [words_of(count_items)])
         for key, sign in reversed(list(zip(keys, signs, strict=True))):
             if key.kind == ValueKind.BYTES:
                 lengths = self._extract_words(key, _LENGTH, sign)

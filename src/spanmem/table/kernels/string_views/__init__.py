@@ -18,12 +18,12 @@ def _run(gpu: Gpu | None, name: str, count: int, *operands: Array) -> None:
 
 
 def flatten(gpu: Gpu | None, views: Array, buffers: Array, offsets: Array, text: Array) -> None:
-    """Copy each view's bytes to its place in ``text``. ``buffers`` holds addresses."""
+    """Copy each view's bytes to its place in ``text``. Addresses and offsets are int64."""
     _run(gpu, "flatten_views", len(views), views, buffers, offsets, text)
 
 
 def build(gpu: Gpu | None, offsets: Array, text: Array) -> Array:
-    """Make the views of strings that all lie in ``text``, which becomes their only buffer."""
+    """Make the views of strings at int32 offsets in ``text``, which becomes their one buffer."""
     views = arrays.namespace(gpu).empty((len(offsets) - 1, 4), np.int32)
     _run(gpu, "build_views", len(views), offsets, text, views)
     return views

@@ -34,10 +34,10 @@ def flatten_views(count: int, views: int, buffers: int, offsets: int, text: int)
 
 @kernel
 def build_views(count: int, offsets: int, text: int, views: int) -> None:
-    end = load_i64(offsets + 8 * count)
+    end = load_i32(offsets + 4 * count)
     for row in range(count):
-        start = load_i64(offsets + 8 * row)
-        length = load_i64(offsets + 8 * row + 8) - start
+        start = np.int64(load_i32(offsets + 4 * row))
+        length = load_i32(offsets + 4 * row + 4) - start
         view = views + 16 * row
         if start + _INLINE <= end:
             # Whole words, masked: a branch on the length would be mispredicted.

@@ -14,7 +14,7 @@ extern "C" __global__ void flatten_views(i64 count, const int* views, const u8* 
   for (i64 i = 0; i < length; i++) text[start + i] = source[i];
 }
 
-extern "C" __global__ void build_views(i64 count, const i64* offsets, const u8* text, uint4* views) {
+extern "C" __global__ void build_views(i64 count, const int* offsets, const u8* text, uint4* views) {
   const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (row >= count) return;
   const i64 start = offsets[row], length = offsets[row + 1] - start;

@@ -14,9 +14,10 @@ from spanmem.runtime.scalars import DeviceScalars, allocate_filled, upload_words
 from spanmem.runtime.work import Work
 from spanmem.table.flat_column import ColumnDescriptor, FlatColumn, ValueKind
 from spanmem.table.kernels.levels import LevelPlan, levels_of
+from spanmem.table.kernels.offsets import Offsets
 from spanmem.table.kernels.take.lists import KERNELS, TILE, write_taken_offsets
 from spanmem.table.kernels.take.structs import BufferMove
-from spanmem.table.layout import BUFFER_ALIGNMENT, Ints, PhysicalLayout
+from spanmem.table.layout import BUFFER_ALIGNMENT, Ints, PhysicalLayout, offset_width
 
 # As in kernels.cu.
 _THREADS = 256
@@ -31,8 +32,8 @@ class TakeTooLarge(Exception):
 def _plan(
     layout: PhysicalLayout, source_widths: bytes, makes_nulls: bool
 ) -> tuple[list[int], dict[int, LevelPlan]]:
-    """Return the widths of a gather's result, and its levels by number."""
-    widths = np.frombuffer(source_widths, np.int64).copy()
+    """Return the widths of a gather's result if its offsets are narrow, and its levels."""
+    widths = np.where(layout.is_offsets, layout.widths, np.frombuffer(source_widths, np.int64))
     if makes_nulls:
         for node in layout.columns:
             if node.mask >= 0:
@@ -52,11 +53,13 @@ class Gather:
     ) -> None:
         self._work = work
         self._sources: list[int] = sources.tolist()
+        self._source_widths = widths
         self._missing = -1 if missing is None else missing
         self._child_levels: list[int] = layout.child_levels.tolist()
         self._bytes_left: int | None = None
         self._blocks: list[MemoryBlock] = []
-        self.widths, self._levels = _plan(layout, widths.tobytes(), missing == -1)
+        narrow_widths, self._levels = _plan(layout, widths.tobytes(), missing == -1)
+        self.widths = narrow_widths.copy()
         self.counts = [0] * layout.level_count
         self.buffer_indices = [0] * len(self.widths)
         self.byte_offsets = [0] * len(self.widths)
@@ -95,13 +98,24 @@ class Gather:
         """Write a level's offsets, wait for the numbers of their elements, and gather those."""
         work, sources = self._work, self._sources
         count = self.counts[level.number]
-        scalars = DeviceScalars(work, len(level.lists))
-        if count:
-            for position, offsets in enumerate(level.lists):
-                total_address = scalars.address + 8 * position
-                source, target = sources[offsets], targets[offsets]
-                write_taken_offsets(work, count, index, missing, source, target, total_address)
-        totals = dict(zip(level.lists, scalars.read(), strict=True))
+
+        def old_and_new(offsets: int) -> tuple[Offsets, Offsets]:
+            old = Offsets(data=sources[offsets], width=int(self._source_widths[offsets]))
+            return old, Offsets(data=targets[offsets], width=self.widths[offsets])
+
+        def write_offsets(lists: list[int]) -> dict[int, int]:
+            scalars = DeviceScalars(work, len(lists))
+            for position, offsets in enumerate(lists if count else ()):
+                total = scalars.address + 8 * position
+                write_taken_offsets(work, count, index, missing, *old_and_new(offsets), total)
+            return dict(zip(lists, scalars.read(), strict=True))
+
+        totals = write_offsets(level.lists)
+        for offsets, total in totals.items():
+            if offset_width(total) > self.widths[offsets]:  # They have wrapped.
+                self.widths[offsets] = offset_width(total)
+                targets |= self._allocate({offsets: count + 1})
+                write_offsets([offsets])
         leaf_targets = self._allocate(
             {leaf: total for offsets, total in totals.items() for leaf in level.leaves[offsets]}
         )
@@ -109,7 +123,7 @@ class Gather:
         for offsets, total in totals.items():
             child_level = self._child_levels[offsets]
             self.counts[child_level] = total
-            lists = index, missing, sources[offsets], targets[offsets]
+            lists = index, missing, *old_and_new(offsets)
             if child_level in self._levels:
                 self._gather_elements(self._levels[child_level], total, lists, count)
             elif total:
@@ -125,7 +139,7 @@ class Gather:
         self,
         level: LevelPlan,
         total: int,
-        lists: tuple[ColumnDescriptor, int, int, int],
+        lists: tuple[ColumnDescriptor, int, Offsets, Offsets],
         list_count: int,
     ) -> None:
         """Gather the elements of lists that hold lists, by each element's index in the source."""

@@ -18,6 +18,8 @@ from spanmem.device.kernels.intrinsics import (
 )
 from spanmem.table.flat_column import ColumnDescriptor, ValueKind
 from spanmem.table.kernels.compare import fixed_point_at, is_null
+from spanmem.table.kernels.offsets import Offsets
+from spanmem.table.kernels.offsets_cpu import length_at, offset_at, store_offset
 from spanmem.table.kernels.take.structs import MOVE_BYTES, BufferMove
 
 
@@ -79,18 +81,18 @@ def gather(count: int, index: ColumnDescriptor, missing: int, moves: int, move_c
 
 @kernel
 def sum_lists(
-    count: int, index: ColumnDescriptor, missing: int, offsets: int, target: int, total: int
+    count: int, index: ColumnDescriptor, missing: int, offsets: Offsets, target: Offsets, total: int
 ) -> None:
     """Do what ``measure_lists``, ``scan_totals`` and ``sum_lengths`` do on a GPU, in one pass."""
     end = 0
-    store_i64(target, 0)
+    store_offset(target, 0, 0)
     for item in range(count):
         row = _row_at(index, item, missing)
-        if not offsets:
+        if not offsets.data:
             end += row
         elif row >= 0:
-            end += load_i64(offsets + 8 * row + 8) - load_i64(offsets + 8 * row)
-        store_i64(target + 8 * item + 8, end)
+            end += length_at(offsets, row)
+        store_offset(target, item + 1, end)
     store_i64(total, end)
 
 
@@ -99,17 +101,17 @@ def copy_lists(
     count: int,
     index: ColumnDescriptor,
     missing: int,
-    offsets: int,
-    taken: int,
+    offsets: Offsets,
+    taken: Offsets,
     move: BufferMove,
     lane_bits: int,
 ) -> None:
     source, target, width = move.source, move.target, move.width
     for item in range(count):
-        start = load_i64(taken + 8 * item) * width
-        nbytes = load_i64(taken + 8 * item + 8) * width - start
+        start = offset_at(taken, item) * width
+        nbytes = length_at(taken, item) * width
         if nbytes:
-            first = source + load_i64(offsets + 8 * _row_at(index, item, missing)) * width
+            first = source + offset_at(offsets, _row_at(index, item, missing)) * width
             if nbytes == 1:
                 store_i8(target + start, load_i8(first))
             else:
@@ -122,8 +124,8 @@ def list_elements(
     first: int,
     index: ColumnDescriptor,
     missing: int,
-    offsets: int,
-    taken: int,
+    offsets: Offsets,
+    taken: Offsets,
     list_count: int,
     places: int,
     items: int,
@@ -132,14 +134,14 @@ def list_elements(
     item, high = 0, list_count
     while high - item > 1:
         middle = (item + high) // 2
-        if load_i64(taken + 8 * middle) <= first:
+        if offset_at(taken, middle) <= first:
             item = middle
         else:
             high = middle
     for i in range(count):
-        while load_i64(taken + 8 * item + 8) <= first + i:
+        while offset_at(taken, item + 1) <= first + i:
             item += 1
-        start = load_i64(offsets + 8 * _row_at(index, item, missing))
-        store_i64(places + 8 * i, start + first + i - load_i64(taken + 8 * item))
+        start = offset_at(offsets, _row_at(index, item, missing))
+        store_i64(places + 8 * i, start + first + i - offset_at(taken, item))
         if items:
             store_i32(items + 4 * i, item)

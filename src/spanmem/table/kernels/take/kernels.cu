@@ -4,6 +4,7 @@
 // Whatever is compacted or summed takes three steps: a total for each tile, a scan of those in one
 // block, and then each tile again.
 #include "../compare.cuh"
+#include "../offsets.cuh"
 #include "../partition/stores.cuh"
 
 constexpr int THREADS = 256, ITEMS = 4, WARPS = THREADS / 32, TILE = 4096, ROUNDS = TILE / THREADS;
@@ -121,30 +122,33 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // Puts the length of each list that is taken where its end will be. With no offsets, the index
-// holds the lengths.
+// holds the lengths. The totals are right even if the target is too narrow for them.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    measure_lists(i64 count, ColumnDescriptor index, i64 missing, const i64* __restrict__ offsets,
-                  i64* __restrict__ target, i64* totals) {
+    measure_lists(i64 count, ColumnDescriptor index, i64 missing, Offsets source, Offsets target, i64* totals) {
   i64 sum = 0;
+  with_offsets(source, [&](const auto* offsets) {
 #pragma unroll 4
-  for (int i = 0; i < ROUNDS; i++) {
-    const i64 item = first_of_warp() + 32 * i;
-    if (item >= count) continue;
-    i64 row = row_at(index, item);
-    if (row < 0) row = missing;
-    const i64 length = !offsets ? row : row < 0 ? 0 : offsets[row + 1] - offsets[row];
-    target[item + 1] = length;
-    sum += length;
-  }
+    for (int i = 0; i < ROUNDS; i++) {
+      const i64 item = first_of_warp() + 32 * i;
+      if (item >= count) continue;
+      i64 row = row_at(index, item);
+      if (row < 0) row = missing;
+      const i64 length = !offsets ? row : row < 0 ? 0 : __ldg(offsets + row + 1) - __ldg(offsets + row);
+      store_offset(target, item + 1, length);
+      sum += length;
+    }
+  });
   store_total(sum, totals);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sum_lengths(i64 count, const i64* totals, i64* target) {
+    sum_lengths(i64 count, const i64* totals, Offsets target) {
   const i64 first = first_of_warp();
   i64 ends[ROUNDS], sum = 0;
+  with_offsets(target, [&](const auto* lengths) {
 #pragma unroll
-  for (int i = 0; i < ROUNDS; i++) ends[i] = first + 32 * i < count ? target[first + 32 * i + 1] : 0;
+    for (int i = 0; i < ROUNDS; i++) ends[i] = first + 32 * i < count ? lengths[first + 32 * i + 1] : 0;
+  });
 #pragma unroll
   for (int i = 0; i < ROUNDS; i++) {
     ends[i] = sum + warp_inclusive_sum(ends[i]);
@@ -153,19 +157,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   sum = totals[blockIdx.x] + before_warp(sum);
 #pragma unroll
   for (int i = 0; i < ROUNDS; i++)
-    if (first + 32 * i < count) target[first + 32 * i + 1] = sum + ends[i];
-  if (first == 0) target[0] = 0;
+    if (first + 32 * i < count) store_offset(target, first + 32 * i + 1, sum + ends[i]);
+  if (first == 0) store_offset(target, 0, 0);
 }
 
 // Copies the elements of the lists that are taken, with 2^lane_bits threads to a list.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_lists(i64 count, ColumnDescriptor index, i64 missing, const i64* offsets, const i64* taken, BufferMove move,
+    copy_lists(i64 count, ColumnDescriptor index, i64 missing, Offsets offsets, Offsets taken, BufferMove move,
                i64 lane_bits) {
   const i64 item = thread_number() >> lane_bits, lanes = i64(1) << lane_bits;
   if (item >= count) return;
-  const i64 start = taken[item], length = taken[item + 1] - start, row = row_at(index, item);
+  const i64 start = offset_at(taken, item), length = offset_at(taken, item + 1) - start, row = row_at(index, item);
   if (!length) return;
-  const i64 from = offsets[row < 0 ? missing : row];
+  const i64 from = offset_at(offsets, row < 0 ? missing : row);
   with_word(move.width, [&](auto zero) {
     const auto* __restrict__ source = (const decltype(zero)*)move.source + from;
     auto* __restrict__ target = (decltype(zero)*)move.target + start;
@@ -177,12 +181,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Locates `count` elements of the taken lists from `first` on: the place of each in the source, and
 // if `items` is given its list.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    list_elements(i64 count, i64 first, ColumnDescriptor index, i64 missing, const i64* offsets,
-                  const i64* taken, i64 list_count, i64* places, int* items) {
+    list_elements(i64 count, i64 first, ColumnDescriptor index, i64 missing, Offsets offsets, Offsets taken,
+                  i64 list_count, i64* places, int* items) {
   auto search = [&](i64 element, i64 low, i64 high) {
     while (high - low > 1) {
       const i64 middle = (low + high) / 2;
-      if (taken[middle] <= element) low = middle;
+      if (offset_at(taken, middle) <= element) low = middle;
       else high = middle;
     }
     return low;
@@ -193,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __syncthreads();
   for (i64 i = start + threadIdx.x; i < end; i += THREADS) {
     const i64 item = search(first + i, bounds[0], bounds[1] + 1), row = row_at(index, item);
-    places[i] = offsets[row < 0 ? missing : row] + first + i - taken[item];
+    places[i] = offset_at(offsets, row < 0 ? missing : row) + first + i - offset_at(taken, item);
     if (items) items[i] = item;
   }
 }

@@ -16,6 +16,7 @@ from spanmem.table.flat_column import (
     address,
     width_of,
 )
+from spanmem.table.kernels.offsets import NO_OFFSETS, Offsets
 
 KERNELS = KernelModule(__file__)
 TILE = 4096  # as in kernels.cu
@@ -104,14 +105,14 @@ def write_taken_offsets(
     count: int,
     index: ColumnDescriptor,
     missing: int,
-    source: int,
-    target: int,
+    source: Offsets,
+    target: Offsets,
     total: int,
 ) -> None:
     """Write the offsets that ``count`` lists, at least one, have once they are taken.
 
-    ``source``, ``target`` and ``total`` are the addresses of the lists' old offsets, of their new
-    ones, and of a copy of the last. With no ``source``, the index holds the lists' lengths.
+    ``source`` has the lists' old offsets. With `NO_OFFSETS`, the index holds their lengths. Their
+    total length goes to the address ``total``, and is right even if ``target`` is too narrow.
     """
     if work.gpu is None:
         KERNELS.run(work, "sum_lists", count, index, missing, source, target, total)
@@ -121,6 +122,10 @@ def write_taken_offsets(
     KERNELS.run(work, "measure_lists", count, *arguments, tile=TILE)
     _scan_tile_totals(work, count, tile_totals, total)
     KERNELS.run(work, "sum_lengths", count, tile_totals, target, tile=TILE)
+
+
+def _describe(work: Work, offsets: FlatColumn) -> Offsets:
+    return Offsets(data=address(work, offsets.data), width=offsets.width)
 
 
 def taken_offsets(
@@ -135,11 +140,10 @@ def taken_offsets(
         total = DeviceScalars(work)
         if index.rows:
             block = work.allocate(8 * (index.rows + 1))
-            source = address(work, offsets.data) if offsets else 0
+            source = _describe(work, offsets) if offsets else NO_OFFSETS
+            target = Offsets(data=block.address, width=8)
             descriptor = index.descriptor(work)
-            write_taken_offsets(
-                work, index.rows, descriptor, -1, source, block.address, total.address
-            )
+            write_taken_offsets(work, index.rows, descriptor, -1, source, target, total.address)
         else:
             block = allocate_filled(work, 8)
         taken = FlatColumn(INT64, index.rows + 1, (work.make_spillable(block), 0))
@@ -163,7 +167,7 @@ def taken_elements(
     """
 
     def operation(work: Work) -> tuple[FlatColumn, FlatColumn]:
-        lists = index.descriptor(work), -1, address(work, offsets.data), address(work, taken.data)
+        lists = index.descriptor(work), -1, _describe(work, offsets), _describe(work, taken)
         in_source = work.allocate(8 * count)
         in_index = work.allocate(4 * count)
         results = in_source.address, in_index.address
