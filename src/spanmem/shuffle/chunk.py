@@ -44,11 +44,16 @@ class ShuffleChunk:
     buffer: Buffer
     routing: ChunkRouting
     pieces: NDArray[Any]
-    """A row for each piece, by bucket: its `BUCKET`, `START` in the buffer, and `PLAIN_BYTES`."""
+    """A row for each piece, by bucket: its `BUCKET`, `START` in the buffer, and `PLAIN_BYTES`.
+
+    The last is its size before compression, with room for its coded text to be decoded.
+    """
     counts: NDArray[Any] | Buffer
     """A row of level counts for each piece. A wide table's are so many that they must spill too."""
     widths: Ints
     dictionaries: tuple[RecordBatch, ...] = ()
+    code_widths: tuple[int, ...] = ()
+    """Says which columns are coded text, as in `PhysicalLayout`."""
     opaque: ArrayDescription | None = None
     """Describes the array or the bytes that the buffer holds, if it does not hold rows."""
     serial: int = 0
@@ -64,10 +69,11 @@ class ShuffleChunk:
         return cls(
             buffer=buffer,
             routing=ChunkRouting(partition=partition),
-            pieces=np.array([[bucket, 0, buffer.nbytes]]),
+            pieces=np.array([[bucket, 0, buffer.nbytes + batch.rows * _decoded_row_bytes(batch)]]),
             counts=batch.counts[None],
             widths=batch.widths,
             dictionaries=batch.dictionaries,
+            code_widths=batch.layout.code_widths,
         )
 
     @classmethod
@@ -130,7 +136,8 @@ def partition_into_chunks(
     output = partition_batch(batch, keys, route, cuts)
     routing = ChunkRouting(keys=keys if isinstance(keys, tuple) else ())
     bounds = output.bounds
-    all_pieces = np.column_stack([np.arange(route.slots), bounds[:-1], np.diff(bounds)])
+    plain_bytes = np.diff(bounds) + output.counts[:, 0] * _decoded_row_bytes(batch)
+    all_pieces = np.column_stack([np.arange(route.slots), bounds[:-1], plain_bytes])
     chunks = []
     for index, buffer in enumerate(output.buffers):
         if buffer is None:
@@ -143,13 +150,18 @@ def partition_into_chunks(
         chunk = ShuffleChunk(
             buffer=buffer,
             routing=routing,
-            pieces=pieces.astype(np.min_scalar_type(buffer.nbytes)),
+            pieces=pieces.astype(np.min_scalar_type(pieces.max())),
             counts=_spillable_if_many(batch.runtime, output.counts[filled_slots]),
             widths=batch.widths,
             dictionaries=batch.dictionaries,
+            code_widths=batch.layout.code_widths,
         )
         chunks.append((index, chunk))
     return chunks
+
+
+def _decoded_row_bytes(batch: RecordBatch) -> int:
+    return sum(dictionary.decoded_row_bytes for dictionary in batch.dictionaries)
 
 
 def _spillable_if_many(runtime: Runtime, counts: Ints) -> Ints | Buffer:

@@ -31,8 +31,8 @@ class ChunkCompressor:
     def __init__(self, runtime: Runtime, remote_owners: Container[int] = ()) -> None:
         self._runtime = runtime
         self._remote_owners = remote_owners
-        self._compressible: Flags | None = None
-        """The column buffers that the last sample chose, or None if it chose none."""
+        self._compressible: dict[tuple[int, ...], Flags] = {}
+        """The column buffers that the last sample chose, if any, by its chunks' ``code_widths``."""
         self._batches_until_sample = 0
 
     def apply(
@@ -65,7 +65,7 @@ class ChunkCompressor:
         if nbytes < max(MIN_BATCH_BYTES, column_buffers * MIN_COLUMN_BUFFER_BYTES):
             return chunks
         self._batches_until_sample -= 1
-        if self._compressible is None and self._batches_until_sample >= 0:
+        if not self._compressible and self._batches_until_sample >= 0:
             return chunks
         with contextlib.suppress(OutOfMemory):
             return self._compress(layout, chunks, nbytes)
@@ -75,10 +75,12 @@ class ChunkCompressor:
         self, layout: PhysicalLayout, chunks: list[ShuffleChunk], nbytes: int
     ) -> list[ShuffleChunk]:
         runtime = self._runtime
-        plain = _pieces_of(runtime, layout, chunks)
-        compressible = self._compressible
+        code_widths = chunks[0].code_widths
+        plain = _pieces_of(runtime, layout.with_codes(code_widths), chunks)
+        compressible = self._compressible.get(code_widths)
         if compressible is None or self._batches_until_sample < 0:
-            compressible = self._compressible = codec.compressible_buffers(runtime, plain)
+            compressible = codec.compressible_buffers(runtime, plain)
+            self._compressible = {} if compressible is None else {code_widths: compressible}
             self._batches_until_sample = _BATCHES_PER_SAMPLE - 1
         if compressible is None:
             return chunks

@@ -79,7 +79,7 @@ class PartitionBuffer:
         chunks = [chunk for chunk, _ in run]
         counts = [chunk.counts_of(self._runtime, piece) for chunk, piece in run]
         pieces = PackedPieces(
-            self._layout,
+            self._layout.with_codes(chunks[0].code_widths),
             buffers=[chunk.buffer for chunk in chunks],
             starts=np.array([chunk.pieces[piece, START] for chunk, piece in run], np.int64),
             counts=np.array(counts, np.int64),
@@ -114,7 +114,7 @@ class PartitionBuffer:
         if chunk.opaque or not self._layout.can_concat:
             return id(chunk)
         will_be_sorted = self._buckets.per_bucket > 1
-        return chunk.dictionaries, chunk.routing if will_be_sorted else None
+        return chunk.code_widths, chunk.dictionaries, chunk.routing if will_be_sorted else None
 
     def _sort_bucket(self, bucket: int) -> "PartitionBuffer":
         """Partition a bucket of several partitions into finer buckets, as spillable chunks."""

@@ -22,6 +22,7 @@ from spanmem.shuffle.exchange import ChunkExchange
 from spanmem.shuffle.extraction import PartitionExtractor
 from spanmem.shuffle.ownership import MAX_PARTITIONS, OWNERSHIPS, PartitionOwnership
 from spanmem.table import schemas
+from spanmem.table.coded_text import DictionaryUnifier
 from spanmem.table.flat_column import FlatColumn
 from spanmem.table.interop.importing import ImportedTable, is_tabular
 from spanmem.table.interop.index_column import RangeIndexBounds, check_range_indexes
@@ -83,6 +84,7 @@ class Shuffler:
         self._lock = threading.Lock()
         self._schema: pa.Schema | None = None
         self._range_indexes = RangeIndexBounds()
+        self._unifier = DictionaryUnifier()
         self._finished = False
         self._closed = False
         self._completion_error: Exception | None = None
@@ -258,6 +260,7 @@ class Shuffler:
     def _partition_and_send(
         self, batch: RecordBatch, keys: tuple[int, ...] | FlatColumn, route: PartitionRoute
     ) -> None:
+        batch = self._unifier.apply(batch)
         chunks = partition_into_chunks(batch, keys, route, self._ownership.cuts)
         # Rebinding the name frees the plain chunks before the send, which may block.
         chunks = self._compressor.apply(batch.layout, chunks)
@@ -270,7 +273,8 @@ class Shuffler:
         bucket = self._ownership.buckets[owner].bucket_of(partition)
         if isinstance(part, ImportedTable):
             for batch in part.batches:
-                chunk = ShuffleChunk.of_batch(pack_batches([batch]), partition, bucket)
+                packed = pack_batches([self._unifier.apply(batch)])
+                chunk = ShuffleChunk.of_batch(packed, partition, bucket)
                 self._exchange.send(self._compressor.apply(part.layout, [(owner, chunk)]))
         else:
             data, description = part
@@ -345,6 +349,7 @@ class Shuffler:
         finally:
             self._closed = True
             self._exchange.abandon(error)
+            self._unifier.clear()
             if self._extractor:
                 self._extractor.close()
             self._runtime.memory.collect()

@@ -10,6 +10,7 @@ From the bottom up:
 - flat_column.py, pieces.py: what kernels read and write.
 - kernels/: one folder an operator, with its CUDA and CPU kernels.
 - record_batch.py: the batch, with select, take, filter and slice.
+- coded_text.py: strings that a batch stores as codes, which users do not see.
 - ops/: other operators on batches, such as concatenation, partition and join.
 - interop/: to and from Arrow, pandas and cuDF.
 - functions/: what a `Column` computes where one kernel is not enough.

@@ -19,7 +19,7 @@ from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.table import types
 from spanmem.table.flat_column import BOOL, INT32, FlatColumn
-from spanmem.table.functions import columns, ordered, ordered_operands
+from spanmem.table.functions import coded, columns, ordered, ordered_operands
 from spanmem.table.interop.importing import import_table
 from spanmem.table.interop.to_arrow import arrow_batches
 from spanmem.table.kernels import compute, hashtable
@@ -359,10 +359,13 @@ def _aligned_operands(operands: Sequence[Column | pa.Scalar]) -> Iterator[list[A
 def _map_batches(named: Column, function: Callable[..., FlatColumn], *operands: Column) -> Column:
     """Apply a function of flat columns to each run of rows, and name the result as ``named``."""
     lists = [operand.in_runtime(named.runtime).operand_batches() for operand in operands]
-    parts = (
-        function(*(batch.column(0) for batch in batches)) for batches in columns.aligned(lists)
-    )
-    return _result(named, parts)
+
+    def apply(batches: list[RecordBatch]) -> FlatColumn:
+        if len(batches) == 1:
+            return coded.map_values(batches[0], 0, function)
+        return function(*(batch.column(0) for batch in batches))
+
+    return _result(named, map(apply, columns.aligned(lists)))
 
 
 def _result(

@@ -15,6 +15,7 @@ import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ Ints = NDArray[np.int64]
 BUFFER_ALIGNMENT = 32  # a sector of device memory
 MAX_NARROW_OFFSET = (1 << 31) - 1
 """The most items that a level may have if the offsets into it are int32."""
+ENTRY_TYPE = pa.large_binary()
+"""The type of the dictionary of a coded column of any text type."""
 _MAX_DIGITS_IN_A_WORD = 18
 
 
@@ -130,7 +133,8 @@ class LayoutNode:
     `PhysicalLayout.dictionaries`.
 
     Text is stored as a list of bytes, and each child of a dense union as a list of at most one
-    value. A run-end encoded column is stored decoded, as its one child.
+    value. A run-end encoded column is stored decoded, as its one child. Coded text has the node of
+    a dictionary type.
     """
 
     type: pa.DataType
@@ -162,8 +166,13 @@ class PhysicalLayout:
     for each column buffer.
     """
 
-    def __init__(self, types: Sequence[pa.DataType]) -> None:
+    def __init__(self, types: Sequence[pa.DataType], code_widths: tuple[int, ...] = ()) -> None:
         self.types = tuple(map(storage_of, types))
+        self.code_widths = code_widths
+        """For each column the bytes of a code if it is coded text, or else 0. Empty if none is.
+
+        A schema's layout has none. See coded_text.py.
+        """
         self.level_count = 1
         self.dictionaries: list[PhysicalLayout] = []
         """The one-column layout of each dictionary's values."""
@@ -177,7 +186,9 @@ class PhysicalLayout:
         self._mask_of: dict[int, int] = {}
         self._column_starts = [(0, 1, 0)]  # each column's first buffer, child level and dictionary
         self._column_layouts: dict[int, PhysicalLayout] = {}
-        for type in types:
+        for type, code_width in zip_longest(types, code_widths):
+            if code_width:
+                type = pa.dictionary(pa.type_for_alias(f"uint{8 * code_width}"), ENTRY_TYPE)
             self.columns.append(self._add_node(type, level=0))
             ends = len(self._column_buffers), self.level_count, len(self.dictionaries)
             self._column_starts.append(ends)
@@ -195,7 +206,7 @@ class PhysicalLayout:
         """The index of the null mask of values or codes; -1 for other column buffers."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return physical_layout_of, (self.types,)
+        return physical_layout_of, (self.types, self.code_widths)
 
     def sizes(self, counts: Ints, widths: Ints) -> Ints:
         """Return the bytes of each column buffer, for one row of level counts or for many."""
@@ -223,8 +234,14 @@ class PhysicalLayout:
     def of_column(self, column: int) -> "PhysicalLayout":
         """Return the layout of one column by itself."""
         if column not in self._column_layouts:
-            self._column_layouts[column] = physical_layout_of([self.types[column]])
+            own = slice(column, column + 1)
+            layout = physical_layout_of(self.types[own], self.code_widths[own])
+            self._column_layouts[column] = layout
         return self._column_layouts[column]
+
+    def with_codes(self, code_widths: tuple[int, ...]) -> "PhysicalLayout":
+        """Return the layout of the same types with these `code_widths`."""
+        return self if code_widths == self.code_widths else _recoded_layout(self, code_widths)
 
     def extent_of(self, columns: range) -> tuple[slice, slice, slice]:
         """Return the column buffers, child levels and dictionaries of neighbouring columns."""
@@ -294,14 +311,21 @@ class PhysicalLayout:
 _cached_layout = lru_cache(1024)(PhysicalLayout)
 
 
-def physical_layout_of(types: Iterable[pa.DataType]) -> PhysicalLayout:
+def physical_layout_of(
+    types: Iterable[pa.DataType], code_widths: tuple[int, ...] = ()
+) -> PhysicalLayout:
     """Return the layout of some column types, shared with others who ask for the same."""
     listed = tuple(types)
     # An extension type may not be hashable. Testing the few classes is faster for wide tables.
     classes = set(map(type, listed))
     if any(issubclass(cls, pa.BaseExtensionType) for cls in classes):
         listed = tuple(map(storage_of, listed))
-    return _cached_layout(listed)
+    return _cached_layout(listed, code_widths if any(code_widths) else ())
+
+
+@lru_cache(1024)
+def _recoded_layout(layout: PhysicalLayout, code_widths: tuple[int, ...]) -> PhysicalLayout:
+    return physical_layout_of(layout.types, code_widths)
 
 
 @lru_cache(1024)
@@ -310,7 +334,12 @@ def joined_layout(layouts: tuple[PhysicalLayout, ...]) -> PhysicalLayout:
 
     It is cached by layout, because types take far longer to look up.
     """
-    return physical_layout_of(type for layout in layouts for type in layout.types)
+    types: list[pa.DataType] = []
+    code_widths: list[int] = []
+    for layout in layouts:
+        types += layout.types
+        code_widths += layout.code_widths or [0] * len(layout.types)
+    return physical_layout_of(types, tuple(code_widths))
 
 
 @lru_cache(1024)

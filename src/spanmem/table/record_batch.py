@@ -1,7 +1,7 @@
 """The record batch: rows that are few enough to work on at once, which operators pass around."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import compress
 from typing import Any
@@ -75,9 +75,11 @@ class RecordBatch:
     byte_offsets: Ints
     """Where each column buffer starts in its `Buffer`."""
     dictionaries: tuple["RecordBatch", ...] = ()
-    """The values of each dictionary-encoded column, as a batch of one column."""
+    """The values of each dictionary-encoded or coded column, as a batch of one column."""
     digest: bytes = b""
     """Identifies the contents of a batch that is a dictionary. Equal digests mean equal bytes."""
+    decoded_row_bytes: int = 0
+    """The most that a row takes once decoded, if this is the dictionary of coded text; else 0."""
 
     @classmethod
     def empty(cls, runtime: Runtime, types: Iterable[pa.DataType]) -> "RecordBatch":
@@ -148,7 +150,11 @@ class RecordBatch:
         return replace(self, runtime=runtime, dictionaries=dictionaries)
 
     def with_layout(self, layout: PhysicalLayout) -> "RecordBatch":
-        """Reinterpret the columns as types that are stored alike, such as any two of text."""
+        """Reinterpret the columns as types that are stored alike, such as any two of text.
+
+        Coded text stays coded, so the result's layout need not be ``layout`` itself.
+        """
+        layout = layout.with_codes(self.layout.code_widths)
         if layout is self.layout:
             return self
         dictionaries = []
@@ -169,10 +175,16 @@ class RecordBatch:
 
     @property
     def nbytes(self) -> int:
-        """The size as if the dictionaries were decoded, which they are as keys and operands."""
+        """The size as if the dictionaries were decoded, which they may be as keys and operands.
+
+        For coded text this is an upper bound.
+        """
         total = self.stored_bytes
         for values in self.dictionaries:
-            total += self.rows * values.nbytes // max(values.rows, 1)
+            if values.decoded_row_bytes:
+                total += self.rows * values.decoded_row_bytes
+            else:
+                total += self.rows * values.nbytes // max(values.rows, 1)
         return total
 
     @cached_property
@@ -202,8 +214,9 @@ class RecordBatch:
     def may_have_nulls(self) -> bool:
         """Return False only if no column has a null at its top level. This reads no data."""
         columns = self.layout.columns
-        if any(node.mask < 0 or node.dictionary >= 0 for node in columns):
-            return True  # The nulls of these are in their children or their dictionaries.
+        has_dictionary = any(map(pa.types.is_dictionary, self.layout.types))
+        if has_dictionary or any(node.mask < 0 for node in columns):
+            return True  # The nulls of these are in their dictionaries or their children.
         return any(self.widths[node.mask] for node in columns)
 
     def select(self, columns: Sequence[int]) -> "RecordBatch":
@@ -213,6 +226,15 @@ class RecordBatch:
             return self
         layout, runs = selected_layout(self.layout, tuple(columns))
         return _side_by_side(self.runtime, layout, self.rows, [(self, run) for run in runs])
+
+    def with_columns(self, new: Mapping[int, "RecordBatch | FlatColumn"]) -> "RecordBatch":
+        """Replace the columns at some positions, with no copy."""
+        if not new:
+            return self
+        count = len(self.layout.types)
+        appended_at = {column: count + number for number, column in enumerate(new)}
+        both = RecordBatch.from_columns(self.runtime, self.rows, [self, *new.values()])
+        return both.select([appended_at.get(column, column) for column in range(count)])
 
     def take(
         self,
@@ -277,7 +299,9 @@ class RecordBatch:
         return (self.slice(start, min(step, rows - start)) for start in range(0, rows, step))
 
     def column(self, column: int) -> FlatColumn:
-        """Return a column of a flat type. A dictionary is decoded, and other types are viewed."""
+        """Return a column of a flat type. Codes of any kind are decoded, and the rest viewed."""
+        if self.is_coded(column):
+            return self._decoded_text(column)
         node = self.layout.columns[column].without_run_ends()
         if node.arrow_layout is ArrowLayout.NULL:
             return compute.nulls(self.runtime, node.type, self.rows)
@@ -291,6 +315,34 @@ class RecordBatch:
     def columns(self, columns: Iterable[int]) -> list[FlatColumn]:
         """Return several `column`s."""
         return [self.column(column) for column in columns]
+
+    def key_columns(self, columns: Iterable[int]) -> list[FlatColumn]:
+        """Return `columns` for comparing this batch's rows, with codes in place of coded text."""
+        return [self.codes(key) if self.is_coded(key) else self.column(key) for key in columns]
+
+    def is_coded(self, column: int) -> bool:
+        """Say whether a column is coded text, which coded_text.py describes."""
+        return bool(self.layout.code_widths and self.layout.code_widths[column])
+
+    def codes(self, column: int) -> FlatColumn:
+        """View the codes of a coded or dictionary-encoded column."""
+        return self.node_column(self.layout.columns[column])
+
+    def dictionary(self, column: int) -> "RecordBatch":
+        """Return the dictionary of a coded or dictionary-encoded column."""
+        return self.dictionaries[self.layout.columns[column].dictionary]
+
+    def decoded(self) -> "RecordBatch":
+        """Return the same rows with no coded text."""
+        coded = [column for column, width in enumerate(self.layout.code_widths) if width]
+        return self.with_columns({column: self._decoded_text(column) for column in coded})
+
+    def _decoded_text(self, column: int) -> FlatColumn:
+        type, codes = self.layout.types[column], self.codes(column)
+        entries = self.dictionary(column).column(0).with_type(type)
+        # Even a null takes its bytes, if they have a fixed size.
+        index = codes.with_mask(None) if pa.types.is_fixed_size_binary(type) else codes
+        return take_column(self.runtime, entries, index).with_mask(codes.mask)
 
     def node_column(self, node: LayoutNode) -> FlatColumn:
         """View a node's own values, text or dictionary codes, on whatever level it lies."""
@@ -387,6 +439,14 @@ def _side_by_side(
 _DictionaryKey = tuple[bytes, tuple[pa.DataType, ...]]
 _Dictionaries = weakref.WeakValueDictionary[_DictionaryKey, RecordBatch]
 _interned = weakref.WeakKeyDictionary[Runtime, _Dictionaries]()
+
+
+def find_dictionary(
+    runtime: Runtime, digest: bytes, types: tuple[pa.DataType, ...]
+) -> RecordBatch | None:
+    """Return the dictionary that `intern_dictionary` would give for this digest, if any."""
+    known = _interned.get(runtime)
+    return None if known is None else known.get((digest, types))
 
 
 def intern_dictionary(runtime: Runtime, dictionary: RecordBatch) -> RecordBatch:

@@ -40,7 +40,7 @@ class Table(MemoryOwner):
     runtime: Runtime
     """Internal: the runtime that holds the table's buffers."""
     layout: PhysicalLayout
-    """Internal: how the schema's columns are stored."""
+    """Internal: how the schema's columns are stored, in a batch that has no coded text."""
     _schema: pa.Schema
     _stored: list[RecordBatch] | None
     _for_expressions: bool
@@ -160,7 +160,7 @@ class Table(MemoryOwner):
         if unknown:
             raise TypeError(f"unknown export options: {', '.join(unknown)}")
         runtime, gpu = self.runtime, self.runtime.gpu
-        batch = self.as_one_batch()
+        batch = self.as_one_batch().decoded()
         with Work(runtime) as work, work.arrays_in_budget():
             export = export_batch(batch, partial(buffer_access.borrow_view, runtime), gpu)
             ready = gpu and gpu.record(work.stream)

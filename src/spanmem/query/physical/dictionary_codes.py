@@ -74,7 +74,7 @@ def _recoded(column: RecordBatch, field: pa.Field, type: pa.DataType) -> RecordB
         return concatenate(
             [RecordBatch.from_columns(runtime, piece.rows, [piece]) for piece in pieces]
         )
-    codes = column.node_column(column.layout.columns[0])
+    codes = column.codes(0)
     (entries,) = column.dictionaries
     max_entries = types.range_of(type.index_type)[1] + 1
     if entries.rows > max_entries:

@@ -14,10 +14,9 @@ from spanmem.query.physical.task_context import (
 )
 from spanmem.streaming import Sender
 from spanmem.table.flat_column import INT32
-from spanmem.table.functions import ordered
+from spanmem.table.functions import coded, ordered
 from spanmem.table.kernels import compute
 from spanmem.table.kernels.compute.operands import CompareFlags, ScalarOperand
-from spanmem.table.kernels.sort import locate
 from spanmem.table.record_batch import RecordBatch
 
 _MIN_CANDIDATES = 1 << 14
@@ -75,8 +74,8 @@ class TopK(OrderingNode):
             nonlocal held
             if bound:
                 batch, bound[0] = ordered.unified([batch, bound[0]], self._keys)
-                keys, limit = self._sort_keys(batch), self._sort_keys(bound[0])
-                indices = locate(runtime, keys, limit, self.signs, ties=True)
+                limit = [ordered.sort_key(bound[0], key) for key in self._keys]
+                indices = coded.locate_rows(batch, self._keys, limit, self.signs, ties=True)
                 better = compute.compare(
                     runtime, CompareFlags.EQUAL, indices, ScalarOperand(INT32, 0)
                 )

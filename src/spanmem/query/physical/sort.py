@@ -24,8 +24,8 @@ from spanmem.query.physical.task_context import (
 )
 from spanmem.streaming import Sender
 from spanmem.table.flat_column import INT32, FlatColumn
-from spanmem.table.functions import ordered
-from spanmem.table.kernels.sort import locate, sort_order
+from spanmem.table.functions import coded, ordered
+from spanmem.table.kernels.sort import sort_order
 from spanmem.table.layout import physical_layout_of
 from spanmem.table.ops.concat import concatenate
 from spanmem.table.record_batch import RecordBatch
@@ -46,10 +46,6 @@ class OrderingNode(PlanNode):
 
     def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
         return [in_schema_order(self.schema, names, self.by)]
-
-    def _sort_keys(self, batch: RecordBatch) -> list[FlatColumn]:
-        """Return the columns to sort by. Batches compare only once they are `unified`."""
-        return [ordered.sort_key(batch, key) for key in self._keys]
 
     def _sample(
         self, batches: Sequence[RecordBatch], wanted: float, budget: int
@@ -76,7 +72,7 @@ class OrderingNode(PlanNode):
         in_order = sample.take(sort_order(runtime, sample.columns(keys), self.signs))
         indices = (np.arange(1, ranges) * sample.rows // ranges).astype(np.int32)
         bounds = in_order.take(FlatColumn.from_array(runtime, indices, INT32)).columns(keys)
-        return lambda batch: locate(runtime, self._sort_keys(batch), bounds, self.signs, ties=ties)
+        return lambda batch: coded.locate_rows(batch, self._keys, bounds, self.signs, ties=ties)
 
     def _sorted(
         self, ctx: Context, task: TaskContext, batches: list[RecordBatch]
@@ -92,7 +88,7 @@ class OrderingNode(PlanNode):
         size = size_of(batches)
         if task.fits(*size):
             whole = concatenate(list(drain(batches)))
-            order = sort_order(task.runtime, self._sort_keys(whole), self.signs)
+            order = sort_order(task.runtime, coded.sort_keys(whole, self._keys), self.signs)
             yield from whole.take(order).slices()
             return
         ranges = min(partitions_for(task.budgets_filled(*size), task.operator_budget), FAN_OUT // 2)

@@ -169,10 +169,7 @@ class WithColumns(RowwiseNode):
                 replaced[names.index(name)] = made
             else:
                 batch = RecordBatch.from_columns(runtime, batch.rows, [batch, made])
-        if replaced:
-            columns = (replaced.get(i) or batch.select([i]) for i in range(len(self.schema)))
-            batch = RecordBatch.from_columns(runtime, batch.rows, columns)
-        yield batch
+        yield batch.with_columns(replaced)
 
 
 def _has_unnamed_index(table: Any) -> bool:

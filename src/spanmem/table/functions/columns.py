@@ -110,7 +110,7 @@ def is_null(column: RecordBatch) -> RecordBatch | FlatColumn:
     """Return for each row whether it is null."""
     runtime, node = column.runtime, column.layout.columns[0]
     if types.is_flat(node.type):
-        return compute.is_null(runtime, column.column(0))
+        return compute.is_null(runtime, *column.key_columns([0]))
     if node.mask < 0 or node.arrow_layout is ArrowLayout.DICTIONARY:
         return concatenate(apply_on_host(column, pc.is_null))
     mask = column.mask_of(node)

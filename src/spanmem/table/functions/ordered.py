@@ -57,7 +57,7 @@ def unified(
         return batches
     for column in ordered_columns(batches[0].layout):
         others = (elsewhere or {}).get(column, ())
-        differ = len({_dictionary(batch, column) for batch in batches}) > 1
+        differ = len({batch.dictionary(column) for batch in batches}) > 1
         if differ or others or column in keys:
             batches = _unified_column(batches, column, others)
     return batches
@@ -66,7 +66,7 @@ def unified(
 def sort_key(batch: RecordBatch, column: int) -> FlatColumn:
     """Give what a column of a `unified` batch sorts by: its codes if it is ordered, else itself."""
     if types.has_category_order(batch.layout.types[column]):
-        return batch.node_column(batch.layout.columns[column])
+        return batch.codes(column)
     return batch.column(column)
 
 
@@ -79,7 +79,7 @@ def dictionaries_of(batches: Sequence[RecordBatch], column: int) -> dict[RecordB
     """Fetch the distinct dictionaries of an ordered column to the host."""
     found = {}
     for batch in batches:
-        dictionary = _dictionary(batch, column)
+        dictionary = batch.dictionary(column)
         if dictionary.digest.startswith(_NO_ORDER):
             raise NoCommonOrder(
                 f"this column mixes ordered dictionaries that have no common order; {ORDER_REMEDY}"
@@ -100,7 +100,7 @@ def positions(column: RecordBatch, lookup: Ints, type: pa.DataType) -> FlatColum
     table = FlatColumn.from_array(runtime, lookup.astype(str(type)), type)
     if (lookup < 0).any():
         table = table.with_mask(FlatColumn.from_array(runtime, lookup >= 0, BOOL).data)
-    codes = column.node_column(column.layout.columns[0])
+    codes = column.codes(0)
     return take_column(runtime, table, codes, -1 if codes.mask else None)
 
 
@@ -120,12 +120,8 @@ def new_dictionary(runtime: Runtime, categories: pa.Array) -> RecordBatch:
 
 def without_order(column: RecordBatch) -> RecordBatch:
     """Mark a one-column batch's dictionary, so that whatever needs its order is refused."""
-    marked = replace(_dictionary(column, 0), digest=_NO_ORDER + os.urandom(16))
+    marked = replace(column.dictionary(0), digest=_NO_ORDER + os.urandom(16))
     return replace(column, dictionaries=(marked,))
-
-
-def _dictionary(batch: RecordBatch, column: int) -> RecordBatch:
-    return batch.dictionaries[batch.layout.columns[column].dictionary]
 
 
 def _unified_column(
@@ -141,12 +137,10 @@ def _unified_column(
     shared = complete[0] if complete else new_dictionary(runtime, order.categories)
 
     def recoded(batch: RecordBatch) -> RecordBatch:
-        dictionary = _dictionary(batch, column)
+        dictionary = batch.dictionary(column)
         if dictionary is shared:
             return batch
-        parts = [batch.select([i]) for i in range(len(batch.layout.types))]
-        codes = positions(parts[column], lookups[dictionary], type.index_type)
-        parts[column] = from_codes(runtime, type, codes, shared)
-        return RecordBatch.from_columns(runtime, batch.rows, parts)
+        codes = positions(batch.select([column]), lookups[dictionary], type.index_type)
+        return batch.with_columns({column: from_codes(runtime, type, codes, shared)})
 
     return [recoded(batch) for batch in batches]

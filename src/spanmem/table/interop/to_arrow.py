@@ -42,14 +42,17 @@ def arrow_batches(
 
 
 def exportable_batches(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
-    """Halve batches until Arrow's offsets and run ends can count their items.
+    """Decode coded text, and halve batches until Arrow's offsets and run ends can count them.
 
     On a GPU they are compacted too, so that no other data crosses the bus with them.
     """
     for batch in batches:
         max_items = (1 << 31 if batch.layout.can_concat else 1 << 15) - 1
         half = batch.rows // 2
-        if half and batch.counts.max() > max_items:
+        if batch.layout.code_widths:
+            pieces = batch.slices(max_bytes=batch.runtime.batch_bytes) if half else [batch]
+            yield from exportable_batches(piece.decoded() for piece in pieces)
+        elif half and batch.counts.max() > max_items:
             halves = (0, half), (half, batch.rows - half)
             yield from exportable_batches(batch.slice(start, rows) for start, rows in halves)
         else:
@@ -57,7 +60,10 @@ def exportable_batches(batches: Iterable[RecordBatch]) -> Iterator[RecordBatch]:
 
 
 def export_batch(batch: RecordBatch, fetch: FetchBuffer, gpu: Gpu | None) -> ArrayExport:
-    """Describe a batch as a struct array. ``fetch`` gives arrays on ``gpu``, or else the host."""
+    """Describe a batch with no coded text as a struct array.
+
+    ``fetch`` gives arrays on ``gpu``, or else on the host.
+    """
     exporter = _ArrowExporter(batch, fetch, gpu)
     return ArrayExport.of_columns(batch.rows, map(exporter.export, batch.layout.columns))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from spanmem.table import types
+from spanmem.table import coded_text, types
 from spanmem.table.flat_column import INT32, FlatColumn
 from spanmem.table.kernels import compute, hashtable
 from spanmem.table.layout import ArrowLayout, Ints, LayoutNode
@@ -40,9 +40,11 @@ def concatenate(batches: Sequence[RecordBatch]) -> RecordBatch:
         starts = range(0, len(batches), _MAX_BATCHES_AT_ONCE)
         groups = (batches[start : start + _MAX_BATCHES_AT_ONCE] for start in starts)
         return concatenate([concatenate(group) for group in groups])
-    if layout.dictionaries:
-        for node in _dictionary_nodes(layout.columns):
-            is_nested = not any(node is column for column in layout.columns)
+    batches = coded_text.unified(batches)
+    if batches[0].dictionaries:
+        columns = batches[0].layout.columns
+        for node in _dictionary_nodes(columns):
+            is_nested = not any(node is column for column in columns)
             batches = _with_one_dictionary(batches, node, is_nested)
     return pack_batches(batches).with_layout(layout)
 
@@ -66,7 +68,7 @@ class BatchCoalescer:
     """A BatchCoalescer groups small batches, in order, into runs of up to about ``max_bytes``.
 
     A large batch makes a run of its own, so that `concatenate` does not copy it. The batches of a
-    run share their dictionaries.
+    run share the dictionaries of their dictionary types.
     """
 
     def __init__(self, max_bytes: int) -> None:
@@ -81,7 +83,7 @@ class BatchCoalescer:
         max_rows = max_batch_rows(batch.runtime)
         ready = []
         fits = self._bytes + nbytes <= self._max_bytes and self._rows + batch.rows <= max_rows
-        if self._batches and not (fits and batch.dictionaries == self._batches[0].dictionaries):
+        if self._batches and not (fits and _share_dictionaries(batch, self._batches[0])):
             ready += self.flush()
         if batch.rows:
             self._batches.append(batch)
@@ -96,6 +98,15 @@ class BatchCoalescer:
         run, self._batches = self._batches, []
         self._bytes = self._rows = 0
         return [run] if run else []
+
+
+def _share_dictionaries(a: RecordBatch, b: RecordBatch) -> bool:
+    """Compare two batches' dictionaries, except those of coded text, which can always be joined."""
+
+    def visible(batch: RecordBatch) -> list[RecordBatch]:
+        return [values for values in batch.dictionaries if not values.decoded_row_bytes]
+
+    return visible(a) == visible(b)
 
 
 def _dictionary_nodes(nodes: Iterable[LayoutNode]) -> Iterator[LayoutNode]:

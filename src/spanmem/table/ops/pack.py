@@ -45,7 +45,7 @@ def concat_pieces(
 
 
 def pack_batches(batches: Sequence[RecordBatch]) -> RecordBatch:
-    """Copy one batch or more into a single buffer. They must share their dictionaries."""
+    """Copy one batch or more into a single buffer. They must share codes and dictionaries."""
     first = batches[0]
     counts = np.stack([batch.counts for batch in batches])
     widths = np.stack([batch.widths for batch in batches])

@@ -40,7 +40,7 @@ class BatchGroups:
         """Group a batch's rows by these columns."""
         if not keys:
             return cls(batch.runtime, batch.rows, None, 1, [])
-        table = hashtable.group(batch.runtime, batch.columns(keys))
+        table = hashtable.group(batch.runtime, batch.key_columns(keys))
         firsts = batch.select(keys).take(table.first_rows)
         return cls(batch.runtime, batch.rows, table.group_ids, table.count, [firsts])
 

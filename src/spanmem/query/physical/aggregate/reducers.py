@@ -58,7 +58,7 @@ class Deduplicator:
         self.keys, self._first = keys, first
 
     def start(self, batch: RecordBatch) -> RecordBatch:
-        table = hashtable.group(batch.runtime, batch.columns(self.keys))
+        table = hashtable.group(batch.runtime, batch.key_columns(self.keys))
         if table.count == batch.rows:
             return batch
         if not self._first:

@@ -28,6 +28,7 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.streaming import Sender
 from spanmem.table import schemas, types
 from spanmem.table.flat_column import FlatColumn
+from spanmem.table.functions.coded import hash_keys
 from spanmem.table.kernels import compute
 from spanmem.table.kernels.compute import int_float
 from spanmem.table.kernels.compute.operands import ScalarOp
@@ -231,7 +232,9 @@ class DistributedJoin(PlanNode):
         self, ctx: Context, task: TaskContext, stream: BatchStream, side: int, size: GlobalSize
     ) -> RuntimeFilter | None:
         keys = self._join.keys[side]
-        key_columns = (self._prepared(side, item.batch).columns(keys) for item in stream.buffered)
+        key_columns = (
+            hash_keys(self._prepared(side, item.batch), keys) for item in stream.buffered
+        )
         return await RuntimeFilter.of(ctx, task, key_columns, size.rows, size.operator_budget)
 
     async def _shuffle_side(

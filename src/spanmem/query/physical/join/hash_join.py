@@ -14,6 +14,7 @@ from spanmem.query.physical.batches import drain, size_of
 from spanmem.query.physical.exchange import by_keys, partitions_for, split_locally
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.table.flat_column import INT32, FlatColumn
+from spanmem.table.functions.coded import JoinKeys
 from spanmem.table.functions.columns import repeated
 from spanmem.table.functions.ordered import concatenate_ordered
 from spanmem.table.kernels import compute
@@ -64,9 +65,9 @@ class HashJoin:
         batches = list(drain(batches)) or [RecordBatch.empty(task.runtime, join.types[side])]
         whole = concatenate_ordered(batches)
         del batches
-        keys = whole.columns(join.keys[side])
+        self._keys = JoinKeys(whole, join.keys[side])
         self._hash_table = JoinHashTable(
-            task.runtime, keys, join.nulls_equal, for_pairs=join.makes_pairs
+            task.runtime, self._keys.build_keys, join.nulls_equal, for_pairs=join.makes_pairs
         )
         self._build_batch, self._lock = whole, threading.Lock()
         self._marks: FlatColumn | None = None
@@ -79,7 +80,7 @@ class HashJoin:
 
     def find(self, batch: RecordBatch) -> FlatColumn:
         """Look up a probe batch's keys, and mark the build rows that they match."""
-        found = self._hash_table.find(batch.columns(self._join.keys[1 - self._build_side]))
+        found = self._keys.find(self._hash_table, batch, self._join.keys[1 - self._build_side])
         if self._join.must_know_matches(self._build_side):
             marks = self._hash_table.marks(found)
             with self._lock:
@@ -217,9 +218,7 @@ def _set_nulls_aside(
         keys = batch.select(join.keys[side])
         if not keys.may_have_nulls():
             continue
-        masks = [
-            mask for key in keys.columns(range(len(join.keys[side]))) if (mask := key.validity())
-        ]
+        masks = [mask for key in batch.key_columns(join.keys[side]) if (mask := key.validity())]
         if masks:
             valid = functools.reduce(
                 functools.partial(compute.logic, task.runtime, ScalarOp.AND), masks

@@ -11,6 +11,7 @@ from spanmem.memory.buffer import Buffer
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.runtime import buffer_access
 from spanmem.table.flat_column import FlatColumn
+from spanmem.table.functions.coded import hash_keys
 from spanmem.table.kernels.hashtable import bloom
 from spanmem.table.record_batch import RecordBatch
 
@@ -63,7 +64,7 @@ class RuntimeFilter:
             if self._skips_left > 0:
                 self._skips_left -= 1
                 return batch
-        kept = batch.filter(bloom.may_have(batch.runtime, self._words, batch.columns(keys)))
+        kept = batch.filter(bloom.may_have(batch.runtime, self._words, hash_keys(batch, keys)))
         dropped_few = kept.rows > (1 - _MIN_DROPPED_SHARE) * batch.rows
         with self._lock:
             self.dropped += batch.rows - kept.rows
