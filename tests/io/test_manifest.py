@@ -21,8 +21,8 @@ from spanmem.io.listing.manifest import (
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.opening import open_parquet
 from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_footer_bytes
-from spanmem.io.parquet.writer.encodings import empty_file
 from spanmem.io.parquet.writer.manifest_file import ManifestFile
+from spanmem.io.parquet.writer.options import empty_file
 from tests import samples
 from tests.io import jobs
 from tests.io.folders import contents, put

@@ -71,6 +71,12 @@ class ShuffleSummary:
 @click.argument("target", metavar="OUT")
 @click.option("--on", required=True, metavar="COL[,COL]", help="The key columns.")
 @click.option("--partitions", type=int, help="Default: one for each 256 MiB, and at least 32.")
+@click.option(
+    "--compression",
+    type=click.Choice(["snappy", "zstd", "none"]),
+    default="snappy",
+    help="Default: snappy.",
+)
 @click.option("--ranks", type=int, help="Default: one a GPU, one on a CPU, or one a worker.")
 @click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), help="Default: auto.")
 @click.option("--device-memory", metavar="SIZE", help="A rank's GPU budget: 8GiB, or a share, 0.8.")
@@ -92,7 +98,7 @@ def command(source: str, target: str, on: str, as_json: bool, **options: Any) ->
     Under torchrun, mpiexec, srun or `spanmem run`, the launcher's processes are the ranks. Ranks on
     several hosts must all see IN and OUT at the same paths.
     """
-    shuffle_options = _pop_options(options, "partitions", "overwrite", "csv")
+    shuffle_options = _pop_options(options, "partitions", "compression", "overwrite", "csv")
     shuffle = partial(
         shuffle_files, source, target, on, before_commit=signals.ignore, **shuffle_options
     )
@@ -153,6 +159,7 @@ def shuffle_files(
     on: str,
     *,
     partitions: int | None = None,
+    compression: str = "snappy",
     overwrite: bool = False,
     csv: Sequence[str] = (),
     before_commit: Callable[[], None] = lambda: None,
@@ -210,7 +217,8 @@ def shuffle_files(
     reports_progress = run is None
     run = run or partial(run_with_progress, client=client, prestarted=prestarted, **settings)
     with output, _progress_bars(files.rows, enabled=reports_progress) as on_progress:
-        results = run(on_progress, shuffle_on_rank, files, keys, partitions, output.staging, target)
+        arguments = files, keys, partitions, output.staging, target, compression
+        results = run(on_progress, shuffle_on_rank, *arguments)
         written = [result.written for result in results]
         completed = complete_manifest(
             output.staging, written, Partitioning(tuple(keys), partitions)

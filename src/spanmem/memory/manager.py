@@ -42,6 +42,7 @@ class MemoryManager(BufferMover):
     ) -> None:
         host_pool = SlabPool(budgets.host, HostSlabs(budgets.host, gpu), gpu)
         super().__init__(gpu, host_pool, spill_dir, recorder)
+        self.host_pool = host_pool
         self.pools: dict[Tier, TierAccounting] = {HOST: host_pool}
         if gpu:
             self.pools[DEVICE] = device_pool or SlabPool(

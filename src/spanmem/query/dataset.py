@@ -11,6 +11,7 @@ from spanmem.collectives.ranks import same_ranks
 from spanmem.config import whole_number
 from spanmem.context import Context
 from spanmem.io.parquet.writer.columns import check_writable
+from spanmem.io.parquet.writer.compression import check_compression
 from spanmem.io.parquet.writer.folder import ParquetFolderWriter
 from spanmem.memory.owner import MemoryOwner
 from spanmem.query import actions, planner, write_parquet
@@ -183,18 +184,27 @@ class Dataset(MemoryOwner):
         return actions.iter_batches(self.ctx, self.plan, size, equal_steps)
 
     def write_parquet(
-        self, folder: str | os.PathLike[str], overwrite: bool = False, filesystem: Any = None
+        self,
+        folder: str | os.PathLike[str],
+        overwrite: bool = False,
+        filesystem: Any = None,
+        *,
+        compression: str = "snappy",
     ) -> None:
         """Write a folder that appears whole or not at all, and records the rows' partitioning.
 
         One that exists raises `FileExistsError`. With ``overwrite``, one that is empty or holds one
         Parquet table is replaced once the new one is whole. It may be a URL, or on a
-        ``filesystem`` of pyarrow's or fsspec's.
+        ``filesystem`` of pyarrow's or fsspec's. ``compression`` is "snappy", "zstd" or "none".
         """
+        check_compression(compression)
         schema = check_same_plan(self.ctx, self.plan, "write_parquet()")
         check_writable(schema)
         inputs = write_parquet.files_read_by(self.plan)
-        with ParquetFolderWriter(self.ctx, folder, overwrite, filesystem, inputs) as destination:
+        destination = ParquetFolderWriter(
+            self.ctx, folder, overwrite, filesystem, inputs, compression
+        )
+        with destination:
             destination.commit(write_parquet.write(self.ctx, self.plan, schema, destination.write))
 
     def explain(self) -> str:

@@ -40,6 +40,7 @@ def shuffle_on_rank(
     partitions: int,
     staging: StagingFolder,
     target: str,
+    compression: str,
 ) -> ShuffleRankResult:
     """Shuffle the source's rows, and write this rank's partitions into the staging folder."""
     table_bytes, written = 0, WrittenParts()
@@ -56,6 +57,7 @@ def shuffle_on_rank(
         ctx,
         staging,
         on_rows=lambda n: ctx.report_progress(ShuffleProgress("write", n)),
+        compression=compression,
     )
     write_parquet.write(ctx, plan, plan.schema, write, on_read)
     return ShuffleRankResult(ctx.device, written, table_bytes, ctx.stats())

@@ -1,5 +1,7 @@
 """Moves bytes between buffers and the arrays that other code sees."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from spanmem.device import arrays
@@ -59,6 +61,29 @@ def borrow_host_view(runtime: Runtime, buffer: Buffer) -> Array:
     if pin.copy.ready:
         pin.copy.ready.synchronize()
     return arrays.view(pin.copy.address, buffer.nbytes, pin)
+
+
+def host_pieces(runtime: Runtime, buffer: Buffer, piece_bytes: int) -> Iterator[Array]:
+    """Yield a buffer's bytes in order, as NumPy arrays that are each valid until the next.
+
+    From a GPU they pass through ``piece_bytes`` of pinned memory, however large the buffer is.
+    """
+    starts = range(0, buffer.nbytes, piece_bytes)
+    if runtime.gpu is None:
+        whole = borrow_host_view(runtime, buffer)
+        yield from (whole[start : start + piece_bytes] for start in starts)
+        return
+    memory = runtime.memory
+    block = memory.retry_on_oom(lambda: memory.allocate(Tier.HOST, min(piece_bytes, buffer.nbytes)))
+    staging = arrays.view(block.address, block.nbytes, block)
+    for start in starts:
+        piece = staging[: buffer.nbytes - start]
+        pin = memory.pin_in_place(buffer)
+        # One copy cannot cross from one pinned slab into the next.
+        for offset, length in memory.host_pool.spans(block.address, len(piece)):
+            read_into(runtime, pin, start + offset, piece[offset : offset + length])
+        pin.release()
+        yield piece
 
 
 def to_host_array(runtime: Runtime, buffer: Buffer, *, lending: bool = True) -> Array:

@@ -136,6 +136,11 @@ class Work:
         self._blocks.append((tier, block))
         return block
 
+    def synchronize(self) -> None:
+        """Wait until the kernels that have been queued have run, to read what they wrote."""
+        if self.gpu:
+            self.stream.synchronize()
+
     def keep(self, value: _Result) -> _Result:
         """Keep something alive until the work ends."""
         self._kept.append(value)

@@ -14,8 +14,6 @@ from spanmem.io.opening import open_parquet
 from spanmem.io.parquet.pages import decoding, header, interface, snappy
 from spanmem.io.parquet.pages.columns import flat_columns
 from spanmem.io.parquet.reader import source as parquet_reader
-from spanmem.io.parquet.writer.encodings import WRITER_OPTIONS
-from spanmem.io.parquet.writer.flat_writer import FlatParquetWriter
 from spanmem.table.layout import as_large
 from tests import oracle, samples
 from tests.io.sources import read_all, tables_of
@@ -137,125 +135,6 @@ def test_snappy_and_the_checksum(repeats):
     assert target[: len(text)].tobytes() == text
     assert header.crc32(first, first + len(text)) == zlib.crc32(text)
     assert not snappy.decompress(at, at + len(packed) - 1, first, len(text))
-
-
-@given(st.lists(st.tuples(st.binary(max_size=300), st.integers(1, 700)), max_size=6), st.booleans())
-def test_what_we_compress_pyarrow_decompresses(repeats, noisy):
-    noise = np.random.default_rng(0).bytes(70_000 * noisy)
-    checked_compression(noise.join(part * times for part, times in repeats))
-
-
-def test_we_compress_about_as_well_as_pyarrow():
-    words = np.random.default_rng(0).choice([b"final ", b"ironic ", b"deposits ", b"x"], 50_000)
-    for text in (b"".join(words), bytes(50_000), *map(bytes, range(60, 140))):
-        assert len(checked_compression(text)) <= 1.05 * len(pa.compress(text, "snappy")) + 2
-
-
-def checked_compression(text):
-    source, target = slack(text), slack(bytes(interface.max_compressed_bytes(len(text))))
-    table = slack(bytes(interface.SNAPPY_TABLE_BYTES))
-    first, at = source.ctypes.data, target.ctypes.data
-    nbytes = snappy.compress(first, first + len(text), at, table.ctypes.data) - at
-    assert pa.decompress(target[:nbytes], len(text), "snappy", asbytes=True) == text
-    return target[:nbytes]
-
-
-def written(table, encoding=None, rows=1 << 20):
-    """``encoding`` is for the columns that can have it."""
-    stored = pq.read_metadata(pa.BufferReader(encoded(table[:0], **WRITER_OPTIONS))).schema
-    able = [c.path for c in stored if encoding == "PLAIN" or c.physical_type[:3] == "INT"]
-    options = {"use_dictionary": False, "column_encoding": dict.fromkeys(able, encoding)}
-    sink = pa.BufferOutputStream()
-    with FlatParquetWriter.open(
-        sink, table.schema, WRITER_OPTIONS | (options if encoding else {})
-    ) as writer:
-        large = pa.schema(f.with_type(as_large(f.type) or f.type) for f in table.schema)
-        writer.write_table(table.cast(large), rows)
-    return sink.getvalue()
-
-
-def assert_read_back(data, table):
-    found = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-    assert found.schema_arrow.equals(pq.read_schema(pa.BufferReader(encoded(table[:0]))), True)
-    assert oracle.rows_of(found.read()) == oracle.rows_of(table)
-    assert_as_pyarrow(decoded(data), data)
-    start = 0
-    for group in map(found.metadata.row_group, range(found.num_row_groups)):
-        own = encoded(table[start : start + group.num_rows], **WRITER_OPTIONS)
-        theirs, start = pq.read_metadata(pa.BufferReader(own)).row_group(0), start + group.num_rows
-        for i in range(table.num_columns):
-            assert facts(group.column(i).statistics) == facts(theirs.column(i).statistics)
-
-
-def facts(statistics):
-    extremes = statistics.has_min_max and (statistics.min_raw, statistics.max_raw)
-    return statistics.null_count, repr(extremes)
-
-
-WRITTEN = [t for t in TYPES if t != pa.time32("s") and getattr(t, "precision", 0) <= 18]
-
-
-@settings(max_examples=150)
-@given(
-    types=st.lists(st.sampled_from(WRITTEN), min_size=1, max_size=4),
-    rows=st.sampled_from([1, 9, 34, 130, 700]),
-    nulls=st.sampled_from([0, 0.3, 1]),
-    required=st.booleans(),
-    encoding=st.sampled_from([None, "PLAIN", "DELTA_BINARY_PACKED"]),
-    group=st.sampled_from([40, 1000]),
-)
-def test_pyarrow_reads_what_we_write(types, rows, nulls, required, encoding, group):
-    table = samples.table(rows, types, rows, nulls)
-    if required and not nulls:
-        table = table.cast(pa.schema(field.with_nullable(False) for field in table.schema))
-    assert_read_back(written(table, encoding, group), table)
-
-
-@pytest.mark.parametrize("encoding", [None, "PLAIN", "DELTA_BINARY_PACKED"])
-def test_many_pages_and_long_texts_for_other_readers(encoding, tmp_path):
-    rng, rows = np.random.default_rng(0), interface.MAX_ENTRIES + 1000
-    wide = rng.integers(-(2**63), 2**63, rows)
-    texts = ["", "a", "a\0", "seven 7", "eight  8", "eight  9", "the same end", "The same end"]
-    long = ["x"] * rows
-    long[70_000:70_003] = ["y" * 3_000_000, "z" * 700_000, "w" * 700_000]
-    table = pa.table(
-        {
-            "wide": wide,
-            "wrapping": pa.array(wide.astype(np.int32), mask=wide % 3 == 0),
-            "late": pa.array(wide % 1000, mask=np.arange(rows) < 100_000),
-            "words": pa.array(texts).take(wide % len(texts)),
-            "unique": wide.astype(str),
-            "long": long,
-            "flag": pa.array(wide % 2 == 0, mask=wide % 7 == 0),
-        }
-    )
-    (path := tmp_path / "a.parquet").write_bytes(written(table, encoding))
-    assert pq.read_table(path, page_checksum_verification=True).equals(table)
-    assert not pq.read_metadata(path).row_group(0).column(5).statistics.has_min_max
-    duckdb, polars = map(pytest.importorskip, ("duckdb", "polars"))
-    for other in (duckdb.read_parquet(str(path)), polars.read_parquet(path)):
-        assert pa.table(other).cast(table.schema).equals(table)
-
-
-@pytest.mark.parametrize(
-    "type",
-    [pa.timestamp("s"), pa.date64(), pa.decimal128(19), pa.list_(pa.int8()), pa.null(), pa.uuid()],
-    ids=str,
-)
-def test_types_that_pyarrow_must_write(type):
-    sink = pa.BufferOutputStream()
-    assert (
-        FlatParquetWriter.open(sink, pa.schema({"c": type}), WRITER_OPTIONS) is None
-        and sink.tell() == 0
-    )
-
-
-def test_a_null_in_a_column_that_is_not_nullable():
-    schema = pa.schema([pa.field("c", pa.int8(), nullable=False)])
-    with pytest.raises(ValueError, match="column 'c' has nulls"):
-        FlatParquetWriter.open(pa.BufferOutputStream(), schema, WRITER_OPTIONS).write_table(
-            pa.table({"c": [None]}), 1
-        )
 
 
 def test_a_snappy_copy_with_a_four_byte_distance():

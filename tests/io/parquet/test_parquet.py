@@ -1,7 +1,6 @@
 from datetime import datetime
 from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
@@ -11,7 +10,6 @@ import spanmem as sm
 from spanmem.io.commit.disk import DiskStagingFolder
 from spanmem.io.opening import open_parquet
 from spanmem.io.parquet.writer import files as parquet_writer
-from spanmem.io.parquet.writer.encodings import EncodingChooser
 from tests import oracle, samples
 from tests.io.sources import read_all, tables_of
 
@@ -23,7 +21,11 @@ def read(ctx, source, rank=0, size=1, **options):
 def write(ctx, path, tables):
     files = [(path.name, lambda _: tables)]
     parquet_writer.write_files(
-        ctx, DiskStagingFolder(path.parent), tables[0].schema, files, 48 << 20
+        ctx,
+        DiskStagingFolder(path.parent),
+        tables[0].schema,
+        files,
+        parquet_writer.WriteOptions(48 << 20),
     )
 
 
@@ -120,51 +122,3 @@ def test_a_large_dictionary_is_not_stored_whole_for_a_few_rows(ctx, tmp_path):
     column = pa.DictionaryArray.from_arrays(pa.array([7, None, 99_999, 7], pa.int32()), words)
     assert written(ctx, tmp_path / "a.parquet", [column]).to_pylist() == column.to_pylist()
     assert (tmp_path / "a.parquet").stat().st_size < 2000
-
-
-@pytest.mark.parametrize("writer", ["spanmem", "parquet-cpp"])
-def test_encodings_are_chosen_by_column_and_others_read_them(ctx, tmp_path, monkeypatch, writer):
-    monkeypatch.setattr(parquet_writer, "OWN_KERNELS_FROM_BYTES", (writer != "spanmem") << 30)
-    rng, rows = np.random.default_rng(0), 50_000
-    wide = rng.integers(-(2**63), 2**63, rows)
-    data = pa.table(
-        {
-            "id": np.arange(rows),
-            "hash": pa.array(wide.view(np.uint64), mask=wide % 5 == 0),
-            "sparse": wide[rng.integers(0, 3000, rows)],
-            "price": pa.array(wide % 10**7).cast(pa.decimal128(21, 2)).cast(pa.decimal128(12, 2)),
-            "time": pa.array(wide >> 33, pa.timestamp("ms")),
-            "step": np.cumsum(rng.integers(-(2**27), 2**27, rows)) + 2**50,
-            "noise": rng.random(rows),
-            "a.word": pa.array(["x", "yz"]).take(wide % 2).cast(pa.string_view()),
-            "name": wide.astype(str),
-            "none": pa.nulls(rows, pa.int16()),
-        },
-        metadata={"origin": "test"},
-    )
-    path = tmp_path / "a.parquet"
-    write(ctx, path, [sm.Table.from_arrow(data[:999]), sm.Table.from_arrow(data[999:])])
-    group = pq.read_metadata(path).row_group(0)
-    chunks = {name: group.column(i) for i, name in enumerate(data.column_names)}
-    deltas = [name for name, chunk in chunks.items() if "DELTA_BINARY_PACKED" in chunk.encodings]
-    coded = [name for name in list(chunks)[:-1] if chunks[name].has_dictionary_page]
-    if writer == "spanmem":
-        assert (deltas, coded) == (["id", "step"], ["sparse", "a.word"])
-    else:
-        assert not deltas and not {"noise", "name"} & set(coded)
-    assert pq.read_metadata(path).created_by.startswith(writer)
-    assert pq.read_table(path).equals(data, check_metadata=True)
-    duckdb, polars = map(pytest.importorskip, ("duckdb", "polars"))
-    for other in (duckdb.read_parquet(str(path)), polars.read_parquet(path)):
-        assert pa.table(other).cast(data.schema).equals(data)
-    names, fastparquet = ["id", "time", "step"], pytest.importorskip("fastparquet")
-    found = pa.table(fastparquet.ParquetFile(str(path)).to_pandas(names))
-    assert found.cast(data.select(names).schema).equals(data.select(names))
-
-
-def test_files_that_are_not_alike_each_get_their_own_encodings():
-    unique, few = (pa.table({"x": np.arange(50_000.0) % most}) for most in (50_000, 3))
-    for alike, coded in {True: [], False: ["x"]}.items():
-        encodings = EncodingChooser(alike)
-        assert encodings.options_for(unique)["use_dictionary"] == []
-        assert encodings.options_for(few)["use_dictionary"] == coded

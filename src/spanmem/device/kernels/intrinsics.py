@@ -150,3 +150,15 @@ def _leading_zeros(typing: Any, word: Any) -> Any:
 
 
 leading_zeros = intrinsic(_leading_zeros)
+
+
+def _as_pointer(typing: Any, address: Any) -> Any:
+    """Define the pointer that ``numba.carray`` takes, to view a table of structs at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), emit
+
+
+as_pointer = intrinsic(_as_pointer)

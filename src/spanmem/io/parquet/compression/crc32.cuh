@@ -29,7 +29,8 @@ __device__ constexpr CrcPowers make_crc_powers() {
 __constant__ const CrcPowers CRC_POWERS = make_crc_powers();
 
 // Gives every thread the checksum of fewer than 2^32 bytes. All of the block calls it.
-__device__ u32 block_crc32(const u8* data, i64 nbytes) {
+// `previous` is the checksum of the bytes that come before these.
+__device__ u32 block_crc32(const u8* data, i64 nbytes, u32 previous = 0) {
   __shared__ u32 tables[4][256];  // the remainder of a byte that 0, 1, 2 or 3 bytes of zeros follow
   __shared__ u32 checksum;
   __syncthreads();
@@ -45,7 +46,7 @@ __device__ u32 block_crc32(const u8* data, i64 nbytes) {
 
   const i64 slice_bytes = max((nbytes + blockDim.x - 1) / blockDim.x, i64(256));
   const i64 start = min(threadIdx.x * slice_bytes, nbytes), end = min(start + slice_bytes, nbytes);
-  u32 remainder = threadIdx.x == 0 ? ~0u : 0;
+  u32 remainder = threadIdx.x == 0 ? ~previous : 0;
   auto add_byte = [&](u8 byte) { remainder = remainder >> 8 ^ tables[0][u8(remainder ^ byte)]; };
   auto add_word = [&](u32 word) {
     word ^= remainder;

@@ -23,9 +23,12 @@ _TABLES = _make_tables()
 
 
 @kernel
-def crc32(data: int, nbytes: int) -> int:
-    """Return the checksum of the bytes at an address. It takes sixteen at a time."""
-    remainder = 0xFFFF_FFFF
+def crc32(data: int, nbytes: int, previous: int = 0) -> int:
+    """Return the checksum of the bytes at an address. It takes sixteen at a time.
+
+    ``previous`` is the checksum of the bytes that come before these.
+    """
+    remainder = previous ^ 0xFFFF_FFFF
     at, end = data, data + nbytes
     while end - at >= 16:
         first_word = load_i32(at) ^ remainder

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from spanmem.io.parquet.writer.encodings import WRITER_OPTIONS, empty_file
+from spanmem.io.parquet.writer.options import WRITER_OPTIONS, empty_file
 from spanmem.table.layout import as_large, storage_of
 from spanmem.table.types import has_category_order
 
 _SMALL_DICTIONARY = 4096
-_READS_NULL_FIXED_LISTS = int(pa.__version__.partition(".")[0]) >= 26
+READS_NULL_FIXED_LISTS = int(pa.__version__.partition(".")[0]) >= 26
 
 
 def check_writable(schema: pa.Schema) -> None:
@@ -52,7 +52,7 @@ def _types_within(type: pa.DataType) -> Iterator[pa.DataType]:
 
 def check_readable(table: pa.Table) -> None:
     """Raise `ValueError` for a column that this version of pyarrow would write but not read."""
-    if _READS_NULL_FIXED_LISTS:
+    if READS_NULL_FIXED_LISTS:
         return
     for field, column in zip(table.schema, table.columns, strict=True):
         if pa.types.is_nested(storage_of(field.type)) and any(map(_has_null_list, column.chunks)):

@@ -24,9 +24,9 @@ from spanmem.io.listing.manifest import (
 )
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_footer_bytes
-from spanmem.io.parquet.writer.encodings import empty_file
-from spanmem.io.parquet.writer.files import TableProducer, write_files
+from spanmem.io.parquet.writer.files import TableProducer, WriteOptions, write_files
 from spanmem.io.parquet.writer.manifest_file import ManifestFile
+from spanmem.io.parquet.writer.options import empty_file
 from spanmem.table import schemas
 from spanmem.table.kernels.hash import HASH_VERSION
 from spanmem.table.schemas import find_column
@@ -55,6 +55,7 @@ class WrittenParts:
         files: FilesToWrite,
         allowance: int,
         on_rows: Callable[[int], None] | None = None,
+        compression: str = "snappy",
     ) -> None:
         """Write more files, and record them. No other rank takes part."""
         partition_names: dict[int, str] = {}
@@ -75,7 +76,8 @@ class WrittenParts:
         self.schema = schema
         # A list stays a list, so that the writer knows how many files there are.
         named = list(with_names()) if isinstance(files, Sequence) else with_names()
-        parts = write_files(ctx, staging, schema, named, allowance, on_rows, bool(partition_names))
+        options = WriteOptions(allowance, compression, alike=bool(partition_names), on_rows=on_rows)
+        parts = write_files(ctx, staging, schema, named, options)
         self.partitions |= {partition: parts[name] for partition, name in partition_names.items()}
         self.runs += [parts[name] for name in run_names]
 
@@ -155,12 +157,14 @@ class ParquetFolderWriter:
         overwrite: bool = False,
         filesystem: Any = None,
         inputs: Sequence[FileListing] = (),
+        compression: str = "snappy",
     ) -> None:
         self._ctx = ctx
         self._folder = folder
         self._conflict: WriteConflict | None = None
         self._policy = OverwritePolicy(TABLE_FORMAT, overwrite, inputs)
         self._filesystem = filesystem
+        self._compression = compression
         self._written = WrittenParts()
         self._partitioning: Partitioning | None = None
 
@@ -194,7 +198,9 @@ class ParquetFolderWriter:
         The tables are closed. It may be called again, but not by two threads at once.
         """
         try:
-            self._written.add(self._ctx, self._staging, schema, files, allowance, on_rows)
+            self._written.add(
+                self._ctx, self._staging, schema, files, allowance, on_rows, self._compression
+            )
         except WriteConflict as conflict:
             # `commit` raises it on all ranks. Until then, they need this one to run its plan.
             self._conflict = conflict

@@ -6,7 +6,7 @@ from typing import ClassVar
 import pyarrow as pa
 
 from spanmem.io.listing.manifest import PARQUET_NAME, Manifest
-from spanmem.io.parquet.writer.encodings import empty_file
+from spanmem.io.parquet.writer.options import empty_file
 
 
 @dataclass(frozen=True)

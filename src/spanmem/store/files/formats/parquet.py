@@ -1,7 +1,6 @@
 """Reads a tensor from Parquet files, and writes it to a folder of them."""
 
-import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from spanmem.collectives.consistency import check_consistent, on_all_ranks, on_first_rank
 from spanmem.collectives.row_ranges import overlapping_parts, split_rows
@@ -19,11 +17,8 @@ from spanmem.io.commit.overwrite import OverwritePolicy
 from spanmem.io.commit.staging import StagingFolder
 from spanmem.io.listing.file_listing import Paths, find_files
 from spanmem.io.listing.manifest import TABLE_FORMAT
-from spanmem.io.parquet.metadata.footer_bytes import new_file_id
 from spanmem.io.parquet.reader.planning import plan_scan
 from spanmem.io.parquet.reader.source import ParquetSource
-from spanmem.io.parquet.writer.encodings import WRITER_OPTIONS
-from spanmem.io.parquet.writer.files import describe_part
 from spanmem.io.parquet.writer.folder import WrittenParts, complete_manifest
 from spanmem.io.text.source import given_types
 from spanmem.memory.buffer import Tier
@@ -33,15 +28,17 @@ from spanmem.store.files.batching import (
     host_batch_bytes,
     reserve_batch,
     reserve_converted,
+    row_bytes,
 )
 from spanmem.store.files.formats.arrow import to_record_batch
 from spanmem.store.files.formats.casting import constructor_dtype
 from spanmem.store.files.formats.column_arrays import ColumnArrays, column_arrays_of
 from spanmem.store.files.formats.features import ColumnNames, FeatureColumns, name_list
 from spanmem.store.files.types import FileBackedTensor, PathName, SomeTensor
+from spanmem.store.kernels.dtypes import BFLOAT16
+from spanmem.table.table import Table
 
 _WRITTEN_COLUMNS = ["id", "values"]
-_ENCODED_VALUE_BYTES = 8  # what pyarrow holds for a value of any type, with its levels
 
 
 def load(
@@ -171,23 +168,20 @@ def write(
         lambda _: f"scalar_columns={bool(scalar_columns)}",
     )
 
+    def own_tables(max_bytes: int) -> Iterator[Table]:
+        # Rows of bfloat16 are widened, and each row has an id.
+        width = row_bytes(tensor) * (2 if tensor.numpy_dtype == BFLOAT16 else 1) + 8
+        for start, stop in split_rows(own_rows, max(max_bytes // width, 1)):
+            batch = to_record_batch(start, tensor.read_local(start, stop), scalar_columns)
+            yield Table.from_arrow(batch, ctx)
+
     def write_own(staging: StagingFolder) -> WrittenParts:
-        if not own_rows:
-            return WrittenParts(schema)
-        name = staging.stored_name(f"part-{ctx.rank:05}-00000.parquet")
-        width = (math.prod(tensor.shape[1:]) + 1) * _ENCODED_VALUE_BYTES
-        with (
-            staging.streams(ctx) as create,
-            reserve_batch(ctx, width, copies=4) as batch_rows,
-            create(name) as sink,
-            pq.ParquetWriter(sink, schema, use_dictionary=False, **WRITER_OPTIONS) as writer,
-        ):
-            writer.add_key_value_metadata(new_file_id())
-            for start, stop in split_rows(own_rows, batch_rows):
-                batch = to_record_batch(start, tensor.read_local(start, stop), scalar_columns)
-                writer.write_batch(batch, row_group_size=len(batch))
-                staging.start_flush(sink)
-        return WrittenParts(schema, runs=[describe_part(staging, name, len(own_rows))])
+        written = WrittenParts(schema)
+        if own_rows:
+            batch_bytes = host_batch_bytes(ctx)
+            with closing(ctx.memory.reserve(batch_bytes, "host")):  # for the rows as they are read
+                written.add(ctx, staging, schema, [(None, own_tables)], 3 * batch_bytes)
+        return written
 
     describe = partial(complete_manifest, partitioning=None)
     policy = OverwritePolicy(TABLE_FORMAT, overwrite)

@@ -1,0 +1,45 @@
+"""Chooses each column chunk's encoding, from the sizes that the kernels measured."""
+
+import numpy as np
+
+from spanmem.io.parquet import enums
+from spanmem.io.parquet.writer.encoding import structs
+from spanmem.io.parquet.writer.encoding.structs import Records
+from spanmem.table.layout import Ints
+
+_DICTIONARY_MUST_SHRINK_TO = 0.9  # It must repay being slower to write and to read.
+
+
+class EncodingChooser:
+    """An EncodingChooser chooses for row groups that are alike, from any thread.
+
+    Building a dictionary is the slowest step of encoding. So where one has lost, no other is built
+    for that leaf, except in a row group that is twice as large.
+    """
+
+    def __init__(self, leaf_count: int) -> None:
+        self.dictionary_thresholds: Ints = np.zeros(leaf_count, np.int64)
+        """For each leaf, the most items for which a dictionary is not worth trying."""
+
+    def choose(self, chunks: Records, pages: Records) -> Ints:
+        """Return the encoding of each chunk's data pages, and set the chunks' ``code_bits``."""
+        first_pages = np.flatnonzero(pages["number"] == 0)
+        value_counts = np.add.reduceat(pages["value_count"], first_pages)
+        plain_bytes = np.add.reduceat(pages["plain_bytes"], first_pages)
+        delta_bytes = np.add.reduceat(pages["delta_bytes"], first_pages)
+        has_deltas = np.minimum.reduceat(pages["delta_bytes"], first_pages) != structs.NONE
+        has_deltas &= value_counts > 0
+
+        entry_counts = chunks["entry_count"]
+        _, chunks["code_bits"] = np.frexp(np.maximum(entry_counts - 1, 1))  # the bit length
+        coded_bytes = chunks["entry_bytes"] + value_counts * chunks["code_bits"] // 8
+        other_bytes = np.where(has_deltas, delta_bytes, plain_bytes)
+        is_smaller = coded_bytes < _DICTIONARY_MUST_SHRINK_TO * other_bytes
+        is_coded = (entry_counts > 0) & ((entry_counts <= structs.FEW_ENTRIES) | is_smaller)
+
+        has_lost = (chunks["max_entries"] > 0) & ~is_coded
+        self.dictionary_thresholds = np.maximum(
+            self.dictionary_thresholds, 2 * value_counts * has_lost
+        )
+        other_encodings = np.where(has_deltas, enums.DELTA_BINARY_PACKED, enums.PLAIN)
+        return np.where(is_coded, enums.RLE_DICTIONARY, other_encodings)

@@ -1,0 +1,154 @@
+// Parquet's encodings of integers: the hybrid of runs and bit-packing, and DELTA_BINARY_PACKED.
+//
+// A block encodes a tile at a time. Each thread takes a group of eight values, which packs into whole bytes.
+#pragma once
+#include "values.cuh"
+
+constexpr int GROUP_VALUES = TILE_VALUES / THREADS;
+constexpr int DELTA_BLOCK_VALUES = 128, MINIBLOCKS = 4;
+constexpr int DELTA_BLOCK_LANES = DELTA_BLOCK_VALUES / GROUP_VALUES, MINIBLOCK_LANES = DELTA_BLOCK_LANES / MINIBLOCKS;
+
+__device__ __forceinline__ u64 zigzag(i64 value) { return u64(value) << 1 ^ value >> 63; }
+
+__device__ __forceinline__ int varint_bytes(u64 value) { return (70 - __clzll(value | 1)) / 7; }
+
+// Returns the address after a varint, which only a thread that `writes` stores.
+__device__ __noinline__ u8* put_varint(u8* at, u64 value, bool writes) {
+  const int nbytes = varint_bytes(value);
+  for (int i = 0; writes && i < nbytes; i++) at[i] = value >> 7 * i & 127 | (i + 1 < nbytes) << 7;
+  return at + nbytes;
+}
+
+// Packs a group into `bits` bytes.
+__device__ __forceinline__ void put_group(u8* at, const u32 (&group)[GROUP_VALUES], int bits) {
+  u64 pending = 0;
+  int pending_bits = 0;
+#pragma unroll
+  for (int i = 0; i < GROUP_VALUES; i++) {
+    pending |= u64(group[i]) << pending_bits;
+#pragma unroll 1
+    for (pending_bits += bits; pending_bits >= 8; pending_bits -= 8, pending >>= 8) *at++ = pending;
+  }
+}
+
+__device__ __forceinline__ u8* put_repeated_run(u8* at, int count, u32 value, int bits) {
+  const int value_bytes = (bits + 7) / 8;
+  at = put_varint(at, u64(count) << 1, threadIdx.x == 0);
+  if (threadIdx.x == 0) put_little_endian(at, value, value_bytes);
+  return at + value_bytes;
+}
+
+// Writes a run for each tile: a repeated one if its values are equal, and else a bit-packed one.
+template <typename Load>
+__device__ __forceinline__ u8* put_runs(u8* at, int count, int bits, Load load) {
+  for (int tile = 0; tile < count; tile += TILE_VALUES) {
+    const int tile_values = min(TILE_VALUES, count - tile), first = GROUP_VALUES * threadIdx.x;
+    const u32 first_value = load(tile);
+    u32 group[GROUP_VALUES];
+    bool differs = false;
+#pragma unroll
+    for (int i = 0; i < GROUP_VALUES; i++) {
+      const bool has_value = first + i < tile_values;
+      group[i] = has_value ? load(tile + first + i) : 0;
+      differs |= has_value && group[i] != first_value;
+    }
+    if (__syncthreads_or(differs)) {
+      const int groups = (tile_values + GROUP_VALUES - 1) / GROUP_VALUES;
+      at = put_varint(at, groups << 1 | 1, threadIdx.x == 0);
+      if (threadIdx.x < groups) put_group(at + threadIdx.x * bits, group, bits);
+      at += groups * bits;
+    } else {
+      at = put_repeated_run(at, tile_values, first_value, bits);
+    }
+  }
+  return at;
+}
+
+// Writes a data page's levels of one kind, after their length. Without `levels`, all are `max_level`.
+__device__ __noinline__ u8* put_levels(u8* at, const OutputPage& page, const u8* levels, int max_level) {
+  if (!max_level) return at;
+  const int bits = 32 - __clz(max_level);
+  u8* end = levels ? put_runs(at + 4, page.level_count, bits, [&](int i) { return levels[page.first_level + i]; })
+                   : put_repeated_run(at + 4, page.level_count, max_level, bits);
+  if (threadIdx.x == 0) put_little_endian(at, end - at - 4, 4);
+  return end;
+}
+
+// One thread's share of a tile of deltas.
+struct DeltaGroup {
+  u32 deltas[GROUP_VALUES];  // less the block's least
+  int least;
+  int bits;          // of the miniblock
+  int header_bytes;  // of the block, for its first thread
+  bool is_too_wide;
+};
+
+// Loads the deltas that lead to the values from `first` on. All of a warp calls it.
+__device__ __forceinline__ DeltaGroup load_deltas(const OutputChunk& chunk, const OutputPage& page, int first) {
+  const int count = page.value_count - first;
+  DeltaGroup group{.least = 1 << MAX_DELTA_BITS};
+  u64 previous = count > 0 ? word_of(chunk, item_of(page, first - 1)) : 0;
+#pragma unroll
+  for (int i = 0; i < GROUP_VALUES; i++) {
+    if (i >= count) continue;
+    const u64 word = word_of(chunk, item_of(page, first + i));
+    group.is_too_wide |= zigzag(word - previous) >> MAX_DELTA_BITS > 1;
+    group.deltas[i] = word - previous;
+    group.least = min(group.least, int(group.deltas[i]));
+    previous = word;
+  }
+  for (int distance = 1; distance < DELTA_BLOCK_LANES; distance *= 2)
+    group.least = min(group.least, __shfl_xor_sync(ALL_LANES, group.least, distance));
+
+  u32 used_bits = 0;
+#pragma unroll
+  for (int i = 0; i < GROUP_VALUES; i++) {
+    if (i < count) group.deltas[i] -= group.least;
+    used_bits |= group.deltas[i];
+  }
+  for (int distance = 1; distance < MINIBLOCK_LANES; distance *= 2)
+    used_bits |= __shfl_xor_sync(ALL_LANES, used_bits, distance);
+  group.bits = 32 - __clz(used_bits);
+  group.is_too_wide |= group.bits > MAX_DELTA_BITS;
+  if (count > 0 && threadIdx.x % DELTA_BLOCK_LANES == 0)
+    group.header_bytes = varint_bytes(zigzag(group.least)) + MINIBLOCKS;
+  return group;
+}
+
+// Returns the bytes of a page's blocks of deltas, or NONE if some are too wide.
+__device__ __forceinline__ i64 measure_deltas(const OutputChunk& chunk, const OutputPage& page) {
+  u64 own_bytes = 0, nbytes;
+  bool is_too_wide = false;
+  for (int tile = 1; tile < page.value_count; tile += TILE_VALUES) {
+    const DeltaGroup group = load_deltas(chunk, page, tile + GROUP_VALUES * threadIdx.x);
+    own_bytes += group.header_bytes + group.bits;
+    is_too_wide |= group.is_too_wide;
+  }
+  block_scan(own_bytes, nbytes);
+  return __syncthreads_or(is_too_wide) ? NONE : i64(nbytes);
+}
+
+__device__ __forceinline__ u8* put_deltas(const OutputChunk& chunk, const OutputPage& page, u8* at) {
+  const i64 first_word = page.value_count ? word_of(chunk, item_of(page, 0)) : 0;
+  at = put_varint(at, DELTA_BLOCK_VALUES, threadIdx.x == 0);
+  at = put_varint(at, MINIBLOCKS, threadIdx.x == 0);
+  at = put_varint(at, page.value_count, threadIdx.x == 0);
+  at = put_varint(at, zigzag(chunk.size == 4 ? int(first_word) : first_word), threadIdx.x == 0);
+
+  const int lane_in_block = threadIdx.x % DELTA_BLOCK_LANES;
+  for (int tile = 1; tile < page.value_count; tile += TILE_VALUES) {
+    const int first = tile + GROUP_VALUES * threadIdx.x;
+    const DeltaGroup group = load_deltas(chunk, page, first);
+    u64 tile_bytes;
+    u8* own = at + block_scan(group.header_bytes + group.bits, tile_bytes);
+    at += tile_bytes;
+
+    // A block is its least delta, a byte for each miniblock's width, and then the miniblocks.
+    u8* widths = put_varint(own, zigzag(group.least), group.header_bytes > 0);
+    widths = (u8*)__shfl_sync(ALL_LANES, u64(widths), threadIdx.x % 32 - lane_in_block);
+    const bool block_has_values = first - GROUP_VALUES * lane_in_block < page.value_count;
+    if (block_has_values && lane_in_block % MINIBLOCK_LANES == 0) widths[lane_in_block / MINIBLOCK_LANES] = group.bits;
+    put_group(own + group.header_bytes, group.deltas, group.bits);
+  }
+  return at;
+}

@@ -1,0 +1,379 @@
+"""The files that our own kernels write, as other libraries read them."""
+
+import subprocess
+import sys
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import spanmem as sm
+from spanmem.io.commit.disk import DiskStagingFolder
+from spanmem.io.parquet.compression import nvcomp
+from spanmem.io.parquet.writer import files, kernel_writer
+from spanmem.io.parquet.writer.columns import READS_NULL_FIXED_LISTS
+from spanmem.io.parquet.writer.encoding import chunk_table
+from spanmem.io.parquet.writer.options import WRITER_OPTIONS
+from tests import oracle, samples
+
+CODECS = ["snappy", "zstd", "none"]
+LEFT_TO_PYARROW = ("null", "month_day", "time32[s]", "dictionary", "run_end")
+FLAT = [type for type in samples.FLAT if not str(type).startswith(LEFT_TO_PYARROW)]
+FLAT += [pa.decimal128(digits, 1) for digits in (2, 9, 10, 18, 19, 30)]
+FLAT += [pa.decimal256(12, 1), pa.decimal256(40, 1), pa.timestamp("ns"), pa.time32("ms")]
+WRAPPERS = [
+    pa.list_,
+    pa.large_list,
+    lambda inner: pa.map_(pa.int32(), inner),
+    lambda inner: pa.struct([("a.b", inner), ("c", pa.string())]),
+    *[lambda inner: pa.list_(inner, 2)] * READS_NULL_FIXED_LISTS,
+]
+NESTED = st.builds(
+    lambda outer, inner, leaf: outer(inner(leaf)),
+    st.sampled_from(WRAPPERS),
+    st.sampled_from([lambda leaf: leaf, *WRAPPERS]),
+    st.sampled_from([type for type in FLAT if "view" not in str(type)]),
+)
+
+
+@pytest.fixture(autouse=True)
+def kernels_for_any_size(monkeypatch):
+    monkeypatch.setattr(files, "KERNELS_FROM_BYTES", 0)
+
+
+def write(ctx, path, *tables, compression="snappy", by="spanmem"):
+    """Write some tables as one file, and return its metadata."""
+    pieces = [sm.Table.from_arrow(table) for table in tables]
+    options = files.WriteOptions(allowance=192 << 20, compression=compression)
+    staging = DiskStagingFolder(path.parent)
+    files.write_files(ctx, staging, tables[0].schema, [(path.name, lambda _: pieces)], options)
+    metadata = pq.read_metadata(path)
+    assert metadata.created_by.startswith(by)
+    return metadata
+
+
+def by_pyarrow(table, **options):
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, row_group_size=max(len(table), 1), **WRITER_OPTIONS, **options)
+    return sink.getvalue()
+
+
+def read(path):
+    return pq.ParquetFile(path, page_checksum_verification=True).read()
+
+
+def chunks_of(group):
+    return [group.column(i) for i in range(group.num_columns)]
+
+
+def facts(chunk):
+    statistics = chunk.statistics
+    extremes = statistics.has_min_max and (statistics.min_raw, statistics.max_raw)
+    return chunk.path_in_schema, chunk.num_values, statistics.null_count, repr(extremes)
+
+
+def assert_as_pyarrow_writes(path, table):
+    """Compare the schema, the rows and each row group's statistics."""
+    found = pq.ParquetFile(path)
+    assert found.schema_arrow.equals(pq.read_schema(by_pyarrow(table[:0])), check_metadata=True)
+    assert oracle.rows_of(read(path)) == oracle.rows_of(table)
+    start = 0
+    for group in map(found.metadata.row_group, range(found.num_row_groups)):
+        theirs = pq.read_metadata(by_pyarrow(table.slice(start, group.num_rows))).row_group(0)
+        assert list(map(facts, chunks_of(group))) == list(map(facts, chunks_of(theirs)))
+        start += group.num_rows
+
+
+@settings(max_examples=120)
+@given(
+    types=st.lists(st.sampled_from(FLAT) | NESTED, min_size=1, max_size=3),
+    rows=st.sampled_from([1, 9, 34, 130, 700]),
+    nulls=st.sampled_from([0, 0.3, 1]),
+    required=st.booleans(),
+    compression=st.sampled_from(CODECS),
+    page_cost=st.sampled_from([700, chunk_table.PAGE_COST]),
+    group_rows=st.sampled_from([300, 1000]),
+)
+def test_seeded_tables_are_written_as_pyarrow_writes_them(
+    ctx, tmp_path, monkeypatch, types, rows, nulls, required, compression, page_cost, group_rows
+):
+    monkeypatch.setattr(chunk_table, "PAGE_COST", page_cost)
+    monkeypatch.setattr(kernel_writer, "MAX_GROUP_ROWS", group_rows)
+    table = samples.table(rows, types, rows, nulls)
+    if required and not nulls:
+        schema = pa.schema(field.with_nullable(False) for field in table.schema)
+        table = pa.Table.from_arrays(table.columns, schema=schema)
+    write(
+        ctx, tmp_path / "a.parquet", table[: rows // 3], table[rows // 3 :], compression=compression
+    )
+    assert_as_pyarrow_writes(tmp_path / "a.parquet", table)
+
+
+@pytest.mark.parametrize("nulls", [0, 0.2])
+def test_every_flat_type(ctx, tmp_path, nulls):
+    table = samples.table(0, FLAT, 2500, nulls)
+    write(ctx, tmp_path / "a.parquet", table)
+    assert_as_pyarrow_writes(tmp_path / "a.parquet", table)
+
+
+def test_public_files_are_written_back(ctx, public_data, tmp_path):
+    by_kernels = 0
+    for path in sorted((public_data / "parquet-testing").glob("*.parquet")):
+        table = pq.read_table(path)
+        metadata = write(ctx, tmp_path / path.name, table, by="")
+        by_kernels += metadata.created_by.startswith("spanmem")
+        assert oracle.rows_of(read(tmp_path / path.name)) == oracle.rows_of(table), path
+    assert by_kernels > 30
+
+
+def mixed_table(rows):
+    """Columns that call for each encoding, with more distinct values than a dictionary takes."""
+    rng = np.random.default_rng(0)
+    wide = rng.integers(-(2**63), 2**63, rows)
+    words = ["", "a", "a\0", "seven 7", "eight  8", "eight  9", "the same end", "The same end"]
+    return pa.table(
+        {
+            "id": np.arange(rows),
+            "hash": pa.array(wide.view(np.uint64), mask=wide % 5 == 0),
+            "wrapping": pa.array(wide.astype(np.int32), mask=wide % 3 == 0),
+            "sparse": wide[rng.integers(0, 3000, rows)],
+            "late": pa.array(wide % 1000, mask=np.arange(rows) < rows * 0.7),
+            "price": pa.array(wide % 10**7).cast(pa.decimal128(21, 2)).cast(pa.decimal128(12, 2)),
+            "time": pa.array(wide >> 33, pa.timestamp("ms")),
+            "step": np.cumsum(rng.integers(-(2**27), 2**27, rows)) + 2**50,
+            "falling": (2**31 + rows // 2 - np.arange(rows)).astype(np.uint32),
+            "noise": rng.random(rows),
+            "word": pa.array(words).take(wide % len(words)),
+            "name": wide.astype(str),
+            "flag": pa.array(wide % 2 == 0, mask=wide % 7 == 0),
+            "none": pa.nulls(rows, pa.int16()),
+        }
+    )
+
+
+def nested_table(rows):
+    rng = np.random.default_rng(0)
+    floats = pa.array(rng.random(24 * rows, np.float32))
+    types = [pa.list_(pa.int64()), pa.struct([("tags", pa.list_(pa.string())), ("on", pa.bool_())])]
+    table = samples.table(0, [*types, pa.decimal128(30, 2)], rows).replace_schema_metadata()
+    return table.append_column("embedding", pa.FixedSizeListArray.from_arrays(floats, 24))
+
+
+def test_each_column_gets_the_encoding_that_suits_it(ctx, tmp_path):
+    table = mixed_table(140_000)
+    group = write(ctx, tmp_path / "a.parquet", table).row_group(0)
+    encodings = {chunk.path_in_schema: chunk.encodings for chunk in chunks_of(group)}
+    deltas = [name for name in encodings if "DELTA_BINARY_PACKED" in encodings[name]]
+    coded = [name for name in encodings if "RLE_DICTIONARY" in encodings[name]]
+    assert deltas == ["id", "late", "price", "step", "falling"]
+    assert coded == ["sparse", "word"]
+    assert_as_pyarrow_writes(tmp_path / "a.parquet", table)
+
+
+def read_by_libcudf(path):
+    plc = pytest.importorskip("pylibcudf")
+    source = plc.io.SourceInfo([str(path)])
+    found = plc.io.parquet.read_parquet(plc.io.parquet.ParquetReaderOptions.builder(source).build())
+
+    def metadata(name, children):
+        return plc.interop.ColumnMetadata(name, children_meta=[metadata(*c) for c in children])
+
+    names = found.column_names(include_children=True)
+    return found.tbl.to_arrow(metadata=[metadata(*name) for name in names])
+
+
+READERS = {
+    "duckdb": lambda path: pa.table(pytest.importorskip("duckdb").read_parquet(str(path))),
+    "polars": lambda path: pa.table(pytest.importorskip("polars").read_parquet(path)),
+    "libcudf": read_by_libcudf,
+    "spanmem": lambda path: sm.read_parquet(path).collect(),
+}
+
+
+@pytest.mark.parametrize("compression", CODECS)
+@pytest.mark.parametrize("reader", READERS)
+def test_other_libraries_read_the_files(ctx, tmp_path, reader, compression):
+    for table in (mixed_table(70_000), nested_table(7000)):
+        by = "spanmem" if READS_NULL_FIXED_LISTS else ""
+        metadata = write(ctx, tmp_path / "a.parquet", table, compression=compression, by=by)
+        codec = metadata.row_group(0).column(0).compression
+        assert codec == {"none": "UNCOMPRESSED"}.get(compression, compression.upper())
+        found = READERS[reader](tmp_path / "a.parquet")
+        assert found.cast(table.schema).equals(table)
+
+
+@pytest.mark.parametrize("compression", CODECS)
+def test_fastparquet_reads_the_files(ctx, tmp_path, compression):
+    fastparquet = pytest.importorskip("fastparquet")
+    table = mixed_table(70_000).drop_columns(["price", "none"])
+    write(ctx, tmp_path / "a.parquet", table, compression=compression)
+    found = pa.table(fastparquet.ParquetFile(str(tmp_path / "a.parquet")).to_pandas())
+    assert found.cast(table.schema).equals(table)
+
+
+def test_long_values_get_pages_of_their_own_and_no_extremes(ctx, tmp_path):
+    texts = ["x"] * 9000
+    texts[7000:7003] = ["y" * 1_500_000, "z" * 700_000, "w" * 700_000]
+    lists = [[1]] * 8999 + [list(range(150_000))]
+    table = pa.table({"text": texts, "same": ["q" * 4096] * 10 + ["p"] * 8990, "list": lists})
+    group = write(ctx, tmp_path / "a.parquet", table).row_group(0)
+    assert read(tmp_path / "a.parquet").equals(table)
+    assert [chunk.statistics.has_min_max for chunk in chunks_of(group)] == [False, True, True]
+
+
+def test_the_extremes_of_floats_and_wide_decimals(ctx, tmp_path):
+    nan, large = float("nan"), Decimal(2**64)
+    floats = {"nan": [nan, nan], "one": [nan, 1.0], "zero": [0.0, 0.0], "minus": [-0.0, -1.0]}
+    decimals = {"carry": [large, large - 1], "signs": [-large, Decimal(2**63)]}
+    columns = {name: pa.array(values, pa.float32()) for name, values in floats.items()}
+    columns |= {name: pa.array(values, pa.decimal128(30)) for name, values in decimals.items()}
+    write(ctx, tmp_path / "a.parquet", pa.table(columns))
+    assert_as_pyarrow_writes(tmp_path / "a.parquet", pa.table(columns))
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.binary(max_size=300), st.integers(1, 700)), max_size=6), st.booleans())
+def test_snappy_takes_any_repeats(ctx, tmp_path, repeats, noisy):
+    noise = np.random.default_rng(0).bytes(70_000 * noisy)
+    table = pa.table({"bytes": [noise.join(part * times for part, times in repeats)]})
+    write(ctx, tmp_path / "a.parquet", table)
+    assert read(tmp_path / "a.parquet").equals(table)
+
+
+@pytest.mark.parametrize("compression", ["snappy", "zstd"])
+def test_no_column_is_much_larger_than_pyarrow_makes_it(ctx, tmp_path, compression):
+    rng, rows = np.random.default_rng(0), 40_000
+    words = rng.choice(["final", "ironic", "deposits", "sleep", "above the", "x"], (rows, 8))
+    table = mixed_table(rows).append_column("comment", [[" ".join(row) for row in words]])
+    table = table.append_column("runs", [np.arange(rows) // 5000])
+    for part in (table, nested_table(7000)):
+        metadata = write(ctx, tmp_path / "a.parquet", part, compression=compression, by="")
+        theirs = pq.read_metadata(by_pyarrow(part, compression=compression))
+        pairs = zip(chunks_of(metadata.row_group(0)), chunks_of(theirs.row_group(0)), strict=True)
+        for ours, other in pairs:
+            limit = 1.1 * other.total_compressed_size + 600
+            assert ours.total_compressed_size <= limit, ours.path_in_schema
+
+
+def test_a_dictionary_that_lost_is_tried_again_in_a_larger_row_group(ctx, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MAX_GROUP_BYTES", 1 << 20)
+    monkeypatch.setattr(files, "_MAX_GPU_GROUP_BYTES", 1 << 20)
+    monkeypatch.setattr(files, "_KERNEL_COPIES", 20)
+    unique = pa.table({"x": np.arange(70_000.0)})
+    few, many = (pa.table({"x": np.arange(rows) % 3.0}) for rows in (70_000, 150_000))
+    metadata = write(ctx, tmp_path / "a.parquet", unique, few, many)
+    coded = [metadata.row_group(i).column(0).has_dictionary_page for i in range(3)]
+    assert coded == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([1, None]),
+        pa.array([[1], None]),
+        pa.array([[1, None]], pa.list_(pa.field("item", pa.int8(), nullable=False))),
+    ],
+)
+def test_a_null_where_the_schema_allows_none(ctx, tmp_path, column):
+    table = pa.Table.from_arrays([column], schema=pa.schema([pa.field("c", column.type, False)]))
+    with pytest.raises(ValueError, match="column 'c' has nulls"):
+        write(ctx, tmp_path / "a.parquet", table)
+
+
+def test_what_lies_under_a_null_is_not_written(ctx, tmp_path):
+    required = pa.field("x", pa.int8(), nullable=False)
+    mask = pa.array([False, True])
+    structs = pa.StructArray.from_arrays(
+        [pa.array([1, None], pa.int8())], fields=[required], mask=mask
+    )
+    lists = pa.ListArray.from_arrays([0, 1, 3], [5, 100, -100], mask=mask)
+    table = pa.table({"struct": structs, "list": lists})
+    statistics = write(ctx, tmp_path / "a.parquet", table).row_group(0).column(1).statistics
+    assert read(tmp_path / "a.parquet").to_pylist() == table.to_pylist()
+    assert (statistics.min, statistics.max) == (5, 5)
+
+
+def pyarrow_spans(ctx):
+    """Return a list that gets the detail of each span in which pyarrow writes."""
+    details = []
+
+    def watcher(name, detail):
+        if name == "write" and "pyarrow" in detail:
+            details.append(detail)
+        return lambda: None
+
+    ctx.runtime.recorder.watch(watcher)
+    return details
+
+
+@pytest.mark.parametrize("type", [pa.timestamp("s"), pa.null(), pa.list_(pa.time32("s"))], ids=str)
+def test_other_types_go_through_pyarrow_and_the_profile_says_so(ctx, tmp_path, type):
+    table, details = samples.table(0, [pa.int8(), type], 10), pyarrow_spans(ctx)
+    metadata = write(ctx, tmp_path / "a.parquet", table, compression="zstd", by="parquet-cpp")
+    assert details == [f"through pyarrow: column 'c1' is {type}"]
+    assert metadata.row_group(0).column(0).compression == "ZSTD"
+
+
+def test_small_files_go_through_pyarrow_until_they_add_up(ctx, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "KERNELS_FROM_BYTES", 40_000)
+    table, details = samples.numbers(0, 1000), pyarrow_spans(ctx)  # of 32,000 bytes
+    named = [(f"{i}.parquet", lambda _: [sm.Table.from_arrow(table, ctx)]) for i in range(12)]
+    one_thread = files.WriteOptions(allowance=3 << 20)
+    files.write_files(ctx, DiskStagingFolder(tmp_path), table.schema, named, one_thread)
+    assert details == ["through pyarrow: a small file"] * 9
+    assert all(read(tmp_path / name).equals(table) for name, _ in named)
+
+
+def test_pyarrow_builds_no_dictionary_for_values_that_are_unique(ctx, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "KERNELS_FROM_BYTES", 1 << 30)
+    table = mixed_table(40_000).select(["id", "sparse", "price", "noise", "word", "name"])
+    table = table.append_column("pair", pa.FixedSizeListArray.from_arrays(np.arange(80e3), 2))
+    group = write(ctx, tmp_path / "a.parquet", table, by="parquet-cpp").row_group(0)
+    coded = [chunk.path_in_schema for chunk in chunks_of(group) if chunk.has_dictionary_page]
+    assert coded == ["sparse", "word"]
+
+
+@pytest.mark.parametrize("compression", CODECS)
+def test_a_write_needs_no_nvcomp(ctx, tmp_path, monkeypatch, compression):
+    monkeypatch.setattr(nvcomp, "_library", lambda: None)
+    table = samples.numbers(0, 1000)
+    by = "parquet-cpp" if compression == "zstd" and ctx.device == "cuda" else "spanmem"
+    write(ctx, tmp_path / "a.parquet", table, compression=compression, by=by)
+    assert read(tmp_path / "a.parquet").equals(table)
+
+
+@pytest.mark.parametrize("compression", CODECS)
+def test_a_table_larger_than_the_budgets_is_written_within_them(tight, tmp_path, compression):
+    table = pa.concat_tables([mixed_table(30_000)] * 8)
+    sm.from_arrow(table).write_parquet(tmp_path / "out", compression=compression)
+    assert pq.read_table(tmp_path / "out").equals(table)
+    metadata = pq.read_metadata(tmp_path / "out/part-00000-00000.parquet")
+    assert metadata.created_by.startswith("spanmem")
+    assert max(tight.stats().peak_device_bytes, tight.stats().peak_host_bytes) <= 16 << 20
+
+
+def test_an_unknown_codec_is_refused_before_anything_runs(ctx, tmp_path):
+    with pytest.raises(ValueError, match="choose 'snappy', 'zstd' or 'none'"):
+        sm.from_arrow({"x": [1]}).write_parquet(tmp_path / "out", compression="lz4")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_a_gpu_rank_imports_no_numba_to_write(tmp_path):
+    program = """if True:
+        import sys, numpy, spanmem as sm
+        with sm.init(device="cuda", device_memory="1GiB", host_memory="1GiB"):
+            sm.from_arrow({"x": numpy.arange(2_000_000)}).shuffle("x", 1).write_parquet(sys.argv[1])
+        assert "numba" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", program, tmp_path / "out"], check=True)
+    assert pq.read_metadata(tmp_path / "out/part-00000.parquet").created_by.startswith("spanmem")
+
+
+def test_importing_the_writer_imports_no_numba():
+    program = "import sys, spanmem.io.parquet.writer.folder; assert 'numba' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
