@@ -17,9 +17,9 @@ from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_foote
 from spanmem.io.parquet.writer.arrow_writer import ArrowFileWriter, DictionaryChooser
 from spanmem.io.parquet.writer.compression import CODECS
 from spanmem.io.parquet.writer.encoding.choice import EncodingChooser
+from spanmem.io.parquet.writer.encoding.leaves import NeedsPyarrow
 from spanmem.io.parquet.writer.footer import FileTemplate
 from spanmem.io.parquet.writer.kernel_writer import KernelFileWriter
-from spanmem.io.parquet.writer.leaves import NeedsPyarrow
 from spanmem.memory.buffer import Tier
 from spanmem.runtime.runtime import Runtime
 from spanmem.table import schemas

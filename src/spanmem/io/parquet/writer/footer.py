@@ -15,8 +15,8 @@ from spanmem.io.parquet.thrift.writer import EncodedStruct, ThriftI64, fields, s
 from spanmem.io.parquet.writer.compression import StoredPages
 from spanmem.io.parquet.writer.encoding import Extremes, structs
 from spanmem.io.parquet.writer.encoding.chunk_table import starts_of
+from spanmem.io.parquet.writer.encoding.leaves import LeafColumn, NeedsPyarrow, leaf_columns
 from spanmem.io.parquet.writer.encoding.structs import Records
-from spanmem.io.parquet.writer.leaves import LeafColumn, NeedsPyarrow, leaf_columns
 from spanmem.io.parquet.writer.options import empty_file
 from spanmem.table.layout import Ints
 

@@ -1,6 +1,7 @@
 """Encodes a record batch as the uncompressed pages of a row group, on either device.
 
-Each kernel takes all pages of all columns at once, through the tables of structs.py:
+leaves.py finds a schema's leaf columns, and chunk_table.py describes them in the tables of
+structs.py. Each kernel takes all pages of all columns at once:
 
 1. ``shred_pages`` cuts the rows into pages, and computes their levels.
 2. ``build_dictionaries`` and ``measure_pages`` find what each encoding would take.
@@ -58,10 +59,9 @@ def encode_row_group(work: Work, plan: ChunkTable, chooser: EncodingChooser) -> 
     for kernel in ("shred_pages", "build_dictionaries", "measure_pages"):
         _run_on_pages(work, kernel, data_pages, chunks)
     work.synchronize()
-    for chunk in data_pages["chunk"][data_pages["has_forbidden_null"] != 0][:1]:
-        raise ValueError(
-            f"column {plan.leaves[chunk].name!r} has nulls, but is declared not nullable"
-        )
+    if data_pages["has_forbidden_null"].any():
+        leaf = plan.leaves[data_pages["chunk"][data_pages["has_forbidden_null"].argmax()]]
+        raise ValueError(f"column {leaf.name!r} has nulls, but is declared not nullable")
 
     pages = _final_pages(work, chunks, data_pages, chooser.choose(chunks, data_pages))
     capacities = _page_capacities(chunks, pages)
@@ -87,7 +87,7 @@ def _run_on_pages(work: Work, kernel: str, pages: Records, chunks: Records) -> N
 def _data_pages(work: Work, chunks: Records) -> Records:
     """Return a table of every chunk's data pages, which have only their numbers so far."""
     page_counts = chunks["page_count"]
-    pages = work.host_array(int(page_counts.sum()), structs.PAGE_DTYPE)
+    pages: Records = work.host_array(int(page_counts.sum()), structs.PAGE_DTYPE)
     pages.view(np.int64)[:] = 0
     pages["chunk"] = np.arange(len(chunks)).repeat(page_counts)
     pages["number"] = np.arange(len(pages)) - starts_of(page_counts).repeat(page_counts)
@@ -108,7 +108,7 @@ def _final_pages(work: Work, chunks: Records, data_pages: Records, encodings: In
     dictionary_pages["plain_bytes"] = chunks["entry_bytes"][coded]
     dictionary_pages["encoding"] = enums.PLAIN
 
-    pages = work.host_array(len(kept) + len(coded), structs.PAGE_DTYPE)
+    pages: Records = work.host_array(len(kept) + len(coded), structs.PAGE_DTYPE)
     pages[:] = np.insert(kept, np.searchsorted(kept["chunk"], coded), dictionary_pages)
     return pages
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from spanmem.io.parquet.writer.encoding import structs
+from spanmem.io.parquet.writer.encoding.leaves import LeafColumn
 from spanmem.io.parquet.writer.encoding.structs import OutputChunk, PathStep, Records
-from spanmem.io.parquet.writer.leaves import LeafColumn
 from spanmem.runtime.work import Work
 from spanmem.table.layout import LIST_LAYOUTS, ArrowLayout, Ints, LayoutNode
 from spanmem.table.record_batch import RecordBatch
@@ -85,7 +85,7 @@ class ChunkTable:
     def build(self, work: Work) -> Records:
         """Fetch the batch, allocate the scratch space, and return the table of `OutputChunk`s."""
         steps = work.host_array(sum(map(len, self._paths)), structs.STEP_DTYPE)
-        chunks = work.host_array(len(self.leaves), structs.CHUNK_DTYPE)
+        chunks: Records = work.host_array(len(self.leaves), structs.CHUNK_DTYPE)
         scratch = work.allocate(self.scratch_bytes)
         addresses = self.batch.addresses(work).tolist()
 
@@ -125,7 +125,8 @@ def aligned(sizes: Ints, alignment: int) -> Ints:
 
 def starts_of(sizes: Ints) -> Ints:
     """Return where each of some ranges starts, when they lie end to end."""
-    return sizes.cumsum() - sizes
+    starts: Ints = sizes.cumsum() - sizes
+    return starts
 
 
 def _max_levels(path: list[LayoutNode], counts: list[int]) -> int:
