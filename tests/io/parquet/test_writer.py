@@ -259,15 +259,18 @@ def test_no_column_is_much_larger_than_pyarrow_makes_it(ctx, tmp_path, compressi
             assert ours.total_compressed_size <= limit, ours.path_in_schema
 
 
-def test_a_dictionary_that_lost_is_tried_again_in_a_larger_row_group(ctx, tmp_path, monkeypatch):
+def test_a_dictionary_that_lost_is_tried_again_if_small_or_for_more_rows(
+    ctx, tmp_path, monkeypatch
+):
     monkeypatch.setattr(files, "_MAX_GROUP_BYTES", 1 << 20)
     monkeypatch.setattr(files, "_MAX_GPU_GROUP_BYTES", 1 << 20)
     monkeypatch.setattr(files, "_KERNEL_COPIES", 20)
     unique = pa.table({"x": np.arange(70_000.0)})
-    few, many = (pa.table({"x": np.arange(rows) % 3.0}) for rows in (70_000, 150_000))
-    metadata = write(ctx, tmp_path / "a.parquet", unique, few, many)
-    coded = [metadata.row_group(i).column(0).has_dictionary_page for i in range(3)]
-    assert coded == [False, False, True]
+    few = pa.table({"x": np.arange(70_000) % 3.0})
+    some, longer = (pa.table({"x": np.arange(rows) % 999.0}) for rows in (70_000, 150_000))
+    metadata = write(ctx, tmp_path / "a.parquet", unique, few, some, longer)
+    coded = [metadata.row_group(i).column(0).has_dictionary_page for i in range(4)]
+    assert coded == [False, True, False, True]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, Self
 
 import pyarrow as pa
@@ -74,8 +75,11 @@ class WrittenParts:
                 yield name, producer
 
         self.schema = schema
-        # A list stays a list, so that the writer knows how many files there are.
-        named = list(with_names()) if isinstance(files, Sequence) else with_names()
+        named: Iterable[tuple[str, TableProducer]] = with_names()
+        if isinstance(files, Sequence):  # A list tells the writer how many files there are.
+            named = list(named)
+        else:  # The first file tells whether they are partitions, and so alike.
+            named = chain(list(islice(named, 1)), named)
         options = WriteOptions(allowance, compression, alike=bool(partition_names), on_rows=on_rows)
         parts = write_files(ctx, staging, schema, named, options)
         self.partitions |= {partition: parts[name] for partition, name in partition_names.items()}

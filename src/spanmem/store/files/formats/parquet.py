@@ -26,7 +26,6 @@ from spanmem.memory.owner import closed_on_error
 from spanmem.store.files.batching import (
     collective_write,
     host_batch_bytes,
-    reserve_batch,
     reserve_converted,
     row_bytes,
 )

@@ -13,13 +13,13 @@ _DICTIONARY_MUST_SHRINK_TO = 0.9  # It must repay being slower to write and to r
 class EncodingChooser:
     """An EncodingChooser chooses for row groups that are alike, from any thread.
 
-    Building a dictionary is the slowest step of encoding. So where one has lost, no other is built
-    for that leaf, except in a row group that is twice as large.
+    Building a dictionary is the slowest step of encoding. So where one has lost, the leaf's next
+    ones are given up after a few entries, except in a row group that is twice as large.
     """
 
     def __init__(self, leaf_count: int) -> None:
         self.dictionary_thresholds: Ints = np.zeros(leaf_count, np.int64)
-        """For each leaf, the most items for which a dictionary is not worth trying."""
+        """For each leaf, the most items for which a large dictionary is not worth trying."""
 
     def choose(self, chunks: Records, pages: Records) -> Ints:
         """Return the encoding of each chunk's data pages, and set the chunks' ``code_bits``."""
@@ -37,7 +37,7 @@ class EncodingChooser:
         is_smaller = coded_bytes < _DICTIONARY_MUST_SHRINK_TO * other_bytes
         is_coded = (entry_counts > 0) & ((entry_counts <= structs.FEW_ENTRIES) | is_smaller)
 
-        has_lost = (chunks["max_entries"] > 0) & ~is_coded
+        has_lost = (chunks["max_entries"] > structs.FEW_ENTRIES) & ~is_coded
         self.dictionary_thresholds = np.maximum(
             self.dictionary_thresholds, 2 * value_counts * has_lost
         )

@@ -22,7 +22,8 @@ _SCRATCH_ALIGNMENT = 16
 class ChunkTable:
     """A ChunkTable plans a column chunk for each leaf of a batch. Making one reads no data.
 
-    A leaf gets no dictionary unless it has more items than its entry in ``dictionary_thresholds``.
+    A leaf's dictionary may have more than `FEW_ENTRIES` only if the leaf has more items than its
+    number in ``dictionary_thresholds``.
     """
 
     def __init__(
@@ -49,8 +50,8 @@ class ChunkTable:
                 self._text_bytes[index] = counts[node.children[0].level]
         self._costs = self._max_levels + self._items * self._item_costs + self._text_bytes
 
-        tries_dictionary = (kinds != structs.BOOLEAN) & (self._items > dictionary_thresholds)
-        self._max_entries = np.minimum(self._items, _MAX_ENTRIES) * tries_dictionary
+        limits = np.where(self._items > dictionary_thresholds, _MAX_ENTRIES, structs.FEW_ENTRIES)
+        self._max_entries = np.minimum(self._items, limits) * (kinds != structs.BOOLEAN)
         self._scratch_sizes = self._size_scratch()
 
     def _size_scratch(self) -> dict[str, Ints]:
