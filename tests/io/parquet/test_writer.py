@@ -259,9 +259,7 @@ def test_no_column_is_much_larger_than_pyarrow_makes_it(ctx, tmp_path, compressi
             assert ours.total_compressed_size <= limit, ours.path_in_schema
 
 
-def test_a_dictionary_that_lost_is_tried_again_if_small_or_for_more_rows(
-    ctx, tmp_path, monkeypatch
-):
+def test_a_dictionary_that_lost_returns_if_small_or_for_more_rows(ctx, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_MAX_GROUP_BYTES", 1 << 20)
     monkeypatch.setattr(files, "_MAX_GPU_GROUP_BYTES", 1 << 20)
     monkeypatch.setattr(files, "_KERNEL_COPIES", 20)

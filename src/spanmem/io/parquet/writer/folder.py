@@ -75,11 +75,10 @@ class WrittenParts:
                 yield name, producer
 
         self.schema = schema
-        named: Iterable[tuple[str, TableProducer]] = with_names()
-        if isinstance(files, Sequence):  # A list tells the writer how many files there are.
-            named = list(named)
-        else:  # The first file tells whether they are partitions, and so alike.
-            named = chain(list(islice(named, 1)), named)
+        unread = with_names()
+        first = list(islice(unread, 1))  # It tells whether the files are partitions, and so alike.
+        # A list stays a list, so that the writer knows how many files there are.
+        named = [*first, *unread] if isinstance(files, Sequence) else chain(first, unread)
         options = WriteOptions(allowance, compression, alike=bool(partition_names), on_rows=on_rows)
         parts = write_files(ctx, staging, schema, named, options)
         self.partitions |= {partition: parts[name] for partition, name in partition_names.items()}
@@ -198,7 +197,7 @@ class ParquetFolderWriter:
     ) -> None:
         """Write this rank's files, several at once, reserving at most ``allowance`` host bytes.
 
-        ``files`` is advanced by the writing threads, one at a time, each when it has nothing to do.
+        The writing threads take ``files`` one at a time, each when it has nothing to do.
         The tables are closed. It may be called again, but not by two threads at once.
         """
         try:
