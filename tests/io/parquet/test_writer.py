@@ -18,11 +18,12 @@ from spanmem.io.parquet.writer import files, kernel_writer
 from spanmem.io.parquet.writer.columns import READS_NULL_FIXED_LISTS
 from spanmem.io.parquet.writer.encoding import chunk_table
 from spanmem.io.parquet.writer.options import WRITER_OPTIONS
-from tests import oracle, samples
+from spanmem.table import layout
+from tests import coded, oracle, samples
 
 CODECS = ["snappy", "zstd", "none"]
-LEFT_TO_PYARROW = ("null", "month_day", "time32[s]", "dictionary", "run_end")
-FLAT = [type for type in samples.FLAT if not str(type).startswith(LEFT_TO_PYARROW)]
+NOT_AS_THEY_ARE = ("null", "month_day", "time32[s]", "dictionary", "run_end")
+FLAT = [type for type in samples.FLAT if not str(type).startswith(NOT_AS_THEY_ARE)]
 FLAT += [pa.decimal128(digits, 1) for digits in (3, 9, 10, 18, 19, 30)]
 FLAT += [pa.decimal256(12, 1), pa.decimal256(40, 1), pa.timestamp("ns"), pa.time32("ms")]
 WRAPPERS = [
@@ -47,7 +48,7 @@ def kernels_for_any_size(monkeypatch):
 
 def write(ctx, path, *tables, compression="snappy", by="spanmem"):
     """Write some tables as one file, and return its metadata."""
-    pieces = [sm.Table.from_arrow(table) for table in tables]
+    pieces = [t if isinstance(t, sm.Table) else sm.Table.from_arrow(t) for t in tables]
     options = files.WriteOptions(allowance=192 << 20, compression=compression)
     staging = DiskStagingFolder(path.parent)
     files.write_files(ctx, staging, tables[0].schema, [(path.name, lambda _: pieces)], options)
@@ -116,6 +117,44 @@ def test_seeded_tables_are_written_as_pyarrow_writes_them(
 @pytest.mark.parametrize("nulls", [0, 0.2])
 def test_every_flat_type(ctx, tmp_path, nulls):
     table = samples.table(0, FLAT, 2500, nulls)
+    write(ctx, tmp_path / "a.parquet", table)
+    assert_as_pyarrow_writes(tmp_path / "a.parquet", table)
+
+
+def test_types_that_parquet_lacks_are_cast(ctx, tmp_path):
+    table = samples.table(0, [pa.timestamp("s", "UTC"), pa.time32("s"), pa.null()], 300)
+    table = table.append_column("day", pa.array(np.arange(-150, 150) * 86_400_000, pa.date64()))
+    write(ctx, tmp_path / "a.parquet", table)
+    assert read(tmp_path / "a.parquet").equals(pq.read_table(by_pyarrow(table)))
+    late = pa.table({"late": pa.array([1 << 62], pa.timestamp("s"))})
+    with pytest.raises(ValueError, match="column 'late' cannot be written as Parquet"):
+        write(ctx, tmp_path / "a.parquet", late)
+
+
+@pytest.mark.parametrize("coding", coded.CODINGS[1:])
+@pytest.mark.parametrize("distinct", [5, 400, 1 << 30])
+def test_text_that_is_coded_in_memory(ctx, tmp_path, coding, distinct):
+    numbers = np.random.default_rng(0).integers(0, distinct, 1200)
+    columns = {
+        "text": pa.array(numbers.astype(str), mask=numbers % 5 == 0),
+        "fixed": pa.array(numbers).view(pa.binary(8)),
+    }
+    table = pa.table(columns)
+    write(ctx, tmp_path / "a.parquet", coded.table(ctx, table, coding, batch_rows=500))
+    assert_as_pyarrow_writes(tmp_path / "a.parquet", table)
+
+
+def test_entries_that_no_row_uses_are_not_written(ctx, tmp_path):
+    table = coded.table(ctx, pa.table({"text": np.arange(2000).astype(str)}), "shared")
+    first_rows = sm.Table.from_record_batches(ctx.runtime, table.schema, table.record_batches()[:1])
+    chunk = write(ctx, tmp_path / "a.parquet", first_rows).row_group(0).column(0)
+    assert (chunk.statistics.min, chunk.statistics.max) == ("0", "99")
+    assert chunk.total_uncompressed_size < 1000
+
+
+def test_offsets_of_64_bits(ctx, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "MAX_NARROW_OFFSET", 50)
+    table = samples.table(0, [pa.string(), pa.list_(pa.list_(pa.binary()))], 300)
     write(ctx, tmp_path / "a.parquet", table)
     assert_as_pyarrow_writes(tmp_path / "a.parquet", table)
 
@@ -311,7 +350,9 @@ def pyarrow_spans(ctx):
     return details
 
 
-@pytest.mark.parametrize("type", [pa.timestamp("s"), pa.null(), pa.list_(pa.time32("s"))], ids=str)
+@pytest.mark.parametrize(
+    "type", [pa.dictionary(pa.int8(), pa.string()), pa.list_(pa.time32("s"))], ids=str
+)
 def test_other_types_go_through_pyarrow_and_the_profile_says_so(ctx, tmp_path, type):
     table, details = samples.table(0, [pa.int8(), type], 10), pyarrow_spans(ctx)
     metadata = write(ctx, tmp_path / "a.parquet", table, compression="zstd", by="parquet-cpp")

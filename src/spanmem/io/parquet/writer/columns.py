@@ -1,4 +1,4 @@
-"""Prepares columns for pyarrow's Parquet writer, and names a column that it cannot write."""
+"""Prepares columns for pyarrow's Parquet writer, and names a column that cannot be written."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -117,6 +117,10 @@ def _ascend(categories: pa.Array) -> bool:
     return not pc.any(pc.less(values[1:], values[:-1])).as_py()
 
 
+def unwritable_values_error(name: str, cause: Exception) -> ValueError:
+    return ValueError(f"column {name!r} cannot be written as Parquet ({cause}); cast it or drop it")
+
+
 @contextmanager
 def naming_the_column(table: pa.Table) -> Iterator[None]:
     """If pyarrow refuses a table's values, find the column by writing each alone to nowhere."""
@@ -127,10 +131,7 @@ def naming_the_column(table: pa.Table) -> Iterator[None]:
             try:
                 pq.write_table(table.select([index]), pa.MockOutputStream(), **WRITER_OPTIONS)
             except pa.ArrowException as error:
-                raise ValueError(
-                    f"column {field.name!r} cannot be written as Parquet ({error}); cast it or "
-                    "drop it"
-                ) from None
+                raise unwritable_values_error(field.name, error) from None
         raise
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from spanmem.io.parquet.thrift.writer import EncodedStruct
+from spanmem.io.parquet.writer.columns import unwritable_values_error
 from spanmem.io.parquet.writer.compression import store_pages
 from spanmem.io.parquet.writer.encoding import encode_row_group
 from spanmem.io.parquet.writer.encoding.choice import EncodingChooser
@@ -14,6 +15,7 @@ from spanmem.io.parquet.writer.footer import MAGIC, FileTemplate, describe_row_g
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import run_operator
+from spanmem.table.kernels import compute
 from spanmem.table.ops.concat import concatenate
 from spanmem.table.record_batch import RecordBatch
 
@@ -56,7 +58,7 @@ class KernelFileWriter:
 
     def write(self, batches: list[RecordBatch]) -> None:
         """Take the batches out of a list, and write them as one row group, or as few as fit."""
-        batch = concatenate(batches)
+        batch = self._cast(concatenate(batches))
         batches.clear()
         for plan in self._plan_row_groups(batch):
             self._write_row_group(plan)
@@ -64,6 +66,21 @@ class KernelFileWriter:
     def finish(self) -> None:
         """Write the footer."""
         self._sink.write(self._template.footer(self._rows, self._row_groups))
+
+    def _cast(self, batch: RecordBatch) -> RecordBatch:
+        """Cast the columns whose types Parquet lacks, such as timestamps in seconds."""
+        columns = {}
+        for leaf in self._template.leaves:
+            if leaf.cast_type is None:
+                continue
+            (index,) = leaf.indices
+            try:
+                column = compute.cast(self._runtime, batch.column(index), leaf.cast_type)
+            except OverflowError as error:
+                raise unwritable_values_error(leaf.name, error) from None
+            assert column is not None
+            columns[index] = column
+        return batch.with_columns(columns)
 
     def _plan_row_groups(self, batch: RecordBatch) -> Iterator[ChunkTable]:
         """Cut a batch evenly, again and again, until each part can be encoded at once."""

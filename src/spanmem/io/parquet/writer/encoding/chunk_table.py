@@ -38,17 +38,20 @@ class ChunkTable:
         self._items = np.array([counts[path[-1].level] for path in self._paths])
 
         kinds = np.array([leaf.kind for leaf in leaves])
-        sizes = np.array([leaf.size for leaf in leaves])
-        self._item_costs = np.maximum(sizes, _MIN_ITEM_COST)
-        self._text_bytes = np.zeros_like(sizes)
+        self._item_costs = np.maximum([leaf.size for leaf in leaves], _MIN_ITEM_COST)
+        self.page_bytes = int(self._items @ self._item_costs)
+        """About the most that the encoded pages take."""
+        text_bytes = np.zeros_like(self._items)
         for index in np.flatnonzero(kinds == structs.TEXT).tolist():
             node = self._paths[index][-1]
             if node.arrow_layout is ArrowLayout.DICTIONARY:
                 entries = batch.dictionaries[node.dictionary]
                 self._item_costs[index] += entries.counts[1] // entries.rows
+                self.page_bytes += batch.rows * entries.decoded_row_bytes
             else:
-                self._text_bytes[index] = counts[node.children[0].level]
-        self._costs = self._max_levels + self._items * self._item_costs + self._text_bytes
+                text_bytes[index] = counts[node.children[0].level]
+        self.page_bytes += int(text_bytes.sum())
+        self._costs = self._max_levels + self._items * self._item_costs + text_bytes
 
         limits = np.where(self._items > dictionary_thresholds, _MAX_ENTRIES, structs.FEW_ENTRIES)
         self._max_entries = np.minimum(self._items, limits) * (kinds != structs.BOOLEAN)
@@ -72,11 +75,6 @@ class ChunkTable:
     @property
     def scratch_bytes(self) -> int:
         return sum(int(sizes.sum()) for sizes in self._scratch_sizes.values())
-
-    @property
-    def page_bytes(self) -> int:
-        """About the most that the encoded pages take."""
-        return int((self._costs - self._max_levels).sum())
 
     def leaf_with_too_many_items(self) -> LeafColumn | None:
         """Return a leaf whose items or levels an int32 cannot count, if there is one."""

@@ -45,6 +45,8 @@ class LeafColumn:
     kind: int
     size: int
     """The bytes of a value in the plain encoding, or 0 for text."""
+    cast_type: pa.DataType | None
+    """The type that the table's column must be cast to first, if Parquet lacks its own."""
 
     def nodes_in(self, layout: PhysicalLayout) -> list[LayoutNode]:
         """Return a layout's nodes from the table's column down to this leaf."""
@@ -114,7 +116,8 @@ def _flat_fields(field: _FieldPath) -> Iterator[_FieldPath]:
 
 def _describe(field: _FieldPath, stored: pq.ColumnSchema) -> LeafColumn | None:
     """Return None unless the kernels can write a field, just as the file's schema has it."""
-    kind = _kind_of(field.type, stored.physical_type)
+    cast_type = _stand_in_for(field.type) if len(field.indices) == 1 else None
+    kind = _kind_of(cast_type or field.type, stored.physical_type)
     max_definition = sum(field.nullable) + field.list_count
     expected = ".".join(field.path), max_definition, field.list_count
     if (
@@ -134,7 +137,16 @@ def _describe(field: _FieldPath, stored: pq.ColumnSchema) -> LeafColumn | None:
         physical_type=enums.PHYSICAL_TYPE_NAMES.index(stored.physical_type),
         kind=kind,
         size=_PLAIN_SIZES.get(stored.physical_type, stored.length),
+        cast_type=cast_type,
     )
+
+
+def _stand_in_for(type: pa.DataType) -> pa.DataType | None:
+    """Return the type whose values a file has for one that Parquet lacks. For others, None."""
+    if pa.types.is_timestamp(type) and type.unit == "s":
+        return pa.timestamp("ms", type.tz)
+    stand_ins = {pa.time32("s"): pa.time32("ms"), pa.date64(): pa.date32(), pa.null(): pa.int32()}
+    return stand_ins.get(type)
 
 
 def _kind_of(type: pa.DataType, physical_type: str) -> int | None:
