@@ -12,7 +12,7 @@ import spanmem as sm
 from spanmem.runtime import buffer_access
 from spanmem.table.ops.pack import pack_batches
 
-SCALE = 8  # 9 GB in memory
+SCALE = 11  # 9 GB in memory
 
 
 class Chunks:
