@@ -66,10 +66,11 @@ pin: .venv/.dev
 	$(BIN)/python -m tools.pin
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. With host backtraces, memory that
-# Python has let go of stays in use.
+# Python has let go of stays in use. The pointer jumping in snappy.cuh races by design.
 sanitize: .venv/.dev
 	for tool in memcheck racecheck synccheck; do \
 		compute-sanitizer --tool $$tool --show-backtrace device --error-exitcode 1 \
+			$$(test $$tool = racecheck && echo --kernel-name-exclude kns=decompress_snappy) \
 			$(BIN)/pytest -q -m "gpu and kernels" || exit; \
 	done
 

@@ -145,6 +145,7 @@ class Settings:
     map_device_memory: bool = _setting(_flag, default=True)
     rmm: bool = _setting(_flag, default=False)
     compress: bool = _setting(_flag, default=True)
+    host_decompression: bool = _setting(_flag, default=False)
     profile: str | None = _setting(_path, default=None)
     lanes: tuple[str, ...] = _setting(_lanes, default=LANES)
     transport: str = _setting(_transport, default="auto")

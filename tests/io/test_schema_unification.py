@@ -13,7 +13,7 @@ import pytest
 
 import spanmem as sm
 from spanmem.io.opening import open_ipc, open_parquet
-from spanmem.io.parquet.reader import source as parquet_reader
+from spanmem.io.parquet.reader.budget import KERNELS_FROM_BYTES
 from tests.io.sources import read_all, read_in_shares, tables_of
 
 field = pc.field
@@ -56,7 +56,7 @@ def test_an_evolved_table_reads_as_duckdb_unites_it(ctx, public_data):
 
 @pytest.mark.parametrize("own_kernels_from", [0, 1 << 30])
 def test_text_from_several_tools_is_one_column(ctx, tmp_path, monkeypatch, own_kernels_from):
-    monkeypatch.setattr(parquet_reader, "OWN_KERNELS_FROM_BYTES", own_kernels_from)
+    monkeypatch.setitem(KERNELS_FROM_BYTES, ctx.device, own_kernels_from)
     duckdb.sql("select 0 as n, 'duck' as s").write_parquet(str(tmp_path / "0.parquet"))
     pl.DataFrame({"s": ["bear"], "n": [1]}).write_parquet(tmp_path / "1.parquet")
     pd.DataFrame({"n": [2], "s": pd.Categorical(["panda"])}).to_parquet(tmp_path / "2.parquet")

@@ -53,4 +53,5 @@ def current_runtime() -> Runtime:
             _default = make_runtime(settings, device, Budgets.choose(settings, device))
             _default.memory.rmm = settings.rmm
             _default.compress = settings.compress
+            _default.host_decompression = settings.host_decompression
         return _default

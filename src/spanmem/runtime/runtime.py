@@ -48,6 +48,8 @@ class Runtime:
         self.cores = CpuPool(budgets.cores)
         self.compress = True
         """The ``compress`` setting."""
+        self.host_decompression = False
+        """The ``host_decompression`` setting."""
         self.stores: WeakSet[LiveStore] = WeakSet()
         self.store_sizes: dict[int, tuple[Tier, int]] = {}
         """The tier and size of each `Region`. Call `update_batch_sizes` after a change."""

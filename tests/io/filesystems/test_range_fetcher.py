@@ -15,11 +15,17 @@ import pytest
 import spanmem as sm
 from spanmem.io.filesystems.range_fetcher import coalesce
 from spanmem.io.opening import open_parquet
-from spanmem.io.parquet.reader import source as parquet_reader
 from tests.io.faulty_proxy import FaultyProxy, Reply
+from tests.io.parquet.kernels import kernels_from
 from tests.io.sources import read_all, read_in_shares, tables_of
 
 MiB = 1 << 20
+
+
+@pytest.fixture(autouse=True, params=["pyarrow", "kernels"])
+def decoder(request):
+    with kernels_from(0 if request.param == "kernels" else 1 << 40):
+        yield
 
 
 class Bucket:
@@ -64,9 +70,7 @@ DATA = numbers(50, 50_000)  # 20 MB
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compression", ["zstd", "snappy"])
-def test_a_file_of_500_chunks_takes_a_few_requests(ctx, bucket, monkeypatch, compression):
-    """Our own kernels decode the Snappy file."""
-    monkeypatch.setattr(parquet_reader, "OWN_KERNELS_FROM_BYTES", 0)
+def test_a_file_of_500_chunks_takes_a_few_requests(ctx, bucket, compression):
     path = bucket.put(DATA, row_group_size=5000, compression=compression, use_dictionary=False)
     assert read_all(ctx, open_parquet(path, filesystem=bucket.system)).equals(DATA)
     assert len(bucket.requests) <= 8
@@ -136,4 +140,5 @@ def test_large_pages_through_fsspec(tight):
 
 def test_near_ranges_are_joined_and_long_ones_cut():
     ranges = [(9 * MiB, 13 * MiB), (4, 100), (1000, 2000), (50, 60), (MiB, MiB)]
-    assert coalesce(ranges, 3 * MiB) == [(4, 2000), (9 * MiB, 11 * MiB), (11 * MiB, 13 * MiB)]
+    starts, ends = np.array(ranges).T
+    assert coalesce(starts, ends, 3 * MiB) == [(4, 2000), (9 * MiB, 11 * MiB), (11 * MiB, 13 * MiB)]

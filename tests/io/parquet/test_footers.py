@@ -13,7 +13,7 @@ import pytest
 
 import spanmem as sm
 from spanmem.io.opening import open_ipc, open_parquet
-from spanmem.io.parquet.reader import source as parquet_reader
+from spanmem.io.parquet.reader.budget import KERNELS_FROM_BYTES
 from tests.io.sources import read_all
 
 TABLE = pa.table({"n": [1, 2, 3, 4], "s": [["a"], [], None, ["b", "c"]]})
@@ -91,5 +91,5 @@ def test_a_footer_takes_at_most_two_reads(monkeypatch, tmp_path, columns, most):
 
 
 if __name__ == "__main__":
-    parquet_reader.OWN_KERNELS_FROM_BYTES = 0  # which ask pyarrow for more of the metadata
+    KERNELS_FROM_BYTES["cpu"] = 0
     flip_each_bit(Path(sys.argv[1]), int(sys.argv[2]))

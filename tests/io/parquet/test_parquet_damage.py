@@ -9,7 +9,7 @@ import spanmem as sm
 from spanmem.io.opening import open_parquet
 from spanmem.io.parquet.metadata.page_headers import walk_pages
 from spanmem.io.parquet.reader import arrow_decoder, large_pages
-from spanmem.io.parquet.reader import source as parquet_reader
+from spanmem.io.parquet.reader.budget import KERNELS_FROM_BYTES
 from tests.io.sources import read_all
 
 ROWS = 300
@@ -53,8 +53,8 @@ def refusals(ctx, path, data, positions):
 @pytest.mark.slow
 @pytest.mark.parametrize("own_kernels", [False, True])
 def test_a_flipped_bit_in_a_page_header(ctx, tmp_path, monkeypatch, own_kernels):
-    monkeypatch.setattr(parquet_reader, "OWN_KERNELS_FROM_BYTES", 0 if own_kernels else 1 << 40)
-    columns = {"n": NUMBERS, "w": WORDS} | ({} if own_kernels else {"l": LISTS})
+    monkeypatch.setitem(KERNELS_FROM_BYTES, ctx.device, 0 if own_kernels else 1 << 40)
+    columns = {"n": NUMBERS, "w": WORDS, "l": LISTS}
     data = encoded(pa.table(columns), max_rows_per_page=200, write_statistics=False)
     assert refusals(ctx, tmp_path / "a.parquet", data, header_bytes(data)) > 50
 
@@ -78,7 +78,12 @@ def test_a_flipped_bit_in_a_footer(ctx, tmp_path):
 
 @pytest.mark.parametrize("stated", [ROWS - 4, ROWS + 4])
 @pytest.mark.parametrize("column", [NUMBERS, WORDS], ids=["numbers", "words"])
-def test_a_footer_that_agrees_with_itself_but_not_with_the_pages(ctx, tmp_path, column, stated):
+@pytest.mark.parametrize("kernels_from", [0, 1 << 40], ids=["kernels", "pyarrow"])
+def test_a_footer_that_agrees_with_itself_but_not_with_the_pages(
+    ctx, tmp_path, monkeypatch, column, stated, kernels_from
+):
+    monkeypatch.setitem(KERNELS_FROM_BYTES, ctx.device, kernels_from)
+
     def varint(rows):
         return bytes([0x16, 2 * rows & 127 | 128, 2 * rows >> 7])
 

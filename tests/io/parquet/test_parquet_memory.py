@@ -15,13 +15,21 @@ import pytest
 
 from spanmem.io.opening import open_parquet
 from spanmem.io.parquet.reader import arrow_decoder, large_pages, row_groups
-from spanmem.io.parquet.reader import source as parquet_reader
 from spanmem.io.scan import reading
 from spanmem.memory.buffer import Tier
 from tests import oracle, samples
+from tests.io.parquet.kernels import kernels_from
 from tests.io.sources import read_all, tables_of
 
 MiB = 1 << 20
+BOTH_DECODERS = pytest.mark.parametrize("decoder", ["pyarrow", "kernels"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def decoder(request):
+    """pyarrow decodes, unless a test asks for the kernels, which leave it what is too large."""
+    with kernels_from(0 if getattr(request, "param", None) == "kernels" else 1 << 40):
+        yield
 
 
 def wide(columns, rows):
@@ -84,6 +92,7 @@ def large(monkeypatch):
 
 
 @pytest.mark.slow
+@BOTH_DECODERS
 def test_python_calls_grow_linearly_with_the_columns(tight, tmp_path, monkeypatch):
     calls = {}
     for columns in (3000, 750, 3000):  # the first loads the kernels
@@ -95,18 +104,16 @@ def test_python_calls_grow_linearly_with_the_columns(tight, tmp_path, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("own_kernels", [False, True])
+@BOTH_DECODERS
 @pytest.mark.parametrize("group_rows", [300, 3000])
-def test_a_wide_table_is_read_in_bands(
-    tight, tmp_path, bands, monkeypatch, own_kernels, group_rows
-):
-    monkeypatch.setattr(parquet_reader, "OWN_KERNELS_FROM_BYTES", 0 if own_kernels else 1 << 40)
+def test_a_wide_table_is_read_in_bands(tight, tmp_path, bands, group_rows):
     data = wide(400, 3000)
     pq.write_table(data, tmp_path / "a.parquet", group_rows)
     assert read_all(tight, open_parquet(tmp_path)).equals(data)
     assert max(bands) > 1 and tight.stats().peak_host_bytes <= 16 * MiB
 
 
+@BOTH_DECODERS
 def test_bands_with_a_filter_folders_and_another_order(tight, tmp_path, bands):
     data = wide(150, 3000)
     for part in range(2):
@@ -117,14 +124,13 @@ def test_bands_with_a_filter_folders_and_another_order(tight, tmp_path, bands):
     for test in ((pc.field("c0") > 60) & (pc.field("c1") < 0.7), pc.field("c0") * 2 == 101):
         found = read_all(tight, open_parquet(tmp_path, names, test))
         assert found.equals(pa.concat_tables(parts).filter(test).select(names).cast(found.schema))
-    assert len(bands) == 2
+    assert len(bands) == 4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("own_kernels", [False, True])
-def test_wide_files_that_differ_are_united(tight, tmp_path, bands, monkeypatch, own_kernels):
+@BOTH_DECODERS
+def test_wide_files_that_differ_are_united(tight, tmp_path, bands):
     """The second file has its columns backwards, lacks a whole band, and has narrower types."""
-    monkeypatch.setattr(parquet_reader, "OWN_KERNELS_FROM_BYTES", 0 if own_kernels else 1 << 40)
     first = wide(150, 3000)
     second = first.drop_columns(first.column_names[30:100])
     types = {pa.int64(): pa.int16(), pa.string(): pa.large_string()}
@@ -138,6 +144,7 @@ def test_wide_files_that_differ_are_united(tight, tmp_path, bands, monkeypatch, 
     assert len(bands) >= 6
 
 
+@BOTH_DECODERS
 def test_nested_dictionaries_in_a_file_beside_plain_text(ctx, tmp_path):
     plain = pa.table({"d": [["a"], ["b"], ["c"]]})
     coded = pa.array(plain["d"].to_pylist(), pa.list_(pa.dictionary(pa.int32(), pa.string())))
@@ -172,6 +179,7 @@ def test_every_type_passes_through_bands(tight, tmp_path, bands, monkeypatch):
     ],
     ids=lambda options: "-".join(map(str, options.values())) or "default",
 )
+@BOTH_DECODERS
 def test_long_texts_in_large_pages(tight, tmp_path, large, options):
     values = texts(1500, 10_000)
     values[5:900:7] = [None] * len(values[5:900:7])
@@ -183,6 +191,7 @@ def test_long_texts_in_large_pages(tight, tmp_path, large, options):
 
 
 @pytest.mark.parametrize("writer", ["duckdb", "polars"])
+@BOTH_DECODERS
 def test_long_texts_from_other_writers(tight, tmp_path, writer):
     data = pa.table({"text": [None] * 30_000 + texts(600, 20_000) + ["short"] * 30_000})
     library, path = pytest.importorskip(writer), str(tmp_path / "a.parquet")
@@ -190,12 +199,14 @@ def test_long_texts_from_other_writers(tight, tmp_path, writer):
     assert read_all(tight, open_parquet(path)).cast(data.schema).equals(data)
 
 
+@BOTH_DECODERS
 def test_pages_of_nulls_beside_a_large_page(tight, tmp_path, large):
     data = pa.table({"text": [None] * 2048 + texts(1024, 10_000) + [None] * 2048})
     pq.write_table(data, tmp_path / "a.parquet", max_rows_per_page=1024)
     assert read_all(tight, open_parquet(tmp_path)).equals(data) and large
 
 
+@BOTH_DECODERS
 def test_a_long_column_of_categories_is_not_taken_for_a_large_page(tight, tmp_path, bands):
     codes = np.random.default_rng(0).integers(0, 1000, 3_000_000, np.int32)
     data = pa.table({"c": pa.DictionaryArray.from_arrays(codes, list(map(str, range(1000))))})
@@ -203,6 +214,7 @@ def test_a_long_column_of_categories_is_not_taken_for_a_large_page(tight, tmp_pa
     assert read_all(tight, open_parquet(tmp_path)).equals(data) and not bands
 
 
+@BOTH_DECODERS
 def test_a_filter_on_long_texts_that_are_never_null(tight, tmp_path, large):
     schema = pa.schema([("row", pa.int64()), pa.field("text", pa.string(), nullable=False)])
     data = pa.table([range(1100), texts(1100, 10_000)], schema)
@@ -214,6 +226,7 @@ def test_a_filter_on_long_texts_that_are_never_null(tight, tmp_path, large):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
+@BOTH_DECODERS
 def test_a_page_beyond_the_budget_shows_in_the_statistics(tight, tmp_path, nested):
     values = texts(1000, 30_000)
     data = pa.table({"text": [{"body": value} for value in values] if nested else values})
@@ -257,6 +270,7 @@ def test_a_large_dictionary_does_not_swell_a_batch(ctx, tmp_path, monkeypatch):
     assert sum(sizes) > 300e6 and max(sizes) < 32 * MiB
 
 
+@BOTH_DECODERS
 def test_an_error_in_a_band_leaves_no_thread_waiting(tight, tmp_path):
     for name in "ab":
         data = pa.table({"text": texts(1000, 8000)})

@@ -4,8 +4,20 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 Argument = int | tuple[Any, ...]
 """An address or a number, or a struct of those as a tuple. Structs may nest."""
+Records = NDArray[Any]
+"""A table of structs, as a NumPy array whose dtype comes from `dtype_of`."""
+Record = Any
+"""One row of such a table inside a CPU kernel, where its fields are attributes."""
+
+
+def dtype_of(struct: Any) -> np.dtype[np.void]:
+    """Return the dtype of a table of some struct, given as a named tuple of 64-bit words."""
+    return np.dtype([(name, np.int64) for name in struct._fields])
 
 
 class KernelParameters:

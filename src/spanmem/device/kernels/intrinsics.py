@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
+from numba import carray
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
@@ -82,6 +83,22 @@ def load_u8(address: int) -> int:
     """Load a byte as an int64, since Numba makes a float of a signed and an unsigned word."""
     byte: int = load_i8(address) & 255
     return byte
+
+
+def _as_pointer(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), emit
+
+
+_pointer = intrinsic(_as_pointer)
+
+
+@inlined
+def records_at(address: int, count: int, dtype: Any) -> Any:
+    """View a table of structs, whose dtype comes from `arguments.dtype_of`."""
+    return carray(_pointer(address), count, dtype)
 
 
 def _copy_bytes(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:

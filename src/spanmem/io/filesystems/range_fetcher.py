@@ -6,7 +6,7 @@ reads a decoder makes, and what is fetched may be larger than the budget.
 
 import io
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import wait
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from spanmem.memory.buffer import Buffer, Tier
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
+from spanmem.table.layout import Ints
 from spanmem.threads import ThreadPool
 
 # A gap of this size takes less time to download than another request takes to start.
@@ -42,19 +43,22 @@ class _FetchedRange:
     buffer: Buffer
 
 
-def coalesce(ranges: Iterable[Range], max_bytes: int) -> list[Range]:
+def merge_ranges(starts: Ints, ends: Ints, max_gap_bytes: int) -> tuple[Ints, Ints]:
+    """Return the starts and ends of sorted runs that cover one range or more, and small gaps."""
+    order = starts.argsort()
+    starts, ends = starts[order], np.maximum.accumulate(ends[order])
+    has_gap = starts[1:] > ends[:-1] + max_gap_bytes
+    return starts[np.append(True, has_gap)], ends[np.append(has_gap, True)]
+
+
+def coalesce(starts: Ints, ends: Ints, max_bytes: int) -> list[Range]:
     """Return ranges of at most ``max_bytes`` that cover these, and small gaps between them."""
-    joined: list[Range] = []
-    for start, end in sorted(ranges):
-        if joined and start <= joined[-1][1] + _MAX_GAP_BYTES:
-            joined[-1] = (joined[-1][0], max(joined[-1][1], end))
-        elif start < end:
-            joined.append((start, end))
+    run_starts, run_ends = merge_ranges(starts, ends, _MAX_GAP_BYTES)
     requests: list[Range] = []
-    for start, end in joined:
+    for start, end in zip(run_starts.tolist(), run_ends.tolist(), strict=True):
         count = -(-(end - start) // max_bytes)
-        bounds = [start + (end - start) * index // count for index in range(count + 1)]
-        requests += pairwise(bounds)
+        bounds = [start + (end - start) * index // count for index in range(count)]
+        requests += pairwise([*bounds, end])
     return requests
 
 
@@ -69,10 +73,10 @@ class RangeFetcher:
         self._pool = ThreadPool("fetch", self.concurrency)
 
     def fetch(
-        self, file: InputFile, opened: pa.NativeFile, ranges: Iterable[Range]
-    ) -> pa.NativeFile:
-        """Return a file of the same size as ``opened``, in which only ``ranges`` can be read."""
-        requests = coalesce(ranges, self._request_bytes)
+        self, file: InputFile, opened: pa.NativeFile, starts: Ints, ends: Ints
+    ) -> "FetchedFile":
+        """Return a file of the same size as ``opened``, in which only these ranges can be read."""
+        requests = coalesce(starts, ends, self._request_bytes)
         # A file that is implemented in Python serves one read at a time.
         is_serial = isinstance(opened, pa.PythonFile) or _is_on_python_filesystem(file)
         shared = None if is_serial else opened
@@ -83,7 +87,7 @@ class RangeFetcher:
             for future in futures:
                 future.cancel()
             wait(futures)
-        return pa.PythonFile(_FetchedFile(self._runtime, fetched, file.size), "r")
+        return FetchedFile(self._runtime, fetched, file.size)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -108,7 +112,7 @@ def _is_on_python_filesystem(file: InputFile) -> bool:
     return file.place.system is not None and file.place.system.type_name.startswith("py::")
 
 
-class _FetchedFile(io.RawIOBase):
+class FetchedFile(io.RawIOBase):
     """A file that reads from fetched ranges, in whichever tier they lie. A read stops at a gap."""
 
     def __init__(self, runtime: Runtime, ranges: Sequence[_FetchedRange], size: int) -> None:
@@ -136,29 +140,38 @@ class _FetchedFile(io.RawIOBase):
         """Return one of Arrow's buffers, which Arrow takes with no copy."""
         size = max(min(size, self._size - self._position), 0)
         data = pa.allocate_buffer(size)
-        target = np.frombuffer(data, np.uint8)
-        filled = 0
-        first = max(bisect_right(self._starts, self._position) - 1, 0)
-        for index in range(first, len(self._ranges)):
-            fetched = self._ranges[index]
-            if filled == size or not fetched.start <= self._position < fetched.end:
-                break
-            count = min(size - filled, fetched.end - self._position)
-            self._copy(fetched, target[filled : filled + count])
-            filled += count
-            self._position += count
+        filled = self._fill(self._position, np.frombuffer(data, np.uint8))
+        self._position += filled
         return data[:filled]
+
+    def read_into(self, position: int, target: arrays.Array) -> None:
+        """Fill an array with bytes that have been fetched. Any thread may call this."""
+        if self._fill(position, target) < len(target):
+            raise pa.ArrowInvalid("a page lies outside its column")
+
+    def _fill(self, position: int, target: arrays.Array) -> int:
+        """Fill as much of an array as comes before a gap, and return how much that is."""
+        filled = 0
+        first = max(bisect_right(self._starts, position) - 1, 0)
+        for index in range(first, len(self._ranges)):
+            fetched, at = self._ranges[index], position + filled
+            if filled == len(target) or not fetched.start <= at < fetched.end:
+                break
+            count = min(len(target) - filled, fetched.end - at)
+            self._copy(fetched, at, target[filled : filled + count])
+            filled += count
+        return filled
 
     def close(self) -> None:
         self._ranges = ()
         super().close()
 
-    def _copy(self, fetched: _FetchedRange, target: arrays.Array) -> None:
-        """Fill ``target`` from the current position, without moving the buffer between tiers."""
+    def _copy(self, fetched: _FetchedRange, position: int, target: arrays.Array) -> None:
+        """Fill ``target`` from a position in a range, without moving the buffer between tiers."""
         self._runtime.activate()
         with self._runtime.memory.operations:
             pin = self._runtime.memory.pin_in_place(fetched.buffer)
             try:
-                buffer_access.read_into(self._runtime, pin, self._position - fetched.start, target)
+                buffer_access.read_into(self._runtime, pin, position - fetched.start, target)
             finally:
                 pin.release()

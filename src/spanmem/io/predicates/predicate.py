@@ -29,11 +29,15 @@ class Predicate:
     def __str__(self) -> str:
         return self.text
 
-    def keep(self, record: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
-        """Return the matching rows of some columns, with string views as large strings."""
+    def matches(self, record: pa.RecordBatch) -> pa.BooleanArray:
+        """Evaluate the filter for each row. A row for which it is null does not match."""
         inputs = {field.name: convert(record[field.name], field.type) for field in self.schema}
         table = pa.table(inputs or {"row": pa.nulls(len(record))})
-        mask = _evaluate(self.expression, table).combine_chunks()
+        return _evaluate(self.expression, table).combine_chunks()
+
+    def keep(self, record: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
+        """Return the matching rows of some columns, with string views as large strings."""
+        mask = self.matches(record)
         columns = [
             convert(column, _without_views(column.type)) for column in record.select(names).columns
         ]

@@ -196,6 +196,7 @@ def _prepare_runtime(
     if settings.rmm or not engine.runtime:
         Memory(runtime.memory).rmm = settings.rmm
     runtime.compress = settings.compress
+    runtime.host_decompression = settings.host_decompression
     return runtime
 
 

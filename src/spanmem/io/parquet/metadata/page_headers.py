@@ -26,7 +26,7 @@ from spanmem.io.parquet.thrift.reader import (
 
 _USUAL_HEADER_BYTES = 1 << 10
 _MAX_HEADER_BYTES = 16 << 20  # pyarrow's limit too
-_PADDING_BYTES = 100  # early parquet-mr left a dictionary's header out of its chunk's size
+PADDING_BYTES = 100  # early parquet-mr left a dictionary's header out of its chunk's size
 
 # The ids are those of parquet.thrift.
 _V1, _DICTIONARY, _V2 = (5, STRUCT), (7, STRUCT), (8, STRUCT)
@@ -84,7 +84,7 @@ def byte_range(chunk: Any, file_bytes: int) -> tuple[int, int]:
     start = chunk.data_page_offset
     if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
         start = chunk.dictionary_page_offset
-    return start, min(start + chunk.total_compressed_size + _PADDING_BYTES, file_bytes)
+    return start, min(start + chunk.total_compressed_size + PADDING_BYTES, file_bytes)
 
 
 def walk_pages(source: pa.NativeFile, chunk: Any) -> Iterator[PageHeader]:

@@ -32,9 +32,7 @@ ENCODE_PARAMETERS = np.dtype([(name, np.int64) for name in (
     "present", "least", "greatest", "data_at", "plain_bytes",  # the extremes are words
 )])  # fmt: skip
 
-READER = KernelModule(__file__, cpu_file="chunk_reader.py")
 WRITER = KernelModule(__file__, cpu_file="chunk_writer.py")
-SNAPPY = KernelModule(__file__, cpu_file="snappy.py")
 
 
 def max_compressed_bytes(nbytes: int) -> int:

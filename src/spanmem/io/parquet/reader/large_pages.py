@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from spanmem.io.parquet.compression.decompression import KERNELS
+from spanmem.io.parquet.enums import DATA_PAGE, PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY
 from spanmem.io.parquet.metadata.page_headers import PageHeader
-from spanmem.io.parquet.pages import interface
-from spanmem.io.parquet.pages.columns import DATA_PAGE, PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY
 from spanmem.io.parquet.thrift.writer import varint
 from spanmem.table.layout import Ints
 
@@ -234,10 +234,9 @@ def _fill_from_snappy(target: Bytes, stored: pa.NativeFile) -> bool:
     while len(target):
         pending += stored.read(PIECE_BYTES - len(pending))
         address = pa.py_buffer(pending).address
-        found = interface.SNAPPY.cpu.whole_blocks(
+        used, made = KERNELS.cpu.whole_snappy_blocks(
             address, address + len(pending), len(target), PIECE_BYTES
         )
-        used, made = divmod(found, 1 << 32)
         if not made:
             return False
         try:

@@ -43,6 +43,8 @@ from spanmem.table import types
 from spanmem.table.interop import pandas_index
 
 _NO_COLUMNS = pa.schema([])
+_CONSTANT_BYTES = 16
+"""The bytes of a row in a column that the file does not store."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,11 @@ class ParquetScanPlan:
     def stored_columns(self, file: int, names: Sequence[str]) -> list[str]:
         """Return those of the columns ``names`` that must be decoded from a file."""
         return self.unified.stored_columns(file, names)
+
+    def row_bytes(self, file: int, names: Sequence[str]) -> float:
+        """Estimate the bytes that a row of a file takes in some columns."""
+        widths = self.widths[file]
+        return sum(widths.get(name, _CONSTANT_BYTES) for name in names)
 
     def conform(
         self, record: pa.RecordBatch, file: int, first_row: int, names: Sequence[str]

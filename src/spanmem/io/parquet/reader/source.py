@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,29 +16,16 @@ from spanmem.context import Context
 from spanmem.io.filesystems.range_fetcher import RangeFetcher
 from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.partitioning import Partitioning
+from spanmem.io.parquet.decoder.loading import RangeLoader
+from spanmem.io.parquet.reader import budget as budgeting
+from spanmem.io.parquet.reader.open_file import OpenParquetFile
 from spanmem.io.parquet.reader.planning import ParquetScanPlan, RowGroup
-from spanmem.io.parquet.reader.row_groups import (
-    DecodingBudget,
-    OpenParquetFile,
-    ParquetReadState,
-    RowGroupReader,
-    band_width,
-    row_bytes,
-)
+from spanmem.io.parquet.reader.read_state import ParquetReadState
+from spanmem.io.parquet.reader.row_groups import RowGroupReader
 from spanmem.io.scan import reading
 from spanmem.io.scan.read_ahead import read_ahead
 from spanmem.table.layout import physical_layout_of
 from spanmem.table.table import Table
-
-MiB = 1 << 20
-_COLUMN_BYTES = 3 * MiB
-"""What a column's decoder holds: a page as stored, the same decompressed, and a dictionary."""
-_MIN_BATCH_BYTES = 4 * MiB
-_MIN_REMOTE_BATCH_BYTES = 32 * MiB  # since each batch takes a request of its own
-OWN_KERNELS_FROM_BYTES = 64 * MiB
-"""The smallest read that repays loading the page kernels."""
-_KERNEL_COPIES = 2.5
-"""The copies of a row group that those hold: as stored, decompressed, and the result."""
 
 
 @dataclass(frozen=True)
@@ -107,46 +95,7 @@ def _follows(group: RowGroup, previous: RowGroup) -> bool:
 
 def _row_bytes(plan: ParquetScanPlan, names: Sequence[str]) -> dict[int, float]:
     """Estimate the bytes of a row in some columns, for each file that is read."""
-    return {file: row_bytes(plan, file, names) for file in plan.widths}
-
-
-def _divide_allowance(
-    ctx: Context, plan: ParquetScanPlan, needed: list[str], sizes: list[float], allowance: int
-) -> DecodingBudget:
-    """Choose the batch size and the number of threads, for row groups of these decoded sizes."""
-    cores = ctx.runtime.cores.count
-    total_bytes = sum(sizes)
-    batch_copies = 3 if plan.predicate else 2
-    stored_columns = sum(name not in plan.constants for name in needed)
-    page_bytes = int(min(stored_columns * _COLUMN_BYTES, 2 * max(sizes, default=0)))
-
-    # Smaller batches are worth it to keep each core busy, down to a point.
-    is_remote = any(plan.listing.files[file].place.system for file in plan.widths)
-    min_batch_bytes = _MIN_REMOTE_BATCH_BYTES if is_remote else _MIN_BATCH_BYTES
-    core_bytes = min(allowance // cores - page_bytes, int(total_bytes))
-    good_batch_bytes = max(core_bytes // batch_copies, min_batch_bytes)
-    batch_bytes = reading.batch_bytes_within(ctx, min(good_batch_bytes, allowance // batch_copies))
-
-    # The page kernels decode row groups whole. That is worth up to half of the threads.
-    largest_batch = min(batch_bytes, total_bytes)
-    all_copies_bytes = batch_copies * int(largest_batch)
-    thread_bytes = all_copies_bytes + page_bytes + 1
-    kernel_bytes = int(_KERNEL_COPIES * max(*sizes, largest_batch, 0))
-    has_own_kernels = total_bytes >= OWN_KERNELS_FROM_BYTES
-    if has_own_kernels and kernel_bytes * min(cores, len(sizes)) <= 2 * allowance:
-        thread_bytes = max(thread_bytes, kernel_bytes)
-
-    threads = max(min(allowance // thread_bytes, cores, len(sizes)), 1)
-    thread_bytes = min(thread_bytes, allowance)
-    share = allowance // threads
-    return DecodingBudget(
-        batch_bytes=batch_bytes,
-        threads=threads,
-        thread_bytes=thread_bytes,
-        reserved_page_bytes=max(thread_bytes - all_copies_bytes, 0),
-        max_page_bytes=max(share - all_copies_bytes, share // 2),
-        has_own_kernels=has_own_kernels,
-    )
+    return {file: plan.row_bytes(file, names) for file in plan.widths}
 
 
 class _ParquetRead:
@@ -161,65 +110,78 @@ class _ParquetRead:
         allowance: int,
     ) -> None:
         self._ctx = ctx
+        self._plan = plan
+        self._schema = schema
         self._groups = groups
         self._allowance = allowance
         tested = plan.predicate.schema.names if plan.predicate else []
-        needed = list(dict.fromkeys(schema.names + tested)) if tested else schema.names
-        self._row_bytes = _row_bytes(plan, needed)
-        sizes = [group.rows * self._row_bytes[group.file] for group in groups]
-        self._state = ParquetReadState(
-            runtime=ctx.runtime,
-            plan=plan,
-            schema=schema,
-            needed=needed,
-            budget=_divide_allowance(ctx, plan, needed, sizes, allowance),
-            stopped=threading.Event(),
-        )
+        self._needed = list(dict.fromkeys(schema.names + tested)) if tested else schema.names
+        self._row_bytes = _row_bytes(plan, self._needed)
 
     def tables(self, by_partition: bool) -> Generator[tuple[int, Table], None, None]:
         """Yield the rows in order, each table with its partition or -1."""
-        state, budget = self._state, self._state.budget
-        files = [state.plan.listing.files[group.file] for group in self._groups]
+        if not self._groups:
+            return
+        runtime, plan = self._ctx.runtime, self._plan
+        first_file = OpenParquetFile(plan, self._groups[0].file, self._needed)
+        sizes = [group.rows * self._row_bytes[group.file] for group in self._groups]
+        budget = budgeting.divide_allowance(self._ctx, first_file, sizes, self._allowance)
+        files = [plan.listing.files[file] for file in {group.file for group in self._groups}]
         remote_sizes = [file.size for file in files if file.place.system]
         with ExitStack() as stack:
-            readers = self._readers()
+            loader = None
+            if budget.kernel_limits:
+                loader = stack.enter_context(closing(RangeLoader(runtime, budget.staging_bytes)))
+            state = ParquetReadState(
+                runtime=runtime,
+                plan=plan,
+                schema=self._schema,
+                needed=self._needed,
+                budget=budget,
+                loader=loader,
+                stopped=threading.Event(),
+            )
+            readers = self._readers(state, first_file)
+            del first_file
             if remote_sizes:
-                fetcher = RangeFetcher(state.runtime, self._allowance, max(remote_sizes))
+                fetcher = RangeFetcher(runtime, self._allowance, max(remote_sizes))
                 stack.callback(fetcher.close)
                 fetches = (partial(_fetched, reader, fetcher) for reader in readers)
-                fetched = read_ahead(fetches, self._fetch_threads(fetcher), depth=1)
+                fetched = read_ahead(fetches, self._fetch_threads(fetcher, budget), depth=1)
                 readers = stack.enter_context(closing(fetched))
             tasks = ((reader.file if by_partition else -1, reader.read) for reader in readers)
-            reserved = budget.threads * budget.thread_bytes
+            reserved = budget.threads * budget.reserved_bytes
             tables = reading.read_tables(self._ctx, state.schema, tasks, budget.threads, reserved)
             stack.enter_context(closing(tables))
             stack.callback(state.stopped.set)
             # The chain does not pass `close` on, so the threads are stopped before they are joined.
             yield from chain(tables)
 
-    def _fetch_threads(self, fetcher: RangeFetcher) -> int:
-        """Return enough threads to keep the requests busy, if their row groups fit."""
-        largest = max((group.nbytes for group in self._groups), default=0)
-        fitting = self._allowance // max(largest, 1)
-        return min(max(fitting, 2), fetcher.concurrency)
+    def _fetch_threads(self, fetcher: RangeFetcher, budget: budgeting.DecodingBudget) -> int:
+        """Return enough threads to keep the requests busy, if what they fetch fits."""
+        file_bytes = Counter[int]()
+        for group in self._groups:
+            file_bytes[group.file] += group.nbytes
+        largest_group = max(group.nbytes for group in self._groups)
+        largest_task = max(largest_group, min(budget.task_bytes // 2, max(file_bytes.values())), 1)
+        return min(max(self._allowance // largest_task, 2), fetcher.concurrency)
 
-    def _readers(self) -> Iterator[RowGroupReader]:
+    def _readers(
+        self, state: ParquetReadState, opened: OpenParquetFile
+    ) -> Iterator[RowGroupReader]:
         """Yield a reader for each large row group, and for small ones that follow each other.
 
         The readers of a file share its footer, which is freed with the last of them.
         """
-        state = self._state
-        # Each band of a wide table's columns should have a batch's worth.
-        bands = -(-len(state.needed) // band_width(len(state.needed), state.budget.batch_bytes))
-        max_bytes = state.budget.batch_bytes * 0.85 * bands
         for file, groups in groupby(self._groups, lambda group: group.file):
-            opened = OpenParquetFile(state, file)
+            if file != opened.index:
+                opened = OpenParquetFile(self._plan, file, self._needed)
             can_join = self._can_join_groups(file)
             joined: list[RowGroup] = []
             nbytes = 0.0
             for group in groups:
                 size = group.rows * self._row_bytes[file]
-                fits = can_join and nbytes + size <= max_bytes
+                fits = can_join and nbytes + size <= state.budget.task_bytes
                 if joined and not (fits and _follows(group, joined[-1])):
                     yield RowGroupReader(state, opened, joined)
                     joined, nbytes = [], 0
@@ -230,10 +192,10 @@ class _ParquetRead:
     def _can_join_groups(self, file: int) -> bool:
         """Say whether a file's row groups can be read together.
 
-        pyarrow cannot read nested dictionaries across the end of a row group.
+        A column of Arrow's dictionary type has a dictionary for each row group.
         """
-        needed = set(self._state.needed)
-        stored = self._state.plan.unified.files[file].schema
+        needed = set(self._needed)
+        stored = self._plan.unified.files[file].schema
         layout = physical_layout_of(field.type for field in stored if field.name in needed)
         return not layout.dictionaries
 

@@ -1,0 +1,46 @@
+// Checks stored pages, and decompresses those that are Snappy. A block takes a page.
+#include "../enums.cuh"
+#include "crc32.cuh"
+#include "framing.cuh"
+#include "snappy.cuh"
+
+enum Verdict : i64 { SOUND, WRONG_CHECKSUM, MALFORMED, UNUSUAL_FRAMING };
+
+struct StoredPage {
+  const u8* stored;
+  i64 stored_bytes;
+  i64 level_bytes;  // at the start, and never compressed
+  i64 checksum;     // or -1
+  Codec codec;
+  u8* target;
+  i64 target_bytes;
+  Verdict verdict;
+};
+
+// Gives all of the block its page. The table lies in host memory, so it is read only once.
+__device__ __forceinline__ const StoredPage& own_page(const StoredPage* pages) {
+  __shared__ StoredPage page;
+  if (threadIdx.x < sizeof(page) / 8) ((i64*)&page)[threadIdx.x] = ((const i64*)(pages + blockIdx.x))[threadIdx.x];
+  __syncthreads();
+  return page;
+}
+
+extern "C" __global__ void __launch_bounds__(256) check_pages(i64 count, StoredPage* pages) {
+  const StoredPage& page = own_page(pages);
+  const bool is_wrong = page.checksum >= 0 && block_crc32(page.stored, page.stored_bytes) != page.checksum;
+  if (threadIdx.x) return;
+  const u8* body = page.stored + page.level_bytes;
+  const i64 body_bytes = page.stored_bytes - page.level_bytes;
+  Verdict& verdict = pages[blockIdx.x].verdict;
+  if (is_wrong) verdict = WRONG_CHECKSUM;
+  else if (page.codec == ZSTD && !is_one_zstd_frame(body, body_bytes, page.target_bytes)) verdict = UNUSUAL_FRAMING;
+  else if (page.codec == GZIP && !is_one_gzip_member(body, body_bytes, page.target_bytes)) verdict = UNUSUAL_FRAMING;
+}
+
+extern "C" __global__ void __launch_bounds__(snappy::THREADS) decompress_snappy(i64 count, StoredPage* pages) {
+  const StoredPage& page = own_page(pages);
+  if (page.codec != SNAPPY || page.verdict != SOUND) return;
+  const u8* body = page.stored + page.level_bytes;
+  const bool is_sound = snappy::decompress(body, page.stored_bytes - page.level_bytes, page.target, page.target_bytes);
+  if (!is_sound && threadIdx.x == 0) pages[blockIdx.x].verdict = MALFORMED;
+}

@@ -1,0 +1,93 @@
+"""The column chunks that a decoder reads, as arrays, and the error for one that is damaged."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from spanmem.io.parquet.decoder import structs
+from spanmem.io.parquet.decoder.leaves import LeafTable
+from spanmem.io.parquet.metadata.footer import ParquetFooter
+from spanmem.io.parquet.metadata.page_headers import PADDING_BYTES
+from spanmem.table.layout import Ints
+
+Flags = NDArray[np.bool_]
+
+_FAULTS = {
+    structs.BAD_LEVELS: "has a page whose levels are malformed or cut off",
+    structs.BAD_VALUES: "has a page whose values are malformed or cut off",
+    structs.BAD_CODE: "has a code that lies outside its dictionary",
+    structs.WIDE_DECIMAL: "has a decimal with more digits than its type allows",
+    structs.BAD_LIST_SIZE: "has a list of another size than its type states",
+}
+
+
+class ColumnChunks:
+    """The chunks of some leaves in row groups that follow each other, leaf by leaf.
+
+    Each array has an entry a chunk. ``first_rows`` count from the first of the row groups.
+    """
+
+    def __init__(
+        self, footer: ParquetFooter, file_bytes: int, leaves: LeafTable, groups: Sequence[int]
+    ) -> None:
+        def field(name: str) -> Ints:
+            return footer.chunks[name][groups[0] : groups[-1] + 1, leaves.file_leaves].T.ravel()
+
+        self.leaves = leaves
+        self.groups = groups
+        self.leaf_of = np.arange(len(leaves)).repeat(len(groups))
+        self.starts = field("start")
+        self.ends = np.minimum(
+            self.starts + field("total_compressed_size") + PADDING_BYTES, file_bytes
+        )
+        self.plain_bytes = field("total_uncompressed_size")
+        self.codecs = field("codec")
+        self.values = field("num_values")
+        group_rows = np.array(footer.rows[groups[0] : groups[-1] + 1])
+        self.rows = np.tile(group_rows, len(leaves))
+        self.first_rows = np.tile(group_rows.cumsum() - group_rows, len(leaves))
+        self.total_rows = int(group_rows.sum())
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def decoded_bytes(self) -> float:
+        """Estimate the size of all the rows, from the footer."""
+        sizes = self.leaves.decoded_bytes(self.leaf_of, self.values, self.plain_bytes)
+        return float(sizes.sum(dtype=float))
+
+    def require(self, is_sound: Flags, fault: str, chunks: Ints | None = None) -> None:
+        """Raise for the first chunk, or the first page of these ``chunks``, that is not sound."""
+        if not is_sound.all():
+            first = int(is_sound.argmin())
+            leaf, group = divmod(first if chunks is None else int(chunks[first]), len(self.groups))
+            name = self.leaves.column_name(leaf)
+            raise pa.ArrowInvalid(f"column {name!r} in row group {self.groups[group]} {fault}")
+
+    def require_no_faults(self, faults: Ints, chunks: Ints) -> None:
+        """Raise if a kernel has found a fault in one of some pages."""
+        if faults.any():
+            fault = int(faults.max())
+            self.require(faults != fault, _FAULTS[fault], chunks)
+
+
+def sums_by(groups: Ints, values: Ints, count: int) -> Ints:
+    """Sum values by their group's number, which is below ``count``."""
+    sums = np.zeros(count, np.int64)
+    np.add.at(sums, groups, values)
+    return sums
+
+
+def sums_before(groups: Ints, values: Ints) -> Ints:
+    """Sum, for each value, the earlier ones of its group. The groups' numbers must ascend."""
+    before = values.cumsum() - values
+    within: Ints = before - before[groups.searchsorted(groups)]
+    return within
+
+
+def concatenated_ranges(firsts: Ints, counts: Ints) -> Ints:
+    """Return the numbers of many ranges end to end, given the first and the count of each."""
+    numbers: Ints = np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)
+    return numbers

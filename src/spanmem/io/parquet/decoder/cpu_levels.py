@@ -1,0 +1,163 @@
+"""Decodes repetition and definition levels on a CPU, as levels.cuh does."""
+
+from spanmem.device.kernels.arguments import Record
+from spanmem.device.kernels.intrinsics import (
+    inlined,
+    kernel,
+    leading_zeros,
+    load_i32,
+    load_u8,
+    records_at,
+    store_i8,
+    store_i32,
+)
+from spanmem.io.parquet.decoder.cpu_integers import load_packed, read_run
+from spanmem.io.parquet.decoder.structs import BAD_LIST_SIZE, NULL_MASK
+from spanmem.io.parquet.enums import DATA_PAGE
+
+
+@kernel
+def measure_levels(page: Record, leaf: Record) -> bool:
+    """Expand a data page's levels, and count its rows, slots and values. False means damage."""
+    repetitions, repetitions_end = _next_levels(page, page.repetition_bytes, leaf.max_repetition)
+    definitions, definitions_end = _next_levels(page, page.definition_bytes, leaf.max_definition)
+    if page.data_bytes < 0:
+        return False
+    if leaf.max_repetition and not _expand(
+        repetitions, repetitions_end, leaf.max_repetition, page.values, page.repetitions
+    ):
+        return False
+    if not leaf.max_definition or _is_one_run(definitions, definitions_end, page, leaf):
+        page.definitions = 0
+    elif not _expand(
+        definitions, definitions_end, leaf.max_definition, page.values, page.definitions
+    ):
+        return False
+    if page.definitions or leaf.max_repetition:
+        return _count_levels(page, leaf)
+    page.rows = page.present = page.values
+    page.kept_slots = min(page.end_kept_row, page.values) - max(page.first_kept_row, 0)
+    page.kept_present = page.kept_slots
+    page.kept_definitions = 1 << leaf.max_definition
+    return True
+
+
+@kernel
+def _next_levels(page: Record, v2_bytes: int, max_level: int) -> tuple[int, int]:
+    """Take the next stream of levels off a page, and return its start and end.
+
+    In a V1 page its length comes before it. If that is too long, ``data_bytes`` becomes negative.
+    """
+    if page.kind != DATA_PAGE:
+        page.stored_levels += v2_bytes
+        return page.stored_levels - v2_bytes, page.stored_levels
+    if not max_level or page.data_bytes < 0:
+        return 0, 0
+    start = page.data + 4
+    nbytes = 4 + (load_i32(page.data) & 0xFFFF_FFFF)
+    page.data += nbytes
+    page.data_bytes -= nbytes
+    return start, page.data
+
+
+@inlined
+def _bits_for(max_level: int) -> int:
+    bits: int = 64 - leading_zeros(max_level)
+    return bits
+
+
+@inlined
+def _is_one_run(at: int, end: int, page: Record, leaf: Record) -> bool:
+    """Say whether a page's definition levels are one run of the highest."""
+    length, repeated, _ = read_run(at, end, _bits_for(leaf.max_definition), page.values)
+    return bool(length == page.values and repeated == leaf.max_definition)
+
+
+@kernel
+def _expand(at: int, end: int, max_level: int, count: int, levels: int) -> bool:
+    """Decode levels into a byte each. Say whether they are all there, and in range."""
+    bits, highest = _bits_for(max_level), 0
+    while count:
+        length, repeated, at = read_run(at, end, bits, count)
+        if not length:
+            return False
+        if repeated < 0:
+            for i in range(length):
+                level = load_packed(at, bits, i)
+                store_i8(levels + i, level)
+                highest = max(highest, level)
+            at += (length * bits + 7) // 8
+        else:
+            for i in range(length):
+                store_i8(levels + i, repeated)
+            highest = max(highest, repeated)
+        count -= length
+        levels += length
+    return highest <= max_level
+
+
+@inlined
+def _level_at(levels: int, index: int, otherwise: int) -> int:
+    return load_u8(levels + index) if levels else otherwise
+
+
+@kernel
+def _count_levels(page: Record, leaf: Record) -> bool:
+    repetitions, definitions = page.repetitions, page.definitions
+    first_kept_row, end_kept_row = page.first_kept_row, page.end_kept_row
+    max_definition, slot_definition = leaf.max_definition, leaf.slot_definition
+    list_size = leaf.list_size
+    rows = present = kept_present = kept_slots = kept_definitions = 0
+    is_sound = True
+    for i in range(page.values):
+        definition = _level_at(definitions, i, max_definition)
+        starts_row = _level_at(repetitions, i, 0) == 0
+        takes_slot = definition >= slot_definition
+        is_sound &= starts_row | takes_slot
+        rows += starts_row
+        present += definition == max_definition
+        if first_kept_row < rows <= end_kept_row:
+            kept_present += definition == max_definition
+            kept_slots += 1 if takes_slot else list_size
+            kept_definitions |= 1 << definition
+    page.rows = rows
+    page.continues_row = _level_at(repetitions, 0, 0)
+    page.present = present
+    page.kept_present = kept_present
+    page.kept_slots = kept_slots
+    page.kept_definitions = kept_definitions
+    return is_sound
+
+
+@kernel
+def write_levels(page: Record, leaf: Record) -> None:
+    """Write a page's part of its leaf's null masks and list offsets, and its values' slots."""
+    masks = records_at(leaf.masks, leaf.mask_count, NULL_MASK)
+    repetitions, definitions, slot_numbers = page.repetitions, page.definitions, page.slot_numbers
+    first_kept_row, end_kept_row = page.first_kept_row, page.end_kept_row
+    max_definition, slot_definition = leaf.max_definition, leaf.slot_definition
+    list_offsets, list_size = leaf.list_offsets, leaf.list_size
+    row_shift = page.first_row - max(first_kept_row, 0)
+    page_row, slot, stored_index = -1, page.first_slot, 0
+    for i in range(page.values):
+        definition = _level_at(definitions, i, max_definition)
+        starts_row = _level_at(repetitions, i, 0) == 0
+        page_row += starts_row
+        is_kept = first_kept_row <= page_row < end_kept_row
+        if slot_numbers:  # A null's entry is overwritten by the next value's, or lies in the slack.
+            store_i32(slot_numbers + 4 * stored_index, slot if is_kept else -1)
+            stored_index += definition == max_definition
+        if not is_kept:
+            continue
+        row, takes_slot = page_row + row_shift, definition >= slot_definition
+        for mask in masks:
+            if takes_slot if mask.is_in_list else starts_row:
+                item = slot if mask.is_in_list else row
+                store_i8(mask.mask + item, definition >= mask.definition)
+        if list_offsets and starts_row:
+            store_i32(list_offsets + 4 * row, slot)
+        if list_size and starts_row and slot != row * list_size:
+            page.fault = BAD_LIST_SIZE
+        slot += 1 if takes_slot else list_size
+    if list_offsets:
+        store_i32(list_offsets + 4 * leaf.rows, leaf.slots)

@@ -1,0 +1,138 @@
+"""Decodes some columns of neighbouring row groups, in batches that keep to the memory limits.
+
+Row groups that fit become one batch, for which they are read once. Otherwise their pages are
+indexed first, and each batch takes a range of rows from just the pages that hold those.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from spanmem.device.kernels.arguments import Records
+from spanmem.io.parquet import enums
+from spanmem.io.parquet.decoder import dictionaries
+from spanmem.io.parquet.decoder.chunks import ColumnChunks, Flags
+from spanmem.io.parquet.decoder.leaves import LeafTable, PagedColumn
+from spanmem.io.parquet.decoder.measuring import (
+    ALL_ROWS,
+    MeasuredPages,
+    check_rows,
+    measure_pages,
+    page_costs,
+)
+from spanmem.io.parquet.decoder.page_index import PageLister, TooLarge, unusual_pages
+from spanmem.io.parquet.decoder.paged_file import PagedFile
+from spanmem.io.parquet.decoder.row_ranges import read_row_ranges
+from spanmem.runtime.work import Work
+from spanmem.table.record_batch import RecordBatch
+
+
+@dataclass(frozen=True)
+class PagedBand:
+    """Some columns that the kernels decode together. ``read`` gives all of their rows."""
+
+    names: list[str]
+    row_bytes: float
+    read: Callable[[], Generator[RecordBatch, None, None]]
+
+
+def plan_bands(
+    file: PagedFile, columns: Sequence[PagedColumn], groups: Sequence[int]
+) -> tuple[list[PagedBand], dict[str, str]]:
+    """Divide columns into bands. Also return those that are left to pyarrow, each with the reason.
+
+    Row groups that fit one batch are decoded at once.
+    """
+    chunks = ColumnChunks(file.footer, file.size, LeafTable(columns), groups)
+    names = [column.name for column in columns]
+    with suppress(TooLarge):
+        decoded = [_decode_whole(file, chunks)]
+        row_bytes = decoded[0].stored_bytes / chunks.total_rows
+        return [PagedBand(names, row_bytes, lambda: (decoded.pop() for _ in range(1)))], {}
+    try:
+        lister = PageLister(chunks, file.limits.host_bytes)
+        index = lister.list_in_windows(file.run, file.load, file.limits.scratch_bytes // 2)
+    except TooLarge:
+        return [], dict.fromkeys(names, "too many pages")
+    return _bands_by_pages(file, chunks, index)
+
+
+def _may_fit(file: PagedFile, chunks: ColumnChunks) -> bool:
+    """Say, from the footer, whether the chunks are worth trying as one batch."""
+    stored_bytes = (chunks.ends - chunks.starts).sum(dtype=float)
+    if stored_bytes + chunks.plain_bytes.sum(dtype=float) > file.limits.scratch_bytes:
+        return False
+    return chunks.decoded_bytes() <= 1.25 * file.limits.batch_bytes
+
+
+def _declined_leaves(file: PagedFile, chunks: ColumnChunks, index: Records) -> Flags:
+    """Say which leaves have pages that the kernels do not take."""
+    flags = dictionaries.unusable_categories(chunks, index, file.limits)
+    flags[chunks.leaf_of[index["chunk"][unusual_pages(chunks, index)]]] = True
+    return flags
+
+
+def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
+    """Decode all rows as one batch. Raise `TooLarge` if they need the way by the page index."""
+    if not _may_fit(file, chunks):
+        raise TooLarge
+
+    def measure(work: Work) -> MeasuredPages:
+        addresses = file.load(work, chunks.starts, chunks.ends)
+        index = PageLister(chunks, file.limits.host_bytes).list_whole(work, addresses)
+        is_too_large = page_costs(chunks, index, file.limits).sum() > file.limits.scratch_bytes
+        if is_too_large or _declined_leaves(file, chunks, index).any():
+            raise TooLarge
+        bodies = (addresses - chunks.starts)[index["chunk"]] + index["position"]
+        pages = measure_pages(work, chunks, index, bodies, ALL_ROWS, file.limits)
+        check_rows(chunks, index, pages.table["rows"], pages.table["continues_row"])
+        return pages
+
+    return file.decode(measure, chunks.leaves, chunks.total_rows)
+
+
+def _bands_by_pages(
+    file: PagedFile, chunks: ColumnChunks, index: Records
+) -> tuple[list[PagedBand], dict[str, str]]:
+    """Make the fewest bands for which a page and a dictionary of each leaf fit the limit twice."""
+    leaves = chunks.leaves
+    costs = page_costs(chunks, index, file.limits)
+    largest = np.zeros((2, len(leaves)), np.int64)
+    is_dictionary = (index["kind"] == enums.DICTIONARY_PAGE).astype(np.int64)
+    np.maximum.at(largest, (is_dictionary, chunks.leaf_of[index["chunk"]]), costs)
+    column_costs = np.bincount(leaves.column_of, largest.sum(axis=0)).tolist()
+    is_unusual = np.bincount(leaves.column_of, _declined_leaves(file, chunks, index)).tolist()
+
+    max_cost = file.limits.scratch_bytes // 2
+    declined: dict[str, str] = {}
+    bands: list[list[int]] = []
+    band_cost = max_cost
+    for position, (column, cost) in enumerate(zip(leaves.columns, column_costs, strict=True)):
+        if is_unusual[position]:
+            declined[column.name] = "unusual pages"
+        elif cost > max_cost:
+            declined[column.name] = "pages too large for the budget"
+        elif band_cost + cost > max_cost:
+            bands.append([position])
+            band_cost = cost
+        else:
+            bands[-1].append(position)
+            band_cost += cost
+    return [_band_of(file, chunks, index, positions) for positions in bands], declined
+
+
+def _band_of(
+    file: PagedFile, chunks: ColumnChunks, index: Records, positions: list[int]
+) -> PagedBand:
+    """Return the band of the columns at these positions, with its own part of the index."""
+    columns = [chunks.leaves.columns[position] for position in positions]
+    own_chunks = ColumnChunks(file.footer, file.size, LeafTable(columns), chunks.groups)
+    is_own = np.isin(chunks.leaves.column_of, positions)[chunks.leaf_of]
+    own_index = index[is_own[index["chunk"]]]
+    own_index["chunk"] = (is_own.cumsum() - 1)[own_index["chunk"]]
+    names = [column.name for column in columns]
+    row_bytes = own_chunks.decoded_bytes() / chunks.total_rows
+    return PagedBand(names, row_bytes, partial(read_row_ranges, file, own_chunks, own_index))
