@@ -85,22 +85,6 @@ def load_u8(address: int) -> int:
     return byte
 
 
-def _as_pointer(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], cgutils.voidptr_t)
-
-    return types.voidptr(types.int64), emit
-
-
-_pointer = intrinsic(_as_pointer)
-
-
-@inlined
-def records_at(address: int, count: int, dtype: Any) -> Any:
-    """View a table of structs, whose dtype comes from `arguments.dtype_of`."""
-    return carray(_pointer(address), count, dtype)
-
-
 def _copy_bytes(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         to, start = (builder.inttoptr(a, ir.IntType(8).as_pointer()) for a in args[:2])
@@ -179,3 +163,9 @@ def _as_pointer(typing: Any, address: Any) -> Any:
 
 
 as_pointer = intrinsic(_as_pointer)
+
+
+@inlined
+def records_at(address: int, count: int, dtype: Any) -> Any:
+    """View a table of structs, whose dtype comes from `arguments.dtype_of`."""
+    return carray(as_pointer(address), count, dtype)

@@ -182,14 +182,11 @@ def attach_dictionaries(
     """Turn the columns of codes in a decoded batch into the text or categories they stand for."""
     if not coded:
         return batch
-    count = len(leaves.columns)
-    order = list(range(count))
-    added: list[RecordBatch] = []
+    columns = {}
     for leaf, own in coded.items():
         position = int(leaves.column_of[leaf])
-        order[position] = count + len(added)
-        added.append(_coded_column(batch, position, leaves.columns[position], own))
-    return RecordBatch.from_columns(batch.runtime, batch.rows, [batch, *added]).select(order)
+        columns[position] = _coded_column(batch, position, leaves.columns[position], own)
+    return batch.with_columns(columns)
 
 
 def _coded_column(
