@@ -289,6 +289,7 @@ def test_no_column_is_much_larger_than_pyarrow_makes_it(ctx, tmp_path, compressi
     words = rng.choice(["final", "ironic", "deposits", "sleep", "above the", "x"], (rows, 8))
     table = mixed_table(rows).append_column("comment", [[" ".join(row) for row in words]])
     table = table.append_column("runs", [np.arange(rows) // 5000])
+    table = table.append_column("skewed", [rng.zipf(1.5, rows) % 3000])
     for part in (table, nested_table(7000)):
         metadata = write(ctx, tmp_path / "a.parquet", part, compression=compression, by="")
         theirs = pq.read_metadata(by_pyarrow(part, compression=compression))

@@ -7,7 +7,13 @@ from spanmem.io.parquet.writer.encoding import structs
 from spanmem.io.parquet.writer.encoding.structs import Records
 from spanmem.table.layout import Ints
 
-_DICTIONARY_MUST_SHRINK_TO = 0.9  # It must repay being slower to write and to read.
+_MAX_CODED_RATIO = 0.9
+"""A dictionary must be this much smaller than the alternative, to repay being slower."""
+_SKEW_ALLOWANCE = 1.5
+"""How much larger codes may be than deltas, times the share of values that equal the one before.
+
+Where a few values are very common, their codes compress better than their deltas.
+"""
 
 
 class EncodingChooser:
@@ -34,7 +40,9 @@ class EncodingChooser:
         _, chunks["code_bits"] = np.frexp(np.maximum(entry_counts - 1, 1))  # the bit length
         coded_bytes = chunks["entry_bytes"] + value_counts * chunks["code_bits"] // 8
         other_bytes = np.where(has_deltas, delta_bytes, plain_bytes)
-        is_smaller = coded_bytes < _DICTIONARY_MUST_SHRINK_TO * other_bytes
+        zero_deltas = np.add.reduceat(pages["zero_deltas"], first_pages)
+        skew = has_deltas * zero_deltas / np.maximum(value_counts, 1)
+        is_smaller = coded_bytes < (_MAX_CODED_RATIO + _SKEW_ALLOWANCE * skew) * other_bytes
         is_coded = (entry_counts > 0) & ((entry_counts <= structs.FEW_ENTRIES) | is_smaller)
 
         has_lost = (chunks["max_entries"] > structs.FEW_ENTRIES) & ~is_coded

@@ -152,16 +152,21 @@ def _miniblock_bits(deltas: Words) -> int:
 
 @kernel
 def measure_deltas(chunk: np.void, page: np.void, tile: Words) -> int:
-    """Return the bytes of a page's blocks of deltas, or `NONE` if some are too wide."""
+    """Return the bytes of a page's blocks of deltas, or `NONE` if some are too wide.
+
+    This also counts the page's ``zero_deltas``.
+    """
     nbytes = 0
     load_numbers(chunk, page, 0, tile)
     previous = tile[0]
     for first in range(1, page["value_count"], TILE_VALUES):
         count = min(page["value_count"] - first, TILE_VALUES)
         previous = _load_deltas(chunk, page, first, previous, tile)
-        magnitudes = 0
+        magnitudes = zero_deltas = 0
         for i in range(count):
             magnitudes |= _zigzag(tile[i])
+            zero_deltas += tile[i] == 0
+        page["zero_deltas"] += zero_deltas
         if _bit_length(magnitudes) > MAX_DELTA_BITS + 1:
             return NONE
         for block in range(0, count, _DELTA_BLOCK_VALUES):

@@ -80,6 +80,7 @@ struct DeltaGroup {
   int least;
   int bits;          // of the miniblock
   int header_bytes;  // of the block, for its first thread
+  int zero_deltas;
   bool is_too_wide;
 };
 
@@ -93,6 +94,7 @@ __device__ __forceinline__ DeltaGroup load_deltas(const OutputChunk& chunk, cons
     if (i >= count) continue;
     const u64 word = word_of(chunk, item_of(page, first + i));
     group.is_too_wide |= zigzag(word - previous) >> MAX_DELTA_BITS > 1;
+    group.zero_deltas += word == previous;
     group.deltas[i] = word - previous;
     group.least = min(group.least, int(group.deltas[i]));
     previous = word;
@@ -115,16 +117,18 @@ __device__ __forceinline__ DeltaGroup load_deltas(const OutputChunk& chunk, cons
   return group;
 }
 
-// Returns the bytes of a page's blocks of deltas, or NONE if some are too wide.
-__device__ __forceinline__ i64 measure_deltas(const OutputChunk& chunk, const OutputPage& page) {
-  u64 own_bytes = 0, nbytes;
+// Returns the bytes of a page's blocks of deltas, or NONE if some are too wide. It also counts those that are zero.
+__device__ __forceinline__ i64 measure_deltas(const OutputChunk& chunk, const OutputPage& page, u64& zero_deltas) {
+  u64 own_bytes = 0, own_zeros = 0, nbytes;
   bool is_too_wide = false;
   for (int tile = 1; tile < page.value_count; tile += TILE_VALUES) {
     const DeltaGroup group = load_deltas(chunk, page, tile + GROUP_VALUES * threadIdx.x);
     own_bytes += group.header_bytes + group.bits;
+    own_zeros += group.zero_deltas;
     is_too_wide |= group.is_too_wide;
   }
   block_scan(own_bytes, nbytes);
+  block_scan(own_zeros, zero_deltas);
   return __syncthreads_or(is_too_wide) ? NONE : i64(nbytes);
 }
 

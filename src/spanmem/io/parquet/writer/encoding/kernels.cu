@@ -64,10 +64,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure_pages(i64 count, O
       own_bytes += plain_bytes_of(chunk, item_of(page, value));
     block_scan(own_bytes, plain_bytes);
   }
-  const i64 delta_bytes = chunk.kind == SIGNED || chunk.kind == UNSIGNED ? measure_deltas(chunk, page) : NONE;
+  u64 zero_deltas = 0;
+  const bool is_integer = chunk.kind == SIGNED || chunk.kind == UNSIGNED;
+  const i64 delta_bytes = is_integer ? measure_deltas(chunk, page, zero_deltas) : NONE;
   if (threadIdx.x) return;
   pages[blockIdx.x].plain_bytes = plain_bytes;
   pages[blockIdx.x].delta_bytes = delta_bytes;
+  pages[blockIdx.x].zero_deltas = zero_deltas;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) encode_pages(i64 count, OutputPage* pages, OutputChunk* chunks) {

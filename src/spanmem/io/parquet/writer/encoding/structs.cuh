@@ -44,7 +44,7 @@ struct OutputChunk {
 struct OutputPage {
   i64 chunk, number, first_level, level_count;
   const int* selection;
-  i64 first_item, value_count, has_forbidden_null, plain_bytes, delta_bytes, encoding;
+  i64 first_item, value_count, has_forbidden_null, plain_bytes, delta_bytes, zero_deltas, encoding;
   u8* target;
   int* candidates;
   i64 nbytes;

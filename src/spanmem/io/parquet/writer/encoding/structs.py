@@ -129,6 +129,8 @@ class OutputPage(NamedTuple):
     plain_bytes: int
     delta_bytes: int
     """It is `NONE` if the values cannot be stored as deltas."""
+    zero_deltas: int
+    """How many of its values equal the one before."""
 
     # Set once the encoding has been chosen.
     encoding: int
