@@ -185,6 +185,7 @@ def mixed_table(rows):
             "time": pa.array(wide >> 33, pa.timestamp("ms")),
             "step": np.cumsum(rng.integers(-(2**27), 2**27, rows)) + 2**50,
             "falling": (2**31 + rows // 2 - np.arange(rows)).astype(np.uint32),
+            "runs": pa.array(np.sort(wide % 997)[::-1] << 40, mask=wide % 1000 == 0),
             "noise": rng.random(rows),
             "word": pa.array(words).take(wide % len(words)),
             "name": wide.astype(str),
@@ -209,7 +210,7 @@ def test_each_column_gets_the_encoding_that_suits_it(ctx, tmp_path):
     deltas = [name for name in encodings if "DELTA_BINARY_PACKED" in encodings[name]]
     coded = [name for name in encodings if "RLE_DICTIONARY" in encodings[name]]
     assert deltas == ["id", "late", "step", "falling"]
-    assert coded == ["sparse", "word"]
+    assert coded == ["sparse", "runs", "word"]
     assert_as_pyarrow_writes(tmp_path / "a.parquet", table)
 
 
@@ -289,6 +290,7 @@ def test_no_column_is_much_larger_than_pyarrow_makes_it(ctx, tmp_path, compressi
     words = rng.choice(["final", "ironic", "deposits", "sleep", "above the", "x"], (rows, 8))
     table = mixed_table(rows).append_column("comment", [[" ".join(row) for row in words]])
     table = table.append_column("runs", [np.arange(rows) // 5000])
+    table = table.append_column("repeats", [np.repeat(rng.integers(0, 1 << 40, rows // 50), 50)])
     table = table.append_column("skewed", [rng.zipf(1.5, rows) % 3000])
     for part in (table, nested_table(7000)):
         metadata = write(ctx, tmp_path / "a.parquet", part, compression=compression, by="")

@@ -16,7 +16,13 @@ from spanmem.device.kernels.intrinsics import (
     store_i64,
 )
 from spanmem.io.parquet.writer.encoding.cpu_values import load_numbers, load_tile
-from spanmem.io.parquet.writer.encoding.structs import MAX_DELTA_BITS, NONE, TILE_VALUES, Words
+from spanmem.io.parquet.writer.encoding.structs import (
+    MAX_DELTA_BITS,
+    MAX_TILE_RUNS,
+    NONE,
+    TILE_VALUES,
+    Words,
+)
 
 _DELTA_BLOCK_VALUES = 128
 _MINIBLOCKS = 4
@@ -75,14 +81,27 @@ def _put_repeated_run(at: int, count: int, value: int, bits: int) -> int:
     return at + (bits + 7) // 8
 
 
+@inlined
+def _has_long_runs(tile: Words, count: int, bits: int) -> bool:
+    """Say whether a tile is better as a repeated run for each change of value, than bit-packed."""
+    run_count = 1
+    for i in range(count - 1):
+        run_count += tile[i] != tile[i + 1]
+    run_bytes, packed_bytes = 2 + (bits + 7) // 8, count * bits // 8
+    is_much_smaller = run_count <= MAX_TILE_RUNS and 2 * run_count * run_bytes <= packed_bytes
+    return run_count == 1 or is_much_smaller
+
+
 @kernel
-def _put_run(at: int, tile: Words, count: int, bits: int) -> int:
-    """Write a tile as a repeated run if its values are equal, and else as a bit-packed one."""
-    first_value, differences = tile[0], 0
-    for i in range(count):
-        differences |= tile[i] ^ first_value
-    if not differences:
-        return _put_repeated_run(at, count, first_value, bits)
+def _put_runs(at: int, tile: Words, count: int, bits: int) -> int:
+    """Write a tile in the hybrid encoding."""
+    if _has_long_runs(tile, count, bits):
+        start = 0
+        for end in range(1, count + 1):
+            if end == count or tile[end] != tile[start]:
+                at = _put_repeated_run(at, end - start, tile[start], bits)
+                start = end
+        return at
     groups = (count + 7) // 8
     for i in range(count, 8 * groups):
         tile[i] = 0
@@ -101,7 +120,7 @@ def put_levels(at: int, page: np.void, levels: int, max_level: int, tile: Words)
             source = levels + page["first_level"] + first
             for i in range(count):
                 tile[i] = load_u8(source + i)
-            end = _put_run(end, tile, count, bits)
+            end = _put_runs(end, tile, count, bits)
     else:
         end = _put_repeated_run(end, level_count, max_level, bits)
     store_i32(at, end - at - 4)
@@ -114,7 +133,7 @@ def put_codes(chunk: np.void, page: np.void, at: int, tile: Words) -> int:
     at += 1
     for first in range(0, page["value_count"], TILE_VALUES):
         count = load_tile(chunk["codes"], 4, True, page, first, tile)
-        at = _put_run(at, tile, count, chunk["code_bits"])
+        at = _put_runs(at, tile, count, chunk["code_bits"])
     return at
 
 

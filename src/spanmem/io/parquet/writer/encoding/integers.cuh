@@ -31,35 +31,54 @@ __device__ __forceinline__ void put_group(u8* at, const u32 (&group)[GROUP_VALUE
   }
 }
 
-__device__ __forceinline__ u8* put_repeated_run(u8* at, int count, u32 value, int bits) {
+__device__ __forceinline__ u8* put_repeated_run(u8* at, int count, u32 value, int bits, bool writes) {
   const int value_bytes = (bits + 7) / 8;
-  at = put_varint(at, u64(count) << 1, threadIdx.x == 0);
-  if (threadIdx.x == 0) put_little_endian(at, value, value_bytes);
+  at = put_varint(at, u64(count) << 1, writes);
+  if (writes) put_little_endian(at, value, value_bytes);
   return at + value_bytes;
 }
 
-// Writes a run for each tile: a repeated one if its values are equal, and else a bit-packed one.
+// Says whether a tile is better as a repeated run for each change of value, than as one bit-packed run.
+__device__ __forceinline__ bool has_long_runs(int tile_values, int run_count, int bits) {
+  const int run_bytes = 2 + (bits + 7) / 8, packed_bytes = tile_values * bits / 8;
+  return run_count == 1 || (run_count <= MAX_TILE_RUNS && 2 * run_count * run_bytes <= packed_bytes);
+}
+
+// Writes the `count` values that `load` gives, in the hybrid encoding.
 template <typename Load>
 __device__ __forceinline__ u8* put_runs(u8* at, int count, int bits, Load load) {
+  static_assert(MAX_TILE_RUNS <= THREADS, "a thread writes one run");
+  __shared__ int run_starts[MAX_TILE_RUNS];
   for (int tile = 0; tile < count; tile += TILE_VALUES) {
-    const int tile_values = min(TILE_VALUES, count - tile), first = GROUP_VALUES * threadIdx.x;
-    const u32 first_value = load(tile);
+    const int end = min(tile + TILE_VALUES, count), first = tile + GROUP_VALUES * threadIdx.x;
     u32 group[GROUP_VALUES];
-    bool differs = false;
+    u32 previous = first > tile && first < end ? load(first - 1) : NONE;
+    u32 own_starts = 0;  // a bit for each value of the group that begins a run
 #pragma unroll
     for (int i = 0; i < GROUP_VALUES; i++) {
-      const bool has_value = first + i < tile_values;
-      group[i] = has_value ? load(tile + first + i) : 0;
-      differs |= has_value && group[i] != first_value;
+      group[i] = first + i < end ? load(first + i) : 0;
+      own_starts |= (first + i < end && group[i] != previous) << i;
+      previous = group[i];
     }
-    if (__syncthreads_or(differs)) {
-      const int groups = (tile_values + GROUP_VALUES - 1) / GROUP_VALUES;
+    u64 run_count;
+    int run = block_scan(__popc(own_starts), run_count);
+
+    if (!has_long_runs(end - tile, run_count, bits)) {
+      const int groups = (end - tile + GROUP_VALUES - 1) / GROUP_VALUES;
       at = put_varint(at, groups << 1 | 1, threadIdx.x == 0);
       if (threadIdx.x < groups) put_group(at + threadIdx.x * bits, group, bits);
       at += groups * bits;
-    } else {
-      at = put_repeated_run(at, tile_values, first_value, bits);
+      continue;
     }
+    for (; own_starts; own_starts &= own_starts - 1) run_starts[run++] = first + __ffs(own_starts) - 1;
+    __syncthreads();
+    const bool has_run = threadIdx.x < run_count;
+    const int start = has_run ? run_starts[threadIdx.x] : tile;
+    const int length = (threadIdx.x + 1 < run_count ? run_starts[threadIdx.x + 1] : end) - start;
+    u64 tile_bytes;
+    u8* own = at + block_scan(has_run ? varint_bytes(length << 1) + (bits + 7) / 8 : 0, tile_bytes);
+    put_repeated_run(own, length, load(start), bits, has_run);
+    at += tile_bytes;
   }
   return at;
 }
@@ -69,7 +88,7 @@ __device__ __noinline__ u8* put_levels(u8* at, const OutputPage& page, const u8*
   if (!max_level) return at;
   const int bits = 32 - __clz(max_level);
   u8* end = levels ? put_runs(at + 4, page.level_count, bits, [&](int i) { return levels[page.first_level + i]; })
-                   : put_repeated_run(at + 4, page.level_count, max_level, bits);
+                   : put_repeated_run(at + 4, page.level_count, max_level, bits, threadIdx.x == 0);
   if (threadIdx.x == 0) put_little_endian(at, end - at - 4, 4);
   return end;
 }

@@ -9,6 +9,7 @@ constexpr i64 MAX_DICTIONARY_BYTES = 1 << 20;
 constexpr int FEW_ENTRIES = 256;
 constexpr int MAX_EXTREME_BYTES = 4096;
 constexpr int TILE_VALUES = 2048;
+constexpr int MAX_TILE_RUNS = 256;
 constexpr int MAX_DELTA_BITS = 28;
 constexpr int NONE = -1;
 

@@ -24,7 +24,9 @@ FEW_ENTRIES = 256
 MAX_EXTREME_BYTES = 4096
 """A column chunk has no minimum and maximum if either is longer."""
 TILE_VALUES = 2048
-"""How many values are encoded at a time, and so the length of a run of levels or codes."""
+"""How many values are encoded at a time, and so the longest run of levels or codes."""
+MAX_TILE_RUNS = 256
+"""A tile whose value changes more often is bit-packed."""
 MAX_DELTA_BITS = 28
 """Wider deltas save little, and fastparquet misreads them."""
 NONE = -1
