@@ -34,9 +34,14 @@ def narrow(type: pa.DataType, wide: Array, valid: Array | None, target: Array) -
 
 
 def widened(xp: Any, type: pa.DataType, stored: Array) -> Array:
-    """Return the bytes that Arrow has for decimals that are stored in 8 bytes each."""
+    """Return the bytes that Arrow has for one decimal or more that are stored in 8 bytes each."""
     values = stored.view(np.int64)
-    words = xp.empty((len(values), type.byte_width // 8), np.int64)
+    nbytes = len(values) * type.byte_width
+    if xp is np:  # Arrow's pool reuses memory, where NumPy would fault fresh pages in.
+        wide = np.frombuffer(pa.allocate_buffer(nbytes), np.uint8)
+    else:
+        wide = xp.empty(nbytes, np.uint8)
+    words = wide.view(np.int64).reshape(len(values), -1)
     words[:, 0] = values
     xp.right_shift(values[:, None], 63, out=words[:, 1:])
-    return words.reshape(-1).view(np.uint8)
+    return wide
