@@ -1,11 +1,14 @@
 """Decodes repetition and definition levels on a CPU, as levels.cuh does."""
 
+import numpy as np
+
 from spanmem.device.kernels.arguments import Record
 from spanmem.device.kernels.intrinsics import (
     inlined,
     kernel,
     leading_zeros,
     load_i32,
+    load_i64,
     load_u8,
     records_at,
     store_i8,
@@ -14,6 +17,8 @@ from spanmem.device.kernels.intrinsics import (
 from spanmem.io.parquet.decoder.cpu_integers import load_packed, read_run
 from spanmem.io.parquet.decoder.structs import BAD_LIST_SIZE, NULL_MASK
 from spanmem.io.parquet.enums import DATA_PAGE
+
+_EIGHT_REPETITIONS = 0x0101_0101_0101_0101
 
 
 @kernel
@@ -33,13 +38,25 @@ def measure_levels(page: Record, leaf: Record) -> bool:
         definitions, definitions_end, leaf.max_definition, page.values, page.definitions
     ):
         return False
-    if page.definitions or leaf.max_repetition:
+    page.continues_row = _level_at(page.repetitions, 0, 0)
+    page.rows = page.values - (_sum_bytes(page.repetitions, page.values) if page.repetitions else 0)
+    is_all_kept = page.first_kept_row <= -page.continues_row and page.rows <= page.end_kept_row
+    if page.definitions or (leaf.max_repetition and not is_all_kept):
         return _count_levels(page, leaf)
-    page.rows = page.present = page.values
-    page.kept_slots = min(page.end_kept_row, page.values) - max(page.first_kept_row, 0)
+    page.present = page.kept_slots = page.values
+    if not is_all_kept:
+        page.kept_slots = min(page.end_kept_row, page.values) - max(page.first_kept_row, 0)
     page.kept_present = page.kept_slots
     page.kept_definitions = 1 << leaf.max_definition
     return True
+
+
+@kernel
+def _sum_bytes(at: int, count: int) -> int:
+    total = 0
+    for byte in records_at(at, count, np.uint8):
+        total += byte
+    return total
 
 
 @kernel
@@ -120,8 +137,6 @@ def _count_levels(page: Record, leaf: Record) -> bool:
             kept_present += definition == max_definition
             kept_slots += 1 if takes_slot else list_size
             kept_definitions |= 1 << definition
-    page.rows = rows
-    page.continues_row = _level_at(repetitions, 0, 0)
     page.present = present
     page.kept_present = kept_present
     page.kept_slots = kept_slots
@@ -132,11 +147,43 @@ def _count_levels(page: Record, leaf: Record) -> bool:
 @kernel
 def write_levels(page: Record, leaf: Record) -> None:
     """Write a page's part of its leaf's null masks and list offsets, and its values' slots."""
+    if leaf.list_offsets:
+        store_i32(leaf.list_offsets + 4 * leaf.rows, leaf.slots)
+    if page.definitions or page.slot_numbers or leaf.mask_count:
+        _write_any_levels(page, leaf)
+    else:
+        _write_full_lists(page, leaf)
+
+
+@inlined
+def _start_list(page: Record, leaf: Record, row: int, slot: int) -> None:
+    if leaf.list_offsets:
+        store_i32(leaf.list_offsets + 4 * row, slot)
+    if leaf.list_size and slot != row * leaf.list_size:
+        page.fault = BAD_LIST_SIZE
+
+
+@kernel
+def _write_full_lists(page: Record, leaf: Record) -> None:
+    """Write the offsets of lists in which each value takes a slot, as those of embeddings do."""
+    repetitions, row, i = page.repetitions, page.first_row, 0
+    while i < page.values:
+        if load_i64(repetitions + i) == _EIGHT_REPETITIONS:
+            i += 8
+            continue
+        if not load_u8(repetitions + i):
+            _start_list(page, leaf, row, page.first_slot + i)
+            row += 1
+        i += 1
+
+
+@kernel
+def _write_any_levels(page: Record, leaf: Record) -> None:
     masks = records_at(leaf.masks, leaf.mask_count, NULL_MASK)
     repetitions, definitions, slot_numbers = page.repetitions, page.definitions, page.slot_numbers
     first_kept_row, end_kept_row = page.first_kept_row, page.end_kept_row
     max_definition, slot_definition = leaf.max_definition, leaf.slot_definition
-    list_offsets, list_size = leaf.list_offsets, leaf.list_size
+    list_size = leaf.list_size
     row_shift = page.first_row - max(first_kept_row, 0)
     page_row, slot, stored_index = -1, page.first_slot, 0
     for i in range(page.values):
@@ -154,10 +201,6 @@ def write_levels(page: Record, leaf: Record) -> None:
             if takes_slot if mask.is_in_list else starts_row:
                 item = slot if mask.is_in_list else row
                 store_i8(mask.mask + item, definition >= mask.definition)
-        if list_offsets and starts_row:
-            store_i32(list_offsets + 4 * row, slot)
-        if list_size and starts_row and slot != row * list_size:
-            page.fault = BAD_LIST_SIZE
+        if repetitions and starts_row:
+            _start_list(page, leaf, row, slot)
         slot += 1 if takes_slot else list_size
-    if list_offsets:
-        store_i32(list_offsets + 4 * leaf.rows, leaf.slots)
