@@ -168,3 +168,10 @@ def test_a_page_with_wrong_or_unusual_framing_never_reaches_nvcomp(ctx, monkeypa
     plain_header = gzip.compress(text)
     named = plain_header[:3] + b"\x08" + plain_header[4:10] + b"name\0" + plain_header[10:]
     assert decompressed(ctx, enums.GZIP, [(named, len(text))]) == [text]
+
+
+def test_the_checksum_that_ends_a_gzip_member_is_verified(ctx):
+    text = texts()[1]
+    stored = bytearray(gzip.compress(text))
+    stored[-8] ^= 1
+    assert decompressed(ctx, enums.GZIP, [(bytes(stored), len(text))]) == [MALFORMED]

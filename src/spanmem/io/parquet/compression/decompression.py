@@ -60,6 +60,8 @@ def decompress(
     if for_host.any():
         with work.runtime.recorder.span("decompress", "Parquet pages, on the host"):
             verdicts[for_host] = _on_host(work, pages[for_host], max_host_bytes)
+    if (for_nvcomp & (codecs == enums.GZIP)).any():
+        KERNELS.run(work, "check_gzip_output", len(pages), table, tile=1)
 
     def final_verdicts() -> Ints:
         for chosen, sizes_made in launched:

@@ -44,3 +44,12 @@ extern "C" __global__ void __launch_bounds__(snappy::THREADS) decompress_snappy(
   const bool is_sound = snappy::decompress(body, page.stored_bytes - page.level_bytes, page.target, page.target_bytes);
   if (!is_sound && threadIdx.x == 0) pages[blockIdx.x].verdict = MALFORMED;
 }
+
+// A gzip member ends with the checksum of its output, which nvCOMP does not verify. The host's codec does.
+extern "C" __global__ void __launch_bounds__(256) check_gzip_output(i64 count, StoredPage* pages) {
+  const StoredPage& page = own_page(pages);
+  if (page.codec != GZIP || page.verdict != SOUND) return;
+  const u32 checksum = block_crc32(page.target, page.target_bytes);
+  if (threadIdx.x == 0 && checksum != framing_number(page.stored + page.stored_bytes - 8, 4))
+    pages[blockIdx.x].verdict = MALFORMED;
+}
