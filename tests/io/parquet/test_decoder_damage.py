@@ -89,6 +89,20 @@ def test_an_absurd_size_is_refused_before_it_is_allocated(ctx, tmp_path, compres
     assert max(ctx.stats().peak_host_bytes, ctx.stats().peak_device_bytes) < 100_000_000
 
 
+@pytest.mark.parametrize("as_integer", [False, True])
+@pytest.mark.parametrize("number", [100_000, -100_000])
+def test_a_decimal_beyond_its_precision(ctx, tmp_path, as_integer, number):
+    """Arithmetic relies on the precision to choose a width in which nothing overflows."""
+    for name, value in (("fits", number - np.sign(number)), ("wide", number)):
+        column = pa.array([1, None, value]).cast(pa.decimal128(20, 0)).view(pa.decimal128(5, 2))
+        pq.write_table(
+            pa.table({"d": column}), tmp_path / name, store_decimal_as_integer=as_integer
+        )
+    assert decoded(ctx, tmp_path / "fits").equals(pq.read_table(tmp_path / "fits"))
+    with pytest.raises(sm.DamagedData, match=r"column 'd'.*more digits"):
+        decoded(ctx, tmp_path / "wide")
+
+
 def test_a_file_that_is_cut_off_after_it_was_opened(ctx, tmp_path):
     pq.write_table(samples.numbers(0, 100_000), path := tmp_path / "a.parquet")
     dataset = sm.read_parquet(path)

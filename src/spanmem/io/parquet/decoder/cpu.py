@@ -4,7 +4,12 @@ from spanmem.device.kernels.arguments import Record
 from spanmem.device.kernels.intrinsics import inlined, kernel, load_word, records_at, store_i32
 from spanmem.io.parquet.decoder.cpu_headers import list_window
 from spanmem.io.parquet.decoder.cpu_levels import measure_levels, write_levels
-from spanmem.io.parquet.decoder.cpu_values import measure_values, write_text, write_values
+from spanmem.io.parquet.decoder.cpu_values import (
+    check_digits,
+    measure_values,
+    write_text,
+    write_values,
+)
 from spanmem.io.parquet.decoder.structs import (
     BAD_LEVELS,
     BAD_VALUES,
@@ -50,6 +55,8 @@ def decode_pages(count: int, pages: int, words: int) -> None:
             write_levels(page, leaf)
         if page.present:
             write_values(page, leaf, words)
+        if leaf.decimal_limit and not page.fault:
+            check_digits(page, leaf)
         if leaf.offsets and page.first_slot == 0:
             store_i32(leaf.offsets, 0)
         if leaf.conversion == FIXED_BYTES:

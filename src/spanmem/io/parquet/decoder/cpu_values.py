@@ -250,6 +250,18 @@ def _put_decimal(page: Record, leaf: Record, slot: int, at: int, length: int) ->
 
 
 @kernel
+def check_digits(page: Record, leaf: Record) -> None:
+    """Set a page's fault if one of the decimals that it has written is too large for its type."""
+    values, least, greatest = leaf.values + page.first_slot * leaf.width, 0, 0
+    is_narrow = leaf.width == 4
+    for i in range(page.kept_slots):
+        number = load_i32(values + 4 * i) if is_narrow else load_word(values, i)
+        least, greatest = min(least, number), max(greatest, number)
+    if least <= -leaf.decimal_limit or greatest >= leaf.decimal_limit:
+        page.fault = WIDE_DECIMAL
+
+
+@kernel
 def write_text(page: Record, leaf: Record) -> None:
     """Turn the lengths of a page's texts into offsets, and copy the texts there."""
     text, sources, offsets = leaf.values, leaf.text_sources, leaf.offsets

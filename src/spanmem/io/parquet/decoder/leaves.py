@@ -62,6 +62,7 @@ class LeafPath:
     list_size: int = 0
     conversion: int = structs.LITTLE_ENDIAN
     nanoseconds_per_unit: int = 1
+    decimal_limit: int = 0
     width: int = 0
     values_buffer: int = NO_BUFFER
     offsets_buffer: int = NO_BUFFER
@@ -167,7 +168,10 @@ def _with_values(path: LeafPath, node: LayoutNode, layout: PhysicalLayout, leaf:
         return replace(path, width=value_bytes, values_buffer=text_buffer, offsets_buffer=node.data)
     if conversion == structs.JULIAN_TIME:
         path = replace(path, nanoseconds_per_unit=types.nanoseconds_per_unit(node.type))
-    return replace(path, width=int(layout.widths[node.data]), values_buffer=node.data)
+    width = int(layout.widths[node.data])
+    if pa.types.is_decimal(node.type) and width <= 8:
+        path = replace(path, decimal_limit=10**node.type.precision)
+    return replace(path, width=width, values_buffer=node.data)
 
 
 def _conversion(node: LayoutNode, physical_type: int, value_bytes: int, leaf: Any) -> int:

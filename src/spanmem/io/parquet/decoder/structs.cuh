@@ -28,7 +28,7 @@ struct Leaf {
   PhysicalType physical_type;
   i64 value_bytes, max_definition, max_repetition, slot_definition, list_size;
   Conversion conversion;
-  i64 nanoseconds_per_unit, width, rows, slots;
+  i64 nanoseconds_per_unit, decimal_limit, width, rows, slots;
   u8* values;
   int* offsets;
   const u8** text_sources;

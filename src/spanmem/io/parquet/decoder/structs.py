@@ -77,6 +77,8 @@ class Leaf(NamedTuple):
     """The size of a fixed-size list, which takes that many slots even if it is null; else 0."""
     conversion: int
     nanoseconds_per_unit: int
+    decimal_limit: int
+    """The least magnitude that is too large for a decimal of up to 18 digits; else 0."""
     width: int
     """The bytes that a slot takes in ``values``."""
     rows: int

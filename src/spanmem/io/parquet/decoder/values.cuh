@@ -25,9 +25,14 @@ struct SlotWriter {
     return page.slot_numbers ? page.slot_numbers[index] : page.first_slot + index;
   }
 
+  __device__ void store(i64 slot, i64 number) {
+    if (leaf.decimal_limit && (number >= leaf.decimal_limit || number <= -leaf.decimal_limit)) fault = WIDE_DECIMAL;
+    store_number(leaf.values, leaf.width, slot, number);
+  }
+
   __device__ void put_number(u32 index, i64 number) {
     const i64 slot = slot_of(index);
-    if (slot >= 0) store_number(leaf.values, leaf.width, slot, number);
+    if (slot >= 0) store(slot, number);
   }
 
   // Puts item `item` of some values that lie at `base`: by their views, or else at equal distances.
@@ -39,7 +44,7 @@ struct SlotWriter {
     if (leaf.value_bytes && view.length != leaf.value_bytes) {
       fault = BAD_VALUES;
     } else if (leaf.conversion == LITTLE_ENDIAN_NUMBER) {
-      store_number(leaf.values, leaf.width, slot, sign_extended(load_bits(bytes, 0, 8 * view.length), view.length));
+      store(slot, sign_extended(load_bits(bytes, 0, 8 * view.length), view.length));
     } else if (leaf.conversion == TEXT) {
       leaf.text_sources[slot] = bytes;
       leaf.offsets[slot + 1] = view.length;
@@ -62,7 +67,7 @@ struct SlotWriter {
     const u8 sign = length > leaf.width ? (signed char)bytes[length - leaf.width] >> 7 : 0;
     for (u32 i = 0; i + leaf.width < length; i++)
       if (bytes[i] != sign) fault = WIDE_DECIMAL;
-    if (leaf.width <= 8) return store_number(leaf.values, leaf.width, slot, big_endian_word(bytes, length, 0));
+    if (leaf.width <= 8) return store(slot, big_endian_word(bytes, length, 0));
     for (u32 word = 0; word < leaf.width / 8; word++)
       ((i64*)(leaf.values + slot * leaf.width))[word] = big_endian_word(bytes, length, word);
   }
