@@ -74,7 +74,10 @@ def chunks_of(group):
 def facts(chunk):
     statistics = chunk.statistics
     extremes = statistics.has_min_max and (statistics.min_raw, statistics.max_raw)
-    return chunk.path_in_schema, chunk.num_values, statistics.null_count, repr(extremes)
+    # Whether an empty list counts as a null depends on pyarrow's version.
+    is_in_list = ".list." in chunk.path_in_schema or ".key_value." in chunk.path_in_schema
+    null_count = None if is_in_list and pa.__version__.startswith("25.") else statistics.null_count
+    return chunk.path_in_schema, chunk.num_values, null_count, repr(extremes)
 
 
 def assert_as_pyarrow_writes(path, table):
@@ -238,8 +241,7 @@ READERS = {
 @pytest.mark.parametrize("reader", READERS)
 def test_other_libraries_read_the_files(ctx, tmp_path, reader, compression):
     for table in (mixed_table(70_000), nested_table(7000)):
-        by = "spanmem" if READS_NULL_FIXED_LISTS else ""
-        metadata = write(ctx, tmp_path / "a.parquet", table, compression=compression, by=by)
+        metadata = write(ctx, tmp_path / "a.parquet", table, compression=compression)
         codec = metadata.row_group(0).column(0).compression
         assert codec == {"none": "UNCOMPRESSED"}.get(compression, compression.upper())
         found = READERS[reader](tmp_path / "a.parquet")
@@ -293,7 +295,7 @@ def test_no_column_is_much_larger_than_pyarrow_makes_it(ctx, tmp_path, compressi
     table = table.append_column("repeats", [np.repeat(rng.integers(0, 1 << 40, rows // 50), 50)])
     table = table.append_column("skewed", [rng.zipf(1.5, rows) % 3000])
     for part in (table, nested_table(7000)):
-        metadata = write(ctx, tmp_path / "a.parquet", part, compression=compression, by="")
+        metadata = write(ctx, tmp_path / "a.parquet", part, compression=compression)
         theirs = pq.read_metadata(by_pyarrow(part, compression=compression))
         pairs = zip(chunks_of(metadata.row_group(0)), chunks_of(theirs.row_group(0)), strict=True)
         for ours, other in pairs:
@@ -327,6 +329,16 @@ def test_a_null_where_the_schema_allows_none(ctx, tmp_path, column):
         write(ctx, tmp_path / "a.parquet", table)
 
 
+def test_a_null_list_of_fixed_size_is_written_only_if_pyarrow_can_read_it(ctx, tmp_path):
+    table = pa.table({"pair": pa.array([[1, None], None], pa.list_(pa.int8(), 2))})
+    if READS_NULL_FIXED_LISTS:
+        write(ctx, tmp_path / "a.parquet", table)
+        assert read(tmp_path / "a.parquet").to_pylist() == table.to_pylist()
+    else:
+        with pytest.raises(ValueError, match="column 'pair' cannot be written"):
+            write(ctx, tmp_path / "a.parquet", table)
+
+
 def test_what_lies_under_a_null_is_not_written(ctx, tmp_path):
     required = pa.field("x", pa.int8(), nullable=False)
     mask = pa.array([False, True])
@@ -340,12 +352,12 @@ def test_what_lies_under_a_null_is_not_written(ctx, tmp_path):
     assert (statistics.min, statistics.max) == (5, 5)
 
 
-def pyarrow_spans(ctx):
-    """Return a list that gets the detail of each span in which pyarrow writes."""
+def spans_with(ctx, word):
+    """Return a list that gets the detail of each span of writing that has some word."""
     details = []
 
     def watcher(name, detail):
-        if name == "write" and "pyarrow" in detail:
+        if name == "write" and word in detail:
             details.append(detail)
         return lambda: None
 
@@ -357,7 +369,7 @@ def pyarrow_spans(ctx):
     "type", [pa.dictionary(pa.int8(), pa.string()), pa.list_(pa.time32("s"))], ids=str
 )
 def test_other_types_go_through_pyarrow_and_the_profile_says_so(ctx, tmp_path, type):
-    table, details = samples.table(0, [pa.int8(), type], 10), pyarrow_spans(ctx)
+    table, details = samples.table(0, [pa.int8(), type], 10), spans_with(ctx, "pyarrow")
     metadata = write(ctx, tmp_path / "a.parquet", table, compression="zstd", by="parquet-cpp")
     assert details == [f"through pyarrow: column 'c1' is {type}"]
     assert metadata.row_group(0).column(0).compression == "ZSTD"
@@ -365,7 +377,7 @@ def test_other_types_go_through_pyarrow_and_the_profile_says_so(ctx, tmp_path, t
 
 def test_small_files_go_through_pyarrow_until_they_add_up(ctx, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "KERNELS_FROM_BYTES", 40_000)
-    table, details = samples.numbers(0, 1000), pyarrow_spans(ctx)  # of 32,000 bytes
+    table, details = samples.numbers(0, 1000), spans_with(ctx, "pyarrow")  # of 32,000 bytes
     named = [(f"{i}.parquet", lambda _: [sm.Table.from_arrow(table, ctx)]) for i in range(12)]
     one_thread = files.WriteOptions(allowance=3 << 20)
     files.write_files(ctx, DiskStagingFolder(tmp_path), table.schema, named, one_thread)
@@ -386,9 +398,23 @@ def test_pyarrow_builds_no_dictionary_for_values_that_are_unique(ctx, tmp_path, 
 def test_a_write_needs_no_nvcomp(ctx, tmp_path, monkeypatch, compression):
     monkeypatch.setattr(nvcomp, "_library", lambda: None)
     table = samples.numbers(0, 1000)
-    by = "parquet-cpp" if compression == "zstd" and ctx.device == "cuda" else "spanmem"
-    write(ctx, tmp_path / "a.parquet", table, compression=compression, by=by)
+    write(ctx, tmp_path / "a.parquet", table, compression=compression)
     assert read(tmp_path / "a.parquet").equals(table)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("budget", "on_host"), [("256MiB", ["ZSTD on the host"]), ("6GiB", [])])
+def test_nvcomp_compresses_where_its_scratch_space_fits(tmp_path, budget, on_host):
+    if not nvcomp.is_installed():
+        pytest.skip("nvCOMP is not installed")
+    table = mixed_table(70_000)
+    with sm.init(device="cuda", device_memory=budget, host_memory="1GiB") as ctx:
+        details = spans_with(ctx, "ZSTD")
+        write(ctx, tmp_path / "a.parquet", table, compression="zstd")
+    assert sorted(set(details)) == on_host
+    assert read(tmp_path / "a.parquet").equals(table)
+    for reader in ("duckdb", "polars"):
+        assert READERS[reader](tmp_path / "a.parquet").cast(table.schema).equals(table)
 
 
 @pytest.mark.parametrize("compression", CODECS)

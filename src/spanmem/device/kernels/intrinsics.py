@@ -153,7 +153,7 @@ def _leading_zeros(typing: Any, word: Any) -> Any:
 leading_zeros = intrinsic(_leading_zeros)
 
 
-def _as_pointer(typing: Any, address: Any) -> Any:
+def _cast_to_pointer(typing: Any, address: Any) -> Any:
     """Define the pointer that ``numba.carray`` takes, to view a table of structs at an address."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -162,10 +162,10 @@ def _as_pointer(typing: Any, address: Any) -> Any:
     return types.voidptr(types.int64), emit
 
 
-as_pointer = intrinsic(_as_pointer)
+_as_pointer = intrinsic(_cast_to_pointer)
 
 
 @inlined
 def records_at(address: int, count: int, dtype: Any) -> Any:
     """View a table of structs, whose dtype comes from `arguments.dtype_of`."""
-    return carray(as_pointer(address), count, dtype)
+    return carray(_as_pointer(address), count, dtype)

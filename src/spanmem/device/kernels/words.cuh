@@ -34,3 +34,14 @@ __device__ __forceinline__ T block_exclusive_sum(T value, T* warp_sums) {
   const T before = warp_inclusive_sum(lane < warp ? warp_sums[lane] : T(0));
   return __shfl_sync(ALL_LANES, before, 31) + through - value;
 }
+
+struct BlockSums { i64 before, total; };
+
+// Sums a value over the threads before this one, and over all. All of the block calls it.
+__device__ __forceinline__ BlockSums block_sums(i64 value) {
+  __shared__ i64 warp_sums[32], total;
+  const i64 before = block_exclusive_sum(value, warp_sums);
+  if (threadIdx.x == blockDim.x - 1) total = before + value;
+  __syncthreads();
+  return {.before = before, .total = total};
+}

@@ -1,6 +1,6 @@
 """Reads and writes Parquet.
 
 Start with reader/ or writer/. The reader has decoder/ decode pages with our own kernels. Both stand
-on metadata/ (footers, statistics and page headers), thrift/ (the protocol that those are stored in)
-and compression/ (the pages' codecs and checksum).
+on metadata/ (footers, statistics and page headers), thrift/ (the protocol that stores those),
+compression/ (the pages' codecs and checksum) and scratch.py (the kernels' memory).
 """

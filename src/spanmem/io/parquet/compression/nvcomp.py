@@ -61,16 +61,16 @@ def _scratch_bytes(work: Work, codec: int, direction: str, plain_sizes: Ints) ->
 
 
 def _launches(
-    work: Work, codec: int, direction: str, plain_sizes: Ints, pages: range, max_scratch_bytes: int
+    work: Work, codec: int, plain_sizes: Ints, pages: range, max_scratch_bytes: int
 ) -> Iterator[tuple[range, int]]:
     """Halve some pages until their scratch space fits. Yield each part, with the size of that."""
-    nbytes = _scratch_bytes(work, codec, direction, plain_sizes[pages.start : pages.stop])
+    nbytes = _scratch_bytes(work, codec, "Decompress", plain_sizes[pages.start : pages.stop])
     if nbytes <= max_scratch_bytes or len(pages) == 1:
         yield pages, nbytes
         return
     half = len(pages) // 2
     for part in (pages[:half], pages[half:]):
-        yield from _launches(work, codec, direction, plain_sizes, part, max_scratch_bytes)
+        yield from _launches(work, codec, plain_sizes, part, max_scratch_bytes)
 
 
 class _PageLists:
@@ -111,7 +111,7 @@ def decompress(
     lists = _PageLists(work, sources, source_sizes, targets)
     lists.capacities[:] = target_sizes
     every = range(len(sources))
-    launches = list(_launches(work, codec, "Decompress", target_sizes, every, max_scratch_bytes))
+    launches = list(_launches(work, codec, target_sizes, every, max_scratch_bytes))
     scratch = work.allocate(max(nbytes for _, nbytes in launches))
     for pages, scratch_bytes in launches:
         _call(
@@ -139,31 +139,33 @@ def max_compressed_bytes(codec: int, nbytes: int) -> int:
     return room.value
 
 
+def compression_scratch_bytes(work: Work, codec: int, source_sizes: Ints) -> int:
+    """Return the scratch space that `compress` takes for pages of these sizes."""
+    return _scratch_bytes(work, codec, "Compress", source_sizes)
+
+
 def compress(
-    work: Work, codec: int, sources: Ints, source_sizes: Ints, targets: Ints, max_scratch_bytes: int
+    work: Work, codec: int, sources: Ints, source_sizes: Ints, targets: Ints
 ) -> Callable[[], Ints]:
-    """Queue the compression of one page or more, as `decompress` does their decompression.
+    """Queue the compression of one page or more in one launch, with a result like `decompress`'s.
 
     Each source must be aligned to 4 bytes, and each target have room for `max_compressed_bytes`.
     """
     lists = _PageLists(work, sources, source_sizes, targets)
-    every = range(len(sources))
-    launches = list(_launches(work, codec, "Compress", source_sizes, every, max_scratch_bytes))
-    scratch = work.allocate(max(nbytes for _, nbytes in launches))
-    for pages, scratch_bytes in launches:
-        _call(
-            codec,
-            "CompressAsync",
-            _address_from(lists.sources, pages),
-            _address_from(lists.source_sizes, pages),
-            int(source_sizes[pages.start : pages.stop].max()),
-            len(pages),
-            scratch.address,
-            scratch_bytes,
-            _address_from(lists.targets, pages),
-            _address_from(lists.made_sizes, pages),
-            _DefaultOptions(),
-            _address_from(lists.statuses, pages),
-            work.stream.ptr,
-        )
+    scratch = work.allocate(compression_scratch_bytes(work, codec, source_sizes))
+    _call(
+        codec,
+        "CompressAsync",
+        arrays.address_of(lists.sources),
+        arrays.address_of(lists.source_sizes),
+        int(source_sizes.max()),
+        len(sources),
+        scratch.address,
+        scratch.nbytes,
+        arrays.address_of(lists.targets),
+        arrays.address_of(lists.made_sizes),
+        _DefaultOptions(),
+        arrays.address_of(lists.statuses),
+        work.stream.ptr,
+    )
     return lists.sizes_made

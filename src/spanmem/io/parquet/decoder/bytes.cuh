@@ -62,14 +62,3 @@ struct ByteReader {
     return value >> 1 ^ -(value & 1);
   }
 };
-
-struct BlockSums { i64 before, total; };
-
-// Sums a value over the threads before this one, and over all. All of the block calls it.
-__device__ __forceinline__ BlockSums block_sums(i64 value) {
-  __shared__ i64 warp_sums[THREADS / 32], total;
-  const i64 before = block_exclusive_sum(value, warp_sums);
-  if (threadIdx.x == THREADS - 1) total = before + value;
-  __syncthreads();
-  return {.before = before, .total = total};
-}

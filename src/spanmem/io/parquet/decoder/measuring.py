@@ -8,7 +8,7 @@ from spanmem.device import arrays
 from spanmem.device.kernels.arguments import Records
 from spanmem.io.parquet import enums
 from spanmem.io.parquet.compression import decompression
-from spanmem.io.parquet.compression.structs import SLACK_BYTES, STORED_PAGE, WRONG_CHECKSUM
+from spanmem.io.parquet.compression.structs import STORED_PAGE, WRONG_CHECKSUM
 from spanmem.io.parquet.decoder import structs
 from spanmem.io.parquet.decoder.chunks import ColumnChunks, sums_by
 from spanmem.io.parquet.decoder.page_index import (
@@ -18,6 +18,7 @@ from spanmem.io.parquet.decoder.page_index import (
     holds_codes,
     level_bytes,
 )
+from spanmem.io.parquet.scratch import allocate_parts, zeroed_table
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
 
@@ -25,7 +26,6 @@ ALL_ROWS = -1, 1 << 62
 """The first and the end row that keep all of a page."""
 _TABLE_BYTES_A_PAGE = structs.PAGE.itemsize + STORED_PAGE.itemsize + structs.PAGE_HEADER.itemsize
 """The host memory that describes a page."""
-_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -52,22 +52,6 @@ class MeasuredPages:
     leaf_of: Ints
     table: Records
     leaf_table: Records
-
-
-def zeroed_table(work: Work, count: int, dtype: np.dtype[np.void]) -> Records:
-    """Return a table of structs that kernels can reach."""
-    table: Records = work.host_array(max(count, 1), dtype)[:count]
-    table.view(np.uint8).fill(0)
-    return table
-
-
-def allocate_parts(work: Work, sizes: Ints) -> Ints:
-    """Allocate scratch space of many sizes at once, and return the addresses; 0 for no bytes."""
-    padded = ((sizes + SLACK_BYTES + _ALIGNMENT - 1) & -_ALIGNMENT) * (sizes > 0)
-    base = work.allocate(int(padded.sum())).address if padded.any() else 0
-    offsets = padded.cumsum().reshape(sizes.shape) - padded
-    addresses: Ints = (base + offsets) * (sizes > 0)
-    return addresses
 
 
 def _scratch_sizes(chunks: ColumnChunks, index: Records) -> Ints:

@@ -7,8 +7,9 @@ from spanmem.io.parquet import enums
 from spanmem.io.parquet.decoder import structs
 from spanmem.io.parquet.decoder.chunks import Flags, sums_before, sums_by
 from spanmem.io.parquet.decoder.leaves import NO_BUFFER, LeafTable
-from spanmem.io.parquet.decoder.measuring import MeasuredPages, allocate_parts, zeroed_table
+from spanmem.io.parquet.decoder.measuring import MeasuredPages
 from spanmem.io.parquet.decoder.page_index import KERNELS, TooLarge
+from spanmem.io.parquet.scratch import allocate_parts, zeroed_table
 from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.scalars import allocate_filled
 from spanmem.runtime.work import Work

@@ -8,7 +8,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from spanmem.io.parquet.writer.options import WRITER_OPTIONS, empty_file
-from spanmem.table.layout import as_large, storage_of
+from spanmem.table.interop.to_arrow import arrow_batches
+from spanmem.table.layout import ArrowLayout, LayoutNode, as_large, storage_of
+from spanmem.table.record_batch import RecordBatch
 from spanmem.table.types import has_category_order
 
 _SMALL_DICTIONARY = 4096
@@ -60,6 +62,23 @@ def check_readable(table: pa.Table) -> None:
                 f"column {field.name!r} cannot be written as Parquet, since pyarrow "
                 f"{pa.__version__} cannot read a null list of fixed size; install pyarrow 26"
             )
+
+
+def check_batch_is_readable(batch: RecordBatch, schema: pa.Schema) -> None:
+    """`check_readable` a batch. Only a column that may have such a null is brought to the host."""
+    if READS_NULL_FIXED_LISTS or ArrowLayout.FIXED_LIST not in batch.layout.arrow_layouts:
+        return
+
+    def may_have_null_list(node: LayoutNode, is_under_mask: bool) -> bool:
+        is_masked = is_under_mask or (node.mask >= 0 and batch.mask_of(node) is not None)
+        if is_masked and node.arrow_layout is ArrowLayout.FIXED_LIST:
+            return True
+        return any(may_have_null_list(child, is_masked) for child in node.children)
+
+    for index, node in enumerate(batch.layout.columns):
+        if may_have_null_list(node, is_under_mask=False):
+            for column in arrow_batches([batch.select([index])], pa.schema([schema[index]])):
+                check_readable(pa.Table.from_batches([column]))
 
 
 def _has_null_list(array: pa.Array) -> bool:

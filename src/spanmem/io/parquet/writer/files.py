@@ -12,7 +12,6 @@ import pyarrow as pa
 from spanmem.context import Context
 from spanmem.io.commit.staging import StagingFolder
 from spanmem.io.listing.manifest import PartFile
-from spanmem.io.parquet.compression import nvcomp
 from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_footer_bytes
 from spanmem.io.parquet.writer.arrow_writer import ArrowFileWriter, DictionaryChooser
 from spanmem.io.parquet.writer.compression import CODECS
@@ -107,8 +106,6 @@ def _plan_write(
 ) -> _WritePlan:
     template, reason = None, "a small file"
     try:
-        if runtime.gpu and options.compression == "zstd" and not nvcomp.is_installed():
-            raise NeedsPyarrow("nvCOMP is not installed")
         template = FileTemplate(schema)
     except NeedsPyarrow as error:
         reason = str(error)
@@ -213,6 +210,7 @@ class _FileWriteQueue:
         plan, options = self._plan, self._options
         on_write = partial(self._staging.start_flush, sink)
         if plan.template and self._repays_kernels(first_group_bytes):
+            compute_tier = self._runtime.memory.compute_tier
             own_encodings = EncodingChooser(len(plan.template.leaves))
             return KernelFileWriter(
                 self._runtime,
@@ -221,6 +219,7 @@ class _FileWriteQueue:
                 chooser=self._shared_encodings if options.alike else own_encodings,
                 codec=CODECS[options.compression],
                 max_bytes=_KERNEL_COPIES * plan.group_bytes,
+                max_nvcomp_bytes=self._runtime.working_bytes(compute_tier) // (2 * plan.encoders),
                 on_write=on_write,
             )
         writer = ArrowFileWriter(

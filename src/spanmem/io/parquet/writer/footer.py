@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spanmem import __version__
+from spanmem.device.kernels.arguments import Records
 from spanmem.io.parquet import enums
 from spanmem.io.parquet.metadata.footer_bytes import new_file_id
+from spanmem.io.parquet.scratch import starts_of
 from spanmem.io.parquet.thrift.writer import EncodedStruct, ThriftI64, fields, struct
 from spanmem.io.parquet.writer.compression import StoredPages
 from spanmem.io.parquet.writer.encoding import Extremes, structs
-from spanmem.io.parquet.writer.encoding.chunk_table import starts_of
 from spanmem.io.parquet.writer.encoding.leaves import LeafColumn, NeedsPyarrow, leaf_columns
-from spanmem.io.parquet.writer.encoding.structs import Records
 from spanmem.io.parquet.writer.options import empty_file
 from spanmem.table.layout import Ints
 
@@ -32,6 +32,7 @@ class FileTemplate:
     """
 
     def __init__(self, schema: pa.Schema) -> None:
+        self.schema = schema
         file_id = new_file_id()
         empty = empty_file(schema, file_id)
         metadata = pq.read_metadata(pa.BufferReader(empty))

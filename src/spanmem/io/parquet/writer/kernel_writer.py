@@ -6,7 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from spanmem.io.parquet.thrift.writer import EncodedStruct
-from spanmem.io.parquet.writer.columns import unwritable_values_error
+from spanmem.io.parquet.writer.columns import check_batch_is_readable, unwritable_values_error
 from spanmem.io.parquet.writer.compression import store_pages
 from spanmem.io.parquet.writer.encoding import encode_row_group
 from spanmem.io.parquet.writer.encoding.choice import EncodingChooser
@@ -26,8 +26,8 @@ _WRITE_BYTES = 4 << 20
 class KernelFileWriter:
     """A KernelFileWriter writes the row groups and then the footer of one file, from one thread.
 
-    It holds about ``max_bytes`` of the compute tier at a time. It calls ``on_write`` after every
-    few mebibytes that it has given the sink.
+    It holds about ``max_bytes`` of the compute tier at a time, and up to ``max_nvcomp_bytes`` more
+    for ZSTD. It calls ``on_write`` after every few mebibytes that it has given the sink.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class KernelFileWriter:
         chooser: EncodingChooser,
         codec: int,
         max_bytes: int,
+        max_nvcomp_bytes: int,
         on_write: Callable[[], None],
     ) -> None:
         self._runtime = runtime
@@ -47,6 +48,7 @@ class KernelFileWriter:
         self._chooser = chooser
         self._codec = codec
         self._max_bytes = max_bytes
+        self._max_nvcomp_bytes = max_nvcomp_bytes
         self._on_write = on_write
         runtime.activate()
         # A row group does not fill a GPU, so each file's kernels run beside those of the others.
@@ -58,8 +60,10 @@ class KernelFileWriter:
 
     def write(self, batches: list[RecordBatch]) -> None:
         """Take the batches out of a list, and write them as one row group, or as few as fit."""
-        batch = self._cast(concatenate(batches))
+        batch = concatenate(batches)
         batches.clear()
+        check_batch_is_readable(batch, self._template.schema)
+        batch = self._cast(batch)
         for plan in self._plan_row_groups(batch):
             self._write_row_group(plan)
 
@@ -111,9 +115,11 @@ class KernelFileWriter:
                 runtime, lambda work: encode_row_group(work, plan, self._chooser), stream
             )
         with runtime.recorder.span("write", "compressing"):
-            scratch_bytes = self._max_bytes // 2
             operation = partial(
-                store_pages, pages=pages, codec=self._codec, max_scratch_bytes=scratch_bytes
+                store_pages,
+                pages=pages,
+                codec=self._codec,
+                max_scratch_bytes=self._max_nvcomp_bytes,
             )
             stored = run_operator(runtime, operation, stream)
         table, extremes = pages.table, pages.extremes

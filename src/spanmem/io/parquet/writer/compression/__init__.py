@@ -1,23 +1,21 @@
 """Turns a row group's encoded pages into its bytes in the file, on either device.
 
 The pages are compressed, their checksums are taken, and they are copied together with the headers
-of headers.py. Snappy is our own kernel. ZSTD is nvCOMP's on a GPU, and pyarrow's on a CPU.
+of headers.py. Snappy is our own kernel. zstd.py calls other libraries.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from spanmem.device import arrays
+from spanmem.device.kernels.arguments import Records
 from spanmem.device.kernels.module import KernelModule
 from spanmem.io.parquet import enums
-from spanmem.io.parquet.compression import nvcomp
+from spanmem.io.parquet.scratch import allocate_parts, starts_of
+from spanmem.io.parquet.writer.compression import zstd
 from spanmem.io.parquet.writer.compression.headers import page_headers
 from spanmem.io.parquet.writer.compression.structs import FRAGMENT_DTYPE
 from spanmem.io.parquet.writer.encoding import EncodedPages
-from spanmem.io.parquet.writer.encoding.chunk_table import aligned, starts_of
-from spanmem.io.parquet.writer.encoding.structs import Records
 from spanmem.memory.buffer import Buffer
 from spanmem.runtime.work import Work
 from spanmem.table.kernels.copies import copier, copy_table
@@ -27,7 +25,6 @@ KERNELS = KernelModule(__file__)
 CODECS = {"snappy": enums.SNAPPY, "zstd": enums.ZSTD, "none": enums.UNCOMPRESSED}
 """The codecs, by the names that users give them."""
 _SNAPPY_FRAGMENT_BYTES = 64 << 10
-_TARGET_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ def store_pages(work: Work, pages: EncodedPages, codec: int, max_scratch_bytes: 
     if codec == enums.SNAPPY:
         _compress_with_snappy(work, fragments)
     elif codec == enums.ZSTD:
-        _compress_with_zstd(work, fragments, max_scratch_bytes)
+        zstd.compress(work, pages, fragments, max_scratch_bytes)
     else:
         fragments["target"] = fragments["source"]
         fragments["target_bytes"] = fragments["source_bytes"]
@@ -94,41 +91,12 @@ def _cut_into_fragments(
     return fragments, first_fragments
 
 
-def _allocate_targets(work: Work, fragments: Records, capacities: Ints) -> None:
-    capacities = aligned(capacities, _TARGET_ALIGNMENT)
-    fragments["target"] = work.allocate(int(capacities.sum())).address + starts_of(capacities)
-
-
 def _compress_with_snappy(work: Work, fragments: Records) -> None:
     # At worst, 61 bytes that do not match and 4 that do take 67.
     sizes = fragments["source_bytes"]
-    _allocate_targets(work, fragments, sizes + sizes // 32 + 32)
+    fragments["target"] = allocate_parts(work, sizes + sizes // 32 + 16)
     table = fragments.ctypes.data
     KERNELS.run(work, "compress_fragments", len(fragments), table, tile=1, threads=32)
-
-
-def _compress_with_zstd(work: Work, fragments: Records, max_scratch_bytes: int) -> None:
-    sources, sizes = fragments["source"], fragments["source_bytes"]
-    if work.gpu is None:
-        _allocate_targets(work, fragments, sizes + sizes // 128 + 128)  # above ZSTD_compressBound
-        codec = pa.Codec("zstd")
-        for fragment in fragments:
-            page = arrays.view(int(fragment["source"]), int(fragment["source_bytes"]))
-            frame = np.frombuffer(codec.compress(page), np.uint8)
-            arrays.view(int(fragment["target"]), len(frame))[:] = frame
-            fragment["target_bytes"] = len(frame)
-        return
-
-    # nvCOMP is asked about a few round sizes, and not about each page's.
-    round_sizes, size_classes = np.unique(aligned(sizes, 16 << 10), return_inverse=True)
-    capacities = [nvcomp.max_compressed_bytes(enums.ZSTD, size) for size in round_sizes.tolist()]
-    _allocate_targets(work, fragments, np.array(capacities)[size_classes])
-    targets = fragments["target"]
-    sizes_made = nvcomp.compress(work, enums.ZSTD, sources, sizes, targets, max_scratch_bytes)
-    work.synchronize()
-    fragments["target_bytes"] = sizes_made()
-    if fragments["target_bytes"].min() <= 0:
-        raise RuntimeError("nvCOMP could not compress a page with ZSTD; use compression='snappy'")
 
 
 def _joined(work: Work, addresses: Ints, sizes: Ints) -> Buffer:

@@ -1,17 +1,16 @@
 """The CPU's twins of the kernels in kernels.cu."""
 
 import numpy as np
-from numba import carray
 from numpy.typing import NDArray
 
 from spanmem.device.kernels.intrinsics import (
-    as_pointer,
     copy_bytes,
     inlined,
     kernel,
     load_i32,
     load_i64,
     load_word,
+    records_at,
     store_i8,
     store_i32,
     store_word,
@@ -30,21 +29,21 @@ _SHORT_LITERAL_BYTES = 16
 @kernel
 def compress_fragments(count: int, fragments: int) -> None:
     last_seen = np.empty(1 << _HASH_BITS, np.uint16)
-    for fragment in carray(as_pointer(fragments), count, FRAGMENT_DTYPE):
-        at = fragment["target"]
-        if fragment["page_bytes"]:
-            at = put_varint(at, fragment["page_bytes"])
-        at = _compress(fragment["source"], fragment["source_bytes"], at, last_seen)
-        fragment["target_bytes"] = at - fragment["target"]
+    for fragment in records_at(fragments, count, FRAGMENT_DTYPE):
+        at = fragment.target
+        if fragment.page_bytes:
+            at = put_varint(at, fragment.page_bytes)
+        at = _compress(fragment.source, fragment.source_bytes, at, last_seen)
+        fragment.target_bytes = at - fragment.target
 
 
 @kernel
 def checksum_pages(count: int, first_fragments: int, fragments: int, checksums: int) -> None:
-    table = carray(as_pointer(fragments), load_word(first_fragments, count), FRAGMENT_DTYPE)
+    table = records_at(fragments, load_word(first_fragments, count), FRAGMENT_DTYPE)
     for page in range(count):
         checksum = 0
         for number in range(load_word(first_fragments, page), load_word(first_fragments, page + 1)):
-            checksum = crc32(table[number]["target"], table[number]["target_bytes"], checksum)
+            checksum = crc32(table[number].target, table[number].target_bytes, checksum)
         store_word(checksums, page, checksum)
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from spanmem.device.kernels.arguments import Records
 from spanmem.io.parquet import enums
-from spanmem.io.parquet.writer.encoding.structs import NONE, Records
+from spanmem.io.parquet.writer.encoding.structs import NONE
 from spanmem.table.layout import Ints
 
 # A field begins with a byte that has the step from the last field's id, and the field's type.

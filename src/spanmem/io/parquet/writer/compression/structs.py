@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from spanmem.io.parquet.writer.encoding.structs import record_dtype
+from spanmem.device.kernels.arguments import dtype_of
 
 
 class PageFragment(NamedTuple):
@@ -16,4 +16,4 @@ class PageFragment(NamedTuple):
     target_bytes: int
 
 
-FRAGMENT_DTYPE = record_dtype(PageFragment)
+FRAGMENT_DTYPE = dtype_of(PageFragment)

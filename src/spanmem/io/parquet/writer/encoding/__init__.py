@@ -13,20 +13,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spanmem.device.kernels.arguments import Records
 from spanmem.device.kernels.module import KernelModule
 from spanmem.io.parquet import enums
+from spanmem.io.parquet.scratch import padded_sizes, starts_of, zeroed_table
 from spanmem.io.parquet.writer.encoding import structs
 from spanmem.io.parquet.writer.encoding.choice import EncodingChooser
-from spanmem.io.parquet.writer.encoding.chunk_table import ChunkTable, aligned, starts_of
-from spanmem.io.parquet.writer.encoding.structs import Records
+from spanmem.io.parquet.writer.encoding.chunk_table import ChunkTable
 from spanmem.memory.buffer import Buffer
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
 
 KERNELS = KernelModule(__file__)
-_PAGE_SLACK_BYTES = 96
-"""Room for the headers of a page's levels and values, and for what kernels touch beyond its end."""
-_PAGE_ALIGNMENT = 16
+_PAGE_EXTRA_BYTES = 64
+"""Room for the headers of a page's levels and values, or for a short text's copy to run over."""
 _RUN_HEADER_BYTES = 2
 _MAX_PAGE_BYTES = 2000 << 20  # A header's int32 must hold its size, even if compression adds some.
 
@@ -87,8 +87,7 @@ def _run_on_pages(work: Work, kernel: str, pages: Records, chunks: Records) -> N
 def _data_pages(work: Work, chunks: Records) -> Records:
     """Return a table of every chunk's data pages, which have only their numbers so far."""
     page_counts = chunks["page_count"]
-    pages: Records = work.host_array(int(page_counts.sum()), structs.PAGE_DTYPE)
-    pages.view(np.int64)[:] = 0
+    pages = zeroed_table(work, int(page_counts.sum()), structs.PAGE_DTYPE)
     pages["chunk"] = np.arange(len(chunks)).repeat(page_counts)
     pages["number"] = np.arange(len(pages)) - starts_of(page_counts).repeat(page_counts)
     return pages
@@ -129,7 +128,7 @@ def _page_capacities(chunks: Records, pages: Records) -> Ints:
     for max_levels in (chunks["max_repetition"], chunks["max_definition"]):
         _, bit_lengths = np.frexp(max_levels)
         capacities += run_bytes(pages["level_count"], bit_lengths[own_chunks])
-    return aligned(capacities + _PAGE_SLACK_BYTES, _PAGE_ALIGNMENT)
+    return padded_sizes(capacities + _PAGE_EXTRA_BYTES)
 
 
 class _Statistics:

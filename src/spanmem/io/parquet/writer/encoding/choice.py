@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from spanmem.device.kernels.arguments import Records
 from spanmem.io.parquet import enums
 from spanmem.io.parquet.writer.encoding import structs
-from spanmem.io.parquet.writer.encoding.structs import Records
 from spanmem.table.layout import Ints
 
 _MAX_CODED_RATIO = 0.9

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from spanmem.device.kernels.arguments import Records
+from spanmem.io.parquet.scratch import allocate_parts
 from spanmem.io.parquet.writer.encoding import structs
 from spanmem.io.parquet.writer.encoding.leaves import LeafColumn
-from spanmem.io.parquet.writer.encoding.structs import OutputChunk, PathStep, Records
+from spanmem.io.parquet.writer.encoding.structs import OutputChunk, PathStep
 from spanmem.runtime.work import Work
 from spanmem.table.layout import LIST_LAYOUTS, ArrowLayout, Ints, LayoutNode
 from spanmem.table.record_batch import RecordBatch
@@ -16,7 +18,6 @@ PAGE_COST = 512 << 10
 _MAX_ENTRIES = 1 << 17
 _MIN_ITEM_COST = 4
 _MAX_ITEMS = (1 << 31) - 1
-_SCRATCH_ALIGNMENT = 16
 
 
 class ChunkTable:
@@ -60,7 +61,7 @@ class ChunkTable:
     def _size_scratch(self) -> dict[str, Ints]:
         """Return the bytes of each chunk's scratch arrays, by their fields of `OutputChunk`."""
         has_lists = np.array([leaf.max_repetition > 0 for leaf in self.leaves])
-        sizes = {
+        return {
             "definitions": self._max_levels * (has_lists | self._has_masks),
             "repetitions": self._max_levels * has_lists,
             "selection": 4 * self._items * self._has_masks,
@@ -70,7 +71,6 @@ class ChunkTable:
             "entries": 4 * self._max_entries,
             "codes": 4 * self._items * (self._max_entries > 0),
         }
-        return {name: aligned(size, _SCRATCH_ALIGNMENT) for name, size in sizes.items()}
 
     @property
     def scratch_bytes(self) -> int:
@@ -85,7 +85,7 @@ class ChunkTable:
         """Fetch the batch, allocate the scratch space, and return the table of `OutputChunk`s."""
         steps = work.host_array(sum(map(len, self._paths)), structs.STEP_DTYPE)
         chunks: Records = work.host_array(len(self.leaves), structs.CHUNK_DTYPE)
-        scratch = work.allocate(self.scratch_bytes)
+        scratch = allocate_parts(work, np.stack(list(self._scratch_sizes.values())))
         addresses = self.batch.addresses(work).tolist()
 
         all_steps: list[PathStep] = []
@@ -110,22 +110,9 @@ class ChunkTable:
         chunks["page_count"] = -(-self._costs // PAGE_COST)
         chunks["page_cost"] = -(-self._costs // chunks["page_count"])
         chunks["max_entries"] = self._max_entries
-        free = scratch.address
-        for name, sizes in self._scratch_sizes.items():
-            chunks[name] = (free + starts_of(sizes)) * (sizes > 0)
-            free += int(sizes.sum())
+        for name, scratch_addresses in zip(self._scratch_sizes, scratch, strict=True):
+            chunks[name] = scratch_addresses
         return chunks
-
-
-def aligned(sizes: Ints, alignment: int) -> Ints:
-    """Round sizes up to a power of two's multiples."""
-    return (sizes + (alignment - 1)) & -alignment
-
-
-def starts_of(sizes: Ints) -> Ints:
-    """Return where each of some ranges starts, when they lie end to end."""
-    starts: Ints = sizes.cumsum() - sizes
-    return starts
 
 
 def _max_levels(path: list[LayoutNode], counts: list[int]) -> int:

@@ -3,8 +3,7 @@
 A slot of the hash table holds one more than a code.
 """
 
-import numpy as np
-
+from spanmem.device.kernels.arguments import Record
 from spanmem.device.kernels.intrinsics import (
     inlined,
     kernel,
@@ -33,24 +32,24 @@ _ODD = 0x2545F4914F6CDD1D
 
 
 @inlined
-def has_overflowed(chunk: np.void) -> bool:
-    entry_count, entry_bytes = load_word(chunk["counters"], 0), load_word(chunk["counters"], 1)
-    return bool(entry_count > chunk["max_entries"] or entry_bytes > MAX_DICTIONARY_BYTES)
+def has_overflowed(chunk: Record) -> bool:
+    entry_count, entry_bytes = load_word(chunk.counters, 0), load_word(chunk.counters, 1)
+    return bool(entry_count > chunk.max_entries or entry_bytes > MAX_DICTIONARY_BYTES)
 
 
 @kernel
-def _load_keys(chunk: np.void, page: np.void, first: int, tile: Words) -> int:
+def _load_keys(chunk: Record, page: Record, first: int, tile: Words) -> int:
     """Load a key for each of a page's values from ``first`` on. Return how many fit the tile.
 
     Equal values have equal keys. So do some others, but only strings of eight bytes or more, and
     the keys of those are negative.
     """
-    if chunk["input_codes"]:
-        return load_tile(chunk["input_codes"], chunk["input_code_width"], False, page, first, tile)
-    if chunk["kind"] <= FLOATING:
+    if chunk.input_codes:
+        return load_tile(chunk.input_codes, chunk.input_code_width, False, page, first, tile)
+    if chunk.kind <= FLOATING:
         return load_numbers(chunk, page, first, tile)
-    count: int = min(page["value_count"] - first, TILE_VALUES)
-    selection, first_item, text_end = page["selection"], page["first_item"], chunk["text_end"]
+    count: int = min(page.value_count - first, TILE_VALUES)
+    selection, first_item, text_end = page.selection, page.first_item, chunk.text_end
     for i in range(count):
         at, length = bytes_of(chunk, item_of(selection, first_item, first + i))
         key = load_prefix(at, length, text_end)
@@ -61,39 +60,39 @@ def _load_keys(chunk: np.void, page: np.void, first: int, tile: Words) -> int:
 
 
 @inlined
-def _have_equal_bytes(chunk: np.void, item: int, other: int) -> bool:
+def _have_equal_bytes(chunk: Record, item: int, other: int) -> bool:
     ours, length = bytes_of(chunk, item)
     theirs, their_length = bytes_of(chunk, other)
     differences = length ^ their_length
     for place in range(0, min(length, their_length), 8):
-        our_word = load_prefix(ours + place, length - place, chunk["text_end"])
-        their_word = load_prefix(theirs + place, their_length - place, chunk["text_end"])
+        our_word = load_prefix(ours + place, length - place, chunk.text_end)
+        their_word = load_prefix(theirs + place, their_length - place, chunk.text_end)
         differences |= our_word ^ their_word
     return differences == 0
 
 
 @kernel
-def _add_entry(chunk: np.void, item: int, key: int) -> int:
+def _add_entry(chunk: Record, item: int, key: int) -> int:
     """Make an item an entry, and return its code. If it does not fit, it is only counted."""
-    counters = chunk["counters"]
+    counters = chunk.counters
     code: int = load_word(counters, 0)
-    nbytes = 4 + bytes_of(chunk, item)[1] if chunk["kind"] == TEXT else chunk["size"]
+    nbytes = 4 + bytes_of(chunk, item)[1] if chunk.kind == TEXT else chunk.size
     store_word(counters, 0, code + 1)
     store_word(counters, 1, load_word(counters, 1) + nbytes)
-    if code < chunk["max_entries"]:
-        store_i32(chunk["entries"] + 4 * code, item)
-        store_word(chunk["keys"], code, key)
+    if code < chunk.max_entries:
+        store_i32(chunk.entries + 4 * code, item)
+        store_word(chunk.keys, code, key)
     return code
 
 
 @kernel
-def insert_page(chunk: np.void, page: np.void, tile: Words) -> None:
+def insert_page(chunk: Record, page: Record, tile: Words) -> None:
     """Give each of a page's values its code, unless the dictionary outgrows its limits."""
-    slots, keys, entries, codes = chunk["slots"], chunk["keys"], chunk["entries"], chunk["codes"]
-    selection, first_item = page["selection"], page["first_item"]
-    slot_count = 2 * chunk["max_entries"]
-    has_exact_keys = chunk["kind"] <= FLOATING
-    for first in range(0, page["value_count"], TILE_VALUES):
+    slots, keys, entries, codes = chunk.slots, chunk.keys, chunk.entries, chunk.codes
+    selection, first_item = page.selection, page.first_item
+    slot_count = 2 * chunk.max_entries
+    has_exact_keys = chunk.kind <= FLOATING
+    for first in range(0, page.value_count, TILE_VALUES):
         for i in range(_load_keys(chunk, page, first, tile)):
             item, key = item_of(selection, first_item, first + i), tile[i]
             slot = ((key ^ key >> 32) * _ODD >> 32 & 0xFFFF_FFFF) * slot_count >> 32

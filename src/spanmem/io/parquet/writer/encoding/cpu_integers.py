@@ -4,8 +4,7 @@ Each function takes the address to write at, and returns the address after what 
 write a word beyond that. ``tile`` is scratch space, with one more word than `TILE_VALUES`.
 """
 
-import numpy as np
-
+from spanmem.device.kernels.arguments import Record
 from spanmem.device.kernels.intrinsics import (
     inlined,
     kernel,
@@ -109,15 +108,15 @@ def _put_runs(at: int, tile: Words, count: int, bits: int) -> int:
 
 
 @kernel
-def put_levels(at: int, page: np.void, levels: int, max_level: int, tile: Words) -> int:
+def put_levels(at: int, page: Record, levels: int, max_level: int, tile: Words) -> int:
     """Write a data page's levels of one kind. Without ``levels``, all are ``max_level``."""
     if not max_level:
         return at
-    bits, level_count, end = _bit_length(max_level), page["level_count"], at + 4
+    bits, level_count, end = _bit_length(max_level), page.level_count, at + 4
     if levels:
         for first in range(0, level_count, TILE_VALUES):
             count = min(level_count - first, TILE_VALUES)
-            source = levels + page["first_level"] + first
+            source = levels + page.first_level + first
             for i in range(count):
                 tile[i] = load_u8(source + i)
             end = _put_runs(end, tile, count, bits)
@@ -128,17 +127,17 @@ def put_levels(at: int, page: np.void, levels: int, max_level: int, tile: Words)
 
 
 @kernel
-def put_codes(chunk: np.void, page: np.void, at: int, tile: Words) -> int:
-    store_i8(at, chunk["code_bits"])
+def put_codes(chunk: Record, page: Record, at: int, tile: Words) -> int:
+    store_i8(at, chunk.code_bits)
     at += 1
-    for first in range(0, page["value_count"], TILE_VALUES):
-        count = load_tile(chunk["codes"], 4, True, page, first, tile)
-        at = _put_runs(at, tile, count, chunk["code_bits"])
+    for first in range(0, page.value_count, TILE_VALUES):
+        count = load_tile(chunk.codes, 4, True, page, first, tile)
+        at = _put_runs(at, tile, count, chunk.code_bits)
     return at
 
 
 @kernel
-def _load_deltas(chunk: np.void, page: np.void, first: int, previous: int, tile: Words) -> int:
+def _load_deltas(chunk: Record, page: Record, first: int, previous: int, tile: Words) -> int:
     """Load the deltas of the values from ``first`` on, and return the last value."""
     count = load_numbers(chunk, page, first, tile[1:])
     last: int = tile[count]
@@ -170,7 +169,7 @@ def _miniblock_bits(deltas: Words) -> int:
 
 
 @kernel
-def measure_deltas(chunk: np.void, page: np.void, tile: Words) -> int:
+def measure_deltas(chunk: Record, page: Record, tile: Words) -> int:
     """Return the bytes of a page's blocks of deltas, or `NONE` if some are too wide.
 
     This also counts the page's ``zero_deltas``.
@@ -178,14 +177,14 @@ def measure_deltas(chunk: np.void, page: np.void, tile: Words) -> int:
     nbytes = 0
     load_numbers(chunk, page, 0, tile)
     previous = tile[0]
-    for first in range(1, page["value_count"], TILE_VALUES):
-        count = min(page["value_count"] - first, TILE_VALUES)
+    for first in range(1, page.value_count, TILE_VALUES):
+        count = min(page.value_count - first, TILE_VALUES)
         previous = _load_deltas(chunk, page, first, previous, tile)
         magnitudes = zero_deltas = 0
         for i in range(count):
             magnitudes |= _zigzag(tile[i])
             zero_deltas += tile[i] == 0
-        page["zero_deltas"] += zero_deltas
+        page.zero_deltas += zero_deltas
         if _bit_length(magnitudes) > MAX_DELTA_BITS + 1:
             return NONE
         for block in range(0, count, _DELTA_BLOCK_VALUES):
@@ -200,15 +199,15 @@ def measure_deltas(chunk: np.void, page: np.void, tile: Words) -> int:
 
 
 @kernel
-def put_deltas(chunk: np.void, page: np.void, at: int, tile: Words) -> int:
+def put_deltas(chunk: Record, page: Record, at: int, tile: Words) -> int:
     previous = tile[0] if load_numbers(chunk, page, 0, tile) else 0
-    spare_bits = 64 - 8 * chunk["size"]
+    spare_bits = 64 - 8 * chunk.size
     at = put_varint(at, _DELTA_BLOCK_VALUES)
     at = put_varint(at, _MINIBLOCKS)
-    at = put_varint(at, page["value_count"])
+    at = put_varint(at, page.value_count)
     at = put_varint(at, _zigzag(previous << spare_bits >> spare_bits))
-    for first in range(1, page["value_count"], TILE_VALUES):
-        count = min(page["value_count"] - first, TILE_VALUES)
+    for first in range(1, page.value_count, TILE_VALUES):
+        count = min(page.value_count - first, TILE_VALUES)
         previous = _load_deltas(chunk, page, first, previous, tile)
         # A block is its least delta, a byte for each miniblock's width, and then the miniblocks.
         for block in range(0, count, _DELTA_BLOCK_VALUES):

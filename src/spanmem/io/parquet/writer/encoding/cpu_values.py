@@ -4,8 +4,7 @@
 values into an array of words first, which keeps the choice of a width out of their loops.
 """
 
-import numpy as np
-
+from spanmem.device.kernels.arguments import Record
 from spanmem.device.kernels.intrinsics import (
     copy_bytes,
     inlined,
@@ -49,14 +48,14 @@ def load_offset(offsets: int, width: int, index: int) -> int:
 
 @kernel
 def load_tile(
-    array: int, width: int, is_signed: bool, page: np.void, first: int, tile: Words
+    array: int, width: int, is_signed: bool, page: Record, first: int, tile: Words
 ) -> int:
     """Load an integer for each of a page's values from ``first`` on. Return how many fit the tile.
 
     Of an integer that is wider than a word, this gives the lowest word.
     """
-    count: int = min(page["value_count"] - first, TILE_VALUES)
-    selection, first_item = page["selection"], page["first_item"]
+    count: int = min(page.value_count - first, TILE_VALUES)
+    selection, first_item = page.selection, page.first_item
     kept_bits = -1 if is_signed or width >= 8 else (1 << 8 * width) - 1
     if width == 1:
         for i in range(count):
@@ -78,14 +77,14 @@ def load_tile(
 
 
 @kernel
-def load_numbers(chunk: np.void, page: np.void, first: int, tile: Words) -> int:
+def load_numbers(chunk: Record, page: Record, first: int, tile: Words) -> int:
     """`load_tile` the values of a column whose kind fits a word."""
-    return load_tile(chunk["values"], chunk["width"], chunk["kind"] != UNSIGNED, page, first, tile)
+    return load_tile(chunk.values, chunk.width, chunk.kind != UNSIGNED, page, first, tile)
 
 
 @inlined
-def input_code_of(chunk: np.void, item: int) -> int:
-    codes, width = chunk["input_codes"], chunk["input_code_width"]
+def input_code_of(chunk: Record, item: int) -> int:
+    codes, width = chunk.input_codes, chunk.input_code_width
     if width == 1:
         return load_u8(codes + item)
     code: int = load_i16(codes + 2 * item) & 0xFFFF if width == 2 else load_i32(codes + 4 * item)
@@ -93,14 +92,14 @@ def input_code_of(chunk: np.void, item: int) -> int:
 
 
 @inlined
-def bytes_of(chunk: np.void, item: int) -> tuple[int, int]:
+def bytes_of(chunk: Record, item: int) -> tuple[int, int]:
     """Return the address and the length of a text or a wide decimal."""
-    values, width = chunk["values"], chunk["width"]
-    if chunk["kind"] == WIDE_DECIMAL:
+    values, width = chunk.values, chunk.width
+    if chunk.kind == WIDE_DECIMAL:
         return values + item * width, width
-    index = input_code_of(chunk, item) if chunk["input_codes"] else item
+    index = input_code_of(chunk, item) if chunk.input_codes else item
     start = load_offset(values, width, index)
-    return chunk["text"] + start, load_offset(values, width, index + 1) - start
+    return chunk.text + start, load_offset(values, width, index + 1) - start
 
 
 @inlined
@@ -123,11 +122,11 @@ def sort_prefix(at: int, length: int, text_end: int) -> int:
 
 
 @kernel
-def is_less(chunk: np.void, item: int, other: int) -> bool:
+def is_less(chunk: Record, item: int, other: int) -> bool:
     """Say whether one text or wide decimal sorts before another."""
     ours, our_length = bytes_of(chunk, item)
     theirs, their_length = bytes_of(chunk, other)
-    if chunk["kind"] == WIDE_DECIMAL:
+    if chunk.kind == WIDE_DECIMAL:
         flipped_bit = 0  # Only the highest word has a sign.
         for place in range(our_length - 8, -8, -8):
             our_word = load_i64(ours + place) ^ flipped_bit
@@ -137,25 +136,25 @@ def is_less(chunk: np.void, item: int, other: int) -> bool:
             flipped_bit = MIN_WORD
         return False
     for place in range(0, min(our_length, their_length), 8):
-        our_word = sort_prefix(ours + place, our_length - place, chunk["text_end"])
-        their_word = sort_prefix(theirs + place, their_length - place, chunk["text_end"])
+        our_word = sort_prefix(ours + place, our_length - place, chunk.text_end)
+        their_word = sort_prefix(theirs + place, their_length - place, chunk.text_end)
         if our_word != their_word:
             return bool(our_word < their_word)
     return our_length < their_length
 
 
 @kernel
-def put_value(chunk: np.void, item: int, at: int) -> None:
+def put_value(chunk: Record, item: int, at: int) -> None:
     """Write one value as the plain encoding has it, but a text without its length."""
-    size, width = chunk["size"], chunk["width"]
-    if chunk["kind"] <= FLOATING:
-        source = chunk["values"] + item * width
-        is_negative = chunk["kind"] != UNSIGNED and load_i8(source + width - 1) < 0
+    size, width = chunk.size, chunk.width
+    if chunk.kind <= FLOATING:
+        source = chunk.values + item * width
+        is_negative = chunk.kind != UNSIGNED and load_i8(source + width - 1) < 0
         for i in range(size):
             store_i8(at + i, load_u8(source + i) if i < width else 255 * is_negative)
         return
     source, length = bytes_of(chunk, item)
-    if chunk["kind"] == WIDE_DECIMAL:
+    if chunk.kind == WIDE_DECIMAL:
         for i in range(size):
             store_i8(at + i, load_u8(source + size - 1 - i))
     else:
@@ -163,15 +162,15 @@ def put_value(chunk: np.void, item: int, at: int) -> None:
 
 
 @kernel
-def put_plain(chunk: np.void, page: np.void, at: int, tile: Words) -> int:
+def put_plain(chunk: Record, page: Record, at: int, tile: Words) -> int:
     """Write a page's values in the plain encoding, and return the address after them.
 
     This may write a few words beyond that address.
     """
-    kind, size = chunk["kind"], chunk["size"]
+    kind, size = chunk.kind, chunk.size
     if kind > FLOATING:
         return _put_byte_strings(chunk, page, at)
-    for first in range(0, page["value_count"], TILE_VALUES):
+    for first in range(0, page.value_count, TILE_VALUES):
         count = load_numbers(chunk, page, first, tile)
         if kind == BOOLEAN:
             for group in range(0, count, 8):
@@ -188,14 +187,14 @@ def put_plain(chunk: np.void, page: np.void, at: int, tile: Words) -> int:
 
 
 @kernel
-def _put_byte_strings(chunk: np.void, page: np.void, at: int) -> int:
-    kind, text_end = chunk["kind"], chunk["text_end"]
-    selection, first_item = page["selection"], page["first_item"]
-    for value in range(page["value_count"]):
+def _put_byte_strings(chunk: Record, page: Record, at: int) -> int:
+    kind, text_end = chunk.kind, chunk.text_end
+    selection, first_item = page.selection, page.first_item
+    for value in range(page.value_count):
         item = item_of(selection, first_item, value)
         if kind != TEXT:
             put_value(chunk, item, at)
-            at += chunk["size"]
+            at += chunk.size
             continue
         source, length = bytes_of(chunk, item)
         store_i32(at, length)

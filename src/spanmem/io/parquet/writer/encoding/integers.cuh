@@ -60,8 +60,8 @@ __device__ __forceinline__ u8* put_runs(u8* at, int count, int bits, Load load) 
       own_starts |= (first + i < end && group[i] != previous) << i;
       previous = group[i];
     }
-    u64 run_count;
-    int run = block_scan(__popc(own_starts), run_count);
+    const BlockSums runs = block_sums(__popc(own_starts));
+    const int run_count = runs.total;
 
     if (!has_long_runs(end - tile, run_count, bits)) {
       const int groups = (end - tile + GROUP_VALUES - 1) / GROUP_VALUES;
@@ -70,15 +70,15 @@ __device__ __forceinline__ u8* put_runs(u8* at, int count, int bits, Load load) 
       at += groups * bits;
       continue;
     }
-    for (; own_starts; own_starts &= own_starts - 1) run_starts[run++] = first + __ffs(own_starts) - 1;
+    for (int run = runs.before; own_starts; own_starts &= own_starts - 1)
+      run_starts[run++] = first + __ffs(own_starts) - 1;
     __syncthreads();
     const bool has_run = threadIdx.x < run_count;
     const int start = has_run ? run_starts[threadIdx.x] : tile;
     const int length = (threadIdx.x + 1 < run_count ? run_starts[threadIdx.x + 1] : end) - start;
-    u64 tile_bytes;
-    u8* own = at + block_scan(has_run ? varint_bytes(length << 1) + (bits + 7) / 8 : 0, tile_bytes);
-    put_repeated_run(own, length, load(start), bits, has_run);
-    at += tile_bytes;
+    const BlockSums bytes = block_sums(has_run ? varint_bytes(length << 1) + (bits + 7) / 8 : 0);
+    put_repeated_run(at + bytes.before, length, load(start), bits, has_run);
+    at += bytes.total;
   }
   return at;
 }
@@ -137,8 +137,8 @@ __device__ __forceinline__ DeltaGroup load_deltas(const OutputChunk& chunk, cons
 }
 
 // Returns the bytes of a page's blocks of deltas, or NONE if some are too wide. It also counts those that are zero.
-__device__ __forceinline__ i64 measure_deltas(const OutputChunk& chunk, const OutputPage& page, u64& zero_deltas) {
-  u64 own_bytes = 0, own_zeros = 0, nbytes;
+__device__ __forceinline__ i64 measure_deltas(const OutputChunk& chunk, const OutputPage& page, i64& zero_deltas) {
+  i64 own_bytes = 0, own_zeros = 0;
   bool is_too_wide = false;
   for (int tile = 1; tile < page.value_count; tile += TILE_VALUES) {
     const DeltaGroup group = load_deltas(chunk, page, tile + GROUP_VALUES * threadIdx.x);
@@ -146,9 +146,9 @@ __device__ __forceinline__ i64 measure_deltas(const OutputChunk& chunk, const Ou
     own_zeros += group.zero_deltas;
     is_too_wide |= group.is_too_wide;
   }
-  block_scan(own_bytes, nbytes);
-  block_scan(own_zeros, zero_deltas);
-  return __syncthreads_or(is_too_wide) ? NONE : i64(nbytes);
+  const i64 nbytes = block_sums(own_bytes).total;
+  zero_deltas = block_sums(own_zeros).total;
+  return __syncthreads_or(is_too_wide) ? NONE : nbytes;
 }
 
 __device__ __forceinline__ u8* put_deltas(const OutputChunk& chunk, const OutputPage& page, u8* at) {
@@ -162,9 +162,9 @@ __device__ __forceinline__ u8* put_deltas(const OutputChunk& chunk, const Output
   for (int tile = 1; tile < page.value_count; tile += TILE_VALUES) {
     const int first = tile + GROUP_VALUES * threadIdx.x;
     const DeltaGroup group = load_deltas(chunk, page, first);
-    u64 tile_bytes;
-    u8* own = at + block_scan(group.header_bytes + group.bits, tile_bytes);
-    at += tile_bytes;
+    const BlockSums bytes = block_sums(group.header_bytes + group.bits);
+    u8* own = at + bytes.before;
+    at += bytes.total;
 
     // A block is its least delta, a byte for each miniblock's width, and then the miniblocks.
     u8* widths = put_varint(own, zigzag(group.least), group.header_bytes > 0);

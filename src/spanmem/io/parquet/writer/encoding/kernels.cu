@@ -57,14 +57,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure_pages(i64 count, O
   }
   if (entry_count > 0 && entry_count <= FEW_ENTRIES) return;
 
-  u64 plain_bytes = chunk.kind == BOOLEAN_VALUE ? (page.value_count + 7) / 8 : page.value_count * chunk.size;
+  i64 plain_bytes = chunk.kind == BOOLEAN_VALUE ? (page.value_count + 7) / 8 : page.value_count * chunk.size;
   if (chunk.kind == TEXT) {
-    u64 own_bytes = 0;
+    i64 own_bytes = 0;
     for (int value = threadIdx.x; value < page.value_count; value += THREADS)
       own_bytes += plain_bytes_of(chunk, item_of(page, value));
-    block_scan(own_bytes, plain_bytes);
+    plain_bytes = block_sums(own_bytes).total;
   }
-  u64 zero_deltas = 0;
+  i64 zero_deltas = 0;
   const bool is_integer = chunk.kind == SIGNED || chunk.kind == UNSIGNED;
   const i64 delta_bytes = is_integer ? measure_deltas(chunk, page, zero_deltas) : NONE;
   if (threadIdx.x) return;

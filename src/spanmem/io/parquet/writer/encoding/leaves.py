@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spanmem.io.parquet import enums
-from spanmem.io.parquet.writer.columns import READS_NULL_FIXED_LISTS
 from spanmem.io.parquet.writer.encoding import structs
 from spanmem.table.layout import (
     LIST_LAYOUTS,
@@ -105,8 +104,6 @@ def _flat_fields(field: _FieldPath) -> Iterator[_FieldPath]:
     if layout is ArrowLayout.STRUCT:
         for index, child in enumerate(field.type):
             yield from _flat_fields(field.child(child, index, child.name))
-    elif layout is ArrowLayout.FIXED_LIST and not READS_NULL_FIXED_LISTS:
-        yield field  # The other writer refuses the nulls that could not be read back.
     elif layout in LIST_LAYOUTS:
         names = ("key_value",) if pa.types.is_map(field.type) else ("list", "element")
         yield from _flat_fields(field.child(field.type.field(0), 0, *names, is_list=True))

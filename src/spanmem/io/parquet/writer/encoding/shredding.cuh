@@ -81,12 +81,11 @@ __device__ __forceinline__ RowCounts shred_rows(const OutputChunk& chunk, const 
   for (i64 tile = first_row; tile < end_row; tile += THREADS) {
     const i64 row = tile + threadIdx.x;
     const RowCounts own = row < end_row ? shred_row(chunk, steps, row, false, 0, 0) : RowCounts{};
-    u64 in_tile;  // Both counts share one scan.
-    const u64 before = block_scan(u64(own.levels) << 32 | own.values, in_tile);
-    const i64 level = start.level + totals.levels + (before >> 32), value = start.item + totals.values + u32(before);
+    const BlockSums levels = block_sums(own.levels), values = block_sums(own.values);
+    const i64 level = start.level + totals.levels + levels.before, value = start.item + totals.values + values.before;
     if (row < end_row) shred_row(chunk, steps, row, true, level, value);
-    totals.levels += in_tile >> 32;
-    totals.values += u32(in_tile);
+    totals.levels += levels.total;
+    totals.values += values.total;
     totals.has_forbidden_null |= own.has_forbidden_null;
   }
   totals.has_forbidden_null = __syncthreads_or(totals.has_forbidden_null);

@@ -58,13 +58,3 @@ __device__ __forceinline__ void fetch_rows(Row* copy, const Row* rows, int count
     ((i64*)copy)[word] = ((const i64*)rows)[word];
   __syncthreads();
 }
-
-// Returns the sum of `value` over the threads before this one, and sets `total` to the sum over all.
-__device__ __noinline__ u64 block_scan(u64 value, u64& total) {
-  __shared__ u64 warp_sums[THREADS / 32];
-  const u64 before = block_exclusive_sum(value, warp_sums);
-  total = 0;
-  for (int warp = 0; warp < THREADS / 32; warp++) total += warp_sums[warp];
-  __syncthreads();
-  return before;
-}

@@ -4,13 +4,13 @@ An *item* is a position on a level of the record batch (see table/layout.py). A 
 of a leaf column that is not null, and has no null above it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Records = NDArray[Any]
-"""A table whose dtype is the `record_dtype` of one of these structs."""
+from spanmem.device.kernels.arguments import dtype_of
+
 Words = NDArray[np.int64]
 
 # The kinds of value. Up to FLOATING a value fits a word, and from there on it is a string of bytes.
@@ -144,11 +144,6 @@ class OutputPage(NamedTuple):
     nbytes: int
 
 
-def record_dtype(struct: type[NamedTuple]) -> np.dtype[Any]:
-    """Return the dtype of a table that has a struct in each row."""
-    return np.dtype([(name, np.int64) for name in struct._fields])
-
-
-STEP_DTYPE = record_dtype(PathStep)
-CHUNK_DTYPE = record_dtype(OutputChunk)
-PAGE_DTYPE = record_dtype(OutputPage)
+STEP_DTYPE = dtype_of(PathStep)
+CHUNK_DTYPE = dtype_of(OutputChunk)
+PAGE_DTYPE = dtype_of(OutputPage)

@@ -122,9 +122,9 @@ __device__ __forceinline__ u8* put_texts(const OutputChunk& chunk, const OutputP
     const bool has_value = tile + threadIdx.x < page.value_count;
     const i64 item = has_value ? item_of(page, tile + threadIdx.x) : 0;
     const ValueBytes value = has_value ? bytes_of(chunk, item) : ValueBytes{};
-    u64 tile_bytes;
-    u8* target = at + block_scan(has_value ? prefix_bytes + value.length : 0, tile_bytes) + prefix_bytes;
-    at += tile_bytes;
+    const BlockSums bytes = block_sums(has_value ? prefix_bytes + value.length : 0);
+    u8* target = at + bytes.before + prefix_bytes;
+    at += bytes.total;
 
     const bool is_long = value.length >= LONG_TEXT_BYTES;
     if (has_value) put_little_endian(target - prefix_bytes, value.length, prefix_bytes);
