@@ -72,6 +72,15 @@ def test_files_to_files(device, ranks, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_output_has_the_compression_that_is_asked_for(device, big, tmp_path):
+    options = ["--on", "k", "--partitions", 2, "--device", device, "--compression", "zstd"]
+    assert spanmem("shuffle", big, tmp_path / "out", *options).returncode == 0
+    metadata = pq.read_metadata(tmp_path / "out/part-00001.parquet")
+    assert metadata.row_group(0).column(0).compression == "ZSTD"
+    assert sum(map(len, parts_in(tmp_path / "out").values())) == 4_000_000
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["in.arrow", "in.jsonl", "in.csv.gz"])
 def test_other_formats(device, name, tmp_path):
     data = pa.table({"k": np.arange(20_000) % 77, "s": [f"a,\n{i}" for i in range(20_000)]})

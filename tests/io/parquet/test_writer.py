@@ -427,6 +427,16 @@ def test_a_table_larger_than_the_budgets_is_written_within_them(tight, tmp_path,
     assert max(tight.stats().peak_device_bytes, tight.stats().peak_host_bytes) <= 16 << 20
 
 
+def test_a_tensor_is_written_by_the_kernels(ctx, tmp_path):
+    rows = np.random.default_rng(0).random((3000, 4, 5), np.float32)
+    tensor = sm.DistTensor(rows.shape, "float32")
+    tensor[np.arange(3000)] = rows
+    tensor.to_parquet(tmp_path / "out")
+    path = tmp_path / "out/part-00000-00000.parquet"
+    assert pq.read_metadata(path).created_by.startswith("spanmem")
+    assert read(path).to_pydict() == {"id": list(range(3000)), "values": rows.tolist()}
+
+
 def test_an_unknown_codec_is_refused_before_anything_runs(ctx, tmp_path):
     with pytest.raises(ValueError, match="choose 'snappy', 'zstd' or 'none'"):
         sm.from_arrow({"x": [1]}).write_parquet(tmp_path / "out", compression="lz4")

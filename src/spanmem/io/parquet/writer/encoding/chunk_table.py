@@ -17,7 +17,7 @@ PAGE_COST = 512 << 10
 """About how many bytes a page's values would take in the plain encoding."""
 _MAX_ENTRIES = 1 << 17
 _MIN_ITEM_COST = 4
-_MAX_ITEMS = (1 << 31) - 1
+_MAX_ITEMS = (1 << 31) - 2 * structs.TILE_VALUES  # Kernels count tiles in an int32.
 
 
 class ChunkTable:
