@@ -49,6 +49,17 @@ def big(tmp_path_factory):
 
 
 @pytest.mark.slow
+def test_only_a_cpu_rank_imports_numba(device, big, tmp_path):
+    options = "--on", pq.read_schema(big).names[0], "--ranks", 1, "--device", device
+    listing_imports = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}  # which the rank inherits
+    done = spanmem("shuffle", big, tmp_path / "out", *options, env=listing_imports)
+    assert done.returncode == 0, done.stderr
+    imported = [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
+    assert imported.count("pyarrow.lib") == 2
+    assert imported.count("numba.extending") == (1 if device == "cpu" else 0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_files_to_files(device, ranks, tmp_path):
     types = [

@@ -9,7 +9,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -136,21 +136,21 @@ def _uses_launcher_ranks(ranks: int | None) -> bool:
 @contextmanager
 def _prestart_ranks(settings: dict[str, Any]) -> Iterator["LocalLauncher | None"]:
     """Start the ranks' processes now, so that they import while this one opens the input."""
-    from spanmem.device.discovery import visible_devices
+    from spanmem.device.discovery import nvml_started, visible_devices
     from spanmem.launch.launchers.local import LocalLauncher
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts them, and they spin
     wants_gpu = Settings.resolve(**settings).device != "cpu"
-    if wants_gpu and not visible_devices():
-        # The notice that there is no GPU must not come before a complaint about the arguments.
-        yield None
-        return
     preimport = [*_RANK_MODULES, "cupy"] if wants_gpu else _RANK_MODULES
-    launcher = LocalLauncher(Settings.explicit(**settings), always_kill=True, preimport=preimport)
-    try:
+    launcher = None
+    with ExitStack() as stack:
+        with nvml_started() if wants_gpu else nullcontext():
+            # The notice that there is no GPU must not come before a complaint about the arguments.
+            if not wants_gpu or visible_devices():
+                chosen = Settings.explicit(**settings)
+                launcher = LocalLauncher(chosen, always_kill=True, preimport=preimport)
+                stack.callback(launcher.stop, gently=False)
         yield launcher
-    finally:
-        launcher.stop(gently=False)
 
 
 def shuffle_files(

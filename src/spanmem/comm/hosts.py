@@ -6,8 +6,6 @@ import os
 import socket
 from pathlib import Path
 
-import psutil
-
 LOOPBACK = "127.0.0.1"
 
 
@@ -30,6 +28,8 @@ def addresses(interface: str | None = None) -> list[str]:
 
     The one that other hosts are likeliest to reach comes first.
     """
+    import psutil  # which a job on one host does not wait for
+
     interfaces = psutil.net_if_addrs()
     if interface:
         names = [interface]

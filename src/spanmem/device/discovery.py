@@ -44,8 +44,11 @@ class DriverInfo:
 
 
 @contextmanager
-def _nvml() -> Iterator[bool]:
-    """Start NVML for a block, and yield whether there is a driver."""
+def nvml_started() -> Iterator[bool]:
+    """Start NVML for a block, and yield whether there is a driver.
+
+    Starting and stopping take tens of milliseconds, except inside another such block.
+    """
     try:
         pynvml.nvmlInit()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded) as error:
@@ -85,7 +88,7 @@ def _broken_driver(error: Exception) -> DeviceUnusable:
 
 def driver() -> DriverInfo | None:
     """Return the installed driver, or None if there is none."""
-    with _nvml() as present:
+    with nvml_started() as present:
         if not present:
             return None
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
@@ -121,7 +124,7 @@ def visible_devices(devices: str | None = None) -> list[DeviceInfo]:
 
 
 def _describe_all() -> list[tuple[DeviceInfo, list[DeviceInfo]]]:
-    with _nvml() as present:
+    with nvml_started() as present:
         return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount() if present else 0)]
 
 

@@ -72,7 +72,7 @@ class LocalLauncher:
         device = "cuda" if self._placements[0].devices else "cpu"
         settings = vars(self._settings) | {"device": device}
         for placement in self._placements:
-            message = StartRank(placement.rank, self.size, secret, settings, placement.budgets)
+            message = StartRank(placement.rank, self.size, secret, settings, placement)
             self.send(placement.rank, message)
         return self
 

@@ -11,7 +11,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from spanmem.memory.budgets import Budgets
+from spanmem.launch.topology.placement import RankPlacement
 
 EXIT_SECONDS = 10.0
 """How long a rank has to end, once it is asked to."""
@@ -19,13 +19,13 @@ EXIT_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class StartRank:
-    """Tells a process which rank it is. Without ``budgets``, the ranks work those out."""
+    """Tells a process which rank it is. Without ``placement``, the ranks work that out."""
 
     rank: int
     size: int
     secret: bytes
     settings: dict[str, Any]
-    budgets: Budgets | None = None
+    placement: RankPlacement | None = None
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class RankServer:
         try:
             # The session writes the trace, and alone says whether there is one.
             settings = replace(Settings.resolve(**start.settings), profile=None)
-            ctx = join_job(self, settings, self._engine, start.budgets)
+            ctx = join_job(self, settings, self._engine, start.placement)
             self._ctx = ctx
             if start.settings.get("profile"):
                 self._profiler = Profiler(

@@ -19,6 +19,7 @@ from spanmem.device.discovery import DeviceInfo, choose_devices, visible_devices
 from spanmem.errors import RankFailed
 from spanmem.launch.rendezvous.interface import Rendezvous, TransportFactory
 from spanmem.launch.topology.job_topology import JobTopology, RankDescription
+from spanmem.launch.topology.placement import RankPlacement
 from spanmem.memory.budgets import Budgets
 from spanmem.memory.reservation import Memory
 from spanmem.profiling.relay import ProfileRelay
@@ -53,18 +54,18 @@ def join_job(
     rendezvous: Rendezvous,
     settings: Settings,
     engine: EngineResources,
-    budgets: Budgets | None = None,
+    placement: RankPlacement | None = None,
 ) -> Context:
     """Connect to the other ranks, and return this rank's context.
 
-    All ranks call this, and if one raises then all do. ``budgets`` are given where the launcher
-    has chosen them already.
+    All ranks call this, and if one raises then all do. A ``placement`` is given where the
+    launcher has chosen the GPUs and the budgets already.
     """
     rank, size = rendezvous.rank, rendezvous.size
 
     # In the first round, the ranks learn who shares a host or a GPU.
     with _RendezvousRound(rendezvous) as descriptions:
-        devices = _usable_devices(rank, settings, engine)
+        devices = list(placement.devices) if placement else _usable_devices(rank, settings, engine)
         tls = engine.tls or Tls.of(settings)
         descriptions.contribute(asdict(_describe_rank(settings, engine, devices, tls)))
     topology = JobTopology([RankDescription(**value) for value in descriptions.values], rank)
@@ -77,6 +78,7 @@ def join_job(
             writes_trace = settings.profile and topology.trace_writer == rank
             trace = trace_file(str(settings.profile)) if writes_trace else None
             device = devices[topology.device_index] if devices else None
+            budgets = placement.budgets if placement else None
             runtime = _prepare_runtime(settings, engine, topology, device, budgets)
             if size > 1:
                 transport = _open_transport(rendezvous, topology, settings, engine, tls)
