@@ -52,6 +52,11 @@ def on_device(array: Array) -> bool:
     return not isinstance(array, np.ndarray)
 
 
+def any_true(flags: Array) -> bool:
+    """Return ``flags.any()``. CuPy compiles that for seconds, but brings its ``max`` compiled."""
+    return bool(flags.size and flags.view(np.uint8).max())
+
+
 def address_of(array: Array) -> int:
     return int(array.data.ptr if on_device(array) else array.ctypes.data)
 

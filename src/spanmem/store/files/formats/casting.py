@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from spanmem.device.arrays import Array
+from spanmem.device.arrays import Array, any_true
 from spanmem.store.kernels.dtypes import DType
 
 
@@ -38,7 +38,7 @@ def cast(values: Array, dtype: DType, where: str, *, exact: bool = False) -> Arr
             if exact and values.dtype.kind in "iu":
                 too_large = result >= float(np.iinfo(values.dtype).max + 1)
                 changed |= too_large | (result.astype(values.dtype) != values)
-    if changed.any():
+    if any_true(changed):
         value = values[np.unravel_index(int(changed.argmax()), changed.shape)]
         raise ValueError(f"{where} has {value}, which {dtype.name} cannot hold; give another dtype")
     return result

@@ -88,14 +88,14 @@ class ColumnArrays:
         return self.batch.layout.columns[index]
 
     def _refuse_nulls(self, node: LayoutNode, label: str) -> None:
-        if self.batch.mask_of(node) and not self._view(node.mask, np.uint8).all():
+        if self.batch.mask_of(node) and arrays.any_true(self._view(node.mask, np.uint8) == 0):
             raise ValueError(f"{label} has a null; fill the nulls, or filter out their rows")
 
     def _check_lengths(self, lists: LayoutNode, length: int, label: str) -> None:
         offsets = self._offsets(lists)
         lengths = offsets[1:] - offsets[:-1]
         is_wrong = lengths != length
-        if is_wrong.any():
+        if arrays.any_true(is_wrong):
             raise ValueError(
                 f"{label} has a list of {length:,} values and one of "
                 f"{int(lengths[is_wrong.argmax()]):,}; all must be of one length"

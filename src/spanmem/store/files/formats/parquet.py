@@ -12,6 +12,7 @@ import numpy as np
 from spanmem.collectives.consistency import check_consistent, on_all_ranks, on_first_rank
 from spanmem.collectives.row_ranges import overlapping_parts, split_rows
 from spanmem.context import Context, resolve
+from spanmem.device.arrays import any_true
 from spanmem.io.commit.committer import folder_committer
 from spanmem.io.commit.overwrite import OverwritePolicy
 from spanmem.io.commit.staging import StagingFolder
@@ -116,7 +117,7 @@ def _read_own_rows(
 
 
 def _check_consecutive(batch: ColumnArrays, first: int) -> None:
-    if (batch.values("id") != batch.namespace.arange(first, first + len(batch))).any():
+    if any_true(batch.values("id") != batch.namespace.arange(first, first + len(batch))):
         raise ValueError(
             f"the ids in {batch.where} are not 0, 1, 2 and so on; use from_dataset with ids='id', "
             "or give columns='values' to take the rows in the files' order"
