@@ -1,13 +1,19 @@
-"""The two ways in which spanmem runs Python code on another thread: a pool, and a lone thread."""
+"""The two ways in which spanmem runs Python code on another thread: a pool, and a lone thread.
+
+Threads that mostly wait can also take turns at running it.
+"""
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_MAX_TURN_SECONDS = 0.02
+_per_thread = threading.local()
 
 
 def start_thread(
@@ -56,3 +62,45 @@ class ThreadPool(ThreadPoolExecutor):
         except Exception as error:
             future.set_exception(error)
         return future
+
+
+class Turn:
+    """Lets one thread of several run its Python at a time, until it waits in `giving_way`.
+
+    NumPy lets go of the interpreter's lock in most calls. Threads that run many short ones side by
+    side spend more time in handing that lock on than in working.
+
+    A turn protects no data. A thread goes on without it after a while, since the holder may be
+    waiting for something else, such as memory.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        _per_thread.turn = self
+        _per_thread.holds_turn = self._lock.acquire(timeout=_MAX_TURN_SECONDS)
+
+    def __exit__(self, *error: object) -> None:
+        _per_thread.turn = None
+        if _per_thread.holds_turn:
+            self._lock.release()
+
+
+def has_turn() -> bool:
+    """Say whether the calling thread is inside a `Turn`."""
+    return getattr(_per_thread, "turn", None) is not None
+
+
+@contextmanager
+def giving_way() -> Iterator[None]:
+    """Leave the calling thread's `Turn`, if it has one, to others for a block that waits."""
+    if not has_turn():
+        yield
+        return
+    turn = _per_thread.turn
+    turn.__exit__()
+    try:
+        yield
+    finally:
+        turn.__enter__()

@@ -18,9 +18,10 @@ def tables_of(ctx, source, rank=0, size=1, allowance=None):
     allowance = allowance or ctx.memory.host_budget // 4
     for partition, table in source.read(as_rank(ctx, rank, size), allowance):
         assert partition == -1 and table.schema == source.schema
-        assert (
-            len(table) == 1 or 0 < table.nbytes <= ctx.runtime.batch_bytes // 2 or not table.nbytes
-        )
+        max_bytes = (
+            ctx.runtime.operator_budget if ctx.runtime.gpu else ctx.runtime.batch_bytes
+        ) // 2
+        assert len(table) == 1 or table.nbytes <= max_bytes
         yield table
 
 

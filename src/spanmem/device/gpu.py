@@ -131,9 +131,12 @@ class Gpu:
         """
         return self.default_stream if stream.ptr == self.cupy.cuda.Stream.ptds.ptr else stream
 
-    def record(self, stream: Stream) -> Event:
-        """Return an event that fires when the work now on a stream has run."""
-        event = self.cupy.cuda.Event(disable_timing=True)
+    def record(self, stream: Stream, *, sleeps: bool = False) -> Event:
+        """Return an event that fires when the work now on a stream has run.
+
+        A thread that waits for it spins on a core, unless it ``sleeps``, which wakes later.
+        """
+        event = self.cupy.cuda.Event(block=sleeps, disable_timing=True)
         event.record(stream)
         return event
 

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from spanmem import threads
 from spanmem.device import arrays
 from spanmem.device.gpu import Event, Gpu, Stream
 from spanmem.memory.block import MemoryBlock, fence
@@ -138,7 +139,11 @@ class Work:
 
     def synchronize(self) -> None:
         """Wait until the kernels that have been queued have run, to read what they wrote."""
-        if self.gpu:
+        if self.gpu and threads.has_turn():  # Other threads have work for the core.
+            done = self.gpu.record(self.stream, sleeps=True)
+            with threads.giving_way():
+                done.synchronize()
+        elif self.gpu:
             self.stream.synchronize()
 
     def keep(self, value: _Result) -> _Result:

@@ -42,6 +42,7 @@ def batches_of(ctx, nbytes):
         patch.object(budget, "_MIN_GPU_BATCH_BYTES", nbytes),
         patch.object(reading, "_MIN_BATCH_BYTES", 1),
         patch.object(ctx.runtime, "batch_bytes", 2 * nbytes),
+        patch.object(ctx.runtime, "operator_budget", 2 * nbytes),
     ):
         yield
 

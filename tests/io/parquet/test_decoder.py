@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spanmem.io.opening import open_parquet
+from spanmem.io.parquet.writer.columns import READS_NULL_FIXED_LISTS
 from tests import samples
 from tests.io.parquet.kernels import (
     ENCODINGS,
@@ -46,7 +47,7 @@ elements = leaf_types | structs_of(leaf_types)
 list_types = (
     elements.map(pa.list_)
     | elements.map(pa.large_list)
-    | leaf_types.map(lambda type: pa.list_(type, 3))
+    | leaf_types.map(lambda type: pa.list_(type, 3 if READS_NULL_FIXED_LISTS else -1))
     | leaf_types.map(lambda type: pa.map_(pa.int32(), type))
 )
 column_types = flat_types | list_types | structs_of(leaf_types | list_types)

@@ -10,13 +10,15 @@ import pytest
 import spanmem as sm
 from spanmem.io.parquet.metadata.page_headers import walk_pages
 from spanmem.io.parquet.thrift.writer import varint
+from spanmem.io.parquet.writer.columns import READS_NULL_FIXED_LISTS
 from tests import oracle, samples
 from tests.io.parquet.kernels import batches_of, decoded, write
 
 pytestmark = pytest.mark.kernels
 
 TYPES = [pa.int64(), pa.float32(), pa.binary(), pa.bool_(), pa.decimal128(30, 1), pa.binary(3)]
-TYPES += [pa.list_(pa.binary()), pa.list_(pa.int16(), 2), pa.map_(pa.int32(), pa.int8())]
+TYPES += [pa.list_(pa.binary()), pa.map_(pa.int32(), pa.int8())]
+TYPES += [pa.list_(pa.int16(), 2)] * READS_NULL_FIXED_LISTS
 TABLE = samples.table(0, TYPES, 60)
 
 

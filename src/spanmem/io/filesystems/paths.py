@@ -14,9 +14,6 @@ import pyarrow.fs as pafs
 from spanmem.errors import DamagedData
 from spanmem.threads import ThreadPool
 
-ReadInto = Callable[[int, Any], None]
-"""A function that fills a NumPy array of bytes from a position in a file, on any thread."""
-
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _IO_THREADS = 8
@@ -117,25 +114,6 @@ class InputFile:
             opened.close()
             raise self.changed()
         return opened
-
-    @contextmanager
-    def reading_from_disk(self) -> Iterator[ReadInto]:
-        """Open a file on this host's disks, for reads that any number of threads make at once."""
-
-        def read_into(position: int, target: Any) -> None:
-            while len(target):
-                count = os.preadv(descriptor, [target], position)
-                if not count:
-                    raise self.changed()
-                position, target = position + count, target[count:]
-
-        descriptor = os.open(self.place.path, os.O_RDONLY)
-        try:
-            if os.fstat(descriptor).st_size != self.size:
-                raise self.changed()
-            yield read_into
-        finally:
-            os.close(descriptor)
 
     def changed(self) -> DamagedData:
         """Return the error for a file that has changed since it was listed."""

@@ -6,7 +6,7 @@ reads a decoder makes, and what is fetched may be larger than the budget.
 
 import io
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from spanmem import threads
 from spanmem.device import arrays
 from spanmem.io.filesystems.paths import InputFile
 from spanmem.memory.buffer import Buffer, Tier
@@ -144,10 +145,16 @@ class FetchedFile(io.RawIOBase):
         self._position += filled
         return data[:filled]
 
-    def read_into(self, position: int, target: arrays.Array) -> None:
-        """Fill an array with bytes that have been fetched. Any thread may call this."""
-        if self._fill(position, target) < len(target):
-            raise pa.ArrowInvalid("a page lies outside its column")
+    def read_ranges(self, positions: Ints, targets: Ints, sizes: Ints) -> None:
+        """Copy bytes that have been fetched, as a `RangeReader` does."""
+        for position, target, nbytes in np.stack([positions, targets, sizes], axis=1).tolist():
+            if self._fill(position, arrays.view(target, nbytes)) < nbytes:
+                raise pa.ArrowInvalid("a page lies outside its column")
+
+    def start_reading(self, positions: Ints, targets: Ints, sizes: Ints) -> Callable[[], None]:
+        with threads.giving_way():
+            self.read_ranges(positions, targets, sizes)
+        return lambda: None
 
     def _fill(self, position: int, target: arrays.Array) -> int:
         """Fill as much of an array as comes before a gap, and return how much that is."""

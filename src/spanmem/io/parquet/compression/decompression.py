@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from spanmem import threads
 from spanmem.device import arrays
 from spanmem.device.kernels.arguments import Records
 from spanmem.device.kernels.module import KernelModule
@@ -20,6 +21,7 @@ from spanmem.table.layout import Ints
 KERNELS = KernelModule(__file__)
 CODECS = (enums.UNCOMPRESSED, enums.SNAPPY, enums.GZIP, enums.ZSTD)
 """The codecs that `decompress` takes."""
+_SNAPPY_THREADS = 512  # as in snappy.cuh
 _LIBRARY_CODECS = {enums.GZIP: "gzip", enums.ZSTD: "zstd"}
 
 
@@ -39,7 +41,7 @@ def decompress(
     if any_needs_library or pages["checksum"].max() >= 0:
         KERNELS.run(work, "check_pages", len(pages), table, tile=1)
     if (codecs == enums.SNAPPY).any():
-        KERNELS.run(work, "decompress_snappy", len(pages), table, tile=1)
+        KERNELS.run(work, "decompress_snappy", len(pages), table, tile=1, threads=_SNAPPY_THREADS)
     if not any_needs_library:
         return lambda: pages["verdict"]
 
@@ -113,7 +115,8 @@ def _on_host(work: Work, pages: Records, max_host_bytes: int) -> Ints:
         work.synchronize()
         places = zip(chosen.tolist(), staged_bodies.tolist(), staged_targets.tolist(), strict=True)
         tasks = [partial(decompress_staged, *place) for place in places]
-        work.runtime.cores.run(tasks, int(sizes[chosen].sum()))
+        with threads.giving_way():
+            work.runtime.cores.run(tasks, int(sizes[chosen].sum()))
         copy_pages(work, staged_targets, pages["target"][chosen], pages["target_bytes"][chosen])
     return verdicts
 

@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(256) check_pages(i64 count, StoredP
   else if (page.codec == GZIP && !is_one_gzip_member(body, body_bytes, page.target_bytes)) verdict = UNUSUAL_FRAMING;
 }
 
-extern "C" __global__ void __launch_bounds__(snappy::THREADS) decompress_snappy(i64 count, StoredPage* pages) {
+extern "C" __global__ void __launch_bounds__(snappy::THREADS, 2) decompress_snappy(i64 count, StoredPage* pages) {
   const StoredPage& page = own_page(pages);
   if (page.codec != SNAPPY || page.verdict != SOUND) return;
   const u8* body = page.stored + page.level_bytes;

@@ -12,14 +12,16 @@
 
 namespace snappy {
 
-constexpr int THREADS = 256;
-constexpr int SEGMENT = 20;  // an odd number of words, so that a warp's threads use different banks
+constexpr int THREADS = 512;
+constexpr int SEGMENT = 12;  // an odd number of words, so that a warp's threads use different banks
 constexpr int WARP_SPAN = 32 * SEGMENT, TILE = THREADS * SEGMENT;
-constexpr int MAX_HEADER_BYTES = 5, MAX_ELEMENTS = TILE / 2;
-constexpr int WINDOW = 32 * THREADS, BYTES_IN_FLIGHT = 8;
+constexpr int MAX_OWN_ELEMENTS = SEGMENT / 2, TILE_SLACK = 8;
+constexpr int WINDOW = 8192, LOADS_IN_FLIGHT = 8, JUMPS_IN_FLIGHT = 4;
 constexpr u32 LONG_LITERAL = 1024;
 constexpr u32 IS_LITERAL = 1u << 31, MAX_LENGTH = IS_LITERAL - 1;
-constexpr u16 IS_RESOLVED = 1 << 15;
+constexpr u32 LITERAL_BIAS = IS_LITERAL + (1u << 30);
+constexpr u32 NO_ELEMENT = ~0u - WINDOW;  // a start that lies beyond every window
+constexpr u32 IS_RESOLVED = 1 << 15;
 
 struct Element {
   bool is_literal;
@@ -28,44 +30,48 @@ struct Element {
 };
 
 struct SharedState {
-  u8 tile[TILE + MAX_HEADER_BYTES];
+  u32 tile[(TILE + TILE_SLACK) / 4];
   union {
     u16 exits[TILE];    // where a chain from each byte leaves that byte's segment; TILE if it leaves the tile
     u16 cells[WINDOW];  // a byte of output with IS_RESOLVED, or the place of an earlier one that is the same
   };
-  u16 warp_exits[THREADS];    // where a chain from each of a warp's first 32 bytes leaves the warp's span
-  u32 starts[MAX_ELEMENTS];   // where each element's output begins
-  u32 sources[MAX_ELEMENTS];  // a copy's distance, or IS_LITERAL and the place of its bytes in the tile
-  u32 start_bits[THREADS];    // a bit for each byte of the window at which an element begins
-  u32 elements_before[THREADS];  // those that begin before each word of `start_bits`
+  u16 warp_exits[THREADS];  // where a chain from each of a warp's first 32 bytes leaves the warp's span
+
+  // For each element: a copy's distance; or LITERAL_BIAS, plus how much further into the tile a
+  // literal's bytes lie than into the tile's output.
+  u32 sources[THREADS * MAX_OWN_ELEMENTS];
+  uint2 starts[WINDOW / 32];  // for 32 bytes of the window: the elements that begin there (bits), and before
   i64 warp_sums[THREADS / 32];
   i64 total;
   u32 consumed;
 };
 
-__device__ __forceinline__ u32 little_endian(const u8* bytes, int count) {
-  u32 value = 0;
-  for (int i = 0; i < count; i++) value |= u32(bytes[i]) << 8 * i;
-  return value;
+// Decodes the header that begins these eight bytes. It has no branch, since a warp's headers differ.
+__device__ __forceinline__ Element parse(u64 bytes) {
+  const u32 tag = bytes & 255, kind = tag & 3, short_length = (tag >> 2) + 1;
+  const u32 operand_bytes = kind ? kind + (kind == 3) : max(short_length, 60u) - 60;
+  const u32 operand = bytes >> 8 & ~(~0ull << 8 * operand_bytes);
+  const u32 literal_length = operand_bytes ? min(operand, MAX_LENGTH - 1) + 1 : short_length;
+  return {.is_literal = kind == 0,
+          .header_bytes = 1 + operand_bytes,
+          .length = kind == 0 ? literal_length : kind == 1 ? (tag >> 2 & 7) + 4 : short_length,
+          .distance = kind == 1 ? operand | tag >> 5 << 8 : operand};
 }
 
-// Reads an element's header, which takes up to MAX_HEADER_BYTES.
-__device__ __forceinline__ Element parse(const u8* header) {
-  const u32 tag = header[0], kind = tag & 3, length = (tag >> 2) + 1;
-  if (kind == 1) return {.header_bytes = 2, .length = (tag >> 2 & 7) + 4, .distance = tag >> 5 << 8 | header[1]};
-  if (kind == 2) return {.header_bytes = 3, .length = length, .distance = little_endian(header + 1, 2)};
-  if (kind == 3) return {.header_bytes = 5, .length = length, .distance = little_endian(header + 1, 4)};
-  if (length <= 60) return {.is_literal = true, .header_bytes = 1, .length = length};
-  const u32 long_length = min(little_endian(header + 1, length - 60), MAX_LENGTH - 1) + 1;
-  return {.is_literal = true, .header_bytes = length - 59, .length = long_length};
+__device__ __forceinline__ Element parse_in_tile(const SharedState& state, u32 at) {
+  return parse((u64(state.tile[at / 4 + 1]) << 32 | state.tile[at / 4]) >> at % 4 * 8);
 }
 
 // Returns where the first element at or after this thread's segment begins. `limit` ends the tile.
 __device__ __forceinline__ u32 find_first_element(SharedState& state, u32 limit) {
   const u32 start = threadIdx.x * SEGMENT, end = start + SEGMENT;
-  for (int at = min(end, limit) - 1; at >= int(start); at--) {
-    const u32 next = at + parse(state.tile + at).stored_bytes();
-    state.exits[at] = next >= limit ? TILE : next >= end ? next : state.exits[next];
+  if (start < limit) {
+    u32 nexts[SEGMENT];
+#pragma unroll
+    for (int i = 0; i < SEGMENT; i++) nexts[i] = start + i + parse_in_tile(state, start + i).stored_bytes();
+#pragma unroll
+    for (int i = SEGMENT - 1; i >= 0; i--)
+      state.exits[start + i] = nexts[i] >= limit ? TILE : nexts[i] >= end ? nexts[i] : state.exits[nexts[i]];
   }
   __syncwarp();
   const u32 warp_start = threadIdx.x / 32 * WARP_SPAN;
@@ -84,67 +90,83 @@ __device__ __forceinline__ u32 find_first_element(SharedState& state, u32 limit)
 }
 
 // Returns the sum of `value` over the threads before this one, and leaves the whole sum in `state.total`.
-__device__ __forceinline__ i64 sum_before(SharedState& state, i64 value) {
-  const i64 before = block_exclusive_sum(value, state.warp_sums);
+template <typename Number>
+__device__ __forceinline__ Number sum_before(SharedState& state, Number value) {
+  const Number before = block_exclusive_sum(value, (Number*)state.warp_sums);
   if (threadIdx.x == THREADS - 1) state.total = before + value;
   __syncthreads();
   return before;
 }
 
-// Makes `nbytes` of output from `first` on. `input` is the tile's first byte in the stream.
-__device__ __forceinline__ void write_window(SharedState& state, const u8* input, u8* output, u32 first, u32 nbytes) {
-  const u32 bits_through_lane = ~0u >> (31 - threadIdx.x % 32);
-  for (u32 base = threadIdx.x; base < nbytes; base += BYTES_IN_FLIGHT * THREADS) {
-    u16 cells[BYTES_IN_FLIGHT];
-    const u8* sources[BYTES_IN_FLIGHT];
+// Gives each of a window's `nbytes` cells its byte, or a pointer if that is in the window too.
+// `input` and `output` point to where the window begins, counted from the start of the tile and of its output.
+__device__ __forceinline__ void fill_cells(SharedState& state, const u8* input, const u8* output, u32 nbytes,
+                                           const u8* any_byte) {
+  for (u32 base = threadIdx.x; base < nbytes; base += LOADS_IN_FLIGHT * THREADS) {
+    u32 pointers[LOADS_IN_FLIGHT], loaded[LOADS_IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < BYTES_IN_FLIGHT; i++) {
-      const u32 byte = base + i * THREADS;
-      sources[i] = nullptr;
-      if (byte >= nbytes) continue;
-      const u32 begun = __popc(state.start_bits[byte / 32] & bits_through_lane);
-      const u32 element = state.elements_before[byte / 32] + begun - 1, source = state.sources[element];
-      cells[i] = byte - source;
-      if (source & IS_LITERAL) sources[i] = input + (source - IS_LITERAL + first + byte - state.starts[element]);
-      else if (source > byte) sources[i] = output + (first + byte - source);
+    for (int i = 0; i < LOADS_IN_FLIGHT; i++) {  // Each loads a byte, needed or not, so that none waits for another.
+      const u32 byte = min(base + i * THREADS, nbytes - 1);
+      const uint2 starts = state.starts[byte / 32];
+      const u32 source = state.sources[starts.y + __popc(starts.x << 31 - byte % 32) - 1];
+      const bool is_literal = source & IS_LITERAL, is_near = source <= byte;
+      const u8* address = is_literal ? input + int(source - LITERAL_BIAS + byte) : output + int(byte - source);
+      loaded[i] = *(is_near ? any_byte : address);
+      pointers[i] = is_near ? byte - source : IS_RESOLVED;
     }
 #pragma unroll
-    for (int i = 0; i < BYTES_IN_FLIGHT; i++)
-      if (sources[i]) cells[i] = *sources[i] | IS_RESOLVED;
-#pragma unroll
-    for (int i = 0; i < BYTES_IN_FLIGHT; i++)
-      if (base + i * THREADS < nbytes) state.cells[base + i * THREADS] = cells[i];
-  }
-  __syncthreads();
-
-  // This needs no barriers: whatever a thread finds in another's cell leads to the same byte.
-  volatile u16* cells = state.cells;
-  for (u32 byte = threadIdx.x; byte < nbytes; byte += THREADS) {
-    u16 cell = cells[byte];
-    while (!(cell & IS_RESOLVED)) {
-      cell = cells[cell];
-      cells[byte] = cell;
-    }
-    output[first + byte] = u8(cell);
+    for (int i = 0; i < LOADS_IN_FLIGHT; i++)
+      state.cells[base + i * THREADS] = pointers[i] == IS_RESOLVED ? IS_RESOLVED | loaded[i] : pointers[i];
   }
 }
 
-// Makes the output from `first` to `end` of a tile's elements, of which this thread listed `own_count`.
-__device__ __forceinline__ void write_elements(SharedState& state, const u8* input, u8* output, u32 first, u32 end,
-                                               u32 own_first, u32 own_count) {
+// Follows the cells' pointers, and writes the bytes out. This needs no barriers: whatever a thread
+// finds in another's cell leads to the same byte.
+__device__ __forceinline__ void resolve_cells(volatile u16* cells, u8* output, u32 nbytes) {
+  for (u32 base = threadIdx.x; base < nbytes; base += JUMPS_IN_FLIGHT * THREADS) {
+    u32 own[JUMPS_IN_FLIGHT], all = IS_RESOLVED;
+#pragma unroll
+    for (int i = 0; i < JUMPS_IN_FLIGHT; i++) all &= own[i] = cells[base + i * THREADS];
+    while (!all) {
+      all = IS_RESOLVED;
+#pragma unroll
+      for (int i = 0; i < JUMPS_IN_FLIGHT; i++) {
+        if (!(own[i] & IS_RESOLVED)) own[i] = cells[own[i]];
+      }
+#pragma unroll
+      for (int i = 0; i < JUMPS_IN_FLIGHT; i++) {
+        cells[base + i * THREADS] = own[i];
+        all &= own[i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < JUMPS_IN_FLIGHT; i++)
+      if (base + i * THREADS < nbytes) output[base + i * THREADS] = u8(own[i]);
+  }
+}
+
+// Makes a tile's `nbytes` of output. This thread's elements begin at `own_starts` in that.
+__device__ __forceinline__ void write_elements(SharedState& state, const u8* input, u8* output, u32 nbytes,
+                                               const u32 (&own_starts)[MAX_OWN_ELEMENTS]) {
+  const bool has_word = threadIdx.x < WINDOW / 32;
   u32 elements_before = 0;
-  for (; first < end; first += WINDOW) {
-    state.start_bits[threadIdx.x] = 0;
+  for (u32 first = 0; first < nbytes; first += WINDOW) {
+    if (has_word) state.starts[threadIdx.x].x = 0;
     __syncthreads();
-    for (u32 element = own_first; element < own_first + own_count; element++) {
-      const u32 byte = state.starts[element] - first;
-      if (byte < WINDOW) atomicOr(&state.start_bits[byte / 32], 1u << byte % 32);
+#pragma unroll
+    for (int i = 0; i < MAX_OWN_ELEMENTS; i++) {
+      const u32 byte = own_starts[i] - first;
+      if (byte < WINDOW) atomicOr(&state.starts[byte / 32].x, 1u << byte % 32);
     }
     __syncthreads();
-    state.elements_before[threadIdx.x] = elements_before + sum_before(state, __popc(state.start_bits[threadIdx.x]));
+    const u32 before = sum_before<u32>(state, has_word ? __popc(state.starts[threadIdx.x].x) : 0);
+    if (has_word) state.starts[threadIdx.x].y = elements_before + before;
     elements_before += state.total;
     __syncthreads();
-    write_window(state, input, output, first, min(end - first, u32(WINDOW)));
+    const u32 window_bytes = min(nbytes - first, u32(WINDOW));
+    fill_cells(state, input + first, output + first, window_bytes, input);
+    __syncthreads();
+    resolve_cells(state.cells, output + first, window_bytes);
   }
 }
 
@@ -157,39 +179,53 @@ __device__ __forceinline__ bool decompress_tile(SharedState& state, const u8* st
   const u8* input = stream + progress.consumed;
   const u32 input_bytes = stream_bytes - progress.consumed, limit = min(input_bytes, u32(TILE));
   __syncthreads();
-#pragma unroll 7
-  for (u32 at = threadIdx.x; at < limit + MAX_HEADER_BYTES; at += THREADS)
-    state.tile[at] = at < input_bytes ? input[at] : 0;
+  const u32 after = limit + threadIdx.x;  // The last header may reach beyond the tile.
+  if (threadIdx.x < TILE_SLACK) ((u8*)state.tile)[after] = after < input_bytes ? input[after] : 0;
+  u8 bytes[SEGMENT];
+#pragma unroll
+  for (int i = 0; i < SEGMENT; i++) bytes[i] = input[min(threadIdx.x + i * THREADS, limit - 1)];
+#pragma unroll
+  for (int i = 0; i < SEGMENT; i++)
+    if (threadIdx.x + i * THREADS < limit) ((u8*)state.tile)[threadIdx.x + i * THREADS] = bytes[i];
   __syncthreads();
 
-  // Count the elements and their output. One sum carries both.
-  constexpr int COUNT_BITS = 12;
-  const u32 first = find_first_element(state, limit), end = min((threadIdx.x + 1) * SEGMENT, limit);
-  i64 own = 0;
-  for (u32 at = first; at < end;) {
-    const Element element = parse(state.tile + at);
-    own += i64(element.length) << COUNT_BITS | 1;
+  // Read this thread's elements. Until the sum below, their places count from its first.
+  const u32 end = min((threadIdx.x + 1) * SEGMENT, limit);
+  u32 at = find_first_element(state, limit), own_count = 0, own_bytes = 0;
+  u32 starts[MAX_OWN_ELEMENTS], sources[MAX_OWN_ELEMENTS];
+  bool is_sound = true;
+#pragma unroll
+  for (int i = 0; i < MAX_OWN_ELEMENTS; i++) {
+    starts[i] = NO_ELEMENT;
+    if (at >= end) continue;
+    const Element element = parse_in_tile(state, at);
+    is_sound &= element.is_literal || (element.distance > 0 && element.distance < IS_LITERAL);
+    starts[i] = own_bytes;
+    sources[i] = element.is_literal ? LITERAL_BIAS + at + element.header_bytes - own_bytes : element.distance;
+    own_count++;
+    own_bytes += element.length;
     at += element.stored_bytes();
     if (at >= limit) state.consumed = at;
   }
-  const i64 before = sum_before(state, own), tile_output = state.total >> COUNT_BITS;
+
+  // One sum counts both the elements and their output.
+  constexpr int COUNT_BITS = 12;
+  const i64 before = sum_before(state, i64(own_bytes) << COUNT_BITS | own_count);
+  const i64 tile_output = state.total >> COUNT_BITS;
+  const u32 elements_before = before % (1 << COUNT_BITS), bytes_before = before >> COUNT_BITS;
   const u32 consumed = state.consumed;
   if (consumed > input_bytes || tile_output > output_bytes - progress.produced) return false;
-
-  const u32 own_first = before % (1 << COUNT_BITS), own_count = own % (1 << COUNT_BITS);
-  u32 at = first, start = progress.produced + (before >> COUNT_BITS);
-  bool is_sound = true;
-  for (u32 number = own_first; number < own_first + own_count; number++) {
-    const Element element = parse(state.tile + at);
-    is_sound &= element.is_literal || (element.distance > 0 && element.distance <= start);
-    state.starts[number] = start;
-    state.sources[number] = element.is_literal ? IS_LITERAL | at + element.header_bytes : element.distance;
-    at += element.stored_bytes();
-    start += element.length;
+#pragma unroll
+  for (int i = 0; i < MAX_OWN_ELEMENTS; i++) {
+    if (i >= own_count) continue;
+    const bool is_literal = sources[i] & IS_LITERAL;
+    starts[i] += bytes_before;
+    is_sound &= is_literal || sources[i] <= progress.produced + starts[i];
+    state.sources[elements_before + i] = is_literal ? sources[i] - bytes_before : sources[i];
   }
   if (!__syncthreads_and(is_sound)) return false;
 
-  write_elements(state, input, output, progress.produced, progress.produced + tile_output, own_first, own_count);
+  write_elements(state, input, output + progress.produced, tile_output, starts);
   progress.consumed += consumed;
   progress.produced += tile_output;
   return true;
@@ -200,13 +236,22 @@ __device__ __forceinline__ bool copy_long_literal(const u8* stream, u32 stream_b
                                                   Progress& progress) {
   const u32 input_bytes = stream_bytes - progress.consumed;
   if (input_bytes < LONG_LITERAL) return false;
-  const Element element = parse(stream + progress.consumed);
+  u64 header = 0;
+#pragma unroll
+  for (int i = 0; i < 5; i++) header |= u64(stream[progress.consumed + i]) << 8 * i;
+  const Element element = parse(header);
   const bool fits = element.stored_bytes() <= input_bytes && element.length <= output_bytes - progress.produced;
   if (element.length < LONG_LITERAL || !fits) return false;
-  const u8* __restrict__ source = stream + progress.consumed + element.header_bytes;
-  u8* __restrict__ target = output + progress.produced;
-#pragma unroll 16
-  for (u32 i = threadIdx.x; i < element.length; i += THREADS) target[i] = source[i];
+  const u8* source = stream + progress.consumed + element.header_bytes;
+  u8* target = output + progress.produced;
+  for (u32 base = threadIdx.x; base < element.length; base += LOADS_IN_FLIGHT * THREADS) {
+    u8 bytes[LOADS_IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < LOADS_IN_FLIGHT; i++) bytes[i] = source[min(base + i * THREADS, element.length - 1)];
+#pragma unroll
+    for (int i = 0; i < LOADS_IN_FLIGHT; i++)
+      if (base + i * THREADS < element.length) target[base + i * THREADS] = bytes[i];
+  }
   progress.consumed += element.stored_bytes();
   progress.produced += element.length;
   return true;

@@ -85,11 +85,13 @@ def choose_coded_columns(
     is_dictionary = index["kind"] == enums.DICTIONARY_PAGE
     dictionary_bytes = sums_by(pages.leaf_of, index["plain_bytes"] * is_dictionary, len(leaves))
     is_candidate &= (dictionary_bytes * is_candidate).cumsum() <= limits.host_bytes // 8
-    chosen = np.flatnonzero(is_candidate | has_categories)
+    is_chosen = is_candidate | has_categories
+    chosen = np.flatnonzero(is_chosen)
     if not len(chosen):
         return {}
 
-    entries = _fetch_entries(work, pages.table[is_dictionary & np.isin(pages.leaf_of, chosen)])
+    numbers = np.flatnonzero(is_dictionary & is_chosen[pages.leaf_of])
+    entries = _fetch_entries(work, pages.table.take(numbers))
     coded = {}
     for leaf, count in zip(chosen.tolist(), entry_counts[chosen].tolist(), strict=True):
         own, entries = entries[:count], entries[count:]
@@ -157,7 +159,9 @@ def point_to_dictionaries(work: Work, pages: MeasuredPages, coded: dict[int, Cod
     numbers = np.flatnonzero(pages.index["kind"] == enums.DICTIONARY_PAGE)
     sizes, addresses, views = (table[name][numbers] for name in ("values", "data", "views"))
     if coded:
-        is_coded = np.isin(pages.leaf_of[numbers], list(coded))
+        is_coded_leaf = np.zeros(len(pages.leaf_table), np.bool_)
+        is_coded_leaf[list(coded)] = True
+        is_coded = is_coded_leaf[pages.leaf_of[numbers]]
         counts = sizes[is_coded]
         first_code = _upload(work, np.concatenate([own.new_codes for own in coded.values()]))
         addresses[is_coded] = first_code + CODE_BYTES * (counts.cumsum() - counts)

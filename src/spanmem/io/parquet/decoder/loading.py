@@ -1,20 +1,22 @@
 """Reads ranges of a file into the compute tier.
 
-On a GPU, threads read pieces into a ring of pinned buffers, and queue each piece's copy to the
-device while they read the next.
+On a GPU the bytes pass through a ring of pinned buffers. Several are being filled at any time, and
+each is copied to the device as soon as it is full.
 """
 
 import threading
-from concurrent.futures import wait
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from queue import SimpleQueue
 
 import numpy as np
 
-from spanmem.device import arrays
+from spanmem import threads
 from spanmem.device.gpu import Event, Stream
-from spanmem.io.filesystems.paths import ReadInto
+from spanmem.io.filesystems.disk_reads import RangeReader
 from spanmem.io.filesystems.range_fetcher import merge_ranges
 from spanmem.io.parquet.compression.structs import SLACK_BYTES
 from spanmem.memory.buffer import Tier
@@ -22,49 +24,57 @@ from spanmem.memory.pools.slab_pool import SlabPool
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
-from spanmem.threads import ThreadPool
 
-_MAX_GAP_BYTES = 16 << 10  # which takes less time to read than another call takes to start
-_MIN_PIECE_BYTES = 64 << 10
-_MAX_PIECE_BYTES = 2 << 20
-_MAX_THREADS = 16  # These fill the bus.
-_BUFFERS_A_THREAD = 2
+_MAX_GAP_BYTES = 16 << 10  # which takes less time to read than another read takes to start
+_BUFFERS = 6
+_MAX_BUFFER_BYTES = 32 << 20
+_MIN_READ_BYTES = 64 << 10
+_MAX_LANES = 16  # These fill the bus.
 
 
 @dataclass
 class _StagingBuffer:
-    """Pinned memory for one piece. It is free once its last copy has fired ``copied``."""
+    """Pinned memory that is free once its last copy has fired ``copied``."""
 
     address: int
-    data: arrays.Array
     copied: Event | None = None
+
+
+@dataclass(frozen=True)
+class _Filling:
+    """A buffer whose reads have started, and where on the device its bytes belong."""
+
+    buffer: _StagingBuffer
+    wait: Callable[[], None]
+    target: int
+    nbytes: int
 
 
 class RangeLoader:
     """Loads the ranges of one read, for any number of threads. Close it afterwards.
 
-    On a GPU it holds at most ``max_host_bytes`` of pinned memory.
+    On a GPU it holds about ``max_host_bytes`` of pinned memory at most.
     """
 
     def __init__(self, runtime: Runtime, max_host_bytes: int) -> None:
+        self.lanes = min(runtime.cores.count, _MAX_LANES)
+        """How many reads of a file should run at once."""
+        self.turn = threads.Turn()
+        """What the threads that feed a GPU hold while they run Python."""
         self._runtime = runtime
         self._per_thread = threading.local()
         if not runtime.gpu:
             return
-        affordable = max_host_bytes // (_BUFFERS_A_THREAD * _MIN_PIECE_BYTES)
-        threads = max(min(runtime.cores.count, _MAX_THREADS, affordable), 1)
-        count = _BUFFERS_A_THREAD * threads
-        self._piece_bytes = min(max(max_host_bytes // count, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
-        self._threads = ThreadPool("load", threads)
-        self._staging = runtime.memory.allocate(Tier.HOST, count * self._piece_bytes)
-        addresses = range(self._staging.address, self._staging.address + self._staging.nbytes)
-        self._buffers = [
-            _StagingBuffer(address, arrays.view(address, self._piece_bytes))
-            for address in addresses[:: self._piece_bytes]
-        ]
+        buffer_bytes = min(max_host_bytes // _BUFFERS, _MAX_BUFFER_BYTES)
+        self._buffer_bytes = max(buffer_bytes, _MIN_READ_BYTES)
+        self._staging = runtime.memory.allocate(Tier.HOST, _BUFFERS * self._buffer_bytes)
+        first = self._staging.address
+        self._buffers = [_StagingBuffer(first + i * self._buffer_bytes) for i in range(_BUFFERS)]
         self._free_buffers: SimpleQueue[_StagingBuffer] = SimpleQueue()
         for buffer in self._buffers:
             self._free_buffers.put(buffer)
+        self._starting = threading.Lock()
+        """Held until a load has started all its reads, so that loads end one after another."""
 
     def stream(self) -> Stream | None:
         """Return the calling thread's own stream, so that its batch overlaps the others'."""
@@ -74,81 +84,88 @@ class RangeLoader:
             self._per_thread.stream = gpu.cupy.cuda.Stream(non_blocking=True)
         return self._per_thread.stream if gpu else None
 
-    def load(self, work: Work, read_into: ReadInto, starts: Ints, ends: Ints) -> Ints:
+    def load(self, work: Work, reader: RangeReader, starts: Ints, ends: Ints) -> Ints:
         """Read some ranges into scratch space, and return the address of each.
 
         On a GPU, the copies have been queued on the work's stream when this returns.
         """
         run_starts, run_ends = merge_ranges(starts, ends, _MAX_GAP_BYTES)
         offsets = np.append(0, (run_ends - run_starts).cumsum())
-        nbytes = int(offsets[-1])
-        base = work.allocate(nbytes + SLACK_BYTES).address
+        base = work.allocate(int(offsets[-1]) + SLACK_BYTES).address
         if work.gpu:
-            self._load_in_pieces(work, read_into, run_starts, offsets, base)
+            self._load_through_buffers(work, reader, run_starts, offsets, base)
         else:
-            target = arrays.view(base, nbytes)
-            for start, (first, end) in zip(run_starts.tolist(), pairwise(offsets), strict=True):
-                read_into(start, target[first:end])
+            reader.read_ranges(run_starts, base + offsets[:-1], run_ends - run_starts)
         runs = run_starts.searchsorted(starts, "right") - 1
         addresses: Ints = base + offsets[runs] + starts - run_starts[runs]
         return addresses
 
     def close(self) -> None:
         if self._runtime.gpu:
-            self._threads.shutdown()
             for buffer in self._buffers:
                 if buffer.copied:
                     buffer.copied.synchronize()
             del self._staging
 
-    def _load_in_pieces(
-        self, work: Work, read_into: ReadInto, run_starts: Ints, offsets: Ints, base: int
+    def _load_through_buffers(
+        self, work: Work, reader: RangeReader, run_starts: Ints, offsets: Ints, base: int
     ) -> None:
         """Load runs of the file end to end. Run i goes to ``offsets[i]`` from ``base``."""
-        nbytes = int(offsets[-1])
-        piece_bytes = min(max(nbytes // self._threads.count, _MIN_PIECE_BYTES), self._piece_bytes)
-        piece_offsets = np.arange(0, nbytes, piece_bytes)
+        total_bytes, buffer_bytes = int(offsets[-1]), self._buffer_bytes
+        buffer_offsets = np.arange(0, total_bytes, buffer_bytes)
 
-        # A read lies within one run and one piece.
-        cuts = np.union1d(offsets, piece_offsets)
-        runs = offsets.searchsorted(cuts[:-1], "right") - 1
-        positions = run_starts[runs] + cuts[:-1] - offsets[runs]
-        reads = np.stack([positions, cuts[:-1] % piece_bytes, np.diff(cuts)], axis=1).tolist()
-        first_reads = [*cuts.searchsorted(piece_offsets).tolist(), len(reads)]
+        # A read lies within one run and one buffer, and is short enough to give each lane some.
+        read_bytes = max(-(-min(buffer_bytes, total_bytes) // self.lanes), _MIN_READ_BYTES)
+        within_runs = np.arange(0, total_bytes, read_bytes)
+        is_long = np.diff(offsets) > read_bytes
+        within_runs = within_runs[is_long[offsets.searchsorted(within_runs, "right") - 1]]
+        cuts = np.unique(np.concatenate([offsets, buffer_offsets, within_runs]))
+        sizes, cuts = np.diff(cuts), cuts[:-1]
+        runs = offsets.searchsorted(cuts, "right") - 1
+        positions = run_starts[runs] + cuts - offsets[runs]
+        first_reads = [*cuts.searchsorted(buffer_offsets).tolist(), len(cuts)]
 
-        # The threads share one iterator, since a future for each piece would be slow.
-        pieces = zip(piece_offsets.tolist(), pairwise(first_reads), strict=True)
-        remaining = iter(list(pieces))
-
-        def load_remaining() -> None:
-            self._runtime.activate()
-            for offset, (first, end) in remaining:
-                self._load_piece(work, read_into, reads[first:end], base + offset)
-
-        futures = []
+        fillings: deque[_Filling] = deque()
         try:
-            for _ in range(min(self._threads.count, len(piece_offsets))):
-                futures.append(self._threads.submit(load_remaining))
+            with ExitStack() as starting:
+                with threads.giving_way():
+                    starting.enter_context(self._starting)
+                parts = zip(buffer_offsets.tolist(), pairwise(first_reads), strict=True)
+                for offset, (first, end) in parts:
+                    buffer = self._take_buffer(work, fillings)
+                    targets = buffer.address + cuts[first:end] - offset
+                    try:
+                        wait = reader.start_reading(positions[first:end], targets, sizes[first:end])
+                    except BaseException:
+                        self._free_buffers.put(buffer)
+                        raise
+                    nbytes = min(buffer_bytes, total_bytes - offset)
+                    fillings.append(_Filling(buffer, wait, base + offset, nbytes))
+            while fillings:
+                self._copy_when_full(work, fillings.popleft())
         finally:
-            wait(futures)  # The threads write to memory that the caller is about to free.
-        for future in futures:
-            future.result()
+            for filling in fillings:  # After an error, their reads must still end.
+                with suppress(Exception):
+                    filling.wait()
+                self._free_buffers.put(filling.buffer)
 
-    def _load_piece(
-        self, work: Work, read_into: ReadInto, reads: list[list[int]], target: int
-    ) -> None:
-        """Make some reads, each a position, an offset in the piece and a size. Copy the piece."""
-        gpu, host = work.gpu, self._runtime.memory.pools[Tier.HOST]
-        assert gpu is not None and isinstance(host, SlabPool)
-        buffer = self._free_buffers.get()
-        try:
+    def _take_buffer(self, work: Work, fillings: deque[_Filling]) -> _StagingBuffer:
+        """Wait for a free buffer. If this load holds them all, finish its oldest first."""
+        if len(fillings) == _BUFFERS:
+            self._copy_when_full(work, fillings.popleft())
+        with threads.giving_way():
+            buffer = self._free_buffers.get()
             if buffer.copied:
                 buffer.copied.synchronize()
-            for position, offset, nbytes in reads:
-                read_into(position, buffer.data[offset : offset + nbytes])
-            _, last_offset, last_bytes = reads[-1]
-            for offset, nbytes in host.spans(buffer.address, last_offset + last_bytes):
-                gpu.copy(target + offset, buffer.address + offset, nbytes, work.stream)
-            buffer.copied = gpu.record(work.stream)
+        return buffer
+
+    def _copy_when_full(self, work: Work, filling: _Filling) -> None:
+        gpu, host, buffer = work.gpu, self._runtime.memory.pools[Tier.HOST], filling.buffer
+        assert gpu is not None and isinstance(host, SlabPool)
+        try:
+            filling.wait()
+            for offset, nbytes in host.spans(buffer.address, filling.nbytes):
+                gpu.copy(filling.target + offset, buffer.address + offset, nbytes, work.stream)
+            buffer.copied = gpu.record(work.stream, sleeps=True)
         finally:
             self._free_buffers.put(buffer)

@@ -122,7 +122,7 @@ class PageLister:
                 break
             capacities = counts + 1
 
-        found = headers[concatenated_ranges(firsts, counts)]
+        found = headers.take(concatenated_ranges(firsts, counts))
         found["chunk"] = chosen.repeat(counts)
         found["position"] += self._positions[found["chunk"]]
         self._found.append(found)

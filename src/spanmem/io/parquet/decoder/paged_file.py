@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from spanmem.io.filesystems.paths import ReadInto
+from spanmem.io.filesystems.disk_reads import RangeReader
 from spanmem.io.parquet.decoder import dictionaries
 from spanmem.io.parquet.decoder.dictionaries import CodedColumn
 from spanmem.io.parquet.decoder.leaves import LeafTable
@@ -29,7 +29,7 @@ class PagedFile:
     limits: DecodingLimits
     footer: ParquetFooter
     size: int
-    read_into: ReadInto
+    reader: RangeReader
 
     def run(self, operation: Callable[[Work], _Result]) -> _Result:
         """Run an operator on the calling thread's own stream."""
@@ -37,7 +37,7 @@ class PagedFile:
 
     def load(self, work: Work, starts: Ints, ends: Ints) -> Ints:
         """Read some ranges of the file into scratch space, and return their addresses."""
-        return self.loader.load(work, self.read_into, starts, ends)
+        return self.loader.load(work, self.reader, starts, ends)
 
     def decode(
         self, measure: Callable[[Work], MeasuredPages], leaves: LeafTable, rows: int

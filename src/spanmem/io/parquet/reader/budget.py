@@ -134,7 +134,7 @@ def _for_kernels(
     if runtime.gpu and len(columns) == len(file.needed) and not file.plan.predicate:
         max_threads = _GPU_THREADS
         good_batch_bytes = max(total_bytes // max_threads, _MIN_GPU_BATCH_BYTES)
-        batch_bytes = min(good_batch_bytes, runtime.batch_bytes // 2)
+        batch_bytes = min(good_batch_bytes, runtime.batch_bytes, runtime.operator_budget // 2)
     else:  # The host's cores have work to do.
         core_bytes = compute_allowance // (_BATCHES_A_THREAD * max_threads)
         min_batch_bytes = _MIN_REMOTE_BATCH_BYTES if file.file.place.system else _MIN_BATCH_BYTES

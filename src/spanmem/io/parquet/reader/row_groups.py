@@ -1,7 +1,7 @@
 """Reads some neighbouring row groups: chooses each column's decoder, and filters the rows."""
 
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from itertools import islice
 
@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spanmem.io.filesystems.paths import ReadInto, reporting_damage
+from spanmem.io.filesystems.disk_reads import DiskFile
+from spanmem.io.filesystems.paths import reporting_damage
 from spanmem.io.filesystems.range_fetcher import FetchedFile, RangeFetcher
 from spanmem.io.parquet.decoder.page_decoder import PagedBand, plan_bands
 from spanmem.io.parquet.decoder.paged_file import PagedFile
@@ -78,6 +79,11 @@ class RowGroupReader:
     def _reporting_damage(self) -> AbstractContextManager[None]:
         return reporting_damage(self._opened.file.label, "Parquet")
 
+    def _turn(self) -> AbstractContextManager[None]:
+        """On a GPU the threads take turns. On a CPU their kernels must run side by side."""
+        loader = self._state.loader
+        return loader.turn if loader and self._state.runtime.gpu else nullcontext()
+
     def _paged_bands(self, stack: ExitStack) -> tuple[list[PagedBand], dict[str, str]]:
         """Return the bands that the kernels decode, and why they leave each other stored column."""
         state, opened = self._state, self._opened
@@ -87,20 +93,18 @@ class RowGroupReader:
         columns, reasons = opened.paged_columns()
         if not columns:
             return [], reasons
-        read_into: ReadInto
-        if self._fetched:
-            read_into = self._fetched.read_into
-        else:
-            read_into = stack.enter_context(opened.file.reading_from_disk())
+        reader = self._fetched or stack.enter_context(
+            closing(DiskFile(opened.file, state.loader.lanes))
+        )
         file = PagedFile(
             runtime=state.runtime,
             loader=state.loader,
             limits=state.budget.kernel_limits,
             footer=opened.footer(),
             size=opened.file.size,
-            read_into=read_into,
+            reader=reader,
         )
-        with self._reporting_damage():
+        with self._reporting_damage(), self._turn():
             bands, declined = plan_bands(file, columns, self._numbers)
         return bands, reasons | declined
 
@@ -118,8 +122,12 @@ class RowGroupReader:
     def _as_column_band(self, band: PagedBand) -> ColumnBand:
         def read() -> Generator[RecordBatch, None, None]:
             with self._reporting_damage(), closing(band.read()) as batches:
-                while taken := list(islice(batches, 1)):
+                while True:
                     self._state.check_not_stopped()
+                    with self._turn():
+                        taken = list(islice(batches, 1))
+                    if not taken:
+                        return
                     yield taken.pop()  # so that no local keeps the batch alive meanwhile
 
         return ColumnBand(read, band.row_bytes)

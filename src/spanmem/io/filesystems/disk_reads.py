@@ -1,0 +1,119 @@
+"""Reads many ranges of a file on this host's disks, with or without waiting for them.
+
+The reads that do not wait are POSIX's asynchronous ones, which the C library's own threads make.
+Python's threads would each need the interpreter's lock between two reads, and handing that lock on
+takes longer than reading a column chunk from the page cache.
+"""
+
+import ctypes
+import errno
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from spanmem import threads
+from spanmem.device import arrays
+from spanmem.io.filesystems.paths import InputFile
+from spanmem.table.layout import Ints
+
+_LIO_NOWAIT = _SIGEV_NONE = 1
+_REQUEST_FIELDS = {
+    "descriptor": (np.int32, 0),
+    "target": (np.int64, 16),
+    "nbytes": (np.int64, 24),
+    "notification": (np.int32, 44),
+    "error": (np.int32, 112),
+    "bytes_read": (np.int64, 120),
+    "position": (np.int64, 128),
+}
+_REQUEST = np.dtype(
+    {
+        "names": list(_REQUEST_FIELDS),
+        "formats": [format for format, _ in _REQUEST_FIELDS.values()],
+        "offsets": [offset for _, offset in _REQUEST_FIELDS.values()],
+        "itemsize": 168,
+    }
+)
+"""glibc's ``struct aiocb`` on 64-bit systems. One of zeros asks for a read."""
+
+
+class RangeReader(Protocol):
+    """Reads ranges of one file, each from a position to an address on the host."""
+
+    def read_ranges(self, positions: Ints, targets: Ints, sizes: Ints) -> None:
+        """Read the ranges on the calling thread."""
+
+    def start_reading(self, positions: Ints, targets: Ints, sizes: Ints) -> Callable[[], None]:
+        """Start the reads, and return a function that waits for them. It must be called."""
+
+
+@functools.cache
+def _librt(keeps_lock: bool) -> Any:
+    """Return the C library. For calls that never wait, it ``keeps_lock`` of the interpreter."""
+    return (ctypes.PyDLL if keeps_lock else ctypes.CDLL)("librt.so.1", use_errno=True)
+
+
+class DiskFile:
+    """The `RangeReader` of a file on a disk, for one thread. Close it afterwards.
+
+    Up to ``lanes`` of its asynchronous reads run at once.
+    """
+
+    def __init__(self, file: InputFile, lanes: int) -> None:
+        self._file = file
+        self._lanes = lanes
+        self._descriptors = [os.open(file.place.path, os.O_RDONLY)]
+        self._next_lane = 0
+        if os.fstat(self._descriptors[0]).st_size != file.size:
+            self.close()
+            raise file.changed()
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def read_ranges(self, positions: Ints, targets: Ints, sizes: Ints) -> None:
+        for position, target, nbytes in np.stack([positions, targets, sizes], axis=1).tolist():
+            unfilled = arrays.view(target, nbytes)
+            while len(unfilled):
+                count = os.preadv(self._descriptors[0], [unfilled], position)
+                if not count:
+                    raise self._file.changed()
+                position, unfilled = position + count, unfilled[count:]
+
+    def start_reading(self, positions: Ints, targets: Ints, sizes: Ints) -> Callable[[], None]:
+        # The C library makes one read at a time for each descriptor.
+        while len(self._descriptors) < self._lanes:
+            self._descriptors.append(os.dup(self._descriptors[0]))
+        lanes = (self._next_lane + np.arange(len(sizes))) % self._lanes
+        self._next_lane = int(lanes[-1]) + 1
+
+        requests = np.zeros(len(sizes), _REQUEST)
+        requests["descriptor"] = np.array(self._descriptors)[lanes]
+        requests["target"] = targets
+        requests["nbytes"] = sizes
+        requests["position"] = positions
+        requests["notification"] = _SIGEV_NONE
+        pointers = arrays.address_of(requests) + np.arange(len(sizes)) * _REQUEST.itemsize
+        _librt(keeps_lock=True).lio_listio(_LIO_NOWAIT, _pointer_to(pointers), len(sizes), None)
+
+        def wait() -> None:
+            with threads.giving_way():
+                while len(running := pointers[requests["error"] == errno.EINPROGRESS]):
+                    _librt(keeps_lock=False).aio_suspend(_pointer_to(running[-1:]), 1, None)
+            # This lock-taking call returns only once the library has let go of the requests.
+            _librt(keeps_lock=True).aio_error(ctypes.c_void_p(int(pointers[-1])))
+
+            # Whatever failed, was refused or fell short is read again, which raises the true error.
+            failed = (requests["error"] != 0) | (requests["bytes_read"] != sizes)
+            if failed.any():
+                self.read_ranges(positions[failed], targets[failed], sizes[failed])
+
+        return wait
+
+
+def _pointer_to(array: Ints) -> ctypes.c_void_p:
+    return ctypes.c_void_p(arrays.address_of(array))
