@@ -50,3 +50,15 @@ def test_neighbouring_column_buffers_are_read_as_one_range(tight, monkeypatch, s
     assert len(pins) <= 4 and rows_of(twice, data.schema) == 2 * oracle.rows_of(data)
     wanted = oracle.rows_of(data) + oracle.rows_of(data[3:100])
     assert rows_of(concatenate(batches), data.schema) == wanted
+
+
+@pytest.mark.parametrize("nulls", [0, 0.3, 1])
+def test_batches_are_joined_into_a_buffer_for_each_column(ctx, nulls):
+    text = pa.string()
+    nested = [pa.list_(pa.list_(text)), pa.struct({"a": text, "b": pa.list_(pa.int16(), 2)})]
+    data = samples.table(0, [*samples.FLAT, *nested], 64, nulls)
+    joined = concatenate([batch_of(data[:20]), batch_of(data[20:])], by_column=True)
+    assert rows_of(joined, data.schema) == oracle.rows_of(data)
+    own_buffers = [joined.select([column]).buffers for column in range(data.num_columns)]
+    assert max(map(len, own_buffers)) == 1
+    assert len({buffer for own in own_buffers for buffer in own}) == sum(map(len, own_buffers))

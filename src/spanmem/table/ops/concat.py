@@ -27,9 +27,10 @@ _LARGE_COLUMN_BYTES = 1 << 20
 _MAX_BATCHES_AT_ONCE = 512  # which bounds the table of copies
 
 
-def concatenate(batches: Sequence[RecordBatch]) -> RecordBatch:
+def concatenate(batches: Sequence[RecordBatch], *, by_column: bool = False) -> RecordBatch:
     """Put one batch or more end to end. If only one has rows, it is not copied.
 
+    The result lies in one buffer, or ``by_column`` in one for each column.
     Raises `OverflowError` if their dictionaries together outgrow the type of the codes.
     """
     layout = batches[0].layout
@@ -39,14 +40,14 @@ def concatenate(batches: Sequence[RecordBatch]) -> RecordBatch:
     if len(batches) > _MAX_BATCHES_AT_ONCE:
         starts = range(0, len(batches), _MAX_BATCHES_AT_ONCE)
         groups = (batches[start : start + _MAX_BATCHES_AT_ONCE] for start in starts)
-        return concatenate([concatenate(group) for group in groups])
+        return concatenate([concatenate(group) for group in groups], by_column=by_column)
     batches = coded_text.unified(batches)
     if batches[0].dictionaries:
         columns = batches[0].layout.columns
         for node in _dictionary_nodes(columns):
             is_nested = not any(node is column for column in columns)
             batches = _with_one_dictionary(batches, node, is_nested)
-    return pack_batches(batches).with_layout(layout)
+    return pack_batches(batches, by_column=by_column).with_layout(layout)
 
 
 def concatenate_for_storage(batches: Sequence[RecordBatch]) -> RecordBatch:
@@ -54,14 +55,8 @@ def concatenate_for_storage(batches: Sequence[RecordBatch]) -> RecordBatch:
 
     Large columns get a buffer each, so that each can spill by itself.
     """
-    first = batches[0]
-    columns = range(len(first.layout.types))
-    if len(batches) == 1:
-        return compact(first)
-    if sum(batch.nbytes for batch in batches) < len(columns) * _LARGE_COLUMN_BYTES:
-        return compact(concatenate(batches))
-    joined = [concatenate([batch.select([column]) for batch in batches]) for column in columns]
-    return RecordBatch.from_columns(first.runtime, sum(batch.rows for batch in batches), joined)
+    column_bytes = sum(batch.nbytes for batch in batches) / max(len(batches[0].layout.types), 1)
+    return compact(concatenate(batches, by_column=column_bytes >= _LARGE_COLUMN_BYTES))
 
 
 class BatchCoalescer:

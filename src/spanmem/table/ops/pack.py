@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from spanmem.memory.block import ALIGNMENT
+from spanmem.memory.buffer import Buffer
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
 from spanmem.table.flat_column import INT64
@@ -44,17 +46,20 @@ def concat_pieces(
     return run_operator(runtime, operation, runtime.gpu and runtime.gpu.h2d_stream)
 
 
-def pack_batches(batches: Sequence[RecordBatch]) -> RecordBatch:
-    """Copy one batch or more into a single buffer. They must share codes and dictionaries."""
+def pack_batches(batches: Sequence[RecordBatch], *, by_column: bool = False) -> RecordBatch:
+    """Copy one batch or more into a single buffer, or ``by_column`` into one for each column.
+
+    They must share codes and dictionaries.
+    """
     first = batches[0]
     counts = np.stack([batch.counts for batch in batches])
     widths = np.stack([batch.widths for batch in batches])
     too_narrow = _too_narrow(first.layout, counts, widths)
     if too_narrow.any():
-        return pack_batches(list(map(_with_wide_offsets, batches, too_narrow)))
+        return pack_batches(list(map(_with_wide_offsets, batches, too_narrow)), by_column=by_column)
 
     def operation(work: Work) -> RecordBatch:
-        output = _PackedOutput(work, first.layout, counts, widths)
+        output = _PackedOutput(work, first.layout, counts, widths, by_column=by_column)
         sources, across_bus = _read_in_place(work, batches, first.layout.sizes(counts, widths))
         return output.fill(sources, across_bus, first.dictionaries)
 
@@ -145,7 +150,14 @@ class _PackedOutput:
     rest of the budget.
     """
 
-    def __init__(self, work: Work, layout: PhysicalLayout, counts: Ints, widths: Ints) -> None:
+    def __init__(
+        self,
+        work: Work,
+        layout: PhysicalLayout,
+        counts: Ints,
+        widths: Ints,
+        by_column: bool = False,
+    ) -> None:
         self._work = work
         self._layout = layout
         self._input_counts = counts
@@ -153,6 +165,11 @@ class _PackedOutput:
         self._counts = counts.sum(0)
         self._widths = widths.max(0)  # with a mask wherever any input has one
         self._offsets, nbytes = layout.pack(self._counts, self._widths)
+        self._cuts: Ints | None = None
+        """Where each column begins and the last ends, if each is to have a buffer of its own."""
+        if by_column:
+            self._offsets, self._cuts = _with_columns_apart(layout, self._offsets, int(nbytes))
+            nbytes = self._cuts[-1]
         self._block = work.allocate(int(nbytes))
         max_copies = len(counts) * int(np.count_nonzero(self._widths))
         self._copy = copier(work, max_copies, int(nbytes))
@@ -179,13 +196,36 @@ class _PackedOutput:
         sources = sources * (self._input_widths > 0)  # so that an absent mask is filled with ones
         copies = copy_table(sources, self.targets, sizes, self.addends, self._widths)
         self._copy(copies, across_bus)
+        buffer_indices, byte_offsets = np.zeros_like(self._offsets), self._offsets
+        if self._cuts is None:
+            buffers: tuple[Buffer, ...] = (self._work.make_spillable(self._block),)
+        else:
+            parts = self._work.make_parts_spillable(self._block, self._cuts.tolist())
+            buffers = tuple(filter(None, parts))
+            buffer_indices = self._cuts.searchsorted(self._offsets, "right") - 1
+            byte_offsets = self._offsets - self._cuts[buffer_indices]
         return RecordBatch(
             runtime=self._work.runtime,
             layout=self._layout,
             counts=self._counts,
             widths=self._widths,
-            buffers=(self._work.make_spillable(self._block),),
-            buffer_indices=np.zeros_like(self._offsets),
-            byte_offsets=self._offsets,
+            buffers=buffers,
+            buffer_indices=buffer_indices,
+            byte_offsets=byte_offsets,
             dictionaries=dictionaries,
         )
+
+
+def _with_columns_apart(layout: PhysicalLayout, offsets: Ints, nbytes: int) -> tuple[Ints, Ints]:
+    """Move packed column buffers so that a pool can split their block between the columns.
+
+    Return their new offsets, and the cuts. Each column ends in padding, so even a column buffer
+    of no bytes begins within its own column.
+    """
+    extents = (layout.extent_of(range(column, column + 1)) for column in range(len(layout.types)))
+    firsts = np.unique([buffers.start for buffers, _, _ in extents if buffers.stop > buffers.start])
+    starts = offsets[firsts]
+    sizes = np.diff(starts, append=nbytes) // ALIGNMENT * ALIGNMENT + ALIGNMENT
+    cuts = np.append(0, sizes.cumsum())
+    shifts = (cuts[:-1] - starts).repeat(np.diff(firsts, append=len(offsets)))
+    return offsets + shifts, cuts

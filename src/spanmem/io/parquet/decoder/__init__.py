@@ -4,7 +4,7 @@ All pages of a batch go through each step together, as rows of a table. Only the
 between the devices: kernels.cu and its headers, or cpu.py and the other cpu files.
 
 1. loading.py reads the column chunks into the compute tier.
-2. page_index.py lists their pages with the kernel `list_pages`, and checks the headers.
+2. page_listing.py lists their pages with the kernel `list_pages`. page_index.py checks those.
 3. measuring.py has the pages decompressed. `measure_pages` then counts their rows and nulls.
 4. dictionaries.py chooses the text columns that stay coded.
 5. output.py allocates the batch. `decode_pages` and `copy_text` fill it.

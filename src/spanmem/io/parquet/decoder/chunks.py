@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from spanmem.io.parquet.decoder import structs
 from spanmem.io.parquet.decoder.leaves import LeafTable
 from spanmem.io.parquet.metadata.footer import ParquetFooter
 from spanmem.io.parquet.metadata.page_headers import PADDING_BYTES
@@ -14,19 +13,11 @@ from spanmem.table.layout import Ints
 
 Flags = NDArray[np.bool_]
 
-_FAULTS = {
-    structs.BAD_LEVELS: "has a page whose levels are malformed or cut off",
-    structs.BAD_VALUES: "has a page whose values are malformed or cut off",
-    structs.BAD_CODE: "has a code that lies outside its dictionary",
-    structs.WIDE_DECIMAL: "has a decimal with more digits than its type allows",
-    structs.BAD_LIST_SIZE: "has a list of another size than its type states",
-}
-
 
 class ColumnChunks:
     """The chunks of some leaves in row groups that follow each other, leaf by leaf.
 
-    Each array has an entry a chunk. ``first_rows`` count from the first of the row groups.
+    Each array has an entry a chunk.
     """
 
     def __init__(
@@ -47,7 +38,6 @@ class ColumnChunks:
         self.values = field("num_values")
         group_rows = np.array(footer.rows[groups[0] : groups[-1] + 1])
         self.rows = np.tile(group_rows, len(leaves))
-        self.first_rows = np.tile(group_rows.cumsum() - group_rows, len(leaves))
         self.total_rows = int(group_rows.sum())
 
     def __len__(self) -> int:
@@ -65,26 +55,6 @@ class ColumnChunks:
             leaf, group = divmod(first if chunks is None else int(chunks[first]), len(self.groups))
             name = self.leaves.column_name(leaf)
             raise pa.ArrowInvalid(f"column {name!r} in row group {self.groups[group]} {fault}")
-
-    def require_no_faults(self, faults: Ints, chunks: Ints) -> None:
-        """Raise if a kernel has found a fault in one of some pages."""
-        if faults.any():
-            fault = int(faults.max())
-            self.require(faults != fault, _FAULTS[fault], chunks)
-
-
-def sums_by(groups: Ints, values: Ints, count: int) -> Ints:
-    """Sum values by their group's number, which is below ``count``."""
-    sums = np.zeros(count, np.int64)
-    np.add.at(sums, groups, values)
-    return sums
-
-
-def sums_before(groups: Ints, values: Ints) -> Ints:
-    """Sum, for each value, the earlier ones of its group. The groups' numbers must ascend."""
-    before = values.cumsum() - values
-    within: Ints = before - before[groups.searchsorted(groups)]
-    return within
 
 
 def concatenated_ranges(firsts: Ints, counts: Ints) -> Ints:

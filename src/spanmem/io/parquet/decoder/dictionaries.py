@@ -12,15 +12,20 @@ import pyarrow.compute as pc
 
 from spanmem.device import arrays
 from spanmem.device.kernels.arguments import Records
-from spanmem.io.parquet import enums
 from spanmem.io.parquet.compression.decompression import copy_pages
 from spanmem.io.parquet.decoder import structs
-from spanmem.io.parquet.decoder.chunks import ColumnChunks, Flags, sums_by
-from spanmem.io.parquet.decoder.leaves import CODE_BYTES, LeafTable, PagedColumn
+from spanmem.io.parquet.decoder.chunks import Flags
+from spanmem.io.parquet.decoder.leaves import (
+    CODE_BYTES,
+    LeafTable,
+    PagedColumn,
+    as_codes,
+    leaf_table_of,
+)
 from spanmem.io.parquet.decoder.measuring import DecodingLimits, MeasuredPages
-from spanmem.io.parquet.decoder.page_index import holds_codes
+from spanmem.io.parquet.decoder.page_index import PageIndex
 from spanmem.runtime.work import Work
-from spanmem.table import coded_text, types
+from spanmem.table import coded_text
 from spanmem.table.functions import ordered
 from spanmem.table.interop.importing import import_table
 from spanmem.table.layout import Ints, as_large
@@ -42,55 +47,45 @@ class CodedColumn:
     new_codes: arrays.Array
 
 
-def leaves_without_codes(chunks: ColumnChunks, index: Records, max_bytes: int) -> Flags:
-    """Say which leaves have a page of plain values, or a dictionary of more than ``max_bytes``."""
-    is_dictionary = index["kind"] == enums.DICTIONARY_PAGE
-    is_obstacle = np.where(is_dictionary, index["plain_bytes"] > max_bytes, ~holds_codes(index))
-    flags = np.zeros(len(chunks.leaves), np.bool_)
-    flags[chunks.leaf_of[index["chunk"][is_obstacle]]] = True
-    return flags
+def _leaves_with_codes(index: PageIndex, max_bytes: int) -> Flags:
+    """Say which leaves have no page of plain values, and no dictionary beyond ``max_bytes``."""
+    is_obstacle = np.where(index.is_dictionary, index.plain_bytes > max_bytes, ~index.holds_codes)
+    return np.logical_not(index.by_leaf(is_obstacle))
 
 
-def unusable_categories(chunks: ColumnChunks, index: Records, limits: DecodingLimits) -> Flags:
-    """Say which leaves are of an Arrow dictionary type, but cannot keep their chunk's codes."""
-    columns = chunks.leaves.columns
-    if not any(column.categories for column in columns):
-        return np.zeros(len(chunks.leaves), np.bool_)
-    max_codes = [types.range_of(c.categories.index_type)[1] if c.categories else 0 for c in columns]
-    max_entries = np.minimum(np.array(max_codes, np.uint64), 1 << 31)[chunks.leaves.column_of]
-    entries = _entry_counts(chunks, index)
-    max_bytes = min(limits.batch_bytes, limits.host_bytes) // 4
-    is_unusable = leaves_without_codes(chunks, index, max_bytes) | (entries - 1 > max_entries)
-    flags: Flags = (max_entries > 0) & (is_unusable | (len(chunks.groups) > 1))
-    return flags
-
-
-def _entry_counts(chunks: ColumnChunks, index: Records) -> Ints:
+def _entry_counts(index: PageIndex) -> Ints:
     """Return, for each leaf, the entries of all its dictionaries."""
-    entries = index["values"] * (index["kind"] == enums.DICTIONARY_PAGE)
-    return sums_by(chunks.leaf_of[index["chunk"]], entries, len(chunks.leaves))
+    return index.by_leaf(index.values - index.data_values)
+
+
+def unusable_categories(index: PageIndex, limits: DecodingLimits) -> Flags:
+    """Say which leaves are of an Arrow dictionary type, but cannot keep their chunk's codes."""
+    leaves = index.chunks.leaves
+    has_categories: Flags = leaves.max_category_codes > 0
+    if not has_categories.any() or len(index.chunks.groups) > 1:
+        return has_categories
+    is_usable = _leaves_with_codes(index, min(limits.batch_bytes, limits.host_bytes) // 4)
+    is_usable &= _entry_counts(index) - 1 <= leaves.max_category_codes
+    return has_categories & ~is_usable
 
 
 def choose_coded_columns(
     work: Work, pages: MeasuredPages, rows: int, limits: DecodingLimits
 ) -> dict[int, CodedColumn]:
     """Return the columns that stay coded, by leaf. This waits for their entries."""
-    chunks, index = pages.chunks, pages.index
-    leaves = chunks.leaves
-    is_text = np.array([column.is_flat_text for column in leaves.columns])[leaves.column_of]
-    has_categories = np.array([bool(c.categories) for c in leaves.columns])[leaves.column_of]
-    entry_counts = _entry_counts(chunks, index)
-    is_candidate = is_text & (rows >= MIN_CODED_ROWS) & (entry_counts * _MIN_ROWS_AN_ENTRY <= rows)
-    is_candidate &= ~leaves_without_codes(chunks, index, _MAX_DICTIONARY_BYTES)
-    is_dictionary = index["kind"] == enums.DICTIONARY_PAGE
-    dictionary_bytes = sums_by(pages.leaf_of, index["plain_bytes"] * is_dictionary, len(leaves))
-    is_candidate &= (dictionary_bytes * is_candidate).cumsum() <= limits.host_bytes // 8
-    is_chosen = is_candidate | has_categories
+    index = pages.index
+    leaves = index.chunks.leaves
+    entry_counts = _entry_counts(index)
+    repays = (rows >= MIN_CODED_ROWS) & (entry_counts * _MIN_ROWS_AN_ENTRY <= rows)
+    is_chosen = leaves.is_flat_text & repays & _leaves_with_codes(index, _MAX_DICTIONARY_BYTES)
+    dictionary_bytes = index.by_leaf(index.plain_bytes * index.is_dictionary)
+    is_chosen &= (dictionary_bytes * is_chosen).cumsum() <= limits.host_bytes // 8
+    is_chosen |= leaves.max_category_codes > 0
     chosen = np.flatnonzero(is_chosen)
     if not len(chosen):
         return {}
 
-    numbers = np.flatnonzero(is_dictionary & is_chosen[pages.leaf_of])
+    numbers = np.flatnonzero(index.is_dictionary & is_chosen[index.leaf])
     entries = _fetch_entries(work, pages.table.take(numbers))
     coded = {}
     for leaf, count in zip(chosen.tolist(), entry_counts[chosen].tolist(), strict=True):
@@ -149,26 +144,27 @@ def with_codes(leaves: LeafTable, coded: dict[int, CodedColumn]) -> LeafTable:
     columns = list(leaves.columns)
     for leaf, own in coded.items():
         position = leaves.column_of[leaf]
-        columns[position] = columns[position].as_codes(own.code_type)
-    return LeafTable(columns)
+        columns[position] = as_codes(columns[position], own.code_type)
+    return leaf_table_of(tuple(columns))
 
 
 def point_to_dictionaries(work: Work, pages: MeasuredPages, coded: dict[int, CodedColumn]) -> None:
     """Tell each page where its chunk's dictionary lies, or for a coded column its new codes."""
-    table, owners = pages.table, pages.index["chunk"]
-    numbers = np.flatnonzero(pages.index["kind"] == enums.DICTIONARY_PAGE)
+    table, index = pages.table, pages.index
+    numbers = np.flatnonzero(index.is_dictionary)
     sizes, addresses, views = (table[name][numbers] for name in ("values", "data", "views"))
     if coded:
         is_coded_leaf = np.zeros(len(pages.leaf_table), np.bool_)
         is_coded_leaf[list(coded)] = True
-        is_coded = is_coded_leaf[pages.leaf_of[numbers]]
+        is_coded = is_coded_leaf[index.leaf[numbers]]
         counts = sizes[is_coded]
         first_code = _upload(work, np.concatenate([own.new_codes for own in coded.values()]))
         addresses[is_coded] = first_code + CODE_BYTES * (counts.cumsum() - counts)
         views[is_coded] = 0
-    by_chunk = np.zeros((3, len(pages.chunks)), np.int64)
-    by_chunk[:, owners[numbers]] = sizes, addresses, views
-    table["dictionary_size"], table["dictionary"], table["dictionary_views"] = by_chunk[:, owners]
+    by_chunk = np.zeros((3, len(index.chunks)), np.int64)
+    by_chunk[:, index.chunk[numbers]] = sizes, addresses, views
+    by_page = by_chunk.take(index.chunk, axis=1)
+    table["dictionary_size"], table["dictionary"], table["dictionary_views"] = by_page
 
 
 def _upload(work: Work, codes: arrays.Array) -> int:

@@ -5,6 +5,7 @@ The kernels take flat values under any structs and at most one list.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +71,7 @@ class LeafPath:
     masks: tuple[_MaskPath, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PagedColumn:
     """A column that the kernels can decode. ``file_leaves`` has the numbers of its ``paths``.
 
@@ -84,22 +85,20 @@ class PagedColumn:
     paths: tuple[LeafPath, ...]
     categories: pa.DataType | None = None
 
-    @property
-    def is_flat_text(self) -> bool:
-        return as_large(self.layout.types[0]) is not None
 
-    def as_codes(self, code_type: pa.DataType) -> "PagedColumn":
-        """Return a text column as integers, which its dictionary's codes are mapped to."""
-        layout = physical_layout_of([code_type])
-        path = replace(
-            self.paths[0],
-            value_bytes=CODE_BYTES,
-            conversion=structs.LITTLE_ENDIAN,
-            width=code_type.byte_width,
-            values_buffer=layout.columns[0].data,
-            offsets_buffer=NO_BUFFER,
-        )
-        return replace(self, layout=layout, paths=(path,))
+@lru_cache(1024)
+def as_codes(column: PagedColumn, code_type: pa.DataType) -> PagedColumn:
+    """Return a text column as integers, which its dictionary's codes are mapped to."""
+    layout = physical_layout_of([code_type])
+    path = replace(
+        column.paths[0],
+        value_bytes=CODE_BYTES,
+        conversion=structs.LITTLE_ENDIAN,
+        width=code_type.byte_width,
+        values_buffer=layout.columns[0].data,
+        offsets_buffer=NO_BUFFER,
+    )
+    return replace(column, layout=layout, paths=(path,))
 
 
 def paged_column(footer: ParquetFooter, index: int) -> PagedColumn:
@@ -196,11 +195,19 @@ def _conversion(node: LayoutNode, physical_type: int, value_bytes: int, leaf: An
     raise Unsupported(f"the type {type}")
 
 
+def _max_category_code(column: PagedColumn) -> int:
+    if not column.categories:
+        return 0
+    _, highest = types.range_of(column.categories.index_type)
+    return min(highest, 1 << 31)
+
+
 class LeafTable:
     """The leaves of the columns of a batch, as arrays with an entry a leaf.
 
     ``records`` is a table of `structs.Leaf` that lacks only the batch's addresses and sizes.
     The buffers are numbered as in ``layout``. The arrays of masks have an entry a mask.
+    It is immutable. Get one from `leaf_table_of`, which shares them between batches.
     """
 
     def __init__(self, columns: Sequence[PagedColumn]) -> None:
@@ -210,6 +217,10 @@ class LeafTable:
         self.file_leaves = np.array([leaf for column in columns for leaf in column.file_leaves])
         leaf_counts = [len(column.paths) for column in columns]
         self.column_of = np.arange(len(columns)).repeat(leaf_counts)
+        is_flat_text = [as_large(column.layout.types[0]) is not None for column in columns]
+        self.is_flat_text = np.repeat(is_flat_text, leaf_counts)
+        self.max_category_codes = np.repeat(list(map(_max_category_code, columns)), leaf_counts)
+        """The highest code that a column of categories can hold; 0 for other columns."""
         self.records = np.zeros(len(paths), structs.LEAF)
         for name in structs.Leaf._fields:
             if hasattr(paths[0], name) and name != "masks":
@@ -240,3 +251,9 @@ class LeafTable:
 
     def column_name(self, leaf: int) -> str:
         return self.columns[int(self.column_of[leaf])].name
+
+
+@lru_cache(4)
+def leaf_table_of(columns: tuple[PagedColumn, ...]) -> LeafTable:
+    """Return the leaves of some columns, which are told apart by their identity."""
+    return LeafTable(columns)

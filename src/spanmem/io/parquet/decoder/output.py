@@ -3,12 +3,11 @@
 import numpy as np
 
 from spanmem.device import arrays
-from spanmem.io.parquet import enums
 from spanmem.io.parquet.decoder import structs
-from spanmem.io.parquet.decoder.chunks import Flags, sums_before, sums_by
+from spanmem.io.parquet.decoder.chunks import Flags
 from spanmem.io.parquet.decoder.leaves import NO_BUFFER, LeafTable
 from spanmem.io.parquet.decoder.measuring import MeasuredPages
-from spanmem.io.parquet.decoder.page_index import KERNELS, TooLarge
+from spanmem.io.parquet.decoder.page_listing import KERNELS, TooLarge
 from spanmem.io.parquet.scratch import allocate_parts, zeroed_table
 from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.scalars import allocate_filled
@@ -38,10 +37,10 @@ class BatchBuilder:
         self._counts = np.zeros(self._layout.level_count, np.int64)
         self._widths = self._layout.widths.copy()
         self._is_text = leaves.records["conversion"] == structs.TEXT
-        self._slots = self._by_leaf(pages.table["kept_slots"])
-        self._definitions = np.zeros(len(leaves), np.int64)
+        self._kept_slots = pages.table["kept_slots"].copy()
+        self._slots = pages.index.by_leaf(self._kept_slots)
+        self._definitions = pages.index.by_leaf(pages.table["kept_definitions"], np.bitwise_or)
         """A bit for each definition level that occurs in a leaf."""
-        np.bitwise_or.at(self._definitions, pages.leaf_of, pages.table["kept_definitions"])
 
     def build(self) -> RecordBatch:
         """Raise `TooLarge` if several rows need more than ``max_bytes``. Text is only queued."""
@@ -53,7 +52,7 @@ class BatchBuilder:
         # The kernels write nothing for a null.
         has_nulls = (self._definitions != 1 << self._leaves.records["max_definition"]).any()
         work = self._work
-        blocks = [(allocate_filled if has_nulls else Work.allocate)(work, int(nbytes))]
+        blocks = [allocate_filled(work, int(nbytes)) if has_nulls else work.allocate(int(nbytes))]
         self._describe_leaves(blocks[0].address + byte_offsets, needed_masks)
         self._decode_pages()
 
@@ -73,13 +72,10 @@ class BatchBuilder:
             byte_offsets=byte_offsets,
         )
 
-    def _by_leaf(self, values: Ints) -> Ints:
-        return sums_by(self._pages.leaf_of, values, len(self._leaves))
-
     def _require(self, is_sound: Flags, fault: str) -> None:
         """Raise for the first leaf that is not sound."""
-        pages = self._pages
-        pages.chunks.require(is_sound[pages.leaf_of], fault, pages.index["chunk"])
+        index = self._pages.index
+        index.chunks.require(is_sound, fault, index.chunk[index.first_of_leaf])
 
     def _count_items(self) -> None:
         """Count the items on each level, except for the bytes of text."""
@@ -149,37 +145,38 @@ class BatchBuilder:
 
     def _decode_pages(self) -> None:
         """Tell each page where its rows go, run `decode_pages`, and wait for that."""
-        work, pages, table = self._work, self._pages, self._pages.table
-        first_kept_row = np.maximum(table["first_kept_row"], 0)
-        kept_rows = np.maximum(np.minimum(table["rows"], table["end_kept_row"]) - first_kept_row, 0)
-        has_its_rows = self._by_leaf(kept_rows) == self._rows
+        work, index, table = self._work, self._pages.index, self._pages.table
+        end_kept_row = np.minimum(table["rows"], table["end_kept_row"])
+        kept_rows = np.maximum(end_kept_row - np.maximum(table["first_kept_row"], 0), 0)
+        has_its_rows = index.by_leaf(kept_rows) == self._rows
         self._require(has_its_rows, "does not have the rows that its footer states")
-        table["first_row"] = sums_before(pages.leaf_of, kept_rows)
-        table["first_slot"] = sums_before(pages.leaf_of, table["kept_slots"])
+        table["first_row"] = index.before_in_leaf(kept_rows)
+        table["first_slot"] = index.before_in_leaf(self._kept_slots)
 
-        present = table["present"] * (table["kind"] != enums.DICTIONARY_PAGE)
-        fills_slots = (present == table["kept_present"]) & (present == table["kept_slots"])
-        has_word_scratch = work.gpu is None
-        sizes = np.stack([4 * present * ~fills_slots, table["expanded_bytes"]])
-        table["slot_numbers"], table["expanded"] = allocate_parts(work, sizes)
-        words = work.allocate(8 * int(present.max())).address if has_word_scratch else 0
+        present = np.where(index.is_dictionary, 0, table["present"])
+        fills_slots = (present == table["kept_present"]) & (present == self._kept_slots)
+        sizes = np.stack([np.where(fills_slots, 0, 4 * present), table["expanded_bytes"]])
+        if sizes.any():
+            table["slot_numbers"], table["expanded"] = allocate_parts(work, sizes)
+        words = 0 if work.gpu else work.allocate(8 * int(present.max())).address
         KERNELS.run(work, "decode_pages", len(table), arrays.address_of(table), words, tile=1)
         work.synchronize()
-        pages.chunks.require_no_faults(table["fault"], pages.index["chunk"])
+        self._pages.check_faults()
 
     def _copy_text(self) -> tuple[MemoryBlock, Ints]:
         """Queue `copy_text`. Return the block of text, and each text leaf's offset in it."""
-        work, pages, table = self._work, self._pages, self._pages.table
-        sizes = self._by_leaf(table["text_bytes"])[self._is_text]
+        work, index, table = self._work, self._pages.index, self._pages.table
+        text_bytes = table["text_bytes"].copy()
+        sizes = index.by_leaf(text_bytes)[self._is_text]
         self._counts[self._layout.levels[self._leaves.values_buffers[self._is_text]]] = sizes
         self._check_size()
         sizes = (sizes + BUFFER_ALIGNMENT - 1) & -BUFFER_ALIGNMENT
         offsets = sizes.cumsum() - sizes
         block = work.allocate(int(sizes.sum()))
-        pages.leaf_table["values"][self._is_text] = block.address + offsets
-        table["first_text_byte"] = sums_before(pages.leaf_of, table["text_bytes"])
+        self._pages.leaf_table["values"][self._is_text] = block.address + offsets
+        table["first_text_byte"] = index.before_in_leaf(text_bytes)
 
-        chosen = np.flatnonzero(self._is_text[pages.leaf_of] & (table["kept_slots"] > 0))
+        chosen = np.flatnonzero(self._is_text[index.leaf] & (self._kept_slots > 0))
         numbers = work.host_array(len(chosen), np.int64)
         numbers[:] = chosen
         tables = arrays.address_of(numbers), arrays.address_of(table)

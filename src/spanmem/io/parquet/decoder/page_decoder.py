@@ -11,11 +11,9 @@ from functools import partial
 
 import numpy as np
 
-from spanmem.device.kernels.arguments import Records
-from spanmem.io.parquet import enums
 from spanmem.io.parquet.decoder import dictionaries
 from spanmem.io.parquet.decoder.chunks import ColumnChunks, Flags
-from spanmem.io.parquet.decoder.leaves import LeafTable, PagedColumn
+from spanmem.io.parquet.decoder.leaves import PagedColumn, leaf_table_of
 from spanmem.io.parquet.decoder.measuring import (
     ALL_ROWS,
     MeasuredPages,
@@ -23,7 +21,8 @@ from spanmem.io.parquet.decoder.measuring import (
     measure_pages,
     page_costs,
 )
-from spanmem.io.parquet.decoder.page_index import PageLister, TooLarge, unusual_pages
+from spanmem.io.parquet.decoder.page_index import PageIndex
+from spanmem.io.parquet.decoder.page_listing import PageLister, TooLarge
 from spanmem.io.parquet.decoder.paged_file import PagedFile
 from spanmem.io.parquet.decoder.row_ranges import read_row_ranges
 from spanmem.runtime.work import Work
@@ -46,7 +45,7 @@ def plan_bands(
 
     Row groups that fit one batch are decoded at once.
     """
-    chunks = ColumnChunks(file.footer, file.size, LeafTable(columns), groups)
+    chunks = ColumnChunks(file.footer, file.size, leaf_table_of(tuple(columns)), groups)
     names = [column.name for column in columns]
     with suppress(TooLarge):
         decoded = [_decode_whole(file, chunks)]
@@ -57,7 +56,7 @@ def plan_bands(
         index = lister.list_in_windows(file.run, file.load, file.limits.scratch_bytes // 2)
     except TooLarge:
         return [], dict.fromkeys(names, "too many pages")
-    return _bands_by_pages(file, chunks, index)
+    return _bands_by_pages(file, index)
 
 
 def _may_fit(file: PagedFile, chunks: ColumnChunks) -> bool:
@@ -68,11 +67,9 @@ def _may_fit(file: PagedFile, chunks: ColumnChunks) -> bool:
     return chunks.decoded_bytes() <= 1.25 * file.limits.batch_bytes
 
 
-def _declined_leaves(file: PagedFile, chunks: ColumnChunks, index: Records) -> Flags:
+def _declined_leaves(file: PagedFile, index: PageIndex) -> Flags:
     """Say which leaves have pages that the kernels do not take."""
-    flags = dictionaries.unusable_categories(chunks, index, file.limits)
-    flags[chunks.leaf_of[index["chunk"][unusual_pages(chunks, index)]]] = True
-    return flags
+    return index.unusual_leaves() | dictionaries.unusable_categories(index, file.limits)
 
 
 def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
@@ -83,28 +80,25 @@ def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
     def measure(work: Work) -> MeasuredPages:
         addresses = file.load(work, chunks.starts, chunks.ends)
         index = PageLister(chunks, file.limits.host_bytes).list_whole(work, addresses)
-        is_too_large = page_costs(chunks, index, file.limits).sum() > file.limits.scratch_bytes
-        if is_too_large or _declined_leaves(file, chunks, index).any():
+        is_too_large = page_costs(index, file.limits).sum() > file.limits.scratch_bytes
+        if is_too_large or _declined_leaves(file, index).any():
             raise TooLarge
-        bodies = (addresses - chunks.starts)[index["chunk"]] + index["position"]
-        pages = measure_pages(work, chunks, index, bodies, ALL_ROWS, file.limits)
-        check_rows(chunks, index, pages.table["rows"], pages.table["continues_row"])
+        bodies = (addresses - chunks.starts)[index.chunk] + index.position
+        pages = measure_pages(work, index, bodies, ALL_ROWS, file.limits)
+        check_rows(index, pages.table["rows"], pages.table["continues_row"])
         return pages
 
     return file.decode(measure, chunks.leaves, chunks.total_rows)
 
 
-def _bands_by_pages(
-    file: PagedFile, chunks: ColumnChunks, index: Records
-) -> tuple[list[PagedBand], dict[str, str]]:
+def _bands_by_pages(file: PagedFile, index: PageIndex) -> tuple[list[PagedBand], dict[str, str]]:
     """Make the fewest bands for which a page and a dictionary of each leaf fit the limit twice."""
-    leaves = chunks.leaves
-    costs = page_costs(chunks, index, file.limits)
-    largest = np.zeros((2, len(leaves)), np.int64)
-    is_dictionary = (index["kind"] == enums.DICTIONARY_PAGE).astype(np.int64)
-    np.maximum.at(largest, (is_dictionary, chunks.leaf_of[index["chunk"]]), costs)
-    column_costs = np.bincount(leaves.column_of, largest.sum(axis=0)).tolist()
-    is_unusual = np.bincount(leaves.column_of, _declined_leaves(file, chunks, index)).tolist()
+    leaves = index.chunks.leaves
+    costs = page_costs(index, file.limits)
+    largest_page = index.by_leaf(costs * ~index.is_dictionary, np.maximum)
+    largest_dictionary = index.by_leaf(costs * index.is_dictionary, np.maximum)
+    column_costs = np.bincount(leaves.column_of, largest_page + largest_dictionary).tolist()
+    is_unusual = np.bincount(leaves.column_of, _declined_leaves(file, index)).tolist()
 
     max_cost = file.limits.scratch_bytes // 2
     declined: dict[str, str] = {}
@@ -121,18 +115,16 @@ def _bands_by_pages(
         else:
             bands[-1].append(position)
             band_cost += cost
-    return [_band_of(file, chunks, index, positions) for positions in bands], declined
+    return [_band_of(file, index, positions) for positions in bands], declined
 
 
-def _band_of(
-    file: PagedFile, chunks: ColumnChunks, index: Records, positions: list[int]
-) -> PagedBand:
+def _band_of(file: PagedFile, index: PageIndex, positions: list[int]) -> PagedBand:
     """Return the band of the columns at these positions, with its own part of the index."""
+    chunks = index.chunks
     columns = [chunks.leaves.columns[position] for position in positions]
-    own_chunks = ColumnChunks(file.footer, file.size, LeafTable(columns), chunks.groups)
+    own_chunks = ColumnChunks(file.footer, file.size, leaf_table_of(tuple(columns)), chunks.groups)
     is_own = np.isin(chunks.leaves.column_of, positions)[chunks.leaf_of]
-    own_index = index[is_own[index["chunk"]]]
-    own_index["chunk"] = (is_own.cumsum() - 1)[own_index["chunk"]]
+    own_index = index.renumbered(own_chunks, np.where(is_own, is_own.cumsum() - 1, -1))
     names = [column.name for column in columns]
     row_bytes = own_chunks.decoded_bytes() / chunks.total_rows
-    return PagedBand(names, row_bytes, partial(read_row_ranges, file, own_chunks, own_index))
+    return PagedBand(names, row_bytes, partial(read_row_ranges, file, own_index))

@@ -9,7 +9,7 @@ from spanmem.io.parquet.decoder import dictionaries
 from spanmem.io.parquet.decoder.dictionaries import CodedColumn
 from spanmem.io.parquet.decoder.leaves import LeafTable
 from spanmem.io.parquet.decoder.loading import RangeLoader
-from spanmem.io.parquet.decoder.measuring import DecodingLimits, MeasuredPages, check_expansion
+from spanmem.io.parquet.decoder.measuring import DecodingLimits, MeasuredPages
 from spanmem.io.parquet.decoder.output import BatchBuilder
 from spanmem.io.parquet.metadata.footer import ParquetFooter
 from spanmem.runtime.runtime import Runtime
@@ -46,7 +46,7 @@ class PagedFile:
 
         def operation(work: Work) -> tuple[RecordBatch, dict[int, CodedColumn]]:
             pages = measure(work)
-            check_expansion(pages, self.limits)
+            pages.check_expansion(self.limits)
             coded = dictionaries.choose_coded_columns(work, pages, rows, self.limits)
             dictionaries.point_to_dictionaries(work, pages, coded)
             as_written = dictionaries.with_codes(leaves, coded)

@@ -9,9 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from spanmem.device.kernels.arguments import Records
-from spanmem.io.parquet import enums
-from spanmem.io.parquet.decoder.chunks import ColumnChunks, concatenated_ranges, sums_before
+from spanmem.io.parquet.decoder.chunks import concatenated_ranges
 from spanmem.io.parquet.decoder.measuring import (
     ALL_ROWS,
     MeasuredPages,
@@ -19,7 +17,8 @@ from spanmem.io.parquet.decoder.measuring import (
     measure_pages,
     page_costs,
 )
-from spanmem.io.parquet.decoder.page_index import TooLarge, holds_codes
+from spanmem.io.parquet.decoder.page_index import PageIndex
+from spanmem.io.parquet.decoder.page_listing import TooLarge
 from spanmem.io.parquet.decoder.paged_file import PagedFile
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
@@ -29,14 +28,12 @@ _USUAL_SHARE = 0.9
 """The part of the batch limit that a range is planned for, since its size is only estimated."""
 
 
-def read_row_ranges(
-    file: PagedFile, chunks: ColumnChunks, index: Records
-) -> Generator[RecordBatch, None, None]:
+def read_row_ranges(file: PagedFile, index: PageIndex) -> Generator[RecordBatch, None, None]:
     """Yield all rows of some chunks, given their page index."""
-    pages = _PagesByRow(file, chunks, index)
-    max_bytes = file.limits.batch_bytes
-    start, max_rows, share = 0, chunks.total_rows, _USUAL_SHARE
-    while start < chunks.total_rows:
+    pages = _PagesByRow(file, index)
+    total_rows, max_bytes = index.chunks.total_rows, file.limits.batch_bytes
+    start, max_rows, share = 0, total_rows, _USUAL_SHARE
+    while start < total_rows:
         end = pages.end_of_range(start, max_rows, share * max_bytes)
         while not (taken := pages.try_range(start, end)):
             # A dictionary's entries have made more text than the headers state. Expect that again.
@@ -50,63 +47,57 @@ def read_row_ranges(
 
 def _measure(
     file: PagedFile,
-    chunks: ColumnChunks,
-    index: Records,
+    index: PageIndex,
     kept_rows: tuple[Ints | int, Ints | int],
     work: Work,
 ) -> MeasuredPages:
-    bodies = file.load(work, index["position"], index["position"] + index["stored_bytes"])
-    return measure_pages(work, chunks, index, bodies, kept_rows, file.limits)
+    bodies = file.load(work, index.position, index.position + index.stored_bytes)
+    return measure_pages(work, index, bodies, kept_rows, file.limits)
 
 
-def _count_rows(file: PagedFile, chunks: ColumnChunks, index: Records) -> tuple[Ints, Ints]:
+def _count_rows(file: PagedFile, index: PageIndex) -> tuple[Ints, Ints]:
     """Return how many rows begin in each page, and whether it first continues an earlier row.
 
     The header of a page of lists does not say, so those pages are measured.
     """
-    is_data = index["kind"] != enums.DICTIONARY_PAGE
-    rows, continues_row = index["values"] * is_data, np.zeros(len(index), np.int64)
+    rows, continues_row = index.data_values.copy(), np.zeros(len(index), np.int64)
 
     def count(numbers: Ints, work: Work) -> None:
-        table = _measure(file, chunks, index[numbers], ALL_ROWS, work).table
+        table = _measure(file, index.take(numbers), ALL_ROWS, work).table
         rows[numbers] = table["rows"]
         continues_row[numbers] = table["continues_row"]
 
-    is_list = chunks.leaves.records["max_repetition"][chunks.leaf_of[index["chunk"]]] > 0
-    numbers = np.flatnonzero(is_list & is_data)
+    numbers = np.flatnonzero((index.of_leaf("max_repetition") > 0) & ~index.is_dictionary)
     if len(numbers):
-        costs = page_costs(chunks, index[numbers], file.limits)
+        costs = page_costs(index, file.limits)[numbers]
         rounds = (costs.cumsum() - costs) // (file.limits.scratch_bytes // 2)
         for some in np.split(numbers, np.flatnonzero(np.diff(rounds)) + 1):
             file.run(partial(count, some))
-    check_rows(chunks, index, rows, continues_row)
+    check_rows(index, rows, continues_row)
     return rows, continues_row
 
 
 class _PagesByRow:
     """Finds the pages that hold a range of rows, and decodes that range."""
 
-    def __init__(self, file: PagedFile, chunks: ColumnChunks, index: Records) -> None:
+    def __init__(self, file: PagedFile, index: PageIndex) -> None:
         self._file = file
-        self._chunks = chunks
         self._index = index
-        owners = index["chunk"]
-        leaf_of = chunks.leaf_of[owners]
-        self._rows, continues_row = _count_rows(file, chunks, index)
-        self._first_rows = chunks.first_rows[owners] + sums_before(owners, self._rows)
-        self._costs = page_costs(chunks, index, file.limits)
-        self._sizes = chunks.leaves.decoded_bytes(leaf_of, index["values"], index["plain_bytes"])
+        chunks = index.chunks
+        self._rows, continues_row = _count_rows(file, index)
+        self._first_rows = index.before_in_leaf(self._rows)
+        self._costs = page_costs(index, file.limits)
+        self._sizes = chunks.leaves.decoded_bytes(index.leaf, index.values, index.plain_bytes)
 
         # With each leaf's rows numbered after those of the leaf before, one search serves all.
-        is_dictionary = index["kind"] == enums.DICTIONARY_PAGE
-        self._data_pages = np.flatnonzero(~is_dictionary)
+        self._data_pages = np.flatnonzero(~index.is_dictionary)
         self._leaf_bases = np.arange(len(chunks.leaves)) * chunks.total_rows
-        first_keys = self._leaf_bases[leaf_of] + self._first_rows
+        first_keys = self._leaf_bases[index.leaf] + self._first_rows
         self._start_keys = (first_keys - continues_row)[self._data_pages]
         self._end_keys = (first_keys + self._rows)[self._data_pages]
 
-        first_of_chunk = owners.searchsorted(owners)
-        has_dictionary = holds_codes(index) & is_dictionary[first_of_chunk]
+        first_of_chunk = index.chunk.searchsorted(index.chunk)
+        has_dictionary = index.holds_codes & index.is_dictionary[first_of_chunk]
         self._dictionaries = np.where(has_dictionary, first_of_chunk, np.arange(len(index)))
         """The number of each page's dictionary page, or else its own."""
 
@@ -126,7 +117,7 @@ class _PagesByRow:
 
     def end_of_range(self, start: int, max_rows: int, max_bytes: float) -> int:
         """Return, to within a tenth, where the rows from ``start`` must end to keep the limits."""
-        low, high = start + 1, min(start + max_rows, self._chunks.total_rows)
+        low, high = start + 1, min(start + max_rows, self._index.chunks.total_rows)
         end = high
         while high - low > (low - start) // 10:
             cost = self._costs[self._pages_of(start, end)].sum()
@@ -143,8 +134,8 @@ class _PagesByRow:
         numbers = self._pages_of(start, end)
         first_rows = self._first_rows[numbers]
         kept_rows = start - first_rows, end - first_rows
-        measure = partial(_measure, self._file, self._chunks, self._index[numbers], kept_rows)
+        measure = partial(_measure, self._file, self._index.take(numbers), kept_rows)
         try:
-            return [self._file.decode(measure, self._chunks.leaves, end - start)]
+            return [self._file.decode(measure, self._index.chunks.leaves, end - start)]
         except TooLarge:
             return []

@@ -1,11 +1,12 @@
 """Divides a read's allowance of memory among the threads that decode, and sizes their batches."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from spanmem.context import Context
-from spanmem.io.parquet.decoder.leaves import LeafTable, PagedColumn
+from spanmem.io.parquet.decoder.leaves import PagedColumn, leaf_table_of
 from spanmem.io.parquet.decoder.measuring import DecodingLimits
 from spanmem.io.parquet.reader.open_file import OpenParquetFile
 from spanmem.io.scan import reading
@@ -29,7 +30,9 @@ _MIN_BAND_WIDTH = 32
 _BATCHES_A_THREAD = 3
 """The kernels' working memory, in batches: the batch, and its pages as stored and decompressed."""
 _GPU_THREADS = 4  # so that the bus is busy with one batch while the others are decoded
-_MIN_GPU_BATCH_BYTES = 64 * MiB
+# A batch costs the host about as long as 300 MB take to cross the bus, so they are few and large.
+_MIN_GPU_BATCH_BYTES = 256 * MiB
+_MAX_GPU_BATCH_BYTES = 2048 * MiB  # which 32-bit offsets can count
 
 
 @dataclass(frozen=True)
@@ -133,8 +136,10 @@ def _for_kernels(
 
     if runtime.gpu and len(columns) == len(file.needed) and not file.plan.predicate:
         max_threads = _GPU_THREADS
-        good_batch_bytes = max(total_bytes // max_threads, _MIN_GPU_BATCH_BYTES)
-        batch_bytes = min(good_batch_bytes, runtime.batch_bytes, runtime.operator_budget // 2)
+        largest = min(_MAX_GPU_BATCH_BYTES, runtime.operator_budget // 2)
+        batches = max(math.ceil(total_bytes / (_FULLNESS * largest)), max_threads)
+        even_bytes = int((total_bytes / batches + max(sizes) * narrowing) / _FULLNESS)
+        batch_bytes = min(max(even_bytes, _MIN_GPU_BATCH_BYTES), largest)
     else:  # The host's cores have work to do.
         core_bytes = compute_allowance // (_BATCHES_A_THREAD * max_threads)
         min_batch_bytes = _MIN_REMOTE_BATCH_BYTES if file.file.place.system else _MIN_BATCH_BYTES
@@ -161,7 +166,7 @@ def _for_kernels(
 
 def _narrowing(file: OpenParquetFile, columns: list[PagedColumn]) -> float:
     """Return a row's size as the kernels decode it, over the plan's estimate, which is Arrow's."""
-    footer, leaves = file.footer(), LeafTable(columns)
+    footer, leaves = file.footer(), leaf_table_of(tuple(columns))
     largest = int(np.argmax(footer.rows))
     values = footer.chunks["num_values"][largest, leaves.file_leaves]
     plain_bytes = footer.chunks["total_uncompressed_size"][largest, leaves.file_leaves]
