@@ -170,6 +170,13 @@ def test_a_page_with_wrong_or_unusual_framing_never_reaches_nvcomp(ctx, monkeypa
     assert decompressed(ctx, enums.GZIP, [(named, len(text))]) == [text]
 
 
+def test_a_gzip_page_of_two_members_beside_one_of_one(ctx):
+    text = texts()[1]
+    member = gzip.compress(text)
+    pages = [(member, len(text)), (2 * member, 2 * len(text))]
+    assert decompressed(ctx, enums.GZIP, pages) == [text, 2 * text]
+
+
 def test_the_checksum_that_ends_a_gzip_member_is_verified(ctx):
     text = texts()[1]
     stored = bytearray(gzip.compress(text))

@@ -48,9 +48,8 @@ def decompress(
     work.synchronize()
     verdicts = pages["verdict"]
     for_host = verdicts == UNUSUAL_FRAMING
-    verdicts[for_host] = SOUND
     if not work.gpu or work.runtime.host_decompression or not nvcomp.is_installed():
-        for_host = needs_library & (verdicts == SOUND)
+        for_host |= needs_library & (verdicts == SOUND)
     for_nvcomp = needs_library & (verdicts == SOUND) & ~for_host
 
     launched = []
@@ -59,11 +58,13 @@ def decompress(
         if len(chosen):
             chosen = chosen[np.argsort(-pages["stored_bytes"][chosen])]  # The slowest start first.
             launched.append((chosen, _with_nvcomp(work, codec, pages[chosen], max_scratch_bytes)))
+    if (for_nvcomp & (codecs == enums.GZIP)).any():
+        # This must run while the host's pages are not yet sound, since they may have no trailer
+        # for all their output. `_on_host` waits for it.
+        KERNELS.run(work, "check_gzip_output", len(pages), table, tile=1)
     if for_host.any():
         with work.runtime.recorder.span("decompress", "Parquet pages, on the host"):
             verdicts[for_host] = _on_host(work, pages[for_host], max_host_bytes)
-    if (for_nvcomp & (codecs == enums.GZIP)).any():
-        KERNELS.run(work, "check_gzip_output", len(pages), table, tile=1)
 
     def final_verdicts() -> Ints:
         for chosen, sizes_made in launched:
