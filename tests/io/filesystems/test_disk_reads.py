@@ -1,5 +1,6 @@
 """Reading many ranges of a file at once."""
 
+import os
 from contextlib import closing
 
 import numpy as np
@@ -29,6 +30,16 @@ def test_reads_that_overlap_in_time_fill_their_own_targets(path, lanes):
             wait()
     ranges = zip(positions.flat, sizes.flat, strict=True)
     assert (found == np.concatenate([DATA[start : start + size] for start, size in ranges])).all()
+
+
+def test_a_file_with_no_read_under_way_holds_one_descriptor(path):
+    found, positions = np.zeros(32, np.uint8), np.arange(32)
+    with closing(DiskFile(InputFile(locate(path), len(DATA)), 16)) as file:
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in range(2):
+            file.start_reading(positions, found.ctypes.data + positions, np.ones(32, np.int64))()
+            assert len(os.listdir("/proc/self/fd")) <= before
+    assert (found == DATA[:32]).all()
 
 
 def test_a_file_that_shrinks_meanwhile_is_named(path):

@@ -67,12 +67,16 @@ class DiskFile:
         self._lanes = lanes
         self._descriptors = [os.open(file.place.path, os.O_RDONLY)]
         self._next_lane = 0
+        self._pending_waits = 0
         if os.fstat(self._descriptors[0]).st_size != file.size:
             self.close()
             raise file.changed()
 
     def close(self) -> None:
-        while self._descriptors:
+        self._close_all_but(0)
+
+    def _close_all_but(self, count: int) -> None:
+        while len(self._descriptors) > count:
             os.close(self._descriptors.pop())
 
     def read_ranges(self, positions: Ints, targets: Ints, sizes: Ints) -> None:
@@ -99,6 +103,7 @@ class DiskFile:
         requests["notification"] = _SIGEV_NONE
         pointers = arrays.address_of(requests) + np.arange(len(sizes)) * _REQUEST.itemsize
         _librt(keeps_lock=True).lio_listio(_LIO_NOWAIT, _pointer_to(pointers), len(sizes), None)
+        self._pending_waits += 1
 
         def wait() -> None:
             with threads.giving_way():
@@ -106,6 +111,9 @@ class DiskFile:
                     _librt(keeps_lock=False).aio_suspend(_pointer_to(running[-1:]), 1, None)
             # This lock-taking call returns only once the library has let go of the requests.
             _librt(keeps_lock=True).aio_error(ctypes.c_void_p(int(pointers[-1])))
+            self._pending_waits -= 1
+            if not self._pending_waits:  # A read has a file open on each of many threads.
+                self._close_all_but(1)
 
             # Whatever failed, was refused or fell short is read again, which raises the true error.
             failed = (requests["error"] != 0) | (requests["bytes_read"] != sizes)
