@@ -89,10 +89,6 @@ class ParquetSource:
         return reader.tables(by_partition)
 
 
-def _follows(group: RowGroup, previous: RowGroup) -> bool:
-    return group.first_row == previous.first_row + previous.rows
-
-
 def _row_bytes(plan: ParquetScanPlan, names: Sequence[str]) -> dict[int, float]:
     """Estimate the bytes of a row in some columns, for each file that is read."""
     return {file: plan.row_bytes(file, names) for file in plan.widths}
@@ -182,7 +178,7 @@ class _ParquetRead:
             for group in groups:
                 size = group.rows * self._row_bytes[file]
                 fits = can_join and nbytes + size <= state.budget.task_bytes
-                if joined and not (fits and _follows(group, joined[-1])):
+                if joined and not (fits and group.number == joined[-1].number + 1):
                     yield RowGroupReader(state, opened, joined)
                     joined, nbytes = [], 0
                 joined.append(group)
