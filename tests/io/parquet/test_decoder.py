@@ -26,7 +26,7 @@ from tests.io.parquet.kernels import (
     kernels_from,
     write,
 )
-from tests.io.sources import tables_of
+from tests.io.sources import read_all, tables_of
 
 pytestmark = pytest.mark.kernels
 
@@ -225,6 +225,23 @@ def test_text_that_swells_comes_in_small_batches(tight, tmp_path, encoding):
     assert decoded(tight, path).equals(data)
     with kernels_from(0):
         assert len(list(tables_of(tight, open_parquet(path)))) < 100
+
+
+def test_a_page_whose_shared_prefixes_swell_beyond_the_budget_is_left_to_pyarrow(tight, tmp_path):
+    texts = {"long": "y" * 4000} | {f"short{i}": "y" * 100 for i in range(16)}
+    data = pa.table({name: pa.repeat(text, 5000) for name, text in texts.items()})
+    write(data, path := tmp_path / "a.parquet", "prefixes")
+    assert decoded(tight, path, ["long (pages too large for the budget)"]).equals(data)
+
+
+@pytest.mark.parametrize("from_bytes", [0, 1 << 30], ids=["kernels", "pyarrow"])
+def test_empty_row_groups_between_others(ctx, tmp_path, from_bytes):
+    data = pa.table({"n": range(5), "s": list("abcde")})
+    with pq.ParquetWriter(path := tmp_path / "a.parquet", data.schema) as writer:
+        for rows in (0, 5, 0, 0, 3, 2, 0):
+            writer.write_table(data[:rows])
+    with kernels_from(from_bytes):
+        assert_as_pyarrow(read_all(ctx, open_parquet(path)), path)
 
 
 def test_a_gpu_rank_imports_no_numba(device, tmp_path):

@@ -10,7 +10,7 @@ from spanmem.io.parquet.compression import decompression
 from spanmem.io.parquet.compression.structs import SOUND, STORED_PAGE, WRONG_CHECKSUM
 from spanmem.io.parquet.decoder import structs
 from spanmem.io.parquet.decoder.page_index import PageIndex
-from spanmem.io.parquet.decoder.page_listing import KERNELS, TooLarge
+from spanmem.io.parquet.decoder.page_listing import KERNELS
 from spanmem.io.parquet.scratch import allocate_parts, zeroed_table
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
@@ -57,25 +57,26 @@ class MeasuredPages:
         if fault := int(faults.max()):
             self.index.require(faults != fault, _FAULTS[fault])
 
-    def check_expansion(self, limits: DecodingLimits) -> None:
-        """Raise `TooLarge` if shared prefixes swell beyond the limit, and fewer pages can help."""
-        expanded = self.table["expanded_bytes"]
-        if not expanded.any():
-            return
-        self.index.require(expanded < 1 << 31, "has a page of 2 GiB or more")
-        can_be_fewer = np.count_nonzero(expanded) > 2 * len(self.leaf_table)
-        if can_be_fewer and expanded.sum() > limits.scratch_bytes:
-            raise TooLarge
-
 
 def page_costs(index: PageIndex, limits: DecodingLimits) -> Ints:
-    """Return each page's part of the scratch limit. Its tables count as their share of theirs."""
+    """Return each page's part of the scratch limit, as far as its header tells.
+
+    Its tables lie on the host, and count as the same share of the scratch limit as of the host's.
+    """
     is_text = index.chunks.leaves.records["conversion"] == structs.TEXT
     slot_bytes = 4 + 8 * is_text  # a slot's number, and its text's address
     table_cost = _TABLE_BYTES_A_PAGE * -(-limits.scratch_bytes // limits.host_bytes)
     costs: Ints = index.stored_bytes + index.scratch_sizes.sum(axis=0) + table_cost
     costs += index.data_values * slot_bytes[index.leaf]
     return costs
+
+
+def expansion_costs(expanded_bytes: Ints, limits: DecodingLimits) -> Ints:
+    """Return what the values of pages add to `page_costs`, where they are stored in pieces.
+
+    A view cannot reach beyond 2 GiB, so a page that expands further fits no limit.
+    """
+    return np.where(expanded_bytes < 1 << 31, expanded_bytes, limits.scratch_bytes + 1)
 
 
 def measure_pages(

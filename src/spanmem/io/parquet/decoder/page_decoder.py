@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from spanmem.io.parquet import enums
 from spanmem.io.parquet.decoder import dictionaries
 from spanmem.io.parquet.decoder.chunks import ColumnChunks, Flags
 from spanmem.io.parquet.decoder.leaves import PagedColumn, leaf_table_of
@@ -18,14 +19,16 @@ from spanmem.io.parquet.decoder.measuring import (
     ALL_ROWS,
     MeasuredPages,
     check_rows,
+    expansion_costs,
     measure_pages,
     page_costs,
 )
 from spanmem.io.parquet.decoder.page_index import PageIndex
 from spanmem.io.parquet.decoder.page_listing import PageLister, TooLarge
 from spanmem.io.parquet.decoder.paged_file import PagedFile
-from spanmem.io.parquet.decoder.row_ranges import read_row_ranges
+from spanmem.io.parquet.decoder.row_ranges import measure_in_rounds, read_row_ranges
 from spanmem.runtime.work import Work
+from spanmem.table.layout import Ints
 from spanmem.table.record_batch import RecordBatch
 
 
@@ -80,12 +83,15 @@ def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
     def measure(work: Work) -> MeasuredPages:
         addresses = file.load(work, chunks.starts, chunks.ends)
         index = PageLister(chunks, file.limits.host_bytes).list_whole(work, addresses)
-        is_too_large = page_costs(index, file.limits).sum() > file.limits.scratch_bytes
-        if is_too_large or _declined_leaves(file, index).any():
+        spare_bytes = file.limits.scratch_bytes - page_costs(index, file.limits).sum()
+        if spare_bytes < 0 or _declined_leaves(file, index).any():
             raise TooLarge
         bodies = (addresses - chunks.starts)[index.chunk] + index.position
         pages = measure_pages(work, index, bodies, ALL_ROWS, file.limits)
         check_rows(index, pages.table["rows"], pages.table["continues_row"])
+        expanded = pages.table["expanded_bytes"]
+        if expanded.any() and expansion_costs(expanded, file.limits).sum() > spare_bytes:
+            raise TooLarge
         return pages
 
     return file.decode(measure, chunks.leaves, chunks.total_rows)
@@ -94,13 +100,16 @@ def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
 def _bands_by_pages(file: PagedFile, index: PageIndex) -> tuple[list[PagedBand], dict[str, str]]:
     """Make the fewest bands for which a page and a dictionary of each leaf fit the limit twice."""
     leaves = index.chunks.leaves
+    is_declined = _declined_leaves(file, index)
+    max_cost = file.limits.scratch_bytes // 2
     costs = page_costs(index, file.limits)
+    can_be_measured = ~is_declined[index.leaf] & (costs <= max_cost)
+    costs += expansion_costs(_expanded_bytes(file, index, can_be_measured), file.limits)
     largest_page = index.by_leaf(costs * ~index.is_dictionary, np.maximum)
     largest_dictionary = index.by_leaf(costs * index.is_dictionary, np.maximum)
     column_costs = np.bincount(leaves.column_of, largest_page + largest_dictionary).tolist()
-    is_unusual = np.bincount(leaves.column_of, _declined_leaves(file, index)).tolist()
+    is_unusual = np.bincount(leaves.column_of, is_declined).tolist()
 
-    max_cost = file.limits.scratch_bytes // 2
     declined: dict[str, str] = {}
     bands: list[list[int]] = []
     band_cost = max_cost
@@ -115,10 +124,18 @@ def _bands_by_pages(file: PagedFile, index: PageIndex) -> tuple[list[PagedBand],
         else:
             bands[-1].append(position)
             band_cost += cost
-    return [_band_of(file, index, positions) for positions in bands], declined
+    return [_band_of(file, index, costs, positions) for positions in bands], declined
 
 
-def _band_of(file: PagedFile, index: PageIndex, positions: list[int]) -> PagedBand:
+def _expanded_bytes(file: PagedFile, index: PageIndex, can_be_measured: Flags) -> Ints:
+    """Return each page's `structs.Page.expanded_bytes`. For shared prefixes no header tells."""
+    expanded: Ints = index.plain_bytes * (index.encoding == enums.BYTE_STREAM_SPLIT)
+    numbers = np.flatnonzero(can_be_measured & (index.encoding == enums.DELTA_BYTE_ARRAY))
+    (expanded[numbers],) = measure_in_rounds(file, index.take(numbers), ["expanded_bytes"])
+    return expanded
+
+
+def _band_of(file: PagedFile, index: PageIndex, costs: Ints, positions: list[int]) -> PagedBand:
     """Return the band of the columns at these positions, with its own part of the index."""
     chunks = index.chunks
     columns = [chunks.leaves.columns[position] for position in positions]
@@ -127,4 +144,5 @@ def _band_of(file: PagedFile, index: PageIndex, positions: list[int]) -> PagedBa
     own_index = index.renumbered(own_chunks, np.where(is_own, is_own.cumsum() - 1, -1))
     names = [column.name for column in columns]
     row_bytes = own_chunks.decoded_bytes() / chunks.total_rows
-    return PagedBand(names, row_bytes, partial(read_row_ranges, file, own_index))
+    own_costs = costs[is_own[index.chunk]]
+    return PagedBand(names, row_bytes, partial(read_row_ranges, file, own_index, own_costs))

@@ -46,7 +46,6 @@ class PagedFile:
 
         def operation(work: Work) -> tuple[RecordBatch, dict[int, CodedColumn]]:
             pages = measure(work)
-            pages.check_expansion(self.limits)
             coded = dictionaries.choose_coded_columns(work, pages, rows, self.limits)
             dictionaries.point_to_dictionaries(work, pages, coded)
             as_written = dictionaries.with_codes(leaves, coded)

@@ -28,9 +28,11 @@ _USUAL_SHARE = 0.9
 """The part of the batch limit that a range is planned for, since its size is only estimated."""
 
 
-def read_row_ranges(file: PagedFile, index: PageIndex) -> Generator[RecordBatch, None, None]:
-    """Yield all rows of some chunks, given their page index."""
-    pages = _PagesByRow(file, index)
+def read_row_ranges(
+    file: PagedFile, index: PageIndex, costs: Ints
+) -> Generator[RecordBatch, None, None]:
+    """Yield all rows of some chunks, given their pages and the scratch space that each takes."""
+    pages = _PagesByRow(file, index, costs)
     total_rows, max_bytes = index.chunks.total_rows, file.limits.batch_bytes
     start, max_rows, share = 0, total_rows, _USUAL_SHARE
     while start < total_rows:
@@ -55,24 +57,32 @@ def _measure(
     return measure_pages(work, index, bodies, kept_rows, file.limits)
 
 
+def measure_in_rounds(file: PagedFile, index: PageIndex, fields: list[str]) -> Ints:
+    """Measure any number of pages within the limits. Return a row for each of these ``fields``."""
+    found = np.zeros((len(fields), len(index)), np.int64)
+    if not len(index):
+        return found
+
+    def measure(numbers: Ints, work: Work) -> None:
+        table = _measure(file, index.take(numbers), ALL_ROWS, work).table
+        found[:, numbers] = [table[name] for name in fields]
+
+    costs = page_costs(index, file.limits)
+    rounds = (costs.cumsum() - costs) // (file.limits.scratch_bytes // 2)
+    for numbers in np.split(np.arange(len(index)), np.flatnonzero(np.diff(rounds)) + 1):
+        file.run(partial(measure, numbers))
+    return found
+
+
 def _count_rows(file: PagedFile, index: PageIndex) -> tuple[Ints, Ints]:
     """Return how many rows begin in each page, and whether it first continues an earlier row.
 
     The header of a page of lists does not say, so those pages are measured.
     """
     rows, continues_row = index.data_values.copy(), np.zeros(len(index), np.int64)
-
-    def count(numbers: Ints, work: Work) -> None:
-        table = _measure(file, index.take(numbers), ALL_ROWS, work).table
-        rows[numbers] = table["rows"]
-        continues_row[numbers] = table["continues_row"]
-
     numbers = np.flatnonzero((index.of_leaf("max_repetition") > 0) & ~index.is_dictionary)
-    if len(numbers):
-        costs = page_costs(index, file.limits)[numbers]
-        rounds = (costs.cumsum() - costs) // (file.limits.scratch_bytes // 2)
-        for some in np.split(numbers, np.flatnonzero(np.diff(rounds)) + 1):
-            file.run(partial(count, some))
+    found = measure_in_rounds(file, index.take(numbers), ["rows", "continues_row"])
+    rows[numbers], continues_row[numbers] = found
     check_rows(index, rows, continues_row)
     return rows, continues_row
 
@@ -80,13 +90,13 @@ def _count_rows(file: PagedFile, index: PageIndex) -> tuple[Ints, Ints]:
 class _PagesByRow:
     """Finds the pages that hold a range of rows, and decodes that range."""
 
-    def __init__(self, file: PagedFile, index: PageIndex) -> None:
+    def __init__(self, file: PagedFile, index: PageIndex, costs: Ints) -> None:
         self._file = file
         self._index = index
         chunks = index.chunks
         self._rows, continues_row = _count_rows(file, index)
         self._first_rows = index.before_in_leaf(self._rows)
-        self._costs = page_costs(index, file.limits)
+        self._costs = costs
         self._sizes = chunks.leaves.decoded_bytes(index.leaf, index.values, index.plain_bytes)
 
         # With each leaf's rows numbered after those of the leaf before, one search serves all.
