@@ -1,4 +1,5 @@
 """The codecs and the checksum of Parquet's pages.
 
-Snappy is decompressed by our own kernels. nvcomp.py calls NVIDIA's library for the rest.
+Start with decompression.py. Snappy is decompressed by our own kernels. ZSTD and gzip go to NVIDIA's
+library (nvcomp.py) on a GPU, and otherwise to pyarrow's codecs.
 """

@@ -20,6 +20,7 @@ class StoredPage(NamedTuple):
     level_bytes: int
     """A V2 page begins with its levels, which are never compressed and stay where they are."""
     checksum: int
+    """The CRC-32 of the stored bytes, or `NO_CHECKSUM`."""
     codec: int
     target: int
     target_bytes: int
