@@ -2,8 +2,10 @@ import asyncio
 import os
 import random
 import signal
+import sys
 import threading
 from collections import OrderedDict, namedtuple
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -402,3 +404,11 @@ def test_an_actor_in_the_background_may_send_what_its_caller_waits_for(on_one_cp
         return message
 
     assert on_one_cpu_rank(job) == "late"
+
+
+@pytest.mark.parametrize("library", ["pandas", "torch"])
+def test_values_are_sent_while_another_thread_imports_a_library(ctx, monkeypatch, library):
+    monkeypatch.setitem(sys.modules, library, ModuleType(library))  # It has no classes yet.
+    sink, source = st.channel()
+    _, received = run((produce, sink, [1, "two"]), (consume, source))
+    assert received == [1, "two"]

@@ -61,9 +61,18 @@ def address_of(array: Array) -> int:
     return int(array.data.ptr if on_device(array) else array.ctypes.data)
 
 
+def loaded_class(module: str, name: str) -> Any:
+    """Return a class for ``isinstance``, without importing its module.
+
+    Until the module has defined it there can be no instance, and the result matches nothing.
+    Another thread may be halfway through the import, as pyarrow imports pandas on first need.
+    """
+    return getattr(sys.modules.get(module), name, ())
+
+
 def is_tensor(value: object) -> bool:
     """Return whether a value is a torch tensor, without importing torch."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return "torch" in sys.modules and isinstance(value, loaded_class("torch", "Tensor"))
 
 
 def is_array(value: object) -> bool:

@@ -88,8 +88,8 @@ def _independent_copy(value: Any) -> Any:
 
 
 def _is_pandas_data(value: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+    classes = arrays.loaded_class("pandas", "DataFrame"), arrays.loaded_class("pandas", "Series")
+    return isinstance(value, classes)
 
 
 def _copy_of_arrow(value: Any) -> Any:

@@ -1,13 +1,13 @@
 """The nodes that call users' functions. Each first calls it on an empty table, for its types."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import pyarrow as pa
 
 from spanmem.device import arrays
+from spanmem.device.arrays import loaded_class
 from spanmem.query.physical.batches import table_of
 from spanmem.query.physical.plan import PlanNode, Projection, RowwiseNode, column_indices
 from spanmem.runtime.runtime import Runtime
@@ -173,8 +173,7 @@ class WithColumns(RowwiseNode):
 
 
 def _has_unnamed_index(table: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return bool(pandas and isinstance(table, pandas.DataFrame) and table.index.names == [None])
+    return isinstance(table, loaded_class("pandas", "DataFrame")) and table.index.names == [None]
 
 
 class MapBatches(RowwiseNode):
@@ -190,7 +189,7 @@ class MapBatches(RowwiseNode):
         if schema is None:
             made = _applied(function, table_of(source.schema, [], runtime), "map_batches")
             if _has_unnamed_index(made) and pandas_index.UNNAMED in source.schema.names:
-                self._keeps_index = not isinstance(made.index, sys.modules["pandas"].RangeIndex)
+                self._keeps_index = not isinstance(made.index, loaded_class("pandas", "RangeIndex"))
             schema = self._import(runtime, made).schema
             schema = pa.schema([field.with_nullable(True) for field in schema], schema.metadata)
         super().__init__(schemas.with_distinct_names(pa.schema(schema)), source, {})

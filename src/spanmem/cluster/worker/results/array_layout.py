@@ -1,14 +1,13 @@
 """Describes an array of NumPy, CuPy, torch or RMM as a view of an allocation, and rebuilds it."""
 
 import math
-import sys
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from spanmem.device import arrays
-from spanmem.device.arrays import Array
+from spanmem.device.arrays import Array, loaded_class
 from spanmem.device.gpu import Gpu
 
 SMALL_BYTES = 64 << 10
@@ -108,14 +107,6 @@ def locate(value: object, gpu: Gpu | None) -> ArrayRegion | None:
     if gpu and isinstance(value, loaded_class("rmm", "DeviceBuffer")):
         return _locate_rmm(value)
     return None
-
-
-def loaded_class(module: str, name: str) -> Any:
-    """Return a class for ``isinstance``, without importing its module.
-
-    If nothing has imported the module, there can be no instance, and the result matches nothing.
-    """
-    return getattr(sys.modules.get(module), name, ())
 
 
 def _region_within(

@@ -12,7 +12,8 @@ from distributed.protocol.cuda import cuda_serialize
 from distributed.sizeof import safe_sizeof
 
 from spanmem.cluster.worker.results import tables, tensors
-from spanmem.cluster.worker.results.array_layout import ArrayRegion, loaded_class, locate
+from spanmem.cluster.worker.results.array_layout import ArrayRegion, locate
+from spanmem.device.arrays import loaded_class
 from spanmem.memory.buffer import Buffer, Tier
 from spanmem.runtime.runtime import Runtime
 

@@ -7,8 +7,8 @@ ahead of need, since that loads Numba and pyarrow, which a worker may never use.
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from spanmem.cluster.worker.results.array_layout import loaded_class
 from spanmem.comm.pickling import Reduced
+from spanmem.device.arrays import loaded_class
 from spanmem.memory.buffer import Buffer
 from spanmem.runtime.current import current_runtime
 from spanmem.runtime.runtime import Runtime

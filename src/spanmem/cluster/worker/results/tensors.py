@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from spanmem.cluster.worker.results.array_layout import loaded_class
 from spanmem.comm.pickling import Reduced
+from spanmem.device.arrays import loaded_class
 
 
 def is_tensor(value: object) -> bool:
