@@ -2,16 +2,20 @@
 
 import os
 import random
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
 from tests import coded, oracle, plans
+from tests.io.parquet.kernels import kernels_from
 
 
 @dataclass(frozen=True)
@@ -142,3 +146,34 @@ def test_a_shuffle_gives_the_rows_of_each_partition_in_turn(session, cases):
         homes = oracle.partitions_of(case.left, ["a", "b"], 8)
         found = run(session, case, lambda left, _: left.shuffle(["a", "b"], 8))
         assert found.equals(case.left.take(np.argsort(homes, kind="stable")))
+
+
+@pytest.mark.kernels
+def test_a_scan_leaves_text_plain_if_one_entry_would_swell_its_budget(ctx, tmp_path):
+    numbers = np.random.default_rng(0).integers(0, 50, 20_000)
+    tags = [f"tag {number}" for number in range(50)]
+    entries = {"even": tags, "long": [tag * 30 for tag in tags], "uneven": [*tags[1:], "x" * 250]}
+    data = pa.table({name: pa.array(own).take(numbers) for name, own in entries.items()})
+    pq.write_table(data, tmp_path / "a.parquet")
+    with kernels_from(0):
+        (table,) = sm.read_parquet(tmp_path / "a.parquet").iter_batches()
+    assert coded.coded_columns(table) == ["even", "long"]
+    assert table.record_batches()[0].nbytes < 1.1 * data.nbytes
+    assert table.to_arrow().equals(data)
+
+
+@pytest.mark.kernels
+def test_uniting_the_dictionaries_of_files_imports_no_pandas(tmp_path):
+    for name, entries in enumerate([["a", "b"], ["b", "c"], [None, None]]):
+        text = pa.array(entries * 10_000, pa.string())
+        pq.write_table(pa.table({"text": text}), tmp_path / f"{name}.parquet")
+    program = """if True:
+        import sys, spanmem as sm
+        from spanmem.io.parquet.reader import budget
+        budget.KERNELS_FROM_BYTES["cpu"] = 0
+        with sm.init(device="cpu"):
+            (table,) = sm.read_parquet(sys.argv[1]).iter_batches(60_000)
+            assert table.as_one_batch().dictionary(0).rows == 4
+        assert "pandas" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)

@@ -17,14 +17,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_128_digest
 
+from spanmem.device.arrays import Array
 from spanmem.runtime import buffer_access
 from spanmem.runtime.runtime import Runtime
 from spanmem.table.flat_column import FlatColumn
 from spanmem.table.layout import ENTRY_TYPE, physical_layout_of
 from spanmem.table.record_batch import RecordBatch, find_dictionary, intern_dictionary, take_column
 
-MAX_ENTRY_BYTES = 256
-"""Text with a longer entry is better left plain, since each row is budgeted as the longest."""
+_MAX_ENTRY_BYTES = 256
+_MAX_OVERESTIMATE = 4
+_OFFSET_BYTES = 4
 _MAX_UNITED_BYTES = 1 << 20
 _MAX_DICTIONARY_CHANGES = 16
 
@@ -41,6 +43,17 @@ def code_type(entry_count: int) -> pa.DataType:
     return pa.uint16() if entry_count <= 1 << 16 else pa.uint32()
 
 
+def can_be_budgeted(entries: pa.LargeBinaryArray) -> bool:
+    """Say whether entries are short and even enough for each row to count as the longest.
+
+    Other text is better left plain, or batches, row groups and files would be far too small.
+    """
+    lengths = pc.binary_length(entries)
+    longest, mean = pc.max(lengths).as_py() or 0, pc.mean(lengths).as_py() or 0
+    is_even = _OFFSET_BYTES + longest <= _MAX_OVERESTIMATE * (_OFFSET_BYTES + mean)
+    return is_even and longest <= _MAX_ENTRY_BYTES
+
+
 def from_codes(
     runtime: Runtime, type: pa.DataType, codes: FlatColumn, entries: pa.LargeBinaryArray
 ) -> RecordBatch:
@@ -53,7 +66,7 @@ def from_codes(
         raise TypeError(f"{len(entries):,} entries take {code_type(len(entries))} codes")
     if not len(entries):
         size = type.byte_width if pa.types.is_fixed_size_binary(type) else 0
-        entries = pa.array([bytes(size)], ENTRY_TYPE)
+        entries = _as_entries(np.array([0, size]), np.zeros(size, np.uint8))
     return _coded_column(type, codes, _dictionary_of(runtime, entries))
 
 
@@ -65,8 +78,7 @@ def entries_on_host(dictionary: RecordBatch) -> pa.LargeBinaryArray:
         assert stored.text is not None
         offsets = replace(stored, rows=stored.rows + 1).to_numpy(runtime, np.int32)
         text = FlatColumn(pa.uint8(), stored.text_bytes, stored.text).to_numpy(runtime, np.uint8)
-        buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(text)]
-        entries = _host_copies[dictionary] = pa.Array.from_buffers(ENTRY_TYPE, stored.rows, buffers)
+        entries = _host_copies[dictionary] = _as_entries(offsets, text)
     return entries
 
 
@@ -109,6 +121,12 @@ class DictionaryUnifier:
         self._shared = None
 
 
+def _as_entries(offsets: Array, text: Array) -> pa.LargeBinaryArray:
+    """Make an array of entries from NumPy's arrays. `pyarrow.array` would import pandas."""
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(text)]
+    return pa.Array.from_buffers(ENTRY_TYPE, len(offsets) - 1, buffers)
+
+
 def _dictionary_of(runtime: Runtime, entries: pa.LargeBinaryArray) -> RecordBatch:
     """Return the rank's one copy of these entries, making it if there is none."""
     _, offset_buffer, text_buffer = entries.buffers()
@@ -127,7 +145,7 @@ def _dictionary_of(runtime: Runtime, entries: pa.LargeBinaryArray) -> RecordBatc
             text=(buffer, offsets.nbytes),
             text_bytes=len(text),
         )
-        row_bytes = offsets.itemsize + int(np.diff(offsets).max())
+        row_bytes = _OFFSET_BYTES + int(np.diff(offsets).max())
         batch = RecordBatch.from_column(runtime, column)
         batch = replace(batch, digest=digest, decoded_row_bytes=row_bytes)
         dictionary = intern_dictionary(runtime, batch)
@@ -177,6 +195,7 @@ def _recoded(batch: RecordBatch, wanted: Dictionaries) -> RecordBatch:
 def _translated(codes: FlatColumn, old: RecordBatch, new: RecordBatch) -> FlatColumn:
     """Turn codes into one dictionary into those of another, which has all of its entries."""
     runtime, type = new.runtime, code_type(new.rows)
-    new_codes = pc.index_in(entries_on_host(old), entries_on_host(new)).cast(type)
-    lookup = FlatColumn.from_array(runtime, new_codes.to_numpy(), type)
+    found = pc.index_in(entries_on_host(old), entries_on_host(new))
+    new_codes = np.frombuffer(found.buffers()[1], np.int32, len(found))  # to_numpy imports pandas
+    lookup = FlatColumn.from_array(runtime, new_codes.astype(str(type)), type)
     return take_column(runtime, lookup, codes.with_mask(None)).with_mask(codes.mask)

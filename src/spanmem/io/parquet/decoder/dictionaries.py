@@ -103,7 +103,7 @@ def _fetch_entries(work: Work, dictionary_pages: Records) -> pa.LargeBinaryArray
     counts, data_bytes = dictionary_pages["values"], dictionary_pages["data_bytes"]
     total = int(counts.sum())
     if not total:
-        return pa.array([], pa.large_binary())
+        return pa.nulls(0, pa.large_binary())
     sizes = np.concatenate([counts * structs.VIEW_BYTES, data_bytes])
     fetched = work.host_array(int(sizes.sum()), np.uint8)
     sources = np.concatenate([dictionary_pages["views"], dictionary_pages["data"]])
@@ -128,8 +128,7 @@ def _as_arrow(numbers: Ints) -> pa.Array:
 def _unify(entries: pa.LargeBinaryArray) -> CodedColumn | None:
     """Make one sorted dictionary of several, or return None if that is not small."""
     distinct = entries.unique()
-    longest = pc.max(pc.binary_length(distinct)).as_py() or 0
-    if len(distinct) > _MAX_ENTRIES or longest > coded_text.MAX_ENTRY_BYTES:
+    if len(distinct) > _MAX_ENTRIES or not coded_text.can_be_budgeted(distinct):
         return None
     distinct = distinct.take(pc.sort_indices(distinct))
     found = pc.index_in(entries, value_set=distinct)
