@@ -1,5 +1,7 @@
 """The files that our own kernels write, as other libraries read them."""
 
+import errno
+import itertools
 import subprocess
 import sys
 from decimal import Decimal
@@ -458,3 +460,23 @@ def test_a_gpu_rank_imports_no_numba_to_write(tmp_path):
 def test_importing_the_writer_imports_no_numba():
     program = "import sys, spanmem.io.parquet.writer.folder; assert 'numba' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("compression", CODECS)
+def test_a_full_disk_in_the_middle_of_a_row_group_leaves_nothing(
+    ctx, tmp_path, monkeypatch, compression
+):
+    rows = sm.from_arrow(mixed_table(20_000)).shuffle("id", 4)
+    pieces = itertools.count()
+
+    def start_flush(staging, sink):
+        if next(pieces) >= 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patched, pytest.raises(OSError, match="is full"):
+        patched.setattr(kernel_writer, "_WRITE_BYTES", 4096)
+        patched.setattr(DiskStagingFolder, "start_flush", start_flush)
+        rows.write_parquet(tmp_path / "out", compression=compression)
+    assert not any(tmp_path.iterdir())
+    rows.write_parquet(tmp_path / "out", compression=compression)
+    assert pq.read_table(tmp_path / "out").sort_by("id").equals(mixed_table(20_000).sort_by("id"))

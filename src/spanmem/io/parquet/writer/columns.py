@@ -155,9 +155,9 @@ def naming_the_column(table: pa.Table) -> Iterator[None]:
 
 
 def with_large_text(field: pa.Field) -> pa.Field:
-    """Give text and bytes, at any depth, the layout that they have in our memory.
+    """Give a column of text or bytes 64-bit offsets, and replace views at any depth likewise.
 
-    That saves a copy, and pyarrow cannot write string views inside a struct.
+    A row group's text may then exceed 2 GiB, and pyarrow cannot write string views inside a struct.
     """
     type, kinds = field.type, pa.types
     if large := as_large(type):
