@@ -149,6 +149,7 @@ def _whole(rng, type, n, nulls):
     if kinds.is_decimal(type):
         digits = rng.integers(1, type.precision + 1, n).tolist()
         numbers = [int(rng.integers(-999, 1000)) * 10**d // 1001 for d in digits]
+        numbers = [max(number, 1 - 10**type.precision) for number in numbers]
         return build(b"".join(x.to_bytes(type.byte_width, "little", signed=True) for x in numbers))
     if kinds.is_temporal(type) and not kinds.is_interval(type):
         return build(rng.integers(0, 80_000, n).astype(f"i{type.byte_width}"))

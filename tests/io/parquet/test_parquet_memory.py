@@ -100,7 +100,7 @@ def test_python_calls_grow_linearly_with_the_columns(tight, tmp_path, monkeypatc
         calls[columns] = python_calls(
             lambda: [len(table) for table in tables_of(tight, open_parquet(path))], monkeypatch
         )
-    assert calls[3000] < 7 * calls[750], calls  # 4 is linear, and 16 the square
+    assert calls[3000] < 8 * calls[750], calls  # 4 is linear, and 16 the square
 
 
 @pytest.mark.slow

@@ -296,12 +296,14 @@ def test_no_column_is_much_larger_than_pyarrow_makes_it(ctx, tmp_path, compressi
     table = table.append_column("runs", [np.arange(rows) // 5000])
     table = table.append_column("repeats", [np.repeat(rng.integers(0, 1 << 40, rows // 50), 50)])
     table = table.append_column("skewed", [rng.zipf(1.5, rows) % 3000])
+    is_by_nvcomp = ctx.device == "cuda" and compression == "zstd"  # which searches less
+    allowed = 1.25 if is_by_nvcomp else 1.1
     for part in (table, nested_table(7000)):
         metadata = write(ctx, tmp_path / "a.parquet", part, compression=compression)
         theirs = pq.read_metadata(by_pyarrow(part, compression=compression))
         pairs = zip(chunks_of(metadata.row_group(0)), chunks_of(theirs.row_group(0)), strict=True)
         for ours, other in pairs:
-            limit = 1.1 * other.total_compressed_size + 600
+            limit = allowed * other.total_compressed_size + 600
             assert ours.total_compressed_size <= limit, ours.path_in_schema
 
 

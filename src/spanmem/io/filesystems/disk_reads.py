@@ -14,7 +14,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from spanmem import threads
 from spanmem.device import arrays
 from spanmem.io.filesystems.paths import InputFile
 from spanmem.table.layout import Ints
@@ -106,9 +105,8 @@ class DiskFile:
         self._pending_waits += 1
 
         def wait() -> None:
-            with threads.giving_way():
-                while len(running := pointers[requests["error"] == errno.EINPROGRESS]):
-                    _librt(keeps_lock=False).aio_suspend(_pointer_to(running[-1:]), 1, None)
+            while len(running := pointers[requests["error"] == errno.EINPROGRESS]):
+                _librt(keeps_lock=False).aio_suspend(_pointer_to(running[-1:]), 1, None)
             # This lock-taking call returns only once the library has let go of the requests.
             _librt(keeps_lock=True).aio_error(ctypes.c_void_p(int(pointers[-1])))
             self._pending_waits -= 1

@@ -15,7 +15,6 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from spanmem import threads
 from spanmem.device import arrays
 from spanmem.io.filesystems.paths import InputFile
 from spanmem.memory.buffer import Buffer, Tier
@@ -152,8 +151,7 @@ class FetchedFile(io.RawIOBase):
                 raise pa.ArrowInvalid("a page lies outside its column")
 
     def start_reading(self, positions: Ints, targets: Ints, sizes: Ints) -> Callable[[], None]:
-        with threads.giving_way():
-            self.read_ranges(positions, targets, sizes)
+        self.read_ranges(positions, targets, sizes)
         return lambda: None
 
     def _fill(self, position: int, target: arrays.Array) -> int:

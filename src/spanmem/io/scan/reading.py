@@ -14,7 +14,7 @@ from spanmem.context import Context
 from spanmem.io.scan.read_ahead import read_ahead
 from spanmem.table.interop import pandas_index
 from spanmem.table.interop.importing import import_table
-from spanmem.table.layout import PhysicalLayout
+from spanmem.table.layout import physical_layout_of
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.schemas import find_column
 from spanmem.table.table import Table
@@ -87,7 +87,7 @@ def read_tables(
     as ``schema``'s are, so any text may stand for a view.
     """
     runtime = ctx.runtime
-    layout = PhysicalLayout(schema.types)
+    layout = physical_layout_of(schema.types)
 
     def imported(batch: pa.RecordBatch | RecordBatch) -> Iterator[RecordBatch]:
         if isinstance(batch, RecordBatch):

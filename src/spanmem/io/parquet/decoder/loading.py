@@ -7,7 +7,7 @@ each is copied to the device as soon as it is full.
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from queue import SimpleQueue
@@ -26,10 +26,12 @@ from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
 
 _MAX_GAP_BYTES = 16 << 10  # which takes less time to read than another read takes to start
-_BUFFERS = 6
+_BUFFERS = 8
+_BUFFERS_IN_COPY = 3  # which a load leaves alone, so that it need not wait for the bus
 _MAX_BUFFER_BYTES = 32 << 20
 _MIN_READ_BYTES = 64 << 10
 _MAX_LANES = 16  # These fill the bus.
+_LANES_A_CORE = 1
 
 
 @dataclass
@@ -57,7 +59,7 @@ class RangeLoader:
     """
 
     def __init__(self, runtime: Runtime, max_host_bytes: int) -> None:
-        self.lanes = min(runtime.cores.count, _MAX_LANES)
+        self.lanes = min(runtime.cores.count, _MAX_LANES) * _LANES_A_CORE
         """How many reads of a file should run at once."""
         self.turn = threads.Turn()
         """What the threads that feed a GPU hold while they run Python."""
@@ -93,7 +95,8 @@ class RangeLoader:
         offsets = np.append(0, (run_ends - run_starts).cumsum())
         base = work.allocate(int(offsets[-1]) + SLACK_BYTES).address
         if work.gpu:
-            self._load_through_buffers(work, reader, run_starts, offsets, base)
+            with threads.giving_way():  # It runs little Python, and must never wait for a turn.
+                self._load_through_buffers(work, reader, run_starts, offsets, base)
         else:
             reader.read_ranges(run_starts, base + offsets[:-1], run_ends - run_starts)
         runs = run_starts.searchsorted(starts, "right") - 1
@@ -115,7 +118,9 @@ class RangeLoader:
         buffer_offsets = np.arange(0, total_bytes, buffer_bytes)
 
         # A read lies within one run and one buffer, and is short enough to give each lane some.
-        read_bytes = max(-(-min(buffer_bytes, total_bytes) // self.lanes), _MIN_READ_BYTES)
+        read_bytes = max(
+            -(-min(buffer_bytes, total_bytes) * _LANES_A_CORE // self.lanes), _MIN_READ_BYTES
+        )
         within_runs = np.arange(0, total_bytes, read_bytes)
         is_long = np.diff(offsets) > read_bytes
         within_runs = within_runs[is_long[offsets.searchsorted(within_runs, "right") - 1]]
@@ -127,9 +132,7 @@ class RangeLoader:
 
         fillings: deque[_Filling] = deque()
         try:
-            with ExitStack() as starting:
-                with threads.giving_way():
-                    starting.enter_context(self._starting)
+            with self._starting:
                 parts = zip(buffer_offsets.tolist(), pairwise(first_reads), strict=True)
                 for offset, (first, end) in parts:
                     buffer = self._take_buffer(work, fillings)
@@ -150,13 +153,12 @@ class RangeLoader:
                 self._free_buffers.put(filling.buffer)
 
     def _take_buffer(self, work: Work, fillings: deque[_Filling]) -> _StagingBuffer:
-        """Wait for a free buffer. If this load holds them all, finish its oldest first."""
-        if len(fillings) == _BUFFERS:
+        """Wait for a free buffer. If this load fills its share, finish its oldest first."""
+        if len(fillings) == _BUFFERS - _BUFFERS_IN_COPY:
             self._copy_when_full(work, fillings.popleft())
-        with threads.giving_way():
-            buffer = self._free_buffers.get()
-            if buffer.copied:
-                buffer.copied.synchronize()
+        buffer = self._free_buffers.get()
+        if buffer.copied and not buffer.copied.done:
+            buffer.copied.synchronize()
         return buffer
 
     def _copy_when_full(self, work: Work, filling: _Filling) -> None:
