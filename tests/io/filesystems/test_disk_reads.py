@@ -1,6 +1,8 @@
 """Reading many ranges of a file at once."""
 
 import os
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -50,3 +52,19 @@ def test_a_file_that_shrinks_meanwhile_is_named(path):
         wait = file.start_reading(np.array([0, 1000]), targets, np.array([1000, 1000]))
         with pytest.raises(sm.DamagedData, match="data has changed"):
             wait()
+
+
+_COUNT_THREADS = """
+import os, sys, numpy as np
+from spanmem.io.filesystems.disk_reads import DiskFile, limit_threads
+from spanmem.io.filesystems.paths import InputFile, locate
+file, found = DiskFile(InputFile(locate(sys.argv[1]), 1 << 20), 16), np.zeros(1 << 20, np.uint8)
+before, starts = len(os.listdir("/proc/self/task")), np.arange(0, 1 << 20, 1 << 12)
+limit_threads(3)
+file.start_reading(starts, found.ctypes.data + starts, np.full(len(starts), 1 << 12))()
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+
+
+def test_the_threads_that_read_can_be_limited(path):
+    assert int(subprocess.check_output([sys.executable, "-c", _COUNT_THREADS, path])) <= 3

@@ -55,6 +55,12 @@ def _librt(keeps_lock: bool) -> Any:
     return (ctypes.PyDLL if keeps_lock else ctypes.CDLL)("librt.so.1", use_errno=True)
 
 
+def limit_threads(count: int) -> None:
+    """Set how many asynchronous reads the process makes at once. After its first, this is fixed."""
+    options = (ctypes.c_int * 8)(count)  # A ``struct aioinit``, in which zeros keep the defaults.
+    _librt(keeps_lock=True).aio_init(options)
+
+
 class DiskFile:
     """The `RangeReader` of a file on a disk, for one thread. Close it afterwards.
 

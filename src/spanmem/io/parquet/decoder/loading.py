@@ -16,6 +16,7 @@ import numpy as np
 
 from spanmem import threads
 from spanmem.device.gpu import Event, Stream
+from spanmem.io.filesystems import disk_reads
 from spanmem.io.filesystems.disk_reads import RangeReader
 from spanmem.io.filesystems.range_fetcher import merge_ranges
 from spanmem.io.parquet.compression.structs import SLACK_BYTES
@@ -31,7 +32,8 @@ _BUFFERS_IN_COPY = 3  # which a load leaves alone, so that it need not wait for 
 _MAX_BUFFER_BYTES = 32 << 20
 _MIN_READ_BYTES = 64 << 10
 _MAX_LANES = 16  # These fill the bus.
-_LANES_A_CORE = 1
+_CORE_SHARE = 0.75
+"""The cores that may read. On all of them, Python would not run again until the ring was full."""
 
 
 @dataclass
@@ -59,7 +61,7 @@ class RangeLoader:
     """
 
     def __init__(self, runtime: Runtime, max_host_bytes: int) -> None:
-        self.lanes = min(runtime.cores.count, _MAX_LANES) * _LANES_A_CORE
+        self.lanes = min(runtime.cores.count, _MAX_LANES)
         """How many reads of a file should run at once."""
         self.turn = threads.Turn()
         """What the threads that feed a GPU hold while they run Python."""
@@ -67,6 +69,7 @@ class RangeLoader:
         self._per_thread = threading.local()
         if not runtime.gpu:
             return
+        disk_reads.limit_threads(max(min(int(_CORE_SHARE * runtime.cores.count), _MAX_LANES), 1))
         buffer_bytes = min(max_host_bytes // _BUFFERS, _MAX_BUFFER_BYTES)
         self._buffer_bytes = max(buffer_bytes, _MIN_READ_BYTES)
         self._staging = runtime.memory.allocate(Tier.HOST, _BUFFERS * self._buffer_bytes)
@@ -118,9 +121,7 @@ class RangeLoader:
         buffer_offsets = np.arange(0, total_bytes, buffer_bytes)
 
         # A read lies within one run and one buffer, and is short enough to give each lane some.
-        read_bytes = max(
-            -(-min(buffer_bytes, total_bytes) * _LANES_A_CORE // self.lanes), _MIN_READ_BYTES
-        )
+        read_bytes = max(-(-min(buffer_bytes, total_bytes) // self.lanes), _MIN_READ_BYTES)
         within_runs = np.arange(0, total_bytes, read_bytes)
         is_long = np.diff(offsets) > read_bytes
         within_runs = within_runs[is_long[offsets.searchsorted(within_runs, "right") - 1]]
