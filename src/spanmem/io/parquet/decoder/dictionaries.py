@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from spanmem.device import arrays
 from spanmem.device.kernels.arguments import Records
 from spanmem.io.parquet.compression.decompression import copy_pages
-from spanmem.io.parquet.decoder import structs
 from spanmem.io.parquet.decoder.chunks import Flags
+from spanmem.io.parquet.decoder.kernels import structs
 from spanmem.io.parquet.decoder.leaves import (
     CODE_BYTES,
     LeafTable,

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from spanmem.io.parquet import enums
-from spanmem.io.parquet.decoder import structs
+from spanmem.io.parquet.decoder.kernels import structs
 from spanmem.io.parquet.metadata.footer import ParquetFooter
 from spanmem.table import types
 from spanmem.table.layout import (

@@ -3,8 +3,8 @@
 import numpy as np
 
 from spanmem.device import arrays
-from spanmem.io.parquet.decoder import structs
 from spanmem.io.parquet.decoder.chunks import Flags
+from spanmem.io.parquet.decoder.kernels import structs
 from spanmem.io.parquet.decoder.leaves import NO_BUFFER, LeafTable
 from spanmem.io.parquet.decoder.measuring import MeasuredPages
 from spanmem.io.parquet.decoder.page_listing import KERNELS, TooLarge

@@ -4,8 +4,8 @@ import numpy as np
 
 from spanmem.device.forks import cached_property
 from spanmem.io.parquet import enums
-from spanmem.io.parquet.decoder import structs
 from spanmem.io.parquet.decoder.chunks import ColumnChunks, Flags
+from spanmem.io.parquet.decoder.kernels import structs
 from spanmem.table.layout import Ints
 
 MALFORMED_HEADER = "has a page header that is malformed or cut off"

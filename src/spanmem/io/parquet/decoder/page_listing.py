@@ -6,14 +6,12 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.kernels.arguments import Records
-from spanmem.device.kernels.module import KernelModule
 from spanmem.io.parquet.decoder.chunks import ColumnChunks, concatenated_ranges
+from spanmem.io.parquet.decoder.kernels import KERNELS
+from spanmem.io.parquet.decoder.kernels.structs import CHUNK_WINDOW, PAGE_HEADER
 from spanmem.io.parquet.decoder.page_index import MALFORMED_HEADER, PageIndex
-from spanmem.io.parquet.decoder.structs import CHUNK_WINDOW, PAGE_HEADER
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
-
-KERNELS = KernelModule(__file__)
 
 LoadRanges = Callable[[Work, Ints, Ints], Ints]
 """A function that reads the file's ranges from some starts to some ends, and gives addresses."""

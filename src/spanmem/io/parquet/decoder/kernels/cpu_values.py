@@ -23,21 +23,21 @@ from spanmem.device.kernels.intrinsics import (
     swap_bytes,
 )
 from spanmem.io.parquet import enums
-from spanmem.io.parquet.decoder.cpu_byte_arrays import (
+from spanmem.io.parquet.decoder.kernels.cpu_byte_arrays import (
     expand_shared_prefixes,
     load_view,
     measure_shared_prefixes,
     view_delta_lengths,
     view_plain,
 )
-from spanmem.io.parquet.decoder.cpu_integers import (
+from spanmem.io.parquet.decoder.kernels.cpu_integers import (
     decode_deltas,
     decode_hybrid,
     load_packed,
     sign_extended,
     store_number,
 )
-from spanmem.io.parquet.decoder.structs import (
+from spanmem.io.parquet.decoder.kernels.structs import (
     BAD_CODE,
     BAD_VALUES,
     BIG_ENDIAN,

@@ -9,7 +9,7 @@ from spanmem.device.kernels.intrinsics import (
     load_word,
     store_word,
 )
-from spanmem.io.parquet.decoder.cpu_integers import decode_deltas
+from spanmem.io.parquet.decoder.kernels.cpu_integers import decode_deltas
 
 _LOW_HALF = 0xFFFF_FFFF
 

@@ -2,8 +2,8 @@
 
 from spanmem.device.kernels.arguments import Record
 from spanmem.device.kernels.intrinsics import inlined, kernel, load_u8, records_at
-from spanmem.io.parquet.decoder.cpu_integers import read_varint, read_zigzag
-from spanmem.io.parquet.decoder.structs import PAGE_HEADER
+from spanmem.io.parquet.decoder.kernels.cpu_integers import read_varint, read_zigzag
+from spanmem.io.parquet.decoder.kernels.structs import PAGE_HEADER
 from spanmem.io.parquet.enums import DATA_PAGE, DATA_PAGE_V2, DICTIONARY_PAGE, RLE
 
 _STOP, _TRUE, _FALSE, _I8, _I16, _I64, _DOUBLE, _BINARY, _STRUCT = 0, 1, 2, 3, 4, 6, 7, 8, 12

@@ -2,15 +2,15 @@
 
 from spanmem.device.kernels.arguments import Record
 from spanmem.device.kernels.intrinsics import inlined, kernel, load_word, records_at, store_i32
-from spanmem.io.parquet.decoder.cpu_headers import list_window
-from spanmem.io.parquet.decoder.cpu_levels import measure_levels, write_levels
-from spanmem.io.parquet.decoder.cpu_values import (
+from spanmem.io.parquet.decoder.kernels.cpu_headers import list_window
+from spanmem.io.parquet.decoder.kernels.cpu_levels import measure_levels, write_levels
+from spanmem.io.parquet.decoder.kernels.cpu_values import (
     check_digits,
     measure_values,
     write_text,
     write_values,
 )
-from spanmem.io.parquet.decoder.structs import (
+from spanmem.io.parquet.decoder.kernels.structs import (
     BAD_LEVELS,
     BAD_VALUES,
     CHUNK_WINDOW,

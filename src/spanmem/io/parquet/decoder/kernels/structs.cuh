@@ -1,6 +1,6 @@
 // The structs and numbers that the decoding kernels take. structs.py describes their fields.
 #pragma once
-#include "../enums.cuh"
+#include "../../enums.cuh"
 
 constexpr int THREADS = 256;
 constexpr int MAX_DEFINITION = 8;

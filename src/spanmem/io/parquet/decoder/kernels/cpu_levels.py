@@ -14,8 +14,8 @@ from spanmem.device.kernels.intrinsics import (
     store_i8,
     store_i32,
 )
-from spanmem.io.parquet.decoder.cpu_integers import load_packed, read_run
-from spanmem.io.parquet.decoder.structs import BAD_LIST_SIZE, NULL_MASK
+from spanmem.io.parquet.decoder.kernels.cpu_integers import load_packed, read_run
+from spanmem.io.parquet.decoder.kernels.structs import BAD_LIST_SIZE, NULL_MASK
 from spanmem.io.parquet.enums import DATA_PAGE
 
 _EIGHT_REPETITIONS = 0x0101_0101_0101_0101
