@@ -8,9 +8,8 @@ from spanmem.device import arrays
 from spanmem.device.kernels.arguments import Records
 from spanmem.io.parquet.compression import decompression
 from spanmem.io.parquet.compression.structs import SOUND, STORED_PAGE, WRONG_CHECKSUM
-from spanmem.io.parquet.decoder.kernels import structs
+from spanmem.io.parquet.decoder.kernels import KERNELS, structs
 from spanmem.io.parquet.decoder.page_index import PageIndex
-from spanmem.io.parquet.decoder.page_listing import KERNELS
 from spanmem.io.parquet.scratch import allocate_parts, zeroed_table
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints

@@ -4,10 +4,10 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.io.parquet.decoder.chunks import Flags
-from spanmem.io.parquet.decoder.kernels import structs
+from spanmem.io.parquet.decoder.kernels import KERNELS, structs
 from spanmem.io.parquet.decoder.leaves import NO_BUFFER, LeafTable
 from spanmem.io.parquet.decoder.measuring import MeasuredPages
-from spanmem.io.parquet.decoder.page_listing import KERNELS, TooLarge
+from spanmem.io.parquet.decoder.page_listing import TooLarge
 from spanmem.io.parquet.scratch import allocate_parts, zeroed_table
 from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.scalars import allocate_filled
