@@ -206,9 +206,10 @@ def missing_gpu_packages() -> list[str]:
 def install_command() -> str:
     """Return the command that adds GPU support for this machine's driver, as the extra does."""
     cuda = cuda_major()
+    toolkit = ">=12.2,<13" if cuda == 12 else f"=={cuda}.*"
     return (
         f"pip install 'cupy-cuda{cuda}x>=14' 'cuda-core[cu{cuda}]>=1.2' "
-        f"'cuda-toolkit[cudart,nvrtc]=={cuda}.*' 'nccl4py>=0.7,<0.8' "
+        f"'cuda-toolkit[cudart,nvrtc]{toolkit}' 'nccl4py>=0.7,<0.8' 'numpy>=2.1.2' "
         f"'nvidia-libnvcomp-cu{cuda}>=5,<7'"
     )
 

@@ -1,4 +1,4 @@
-// Decodes Parquet's pages. These run in order, and __init__.py says what happens between them.
+// Decodes Parquet's pages. These run in order, and ../__init__.py says what happens between them.
 // After `list_pages`, a block takes a page.
 #include "headers.cuh"
 #include "levels.cuh"

@@ -71,7 +71,8 @@ __device__ __forceinline__ bool expand_levels(ByteReader stream, int max_level, 
 __device__ __forceinline__ bool measure_levels(Page& page, const Leaf& leaf) {
   const bool is_v1 = page.kind == DATA_PAGE;
   const u8* start = is_v1 ? page.data : page.stored_levels;
-  ByteReader levels{.at = start, .end = start + (is_v1 ? page.data_bytes : page.repetition_bytes + page.definition_bytes)};
+  const i64 max_bytes = is_v1 ? page.data_bytes : page.repetition_bytes + page.definition_bytes;
+  ByteReader levels{.at = start, .end = start + max_bytes};
   const ByteReader repetitions = next_levels(levels, page, page.repetition_bytes, leaf.max_repetition);
   const ByteReader definitions = next_levels(levels, page, page.definition_bytes, leaf.max_definition);
   if (!levels.is_sound) return false;

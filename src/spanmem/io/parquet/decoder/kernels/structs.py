@@ -12,7 +12,7 @@ VIEW_BYTES = 8
 # The conversions of a stored value into ours.
 LITTLE_ENDIAN, BIG_ENDIAN, JULIAN_TIME, FIXED_BYTES, TEXT = range(5)
 
-# What can be wrong with a page. measuring.py has the words for each.
+# What can be wrong with a page. ../measuring.py has the words for each.
 NO_FAULT, BAD_LEVELS, BAD_VALUES, BAD_CODE, WIDE_DECIMAL, BAD_LIST_SIZE = range(6)
 
 

@@ -39,7 +39,8 @@ struct SlotWriter {
   __device__ void put_stored(u32 index, const u8* base, const View* views, u32 item) {
     const i64 slot = slot_of(index);
     if (slot < 0) return;
-    const View view = views ? views[item] : View{.start = item * u32(leaf.value_bytes), .length = u32(leaf.value_bytes)};
+    const u32 size = leaf.value_bytes;
+    const View view = views ? views[item] : View{.start = item * size, .length = size};
     const u8* bytes = base + view.start;
     if (leaf.value_bytes && view.length != leaf.value_bytes) {
       fault = BAD_VALUES;
@@ -88,7 +89,8 @@ __device__ __forceinline__ bool holds_codes(const Page& page) {
 __device__ __forceinline__ bool measure_values(Page& page, const Leaf& leaf) {
   const u32 count = page.present;
   if (!count || holds_codes(page) || page.encoding == RLE || page.encoding == DELTA_BINARY_PACKED) return true;
-  if (page.encoding == DELTA_LENGTH_BYTE_ARRAY) return view_delta_lengths(page.data, page.data_bytes, count, page.views);
+  if (page.encoding == DELTA_LENGTH_BYTE_ARRAY)
+    return view_delta_lengths(page.data, page.data_bytes, count, page.views);
   if (page.encoding == DELTA_BYTE_ARRAY) {
     const SharedPrefixes found = measure_shared_prefixes(page.data, page.data_bytes, count, page.views);
     if (threadIdx.x == 0 && found.suffix_offset >= 0) {
