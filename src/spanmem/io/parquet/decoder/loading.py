@@ -32,7 +32,7 @@ _BUFFERS_IN_COPY = 3  # which a load leaves alone, so that it need not wait for 
 _MAX_BUFFER_BYTES = 32 << 20
 _MIN_READ_BYTES = 64 << 10
 _MAX_LANES = 16  # These fill the bus.
-_CORE_SHARE = 0.75
+_CORE_SHARE = 0.625
 """The cores that may read. On all of them, Python would not run again until the ring was full."""
 
 
