@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spanmem.io.parquet import enums
-from spanmem.io.parquet.compression import decompression, nvcomp
+from spanmem.io.parquet.compression import decompression, nvcomp, snappy_blocks
 from spanmem.io.parquet.compression.structs import (
     MALFORMED,
     NO_CHECKSUM,
@@ -48,7 +48,8 @@ def decompressed(ctx, codec, pages, checksums=NO_CHECKSUM, max_bytes=1 << 26):
         table["codec"] = codec
         table["target"] = target.address + rooms.cumsum() - rooms
         table["target_bytes"] = sizes
-        verdicts = decompression.decompress(work, table, max_bytes, max_bytes)
+        codecs = set(table["codec"].tolist())
+        verdicts = decompression.decompress(work, table, codecs, True, max_bytes, max_bytes)
         work.synchronize()
         return verdicts().tolist(), work.make_spillable(target)
 
@@ -182,3 +183,17 @@ def test_the_checksum_that_ends_a_gzip_member_is_verified(ctx):
     stored = bytearray(gzip.compress(text))
     stored[-8] ^= 1
     assert decompressed(ctx, enums.GZIP, [(bytes(stored), len(text))]) == [MALFORMED]
+
+
+@pytest.mark.parametrize("max_stored_bytes", [80_000, 1 << 20])
+def test_a_snappy_stream_is_cut_between_its_blocks(max_stored_bytes):
+    text = b"".join(texts())
+    stored = pa.compress(text, "snappy", asbytes=True).removeprefix(varint(len(text)))
+    pieces = []
+    while stored:
+        remaining = len(text) - sum(map(len, pieces))
+        used, made = snappy_blocks.whole_blocks(stored[:max_stored_bytes], remaining, 200_000)
+        assert 0 < made <= 200_000
+        pieces.append(pa.decompress(varint(made) + stored[:used], made, "snappy", asbytes=True))
+        stored = stored[used:]
+    assert b"".join(pieces) == text

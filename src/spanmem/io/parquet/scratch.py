@@ -17,6 +17,13 @@ def zeroed_table(work: Work, count: int, dtype: np.dtype[np.void]) -> Records:
     return table
 
 
+def copied_table(work: Work, records: Records) -> Records:
+    """Return a copy of a table of structs that kernels can reach."""
+    table: Records = work.host_array(len(records), records.dtype)
+    table.view(np.uint8)[:] = records.view(np.uint8)
+    return table
+
+
 def padded_sizes(sizes: Ints) -> Ints:
     """Return the room that parts of these sizes take, with slack after each, and aligned."""
     padded: Ints = ((sizes + SLACK_BYTES + _ALIGNMENT - 1) & -_ALIGNMENT) * (sizes > 0)

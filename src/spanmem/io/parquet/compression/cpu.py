@@ -14,7 +14,6 @@ from spanmem.io.parquet.compression.crc32 import crc32
 from spanmem.io.parquet.compression.structs import MALFORMED, SOUND, STORED_PAGE, WRONG_CHECKSUM
 from spanmem.io.parquet.enums import SNAPPY
 
-_BLOCK_BYTES = 64 << 10  # which Snappy's writers compress by itself
 _MAX_SHORT_LITERAL = 60
 
 
@@ -97,35 +96,3 @@ def _repeat(target: int, distance: int, length: int) -> None:
     else:
         for i in range(length):
             store_i8(target + i, load_u8(source + i))
-
-
-@kernel
-def whole_snappy_blocks(at: int, end: int, remaining: int, max_bytes: int) -> tuple[int, int]:
-    """Find the elements from ``at`` that make whole blocks, or all of the ``remaining`` output.
-
-    Return their stored size, and the size of their output, which is at most ``max_bytes``.
-    """
-    start, made = at, 0
-    found = 0, 0
-    while at < end:
-        tag = load_u8(at)
-        kind, length = tag & 3, (tag >> 2) + 1
-        if kind == 1:
-            length = (tag >> 2 & 7) + 4
-            at += 2
-        elif kind:
-            at += 3 if kind == 2 else 5
-        elif length <= _MAX_SHORT_LITERAL:
-            at += 1 + length
-        else:
-            length_bytes = length - _MAX_SHORT_LITERAL
-            length = 1
-            for i in range(min(length_bytes, end - at - 1)):
-                length += load_u8(at + 1 + i) << 8 * i
-            at += 1 + length_bytes + length
-        made += length
-        if at > end or made > min(remaining, max_bytes):
-            break
-        if made % _BLOCK_BYTES == 0 or made == remaining:
-            found = at - start, made
-    return found

@@ -1,6 +1,6 @@
 """Verifies and decompresses the pages of a batch, each with the means that suits its codec."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 
 import numpy as np
@@ -26,27 +26,34 @@ _LIBRARY_CODECS = {enums.GZIP: "gzip", enums.ZSTD: "zstd"}
 
 
 def decompress(
-    work: Work, pages: Records, max_scratch_bytes: int, max_host_bytes: int
+    work: Work,
+    pages: Records,
+    codecs: Set[int],
+    has_checksums: bool,
+    max_scratch_bytes: int,
+    max_host_bytes: int,
 ) -> Callable[[], Ints]:
     """Fill the targets of a table of `StoredPage`, which lies in host memory that kernels reach.
 
-    On a GPU some of that is only queued. Call the result once the stream has caught up: it returns
-    each page's verdict. nvCOMP may take ``max_scratch_bytes``, and pages that a GPU leaves to the
-    host ``max_host_bytes``.
+    A kernel that is still queued may be filling the table in. So the caller says which ``codecs``
+    the pages may have, and whether any has a checksum.
+
+    On a GPU some of the work is only queued. Call the result once the stream has caught up: it
+    returns each page's verdict. nvCOMP may take ``max_scratch_bytes``, and pages that a GPU leaves
+    to the host ``max_host_bytes``.
     """
-    codecs = pages["codec"]
-    needs_library = (codecs == enums.GZIP) | (codecs == enums.ZSTD)
-    any_needs_library = needs_library.any()
+    any_needs_library = not codecs.isdisjoint(_LIBRARY_CODECS)
     table = arrays.address_of(pages)
-    if any_needs_library or pages["checksum"].max() >= 0:
+    if any_needs_library or has_checksums:
         KERNELS.run(work, "check_pages", len(pages), table, tile=1)
-    if (codecs == enums.SNAPPY).any():
+    if enums.SNAPPY in codecs:
         KERNELS.run(work, "decompress_snappy", len(pages), table, tile=1, threads=_SNAPPY_THREADS)
     if not any_needs_library:
         return lambda: pages["verdict"]
 
     work.synchronize()
-    verdicts = pages["verdict"]
+    verdicts, page_codecs = pages["verdict"], pages["codec"].copy()
+    needs_library = (page_codecs == enums.GZIP) | (page_codecs == enums.ZSTD)
     for_host = verdicts == UNUSUAL_FRAMING
     if not work.gpu or work.runtime.host_decompression or not nvcomp.is_installed():
         for_host |= needs_library & (verdicts == SOUND)
@@ -54,11 +61,11 @@ def decompress(
 
     launched = []
     for codec in _LIBRARY_CODECS:
-        chosen = np.flatnonzero(for_nvcomp & (codecs == codec))
+        chosen = np.flatnonzero(for_nvcomp & (page_codecs == codec))
         if len(chosen):
             chosen = chosen[np.argsort(-pages["stored_bytes"][chosen])]  # The slowest start first.
             launched.append((chosen, _with_nvcomp(work, codec, pages[chosen], max_scratch_bytes)))
-    if (for_nvcomp & (codecs == enums.GZIP)).any():
+    if (for_nvcomp & (page_codecs == enums.GZIP)).any():
         # This must run while the host's pages are not yet sound, since they may have no trailer
         # for all their output. `_on_host` waits for it.
         KERNELS.run(work, "check_gzip_output", len(pages), table, tile=1)

@@ -1,21 +1,8 @@
 // Checks stored pages, and decompresses those that are Snappy. A block takes a page.
-#include "../enums.cuh"
 #include "crc32.cuh"
 #include "framing.cuh"
 #include "snappy.cuh"
-
-enum Verdict : i64 { SOUND, WRONG_CHECKSUM, MALFORMED, UNUSUAL_FRAMING };
-
-struct StoredPage {
-  const u8* stored;
-  i64 stored_bytes;
-  i64 level_bytes;  // at the start, and never compressed
-  i64 checksum;     // or -1
-  Codec codec;
-  u8* target;
-  i64 target_bytes;
-  Verdict verdict;
-};
+#include "structs.cuh"
 
 // Gives all of the block its page. The table lies in host memory, so it is read only once.
 __device__ __forceinline__ const StoredPage& own_page(const StoredPage* pages) {

@@ -1,4 +1,4 @@
-"""The struct that the decompression kernels take. kernels.cu has the same fields."""
+"""The struct that the decompression kernels take. structs.cuh has the same fields."""
 
 from typing import NamedTuple
 

@@ -38,6 +38,7 @@ class ColumnChunks:
         self.values = field("num_values")
         group_rows = np.array(footer.rows[groups[0] : groups[-1] + 1])
         self.rows = np.tile(group_rows, len(leaves))
+        self.end_rows = np.tile(group_rows.cumsum(), len(leaves))
         self.total_rows = int(group_rows.sum())
 
     def __len__(self) -> int:
@@ -48,13 +49,17 @@ class ColumnChunks:
         sizes = self.leaves.decoded_bytes(self.leaf_of, self.values, self.plain_bytes)
         return float(sizes.sum(dtype=float))
 
+    def damage(self, chunk: int, fault: str) -> pa.ArrowInvalid:
+        """Return the error that names a chunk and its fault."""
+        leaf, group = divmod(chunk, len(self.groups))
+        name = self.leaves.column_name(leaf)
+        return pa.ArrowInvalid(f"column {name!r} in row group {self.groups[group]} {fault}")
+
     def require(self, is_sound: Flags, fault: str, chunks: Ints | None = None) -> None:
-        """Raise for the first chunk, or the first page of these ``chunks``, that is not sound."""
+        """Raise for the first of all chunks, or else of these ``chunks``, that is not sound."""
         if not is_sound.all():
             first = int(is_sound.argmin())
-            leaf, group = divmod(first if chunks is None else int(chunks[first]), len(self.groups))
-            name = self.leaves.column_name(leaf)
-            raise pa.ArrowInvalid(f"column {name!r} in row group {self.groups[group]} {fault}")
+            raise self.damage(first if chunks is None else int(chunks[first]), fault)
 
 
 def concatenated_ranges(firsts: Ints, counts: Ints) -> Ints:

@@ -11,10 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spanmem.device import arrays
-from spanmem.device.kernels.arguments import Records
-from spanmem.io.parquet.compression.decompression import copy_pages
 from spanmem.io.parquet.decoder.chunks import Flags
-from spanmem.io.parquet.decoder.kernels import structs
+from spanmem.io.parquet.decoder.costs import DecodingLimits
+from spanmem.io.parquet.decoder.kernels import KERNELS, structs
 from spanmem.io.parquet.decoder.leaves import (
     CODE_BYTES,
     LeafTable,
@@ -22,13 +21,14 @@ from spanmem.io.parquet.decoder.leaves import (
     as_codes,
     leaf_table_of,
 )
-from spanmem.io.parquet.decoder.measuring import DecodingLimits, MeasuredPages
-from spanmem.io.parquet.decoder.page_index import PageIndex
+from spanmem.io.parquet.decoder.measuring import BatchPages
+from spanmem.io.parquet.decoder.page_runs import PageRuns
+from spanmem.io.parquet.scratch import starts_of, zeroed_table
 from spanmem.runtime.work import Work
 from spanmem.table import coded_text
 from spanmem.table.functions import ordered
 from spanmem.table.interop.importing import import_table
-from spanmem.table.layout import Ints, as_large
+from spanmem.table.layout import as_large
 from spanmem.table.record_batch import RecordBatch
 
 MIN_CODED_ROWS = 1 << 14
@@ -47,86 +47,105 @@ class CodedColumn:
     new_codes: arrays.Array
 
 
-def _leaves_with_codes(index: PageIndex, max_bytes: int) -> Flags:
+def _leaves_with_codes(runs: PageRuns, max_bytes: int) -> Flags:
     """Say which leaves have no page of plain values, and no dictionary beyond ``max_bytes``."""
-    is_obstacle = np.where(index.is_dictionary, index.plain_bytes > max_bytes, ~index.holds_codes)
-    return np.logical_not(index.by_leaf(is_obstacle))
+    is_obstacle = runs.have(structs.HOLDS_VALUES) | (runs.dictionary_bytes > max_bytes)
+    return np.logical_not(runs.by_leaf(is_obstacle))
 
 
-def _entry_counts(index: PageIndex) -> Ints:
-    """Return, for each leaf, the entries of all its dictionaries."""
-    return index.by_leaf(index.values - index.data_values)
-
-
-def unusable_categories(index: PageIndex, limits: DecodingLimits) -> Flags:
+def unusable_categories(runs: PageRuns, limits: DecodingLimits) -> Flags:
     """Say which leaves are of an Arrow dictionary type, but cannot keep their chunk's codes."""
-    leaves = index.chunks.leaves
+    leaves = runs.chunks.leaves
     has_categories: Flags = leaves.max_category_codes > 0
-    if not has_categories.any() or len(index.chunks.groups) > 1:
+    if not has_categories.any() or len(runs.chunks.groups) > 1:
         return has_categories
-    is_usable = _leaves_with_codes(index, min(limits.batch_bytes, limits.host_bytes) // 4)
-    is_usable &= _entry_counts(index) - 1 <= leaves.max_category_codes
+    is_usable = _leaves_with_codes(runs, min(limits.batch_bytes, limits.host_bytes) // 4)
+    is_usable &= runs.by_leaf(runs.dictionary_entries) - 1 <= leaves.max_category_codes
     return has_categories & ~is_usable
 
 
-def choose_coded_columns(
-    work: Work, pages: MeasuredPages, rows: int, limits: DecodingLimits
-) -> dict[int, CodedColumn]:
-    """Return the columns that stay coded, by leaf. This waits for their entries."""
-    index = pages.index
-    leaves = index.chunks.leaves
-    entry_counts = _entry_counts(index)
-    repays = (rows >= MIN_CODED_ROWS) & (entry_counts * _MIN_ROWS_AN_ENTRY <= rows)
-    is_chosen = leaves.is_flat_text & repays & _leaves_with_codes(index, _MAX_DICTIONARY_BYTES)
-    dictionary_bytes = index.by_leaf(index.plain_bytes * index.is_dictionary)
-    is_chosen &= (dictionary_bytes * is_chosen).cumsum() <= limits.host_bytes // 8
-    is_chosen |= leaves.max_category_codes > 0
-    chosen = np.flatnonzero(is_chosen)
-    if not len(chosen):
-        return {}
-
-    numbers = np.flatnonzero(index.is_dictionary & is_chosen[index.leaf])
-    entries = _fetch_entries(work, pages.table.take(numbers))
-    coded = {}
-    for leaf, count in zip(chosen.tolist(), entry_counts[chosen].tolist(), strict=True):
-        own, entries = entries[:count], entries[count:]
-        categories = leaves.columns[leaves.column_of[leaf]].categories
-        if categories:
-            coded[leaf] = CodedColumn(own, categories.index_type, np.arange(count))
-        elif unified := _unify(own):
-            coded[leaf] = unified
-    return coded
+def _leaves_to_try(runs: PageRuns, rows: int, limits: DecodingLimits) -> Flags:
+    """Say which leaves may stay coded, as far as their pages' headers tell."""
+    leaves = runs.chunks.leaves
+    is_chosen: Flags = leaves.is_flat_text & (rows >= MIN_CODED_ROWS)
+    if is_chosen.any():
+        is_chosen &= runs.by_leaf(runs.dictionary_entries) * _MIN_ROWS_AN_ENTRY <= rows
+        is_chosen &= _leaves_with_codes(runs, _MAX_DICTIONARY_BYTES)
+        dictionary_bytes = runs.by_leaf(runs.dictionary_bytes)
+        is_chosen &= (dictionary_bytes * is_chosen).cumsum() <= limits.host_bytes // 8
+    return is_chosen | (leaves.max_category_codes > 0)
 
 
-def _fetch_entries(work: Work, dictionary_pages: Records) -> pa.LargeBinaryArray:
-    """Return the entries of some dictionary pages, end to end, on the host."""
-    counts, data_bytes = dictionary_pages["values"], dictionary_pages["data_bytes"]
-    total = int(counts.sum())
-    if not total:
-        return pa.nulls(0, pa.large_binary())
-    sizes = np.concatenate([counts * structs.VIEW_BYTES, data_bytes])
-    fetched = work.host_array(int(sizes.sum()), np.uint8)
-    sources = np.concatenate([dictionary_pages["views"], dictionary_pages["data"]])
-    offsets = sizes.cumsum() - sizes
-    copy_pages(work, sources, arrays.address_of(fetched) + offsets, sizes)
-    work.synchronize()
+class DictionaryRecoder:
+    """Gives each column of a batch that can stay coded one dictionary for all its chunks.
 
-    # Every second item of this array is an entry, and the others are the gaps between them.
-    starts, lengths = fetched[: total * structs.VIEW_BYTES].view(np.uint32).reshape(-1, 2).T
-    starts = starts + offsets[len(counts) :].repeat(counts)
-    bounds = np.stack([starts, starts + lengths], axis=1)
-    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(fetched)]
-    items = pa.Array.from_buffers(pa.large_binary(), 2 * total - 1, buffers)
-    return items.take(_as_arrow(np.arange(0, 2 * total, 2)))
+    Making one queues the copy of their entries to the host. Call `recode` once that has run.
+    """
+
+    def __init__(self, work: Work, pages: BatchPages, rows: int, limits: DecodingLimits) -> None:
+        self._work = work
+        runs = pages.runs
+        self._leaves = runs.chunks.leaves
+        is_tried = _leaves_to_try(runs, rows, limits)
+        self._tried_leaves: list[int] = np.flatnonzero(is_tried).tolist()
+        if not self._tried_leaves:
+            return
+        self._entry_counts: list[int] = runs.by_leaf(runs.dictionary_entries)[is_tried].tolist()
+
+        numbers = np.flatnonzero((runs.dictionary_entries > 0) & is_tried[runs.leaf])
+        self._leaf_of = runs.leaf[numbers]
+        self._first_entries = starts_of(runs.dictionary_entries[numbers])
+        text_bytes = runs.dictionary_bytes[numbers]
+        text_offsets = starts_of(text_bytes)
+        self._bounds = work.host_array(2 * sum(self._entry_counts) + 1, np.int64)
+        self._text = work.host_array(int(text_bytes.sum()) + 1, np.uint8)
+        self._table = table = zeroed_table(work, len(numbers), structs.CODED_DICTIONARY)
+        table["page"] = pages.addresses_of(pages.first_pages[numbers])
+        table["text"] = arrays.address_of(self._text) + text_offsets
+        table["text_offset"] = text_offsets
+        table["bounds"] = arrays.address_of(self._bounds) + self._first_entries * 16
+        KERNELS.run(work, "copy_entries", len(table), arrays.address_of(table), tile=1)
+
+    def recode(self) -> dict[int, CodedColumn]:
+        """Return the columns that stay coded, by leaf, and queue the change of their codes."""
+        if not self._tried_leaves:
+            return {}
+        entries = self._entries()
+        new_codes = self._work.host_array(len(entries) + 1, np.int32)
+        is_coded = np.zeros(len(self._leaves), np.bool_)
+        coded, first = {}, 0
+        for leaf, count in zip(self._tried_leaves, self._entry_counts, strict=True):
+            column = self._leaves.columns[self._leaves.column_of[leaf]]
+            if found := _one_dictionary(column, entries[first : first + count]):
+                coded[leaf], is_coded[leaf] = found, True
+                new_codes[first : first + count] = found.new_codes
+            first += count
+
+        table = self._table
+        addresses = arrays.address_of(new_codes) + CODE_BYTES * self._first_entries
+        table["new_codes"] = addresses * is_coded[self._leaf_of]
+        KERNELS.run(self._work, "recode_entries", len(table), arrays.address_of(table), tile=1)
+        return coded
+
+    def _entries(self) -> pa.LargeBinaryArray:
+        """Return a copy of the entries that were fetched, end to end."""
+        count = sum(self._entry_counts)
+        if not count:
+            return pa.nulls(0, pa.large_binary())
+        # Every second item of this array is an entry, and the others are the gaps between them.
+        buffers = [None, pa.py_buffer(self._bounds), pa.py_buffer(self._text)]
+        items = pa.Array.from_buffers(pa.large_binary(), 2 * count - 1, buffers)
+        numbers = pa.py_buffer(np.arange(0, 2 * count, 2))  # `pyarrow.array` would import pandas.
+        return items.take(pa.Array.from_buffers(pa.int64(), count, [None, numbers]))
 
 
-def _as_arrow(numbers: Ints) -> pa.Array:
-    """View integers as pyarrow's. `pyarrow.array` would import pandas."""
-    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
+def _one_dictionary(column: PagedColumn, entries: pa.LargeBinaryArray) -> CodedColumn | None:
+    """Make one sorted dictionary of a column's, or return None if that is not small.
 
-
-def _unify(entries: pa.LargeBinaryArray) -> CodedColumn | None:
-    """Make one sorted dictionary of several, or return None if that is not small."""
+    Categories come from one chunk, and keep their order.
+    """
+    if column.categories:
+        return CodedColumn(entries, column.categories.index_type, np.arange(len(entries)))
     distinct = entries.unique()
     if len(distinct) > _MAX_ENTRIES or not coded_text.can_be_budgeted(distinct):
         return None
@@ -145,34 +164,6 @@ def with_codes(leaves: LeafTable, coded: dict[int, CodedColumn]) -> LeafTable:
         position = leaves.column_of[leaf]
         columns[position] = as_codes(columns[position], own.code_type)
     return leaf_table_of(tuple(columns))
-
-
-def point_to_dictionaries(work: Work, pages: MeasuredPages, coded: dict[int, CodedColumn]) -> None:
-    """Tell each page where its chunk's dictionary lies, or for a coded column its new codes."""
-    table, index = pages.table, pages.index
-    numbers = np.flatnonzero(index.is_dictionary)
-    sizes, addresses, views = (table[name][numbers] for name in ("values", "data", "views"))
-    if coded:
-        is_coded_leaf = np.zeros(len(pages.leaf_table), np.bool_)
-        is_coded_leaf[list(coded)] = True
-        is_coded = is_coded_leaf[index.leaf[numbers]]
-        counts = sizes[is_coded]
-        first_code = _upload(work, np.concatenate([own.new_codes for own in coded.values()]))
-        addresses[is_coded] = first_code + CODE_BYTES * (counts.cumsum() - counts)
-        views[is_coded] = 0
-    by_chunk = np.zeros((3, len(index.chunks)), np.int64)
-    by_chunk[:, index.chunk[numbers]] = sizes, addresses, views
-    by_page = by_chunk.take(index.chunk, axis=1)
-    table["dictionary_size"], table["dictionary"], table["dictionary_views"] = by_page
-
-
-def _upload(work: Work, codes: arrays.Array) -> int:
-    """Return the address of a copy of some codes in the compute tier, with slack after it."""
-    staged = work.host_array(len(codes) + 8, np.int32)
-    staged[: len(codes)] = codes
-    source, target = arrays.address_of(staged), work.allocate(staged.nbytes).address
-    copy_pages(work, *np.array([[source], [target], [staged.nbytes]]))
-    return target
 
 
 def attach_dictionaries(

@@ -3,139 +3,132 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from spanmem.device import arrays
 from spanmem.device.kernels.arguments import Records
 from spanmem.io.parquet.compression import decompression
-from spanmem.io.parquet.compression.structs import SOUND, STORED_PAGE, WRONG_CHECKSUM
+from spanmem.io.parquet.compression.structs import STORED_PAGE, WRONG_CHECKSUM
+from spanmem.io.parquet.decoder.costs import DecodingLimits
+from spanmem.io.parquet.decoder.faults import FAULTS
 from spanmem.io.parquet.decoder.kernels import KERNELS, structs
-from spanmem.io.parquet.decoder.page_index import PageIndex
-from spanmem.io.parquet.scratch import allocate_parts, zeroed_table
+from spanmem.io.parquet.decoder.page_runs import PageRuns
+from spanmem.io.parquet.scratch import copied_table, starts_of, zeroed_table
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
 
-ALL_ROWS = -1, 1 << 62
-"""The first and the end row that keep all of a page."""
-_TABLE_BYTES_A_PAGE = structs.PAGE.itemsize + STORED_PAGE.itemsize + structs.PAGE_HEADER.itemsize
-"""The host memory that describes a page."""
-_FAULTS = {
-    structs.BAD_LEVELS: "has a page whose levels are malformed or cut off",
-    structs.BAD_VALUES: "has a page whose values are malformed or cut off",
-    structs.BAD_CODE: "has a code that lies outside its dictionary",
-    structs.WIDE_DECIMAL: "has a decimal with more digits than its type allows",
-    structs.BAD_LIST_SIZE: "has a list of another size than its type states",
-}
+_RUNS_A_BLOCK = 32
 
 
 @dataclass(frozen=True)
-class DecodingLimits:
-    """The memory that one batch may take while it is decoded."""
+class LoadedPages:
+    """Runs of pages in the compute tier, and the rows to keep of them. By default those are all.
 
-    batch_bytes: int
-    scratch_bytes: int
-    """For its pages, as stored and decompressed, and all else in the compute tier."""
-    host_bytes: int
-    """For the tables of its pages, and for those that a GPU leaves to the host to decompress."""
-
-
-@dataclass(frozen=True)
-class MeasuredPages:
-    """A batch's pages after `measure_pages`.
-
-    ``table`` has a `structs.Page` for each, and ``leaf_table`` the `structs.Leaf` that those point
-    to. Both lie in host memory that kernels reach, until the work ends.
+    The addresses and rows have a value for each run, or one for all, as in `structs.PageRun`.
     """
 
-    index: PageIndex
-    table: Records
-    leaf_table: Records
+    runs: PageRuns
+    headers: Ints
+    origins: Ints
+    end_rows: Ints | int = -1
+    first_kept_rows: Ints | int = -1
+    end_kept_rows: Ints | int = 1 << 62
+    max_expanded_bytes: int = 1 << 62
+    """The scratch space that is left for values whose encoding stores each in pieces."""
 
-    def check_faults(self) -> None:
-        """Raise if a kernel has found a fault in a page."""
-        faults = self.table["fault"]
-        if fault := int(faults.max()):
-            self.index.require(faults != fault, _FAULTS[fault])
 
+class BatchPages:
+    """The tables that describe a batch's pages to the kernels. They last until the work ends.
 
-def page_costs(index: PageIndex, limits: DecodingLimits) -> Ints:
-    """Return each page's part of the scratch limit, as far as its header tells.
+    Making one queues the pages' decompression and `measure_pages`. Call `wait_for_totals` next.
 
-    Its tables lie on the host, and count as the same share of the scratch limit as of the host's.
+    ``table`` is the address of a `structs.Page` for each of ``count`` pages, in the compute tier.
+    ``leaf_table`` and ``totals`` have a row for each leaf, in host memory that kernels reach.
     """
-    is_text = index.chunks.leaves.records["conversion"] == structs.TEXT
-    slot_bytes = 4 + 8 * is_text  # a slot's number, and its text's address
-    table_cost = _TABLE_BYTES_A_PAGE * -(-limits.scratch_bytes // limits.host_bytes)
-    costs: Ints = index.stored_bytes + index.scratch_sizes.sum(axis=0) + table_cost
-    costs += index.data_values * slot_bytes[index.leaf]
-    return costs
 
+    def __init__(self, work: Work, loaded: LoadedPages, limits: DecodingLimits) -> None:
+        self._work = work
+        self.runs = runs = loaded.runs
+        page_bounds = np.append(0, runs.page_counts.cumsum())
+        self.first_pages: Ints = page_bounds[:-1]
+        """The number of each run's first page."""
+        self.count = int(page_bounds[-1])
+        self.table = work.allocate(self.count * structs.PAGE.itemsize).address
+        self.leaf_table = copied_table(work, runs.chunks.leaves.records)
 
-def expansion_costs(expanded_bytes: Ints, limits: DecodingLimits) -> Ints:
-    """Return what the values of pages add to `page_costs`, where they are stored in pieces.
+        self._first_page_of_leaf = page_bounds[runs.first_of_leaf]
+        self.totals = zeroed_table(work, len(self.leaf_table), structs.LEAF_TOTALS)
+        self.totals["pages"] = self.addresses_of(self._first_page_of_leaf)
+        self.totals["page_count"] = np.diff(self._first_page_of_leaf, append=self.count)
 
-    A view cannot reach beyond 2 GiB, so a page that expands further fits no limit.
-    """
-    return np.where(expanded_bytes < 1 << 31, expanded_bytes, limits.scratch_bytes + 1)
+        stored = work.host_array(self.count, STORED_PAGE)
+        self._describe(loaded, stored)
+        self._verdicts = decompression.decompress(
+            work,
+            stored,
+            codecs=set(np.flatnonzero(np.bincount(runs.chunks.codecs[runs.chunk])).tolist()),
+            has_checksums=bool(runs.have(structs.HAS_CHECKSUM).any()),
+            max_scratch_bytes=limits.scratch_bytes // 2,
+            max_host_bytes=limits.host_bytes,
+        )
+        self._has_checked_verdicts = False
+        KERNELS.run(work, "measure_pages", self.count, self.table, tile=1)
 
+    def addresses_of(self, numbers: Ints) -> Ints:
+        """Return where some pages lie in the table."""
+        return self.table + numbers * structs.PAGE.itemsize
 
-def measure_pages(
-    work: Work,
-    index: PageIndex,
-    addresses: Ints,
-    kept_rows: tuple[Ints | int, Ints | int],
-    limits: DecodingLimits,
-) -> MeasuredPages:
-    """Decompress and measure pages whose bodies lie at ``addresses``. Raise if one is damaged.
+    def wait_for_totals(self) -> None:
+        """Update ``totals`` after the kernels queued so far. Raise if a page is damaged."""
+        totals = self.totals
+        KERNELS.run(self._work, "sum_pages", len(totals), arrays.address_of(totals), tile=1)
+        self._work.synchronize()
+        if not self._has_checked_verdicts:
+            self._check_verdicts(self._verdicts())
+            self._has_checked_verdicts = True
+        if totals["fault"].any():
+            leaf = np.flatnonzero(totals["fault"])[0]
+            page = self._first_page_of_leaf[leaf] + totals["faulty_page"][leaf]
+            raise self._damage(page, FAULTS[totals["fault"][leaf]])
 
-    ``kept_rows`` has the first row and the end of those to keep, counted within each page.
-    """
-    targets, repetitions, definitions, views = allocate_parts(work, index.scratch_sizes)
-    data_bytes = index.plain_bytes - index.level_bytes
-    stored = zeroed_table(work, len(index), STORED_PAGE)
-    stored["stored"] = addresses
-    stored["stored_bytes"] = index.stored_bytes
-    stored["level_bytes"] = index.level_bytes
-    stored["checksum"] = index.checksum
-    stored["codec"] = index.codec
-    stored["target"] = targets
-    stored["target_bytes"] = data_bytes
-    verdicts = decompression.decompress(work, stored, limits.scratch_bytes // 2, limits.host_bytes)
+    def fetch(self) -> Records:
+        """Return a copy of the table in host memory. This waits for it."""
+        copy: Records = self._work.host_array(self.count, structs.PAGE)
+        source, target, nbytes = np.array([[self.table], [arrays.address_of(copy)], [copy.nbytes]])
+        decompression.copy_pages(self._work, source, target, nbytes)
+        self._work.synchronize()
+        return copy
 
-    leaves = index.chunks.leaves
-    leaf_table = work.host_array(len(leaves), structs.LEAF)
-    leaf_table[:] = leaves.records
-    table = zeroed_table(work, len(index), structs.PAGE)
-    table["leaf"] = arrays.address_of(leaf_table) + index.leaf * structs.LEAF.itemsize
-    table["kind"] = index.kind
-    table["encoding"] = index.encoding
-    table["values"] = index.values
-    table["data"] = np.where(targets, targets, addresses + index.level_bytes)
-    table["data_bytes"] = data_bytes
-    table["stored_levels"] = addresses
-    table["repetition_bytes"] = index.repetition_bytes
-    table["definition_bytes"] = index.definition_bytes
-    table["first_kept_row"], table["end_kept_row"] = kept_rows
-    table["repetitions"] = repetitions
-    table["definitions"] = definitions
-    table["views"] = views
-    table["present"] = index.values - index.data_values  # A dictionary has no levels to measure.
-    KERNELS.run(work, "measure_pages", len(table), arrays.address_of(table), tile=1)
-    work.synchronize()
+    def _describe(self, loaded: LoadedPages, stored: Records) -> None:
+        """Queue `describe_pages`, which fills the table and that of the ``stored`` pages."""
+        work, runs = self._work, self.runs
+        scratch_bytes = int(runs.scratch_bytes.sum())
+        scratch = work.allocate(scratch_bytes).address if scratch_bytes else 0
+        table = work.host_array(len(runs), structs.PAGE_RUN)
+        table["leaf"] = arrays.address_of(self.leaf_table) + runs.leaf * structs.LEAF.itemsize
+        table["codec"] = runs.chunks.codecs[runs.chunk]
+        table["headers"] = loaded.headers
+        table["page_count"] = runs.page_counts
+        table["origin"] = loaded.origins
+        table["scratch"] = scratch + starts_of(runs.scratch_bytes)
+        table["first_page"] = self.first_pages
+        table["first_page_of_chunk"] = self.first_pages[runs.chunk.searchsorted(runs.chunk)]
+        table["first_kept_row"] = loaded.first_kept_rows
+        table["end_kept_row"] = loaded.end_kept_rows
+        table["end_row"] = loaded.end_rows
+        tables = arrays.address_of(table), arrays.address_of(stored), self.table
+        KERNELS.run(
+            work, "describe_pages", len(runs), *tables, tile=_RUNS_A_BLOCK, threads=_RUNS_A_BLOCK
+        )
 
-    found = verdicts()
-    if found.any():
-        index.require(found != WRONG_CHECKSUM, "has a page whose checksum is wrong")
-        index.require(found == SOUND, "has a page that cannot be decompressed")
-    pages = MeasuredPages(index, table, leaf_table)
-    pages.check_faults()
-    return pages
+    def _check_verdicts(self, verdicts: Ints) -> None:
+        if not verdicts.any():
+            return
+        page = np.flatnonzero(verdicts)[0]
+        if verdicts[page] == WRONG_CHECKSUM:
+            raise self._damage(page, "has a page whose checksum is wrong")
+        raise self._damage(page, "has a page that cannot be decompressed")
 
-
-def check_rows(index: PageIndex, rows: Ints, continues_row: Ints) -> None:
-    """Raise unless whole chunks, in whose pages so many ``rows`` begin, have the footer's."""
-    chunks = index.chunks
-    firsts = index.chunk.searchsorted(np.arange(len(chunks)))
-    first_data_pages = firsts + index.is_dictionary[firsts]
-    chunks.require(continues_row[first_data_pages] == 0, "begins within a list")
-    has_its_rows = np.add.reduceat(rows, firsts) == chunks.rows
-    chunks.require(has_its_rows, "does not have the rows that its footer states")
+    def _damage(self, page: int, fault: str) -> pa.ArrowInvalid:
+        run = self.first_pages.searchsorted(page, "right") - 1
+        return self.runs.chunks.damage(int(self.runs.chunk[run]), fault)

@@ -4,11 +4,12 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.io.parquet.decoder.chunks import Flags
+from spanmem.io.parquet.decoder.faults import FAULTS
 from spanmem.io.parquet.decoder.kernels import KERNELS, structs
 from spanmem.io.parquet.decoder.leaves import NO_BUFFER, LeafTable
-from spanmem.io.parquet.decoder.measuring import MeasuredPages
+from spanmem.io.parquet.decoder.measuring import BatchPages
 from spanmem.io.parquet.decoder.page_listing import TooLarge
-from spanmem.io.parquet.scratch import allocate_parts, zeroed_table
+from spanmem.io.parquet.scratch import allocate_parts, starts_of, zeroed_table
 from spanmem.memory.block import MemoryBlock
 from spanmem.runtime.scalars import allocate_filled
 from spanmem.runtime.work import Work
@@ -26,7 +27,7 @@ class BatchBuilder:
     """
 
     def __init__(
-        self, work: Work, pages: MeasuredPages, leaves: LeafTable, rows: int, max_bytes: int
+        self, work: Work, pages: BatchPages, leaves: LeafTable, rows: int, max_bytes: int
     ) -> None:
         self._work = work
         self._pages = pages
@@ -37,9 +38,8 @@ class BatchBuilder:
         self._counts = np.zeros(self._layout.level_count, np.int64)
         self._widths = self._layout.widths.copy()
         self._is_text = leaves.records["conversion"] == structs.TEXT
-        self._kept_slots = pages.table["kept_slots"].copy()
-        self._slots = pages.index.by_leaf(self._kept_slots)
-        self._definitions = pages.index.by_leaf(pages.table["kept_definitions"], np.bitwise_or)
+        self._slots = pages.totals["slots"].copy()
+        self._definitions = pages.totals["definitions"].copy()
         """A bit for each definition level that occurs in a leaf."""
 
     def build(self) -> RecordBatch:
@@ -74,8 +74,8 @@ class BatchBuilder:
 
     def _require(self, is_sound: Flags, fault: str) -> None:
         """Raise for the first leaf that is not sound."""
-        index = self._pages.index
-        index.chunks.require(is_sound, fault, index.chunk[index.first_of_leaf])
+        runs = self._pages.runs
+        runs.chunks.require(is_sound, fault, runs.chunk[runs.first_of_leaf])
 
     def _count_items(self) -> None:
         """Count the items on each level, except for the bytes of text."""
@@ -94,9 +94,7 @@ class BatchBuilder:
         sizes = records["list_size"]
         has_empty_list = (self._definitions << 1 >> records["slot_definition"] & 1) == 1
         has_its_size = (self._slots == self._rows * sizes) & ~has_empty_list
-        self._require(
-            (sizes == 0) | has_its_size, "has a list of another size than its type states"
-        )
+        self._require((sizes == 0) | has_its_size, FAULTS[structs.BAD_LIST_SIZE])
 
     def _choose_masks(self) -> Flags:
         """Leave out the masks under which nothing is null. Return which of the leaves' stay."""
@@ -132,7 +130,8 @@ class BatchBuilder:
         table["values"] = addresses[leaves.values_buffers]
         table["offsets"] = addresses[leaves.offsets_buffers] * (leaves.offsets_buffers != NO_BUFFER)
         table["list_offsets"] = addresses[leaves.list_buffers] * (leaves.list_buffers != NO_BUFFER)
-        table["text_sources"] = allocate_parts(self._work, 8 * self._slots * self._is_text)
+        sizes = np.stack([8 * self._slots * self._is_text, self._pages.totals["scratch_bytes"]])
+        table["text_sources"], table["scratch"] = allocate_parts(self._work, sizes)
         if not needed_masks.any():
             return
         masks = zeroed_table(self._work, int(needed_masks.sum()), structs.NULL_MASK)
@@ -141,44 +140,25 @@ class BatchBuilder:
         masks["is_in_list"] = leaves.mask_is_in_list[needed_masks]
         counts = np.bincount(leaves.mask_leaves[needed_masks], minlength=len(leaves))
         table["mask_count"] = counts
-        table["masks"] = arrays.address_of(masks) + (counts.cumsum() - counts) * masks.itemsize
+        table["masks"] = arrays.address_of(masks) + starts_of(counts) * masks.itemsize
 
     def _decode_pages(self) -> None:
-        """Tell each page where its rows go, run `decode_pages`, and wait for that."""
-        work, index, table = self._work, self._pages.index, self._pages.table
-        end_kept_row = np.minimum(table["rows"], table["end_kept_row"])
-        kept_rows = np.maximum(end_kept_row - np.maximum(table["first_kept_row"], 0), 0)
-        has_its_rows = index.by_leaf(kept_rows) == self._rows
-        self._require(has_its_rows, "does not have the rows that its footer states")
-        table["first_row"] = index.before_in_leaf(kept_rows)
-        table["first_slot"] = index.before_in_leaf(self._kept_slots)
-
-        present = np.where(index.is_dictionary, 0, table["present"])
-        fills_slots = (present == table["kept_present"]) & (present == self._kept_slots)
-        sizes = np.stack([np.where(fills_slots, 0, 4 * present), table["expanded_bytes"]])
-        if sizes.any():
-            table["slot_numbers"], table["expanded"] = allocate_parts(work, sizes)
-        words = 0 if work.gpu else work.allocate(8 * int(present.max())).address
-        KERNELS.run(work, "decode_pages", len(table), arrays.address_of(table), words, tile=1)
-        work.synchronize()
-        self._pages.check_faults()
+        """Run `decode_pages`, and wait for that."""
+        work, pages = self._work, self._pages
+        max_present = int(pages.totals["max_present"].max())
+        words = 0 if work.gpu else work.allocate(8 * max_present).address
+        KERNELS.run(work, "decode_pages", pages.count, pages.table, words, tile=1)
+        pages.wait_for_totals()
 
     def _copy_text(self) -> tuple[MemoryBlock, Ints]:
         """Queue `copy_text`. Return the block of text, and each text leaf's offset in it."""
-        work, index, table = self._work, self._pages.index, self._pages.table
-        text_bytes = table["text_bytes"].copy()
-        sizes = index.by_leaf(text_bytes)[self._is_text]
+        work, pages = self._work, self._pages
+        sizes = pages.totals["text_bytes"][self._is_text]
         self._counts[self._layout.levels[self._leaves.values_buffers[self._is_text]]] = sizes
         self._check_size()
         sizes = (sizes + BUFFER_ALIGNMENT - 1) & -BUFFER_ALIGNMENT
-        offsets = sizes.cumsum() - sizes
+        offsets = starts_of(sizes)
         block = work.allocate(int(sizes.sum()))
-        self._pages.leaf_table["values"][self._is_text] = block.address + offsets
-        table["first_text_byte"] = index.before_in_leaf(text_bytes)
-
-        chosen = np.flatnonzero(self._is_text[index.leaf] & (self._kept_slots > 0))
-        numbers = work.host_array(len(chosen), np.int64)
-        numbers[:] = chosen
-        tables = arrays.address_of(numbers), arrays.address_of(table)
-        KERNELS.run(work, "copy_text", len(numbers), *tables, tile=1)
+        pages.leaf_table["values"][self._is_text] = block.address + offsets
+        KERNELS.run(work, "copy_text", pages.count, pages.table, tile=1)
         return block, offsets

@@ -14,17 +14,12 @@ import numpy as np
 from spanmem.io.parquet import enums
 from spanmem.io.parquet.decoder import dictionaries
 from spanmem.io.parquet.decoder.chunks import ColumnChunks, Flags
+from spanmem.io.parquet.decoder.costs import MAX_EXPANDED_BYTES, expansion_costs, run_costs
+from spanmem.io.parquet.decoder.kernels.structs import IS_UNUSUAL
 from spanmem.io.parquet.decoder.leaves import PagedColumn, leaf_table_of
-from spanmem.io.parquet.decoder.measuring import (
-    ALL_ROWS,
-    MeasuredPages,
-    check_rows,
-    expansion_costs,
-    measure_pages,
-    page_costs,
-)
-from spanmem.io.parquet.decoder.page_index import PageIndex
+from spanmem.io.parquet.decoder.measuring import LoadedPages
 from spanmem.io.parquet.decoder.page_listing import PageLister, TooLarge
+from spanmem.io.parquet.decoder.page_runs import PageIndex, PageRuns
 from spanmem.io.parquet.decoder.paged_file import PagedFile
 from spanmem.io.parquet.decoder.row_ranges import measure_in_rounds, read_row_ranges
 from spanmem.runtime.work import Work
@@ -70,9 +65,9 @@ def _may_fit(file: PagedFile, chunks: ColumnChunks) -> bool:
     return chunks.decoded_bytes() <= 1.25 * file.limits.batch_bytes
 
 
-def _declined_leaves(file: PagedFile, index: PageIndex) -> Flags:
+def _declined_leaves(file: PagedFile, runs: PageRuns) -> Flags:
     """Say which leaves have pages that the kernels do not take."""
-    return index.unusual_leaves() | dictionaries.unusable_categories(index, file.limits)
+    return runs.leaves_with(IS_UNUSUAL) | dictionaries.unusable_categories(runs, file.limits)
 
 
 def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
@@ -80,21 +75,22 @@ def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
     if not _may_fit(file, chunks):
         raise TooLarge
 
-    def measure(work: Work) -> MeasuredPages:
+    def load(work: Work) -> LoadedPages:
         addresses = file.load(work, chunks.starts, chunks.ends)
-        index = PageLister(chunks, file.limits.host_bytes).list_whole(work, addresses)
-        spare_bytes = file.limits.scratch_bytes - page_costs(index, file.limits).sum()
-        if spare_bytes < 0 or _declined_leaves(file, index).any():
+        lister = PageLister(chunks, file.limits.scratch_bytes // 4)
+        runs, headers = lister.list_whole(work, addresses)
+        spare_bytes = file.limits.scratch_bytes - int(run_costs(runs, file.limits).sum())
+        if spare_bytes < 0 or _declined_leaves(file, runs).any():
             raise TooLarge
-        bodies = (addresses - chunks.starts)[index.chunk] + index.position
-        pages = measure_pages(work, index, bodies, ALL_ROWS, file.limits)
-        check_rows(index, pages.table["rows"], pages.table["continues_row"])
-        expanded = pages.table["expanded_bytes"]
-        if expanded.any() and expansion_costs(expanded, file.limits).sum() > spare_bytes:
-            raise TooLarge
-        return pages
+        return LoadedPages(
+            runs=runs,
+            headers=headers,
+            origins=addresses,
+            end_rows=chunks.end_rows,
+            max_expanded_bytes=min(spare_bytes, MAX_EXPANDED_BYTES),
+        )
 
-    return file.decode(measure, chunks.leaves, chunks.total_rows)
+    return file.decode(load, chunks.leaves, chunks.total_rows)
 
 
 def _bands_by_pages(file: PagedFile, index: PageIndex) -> tuple[list[PagedBand], dict[str, str]]:
@@ -102,7 +98,7 @@ def _bands_by_pages(file: PagedFile, index: PageIndex) -> tuple[list[PagedBand],
     leaves = index.chunks.leaves
     is_declined = _declined_leaves(file, index)
     max_cost = file.limits.scratch_bytes // 2
-    costs = page_costs(index, file.limits)
+    costs = run_costs(index, file.limits)
     can_be_measured = ~is_declined[index.leaf] & (costs <= max_cost)
     costs += expansion_costs(_expanded_bytes(file, index, can_be_measured), file.limits)
     largest_page = index.by_leaf(costs * ~index.is_dictionary, np.maximum)
@@ -129,8 +125,9 @@ def _bands_by_pages(file: PagedFile, index: PageIndex) -> tuple[list[PagedBand],
 
 def _expanded_bytes(file: PagedFile, index: PageIndex, can_be_measured: Flags) -> Ints:
     """Return each page's `structs.Page.expanded_bytes`. For shared prefixes no header tells."""
-    expanded: Ints = index.plain_bytes * (index.encoding == enums.BYTE_STREAM_SPLIT)
-    numbers = np.flatnonzero(can_be_measured & (index.encoding == enums.DELTA_BYTE_ARRAY))
+    encodings = index.headers["encoding"]
+    expanded: Ints = index.headers["plain_bytes"] * (encodings == enums.BYTE_STREAM_SPLIT)
+    numbers = np.flatnonzero(can_be_measured & (encodings == enums.DELTA_BYTE_ARRAY))
     (expanded[numbers],) = measure_in_rounds(file, index.take(numbers), ["expanded_bytes"])
     return expanded
 

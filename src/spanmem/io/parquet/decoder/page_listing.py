@@ -1,15 +1,19 @@
-"""Lists the pages of column chunks, by having a kernel walk their headers."""
+"""Lists the pages of column chunks, by having a kernel walk and check their headers."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from spanmem.device import arrays
 from spanmem.device.kernels.arguments import Records
 from spanmem.io.parquet.decoder.chunks import ColumnChunks, concatenated_ranges
+from spanmem.io.parquet.decoder.faults import FAULTS
 from spanmem.io.parquet.decoder.kernels import KERNELS
-from spanmem.io.parquet.decoder.kernels.structs import CHUNK_WINDOW, PAGE_HEADER
-from spanmem.io.parquet.decoder.page_index import MALFORMED_HEADER, PageIndex
+from spanmem.io.parquet.decoder.kernels.structs import BAD_HEADER, CHUNK_WINDOW, LEAF, PAGE_HEADER
+from spanmem.io.parquet.decoder.page_runs import PageIndex, PageRuns
+from spanmem.io.parquet.scratch import copied_table, starts_of, zeroed_table
+from spanmem.memory.buffer import Tier
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
 
@@ -21,6 +25,7 @@ _MIN_WINDOW_BYTES = 64 << 10
 _MAX_HEADER_BYTES = 16 << 20  # pyarrow's limit too
 _USUAL_PAGE_VALUES = 8192  # fewer than most have, for a guess at the number of pages
 _USUAL_PAGE_BYTES = 128 << 10
+_LARGE_PAGE_BYTES = 64 << 20
 
 
 class TooLarge(Exception):
@@ -28,88 +33,130 @@ class TooLarge(Exception):
 
 
 class PageLister:
-    """Builds the page index of some chunks, from windows that move through each."""
+    """Lists the pages of some chunks once, from windows that move through each."""
 
     def __init__(self, chunks: ColumnChunks, max_table_bytes: int) -> None:
         self._chunks = chunks
         self._max_pages = max(max_table_bytes // PAGE_HEADER.itemsize, 1)
         self._positions = chunks.starts.copy()
         self._values_left = chunks.values.copy()
-        self._found: list[Records] = []
+        self._page_counts = np.zeros(len(chunks), np.int64)
+        # Some writers state a chunk's size loosely, so that counts only against a large page.
+        self._max_plain_bytes = chunks.plain_bytes.clip(_LARGE_PAGE_BYTES, (1 << 31) - 1)
 
-    def list_whole(self, work: Work, addresses: Ints) -> PageIndex:
-        """List chunks that have been loaded whole."""
+    def list_whole(self, work: Work, addresses: Ints) -> tuple[PageRuns, Ints]:
+        """List chunks that have been loaded whole, as a run each.
+
+        Also return the address of each run's headers, which stay in the compute tier.
+        """
         chunks = self._chunks
-        self._list_windows(work, np.arange(len(chunks)), addresses, chunks.ends - chunks.starts)
-        return self._finish()
+        every, sizes = np.arange(len(chunks)), chunks.ends - chunks.starts
+        windows = self._list_windows(work, every, addresses, sizes, work.memory.compute_tier)
+        self._check_values()
+        runs = PageRuns(
+            chunks=chunks,
+            chunk=every,
+            page_counts=self._page_counts,
+            stored_bytes=sizes,
+            scratch_bytes=windows["scratch_bytes"],
+            data_values=chunks.values,
+            dictionary_entries=windows["dictionary_entries"],
+            dictionary_bytes=windows["dictionary_bytes"],
+            traits=windows["traits"],
+        )
+        return runs, windows["headers"]
 
     def list_in_windows(self, run: RunOperator, load: LoadRanges, max_bytes: int) -> PageIndex:
-        """List chunks of any size, loading about ``max_bytes`` of them in each operator."""
+        """Index chunks of any size, loading about ``max_bytes`` of them in each operator."""
         chunks = self._chunks
+        found_headers: list[Records] = []
+        found_chunks: list[Ints] = []
+
+        def operation(chosen: Ints, starts: Ints, sizes: Ints, work: Work) -> None:
+            addresses = load(work, starts, starts + sizes)
+            windows = self._list_windows(work, chosen, addresses, sizes, Tier.HOST)
+            headers = _headers_of(windows)
+            headers["position"] += starts.repeat(windows["page_count"])
+            found_headers.append(headers)
+            found_chunks.append(chosen.repeat(windows["page_count"]))
+
         window_bytes = np.full(len(chunks), max(max_bytes // len(chunks), _MIN_WINDOW_BYTES))
         while (self._values_left > 0).any():
             unfinished = np.flatnonzero(self._values_left > 0)
             bytes_left = chunks.ends[unfinished] - self._positions[unfinished]
-            chunks.require(bytes_left > 0, MALFORMED_HEADER, unfinished)
+            chunks.require(bytes_left > 0, FAULTS[BAD_HEADER], unfinished)
             sizes = np.minimum(window_bytes[unfinished], bytes_left)
             count = max(int(sizes.cumsum().searchsorted(max_bytes, "right")), 1)
             chosen, sizes = unfinished[:count], sizes[:count]
             starts = self._positions[chosen]
-
-            def operation(
-                work: Work, chosen: Ints = chosen, starts: Ints = starts, sizes: Ints = sizes
-            ) -> None:
-                self._list_windows(work, chosen, load(work, starts, starts + sizes), sizes)
-
-            run(operation)
+            run(partial(operation, chosen, starts, sizes))
 
             # Statistics can make a header longer than its window.
             is_stuck = self._positions[chosen] == starts
             can_grow = sizes < np.minimum(bytes_left[:count], _MAX_HEADER_BYTES)
-            chunks.require(~is_stuck | can_grow, MALFORMED_HEADER, chosen)
+            chunks.require(~is_stuck | can_grow, FAULTS[BAD_HEADER], chosen)
             window_bytes[chosen[is_stuck]] *= 4
-        return self._finish()
+        self._check_values()
+        owners = np.concatenate(found_chunks)
+        order = owners.argsort(kind="stable")
+        return PageIndex(chunks, owners[order], np.concatenate(found_headers).take(order))
 
-    def _list_windows(self, work: Work, chosen: Ints, addresses: Ints, sizes: Ints) -> None:
-        """List the pages whose headers lie in a window of each ``chosen`` chunk, and move on."""
-        values_left = self._values_left[chosen]
-        by_values = np.minimum(values_left // _USUAL_PAGE_VALUES, sizes // 16)
+    def _list_windows(
+        self, work: Work, chosen: Ints, addresses: Ints, sizes: Ints, tier: Tier
+    ) -> Records:
+        """List the pages whose headers lie in a window of each ``chosen`` chunk, and move on.
+
+        Return the windows. The headers that those point to lie in ``tier``, until the work ends.
+        """
+        by_values = np.minimum(self._values_left[chosen] // _USUAL_PAGE_VALUES, sizes // 16)
         capacities = 3 + np.minimum(by_values + sizes // _USUAL_PAGE_BYTES, 1024)
         while True:
-            if capacities.sum() > self._max_pages:
+            total_capacity = int(capacities.sum())
+            if total_capacity > self._max_pages:
                 raise TooLarge
-            firsts = capacities.cumsum() - capacities
-            headers = work.host_array(int(capacities.sum()), PAGE_HEADER)
-            windows = work.host_array(len(chosen), CHUNK_WINDOW)
-            windows["data"] = addresses
-            windows["nbytes"] = sizes
-            windows["values_left"] = values_left
-            windows["headers"] = arrays.address_of(headers) + firsts * PAGE_HEADER.itemsize
+            headers = work.allocate(total_capacity * PAGE_HEADER.itemsize, tier)
+            windows = self._windows(work, chosen, addresses, sizes)
+            windows["headers"] = headers.address + starts_of(capacities) * PAGE_HEADER.itemsize
             windows["capacity"] = capacities
-            windows["page_count"] = windows["listed_bytes"] = 0
             table = arrays.address_of(windows)
             KERNELS.run(work, "list_pages", len(windows), table, tile=1, threads=1)
             work.synchronize()
-            counts = windows["page_count"].copy()
-            if (counts < capacities).all():
+            if (windows["page_count"] < capacities).all():
                 break
-            capacities = counts + 1
+            capacities = windows["page_count"] + 1
 
-        found = headers.take(concatenated_ranges(firsts, counts))
-        found["chunk"] = chosen.repeat(counts)
-        found["position"] += self._positions[found["chunk"]]
-        self._found.append(found)
+        if fault := int(windows["fault"].max()):
+            self._chunks.require(windows["fault"] != fault, FAULTS[fault], chosen)
         self._positions[chosen] += windows["listed_bytes"]
         self._values_left[chosen] = windows["values_left"]
+        self._page_counts[chosen] += windows["page_count"]
+        return windows
 
-    def _finish(self) -> PageIndex:
-        self._chunks.require(self._values_left <= 0, MALFORMED_HEADER)
+    def _windows(self, work: Work, chosen: Ints, addresses: Ints, sizes: Ints) -> Records:
+        """Return the next window of each ``chosen`` chunk, with no room for its headers yet."""
+        chunks = self._chunks
+        leaves = copied_table(work, chunks.leaves.records)
+        windows = zeroed_table(work, len(chosen), CHUNK_WINDOW)
+        windows["leaf"] = arrays.address_of(leaves) + chunks.leaf_of[chosen] * LEAF.itemsize
+        windows["data"] = addresses
+        windows["nbytes"] = sizes
+        windows["chunk_bytes"] = chunks.ends[chosen] - self._positions[chosen]
+        windows["chunk_values"] = chunks.values[chosen]
+        windows["codec"] = chunks.codecs[chosen]
+        windows["max_plain_bytes"] = self._max_plain_bytes[chosen]
+        windows["earlier_pages"] = self._page_counts[chosen]
+        windows["values_left"] = self._values_left[chosen]
+        return windows
+
+    def _check_values(self) -> None:
+        self._chunks.require(self._values_left <= 0, FAULTS[BAD_HEADER])
         self._chunks.require(self._values_left == 0, "has more values than its footer states")
-        found = self._found[0]
-        if len(self._found) > 1:
-            found = np.concatenate(self._found)
-            found = found.take(found["chunk"].argsort(kind="stable"))
-        headers = np.ascontiguousarray(found.view(np.int64).reshape(len(found), -1).T)
-        index = PageIndex(self._chunks, headers)
-        index.check()
-        return index
+
+
+def _headers_of(windows: Records) -> Records:
+    """Return a copy of the headers that some windows have listed into host memory."""
+    capacities = windows["capacity"]
+    nbytes = int(capacities.sum()) * PAGE_HEADER.itemsize
+    table = arrays.view(int(windows["headers"][0]), nbytes).view(PAGE_HEADER)
+    headers: Records = table.take(concatenated_ranges(starts_of(capacities), windows["page_count"]))
+    return headers

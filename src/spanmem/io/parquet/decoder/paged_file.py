@@ -6,11 +6,13 @@ from typing import TypeVar
 
 from spanmem.io.filesystems.disk_reads import RangeReader
 from spanmem.io.parquet.decoder import dictionaries
-from spanmem.io.parquet.decoder.dictionaries import CodedColumn
+from spanmem.io.parquet.decoder.costs import DecodingLimits
+from spanmem.io.parquet.decoder.dictionaries import CodedColumn, DictionaryRecoder
 from spanmem.io.parquet.decoder.leaves import LeafTable
 from spanmem.io.parquet.decoder.loading import RangeLoader
-from spanmem.io.parquet.decoder.measuring import DecodingLimits, MeasuredPages
+from spanmem.io.parquet.decoder.measuring import BatchPages, LoadedPages
 from spanmem.io.parquet.decoder.output import BatchBuilder
+from spanmem.io.parquet.decoder.page_listing import TooLarge
 from spanmem.io.parquet.metadata.footer import ParquetFooter
 from spanmem.runtime.runtime import Runtime
 from spanmem.runtime.work import Work, run_operator
@@ -40,14 +42,18 @@ class PagedFile:
         return self.loader.load(work, self.reader, starts, ends)
 
     def decode(
-        self, measure: Callable[[Work], MeasuredPages], leaves: LeafTable, rows: int
+        self, load: Callable[[Work], LoadedPages], leaves: LeafTable, rows: int
     ) -> RecordBatch:
-        """Decode the kept ``rows`` of the pages that ``measure`` gives, or raise `TooLarge`."""
+        """Decode the kept ``rows`` of the pages that ``load`` gives, or raise `TooLarge`."""
 
         def operation(work: Work) -> tuple[RecordBatch, dict[int, CodedColumn]]:
-            pages = measure(work)
-            coded = dictionaries.choose_coded_columns(work, pages, rows, self.limits)
-            dictionaries.point_to_dictionaries(work, pages, coded)
+            loaded = load(work)
+            pages = BatchPages(work, loaded, self.limits)
+            recoder = DictionaryRecoder(work, pages, rows, self.limits)
+            pages.wait_for_totals()
+            if pages.totals["expanded_bytes"].sum() > loaded.max_expanded_bytes:
+                raise TooLarge
+            coded = recoder.recode()
             as_written = dictionaries.with_codes(leaves, coded)
             builder = BatchBuilder(work, pages, as_written, rows, self.limits.batch_bytes)
             return builder.build(), coded

@@ -5,21 +5,21 @@ share is decoded twice, and the kernels keep a different part of it each time.
 """
 
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from spanmem.device import arrays
 from spanmem.io.parquet.decoder.chunks import concatenated_ranges
-from spanmem.io.parquet.decoder.measuring import (
-    ALL_ROWS,
-    MeasuredPages,
-    check_rows,
-    measure_pages,
-    page_costs,
-)
-from spanmem.io.parquet.decoder.page_index import PageIndex
+from spanmem.io.parquet.decoder.costs import run_costs
+from spanmem.io.parquet.decoder.faults import FAULTS
+from spanmem.io.parquet.decoder.kernels import structs
+from spanmem.io.parquet.decoder.measuring import BatchPages, LoadedPages
 from spanmem.io.parquet.decoder.page_listing import TooLarge
+from spanmem.io.parquet.decoder.page_runs import PageIndex
 from spanmem.io.parquet.decoder.paged_file import PagedFile
+from spanmem.io.parquet.scratch import copied_table
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
 from spanmem.table.record_batch import RecordBatch
@@ -47,14 +47,13 @@ def read_row_ranges(
         yield taken.pop()  # so that no local keeps the batch alive meanwhile
 
 
-def _measure(
-    file: PagedFile,
-    index: PageIndex,
-    kept_rows: tuple[Ints | int, Ints | int],
-    work: Work,
-) -> MeasuredPages:
-    bodies = file.load(work, index.position, index.position + index.stored_bytes)
-    return measure_pages(work, index, bodies, kept_rows, file.limits)
+def _load(work: Work, file: PagedFile, index: PageIndex) -> LoadedPages:
+    """Read the bodies of some pages, and put their headers where the kernels reach them."""
+    positions = index.headers["position"]
+    bodies = file.load(work, positions, positions + index.stored_bytes)
+    first_header = arrays.address_of(copied_table(work, index.headers))
+    headers = first_header + np.arange(len(index)) * structs.PAGE_HEADER.itemsize
+    return LoadedPages(index, headers, origins=bodies - positions)
 
 
 def measure_in_rounds(file: PagedFile, index: PageIndex, fields: list[str]) -> Ints:
@@ -64,10 +63,12 @@ def measure_in_rounds(file: PagedFile, index: PageIndex, fields: list[str]) -> I
         return found
 
     def measure(numbers: Ints, work: Work) -> None:
-        table = _measure(file, index.take(numbers), ALL_ROWS, work).table
+        pages = BatchPages(work, _load(work, file, index.take(numbers)), file.limits)
+        pages.wait_for_totals()
+        table = pages.fetch()
         found[:, numbers] = [table[name] for name in fields]
 
-    costs = page_costs(index, file.limits)
+    costs = run_costs(index, file.limits)
     rounds = (costs.cumsum() - costs) // (file.limits.scratch_bytes // 2)
     for numbers in np.split(np.arange(len(index)), np.flatnonzero(np.diff(rounds)) + 1):
         file.run(partial(measure, numbers))
@@ -80,10 +81,13 @@ def _count_rows(file: PagedFile, index: PageIndex) -> tuple[Ints, Ints]:
     The header of a page of lists does not say, so those pages are measured.
     """
     rows, continues_row = index.data_values.copy(), np.zeros(len(index), np.int64)
-    numbers = np.flatnonzero((index.of_leaf("max_repetition") > 0) & ~index.is_dictionary)
+    chunks = index.chunks
+    is_list = chunks.leaves.records["max_repetition"] > 0
+    numbers = np.flatnonzero(is_list[index.leaf] & ~index.is_dictionary)
     found = measure_in_rounds(file, index.take(numbers), ["rows", "continues_row"])
     rows[numbers], continues_row[numbers] = found
-    check_rows(index, rows, continues_row)
+    chunk_rows = np.add.reduceat(rows, index.chunk.searchsorted(np.arange(len(chunks))))
+    chunks.require(chunk_rows == chunks.rows, FAULTS[structs.BAD_ROW_COUNT])
     return rows, continues_row
 
 
@@ -97,7 +101,8 @@ class _PagesByRow:
         self._rows, continues_row = _count_rows(file, index)
         self._first_rows = index.before_in_leaf(self._rows)
         self._costs = costs
-        self._sizes = chunks.leaves.decoded_bytes(index.leaf, index.values, index.plain_bytes)
+        values, plain_bytes = index.headers["values"], index.headers["plain_bytes"]
+        self._sizes = chunks.leaves.decoded_bytes(index.leaf, values, plain_bytes)
 
         # With each leaf's rows numbered after those of the leaf before, one search serves all.
         self._data_pages = np.flatnonzero(~index.is_dictionary)
@@ -107,7 +112,7 @@ class _PagesByRow:
         self._end_keys = (first_keys + self._rows)[self._data_pages]
 
         first_of_chunk = index.chunk.searchsorted(index.chunk)
-        has_dictionary = index.holds_codes & index.is_dictionary[first_of_chunk]
+        has_dictionary = index.have(structs.HOLDS_CODES) & index.is_dictionary[first_of_chunk]
         self._dictionaries = np.where(has_dictionary, first_of_chunk, np.arange(len(index)))
         """The number of each page's dictionary page, or else its own."""
 
@@ -143,9 +148,17 @@ class _PagesByRow:
         """Return a list of the batch of some rows, or an empty one if that is too large."""
         numbers = self._pages_of(start, end)
         first_rows = self._first_rows[numbers]
-        kept_rows = start - first_rows, end - first_rows
-        measure = partial(_measure, self._file, self._index.take(numbers), kept_rows)
+        end_rows = (first_rows + self._rows[numbers]).clip(start, end)
+
+        def load(work: Work) -> LoadedPages:
+            return replace(
+                _load(work, self._file, self._index.take(numbers)),
+                end_rows=end_rows - start,
+                first_kept_rows=start - first_rows,
+                end_kept_rows=end - first_rows,
+            )
+
         try:
-            return [self._file.decode(measure, self._index.chunks.leaves, end - start)]
+            return [self._file.decode(load, self._index.chunks.leaves, end - start)]
         except TooLarge:
             return []

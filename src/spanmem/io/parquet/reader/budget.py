@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from spanmem.context import Context
+from spanmem.io.parquet.decoder.costs import DecodingLimits
 from spanmem.io.parquet.decoder.leaves import PagedColumn, leaf_table_of
-from spanmem.io.parquet.decoder.measuring import DecodingLimits
 from spanmem.io.parquet.reader.open_file import OpenParquetFile
 from spanmem.io.scan import reading
 from spanmem.memory.buffer import Tier

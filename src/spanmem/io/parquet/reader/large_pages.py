@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from spanmem.io.parquet.compression.decompression import KERNELS
+from spanmem.io.parquet.compression import snappy_blocks
 from spanmem.io.parquet.enums import DATA_PAGE, PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY
 from spanmem.io.parquet.metadata.page_headers import PageHeader
 from spanmem.io.parquet.thrift.writer import varint
@@ -222,10 +222,7 @@ def _fill(target: Bytes, stream: pa.NativeFile) -> None:
 
 
 def _fill_from_snappy(target: Bytes, stored: pa.NativeFile) -> bool:
-    """Decompress a piece at a time, or return False if the stream cannot be so divided.
-
-    Snappy's writers compress each 64 KiB by itself, though the format does not make them.
-    """
+    """Decompress a piece at a time, or return False if the stream cannot be so divided."""
     pending = stored.read(PIECE_BYTES)
     head = _ByteCursor(pending)
     if head.varint() != len(target):
@@ -233,10 +230,7 @@ def _fill_from_snappy(target: Bytes, stored: pa.NativeFile) -> bool:
     pending = pending[head.position :]
     while len(target):
         pending += stored.read(PIECE_BYTES - len(pending))
-        address = pa.py_buffer(pending).address
-        used, made = KERNELS.cpu.whole_snappy_blocks(
-            address, address + len(pending), len(target), PIECE_BYTES
-        )
+        used, made = snappy_blocks.whole_blocks(pending, len(target), PIECE_BYTES)
         if not made:
             return False
         try:

@@ -1,41 +1,16 @@
 """Parses page headers on a CPU, as headers.cuh does. The field ids are those of parquet.thrift."""
 
 from spanmem.device.kernels.arguments import Record
-from spanmem.device.kernels.intrinsics import inlined, kernel, load_u8, records_at
+from spanmem.device.kernels.intrinsics import inlined, kernel, load_u8
 from spanmem.io.parquet.decoder.kernels.cpu_integers import read_varint, read_zigzag
-from spanmem.io.parquet.decoder.kernels.structs import PAGE_HEADER
-from spanmem.io.parquet.enums import DATA_PAGE, DATA_PAGE_V2, DICTIONARY_PAGE, RLE
+from spanmem.io.parquet.enums import RLE
 
 _STOP, _TRUE, _FALSE, _I8, _I16, _I64, _DOUBLE, _BINARY, _STRUCT = 0, 1, 2, 3, 4, 6, 7, 8, 12
 _V1, _DICTIONARY, _V2 = 5, 7, 8
-_MAX_SIZE = (1 << 31) - 1
 
 
 @kernel
-def list_window(window: Record) -> None:
-    """List a window's pages, until its values are found or a header is cut off or malformed."""
-    headers = records_at(window.headers, window.capacity, PAGE_HEADER)
-    end = window.data + window.nbytes
-    while window.values_left > 0 and window.listed_bytes < window.nbytes:
-        # If there are too many pages, the host asks again, so the last header may be overwritten.
-        header = headers[min(window.page_count, window.capacity - 1)]
-        body = _parse_header(window.data + window.listed_bytes, end, header)
-        is_data = header.kind == DATA_PAGE or header.kind == DATA_PAGE_V2
-        is_known = is_data or header.kind == DICTIONARY_PAGE
-        if body > end or not 0 <= header.stored_bytes <= _MAX_SIZE:
-            return
-        if is_known and not 0 <= header.values <= _MAX_SIZE:
-            return
-        header.position = body - window.data
-        window.listed_bytes = header.position + header.stored_bytes
-        if is_data:
-            window.values_left -= header.values
-        if header.values > 0 if is_data else is_known:
-            window.page_count += 1
-
-
-@kernel
-def _parse_header(at: int, end: int, header: Record) -> int:
+def parse_header(at: int, end: int, header: Record) -> int:
     """Fill a header in. Return the address after it, or one beyond ``end`` if it is malformed."""
     header.kind = header.stored_bytes = header.plain_bytes = -1
     header.checksum = header.values = header.encoding = -1

@@ -16,6 +16,7 @@ from spanmem.device.kernels.intrinsics import (
     load_i64,
     load_u8,
     load_word,
+    records_at,
     store_i8,
     store_i32,
     store_i64,
@@ -41,8 +42,10 @@ from spanmem.io.parquet.decoder.kernels.structs import (
     BAD_CODE,
     BAD_VALUES,
     BIG_ENDIAN,
+    HOLDS_CODES,
     JULIAN_TIME,
     LITTLE_ENDIAN,
+    PAGE,
     TEXT,
     WIDE_DECIMAL,
 )
@@ -52,18 +55,12 @@ _DAY_NANOSECONDS = 86_400 * 10**9
 _SHORT_TEXT_BYTES = 32  # no more than the slack
 
 
-@inlined
-def _holds_codes(page: Record) -> bool:
-    is_coded = page.encoding == enums.RLE_DICTIONARY or page.encoding == enums.PLAIN_DICTIONARY
-    return bool(is_coded and page.kind != enums.DICTIONARY_PAGE)
-
-
 @kernel
 def measure_values(page: Record, leaf: Record) -> bool:
     """Check that a page has room for its values, and make the views of its byte arrays."""
     count, encoding = page.present, page.encoding
     is_checked_later = encoding == enums.RLE or encoding == enums.DELTA_BINARY_PACKED
-    if not count or _holds_codes(page) or is_checked_later:
+    if not count or page.traits & HOLDS_CODES or is_checked_later:
         return True
     if encoding == enums.DELTA_LENGTH_BYTE_ARRAY:
         return view_delta_lengths(page)
@@ -81,9 +78,11 @@ def measure_values(page: Record, leaf: Record) -> bool:
 @kernel
 def write_values(page: Record, leaf: Record, words: int) -> None:
     """Decode the values of a page that `measure_values` has passed, or set its fault."""
-    if _holds_codes(page):
-        if _decode_codes(page, words):
-            _put_stored(page, leaf, page.dictionary, page.dictionary_views, words)
+    if page.traits & HOLDS_CODES:
+        dictionary = records_at(page.first_of_chunk, 1, PAGE)[0]
+        entry_count = dictionary.values if dictionary.kind == enums.DICTIONARY_PAGE else 0
+        if _decode_codes(page, entry_count, words):
+            _put_stored(page, leaf, dictionary.data, dictionary.views, words)
         return
     if leaf.physical_type == enums.BOOLEAN or page.encoding == enums.DELTA_BINARY_PACKED:
         if _decode_numbers(page, leaf, words):
@@ -109,7 +108,7 @@ def write_values(page: Record, leaf: Record, words: int) -> None:
 
 
 @kernel
-def _decode_codes(page: Record, words: int) -> bool:
+def _decode_codes(page: Record, entry_count: int, words: int) -> bool:
     bits, end = load_u8(page.data), page.data + page.data_bytes
     if bits > 32 or not decode_hybrid(page.data + 1, end, bits, page.present, words):
         page.fault = BAD_VALUES
@@ -117,7 +116,7 @@ def _decode_codes(page: Record, words: int) -> bool:
     highest = 0
     for i in range(page.present):
         highest = max(highest, load_word(words, i))
-    if highest >= page.dictionary_size:
+    if highest >= entry_count:
         page.fault = BAD_CODE
         return False
     return True

@@ -53,23 +53,3 @@ __device__ __forceinline__ PageHeader parse_header(ByteReader& reader) {
   }
   return header;
 }
-
-__device__ __forceinline__ bool is_size(i64 value) { return value >= 0 && value < 1ll << 31; }
-
-// Lists the pages of a window, until its values are found or a header is cut off or malformed.
-__device__ __forceinline__ void list_window(ChunkWindow& window) {
-  while (window.values_left > 0 && window.listed_bytes < window.nbytes) {
-    ByteReader reader{.at = window.data + window.listed_bytes, .end = window.data + window.nbytes};
-    PageHeader header = parse_header(reader);
-    const bool is_data = header.kind == DATA_PAGE || header.kind == DATA_PAGE_V2;
-    const bool is_known = is_data || header.kind == DICTIONARY_PAGE;
-    if (!reader.is_sound || !is_size(header.stored_bytes) || (is_known && !is_size(header.values))) return;
-    header.position = reader.at - window.data;
-    window.listed_bytes = header.position + header.stored_bytes;
-    if (is_data) window.values_left -= header.values;
-    if (is_data ? header.values > 0 : is_known) {
-      if (window.page_count < window.capacity) window.headers[window.page_count] = header;
-      window.page_count++;
-    }
-  }
-}

@@ -12,32 +12,52 @@ VIEW_BYTES = 8
 # The conversions of a stored value into ours.
 LITTLE_ENDIAN, BIG_ENDIAN, JULIAN_TIME, FIXED_BYTES, TEXT = range(5)
 
-# What can be wrong with a page. ../measuring.py has the words for each.
-NO_FAULT, BAD_LEVELS, BAD_VALUES, BAD_CODE, WIDE_DECIMAL, BAD_LIST_SIZE = range(6)
+# What can be wrong with a page, by its header and then by its body. ../faults.py has the words.
+NO_FAULT, BAD_HEADER, CUT_OFF, BAD_SIZE, BAD_ENCODING, BAD_DICTIONARY = range(6)
+BAD_LEVELS, BAD_VALUES, BAD_CODE, WIDE_DECIMAL, BAD_LIST_SIZE = range(6, 11)
+BEGINS_IN_LIST, BAD_ROW_COUNT = range(11, 13)
+
+# The traits of a page, as bits. An unusual page may be valid, but is not for the kernels.
+IS_DICTIONARY, HOLDS_CODES, HOLDS_VALUES, IS_FIRST_DATA_PAGE = 1, 2, 4, 8
+HAS_CHECKSUM, IS_UNUSUAL = 16, 32
 
 
 class ChunkWindow(NamedTuple):
-    """Some bytes of a column chunk that begin with a page header. The kernel lists their pages."""
+    """Some bytes of a column chunk that begin with a page header, for `list_pages`."""
 
+    leaf: int
     data: int
     nbytes: int
-    values_left: int
-    """The values that the chunk has from here on. The kernel subtracts those that it lists."""
+    chunk_bytes: int
+    """The bytes from ``data`` to the end of the chunk."""
+    chunk_values: int
+    codec: int
+    max_plain_bytes: int
+    """The largest size that a page may state for itself, once it is decompressed."""
+    earlier_pages: int
     headers: int
     capacity: int
+    values_left: int
+    """The values that the chunk has from here on. The kernel subtracts those that it lists."""
+
+    # From the kernel.
+    fault: int
     page_count: int
-    """The kernel's result. If it exceeds ``capacity``, only that many headers were written."""
+    """If this exceeds ``capacity``, only that many headers were written."""
     listed_bytes: int
-    """The kernel's result: the offset after the last page listed, which may exceed ``nbytes``."""
+    """The offset after the last page listed, which may exceed ``nbytes``."""
+    scratch_bytes: int
+    traits: int
+    """Those that any of the pages has."""
+    dictionary_entries: int
+    dictionary_bytes: int
 
 
 class PageHeader(NamedTuple):
     """The header of a dictionary page, or of a data page that has values."""
 
-    chunk: int
-    """Which column chunk the page belongs to. The host fills this in."""
     position: int
-    """Where the page's body begins. The kernel counts from its window, and the host in the file."""
+    """Where the page's body begins. The kernel counts from its window."""
     kind: int
     stored_bytes: int
     plain_bytes: int
@@ -49,6 +69,30 @@ class PageHeader(NamedTuple):
     definition_bytes: int
     repetition_bytes: int
     is_compressed: int
+    """A V2 page may do without its chunk's codec, and one with no body does."""
+    scratch_bytes: int
+    """The room for the page decompressed, for its levels and for its views."""
+    traits: int
+
+
+class PageRun(NamedTuple):
+    """Neighbouring pages of a column chunk, which `describe_pages` adds to a batch's tables."""
+
+    leaf: int
+    codec: int
+    headers: int
+    page_count: int
+    origin: int
+    """The address from which the headers' positions count."""
+    scratch: int
+    first_page: int
+    """The number of the run's first page in the batch."""
+    first_page_of_chunk: int
+    first_kept_row: int
+    """For each of the pages, as in `Page`."""
+    end_kept_row: int
+    end_row: int
+    """The row of the batch at which the run must end, or -1 if that is not known."""
 
 
 class NullMask(NamedTuple):
@@ -91,11 +135,46 @@ class Leaf(NamedTuple):
     list_offsets: int
     masks: int
     mask_count: int
+    scratch: int
+    """Scratch space for the slot numbers and the expanded values of its pages."""
+
+
+class LeafTotals(NamedTuple):
+    """The pages of one leaf in a batch, and what `sum_pages` finds of them."""
+
+    pages: int
+    page_count: int
+
+    # From the kernel.
+    fault: int
+    faulty_page: int
+    """The first page with a fault, counted within the leaf."""
+    slots: int
+    definitions: int
+    """A bit for each definition level that occurs in the kept rows."""
+    max_present: int
+    expanded_bytes: int
+    scratch_bytes: int
+    text_bytes: int
+
+
+class CodedDictionary(NamedTuple):
+    """A dictionary page of text that may stay coded. All but ``page`` lies in host memory."""
+
+    page: int
+    text: int
+    """Where `copy_entries` puts the page's bytes."""
+    text_offset: int
+    bounds: int
+    """Where it puts each entry's start and end, counted as if the page began at ``text_offset``."""
+    new_codes: int
+    """The 32-bit codes that `recode_entries` puts in place of the entries, or 0."""
 
 
 class Page(NamedTuple):
-    """A decompressed page. The host and the kernels fill it in by turns, from top to bottom."""
+    """A page of a batch. The kernels fill it in by turns, from top to bottom."""
 
+    # From `describe_pages`.
     leaf: int
     kind: int
     encoding: int
@@ -116,6 +195,11 @@ class Page(NamedTuple):
     """The same. `measure_pages` makes this 0 if it sees at once that no value is null."""
     views: int
     """Scratch space for a view of each byte array."""
+    traits: int
+    first_of_chunk: int
+    """The address of the page that has the dictionary, if there is one."""
+    end_row: int
+    """The row of the batch at which the page must end, or -1."""
 
     # From `measure_pages`.
     fault: int
@@ -131,24 +215,24 @@ class Page(NamedTuple):
     expanded_bytes: int
     """The scratch space that the values need, if their encoding stores each in pieces."""
 
-    # For `decode_pages`.
-    dictionary: int
-    dictionary_views: int
-    dictionary_size: int
+    # From `sum_pages`.
     first_row: int
     first_slot: int
+    scratch_offset: int
+    first_text_byte: int
+
+    # From `decode_pages`.
     slot_numbers: int
     """Scratch space for each stored value's slot, or 0 if the values fill the slots in order."""
     expanded: int
-
     text_bytes: int
-    """From `decode_pages`."""
-    first_text_byte: int
-    """For `copy_text`."""
 
 
 CHUNK_WINDOW = dtype_of(ChunkWindow)
 PAGE_HEADER = dtype_of(PageHeader)
+PAGE_RUN = dtype_of(PageRun)
 NULL_MASK = dtype_of(NullMask)
 LEAF = dtype_of(Leaf)
+LEAF_TOTALS = dtype_of(LeafTotals)
+CODED_DICTIONARY = dtype_of(CodedDictionary)
 PAGE = dtype_of(Page)

@@ -81,14 +81,11 @@ struct SlotWriter {
   }
 };
 
-__device__ __forceinline__ bool holds_codes(const Page& page) {
-  return page.kind != DICTIONARY_PAGE && (page.encoding == RLE_DICTIONARY || page.encoding == PLAIN_DICTIONARY);
-}
-
 // Checks that a page has room for its values, and makes the views of those that are byte arrays.
 __device__ __forceinline__ bool measure_values(Page& page, const Leaf& leaf) {
   const u32 count = page.present;
-  if (!count || holds_codes(page) || page.encoding == RLE || page.encoding == DELTA_BINARY_PACKED) return true;
+  const bool is_checked_later = page.encoding == RLE || page.encoding == DELTA_BINARY_PACKED;
+  if (!count || page.traits & HOLDS_CODES || is_checked_later) return true;
   if (page.encoding == DELTA_LENGTH_BYTE_ARRAY)
     return view_delta_lengths(page.data, page.data_bytes, count, page.views);
   if (page.encoding == DELTA_BYTE_ARRAY) {
@@ -118,10 +115,14 @@ __device__ __forceinline__ void join_byte_streams(const u8* streams, u32 count, 
 // Decodes the values of a page that `measure_values` has passed. Returns false if they are malformed.
 __device__ __forceinline__ bool write_values(const Page& page, const Leaf& leaf, SlotWriter& writer) {
   const u32 count = page.present;
-  if (holds_codes(page)) {
+  if (page.traits & HOLDS_CODES) {
     if (page.data_bytes < 1 || page.data[0] > 32) return false;
+    const Page& dictionary = *page.first_of_chunk;
+    const u32 entry_count = dictionary.kind == DICTIONARY_PAGE ? dictionary.values : 0;
+    const u8* entries = dictionary.data;
+    const View* views = dictionary.views;
     return for_each_hybrid(page.data + 1, page.data_bytes - 1, page.data[0], count, [&](u32 index, u32 code) {
-      if (code < page.dictionary_size) writer.put_stored(index, page.dictionary, page.dictionary_views, code);
+      if (code < entry_count) writer.put_stored(index, entries, views, code);
       else writer.fault = BAD_CODE;
     });
   }
