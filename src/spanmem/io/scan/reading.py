@@ -59,7 +59,8 @@ def share_of_rank(units: Sequence[_Unit], sizes: Sequence[float], ctx: Context) 
     weights = np.array(sizes, float) + 1
     owners = (weights.cumsum() - weights / 2) * ctx.size // weights.sum()
     owners = np.minimum(owners, ctx.size - 1)  # which rounding could pass
-    return [unit for unit, owner in zip(units, owners, strict=True) if owner == ctx.rank]
+    first, end = owners.searchsorted([ctx.rank, ctx.rank + 1]).tolist()
+    return list(units[first:end])
 
 
 def batch_bytes_within(ctx: Context, max_bytes: int) -> int:

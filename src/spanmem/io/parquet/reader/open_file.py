@@ -9,12 +9,15 @@ import pyarrow as pa
 from spanmem.device.forks import cached_property
 from spanmem.io.parquet.compression.decompression import CODECS
 from spanmem.io.parquet.decoder.leaves import PagedColumn, Unsupported, paged_column
+from spanmem.io.parquet.enums import LZ4_RAW
 from spanmem.io.parquet.metadata.footer import ParquetFooter, read_footer
 from spanmem.io.parquet.metadata.page_headers import PADDING_BYTES
 from spanmem.io.parquet.reader.arrow_decoder import ParquetFileLayout
 from spanmem.io.parquet.reader.planning import ParquetScanPlan, RowGroup
 from spanmem.io.parquet.thrift.reader import ABSENT
 from spanmem.table.layout import Ints, as_large
+
+_IS_DECOMPRESSED = np.array([codec in CODECS for codec in range(LZ4_RAW + 1)])
 
 
 class OpenParquetFile:
@@ -77,7 +80,7 @@ class OpenParquetFile:
     @cached_property
     def _paged_columns(self) -> tuple[list[PagedColumn], dict[str, str]]:
         footer = self.footer()
-        has_codec = np.all(np.isin(footer.chunks["codec"], CODECS), axis=0).tolist()
+        has_codec = _IS_DECOMPRESSED[footer.chunks["codec"]].all(axis=0).tolist()
         is_here = (footer.chunks["file_path"] == ABSENT).all()
         columns, reasons = [], {}
         for name in self.stored:

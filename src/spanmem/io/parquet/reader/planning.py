@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, compress
+from itertools import accumulate, compress, count, repeat
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -47,8 +48,7 @@ _CONSTANT_BYTES = 16
 """The bytes of a row in a column that the file does not store."""
 
 
-@dataclass(frozen=True)
-class RowGroup:
+class RowGroup(NamedTuple):
     """A row group of one of the files.
 
     ``nbytes`` is its size encoded but not compressed. ``first_row`` counts within its file.
@@ -323,13 +323,8 @@ def _summarize(
 
 def _row_groups(footer: ParquetFooter, file: int) -> list[RowGroup]:
     sizes = footer.chunks["total_uncompressed_size"].sum(axis=1, dtype=float).tolist()
-    starts = list(accumulate(footer.rows, initial=0))
-    return [
-        RowGroup(
-            file=file, number=number, rows=rows, nbytes=int(sizes[number]), first_row=starts[number]
-        )
-        for number, rows in enumerate(footer.rows)
-    ]
+    first_rows = accumulate(footer.rows, initial=0)
+    return list(map(RowGroup, repeat(file), count(), footer.rows, map(int, sizes), first_rows))
 
 
 def _widths(footer: ParquetFooter, leaves: Mapping[str, range]) -> dict[str, float]:
