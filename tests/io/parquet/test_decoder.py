@@ -118,6 +118,14 @@ def test_large_pages(ctx, tmp_path, encoding, compression, version):
     assert_as_pyarrow(decoded(ctx, path), path)
 
 
+@pytest.mark.parametrize("encoding", ["codes", "prefixes"])
+def test_more_pages_than_a_block_has_threads(ctx, tmp_path, encoding):
+    table = large_table(3000).select(["runs", "words", "ids", "lists"])
+    options = {"max_rows_per_page": 5, "write_batch_size": 5, "row_group_size": 2000}
+    write(table, path := tmp_path / "a.parquet", encoding, **options)
+    assert_as_pyarrow(decoded(ctx, path), path)
+
+
 def test_public_files(ctx, public_data):
     paths = sorted((public_data / "parquet-testing").glob("*.parquet"))
     left = {}

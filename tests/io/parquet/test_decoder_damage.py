@@ -105,6 +105,24 @@ def test_a_decimal_beyond_its_precision(ctx, tmp_path, as_integer, number):
         decoded(ctx, tmp_path / "wide")
 
 
+@pytest.mark.parametrize("batch_bytes", [50, 1 << 20])
+@pytest.mark.parametrize(
+    ("flipped_level", "fault"), [(0, "begins within a list"), (1, "does not have the rows")]
+)
+def test_wrong_repetition_levels(ctx, tmp_path, batch_bytes, flipped_level, fault):
+    path, options = tmp_path / "a.parquet", {"compression": "none", "use_dictionary": False}
+    table = pa.table({"v": [[1, 2]] * 12})
+    pq.write_table(table, path, row_group_size=4, data_page_version="2.0", **options)
+    data = bytearray(path.read_bytes())
+    packed_levels = pages_of(path)[0].start + 1
+    assert data[packed_levels] == 0b1010_1010
+    data[packed_levels] ^= 1 << flipped_level
+    path.write_bytes(data)
+    wanted = f"column 'v' in row group 0 {fault}"
+    with batches_of(ctx, batch_bytes), pytest.raises(sm.DamagedData, match=wanted):
+        decoded(ctx, path)
+
+
 def test_a_file_that_is_cut_off_after_it_was_opened(ctx, tmp_path):
     pq.write_table(samples.numbers(0, 100_000), path := tmp_path / "a.parquet")
     dataset = sm.read_parquet(path)
