@@ -6,12 +6,13 @@ Python, since it serves a rare case, and a GPU rank has no Numba loaded.
 
 _BLOCK_BYTES = 64 << 10
 _MAX_SHORT_LITERAL = 60
-_LONG_LITERAL = 1 << 40
-"""Stands for the length of a literal whose tag does not hold it."""
 
 
 def _sizes_of(tag: int) -> tuple[int, int]:
-    """Return the stored size of the element that begins with a tag, and the size of its output."""
+    """Return the stored size of the element that begins with a tag, and the size of its output.
+
+    A long literal's length follows its tag. For that, return the size of its header, and 0.
+    """
     kind, length = tag & 3, (tag >> 2) + 1
     if kind == 1:
         return 2, (tag >> 2 & 7) + 4
@@ -19,7 +20,7 @@ def _sizes_of(tag: int) -> tuple[int, int]:
         return (3 if kind == 2 else 5), length
     if length <= _MAX_SHORT_LITERAL:
         return 1 + length, length
-    return 1 + length - _MAX_SHORT_LITERAL, _LONG_LITERAL
+    return 1 + length - _MAX_SHORT_LITERAL, 0
 
 
 _STORED_BYTES, _OUTPUT_BYTES = zip(*map(_sizes_of, range(256)), strict=True)
@@ -30,9 +31,10 @@ def whole_blocks(elements: bytes, remaining_bytes: int, max_bytes: int) -> tuple
 
     Return their stored size, and the size of their output, which is at most ``max_bytes``.
     """
-    found = at, made = 0, 0
+    found = 0, 0
+    at = made = 0
     while made < remaining_bytes:
-        block_end = min(made + _BLOCK_BYTES, remaining_bytes)
+        block_end = min((made // _BLOCK_BYTES + 1) * _BLOCK_BYTES, remaining_bytes)
         try:
             at, made = _skip_to(block_end, elements, at, made)
         except IndexError:
@@ -48,11 +50,10 @@ def _skip_to(end: int, elements: bytes, at: int, made: int) -> tuple[int, int]:
     """Skip elements until their output reaches ``end``. Return both positions after them."""
     while made < end:
         tag = elements[at]
-        at += _STORED_BYTES[tag]
-        made += _OUTPUT_BYTES[tag]
-        if made >= _LONG_LITERAL:
-            length_bytes = _STORED_BYTES[tag] - 1
-            length = int.from_bytes(elements[at - length_bytes : at], "little") + 1
-            at += length
-            made += length - _LONG_LITERAL
+        stored_bytes, length = _STORED_BYTES[tag], _OUTPUT_BYTES[tag]
+        if not length:
+            length = int.from_bytes(elements[at + 1 : at + stored_bytes], "little") + 1
+            stored_bytes += length
+        at += stored_bytes
+        made += length
     return at, made

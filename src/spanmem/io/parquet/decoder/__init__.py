@@ -4,7 +4,7 @@ All pages of a batch go through each step together, as rows of a table that the 
 The host sees totals for column chunks and for leaves. Only kernels/ differs between the devices.
 
 1. loading.py reads the column chunks into the compute tier.
-2. page_listing.py has `list_pages` list and check their pages. page_runs.py holds what it finds.
+2. page_listing.py has `list_pages` list and check their pages. page_ranges.py holds what it finds.
 3. measuring.py has `describe_pages` make the table, and the pages decompressed. `measure_pages`
    counts their rows and nulls, and `sum_pages` adds those up.
 4. dictionaries.py chooses the text columns that stay coded.

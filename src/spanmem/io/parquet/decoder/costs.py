@@ -6,7 +6,7 @@ import numpy as np
 
 from spanmem.io.parquet.compression.structs import STORED_PAGE
 from spanmem.io.parquet.decoder.kernels import structs
-from spanmem.io.parquet.decoder.page_runs import PageRuns
+from spanmem.io.parquet.decoder.page_ranges import PageRanges
 from spanmem.table.layout import Ints
 
 MAX_EXPANDED_BYTES = (1 << 31) - 1
@@ -25,20 +25,20 @@ class DecodingLimits:
     """For the tables of its pages, and for those that a GPU leaves to the host to decompress."""
 
 
-def run_costs(runs: PageRuns, limits: DecodingLimits) -> Ints:
-    """Return each run's part of the scratch limit, as far as its headers tell.
+def range_costs(ranges: PageRanges, limits: DecodingLimits) -> Ints:
+    """Return each range's part of the scratch limit, as far as its headers tell.
 
     Some of its tables lie on the host. So they count as no less a share of the scratch limit than
     they would of the host's.
     """
-    is_text = runs.chunks.leaves.records["conversion"] == structs.TEXT
+    is_text = ranges.chunks.leaves.records["conversion"] == structs.TEXT
     slot_bytes = 4 + 8 * is_text  # a slot's number, and its text's address
     table_cost = _TABLE_BYTES_A_PAGE * -(-limits.scratch_bytes // limits.host_bytes)
-    costs: Ints = runs.stored_bytes + runs.scratch_bytes + runs.page_counts * table_cost
-    costs += runs.data_values * slot_bytes[runs.leaf]
+    costs: Ints = ranges.stored_bytes + ranges.scratch_bytes + ranges.page_counts * table_cost
+    costs += ranges.data_values * slot_bytes[ranges.leaf]
     return costs
 
 
 def expansion_costs(expanded_bytes: Ints, limits: DecodingLimits) -> Ints:
-    """Return what pages add to `run_costs`, where their encoding stores each value in pieces."""
+    """Return what pages add to `range_costs`, where their encoding stores each value in pieces."""
     return np.where(expanded_bytes <= MAX_EXPANDED_BYTES, expanded_bytes, limits.scratch_bytes + 1)

@@ -22,13 +22,13 @@ from spanmem.io.parquet.decoder.leaves import (
     leaf_table_of,
 )
 from spanmem.io.parquet.decoder.measuring import BatchPages
-from spanmem.io.parquet.decoder.page_runs import PageRuns
+from spanmem.io.parquet.decoder.page_ranges import PageRanges
 from spanmem.io.parquet.scratch import starts_of, zeroed_table
 from spanmem.runtime.work import Work
 from spanmem.table import coded_text
 from spanmem.table.functions import ordered
 from spanmem.table.interop.importing import import_table
-from spanmem.table.layout import as_large
+from spanmem.table.layout import Ints, as_large
 from spanmem.table.record_batch import RecordBatch
 
 MIN_CODED_ROWS = 1 << 14
@@ -36,6 +36,7 @@ MIN_CODED_ROWS = 1 << 14
 _MAX_ENTRIES = 4096
 _MIN_ROWS_AN_ENTRY = 16
 _MAX_DICTIONARY_BYTES = 128 << 10
+_BOUNDS_BYTES = 16  # an entry's start and end
 
 
 @dataclass(frozen=True)
@@ -47,32 +48,38 @@ class CodedColumn:
     new_codes: arrays.Array
 
 
-def _leaves_with_codes(runs: PageRuns, max_bytes: int) -> Flags:
+def _leaves_with_codes(ranges: PageRanges, max_bytes: int) -> Flags:
     """Say which leaves have no page of plain values, and no dictionary beyond ``max_bytes``."""
-    is_obstacle = runs.have(structs.HOLDS_VALUES) | (runs.dictionary_bytes > max_bytes)
-    return np.logical_not(runs.by_leaf(is_obstacle))
+    is_obstacle = ranges.have(structs.HOLDS_VALUES) | (ranges.dictionary_bytes > max_bytes)
+    return np.logical_not(ranges.by_leaf(is_obstacle))
 
 
-def unusable_categories(runs: PageRuns, limits: DecodingLimits) -> Flags:
+def _host_bytes(ranges: PageRanges) -> Ints:
+    """Return the host memory that each leaf's dictionaries take while they are recoded."""
+    entry_bytes = (_BOUNDS_BYTES + CODE_BYTES) * ranges.dictionary_entries
+    return ranges.by_leaf(ranges.dictionary_bytes + entry_bytes)
+
+
+def unusable_categories(ranges: PageRanges, limits: DecodingLimits) -> Flags:
     """Say which leaves are of an Arrow dictionary type, but cannot keep their chunk's codes."""
-    leaves = runs.chunks.leaves
+    leaves = ranges.chunks.leaves
     has_categories: Flags = leaves.max_category_codes > 0
-    if not has_categories.any() or len(runs.chunks.groups) > 1:
+    if not has_categories.any() or len(ranges.chunks.groups) > 1:
         return has_categories
-    is_usable = _leaves_with_codes(runs, min(limits.batch_bytes, limits.host_bytes) // 4)
-    is_usable &= runs.by_leaf(runs.dictionary_entries) - 1 <= leaves.max_category_codes
+    is_usable = _leaves_with_codes(ranges, min(limits.batch_bytes, limits.host_bytes) // 4)
+    is_usable &= _host_bytes(ranges) <= limits.host_bytes // 2
+    is_usable &= ranges.by_leaf(ranges.dictionary_entries) - 1 <= leaves.max_category_codes
     return has_categories & ~is_usable
 
 
-def _leaves_to_try(runs: PageRuns, rows: int, limits: DecodingLimits) -> Flags:
+def leaves_to_recode(ranges: PageRanges, rows: int, limits: DecodingLimits) -> Flags:
     """Say which leaves may stay coded, as far as their pages' headers tell."""
-    leaves = runs.chunks.leaves
+    leaves = ranges.chunks.leaves
     is_chosen: Flags = leaves.is_flat_text & (rows >= MIN_CODED_ROWS)
     if is_chosen.any():
-        is_chosen &= runs.by_leaf(runs.dictionary_entries) * _MIN_ROWS_AN_ENTRY <= rows
-        is_chosen &= _leaves_with_codes(runs, _MAX_DICTIONARY_BYTES)
-        dictionary_bytes = runs.by_leaf(runs.dictionary_bytes)
-        is_chosen &= (dictionary_bytes * is_chosen).cumsum() <= limits.host_bytes // 8
+        is_chosen &= ranges.by_leaf(ranges.dictionary_entries) * _MIN_ROWS_AN_ENTRY <= rows
+        is_chosen &= _leaves_with_codes(ranges, _MAX_DICTIONARY_BYTES)
+        is_chosen &= (_host_bytes(ranges) * is_chosen).cumsum() <= limits.host_bytes // 4
     return is_chosen | (leaves.max_category_codes > 0)
 
 
@@ -82,36 +89,31 @@ class DictionaryRecoder:
     Making one queues the copy of their entries to the host. Call `recode` once that has run.
     """
 
-    def __init__(self, work: Work, pages: BatchPages, rows: int, limits: DecodingLimits) -> None:
+    def __init__(self, work: Work, pages: BatchPages, is_tried: Flags) -> None:
         self._work = work
-        runs = pages.runs
-        self._leaves = runs.chunks.leaves
-        is_tried = _leaves_to_try(runs, rows, limits)
+        ranges = pages.ranges
+        self._leaves = ranges.chunks.leaves
         self._tried_leaves: list[int] = np.flatnonzero(is_tried).tolist()
-        if not self._tried_leaves:
-            return
-        self._entry_counts: list[int] = runs.by_leaf(runs.dictionary_entries)[is_tried].tolist()
+        self._entry_counts: list[int] = ranges.by_leaf(ranges.dictionary_entries)[is_tried].tolist()
 
-        numbers = np.flatnonzero((runs.dictionary_entries > 0) & is_tried[runs.leaf])
-        self._leaf_of = runs.leaf[numbers]
-        self._first_entries = starts_of(runs.dictionary_entries[numbers])
-        text_bytes = runs.dictionary_bytes[numbers]
+        numbers = np.flatnonzero((ranges.dictionary_entries > 0) & is_tried[ranges.leaf])
+        self._leaf_of = ranges.leaf[numbers]
+        self._first_entries = starts_of(ranges.dictionary_entries[numbers])
+        text_bytes = ranges.dictionary_bytes[numbers]
         text_offsets = starts_of(text_bytes)
-        self._bounds = work.host_array(2 * sum(self._entry_counts) + 1, np.int64)
-        self._text = work.host_array(int(text_bytes.sum()) + 1, np.uint8)
+        self._bounds = work.host_array(2 * sum(self._entry_counts), np.int64)
+        self._text = work.host_array(int(text_bytes.sum()), np.uint8)
         self._table = table = zeroed_table(work, len(numbers), structs.CODED_DICTIONARY)
         table["page"] = pages.addresses_of(pages.first_pages[numbers])
         table["text"] = arrays.address_of(self._text) + text_offsets
         table["text_offset"] = text_offsets
-        table["bounds"] = arrays.address_of(self._bounds) + self._first_entries * 16
+        table["bounds"] = arrays.address_of(self._bounds) + self._first_entries * _BOUNDS_BYTES
         KERNELS.run(work, "copy_entries", len(table), arrays.address_of(table), tile=1)
 
     def recode(self) -> dict[int, CodedColumn]:
         """Return the columns that stay coded, by leaf, and queue the change of their codes."""
-        if not self._tried_leaves:
-            return {}
         entries = self._entries()
-        new_codes = self._work.host_array(len(entries) + 1, np.int32)
+        new_codes = self._work.host_array(len(entries), np.int32)
         is_coded = np.zeros(len(self._leaves), np.bool_)
         coded, first = {}, 0
         for leaf, count in zip(self._tried_leaves, self._entry_counts, strict=True):

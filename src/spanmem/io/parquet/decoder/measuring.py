@@ -12,28 +12,31 @@ from spanmem.io.parquet.compression.structs import STORED_PAGE, WRONG_CHECKSUM
 from spanmem.io.parquet.decoder.costs import DecodingLimits
 from spanmem.io.parquet.decoder.faults import FAULTS
 from spanmem.io.parquet.decoder.kernels import KERNELS, structs
-from spanmem.io.parquet.decoder.page_runs import PageRuns
+from spanmem.io.parquet.decoder.page_ranges import PageRanges
 from spanmem.io.parquet.scratch import copied_table, starts_of, zeroed_table
 from spanmem.runtime.work import Work
 from spanmem.table.layout import Ints
 
-_RUNS_A_BLOCK = 32
+_RANGES_A_BLOCK = 32
+_NO_LIMIT = 1 << 62
 
 
 @dataclass(frozen=True)
 class LoadedPages:
-    """Runs of pages in the compute tier, and the rows to keep of them. By default those are all.
+    """Ranges of pages in the compute tier, and the rows to keep of them. By default those are all.
 
-    The addresses and rows have a value for each run, or one for all, as in `structs.PageRun`.
+    The addresses and rows have a value for each range, or one for all, as in `structs.PageRange`.
     """
 
-    runs: PageRuns
+    ranges: PageRanges
     headers: Ints
     origins: Ints
-    end_rows: Ints | int = -1
+    expected_end_rows: Ints | int = -1
+    """Counted in the batch, or -1 if they are not known."""
     first_kept_rows: Ints | int = -1
-    end_kept_rows: Ints | int = 1 << 62
-    max_expanded_bytes: int = 1 << 62
+    """Counted in each page, as are the ends. Row -1 began in an earlier page."""
+    end_kept_rows: Ints | int = _NO_LIMIT
+    max_expanded_bytes: int = _NO_LIMIT
     """The scratch space that is left for values whose encoding stores each in pieces."""
 
 
@@ -48,15 +51,15 @@ class BatchPages:
 
     def __init__(self, work: Work, loaded: LoadedPages, limits: DecodingLimits) -> None:
         self._work = work
-        self.runs = runs = loaded.runs
-        page_bounds = np.append(0, runs.page_counts.cumsum())
+        self.ranges = ranges = loaded.ranges
+        page_bounds = np.append(0, ranges.page_counts.cumsum())
         self.first_pages: Ints = page_bounds[:-1]
-        """The number of each run's first page."""
+        """The number of each range's first page."""
         self.count = int(page_bounds[-1])
         self.table = work.allocate(self.count * structs.PAGE.itemsize).address
-        self.leaf_table = copied_table(work, runs.chunks.leaves.records)
+        self.leaf_table = copied_table(work, ranges.chunks.leaves.records)
 
-        self._first_page_of_leaf = page_bounds[runs.first_of_leaf]
+        self._first_page_of_leaf = page_bounds[ranges.first_of_leaf]
         self.totals = zeroed_table(work, len(self.leaf_table), structs.LEAF_TOTALS)
         self.totals["pages"] = self.addresses_of(self._first_page_of_leaf)
         self.totals["page_count"] = np.diff(self._first_page_of_leaf, append=self.count)
@@ -66,8 +69,8 @@ class BatchPages:
         self._verdicts = decompression.decompress(
             work,
             stored,
-            codecs=set(np.flatnonzero(np.bincount(runs.chunks.codecs[runs.chunk])).tolist()),
-            has_checksums=bool(runs.have(structs.HAS_CHECKSUM).any()),
+            codecs=set(np.flatnonzero(np.bincount(ranges.chunks.codecs[ranges.chunk])).tolist()),
+            has_checksums=bool(ranges.have(structs.HAS_CHECKSUM).any()),
             max_scratch_bytes=limits.scratch_bytes // 2,
             max_host_bytes=limits.host_bytes,
         )
@@ -94,31 +97,36 @@ class BatchPages:
     def fetch(self) -> Records:
         """Return a copy of the table in host memory. This waits for it."""
         copy: Records = self._work.host_array(self.count, structs.PAGE)
-        source, target, nbytes = np.array([[self.table], [arrays.address_of(copy)], [copy.nbytes]])
-        decompression.copy_pages(self._work, source, target, nbytes)
+        sources, targets = np.array([self.table]), np.array([arrays.address_of(copy)])
+        decompression.copy_pages(self._work, sources, targets, np.array([copy.nbytes]))
         self._work.synchronize()
         return copy
 
     def _describe(self, loaded: LoadedPages, stored: Records) -> None:
         """Queue `describe_pages`, which fills the table and that of the ``stored`` pages."""
-        work, runs = self._work, self.runs
-        scratch_bytes = int(runs.scratch_bytes.sum())
+        work, ranges = self._work, self.ranges
+        scratch_bytes = int(ranges.scratch_bytes.sum())
         scratch = work.allocate(scratch_bytes).address if scratch_bytes else 0
-        table = work.host_array(len(runs), structs.PAGE_RUN)
-        table["leaf"] = arrays.address_of(self.leaf_table) + runs.leaf * structs.LEAF.itemsize
-        table["codec"] = runs.chunks.codecs[runs.chunk]
+        table = work.host_array(len(ranges), structs.PAGE_RANGE)
+        table["leaf"] = arrays.address_of(self.leaf_table) + ranges.leaf * structs.LEAF.itemsize
+        table["codec"] = ranges.chunks.codecs[ranges.chunk]
         table["headers"] = loaded.headers
-        table["page_count"] = runs.page_counts
+        table["page_count"] = ranges.page_counts
         table["origin"] = loaded.origins
-        table["scratch"] = scratch + starts_of(runs.scratch_bytes)
+        table["scratch"] = scratch + starts_of(ranges.scratch_bytes)
         table["first_page"] = self.first_pages
-        table["first_page_of_chunk"] = self.first_pages[runs.chunk.searchsorted(runs.chunk)]
+        table["first_page_of_chunk"] = self.first_pages[ranges.chunk.searchsorted(ranges.chunk)]
         table["first_kept_row"] = loaded.first_kept_rows
         table["end_kept_row"] = loaded.end_kept_rows
-        table["end_row"] = loaded.end_rows
+        table["end_row"] = loaded.expected_end_rows
         tables = arrays.address_of(table), arrays.address_of(stored), self.table
         KERNELS.run(
-            work, "describe_pages", len(runs), *tables, tile=_RUNS_A_BLOCK, threads=_RUNS_A_BLOCK
+            work,
+            "describe_pages",
+            len(ranges),
+            *tables,
+            tile=_RANGES_A_BLOCK,
+            threads=_RANGES_A_BLOCK,
         )
 
     def _check_verdicts(self, verdicts: Ints) -> None:
@@ -130,5 +138,5 @@ class BatchPages:
         raise self._damage(page, "has a page that cannot be decompressed")
 
     def _damage(self, page: int, fault: str) -> pa.ArrowInvalid:
-        run = self.first_pages.searchsorted(page, "right") - 1
-        return self.runs.chunks.damage(int(self.runs.chunk[run]), fault)
+        page_range = self.first_pages.searchsorted(page, "right") - 1
+        return self.ranges.chunks.damage(int(self.ranges.chunk[page_range]), fault)

@@ -74,8 +74,8 @@ class BatchBuilder:
 
     def _require(self, is_sound: Flags, fault: str) -> None:
         """Raise for the first leaf that is not sound."""
-        runs = self._pages.runs
-        runs.chunks.require(is_sound, fault, runs.chunk[runs.first_of_leaf])
+        ranges = self._pages.ranges
+        ranges.chunks.require(is_sound, fault, ranges.chunk[ranges.first_of_leaf])
 
     def _count_items(self) -> None:
         """Count the items on each level, except for the bytes of text."""

@@ -14,12 +14,12 @@ import numpy as np
 from spanmem.io.parquet import enums
 from spanmem.io.parquet.decoder import dictionaries
 from spanmem.io.parquet.decoder.chunks import ColumnChunks, Flags
-from spanmem.io.parquet.decoder.costs import MAX_EXPANDED_BYTES, expansion_costs, run_costs
+from spanmem.io.parquet.decoder.costs import MAX_EXPANDED_BYTES, expansion_costs, range_costs
 from spanmem.io.parquet.decoder.kernels.structs import IS_UNUSUAL
 from spanmem.io.parquet.decoder.leaves import PagedColumn, leaf_table_of
 from spanmem.io.parquet.decoder.measuring import LoadedPages
 from spanmem.io.parquet.decoder.page_listing import PageLister, TooLarge
-from spanmem.io.parquet.decoder.page_runs import PageIndex, PageRuns
+from spanmem.io.parquet.decoder.page_ranges import PageIndex, PageRanges
 from spanmem.io.parquet.decoder.paged_file import PagedFile
 from spanmem.io.parquet.decoder.row_ranges import measure_in_rounds, read_row_ranges
 from spanmem.runtime.work import Work
@@ -65,9 +65,9 @@ def _may_fit(file: PagedFile, chunks: ColumnChunks) -> bool:
     return chunks.decoded_bytes() <= 1.25 * file.limits.batch_bytes
 
 
-def _declined_leaves(file: PagedFile, runs: PageRuns) -> Flags:
+def _declined_leaves(file: PagedFile, ranges: PageRanges) -> Flags:
     """Say which leaves have pages that the kernels do not take."""
-    return runs.leaves_with(IS_UNUSUAL) | dictionaries.unusable_categories(runs, file.limits)
+    return ranges.leaves_with(IS_UNUSUAL) | dictionaries.unusable_categories(ranges, file.limits)
 
 
 def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
@@ -78,15 +78,15 @@ def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
     def load(work: Work) -> LoadedPages:
         addresses = file.load(work, chunks.starts, chunks.ends)
         lister = PageLister(chunks, file.limits.scratch_bytes // 4)
-        runs, headers = lister.list_whole(work, addresses)
-        spare_bytes = file.limits.scratch_bytes - int(run_costs(runs, file.limits).sum())
-        if spare_bytes < 0 or _declined_leaves(file, runs).any():
+        ranges, headers = lister.list_whole(work, addresses)
+        spare_bytes = file.limits.scratch_bytes - int(range_costs(ranges, file.limits).sum())
+        if spare_bytes < 0 or _declined_leaves(file, ranges).any():
             raise TooLarge
         return LoadedPages(
-            runs=runs,
+            ranges=ranges,
             headers=headers,
             origins=addresses,
-            end_rows=chunks.end_rows,
+            expected_end_rows=chunks.end_rows,
             max_expanded_bytes=min(spare_bytes, MAX_EXPANDED_BYTES),
         )
 
@@ -98,7 +98,7 @@ def _bands_by_pages(file: PagedFile, index: PageIndex) -> tuple[list[PagedBand],
     leaves = index.chunks.leaves
     is_declined = _declined_leaves(file, index)
     max_cost = file.limits.scratch_bytes // 2
-    costs = run_costs(index, file.limits)
+    costs = range_costs(index, file.limits)
     can_be_measured = ~is_declined[index.leaf] & (costs <= max_cost)
     costs += expansion_costs(_expanded_bytes(file, index, can_be_measured), file.limits)
     largest_page = index.by_leaf(costs * ~index.is_dictionary, np.maximum)

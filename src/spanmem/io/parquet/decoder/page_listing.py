@@ -11,7 +11,7 @@ from spanmem.io.parquet.decoder.chunks import ColumnChunks, concatenated_ranges
 from spanmem.io.parquet.decoder.faults import FAULTS
 from spanmem.io.parquet.decoder.kernels import KERNELS
 from spanmem.io.parquet.decoder.kernels.structs import BAD_HEADER, CHUNK_WINDOW, LEAF, PAGE_HEADER
-from spanmem.io.parquet.decoder.page_runs import PageIndex, PageRuns
+from spanmem.io.parquet.decoder.page_ranges import PageIndex, PageRanges
 from spanmem.io.parquet.scratch import copied_table, starts_of, zeroed_table
 from spanmem.memory.buffer import Tier
 from spanmem.runtime.work import Work
@@ -44,16 +44,16 @@ class PageLister:
         # Some writers state a chunk's size loosely, so that counts only against a large page.
         self._max_plain_bytes = chunks.plain_bytes.clip(_LARGE_PAGE_BYTES, (1 << 31) - 1)
 
-    def list_whole(self, work: Work, addresses: Ints) -> tuple[PageRuns, Ints]:
-        """List chunks that have been loaded whole, as a run each.
+    def list_whole(self, work: Work, addresses: Ints) -> tuple[PageRanges, Ints]:
+        """List chunks that have been loaded whole, as a range each.
 
-        Also return the address of each run's headers, which stay in the compute tier.
+        Also return the address of each range's headers, which stay in the compute tier.
         """
         chunks = self._chunks
         every, sizes = np.arange(len(chunks)), chunks.ends - chunks.starts
         windows = self._list_windows(work, every, addresses, sizes, work.memory.compute_tier)
         self._check_values()
-        runs = PageRuns(
+        ranges = PageRanges(
             chunks=chunks,
             chunk=every,
             page_counts=self._page_counts,
@@ -64,7 +64,7 @@ class PageLister:
             dictionary_bytes=windows["dictionary_bytes"],
             traits=windows["traits"],
         )
-        return runs, windows["headers"]
+        return ranges, windows["headers"]
 
     def list_in_windows(self, run: RunOperator, load: LoadRanges, max_bytes: int) -> PageIndex:
         """Index chunks of any size, loading about ``max_bytes`` of them in each operator."""

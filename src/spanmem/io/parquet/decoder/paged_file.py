@@ -49,11 +49,12 @@ class PagedFile:
         def operation(work: Work) -> tuple[RecordBatch, dict[int, CodedColumn]]:
             loaded = load(work)
             pages = BatchPages(work, loaded, self.limits)
-            recoder = DictionaryRecoder(work, pages, rows, self.limits)
+            is_tried = dictionaries.leaves_to_recode(loaded.ranges, rows, self.limits)
+            recoder = DictionaryRecoder(work, pages, is_tried) if is_tried.any() else None
             pages.wait_for_totals()
             if pages.totals["expanded_bytes"].sum() > loaded.max_expanded_bytes:
                 raise TooLarge
-            coded = recoder.recode()
+            coded = recoder.recode() if recoder else {}
             as_written = dictionaries.with_codes(leaves, coded)
             builder = BatchBuilder(work, pages, as_written, rows, self.limits.batch_bytes)
             return builder.build(), coded

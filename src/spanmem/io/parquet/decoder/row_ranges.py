@@ -12,12 +12,12 @@ import numpy as np
 
 from spanmem.device import arrays
 from spanmem.io.parquet.decoder.chunks import concatenated_ranges
-from spanmem.io.parquet.decoder.costs import run_costs
+from spanmem.io.parquet.decoder.costs import range_costs
 from spanmem.io.parquet.decoder.faults import FAULTS
 from spanmem.io.parquet.decoder.kernels import structs
 from spanmem.io.parquet.decoder.measuring import BatchPages, LoadedPages
 from spanmem.io.parquet.decoder.page_listing import TooLarge
-from spanmem.io.parquet.decoder.page_runs import PageIndex
+from spanmem.io.parquet.decoder.page_ranges import PageIndex
 from spanmem.io.parquet.decoder.paged_file import PagedFile
 from spanmem.io.parquet.scratch import copied_table
 from spanmem.runtime.work import Work
@@ -68,7 +68,7 @@ def measure_in_rounds(file: PagedFile, index: PageIndex, fields: list[str]) -> I
         table = pages.fetch()
         found[:, numbers] = [table[name] for name in fields]
 
-    costs = run_costs(index, file.limits)
+    costs = range_costs(index, file.limits)
     rounds = (costs.cumsum() - costs) // (file.limits.scratch_bytes // 2)
     for numbers in np.split(np.arange(len(index)), np.flatnonzero(np.diff(rounds)) + 1):
         file.run(partial(measure, numbers))
@@ -153,7 +153,7 @@ class _PagesByRow:
         def load(work: Work) -> LoadedPages:
             return replace(
                 _load(work, self._file, self._index.take(numbers)),
-                end_rows=end_rows - start,
+                expected_end_rows=end_rows - start,
                 first_kept_rows=start - first_rows,
                 end_kept_rows=end - first_rows,
             )

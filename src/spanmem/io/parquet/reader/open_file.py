@@ -80,7 +80,7 @@ class OpenParquetFile:
     @cached_property
     def _paged_columns(self) -> tuple[list[PagedColumn], dict[str, str]]:
         footer = self.footer()
-        has_codec = _IS_DECOMPRESSED[footer.chunks["codec"]].all(axis=0).tolist()
+        has_codec = np.all(_IS_DECOMPRESSED[footer.chunks["codec"]], axis=0).tolist()
         is_here = (footer.chunks["file_path"] == ABSENT).all()
         columns, reasons = [], {}
         for name in self.stored:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, compress, count, repeat
+from itertools import accumulate, compress, count
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -324,7 +324,10 @@ def _summarize(
 def _row_groups(footer: ParquetFooter, file: int) -> list[RowGroup]:
     sizes = footer.chunks["total_uncompressed_size"].sum(axis=1, dtype=float).tolist()
     first_rows = accumulate(footer.rows, initial=0)
-    return list(map(RowGroup, repeat(file), count(), footer.rows, map(int, sizes), first_rows))
+    return [
+        RowGroup(file, number, rows, int(nbytes), first_row)
+        for number, rows, nbytes, first_row in zip(count(), footer.rows, sizes, first_rows)
+    ]
 
 
 def _widths(footer: ParquetFooter, leaves: Mapping[str, range]) -> dict[str, float]:

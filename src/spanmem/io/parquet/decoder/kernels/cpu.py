@@ -13,7 +13,7 @@ from spanmem.device.kernels.intrinsics import (
 from spanmem.io.parquet.decoder.kernels.cpu_levels import measure_levels, write_levels
 from spanmem.io.parquet.decoder.kernels.cpu_listing import list_window
 from spanmem.io.parquet.decoder.kernels.cpu_planning import (
-    describe_run,
+    describe_range,
     slot_number_bytes,
     sum_leaf,
     take_scratch,
@@ -35,7 +35,7 @@ from spanmem.io.parquet.decoder.kernels.structs import (
     LEAF,
     LEAF_TOTALS,
     PAGE,
-    PAGE_RUN,
+    PAGE_RANGE,
     TEXT,
     VIEW_BYTES,
 )
@@ -54,9 +54,9 @@ def list_pages(count: int, windows: int) -> None:
 
 
 @kernel
-def describe_pages(count: int, runs: int, stored_pages: int, pages: int) -> None:
-    for run in records_at(runs, count, PAGE_RUN):
-        describe_run(run, _leaf_at(run.leaf), stored_pages, pages)
+def describe_pages(count: int, ranges: int, stored_pages: int, pages: int) -> None:
+    for page_range in records_at(ranges, count, PAGE_RANGE):
+        describe_range(page_range, _leaf_at(page_range.leaf), stored_pages, pages)
 
 
 @kernel

@@ -54,19 +54,19 @@ def take_scratch(scratch: int, nbytes: int) -> tuple[int, int]:
 
 
 @kernel
-def describe_run(run: Record, leaf: Record, stored_pages: int, pages: int) -> None:
-    """Write the rows of a run's pages in the batch's two tables."""
-    headers = records_at(run.headers, run.page_count, PAGE_HEADER)
-    scratch = run.scratch
-    for i in range(run.page_count):
-        header, number = headers[i], run.first_page + i
+def describe_range(page_range: Record, leaf: Record, stored_pages: int, pages: int) -> None:
+    """Write the rows of a range's pages in the batch's two tables."""
+    headers = records_at(page_range.headers, page_range.page_count, PAGE_HEADER)
+    scratch = page_range.scratch
+    for i in range(page_range.page_count):
+        header, number = headers[i], page_range.first_page + i
         data_room, repetition_room, definition_room, view_room = scratch_sizes_of(header, leaf)
         stored = records_at(stored_pages + number * _STORED_PAGE_BYTES, 1, STORED_PAGE)[0]
-        stored.stored = run.origin + header.position
+        stored.stored = page_range.origin + header.position
         stored.stored_bytes = header.stored_bytes
         stored.level_bytes = level_bytes_of(header)
         stored.checksum = header.checksum
-        stored.codec = run.codec if header.is_compressed else enums.UNCOMPRESSED
+        stored.codec = page_range.codec if header.is_compressed else enums.UNCOMPRESSED
         stored.target, scratch = take_scratch(scratch, data_room)
         stored.target_bytes = header.plain_bytes - stored.level_bytes
         stored.verdict = SOUND
@@ -75,7 +75,7 @@ def describe_run(run: Record, leaf: Record, stored_pages: int, pages: int) -> No
         for word in range(len(words)):
             words[word] = 0
         page = records_at(pages + number * _PAGE_BYTES, 1, PAGE)[0]
-        page.leaf = run.leaf
+        page.leaf = page_range.leaf
         page.kind = header.kind
         page.encoding = header.encoding
         page.values = header.values
@@ -84,14 +84,14 @@ def describe_run(run: Record, leaf: Record, stored_pages: int, pages: int) -> No
         page.stored_levels = stored.stored
         page.repetition_bytes = header.repetition_bytes
         page.definition_bytes = header.definition_bytes
-        page.first_kept_row = run.first_kept_row
-        page.end_kept_row = run.end_kept_row
+        page.first_kept_row = page_range.first_kept_row
+        page.end_kept_row = page_range.end_kept_row
         page.repetitions, scratch = take_scratch(scratch, repetition_room)
         page.definitions, scratch = take_scratch(scratch, definition_room)
         page.views, scratch = take_scratch(scratch, view_room)
         page.traits = header.traits
-        page.first_of_chunk = pages + run.first_page_of_chunk * _PAGE_BYTES
-        page.end_row = run.end_row if i == run.page_count - 1 else -1
+        page.first_of_chunk = pages + page_range.first_page_of_chunk * _PAGE_BYTES
+        page.end_row = page_range.end_row if i == page_range.page_count - 1 else -1
         page.present = header.values if header.kind == enums.DICTIONARY_PAGE else 0
 
 

@@ -18,9 +18,9 @@ extern "C" __global__ void list_pages(i64 count, ChunkWindow* windows) {
   windows[blockIdx.x] = window;
 }
 
-// A thread takes a run.
-extern "C" __global__ void describe_pages(i64 count, const PageRun* runs, StoredPage* stored_pages, Page* pages) {
-  if (thread_number() < count) describe_run(runs[thread_number()], stored_pages, pages);
+// A thread takes a range.
+extern "C" __global__ void describe_pages(i64 count, const PageRange* ranges, StoredPage* stored_pages, Page* pages) {
+  if (thread_number() < count) describe_range(ranges[thread_number()], stored_pages, pages);
 }
 
 // A block takes a page, which has been decompressed.

@@ -29,24 +29,24 @@ __device__ __forceinline__ u8* take_scratch(u8*& scratch, i64 nbytes) {
   return nbytes ? scratch - nbytes : nullptr;
 }
 
-// Writes the rows of a run's pages in the batch's two tables.
-__device__ __forceinline__ void describe_run(const PageRun run, StoredPage* stored_pages, Page* pages) {
-  const Leaf leaf = *run.leaf;
-  u8* scratch = run.scratch;
-  for (i64 i = 0; i < run.page_count; i++) {
-    const PageHeader header = run.headers[i];
+// Writes the rows of a range's pages in the batch's two tables.
+__device__ __forceinline__ void describe_range(const PageRange range, StoredPage* stored_pages, Page* pages) {
+  const Leaf leaf = *range.leaf;
+  u8* scratch = range.scratch;
+  for (i64 i = 0; i < range.page_count; i++) {
+    const PageHeader header = range.headers[i];
     const ScratchSizes sizes = scratch_sizes_of(header, leaf);
-    const u8* body = run.origin + header.position;
+    const u8* body = range.origin + header.position;
     const i64 level_bytes = level_bytes_of(header), data_bytes = header.plain_bytes - level_bytes;
     u8* target = take_scratch(scratch, sizes.data);
-    stored_pages[run.first_page + i] = {.stored = body,
+    stored_pages[range.first_page + i] = {.stored = body,
                                         .stored_bytes = header.stored_bytes,
                                         .level_bytes = level_bytes,
                                         .checksum = header.checksum,
-                                        .codec = header.is_compressed ? run.codec : UNCOMPRESSED,
+                                        .codec = header.is_compressed ? range.codec : UNCOMPRESSED,
                                         .target = target,
                                         .target_bytes = data_bytes};
-    pages[run.first_page + i] = {.leaf = run.leaf,
+    pages[range.first_page + i] = {.leaf = range.leaf,
                                  .kind = PageType(header.kind),
                                  .encoding = Encoding(header.encoding),
                                  .values = header.values,
@@ -55,14 +55,14 @@ __device__ __forceinline__ void describe_run(const PageRun run, StoredPage* stor
                                  .stored_levels = body,
                                  .repetition_bytes = header.repetition_bytes,
                                  .definition_bytes = header.definition_bytes,
-                                 .first_kept_row = run.first_kept_row,
-                                 .end_kept_row = run.end_kept_row,
+                                 .first_kept_row = range.first_kept_row,
+                                 .end_kept_row = range.end_kept_row,
                                  .repetitions = take_scratch(scratch, sizes.repetitions),
                                  .definitions = take_scratch(scratch, sizes.definitions),
                                  .views = (View*)take_scratch(scratch, sizes.views),
                                  .traits = header.traits,
-                                 .first_of_chunk = pages + run.first_page_of_chunk,
-                                 .end_row = i == run.page_count - 1 ? run.end_row : -1,
+                                 .first_of_chunk = pages + range.first_page_of_chunk,
+                                 .end_row = i == range.page_count - 1 ? range.end_row : -1,
                                  .present = header.kind == DICTIONARY_PAGE ? header.values : 0};
   }
 }

@@ -51,7 +51,7 @@ struct ChunkWindow {
   i64 page_count, listed_bytes, scratch_bytes, traits, dictionary_entries, dictionary_bytes;
 };
 
-struct PageRun {
+struct PageRange {
   const Leaf* leaf;
   Codec codec;
   const PageHeader* headers;

@@ -43,7 +43,7 @@ class ChunkWindow(NamedTuple):
     # From the kernel.
     fault: int
     page_count: int
-    """If this exceeds ``capacity``, only that many headers were written."""
+    """Unless this is less than ``capacity``, some of the headers may be missing."""
     listed_bytes: int
     """The offset after the last page listed, which may exceed ``nbytes``."""
     scratch_bytes: int
@@ -75,7 +75,7 @@ class PageHeader(NamedTuple):
     traits: int
 
 
-class PageRun(NamedTuple):
+class PageRange(NamedTuple):
     """Neighbouring pages of a column chunk, which `describe_pages` adds to a batch's tables."""
 
     leaf: int
@@ -86,13 +86,13 @@ class PageRun(NamedTuple):
     """The address from which the headers' positions count."""
     scratch: int
     first_page: int
-    """The number of the run's first page in the batch."""
+    """The number of the range's first page in the batch."""
     first_page_of_chunk: int
     first_kept_row: int
     """For each of the pages, as in `Page`."""
     end_kept_row: int
     end_row: int
-    """The row of the batch at which the run must end, or -1 if that is not known."""
+    """The row of the batch at which the range must end, or -1 if that is not known."""
 
 
 class NullMask(NamedTuple):
@@ -230,7 +230,7 @@ class Page(NamedTuple):
 
 CHUNK_WINDOW = dtype_of(ChunkWindow)
 PAGE_HEADER = dtype_of(PageHeader)
-PAGE_RUN = dtype_of(PageRun)
+PAGE_RANGE = dtype_of(PageRange)
 NULL_MASK = dtype_of(NullMask)
 LEAF = dtype_of(Leaf)
 LEAF_TOTALS = dtype_of(LeafTotals)

@@ -1,6 +1,6 @@
-"""What the host knows of some pages: totals for runs of them, or an index of each one.
+"""What the host knows of some pages: totals for ranges of them, or an index of each one.
 
-Row groups that fit one batch have a run for each column chunk, so that the host's work does not
+Row groups that fit one batch have a range for each column chunk, so that the host's work does not
 grow with their pages. Only the kernels see those pages' headers.
 """
 
@@ -16,10 +16,10 @@ from spanmem.table.layout import Ints
 
 
 @dataclass(eq=False)
-class PageRuns:
-    """Runs of neighbouring pages, sorted by chunk and position, and so by leaf.
+class PageRanges:
+    """Ranges of neighbouring pages, sorted by chunk and position, and so by leaf.
 
-    Each array has an entry a run. A run lies within one of ``chunks``, whose number is ``chunk``.
+    Each array has an entry a range. ``chunk`` says which of ``chunks`` the range lies in.
     """
 
     chunks: ColumnChunks
@@ -43,15 +43,15 @@ class PageRuns:
 
     @cached_property
     def first_of_leaf(self) -> Ints:
-        """The number of each leaf's first run."""
+        """The number of each leaf's first range."""
         return self.leaf.searchsorted(np.arange(len(self.chunks.leaves)))
 
     def have(self, trait: int) -> Flags:
-        """Say which runs have a page with some trait."""
+        """Say which ranges have a page with some trait."""
         return (self.traits & trait).astype(np.bool_)
 
     def by_leaf(self, values: Ints | Flags, combine: np.ufunc = np.add) -> Ints:
-        """Sum or ``combine`` a value of each run for each leaf. Every leaf must have a run."""
+        """Sum or ``combine`` a value of each range for each leaf. Every leaf must have a range."""
         combined: Ints = combine.reduceat(values, self.first_of_leaf, dtype=np.int64)
         return combined
 
@@ -60,8 +60,8 @@ class PageRuns:
         return (self.by_leaf(self.traits, np.bitwise_or) & trait).astype(np.bool_)
 
 
-class PageIndex(PageRuns):
-    """Runs of one page each, with their ``headers``, whose positions count in the file."""
+class PageIndex(PageRanges):
+    """Ranges of one page each, with their ``headers``, whose positions count in the file."""
 
     def __init__(self, chunks: ColumnChunks, chunk: Ints, headers: Records) -> None:
         self.headers = headers
