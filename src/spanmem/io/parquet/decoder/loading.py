@@ -29,7 +29,7 @@ from spanmem.table.layout import Ints
 _MAX_GAP_BYTES = 16 << 10  # which takes less time to read than another read takes to start
 _BUFFERS = 8
 _BUFFERS_IN_COPY = 3  # which a load leaves alone, so that it need not wait for the bus
-_MAX_BUFFER_BYTES = 32 << 20
+_MAX_BUFFER_BYTES = 8 << 20  # Larger ones cost less Python, but were slower to fill.
 _MIN_READ_BYTES = 64 << 10
 _MAX_LANES = 16  # These fill the bus.
 _CORE_SHARE = 0.625

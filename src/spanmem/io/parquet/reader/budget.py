@@ -30,7 +30,7 @@ _MIN_BAND_WIDTH = 32
 _BATCHES_A_THREAD = 3
 """The kernels' working memory, in batches: the batch, and its pages as stored and decompressed."""
 _GPU_THREADS = 4  # so that the bus is busy with one batch while the others are decoded
-# A batch costs the host about as long as 300 MB take to cross the bus, so they are few and large.
+# A batch costs the host about as long as 150 MB take to cross the bus, so they are few and large.
 _MIN_GPU_BATCH_BYTES = 1024 * MiB
 _MAX_GPU_BATCH_BYTES = 2048 * MiB  # which 32-bit offsets can count
 
