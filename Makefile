@@ -65,12 +65,15 @@ docs: .venv/.dev
 pin: .venv/.dev
 	$(BIN)/python -m tools.pin
 
+# Snappy's two kernels race by design, as their comments say, and nvCOMP's are not ours.
+RACY_KERNELS := decompress_snappy compress_fragments nvcomp
+
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. With host backtraces, memory that
-# Python has let go of stays in use. The pointer jumping in snappy.cuh races by design.
+# Python has let go of stays in use.
 sanitize: .venv/.dev
 	for tool in memcheck racecheck synccheck; do \
 		compute-sanitizer --tool $$tool --show-backtrace device --error-exitcode 1 \
-			$$(test $$tool = racecheck && echo --kernel-name-exclude kns=decompress_snappy) \
+			$$(test $$tool = racecheck && echo $(RACY_KERNELS:%=--kernel-name-exclude kns=%)) \
 			$(BIN)/pytest -q -m "gpu and kernels" || exit; \
 	done
 
