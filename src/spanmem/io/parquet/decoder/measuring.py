@@ -32,9 +32,9 @@ class LoadedPages:
     headers: Ints
     origins: Ints
     expected_end_rows: Ints | int = -1
-    """Counted in the batch, or -1 if they are not known."""
+    """The row of the batch at which each range must end, or -1 if that is not known."""
     first_kept_rows: Ints | int = -1
-    """Counted in each page, as are the ends. Row -1 began in an earlier page."""
+    """The kept rows are counted within each page. Row -1 began in an earlier page."""
     end_kept_rows: Ints | int = _NO_LIMIT
     max_expanded_bytes: int = _NO_LIMIT
     """The scratch space that is left for values whose encoding stores each in pieces."""
