@@ -35,6 +35,7 @@ _MODULE_OF = {
     "SpanmemError": "errors",
     "Stats": "stats",
     "Table": "table.table",
+    "Unsupported": "errors",
     "all_gather": "collectives.values",
     "all_gather_async": "collectives.values",
     "all_reduce": "collectives.reduction",
@@ -87,6 +88,7 @@ __all__ = [
     "SpanmemError",
     "Stats",
     "Table",
+    "Unsupported",
     "add_self_loops",
     "all_gather",
     "all_gather_async",
@@ -143,6 +145,7 @@ if _TYPE_CHECKING:
         OutOfMemory,
         RankFailed,
         SpanmemError,
+        Unsupported,
     )
     from spanmem.graph.graph import Graph
     from spanmem.graph.hetero import HeteroGraph

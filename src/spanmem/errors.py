@@ -17,6 +17,10 @@ class DiskFull(SpanmemError, OSError):
     """The folder that spills or outputs go to has no room left."""
 
 
+class Unsupported(SpanmemError, NotImplementedError):
+    """A query has a construct that spanmem cannot run. Nothing has run yet."""
+
+
 class DamagedData(SpanmemError, ValueError):
     """A file is cut off, changed since it was written, or not in a format that is known."""
 

@@ -21,8 +21,9 @@ from spanmem.query.physical.executor import (
     execute_in_background,
     is_local,
 )
+from spanmem.query.physical.file_scan import FileScan
 from spanmem.query.physical.plan import PlanNode, Projection
-from spanmem.query.physical.scan import FileScan, MemoryScan, range_indexes_of
+from spanmem.query.physical.scan import MemoryScan, range_indexes_of
 from spanmem.query.physical.task_context import BatchStream, PartitionBatch, TaskContext
 from spanmem.table import types
 from spanmem.table.ops.category_order import NoCommonOrder, with_one_dictionary

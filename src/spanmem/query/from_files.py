@@ -10,7 +10,7 @@ from spanmem.io import opening
 from spanmem.io.listing.file_listing import Paths
 from spanmem.io.scan.source import FileSource
 from spanmem.query.dataset import Dataset
-from spanmem.query.physical.scan import FileScan
+from spanmem.query.physical.file_scan import FileScan
 from spanmem.table import schemas
 
 

@@ -8,8 +8,9 @@ from spanmem.context import Context, resolve
 from spanmem.query.dataset import Dataset, check_dataset, check_same_context
 from spanmem.query.physical.arrow_scan import ArrowScan
 from spanmem.query.physical.batches import drain
+from spanmem.query.physical.file_scan import coalesce_batches
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.scan import Concat, coalesce_batches, range_indexes_of
+from spanmem.query.physical.scan import Concat, range_indexes_of
 from spanmem.query.physical.task_context import PartitionBatch
 from spanmem.runtime.runtime import Runtime
 from spanmem.table import schemas

@@ -10,7 +10,7 @@ from spanmem.io.parquet.writer.folder import WrittenParts
 from spanmem.io.scan.source import FileSource
 from spanmem.query import write_parquet
 from spanmem.query.physical.exchange import HashShuffle
-from spanmem.query.physical.scan import FileScan
+from spanmem.query.physical.file_scan import FileScan
 from spanmem.stats import Stats
 from spanmem.table.record_batch import RecordBatch
 

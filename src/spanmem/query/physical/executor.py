@@ -16,8 +16,9 @@ from spanmem.context import Context
 from spanmem.device import forks
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.query.physical.arrow_scan import ArrowScan, check_shares
+from spanmem.query.physical.file_scan import FileScan
 from spanmem.query.physical.plan import PlanNode, RowwiseNode, run_pipeline
-from spanmem.query.physical.scan import FileScan, MemoryScan
+from spanmem.query.physical.scan import MemoryScan
 from spanmem.query.physical.task_context import (
     BatchStream,
     PartitionBatch,

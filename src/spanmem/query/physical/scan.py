@@ -1,92 +1,20 @@
-"""The operators that supply a plan's rows: scans of files and of memory, and concatenation."""
+"""The operators that supply a plan's rows: scans of memory, and concatenation."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from itertools import compress, groupby
+from collections.abc import Sequence
+from itertools import compress
 
 import pyarrow as pa
 
 from spanmem.context import Context
-from spanmem.io.scan.source import FileSource
 from spanmem.query.physical.plan import PlanNode, in_schema_order
 from spanmem.query.physical.task_context import (
     BatchStream,
     PartitionBatch,
     TaskContext,
 )
-from spanmem.streaming import Sender, compute
+from spanmem.streaming import Sender
 from spanmem.table import schemas
 from spanmem.table.interop.pandas_index import PandasRangeIndex
-from spanmem.table.ops.concat import BatchCoalescer, concatenate
-
-
-def coalesce_batches(items: Iterable[PartitionBatch], max_bytes: int) -> Iterator[PartitionBatch]:
-    """Join each part's small batches up to ``max_bytes``, and slice those that are too large."""
-    for part, own in groupby(items, lambda item: item.part):
-        coalescer = BatchCoalescer(max_bytes)
-        for _, batch in own:
-            for piece in batch.slices():
-                yield from (
-                    PartitionBatch(part, concatenate(group)) for group in coalescer.add(piece)
-                )
-        yield from (PartitionBatch(part, concatenate(group)) for group in coalescer.flush())
-
-
-def target_batch_bytes(task: TaskContext) -> int:
-    """Return the size of a batch whose kernels outweigh the Python around them."""
-    return min(task.runtime.batch_bytes // 2, 128 << 20 if task.runtime.gpu else 4 << 20)
-
-
-class FileScan(PlanNode):
-    """Reads this rank's share of a `FileSource`."""
-
-    is_local = True
-
-    def __init__(self, source: FileSource, ranks: int) -> None:
-        super().__init__(source.schema)
-        self.source = source
-        self._ranks = ranks
-        self.open_scans = 1
-        stored = source.partitioning
-        if stored and stored.partitions >= ranks:
-            self.partitioning = stored
-
-    def describe(self) -> str:
-        placed = f", {self.partitioning}" if self.partitioning else ""
-        return f"read {self.source.description}: {', '.join(self.schema.names)}{placed}"
-
-    def signature(self) -> str:
-        return self.source.fingerprint
-
-    def required_columns(self, names: Sequence[str]) -> list[list[str]]:
-        return []
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return FileScan(self.source.select(names or self.schema.names[:1]), self._ranks)
-
-    async def run(
-        self,
-        ctx: Context,
-        task: TaskContext,
-        streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
-    ) -> None:
-        sink.send_metadata(self.partitioning)
-        tables = self.source.read(task.ranks, task.read_allowance, bool(self.partitioning))
-        with closing(tables):
-            batches = (
-                PartitionBatch(max(part, 0), batch)
-                for part, table in tables
-                for batch in table.record_batches()
-            )
-            items = coalesce_batches(batches, target_batch_bytes(task))
-            while item := await compute(next, items, None):
-                await sink.send(item)
-
-
-def scans_of(plan: PlanNode) -> list[FileScan]:
-    """List the nodes of a plan that read files. A persisted dataset reads none."""
-    return [node for node in plan.walk() if isinstance(node, FileScan)]
 
 
 class MemoryScan(PlanNode):
@@ -108,6 +36,10 @@ class MemoryScan(PlanNode):
 
     def signature(self) -> str:
         return f"rows in memory, {self.partitioning}" if self.partitioning else "rows in memory"
+
+    def open(self, ctx: Context) -> "MemoryScan":
+        """Return this node, which so serves as the `RowsHandle` of its own rows."""
+        return self
 
     def open_batches(self) -> list[PartitionBatch]:
         """Return this rank's batches, or raise if the dataset has been closed."""

@@ -1,7 +1,7 @@
 """What passes between the nodes of a running plan, and how their work is run."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from spanmem.context import Context
 from spanmem.errors import OutOfMemory
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.memory.buffer import Tier
+from spanmem.query.physical.key_filter import KeyFilter
 from spanmem.streaming import Receiver, Sender, compute
 from spanmem.streaming._actors import process_in_order
 from spanmem.streaming._scheduler import compute_span
@@ -118,6 +119,8 @@ class TaskContext:
         self.read_allowance = runtime.working_bytes(Tier.HOST) // 4 // max(scans, 1)
         fitting = max(2 * self.operator_budget // runtime.batch_bytes, 1)
         self.threads = 1 if runtime.gpu else min(runtime.cores.count, fitting)
+        self.key_filters = defaultdict[object, list[KeyFilter]](list)
+        """The runtime filters of each scan. Joins add to a list while the scan may be running."""
         self._thread_slots = asyncio.Semaphore(self.threads)
 
     def fits(self, nbytes: float, rows: float) -> bool:
