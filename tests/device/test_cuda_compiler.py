@@ -1,9 +1,11 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import spanmem
-from spanmem.device.kernels import cuda_compiler
+from spanmem.device.kernels import cache, cuda_compiler
 from spanmem.table.kernels.partition.cuda import KERNELS as PARTITION
 from spanmem.table.kernels.partition.cuda import WIDE
 
@@ -46,3 +48,38 @@ def test_a_damaged_or_unwritable_cache_does_no_harm(source, tmp_path):
     entry.write_bytes(entry.read_bytes()[:100])
     assert cuda_compiler.build(source, "sm_90", (), tmp_path) == first
     assert cuda_compiler.build(source, "sm_90", (), source) == first
+
+
+def test_generated_source_is_cached_by_its_text_and_headers(source, tmp_path):
+    def build(text):
+        return cuda_compiler.build_generated(text, tmp_path, "sm_90", tmp_path)
+
+    text = source.read_text()
+    first = build(text)
+    assert build(text) == first
+    assert build(text.replace("= VALUE", "= -VALUE")) != first
+    (tmp_path / "value.cuh").write_text("#define VALUE 2\n")
+    assert build(text) != first
+    assert len(list((tmp_path / "kernels").iterdir())) == 3
+
+
+def test_a_source_that_does_not_compile_is_explained(tmp_path):
+    with pytest.raises(cuda_compiler.CompileError, match=r'generated.cu\(1\).*"missing"'):
+        cuda_compiler.build_generated("int f() { return missing; }", tmp_path, "sm_90", tmp_path)
+
+
+def test_threads_build_different_entries_at_once_and_each_entry_once(tmp_path):
+    both_are_building = threading.Barrier(2, timeout=20)
+    built = []
+
+    def get(name):
+        def build():
+            built.append(name)
+            both_are_building.wait()
+            return name.encode()
+
+        return cache.cached(tmp_path, "entry", name, build)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(get, "aabb")) == [b"a", b"a", b"b", b"b"]
+    assert sorted(built) == ["a", "b"]

@@ -1,12 +1,15 @@
 """Keeps compiled kernels on disk, and finds the sources that each was made from."""
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from spanmem import _IMPORTED_NS
 from spanmem.atomic_file import write_atomically
@@ -15,36 +18,83 @@ _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _IMPORT = re.compile(r"^from (spanmem[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 _PACKAGE = Path(__file__).parents[2]
 _CHECKSUM_BYTES = 32
+_LONGEST_WAIT_SECONDS = 30  # The process that holds a lock may have been stopped.
 
 
 def cached(cache_dir: str, name: str, inputs: object, build: Callable[[], bytes]) -> bytes:
     """Return what ``build`` gives, which must depend only on the ``repr`` of ``inputs``.
 
-    Processes may share the folder. An entry that is damaged is built again, and a folder that
-    cannot be written is done without.
+    Threads and processes may share the folder, and one waits for an entry that another is building.
+    An entry that is damaged is built again, and a folder that cannot be written is done without.
     """
+    entry = entry_path(cache_dir, name, inputs)
+    if (code := _read(entry)) is not None:
+        return code
+    with _building(entry):
+        if (code := _read(entry)) is not None:
+            return code
+        code = build()
+        with contextlib.suppress(OSError), write_atomically(entry) as file:
+            file.write(code + hashlib.sha256(code).digest())
+    return code
+
+
+def entry_path(cache_dir: str, name: str, inputs: object) -> Path:
+    """Return the file in which `cached` keeps an entry."""
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-    entry = Path(cache_dir, "kernels", f"{key}-{name}")
+    return Path(cache_dir, "kernels", f"{key}-{name}")
+
+
+def _read(entry: Path) -> bytes | None:
     with contextlib.suppress(OSError):
         stored = entry.read_bytes()
         code, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
         if hashlib.sha256(code).digest() == checksum:
             return code
-    code = build()
+    return None
+
+
+@contextlib.contextmanager
+def _building(entry: Path) -> Iterator[None]:
+    """Hold an entry's file lock, if that can be had. It only keeps work from being done twice."""
+    lock_file = entry.with_suffix(".lock")
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file = held.enter_context(open(lock_file, "ab"))
+            held.callback(_release, file, lock_file)
+            _acquire(file)
+        yield
+
+
+def _acquire(file: BinaryIO) -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.005)
+
+
+def _release(file: BinaryIO, lock_file: Path) -> None:
     with contextlib.suppress(OSError):
-        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with write_atomically(entry) as file:
-            file.write(code + hashlib.sha256(code).digest())
-    return code
+        fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if a fork has a copy.
+        lock_file.unlink()
 
 
-def cuda_sources(path: Path) -> list[str]:
-    """Return a file's text, and that of every header that it includes in quotes."""
-    text = path.read_text()
-    sources = [text]
-    for header in _INCLUDE.findall(text):
-        sources += cuda_sources(path.parent / header)
-    return sources
+def cuda_sources(text: str, folder: Path) -> list[str]:
+    """Return a source's text, and that of every header that it includes in quotes."""
+    headers: dict[Path, str] = {}
+
+    def add_headers(text: str, folder: Path) -> None:
+        for name in _INCLUDE.findall(text):
+            path = Path(os.path.normpath(folder / name))
+            if path not in headers:
+                headers[path] = path.read_text()
+                add_headers(headers[path], path.parent)
+
+    add_headers(text, folder)
+    return [text, *headers.values()]
 
 
 def module_of(path: Path) -> str:
