@@ -14,6 +14,7 @@ from spanmem.collectives.row_ranges import even_share
 from spanmem.collectives.values import all_gather, all_to_all
 from spanmem.context import Context
 from spanmem.query.physical.batches import drain, regroup_rows, table_of
+from spanmem.query.physical.compute import Project
 from spanmem.query.physical.exchange import Rebalance, in_rank_order
 from spanmem.query.physical.executor import (
     check_same_plan,
@@ -36,7 +37,7 @@ from spanmem.table.table import Table
 def count(ctx: Context, plan: PlanNode) -> int:
     """Count the rows of all ranks. A plain scan whose footers state them reads no row."""
     check_same_plan(ctx, plan, "count()")
-    source = plan.inputs[0] if isinstance(plan, Projection) else plan
+    source = plan.inputs[0] if isinstance(plan, Projection | Project) else plan
     if isinstance(source, FileScan) and source.source.rows is not None:
         return source.source.rows
 

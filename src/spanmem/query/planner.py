@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from spanmem.query.logical.join import JOIN_TYPES, JoinSpec
 from spanmem.query.physical.aggregate.functions import AggregateSpec
 from spanmem.query.physical.aggregate.group_by import Distinct, GroupBy
 from spanmem.query.physical.dictionary_codes import CastDictionaryCodes, with_wide_codes
 from spanmem.query.physical.exchange import in_rank_order
 from spanmem.query.physical.join.distributed import DistributedJoin
-from spanmem.query.physical.join.spec import JOIN_TYPES, JoinSpec
 from spanmem.query.physical.limit import Limit, TopK
 from spanmem.query.physical.plan import PlanNode, Projection, in_schema_order, select
 from spanmem.query.physical.sort import RangeSort

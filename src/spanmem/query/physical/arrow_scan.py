@@ -4,7 +4,7 @@ Copies of one table would count once a rank. `from_arrow` is not collective, so 
 what they were given when an action runs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -12,11 +12,11 @@ import pyarrow as pa
 from spanmem.collectives.row_ranges import even_share
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
+from spanmem.query.physical.batches import rows_in
 from spanmem.query.physical.scan import MemoryScan
 from spanmem.query.physical.task_context import PartitionBatch
 from spanmem.table.interop.pandas_index import PandasRangeIndex, is_default
 from spanmem.table.ops.checksum import checksum
-from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch
 
 _SAMPLE_ROWS = 1 << 17
@@ -50,7 +50,7 @@ class ArrowScan(MemoryScan):
         self.summary = ArrowInputSummary(rows, replicated, None, dropped_indexes)
         if replicated and ctx.size > 1:
             self.summary = replace(self.summary, checksum=checksum(batches))
-            batches = list(_rows_in(batches, even_share(rows, ctx.rank, ctx.size)))
+            batches = list(rows_in(batches, even_share(rows, ctx.rank, ctx.size)))
         super().__init__(schema, [PartitionBatch(0, batch) for batch in batches], "from arrow")
         self._checksums: dict[int, int] = {}
 
@@ -61,17 +61,8 @@ class ArrowScan(MemoryScan):
         """Compute, once, the checksum of this rank's first rows in any order."""
         if rows not in self._checksums:
             batches = [batch for _, batch in self.open_batches()]
-            self._checksums[rows] = checksum(_rows_in(batches, range(rows)), any_order=True)
+            self._checksums[rows] = checksum(rows_in(batches, range(rows)), any_order=True)
         return self._checksums[rows]
-
-
-def _rows_in(batches: list[RecordBatch], wanted: range) -> Iterator[RecordBatch]:
-    start = 0
-    for batch in batches:
-        first, end = max(wanted.start - start, 0), min(wanted.stop - start, batch.rows)
-        if first < end:
-            yield compact(batch.slice(first, end - first))
-        start += batch.rows
 
 
 def check_shares(

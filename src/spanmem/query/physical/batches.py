@@ -36,11 +36,16 @@ def drain(items: list[_Item]) -> Iterator[_Item]:
         yield items.pop()
 
 
-def first_rows(batches: Iterator[RecordBatch], count: int) -> Iterator[RecordBatch]:
-    """Yield batches until they have ``count`` rows."""
-    while count > 0 and (batch := next(batches, None)):
-        yield compact(batch.slice(0, min(count, batch.rows)))
-        count -= batch.rows
+def rows_in(batches: Iterable[RecordBatch], wanted: range) -> Iterator[RecordBatch]:
+    """Yield the rows at these positions, and take no batch that lies after them."""
+    start = 0
+    for batch in batches:
+        first, end = max(wanted.start - start, 0), min(wanted.stop - start, batch.rows)
+        if first < end:
+            yield compact(batch.slice(first, end - first))
+        start += batch.rows
+        if start >= wanted.stop:
+            return
 
 
 def regroup_rows(

@@ -1,9 +1,10 @@
 """The operators of `Dataset.head`: a limit, and the top-k that goes below a sort."""
 
+import math
 from collections.abc import Sequence
 
 from spanmem.context import Context
-from spanmem.query.physical.batches import drain, first_rows
+from spanmem.query.physical.batches import drain, rows_in
 from spanmem.query.physical.plan import PlanNode, in_schema_order
 from spanmem.query.physical.sort import OrderingNode
 from spanmem.query.physical.task_context import (
@@ -65,7 +66,7 @@ class TopK(OrderingNode):
         def prune() -> None:
             nonlocal held
             unify()
-            kept[:] = list(first_rows(self._sorted(ctx, task, kept[:]), self._count))
+            kept[:] = list(rows_in(self._sorted(ctx, task, kept[:]), range(self._count)))
             held = sum(batch.rows for batch in kept)
             if held == self._count:
                 bound[:] = [kept[-1].slice(kept[-1].rows - 1, 1)]
@@ -97,14 +98,20 @@ class TopK(OrderingNode):
 
 
 class Limit(PlanNode):
-    """Keeps the first ``count`` rows of all ranks, in rank order."""
+    """Keeps ``count`` rows of all ranks, or with None all, from ``offset`` on in rank order.
 
-    def __init__(self, source: PlanNode, count: int) -> None:
+    A negative offset counts from the end.
+    """
+
+    def __init__(self, source: PlanNode, count: int | None, offset: int = 0) -> None:
         super().__init__(source.schema, source)
-        self._count = count
+        self._count, self._offset = count, offset
+        if count is not None:
+            self.estimated_rows = min(self.estimated_rows, count)
 
     def describe(self) -> str:
-        return f"head {self._count:,}"
+        kept = "all rows" if self._count is None else f"head {self._count:,}"
+        return f"{kept} from row {self._offset:,}" if self._offset else kept
 
     def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
         return None if self.order_varies and names else [in_schema_order(self.schema, names)]
@@ -121,9 +128,14 @@ class Limit(PlanNode):
     ) -> None:
         stream = streams[0]
         await stream.open()
-        while stream.rows < self._count and await stream.read_ahead():
+        length = math.inf if self._count is None else self._count
+        enough = self._offset + length if self._offset >= 0 else math.inf
+        while stream.rows < enough and await stream.read_ahead():
             pass
         stream.receiver.close()
-        before = sum((await gather_from_ranks(ctx, stream.rows))[: ctx.rank])
+        counts = await gather_from_ranks(ctx, stream.rows)
+        start = self._offset if self._offset >= 0 else sum(counts) + self._offset
+        start -= sum(counts[: ctx.rank])
+        wanted = range(start, stream.rows if self._count is None else start + self._count)
         sink.send_metadata(None)
-        await task.send(first_rows(drain(stream.take_buffered()), self._count - before), sink)
+        await task.send(rows_in(drain(stream.take_buffered()), wanted), sink)

@@ -45,6 +45,8 @@ class PlanNode(ABC):
         self.all_local: bool = self.is_local and all(node.all_local for node in inputs)
         self.open_scans: int = max((node.open_scans for node in inputs), default=0)
         """The most file scans that are open at once, and so share the memory for decoding."""
+        self.estimated_rows: int = max((node.estimated_rows for node in inputs), default=0)
+        """A guess at the rows of all ranks, which only says what a join should measure first."""
         self.order_varies: bool = self.reorders_freely or any(node.order_varies for node in inputs)
         self.projected = weakref.WeakValueDictionary[tuple[str, ...], PlanNode]()
         """The projections made so far, so that readers of the same columns share one node."""

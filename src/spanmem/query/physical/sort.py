@@ -31,10 +31,11 @@ from spanmem.table.ops.concat import concatenate
 from spanmem.table.record_batch import RecordBatch
 
 _SAMPLES_A_RANGE = 64
+_DIRECTIONS = {1: "", -1: " descending", 2: " nulls first", -2: " descending nulls first"}
 
 
 class OrderingNode(PlanNode):
-    """The base of the nodes that order rows by the columns ``by``. A sign of -1 is descending."""
+    """The base of the nodes that order rows by the columns ``by``, each with its `sign_of`."""
 
     def __init__(self, source: PlanNode, by: Sequence[str], signs: Sequence[int]) -> None:
         super().__init__(source.schema, source)
@@ -42,7 +43,7 @@ class OrderingNode(PlanNode):
 
     def _describe_keys(self) -> str:
         pairs = zip(self.by, self.signs, strict=True)
-        return ", ".join(f"{name} descending" if sign < 0 else name for name, sign in pairs)
+        return ", ".join(name + _DIRECTIONS[sign] for name, sign in pairs)
 
     def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
         return [in_schema_order(self.schema, names, self.by)]

@@ -76,15 +76,15 @@ __device__ __forceinline__ int compare_values(const ColumnDescriptor& a, i64 i, 
   return 0;
 }
 
-// Orders two rows by their keys. Nulls are equal, and last. `signs` may be null, or else has -1 for
-// each key that descends.
+// Orders two rows by their keys. Nulls are equal, and last. `signs` may be null, or else has a
+// negative number for each key that descends, and an even one for each whose nulls come first.
 __device__ __forceinline__ int compare_rows(const ColumnDescriptor* a, i64 i, const ColumnDescriptor* b, i64 j,
                                             int key_count, const i64* signs) {
 #pragma unroll 1
   for (int k = 0; k < key_count; k++) {
     const ColumnDescriptor x = a[k], y = b[k];
     const bool x_null = is_null(x, i), y_null = is_null(y, j);
-    if (x_null != y_null) return x_null - y_null;
+    if (x_null != y_null) return signs && signs[k] % 2 == 0 ? y_null - x_null : x_null - y_null;
     const int order = x_null ? 0 : compare_values(x, i, y, j);
     if (order) return signs ? order * int(signs[k]) : order;
   }

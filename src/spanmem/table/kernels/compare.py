@@ -103,13 +103,15 @@ def compare_values(a: ColumnDescriptor, i: int, b: ColumnDescriptor, j: int) -> 
 def compare_rows(a: int, i: int, b: int, j: int, key_count: int, signs: int) -> int:
     """Return the `three_way` order of two rows by their keys. Nulls are equal, and last.
 
-    ``signs`` is 0, or the address of a word for each key, which is -1 if the key descends.
+    ``signs`` is 0, or the address of a word for each key, which is negative if the key descends,
+    and even if its nulls come first.
     """
     for k in range(key_count):
         a_key, b_key = descriptor_at(a, k), descriptor_at(b, k)
         a_null, b_null = is_null(a_key, i), is_null(b_key, j)
         if a_null != b_null:
-            return int(a_null) - int(b_null)
+            nulls_first = signs != 0 and load_i64(signs + 8 * k) % 2 == 0
+            return int(b_null) - int(a_null) if nulls_first else int(a_null) - int(b_null)
         order = 0 if a_null else compare_values(a_key, i, b_key, j)
         if order:
             return order * int(load_i64(signs + 8 * k)) if signs else order

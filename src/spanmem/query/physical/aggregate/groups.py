@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from spanmem.query.physical.aggregate.functions import EXTREMES, calculate
+from spanmem.query.functions.aggregates import calculate
 from spanmem.runtime.runtime import Runtime
 from spanmem.table import types
 from spanmem.table.flat_column import INT32, FlatColumn
@@ -14,6 +14,8 @@ from spanmem.table.kernels import compute, hashtable
 from spanmem.table.kernels.aggregate import ReductionKind, reduce
 from spanmem.table.kernels.compute.operands import ScalarOp
 from spanmem.table.record_batch import RecordBatch, take_column
+
+EXTREMES = {"min": ReductionKind.LEAST_ROW, "max": ReductionKind.GREATEST_ROW}
 
 
 class BatchGroups:

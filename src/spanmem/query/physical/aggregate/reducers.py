@@ -9,15 +9,9 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from spanmem.query.physical.aggregate.functions import (
-    EXTREMES,
-    STATES,
-    AggregateSpec,
-    calculate,
-    cast,
-    finish_aggregate,
-)
-from spanmem.query.physical.aggregate.groups import BatchGroups
+from spanmem.query.functions.aggregates import AGGREGATES, calculate, cast, finish
+from spanmem.query.physical.aggregate.functions import AggregateSpec
+from spanmem.query.physical.aggregate.groups import EXTREMES, BatchGroups
 from spanmem.query.physical.plan import column_indices
 from spanmem.runtime.runtime import Runtime
 from spanmem.table import types
@@ -107,15 +101,16 @@ def _families(
 
     columns_by_family = defaultdict[object, list[int | None]](list)
     for column, numbers in by_column.items():
-        functions = tuple(wanted[number].function for number in numbers)
+        calls = [wanted[number] for number in numbers]
+        functions = tuple((each.function, each.options, str(each.field.type)) for each in calls)
         is_stacked = column is not None and can_stack(schema[column].type)
         family_key = (storage_of(schema[column].type), functions) if is_stacked else column
         columns_by_family[family_key].append(column)
 
     families = []
     for columns in columns_by_family.values():
-        functions = tuple(wanted[number].function for number in by_column[columns[0]])
-        states = list(dict.fromkeys(state for each in functions for state in STATES[each]))
+        entries = [AGGREGATES[wanted[number].function] for number in by_column[columns[0]]]
+        states = list(dict.fromkeys(state for entry in entries for state in entry.states))
         aggregates = list(map(list, zip(*(by_column[column] for column in columns), strict=True)))
         is_ordered = columns[0] is not None and types.has_category_order(schema[columns[0]].type)
         families.append(_AggregateFamily(columns, states, aggregates, first, is_ordered))
@@ -178,15 +173,16 @@ class Aggregator:
         aggregate, width = self._wanted[numbers[some.start]], some.stop - some.start
         if family.keeps_codes(aggregate.function):
             return partial.select(family.places(aggregate.function, some))
-        states = [stack(partial, family.places(s, some)) for s in STATES[aggregate.function]]
+        function, type = aggregate.function, aggregate.field.type
+        states = [stack(partial, family.places(s, some)) for s in AGGREGATES[function].states]
         try:
-            found = finish_aggregate(partial.runtime, aggregate, states)
+            found = finish(partial.runtime, function, states, type, aggregate.options)
         except OverflowError:
             if width > 1:  # Finish the columns singly, so that the error names the right one.
                 for column in range(some.start, some.stop):
                     self._finish_some(partial, family, numbers, slice(column, column + 1))
             raise OverflowError(
-                f"the sum of column {aggregate.column!r} does not fit {aggregate.field.type}; "
+                f"the {function} of column {aggregate.column!r} does not fit {type}; "
                 "cast the column to a decimal or to float64 first"
             ) from None
         return _unstacked(partial.runtime, found, width)

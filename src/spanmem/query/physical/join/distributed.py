@@ -9,11 +9,13 @@ import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.io.listing.partitioning import Partitioning
+from spanmem.query.functions.formatting import format_expr
+from spanmem.query.logical.join import LEFT, RIGHT, SIDES, JoinSpec, key_type
 from spanmem.query.physical.batches import positional_schema, table_of
 from spanmem.query.physical.exchange import BatchExchange, by_keys, open_exchange, partitions_for
-from spanmem.query.physical.join.hash_join import LEFT, RIGHT, BoundJoin, HashJoin, join_batches
+from spanmem.query.physical.join.binding import bind
+from spanmem.query.physical.join.hash_join import HashJoin, join_batches
 from spanmem.query.physical.join.runtime_filter import RuntimeFilter
-from spanmem.query.physical.join.spec import SIDES, JoinSpec, key_type
 from spanmem.query.physical.plan import PlanNode, in_schema_order
 from spanmem.query.physical.task_context import (
     BatchStream,
@@ -26,7 +28,7 @@ from spanmem.query.physical.task_context import (
 )
 from spanmem.runtime.runtime import Runtime
 from spanmem.streaming import Sender
-from spanmem.table import schemas, types
+from spanmem.table import types
 from spanmem.table.flat_column import FlatColumn
 from spanmem.table.functions.coded import hash_keys
 from spanmem.table.kernels import compute
@@ -57,8 +59,8 @@ class DistributedJoin(PlanNode):
         self._spec = spec
         self._casts = [key_type(sides, names) for names in zip(*spec.keys, strict=True)]
         """For each pair of keys, the type that both are cast to, or None if they need no cast."""
-        self._join, schema = _bind(spec, sides, self._casts)
-        super().__init__(schema, left, right)
+        self._join = bind(spec, sides, self._casts)
+        super().__init__(spec.schema(sides), left, right)
 
         known = self._side_partitioning(LEFT, left.partitioning)
         self._is_copartitioned = known is not None and known == self._side_partitioning(
@@ -79,7 +81,9 @@ class DistributedJoin(PlanNode):
             if self._is_copartitioned
             else "by broadcast or shuffle"
         )
-        return f"{self._spec.how} join on {', '.join(pairs) or 'nothing'}, {way}"
+        residual = self._spec.residual
+        where = f" where {format_expr(residual.predicate)}" if residual else ""
+        return f"{self._spec.how} join on {', '.join(pairs) or 'nothing'}{where}, {way}"
 
     def _spec_for(self, names: Sequence[str]) -> JoinSpec:
         by_name = {output.name: output for output in self._spec.outputs}
@@ -112,7 +116,7 @@ class DistributedJoin(PlanNode):
 
     def _output_names(self, side: int) -> dict[str, str]:
         """Map a side's columns to their new names, unless rows without that side make them null."""
-        outputs, whole = self._spec.outputs, not self._join.keeps_unmatched(1 - side)
+        outputs, whole = self._spec.outputs, not self._spec.keeps_unmatched(1 - side)
         kept = (output for output in outputs if whole or output.is_shared)
         return {old: output.name for output in kept if (old := output.sources[side]) is not None}
 
@@ -187,7 +191,7 @@ class DistributedJoin(PlanNode):
             sizes = await global_sizes(ctx, task, [stream.size for stream in streams])
         for side in (small, 1 - small):
             own, other = sizes[side], sizes[1 - side]
-            may_broadcast = ctx.size == 1 or not self._join.must_know_matches(side)
+            may_broadcast = ctx.size == 1 or not self._spec.must_know_matches(side)
             cheap = own.nbytes * (ctx.size - 1) <= other.nbytes + (1 << 20) or not other.is_complete
             if own.is_complete and own.budgets_filled <= 1 and may_broadcast and cheap:
                 self.notes[:] = [f"broadcast the {SIDES[side]} side"]
@@ -205,7 +209,7 @@ class DistributedJoin(PlanNode):
         named = " and ".join(SIDES[side] for side in moved)
         self.notes[:] = [f"shuffled {named} into {target.partitions}"]
         runtime_filter = None
-        if 1 - small in moved and not self._join.keeps_unmatched(1 - small):
+        if 1 - small in moved and not self._spec.keeps_unmatched(1 - small):
             other = sizes[1 - small]
             if not other.is_complete or other.rows >= 2 * sizes[small].rows:
                 runtime_filter = await self._build_runtime_filter(
@@ -274,7 +278,7 @@ class DistributedJoin(PlanNode):
         del table
         batches = await task.compute(self._all_prepared, side, batches)
         hash_join = await task.compute(HashJoin, task, self._join, side, batches)
-        sends_unpaired_last = self._join.must_know_matches(side)
+        sends_unpaired_last = self._spec.must_know_matches(side)
         partitioning = None
         if not sends_unpaired_last:
             partitioning = rename_partitioning(
@@ -314,54 +318,6 @@ class DistributedJoin(PlanNode):
             await task.send(
                 join_batches(ctx, task, self._join, sides), sink, part if partitioning else 0
             )
-
-
-def _bind(
-    spec: JoinSpec, sides: Sequence[pa.Schema], casts: Sequence[pa.DataType | None]
-) -> tuple[BoundJoin, pa.Schema]:
-    """Resolve a join's column names to indices, and return it with the schema of its result."""
-    left_types, left_keys = _bind_keys(sides[LEFT], spec.keys[LEFT], casts)
-    right_types, right_keys = _bind_keys(sides[RIGHT], spec.keys[RIGHT], casts)
-    join = BoundJoin(
-        how=spec.how,
-        nulls_equal=spec.nulls_equal,
-        types=(left_types, right_types),
-        keys=(left_keys, right_keys),
-        outputs=(),
-    )
-    fields = []
-    outputs: list[tuple[int | None, int | None]] = []
-    for output in spec.outputs:
-        left_name, right_name = output.sources
-        if left_name is not None and right_name is not None:
-            key = spec.keys[LEFT].index(left_name)
-            fields.append(pa.field(output.name, left_types[left_keys[key]]))
-            outputs.append((left_keys[key], right_keys[key]))
-            continue
-        side = LEFT if left_name is not None else RIGHT
-        index = sides[side].get_field_index(output.sources[side])
-        field = sides[side][index].with_name(output.name)
-        fields.append(field.with_nullable(field.nullable or join.keeps_unmatched(1 - side)))
-        outputs.append((index, None) if side == LEFT else (None, index))
-    return replace(join, outputs=outputs), schemas.with_distinct_names(pa.schema(fields))
-
-
-def _bind_keys(
-    schema: pa.Schema, names: Sequence[str], casts: Sequence[pa.DataType | None]
-) -> tuple[list[pa.DataType], tuple[int, ...]]:
-    """Return one side's column types, with the cast keys appended, and the indices of its keys."""
-    column_types = list(schema.types)
-    keys = []
-    for name, cast in zip(names, casts, strict=True):
-        if cast:
-            keys.append(len(column_types))
-            column_types.append(cast)
-        else:
-            keys.append(schema.get_field_index(name))
-    if not names:  # A constant key makes every row match every other.
-        keys.append(len(column_types))
-        column_types.append(pa.int8())
-    return column_types, tuple(keys)
 
 
 def _compact(table: Table) -> Table:

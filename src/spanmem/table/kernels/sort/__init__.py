@@ -1,7 +1,6 @@
-"""Sorts rows and searches sorted ones. The order is stable, with NaNs above numbers and nulls last.
+"""Sorts rows and searches sorted ones. The order is stable, with NaNs above numbers.
 
-``signs`` has 1 for each key that ascends and -1 for each that descends. cuda.py sorts by radix, and
-cpu.py calls Arrow.
+``signs`` has each key's `sign_of`. cuda.py sorts by radix, and cpu.py calls Arrow.
 """
 
 from collections.abc import Sequence
@@ -12,6 +11,11 @@ from spanmem.runtime.work import Work, run_operator
 from spanmem.table.flat_column import DESCRIPTOR_BYTES, INT32, FlatColumn
 from spanmem.table.kernels.sort import cuda
 from spanmem.table.kernels.sort.cuda import KERNELS
+
+
+def sign_of(descending: bool, nulls_first: bool) -> int:
+    """Return 1 for a key that ascends or -1 for one that descends, doubled if nulls come first."""
+    return (-1 if descending else 1) * (2 if nulls_first else 1)
 
 
 def sort_order(runtime: Runtime, keys: Sequence[FlatColumn], signs: Sequence[int]) -> FlatColumn:

@@ -18,11 +18,18 @@ from spanmem.table.kernels.compare import compare_rows, ordered_at
 def order(work: Work, keys: Sequence[FlatColumn], signs: Sequence[int]) -> MemoryBlock:
     """Return a block with the row numbers in sorted order."""
     rows = keys[0].rows
-    names = [str(i) for i in range(len(keys))]
     block = work.allocate(4 * rows)
     work.allocate(16 * rows)  # charges the budget for what Arrow allocates
-    table = pa.record_batch([_comparable(work, key) for key in keys], names)
-    directions = ["ascending" if sign > 0 else "descending" for sign in signs]
+    columns, directions = [], []
+    for key, sign in zip(keys, signs, strict=True):
+        values = _comparable(work, key)
+        if abs(sign) == 2 and values.null_count:
+            columns.append(values.is_valid())
+            directions.append("ascending")
+        columns.append(values)
+        directions.append("ascending" if sign > 0 else "descending")
+    names = [str(i) for i in range(len(columns))]
+    table = pa.record_batch(columns, names)
     indices = pc.sort_indices(table, list(zip(names, directions, strict=True)))
     arrays.view(block.address, block.nbytes).view(np.int32)[:] = indices.to_numpy()
     return block

@@ -107,7 +107,8 @@ class _CudaSort:
     def _extract_words(self, key: ColumnDescriptor, part: int, sign: int) -> _WordSpread:
         """Write one word of each row's key, in the present order, and wait for their spread."""
         spread = allocate_filled(self._work, 32).address
-        flip = -1 if sign < 0 else 0
+        is_inverted = abs(sign) == 2 if part == _NULLS else sign < 0
+        flip = -1 if is_inverted else 0
         self._run("extract_words", key, part, flip, self.orders[0].address, self._words[0], spread)
         return _WordSpread(*(word & _ALL_BITS for word in read_words(self._work, spread, 4)))
 

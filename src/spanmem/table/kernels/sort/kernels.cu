@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) extract_words(i64 count, C
   WordSpread own = {};
   for (i64 i = i64(blockIdx.x) * TILE + threadIdx.x, n = 0; n < ITEMS && i < count; i += THREADS, n++) {
     const bool null = is_null(key, order[i]);
-    const u64 word = part == NULLS ? null : null ? 0 : word_of(key, order[i], part) ^ flip;
+    const u64 word = part == NULLS ? null ^ flip : null ? 0 : word_of(key, order[i], part) ^ flip;
     words[i] = word;
     if (part == NULLS || !null)
       own = {.not_least = max(own.not_least, ~word),
