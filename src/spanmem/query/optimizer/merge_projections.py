@@ -1,26 +1,24 @@
 """The rule that makes one projection of two, if either only chooses and renames columns."""
 
-from collections import Counter
-
 from spanmem.query.expr.nodes import ColumnRef
 from spanmem.query.expr.traversal import substitute
 from spanmem.query.logical.nodes import Project
 from spanmem.query.logical.plan import LogicalPlan, bottom_up
+from spanmem.query.optimizer.rewriting import on_inputs, shared_nodes
 
 
 def merge_projections(plan: LogicalPlan) -> LogicalPlan:
     """Return a plan with no two such projections in a row, and none that changes nothing."""
     nodes = bottom_up(plan)
-    readers = Counter(source for node in nodes for source in node.inputs)
+    shared = shared_nodes(nodes)
     merged: dict[LogicalPlan, LogicalPlan] = {}
-    shared: set[LogicalPlan] = set()
     for node in nodes:
-        inputs = tuple(merged[source] for source in node.inputs)
+        inputs = [merged[source] for source in node.inputs]
         if isinstance(node, Project):
             merged[node] = _merged(node, inputs[0], inputs[0] in shared)
         else:
-            merged[node] = node if inputs == node.inputs else node.with_inputs(inputs)
-        if readers[node] > 1:
+            merged[node] = on_inputs(node, inputs)
+        if node in shared:
             shared.add(merged[node])
     return merged[plan]
 

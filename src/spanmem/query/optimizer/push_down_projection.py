@@ -4,7 +4,7 @@ A shared sub-plan keeps the columns that any of its readers needs, and stays sha
 a scan gets a scan of its own columns.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
@@ -28,6 +28,7 @@ from spanmem.query.logical.nodes import (
     select,
 )
 from spanmem.query.logical.plan import LogicalPlan, bottom_up
+from spanmem.query.optimizer.rewriting import on_inputs, shared_nodes
 
 _ROW_COUNT = AggregateCall("count", None, pa.int64())
 
@@ -35,7 +36,7 @@ _ROW_COUNT = AggregateCall("count", None, pa.int64())
 def push_down_projection(plan: LogicalPlan) -> LogicalPlan:
     """Return a plan in which each node gives only the columns that its readers need."""
     nodes = bottom_up(plan)
-    readers = Counter(source for node in nodes for source in node.inputs)
+    shared = shared_nodes(nodes)
     needed = defaultdict[LogicalPlan, set[str]](set, {plan: set(plan.schema.names)})
     asked: dict[LogicalPlan, Sequence[Set[str]]] = {}
     for node in reversed(nodes):
@@ -47,14 +48,14 @@ def push_down_projection(plan: LogicalPlan) -> LogicalPlan:
     for node in nodes:
         # These two run in one pipeline with their input, where a spare column costs nothing.
         takes_any = isinstance(node, Project) or (
-            isinstance(node, Filter) and isinstance(node.input, Filter) and readers[node.input] == 1
+            isinstance(node, Filter) and isinstance(node.input, Filter) and node.input not in shared
         )
         inputs = []
         for source, names in zip(node.inputs, asked[node], strict=True):
             given = _narrow_scan(source, names) if isinstance(source, Scan) else narrowed[source]
             inputs.append(given if takes_any else _only(given, names))
-        made = _rebuilt(node, tuple(inputs), needed[node])
-        is_computed_once = readers[node] > 1 and not isinstance(node, Scan | InMemory)
+        made = _rebuilt(node, inputs, needed[node])
+        is_computed_once = node in shared and not isinstance(node, Scan | InMemory)
         narrowed[node] = _only(made, needed[node]) if is_computed_once else made
     return narrowed[plan]
 
@@ -83,7 +84,7 @@ def _columns_read(node: LogicalPlan, needed: Set[str]) -> Sequence[Set[str]]:
     return [set(source.schema.names) for source in node.inputs]
 
 
-def _rebuilt(node: LogicalPlan, inputs: tuple[LogicalPlan, ...], needed: Set[str]) -> LogicalPlan:
+def _rebuilt(node: LogicalPlan, inputs: Sequence[LogicalPlan], needed: Set[str]) -> LogicalPlan:
     """Put a node on its narrowed inputs, without what it computes that is not needed."""
     match node:
         case Project() if len(needed) < len(node.columns):
@@ -96,7 +97,7 @@ def _rebuilt(node: LogicalPlan, inputs: tuple[LogicalPlan, ...], needed: Set[str
             return Aggregate(inputs[0], node.keys, kept or ((first_name, _ROW_COUNT),))
         case RowIndex() if node.name not in needed:
             return inputs[0]
-    return node if inputs == node.inputs else node.with_inputs(inputs)
+    return on_inputs(node, inputs)
 
 
 def _narrow_spec(spec: JoinSpec, needed: Set[str]) -> JoinSpec:
