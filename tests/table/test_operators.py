@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import spanmem as sm
-from spanmem.query.physical.user_functions import table_of
+from spanmem.query.physical.batches import table_of
 from spanmem.table.kernels import hashtable
 from spanmem.table.kernels.aggregate import ReductionKind, reduce
 from spanmem.table.kernels.hashtable import bloom

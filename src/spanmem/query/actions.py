@@ -44,7 +44,7 @@ def count(ctx: Context, plan: PlanNode) -> int:
     async def count_rows(ctx: Context, task: TaskContext, stream: BatchStream) -> int:
         return sum([batch.rows async for _, batch in stream.receiver])
 
-    rows = execute(ctx, plan.push_down_projection([]), count_rows)
+    rows = execute(ctx, plan, count_rows)
     return rows if ctx.size == 1 else sum(all_gather(rows, ctx))
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 
@@ -14,15 +14,15 @@ from spanmem.io.parquet.writer.columns import check_writable
 from spanmem.io.parquet.writer.compression import check_compression
 from spanmem.io.parquet.writer.folder import ParquetFolderWriter
 from spanmem.memory.owner import MemoryOwner
-from spanmem.query import actions, planner, write_parquet
-from spanmem.query.physical.exchange import HashShuffle, in_rank_order
+from spanmem.query import actions, function_steps, steps, write_parquet
+from spanmem.query.logical import nodes
+from spanmem.query.logical.plan import LogicalPlan
 from spanmem.query.physical.executor import check_same_plan
-from spanmem.query.physical.plan import PlanNode, select
+from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.scan import MemoryScan
 from spanmem.query.physical.task_context import PartitionBatch
-from spanmem.query.physical.user_functions import Filter, MapBatches, WithColumns
+from spanmem.query.planning import physical_plan
 from spanmem.shuffle.ownership import MAX_PARTITIONS
-from spanmem.table import schemas
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import Table
 
@@ -38,14 +38,15 @@ class Dataset(MemoryOwner):
 
     ctx: Context
     """Internal: the ranks that share the rows."""
-    plan: PlanNode
-    """Internal: the root of the physical plan that makes the rows."""
+    plan: LogicalPlan
+    """Internal: the logical plan of the rows, as the steps built it."""
+    _last_run: PlanNode | None = None
 
     def __init__(self) -> None:
         raise TypeError("make a dataset with read_parquet, read_csv, from_arrow or the like")
 
     @classmethod
-    def from_plan(cls, ctx: Context, plan: PlanNode) -> Self:
+    def from_plan(cls, ctx: Context, plan: LogicalPlan) -> Self:
         """Internal: make the dataset of a plan's rows."""
         dataset = cls.__new__(cls)
         dataset.ctx = ctx
@@ -58,11 +59,15 @@ class Dataset(MemoryOwner):
     ) -> Self:
         """Internal: make a dataset that holds these batches, uncopied, as this rank's rows."""
         held = [PartitionBatch(0, batch) for batch in batches]
-        return cls.from_plan(ctx, MemoryScan(schema, held, "persisted"))
+        return cls.from_plan(ctx, nodes.InMemory(MemoryScan(schema, held, "persisted")))
 
-    def with_plan(self, plan: PlanNode) -> "Dataset":
+    def with_plan(self, plan: LogicalPlan) -> "Dataset":
         """Internal: make the dataset of another plan, on the same ranks."""
         return Dataset.from_plan(self.ctx, plan)
+
+    def physical_plan(self) -> PlanNode:
+        """Internal: optimize the plan, and choose its operators."""
+        return physical_plan(self.ctx, self.plan)
 
     @property
     def schema(self) -> pa.Schema:
@@ -70,24 +75,17 @@ class Dataset(MemoryOwner):
         return self.plan.schema
 
     def select(self, *names: Names) -> "Dataset":
-        """Keep these columns, in this order. Others are not read or carried, up to any function."""
-        return self.with_plan(
-            self.plan.push_down_projection(planner.columns(self.schema, names, "select"))
-        )
+        """Keep these columns, in this order."""
+        return self.with_plan(nodes.select(self.plan, steps.columns(self.schema, names, "select")))
 
     def drop(self, *names: Names) -> "Dataset":
-        """Keep all columns but these. Like `select`, it spares reading them."""
-        dropped = planner.columns(self.schema, names, "drop", at_least=0)
+        """Keep all columns but these."""
+        dropped = steps.columns(self.schema, names, "drop", at_least=0)
         return self.select([name for name in self.schema.names if name not in dropped])
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
         """Rename columns by a dict of old names to new. All names must still be distinct."""
-        if not isinstance(names, Mapping) or not all(isinstance(n, str) for n in names.values()):
-            raise TypeError(f"rename takes a dict of old names to new ones, not {names!r}")
-        planner.columns(self.schema, list(names), "rename", at_least=0)
-        fields = [field.with_name(names.get(field.name, field.name)) for field in self.schema]
-        new = schemas.with_distinct_names(pa.schema(fields)).names
-        return self.with_plan(select(self.plan, dict(zip(new, self.schema.names, strict=True))))
+        return self.with_plan(steps.rename(self.plan, names))
 
     def filter(self, fn: Callable[[Table], Any]) -> "Dataset":
         """Keep the rows for which ``fn(table)`` is true, and not null.
@@ -95,14 +93,16 @@ class Dataset(MemoryOwner):
         Functions are pure, may be called on several threads at once, and are first called here on
         an empty table.
         """
-        return self.with_plan(Filter(self.ctx.runtime, self.plan, fn))
+        return self.with_plan(function_steps.filter(self.ctx.runtime, self.plan, fn))
 
     def with_columns(self, /, **fns: Any) -> "Dataset":
         """Add or replace columns, each by a function of a table or a constant.
 
         A function sees the input's columns, and those with new names that come before its own.
         """
-        return self.with_plan(WithColumns(self.ctx.runtime, self.plan, fns)) if fns else self
+        if not fns:
+            return self
+        return self.with_plan(function_steps.with_columns(self.ctx.runtime, self.plan, fns))
 
     def map_batches(self, fn: Callable[[Table], Any], schema: pa.Schema | None = None) -> "Dataset":
         """Replace each batch of rows by ``fn(table)``.
@@ -110,30 +110,30 @@ class Dataset(MemoryOwner):
         ``fn`` gives anything that `Table.from_arrow` takes, with any number of rows. With a
         ``schema`` it is not called on an empty table.
         """
-        return self.with_plan(MapBatches(self.ctx.runtime, self.plan, fn, schema))
+        return self.with_plan(function_steps.map_batches(self.ctx.runtime, self.plan, fn, schema))
 
     def shuffle(self, on: Names, partitions: int | None = None) -> "Dataset":
         """Bring equal keys into one partition. Later steps and `write_parquet` make use of that."""
         if partitions is not None:
             partitions = whole_number("partitions", partitions, 1, MAX_PARTITIONS)
-        keys, ranks = planner.keys(self.schema, on, "shuffle"), self.ctx.size
-        return self.with_plan(HashShuffle(in_rank_order(self.plan, ranks), keys, partitions, ranks))
+        keys = tuple(steps.keys(self.schema, on, "shuffle"))
+        return self.with_plan(nodes.Repartition(self.plan, keys, partitions))
 
     def distinct(self, on: Names | None = None, keep: str = "any") -> "Dataset":
         """Keep one row for each value of ``on``, by default all columns: "any", or the "first"."""
         if keep not in ("any", "first"):
             raise ValueError(f"keep must be 'any' or 'first', not {keep!r}")
-        keys = planner.keys(self.schema, self.schema.names if on is None else on, "distinct")
-        plan = in_rank_order(self.plan, self.ctx.size) if keep == "first" else self.plan
-        return self.with_plan(planner.distinct(plan, keys, keep == "first"))
+        keys = steps.keys(self.schema, self.schema.names if on is None else on, "distinct")
+        kept: Literal["any", "first"] = "first" if keep == "first" else "any"
+        return self.with_plan(nodes.Distinct(self.plan, tuple(keys), kept))
 
     def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> "Dataset":
         """Sort the rows stably. NaNs are above all numbers, and nulls come last either way."""
-        return self.with_plan(planner.sort(in_rank_order(self.plan, self.ctx.size), by, descending))
+        return self.with_plan(steps.sort(self.plan, by, descending))
 
     def head(self, n: int) -> "Dataset":
         """Keep the first ``n`` rows. After `sort`, only so many are kept and sorted."""
-        return self.with_plan(planner.head(self.plan, whole_number("n", n, 0), self.ctx.size))
+        return self.with_plan(nodes.Slice(self.plan, 0, whole_number("n", n, 0)))
 
     def join(
         self,
@@ -153,24 +153,25 @@ class Dataset(MemoryOwner):
         """
         check_same_context(self, other, "join")
         keys = on, left_on, right_on
-        return self.with_plan(planner.join(self.plan, other.plan, *keys, how, suffix, nulls_equal))
+        return self.with_plan(steps.join(self.plan, other.plan, *keys, how, suffix, nulls_equal))
 
     def group_by(self, *keys: Names) -> "Grouping":
         """Group the rows for `Grouping.agg`. With no keys, the result has one row."""
-        return Grouping(self, planner.keys(self.schema, keys, "group_by", at_least=0))
+        return Grouping(self, steps.keys(self.schema, keys, "group_by", at_least=0))
 
     def persist(self) -> "Dataset":
         """Run the plan, and keep its rows, spillable, until the result is closed or collected."""
-        return self.with_plan(actions.persist(self.ctx, self.plan))
+        held = actions.persist(self.ctx, self._plan_to_run(self.plan))
+        return self.with_plan(nodes.InMemory(held))
 
     def count(self) -> int:
         """Count the rows of all ranks. Where Parquet's footers tell, no row is read."""
-        return actions.count(self.ctx, self.plan)
+        return actions.count(self.ctx, self._plan_to_run(nodes.select(self.plan, [])))
 
     def collect(self, root: int | None = None) -> pa.Table | None:
         """Return all rows, outside the budget: on every rank, or on ``root`` and else None."""
         root = None if root is None else check_rank(self.ctx, "root", root)
-        return actions.collect(self.ctx, self.plan, root)
+        return actions.collect(self.ctx, self._plan_to_run(self.plan), root)
 
     def iter_batches(
         self, batch_size: int | None = None, equal_steps: bool = False
@@ -181,7 +182,7 @@ class Dataset(MemoryOwner):
         evenly, and all ranks get as many tables.
         """
         size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-        return actions.iter_batches(self.ctx, self.plan, size, equal_steps)
+        return actions.iter_batches(self.ctx, self._plan_to_run(self.plan), size, equal_steps)
 
     def write_parquet(
         self,
@@ -198,24 +199,33 @@ class Dataset(MemoryOwner):
         ``filesystem`` of pyarrow's or fsspec's. ``compression`` is "snappy", "zstd" or "none".
         """
         check_compression(compression)
-        schema = check_same_plan(self.ctx, self.plan, "write_parquet()")
+        plan = self._plan_to_run(self.plan)
+        schema = check_same_plan(self.ctx, plan, "write_parquet()")
         check_writable(schema)
-        inputs = write_parquet.files_read_by(self.plan)
+        inputs = write_parquet.files_read_by(plan)
         destination = ParquetFolderWriter(
             self.ctx, folder, overwrite, filesystem, inputs, compression
         )
         with destination:
-            destination.commit(write_parquet.write(self.ctx, self.plan, schema, destination.write))
+            destination.commit(write_parquet.write(self.ctx, plan, schema, destination.write))
 
     def explain(self) -> str:
-        """Describe the plan, a step a line, with what its last run chose. Nothing is run."""
-        return "\n".join(self.plan.explain())
+        """Describe the optimized plan, a step a line. Nothing is run.
+
+        After an action it is the plan that the action ran, with what that run chose.
+        """
+        return "\n".join((self._last_run or self.physical_plan()).explain())
 
     def close(self) -> None:
         """Free the rows of `persist` or `from_arrow`. Datasets made from this one close too."""
-        if isinstance(self.plan, MemoryScan):
-            self.plan.batches = None
+        if held := rows_held_by(self.plan):
+            held.batches = None
             self.ctx.runtime.memory.collect()
+
+    def _plan_to_run(self, plan: LogicalPlan) -> PlanNode:
+        """Choose the operators for an action, and keep them for `explain`."""
+        self._last_run = physical_plan(self.ctx, plan)
+        return self._last_run
 
     def __repr__(self) -> str:
         columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
@@ -234,7 +244,13 @@ class Grouping:
         Aggregates are sum, count, min, max, mean, var, std and count_distinct, and pass over nulls.
         ``(None, "count")`` counts rows.
         """
-        return self._dataset.with_plan(planner.group_by(self._dataset.plan, self._keys, aggregates))
+        return self._dataset.with_plan(steps.group_by(self._dataset.plan, self._keys, aggregates))
+
+
+def rows_held_by(node: LogicalPlan) -> MemoryScan | None:
+    """Return the rows of a node that `persist` or `from_arrow` made, or None for another node."""
+    rows = node.rows if isinstance(node, nodes.InMemory) else None
+    return rows if isinstance(rows, MemoryScan) else None
 
 
 def check_dataset(ds: object, what: str) -> Dataset:

@@ -10,13 +10,13 @@ from spanmem.io import opening
 from spanmem.io.listing.file_listing import Paths
 from spanmem.io.scan.source import FileSource
 from spanmem.query.dataset import Dataset
-from spanmem.query.physical.file_scan import FileScan
+from spanmem.query.logical.nodes import Scan
 from spanmem.table import schemas
 
 
 def _scan(ctx: Context, source: FileSource) -> Dataset:
     schemas.with_distinct_names(source.schema)
-    return Dataset.from_plan(ctx, FileScan(source, ctx.size))
+    return Dataset.from_plan(ctx, Scan(source))
 
 
 def read_parquet(

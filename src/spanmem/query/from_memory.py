@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from spanmem.context import Context, resolve
-from spanmem.query.dataset import Dataset, check_dataset, check_same_context
+from spanmem.query.dataset import Dataset, check_dataset, check_same_context, rows_held_by
+from spanmem.query.logical.nodes import InMemory, Union, select
+from spanmem.query.logical.plan import LogicalPlan, bottom_up
 from spanmem.query.physical.arrow_scan import ArrowScan
 from spanmem.query.physical.batches import drain
 from spanmem.query.physical.file_scan import coalesce_batches
-from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.scan import Concat, range_indexes_of
 from spanmem.query.physical.task_context import PartitionBatch
 from spanmem.runtime.runtime import Runtime
 from spanmem.table import schemas
@@ -52,7 +52,7 @@ def from_arrow(data: Any, ctx: Context | None = None, *, replicated: bool | None
     batches = list(_coalesced(runtime, parts))
     node = ArrowScan(ctx, schema, batches, replicated, [] if keeps_index else indexes)
     node.range_indexes = [] if is_share else indexes
-    return Dataset.from_plan(ctx, node)
+    return Dataset.from_plan(ctx, InMemory(node))
 
 
 def _copied(runtime: Runtime, table: Any) -> ImportedTable:
@@ -94,25 +94,31 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     plans = _without_row_numbers([dataset.plan for dataset in datasets])
     names = plans[0].schema.names
     in_one_order = [
-        plan.push_down_projection(names) if sorted(plan.schema.names) == sorted(names) else plan
+        select(plan, names) if sorted(plan.schema.names) == sorted(names) else plan
         for plan in plans
     ]
-    return first.with_plan(Concat(in_one_order))
+    return first.with_plan(Union(tuple(in_one_order)))
 
 
-def _without_row_numbers(plans: list[PlanNode]) -> list[PlanNode]:
+def _without_row_numbers(plans: list[LogicalPlan]) -> list[LogicalPlan]:
     """Drop the index columns of pandas frames that are the chunks of one with the default index.
 
     `from_arrow` keeps the index of each chunk but the first, since it sees one at a time.
     """
     if len({UNNAMED in plan.schema.names for plan in plans}) == 1:
         return plans
-    indexes = list(map(range_indexes_of, plans))
+    indexes = list(map(_range_indexes_of, plans))
     if not pandas_index.is_default([index for own in indexes for index in own]):
         return plans
     return [
         plan
         if pandas_index.is_default(own)
-        else plan.push_down_projection([name for name in plan.schema.names if name != UNNAMED])
+        else select(plan, [name for name in plan.schema.names if name != UNNAMED])
         for plan, own in zip(plans, indexes, strict=True)
     ]
+
+
+def _range_indexes_of(plan: LogicalPlan) -> list[PandasRangeIndex]:
+    """List the range indexes of the pandas frames that a plan's rows come from."""
+    held = filter(None, map(rows_held_by, bottom_up(plan)))
+    return [index for rows in held for index in rows.range_indexes]

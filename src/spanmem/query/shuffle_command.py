@@ -9,8 +9,8 @@ from spanmem.io.commit.staging import StagingFolder
 from spanmem.io.parquet.writer.folder import WrittenParts
 from spanmem.io.scan.source import FileSource
 from spanmem.query import write_parquet
-from spanmem.query.physical.exchange import HashShuffle
-from spanmem.query.physical.file_scan import FileScan
+from spanmem.query.logical.nodes import Repartition, Scan
+from spanmem.query.planning import physical_plan
 from spanmem.stats import Stats
 from spanmem.table.record_batch import RecordBatch
 
@@ -51,7 +51,7 @@ def shuffle_on_rank(
         ctx.report_progress(ShuffleProgress("read", batch.rows))
 
     check_visible(staging, target)
-    plan = HashShuffle(FileScan(source, ctx.size), on, partitions, ctx.size)
+    plan = physical_plan(ctx, Repartition(Scan(source), tuple(on), partitions))
     write = partial(
         written.add,
         ctx,

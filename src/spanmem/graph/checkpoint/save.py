@@ -11,8 +11,7 @@ from spanmem.collectives.consistency import check_consistent
 from spanmem.context import Context
 from spanmem.graph.storage.contents import GraphContents, HeteroContents
 from spanmem.graph.storage.validation import check_tensor
-from spanmem.query.dataset import Dataset
-from spanmem.query.physical.scan import MemoryScan
+from spanmem.query.dataset import Dataset, rows_held_by
 from spanmem.store.files.batching import for_each_local_batch
 from spanmem.store.files.checkpoints import folder as checkpoint_folder
 from spanmem.store.files.checkpoints.folder import AppendRows, ColumnOpener
@@ -141,8 +140,8 @@ class _GraphColumns:
 def _id_blocks(node_map: Dataset) -> Iterator[HostRows]:
     """Yield this rank's ids as small Arrow IPC streams. The first has only their type."""
     schema = pa.schema([node_map.schema[0]])
-    scan = node_map.plan
-    assert isinstance(scan, MemoryScan)
+    scan = rows_held_by(node_map.plan)
+    assert scan is not None
     yield _ipc_stream(schema, [])
     for _, batch in scan.open_batches():
         ids = Table.from_record_batches(batch.runtime, schema, [batch.select([0])])

@@ -8,7 +8,7 @@ import pyarrow as pa
 from spanmem.context import Context
 from spanmem.query.expr.nodes import ColumnRef, Expr, column
 from spanmem.query.functions.formatting import format_expr
-from spanmem.query.logical import nodes
+from spanmem.query.logical import nodes, user_functions
 from spanmem.query.logical.join import Join, JoinSpec
 from spanmem.query.logical.plan import LogicalPlan, bottom_up
 from spanmem.query.physical.aggregate.functions import AggregateSpec
@@ -23,6 +23,7 @@ from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.row_index import NumberRows
 from spanmem.query.physical.scan import Concat
 from spanmem.query.physical.sort import RangeSort
+from spanmem.query.physical.user_functions import FunctionColumns, FunctionFilter, MapBatches
 from spanmem.table.kernels.sort import sign_of
 
 
@@ -68,6 +69,12 @@ def _lower_node(ctx: Context, node: LogicalPlan, inputs: list[PlanNode]) -> Plan
             return Concat(inputs)
         case Join():
             return with_wide_codes(lambda a, b: DistributedJoin(a, b, node.spec), *inputs)
+        case user_functions.FunctionFilter():
+            return FunctionFilter(inputs[0], node)
+        case user_functions.FunctionColumns():
+            return FunctionColumns(inputs[0], node)
+        case user_functions.MapBatches():
+            return MapBatches(inputs[0], node)
     raise TypeError(f"there is no operator for {type(node).__name__}")
 
 

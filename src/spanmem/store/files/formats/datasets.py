@@ -16,8 +16,10 @@ from spanmem.config import whole_number
 from spanmem.context import Context, check_joined, resolve
 from spanmem.device.arrays import Array
 from spanmem.memory.owner import closed_on_error
+from spanmem.query.actions import persist
 from spanmem.query.dataset import Dataset, check_dataset
 from spanmem.query.from_memory import from_arrow
+from spanmem.query.logical.nodes import InMemory
 from spanmem.query.physical.exchange import in_rank_order
 from spanmem.store.files.batching import (
     can_reserve,
@@ -167,8 +169,8 @@ def _selected(
     features = check_consistent(ctx, check_columns, lambda found: f"{found}, numbered by {ids!r}")
     names = features.names if ids is None else (*features.names, ids)
     ds = ds.select(list(dict.fromkeys(names)))
-    ds = ds.with_plan(in_rank_order(ds.plan, ctx.size))
-    with nullcontext(ds) if ds.plan.all_local else ds.persist() as ds:
+    plan = in_rank_order(ds.physical_plan(), ctx.size)
+    with nullcontext(ds) if plan.all_local else ds.with_plan(InMemory(persist(ctx, plan))) as ds:
         if not features.is_shaped:
             features = _shaped_like_first_row(ds, features)
         yield ds, features
