@@ -1,13 +1,7 @@
 // Integer names, thread numbers and warp-level sums shared by all kernels.
 #pragma once
 
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long i64;
-typedef __int128 i128;
-typedef unsigned __int128 u128;
+#include "integers.cuh"
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 

@@ -1,33 +1,71 @@
-"""Writes the C++ of an expression."""
+"""Writes the C++ of an expression, which needs row_functions.cuh."""
 
+from collections.abc import Hashable
 from typing import Protocol
 
 import pyarrow as pa
 
-from spanmem.query.codegen.builder import CodeBuilder, Value
-from spanmem.query.expr.nodes import Expr
+from spanmem.query.codegen.builder import ALWAYS, CodeBuilder, Value
+from spanmem.query.expr.nodes import Call, ColumnRef, Expr, Literal
+from spanmem.query.functions import cuda
+from spanmem.query.functions.cuda import c_type as c_type
+from spanmem.query.functions.registry import lookup
+
+_NEVER = "false"
 
 
-class Scope(Protocol):
+class Scope(Hashable, Protocol):
     """The columns that an expression can name. It hashes by identity."""
 
     def value(self, name: str) -> Value:
         """Return a column's value in the current row, writing the code for it if need be."""
 
 
-def c_type(type: pa.DataType) -> str | None:
-    """Return the C++ type in which generated code holds a value, or None if it has none.
-
-    That is the type in which a batch stores it, but ``bool`` for a boolean and ``Text`` for text.
-    """
-    raise NotImplementedError
-
-
 def has_cuda_form(expr: Expr) -> bool:
     """Say whether `emit` can write an expression. Its columns must have a `c_type` for that."""
-    raise NotImplementedError
+    if c_type(expr.type) is None:
+        return False
+    if not isinstance(expr, Call):
+        return True
+    # A literal of any other type, such as a list, is for the function's form to read.
+    if not all(isinstance(each, Literal) or has_cuda_form(each) for each in expr.arguments):
+        return False
+    form = lookup(expr.function).cuda
+    return form is not None and form.accepts(expr)
 
 
 def emit(code: CodeBuilder, expr: Expr, scope: Scope) -> Value:
     """Write the statements that compute an expression, unless they are in scope already."""
-    raise NotImplementedError
+    if isinstance(expr, ColumnRef):
+        return scope.value(expr.name)
+    if isinstance(expr, Literal):
+        return _emit_literal(code, expr.value)
+    return code.once((scope, expr), lambda: _emit_call(code, expr, scope))
+
+
+def _emit_literal(code: CodeBuilder, scalar: pa.Scalar) -> Value:
+    """Write a literal as parameters. Equal ones do not share them, or the text would vary."""
+    type = c_type(scalar.type)
+    if type is None:
+        return Value("0", ALWAYS if scalar.is_valid else _NEVER)
+    value = cuda.stored_value(scalar)
+    if value is None:
+        return Value(code.declare(type, "{}"), _NEVER)
+    if scalar.type == pa.uint64():
+        return Value(code.declare(type, code.word(scalar.as_py())))
+    return Value(code.declare(type, cuda.constant(code, value)))
+
+
+def _emit_call(code: CodeBuilder, call: Call, scope: Scope) -> Value:
+    form, type = lookup(call.function).cuda, c_type(call.type)
+    assert form is not None and type is not None
+    operands = [emit(code, argument, scope) for argument in call.arguments]
+    result = form.write(code, call, *operands)
+    valid = result.valid or cuda.all_of(*(operand.valid for operand in operands))
+    if result.null_if:
+        valid = cuda.all_of(valid, f"!({result.null_if})")
+    if not valid.isidentifier():
+        valid = code.declare("bool", valid)
+    if result.fails_if:
+        code.fail_if(cuda.all_of(valid, result.fails_if))
+    return Value(code.declare(type, result.code), valid)

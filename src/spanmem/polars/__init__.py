@@ -1,0 +1,1 @@
+"""Runs Polars' lazy queries on spanmem."""

@@ -1,0 +1,203 @@
+"""Comparisons. As in Polars, a NaN equals a NaN and is greater than every number."""
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from spanmem.query.expr.nodes import Call, Expr, Literal
+from spanmem.query.functions.cuda import (
+    Code,
+    CudaForm,
+    CudaResult,
+    Operand,
+    all_of,
+    any_of,
+    c_type,
+    stored_value,
+)
+from spanmem.query.functions.polars_forms import method
+from spanmem.query.functions.registry import ScalarFunction, boolean, register
+from spanmem.query.functions.scalar import fixed_point
+from spanmem.query.functions.scalar.operands import are_alike
+from spanmem.table import types
+from spanmem.table.column import Column
+from spanmem.table.layout import value_width
+
+_MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_BETWEEN_SYMBOLS = {
+    "both": (">=", "<="),
+    "left": (">=", "<"),
+    "right": (">", "<="),
+    "none": (">", "<"),
+}
+
+
+def _are_comparable(a: Expr, b: Expr) -> bool:
+    if fixed_point.is_exact_number(a.type) and fixed_point.is_exact_number(b.type):
+        return True
+    return are_alike(a, b) and c_type(a.type) is not None
+
+
+def _has_cuda_form(call: Call) -> bool:
+    first, *others = call.arguments
+    return all(_are_comparable(first, other) for other in others)
+
+
+def _comparison(code: Code, symbol: str, exprs: tuple[Expr, ...], a: Operand, b: Operand) -> str:
+    """Return the C++ that compares two values, whether or not they are null."""
+    type = exprs[0].type
+    if types.is_fixed_point(type):
+        left, right = fixed_point.aligned(code, exprs, a, b)
+        return f"{left.code} {symbol} {right.code}"
+    if not (pa.types.is_floating(type) or types.is_text(type)):
+        return f"{a.code} {symbol} {b.code}"
+    if symbol in (">", "<="):
+        a, b, symbol = b, a, _MIRRORED[symbol]
+    negation = "!" if symbol in ("!=", ">=") else ""
+    function = "equal" if symbol in ("==", "!=") else "less"
+    return f"{negation}fn::{function}({a.code}, {b.code})"
+
+
+def _compare_dictionaries(call: Call) -> bool:
+    """Say whether a side is a dictionary, which may be an Enum that lacks the other's value."""
+    return any(pa.types.is_dictionary(argument.type) for argument in call.arguments)
+
+
+def _columns_agree(call: Call) -> bool:
+    """Say whether `Column` compares these types as Polars does."""
+    a, b = call.arguments
+    if types.is_fixed_point(a.type) and types.is_fixed_point(b.type):
+        return True
+    is_plain = types.has_time_unit(a.type) or types.is_text(a.type) or pa.types.is_boolean(a.type)
+    return is_plain and are_alike(a, b)
+
+
+def _register_comparison(name: str, symbol: str) -> None:
+    def on_columns(call: Call, a: Any, b: Any) -> Column:
+        if isinstance(a, Column):
+            result: Column = _OPERATORS[symbol](a, b)
+        else:
+            result = _OPERATORS[_MIRRORED[symbol]](b, a)
+        return result
+
+    def write(code: Code, call: Call, a: Operand, b: Operand) -> CudaResult:
+        return CudaResult(_comparison(code, symbol, call.arguments, a, b))
+
+    function = ScalarFunction(
+        name,
+        boolean,
+        polars=lambda call, a, b: _OPERATORS[symbol](a, b),
+        columns=on_columns,
+        cuda=CudaForm(_has_cuda_form, write),
+        can_fail=_compare_dictionaries,
+        prefers_columns=_columns_agree,
+        symbol=symbol,
+    )
+    register(function)
+
+
+def _write_equal_missing(code: Code, call: Call, a: Operand, b: Operand) -> CudaResult:
+    equal = _comparison(code, "==", call.arguments, a, b)
+    both_null = f"!{a.valid} && !{b.valid}"
+    return CudaResult(any_of(all_of(a.valid, b.valid, equal), both_null), valid="true")
+
+
+def _write_between(code: Code, call: Call, value: Operand, *ends: Operand) -> CudaResult:
+    # This is an AND of two comparisons, so a failed one decides even if the other end is null.
+    tests, decided = [], []
+    symbols = _BETWEEN_SYMBOLS[str(call.options[0])]
+    for symbol, expr, end in zip(symbols, call.arguments[1:], ends, strict=True):
+        exprs = call.arguments[0], expr
+        tests.append(code.declare("bool", _comparison(code, symbol, exprs, value, end)))
+        decided.append(all_of(end.valid, f"!{tests[-1]}"))
+    known = any_of(all_of(*(end.valid for end in ends)), *decided)
+    return CudaResult(" & ".join(tests), valid=all_of(value.valid, known))
+
+
+def _is_in_a_literal_list(call: Call) -> bool:
+    value, listed = call.arguments
+    if not (isinstance(listed, Literal) and isinstance(listed.value, pa.ListScalar)):
+        return False
+    item = Literal(pa.scalar(None, listed.type.value_type))
+    return listed.value.is_valid and are_alike(value, item) and c_type(value.type) is not None
+
+
+def _write_is_in(code: Code, call: Call, value: Operand, _: Operand) -> CudaResult:
+    expr, listed = call.arguments
+    assert isinstance(listed, Literal)
+    items = listed.value.values
+    distinct = list(set(map(stored_value, items.drop_null())))
+    table = code.constant_bytes(_search_table(expr.type, distinct))
+    found = f"fn::is_in({value.code}, {table}, {code.word(len(distinct))})"
+    if not any(call.options):
+        return CudaResult(found)
+    lists_null = code.word(int(items.null_count > 0))
+    return CudaResult(f"{value.valid} ? {found} : {lists_null} != 0", valid="true")
+
+
+def _search_table(type: pa.DataType, values: Sequence[Any]) -> bytes:
+    """Lay out distinct values in order, as ``fn::is_in`` reads them."""
+    if types.is_text(type):
+        texts = sorted(values, key=lambda text: (len(text), text))
+        offsets = [8 * (len(texts) + 1)]
+        for text in texts:
+            offsets.append(offsets[-1] + len(text))
+        return struct.pack(f"<{len(offsets)}q", *offsets) + b"".join(texts)
+    if pa.types.is_floating(type):
+        floats = sorted(values, key=lambda value: (math.isnan(value), value))
+        return struct.pack(f"<{len(floats)}{'f' if type == pa.float32() else 'd'}", *floats)
+    width, is_signed = value_width(type), not pa.types.is_unsigned_integer(type)
+    return b"".join(value.to_bytes(width, "little", signed=is_signed) for value in sorted(values))
+
+
+for _name, _symbol in (
+    ("equal", "=="),
+    ("not_equal", "!="),
+    ("less", "<"),
+    ("less_equal", "<="),
+    ("greater", ">"),
+    ("greater_equal", ">="),
+):
+    _register_comparison(_name, _symbol)
+
+register(
+    ScalarFunction(
+        "equal_missing",
+        boolean,
+        polars=method("eq_missing"),
+        cuda=CudaForm(_has_cuda_form, _write_equal_missing),
+        can_fail=_compare_dictionaries,
+    )
+)
+register(
+    ScalarFunction(
+        "is_between",
+        boolean,
+        polars=method("is_between", "closed"),
+        cuda=CudaForm(_has_cuda_form, _write_between),
+        can_fail=_compare_dictionaries,
+    )
+)
+# A null gives null, unless the call has the option True: it is then looked for as any value is.
+register(
+    ScalarFunction(
+        "is_in",
+        boolean,
+        polars=lambda call, value, listed: value.is_in(listed, nulls_equal=any(call.options)),
+        cuda=CudaForm(_is_in_a_literal_list, _write_is_in),
+        can_fail=_compare_dictionaries,
+        symbol="in",
+    )
+)
