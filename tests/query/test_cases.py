@@ -200,7 +200,7 @@ def test_a_semi_join_with_one_key_that_fills_both_sides(tight, how):
 
 @pytest.mark.parametrize("how", ["inner", "full", "anti"])
 def test_null_keys_are_no_hot_key(tight, how, monkeypatch):
-    monkeypatch.delattr("spanmem.query.physical.join.hash_join._block_by_block")
+    monkeypatch.delattr("spanmem.query.physical.join.partitioned._block_by_block")
     keys = np.arange(500_000)
     ds = sm.from_arrow({"k": pa.array(keys, mask=keys >= 10), "v": keys})
     assert ds.join(ds, "k", how).count() == {"inner": 10, "full": 999_990, "anti": 499_990}[how]

@@ -4,17 +4,19 @@ All ranks call each of them together.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat, takewhile
+from typing import cast
 
 import pyarrow as pa
 
 from spanmem.collectives.row_ranges import even_share
 from spanmem.collectives.values import all_gather, all_to_all
 from spanmem.context import Context
+from spanmem.query.codegen import kernel
+from spanmem.query.physical import kept
 from spanmem.query.physical.batches import drain, regroup_rows, table_of
-from spanmem.query.physical.compute import Project
 from spanmem.query.physical.exchange import Rebalance, in_rank_order
 from spanmem.query.physical.executor import (
     check_same_plan,
@@ -23,7 +25,8 @@ from spanmem.query.physical.executor import (
     is_local,
 )
 from spanmem.query.physical.file_scan import FileScan
-from spanmem.query.physical.plan import PlanNode, Projection
+from spanmem.query.physical.plan import PlanNode
+from spanmem.query.physical.rowwise import Projection
 from spanmem.query.physical.scan import MemoryScan, range_indexes_of
 from spanmem.query.physical.task_context import BatchStream, PartitionBatch, TaskContext
 from spanmem.table import types
@@ -37,7 +40,7 @@ from spanmem.table.table import Table
 def count(ctx: Context, plan: PlanNode) -> int:
     """Count the rows of all ranks. A plain scan whose footers state them reads no row."""
     check_same_plan(ctx, plan, "count()")
-    source = plan.inputs[0] if isinstance(plan, Projection | Project) else plan
+    source = plan.inputs[0] if isinstance(plan, Projection) else plan
     if isinstance(source, FileScan) and source.source.rows is not None:
         return source.source.rows
 
@@ -98,18 +101,32 @@ def _detached(table: Table) -> pa.Table:
 
 def persist(ctx: Context, plan: PlanNode) -> MemoryScan:
     """Run a plan, and return a node that holds this rank's rows, spillable."""
+    return _hold(ctx, plan, concatenate_for_storage)
+
+
+def keep(ctx: Context, plan: PlanNode) -> MemoryScan:
+    """`persist` rows that only plans will read. A GPU holds them compressed."""
+    if not kernel.is_available(ctx.runtime):
+        return persist(ctx, plan)
+
+    def join_and_compress(batches: list[RecordBatch]) -> RecordBatch:
+        return cast(RecordBatch, kept.compressed(concatenate_for_storage(batches)))
+
+    return _hold(ctx, plan, join_and_compress)
+
+
+def _hold(
+    ctx: Context, plan: PlanNode, join: Callable[[list[RecordBatch]], RecordBatch]
+) -> MemoryScan:
     schema = check_same_plan(ctx, plan, "persist()")
-    max_bytes = max_batch_bytes(ctx.runtime)
 
     async def keep(ctx: Context, task: TaskContext, stream: BatchStream) -> MemoryScan:
         items: list[PartitionBatch] = []
-        coalescer = BatchCoalescer(max_bytes)
+        coalescer = BatchCoalescer(max_batch_bytes(ctx.runtime))
         current = 0
 
         def store(runs: list[list[RecordBatch]]) -> None:
-            items.extend(
-                PartitionBatch(current, concatenate_for_storage(batches)) for batches in runs
-            )
+            items.extend(PartitionBatch(current, join(batches)) for batches in runs)
 
         async for part, batch in stream.receiver:
             if part != current:

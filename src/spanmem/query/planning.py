@@ -1,12 +1,11 @@
 """Turns a logical plan into the operators that run it."""
 
 from spanmem.context import Context
-from spanmem.query.expr.nodes import column
 from spanmem.query.logical.plan import LogicalPlan
 from spanmem.query.optimizer import optimize
-from spanmem.query.physical.compute import Project
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.planner import lower
+from spanmem.query.physical.rowwise import Projection
 
 
 def physical_plan(ctx: Context, plan: LogicalPlan) -> PlanNode:
@@ -15,6 +14,6 @@ def physical_plan(ctx: Context, plan: LogicalPlan) -> PlanNode:
     if not root.schema.equals(plan.schema, check_metadata=True):
         # The rules keep names and types, but not all of pandas' metadata.
         if not root.inputs:
-            root = Project(root, tuple((n, column(root.schema, n)) for n in root.schema.names))
+            root = Projection(root, {name: name for name in root.schema.names})
         root.schema = plan.schema
     return root

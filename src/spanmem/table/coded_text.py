@@ -67,7 +67,7 @@ def from_codes(
     if not len(entries):
         size = type.byte_width if pa.types.is_fixed_size_binary(type) else 0
         entries = _as_entries(np.array([0, size]), np.zeros(size, np.uint8))
-    return _coded_column(type, codes, _dictionary_of(runtime, entries))
+    return coded_column(type, codes, _dictionary_of(runtime, entries))
 
 
 def entries_on_host(dictionary: RecordBatch) -> pa.LargeBinaryArray:
@@ -152,7 +152,7 @@ def _dictionary_of(runtime: Runtime, entries: pa.LargeBinaryArray) -> RecordBatc
     return dictionary
 
 
-def _coded_column(type: pa.DataType, codes: FlatColumn, dictionary: RecordBatch) -> RecordBatch:
+def coded_column(type: pa.DataType, codes: FlatColumn, dictionary: RecordBatch) -> RecordBatch:
     batch = RecordBatch.from_column(dictionary.runtime, codes)
     layout = physical_layout_of([type], code_widths=(codes.width,))
     return replace(batch, layout=layout, dictionaries=(dictionary,))
@@ -188,7 +188,7 @@ def _recoded(batch: RecordBatch, wanted: Dictionaries) -> RecordBatch:
             changed[column] = batch.column(column)
         elif new is not old:
             codes = _translated(batch.codes(column), old, new)
-            changed[column] = _coded_column(batch.layout.types[column], codes, new)
+            changed[column] = coded_column(batch.layout.types[column], codes, new)
     return batch.with_columns(changed)
 
 

@@ -153,6 +153,16 @@ def _leading_zeros(typing: Any, word: Any) -> Any:
 leading_zeros = intrinsic(_leading_zeros)
 
 
+def _count_bits(typing: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.int64), emit
+
+
+count_bits = intrinsic(_count_bits)
+
+
 def _cast_to_pointer(typing: Any, address: Any) -> Any:
     """Define the pointer that ``numba.carray`` takes, to view a table of structs at an address."""
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from spanmem.query.physical.plan import PlanNode, RowwiseNode, in_schema_order
+from spanmem.query.physical.plan import PlanNode
+from spanmem.query.physical.rowwise import RowwiseNode
 from spanmem.table import types
 from spanmem.table.flat_column import INT32, FlatColumn
 from spanmem.table.functions import columns, ordered
@@ -32,13 +33,6 @@ class CastDictionaryCodes(RowwiseNode):
 
     def describe(self) -> str:
         return f"recode {', '.join(self.wanted)}"
-
-    def required_columns(self, names: Sequence[str]) -> list[list[str]]:
-        return [in_schema_order(self.schema, names)]
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        wanted = {name: type for name, type in self.wanted.items() if name in names}
-        return CastDictionaryCodes(inputs[0], wanted) if wanted else inputs[0]
 
     def apply(self, batch: RecordBatch) -> Iterator[RecordBatch]:
         parts = [batch.select([index]) for index in range(len(self.schema))]

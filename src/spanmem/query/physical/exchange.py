@@ -9,15 +9,14 @@ import pyarrow as pa
 from spanmem.context import Context
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.query.physical.batches import positional_schema, split_among_ranks, table_of
-from spanmem.query.physical.plan import PlanNode, column_indices, in_schema_order
+from spanmem.query.physical.plan import PlanNode, column_indices
 from spanmem.query.physical.task_context import (
+    BatchSink,
     BatchStream,
-    PartitionBatch,
     TaskContext,
     gather_from_ranks,
 )
 from spanmem.shuffle.shuffler import Shuffler
-from spanmem.streaming import Sender
 from spanmem.table.flat_column import FlatColumn
 from spanmem.table.ops.concat import BatchCoalescer, concatenate
 from spanmem.table.record_batch import RecordBatch
@@ -161,12 +160,6 @@ class HashShuffle(PlanNode):
         skipped = ", skipped: already so partitioned" if self.is_skipped else ""
         return f"shuffle on {', '.join(self._keys)}{into}{skipped}"
 
-    def required_columns(self, names: Sequence[str]) -> list[list[str]]:
-        return [in_schema_order(self.schema, names, self._keys)]
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return HashShuffle(inputs[0], self._keys, self._asked, self._ranks)
-
     def router(self) -> Router:
         return by_keys(column_indices(self.schema, self._keys))
 
@@ -175,7 +168,7 @@ class HashShuffle(PlanNode):
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         found = await streams[0].open()
         if self._is_satisfied_by(found):
@@ -202,18 +195,12 @@ class Rebalance(PlanNode):
     def describe(self) -> str:
         return "balance the ranks' rows"
 
-    def required_columns(self, names: Sequence[str]) -> list[list[str]]:
-        return [in_schema_order(self.schema, names) or self.schema.names[:1]]
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return Rebalance(inputs[0])
-
     async def run(
         self,
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         source, stream = self.inputs[0], streams[0]
         input_count = source.concat_input_count

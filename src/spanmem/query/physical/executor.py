@@ -17,9 +17,12 @@ from spanmem.device import forks
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.query.physical.arrow_scan import ArrowScan, check_shares
 from spanmem.query.physical.file_scan import FileScan
-from spanmem.query.physical.plan import PlanNode, RowwiseNode, run_pipeline
+from spanmem.query.physical.metrics import OperatorMetrics, running_operator
+from spanmem.query.physical.plan import PlanNode
+from spanmem.query.physical.rowwise import RowwiseNode, run_pipeline
 from spanmem.query.physical.scan import MemoryScan
 from spanmem.query.physical.task_context import (
+    BatchSink,
     BatchStream,
     PartitionBatch,
     TaskContext,
@@ -28,6 +31,7 @@ from spanmem.streaming import EndOfChannel, Network, Receiver, Sender, channel, 
 from spanmem.streaming._scheduler import compute_span
 from spanmem.table import schemas
 
+_MAX_OVERLAPPING_SCANS = 12
 _Result = TypeVar("_Result")
 Consumer = Callable[[Context, TaskContext, BatchStream], Awaitable[_Result]]
 
@@ -74,6 +78,14 @@ def is_local(ctx: Context, plan: PlanNode) -> bool:
     return ctx.size == 1 or plan.all_local
 
 
+def _scans_may_overlap(ctx: Context, nodes: list[PlanNode]) -> bool:
+    """Say whether a GPU has room for all that a plan reads, so that its scans can run at once."""
+    scans = [node for node in nodes if isinstance(node, FileScan)]
+    if not (ctx.runtime.gpu and 1 < len(scans) <= _MAX_OVERLAPPING_SCANS):
+        return False
+    return sum(scan.source.nbytes for scan in scans) <= 2 * ctx.runtime.operator_budget
+
+
 NodeChannels = tuple[Receiver[PartitionBatch], Sender[None]]
 """The channel that carries a node's rows, and the one that starts the node."""
 
@@ -88,45 +100,54 @@ class _ActorGraphBuilder:
         self.network = Network(ctx.single_rank() if alone else ctx)
         self.network.span_kind = "plan"
         self.task = TaskContext(ctx, plan.open_scans)
-        self._readers = Counter(source for node in plan.walk() for source in node.inputs)
+        nodes = list(plan.walk())
+        for node in nodes:
+            node.metrics.restart()
+        self.task.scans_may_overlap = _scans_may_overlap(ctx, nodes)
+        self._readers = Counter(source for node in nodes for source in node.inputs)
         self._branches: dict[PlanNode, list[NodeChannels]] = {}
-        self._unwired: list[tuple[PlanNode, Receiver[None], Sender[PartitionBatch]]] = []
+        self._unwired: list[tuple[PlanNode, Receiver[None], Sender[PartitionBatch], bool]] = []
 
     def _is_shared(self, node: PlanNode) -> bool:
         return self._readers[node] > 1 and bool(node.inputs)
 
     def wire(self, plan: PlanNode) -> NodeChannels:
         """Add an actor for each node, or for each run of `RowwiseNode` ones, with no recursion."""
-        channels = self._channels_of(plan)
+        channels = self._channels_of(plan, takes_pending=False)
         while self._unwired:
             self._add_actor(*self._unwired.pop())
         return channels
 
-    def _channels_of(self, node: PlanNode) -> NodeChannels:
+    def _channels_of(self, node: PlanNode, takes_pending: bool) -> NodeChannels:
         if not self._is_shared(node):
-            return self._connect(node)
+            return self._connect(node, takes_pending)
         if node not in self._branches:
-            source, starter = self._connect(node)
+            source, starter = self._connect(node, takes_pending=False)
             senders, receivers = zip(*(channel() for _ in range(self._readers[node])), strict=True)
             self.network.add(fan_out, source, senders, buffered=True)
             self._branches[node] = [(receiver, starter) for receiver in receivers]
         return self._branches[node].pop()
 
-    def _connect(self, node: PlanNode) -> NodeChannels:
-        (sink, receiver), (starter, start) = channel(), channel()
-        self._unwired.append((node, start, sink))
+    def _connect(self, node: PlanNode, takes_pending: bool) -> NodeChannels:
+        (sender, receiver), (starter, start) = channel(), channel()
+        self._unwired.append((node, start, sender, takes_pending))
         return receiver, starter
 
     def _add_actor(
-        self, node: PlanNode, start: Receiver[None], sink: Sender[PartitionBatch]
+        self,
+        node: PlanNode,
+        start: Receiver[None],
+        sender: Sender[PartitionBatch],
+        keeps_pending: bool,
     ) -> None:
         chain, source = list[RowwiseNode](), node
         while isinstance(source, RowwiseNode) and not (chain and self._is_shared(source)):
             chain.append(source)
             source = source.inputs[0]
         chain.reverse()
-        inputs = [self._channels_of(each) for each in ([source] if chain else node.inputs)]
-        self.network.add(_run_node, self.task, chain or node, inputs, start, sink)
+        sources = [source] if chain else node.inputs
+        inputs = [self._channels_of(each, node.takes_pending) for each in sources]
+        self.network.add(_run_node, self.task, chain or node, inputs, start, sender, keeps_pending)
 
 
 async def _run_node(
@@ -135,7 +156,8 @@ async def _run_node(
     work: PlanNode | list[RowwiseNode],
     inputs: list[NodeChannels],
     start: Receiver[None],
-    sink: Sender[PartitionBatch],
+    sender: Sender[PartitionBatch],
+    keeps_pending: bool,
 ) -> None:
     """Run one node, or one pipeline of row-wise nodes, once a reader has opened it."""
     try:
@@ -143,11 +165,15 @@ async def _run_node(
     except EndOfChannel:  # its readers have stopped short of it
         return
     streams = [BatchStream(*channels) for channels in inputs]
+    nodes = [work] if isinstance(work, PlanNode) else work
+    running_operator.set(nodes[-1].metrics)
     if isinstance(work, FileScan):
         compute_span.set(("read", work.source.description))
     else:
-        nodes = [work] if isinstance(work, PlanNode) else work
-        compute_span.set(("operator", "; ".join(node.describe() for node in nodes)))
+        # Only a profile shows the text, and expressions take long to write.
+        described = nodes if task.runtime.recorder.watchers else []
+        compute_span.set(("operator", "; ".join(node.describe() for node in described)))
+    sink = BatchSink(task, sender, nodes[-1].metrics, keeps_pending)
     if isinstance(work, PlanNode):
         await work.run(ctx, task, streams, sink)
     else:
@@ -167,6 +193,7 @@ def _network(
 
     async def consume(ctx: Context, task: TaskContext, channels: NodeChannels) -> Any:
         compute_span.set(("operator", "the action"))
+        running_operator.set(OperatorMetrics())
         stream = BatchStream(*channels)
         await stream.open()
         return await consumer(ctx, task, stream)

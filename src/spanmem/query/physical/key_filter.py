@@ -1,9 +1,8 @@
 """What a join has learned of its build side's keys, as a scan on its other side can use it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from spanmem.table.flat_column import FlatColumn
+from spanmem.table.kernels.key_index import KeyIndex
 
 
 @dataclass(frozen=True)
@@ -17,5 +16,5 @@ class KeyFilter:
     column: str
     low: int
     high: int
-    may_match: Callable[[FlatColumn], FlatColumn] | None
-    """Flags each value that may be a key, with no nulls. Any thread may call it."""
+    index: KeyIndex | None = None
+    """Has exactly the keys. None if it would drop too few rows that lie within the bounds."""

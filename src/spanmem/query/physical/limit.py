@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 from spanmem.context import Context
 from spanmem.query.physical.batches import drain, rows_in
-from spanmem.query.physical.plan import PlanNode, in_schema_order
+from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.sort import OrderingNode
 from spanmem.query.physical.task_context import (
+    BatchSink,
     BatchStream,
-    PartitionBatch,
     TaskContext,
     gather_from_ranks,
 )
-from spanmem.streaming import Sender
 from spanmem.table.flat_column import INT32
 from spanmem.table.functions import coded, ordered
 from spanmem.table.kernels import compute
@@ -40,19 +39,12 @@ class TopK(OrderingNode):
     def describe(self) -> str:
         return f"top {self._count:,} of each rank by {self._describe_keys()}"
 
-    def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
-        ties_matter = self.order_varies and not set(names) <= set(self.by)
-        return None if ties_matter else super().required_columns(names)
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return TopK(inputs[0], self.by, self.signs, self._count)
-
     async def run(
         self,
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         await streams[0].open()
         sink.send_metadata(None)
@@ -113,18 +105,12 @@ class Limit(PlanNode):
         kept = "all rows" if self._count is None else f"head {self._count:,}"
         return f"{kept} from row {self._offset:,}" if self._offset else kept
 
-    def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
-        return None if self.order_varies and names else [in_schema_order(self.schema, names)]
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return Limit(inputs[0], self._count)
-
     async def run(
         self,
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         stream = streams[0]
         await stream.open()

@@ -1,26 +1,30 @@
 """Lowers a logical plan to operators. It makes no collective call, and runs nothing."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
 from spanmem.context import Context
+from spanmem.query.codegen import kernel
 from spanmem.query.expr.nodes import ColumnRef, Expr, column
-from spanmem.query.functions.formatting import format_expr
 from spanmem.query.logical import nodes, user_functions
 from spanmem.query.logical.join import Join, JoinSpec
 from spanmem.query.logical.plan import LogicalPlan, bottom_up
-from spanmem.query.physical.aggregate.functions import AggregateSpec
 from spanmem.query.physical.aggregate.group_by import Distinct, GroupBy
-from spanmem.query.physical.compute import Filter, Project
+from spanmem.query.physical.aggregate.spec import AggregateSpec
+from spanmem.query.physical.compute import filter_by, name_for, project
 from spanmem.query.physical.dictionary_codes import with_wide_codes
 from spanmem.query.physical.exchange import HashShuffle, in_rank_order
 from spanmem.query.physical.file_scan import FileScan
-from spanmem.query.physical.join.distributed import DistributedJoin
+from spanmem.query.physical.join.distributed import DistributedJoin, KeyFilterTarget
+from spanmem.query.physical.join.key_pushdown import PlanEdge, key_sources
+from spanmem.query.physical.key_filter_point import KeyFilterPoint
 from spanmem.query.physical.limit import Limit, TopK
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.row_index import NumberRows
+from spanmem.query.physical.rowwise import select
 from spanmem.query.physical.scan import Concat
 from spanmem.query.physical.sort import RangeSort
 from spanmem.query.physical.user_functions import FunctionColumns, FunctionFilter, MapBatches
@@ -29,13 +33,56 @@ from spanmem.table.kernels.sort import sign_of
 
 def lower(ctx: Context, root: LogicalPlan) -> PlanNode:
     """Return the operators of a plan. A shared sub-plan has one set of them."""
-    lowered: dict[LogicalPlan, PlanNode] = {}
-    for node in bottom_up(root):
-        lowered[node] = _lower_node(ctx, node, [lowered[source] for source in node.inputs])
-    return lowered[root]
+    return _Lowering(ctx, root).result
+
+
+class _Lowering:
+    """Lowers each node after its inputs. Each reader of files gets a scan of its own."""
+
+    def __init__(self, ctx: Context, root: LogicalPlan) -> None:
+        self._ctx = ctx
+        listed = bottom_up(root)
+        readers = Counter(source for node in listed for source in node.inputs)
+        shared = {node for node, count in readers.items() if count > 1}
+        self._key_sources = {
+            node: list(key_sources(node, shared)) for node in listed if isinstance(node, Join)
+        }
+        self._filtered_columns = defaultdict[PlanEdge, dict[str, None]](dict)
+        for sources in self._key_sources.values():
+            for source in sources:
+                self._filtered_columns[source.edge][source.column] = None
+        self._filter_points: dict[PlanEdge, KeyFilterPoint] = {}
+        self._lowered: dict[LogicalPlan, PlanNode] = {}
+        for node in listed:
+            if node is root or not isinstance(node, nodes.Scan):
+                self._lowered[node] = self._lower(node)
+        self.result = self._lowered[root]
+
+    def _lower(self, node: LogicalPlan) -> PlanNode:
+        inputs = [self._input(PlanEdge(node, place)) for place in range(len(node.inputs))]
+        if not isinstance(node, Join):
+            return _lower_node(self._ctx, node, inputs)
+        targets = [
+            KeyFilterTarget(side, key, self._filter_points[edge].target, name)
+            for side, key, edge, name in self._key_sources[node]
+        ]
+        return with_wide_codes(lambda a, b: DistributedJoin(a, b, node.spec, targets), *inputs)
+
+    def _input(self, edge: PlanEdge) -> PlanNode:
+        reader, node = edge.reader, edge.reader.inputs[edge.position]
+        if isinstance(node, nodes.Scan):
+            predicate = reader.predicate if isinstance(reader, nodes.Filter) else None
+            lowered: PlanNode = FileScan(node.source, self._ctx.size, predicate)
+        else:
+            lowered = self._lowered[node]
+        if edge in self._filtered_columns:
+            columns = list(self._filtered_columns[edge])
+            lowered = self._filter_points[edge] = KeyFilterPoint(lowered, columns)
+        return lowered
 
 
 def _lower_node(ctx: Context, node: LogicalPlan, inputs: list[PlanNode]) -> PlanNode:
+    on_gpu = kernel.is_available(ctx.runtime)
     match node:
         case nodes.Scan():
             return FileScan(node.source, ctx.size)
@@ -43,14 +90,11 @@ def _lower_node(ctx: Context, node: LogicalPlan, inputs: list[PlanNode]) -> Plan
             held: PlanNode = node.rows.open(ctx)
             return held
         case nodes.Filter():
-            source = inputs[0]
-            if isinstance(source, FileScan):
-                source = FileScan(source.source, ctx.size, node.predicate)
-            return Filter(source, node.predicate)
+            return filter_by(inputs[0], node.predicate, on_gpu)
         case nodes.Project():
-            return Project(inputs[0], node.columns)
+            return project(inputs[0], node.columns, on_gpu)
         case nodes.Aggregate():
-            return _aggregate(inputs[0], node)
+            return _aggregate(inputs[0], node, on_gpu)
         case nodes.Distinct():
             keeps_first = node.keep == "first"
             source = in_rank_order(inputs[0], ctx.size) if keeps_first else inputs[0]
@@ -67,8 +111,6 @@ def _lower_node(ctx: Context, node: LogicalPlan, inputs: list[PlanNode]) -> Plan
             return NumberRows(in_rank_order(inputs[0], ctx.size), node.name, node.offset)
         case nodes.Union():
             return Concat(inputs)
-        case Join():
-            return with_wide_codes(lambda a, b: DistributedJoin(a, b, node.spec), *inputs)
         case user_functions.FunctionFilter():
             return FunctionFilter(inputs[0], node)
         case user_functions.FunctionColumns():
@@ -79,9 +121,7 @@ def _lower_node(ctx: Context, node: LogicalPlan, inputs: list[PlanNode]) -> Plan
 
 
 def _select(source: PlanNode, names: Sequence[str]) -> PlanNode:
-    if list(names) == source.schema.names:
-        return source
-    return Project(source, tuple((name, column(source.schema, name)) for name in names))
+    return select(source, {name: name for name in names})
 
 
 def _sort(source: PlanNode, node: nodes.Sort) -> PlanNode:
@@ -94,7 +134,7 @@ def _sort(source: PlanNode, node: nodes.Sort) -> PlanNode:
     return Limit(source, node.limit)
 
 
-def _aggregate(source: PlanNode, node: nodes.Aggregate) -> PlanNode:
+def _aggregate(source: PlanNode, node: nodes.Aggregate, on_gpu: bool) -> PlanNode:
     """Compute the aggregates' arguments as columns, each once, and then aggregate those."""
     names: dict[Expr, str] = {column(source.schema, key): key for key in node.keys}
     taken = set(source.schema.names)
@@ -104,18 +144,14 @@ def _aggregate(source: PlanNode, node: nodes.Aggregate) -> PlanNode:
         if isinstance(argument, ColumnRef):
             names[argument] = argument.name
         elif argument is not None and argument not in names:
-            text = format_expr(argument)
-            while text in taken:
-                text += "'"
-            names[argument] = text
-            taken.add(text)
+            names[argument] = name_for(argument, taken)
         argument_name = None if argument is None else names[argument]
         wanted.append(
             AggregateSpec(pa.field(name, call.type), argument_name, call.function, call.options)
         )
     columns = tuple((name, expr) for expr, name in names.items())
     if set(names.values()) != set(source.schema.names):
-        source = Project(source, columns)
+        source = project(source, columns, on_gpu)
     return with_wide_codes(lambda wide: _group_by(wide, node.keys, wanted), source)
 
 

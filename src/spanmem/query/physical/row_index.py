@@ -6,12 +6,12 @@ from spanmem.context import Context
 from spanmem.query.logical.nodes import ROW_INDEX_TYPE
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.task_context import (
+    BatchSink,
     BatchStream,
     PartitionBatch,
     TaskContext,
     gather_from_ranks,
 )
-from spanmem.streaming import Sender
 from spanmem.table.kernels import compute
 from spanmem.table.record_batch import RecordBatch
 
@@ -31,7 +31,7 @@ class NumberRows(PlanNode):
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         (stream,) = streams
         await stream.open()

@@ -6,13 +6,13 @@ from itertools import compress
 import pyarrow as pa
 
 from spanmem.context import Context
-from spanmem.query.physical.plan import PlanNode, in_schema_order
+from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.task_context import (
+    BatchSink,
     BatchStream,
     PartitionBatch,
     TaskContext,
 )
-from spanmem.streaming import Sender
 from spanmem.table import schemas
 from spanmem.table.interop.pandas_index import PandasRangeIndex
 
@@ -27,8 +27,9 @@ class MemoryScan(PlanNode):
     def __init__(self, schema: pa.Schema, items: list[PartitionBatch], description: str) -> None:
         super().__init__(schema)
         self.batches: list[PartitionBatch] | None = items
-        """This rank's rows, or None once the dataset is closed."""
+        """This rank's rows, or None once the dataset is closed. Those of `keep` may be pending."""
         self._description = description
+        self.estimated_rows = sum(batch.rows for _, batch in items)
 
     def describe(self) -> str:
         placed = f", {self.partitioning}" if self.partitioning else ""
@@ -52,7 +53,7 @@ class MemoryScan(PlanNode):
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         sink.send_metadata(self.partitioning)
         for item in self.open_batches():
@@ -78,6 +79,7 @@ class Concat(PlanNode):
             part for node in nodes for part in (node.inputs if type(node) is Concat else [node])
         ]
         super().__init__(schema, *flat)
+        self.estimated_rows = sum(node.estimated_rows for node in nodes)
         if not self.all_local:
             self.open_scans += 1
         self.concat_input_count = sum(node.concat_input_count for node in nodes)
@@ -85,18 +87,12 @@ class Concat(PlanNode):
     def describe(self) -> str:
         return f"concat of {len(self.inputs)}"
 
-    def required_columns(self, names: Sequence[str]) -> list[list[str]]:
-        return [in_schema_order(self.schema, names)] * len(self.inputs)
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return Concat(inputs)
-
     async def run(
         self,
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         """Read the inputs in turn, after starting those that make collective calls."""
         early = [ctx.size > 1 and not node.all_local for node in self.inputs]

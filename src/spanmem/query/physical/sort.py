@@ -14,15 +14,14 @@ from spanmem.query.physical.exchange import (
     partitions_for,
     split_locally,
 )
-from spanmem.query.physical.plan import PlanNode, column_indices, in_schema_order
+from spanmem.query.physical.plan import PlanNode, column_indices
 from spanmem.query.physical.task_context import (
+    BatchSink,
     BatchStream,
-    PartitionBatch,
     TaskContext,
     gather_from_ranks,
     global_sizes,
 )
-from spanmem.streaming import Sender
 from spanmem.table.flat_column import INT32, FlatColumn
 from spanmem.table.functions import coded, ordered
 from spanmem.table.kernels.sort import sort_order
@@ -44,9 +43,6 @@ class OrderingNode(PlanNode):
     def _describe_keys(self) -> str:
         pairs = zip(self.by, self.signs, strict=True)
         return ", ".join(name + _DIRECTIONS[sign] for name, sign in pairs)
-
-    def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
-        return [in_schema_order(self.schema, names, self.by)]
 
     def _sample(
         self, batches: Sequence[RecordBatch], wanted: float, budget: int
@@ -105,15 +101,12 @@ class RangeSort(OrderingNode):
     def describe(self) -> str:
         return f"sort by {self._describe_keys()}, as a range shuffle"
 
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return RangeSort(inputs[0], self.by, self.signs)
-
     async def run(
         self,
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         await streams[0].open()
         await streams[0].read_all()

@@ -9,7 +9,8 @@ from spanmem.device import arrays
 from spanmem.device.arrays import loaded_class
 from spanmem.query.logical import user_functions as logical
 from spanmem.query.physical.batches import table_of
-from spanmem.query.physical.plan import PlanNode, RowwiseNode
+from spanmem.query.physical.plan import PlanNode
+from spanmem.query.physical.rowwise import RowwiseNode
 from spanmem.runtime.runtime import Runtime
 from spanmem.stats import name_of
 from spanmem.table import schemas

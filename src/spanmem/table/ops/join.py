@@ -59,12 +59,8 @@ class JoinHashTable:
             probe_rows, positions = taken_elements(runtime, found, offsets, taken, first, count)
             yield probe_rows, take_column(runtime, members, positions)
 
-    def marks(self, found: FlatColumn) -> FlatColumn:
-        """Flag the build rows that `find` gave. Several results can be ORed, for `marked_rows`."""
-        return hashtable.marked(self._runtime, found, self._table.representatives.rows)
-
     def marked_rows(self, marks: FlatColumn) -> FlatColumn:
-        """Flag every build row whose key was found, which `marks` does for one row of each key."""
+        """Given flags for the rows that `find` gave, flag every build row with their keys."""
         if self._table.unique:
             return marks
         return take_column(self._runtime, marks, self._table.representatives)

@@ -1,31 +1,35 @@
 """Group-by and distinct: each batch is reduced where it is, and only the results move."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
 from spanmem.context import Context
+from spanmem.errors import OutOfMemory
 from spanmem.io.listing.partitioning import Partitioning
-from spanmem.query.physical.aggregate.functions import AggregateSpec
+from spanmem.query.codegen.aggregate_rows import TooManyGroups, aggregate_rows, can_aggregate
+from spanmem.query.codegen.pipeline import NeedsInterpreting
 from spanmem.query.physical.aggregate.reducers import Aggregator, Deduplicator, Reducer
+from spanmem.query.physical.aggregate.spec import AggregateSpec
 from spanmem.query.physical.batches import drain, positional_schema, size_of, table_of
 from spanmem.query.physical.exchange import by_keys, open_exchange, partitions_for, split_locally
-from spanmem.query.physical.plan import PlanNode, column_indices, in_schema_order
+from spanmem.query.physical.pending import AnyBatch, PendingBatch, SplitAndRetry, materialize
+from spanmem.query.physical.plan import PlanNode, column_indices
 from spanmem.query.physical.task_context import (
+    BatchSink,
     BatchStream,
     InputSize,
-    PartitionBatch,
-    SplitAndRetry,
     TaskContext,
     gather_from_ranks,
     global_sizes,
 )
-from spanmem.streaming import Sender
 from spanmem.table.functions.ordered import concatenate_ordered
+from spanmem.table.kernels.take import TakeTooLarge
 from spanmem.table.record_batch import RecordBatch
 
 _MAX_SPLITS = 8
 _MAX_WAITING = 64
+_ESTIMATED_GROUP_ROWS = 4
 
 
 class PartialAggregates:
@@ -36,6 +40,8 @@ class PartialAggregates:
         self._settled, self._fresh = list[RecordBatch](), list[RecordBatch]()
         self._bytes = self._rows = 0
         self._pays = True
+        self.keys_may_repeat = False
+        """Whether even one batch may have a key more than once."""
         self._max_waiting = _MAX_WAITING
 
     @property
@@ -53,7 +59,7 @@ class PartialAggregates:
 
     def settle(self, next_batch: RecordBatch | None = None) -> None:
         """Combine the latest batches, and set them aside if they still fill much of the budget."""
-        if len(self._fresh) > 1 and self._pays:
+        if len(self._fresh) > (0 if self.keys_may_repeat else 1) and self._pays:
             rows = self._rows
             self._fresh = [self._reducer.combine(concatenate_ordered(self._fresh))]
             self._bytes, self._rows = size_of(self._fresh)
@@ -76,7 +82,7 @@ class PartialAggregates:
 
         ``unsettled`` are further partial aggregates, in which keys may repeat.
         """
-        reducer, task, distinct = self._reducer, self._task, True
+        reducer, task, distinct = self._reducer, self._task, not self.keys_may_repeat
         for batch in unsettled:
             if self.is_due(batch):
                 self.settle(batch)
@@ -102,14 +108,13 @@ class PartialAggregates:
 class HashReduce(PlanNode):
     """Reduces the rows of each key to one: first locally, and then after a shuffle if needed."""
 
-    reorders_freely = True
-
     def __init__(
         self, schema: pa.Schema, source: PlanNode, keys: Sequence[str], by: Reducer
     ) -> None:
         super().__init__(schema, source)
         self._keys, self._reducer, self._split_and_retry = tuple(keys), by, SplitAndRetry()
         self.partitioning = self._usable(source.partitioning)
+        self.estimated_rows = source.estimated_rows // _ESTIMATED_GROUP_ROWS if keys else 1
 
     def _usable(self, partitioning: Partitioning | None) -> Partitioning | None:
         return partitioning if partitioning and set(partitioning.keys) <= set(self._keys) else None
@@ -117,9 +122,19 @@ class HashReduce(PlanNode):
     def _described(self, what: str) -> str:
         return what + (", with no shuffle: already partitioned" if self.partitioning else "")
 
-    def _start(self, batch: RecordBatch) -> Iterator[RecordBatch]:
-        for piece in batch.slices(self._reducer.added_row_bytes):
-            yield from self._split_and_retry(lambda rows: map(self._reducer.start, [rows]), piece)
+    def _starter(
+        self, task: TaskContext, partials: PartialAggregates
+    ) -> Callable[[AnyBatch], Iterator[RecordBatch]]:
+        """Return the function that reduces each batch of a run."""
+        return self._start
+
+    def _start(self, batch: AnyBatch) -> Iterator[RecordBatch]:
+        def start(rows: RecordBatch) -> Iterator[RecordBatch]:
+            yield self._reducer.start(rows)
+
+        for rows in materialize(batch):
+            for piece in rows.slices(self._reducer.added_row_bytes):
+                yield from self._split_and_retry(start, piece)
 
     def _finished(self, partials: Iterator[RecordBatch]) -> Iterator[RecordBatch]:
         for partial in partials:
@@ -130,7 +145,7 @@ class HashReduce(PlanNode):
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         partitioning, reducer = self._usable(await streams[0].open()), self._reducer
         partials, current = PartialAggregates(ctx, task, reducer), 0
@@ -138,16 +153,16 @@ class HashReduce(PlanNode):
         if stays:
             sink.send_metadata(partitioning)
 
-        async def add(item: PartitionBatch) -> None:
+        async def add(part: int, batch: RecordBatch) -> None:
             nonlocal current
-            if partitioning and item.part != current:
+            if partitioning and part != current:
                 await task.send(self._finished(partials.combined()), sink, current)
-                current = item.part
-            if partials.is_due(item.batch):
-                await task.compute(partials.settle, item.batch)
-            partials.add(item.batch)
+                current = part
+            if partials.is_due(batch):
+                await task.compute(partials.settle, batch)
+            partials.add(batch)
 
-        await task.map_in_order(streams[0].receiver, self._start, add)
+        await task.map_in_order(streams[0].receiver, self._starter(task, partials), add)
         if not stays:
             await task.compute(partials.settle)
         if stays and (self._keys or not partials.is_empty):
@@ -185,12 +200,40 @@ class HashReduce(PlanNode):
 class GroupBy(HashReduce):
     """Computes aggregates for each value of the keys."""
 
+    takes_pending = True
+
     def __init__(
         self, source: PlanNode, keys: Sequence[str], wanted: Sequence[AggregateSpec]
     ) -> None:
         schema = pa.schema([*map(source.schema.field, keys), *(each.field for each in wanted)])
-        super().__init__(schema, source, keys, Aggregator(source.schema, keys, wanted))
+        self._aggregator = Aggregator(source.schema, keys, wanted)
+        super().__init__(schema, source, keys, self._aggregator)
         self._wanted = wanted
+
+    def _starter(
+        self, task: TaskContext, partials: PartialAggregates
+    ) -> Callable[[AnyBatch], Iterator[RecordBatch]]:
+        """Aggregate within each batch's own kernel, until a batch has too many groups for that."""
+        schema = self.inputs[0].schema
+        keys, states = column_indices(schema, self._keys), self._aggregator.states()
+        is_fused = task.generates_code and can_aggregate(schema, keys, states)
+
+        def start(batch: AnyBatch) -> Iterator[RecordBatch]:
+            nonlocal is_fused
+            if not is_fused:
+                return self._start(batch)
+            pending = batch if isinstance(batch, PendingBatch) else PendingBatch(batch, ())
+            try:
+                partial = aggregate_rows(pending.source, pending.steps, keys, states)
+            except (TooManyGroups, NeedsInterpreting, OutOfMemory, TakeTooLarge):
+                is_fused = False
+                return self._start(batch)
+            if pending.producer:
+                pending.producer.is_fused = True
+            partials.keys_may_repeat = True
+            return iter([partial] if partial else [])
+
+        return start
 
     def describe(self) -> str:
         by = f"group by {', '.join(self._keys)}" if self._keys else "aggregate"
@@ -209,12 +252,3 @@ class Distinct(HashReduce):
     def describe(self) -> str:
         keeping = ", keeping the first" if self._first else ""
         return self._described(f"distinct on {', '.join(self._keys)}{keeping}")
-
-    def required_columns(self, names: Sequence[str]) -> list[list[str]] | None:
-        keeps_the_same_rows = self._first and not self.inputs[0].order_varies
-        if keeps_the_same_rows or set(names) <= set(self._keys):
-            return [in_schema_order(self.schema, names, self._keys)]
-        return None
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return Distinct(inputs[0], self._keys, self._first)

@@ -10,12 +10,18 @@ from spanmem.runtime.runtime import Runtime
 from spanmem.table import types
 from spanmem.table.flat_column import INT32, FlatColumn
 from spanmem.table.functions import ordered
-from spanmem.table.kernels import compute, hashtable
+from spanmem.table.kernels import compute, hashtable, key_index
 from spanmem.table.kernels.aggregate import ReductionKind, reduce
 from spanmem.table.kernels.compute.operands import ScalarOp
 from spanmem.table.record_batch import RecordBatch, take_column
 
 EXTREMES = {"min": ReductionKind.LEAST_ROW, "max": ReductionKind.GREATEST_ROW}
+
+
+def group_rows(batch: RecordBatch, keys: Sequence[int]) -> hashtable.KeyGroups:
+    """Group a batch's rows by some columns, by direct addressing if those are dense."""
+    columns = batch.key_columns(keys)
+    return key_index.group(batch.runtime, columns) or hashtable.group(batch.runtime, columns)
 
 
 class BatchGroups:
@@ -42,7 +48,7 @@ class BatchGroups:
         """Group a batch's rows by these columns."""
         if not keys:
             return cls(batch.runtime, batch.rows, None, 1, [])
-        table = hashtable.group(batch.runtime, batch.key_columns(keys))
+        table = group_rows(batch, keys)
         firsts = batch.select(keys).take(table.first_rows)
         return cls(batch.runtime, batch.rows, table.group_ids, table.count, [firsts])
 

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from spanmem.query.functions.aggregates import AGGREGATES, calculate, cast, finish
-from spanmem.query.physical.aggregate.functions import AggregateSpec
-from spanmem.query.physical.aggregate.groups import EXTREMES, BatchGroups
+from spanmem.query.physical.aggregate.groups import EXTREMES, BatchGroups, group_rows
+from spanmem.query.physical.aggregate.spec import AggregateSpec
 from spanmem.query.physical.plan import column_indices
 from spanmem.runtime.runtime import Runtime
 from spanmem.table import types
 from spanmem.table.flat_column import FLOAT64, FlatColumn
 from spanmem.table.functions.columns import is_null
-from spanmem.table.kernels import compute, hashtable
+from spanmem.table.kernels import compute
 from spanmem.table.kernels.aggregate import ReductionKind, reduce
 from spanmem.table.kernels.compute.operands import ScalarOp
 from spanmem.table.layout import storage_of
@@ -52,7 +52,7 @@ class Deduplicator:
         self.keys, self._first = keys, first
 
     def start(self, batch: RecordBatch) -> RecordBatch:
-        table = hashtable.group(batch.runtime, batch.key_columns(self.keys))
+        table = group_rows(batch, self.keys)
         if table.count == batch.rows:
             return batch
         if not self._first:
@@ -134,6 +134,11 @@ class Aggregator:
         self.added_row_bytes = 16 * sum(len(f.states) * len(f.columns) for f in self._families)
         finished = [n for family in self._families for own in family.aggregates for n in own]
         self._result_indices = [*self.keys, *(len(keys) + np.argsort(finished)).tolist()]
+
+    def states(self) -> list[tuple[str, int | None]]:
+        """List the states of a partial batch in order, each with the input column that it is of."""
+        families = self._families
+        return [(s, column) for each in families for s in each.states for column in each.columns]
 
     def start(self, batch: RecordBatch) -> RecordBatch:
         return self._reduce(batch, BatchGroups.by(batch, self._given_keys), _first_states)

@@ -1,33 +1,41 @@
 """The join across ranks, which measures its inputs and then broadcasts or shuffles them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.io.listing.partitioning import Partitioning
+from spanmem.query.codegen.pipeline import ProjectStep
+from spanmem.query.expr.nodes import Expr, Literal
 from spanmem.query.functions.formatting import format_expr
 from spanmem.query.logical.join import LEFT, RIGHT, SIDES, JoinSpec, key_type
 from spanmem.query.physical.batches import positional_schema, table_of
 from spanmem.query.physical.exchange import BatchExchange, by_keys, open_exchange, partitions_for
 from spanmem.query.physical.join.binding import bind
-from spanmem.query.physical.join.hash_join import HashJoin, join_batches
+from spanmem.query.physical.join.build_side import (
+    CHEAP_BROADCAST_BYTES,
+    expected_build_side,
+    measure_sides,
+)
+from spanmem.query.physical.join.hash_join import HashJoin
+from spanmem.query.physical.join.partitioned import join_batches
 from spanmem.query.physical.join.runtime_filter import RuntimeFilter
-from spanmem.query.physical.plan import PlanNode, in_schema_order
+from spanmem.query.physical.key_filter import KeyFilter
+from spanmem.query.physical.pending import AnyBatch, materialize, then
+from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.task_context import (
+    BatchSink,
     BatchStream,
     GlobalSize,
-    PartitionBatch,
     TaskContext,
     gather_from_ranks,
     global_sizes,
     rename_partitioning,
 )
 from spanmem.runtime.runtime import Runtime
-from spanmem.streaming import Sender
 from spanmem.table import types
 from spanmem.table.flat_column import FlatColumn
 from spanmem.table.functions.coded import hash_keys
@@ -46,17 +54,32 @@ class _JoinPartitioning(NamedTuple):
     partitions: int
 
 
+class KeyFilterTarget(NamedTuple):
+    """A scan's column that is the key with this number on one side of the join."""
+
+    side: int
+    key: int
+    scan: PlanNode
+    column: str
+
+
 class DistributedJoin(PlanNode):
     """Joins two inputs by partition, by broadcasting the smaller, or by shuffling.
 
     Where keys need a cast, each side's batches get the cast keys as further columns.
     """
 
-    reorders_freely = True
+    takes_pending = True
 
-    def __init__(self, left: PlanNode, right: PlanNode, spec: JoinSpec) -> None:
+    def __init__(
+        self,
+        left: PlanNode,
+        right: PlanNode,
+        spec: JoinSpec,
+        targets: Sequence[KeyFilterTarget] = (),
+    ) -> None:
         sides = left.schema, right.schema
-        self._spec = spec
+        self._spec, self._targets = spec, targets
         self._casts = [key_type(sides, names) for names in zip(*spec.keys, strict=True)]
         """For each pair of keys, the type that both are cast to, or None if they need no cast."""
         self._join = bind(spec, sides, self._casts)
@@ -70,6 +93,17 @@ class DistributedJoin(PlanNode):
             self.partitioning = self._output_partitioning(*known)
         waiting = left.open_scans if self._is_copartitioned else min(left.open_scans, 1)
         self.open_scans = max(left.open_scans, right.open_scans + waiting)
+        self._estimate()
+
+    def _estimate(self) -> None:
+        """Guess that each row of the larger side had one partner, before any filter."""
+        left, right = self.inputs
+        kept, other = left, right
+        if self._spec.makes_pairs:
+            kept, other = sorted(self.inputs, key=_unfiltered_rows, reverse=True)
+        share = other.estimated_share if self._spec.how in ("inner", "semi") else 1
+        self.estimated_rows = int(share * kept.estimated_rows)
+        self.estimated_share = share * kept.estimated_share
 
     def signature(self) -> str:
         return self.describe() + ", with nulls equal" * self._spec.nulls_equal
@@ -84,20 +118,6 @@ class DistributedJoin(PlanNode):
         residual = self._spec.residual
         where = f" where {format_expr(residual.predicate)}" if residual else ""
         return f"{self._spec.how} join on {', '.join(pairs) or 'nothing'}{where}, {way}"
-
-    def _spec_for(self, names: Sequence[str]) -> JoinSpec:
-        by_name = {output.name: output for output in self._spec.outputs}
-        return replace(self._spec, outputs=tuple(by_name[name] for name in names))
-
-    def required_columns(self, names: Sequence[str]) -> list[list[str]]:
-        spec = self._spec_for(names)
-        return [
-            in_schema_order(node.schema, spec.keys[side], [o.sources[side] for o in spec.outputs])
-            for side, node in enumerate(self.inputs)
-        ]
-
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return DistributedJoin(inputs[LEFT], inputs[RIGHT], self._spec_for(names))
 
     def _hashes_alike(self, side: int, key: int) -> bool:
         own = self.inputs[side].schema.field(self._spec.keys[side][key]).type
@@ -141,6 +161,20 @@ class DistributedJoin(PlanNode):
             added.append(compute.nulls(runtime, pa.int8(), batch.rows).with_mask(None))
         return RecordBatch.from_columns(runtime, batch.rows, [batch, *added]) if added else batch
 
+    def _prepared_lazily(self, task: TaskContext, side: int, batch: AnyBatch) -> Iterator[AnyBatch]:
+        """Do as `_prepared` does, but leave a batch pending unless its keys need a cast."""
+
+        def interpret(rows: RecordBatch) -> Iterator[RecordBatch]:
+            yield self._prepared(side, rows)
+
+        if self._casts and not any(self._casts):
+            return iter([batch])
+        if self._casts or not task.generates_code:
+            return (self._prepared(side, rows) for rows in materialize(batch))
+        schema = self.inputs[side].schema
+        outputs: list[int | Expr] = [*range(len(schema)), Literal(pa.scalar(0, pa.int8()))]
+        return then(batch, ProjectStep(interpret, schema, outputs))
+
     def _cast(self, name: str, key: FlatColumn, type: pa.DataType, runtime: Runtime) -> FlatColumn:
         """Cast a key. A value that the other side's type cannot hold matches nothing, like null."""
         rounds = int_float.rounds(runtime, key) if int_float.may_round(key.type, type) else None
@@ -159,7 +193,7 @@ class DistributedJoin(PlanNode):
             key = compute.null_beyond(runtime, key, type)
         return compute.cast(runtime, key, type) or key
 
-    def _all_prepared(self, side: int, batches: list[RecordBatch]) -> list[RecordBatch]:
+    def _all_prepared(self, side: int, batches: Iterable[RecordBatch]) -> list[RecordBatch]:
         return [self._prepared(side, batch) for batch in batches]
 
     async def run(
@@ -167,38 +201,50 @@ class DistributedJoin(PlanNode):
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
+        # All ranks start the sides that make collective calls, and in the same order.
+        estimates = [node.estimated_rows for node in self.inputs]
+        for node, stream in zip(self.inputs, streams, strict=True):
+            if ctx.size > 1 and not node.all_local:
+                await stream.open()
+        first = expected_build_side(estimates)
+        streams[first].start()
+        if task.scans_may_overlap:
+            streams[1 - first].start()
+
         # Sides that are partitioned alike are joined where they are.
-        known_partitionings = [
-            self._side_partitioning(side, await stream.open())
-            for side, stream in enumerate(streams)
-        ]
-        target = known_partitionings[LEFT]
-        if target and target == known_partitionings[RIGHT]:
+        target = self._side_partitioning(first, await streams[first].open())
+        if target and target == self._side_partitioning(1 - first, await streams[1 - first].open()):
             self.notes[:] = ["no shuffle"]
             await self._by_partition(ctx, task, streams, sink, target, [None, None])
             return
 
         # Otherwise read the smaller side whole, and broadcast a side if it fits and that is cheap.
-        sizes = await _measure_sides(ctx, task, streams)
+        sizes = await measure_sides(ctx, task, streams, estimates)
         small = min(
             (LEFT, RIGHT),
             key=lambda side: (not sizes[side].is_complete, sizes[side].budgets_filled, -side),
         )
         if not sizes[small].is_complete:
+            await streams[small].open()
             await streams[small].read_all()
             sizes = await global_sizes(ctx, task, [stream.size for stream in streams])
         for side in (small, 1 - small):
             own, other = sizes[side], sizes[1 - side]
             may_broadcast = ctx.size == 1 or not self._spec.must_know_matches(side)
-            cheap = own.nbytes * (ctx.size - 1) <= other.nbytes + (1 << 20) or not other.is_complete
+            sent_bytes = own.nbytes * (ctx.size - 1)
+            cheap = sent_bytes <= other.nbytes + CHEAP_BROADCAST_BYTES or not other.is_complete
             if own.is_complete and own.budgets_filled <= 1 and may_broadcast and cheap:
                 self.notes[:] = [f"broadcast the {SIDES[side]} side"]
                 await self._broadcast(ctx, task, streams, sink, side)
                 return
 
         # Otherwise shuffle, keeping a partitioning that one side has already.
+        known_partitionings = [
+            self._side_partitioning(side, await stream.open())
+            for side, stream in enumerate(streams)
+        ]
         keys = tuple(range(len(self._join.keys[LEFT])))
         fresh = _JoinPartitioning(
             keys,
@@ -249,12 +295,13 @@ class DistributedJoin(PlanNode):
         to: BatchExchange,
         runtime_filter: RuntimeFilter | None,
     ) -> None:
-        def prepare(batch: RecordBatch) -> Iterator[RecordBatch]:
-            batch = self._prepared(side, batch)
-            yield runtime_filter.apply(batch, self._join.keys[side]) if runtime_filter else batch
+        def prepare(batch: AnyBatch) -> Iterator[RecordBatch]:
+            keys = self._join.keys[side]
+            for rows in self._all_prepared(side, materialize(batch)):
+                yield runtime_filter.apply(rows, keys) if runtime_filter else rows
 
         await task.map_in_order(
-            stream.put_back(), prepare, lambda item: task.compute(to.insert, item.batch)
+            stream.put_back(), prepare, lambda part, batch: task.compute(to.insert, batch)
         )
         await to.finish()
 
@@ -263,7 +310,7 @@ class DistributedJoin(PlanNode):
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
         side: int,
     ) -> None:
         """Send one side to every rank as the build side, and probe it with the other."""
@@ -278,6 +325,8 @@ class DistributedJoin(PlanNode):
         del table
         batches = await task.compute(self._all_prepared, side, batches)
         hash_join = await task.compute(HashJoin, task, self._join, side, batches)
+        self._publish_key_filters(task, 1 - side, hash_join)
+        await streams[1 - side].open()
         sends_unpaired_last = self._spec.must_know_matches(side)
         partitioning = None
         if not sends_unpaired_last:
@@ -285,20 +334,39 @@ class DistributedJoin(PlanNode):
                 streams[1 - side].partitioning, self._output_names(1 - side)
             )
         sink.send_metadata(partitioning)
+
+        def probe(batch: AnyBatch) -> Iterator[AnyBatch]:
+            for prepared in self._prepared_lazily(task, 1 - side, batch):
+                yield from hash_join.probe(prepared)
+
         await task.map_in_order(
             streams[1 - side].put_back(),
-            lambda batch: hash_join.probe(self._prepared(1 - side, batch)),
-            lambda item: sink.send(item if partitioning else PartitionBatch(0, item.batch)),
+            probe,
+            lambda part, batch: sink.send((part if partitioning else 0, batch)),
         )
         if sends_unpaired_last:
             await task.send(hash_join.unpaired_build_rows(), sink)
+
+    def _publish_key_filters(self, task: TaskContext, probe_side: int, built: HashJoin) -> None:
+        """Tell the scans of the probe side which keys the build side has."""
+        for side, key, scan, column in self._targets:
+            if side != probe_side:
+                continue
+            if not built.build_rows:
+                task.key_filters[scan].append(KeyFilter(column, low=1, high=0))
+            elif built.key_ranges:
+                own = built.key_ranges[key]
+                is_sparse = len(built.key_ranges) == 1 and 2 * built.build_rows <= own.span + 1
+                is_filtered = self.inputs[1 - side].estimated_share < 1
+                index = built.index if is_sparse and is_filtered else None
+                task.key_filters[scan].append(KeyFilter(column, own.low, own.high, index))
 
     async def _by_partition(
         self,
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
         target: _JoinPartitioning,
         exchanges: list[BatchExchange | None],
     ) -> None:
@@ -320,19 +388,10 @@ class DistributedJoin(PlanNode):
             )
 
 
+def _unfiltered_rows(node: PlanNode) -> float:
+    return node.estimated_rows / max(node.estimated_share, 1e-9)
+
+
 def _compact(table: Table) -> Table:
     batches = [compact(batch) for batch in table.record_batches()]
     return table_of(table.schema, batches, table.runtime)
-
-
-async def _measure_sides(
-    ctx: Context, task: TaskContext, streams: list[BatchStream]
-) -> list[GlobalSize]:
-    """Read both sides at an even pace until one ends, and then enough of the other to judge."""
-    while await min(reversed(streams), key=lambda stream: stream.nbytes).read_ahead():
-        pass
-    ended, other = streams if streams[LEFT].ended else reversed(streams)
-    enough = min(ended.nbytes * ctx.size, task.operator_budget) if ctx.size > 1 else 0
-    while other.nbytes <= enough and await other.read_ahead():
-        pass
-    return await global_sizes(ctx, task, [stream.size for stream in streams])

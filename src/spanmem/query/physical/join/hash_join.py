@@ -1,37 +1,38 @@
-"""The hash join within one rank, which splits inputs that are larger than its budget."""
+"""The hash join of a build side that fits the budget."""
 
-import functools
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 import pyarrow as pa
 
-from spanmem.context import Context
+from spanmem.query.codegen.expressions import c_type, has_cuda_form
+from spanmem.query.codegen.pipeline import PairColumn, PairPredicate, ProbeStep
 from spanmem.query.logical.join import LEFT, RIGHT
-from spanmem.query.physical.aggregate.group_by import PartialAggregates
-from spanmem.query.physical.aggregate.reducers import Deduplicator
-from spanmem.query.physical.batches import drain, size_of
+from spanmem.query.physical.batches import drain
 from spanmem.query.physical.compute import selection
-from spanmem.query.physical.exchange import by_keys, partitions_for, split_locally
 from spanmem.query.physical.join.binding import BoundJoin, BoundResidual, Positions
+from spanmem.query.physical.pending import AnyBatch, materialize, then
 from spanmem.query.physical.task_context import TaskContext
+from spanmem.runtime.runtime import Runtime
 from spanmem.table.flat_column import INT32, FlatColumn
 from spanmem.table.functions.coded import JoinKeys
 from spanmem.table.functions.columns import repeated
 from spanmem.table.functions.ordered import concatenate_ordered
-from spanmem.table.kernels import compute, hashtable
+from spanmem.table.kernels import compute, hashtable, key_index
 from spanmem.table.kernels.compute.operands import CompareFlags, ScalarOp, ScalarOperand
+from spanmem.table.kernels.key_index import KeyIndex
+from spanmem.table.kernels.key_index.ranges import ValueRange, is_stored_as_integer, measure
 from spanmem.table.kernels.take import TakeTooLarge
+from spanmem.table.kernels.take.lists import found_pairs
 from spanmem.table.ops.join import JoinHashTable, RowPairs
 from spanmem.table.record_batch import RecordBatch, max_batch_bytes, max_batch_rows, take_column
 
-_TRIES = 2  # the attempts at splitting rows that may all have one key
-
 
 class HashJoin:
-    """A hash table over the build ``side``, which several threads may probe at once.
+    """The build ``side`` of a join, which several threads may probe at once.
 
-    It takes the build side's batches out of their list.
+    It takes the build side's batches out of their list. Keys that are stored as integers get a
+    `KeyIndex`, which a generated kernel can probe. A general hash table is built on demand.
     """
 
     def __init__(
@@ -39,18 +40,70 @@ class HashJoin:
     ) -> None:
         self._task, self._runtime, self._join, self._build_side = task, task.runtime, join, side
         batches = list(drain(batches)) or [RecordBatch.empty(task.runtime, join.types[side])]
-        whole = concatenate_ordered(batches)
+        self._build_batch = concatenate_ordered(batches)
         del batches
-        self._keys = JoinKeys(whole, join.keys[side])
-        self._hash_table = JoinHashTable(
-            task.runtime, self._keys.build_keys, join.spec.nulls_equal, for_pairs=join.needs_pairs
-        )
-        self._build_batch, self._lock = whole, threading.Lock()
+        self._lock = threading.Lock()
         self._marks: FlatColumn | None = None
         """Flags the build rows that have matched, if the join must know."""
+        self._general: tuple[JoinKeys, JoinHashTable] | None = None
+        self.key_ranges: list[ValueRange] = []
+        self.index: KeyIndex | None = None
+        self._build_index()
+        self._is_generated = task.generates_code and _can_generate(join, side)
 
-    def probe(self, batch: RecordBatch) -> Iterator[RecordBatch]:
+    @property
+    def build_rows(self) -> int:
+        return self._build_batch.rows
+
+    def _build_index(self) -> None:
+        join, side, runtime = self._join, self._build_side, self._runtime
+        key_types = [join.types[side][key] for key in join.keys[side]]
+        if self.build_rows and all(map(is_stored_as_integer, key_types)):
+            keys = self._build_batch.columns(join.keys[side])
+            self.key_ranges = measure(runtime, keys)
+            if self._task.generates_code or len(keys) == 1:
+                with_rows = join.needs_pairs or join.spec.must_know_matches(side)
+                self.index = key_index.build(
+                    runtime,
+                    keys,
+                    self.key_ranges,
+                    with_rows=with_rows,
+                    may_hash=self._task.generates_code,
+                )
+
+    def probe(self, batch: AnyBatch) -> Iterator[AnyBatch]:
         """Yield the whole result for a probe batch, given that the build side is complete."""
+        if not (self._is_generated and self.index):
+            for rows in materialize(batch):
+                yield from self._interpret(rows)
+            return
+        step = self._probe_step(self.index)
+        for pending in then(batch, step):
+            # The build rows must be marked by the time that the last probe ends.
+            yield from materialize(pending) if step.on_marks else [pending]
+
+    def _probe_step(self, index: KeyIndex) -> ProbeStep:
+        join, spec, side = self._join, self._join.spec, self._build_side
+        residual = None
+        if bound := join.residual:
+            columns = _as_pair_columns(bound.columns, side)
+            residual = PairPredicate(bound.predicate, bound.schema, columns)
+        is_marking_only = not spec.makes_pairs and side == LEFT
+        return ProbeStep(
+            interpret=self._interpret,
+            build=self._build_batch,
+            index=index,
+            keys=join.keys[1 - side],
+            nulls_equal=spec.nulls_equal,
+            residual=residual,
+            outputs=[] if is_marking_only else _as_pair_columns(join.outputs, side),
+            gives_pairs=spec.makes_pairs,
+            gives_matched=spec.how == "semi" and side == RIGHT,
+            gives_unmatched=spec.keeps_unmatched(1 - side),
+            on_marks=self._mark if spec.must_know_matches(side) else None,
+        )
+
+    def _interpret(self, batch: RecordBatch) -> Iterator[RecordBatch]:
         matched = yield from self.pairs(batch)
         if matched:
             yield from self.unpaired_rows(1 - self._build_side, batch, matched)
@@ -61,17 +114,39 @@ class HashJoin:
         Return the flags of the probe rows that match, if the join must know.
         """
         runtime, join, side = self._runtime, self._join, self._build_side
-        found = self._keys.find(self._hash_table, batch, join.keys[1 - side])
-        candidates = self._hash_table.pairs(found, self._max_pairs(batch))
+        found, table = self._find(batch)
+        candidates = (
+            table.pairs(found, self._max_pairs(batch)) if table else _lone_pairs(runtime, found)
+        )
         if join.residual:
             return (yield from self._pairs_with_residual(batch, candidates, join.residual))
         if join.spec.must_know_matches(side):
-            self._mark(self._hash_table.marked_rows(self._hash_table.marks(found)))
+            marks = hashtable.marked(runtime, found, self.build_rows)
+            self._mark(table.marked_rows(marks) if table else marks)
         for rows, matches in candidates if join.spec.makes_pairs else ():
             yield from (made for _, made in self._gather(batch, rows, matches, join.outputs))
         if not join.spec.must_know_matches(1 - side):
             return None
         return compute.compare(runtime, CompareFlags.GREATER, found, ScalarOperand(INT32, -1))
+
+    def _find(self, batch: RecordBatch) -> tuple[FlatColumn, JoinHashTable | None]:
+        """Return a matching build row or -1 for each row, and the table that has any others."""
+        join, index = self._join, self.index
+        probe_keys = join.keys[1 - self._build_side]
+        if index and len(probe_keys) == 1 and not (index.next_rows or join.spec.nulls_equal):
+            return key_index.find(self._runtime, index, batch.column(probe_keys[0])), None
+        with self._lock:
+            if self._general is None:
+                keys = JoinKeys(self._build_batch, join.keys[self._build_side])
+                table = JoinHashTable(
+                    self._runtime,
+                    keys.build_keys,
+                    join.spec.nulls_equal,
+                    for_pairs=join.needs_pairs,
+                )
+                self._general = keys, table
+        keys, table = self._general
+        return keys.find(table, batch, probe_keys), table
 
     def _pairs_with_residual(
         self, batch: RecordBatch, candidates: Iterator[RowPairs], residual: BoundResidual
@@ -88,7 +163,7 @@ class HashJoin:
                 if spec.must_know_matches(side):
                     self._mark(hashtable.marked(runtime, matches, self._build_batch.rows))
                 if must_know:
-                    matched = _either(batch, matched, hashtable.marked(runtime, rows, batch.rows))
+                    matched = either(batch, matched, hashtable.marked(runtime, rows, batch.rows))
                 if spec.makes_pairs:
                     joined = self._gather(batch, rows, matches, self._join.outputs)
                     yield from (made for _, made in joined)
@@ -96,7 +171,7 @@ class HashJoin:
 
     def _mark(self, flags: FlatColumn) -> None:
         with self._lock:
-            self._marks = _either(self._build_batch, self._marks, flags)
+            self._marks = either(self._build_batch, self._marks, flags)
 
     def _max_pairs(self, batch: RecordBatch) -> int:
         """Return how many pairs of whole rows fit a batch."""
@@ -147,13 +222,35 @@ class HashJoin:
             yield from self.unpaired_rows(self._build_side, self._build_batch, marks)
 
 
+def _can_generate(join: BoundJoin, side: int) -> bool:
+    """Say whether a generated kernel can probe this build side, given an index."""
+    if join.residual and not has_cuda_form(join.residual.predicate):
+        return False
+    if not join.spec.keeps_unmatched(1 - side):
+        return True
+    built = [index for is_built, index in _as_pair_columns(join.outputs, side) if is_built]
+    return all(c_type(join.types[side][index]) for index in built)
+
+
+def _as_pair_columns(columns: Sequence[Positions], build_side: int) -> list[PairColumn]:
+    """Take each column from the probe side if that has it."""
+    return [
+        (True, pair[build_side] or 0) if (own := pair[1 - build_side]) is None else (False, own)
+        for pair in columns
+    ]
+
+
+def _lone_pairs(runtime: Runtime, found: FlatColumn) -> Iterator[RowPairs]:
+    yield found_pairs(runtime, found)
+
+
 def _order(from_first: Sequence[bool]) -> list[int]:
     """Return where each column lies, when those from the first batch come before the others."""
     firsts, seconds = iter(range(len(from_first))), iter(range(sum(from_first), len(from_first)))
     return [next(firsts if first else seconds) for first in from_first]
 
 
-def _either(batch: RecordBatch, a: FlatColumn | None, b: FlatColumn) -> FlatColumn:
+def either(batch: RecordBatch, a: FlatColumn | None, b: FlatColumn) -> FlatColumn:
     return compute.logic(batch.runtime, ScalarOp.OR, a, b) if a else b
 
 
@@ -174,88 +271,3 @@ def _in_steps(
             continue
         yield start, batch
         start, step = start + count, max(step, count + count // 4 + 1)
-
-
-def join_batches(
-    ctx: Context,
-    task: TaskContext,
-    join: BoundJoin,
-    sides: list[list[RecordBatch]],
-    depth: int = 0,
-    tries: int = 0,
-) -> Iterator[RecordBatch]:
-    """Take both sides' batches out of their lists, and yield their join.
-
-    The smaller side is the build side. If it does not fit the budget, both are split by hash.
-    """
-    if not all(sides) and not any(sides[s] and join.spec.keeps_unmatched(s) for s in (LEFT, RIGHT)):
-        return
-    if not (
-        depth or join.spec.nulls_equal or any(task.fits(*size_of(batches)) for batches in sides)
-    ):
-        for side in (LEFT, RIGHT):
-            yield from _set_nulls_aside(task, join, side, sides[side])
-    parts = [task.budgets_filled(*size_of(batches)) for batches in sides]
-    side = LEFT if parts[LEFT] < parts[RIGHT] else RIGHT
-    if task.fits(*size_of(sides[side])):
-        hash_join = HashJoin(task, join, side, sides[side])
-        for batch in drain(sides[1 - side]):
-            yield from hash_join.probe(batch)
-        yield from hash_join.unpaired_build_rows()
-    elif tries < _TRIES:
-        count = max(partitions_for(parts[side], task.operator_budget), 8)
-        lefts = split_locally(ctx, task, sides[LEFT], count, by_keys(join.keys[LEFT]), depth + 1)
-        rights = split_locally(ctx, task, sides[RIGHT], count, by_keys(join.keys[RIGHT]), depth + 1)
-        for pair in zip(lefts, rights, strict=True):
-            stuck = (
-                min(task.budgets_filled(*size_of(batches)) for batches in pair) > 0.8 * parts[side]
-            )
-            yield from join_batches(ctx, task, join, list(pair), depth + 1, tries + stuck)
-    elif join.needs_pairs or tries > _TRIES:
-        yield from _block_by_block(task, join, side, sides)
-    else:
-        once = Deduplicator(join.keys[RIGHT], False)
-        partials = map(once.start, drain(sides[RIGHT]))
-        sides[RIGHT] = list(PartialAggregates(ctx, task, once).combined(partials))
-        yield from join_batches(ctx, task, join, sides, depth, tries + 1)
-
-
-def _set_nulls_aside(
-    task: TaskContext, join: BoundJoin, side: int, batches: list[RecordBatch]
-) -> Iterator[RecordBatch]:
-    """Remove the rows with null keys from the list, and yield those that the join keeps.
-
-    They match nothing, but would all go to one partition.
-    """
-    nothing = HashJoin(task, join, 1 - side, [])
-    for index, batch in enumerate(batches):
-        keys = batch.select(join.keys[side])
-        if not keys.may_have_nulls():
-            continue
-        masks = [mask for key in batch.key_columns(join.keys[side]) if (mask := key.validity())]
-        if masks:
-            valid = functools.reduce(
-                functools.partial(compute.logic, task.runtime, ScalarOp.AND), masks
-            )
-            batches[index], nulls = batch.filter(valid), batch.filter(valid, False)
-            yield from nothing.probe(nulls)
-    batches[:] = [batch for batch in batches if batch.rows]
-
-
-def _block_by_block(
-    task: TaskContext, join: BoundJoin, side: int, sides: list[list[RecordBatch]]
-) -> Iterator[RecordBatch]:
-    """Probe each build batch with every probe batch, as a block nested-loop join.
-
-    This is for a key that is too frequent on both sides, where the result is the larger cost.
-    """
-    probes, blocks = sides[1 - side], drain(sides[side])
-    matched: list[FlatColumn | None] = [None] * len(probes)
-    for block in blocks:
-        hash_join = HashJoin(task, join, side, [block])
-        for index, batch in enumerate(probes):
-            if flags := (yield from hash_join.pairs(batch)):
-                matched[index] = _either(batch, matched[index], flags)
-        yield from hash_join.unpaired_build_rows()
-    for batch, seen in zip(probes, matched, strict=True):
-        yield from hash_join.unpaired_rows(1 - side, batch, seen) if seen else ()

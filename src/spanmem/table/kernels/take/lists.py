@@ -96,7 +96,11 @@ def _select_on_cpu(
 
 
 def _scan_tile_totals(work: Work, count: int, tile_totals: int, total: int) -> None:
-    tiles = -(-count // TILE)
+    scan_totals(work, -(-count // TILE), tile_totals, total)
+
+
+def scan_totals(work: Work, tiles: int, tile_totals: int, total: int) -> None:
+    """On a GPU, turn int64 totals into the sums before each. Their sum goes to ``total``."""
     KERNELS.run(work, "scan_totals", tiles, tile_totals, total, threads=1024, grid=(1, 1))
 
 

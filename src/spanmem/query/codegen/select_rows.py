@@ -1,0 +1,177 @@
+"""Runs a pipeline into a batch, with one kernel and one wait.
+
+The kernel first counts the rows that come out. It then writes their computed columns, and which row
+of each input they came from. The other columns are gathered afterwards, and only for those rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spanmem.query.codegen.kernel import GeneratedKernel, method
+from spanmem.query.codegen.outputs import POSITION, OutputArray, OutputArrays, OutputColumns
+from spanmem.query.codegen.pipeline import NeedsInterpreting, ProbeStep, Step
+from spanmem.query.codegen.row_code import (
+    SOURCE_ROW,
+    ComputedColumn,
+    PipelineColumn,
+    RowCode,
+    RowSource,
+    StoredColumn,
+    type_of,
+)
+from spanmem.query.codegen.steps import write_steps
+from spanmem.runtime.scalars import DeviceScalars, allocate_filled
+from spanmem.runtime.work import Work, run_operator
+from spanmem.table.flat_column import BOOL, INT32, FlatColumn
+from spanmem.table.kernels.take import TakeTooLarge
+from spanmem.table.kernels.take.lists import scan_totals
+from spanmem.table.record_batch import RecordBatch, max_batch_bytes, max_batch_rows
+
+# As in select_rows.cuh.
+_THREADS = 256
+_TILE = 1024
+_TILES_A_BLOCK = 8
+
+
+class _Job(NamedTuple):
+    """The ``Job`` struct of select_rows.cuh."""
+
+    rows: int
+    writes: int
+    passed: int
+    tile_totals: int
+    failed: int
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """What the kernel found. ``row_numbers`` lacks a source whose rows all come out, in order."""
+
+    columns: Sequence[PipelineColumn]
+    rows: int
+    computed: Sequence[FlatColumn]
+    row_numbers: dict[RowSource, FlatColumn]
+    marks: FlatColumn | None
+
+
+def select_rows(batch: RecordBatch, steps: Sequence[Step]) -> RecordBatch | None:
+    """Return the rows that come out of some steps, in order, or None if none does.
+
+    Raises `TakeTooLarge` if they are too many for a batch, and may raise `NeedsInterpreting`.
+    """
+    found = run_operator(batch.runtime, lambda work: _SelectKernel(work, batch, steps).run())
+    result = _gathered(batch, found) if found.rows else None
+    last = steps[-1]
+    if found.marks and isinstance(last, ProbeStep) and last.on_marks:
+        last.on_marks(found.marks)
+    return result
+
+
+class _SelectKernel:
+    def __init__(self, work: Work, batch: RecordBatch, steps: Sequence[Step]) -> None:
+        self._work, self._batch = work, batch
+        self._row = row = RowCode(work, batch)
+        last = steps[-1]
+        self._marked_rows = last.build.rows if isinstance(last, ProbeStep) and last.on_marks else 0
+        self._marks = allocate_filled(work, self._marked_rows) if self._marked_rows else None
+        write_steps(row, steps, self._marks.address if self._marks else 0)
+
+        # These are computed while counting too, so that one wait also tells whether any fails.
+        computed = [column for column in row.columns if isinstance(column, ComputedColumn)]
+        values = [row.value(column) for column in computed]
+        self._computed = OutputColumns(work, row.code)
+        self._numbers: dict[RowSource, tuple[OutputArrays, OutputArray]] = {}
+        with row.code.block("if (WRITES)"):
+            for column, value in zip(computed, values, strict=True):
+                self._computed.store(type_of(column), value)
+            for source in _positions_by_source(row.columns):
+                arrays = OutputArrays(work, row.code)
+                array = arrays.add(4)
+                row.code.line(f"if ({array.code}) ((int*){array.code})[{POSITION}] = {source.row};")
+                self._numbers[source] = arrays, array
+        row.code.line(f"{POSITION}++;")
+        row.close()
+
+    def run(self) -> _Selection:
+        work, row, rows = self._work, self._row, self._batch.rows
+        if not (row.may_drop or len(self._computed)):
+            return _Selection(row.columns, rows, [], {}, None)
+        signature = f"visit(const int {SOURCE_ROW}, bool& failed, i64& {POSITION})"
+        members = [
+            f"static constexpr bool MAY_REPEAT = {str(row.may_repeat).lower()};",
+            "template <bool WRITES>",
+            method(signature, row.code.lines),
+        ]
+        kernel = GeneratedKernel(work, row.code, "select_rows", members, _THREADS)
+        tiles = -(-rows // _TILE)
+        blocks = -(-tiles // _TILES_A_BLOCK)
+        report = DeviceScalars(work, 2)  # the count, and whether a row failed
+        job = _Job(rows=rows, writes=0, passed=0, tile_totals=0, failed=report.address + 8)
+        count = rows
+        if row.may_drop:
+            tile_totals = work.allocate((8 + _TILE // 8) * tiles).address
+            job = job._replace(tile_totals=tile_totals, passed=tile_totals + 8 * tiles)
+            kernel.launch(blocks, job)
+            scan_totals(work, tiles, tile_totals, report.address)
+            count = _checked_count(report)
+        marks = None
+        if count:
+            self._allocate(count)
+            if self._numbers or len(self._computed):
+                kernel.launch(blocks, job._replace(writes=1))
+        if row.code.may_fail and not row.may_drop:
+            _checked_count(report)
+        if self._marks:
+            marks = FlatColumn(BOOL, self._marked_rows, (work.make_spillable(self._marks), 0))
+        if not count:
+            return _Selection(row.columns, 0, [], {}, marks)
+        numbers = {}
+        for source, (arrays, _) in self._numbers.items():
+            buffer = arrays.seal()
+            assert buffer is not None
+            numbers[source] = FlatColumn(INT32, count, (buffer, 0))
+        return _Selection(row.columns, count, self._computed.finish(count), numbers, marks)
+
+    def _allocate(self, count: int) -> None:
+        runtime, rows = self._work.runtime, self._batch.rows
+        is_too_wide = count * self._computed.row_bytes > 2 * max_batch_bytes(runtime)
+        if rows > 1 and (is_too_wide or count > max(rows, max_batch_rows(runtime))):
+            raise TakeTooLarge
+        if count == rows and not self._row.may_repeat:
+            self._numbers.pop(self._row.source, None)
+        self._computed.allocate(count)
+        for arrays, _ in self._numbers.values():
+            arrays.allocate(count)
+
+
+def _checked_count(report: DeviceScalars) -> int:
+    count, failed = report.read()
+    if failed:
+        raise NeedsInterpreting
+    return count
+
+
+def _positions_by_source(columns: Sequence[PipelineColumn]) -> dict[RowSource, list[int]]:
+    """List the positions of the stored columns in each source, each once."""
+    positions: dict[RowSource, list[int]] = {}
+    for column in dict.fromkeys(columns):
+        if isinstance(column, StoredColumn):
+            positions.setdefault(column.source, []).append(column.position)
+    return positions
+
+
+def _gathered(batch: RecordBatch, found: _Selection) -> RecordBatch:
+    """Fetch the stored columns of the rows that came out, and put all columns in their order."""
+    runtime = batch.runtime
+    max_bytes = 2 * max_batch_bytes(runtime) if batch.rows > 1 else None
+    parts: list[RecordBatch | FlatColumn] = list(found.computed)
+    made: list[PipelineColumn] = [c for c in found.columns if isinstance(c, ComputedColumn)]
+    for source, positions in _positions_by_source(found.columns).items():
+        missing = -1 if source.may_be_absent else None
+        chosen = source.batch.select(positions)
+        parts.append(chosen.take(found.row_numbers.get(source), missing, max_bytes))
+        made += (StoredColumn(source, position) for position in positions)
+    places = {column: place for place, column in enumerate(made)}
+    result = RecordBatch.from_columns(runtime, found.rows, parts)
+    return result.select([places[column] for column in found.columns])
