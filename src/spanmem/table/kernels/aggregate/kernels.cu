@@ -50,12 +50,12 @@ struct FixedPointSum {
     return cell;
   }
   static __device__ void add(const Reduction&, Cell& sum, const Cell& more) {
-    u128 carry = 0;
+    bool carry = false;  // With 128-bit sums here, NVRTC takes seconds longer.
 #pragma unroll
     for (int w = 0; w < WORDS; w++) {
-      carry += u128(sum.words[w]) + more.words[w];
-      sum.words[w] = carry;
-      carry >>= 64;
+      const u64 word = sum.words[w] + more.words[w];
+      sum.words[w] = word + carry;
+      carry = (word < more.words[w]) | (sum.words[w] < word);
     }
   }
   static __device__ void publish(const Reduction&, Cell* cell, const Cell& more) {
@@ -148,6 +148,7 @@ __device__ __forceinline__ void reduce(i64 count, const Reduction& job) {
   __syncthreads();
   for (int g = threadIdx.x; g < job.group_count; g += THREADS) {
     Cell sum = Op::none();
+#pragma unroll 1
     for (int c = 0; c < copies; c++) Op::add(job, sum, near[g * copies + (c + own & copies - 1)]);
     Op::publish(job, cells + g, sum);
   }

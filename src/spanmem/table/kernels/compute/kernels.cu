@@ -89,7 +89,8 @@ __device__ __forceinline__ void load_floats(const OperandDescriptor& from, i64 c
   }
 }
 
-__device__ __forceinline__ void store_bits(u8* data, i64 width, i64 row, i128 value) {
+// This is a call, since inline it makes the module take five times as long to compile.
+__device__ __noinline__ void store_bits(u8* data, i64 width, i64 row, i128 value) {
   if (width == 16) ((i128*)data)[row] = value;
   else if (width == 8) ((u64*)data)[row] = value;
   else if (width == 4) ((u32*)data)[row] = value;
