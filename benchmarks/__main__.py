@@ -23,13 +23,14 @@ from benchmarks import (
     tpch,
 )
 from benchmarks.measure import Absent
+from benchmarks.tpch22 import cases as tpch22
 from spanmem.device.discovery import visible_devices
 
 GPU_CASES = partition.CASES | gpu_shuffle.CASES | dask_workers.CASES | lanes.GPU_CASES
 GPU_CASES |= operators.CASES | tpch.GPU_CASES | stores.CASES | graphs.CASES | command.GPU_CASES
-GPU_CASES |= scans.CASES
+GPU_CASES |= scans.CASES | tpch22.GPU_CASES
 CASES = GPU_CASES | cpu_shuffle.CASES | dask_shuffle.CASES | lanes.CPU_CASES | tpch.CPU_CASES
-CASES |= command.CPU_CASES
+CASES |= command.CPU_CASES | tpch22.CPU_CASES
 
 
 def hardware(case: str) -> str:

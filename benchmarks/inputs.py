@@ -15,19 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import Absent, installed
+from benchmarks.tpch22.workload import TABLES
 from spanmem.cli import tpch
 
 COLUMNS = ("key", "a", "b", "c")
-_TPCH_TABLES = (
-    "customer",
-    "lineitem",
-    "nation",
-    "orders",
-    "part",
-    "partsupp",
-    "region",
-    "supplier",
-)
 _MIX = """
     z *= 0x9E3779B97F4A7C15ull;
     z = (z ^ z >> 33) * 0xFF51AFD7ED558CCDull;
@@ -106,8 +97,19 @@ def lineitem_by_polars(scale: float) -> Path:
 
 def tables(scale: float) -> Path:
     """Return a folder with all of TPC-H's tables."""
-    paths = [_tpch_table(name, scale) for name in _TPCH_TABLES]
+    paths = [_tpch_table(name, scale) for name in TABLES]
     return paths[0].parent
+
+
+def tables_in_parts(scale: float, parts: int) -> Path:
+    """Return a folder with a folder of files for each table. Nation and region have one file."""
+
+    def generate(path: Path) -> None:
+        if not tpch.generator():
+            raise Absent("tpchgen-cli")
+        tpch.make(path, scale, "--parts", str(parts))
+
+    return _made_once(scale, f"{parts}-parts", generate)
 
 
 @functools.cache

@@ -14,10 +14,10 @@ from benchmarks.measure import Result, agree, installed
 from benchmarks.peer_process import PeerProcess
 
 
-@functools.cache
-def _peer() -> PeerProcess | None:
+def peer_environment(module: str) -> dict[str, str] | None:
+    """Return the variables of a process that imports one of cuDF's modules, if that is here."""
     folder = os.environ.get("BENCHMARK_LIBCUDF")
-    if not (folder or installed("pylibcudf")):
+    if not (folder or installed(module)):
         return None
     cores = len(os.sched_getaffinity(0))
     environment = os.environ | {"KVIKIO_COMPAT_MODE": "on", "KVIKIO_NTHREADS": str(cores)}
@@ -27,7 +27,13 @@ def _peer() -> PeerProcess | None:
         # libcudf needs the linker that it was built with, and the system's may be older.
         for linker in Path(folder).glob("nvidia/*/lib/libnvJitLink.so.*"):
             environment["LD_PRELOAD"] = str(linker)
-    return PeerProcess("libcudf", "benchmarks.libcudf_peer", environment)
+    return environment
+
+
+@functools.cache
+def _peer() -> PeerProcess | None:
+    environment = peer_environment("pylibcudf")
+    return PeerProcess("libcudf", "benchmarks.libcudf_peer", environment) if environment else None
 
 
 def beside_libcudf(ours_s: float, answer: object, job: str, **options: Any) -> Result:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -6,6 +8,8 @@ import pytest
 
 import spanmem
 from spanmem.device.kernels import cache, cuda_compiler
+from spanmem.device.kernels.background import BackgroundCompiler
+from spanmem.query.warm_up import query_sources
 from spanmem.table.kernels.partition.cuda import KERNELS as PARTITION
 from spanmem.table.kernels.partition.cuda import WIDE
 
@@ -83,3 +87,35 @@ def test_threads_build_different_entries_at_once_and_each_entry_once(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(get, "aabb")) == [b"a", b"a", b"b", b"b"]
     assert sorted(built) == ["a", "b"]
+
+
+def test_what_was_compiled_in_the_background_is_found_in_the_cache(source, tmp_path, monkeypatch):
+    broken = tmp_path / "broken.cu"
+    broken.write_text("nonsense")
+    BackgroundCompiler([broken, source], "sm_90", tmp_path).wait()
+    monkeypatch.delattr(cuda_compiler, "_compile")
+    assert cuda_compiler.build(source, "sm_90", (), tmp_path).startswith(b"\x7fELF")
+
+
+def test_the_warm_up_has_the_kernels_of_scans_and_operators():
+    folders = {source.parent.name for source in query_sources()}
+    assert folders >= {"kernels", "compression", "runtime", "take", "hashtable", "aggregate"}
+
+
+FORK_AND_EXIT = """
+import os, sys, time
+from pathlib import Path
+from spanmem.device.kernels.background import BackgroundCompiler
+from spanmem.table.kernels.sort.cuda import KERNELS
+
+BackgroundCompiler([KERNELS.source], "sm_90", sys.argv[1])
+while not any(Path(sys.argv[1]).glob("kernels/*")):
+    time.sleep(0.001)
+if os.fork():
+    assert os.wait()[1] == 0
+"""
+
+
+def test_a_process_may_fork_and_exit_while_it_compiles(tmp_path):
+    subprocess.run([sys.executable, "-c", FORK_AND_EXIT, tmp_path], check=True, timeout=60)
+    assert [entry.suffix for entry in (tmp_path / "kernels").iterdir()] == [".cubin"]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spanmem.device.discovery import DeviceInfo
 from spanmem.device.gpu import Gpu, check_cuda
 from spanmem.device.kernels.cache import cached, cuda_sources, entry_path
 
@@ -55,9 +56,9 @@ class Compilation:
         return f"{folder.name}.cubin", inputs
 
 
-def architecture(gpu: Gpu) -> str:
+def architecture(device: DeviceInfo) -> str:
     """Return NVRTC's name for a GPU's architecture, such as "sm_90"."""
-    major, minor = gpu.info.capability
+    major, minor = device.capability
     return f"sm_{major}{minor}"
 
 
@@ -69,7 +70,7 @@ def load(
         return function
 
     def make_cubin() -> bytes:
-        return build(source, architecture(gpu), defines, gpu.cache_dir)
+        return build(source, architecture(gpu.info), defines, gpu.cache_dir)
 
     return _load_function(gpu, (source, defines), make_cubin, name, shared_bytes)
 
@@ -86,7 +87,7 @@ def load_generated(
         return function
 
     def make_cubin() -> bytes:
-        return build_generated(text, include_from, architecture(gpu), gpu.cache_dir)
+        return build_generated(text, include_from, architecture(gpu.info), gpu.cache_dir)
 
     return _load_function(gpu, (text, include_from), make_cubin, name, shared_bytes)
 
