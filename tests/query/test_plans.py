@@ -146,8 +146,10 @@ def test_explain(ctx):
         "      group by k: n = sum(v)",
         "        inner join on k, by broadcast or shuffle [last run: broadcast the right side]",
         "          select k, v",
-        "            from arrow: k, v, s",
-        "          from arrow: k",
+        "            runtime filters on k",
+        "              from arrow: k, v, s",
+        "          runtime filters on k",
+        "            from arrow: k",
     ]
 
 

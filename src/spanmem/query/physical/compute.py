@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from spanmem.query.codegen.expressions import has_cuda_form
 from spanmem.query.codegen.pipeline import FilterStep, ProjectStep, Step
-from spanmem.query.expr.nodes import ColumnRef, Expr, NamedExprs, column
+from spanmem.query.expr.nodes import Call, ColumnRef, Expr, NamedExprs, column
 from spanmem.query.expr.traversal import columns_of, conjunction, conjuncts
 from spanmem.query.functions.evaluation import can_fail, evaluate, runs_on_host
 from spanmem.query.functions.formatting import format_expr
@@ -25,19 +25,26 @@ _FILTER_SELECTIVITY = 0.3
 """The share of rows that a condition is guessed to keep."""
 
 
+def compute_column(
+    task: TaskContext, expr: Expr, schema: pa.Schema, batch: RecordBatch
+) -> FlatColumn:
+    """Compute an expression of a flat type for each row, by a generated kernel if possible."""
+
+    def interpret(rows: RecordBatch) -> Iterator[RecordBatch]:
+        yield evaluate([expr], schema, rows)
+
+    if task.generates_code and batch.rows and isinstance(expr, Call) and has_cuda_form(expr):
+        results = materialize(PendingBatch(batch, (ProjectStep(interpret, schema, [expr]),)))
+    else:
+        results = interpret(batch)
+    return concatenate(list(results)).column(0)
+
+
 def selection(
     task: TaskContext, predicate: Expr, schema: pa.Schema, batch: RecordBatch
 ) -> FlatColumn | None:
     """Return the numbers of the rows for which a predicate is true, or None if that is all."""
-
-    def interpret(rows: RecordBatch) -> Iterator[RecordBatch]:
-        yield evaluate([predicate], schema, rows)
-
-    if task.generates_code and batch.rows and has_cuda_form(predicate):
-        results = materialize(PendingBatch(batch, (ProjectStep(interpret, schema, [predicate]),)))
-    else:
-        results = interpret(batch)
-    return selection_vector(batch.runtime, concatenate(list(results)).column(0))
+    return selection_vector(batch.runtime, compute_column(task, predicate, schema, batch))
 
 
 def _on_host(exprs: Iterable[Expr], on_gpu: bool) -> str:

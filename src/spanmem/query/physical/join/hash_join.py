@@ -5,12 +5,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 import pyarrow as pa
 
-from spanmem.query.codegen.expressions import c_type, has_cuda_form
-from spanmem.query.codegen.pipeline import PairColumn, PairPredicate, ProbeStep
-from spanmem.query.logical.join import LEFT, RIGHT
 from spanmem.query.physical.batches import drain
 from spanmem.query.physical.compute import selection
 from spanmem.query.physical.join.binding import BoundJoin, BoundResidual, Positions
+from spanmem.query.physical.join.probe_step import as_pair_columns, can_generate, probe_step
+from spanmem.query.physical.join.range_index import RangeIndex, find_inequalities
 from spanmem.query.physical.pending import AnyBatch, materialize, then
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.runtime.runtime import Runtime
@@ -49,7 +48,10 @@ class HashJoin:
         self.key_ranges: list[ValueRange] = []
         self.index: KeyIndex | None = None
         self._build_index()
-        self._is_generated = task.generates_code and _can_generate(join, side)
+        self._range_index: RangeIndex | None = None
+        if join.residual and not join.spec.keys[side] and self.build_rows > key_index.MAX_CHAIN:
+            self._build_range_index(join.residual)
+        self._is_generated = task.generates_code and can_generate(join, side)
 
     @property
     def build_rows(self) -> int:
@@ -71,37 +73,22 @@ class HashJoin:
                     may_hash=self._task.generates_code,
                 )
 
+    def _build_range_index(self, residual: BoundResidual) -> None:
+        side, build = self._build_side, self._build_batch
+        if inequalities := find_inequalities(residual, side):
+            self._range_index = RangeIndex(self._task, residual, inequalities, side, build)
+
     def probe(self, batch: AnyBatch) -> Iterator[AnyBatch]:
         """Yield the whole result for a probe batch, given that the build side is complete."""
         if not (self._is_generated and self.index):
             for rows in materialize(batch):
                 yield from self._interpret(rows)
             return
-        step = self._probe_step(self.index)
+        join, side, build = self._join, self._build_side, self._build_batch
+        step = probe_step(join, side, build, self.index, self._interpret, self._mark)
         for pending in then(batch, step):
             # The build rows must be marked by the time that the last probe ends.
             yield from materialize(pending) if step.on_marks else [pending]
-
-    def _probe_step(self, index: KeyIndex) -> ProbeStep:
-        join, spec, side = self._join, self._join.spec, self._build_side
-        residual = None
-        if bound := join.residual:
-            columns = _as_pair_columns(bound.columns, side)
-            residual = PairPredicate(bound.predicate, bound.schema, columns)
-        is_marking_only = not spec.makes_pairs and side == LEFT
-        return ProbeStep(
-            interpret=self._interpret,
-            build=self._build_batch,
-            index=index,
-            keys=join.keys[1 - side],
-            nulls_equal=spec.nulls_equal,
-            residual=residual,
-            outputs=[] if is_marking_only else _as_pair_columns(join.outputs, side),
-            gives_pairs=spec.makes_pairs,
-            gives_matched=spec.how == "semi" and side == RIGHT,
-            gives_unmatched=spec.keeps_unmatched(1 - side),
-            on_marks=self._mark if spec.must_know_matches(side) else None,
-        )
 
     def _interpret(self, batch: RecordBatch) -> Iterator[RecordBatch]:
         matched = yield from self.pairs(batch)
@@ -114,6 +101,9 @@ class HashJoin:
         Return the flags of the probe rows that match, if the join must know.
         """
         runtime, join, side = self._runtime, self._join, self._build_side
+        if self._range_index and join.residual:
+            within_range = self._range_index.candidates(batch, self._max_pairs(batch))
+            return (yield from self._pairs_with_residual(batch, within_range, join.residual))
         found, table = self._find(batch)
         candidates = (
             table.pairs(found, self._max_pairs(batch)) if table else _lone_pairs(runtime, found)
@@ -187,11 +177,10 @@ class HashJoin:
         columns: Sequence[Positions],
     ) -> Iterator[tuple[int, RecordBatch]]:
         """Yield some columns of pairs in batches that fit the budget, each after its first pair."""
-        side = self._build_side
-        probe_indices = [index for pair in columns if (index := pair[1 - side]) is not None]
-        build_indices = [pair[side] or 0 for pair in columns if pair[1 - side] is None]
-        probe, own = batch.select(probe_indices), self._build_batch.select(build_indices)
-        order = _order([pair[1 - side] is not None for pair in columns])
+        wanted = as_pair_columns(columns, self._build_side)
+        probe = batch.select([position for is_built, position in wanted if not is_built])
+        own = self._build_batch.select([position for is_built, position in wanted if is_built])
+        order = _order([not is_built for is_built, _ in wanted])
         max_bytes = 2 * max_batch_bytes(self._runtime)
 
         def take(rows: FlatColumn | range | None, matches: FlatColumn) -> RecordBatch:
@@ -220,24 +209,6 @@ class HashJoin:
         if self._join.spec.must_know_matches(self._build_side):
             marks = self._marks or compute.all_false(self._runtime, self._build_batch.rows)
             yield from self.unpaired_rows(self._build_side, self._build_batch, marks)
-
-
-def _can_generate(join: BoundJoin, side: int) -> bool:
-    """Say whether a generated kernel can probe this build side, given an index."""
-    if join.residual and not has_cuda_form(join.residual.predicate):
-        return False
-    if not join.spec.keeps_unmatched(1 - side):
-        return True
-    built = [index for is_built, index in _as_pair_columns(join.outputs, side) if is_built]
-    return all(c_type(join.types[side][index]) for index in built)
-
-
-def _as_pair_columns(columns: Sequence[Positions], build_side: int) -> list[PairColumn]:
-    """Take each column from the probe side if that has it."""
-    return [
-        (True, pair[build_side] or 0) if (own := pair[1 - build_side]) is None else (False, own)
-        for pair in columns
-    ]
 
 
 def _lone_pairs(runtime: Runtime, found: FlatColumn) -> Iterator[RowPairs]:

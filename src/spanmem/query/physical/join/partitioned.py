@@ -47,7 +47,7 @@ def join_batches(
         for batch in drain(sides[1 - side]):
             yield from hash_join.probe(batch)
         yield from hash_join.unpaired_build_rows()
-    elif tries < _TRIES:
+    elif tries < _TRIES and join.spec.keys[side]:
         count = max(partitions_for(parts[side], task.operator_budget), 8)
         lefts = split_locally(ctx, task, sides[LEFT], count, by_keys(join.keys[LEFT]), depth + 1)
         rights = split_locally(ctx, task, sides[RIGHT], count, by_keys(join.keys[RIGHT]), depth + 1)
@@ -56,7 +56,7 @@ def join_batches(
                 min(task.budgets_filled(*size_of(batches)) for batches in pair) > 0.8 * parts[side]
             )
             yield from join_batches(ctx, task, join, list(pair), depth + 1, tries + stuck)
-    elif join.needs_pairs or tries > _TRIES:
+    elif join.needs_pairs or tries > _TRIES or not join.spec.keys[side]:
         yield from _block_by_block(task, join, side, sides)
     else:
         once = Deduplicator(join.keys[RIGHT], False)
