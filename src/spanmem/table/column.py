@@ -269,6 +269,10 @@ class Column:
             values.flags.writeable = False
         return values
 
+    def choose(self, then: Any, otherwise: Any) -> "Column":
+        """Internal: compute `where` with this condition. As a method, it can be traced."""
+        return _where(self, then, otherwise)
+
     def record_batches(self) -> list[RecordBatch]:
         """Internal: return a new list of the column's batches, which may be empty."""
         return list(self._batches)
@@ -303,6 +307,10 @@ def where(condition: Column, then: Any, otherwise: Any) -> Column:
     """
     if not isinstance(condition, Column):
         raise TypeError(f"the condition must be a Column of booleans, not {condition!r}")
+    return condition.choose(then, otherwise)
+
+
+def _where(condition: Column, then: Any, otherwise: Any) -> Column:
     _require(condition, lambda type: type == BOOL, "where", "booleans first")
     sides = [
         side.in_runtime(condition.runtime) if isinstance(side, Column) else side

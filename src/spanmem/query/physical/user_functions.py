@@ -1,5 +1,6 @@
 """The operators that call users' functions, and the checks of what those give."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from spanmem.device.arrays import loaded_class
 from spanmem.query.logical import user_functions as logical
 from spanmem.query.physical.batches import table_of
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.rowwise import RowwiseNode
+from spanmem.query.physical.rowwise import Projection, RowwiseNode
 from spanmem.runtime.runtime import Runtime
 from spanmem.stats import name_of
 from spanmem.table import schemas
@@ -69,6 +70,8 @@ class FunctionFilter(RowwiseNode):
     def __init__(self, source: PlanNode, step: logical.FunctionFilter) -> None:
         super().__init__(step.schema, source, {name: name for name in step.schema.names})
         self._step = step
+        self.output_indices = tuple(range(len(step.schema)))
+        """The input columns to gather, which are fewer once a selection is fused in."""
 
     def describe(self) -> str:
         return f"filter by the function {name_of(self._step.function)}"
@@ -80,7 +83,16 @@ class FunctionFilter(RowwiseNode):
         table, what = table_of(self._step.shown, [batch], batch.runtime), "filter's function"
         flags = as_column(applied(self._step.function, table, "filter"), table, what)
         if flags.type != pa.null():
-            yield batch.take(selection_vector(batch.runtime, _checked(flags, BOOL, what).column(0)))
+            rows = selection_vector(batch.runtime, _checked(flags, BOOL, what).column(0))
+            yield batch.select(self.output_indices).take(rows)
+
+    def fused_with(self, following: RowwiseNode) -> RowwiseNode | None:
+        """Gather only the columns that a following selection keeps."""
+        if not isinstance(following, Projection):
+            return None
+        fused = copy.copy(self)
+        fused.output_indices = tuple(self.output_indices[index] for index in following.indices)
+        return fused
 
 
 class FunctionColumns(RowwiseNode):

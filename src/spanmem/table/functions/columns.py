@@ -132,7 +132,7 @@ def membership(
 ) -> Callable[[FlatColumn], FlatColumn]:
     """Return the function that computes ``is_in(values)`` for the batches of a column."""
     own_type = types.plain(field.type)
-    values = _as_arrow_array(values, own_type)
+    values = as_arrow_array(values, own_type)
     key_type = None
     if types.is_flat(values.type):
         key_type = types.common(own_type, types.plain(values.type))
@@ -162,7 +162,7 @@ def membership(
     return is_in
 
 
-def _as_arrow_array(values: Any, beside: pa.DataType) -> pa.Array:
+def as_arrow_array(values: Any, beside: pa.DataType) -> pa.Array:
     """Convert the argument of ``is_in``, for a column of the type ``beside``."""
     if hasattr(values, "dtype"):
         values = pa.array(values.get() if hasattr(values, "__cuda_array_interface__") else values)
