@@ -28,7 +28,7 @@ _CONNECTIVES = {
     "Operator.LogicalOr": "or",
 }
 _LISTED_CONNECTIVES = {"BooleanFunction.AllHorizontal": AND, "BooleanFunction.AnyHorizontal": "or"}
-_CHECKED_FUNCTIONS = ("decimal_divide", "integer_divide", "sqrt")
+_CHECKED_FUNCTIONS = ("decimal_divide", "integer_divide")
 """The functions with a CUDA form whose type is checked too, as that of all the others is."""
 
 
@@ -191,6 +191,8 @@ class _Translator:
         type = self._type_of(node)
         if name == "repeat":
             return self._repeated(viewed, depth)
+        if name == "BooleanFunction.IsBetween":
+            return _between(str(options[0]), *self._arguments(viewed.input, depth))
         if name == "fused":
             return _unfused(str(options[0]), self._arguments(viewed.input, depth), type)
         function, own_options = _function_and_options(name, tuple(options), type)
@@ -212,6 +214,15 @@ class _Translator:
                 # The result must still read a column, or it would count as a single value.
                 return call("when", call("is_null", rows_of), constant, constant)
         raise Unsupported("the function repeat")
+
+
+def _between(closed: str, value: Expr, lower: Expr, upper: Expr) -> Expr:
+    """Test a range with two comparisons, by which a scan can skip row groups."""
+    if closed not in ("both", "left", "right", "none"):
+        raise Unsupported(f"is_between with closed={closed!r}")
+    above = call("greater_equal" if closed in ("both", "left") else "greater", value, lower)
+    below = call("less_equal" if closed in ("both", "right") else "less", value, upper)
+    return call(AND, above, below)
 
 
 def _unfused(kind: str, arguments: Sequence[Expr], type: pa.DataType) -> Expr:

@@ -40,7 +40,7 @@ _SAME_NAMES = """
     fill_null coalesce clip replace to_physical
     min_horizontal max_horizontal sum_horizontal mean_horizontal
 """
-_BOOLEAN = "IsNull IsNotNull IsNan IsNotNan IsFinite IsInfinite IsBetween IsClose"
+_BOOLEAN = "IsNull IsNotNull IsNan IsNotNan IsFinite IsInfinite IsClose"
 _STRING = """
     StartsWith EndsWith LenBytes LenChars Slice Head Tail Reverse
     StripChars StripCharsStart StripCharsEnd StripPrefix StripSuffix PadStart PadEnd

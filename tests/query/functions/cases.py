@@ -37,6 +37,7 @@ TIMES = {
     "paris": pl.Datetime("us", "Europe/Paris"),
     "span_ms": pl.Duration("ms"),
     "span_us": pl.Duration("us"),
+    "span_ns": pl.Duration("ns"),
     "time": pl.Time,
 }
 NUMBERS = INTEGERS | FLOATS | DECIMALS
@@ -128,8 +129,10 @@ def arithmetic():
         yield from itertools.starmap(apply, [*_pairs(INTEGERS, FLOATS, DECIMALS), *mixed])
     for apply, name in itertools.product(_ARITHMETIC, ["i32", "f32", "f64", "price"]):
         yield from (apply(col(name), 49), apply(7, col(name)), apply(col(name), 0))
+        yield apply(0, col(name))
     for column in map(col, [*NUMBERS, "span_ms"]):
-        yield from (-column, column.abs(), column.sign(), column.sqrt())
+        yield from (-column, column.abs(), column.sign())
+    yield from (col(name).sqrt() for name in ("i32", *FLOATS))
     yield col("f64") * col("f642") + col("f643")
     yield col("f64") - col("f642") * col("f643")
     yield pl.sql_expr("price * (1 - price2) * (1 + price3)")
@@ -221,10 +224,101 @@ def text():
         yield from (strings.slice(count, 3), strings.slice(col("i82"), count))
 
 
-FAMILIES = (arithmetic, rounding, comparisons, logic, casts, times, text)
+def with_other_types(frame):
+    """Add the columns that only `on_host` reads."""
+    letters = col("i8").mod(3).replace_strict({0: "z", 1: "a", 2: "m"})
+    return frame.with_columns(
+        category=letters.cast(pl.Categorical),
+        level=letters.cast(pl.Enum(["z", "m", "a"])),
+        letter=letters,
+        items=pl.when("flag").then(pl.concat_list("i32", "i322")),
+        record=pl.struct("i8", "text"),
+        digits=col("i16").cast(pl.String),
+        day=col("date").dt.to_string("%d/%m/%Y"),
+    )
 
 
-def nested(count, seed):
+def on_host():
+    """Yield a call of each function that has no CUDA form."""
+    number, strings, instants = col("f64"), col("text").str, col("paris").dt
+    plain = "cbrt exp log log10 log1p sin cos tan cot arcsin arccos arctan degrees radians"
+    for name in f"{plain} sinh cosh tanh arcsinh arccosh arctanh".split():
+        yield getattr(number, name)()
+    yield from (number**2, number.truncate(1), number.round_sig_figs(2), pl.arctan2("f64", "f642"))
+    yield number.is_close(col("f642"), abs_tol=5, rel_tol=0.5, nans_equal=True)
+    yield from (col("i8").replace([1, 2], [7, 8]), col("date").to_physical())
+    yield from (col("i8").truncdiv(col("i82")), number.clip(-1, 1), col("i8") == pl.lit(None))
+    yield from (pl.min_horizontal("i8", "i32"), pl.max_horizontal("f32", "f64", 3))
+    yield from (pl.sum_horizontal("i8", "i82", ignore_nulls=each) for each in (True, False))
+    yield pl.mean_horizontal("i8", "f64")
+
+    for name in ["to_uppercase", "to_lowercase", "to_titlecase", "reverse", "strip_chars"]:
+        yield getattr(strings, name)()
+    for name in [
+        "strip_chars_start",
+        "strip_chars_end",
+        "strip_prefix",
+        "strip_suffix",
+        "extract_all",
+    ]:
+        yield getattr(strings, name)("a")
+    yield from (strings.zfill(5), strings.pad_start(4, "é"), strings.pad_end(4))
+    yield from (strings.replace("a+", "<$0>"), strings.replace(".", "x", literal=True, n=2))
+    yield from (strings.replace_all("a.", "x"), strings.replace_all(".", "", literal=True))
+    yield from (strings.extract("(a)(b)", 2), strings.count_matches(".", literal=True))
+    yield from (strings.find("b+"), strings.contains_any(["A", "é"], ascii_case_insensitive=True))
+    yield from (strings.split("a", inclusive=True), col("text") + col("text2"))
+    yield from map(strings.contains, ["a|b", "a.b", "(?i)A", "(?s)a.*?b", "(?s)a.+b", r"\d", "a$b"])
+    yield from (strings.contains("(", strict=False), strings.contains("("))
+    yield pl.concat_str("text", "i8", separator=", ", ignore_nulls=True)
+    yield from (col("digits").str.to_integer(dtype=pl.Int8, strict=each) for each in (True, False))
+    yield from (col("digits").str.to_decimal(scale=2), col("digits").cast(pl.Int32))
+    yield from (col("day").str.to_date("%d/%m/%Y"), strings.to_date("%Y", strict=False))
+    yield col("day").str.to_datetime("%d/%m/%Y", time_unit="ms", time_zone="Asia/Tokyo")
+    yield from (col("price").cast(pl.String), col("text").cast(pl.Binary), strings.to_date("%Y"))
+
+    parts = "year hour minute second millisecond microsecond nanosecond week iso_year ordinal_day"
+    for name in f"{parts} century millennium is_leap_year days_in_month time date".split():
+        yield getattr(instants, name)()
+    yield from (instants.month_start(), instants.month_end(), instants.offset_by("1mo"))
+    yield from (instants.truncate("1d"), instants.round("1h"), instants.to_string("%F %H"))
+    yield from (
+        instants.epoch("s"),
+        instants.cast_time_unit("ms"),
+        instants.replace_time_zone(None),
+    )
+    yield instants.convert_time_zone("Asia/Tokyo")
+    for unit in [
+        "days",
+        "hours",
+        "minutes",
+        "seconds",
+        "milliseconds",
+        "microseconds",
+        "nanoseconds",
+    ]:
+        yield getattr(col("span_ms").dt, f"total_{unit}")(fractional=unit == "hours")
+    yield from (pl.date(col("i16"), 2, 28), pl.duration(days="i8", nanoseconds="i16"))
+    yield from (col("span_ms") / 7, col("span_ms") / col("span_us"))
+    yield col("ns") > datetime.datetime(1970, 1, 1)
+    yield col("time") < datetime.time(0, 0, 0, 1)
+
+    items = col("items").list
+    yield from (items.len(), items.sum(), items.min(), items.max(), items.mean(), items.get(1))
+    yield from (items.get(2, null_on_oob=True), items.get(2), items.contains(1))
+    yield from (col("i32").is_in(col("items")), strings.split("a").list.join("-"))
+    yield from (col("record").struct.field("text"), col("items").is_null())
+    yield pl.when("flag2").then("record")
+    for name in ("category", "level"):
+        yield from (col(name) < "m", col(name) == "a", col(name).is_in(["a", "z"]))
+        yield from (col(name).cast(pl.String), col(name).fill_null("m"), col(name).is_null())
+        yield col(name).is_between(pl.lit("m"), pl.lit("z"))
+        yield pl.when("flag").then(name).otherwise(pl.lit("a")) > "m"
+    yield from (col("letter").cast(pl.Categorical), col("level").to_physical())
+    yield col("letter").cast(pl.Enum(["m", "z"]), strict=False) < "z"
+
+
+def nested(count=150, seed=0):
     """Yield random trees of the functions above."""
     rng = random.Random(seed)
 
@@ -259,3 +353,6 @@ def nested(count, seed):
     for _ in range(count):
         names = rng.choice([[*INTEGERS][:-1], [*FLOATS, "i16"], ["price", "rate", "wide", "i32"]])
         yield number(names, 3) if rng.random() < 0.7 else condition(3)
+
+
+FAMILIES = (arithmetic, rounding, comparisons, logic, casts, times, text, nested)

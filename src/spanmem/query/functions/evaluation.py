@@ -1,8 +1,8 @@
 """Computes expressions a function at a time, with no generated code, on either device.
 
-A call with a ``columns`` form is computed where the rows lie. Any other goes to Polars, on the
-host, together with the calls beneath it. What depends on one column of coded text alone is computed
-once for each entry of the dictionary.
+A call with a ``numpy`` or a ``columns`` form is computed where the rows lie. Any other goes to
+Polars, on the host, together with the calls beneath it. What depends on one column of coded text
+alone is computed once for each entry of the dictionary.
 """
 
 import weakref
@@ -15,12 +15,15 @@ import pyarrow as pa
 
 from spanmem.query.expr.nodes import Call, ColumnRef, Expr, Literal
 from spanmem.query.expr.traversal import columns_of, walk
+from spanmem.query.functions import numpy_forms
 from spanmem.query.functions.polars_forms import polars, to_polars
 from spanmem.query.functions.registry import lookup
+from spanmem.runtime.work import run_operator
 from spanmem.table.column import Column
 from spanmem.table.flat_column import INT32, FlatColumn
 from spanmem.table.functions.columns import from_arrow_array, repeated
 from spanmem.table.interop.to_arrow import arrow_batches
+from spanmem.table.kernels.compute.operands import Operand, ScalarOperand
 from spanmem.table.layout import physical_layout_of
 from spanmem.table.ops.concat import concatenate
 from spanmem.table.record_batch import RecordBatch, take_column
@@ -95,9 +98,27 @@ def _columns_read(call: Call) -> tuple[str, ...]:
     return tuple(columns_of([call]))
 
 
+@lru_cache(4096)
+def _has_numpy_form(call: Call) -> bool:
+    form = lookup(call.function).numpy
+    has_column = not all(isinstance(argument, Literal) for argument in call.arguments)
+    return form is not None and has_column and form.accepts(call)
+
+
+@lru_cache(1024)
+def _scalar_operand(literal: Literal) -> ScalarOperand:
+    return ScalarOperand.of(literal.value)
+
+
 @lru_cache(1024)
 def _polars_expr(call: Call, inputs: tuple[tuple[Expr, str], ...]) -> Any:
     return to_polars(call, dict(inputs))
+
+
+def _selected(frame: Any, expr: Any, type: pa.DataType) -> pa.Array:
+    # The engine is named, since the user may have made spanmem the default one.
+    values = frame.select(expr).collect(engine="in-memory").to_series().to_arrow()
+    return values if values.type == type else values.cast(type)
 
 
 class _Evaluator:
@@ -107,7 +128,7 @@ class _Evaluator:
         self._schema = schema
         self._batch = batch
         self._columns: dict[Expr, RecordBatch] = {}
-        self._series: dict[Expr, Any] = {}
+        self._narrow_columns: dict[Call, FlatColumn | None] = {}
 
     def column(self, expr: Expr) -> RecordBatch:
         """Return an expression's values, as a batch of one column."""
@@ -125,6 +146,11 @@ class _Evaluator:
         if results := self._entry_results(expr):
             codes = batch.codes(self._schema.get_field_index(_columns_read(expr)[0]))
             return results.take(codes, missing=results.rows - 1 if codes.mask else None)
+        if narrow := self._narrow(expr):
+            wide = run_operator(
+                batch.runtime, lambda work: numpy_forms.widened(work, narrow, expr.type)
+            )
+            return RecordBatch.from_column(batch.runtime, wide)
         if _uses_columns(expr):
             return self._by_columns(expr)
         return self._by_polars(expr)
@@ -151,31 +177,49 @@ class _Evaluator:
         ]
         if not any(isinstance(argument, Column) for argument in arguments):
             arguments[0] = self._operand(call.arguments[0])
-        try:
-            result = function.columns(call, *arguments)
-        except OverflowError:
-            if function.polars is None:
-                raise
-        else:
-            return result.as_one_batch().with_layout(physical_layout_of([call.type]))
-        return self._by_polars(call)
+        result = function.columns(call, *arguments)
+        return result.as_one_batch().with_layout(physical_layout_of([call.type]))
 
     def _operand(self, expr: Expr) -> Column:
         name = expr.name if isinstance(expr, ColumnRef) else "value"
         return Column(self._batch.runtime, pa.field(name, expr.type), [self.column(expr)])
 
+    def _narrow(self, expr: Expr) -> FlatColumn | None:
+        """Compute a call by its NumPy form. Gives None if it has none, or if that gives up."""
+        runtime = self._batch.runtime
+        if runtime.gpu or not (isinstance(expr, Call) and _has_numpy_form(expr)):
+            return None
+        if expr not in self._narrow_columns:
+            form = lookup(expr.function).numpy
+            assert form is not None
+            operands = list(map(self._numpy_operand, expr.arguments))
+            self._narrow_columns[expr] = run_operator(
+                runtime, lambda work: numpy_forms.apply(work, form, expr, operands)
+            )
+        return self._narrow_columns[expr]
+
+    def _numpy_operand(self, expr: Expr) -> Operand:
+        if isinstance(expr, Literal):
+            return _scalar_operand(expr)
+        if isinstance(expr, ColumnRef):
+            return self._batch.column(self._schema.get_field_index(expr.name))
+        return self._narrow(expr) or self.column(expr).column(0)
+
     def _by_polars(self, call: Call) -> RecordBatch:
-        pl, batch = polars(), self._batch
-        inputs = self._input_names(call)
-        frame = pl.DataFrame({name: self._as_series(expr) for expr, name in inputs.items()})
-        query = frame.lazy().select(_polars_expr(call, tuple(inputs.items())))
-        # The engine is named, since the user may have made spanmem the default one.
-        values = query.collect(engine="in-memory").to_series().to_arrow()
-        if values.type != call.type:
-            values = values.cast(call.type)
-        if len(values) != batch.rows:  # Polars gives one value for constants.
-            return repeated(batch.runtime, [values], batch.rows)
-        return concatenate(from_arrow_array(batch.runtime, values))
+        runtime, rows = self._batch.runtime, self._batch.rows
+        names = self._input_names(call)
+        expr = _polars_expr(call, tuple(names.items()))
+        if not names:
+            return repeated(runtime, [_selected(polars().LazyFrame(), expr, call.type)], rows)
+        inputs = RecordBatch.from_columns(runtime, rows, map(self.column, names))
+        schema = pa.schema([(name, source.type) for source, name in names.items()])
+        # A GPU's batch may be far larger than what the host has room for.
+        slices = inputs.slices(max_bytes=runtime.batch_bytes) if rows else [inputs]
+        results: list[RecordBatch] = []
+        for part in arrow_batches(slices, schema):
+            values = _selected(polars().DataFrame(part).lazy(), expr, call.type)
+            results += from_arrow_array(runtime, values)
+        return concatenate(results)
 
     def _input_names(self, call: Call) -> dict[Expr, str]:
         """Name the inputs of Polars' expression. Its errors then name the user's columns."""
@@ -197,15 +241,14 @@ class _Evaluator:
             if isinstance(argument, ColumnRef):
                 yield argument
             elif isinstance(argument, Call):
-                is_ready = argument in self._columns or self._entry_results(argument)
-                if is_ready or lookup(argument.function).polars is None:
+                if lookup(argument.function).polars is None or self._is_ready(argument):
                     yield argument
                 else:
                     yield from self._inputs_of(argument)
 
-    def _as_series(self, expr: Expr) -> Any:
-        if expr not in self._series:
-            parts = arrow_batches([self.column(expr)], pa.schema([("values", expr.type)]))
-            values = pa.chunked_array([part[0] for part in parts], expr.type)
-            self._series[expr] = polars().Series(values)
-        return self._series[expr]
+    def _is_ready(self, call: Call) -> bool:
+        """Compute a call if there is a fast way that cannot raise, and say whether there was."""
+        if call in self._columns or self._entry_results(call):
+            return True
+        calls = [node for node in walk(call) if isinstance(node, Call)]
+        return all(map(_has_numpy_form, calls)) and all(map(self._narrow, reversed(calls)))

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from spanmem.query.expr.nodes import Call, Expr, Options
 from spanmem.query.functions.cuda import CudaForm
+from spanmem.query.functions.numpy_forms import NumpyForm
 from spanmem.table.column import Column
 
 TypeRule = Callable[[Sequence[Expr], Options], pa.DataType]
@@ -62,10 +63,9 @@ class ScalarFunction:
     can_fail: Callable[[Call], bool] = never
     """Says whether some value makes a call raise, so that it must see no rows but its own."""
     prefers_columns: Callable[[Call], bool] = always
-    """Says whether ``columns`` gives Polars' answer for a call, if there are both forms.
-
-    It may still raise `OverflowError`, and Polars then decides.
-    """
+    """Says whether ``columns`` gives Polars' answer for a call, if there are both forms."""
+    numpy: NumpyForm | None = None
+    """A faster way to the same answer, which a CPU rank tries first."""
     symbol: str = ""
     """The operator that `explain` shows in place of the name."""
 

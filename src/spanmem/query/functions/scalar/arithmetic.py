@@ -28,7 +28,6 @@ from spanmem.query.functions.registry import ScalarFunction, never, register
 from spanmem.query.functions.scalar import decimals, fixed_point, temporal
 from spanmem.query.functions.scalar.operands import are_alike, is_plain_number
 from spanmem.table import types
-from spanmem.table.column import Column
 
 
 def _are_plain_numbers(call: Call) -> bool:
@@ -41,6 +40,10 @@ def _are_integers(call: Call) -> bool:
 
 def _are_floats(call: Call) -> bool:
     return _are_plain_numbers(call) and pa.types.is_floating(call.type)
+
+
+def _is_constant(expr: Expr) -> bool:
+    return not columns_of([expr])
 
 
 def _may_raise(call: Call) -> bool:
@@ -64,17 +67,19 @@ def _register_ring_operation(
             return bound(call) > fixed_point.MAX_DECIMAL
         return _may_raise(call)
 
-    def is_exact(call: Call) -> bool:
-        scales = [types.scale_of(argument.type) for argument in call.arguments]
-        is_rounded = symbol == "*" and sum(scales) != types.scale_of(call.type)
-        return decimals.is_decimal_call(call) and not is_rounded
-
-    def on_columns(call: Call, a: Any, b: Any) -> Column:
-        result: Column = apply(a, b)
-        return result.cast(call.type)
+    def write_plain(code: Code, call: Call, a: Operand, b: Operand) -> CudaResult:
+        value = f"fn::{function}({a.code}, {b.code})"
+        if symbol != "*" and pa.types.is_floating(call.type):
+            # Polars leaves a constant zero out of a sum, which shows in the sign of a zero.
+            is_left, is_right = map(_is_constant, call.arguments)
+            if is_right and not is_left:
+                value = f"{b.code} == 0 ? {a.code} : {value}"
+            elif is_left and not is_right:
+                value = f"{a.code} == 0 ? {symbol}{b.code} : {value}"
+        return CudaResult(value)
 
     cuda = first_of(
-        CudaForm(_are_plain_numbers, template(f"fn::{function}({{}}, {{}})")),
+        CudaForm(_are_plain_numbers, write_plain),
         CudaForm(
             lambda call: decimals.is_decimal_call(call) and checked.accepts(call), checked.write
         ),
@@ -85,10 +90,9 @@ def _register_ring_operation(
         name,
         polars_type_rule(name),
         polars=polars or (lambda call, a, b: apply(a, b)),
-        columns=on_columns,
         cuda=cuda,
         can_fail=can_fail,
-        prefers_columns=is_exact,
+        numpy=decimals.numpy_arithmetic(symbol),
         symbol=symbol,
     )
     register(entry)
@@ -99,10 +103,6 @@ _register_ring_operation("subtract", "-", operator.sub)
 _register_ring_operation("multiply", "*", operator.mul)
 # SQL's product of decimals keeps all digits, where Polars' own rounds to the greater scale.
 _register_ring_operation("decimal_multiply", "*", operator.mul, sql_form("a * b"))
-
-
-def _is_constant(expr: Expr) -> bool:
-    return not columns_of([expr])
 
 
 def _float_quotient(call: Call, a: Operand, b: Operand) -> str:

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from spanmem.device.arrays import Array
 from spanmem.query.expr.nodes import Call, Expr, Options
 from spanmem.query.functions.cuda import (
     Code,
@@ -20,6 +22,7 @@ from spanmem.query.functions.cuda import (
     constant,
     stored_value,
 )
+from spanmem.query.functions.numpy_forms import MAX_NARROW, NumpyForm, magnitude
 from spanmem.query.functions.polars_forms import polars, polars_dtype
 from spanmem.query.functions.registry import ScalarFunction, register
 from spanmem.query.functions.scalar import fixed_point, temporal
@@ -57,9 +60,14 @@ def _polars_cast(call: Call, value: Any) -> Any:
     return value.cast(dtype, strict=mode == "strict", wrap_numerical=mode == "wrapping")
 
 
-def _is_number(type: pa.DataType) -> bool:
-    """Say whether a type is a number or a boolean."""
-    return fixed_point.is_exact_number(type) or c_type(type) in ("bool", "float", "double")
+def _are_numbers(old: pa.DataType, new: pa.DataType) -> bool:
+    """Say whether two types are numbers or booleans, of which Polars casts the one to the other."""
+    if pa.types.is_boolean(old) and pa.types.is_decimal(new):
+        return False
+    return all(
+        fixed_point.is_exact_number(type) or c_type(type) in ("bool", "float", "double")
+        for type in (old, new)
+    )
 
 
 def _accepts(call: Call) -> bool:
@@ -71,9 +79,9 @@ def _accepts(call: Call) -> bool:
     if is_polars_time(old) or is_polars_time(new):
         has_time_of_day = pa.types.is_time(new)  # Only some integers are one.
         return not has_time_of_day and (pa.types.is_integer(old) or pa.types.is_integer(new))
-    if pa.types.is_floating(old) and pa.types.is_decimal(new):
-        return _is_number(new) and new.scale <= _MAX_EXACT_POWER
-    return _is_number(old) and _is_number(new)
+    if pa.types.is_floating(old) and types.scale_of(new) > _MAX_EXACT_POWER:
+        return False
+    return _are_numbers(old, new)
 
 
 def _write(code: Code, call: Call, value: Operand) -> CudaResult:
@@ -106,7 +114,6 @@ def _converted(code: Code, call: Call, value: Operand) -> CudaResult:
     exact = fixed_point.rescaled(code, fixed_point.exact(argument, value), digits, rounding)
     if _always_fits(call):
         return CudaResult(exact.code)
-    # The bound is of the magnitude, and an unsigned type also lacks the small negative numbers.
     return CudaResult(exact.code, null_if=fixed_point.misfit(exact, new))
 
 
@@ -140,7 +147,7 @@ def _always_fits(call: Call) -> bool:
     old, new = argument.type, call.type
     if pa.types.is_null(old) or (are_alike(call, argument) and not pa.types.is_dictionary(new)):
         return True
-    if not (_is_number(old) and _is_number(new)):
+    if not _are_numbers(old, new):
         return False
     if pa.types.is_floating(new) or pa.types.is_boolean(new):
         return True
@@ -154,7 +161,7 @@ def _always_fits(call: Call) -> bool:
 
 def _can_fail(call: Call) -> bool:
     old = call.arguments[0].type
-    are_plain = _is_number(old) and _is_number(call.type) and not pa.types.is_decimal(call.type)
+    are_plain = _are_numbers(old, call.type) and not pa.types.is_decimal(call.type)
     return not (_always_fits(call) or (are_plain and _mode(call) != "strict"))
 
 
@@ -166,10 +173,35 @@ def _cast_bound(call: Call) -> int:
     return fixed_point.MAX_DECIMAL
 
 
+def _suits_numpy(call: Call) -> bool:
+    """Say whether a cast takes an integer or a decimal to a float64 or to a wider type."""
+    old, new = call.arguments[0].type, call.type
+    if not fixed_point.is_exact_number(old) or types.scale_of(old) > _MAX_EXACT_POWER:
+        return False
+    return bool(new == pa.float64() or (fixed_point.is_exact_number(new) and _always_fits(call)))
+
+
+def _cast_in_numpy(call: Call, result: Array, values: Array) -> Array | None:
+    scale = types.scale_of(call.arguments[0].type)
+    if call.type == pa.float64():
+        if scale and magnitude(values) > _MAX_EXACT_FLOAT:
+            return None
+        return np.divide(values, 10.0**scale, out=result, dtype=np.float64)
+    factor = 10 ** (types.scale_of(call.type) - scale)
+    if pa.types.is_decimal(call.type) and max(magnitude(values), 1) * factor > MAX_NARROW:
+        return None
+    return np.multiply(values, factor, out=result, dtype=result.dtype, casting="unsafe")
+
+
 fixed_point.BOUND_RULES["cast"] = _cast_bound
 register(
     ScalarFunction(
-        "cast", _named_type, _polars_cast, cuda=CudaForm(_accepts, _write), can_fail=_can_fail
+        "cast",
+        _named_type,
+        _polars_cast,
+        cuda=CudaForm(_accepts, _write),
+        can_fail=_can_fail,
+        numpy=NumpyForm(_suits_numpy, _cast_in_numpy),
     )
 )
 
@@ -183,6 +215,14 @@ def _unpack_columns(call: Call, offsets: Column, base: pa.Scalar) -> Column:
     return Column(runtime, pa.field("value", call.type), [RecordBatch.from_column(runtime, sums)])
 
 
+def _is_one_word(call: Call) -> bool:
+    return c_type(call.type) not in (None, "i128")
+
+
+def _unpack_in_numpy(call: Call, result: Array, offsets: Array, base: int) -> Array:
+    return np.add(offsets, base, out=result, dtype=result.dtype, casting="unsafe")
+
+
 def _write_unpack(code: Code, call: Call, offsets: Operand, base: Operand) -> CudaResult:
     return CudaResult(f"u64({base.code}) + u64({offsets.code})")
 
@@ -192,6 +232,7 @@ register(
         "unpack",
         lambda arguments, options: arguments[1].type,
         columns=_unpack_columns,
-        cuda=CudaForm(lambda call: c_type(call.type) != "i128", _write_unpack),
+        numpy=NumpyForm(_is_one_word, _unpack_in_numpy),
+        cuda=CudaForm(_is_one_word, _write_unpack),
     )
 )

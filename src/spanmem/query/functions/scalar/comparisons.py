@@ -6,9 +6,11 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from spanmem.query.expr.nodes import Call, Expr, Literal
+from spanmem.device.arrays import Array
+from spanmem.query.expr.nodes import Call, Literal
 from spanmem.query.functions.cuda import (
     Code,
     CudaForm,
@@ -19,9 +21,10 @@ from spanmem.query.functions.cuda import (
     c_type,
     stored_value,
 )
+from spanmem.query.functions.numpy_forms import NumpyForm
 from spanmem.query.functions.polars_forms import method
 from spanmem.query.functions.registry import ScalarFunction, boolean, register
-from spanmem.query.functions.scalar import fixed_point
+from spanmem.query.functions.scalar import decimals, fixed_point
 from spanmem.query.functions.scalar.operands import are_alike
 from spanmem.table import types
 from spanmem.table.column import Column
@@ -36,30 +39,20 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_BETWEEN_SYMBOLS = {
-    "both": (">=", "<="),
-    "left": (">=", "<"),
-    "right": (">", "<="),
-    "none": (">", "<"),
-}
 
 
-def _are_comparable(a: Expr, b: Expr) -> bool:
+def _has_cuda_form(call: Call) -> bool:
+    a, b = call.arguments
     if fixed_point.is_exact_number(a.type) and fixed_point.is_exact_number(b.type):
         return True
     return are_alike(a, b) and c_type(a.type) is not None
 
 
-def _has_cuda_form(call: Call) -> bool:
-    first, *others = call.arguments
-    return all(_are_comparable(first, other) for other in others)
-
-
-def _comparison(code: Code, symbol: str, exprs: tuple[Expr, ...], a: Operand, b: Operand) -> str:
+def _comparison(code: Code, symbol: str, call: Call, a: Operand, b: Operand) -> str:
     """Return the C++ that compares two values, whether or not they are null."""
-    type = exprs[0].type
+    type = call.arguments[0].type
     if types.is_fixed_point(type):
-        left, right = fixed_point.aligned(code, exprs, a, b)
+        left, right = fixed_point.aligned(code, call.arguments, a, b)
         return f"{left.code} {symbol} {right.code}"
     if not (pa.types.is_floating(type) or types.is_text(type)):
         return f"{a.code} {symbol} {b.code}"
@@ -70,7 +63,7 @@ def _comparison(code: Code, symbol: str, exprs: tuple[Expr, ...], a: Operand, b:
     return f"{negation}fn::{function}({a.code}, {b.code})"
 
 
-def _compare_dictionaries(call: Call) -> bool:
+def _has_dictionary(call: Call) -> bool:
     """Say whether a side is a dictionary, which may be an Enum that lacks the other's value."""
     return any(pa.types.is_dictionary(argument.type) for argument in call.arguments)
 
@@ -84,6 +77,11 @@ def _columns_agree(call: Call) -> bool:
     return is_plain and are_alike(a, b)
 
 
+def _are_stored_as_integers(call: Call) -> bool:
+    type = call.arguments[0].type
+    return _has_cuda_form(call) and (types.is_fixed_point(type) or types.has_time_unit(type))
+
+
 def _register_comparison(name: str, symbol: str) -> None:
     def on_columns(call: Call, a: Any, b: Any) -> Column:
         if isinstance(a, Column):
@@ -93,7 +91,11 @@ def _register_comparison(name: str, symbol: str) -> None:
         return result
 
     def write(code: Code, call: Call, a: Operand, b: Operand) -> CudaResult:
-        return CudaResult(_comparison(code, symbol, call.arguments, a, b))
+        return CudaResult(_comparison(code, symbol, call, a, b))
+
+    def in_numpy(call: Call, result: Array, *values: Array | int) -> Array | None:
+        sides = decimals.aligned_arrays(call.arguments, values)
+        return sides and getattr(np, name)(*sides, out=result)
 
     function = ScalarFunction(
         name,
@@ -101,29 +103,18 @@ def _register_comparison(name: str, symbol: str) -> None:
         polars=lambda call, a, b: _OPERATORS[symbol](a, b),
         columns=on_columns,
         cuda=CudaForm(_has_cuda_form, write),
-        can_fail=_compare_dictionaries,
+        can_fail=_has_dictionary,
         prefers_columns=_columns_agree,
+        numpy=NumpyForm(_are_stored_as_integers, in_numpy),
         symbol=symbol,
     )
     register(function)
 
 
 def _write_equal_missing(code: Code, call: Call, a: Operand, b: Operand) -> CudaResult:
-    equal = _comparison(code, "==", call.arguments, a, b)
+    equal = _comparison(code, "==", call, a, b)
     both_null = f"!{a.valid} && !{b.valid}"
     return CudaResult(any_of(all_of(a.valid, b.valid, equal), both_null), valid="true")
-
-
-def _write_between(code: Code, call: Call, value: Operand, *ends: Operand) -> CudaResult:
-    # This is an AND of two comparisons, so a failed one decides even if the other end is null.
-    tests, decided = [], []
-    symbols = _BETWEEN_SYMBOLS[str(call.options[0])]
-    for symbol, expr, end in zip(symbols, call.arguments[1:], ends, strict=True):
-        exprs = call.arguments[0], expr
-        tests.append(code.declare("bool", _comparison(code, symbol, exprs, value, end)))
-        decided.append(all_of(end.valid, f"!{tests[-1]}"))
-    known = any_of(all_of(*(end.valid for end in ends)), *decided)
-    return CudaResult(" & ".join(tests), valid=all_of(value.valid, known))
 
 
 def _is_in_a_literal_list(call: Call) -> bool:
@@ -178,16 +169,7 @@ register(
         boolean,
         polars=method("eq_missing"),
         cuda=CudaForm(_has_cuda_form, _write_equal_missing),
-        can_fail=_compare_dictionaries,
-    )
-)
-register(
-    ScalarFunction(
-        "is_between",
-        boolean,
-        polars=method("is_between", "closed"),
-        cuda=CudaForm(_has_cuda_form, _write_between),
-        can_fail=_compare_dictionaries,
+        can_fail=_has_dictionary,
     )
 )
 # A null gives null, unless the call has the option True: it is then looked for as any value is.
@@ -197,7 +179,7 @@ register(
         boolean,
         polars=lambda call, value, listed: value.is_in(listed, nulls_equal=any(call.options)),
         cuda=CudaForm(_is_in_a_literal_list, _write_is_in),
-        can_fail=_compare_dictionaries,
+        can_fail=_has_dictionary,
         symbol="in",
     )
 )

@@ -1,11 +1,15 @@
-"""The CUDA forms of arithmetic on decimals. Overflow and division by zero are errors."""
+"""The CUDA and NumPy forms of arithmetic on decimals. Overflow and division by zero are errors."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
-from spanmem.query.expr.nodes import Call
+from spanmem.device.arrays import Array
+from spanmem.query.expr.nodes import Call, Expr
 from spanmem.query.functions.cuda import Code, CudaForm, CudaResult, Operand, any_of
+from spanmem.query.functions.numpy_forms import MAX_NARROW, NumpyForm, magnitude
 from spanmem.query.functions.scalar import fixed_point
 from spanmem.query.functions.scalar.fixed_point import Exact
 from spanmem.table import types
@@ -27,6 +31,51 @@ def product_bound(call: Call) -> int:
     """Return the greatest magnitude of a product, before it is rounded."""
     a, b = call.arguments
     return fixed_point.bound(a) * fixed_point.bound(b)
+
+
+def is_exact_product(call: Call) -> bool:
+    """Say whether a product of decimals keeps all its digits."""
+    scale = sum(types.scale_of(argument.type) for argument in call.arguments)
+    return is_decimal_call(call) and scale == types.scale_of(call.type)
+
+
+def aligned_arrays(
+    exprs: Sequence[Expr], values: Sequence[Array | int]
+) -> list[Array | int] | None:
+    """Bring stored integers to their common scale. Gives None if an array would not be narrow."""
+    scale = fixed_point.common_scale(*exprs)
+    aligned = []
+    for expr, stored in zip(exprs, values, strict=True):
+        factor = 10 ** (scale - types.scale_of(expr.type))
+        if isinstance(stored, int):
+            stored *= factor
+        elif factor > 1:
+            if max(magnitude(stored), 1) * factor > MAX_NARROW:
+                return None
+            stored = stored.astype(np.int64) * factor
+        aligned.append(stored)
+    return aligned
+
+
+def numpy_arithmetic(symbol: str) -> NumpyForm:
+    """Make the form of "+", "-" or "*" for decimals."""
+    function = {"+": np.add, "-": np.subtract, "*": np.multiply}[symbol]
+
+    def accepts(call: Call) -> bool:
+        is_exact = is_exact_product(call) if symbol == "*" else is_decimal_call(call)
+        return is_exact and types.digits_of(call.type) == types.MAX_DIGITS
+
+    def compute(call: Call, result: Array, *values: Array | int) -> Array | None:
+        operands = values if symbol == "*" else aligned_arrays(call.arguments, values)
+        if operands is None:
+            return None
+        if fixed_point.bound(call) > MAX_NARROW:
+            a, b = (max(magnitude(operand), 1) for operand in operands)
+            if (a * b if symbol == "*" else a + b) > MAX_NARROW:
+                return None
+        return function(*operands, out=result, dtype=np.int64, casting="unsafe")
+
+    return NumpyForm(accepts, compute)
 
 
 def _added_digits(call: Call) -> int:

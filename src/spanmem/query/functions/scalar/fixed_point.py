@@ -6,6 +6,7 @@ has no check.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import pyarrow as pa
 
@@ -50,6 +51,7 @@ def is_exact_number(type: pa.DataType) -> bool:
     return is_held and 0 <= types.scale_of(type) <= types.digits_of(type)
 
 
+@lru_cache(4096)
 def bound(expr: Expr) -> int:
     """Return the greatest magnitude of the integers that an expression stores."""
     least, greatest = types.range_of(expr.type)

@@ -15,6 +15,7 @@ from spanmem.table import types
 
 _MAX_DAYS = 95_000_000
 """Polars' calendar ends a little beyond this many days from 1970."""
+_DATES_MOVE_IN = pa.timestamp("us")
 _DAYS = re.compile(r"(-?[0-9]{1,7})d")
 
 
@@ -64,17 +65,18 @@ def cuda_arithmetic(symbol: str) -> CudaForm:
         if pa.types.is_duration(b):
             return not pa.types.is_time(a)
         if pa.types.is_duration(a):
-            return symbol == "+" and not pa.types.is_time(b)
-        return symbol == "-" and (a == b or (_is_instant_in_utc(a) and _is_instant_in_utc(b)))
+            return symbol == "+" and pa.types.is_timestamp(b)
+        have_one_zone = types.zone_of(a) == types.zone_of(b)
+        are_instants = types.is_date_or_timestamp(a) and types.is_date_or_timestamp(b)
+        return symbol == "-" and (a == b or (are_instants and have_one_zone))
 
     def write(code: Code, call: Call, *operands: Operand) -> CudaResult:
         values = list(map(fixed_point.exact, call.arguments, operands))
         if symbol == "*":
             return fixed_point.result_of(fixed_point.product(code, *values), call.type)
-        # A date that moves is first taken to the duration's unit.
         old_types = [argument.type for argument in call.arguments]
         is_date = pa.types.is_date(call.type)
-        unit = next(filter(pa.types.is_duration, old_types)) if is_date else call.type
+        unit = _DATES_MOVE_IN if is_date else call.type
         a, b = (
             _in_unit(code, value, old, unit) for value, old in zip(values, old_types, strict=True)
         )
@@ -82,7 +84,7 @@ def cuda_arithmetic(symbol: str) -> CudaForm:
         overflow = any_of(*(fixed_point.misfit(value, unit) for value in (a, b, moved)))
         result = Exact(f"i64({moved.code})", fixed_point.MAX_WORD, overflow)
         if is_date:
-            result = _in_unit(code, result, pa.timestamp(unit.unit), call.type)
+            result = _in_unit(code, result, unit, call.type)
         return fixed_point.result_of(result, call.type)
 
     return CudaForm(accepts, write)
