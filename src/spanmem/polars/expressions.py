@@ -71,6 +71,10 @@ def _cast(expr: Expr, type: pa.DataType, mode: str) -> Expr:
     return expr if kind_of(expr.type) == kind_of(type) else cast(expr, type, mode)
 
 
+def _may_have_codes(type: pa.DataType) -> bool:
+    return bool(pa.types.is_dictionary(type) or pa.types.is_nested(type))
+
+
 def _as_enum(expr: Expr, dtype: pl.Enum, mode: str) -> Expr:
     type = dtypes.to_arrow(dtype)
     return Call("cast", (expr,), type, (type, mode, tuple(dtype.categories)))
@@ -122,7 +126,7 @@ class _Translator:
     def _argument(self, node: int, depth: int) -> Expr:
         """Translate a function's argument. An Enum is cast, since Arrow's type lacks its order."""
         expr = self.translate(node, depth + 1)
-        if not (pa.types.is_dictionary(expr.type) or pa.types.is_nested(expr.type)):
+        if not _may_have_codes(expr.type):
             return expr
         dtype = self._traverser.get_dtype(node)
         if isinstance(dtype, pl.Enum):
@@ -141,11 +145,14 @@ class _Translator:
         if isinstance(dtype, pl.Enum):
             return _as_enum(expr, dtype, mode)
         type = dtypes.to_arrow(dtype)
-        has_codes = any(part in (pl.Categorical, pl.Enum) for part in dtypes.parts_of(dtype))
+        has_codes = any(
+            isinstance(part, pl.Categorical | pl.Enum) for part in dtypes.parts_of(dtype)
+        )
         if has_codes and dtypes.to_polars(type) != dtype:
             raise Unsupported(f"a cast to {dtype}")
         source = self._traverser.get_dtype(viewed.expr)
-        if (source == pl.Categorical and dtype.is_numeric()) or (has_codes and source.is_numeric()):
+        takes_codes = isinstance(source, pl.Categorical) and dtype.is_numeric()
+        if takes_codes or (has_codes and source.is_numeric()):
             raise Unsupported("a cast between a Categorical and its codes")
         return _cast(expr, type, mode)
 
@@ -270,9 +277,8 @@ def _check_rows_are_independent(function: str, arguments: Sequence[Expr]) -> Non
     takes_whole_lists = function in ("replace", "str.contains_any")
     if takes_whole_lists and not all(isinstance(each, Literal) for each in arguments[1:]):
         raise Unsupported(f"{function} with values that are no literals")
-    is_categorical = pa.types.is_dictionary(arguments[0].type) and not arguments[0].type.ordered
-    if function == "to_physical" and (is_categorical or pa.types.is_nested(arguments[0].type)):
-        raise Unsupported("to_physical of a Categorical or of a nested type")
+    if function == "to_physical" and _may_have_codes(arguments[0].type):
+        raise Unsupported("to_physical of a Categorical, an Enum or a nested type")
 
 
 def _check_type(name: str, translated: Call) -> None:

@@ -36,7 +36,7 @@ def _in_snake_case(family: str, prefix: str, names: str) -> dict[str, str]:
 
 _SAME_NAMES = """
     negate abs sign sqrt cbrt pow exp log log1p round floor ceil truncate round_sig_figs
-    sin cos tan cot sinh cosh tanh degrees radians
+    sin cos tan cot sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh degrees radians
     fill_null coalesce clip replace to_physical
     min_horizontal max_horizontal sum_horizontal mean_horizontal
 """
@@ -57,7 +57,7 @@ _TEMPORAL = """
 
 FUNCTIONS = {
     **{name: name for name in _SAME_NAMES.split()},
-    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    "atan2": "arctan2",
     **_in_snake_case("BooleanFunction", "", _BOOLEAN),
     **_in_snake_case("StringFunction", "str.", _STRING),
     **_in_snake_case("TemporalFunction", "dt.", _TEMPORAL),

@@ -1,5 +1,6 @@
 """Reads the literals of Polars' plan."""
 
+import datetime
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,6 @@ from spanmem.query.expr.nodes import Literal
 PlanText = Callable[[], str]
 """Gives the text of the whole optimised plan, as ``LazyFrame.explain`` does."""
 
-_TIME_WITH_NANOSECONDS = re.compile(r":\d\d\.\d{7}")
-
 
 def translate_literal(viewed: Any, plan_text: PlanText | None) -> Literal:
     """Convert a literal that has one value. Raises `Unsupported` for a Series of any other size."""
@@ -31,23 +30,29 @@ def translate_literal(viewed: Any, plan_text: PlanText | None) -> Literal:
         return Literal(series.to_arrow()[0])
     if value is None:
         return Literal(pa.nulls(1, type)[0])
-    _check_nanoseconds(dtype, plan_text)
     if dtype.is_integer() or dtype in (pl.String, pl.Boolean, pl.Float64):
         return Literal(pa.scalar(value, type))
-    return Literal(pl.Series([value], dtype=dtype).to_arrow()[0])
+    if dtype.is_nested() and any(map(_counts_nanoseconds, dtypes.parts_of(dtype))):
+        raise Unsupported(f"a literal of type {dtype}, unless it is given as a Series")
+    scalar = pl.Series([value], dtype=dtype).to_arrow()[0]
+    if _counts_nanoseconds(dtype) and isinstance(value, datetime.datetime | datetime.time):
+        scalar = pa.scalar(scalar.value + _lost_nanoseconds(value, plan_text), type)
+    return Literal(scalar)
 
 
-def _check_nanoseconds(dtype: Any, plan_text: PlanText | None) -> None:
-    """Refuse a literal that may have lost its nanoseconds on the way to a Python value.
+def _counts_nanoseconds(dtype: Any) -> bool:
+    return isinstance(dtype, pl.Time) or getattr(dtype, "time_unit", None) == "ns"
 
-    The plan's text has them, but not for all the items of a list.
+
+def _lost_nanoseconds(value: datetime.datetime | datetime.time, plan_text: PlanText | None) -> int:
+    """Find in the plan's text the three digits that Python's value has no room for.
+
+    Polars' optimiser makes such literals itself, when it compares times of different units.
     """
-    in_nanoseconds = (pl.Time, pl.Datetime, pl.Duration)
-    for part in dtypes.parts_of(dtype):
-        if not isinstance(part, in_nanoseconds) or getattr(part, "time_unit", "ns") != "ns":
-            continue
-        if part is not dtype:
-            raise Unsupported(f"a literal of type {dtype}, unless it is given as a Series")
-        is_exact = isinstance(part, pl.Duration)  # It comes as an integer.
-        if not is_exact and (plan_text is None or _TIME_WITH_NANOSECONDS.search(plan_text())):
-            raise Unsupported(f"a literal of type {dtype} that may have nanoseconds")
+    second = value.replace(microsecond=0, tzinfo=None)
+    printed = re.findall(rf"{second}(?:\.(\d+))?", plan_text() if plan_text else "")
+    fractions = {int(digits[:9].ljust(9, "0")) for digits in printed}
+    lost = {fraction % 1000 for fraction in fractions if fraction // 1000 == value.microsecond}
+    if len(lost) != 1:
+        raise Unsupported(f"the literal {value}, whose nanoseconds Polars' plan does not show")
+    return lost.pop()

@@ -186,6 +186,8 @@ def logic():
         yield from (pl.when("flag").then(a).otherwise(c), pl.when("flag3").then(c))
         yield from (a.clip(b, c), a.clip(upper_bound=b), a.clip(b))
     yield pl.when(col("i32").is_between(-128, 127)).then(col("i32").cast(pl.Int8))
+    yield pl.sql_expr("case when price = 0 then 0 else price2 / price end")
+    yield pl.sql_expr("case when flag then price2 / price end")
 
 
 def casts():
@@ -314,7 +316,7 @@ def on_host():
         yield from (col(name).cast(pl.String), col(name).fill_null("m"), col(name).is_null())
         yield col(name).is_between(pl.lit("m"), pl.lit("z"))
         yield pl.when("flag").then(name).otherwise(pl.lit("a")) > "m"
-    yield from (col("letter").cast(pl.Categorical), col("level").to_physical())
+    yield col("letter").cast(pl.Categorical)
     yield col("letter").cast(pl.Enum(["m", "z"]), strict=False) < "z"
 
 

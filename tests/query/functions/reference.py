@@ -10,12 +10,7 @@ from spanmem.table.interop.to_arrow import arrow_batches
 from spanmem.table.ops.concat import concatenate
 from spanmem.table.record_batch import RecordBatch
 
-POLARS_ERRORS = (
-    pl.exceptions.InvalidOperationError,
-    pl.exceptions.ComputeError,
-    pl.exceptions.PolarsError,
-    pl.exceptions.PanicException,
-)
+POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 _ONE_NODE = pl.QueryOptFlags(comm_subexpr_elim=False)
 
 
@@ -56,10 +51,10 @@ def stored(series):
 
 
 def outcome(compute, *arguments):
-    """Return a column's dtype and `stored` values, or which of `POLARS_ERRORS` came instead."""
+    """Return a column's dtype and `stored` values, or the class of Polars' error."""
     try:
         series = compute(*arguments)
     except POLARS_ERRORS as error:
-        return next(kind for kind in POLARS_ERRORS if isinstance(error, kind))
+        return type(error)
     # Arrow's type does not tell an Enum from a Categorical.
     return pl.Categorical if series.dtype == pl.Enum else series.dtype, stored(series)

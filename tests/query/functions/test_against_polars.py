@@ -33,7 +33,7 @@ each_family = pytest.mark.parametrize("family", cases.FAMILIES, ids=lambda famil
 
 @functools.cache
 def translations(family):
-    """Pair a family's expressions with ours, but for those that Polars refuses or needs Int128 for."""
+    """Pair a family's expressions with ours, unless Polars refuses them or needs Int128."""
     empty = cases.with_other_types(cases.frame(extremes=False)).clear()
     pairs = []
     for expr in family():
@@ -60,7 +60,7 @@ def check_evaluate(ctx, frame, pairs):
     for expr, ours in pairs:
         expected = outcome(by_polars, frame, expr)
         assert outcome(by_evaluate, ours, table.schema, batch) == expected, format_expr(ours)
-        assert can_fail(ours) or expected not in POLARS_ERRORS, format_expr(ours)
+        assert can_fail(ours) or not isinstance(expected, type), format_expr(ours)
 
 
 @each_family
@@ -90,7 +90,6 @@ def test_generated_code_gives_polars_values_and_fails_where_it_raises(family, tm
     assert len(pairs) > 0.8 * len(translations(family))
     programs = [Program.of(ours, schema()) for _, ours in pairs]
     functions = compiled(programs, tmp_path)
-    needless_failures = []
     for extremes in (True, False):
         frame, rng = cases.frame(extremes), random.Random(0)
         columns = {each.name: StoredColumn(frame[each.name], each.type, rng) for each in schema()}
@@ -98,13 +97,8 @@ def test_generated_code_gives_polars_values_and_fails_where_it_raises(family, tm
             values, fails = program.run(function, columns, len(frame))
             passed = frame.filter(pl.Series(~fails)) if fails.any() else frame
             assert values == stored(by_polars(passed, expr)), format_expr(ours)
-            if (
-                not extremes
-                and fails.any()
-                and outcome(by_polars, frame, expr) not in POLARS_ERRORS
-            ):
-                needless_failures.append(format_expr(ours))
-    assert len(needless_failures) <= 2, needless_failures
+            if fails.any() and not extremes:
+                assert isinstance(outcome(by_polars, frame, expr), type), format_expr(ours)
 
 
 def test_generated_code_compiles_for_a_gpu(tmp_path):

@@ -59,13 +59,14 @@ def test_the_text_of_an_expression(frame, expr, text):
         (col("i8").fill_null(strategy="forward"), "fill_null_with_strategy"),
         (col("i8").map_elements(lambda value: value, pl.Int8), "does not show"),
         (col("i8") + pl.Series(range(cases.ROWS)), "a Series of 240 values"),
-        (col("i8").replace(col("i83"), col("i82")), "replace"),
         (col("day").str.to_date(), "no format"),
         (col("i64") + col("u64"), "Int128"),
         (col("category").to_physical(), "to_physical"),
-        (col("text").cast(pl.Categorical("named")), "a cast to Categorical"),
-        (col("ns") > np.datetime64(1001, "ns"), "nanoseconds"),
-        (col("time") > pl.lit(1001, pl.Time), "nanoseconds"),
+        (
+            col("text").cast(pl.Categorical(pl.Categories(physical=pl.UInt8, name="few"))),
+            "a cast to Categorical",
+        ),
+        (col("ns").is_between(np.datetime64(1001, "ns"), np.datetime64(1002, "ns")), "nanoseconds"),
         (col("ns").is_in([np.datetime64(1001, "ns")]), "unless it is given as a Series"),
         (functools.reduce(lambda a, _: a.abs() - 1, range(60), col("i8")), "more than 100 deep"),
     ],
@@ -74,6 +75,17 @@ def test_the_text_of_an_expression(frame, expr, text):
 def test_what_is_not_understood_is_refused_by_name(frame, expr, named):
     with pytest.raises(sm.Unsupported, match=named):
         translated(frame, expr)
+
+
+@pytest.mark.parametrize(
+    "dtype", [pl.Datetime("ns"), pl.Datetime("ns", "Asia/Kolkata"), pl.Duration("ns"), pl.Time]
+)
+@pytest.mark.parametrize("count", [0, 1001, 5 * 10**8, 10**13 + 999, -1001])
+def test_a_literal_keeps_its_nanoseconds(dtype, count):
+    count = abs(count) if dtype == pl.Time else count
+    frame = pl.DataFrame(schema={"x": dtype})
+    _, literal = translated(frame, col("x") > pl.lit(count).cast(dtype)).arguments
+    assert literal.value.value == count
 
 
 def test_a_long_chain_of_conditions_is_balanced(ctx, frame):

@@ -1,6 +1,7 @@
 """Writes the C++ of an expression, which needs row_functions.cuh."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Protocol
 
 import pyarrow as pa
@@ -21,6 +22,13 @@ class Scope(Hashable, Protocol):
         """Return a column's value in the current row, writing the code for it if need be."""
 
 
+@dataclass(frozen=True)
+class _FallibleValue(Value):
+    """A value that is wrong where ``fails`` holds, which is harmless in a branch not taken."""
+
+    fails: str = _NEVER
+
+
 def has_cuda_form(expr: Expr) -> bool:
     """Say whether `emit` can write an expression. Its columns must have a `c_type` for that."""
     if c_type(expr.type) is None:
@@ -36,6 +44,14 @@ def has_cuda_form(expr: Expr) -> bool:
 
 def emit(code: CodeBuilder, expr: Expr, scope: Scope) -> Value:
     """Write the statements that compute an expression, unless they are in scope already."""
+    value = _emit(code, expr, scope)
+    if isinstance(value, _FallibleValue):
+        code.fail_if(value.fails)
+        return Value(value.code, value.valid)
+    return value
+
+
+def _emit(code: CodeBuilder, expr: Expr, scope: Scope) -> Value:
     if isinstance(expr, ColumnRef):
         return scope.value(expr.name)
     if isinstance(expr, Literal):
@@ -59,13 +75,19 @@ def _emit_literal(code: CodeBuilder, scalar: pa.Scalar) -> Value:
 def _emit_call(code: CodeBuilder, call: Call, scope: Scope) -> Value:
     form, type = lookup(call.function).cuda, c_type(call.type)
     assert form is not None and type is not None
-    operands = [emit(code, argument, scope) for argument in call.arguments]
+    operands = [_emit(code, argument, scope) for argument in call.arguments]
     result = form.write(code, call, *operands)
     valid = result.valid or cuda.all_of(*(operand.valid for operand in operands))
     if result.null_if:
         valid = cuda.all_of(valid, f"!({result.null_if})")
     if not valid.isidentifier():
         valid = code.declare("bool", valid)
-    if result.fails_if:
-        code.fail_if(cuda.all_of(valid, result.fails_if))
-    return Value(code.declare(type, result.code), valid)
+    value = code.declare(type, result.code)
+
+    failures = [cuda.all_of(valid, result.fails_if)] if result.fails_if else []
+    for operand, needed in zip(operands, result.needs or [ALWAYS] * len(operands), strict=True):
+        if isinstance(operand, _FallibleValue):
+            failures.append(cuda.all_of(needed, operand.fails))
+    if not failures:
+        return Value(value, valid)
+    return _FallibleValue(value, valid, code.declare("bool", cuda.any_of(*failures)))

@@ -57,6 +57,8 @@ class CudaResult:
     """The condition under which a valid row needs the function's other form, which may raise."""
     valid: str | None = None
     """Replaces the default, for a function that can make a value of nulls."""
+    needs: tuple[str, ...] = ()
+    """For each argument, the condition under which its failure counts. The default is always."""
 
 
 @dataclass(frozen=True)

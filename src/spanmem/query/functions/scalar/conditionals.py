@@ -16,7 +16,8 @@ def _write_when(
 ) -> CudaResult:
     taken = code.declare("bool", all_of(condition.valid, condition.code))
     valid = yes.valid if yes.valid == no.valid else f"{taken} ? {yes.valid} : {no.valid}"
-    return CudaResult(f"{taken} ? {yes.code} : {no.code}", valid=valid)
+    needs = "true", taken, f"!{taken}"
+    return CudaResult(f"{taken} ? {yes.code} : {no.code}", valid=valid, needs=needs)
 
 
 def _write_coalesce(code: Code, call: Call, *operands: Operand) -> CudaResult:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -59,7 +60,7 @@ def aligned_arrays(
 
 def numpy_arithmetic(symbol: str) -> NumpyForm:
     """Make the form of "+", "-" or "*" for decimals."""
-    function = {"+": np.add, "-": np.subtract, "*": np.multiply}[symbol]
+    function: Any = {"+": np.add, "-": np.subtract, "*": np.multiply}[symbol]
 
     def accepts(call: Call) -> bool:
         is_exact = is_exact_product(call) if symbol == "*" else is_decimal_call(call)
