@@ -18,6 +18,7 @@ from spanmem.query.functions.cuda import (
     CudaForm,
     CudaResult,
     Operand,
+    any_of,
     c_type,
     constant,
     stored_value,
@@ -87,7 +88,7 @@ def _accepts(call: Call) -> bool:
 def _write(code: Code, call: Call, value: Operand) -> CudaResult:
     result = _converted(code, call, value)
     if _mode(call) == "strict" and result.null_if:
-        return CudaResult(result.code, fails_if=result.null_if)
+        return CudaResult(result.code, fails_if=any_of(result.null_if, result.fails_if))
     return result
 
 
@@ -130,9 +131,13 @@ def _from_float(code: Code, call: Call, value: Operand) -> CudaResult:
         factor = constant(code, 10.0**call.type.scale)
         scaled = f"fn::multiply(double({value.code}), {factor})"
         whole = code.declare("double", f"fn::round<fn::HALF_TO_EVEN>({scaled})")
-        limit = constant(code, float(min(10**call.type.precision, _MAX_EXACT_FLOAT)))
+        # Between these limits it takes Polars to say what the digits are, and whether they fit.
+        exact = constant(code, float(min(10**call.type.precision, _MAX_EXACT_FLOAT)))
+        too_large = constant(code, 2.0 * 10**call.type.precision)
         return CudaResult(
-            f"fn::saturated<i64>({whole})", fails_if=f"!(fn::absolute({whole}) < {limit})"
+            f"fn::saturated<i64>({whole})",
+            null_if=f"!(fn::absolute({whole}) < {too_large})",
+            fails_if=f"fn::absolute({whole}) >= {exact}",
         )
     type = c_type(call.type)
     result = CudaResult(f"fn::saturated<{type}>({value.code})")
