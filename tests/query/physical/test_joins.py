@@ -23,7 +23,7 @@ FUNCTIONS = {"<": "less", "<=": "less_equal", ">": "greater", "<>": "not_equal"}
 
 
 def side(prefix, rows, keys, seed):
-    """Keys k and j, values x and y, and text. All but the row number may be null."""
+    """Keys k and j, values x and w, and text. All but the row number may be null."""
     rng = np.random.default_rng(seed)
 
     def sparse(values):
@@ -34,7 +34,7 @@ def side(prefix, rows, keys, seed):
         "k": sparse(keys(rng, rows)),
         "j": sparse(rng.integers(-1, 2, rows).astype("int8")),
         "x": sparse(x),
-        "y": sparse(x + rng.integers(0, 30, rows)),
+        "w": sparse(x + rng.integers(0, 30, rows)),
         "t": sparse([f"row {row}" for row in range(rows)]),
         "n": np.arange(rows),
     }
@@ -94,19 +94,19 @@ def test_integer_keys(sessions, device, how, keys):
 def test_residuals_on_any_ranks_and_out_of_core(session, how):
     a, b = side("a", 900, KEYS["dense"], 3), side("b", 700, KEYS["dense"], 4)
     for names in "k", "t":
-        query = joined(how, names, [("ax", "<>", "bx"), ("ay", ">", "bx")])
+        query = joined(how, names, [("ax", "<>", "bx"), ("aw", ">", "bx")])
         check(session, query, a, b, operator_budget=1 << 14)
 
 
 @pytest.mark.parametrize("how", KINDS)
 def test_inequalities_and_cross_joins(pair, how):
-    band = [("ax", "<=", "bx"), ("bx", "<", "ay")]
+    band = [("ax", "<=", "bx"), ("bx", "<", "aw")]
     for left_rows, right_rows, conditions, budget in [
         (700, 300, band, None),
-        (300, 700, [("ax", "<", "by"), ("ay", ">", "bx")], None),
+        (300, 700, [("ax", "<", "bw"), ("aw", ">", "bx")], None),
         (700, 600, band, 1 << 14),
-        (270, 260, [("ax", ">", "by")], None),
-        (40, 7, [("ax", "<>", "by")], None),
+        (270, 260, [("ax", ">", "bw")], None),
+        (40, 7, [("ax", "<>", "bw")], None),
         (40, 7, [], None),
         (40, 0, band, None),
     ]:
@@ -120,8 +120,8 @@ def test_a_band_join_tests_few_pairs_beyond_its_result(ctx, monkeypatch):
         hash_join, "selection", lambda *args: tested.append(args[-1].rows) or selection(*args)
     )
     x = np.random.default_rng(0).permutation(50_000)
-    a, b = sm.from_arrow({"ax": x, "ay": x + 2}), sm.from_arrow({"bx": x})
-    build, _ = joined("inner", "", [("ax", "<=", "bx"), ("bx", "<=", "ay")])
+    a, b = sm.from_arrow({"ax": x, "aw": x + 2}), sm.from_arrow({"bx": x})
+    build, _ = joined("inner", "", [("ax", "<=", "bx"), ("bx", "<=", "aw")])
     assert build(a, b).count() == sum(tested) == 3 * len(x) - 3
 
 

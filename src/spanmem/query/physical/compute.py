@@ -1,14 +1,15 @@
 """The operators that compute expressions: filter and projection."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
 from spanmem.query.codegen.expressions import has_cuda_form
 from spanmem.query.codegen.pipeline import FilterStep, ProjectStep, Step
-from spanmem.query.expr.nodes import Call, ColumnRef, Expr, NamedExprs, column
-from spanmem.query.expr.traversal import columns_of, conjunction, conjuncts
+from spanmem.query.expr.nodes import Call, ColumnRef, Expr, Literal, NamedExprs, column
+from spanmem.query.expr.traversal import columns_of, conjunction, conjuncts, walk
 from spanmem.query.functions.evaluation import can_fail, evaluate, runs_on_host
 from spanmem.query.functions.formatting import format_expr
 from spanmem.query.logical.nodes import projected_schema
@@ -16,10 +17,12 @@ from spanmem.query.physical.pending import PendingBatch, materialize
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.rowwise import Projection, RowwiseNode, select
 from spanmem.query.physical.task_context import TaskContext
-from spanmem.table.flat_column import FlatColumn
+from spanmem.table import types
+from spanmem.table.flat_column import FlatColumn, width_of
+from spanmem.table.kernels.take import TakeTooLarge
 from spanmem.table.kernels.take.lists import selection_vector
 from spanmem.table.ops.concat import concatenate
-from spanmem.table.record_batch import RecordBatch
+from spanmem.table.record_batch import RecordBatch, max_batch_bytes
 
 _FILTER_SELECTIVITY = 0.3
 """The share of rows that a condition is guessed to keep."""
@@ -66,10 +69,10 @@ class Filter(RowwiseNode):
         self.estimated_share *= kept
 
     def describe(self) -> str:
-        return self.signature() + _on_host([self._predicate], self._on_gpu)
+        return f"filter {format_expr(self._predicate)}" + _on_host([self._predicate], self._on_gpu)
 
     def signature(self) -> str:
-        return f"filter {format_expr(self._predicate)}"
+        return "filter"  # A user's function may hold a constant of its rank's own.
 
     def apply(self, batch: RecordBatch) -> Iterator[RecordBatch]:
         flags = evaluate([self._predicate], self.inputs[0].schema, batch).column(0)
@@ -99,14 +102,24 @@ class Project(RowwiseNode):
         self._columns, self._on_gpu = columns, on_gpu
 
     def describe(self) -> str:
-        return self.signature() + _on_host((expr for _, expr in self._columns), self._on_gpu)
+        texts = ((name, format_expr(expr)) for name, expr in self._columns)
+        listed = ", ".join(name if name == text else f"{text} as {name}" for name, text in texts)
+        return f"select {listed}" + _on_host((expr for _, expr in self._columns), self._on_gpu)
 
     def signature(self) -> str:
-        texts = ((name, format_expr(expr)) for name, expr in self._columns)
-        return "select " + ", ".join(n if n == text else f"{text} as {n}" for n, text in texts)
+        return f"select {', '.join(self.schema.names)}"
 
     def apply(self, batch: RecordBatch) -> Iterator[RecordBatch]:
-        yield evaluate([expr for _, expr in self._columns], self.inputs[0].schema, batch)
+        """Compute the columns, or raise `TakeTooLarge` if they would far outgrow a batch."""
+        exprs = [expr for _, expr in self._columns]
+        computed = [place for place, expr in enumerate(exprs) if not isinstance(expr, ColumnRef)]
+        max_bytes = 2 * max_batch_bytes(batch.runtime) if batch.rows > 1 else math.inf
+        if batch.rows * sum(_row_bytes(exprs[place]) for place in computed) > max_bytes:
+            raise TakeTooLarge
+        result = evaluate(exprs, self.inputs[0].schema, batch)
+        if result.select(computed).nbytes > max_bytes:
+            raise TakeTooLarge
+        yield result
 
     def steps(self, task: TaskContext) -> list[Step] | None:
         schema, outputs = self.inputs[0].schema, list[int | Expr]()
@@ -163,6 +176,17 @@ def name_for(expr: Expr, taken: set[str]) -> str:
         name += "'"
     taken.add(name)
     return name
+
+
+def _row_bytes(expr: Expr) -> int:
+    """Return the bytes that a result may well take for a row: a value, or the longest constant."""
+    if not types.is_flat(expr.type):
+        return 0
+    if not types.is_text(types.plain(expr.type)):
+        return width_of(types.plain(expr.type))
+    literals = (node.value for node in walk(expr) if isinstance(node, Literal))
+    texts = (each for each in literals if each.is_valid and types.is_text(each.type))
+    return max((each.as_buffer().size for each in texts), default=0)
 
 
 def _is_column(expr: Expr, name: str) -> bool:
