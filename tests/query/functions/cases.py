@@ -187,6 +187,9 @@ def logic():
         yield from (a.clip(b, c), a.clip(upper_bound=b), a.clip(b))
     yield pl.when(col("i32").is_between(-128, 127)).then(col("i32").cast(pl.Int8))
     yield pl.sql_expr("case when price = 0 then 0 else price2 / price end")
+    yield pl.when(col("i32").is_in([1, 2])).then((col("i32") + 1).cast(pl.Int8).is_in([2]))
+    yield pl.when(col("i32") == 1).then(col("i32").cast(pl.Int8).cast(pl.Date) < datetime.date.max)
+    yield pl.sql_expr("case when price <> 0 then 1.5 / price end")
     yield pl.sql_expr("case when flag then price2 / price end")
 
 

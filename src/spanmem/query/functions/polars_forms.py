@@ -96,12 +96,16 @@ def to_polars(expr: Expr, inputs: Mapping[Expr, str]) -> Any:
 
 
 def _polars_literal(value: pa.Scalar) -> Any:
-    pl = polars()
-    if pa.types.is_null(value.type):
-        return pl.lit(None)
-    if pa.types.is_large_string(value.type) and value.is_valid:
-        return pl.lit(value.as_py())  # Some functions need to see a pattern while planning.
-    return pl.lit(pl.Series(pa.repeat(value, 1))).first()
+    """Make what Polars' planner takes for a constant, since it treats some calls of those apart."""
+    pl, series = polars(), polars().Series(pa.repeat(value, 1))
+    if not value.is_valid:
+        return pl.lit(None, series.dtype)
+    if isinstance(series.dtype, pl.List):
+        return pl.lit(series[0]).implode()
+    if series.dtype.is_temporal():  # Python's values have no nanoseconds.
+        stored = series.to_physical()
+        return pl.lit(stored[0], stored.dtype).cast(series.dtype)
+    return pl.lit(series).first() if series.dtype.is_nested() else pl.lit(series[0], series.dtype)
 
 
 def polars_dtype(type: pa.DataType) -> Any:

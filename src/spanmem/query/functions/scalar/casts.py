@@ -131,13 +131,12 @@ def _from_float(code: Code, call: Call, value: Operand) -> CudaResult:
         factor = constant(code, 10.0**call.type.scale)
         scaled = f"fn::multiply(double({value.code}), {factor})"
         whole = code.declare("double", f"fn::round<fn::HALF_TO_EVEN>({scaled})")
-        # Between these limits it takes Polars to say what the digits are, and whether they fit.
-        exact = constant(code, float(min(10**call.type.precision, _MAX_EXACT_FLOAT)))
-        too_large = constant(code, 2.0 * 10**call.type.precision)
+        # Beyond this limit it takes Polars to say what the digits are, and whether they fit.
+        limit = constant(code, float(min(10**call.type.precision, _MAX_EXACT_FLOAT)))
         return CudaResult(
             f"fn::saturated<i64>({whole})",
-            null_if=f"!(fn::absolute({whole}) < {too_large})",
-            fails_if=f"fn::absolute({whole}) >= {exact}",
+            null_if=f"!fn::is_finite({value.code})",
+            fails_if=f"fn::absolute({whole}) >= {limit}",
         )
     type = c_type(call.type)
     result = CudaResult(f"fn::saturated<{type}>({value.code})")

@@ -1,13 +1,12 @@
 """Comparisons. As in Polars, a NaN equals a NaN and is greater than every number."""
 
-import math
 import operator
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from spanmem.device.arrays import Array
 from spanmem.query.expr.nodes import Call, Literal
@@ -19,7 +18,6 @@ from spanmem.query.functions.cuda import (
     all_of,
     any_of,
     c_type,
-    stored_value,
 )
 from spanmem.query.functions.numpy_forms import NumpyForm
 from spanmem.query.functions.polars_forms import method
@@ -28,7 +26,7 @@ from spanmem.query.functions.scalar import decimals, fixed_point
 from spanmem.query.functions.scalar.operands import are_alike
 from spanmem.table import types
 from spanmem.table.column import Column
-from spanmem.table.layout import value_width
+from spanmem.table.layout import as_large, value_width
 
 _MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -126,31 +124,30 @@ def _is_in_a_literal_list(call: Call) -> bool:
 
 
 def _write_is_in(code: Code, call: Call, value: Operand, _: Operand) -> CudaResult:
-    expr, listed = call.arguments
+    listed = call.arguments[1]
     assert isinstance(listed, Literal)
     items = listed.value.values
-    distinct = list(set(map(stored_value, items.drop_null())))
-    table = code.constant_bytes(_search_table(expr.type, distinct))
-    found = f"fn::is_in({value.code}, {table}, {code.word(len(distinct))})"
+    values = items.cast(as_large(items.type) or items.type).drop_null()
+    table = code.constant_bytes(_search_table(values))
+    found = f"fn::is_in({value.code}, {table}, {code.word(len(values))})"
     if not any(call.options):
         return CudaResult(found)
     lists_null = code.word(int(items.null_count > 0))
     return CudaResult(f"{value.valid} ? {found} : {lists_null} != 0", valid="true")
 
 
-def _search_table(type: pa.DataType, values: Sequence[Any]) -> bytes:
-    """Lay out distinct values in order, as ``fn::is_in`` reads them."""
-    if types.is_text(type):
-        texts = sorted(values, key=lambda text: (len(text), text))
-        offsets = [8 * (len(texts) + 1)]
-        for text in texts:
-            offsets.append(offsets[-1] + len(text))
-        return struct.pack(f"<{len(offsets)}q", *offsets) + b"".join(texts)
-    if pa.types.is_floating(type):
-        floats = sorted(values, key=lambda value: (math.isnan(value), value))
-        return struct.pack(f"<{len(floats)}{'f' if type == pa.float32() else 'd'}", *floats)
-    width, is_signed = value_width(type), not pa.types.is_unsigned_integer(type)
-    return b"".join(value.to_bytes(width, "little", signed=is_signed) for value in sorted(values))
+def _search_table(items: pa.Array) -> bytes:
+    """Lay out values that are not null in order, as ``fn::is_in`` reads them."""
+    if not len(items):
+        return b""
+    if types.is_text(items.type):
+        keys = pa.table({"length": pc.binary_length(items), "bytes": items})
+        texts = keys.sort_by([("length", "ascending"), ("bytes", "ascending")])["bytes"].chunk(0)
+        offsets = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1)
+        return (offsets + offsets.nbytes).tobytes() + bytes(texts.buffers()[2])
+    values = (items.cast(pa.uint8()) if pa.types.is_boolean(items.type) else items).sort()
+    stored = np.frombuffer(values.buffers()[1], np.uint8, len(values) * values.type.byte_width)
+    return stored.reshape(len(values), -1)[:, : value_width(items.type)].tobytes()
 
 
 for _name, _symbol in (
