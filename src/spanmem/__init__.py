@@ -1,8 +1,8 @@
 """GPUs, host memory and disks as one memory.
 
-The names in ``__all__``, and in the subpackages `compat`, `dask`, `pyg`, `ray`, `streaming` and
-`torch`, are the public API; the other subpackages are private. Each name is imported on first use,
-so importing spanmem loads no other library and touches no GPU.
+The names in ``__all__``, and in the subpackages `compat`, `dask`, `polars`, `pyg`, `ray`,
+`streaming` and `torch`, are the public API; the other subpackages are private. Each name is
+imported on first use, so importing spanmem loads no other library and touches no GPU.
 """
 
 from importlib import import_module as _import_module
@@ -165,7 +165,7 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("compat", "dask", "pyg", "ray", "streaming", "torch"):
+        if name in ("compat", "dask", "polars", "pyg", "ray", "streaming", "torch"):
             return _import_module(f"spanmem.{name}")
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'spanmem' has no attribute {name!r}")

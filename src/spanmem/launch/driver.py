@@ -6,7 +6,7 @@ import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from spanmem.comm import pickling
@@ -66,8 +66,8 @@ class SessionDriver:
         self.device = ranks[0].device
         self.launcher.watch_heartbeats(max(rank.heartbeat_timeout for rank in ranks))
 
-    def run(self, call: bytes, grace: float | None) -> list[Any]:
-        """Run a pickled call on every rank, and return the results in rank order.
+    def run(self, call: bytes | Sequence[bytes], grace: float | None) -> list[Any]:
+        """Run a pickled call, or one each, on every rank, and return the results in rank order.
 
         Once a rank has raised, the others have ``grace`` seconds to end. None means no limit.
         """
@@ -76,8 +76,10 @@ class SessionDriver:
                 raise RuntimeError(f"this session {self._end_reason}; start a new one")
             self._job_number += 1
             try:
-                job = RunJob(self._job_number, self._epoch, self.launcher.import_path(), call)
-                self._send_to_all(job)
+                calls = [call] * self.launcher.size if isinstance(call, bytes) else call
+                path = self.launcher.import_path()
+                for rank, own in enumerate(calls):
+                    self.launcher.send(rank, RunJob(self._job_number, self._epoch, path, own))
                 results = self._gather_results(grace)
             except RankFailed:
                 self._epoch += 1

@@ -1,7 +1,7 @@
 """`Session` and `run`, which start ranks, here or on a Dask cluster, and call functions on them."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 from spanmem.launch.driver import ProgressCallback, SessionDriver, pickle_call, run_with_retries
@@ -65,6 +65,13 @@ class Session:
         cut off, or Ctrl-C, ends the session.
         """
         return self._driver.run(pickle_call(job, args, kwargs), grace=None)
+
+    def run_each(
+        self, job: Callable[..., _Result], args_by_rank: Sequence[tuple[Any, ...]]
+    ) -> list[_Result]:
+        """Internal: do as `run`, but send each rank only its own arguments."""
+        calls = [pickle_call(job, args, None) for args in args_by_rank]
+        return self._driver.run(calls, grace=None)
 
     def close(self) -> None:
         """Stop the ranks. If another thread is in `run`, that raises."""

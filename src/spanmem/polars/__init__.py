@@ -1,1 +1,16 @@
-"""Runs Polars' lazy queries on spanmem."""
+"""Polars' lazy queries and its SQL on spanmem: `Engine`."""
+
+try:
+    import polars as _polars
+except ModuleNotFoundError as error:
+    raise ImportError("spanmem.polars needs Polars; run pip install 'spanmem[polars]'") from error
+
+from spanmem.polars._private_api import version_error as _version_error
+
+if not hasattr(_polars, "Engine"):
+    raise _version_error(f"Polars {_polars.__version__}")
+
+from spanmem.polars._engine import Engine
+from spanmem.polars._execution.kept import KeptResult
+
+__all__ = ["Engine", "KeptResult"]

@@ -1,0 +1,211 @@
+"""The ranks that run an engine's queries: in this process and its job, or in a session."""
+
+import contextlib
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import polars as pl
+
+from spanmem.collectives.consistency import on_first_rank
+from spanmem.collectives.ranks import same_ranks
+from spanmem.collectives.values import broadcast
+from spanmem.context import Context
+from spanmem.errors import RankFailed
+from spanmem.launch.session import Session
+from spanmem.polars._sources.frames import FrameRows
+from spanmem.query.logical.nodes import InMemory
+from spanmem.query.logical.plan import LogicalPlan, bottom_up, transform_up
+from spanmem.query.warm_up import warm_up
+
+_Result = TypeVar("_Result")
+_CLOSING_SECONDS = 5
+"""How long closing waits for a query on another thread, before it stops the ranks."""
+_tokens = itertools.count()
+
+Held = dict[int, Any]
+"""What a rank holds for an engine between jobs, such as kept rows, each under a token."""
+
+
+def held_in_session(ctx: Context) -> Held:
+    """Return what a session's rank holds."""
+    held: Held = ctx.state.setdefault("spanmem.polars", {})
+    return held
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a job is given. ``root`` is the rank whose result the caller gets, or None for each."""
+
+    ctx: Context
+    held: Held
+    root: int | None
+
+
+class Ranks(Protocol):
+    """The caller's way to some ranks. Inside a job, all ranks make the same calls."""
+
+    size: int
+    held: Held | None
+    """What the rank in this process holds, or None if the ranks are elsewhere."""
+
+    def run(self, job: Callable[..., _Result], plan: LogicalPlan, *args: Any) -> _Result:
+        """Call ``job(rank, plan, *args)`` on every rank."""
+
+    def ask(self, rank: int, job: Callable[..., _Result], *args: Any) -> _Result:
+        """Call ``job(rank, *args)`` on one rank."""
+
+    def once(self, step: Callable[[], _Result]) -> _Result:
+        """Call a function in one caller, and give every caller its result or its error."""
+
+    def shares_rows_with(self, other: "Ranks") -> bool:
+        """Say whether the other ranks' plans can read the rows that these keep."""
+
+    def new_token(self) -> int:
+        """Return a token under which a job may hold something."""
+
+    def release(self, token: int) -> None:
+        """Free what is held under a token. This does not block, so a finalizer may call it."""
+
+    def close(self) -> None:
+        """Free all that is held, and stop the ranks if they were started for the engine."""
+
+
+class ProcessRanks:
+    """The rank that this process is, with the other ranks of its job if it has any."""
+
+    def __init__(self, ctx: Context, is_own: bool = False) -> None:
+        self.ctx = ctx
+        self.size = ctx.size
+        self.held: Held | None = {}
+        self._is_own = is_own
+        warm_up(ctx)
+
+    def _rank(self) -> Rank:
+        assert self.held is not None
+        self.ctx.runtime.activate()
+        return Rank(self.ctx, self.held, None)
+
+    def run(self, job: Callable[..., _Result], plan: LogicalPlan, *args: Any) -> _Result:
+        return job(self._rank(), plan, *args)
+
+    def ask(self, rank: int, job: Callable[..., _Result], *args: Any) -> _Result:
+        if self.size == 1:
+            return job(self._rank(), *args)
+        own = job(self._rank(), *args) if rank == self.ctx.rank else None
+        result: _Result = broadcast(own, rank, self.ctx)
+        return result
+
+    def once(self, step: Callable[[], _Result]) -> _Result:
+        return step() if self.size == 1 else on_first_rank(self.ctx, step)
+
+    def shares_rows_with(self, other: Ranks) -> bool:
+        return isinstance(other, ProcessRanks) and same_ranks(self.ctx, other.ctx)
+
+    def new_token(self) -> int:
+        return next(_tokens)
+
+    def release(self, token: int) -> None:
+        assert self.held is not None
+        self.held.pop(token, None)
+
+    def close(self) -> None:
+        assert self.held is not None
+        self.held.clear()
+        self.ctx.runtime.memory.collect()
+        if self._is_own:
+            self.ctx.close()
+
+
+class SessionRanks:
+    """The ranks of a session. Each is sent only its share of a frame."""
+
+    held: Held | None = None
+
+    def __init__(self, session: Session, is_own: bool) -> None:
+        self.size = session.size
+        self._session = session
+        self._is_own = is_own
+        self._in_use: set[int] = set()
+        self._released = queue.SimpleQueue[int | None]()
+        session.run(warm_up)
+        self._releaser = threading.Thread(target=self._release_in_turn, name="spanmem-release")
+        self._releaser.daemon = True
+        self._releaser.start()
+
+    def run(self, job: Callable[..., _Result], plan: LogicalPlan, *args: Any) -> _Result:
+        shares = [bottom_up(_share_of(plan, rank, self.size)) for rank in range(self.size)]
+        with _with_polars_errors():
+            results = self._session.run_each(_run_plan, [(job, share, args) for share in shares])
+        return results[0]
+
+    def ask(self, rank: int, job: Callable[..., _Result], *args: Any) -> _Result:
+        with _with_polars_errors():
+            result: _Result = self._session.run(_run_on_one, rank, job, args)[rank]
+        return result
+
+    def once(self, step: Callable[[], _Result]) -> _Result:
+        return step()
+
+    def shares_rows_with(self, other: Ranks) -> bool:
+        return other is self
+
+    def new_token(self) -> int:
+        token = next(_tokens)
+        self._in_use.add(token)
+        return token
+
+    def release(self, token: int) -> None:
+        self._in_use.discard(token)
+        self._released.put(token)
+
+    def _release_in_turn(self) -> None:
+        with contextlib.suppress(RankFailed, RuntimeError):  # An ended session holds nothing.
+            while (token := self._released.get()) is not None:
+                self._session.run(_release, token)
+
+    def close(self) -> None:
+        for token in list(self._in_use):
+            self.release(token)
+        self._released.put(None)
+        if self._releaser is not threading.current_thread():
+            self._releaser.join(_CLOSING_SECONDS if self._is_own else None)
+        if self._is_own:
+            self._session.close()
+
+
+def _share_of(plan: LogicalPlan, rank: int, size: int) -> LogicalPlan:
+    def with_share(node: LogicalPlan) -> LogicalPlan:
+        if isinstance(node, InMemory) and isinstance(node.rows, FrameRows):
+            return InMemory(node.rows.share(rank, size))
+        return node
+
+    return transform_up(plan, with_share)
+
+
+@contextlib.contextmanager
+def _with_polars_errors() -> Iterator[None]:
+    """Raise an error that Polars raised on a rank as itself."""
+    try:
+        yield
+    except RankFailed as failure:
+        if isinstance(failure.__cause__, pl.exceptions.PolarsError):
+            raise failure.__cause__ from None
+        raise
+
+
+def _run_plan(
+    ctx: Context, job: Callable[..., _Result], nodes: list[LogicalPlan], args: tuple[Any, ...]
+) -> _Result:
+    return job(Rank(ctx, held_in_session(ctx), 0), nodes[-1], *args)
+
+
+def _run_on_one(ctx: Context, rank: int, job: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return job(Rank(ctx, held_in_session(ctx), rank), *args) if ctx.rank == rank else None
+
+
+def _release(ctx: Context, token: int) -> None:
+    held_in_session(ctx).pop(token, None)
