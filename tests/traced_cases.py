@@ -26,9 +26,7 @@ COLUMNS = {
     pa.float32(): FLOATS,
     pa.float64(): FLOATS,
     pa.decimal128(15, 2): [Decimal(text) for text in ("0", "0.1", "-2.55", "100", "9" * 13)],
-    pa.decimal128(38, 4): [
-        Decimal(text) for text in ("0", "0.1", "-2.5555", "100", -(10**30))
-    ],
+    pa.decimal128(38, 4): [Decimal(text) for text in ("0", "0.1", "-2.5555", "100", -(10**30))],
     pa.string(): TEXTS,
     pa.large_string(): TEXTS,
     pa.binary(): [text.encode() for text in TEXTS],

@@ -22,7 +22,9 @@ POLARS_RELEASE = "2.2"
 
 _Result = TypeVar("_Result")
 _GENERATED_NAME = re.compile(r"_POLARS_TMP_(?:SQL_)?\d+")
-_VALIDATED_JOIN = re.compile(r'label="in-memory-join.*\\nhow: (?:INNER|LEFT|FULL)')
+_VALIDATED_JOIN = re.compile(
+    r'label="in-memory-join\\nleft_on:\\n(?!\\nright_on).*\\nhow: (?:INNER|LEFT|FULL)'
+)
 _EAGER_MODULES = ("polars.dataframe.", "polars.series.")
 
 

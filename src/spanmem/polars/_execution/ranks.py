@@ -139,7 +139,8 @@ class SessionRanks:
     def run(self, job: Callable[..., _Result], plan: LogicalPlan, *args: Any) -> _Result:
         shares = [bottom_up(_share_of(plan, rank, self.size)) for rank in range(self.size)]
         with _with_polars_errors():
-            results = self._session.run_each(_run_plan, [(job, share, args) for share in shares])
+            calls = [(job, share, args) for share in shares]
+            results: list[_Result] = self._session.run_each(_run_plan, calls)
         return results[0]
 
     def ask(self, rank: int, job: Callable[..., _Result], *args: Any) -> _Result:

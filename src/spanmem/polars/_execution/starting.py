@@ -24,22 +24,22 @@ def start_ranks(client: Any, given: dict[str, Any]) -> Ranks:
         return SessionRanks(Session(client=client, **given), is_own=True)
     settings = Settings.resolve(**given)
     devices = choose_devices(settings.device)
-    device = "cuda" if devices else "cpu"
+    chosen: dict[str, Any] = given | {"device": "cuda" if devices else "cpu"}
     if (settings.ranks or len(devices)) > 1:
-        return SessionRanks(Session(**given | {"device": device}), is_own=True)
+        return SessionRanks(Session(**chosen), is_own=True)
     if devices:
         warm_up_device(devices[0], settings.cache_dir)
     is_default_device = settings.device == Settings.resolve().device
     if given.keys() <= {"ranks", "device"} and is_default_device and not settings.profile:
         return ProcessRanks(context.resolve(None))
-    settings = Settings.resolve(**given | {"device": device})
+    settings = Settings.resolve(**chosen)
     with contextlib.closing(SocketRendezvous(0, 1, settings)) as rendezvous:
         return ProcessRanks(join_job(rendezvous, settings, EngineResources()), is_own=True)
 
 
 def check_fit_for_job(ctx: Context, given: dict[str, Any]) -> None:
     """Raise if an engine was given settings that the running job's ranks do not have."""
-    harmless = {"ranks": [ctx.size], "device": ["auto", ctx.device]}
+    harmless: dict[str, list[object]] = {"ranks": [ctx.size], "device": ["auto", ctx.device]}
     for name, value in given.items():
         if value not in harmless.get(name, []):
             raise ValueError(

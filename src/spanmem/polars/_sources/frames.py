@@ -59,5 +59,8 @@ def to_frame(table: pa.Table, schema: pl.Schema) -> pl.DataFrame:
         return pl.DataFrame(height=table.num_rows)
     columns = [pl.Series(name, table[index]) for index, name in enumerate(schema)]
     return pl.DataFrame(
-        [each if each.dtype == schema[each.name] else each.cast(schema[each.name]) for each in columns]
+        [
+            each if each.dtype == schema[each.name] else each.cast(schema[each.name])
+            for each in columns
+        ]
     )

@@ -69,7 +69,9 @@ def plan_of(paths: Sequence[str]) -> LogicalPlan | None:
     return found.plan if found else None
 
 
-def _footer_file(schema: pl.Schema, rows: int, statistics: Mapping[str, IntegerStatistics]) -> bytes:
+def _footer_file(
+    schema: pl.Schema, rows: int, statistics: Mapping[str, IntegerStatistics]
+) -> bytes:
     """Put one row group into the footer that Polars writes for no rows.
 
     The numbers in the dicts here are the field ids of parquet.thrift.

@@ -74,8 +74,8 @@ def translate_distinct(
         case "none":
             scope = AggregateScope(builder, plan, keys)
             is_alone = call("equal", scope.add(COUNT_ROWS), Literal(pa.scalar(1)))
-            plan, (is_alone,) = scope.for_each_row([is_alone])
-            plan = nodes.Filter(plan, is_alone)
+            plan, (predicate,) = scope.for_each_row([is_alone])
+            plan = nodes.Filter(plan, predicate)
         case _:
             raise Unsupported(f"unique with keep={keep!r}")
     plan = builder.in_order(plan, [row_number] if maintains_order else [])

@@ -47,7 +47,7 @@ def translate_join(
         raise Unsupported(f"a join of the kind {' '.join(map(str, [kind, *details]))}")
     if order not in _ORDERS:
         raise Unsupported(f"a join with maintain_order={order!r}")
-    if kind in ("Inner", "Left", "Full") and polars_plan.validates_a_join:
+    if kind in ("Inner", "Left", "Full") and viewed.left_on and polars_plan.validates_a_join:
         raise Unsupported("a join with validate=")
     how = _KINDS[kind]
 
@@ -58,7 +58,9 @@ def translate_join(
         keys.append([builder.expression(key.node, plan) for key in own_keys])
         key_names.append([builder.name_of(key) for key in own_keys])
     polars_plan.move_to(node)
-    outputs = _outputs(inputs, how, key_names if coalesces else [[], []], polars_plan.column_names())
+    outputs = _outputs(
+        inputs, how, key_names if coalesces else [[], []], polars_plan.column_names()
+    )
 
     join = _JoinBuilder(builder, inputs, how, outputs)
     if kind == "IEJoin":
@@ -173,7 +175,9 @@ class _JoinBuilder:
         is_filter = spec.how == "inner" and bool(key_names[LEFT])
         residual = None
         if predicate is not None and not is_filter:
-            residual = Residual(predicate, tuple(map(self._tested.__getitem__, columns_of([predicate]))))
+            residual = Residual(
+                predicate, tuple(map(self._tested.__getitem__, columns_of([predicate])))
+            )
         spec = replace(
             spec,
             nulls_equal=nulls_equal,

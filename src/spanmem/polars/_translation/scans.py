@@ -89,7 +89,9 @@ def _read_files(viewed: Any, wanted: Mapping[str, Any]) -> LogicalPlan:
     files = FileSet(
         listing=list_files(viewed.paths),
         stored={name: dtype for name, dtype in wanted.items() if name not in constants},
-        constants={name: constants[name].cast(wanted[name]) for name in wanted if name in constants},
+        constants={
+            name: constants[name].cast(wanted[name]) for name in wanted if name in constants
+        },
         inserts_missing=options.missing_columns_policy == "insert",
         ignores_extra=options.extra_columns_policy == "ignore",
     )
