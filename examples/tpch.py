@@ -21,9 +21,7 @@ def q1(db):
     flags = "l_returnflag", "l_linestatus"
     return (
         db["lineitem"]
-        .select(*flags, "l_quantity", "l_extendedprice", "l_discount", "l_tax", "l_shipdate")
         .filter(lambda t: t["l_shipdate"] <= date(1998, 9, 2))
-        .drop("l_shipdate")
         .with_columns(net=revenue, charge=lambda t: t["net"] * (1 + t["l_tax"]))
         .group_by(*flags)
         .agg(
@@ -43,23 +41,16 @@ def q1(db):
 def q3(db):
     """Shipping priority."""
     day = date(1995, 3, 15)
-    customers = (
-        db["customer"]
-        .select("c_custkey", "c_mktsegment")
-        .filter(lambda t: t["c_mktsegment"] == "BUILDING")
-    )
+    customers = db["customer"].filter(lambda t: t["c_mktsegment"] == "BUILDING")
     orders = (
         db["orders"]
-        .select("o_orderkey", "o_custkey", "o_orderdate", "o_shippriority")
         .filter(lambda t: t["o_orderdate"] < day)
         .join(customers, left_on="o_custkey", right_on="c_custkey", how="semi")
     )
     return (
         db["lineitem"]
-        .select("l_orderkey", "l_extendedprice", "l_discount", "l_shipdate")
         .filter(lambda t: t["l_shipdate"] > day)
         .join(orders, left_on="l_orderkey", right_on="o_orderkey")
-        .select("l_orderkey", "l_extendedprice", "l_discount", "o_orderdate", "o_shippriority")
         .with_columns(net=revenue)
         .group_by("l_orderkey", "o_orderdate", "o_shippriority")
         .agg(revenue=("net", "sum"))
@@ -70,14 +61,9 @@ def q3(db):
 
 def q4(db):
     """Order priority checking."""
-    late = (
-        db["lineitem"]
-        .select("l_orderkey", "l_commitdate", "l_receiptdate")
-        .filter(lambda t: t["l_commitdate"] < t["l_receiptdate"])
-    )
+    late = db["lineitem"].filter(lambda t: t["l_commitdate"] < t["l_receiptdate"])
     return (
         db["orders"]
-        .select("o_orderkey", "o_orderdate", "o_orderpriority")
         .filter(lambda t: (t["o_orderdate"] >= "1993-07-01") & (t["o_orderdate"] < "1993-10-01"))
         .join(late, left_on="o_orderkey", right_on="l_orderkey", how="semi")
         .group_by("o_orderpriority")
@@ -88,19 +74,17 @@ def q4(db):
 
 def q9(db):
     """Product type profit."""
-    green = db["part"].select("p_partkey", "p_name").filter(lambda t: t["p_name"].like("%green%"))
+    green = db["part"].filter(lambda t: t["p_name"].like("%green%"))
     offers = (
         db["partsupp"]
         .join(green, left_on="ps_partkey", right_on="p_partkey", how="semi")
         .join(db["supplier"], left_on="ps_suppkey", right_on="s_suppkey")
         .join(db["nation"], left_on="s_nationkey", right_on="n_nationkey")
     )
-    amounts = "l_extendedprice", "l_discount", "l_quantity", "ps_supplycost"
     return (
         db["lineitem"]
         .join(offers, left_on=["l_partkey", "l_suppkey"], right_on=["ps_partkey", "ps_suppkey"])
         .join(db["orders"], left_on="l_orderkey", right_on="o_orderkey")
-        .select("n_name", "o_orderdate", *amounts)
         .with_columns(
             o_year=lambda t: t["o_orderdate"].year(),
             amount=lambda t: revenue(t) - t["ps_supplycost"] * t["l_quantity"],
@@ -115,25 +99,20 @@ def q21(db):
     """Suppliers who alone were late on an order that had several."""
     nation = db["nation"].filter(lambda t: t["n_name"] == "SAUDI ARABIA")
     suppliers = db["supplier"].join(nation, left_on="s_nationkey", right_on="n_nationkey")
-    finished = (
-        db["orders"]
-        .select("o_orderkey", "o_orderstatus")
-        .filter(lambda t: t["o_orderstatus"] == "F")
-    )
-    lines = db["lineitem"].select("l_orderkey", "l_suppkey", "l_commitdate", "l_receiptdate")
+    finished = db["orders"].filter(lambda t: t["o_orderstatus"] == "F")
 
     def is_late(t):
         return t["l_receiptdate"] > t["l_commitdate"]
 
     suspects = (
-        lines.filter(is_late)
+        db["lineitem"]
+        .filter(is_late)
         .join(suppliers, left_on="l_suppkey", right_on="s_suppkey")
         .join(finished, left_on="l_orderkey", right_on="o_orderkey", how="semi")
-        .select("l_orderkey", "s_name")
-        .persist()  # it is used twice
     )
     to_blame = (
-        lines.join(suspects, on="l_orderkey", how="semi")
+        db["lineitem"]
+        .join(suspects, on="l_orderkey", how="semi")
         .with_columns(late=lambda t: sm.where(is_late(t), t["l_suppkey"], None))
         .group_by("l_orderkey")
         .agg(all=("l_suppkey", "count_distinct"), late=("late", "count_distinct"))

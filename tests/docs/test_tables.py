@@ -3,7 +3,7 @@
 import importlib
 import json
 import re
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +91,14 @@ def test_aggregates(snippet, ctx):
     assert totals.collect().to_pylist() == [{"a": 1, "b": 2, "total": 3, "n": 2}]
 
 
+@shows("datasets.md", 'pl.col("price") > 10')
+def test_polars_expressions(snippet, ctx):
+    at = [datetime(2020, 1, day, hour) for day, hour in [(1, 3), (1, 4), (1, 5), (2, 3)]]
+    ds = sm.from_arrow({"price": [5, 20, 30, 7], "at": at})
+    (means,) = snippet.run(ds=ds, pl=pytest.importorskip("polars")).shown
+    assert means.collect().to_pylist() == [{"day": datetime(2020, 1, 1), "m": 25.0}]
+
+
 @shows("datasets.md", "[last run:")
 def test_a_plan_is_explained_as_shown(snippet, pair):
     pq.write_table(pa.table({"k": np.arange(100_000) % 10, "v": np.ones(100_000)}), "left", 50_000)
@@ -99,7 +107,7 @@ def test_a_plan_is_explained_as_shown(snippet, pair):
     def job(ctx):
         left, right = (sm.read_parquet(snippet.folder / name) for name in ("left", "right"))
         totals = left.join(right, on="k").group_by("k").agg(n=("v", "sum"))
-        totals.count()
+        totals.collect()
         return totals.explain()
 
     for found, shown in zip(pair.run(job)[0].splitlines(), snippet.lines, strict=False):

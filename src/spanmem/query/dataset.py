@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import pyarrow as pa
 
@@ -14,7 +14,7 @@ from spanmem.io.parquet.writer.columns import check_writable
 from spanmem.io.parquet.writer.compression import check_compression
 from spanmem.io.parquet.writer.folder import ParquetFolderWriter
 from spanmem.memory.owner import MemoryOwner
-from spanmem.query import actions, function_steps, steps, write_parquet
+from spanmem.query import actions, function_steps, polars_steps, steps, write_parquet
 from spanmem.query.logical import nodes
 from spanmem.query.logical.plan import LogicalPlan
 from spanmem.query.physical.executor import check_same_plan
@@ -25,6 +25,9 @@ from spanmem.query.planning import physical_plan
 from spanmem.shuffle.ownership import MAX_PARTITIONS
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import Table
+
+if TYPE_CHECKING:
+    from polars import Expr
 
 Names = str | Sequence[str]
 
@@ -74,8 +77,11 @@ class Dataset(MemoryOwner):
         """The columns' names and types, which are known without running the plan."""
         return self.plan.schema
 
-    def select(self, *names: Names) -> "Dataset":
-        """Keep these columns, in this order."""
+    def select(self, *names: "Names | Expr | Sequence[str | Expr]") -> "Dataset":
+        """Keep these columns, in this order. Any may be one of Polars' expressions."""
+        given = steps.listed(names)
+        if any(map(polars_steps.is_expression, given)):
+            return self.with_plan(polars_steps.select(self.plan, given))
         return self.with_plan(nodes.select(self.plan, steps.columns(self.schema, names, "select")))
 
     def drop(self, *names: Names) -> "Dataset":
@@ -87,21 +93,26 @@ class Dataset(MemoryOwner):
         """Rename columns by a dict of old names to new. All names must still be distinct."""
         return self.with_plan(steps.rename(self.plan, names))
 
-    def filter(self, fn: Callable[[Table], Any]) -> "Dataset":
-        """Keep the rows for which ``fn(table)`` is true, and not null.
+    def filter(self, fn: "Callable[[Table], Any] | Expr") -> "Dataset":
+        """Keep the rows for which ``fn(table)``, or an expression of Polars', is true and not null.
 
-        Functions are pure, may be called on several threads at once, and are first called here on
-        an empty table.
+        Functions are pure, and are first called here on an empty table. One that only applies
+        `Column`'s operators is not called again. Others may be called on several threads at once.
         """
+        if polars_steps.is_expression(fn):
+            return self.with_plan(polars_steps.filter(self.plan, fn))
         return self.with_plan(function_steps.filter(self.ctx.runtime, self.plan, fn))
 
     def with_columns(self, /, **fns: Any) -> "Dataset":
         """Add or replace columns, each by a function of a table or a constant.
 
         A function sees the input's columns, and those with new names that come before its own.
+        The values may instead all be Polars' expressions.
         """
         if not fns:
             return self
+        if polars_steps.are_expressions(fns, "with_columns"):
+            return self.with_plan(polars_steps.with_columns(self.plan, fns))
         return self.with_plan(function_steps.with_columns(self.ctx.runtime, self.plan, fns))
 
     def map_batches(self, fn: Callable[[Table], Any], schema: pa.Schema | None = None) -> "Dataset":
@@ -238,13 +249,15 @@ class Grouping:
     def __init__(self, _dataset: Dataset, _keys: list[str]) -> None:
         self._dataset, self._keys = _dataset, _keys
 
-    def agg(self, /, **aggregates: tuple[str | None, str]) -> Dataset:
+    def agg(self, /, **aggregates: "tuple[str | None, str] | Expr") -> Dataset:
         """Return the keys, and a column for each ``name=(column, aggregate)``.
 
         Aggregates are sum, count, min, max, mean, var, std and count_distinct, and pass over nulls.
-        ``(None, "count")`` counts rows.
+        ``(None, "count")`` counts rows. The values may instead all be Polars' expressions.
         """
-        return self._dataset.with_plan(steps.group_by(self._dataset.plan, self._keys, aggregates))
+        are_polars = polars_steps.are_expressions(aggregates, "agg")
+        group_by = polars_steps.group_by if are_polars else steps.group_by
+        return self._dataset.with_plan(group_by(self._dataset.plan, self._keys, aggregates))
 
 
 def rows_held_by(node: LogicalPlan) -> MemoryScan | None:

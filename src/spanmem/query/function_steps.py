@@ -46,7 +46,7 @@ def _check_callable(function: object, operation: str) -> None:
         )
 
 
-def filter(runtime: Runtime, plan: LogicalPlan, function: Function) -> LogicalPlan:
+def filter(runtime: Runtime, plan: LogicalPlan, function: Any) -> LogicalPlan:
     _check_callable(function, "filter")
     table = table_of(plan.schema, [], runtime)
     found, predicate = call_traced(function, table)

@@ -18,16 +18,16 @@ _AGGREGATES = ("sum", "count", "min", "max", "mean", "var", "std", "count_distin
 """The aggregates that `Grouping.agg` takes by name."""
 
 
-def _listed(names: Any) -> list[Any]:
+def listed(names: Any) -> list[Any]:
     """Flatten a name, or nested lists of names, into one list."""
     if isinstance(names, list | tuple):
-        return [name for item in names for name in _listed(item)]
+        return [name for item in names for name in listed(item)]
     return [names]
 
 
 def columns(schema: pa.Schema, names: Any, what: str, at_least: int = 1) -> list[str]:
     """Return the columns that the operation ``what`` was given, which must exist and differ."""
-    found = _listed(names)
+    found = listed(names)
     if len(found) < at_least:
         raise ValueError(f"{what} needs at least one column")
     for name in found:
@@ -50,7 +50,7 @@ def keys(schema: pa.Schema, names: Any, what: str, at_least: int = 1) -> list[st
 
 
 def sort(plan: LogicalPlan, by: Any, descending: Any) -> LogicalPlan:
-    names, directions = keys(plan.schema, by, "sort"), _listed(descending)
+    names, directions = keys(plan.schema, by, "sort"), listed(descending)
     if not all(isinstance(direction, bool | np.bool_) for direction in directions):
         raise TypeError(f"descending is a boolean or a list of them, not {descending!r}")
     if isinstance(descending, list | tuple) and len(directions) != len(names):
@@ -87,7 +87,7 @@ def join(
         raise TypeError(f"suffix must be a string, not {suffix!r}")
     if not (on is not None) == (left_on is None) == (right_on is None):
         raise ValueError("give the keys of a join either as on, or as both left_on and right_on")
-    names = [_listed(on)] * 2 if on is not None else [_listed(left_on), _listed(right_on)]
+    names = [listed(on)] * 2 if on is not None else [listed(left_on), listed(right_on)]
     if len(names[0]) != len(names[1]) or not names[0]:
         raise ValueError(f"a join needs keys in pairs, not {names[0]} and {names[1]}")
     sides = left.schema, right.schema
