@@ -50,7 +50,7 @@ def test_a_thousand_steps_of_every_kind_on_two_ranks(pair):
 
     def job(ctx):
         ds = chained(ctx, names).select("k", "v")
-        return ds.collect(), ds.explain().count("with columns")
+        return ds.collect(), ds.explain().count("v + 1")
 
     added = names.count("with_columns")
     for found, explained in pair.run(job):

@@ -233,7 +233,7 @@ def test_a_failed_plan_frees_its_memory_and_a_lone_rank_goes_on(ctx):
         before = sum(map(ctx.runtime.memory.spillable_bytes, ctx.runtime.memory.pools))
         doomed = ds.shuffle("v").sort("v").with_columns(w=lambda t: t["v"] * 2**50)
         with pytest.raises(OverflowError) as kept:
-            doomed.join(ds, "v").count()
+            doomed.join(ds, "v").persist()
         assert (
             sum(map(ctx.runtime.memory.spillable_bytes, ctx.runtime.memory.pools))
             < before + 100_000

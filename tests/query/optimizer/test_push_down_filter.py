@@ -2,6 +2,7 @@ import pyarrow as pa
 import pytest
 
 from spanmem.query.expr.nodes import Call, ColumnRef
+from spanmem.query.expr.traversal import conjuncts
 from spanmem.query.logical.nodes import (
     Aggregate,
     Distinct,
@@ -12,6 +13,7 @@ from spanmem.query.logical.nodes import (
     Slice,
     Union,
 )
+from spanmem.query.logical.plan import bottom_up
 from spanmem.query.optimizer.push_down_filter import push_down_filter
 from tests.logical_plans import assert_rewrites, call, col, join, project, show, sort, sums
 
@@ -143,3 +145,13 @@ def test_what_no_condition_passes(scan):
         Union((Filter(shared, less("a")), shared)),
     ):
         assert push_down_filter(plan) is plan, show(plan)
+
+
+def test_thousands_of_conditions_are_all_kept_in_shallow_predicates(scan):
+    plan = scan("a")
+    for number in range(1100):
+        plan = project(Filter(plan, call("not_equal", "a", number)), "a")
+    filters = [node for node in bottom_up(push_down_filter(plan)) if isinstance(node, Filter)]
+    tested = [conjuncts(node.predicate) for node in filters]
+    assert sorted(c.arguments[1].value.as_py() for own in tested for c in own) == [*range(1100)]
+    assert max(map(len, tested)) == 64
