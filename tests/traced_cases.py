@@ -10,6 +10,7 @@ from decimal import Decimal
 import pyarrow as pa
 
 import spanmem as sm
+from spanmem.table.types import has_time_unit
 
 DAY = datetime.date(1995, 3, 15)
 MOMENT = datetime.datetime(1969, 12, 31, 23, 59, 59, 250_000)
@@ -143,6 +144,6 @@ def cases(ctx, family, count=60, seed=0):
 
 def listed(values):
     """Values in a form in which NaN equals NaN, and -0.0 does not equal 0.0."""
-    if pa.types.is_temporal(values.type):
+    if has_time_unit(values.type):
         return values.cast(f"int{values.type.bit_width}").to_pylist()
     return list(map(repr, values.to_pylist()))

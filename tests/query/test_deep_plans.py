@@ -74,7 +74,7 @@ def test_the_steps_made_grow_in_proportion_to_the_depth(ctx, monkeypatch):
     pushing_down = ["select", "sort", "head", "shuffle", "join", "join with itself", "concat"]
     for names in (mixed(3000), pushing_down * 400):
         before = next(made)
-        chained(ctx, names).select("v").physical_plan()
+        chained(ctx, names).select("v").plan_to_run()
         assert next(made) - before < 12 * len(names)
 
 
@@ -117,7 +117,7 @@ def test_the_scans_of_a_plan_are_found(ctx, tmp_path):
     for name in "ab":
         sm.from_arrow(ROWS).write_parquet(tmp_path / name)
     a, b = sm.read_parquet(tmp_path / "a"), sm.read_parquet(tmp_path / "b")
-    plan = sm.concat([a, b.persist()]).sort("k").join(b, "k").select("v").physical_plan()
+    plan = sm.concat([a, b.persist()]).sort("k").join(b, "k").select("v").plan_to_run()
     assert sorted(scan.source.description for scan in scans_of(plan)) == [
         ds.plan.source.description for ds in (a, b)
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
-from tests import plans, traced_cases
+from tests import plans, samples, traced_cases
 
 ROWS = pa.table({"k": np.arange(1000) % 37, "v": np.arange(1000), "s": list(map(str, range(1000)))})
 
@@ -39,6 +40,29 @@ def test_an_expression_gives_what_the_columns_own_operators_give(ctx, family):
         assert found.type == wanted.type, case.name
         traced += is_traced(ds)
     assert traced >= 10
+
+
+@pytest.mark.parametrize("type", [*samples.FLAT, *samples.NESTED], ids=str)
+def test_columns_of_any_type_are_traced_or_called(ctx, type):
+    rows = samples.table(0, [type, type, pa.bool_()], 20).rename_columns(["a", "b", "c"])
+    ds, table = sm.from_arrow(rows), sm.Table.from_arrow(rows)
+    value = rows["a"][3]
+    for function in (
+        lambda t: t["a"].is_null(),
+        lambda t: t["a"].fill_null(t["b"]),
+        lambda t: sm.where(t["c"], t["a"], None),
+        lambda t: t["a"] == t["b"],
+        lambda t: t["a"] == value,
+        lambda t: t["a"].is_in(rows["a"][:5]),
+        lambda t: t["a"].cast(pa.large_string()),
+    ):
+        try:
+            wanted = function(table).to_arrow()
+        except (TypeError, ValueError, OverflowError, pa.ArrowException):
+            continue
+        found = ds.with_columns(made=function).collect()["made"]
+        assert found.type == wanted.type
+        assert traced_cases.listed(found) == traced_cases.listed(wanted)
 
 
 def test_explain_shows_expressions(ctx):
@@ -147,15 +171,17 @@ def test_a_filter_guards_the_operators_after_it(ctx):
         assert guarded.filter(lambda t: t["v"] * 2**61 > 0).count() == 2
 
 
-def test_ranks_may_add_constants_of_their_own_but_must_filter_alike(pair):
+def test_a_function_may_use_its_ranks_own_values(pair):
     def job(ctx):
-        ds = plans.share(ctx, ROWS[:10])
-        with pytest.raises(ValueError, match="the same plan"):
-            ds.shuffle("k").filter(lambda t: t["k"] == ctx.rank).count()
-        texts = {str(number) for number in range(100)}  # whose order differs between processes
-        return ds.filter(lambda t: t["s"].is_in(texts)).with_columns(rank=ctx.rank).collect()
+        shuffled = plans.share(ctx, ROWS).shuffle("k")
+        own = {k for table in shuffled.iter_batches() for k in table["k"].to_arrow().to_pylist()}
+        texts = {str(number) for number in range(900)}  # whose order differs between processes
+        ds = shuffled.filter(lambda t: t["s"].is_in(texts)).filter(lambda t: t["k"].is_in(own))
+        ranks = ds.with_columns(rank=ctx.rank).collect()["rank"].to_pylist()
+        return ds.count(), set(ranks), re.findall(r"filter \w|shuffle", ds.explain())
 
-    assert pair.run(job)[0]["rank"].to_pylist() == [0] * 3 + [1] * 7
+    for count, ranks, steps in pair.run(job):
+        assert (count, ranks, steps) == (900, {0, 1}, ["filter k", "shuffle", "filter s"])
 
 
 def test_polars_is_not_needed():

@@ -22,6 +22,7 @@ from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.scan import MemoryScan
 from spanmem.query.physical.task_context import PartitionBatch
 from spanmem.query.planning import physical_plan
+from spanmem.query.rank_filters import with_rank_filters
 from spanmem.shuffle.ownership import MAX_PARTITIONS
 from spanmem.table.record_batch import RecordBatch
 from spanmem.table.table import Table
@@ -68,9 +69,14 @@ class Dataset(MemoryOwner):
         """Internal: make the dataset of another plan, on the same ranks."""
         return Dataset.from_plan(self.ctx, plan)
 
-    def physical_plan(self) -> PlanNode:
-        """Internal: optimize the plan, and choose its operators."""
-        return physical_plan(self.ctx, self.plan)
+    def plan_to_run(self, columns: Sequence[str] | None = None) -> PlanNode:
+        """Internal: choose the operators for an action that reads ``columns``, by default all.
+
+        They are kept for `explain`. All ranks call this together.
+        """
+        plan = self.plan if columns is None else nodes.select(self.plan, columns)
+        self._last_run = physical_plan(self.ctx, with_rank_filters(self.ctx, plan))
+        return self._last_run
 
     @property
     def schema(self) -> pa.Schema:
@@ -172,17 +178,17 @@ class Dataset(MemoryOwner):
 
     def persist(self) -> "Dataset":
         """Run the plan, and keep its rows, spillable, until the result is closed or collected."""
-        held = actions.persist(self.ctx, self._plan_to_run(self.plan))
+        held = actions.persist(self.ctx, self.plan_to_run())
         return self.with_plan(nodes.InMemory(held))
 
     def count(self) -> int:
         """Count the rows of all ranks. Where Parquet's footers tell, no row is read."""
-        return actions.count(self.ctx, self._plan_to_run(nodes.select(self.plan, [])))
+        return actions.count(self.ctx, self.plan_to_run(columns=[]))
 
     def collect(self, root: int | None = None) -> pa.Table | None:
         """Return all rows, outside the budget: on every rank, or on ``root`` and else None."""
         root = None if root is None else check_rank(self.ctx, "root", root)
-        return actions.collect(self.ctx, self._plan_to_run(self.plan), root)
+        return actions.collect(self.ctx, self.plan_to_run(), root)
 
     def iter_batches(
         self, batch_size: int | None = None, equal_steps: bool = False
@@ -193,7 +199,7 @@ class Dataset(MemoryOwner):
         evenly, and all ranks get as many tables.
         """
         size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-        return actions.iter_batches(self.ctx, self._plan_to_run(self.plan), size, equal_steps)
+        return actions.iter_batches(self.ctx, self.plan_to_run(), size, equal_steps)
 
     def write_parquet(
         self,
@@ -210,7 +216,7 @@ class Dataset(MemoryOwner):
         ``filesystem`` of pyarrow's or fsspec's. ``compression`` is "snappy", "zstd" or "none".
         """
         check_compression(compression)
-        plan = self._plan_to_run(self.plan)
+        plan = self.plan_to_run()
         schema = check_same_plan(self.ctx, plan, "write_parquet()")
         check_writable(schema)
         inputs = write_parquet.files_read_by(plan)
@@ -225,18 +231,13 @@ class Dataset(MemoryOwner):
 
         After an action it is the plan that the action ran, with what that run chose.
         """
-        return "\n".join((self._last_run or self.physical_plan()).explain())
+        return "\n".join((self._last_run or physical_plan(self.ctx, self.plan)).explain())
 
     def close(self) -> None:
         """Free the rows of `persist` or `from_arrow`. Datasets made from this one close too."""
         if held := rows_held_by(self.plan):
             held.batches = None
             self.ctx.runtime.memory.collect()
-
-    def _plan_to_run(self, plan: LogicalPlan) -> PlanNode:
-        """Choose the operators for an action, and keep them for `explain`."""
-        self._last_run = physical_plan(self.ctx, plan)
-        return self._last_run
 
     def __repr__(self) -> str:
         columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)

@@ -57,7 +57,7 @@ def renumber_nodes(
                 id_datasets[node_type] = [on_exit.enter_context(ids)]
                 batches.clear()
             sorted_ids = concat(id_datasets[node_type]).distinct().sort("id")
-            run_plan_into(ctx, sorted_ids.physical_plan(), batches)
+            run_plan_into(ctx, sorted_ids.plan_to_run(), batches)
             counts[node_type] = sum(all_gather(sum(batch.rows for batch in batches), ctx))
             maps[node_type] = map_owner.enter_context(make_node_map(ctx, id_type, batches))
 
@@ -90,7 +90,7 @@ def _replace_ids(
     joined = ds
     for name, lookup in lookups.items():
         joined = joined.join(lookup, on=name).drop(name).rename({"index": name})
-    run_plan_into(ctx, joined.select(ds.schema.names).physical_plan(), local.batches)
+    run_plan_into(ctx, joined.select(ds.schema.names).plan_to_run(), local.batches)
     local.renumbered = True
     if sum(all_gather(local.rows, ctx)) == edge_count:
         return

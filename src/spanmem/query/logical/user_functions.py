@@ -1,7 +1,7 @@
-"""The nodes that call a user's function on each batch.
+"""The nodes for users' functions that no rule may move, or move anything past.
 
-Nothing is known of what such a function reads. So it gets all of its input's columns, and no rule
-moves anything past it.
+Nothing is known of what a function that is called on each batch reads. So it gets all of its
+input's columns.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,17 @@ from typing import Any
 
 import pyarrow as pa
 
+from spanmem.query.logical.nodes import Filter
 from spanmem.query.logical.plan import UnaryPlan
 from spanmem.table.interop import pandas_index
 from spanmem.table.table import Table
 
 Function = Callable[[Table], Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RankFilter(Filter):
+    """A filter whose predicate has other values on other ranks."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

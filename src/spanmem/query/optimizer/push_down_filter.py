@@ -1,7 +1,8 @@
 """The rule that tests each condition as early as it can, so that fewer rows are read and carried.
 
 A condition that could raise stays where it is, and so sees no row that it would not have seen. No
-condition goes into a shared sub-plan, whose other readers need the other rows.
+condition goes into a shared sub-plan, whose other readers need the other rows. A `RankFilter` is
+left as it is.
 """
 
 from collections.abc import Mapping, Sequence
@@ -49,7 +50,7 @@ def push_down_filter(plan: LogicalPlan) -> LogicalPlan:
     arriving: dict[LogicalPlan, Sequence[Expr]] = {}
     for node in reversed(nodes):
         conditions = arriving.get(node, ())
-        if isinstance(node, Filter):
+        if type(node) is Filter:
             if not conditions and (node.input in shared or not _can_move(node)):
                 continue
             route = _dissolved(node, conditions)
@@ -72,7 +73,7 @@ def push_down_filter(plan: LogicalPlan) -> LogicalPlan:
         for index, source in enumerate(node.inputs):
             if source in shared:
                 inputs[index] = _filtered(inputs[index], routes[node].down[index])
-        made = inputs[0] if isinstance(node, Filter) else on_inputs(node, inputs)
+        made = inputs[0] if type(node) is Filter else on_inputs(node, inputs)
         rebuilt[node] = _filtered(made, routes[node].above)
     return rebuilt[plan]
 
@@ -86,7 +87,7 @@ def _can_move(node: Filter) -> bool:
     if not node.input.inputs:
         return False
     (movable,) = _dissolved(node, ()).down
-    if isinstance(node.input, Filter) or not movable:
+    if type(node.input) is Filter or not movable:
         return bool(movable)
     return any(_route(node.input, movable).down)
 

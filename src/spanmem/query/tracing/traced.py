@@ -6,7 +6,7 @@ comes to ``__getattr__``, which makes the trace opaque and then answers as the r
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -139,7 +139,10 @@ class TracedColumn(Column):
         )
 
     def cast(self, type: pa.DataType | str) -> Column:
-        return self.record(lambda real: real.cast(type), lambda made, a: calls.cast(a, made))
+        return self.record(
+            lambda real: real.cast(type),
+            lambda made, a: calls.cast(a, made) if isinstance(made, Hashable) else None,
+        )
 
     def like(self, pattern: str) -> Column:
         return self.record(

@@ -169,7 +169,7 @@ def _selected(
     features = check_consistent(ctx, check_columns, lambda found: f"{found}, numbered by {ids!r}")
     names = features.names if ids is None else (*features.names, ids)
     ds = ds.select(list(dict.fromkeys(names)))
-    plan = in_rank_order(ds.physical_plan(), ctx.size)
+    plan = in_rank_order(ds.plan_to_run(), ctx.size)
     with nullcontext(ds) if plan.all_local else ds.with_plan(InMemory(persist(ctx, plan))) as ds:
         if not features.is_shaped:
             features = _shaped_like_first_row(ds, features)
