@@ -46,7 +46,7 @@ def test_an_expression_gives_what_the_columns_own_operators_give(ctx, family):
 def test_columns_of_any_type_are_traced_or_called(ctx, type):
     rows = samples.table(0, [type, type, pa.bool_()], 20).rename_columns(["a", "b", "c"])
     ds, table = sm.from_arrow(rows), sm.Table.from_arrow(rows)
-    value = rows["a"][3]
+    value = rows["a"][4]
     for function in (
         lambda t: t["a"].is_null(),
         lambda t: t["a"].fill_null(t["b"]),
