@@ -62,6 +62,8 @@ def materialize(batch: AnyBatch) -> Iterator[RecordBatch]:
     steps = batch.steps
 
     def run(source: RecordBatch) -> Iterator[RecordBatch]:
+        if source.rows == 1 and not any(isinstance(step, ProbeStep) for step in steps):
+            return _interpret(source, steps)  # A scalar is not worth a compilation.
         try:
             result = select_rows(source, steps)
         except NeedsInterpreting:
