@@ -316,10 +316,11 @@ def on_host():
     yield pl.when("flag2").then("record")
     for name in ("category", "level"):
         yield from (col(name) < "m", col(name) == "a", col(name).is_in(["a", "z"]))
-        yield from (col(name).cast(pl.String), col(name).fill_null("m"), col(name).is_null())
+        yield from (col(name).cast(pl.String), col(name).is_null())
         yield col(name).is_between(pl.lit("m"), pl.lit("z"))
         yield pl.when("flag").then(name).otherwise(pl.lit("a")) > "m"
-    yield col("letter").cast(pl.Categorical)
+    yield from (col("letter").cast(pl.Categorical), col("category").fill_null("m"))
+    yield col("level").fill_null("m") < "a"
     yield col("letter").cast(pl.Enum(["m", "z"]), strict=False) < "z"
 
 

@@ -22,11 +22,13 @@ def engine(device):
         yield engine
 
 
-def check(engine, query):
+def check(engine, frame, exprs):
+    named = {f"result{number}": expr for number, expr in enumerate(exprs)}
+    query = frame.lazy().select(**named)
     expected, result = query.collect(engine="in-memory"), query.collect(engine=engine)
     assert result.schema == expected.schema
-    for name in expected.columns:
-        assert stored(result[name]) == stored(expected[name]), name
+    for name, expr in named.items():
+        assert stored(result[name]) == stored(expected[name]), str(expr)
 
 
 @pytest.mark.kernels
@@ -37,19 +39,18 @@ def test_a_sample_of_each_family(engine, family, extremes):
     exprs = [expr for expr, _ in translations(family)]
     random.Random(extremes).shuffle(exprs)
     passing = (expr for expr in exprs if not isinstance(outcome(by_polars, frame, expr), type))
-    chosen = itertools.islice(passing, EXPRESSIONS_IN_A_QUERY)
-    check(engine, frame.lazy().select(expr.alias(f"{n}: {expr}") for n, expr in enumerate(chosen)))
+    check(engine, frame, itertools.islice(passing, EXPRESSIONS_IN_A_QUERY))
 
 
 def test_functions_of_the_host(engine):
     frame = cases.with_other_types(cases.frame(extremes=False))
     exprs = [e for e in cases.on_host() if not isinstance(outcome(by_polars, frame, e), type)]
-    check(engine, frame.lazy().select(expr.alias(f"{n}: {expr}") for n, expr in enumerate(exprs)))
+    check(engine, frame, exprs)
 
 
 def test_a_product_of_more_than_128_bits_is_computed_again(engine):
     frame = pl.DataFrame({"x": ["1.5", "123456.789"]}).cast(pl.Decimal(38, 24))
-    check(engine, frame.lazy().select(col("x") * col("x")))
+    check(engine, frame, [col("x") * col("x")])
 
 
 @pytest.mark.parametrize("expr", [col("i32").cast(pl.Int8), col("price") / col("price2")], ids=str)
@@ -60,4 +61,4 @@ def test_polars_error_reaches_the_user(engine, expr):
 
 
 def test_a_total_is_divided_as_polars_divides_a_single_row(engine):
-    check(engine, pl.LazyFrame({"x": [40.0, 9.0]}).select(col("x").sum() // 49))
+    check(engine, pl.DataFrame({"x": [40.0, 9.0]}), [col("x").sum() // 49])

@@ -1,6 +1,7 @@
 // The names of the integer types. A host compiler can read this file too.
 #pragma once
 
+typedef signed char i8;
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;

@@ -16,7 +16,7 @@ from spanmem.table import types
 from spanmem.table.kernels.compute.operands import ScalarOperand
 from spanmem.table.layout import as_large, value_width
 
-_SIGNED = {1: "signed char", 2: "short", 4: "int", 8: "i64", 16: "i128"}
+_SIGNED = {1: "i8", 2: "short", 4: "int", 8: "i64", 16: "i128"}
 _FLOATS = {pa.float32(): "float", pa.float64(): "double"}
 
 
