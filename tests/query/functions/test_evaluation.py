@@ -64,6 +64,8 @@ def rows_in_polars(monkeypatch):
         col("text").is_null() | (col("text") > "2"),
         col("text").str.split("2"),
         col("text").cast(pl.Categorical),
+        (col("text").cast(pl.Enum(ENTRIES[::-1])) < "22") == (col("number") > 0),
+        pl.when(col("number") > 0).then(col("text").cast(pl.Enum(ENTRIES[::-1]))) < "22",
         col("text").cast(pl.Int32) + col("number"),  # The unused entry is no number.
         pl.when(col("text") == "7").then("number").otherwise(-1),
     ],

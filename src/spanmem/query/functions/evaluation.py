@@ -248,6 +248,8 @@ class _Evaluator:
 
     def _is_ready(self, call: Call) -> bool:
         """Compute a call if there is a fast way that cannot raise, and say whether there was."""
+        if pa.types.is_dictionary(call.type):  # An Enum would come back as a Categorical.
+            return False
         if call in self._columns or self._entry_results(call):
             return True
         calls = [node for node in walk(call) if isinstance(node, Call)]
