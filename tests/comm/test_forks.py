@@ -59,7 +59,7 @@ def test_it_works_in_a_context_of_one_rank(sessions, numbers):
         def work():
             sm.send("note", ctx.rank)
             assert sm.recv(ctx.rank) == "note"
-            assert sm.read_parquet(numbers, ctx=alone).count() == 1000
+            assert sm.read_parquet(numbers, ctx=alone).persist().count() == 1000
 
         work()
         return fork(work)()

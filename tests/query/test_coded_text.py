@@ -169,8 +169,8 @@ def test_uniting_the_dictionaries_of_files_imports_no_pandas(tmp_path):
         pq.write_table(pa.table({"text": text}), tmp_path / f"{name}.parquet")
     program = """if True:
         import sys, spanmem as sm
-        from spanmem.io.parquet.reader import budget
-        budget.KERNELS_FROM_BYTES["cpu"] = 0
+        from spanmem.io.parquet.reader import budget, source
+        budget.KERNELS_FROM_BYTES["cpu"], source.MAX_JOINED_FILES = 0, 1
         with sm.init(device="cpu"):
             (table,) = sm.read_parquet(sys.argv[1]).iter_batches(60_000)
             assert table.as_one_batch().dictionary(0).rows == 4

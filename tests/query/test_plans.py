@@ -328,7 +328,7 @@ def test_mistakes_fail_as_the_plan_is_built(ctx):
 
 def test_many_inputs_are_read_in_turn(tight, tmp_path, monkeypatch):
     pq.write_table(pa.table({"k": np.arange(300_000)}), tmp_path / "f.parquet", 30_000)
-    reading, most, read = [], [], ParquetSource.read
+    reading, most, read = [], [], ParquetSource.read_groups
 
     def counted(*args):
         reading.append(None)
@@ -338,11 +338,11 @@ def test_many_inputs_are_read_in_turn(tight, tmp_path, monkeypatch):
         finally:
             reading.pop()
 
-    monkeypatch.setattr(ParquetSource, "read", counted)
+    monkeypatch.setattr(ParquetSource, "read_groups", counted)
     whole = chained = ds = sm.read_parquet(tmp_path / "f.parquet")
     for _ in range(6):
         whole, chained = sm.concat([whole, ds]), chained.join(ds.head(50_000), "k")
-    assert (whole.count(), max(most)) == (7 * 300_000, 1)
+    assert (whole.persist().count(), max(most)) == (7 * 300_000, 1)
     assert chained.count() == 50_000 and max(most) <= 3  # one may still be closing
 
 

@@ -9,7 +9,9 @@ import ctypes
 import errno
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +20,8 @@ from spanmem.device import arrays
 from spanmem.io.filesystems.paths import InputFile
 from spanmem.table.layout import Ints
 
+FILE_STRIDE = 1 << 52
+"""More bytes than any file has."""
 _LIO_NOWAIT = _SIGEV_NONE = 1
 _REQUEST_FIELDS = {
     "descriptor": (np.int32, 0),
@@ -93,11 +97,15 @@ class DiskFile:
                     raise self._file.changed()
                 position, unfilled = position + count, unfilled[count:]
 
-    def start_reading(self, positions: Ints, targets: Ints, sizes: Ints) -> Callable[[], None]:
+    def start_reading(
+        self, positions: Ints, targets: Ints, sizes: Ints, files: int = 1
+    ) -> Callable[[], None]:
+        """Start the reads. They share the lanes with those of so many ``files`` in all."""
         # The C library makes one read at a time for each descriptor.
-        while len(self._descriptors) < self._lanes:
+        lane_count = -(-self._lanes // files)
+        while len(self._descriptors) < lane_count:
             self._descriptors.append(os.dup(self._descriptors[0]))
-        lanes = (self._next_lane + np.arange(len(sizes))) % self._lanes
+        lanes = (self._next_lane + np.arange(len(sizes))) % lane_count
         self._next_lane = int(lanes[-1]) + 1
 
         requests = np.zeros(len(sizes), _REQUEST)
@@ -125,6 +133,35 @@ class DiskFile:
                 self.read_ranges(positions[failed], targets[failed], sizes[failed])
 
         return wait
+
+
+class DiskFiles:
+    """The `RangeReader` of several files, as if file i began at position ``i * FILE_STRIDE``.
+
+    Positions must ascend, and a range lies within one file.
+    """
+
+    def __init__(self, files: Sequence[DiskFile]) -> None:
+        self._files = files
+
+    def read_ranges(self, positions: Ints, targets: Ints, sizes: Ints) -> None:
+        for file, own in self._by_file(positions):
+            file.read_ranges(positions[own] % FILE_STRIDE, targets[own], sizes[own])
+
+    def start_reading(self, positions: Ints, targets: Ints, sizes: Ints) -> Callable[[], None]:
+        parts = self._by_file(positions)
+        with ExitStack() as waits:  # Every wait is called, even if another raises.
+            for file, own in parts:
+                reads = positions[own] % FILE_STRIDE, targets[own], sizes[own]
+                waits.callback(file.start_reading(*reads, files=len(parts)))
+            return waits.pop_all().close
+
+    def _by_file(self, positions: Ints) -> list[tuple[DiskFile, slice]]:
+        """Return each file that some of the positions lie in, and which those are."""
+        first, last = int(positions[0]) // FILE_STRIDE, int(positions[-1]) // FILE_STRIDE
+        cuts = positions.searchsorted(np.arange(first, last + 2) * FILE_STRIDE).tolist()
+        parts = zip(self._files[first : last + 1], pairwise(cuts), strict=True)
+        return [(file, slice(start, end)) for file, (start, end) in parts if end > start]
 
 
 def _pointer_to(array: Ints) -> ctypes.c_void_p:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from spanmem.io.predicates import expressions, literals
 from spanmem.io.predicates.expressions import ExpressionNode, FieldRef, FunctionCall, LiteralValue
-from spanmem.io.predicates.pruning import PossibleOutcomes
+from spanmem.io.predicates.zone_map import PossibleOutcomes
 from spanmem.io.schema.casting import convert
 from spanmem.table import types
 from spanmem.table.schemas import find_column

@@ -1,16 +1,25 @@
 """The scan of files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
 
+import pyarrow as pa
+
 from spanmem.context import Context
+from spanmem.io.parquet.reader.source import ParquetSource
 from spanmem.io.scan.source import FileSource
 from spanmem.query.expr.nodes import Expr
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.task_context import BatchStream, PartitionBatch, TaskContext
-from spanmem.streaming import Sender, compute
+from spanmem.query.physical.pruning.pruned_read import PrunedRead
+from spanmem.query.physical.pruning.statistics import groups_that_may_pass
+from spanmem.query.physical.task_context import BatchSink, BatchStream, PartitionBatch, TaskContext
+from spanmem.streaming import compute
 from spanmem.table.ops.concat import BatchCoalescer, concatenate
+from spanmem.table.record_batch import RecordBatch, max_batch_rows
+from spanmem.table.table import Table
+
+_GUESSED_VALUE_BYTES = 8
 
 
 def coalesce_batches(items: Iterable[PartitionBatch], max_bytes: int) -> Iterator[PartitionBatch]:
@@ -43,11 +52,11 @@ class FileScan(PlanNode):
         super().__init__(source.schema)
         self.source = source
         self.predicate = predicate
-        self._ranks = ranks
         self.open_scans = 1
         stored = source.partitioning
         if stored and stored.partitions >= ranks:
             self.partitioning = stored
+        self.estimated_rows = _estimated_rows(source, predicate if ranks == 1 else None)
 
     def describe(self) -> str:
         placed = f", {self.partitioning}" if self.partitioning else ""
@@ -56,30 +65,82 @@ class FileScan(PlanNode):
     def signature(self) -> str:
         return self.source.fingerprint
 
-    def required_columns(self, names: Sequence[str]) -> list[list[str]]:
-        return []
+    async def run(
+        self,
+        ctx: Context,
+        task: TaskContext,
+        streams: list[BatchStream],
+        sink: BatchSink,
+    ) -> None:
+        sink.send_metadata(self.partitioning)
+        by_partition = bool(self.partitioning)
+        if not isinstance(self.source, ParquetSource):
+            tables = self.source.read(task.ranks, task.read_allowance, by_partition)
+            await _send_tables(task, tables, sink)
+            return
+        read = PrunedRead(task, self.source, self.predicate, task.key_filters[self], by_partition)
+        try:
+            await _send_tables(task, read.tables(), sink)
+        finally:
+            self.notes[:] = read.notes()
 
-    def with_projected_inputs(self, names: Sequence[str], inputs: Sequence[PlanNode]) -> PlanNode:
-        return FileScan(self.source.select(names or self.schema.names[:1]), self._ranks)
+
+class FooterCount(FileScan):
+    """Gives as many rows of no columns as the footers of a `ParquetSource` state."""
+
+    def __init__(self, source: ParquetSource, ranks: int) -> None:
+        super().__init__(source, ranks)
+        self.schema, self.partitioning, self.open_scans = pa.schema([]), None, 0
+        self._parquet = source
+
+    def describe(self) -> str:
+        return f"count the rows in the footers of {self.source.description}"
 
     async def run(
         self,
         ctx: Context,
         task: TaskContext,
         streams: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
-        sink.send_metadata(self.partitioning)
-        tables = self.source.read(task.ranks, task.read_allowance, bool(self.partitioning))
-        with closing(tables):
-            batches = (
-                PartitionBatch(max(part, 0), batch)
-                for part, table in tables
-                for batch in table.record_batches()
-            )
-            items = coalesce_batches(batches, target_batch_bytes(task))
-            while item := await compute(next, items, None):
-                await sink.send(item)
+        sink.send_metadata(None)
+        source = self._parquet
+        share = source.share_of_rank(task.ranks, source.plan.row_groups, by_partition=False)
+        rows, step = sum(group.rows for group in share), max(max_batch_rows(task.runtime), 1)
+        for start in range(0, rows, step):
+            batch = RecordBatch.from_columns(task.runtime, min(step, rows - start), [])
+            await sink.send(PartitionBatch(0, batch))
+
+
+def without_columns(node: PlanNode, ranks: int) -> PlanNode:
+    """Return a node that reads no data in place of a scan, if its footers tell its rows."""
+    if isinstance(node, FileScan) and isinstance(node.source, ParquetSource):
+        return node if node.source.plan.predicate else FooterCount(node.source, ranks)
+    return node
+
+
+def _estimated_rows(source: FileSource, predicate: Expr | None) -> int:
+    """Guess a scan's rows. That must be the same on all ranks, whose predicates need not be."""
+    if isinstance(source, ParquetSource):
+        groups = source.plan.row_groups
+        groups = groups_that_may_pass(source, groups, predicate) if predicate else groups
+        return sum(group.rows for group in groups)
+    rows = source.rows
+    return source.nbytes // (_GUESSED_VALUE_BYTES * len(source.schema)) if rows is None else rows
+
+
+async def _send_tables(
+    task: TaskContext, tables: Generator[tuple[int, Table], None, None], sink: BatchSink
+) -> None:
+    with closing(tables):
+        batches = (
+            PartitionBatch(max(part, 0), batch)
+            for part, table in tables
+            for batch in table.record_batches()
+        )
+        items = coalesce_batches(batches, target_batch_bytes(task))
+        while item := await compute(next, items, None):
+            await sink.send(item)
 
 
 def scans_of(plan: PlanNode) -> list[FileScan]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from spanmem.context import Context
 from spanmem.query.codegen import kernel
 from spanmem.query.expr.nodes import ColumnRef, Expr, column
+from spanmem.query.expr.traversal import columns_of
 from spanmem.query.logical import nodes, user_functions
 from spanmem.query.logical.join import Join, JoinSpec
 from spanmem.query.logical.plan import LogicalPlan, bottom_up
@@ -17,7 +18,7 @@ from spanmem.query.physical.aggregate.spec import AggregateSpec
 from spanmem.query.physical.compute import filter_by, name_for, project
 from spanmem.query.physical.dictionary_codes import with_wide_codes
 from spanmem.query.physical.exchange import HashShuffle, in_rank_order
-from spanmem.query.physical.file_scan import FileScan
+from spanmem.query.physical.file_scan import FileScan, without_columns
 from spanmem.query.physical.join.distributed import DistributedJoin, KeyFilterTarget
 from spanmem.query.physical.join.key_pushdown import PlanEdge, key_sources
 from spanmem.query.physical.key_filter_point import KeyFilterPoint
@@ -92,7 +93,9 @@ def _lower_node(ctx: Context, node: LogicalPlan, inputs: list[PlanNode]) -> Plan
         case nodes.Filter():
             return filter_by(inputs[0], node.predicate, on_gpu)
         case nodes.Project():
-            return project(inputs[0], node.columns, on_gpu)
+            read = columns_of(expr for _, expr in node.columns)
+            source = inputs[0] if read else without_columns(inputs[0], ctx.size)
+            return project(source, node.columns, on_gpu)
         case nodes.Aggregate():
             return _aggregate(inputs[0], node, on_gpu)
         case nodes.Distinct():

@@ -17,11 +17,11 @@ Flags = NDArray[np.bool_]
 class ColumnChunks:
     """The chunks of some leaves in row groups that follow each other, leaf by leaf.
 
-    Each array has an entry a chunk.
+    Each array has an entry a chunk. ``file_ends`` is where the file ends, or each row group's.
     """
 
     def __init__(
-        self, footer: ParquetFooter, file_bytes: int, leaves: LeafTable, groups: Sequence[int]
+        self, footer: ParquetFooter, file_ends: int | Ints, leaves: LeafTable, groups: Sequence[int]
     ) -> None:
         def field(name: str) -> Ints:
             return footer.chunks[name][groups[0] : groups[-1] + 1, leaves.file_leaves].T.ravel()
@@ -30,9 +30,8 @@ class ColumnChunks:
         self.groups = groups
         self.leaf_of = np.arange(len(leaves)).repeat(len(groups))
         self.starts = field("start")
-        self.ends = np.minimum(
-            self.starts + field("total_compressed_size") + PADDING_BYTES, file_bytes
-        )
+        ends = self.starts + field("total_compressed_size") + PADDING_BYTES
+        self.ends = np.minimum(ends.reshape(len(leaves), -1), file_ends).ravel()
         self.plain_bytes = field("total_uncompressed_size")
         self.codecs = field("codec")
         self.values = field("num_values")

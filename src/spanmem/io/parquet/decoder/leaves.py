@@ -3,10 +3,11 @@
 The kernels take flat values under any structs and at most one list.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -86,6 +87,9 @@ class PagedColumn:
     categories: pa.DataType | None = None
 
 
+_columns_in_use = WeakValueDictionary[Hashable, PagedColumn]()
+
+
 @lru_cache(1024)
 def as_codes(column: PagedColumn, code_type: pa.DataType) -> PagedColumn:
     """Return a text column as integers, which its dictionary's codes are mapped to."""
@@ -102,7 +106,14 @@ def as_codes(column: PagedColumn, code_type: pa.DataType) -> PagedColumn:
 
 
 def paged_column(footer: ParquetFooter, index: int) -> PagedColumn:
-    """Describe a column of a file's schema, or raise `Unsupported`."""
+    """Describe a column of a file's schema, or raise `Unsupported`.
+
+    Files that store a column alike get the same object.
+    """
+    return footer.derived(("paged column", index), partial(_paged_column, footer, index))
+
+
+def _paged_column(footer: ParquetFooter, index: int) -> PagedColumn:
     field = footer.schema.field(index)
     categories = None
     if pa.types.is_dictionary(field.type) and as_large(field.type.value_type):
@@ -112,7 +123,8 @@ def paged_column(footer: ParquetFooter, index: int) -> PagedColumn:
     file_leaves = footer.leaves_of[index]
     leaves = (footer.leaves[number] for number in file_leaves)
     paths = tuple(_paths(field, layout.columns[0], layout, LeafPath(), leaves))
-    return PagedColumn(field.name, layout, file_leaves, paths, categories)
+    described = field.name, layout, file_leaves, paths, categories
+    return _columns_in_use.setdefault(described, PagedColumn(*described))
 
 
 def _paths(
@@ -253,7 +265,7 @@ class LeafTable:
         return self.columns[int(self.column_of[leaf])].name
 
 
-@lru_cache(4)
+@lru_cache(16)
 def leaf_table_of(columns: tuple[PagedColumn, ...]) -> LeafTable:
     """Return the leaves of some columns, which are told apart by their identity."""
     return LeafTable(columns)

@@ -46,7 +46,7 @@ def plan_bands(
     chunks = ColumnChunks(file.footer, file.size, leaf_table_of(tuple(columns)), groups)
     names = [column.name for column in columns]
     with suppress(TooLarge):
-        decoded = [_decode_whole(file, chunks)]
+        decoded = [decode_whole(file, chunks)]
         row_bytes = decoded[0].stored_bytes / chunks.total_rows
         return [PagedBand(names, row_bytes, lambda: (decoded.pop() for _ in range(1)))], {}
     try:
@@ -70,7 +70,7 @@ def _declined_leaves(file: PagedFile, ranges: PageRanges) -> Flags:
     return ranges.leaves_with(IS_UNUSUAL) | dictionaries.unusable_categories(ranges, file.limits)
 
 
-def _decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
+def decode_whole(file: PagedFile, chunks: ColumnChunks) -> RecordBatch:
     """Decode all rows as one batch. Raise `TooLarge` if they need the way by the page index."""
     if not _may_fit(file, chunks):
         raise TooLarge

@@ -6,11 +6,12 @@ first. Once a file has passed, the first two are safe on it. The third is never 
 """
 
 import pickle
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +31,11 @@ from spanmem.io.parquet.metadata.footer_bytes import footer_checksum, read_foote
 from spanmem.io.parquet.metadata.footer_cache import FooterCache
 from spanmem.io.parquet.thrift.reader import ABSENT, LENGTH_MASK, MalformedThrift, binaries_of
 
-_CHECKED_FOOTERS = FooterCache(max_bytes=32 << 20)  # about 200,000 column chunks
+_Value = TypeVar("_Value")
+_LEAF_BYTES = 2048  # in pyarrow's two schemas
+
+FooterKey = tuple[bytes, int, str]
+"""A digest of a footer's bytes, the size of its file, and the unit of its 96-bit timestamps."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class ParquetFooter:
     """
 
     label: str
+    key: FooterKey
     message: bytes
     schema: pa.Schema
     leaves: list[Any]
@@ -56,12 +62,61 @@ class ParquetFooter:
     chunks: dict[str, NDArray[np.int64]]
     created_by: str
     has_type_order: list[bool]
+    memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def derived(self, name: Hashable, compute: Callable[[], _Value]) -> _Value:
+        """Return what ``compute`` finds from this footer alone, and keep it under a name."""
+        if name not in self.memo:
+            self.memo[name] = compute()
+        value: _Value = self.memo[name]
+        return value
 
     @cached_property
     def metadata(self) -> pq.FileMetaData:
         """The whole footer as pyarrow parses it, which is slow and large. May be `DamagedData`."""
         with reporting_damage(self.label, "Parquet"):
             return pq.read_metadata(pa.BufferReader(self.message))
+
+
+@dataclass(frozen=True)
+class _CachedFooter:
+    """A checked footer. If it has extension types, which come and go, its schema is read anew."""
+
+    metadata: FileMetadata
+    footer: ParquetFooter
+    has_extensions: bool
+
+    @property
+    def nbytes(self) -> int:
+        # The message counts twice, to leave room for what is derived from it.
+        own_bytes = 2 * len(self.footer.message) + _LEAF_BYTES * len(self.footer.leaves)
+        return self.metadata.nbytes + own_bytes
+
+    def for_file(self, label: str) -> ParquetFooter:
+        if self.has_extensions:
+            return _with_schema(self.metadata, label, self.footer.message, self.footer.key)
+        return replace(self.footer, label=label)
+
+
+_CHECKED_FOOTERS = FooterCache[_CachedFooter](max_bytes=64 << 20)  # about 150,000 column chunks
+
+
+def recall_footer(file: InputFile, key: FooterKey) -> ParquetFooter:
+    """Return a footer that was read before. If it must be read again, it must be the same."""
+    if cached := _CHECKED_FOOTERS.get(key):
+        return cached.for_file(file.label)
+    return read_footer_again(file, key)
+
+
+def read_footer_again(
+    file: InputFile, key: FooterKey, opened: pa.NativeFile | None = None
+) -> ParquetFooter:
+    """Do as `read_footer`, and raise if the file has changed since its footer had this key."""
+    _, _, int96_unit = key
+    footer = read_footer(file, int96_unit, opened)
+    if footer.key != key:
+        raise file.changed()
+    return footer
 
 
 def read_footer(
@@ -112,39 +167,42 @@ def decoded_bytes(leaf: Any, values: int, uncompressed_bytes: int) -> int:
 
 
 def _checked_footer(file: InputFile, message: bytes, int96_unit: str) -> ParquetFooter:
-    key = (xxh3_128_digest(message), file.size)
-    if metadata := _CHECKED_FOOTERS.get(key):
-        return _with_schema(metadata, file.label, message, int96_unit)
+    key = (xxh3_128_digest(message), file.size, int96_unit)
+    if cached := _CHECKED_FOOTERS.get(key):
+        return cached.for_file(file.label)
     if message.endswith(b"PARE"):
         raise pa.ArrowInvalid("it is encrypted, which spanmem cannot read")
     metadata = parse_file_metadata(message)
-    footer = _with_schema(metadata, file.label, message, int96_unit)
+    footer = _with_schema(metadata, file.label, message, key)
     if (footer.chunks["crypto_metadata"] != ABSENT).any():
         raise pa.ArrowInvalid("it has encrypted columns, which spanmem cannot read")
     _check_rows(footer, metadata.stated_rows)
     _check_chunks(footer)
     _check_offsets(footer, file.size - len(message))
     _check_names(footer)
-    _CHECKED_FOOTERS.add(key, metadata)
-    return footer
+    has_extensions = b"ARROW:extension:" in footer.schema.serialize().to_pybytes()
+    _CHECKED_FOOTERS.add(key, _CachedFooter(metadata, footer, has_extensions))
+    return replace(footer)  # a copy, so that the cache never holds pyarrow's `metadata`
 
 
 def _with_schema(
-    metadata: FileMetadata, label: str, message: bytes, int96_unit: str
+    metadata: FileMetadata, label: str, message: bytes, key: FooterKey
 ) -> ParquetFooter:
-    """Have pyarrow read the schema. It is not cached, since extension types come and go."""
+    """Have pyarrow read the schema."""
+    _, _, int96_unit = key
     source = pa.BufferReader(metadata.without_row_groups)
     parsed = pq.ParquetFile(source, coerce_int96_timestamp_unit=int96_unit)
     schema, stored = parsed.schema_arrow, parsed.schema
     pickle.dumps(schema)  # which decodes every name and zone, at any depth
     leaves = [stored.column(i) for i in range(len(stored))]
-    starts = [0, *accumulate(sum(leaf_counts(field.type)) for field in schema)]
+    starts = [0, *accumulate(sum(leaf_counts(type)) for type in schema.types)]
     shape = (len(metadata.rows), len(leaves))
     if starts[-1] != len(leaves) or (metadata.rows and metadata.chunks["type"].shape != shape):
         raise columns_mismatch_error()
     has_orders = len(metadata.type_orders) == len(leaves)
     return ParquetFooter(
         label=label,
+        key=key,
         message=message,
         schema=schema,
         leaves=leaves,

@@ -3,27 +3,34 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
+from typing import Generic, Protocol, TypeVar
 
-from spanmem.io.parquet.metadata.file_metadata import FileMetadata
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
 
-class FooterCache:
+_Footer = TypeVar("_Footer", bound=_Sized)
+
+
+class FooterCache(Generic[_Footer]):
     """Keeps the most recently used footers, within ``max_bytes``. Any thread may use it."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._entries = OrderedDict[Hashable, FileMetadata]()
+        self._entries = OrderedDict[Hashable, _Footer]()
         self._nbytes = 0
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable) -> FileMetadata | None:
+    def get(self, key: Hashable) -> _Footer | None:
         """Return the footer that is kept under a key, if any."""
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def add(self, key: Hashable, metadata: FileMetadata) -> None:
+    def add(self, key: Hashable, metadata: _Footer) -> None:
         """Keep a footer, unless it alone is too large, and drop the oldest to make room."""
         with self._lock:
             if key in self._entries or metadata.nbytes > self._max_bytes:

@@ -24,7 +24,7 @@ import pyarrow as pa
 from spanmem.io.parquet.metadata.footer import ParquetFooter
 from spanmem.io.parquet.thrift.reader import bytes_of
 from spanmem.io.predicates.literals import Exact
-from spanmem.io.predicates.pruning import ALL_NULL, ColumnStatistics
+from spanmem.io.predicates.zone_map import ALL_NULL, ColumnStatistics, ZoneMap
 from spanmem.table import types
 
 _NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
@@ -32,6 +32,16 @@ _FORMATS = {"BOOLEAN": "<?", "INT32": "<i", "INT64": "<q", "FLOAT": "<f", "DOUBL
 _FIELDS = ("num_values", "null_count", "min_value", "max_value", "min", "max")
 
 _Decoder = Callable[[bytes], Any]
+
+
+def zone_map_of(footer: ParquetFooter, column: int) -> ZoneMap:
+    """Return `statistics_of` a column as a zone map, which is kept with the footer."""
+
+    def make() -> ZoneMap:
+        scale = types.scale_of(types.plain(footer.schema.field(column).type))
+        return ZoneMap.of(statistics_of(footer, column), 10 ** max(scale, 0))
+
+    return footer.derived(("zone map", column), make)
 
 
 def statistics_of(footer: ParquetFooter, column: int) -> list[ColumnStatistics]:

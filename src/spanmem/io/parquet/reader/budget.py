@@ -33,6 +33,8 @@ _GPU_THREADS = 4  # so that the bus is busy with one batch while the others are 
 # A batch costs the host about as long as 150 MB take to cross the bus, so they are few and large.
 _MIN_GPU_BATCH_BYTES = 1024 * MiB
 _MAX_GPU_BATCH_BYTES = 2048 * MiB  # which 32-bit offsets can count
+_GOOD_GPU_BATCH_BYTES = 512 * MiB
+_SMALL_GPU_BATCH_BYTES = 128 * MiB
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class DecodingBudget:
     """None if the read does not use the kernels."""
     staging_bytes: int = 0
     """The pinned memory through which all threads load a GPU."""
+    joins_runs: bool = False
+    """Whether row groups that lie apart are worth trying as one batch."""
 
 
 def band_width(columns: int, batch_bytes: int) -> int:
@@ -134,9 +138,11 @@ def _for_kernels(
         staging_bytes = min(allowance // 2, total_bytes)
         allowance -= staging_bytes
 
-    if runtime.gpu and len(columns) == len(file.needed) and not file.plan.predicate:
+    is_all_paged = len(columns) == len(file.needed) and not file.plan.predicate
+    if runtime.gpu and is_all_paged:
         max_threads = _GPU_THREADS
         largest = min(_MAX_GPU_BATCH_BYTES, runtime.operator_budget // 2)
+        largest = min(largest, _overlapping_batch_bytes(compute_allowance))
         batches = max(math.ceil(total_bytes / (_FULLNESS * largest)), max_threads)
         even_bytes = int((total_bytes / batches + max(sizes) * narrowing) / _FULLNESS)
         batch_bytes = min(max(even_bytes, _MIN_GPU_BATCH_BYTES), largest)
@@ -161,7 +167,14 @@ def _for_kernels(
         reserved_bytes=0,
         kernel_limits=limits,
         staging_bytes=staging_bytes,
+        joins_runs=is_all_paged and not any(column.categories for column in columns),
     )
+
+
+def _overlapping_batch_bytes(device_allowance: int) -> int:
+    """Return the largest batch of which three fit, or else two, so that loads overlap decoding."""
+    for_two, for_three = (device_allowance // (_BATCHES_A_THREAD * count) for count in (2, 3))
+    return max(for_three, min(for_two, _GOOD_GPU_BATCH_BYTES), _SMALL_GPU_BATCH_BYTES)
 
 
 def _narrowing(file: OpenParquetFile, columns: list[PagedColumn]) -> float:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,10 @@ from spanmem.device.forks import cached_property
 from spanmem.io.parquet.compression.decompression import CODECS
 from spanmem.io.parquet.decoder.leaves import PagedColumn, Unsupported, paged_column
 from spanmem.io.parquet.enums import LZ4_RAW
-from spanmem.io.parquet.metadata.footer import ParquetFooter, read_footer
+from spanmem.io.parquet.metadata.footer import ParquetFooter, read_footer_again
 from spanmem.io.parquet.metadata.page_headers import PADDING_BYTES
 from spanmem.io.parquet.reader.arrow_decoder import ParquetFileLayout
-from spanmem.io.parquet.reader.planning import ParquetScanPlan, RowGroup
+from spanmem.io.parquet.reader.planning import ParquetScanPlan
 from spanmem.io.parquet.thrift.reader import ABSENT
 from spanmem.table.layout import Ints, as_large
 
@@ -37,22 +38,15 @@ class OpenParquetFile:
         self._positions: dict[str, int] = {}
 
     def footer(self) -> ParquetFooter:
-        """Read the footer, unless another reader has. Raise if the file lacks a planned column."""
+        """Read the footer, unless another reader has. Raise if it has changed since the plan."""
         with self._lock:
             if self._footer is None:
                 self.remote = self.file.open() if self.file.place.system else None
-                footer = read_footer(self.file, self.plan.int96_unit, self.remote)
+                key = self.plan.footer_keys[self.index]
+                footer = read_footer_again(self.file, key, self.remote)
                 self._positions = {name: index for index, name in enumerate(footer.schema.names)}
-                if not set(self.stored) <= self._positions.keys():
-                    raise self.file.changed()
                 self._footer = footer
             return self._footer
-
-    def check(self, groups: Sequence[RowGroup]) -> None:
-        """Raise if some row groups, which follow each other, have changed since the plan."""
-        rows = self.footer().rows[groups[0].number : groups[-1].number + 1]
-        if rows != [group.rows for group in groups]:
-            raise self.file.changed()
 
     def byte_ranges(self, numbers: Sequence[int]) -> tuple[Ints, Ints]:
         """Return the starts and ends of all that may be read for some row groups."""
@@ -80,8 +74,7 @@ class OpenParquetFile:
     @cached_property
     def _paged_columns(self) -> tuple[list[PagedColumn], dict[str, str]]:
         footer = self.footer()
-        has_codec = np.all(_IS_DECOMPRESSED[footer.chunks["codec"]], axis=0).tolist()
-        is_here = (footer.chunks["file_path"] == ABSENT).all()
+        has_codec, is_here = footer.derived("codecs and paths", partial(_codecs_and_paths, footer))
         columns, reasons = [], {}
         for name in self.stored:
             position = self._positions[name]
@@ -96,6 +89,12 @@ class OpenParquetFile:
             except Unsupported as unsupported:
                 reasons[name] = str(unsupported)
         return columns, reasons
+
+
+def _codecs_and_paths(footer: ParquetFooter) -> tuple[list[bool], bool]:
+    """Say which leaves have codecs that the kernels take, and whether all pages are in the file."""
+    has_codec = np.all(_IS_DECOMPRESSED[footer.chunks["codec"]], axis=0).tolist()
+    return has_codec, bool((footer.chunks["file_path"] == ABSENT).all())
 
 
 def _is_stored_alike(stored: pa.Field, wanted: pa.Field) -> bool:

@@ -1,11 +1,13 @@
 """Finds from their footers what Parquet files hold, and which row groups a filter needs."""
 
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, compress, count
+from itertools import accumulate, compress, count, repeat
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,12 +17,13 @@ from spanmem.io.listing.file_listing import FileListing
 from spanmem.io.listing.hive import has_hive_folders, hive_columns, hive_texts
 from spanmem.io.listing.partitioning import Partitioning
 from spanmem.io.parquet.metadata.footer import (
+    FooterKey,
     ParquetFooter,
     decoded_bytes,
     leaf_counts,
     read_footer,
 )
-from spanmem.io.parquet.metadata.statistics import statistics_of
+from spanmem.io.parquet.metadata.statistics import zone_map_of
 from spanmem.io.parquet.reader import int96
 from spanmem.io.predicates import expressions
 from spanmem.io.predicates.expressions import ExpressionNode
@@ -32,7 +35,8 @@ from spanmem.io.predicates.predicate import (
     folders_that_may_match,
     parse_filter,
 )
-from spanmem.io.predicates.pruning import ALL_NULL, ColumnStatistics, PossibleOutcomes, Pruner
+from spanmem.io.predicates.pruning import Pruner
+from spanmem.io.predicates.zone_map import ALL_NULL, PossibleOutcomes, ZoneMap
 from spanmem.io.schema.unification import (
     FileColumns,
     SchemaPool,
@@ -46,6 +50,8 @@ from spanmem.table.interop import pandas_index
 _NO_COLUMNS = pa.schema([])
 _CONSTANT_BYTES = 16
 """The bytes of a row in a column that the file does not store."""
+_MAX_WAIT_SECONDS = 0.005
+"""How long one thread waits for local footers before more threads read the others."""
 
 
 class RowGroup(NamedTuple):
@@ -67,6 +73,7 @@ class ParquetScanPlan:
 
     ``row_groups`` leaves out those that are empty, or that the predicate rules out.
     ``widths`` has, for each file that is read, about how many bytes a row takes in each column.
+    ``footer_keys`` identifies the footer of each such file.
     ``int96_unit`` is the unit in which to read Spark's and Impala's 96-bit timestamps.
     With a ``partitioning``, file p is partition p.
     """
@@ -75,6 +82,7 @@ class ParquetScanPlan:
     unified: UnifiedFiles
     row_groups: list[RowGroup]
     widths: dict[int, dict[str, float]]
+    footer_keys: dict[int, FooterKey]
     int96_unit: str
     predicate: Predicate | None
     partitioning: Partitioning | None
@@ -109,14 +117,15 @@ class ParquetScanPlan:
 class _FooterSummary:
     """What a scan keeps of a footer.
 
-    ``statistics`` has an entry a row group for each column of the filter. ``int96`` names the
+    ``statistics`` has a zone map for each column of the filter. ``int96`` names the
     columns that are read and hold 96-bit timestamps. With ``damage``, nothing else is known.
     """
 
     columns: FileColumns
+    key: FooterKey | None = None
     row_groups: list[RowGroup] = field(default_factory=list)
     widths: dict[str, float] = field(default_factory=dict)
-    statistics: dict[str, list[ColumnStatistics]] = field(default_factory=dict)
+    statistics: dict[str, ZoneMap] = field(default_factory=dict)
     int96: list[str] = field(default_factory=list)
     damage: DamagedData | None = None
 
@@ -148,6 +157,20 @@ def plan_scan(
     return replace(_plan(listing, summaries, tree, read, given), int96_unit=unit)
 
 
+def _summarize_all(
+    listing: FileListing, summarize: Callable[[int], _FooterSummary]
+) -> list[_FooterSummary]:
+    """Use threads only for files that keep us waiting, since they would share the GIL."""
+    start = time.perf_counter() - time.thread_time()
+    summaries = []
+    for index, file in enumerate(listing.files):
+        waited = time.perf_counter() - time.thread_time() - start
+        if file.place.system or waited > _MAX_WAIT_SECONDS:
+            break
+        summaries.append(summarize(index))
+    return summaries + map_on_threads(summarize, range(len(summaries), len(listing.files)))
+
+
 def _summaries(
     listing: FileListing,
     summarize: Callable[[int], _FooterSummary],
@@ -158,7 +181,7 @@ def _summaries(
     """Summarize each file. One that is skipped stands as the first file's columns, with no rows."""
     every = range(len(listing.files))
     if tree is None or not has_hive_folders(listing.files):
-        return map_on_threads(summarize, every)
+        return _summarize_all(listing, summarize)
     known: dict[int, _FooterSummary] = {}
 
     def add(files: Iterable[int]) -> None:
@@ -225,6 +248,7 @@ def _plan(
         unified=unified,
         row_groups=groups,
         widths=widths,
+        footer_keys={file: key for file in widths if (key := summaries[file].key)},
         int96_unit="ns",
         predicate=predicate,
         partitioning=partitioning,
@@ -244,24 +268,19 @@ def _may_match(
         return []
     if summary.damage:
         raise summary.damage
-    known: dict[str, list[ColumnStatistics]] = {}
+    known: dict[str, ZoneMap] = {}
     for column in predicate.schema:
         if unified.is_absent(file, column.name):
-            known[column.name] = [ALL_NULL] * len(summary.row_groups)
+            known[column.name] = ZoneMap.of([ALL_NULL] * len(summary.row_groups))
         elif column.name in summary.statistics:
             stored = types.plain(summary.columns.schema.field(column.name).type)
-            if _keeps_bounds(stored, column.type):
+            if keeps_bounds(stored, column.type):
                 known[column.name] = summary.statistics[column.name]
-    return [
-        group
-        for group in summary.row_groups
-        if pruner.may_match(
-            {name: by_group[group.number] for name, by_group in known.items()}, hive_outcomes
-        )
-    ]
+    may_match = np.broadcast_to(pruner.may_match(known, hive_outcomes), len(summary.row_groups))
+    return list(compress(summary.row_groups, may_match))
 
 
-def _keeps_bounds(stored: pa.DataType, read: pa.DataType) -> bool:
+def keeps_bounds(stored: pa.DataType, read: pa.DataType) -> bool:
     """Say whether a column's stored bounds still hold when it is read as another type.
 
     Text that is parsed has another order, and the decimal 0.1 is not quite the float.
@@ -305,29 +324,40 @@ def _summarize(
         name: position for position, name in enumerate(names) if read is None or name in read
     }
     leaves = {name: footer.leaves_of[position] for name, position in indices.items()}
+    describe = partial(_describe_columns, footer, leaves)
+    widths, all_null, int96_columns = (
+        footer.derived("all columns", describe) if read is None else describe()
+    )
+    return _FooterSummary(
+        columns=FileColumns(label, pool.intern(footer.schema), index, all_null),
+        key=footer.key,
+        row_groups=_row_groups(footer, file),
+        widths=widths,
+        statistics={name: zone_map_of(footer, indices[name]) for name in tested if name in indices},
+        int96=int96_columns,
+    )
+
+
+def _describe_columns(
+    footer: ParquetFooter, leaves: Mapping[str, range]
+) -> tuple[dict[str, float], frozenset[str], list[str]]:
+    """Return some columns' widths, those that are all null, and those with 96-bit timestamps."""
     int96_columns = [
         name
         for name, column_leaves in leaves.items()
         if any(footer.leaves[leaf].physical_type == "INT96" for leaf in column_leaves)
     ]
-    return _FooterSummary(
-        columns=FileColumns(label, pool.intern(footer.schema), index, _all_null(footer, leaves)),
-        row_groups=_row_groups(footer, file),
-        widths=_widths(footer, leaves),
-        statistics={
-            name: statistics_of(footer, indices[name]) for name in tested if name in indices
-        },
-        int96=int96_columns,
-    )
+    return _widths(footer, leaves), _all_null(footer, leaves), int96_columns
 
 
 def _row_groups(footer: ParquetFooter, file: int) -> list[RowGroup]:
-    sizes = footer.chunks["total_uncompressed_size"].sum(axis=1, dtype=float).tolist()
+    def sizes() -> list[int]:
+        totals = footer.chunks["total_uncompressed_size"].sum(axis=1, dtype=float)
+        return list(map(int, totals.tolist()))
+
     first_rows = accumulate(footer.rows, initial=0)
-    return [
-        RowGroup(file, number, rows, int(nbytes), first_row)
-        for number, rows, nbytes, first_row in zip(count(), footer.rows, sizes, first_rows)
-    ]
+    fields = zip(repeat(file), count(), footer.rows, footer.derived("sizes", sizes), first_rows)
+    return list(map(RowGroup._make, fields))
 
 
 def _widths(footer: ParquetFooter, leaves: Mapping[str, range]) -> dict[str, float]:

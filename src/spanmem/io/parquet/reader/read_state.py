@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -27,6 +28,10 @@ class ParquetReadState:
     """None if the read does not use the kernels."""
     stopped: threading.Event
     """An event that is set once the consumer wants no more rows."""
+
+    def turn(self) -> AbstractContextManager[None]:
+        """On a GPU the threads take turns. On a CPU their kernels must run side by side."""
+        return self.loader.turn if self.loader and self.runtime.gpu else nullcontext()
 
     def check_not_stopped(self) -> None:
         if self.stopped.is_set():

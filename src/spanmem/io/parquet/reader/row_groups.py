@@ -1,7 +1,7 @@
 """Reads some neighbouring row groups: chooses each column's decoder, and filters the rows."""
 
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from itertools import islice
 
@@ -14,6 +14,7 @@ from spanmem.io.filesystems.paths import reporting_damage
 from spanmem.io.filesystems.range_fetcher import FetchedFile, RangeFetcher
 from spanmem.io.parquet.decoder.page_decoder import PagedBand, plan_bands
 from spanmem.io.parquet.decoder.paged_file import PagedFile
+from spanmem.io.parquet.reader import small_text
 from spanmem.io.parquet.reader.column_bands import ColumnBand, join_bands
 from spanmem.io.parquet.reader.host_columns import HostColumns
 from spanmem.io.parquet.reader.open_file import OpenParquetFile
@@ -33,18 +34,17 @@ class RowGroupReader:
     ) -> None:
         self.file = groups[0].file
         self._state = state
-        self._opened = opened
+        self.opened = opened
         self._groups = groups
-        self._numbers = [group.number for group in groups]
+        self.numbers = [group.number for group in groups]
         self._fetched: FetchedFile | None = None
 
     def fetch(self, fetcher: RangeFetcher) -> None:
         """Download the column chunks that `read` will need, if the file lies on a store."""
-        opened = self._opened
+        opened = self.opened
         if opened.stored and opened.file.place.system:
             with self._reporting_damage():
-                opened.check(self._groups)
-                starts, ends = opened.byte_ranges(self._numbers)
+                starts, ends = opened.byte_ranges(self.numbers)
                 self._fetched = fetcher.fetch(opened.file, opened.remote, starts, ends)
 
     def read(self) -> Iterator[pa.RecordBatch | RecordBatch]:
@@ -53,8 +53,8 @@ class RowGroupReader:
         with ExitStack() as stack:
             if self._fetched:
                 stack.callback(self._fetched.close)
-            if self._opened.stored:
-                self._opened.check(self._groups)
+            if self.opened.stored:
+                self.opened.footer()
             paged_bands, reasons = self._paged_bands(stack)
             paged_names = [name for band in paged_bands for name in band.names]
             is_paged = set(paged_names).__contains__
@@ -65,7 +65,9 @@ class RowGroupReader:
                 records = stack.enter_context(closing(host.records(host_names)))
                 predicate = state.plan.predicate
                 keep = predicate and partial(predicate.keep, names=state.schema.names)
-                yield from map(keep, records) if keep else records
+                kept = map(keep, records) if keep else records
+                code_text = partial(small_text.with_coded_text, state.runtime)
+                yield from map(code_text, kept) if self._is_tiny_table() else kept
                 return
             bands = [*map(self._as_column_band, paged_bands), *host.bands()]
             if len(bands) == 1 and paged_bands:
@@ -76,17 +78,17 @@ class RowGroupReader:
             positions = {name: index for index, name in enumerate(paged_names + host_names)}
             yield from filter(None, map(partial(self._kept_rows, positions), batches))
 
-    def _reporting_damage(self) -> AbstractContextManager[None]:
-        return reporting_damage(self._opened.file.label, "Parquet")
+    def _is_tiny_table(self) -> bool:
+        """Say whether the scan is of one row group with few rows."""
+        groups = self._state.plan.row_groups
+        return len(groups) == 1 and groups[0].rows <= small_text.MAX_ROWS
 
-    def _turn(self) -> AbstractContextManager[None]:
-        """On a GPU the threads take turns. On a CPU their kernels must run side by side."""
-        loader = self._state.loader
-        return loader.turn if loader and self._state.runtime.gpu else nullcontext()
+    def _reporting_damage(self) -> AbstractContextManager[None]:
+        return reporting_damage(self.opened.file.label, "Parquet")
 
     def _paged_bands(self, stack: ExitStack) -> tuple[list[PagedBand], dict[str, str]]:
         """Return the bands that the kernels decode, and why they leave each other stored column."""
-        state, opened = self._state, self._opened
+        state, opened = self._state, self.opened
         if not (state.loader and state.budget.kernel_limits and opened.stored):
             is_profiled = opened.stored and state.runtime.recorder.watchers
             return [], opened.paged_columns()[1] if is_profiled else {}
@@ -104,8 +106,8 @@ class RowGroupReader:
             size=opened.file.size,
             reader=reader,
         )
-        with self._reporting_damage(), self._turn():
-            bands, declined = plan_bands(file, columns, self._numbers)
+        with self._reporting_damage(), self._state.turn():
+            bands, declined = plan_bands(file, columns, self.numbers)
         return bands, reasons | declined
 
     def _host_columns(
@@ -115,16 +117,16 @@ class RowGroupReader:
         if self._state.plan.stored_columns(self.file, names):
             with self._reporting_damage():
                 fetched = self._fetched
-                source = pa.PythonFile(fetched, "r") if fetched else self._opened.file.open()
+                source = pa.PythonFile(fetched, "r") if fetched else self.opened.file.open()
             stack.enter_context(source)
-        return HostColumns(self._state, self._opened, self._groups, source, names, reasons)
+        return HostColumns(self._state, self.opened, self._groups, source, names, reasons)
 
     def _as_column_band(self, band: PagedBand) -> ColumnBand:
         def read() -> Generator[RecordBatch, None, None]:
             with self._reporting_damage(), closing(band.read()) as batches:
                 while True:
                     self._state.check_not_stopped()
-                    with self._turn():
+                    with self._state.turn():
                         taken = list(islice(batches, 1))
                     if not taken:
                         return
