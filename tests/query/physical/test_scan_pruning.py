@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
@@ -22,7 +23,7 @@ from spanmem.query.physical.pruning.pruned_read import PrunedRead
 from spanmem.query.physical.pruning.statistics import groups_that_may_join, groups_that_may_pass
 from spanmem.query.physical.task_context import TaskContext
 
-pytest.importorskip("polars")
+pl = pytest.importorskip("polars")
 
 VALUES = {
     "integer": (pa.int64(), [-(1 << 63), -1, 0, 1, (1 << 53) + 1, (1 << 63) - 1]),
@@ -121,6 +122,34 @@ def test_folders_absent_columns_and_other_scales_are_pruned(ctx, tmp_path):
         some = sm.read_parquet(tmp_path).filter(condition)
         assert some.collect()["n"].to_pylist() == years
         assert "skipped 2 of 3 row groups" in some.explain()
+
+
+def write_ipc(rows, path):
+    with pa.ipc.new_file(path, rows.schema) as writer:
+        writer.write(rows)
+
+
+@pytest.mark.parametrize(
+    ("read", "write"), [(sm.read_csv, pyarrow.csv.write_csv), (sm.read_ipc, write_ipc)]
+)
+def test_other_formats_are_pruned_by_their_folders(ctx, tmp_path, read, write):
+    for year in (2022, 2023, 2024):
+        (tmp_path / f"year={year}").mkdir()
+        write(pa.table({"n": [year, 0]}), tmp_path / f"year={year}" / "a")
+    rows = read(tmp_path)
+    (tmp_path / "year=2022" / "a").unlink()
+    some = rows.filter(lambda t: (t["year"] > 2022) & (t["n"] > 0))
+    assert some.collect()["n"].to_pylist() == [2023, 2024]
+    assert "skipped 1 of 3 files" in some.explain()
+    assert rows.filter(lambda t: t["year"] > 2024).count() == 0
+
+
+@pytest.mark.parametrize("use_statistics", [True, False])
+def test_polars_may_forbid_the_use_of_statistics(ctx, ordered, use_statistics):
+    some = pl.scan_parquet(ordered, use_statistics=use_statistics).filter(pl.col("key") < 5)
+    with sm.polars.Engine(fallback=False) as engine:
+        assert len(some.collect(engine=engine)) == 5
+        assert ("skipped 99 of 100" in engine.explain(some)) == use_statistics
 
 
 def test_ranks_may_prune_by_values_of_their_own(device, sessions, ordered):

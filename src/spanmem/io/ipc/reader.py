@@ -54,6 +54,8 @@ class IpcSource:
     batches: list[int | None]
     starts: dict[int, list[int]]
     schema: pa.Schema
+    skipped_files: frozenset[int] = frozenset()
+    """The files that `read` passes over. They still count when the ranks divide the input."""
     rows = None
     partitioning = None
 
@@ -101,6 +103,11 @@ class IpcSource:
         stored = sum(file.size for file in self.listing.files)
         return stored * len(self.schema) // len(self.unified.schema)
 
+    @property
+    def folder_columns(self) -> dict[str, pa.Array]:
+        """The value in each file of each column that only Hive folders give."""
+        return self.unified.constants
+
     def select(self, names: Sequence[str]) -> "IpcSource":
         return replace(self, schema=reading.select_columns(self.schema, names, self.name))
 
@@ -115,6 +122,7 @@ class IpcSource:
         tasks = (
             (-1, partial(self._records, ctx.runtime, batch_bytes, part))
             for part in self._ranges_of_rank(ctx, batch_bytes)
+            if part.file not in self.skipped_files
         )
         reserved = min(threads * thread_bytes, allowance)
         return reading.read_tables(ctx, self.schema, tasks, threads, reserved)

@@ -8,9 +8,10 @@ from operator import and_, or_
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from spanmem.io.predicates.literals import Exact
+from spanmem.io.predicates.literals import Exact, exact_values, kind_of
 
 Flags = NDArray[np.bool_]
 
@@ -26,6 +27,16 @@ class ColumnStatistics:
     may_have_nulls: bool = True
     may_have_nans: bool = True
     may_have_values: bool = True
+
+    @classmethod
+    def of_constant(cls, value: pa.Array) -> "ColumnStatistics":
+        """Describe rows that all have the one value of an array."""
+        if value.null_count:
+            return ALL_NULL
+        if not kind_of(value.type) or pa.types.is_floating(value.type):
+            return cls(may_have_nulls=False)
+        (exact,) = exact_values(value)
+        return cls((exact, exact), may_have_nulls=False, may_have_nans=False)
 
 
 ALL_NULL = ColumnStatistics(may_have_nans=False, may_have_values=False)

@@ -58,6 +58,8 @@ class TextSource:
     folder_columns: dict[str, pa.Array]
     stored_columns: int
     schema: pa.Schema
+    skipped_files: frozenset[int] = frozenset()
+    """The files that `read` passes over. They still count when the ranks divide the input."""
     partitioning = None
 
     @property
@@ -90,6 +92,7 @@ class TextSource:
         reading.refuse_partitions(by_partition, self.name)
         sizes = [split.nbytes for split in self.splits]
         splits = reading.share_of_rank(self.splits, sizes, ctx)
+        splits = [split for split in splits if split.file not in self.skipped_files]
         total_bytes = sum(split.nbytes for split in splits)
         threads, batch_bytes, reserved = self._plan(ctx, allowance, total_bytes, len(splits))
         tasks = (

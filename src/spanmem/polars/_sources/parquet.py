@@ -32,6 +32,7 @@ def parquet_plan(files: FileSet, options: Mapping[str, Any]) -> LogicalPlan:
     except (KeyError, ValueError) as error:
         raise Unsupported(f"the scan of these Parquet files ({error})") from None
     _check_files(plan.unified.files, files, options["schema"])
+    plan = replace(plan, trusts_statistics=options["use_statistics"])
 
     constants = {
         name: values.to_arrow().cast(_read_as(values.dtype))

@@ -2,17 +2,20 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 
 import pyarrow as pa
 
 from spanmem.context import Context
+from spanmem.io.ipc.reader import IpcSource
 from spanmem.io.parquet.reader.source import ParquetSource
 from spanmem.io.scan.source import FileSource
+from spanmem.io.text.source import TextSource
 from spanmem.query.expr.nodes import Expr
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.pruning.pruned_read import PrunedRead
-from spanmem.query.physical.pruning.statistics import groups_that_may_pass
+from spanmem.query.physical.pruning.statistics import files_that_cannot_pass, groups_that_may_pass
 from spanmem.query.physical.task_context import BatchSink, BatchStream, PartitionBatch, TaskContext
 from spanmem.streaming import compute
 from spanmem.table.ops.concat import BatchCoalescer, concatenate
@@ -75,7 +78,7 @@ class FileScan(PlanNode):
         sink.send_metadata(self.partitioning)
         by_partition = bool(self.partitioning)
         if not isinstance(self.source, ParquetSource):
-            tables = self.source.read(task.ranks, task.read_allowance, by_partition)
+            tables = self._without_folders().read(task.ranks, task.read_allowance, by_partition)
             await _send_tables(task, tables, sink)
             return
         read = PrunedRead(task, self.source, self.predicate, task.key_filters[self], by_partition)
@@ -83,6 +86,17 @@ class FileScan(PlanNode):
             await _send_tables(task, read.tables(), sink)
         finally:
             self.notes[:] = read.notes()
+
+    def _without_folders(self) -> FileSource:
+        """Return the source, less the files whose Hive folders the predicate rules out."""
+        source = self.source
+        if not (self.predicate and isinstance(source, IpcSource | TextSource)):
+            return source
+        files = len(source.listing.files)
+        skipped = files_that_cannot_pass(source.folder_columns, files, self.predicate)
+        if skipped:
+            self.notes[:] = [f"skipped {len(skipped):,} of {files:,} files by their folders"]
+        return replace(source, skipped_files=skipped)
 
 
 class FooterCount(FileScan):

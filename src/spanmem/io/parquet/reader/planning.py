@@ -50,6 +50,8 @@ from spanmem.table.interop import pandas_index
 _NO_COLUMNS = pa.schema([])
 _CONSTANT_BYTES = 16
 """The bytes of a row in a column that the file does not store."""
+_FEW_COLUMNS = 64
+"""The widest file whose columns are all described at once, for any later projection."""
 _MAX_WAIT_SECONDS = 0.005
 """How long one thread waits for local footers before more threads read the others."""
 
@@ -86,6 +88,8 @@ class ParquetScanPlan:
     int96_unit: str
     predicate: Predicate | None
     partitioning: Partitioning | None
+    trusts_statistics: bool = True
+    """Whether a query may skip row groups by the statistics in the footers."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -323,25 +327,27 @@ def _summarize(
     indices = {
         name: position for position, name in enumerate(names) if read is None or name in read
     }
-    leaves = {name: footer.leaves_of[position] for name, position in indices.items()}
-    describe = partial(_describe_columns, footer, leaves)
-    widths, all_null, int96_columns = (
-        footer.derived("all columns", describe) if read is None else describe()
-    )
+    if read is None or len(names) <= _FEW_COLUMNS:
+        describe = partial(_describe_columns, footer, range(len(names)))
+        widths, all_null, int96_columns = footer.derived("all columns", describe)
+    else:
+        widths, all_null, int96_columns = _describe_columns(footer, indices.values())
     return _FooterSummary(
         columns=FileColumns(label, pool.intern(footer.schema), index, all_null),
         key=footer.key,
         row_groups=_row_groups(footer, file),
         widths=widths,
         statistics={name: zone_map_of(footer, indices[name]) for name in tested if name in indices},
-        int96=int96_columns,
+        int96=[name for name in int96_columns if name in indices],
     )
 
 
 def _describe_columns(
-    footer: ParquetFooter, leaves: Mapping[str, range]
+    footer: ParquetFooter, positions: Iterable[int]
 ) -> tuple[dict[str, float], frozenset[str], list[str]]:
     """Return some columns' widths, those that are all null, and those with 96-bit timestamps."""
+    names = footer.schema.names
+    leaves = {names[position]: footer.leaves_of[position] for position in positions}
     int96_columns = [
         name
         for name, column_leaves in leaves.items()

@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
 
-import pyarrow as pa
-
 from spanmem.io.parquet.metadata.footer import recall_footer
 from spanmem.io.parquet.metadata.statistics import zone_map_of
 from spanmem.io.parquet.reader.planning import ParquetScanPlan, RowGroup, keeps_bounds
-from spanmem.io.predicates.literals import exact_values, kind_of
 from spanmem.io.predicates.zone_map import ALL_NULL, ColumnStatistics, ZoneMap
 from spanmem.table import types
 
@@ -29,10 +26,10 @@ def gather_zone_map(plan: ParquetScanPlan, name: str, groups: Sequence[RowGroup]
 def _zones_in_file(plan: ParquetScanPlan, name: str, file: int, numbers: list[int]) -> ZoneMap:
     known = ColumnStatistics()
     if name in plan.constants:
-        known = _of_constant(plan.constants[name][file : file + 1])
+        known = ColumnStatistics.of_constant(plan.constants[name][file : file + 1])
     elif plan.unified.is_absent(file, name):
         known = ALL_NULL
-    elif plan.unified.files[file].stores(name):
+    elif plan.trusts_statistics and plan.unified.files[file].stores(name):
         footer = recall_footer(plan.listing.files[file], plan.footer_keys[file])
         column = footer.schema.get_field_index(name)
         stored, read = footer.schema.field(column).type, plan.schema.field(name).type
@@ -40,13 +37,3 @@ def _zones_in_file(plan: ParquetScanPlan, name: str, file: int, numbers: list[in
             zones = zone_map_of(footer, column)
             return zones if len(zones) == len(numbers) else zones.take(numbers)
     return ZoneMap.of([known]).take([0] * len(numbers))
-
-
-def _of_constant(value: pa.Array) -> ColumnStatistics:
-    """Describe rows that all have the one value of an array."""
-    if value.null_count:
-        return ALL_NULL
-    if not kind_of(value.type) or pa.types.is_floating(value.type):
-        return ColumnStatistics(may_have_nulls=False)
-    (exact,) = exact_values(value)
-    return ColumnStatistics((exact, exact), may_have_nulls=False, may_have_nans=False)

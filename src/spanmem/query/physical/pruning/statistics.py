@@ -1,6 +1,6 @@
 """Tests a predicate and runtime filters against the zone maps of row groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import cache, partial
 from itertools import compress
@@ -11,7 +11,15 @@ import pyarrow as pa
 from spanmem.io.parquet.reader.planning import RowGroup
 from spanmem.io.parquet.reader.source import ParquetSource
 from spanmem.io.predicates.literals import MIRRORED, Exact, exact_values, kind_of
-from spanmem.io.predicates.zone_map import UNKNOWN, Flags, PossibleOutcomes, ZoneMap, all_of, any_of
+from spanmem.io.predicates.zone_map import (
+    UNKNOWN,
+    ColumnStatistics,
+    Flags,
+    PossibleOutcomes,
+    ZoneMap,
+    all_of,
+    any_of,
+)
 from spanmem.query.expr.nodes import Call, ColumnRef, Expr, Literal
 from spanmem.query.expr.traversal import columns_of, conjuncts
 from spanmem.query.physical.key_filter import KeyFilter
@@ -40,6 +48,22 @@ def groups_that_may_pass(
             groups = _chosen(groups, may_be_true)
             zone_maps = cache(partial(source.zone_map, groups=groups))
     return groups
+
+
+def files_that_cannot_pass(
+    folder_columns: Mapping[str, pa.Array], files: int, predicate: Expr
+) -> frozenset[int]:
+    """Return the files whose Hive folders rule a predicate out."""
+
+    @cache
+    def zone_map(name: str) -> ZoneMap:
+        if name not in folder_columns:
+            return ZoneMap.of([ColumnStatistics()] * files)
+        values = folder_columns[name]
+        return ZoneMap.of([ColumnStatistics.of_constant(values[i : i + 1]) for i in range(files)])
+
+    may_be_true = np.broadcast_to(_outcomes(predicate, zone_map).may_be_true, files)
+    return frozenset(np.flatnonzero(~may_be_true).tolist())
 
 
 def groups_that_may_join(
