@@ -19,7 +19,7 @@ from benchmarks.tpch22.workload import TABLES, Times, Workload, chosen_queries, 
 
 
 def _answer_file(workload: Workload, number: int) -> Path:
-    return workload.folder / f"answer-{number}.parquet"
+    return workload.folder / "answers" / f"q{number}.parquet"
 
 
 def has_answers(workload: Workload) -> bool:
@@ -50,6 +50,7 @@ def run_queries(workload: Workload, *, is_loaded: bool, repeats: int) -> tuple[s
     import duckdb
 
     times = {}
+    _answer_file(workload, 1).parent.mkdir(exist_ok=True)
     with _connect(workload, is_loaded) as connection:
 
         def answer(text: str) -> pa.Table:

@@ -189,15 +189,16 @@ def test_a_join_prunes_its_other_side(ctx, ordered):
 
 
 def test_a_key_filter_may_come_while_the_scan_runs(ctx, tmp_path):
-    for number in range(40):
+    late = ctx.runtime.cores.count + 8  # beyond what the threads have read ahead
+    for number in range(late + 2):
         pq.write_table(pa.table({"key": [number]}), tmp_path / f"{number}.parquet")
     key_filters = []
     read = PrunedRead(TaskContext(ctx, 1), open_parquet(tmp_path), None, key_filters, False)
     found = []
     for _, table in read.tables():
         found += table.to_arrow()["key"].to_pylist()
-        key_filters[:] = [KeyFilter("key", 38, 38)]
-    assert found[0] == 0 and found[-1] == 38 and 37 not in found
+        key_filters[:] = [KeyFilter("key", late, late)]
+    assert found[0] == 0 and found[-1] == late and late - 1 not in found
 
 
 @pytest.fixture
