@@ -9,7 +9,10 @@ from dataclasses import dataclass
 
 @dataclass(eq=False)
 class OperatorMetrics:
-    """The rows that an operator gave, and the time that the host spent on it or waiting for it."""
+    """The rows that an operator gave, and the time that the host spent on it or waiting for it.
+
+    The time of a run of row-wise operators counts for the last of them.
+    """
 
     rows: int = 0
     seconds: float = 0
@@ -30,7 +33,7 @@ class OperatorMetrics:
 
     def __str__(self) -> str:
         rows = "fused with the next" if self.is_fused else f"{self.rows:,} rows"
-        return f"{rows}, {1000 * self.seconds:.1f} ms"
+        return f"{rows}, {1000 * self.seconds:.1f} ms" if self.seconds else rows
 
 
 running_operator = ContextVar[OperatorMetrics]("spanmem operator")

@@ -125,6 +125,8 @@ def _fused(nodes: Sequence[RowwiseNode]) -> list[RowwiseNode]:
     fused = [nodes[0]]
     for node in nodes[1:]:
         if both := fused[-1].fused_with(node):
+            both.metrics.is_fused = True
+            both.metrics = node.metrics
             fused[-1] = both
         else:
             fused.append(node)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -349,17 +350,15 @@ class DistributedJoin(PlanNode):
 
     def _publish_key_filters(self, task: TaskContext, probe_side: int, built: HashJoin) -> None:
         """Tell the scans of the probe side which keys the build side has."""
+        is_filtered = self.inputs[1 - probe_side].estimated_share < 1
+        filters: dict[int, KeyFilter | None] = {}
         for side, key, scan, column in self._targets:
             if side != probe_side:
                 continue
-            if not built.build_rows:
-                task.key_filters[scan].append(KeyFilter(column, low=1, high=0))
-            elif built.key_ranges:
-                own = built.key_ranges[key]
-                is_sparse = len(built.key_ranges) == 1 and 2 * built.build_rows <= own.span + 1
-                is_filtered = self.inputs[1 - side].estimated_share < 1
-                index = built.index if is_sparse and is_filtered else None
-                task.key_filters[scan].append(KeyFilter(column, own.low, own.high, index))
+            if key not in filters:
+                filters[key] = built.key_filter(key, is_filtered)
+            if found := filters[key]:
+                task.key_filters[scan].append(replace(found, column=column))
 
     async def _by_partition(
         self,

@@ -10,6 +10,7 @@ from spanmem.query.physical.compute import selection
 from spanmem.query.physical.join.binding import BoundJoin, BoundResidual, Positions
 from spanmem.query.physical.join.probe_step import as_pair_columns, can_generate, probe_step
 from spanmem.query.physical.join.range_index import RangeIndex, find_inequalities
+from spanmem.query.physical.key_filter import KeyFilter
 from spanmem.query.physical.pending import AnyBatch, materialize, then
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.runtime.runtime import Runtime
@@ -45,30 +46,30 @@ class HashJoin:
         self._marks: FlatColumn | None = None
         """Flags the build rows that have matched, if the join must know."""
         self._general: tuple[JoinKeys, JoinHashTable] | None = None
-        self.key_ranges: list[ValueRange] = []
-        self.index: KeyIndex | None = None
+        self._key_ranges: list[ValueRange] = []
+        self._index: KeyIndex | None = None
         self._build_index()
         self._range_index: RangeIndex | None = None
-        if join.residual and not join.spec.keys[side] and self.build_rows > key_index.MAX_CHAIN:
+        if (
+            join.residual
+            and not join.spec.keys[side]
+            and self._build_batch.rows > key_index.MAX_CHAIN
+        ):
             self._build_range_index(join.residual)
         self._is_generated = task.generates_code and can_generate(join, side)
-
-    @property
-    def build_rows(self) -> int:
-        return self._build_batch.rows
 
     def _build_index(self) -> None:
         join, side, runtime = self._join, self._build_side, self._runtime
         key_types = [join.types[side][key] for key in join.keys[side]]
-        if self.build_rows and all(map(is_stored_as_integer, key_types)):
+        if self._build_batch.rows and all(map(is_stored_as_integer, key_types)):
             keys = self._build_batch.columns(join.keys[side])
-            self.key_ranges = measure(runtime, keys)
+            self._key_ranges = measure(runtime, keys)
             if self._task.generates_code or len(keys) == 1:
                 with_rows = join.needs_pairs or join.spec.must_know_matches(side)
-                self.index = key_index.build(
+                self._index = key_index.build(
                     runtime,
                     keys,
-                    self.key_ranges,
+                    self._key_ranges,
                     with_rows=with_rows,
                     may_hash=self._task.generates_code,
                 )
@@ -78,14 +79,34 @@ class HashJoin:
         if inequalities := find_inequalities(residual, side):
             self._range_index = RangeIndex(self._task, residual, inequalities, side, build)
 
+    def key_filter(self, key: int, is_filtered: bool) -> KeyFilter | None:
+        """Return what the build side has of the key with this number, for no column yet.
+
+        It has an index if the keys are sparse. They may be less so if the side ``is_filtered``.
+        """
+        if not self._build_batch.rows:
+            return KeyFilter("", low=1, high=0)
+        if not self._key_ranges:
+            return None
+        own, index = self._key_ranges[key], self._index
+        if (2 if is_filtered else 8) * self._build_batch.rows > own.digits:
+            index = None
+        elif len(self._key_ranges) > 1 or index is None:
+            column = self._build_batch.column(self._join.keys[self._build_side][key])
+            may_hash = self._task.generates_code
+            index = key_index.build(
+                self._runtime, [column], [own], with_rows=False, may_hash=may_hash
+            )
+        return KeyFilter("", own.low, own.high, index)
+
     def probe(self, batch: AnyBatch) -> Iterator[AnyBatch]:
         """Yield the whole result for a probe batch, given that the build side is complete."""
-        if not (self._is_generated and self.index):
+        if not (self._is_generated and self._index):
             for rows in materialize(batch):
                 yield from self._interpret(rows)
             return
         join, side, build = self._join, self._build_side, self._build_batch
-        step = probe_step(join, side, build, self.index, self._interpret, self._mark)
+        step = probe_step(join, side, build, self._index, self._interpret, self._mark)
         for pending in then(batch, step):
             # The build rows must be marked by the time that the last probe ends.
             yield from materialize(pending) if step.on_marks else [pending]
@@ -111,7 +132,7 @@ class HashJoin:
         if join.residual:
             return (yield from self._pairs_with_residual(batch, candidates, join.residual))
         if join.spec.must_know_matches(side):
-            marks = hashtable.marked(runtime, found, self.build_rows)
+            marks = hashtable.marked(runtime, found, self._build_batch.rows)
             self._mark(table.marked_rows(marks) if table else marks)
         for rows, matches in candidates if join.spec.makes_pairs else ():
             yield from (made for _, made in self._gather(batch, rows, matches, join.outputs))
@@ -121,7 +142,7 @@ class HashJoin:
 
     def _find(self, batch: RecordBatch) -> tuple[FlatColumn, JoinHashTable | None]:
         """Return a matching build row or -1 for each row, and the table that has any others."""
-        join, index = self._join, self.index
+        join, index = self._join, self._index
         probe_keys = join.keys[1 - self._build_side]
         if index and len(probe_keys) == 1 and not (index.next_rows or join.spec.nulls_equal):
             return key_index.find(self._runtime, index, batch.column(probe_keys[0])), None

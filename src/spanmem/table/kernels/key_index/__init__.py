@@ -31,7 +31,7 @@ MAX_CHAIN = 256
 """The most rows that a key may have, since one thread follows its chain."""
 _JOIN_BITMAP_BYTES = 64  # for each row
 _GROUP_BITMAP_BYTES = 8
-_SMALL_BITMAP_BYTES = 1 << 20
+_SMALL_BITMAP_BYTES = 4 << 20
 _BLOOM_FROM_SLOTS = 1 << 20
 _BLOOM_BITS = 16  # for each row
 _MIN_GROUPED_ROWS = 1 << 16
