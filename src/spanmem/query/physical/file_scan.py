@@ -13,6 +13,7 @@ from spanmem.io.parquet.reader.source import ParquetSource
 from spanmem.io.scan.source import FileSource
 from spanmem.io.text.source import TextSource
 from spanmem.query.expr.nodes import Expr
+from spanmem.query.physical.metrics import running_operator
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.pruning.pruned_read import PrunedRead
 from spanmem.query.physical.pruning.statistics import files_that_cannot_pass, groups_that_may_pass
@@ -59,7 +60,7 @@ class FileScan(PlanNode):
         stored = source.partitioning
         if stored and stored.partitions >= ranks:
             self.partitioning = stored
-        self.estimated_rows = _estimated_rows(source, predicate if ranks == 1 else None)
+        self.estimated_rows = _estimated_rows(source, predicate) // ranks
 
     def describe(self) -> str:
         placed = f", {self.partitioning}" if self.partitioning else ""
@@ -134,7 +135,7 @@ def without_columns(node: PlanNode, ranks: int) -> PlanNode:
 
 
 def _estimated_rows(source: FileSource, predicate: Expr | None) -> int:
-    """Guess a scan's rows. That must be the same on all ranks, whose predicates need not be."""
+    """Guess the rows that all ranks will read."""
     if isinstance(source, ParquetSource):
         groups = source.plan.row_groups
         groups = groups_that_may_pass(source, groups, predicate) if predicate else groups
@@ -153,7 +154,11 @@ async def _send_tables(
             for batch in table.record_batches()
         )
         items = coalesce_batches(batches, target_batch_bytes(task))
-        while item := await compute(next, items, None):
+        while True:
+            with running_operator.get().timing():
+                item = await compute(next, items, None)
+            if item is None:
+                return
             await sink.send(item)
 
 

@@ -43,7 +43,7 @@ class PlanNode(ABC):
         self.open_scans: int = max((node.open_scans for node in inputs), default=0)
         """The most file scans that are open at once, and so share the memory for decoding."""
         self.estimated_rows: int = max((node.estimated_rows for node in inputs), default=0)
-        """A guess at its rows, which only says what a join should measure first."""
+        """A guess at this rank's rows, which only says what a join should measure first."""
         self.estimated_share: float = min((node.estimated_share for node in inputs), default=1)
         """A guess at the share of its rows that the filters below it have left."""
         self.metrics = OperatorMetrics()
