@@ -8,7 +8,7 @@ from pathlib import Path
 import griffe
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ("compat.wholegraph", "dask", "pyg", "ray", "streaming", "torch")
+PACKAGES = ("compat.wholegraph", "dask", "polars", "pyg", "ray", "streaming", "torch")
 _NAME = re.compile(r"(?<![`\[])`([\w.]+)`(?!`)")
 _NOT_FOR_USERS = {"del", "doc", "post_init", "reduce", "repr", "sizeof", "slots", "str"}
 

@@ -50,6 +50,7 @@ _MODULE_OF = {
     "broadcast_async": "collectives.values",
     "concat": "query.from_memory",
     "from_arrow": "query.from_memory",
+    "from_polars": "polars._dataset_steps",
     "init": "launch.attach",
     "initialize": "cluster.initialize",
     "read_csv": "query.from_files",
@@ -103,6 +104,7 @@ __all__ = [
     "broadcast_async",
     "concat",
     "from_arrow",
+    "from_polars",
     "init",
     "initialize",
     "read_csv",
@@ -152,6 +154,7 @@ if _TYPE_CHECKING:
     from spanmem.graph.operations import add_self_loops, append_unique
     from spanmem.launch.attach import init
     from spanmem.launch.session import Session, run
+    from spanmem.polars._dataset_steps import from_polars
     from spanmem.query.dataset import Dataset
     from spanmem.query.from_files import read_csv, read_ipc, read_json, read_parquet
     from spanmem.query.from_memory import concat, from_arrow

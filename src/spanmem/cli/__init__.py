@@ -12,7 +12,7 @@ import sys
 import click
 
 from spanmem import __version__
-from spanmem.cli import config, demo, doctor, report, run, shuffle, signals, worker
+from spanmem.cli import config, demo, doctor, report, run, shuffle, signals, sql, worker
 from spanmem.errors import RankFailed, SpanmemError, failure_summary
 
 _USER_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryError, ImportError)
@@ -20,7 +20,9 @@ _USER_ERRORS = (SpanmemError, OSError, ValueError, KeyError, TypeError, MemoryEr
 
 
 @click.group(
-    commands=[module.command for module in (config, demo, doctor, report, run, shuffle, worker)],
+    commands=[
+        module.command for module in (config, demo, doctor, report, run, shuffle, sql, worker)
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -38,10 +38,10 @@ class SessionDriver:
     launcher: Launcher
     device: str
 
-    def __init__(self, on_progress: ProgressCallback | None = None) -> None:
+    def __init__(self) -> None:
         self.lost_a_rank = False
         """Whether a rank died, froze or was cut off, even during `start`."""
-        self._on_progress = on_progress
+        self._on_progress: ProgressCallback | None = None
         self._job_lock = threading.Lock()
         self._job_number = 0
         self._epoch = 0
@@ -66,7 +66,12 @@ class SessionDriver:
         self.device = ranks[0].device
         self.launcher.watch_heartbeats(max(rank.heartbeat_timeout for rank in ranks))
 
-    def run(self, call: bytes | Sequence[bytes], grace: float | None) -> list[Any]:
+    def run(
+        self,
+        call: bytes | Sequence[bytes],
+        grace: float | None,
+        on_progress: ProgressCallback | None = None,
+    ) -> list[Any]:
         """Run a pickled call, or one each, on every rank, and return the results in rank order.
 
         Once a rank has raised, the others have ``grace`` seconds to end. None means no limit.
@@ -75,6 +80,7 @@ class SessionDriver:
             if self._end_reason:
                 raise RuntimeError(f"this session {self._end_reason}; start a new one")
             self._job_number += 1
+            self._on_progress = on_progress
             try:
                 calls = [call] * self.launcher.size if isinstance(call, bytes) else call
                 path = self.launcher.import_path()
@@ -179,11 +185,11 @@ def run_with_retries(
     """Run a pickled call on fresh ranks, and again, up to ``retries`` times, if a rank is lost."""
     retries_left = whole_number("retries", retries, 0)
     while True:
-        driver = SessionDriver(on_progress)
+        driver = SessionDriver()
         try:
             driver.start(make_launcher, settings)
             try:
-                return driver.run(call, GRACE_SECONDS)
+                return driver.run(call, GRACE_SECONDS, on_progress)
             finally:
                 driver.close()
         except RankFailed as error:

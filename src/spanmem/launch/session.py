@@ -67,11 +67,14 @@ class Session:
         return self._driver.run(pickle_call(job, args, kwargs), grace=None)
 
     def run_each(
-        self, job: Callable[..., _Result], args_by_rank: Sequence[tuple[Any, ...]]
+        self,
+        job: Callable[..., _Result],
+        args_by_rank: Sequence[tuple[Any, ...]],
+        on_progress: Callable[[Any], None] | None = None,
     ) -> list[_Result]:
         """Internal: do as `run`, but send each rank only its own arguments."""
         calls = [pickle_call(job, args, None) for args in args_by_rank]
-        return self._driver.run(calls, grace=None)
+        return self._driver.run(calls, grace=None, on_progress=on_progress)
 
     def close(self) -> None:
         """Stop the ranks. If another thread is in `run`, that raises."""

@@ -16,9 +16,13 @@ import polars as pl
 from spanmem import context
 from spanmem.config import Settings, whole_number
 from spanmem.errors import Unsupported
+from spanmem.io.scan.source import FileSource
 from spanmem.launch.session import Session
 from spanmem.polars._execution import jobs, kept, sinks
 from spanmem.polars._execution.batches import FrameIterator, in_chunks, stream_frames
+from spanmem.polars._execution.file_tables import lazy_frame_of
+from spanmem.polars._execution.plan_frames import translate_for
+from spanmem.polars._execution.progress import ProgressCallback
 from spanmem.polars._execution.ranks import ProcessRanks, Ranks, SessionRanks
 from spanmem.polars._execution.starting import check_fit_for_job, start_ranks
 from spanmem.polars._private_api import is_eager_call
@@ -87,7 +91,7 @@ class Engine(pl.Engine):
         if id(lf) in self._accounts:
             return self._accounts[id(lf)]
         ranks = self._ranks()
-        return ranks.run(jobs.explain, kept.translate_for(ranks, lf, pl.QueryOptFlags()).plan)
+        return ranks.run(jobs.explain, translate_for(ranks, lf, pl.QueryOptFlags()).plan)
 
     def close(self) -> None:
         """Free the results that are kept, and stop the ranks that the engine started."""
@@ -176,31 +180,19 @@ class Engine(pl.Engine):
 
     def sink_parquet(self, lf: pl.LazyFrame, path: Any, **options: Any) -> None:
         """Internal: run ``LazyFrame.sink_parquet``."""
-        ranks = self._ranks()
-        refusal = sinks.refusal_of(path, options)
-        query = refusal or _translated(ranks, lf, options["optimizations"])
-        if isinstance(query, Unsupported):
-            self._announce_fallback(ranks, query)
-            write = partial(_POLARS.sink_parquet, lf, **options)
-            if refusal:
-                ranks.once(partial(write, path))
-            else:
-                ranks.once(partial(sinks.write_whole, path, options["mkdir"], write))
-        else:
-            frames = stream_frames(ranks, query, partial(self._note_run, lf))
-            sinks.write_parquet(ranks, frames, query.schema, path, options)
+        self._sink(_POLARS.sink_parquet, lf, path, options)
 
     def sink_csv(self, lf: pl.LazyFrame, path: Any, **options: Any) -> None:
-        """Internal: fall back."""
-        self._leave_to_polars("sink_csv", lf, path, **options)
+        """Internal: run ``LazyFrame.sink_csv``."""
+        self._sink(_POLARS.sink_csv, lf, path, options)
 
     def sink_ipc(self, lf: pl.LazyFrame, path: Any, **options: Any) -> None:
-        """Internal: fall back."""
-        self._leave_to_polars("sink_ipc", lf, path, **options)
+        """Internal: run ``LazyFrame.sink_ipc``."""
+        self._sink(_POLARS.sink_ipc, lf, path, options)
 
     def sink_ndjson(self, lf: pl.LazyFrame, path: Any, **options: Any) -> None:
-        """Internal: fall back."""
-        self._leave_to_polars("sink_ndjson", lf, path, **options)
+        """Internal: run ``LazyFrame.sink_ndjson``."""
+        self._sink(_POLARS.sink_ndjson, lf, path, options)
 
     def sink_batches(self, lf: pl.LazyFrame, function: Any, **options: Any) -> None:
         """Internal: fall back."""
@@ -213,6 +205,14 @@ class Engine(pl.Engine):
     def collect_all_async(self, lfs: Iterable[pl.LazyFrame], **options: Any) -> Any:
         """Internal: fall back."""
         return self._leave_to_polars("collect_all_async", lfs, **options)
+
+    def scan(self, source: FileSource) -> pl.LazyFrame:
+        """Internal: return a lazy frame of files that are read by spanmem's own rules."""
+        return lazy_frame_of(self, self._ranks(), source)
+
+    def watch_progress(self, on_progress: ProgressCallback) -> None:
+        """Internal: have each rank report how far the scans of a running query have come."""
+        self._ranks().on_progress = on_progress
 
     def _ranks(self) -> Ranks:
         """Return the running job's ranks, or else the engine's own, which this may start."""
@@ -239,6 +239,21 @@ class Engine(pl.Engine):
         table, account = ranks.run(jobs.collect, query.plan)
         self._note_run(lf, account)
         return to_frame(table, query.schema)
+
+    def _sink(
+        self, method: Callable[..., None], lf: pl.LazyFrame, path: Any, options: dict[str, Any]
+    ) -> None:
+        ranks, sink = self._ranks(), partial(method, **options)
+        if refusal := sinks.refusal_of(path, options):
+            self._fall_back(ranks, refusal, partial(sink, lf, path))
+            return
+        query = _translated(ranks, lf, options["optimizations"])
+        if isinstance(query, Unsupported):
+            by_polars = partial(sinks.write_whole, path, options["mkdir"], partial(sink, lf))
+            self._fall_back(ranks, query, by_polars)
+        else:
+            frames = stream_frames(ranks, query, partial(self._note_run, lf))
+            sinks.write_frames(ranks, frames, query.schema, sink, path, options["mkdir"])
 
     def _note_run(self, lf: pl.LazyFrame, account: str) -> None:
         if id(lf) not in self._accounts:
@@ -268,7 +283,7 @@ class Engine(pl.Engine):
 
 def _translated(ranks: Ranks, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> Query | Unsupported:
     try:
-        return kept.translate_for(ranks, lf, flags)
+        return translate_for(ranks, lf, flags)
     except Unsupported as unsupported:
         return Unsupported(*unsupported.args)  # Its traceback would keep the query's rows alive.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from spanmem.polars._execution.progress import reporting
 from spanmem.polars._execution.ranks import Rank
 from spanmem.query import actions
 from spanmem.query.logical.plan import LogicalPlan
@@ -20,13 +21,15 @@ def explain(rank: Rank, plan: LogicalPlan) -> str:
 def collect(rank: Rank, plan: LogicalPlan) -> tuple[pa.Table | None, str]:
     """Return all rows, and the account of the run."""
     operators = physical_plan(rank.ctx, plan)
-    return actions.collect(rank.ctx, operators, rank.root), _account_of(operators)
+    with reporting(rank.ctx, operators, rank.on_progress):
+        return actions.collect(rank.ctx, operators, rank.root), _account_of(operators)
 
 
 def keep(rank: Rank, plan: LogicalPlan, token: int) -> str:
     """Hold this rank's rows under a token, and return the account of the run."""
     operators = physical_plan(rank.ctx, plan)
-    rank.held[token] = actions.keep(rank.ctx, operators)
+    with reporting(rank.ctx, operators, rank.on_progress):
+        rank.held[token] = actions.keep(rank.ctx, operators)
     return _account_of(operators)
 
 
@@ -39,7 +42,9 @@ class _Cursor:
 def open_cursor(rank: Rank, plan: LogicalPlan, token: int) -> None:
     """Make all of a plan's collective calls, so that each rank can then be read by itself."""
     operators = physical_plan(rank.ctx, plan)
-    rank.held[token] = _Cursor(operators, actions.iter_batches(rank.ctx, operators, None, False))
+    with reporting(rank.ctx, operators, rank.on_progress):
+        tables = actions.iter_batches(rank.ctx, operators, None, False)
+    rank.held[token] = _Cursor(operators, tables)
 
 
 def next_table(rank: Rank, token: int) -> pa.Table | str:
@@ -47,7 +52,8 @@ def next_table(rank: Rank, token: int) -> pa.Table | str:
     if token not in rank.held:
         raise RuntimeError("the engine that made these batches is closed")
     cursor: _Cursor = rank.held[token]
-    table = next(cursor.tables, None)
+    with reporting(rank.ctx, cursor.operators, rank.on_progress):
+        table = next(cursor.tables, None)
     if table is None:
         return _account_of(cursor.operators)
     return pa.Table.from_batches(list(table.arrow_batches(lending=False)), table.schema)

@@ -1,24 +1,20 @@
 """The results of ``execute``, which stay on the ranks."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import polars as pl
 import pyarrow as pa
-from polars.io.plugins import register_io_source
 
 from spanmem.context import Context
-from spanmem.errors import Unsupported
 from spanmem.polars._execution import jobs
-from spanmem.polars._execution.batches import stream_frames
-from spanmem.polars._execution.ranks import Held, ProcessRanks, Ranks, held_in_session
+from spanmem.polars._execution.plan_frames import PlanFrame
+from spanmem.polars._execution.ranks import Held, Ranks, held_in_session
 from spanmem.polars._sources.frames import to_frame
-from spanmem.polars._sources.stand_ins import IntegerStatistics, StandIn
+from spanmem.polars._sources.stand_ins import IntegerStatistics
 from spanmem.polars._translation.aggregates import COUNT_ROWS
-from spanmem.polars._translation.plans import Query, translate
+from spanmem.polars._translation.plans import Query
 from spanmem.query.expr.nodes import AggregateCall, column
 from spanmem.query.logical import nodes
 from spanmem.query.logical.plan import LogicalPlan
@@ -26,16 +22,6 @@ from spanmem.query.physical.scan import MemoryScan
 
 _HEAD_ROWS = 5
 _MAX_DESCRIBED_COLUMNS = 64
-_translating_for: ContextVar[Ranks | None] = ContextVar("spanmem translation", default=None)
-
-
-def translate_for(ranks: Ranks, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> Query:
-    """Translate a query for some ranks, which read the results that they keep in place."""
-    previous = _translating_for.set(ranks)
-    try:
-        return translate(lf, flags)
-    finally:
-        _translating_for.reset(previous)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,63 +46,28 @@ class KeptResult:
     They are freed when this and the lazy frames made from it are gone, or when the engine closes.
     """
 
-    def __init__(self, _engine: object, _ranks: Ranks, _query: Query) -> None:
-        self._engine = _engine  # Its ranks stop when nothing refers to it.
-        self._ranks = _ranks
-        self._query = _query
-        self._rows, statistics = _measure(_ranks, _query.plan)
-        self._stand_in = None
-        if _query.schema:
-            self._stand_in = StandIn(_query.plan, _query.schema, self._rows, statistics)
+    def __init__(self, _frame: PlanFrame) -> None:
+        self._frame = _frame
 
     @property
     def n_rows_total(self) -> int:
         """The number of rows on all ranks."""
-        return self._rows
+        return self._frame.rows
 
     @property
     def head(self) -> pl.DataFrame:
         """The first five rows."""
-        table, _ = self._ranks.run(jobs.collect, nodes.Slice(self._query.plan, 0, _HEAD_ROWS))
-        return to_frame(table, self._query.schema)
+        query = self._frame.query
+        table, _ = self._frame.ranks.run(jobs.collect, nodes.Slice(query.plan, 0, _HEAD_ROWS))
+        return to_frame(table, query.schema)
 
     def lazy(self) -> pl.LazyFrame:
         """Return a lazy frame of the rows. Any other engine fetches them, a batch at a time."""
-        if self._stand_in is None:
-            return pl.DataFrame(height=self._rows).lazy()
-        return pl.LazyFrame().pipe_with_schema(self._source)
-
-    def _source(self, *unused: object) -> pl.LazyFrame:
-        """Choose what Polars plans with. It asks each time that it plans."""
-        reader = _translating_for.get()
-        if reader and self._stand_in and self._ranks.shares_rows_with(reader):
-            return self._stand_in.scan
-        return register_io_source(self._fetch, schema=self._query.schema)
-
-    def _fetch(
-        self,
-        columns: list[str] | None,
-        predicate: pl.Expr | None,
-        limit: int | None,
-        batch_size: int | None,
-    ) -> Iterator[pl.DataFrame]:
-        if isinstance(self._ranks, ProcessRanks) and self._ranks.size > 1:
-            raise Unsupported(
-                "Polars cannot fetch a result that the ranks of a job keep; collect it first"
-            )
-        names = columns or self._query.schema.names()
-        plan = nodes.select(self._query.plan, names)
-        if limit is not None:
-            plan = nodes.Slice(plan, 0, limit)
-        schema = pl.Schema({name: self._query.schema[name] for name in names})
-        with contextlib.closing(stream_frames(self._ranks, Query(plan, schema))) as frames:
-            for frame in frames:
-                passing = frame if predicate is None else frame.filter(predicate)
-                yield passing.drop(names) if columns == [] else passing
+        return self._frame.lazy()
 
     def __repr__(self) -> str:
-        columns = ", ".join(f"{name}: {dtype}" for name, dtype in self._query.schema.items())
-        return f"<spanmem.polars.KeptResult of {self._rows:,} rows: {columns}>"
+        columns = ", ".join(f"{name}: {dtype}" for name, dtype in self._frame.query.schema.items())
+        return f"<spanmem.polars.KeptResult of {self.n_rows_total:,} rows: {columns}>"
 
 
 def keep(engine: object, ranks: Ranks, query: Query, on_end: Callable[[str], None]) -> KeptResult:
@@ -124,7 +75,8 @@ def keep(engine: object, ranks: Ranks, query: Query, on_end: Callable[[str], Non
     rows = KeptRows(ranks.new_token(), query.plan.schema, ranks.held)
     weakref.finalize(rows, ranks.release, rows.token)
     on_end(ranks.run(jobs.keep, query.plan, rows.token))
-    return KeptResult(engine, ranks, Query(nodes.InMemory(rows), query.schema))
+    plan = nodes.InMemory(rows)
+    return KeptResult(PlanFrame(engine, ranks, Query(plan, query.schema), *_measure(ranks, plan)))
 
 
 def _measure(ranks: Ranks, plan: LogicalPlan) -> tuple[int, dict[str, IntegerStatistics]]:

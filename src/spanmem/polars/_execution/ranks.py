@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -16,6 +16,7 @@ from spanmem.collectives.values import broadcast
 from spanmem.context import Context
 from spanmem.errors import RankFailed
 from spanmem.launch.session import Session
+from spanmem.polars._execution.progress import ProgressCallback
 from spanmem.polars._sources.frames import FrameRows
 from spanmem.query.logical.nodes import InMemory
 from spanmem.query.logical.plan import LogicalPlan, bottom_up, transform_up
@@ -43,6 +44,7 @@ class Rank:
     ctx: Context
     held: Held
     root: int | None
+    on_progress: ProgressCallback | None
 
 
 class Ranks(Protocol):
@@ -51,6 +53,7 @@ class Ranks(Protocol):
     size: int
     held: Held | None
     """What the rank in this process holds, or None if the ranks are elsewhere."""
+    on_progress: ProgressCallback | None
 
     def run(self, job: Callable[..., _Result], plan: LogicalPlan, *args: Any) -> _Result:
         """Call ``job(rank, plan, *args)`` on every rank."""
@@ -81,13 +84,14 @@ class ProcessRanks:
         self.ctx = ctx
         self.size = ctx.size
         self.held: Held | None = {}
+        self.on_progress: ProgressCallback | None = None
         self._is_own = is_own
         warm_up(ctx)
 
     def _rank(self) -> Rank:
         assert self.held is not None
         self.ctx.runtime.activate()
-        return Rank(self.ctx, self.held, None)
+        return Rank(self.ctx, self.held, None, self.on_progress)
 
     def run(self, job: Callable[..., _Result], plan: LogicalPlan, *args: Any) -> _Result:
         return job(self._rank(), plan, *args)
@@ -124,6 +128,7 @@ class SessionRanks:
     """The ranks of a session. Each is sent only its share of a frame."""
 
     held: Held | None = None
+    on_progress: ProgressCallback | None = None
 
     def __init__(self, session: Session, is_own: bool) -> None:
         self.size = session.size
@@ -137,16 +142,24 @@ class SessionRanks:
         self._releaser.start()
 
     def run(self, job: Callable[..., _Result], plan: LogicalPlan, *args: Any) -> _Result:
-        shares = [bottom_up(_share_of(plan, rank, self.size)) for rank in range(self.size)]
-        with _with_polars_errors():
-            calls = [(job, share, args) for share in shares]
-            results: list[_Result] = self._session.run_each(_run_plan, calls)
-        return results[0]
+        plans = [bottom_up(_share_of(plan, rank, self.size)) for rank in range(self.size)]
+        result: _Result = self._call(0, [(_on_last_node, job, nodes, *args) for nodes in plans])
+        return result
 
     def ask(self, rank: int, job: Callable[..., _Result], *args: Any) -> _Result:
-        with _with_polars_errors():
-            result: _Result = self._session.run(_run_on_one, rank, job, args)[rank]
+        calls = [(job, *args) if each == rank else (None,) for each in range(self.size)]
+        result: _Result = self._call(rank, calls)
         return result
+
+    def _call(self, root: int, calls: list[tuple[Any, ...]]) -> Any:
+        """Give each rank a job, or None, and its arguments. Polars' errors are raised as such."""
+        arguments = [(root, self.on_progress is not None, *call) for call in calls]
+        try:
+            return self._session.run_each(_run_job, arguments, self.on_progress)[root]
+        except RankFailed as failure:
+            if isinstance(failure.__cause__, pl.exceptions.PolarsError):
+                raise failure.__cause__ from None
+            raise
 
     def once(self, step: Callable[[], _Result]) -> _Result:
         return step()
@@ -187,25 +200,16 @@ def _share_of(plan: LogicalPlan, rank: int, size: int) -> LogicalPlan:
     return transform_up(plan, with_share)
 
 
-@contextlib.contextmanager
-def _with_polars_errors() -> Iterator[None]:
-    """Raise an error that Polars raised on a rank as itself."""
-    try:
-        yield
-    except RankFailed as failure:
-        if isinstance(failure.__cause__, pl.exceptions.PolarsError):
-            raise failure.__cause__ from None
-        raise
+def _run_job(
+    ctx: Context, root: int, reports: bool, job: Callable[..., Any] | None, *args: Any
+) -> Any:
+    rank = Rank(ctx, held_in_session(ctx), root, ctx.report_progress if reports else None)
+    return job(rank, *args) if job else None
 
 
-def _run_plan(
-    ctx: Context, job: Callable[..., _Result], nodes: list[LogicalPlan], args: tuple[Any, ...]
-) -> _Result:
-    return job(Rank(ctx, held_in_session(ctx), 0), nodes[-1], *args)
-
-
-def _run_on_one(ctx: Context, rank: int, job: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    return job(Rank(ctx, held_in_session(ctx), rank), *args) if ctx.rank == rank else None
+def _on_last_node(rank: Rank, job: Callable[..., Any], nodes: list[LogicalPlan], *args: Any) -> Any:
+    """Run a job on a plan that came as a list of its nodes, which pickles however deep it is."""
+    return job(rank, nodes[-1], *args)
 
 
 def _release(ctx: Context, token: int) -> None:

@@ -1,4 +1,4 @@
-"""Writes a query's rows to one Parquet file, which appears whole or not at all.
+"""Writes a query's rows to one file, which appears whole or not at all.
 
 The rows come to the caller in order, a batch at a time, and Polars encodes them there. So each of
 its options means what it does in Polars.
@@ -25,14 +25,22 @@ from spanmem.threads import ThreadPool
 _SLICE_BYTES = 4 << 20
 """Polars holds a few frames for each of its threads, so it is given small ones."""
 _POLL_SECONDS = 0.05
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+
+Sink = Callable[[pl.LazyFrame, Any], None]
+"""One of Polars' own sinks with its options, which takes a lazy frame and a path or a file."""
 
 
 def refusal_of(path: Any, options: Mapping[str, Any]) -> Unsupported | None:
     """Say what there is about a sink that only Polars can do, if anything."""
     if isinstance(path, pl.PartitionBy):
         return Unsupported("a sink with PartitionBy")
-    if options["sinked_paths_callback"] is not None:
+    if options.get("sinked_paths_callback") is not None:
         return Unsupported("a sink with a callback")
+    if options.get("check_extension") and isinstance(path, str | os.PathLike):
+        implied = _COMPRESSIONS.get(os.path.splitext(path)[1], "uncompressed")
+        if implied != options["compression"]:
+            return Unsupported("a sink whose compression is not what the file's name says")
     return None
 
 
@@ -62,16 +70,17 @@ def write_whole(path: Any, makes_folders: bool, write: Callable[[Any], None]) ->
         write(file)
 
 
-def write_parquet(
+def write_frames(
     ranks: Ranks,
     frames: Generator[pl.DataFrame],
     schema: pl.Schema,
+    sink: Sink,
     path: Any,
-    options: Mapping[str, Any],
+    makes_folders: bool,
 ) -> None:
     """Run a query into a file. Inside a job, the first rank writes it."""
-    with contextlib.closing(frames), contextlib.closing(_Writer(schema, path, options)) as writer:
-        ranks.once(writer.start)
+    with contextlib.closing(frames), contextlib.closing(_Writer(schema, sink)) as writer:
+        ranks.once(partial(writer.start, path, makes_folders))
         for frame in frames:
             ranks.once(partial(writer.write, frame))
         ranks.once(writer.finish)
@@ -80,18 +89,17 @@ def write_parquet(
 class _Writer:
     """Feeds a sink of Polars' that runs on another thread, since that pulls its rows."""
 
-    def __init__(self, schema: pl.Schema, path: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, schema: pl.Schema, sink: Sink) -> None:
         self._schema = schema
-        self._path = path
-        self._options = options
+        self._sink_to = sink
         self._frames = queue.Queue[pl.DataFrame | Exception | None](maxsize=1)
         self._is_open = Future[None]()
         self._thread = ThreadPool("sink", 1)
         self._sink: Future[None] | None = None
 
-    def start(self) -> None:
+    def start(self, path: Any, makes_folders: bool) -> None:
         """Open the file, so that a bad path or option raises before the query runs."""
-        self._sink = self._thread.submit(write_whole, self._path, self._options["mkdir"], self._run)
+        self._sink = self._thread.submit(write_whole, path, makes_folders, self._run)
         wait([self._sink, self._is_open], return_when=FIRST_COMPLETED)
         if self._sink.done():
             self._sink.result()
@@ -123,8 +131,7 @@ class _Writer:
         self._sink.result()
 
     def _run(self, file: Any) -> None:
-        source = register_io_source(self._pull, schema=self._schema)
-        pl.StreamingEngine().sink_parquet(source, file, **self._options)
+        self._sink_to(register_io_source(self._pull, schema=self._schema), file)
 
     def _pull(self, *pushed_down: object) -> Iterator[pl.DataFrame]:
         self._is_open.set_result(None)

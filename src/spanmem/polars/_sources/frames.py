@@ -33,7 +33,7 @@ class FrameRows:
         frame = self.frame
         row_bytes = max(frame.estimated_size() / max(frame.height, 1), 1)
         slices = frame.iter_slices(max(int(ctx.runtime.batch_bytes / 2 / row_bytes), 1))
-        batches = (batch for each in slices for batch in _as_arrow(each, self.schema).to_batches())
+        batches = (batch for each in slices for batch in to_arrow(each, self.schema).to_batches())
         reader = pa.RecordBatchReader.from_batches(self.schema, batches)
         held = rows_held_by(from_arrow(reader, ctx, replicated=self.is_whole).plan)
         assert held is not None
@@ -48,7 +48,7 @@ def frame_plan(frame: pl.DataFrame) -> LogicalPlan:
     return nodes.select(frame_plan(placeholders.to_frame()), [])
 
 
-def _as_arrow(frame: pl.DataFrame, schema: pa.Schema) -> pa.Table:
+def to_arrow(frame: pl.DataFrame, schema: pa.Schema) -> pa.Table:
     """Convert a frame, without the metadata in which Polars notes its dtypes."""
     return pa.Table.from_arrays(frame.to_arrow().columns, schema=schema)
 

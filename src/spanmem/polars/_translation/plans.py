@@ -52,19 +52,23 @@ class Query:
     schema: pl.Schema
 
 
-def translate(lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> Query:
-    """Translate a query. Raises Polars' own error if it is invalid, and else `Unsupported`."""
-    return read_plan(lf, flags, _translate_plan)
+def translate(lf: pl.LazyFrame, flags: pl.QueryOptFlags, checks_types: bool = True) -> Query:
+    """Translate a query. Raises Polars' own error if it is invalid, and else `Unsupported`.
+
+    ``checks_types`` makes sure that each column has just the type that Polars gives it in Arrow.
+    """
+    query = read_plan(lf, flags, _translate_plan)
+    if checks_types:
+        _check_types(query.plan.schema, dtypes.to_arrow_schema(query.schema))
+    return query
 
 
 def _translate_plan(polars_plan: PolarsPlan) -> Query:
     schema = pl.Schema(polars_plan.schema())
-    wanted = dtypes.to_arrow_schema(schema)
     builder = PlanBuilder(polars_plan)
     plan = drop_unseen_sorts(_translate_nodes(builder), builder)
     names = {name: polars_plan.stable_name(name) for name in schema}
     plan = project(plan, {name: column(plan.schema, own) for name, own in names.items()})
-    _check_types(plan.schema, wanted)
     return Query(plan, schema)
 
 

@@ -13,6 +13,7 @@ from spanmem.polars._sources import stand_ins
 from spanmem.polars._sources.files import FileSet, list_files
 from spanmem.polars._sources.frames import frame_plan
 from spanmem.polars._sources.parquet import parquet_plan
+from spanmem.polars._sources.text.formats import csv_source, json_lines_source
 from spanmem.polars._translation.aggregates import COUNT_ROWS
 from spanmem.polars._translation.builder import (
     PlanBuilder,
@@ -105,6 +106,10 @@ def _plan_of_format(
     """Return a plan with at least the files' wanted columns, and their first ``limit`` rows."""
     if format == "parquet":
         return parquet_plan(files, options)
+    if format == "csv":
+        return nodes.Scan(csv_source(files, options, limit))
+    if format == "ndjson":
+        return nodes.Scan(json_lines_source(files, options, limit))
     raise Unsupported(f"the scan of {format} files")
 
 
