@@ -118,6 +118,8 @@ def check_the_shuffle_command(hosts, cluster, folder):
 def on_ray(device, folder, cut, heal):
     import ray
 
+    from tests.polars.test_engine import check_on_cluster
+
     ray.init()
     run = functools.partial(sm.ray.run, **jobs.BUDGETS)
     if device == "cuda":
@@ -133,6 +135,7 @@ def on_ray(device, folder, cut, heal):
         with pytest.raises(ValueError, match=r"recv\(source=1, tag=0\) where rank 1 called barr"):
             session.run(lambda ctx: sm.barrier() if ctx.rank else sm.recv(1))
         pids = session.run(lambda ctx: sm.all_gather(ctx.state["kept"]) == [0, 1] and os.getpid())
+        check_on_cluster(sm.polars.Engine(session=session, fallback=False))
     until(lambda: all(pids) and not any(map(alive, pids)), "the actors to end")
     assert all("job: <lambda>" in traces.names(folder / "trace")[rank] for rank in (0, 1))
     with pytest.raises(sm.DeviceUnusable, match="has no GPU"):

@@ -55,8 +55,8 @@ def command(query: str | None, file: TextIO | None, tables: Sequence[str], **opt
     """Answer a QUERY in Polars' dialect of SQL. This needs the extra `polars`.
 
     Each PATH is a file, a folder (Hive partitions too), a quoted glob or a URI, of Parquet, Arrow
-    IPC, JSON Lines or CSV. OUT is one file, which appears whole or not at all. It is Parquet, unless
-    its name ends in .csv, .jsonl or .arrow.
+    IPC, JSON Lines or CSV. OUT is one file, which appears whole or not at all. It is Parquet,
+    unless its name ends in .csv, .jsonl or .arrow.
     """
     if (query is None) == (file is None):
         raise click.UsageError("give a QUERY, or a file that has one with -f, but not both")
@@ -106,7 +106,7 @@ def answer(
 
     first_rows = None
     with _messages_in_short():
-        sources = {name: open_any(path, csv, skips_options=True) for name, path in paths.items()}
+        sources = {name: open_any(path, csv, ignores_unused=True) for name, path in paths.items()}
         with Engine(fallback=not no_fallback, client=client, **settings) as engine:
             frames = {name: engine.scan(source) for name, source in sources.items()}
             lf = pl.SQLContext(frames, eager=False).execute(query)

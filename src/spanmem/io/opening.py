@@ -114,14 +114,16 @@ def open_csv(
     return _with_columns(source, columns)
 
 
-def open_any(path: Paths, csv_options: Sequence[str] = ()) -> FileSource:
+def open_any(
+    path: Paths, csv_options: Sequence[str] = (), ignores_unused: bool = False
+) -> FileSource:
     """Open files in the format that their first bytes, or else their names, show.
 
-    Each of ``csv_options`` is ``NAME=VALUE``.
+    Each of ``csv_options`` is ``NAME=VALUE``. Other formats refuse them, unless ``ignores_unused``.
     """
     listing = _find(path, None)
     format = _format_of(_file_to_sniff(listing))
-    if csv_options and format != "CSV":
+    if csv_options and format != "CSV" and not ignores_unused:
         raise ValueError(f"{listing.label} is {format}, so it takes no options for CSV")
     no_types = pa.schema([])
     match format:

@@ -75,7 +75,8 @@ def _may_have_codes(type: pa.DataType) -> bool:
     return bool(pa.types.is_dictionary(type) or pa.types.is_nested(type))
 
 
-def _as_enum(expr: Expr, dtype: pl.Enum, mode: str) -> Expr:
+def as_enum(expr: Expr, dtype: pl.Enum, mode: str) -> Expr:
+    """Cast to an Enum. Only an argument that is so cast has its categories' order in a function."""
     type = dtypes.to_arrow(dtype)
     return Call("cast", (expr,), type, (type, mode, tuple(dtype.categories)))
 
@@ -130,7 +131,7 @@ class _Translator:
             return expr
         dtype = self._traverser.get_dtype(node)
         if isinstance(dtype, pl.Enum):
-            return _as_enum(expr, dtype, "strict")
+            return as_enum(expr, dtype, "strict")
         if not any(isinstance(part, pl.Enum) for part in dtypes.parts_of(dtype)):
             return expr
         if isinstance(expr, Literal) and isinstance(getattr(dtype, "inner", None), pl.Enum):
@@ -143,7 +144,7 @@ class _Translator:
             raise Unsupported(f"a cast with the option {viewed.options!r}")
         expr = self._argument(viewed.expr, depth)
         if isinstance(dtype, pl.Enum):
-            return _as_enum(expr, dtype, mode)
+            return as_enum(expr, dtype, mode)
         type = dtypes.to_arrow(dtype)
         has_codes = any(
             isinstance(part, pl.Categorical | pl.Enum) for part in dtypes.parts_of(dtype)

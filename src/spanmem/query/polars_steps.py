@@ -30,7 +30,7 @@ def are_expressions(given: Mapping[str, object], operation: str) -> bool:
 
 def _extend(plan: LogicalPlan, step: Callable[[Any], Any]) -> LogicalPlan:
     """Add to a plan what ``step`` does to a ``LazyFrame`` of its rows."""
-    translator = importlib.import_module("spanmem.polars.dataset_steps")
+    translator = importlib.import_module("spanmem.polars._dataset_steps")
     extended: LogicalPlan = translator.extend(plan, step)
     return extended
 

@@ -22,7 +22,8 @@ def collect(rank: Rank, plan: LogicalPlan) -> tuple[pa.Table | None, str]:
     """Return all rows, and the account of the run."""
     operators = physical_plan(rank.ctx, plan)
     with reporting(rank.ctx, operators, rank.on_progress):
-        return actions.collect(rank.ctx, operators, rank.root), _account_of(operators)
+        table = actions.collect(rank.ctx, operators, rank.root)
+    return None if table is None else _with_a_column(table), _account_of(operators)
 
 
 def keep(rank: Rank, plan: LogicalPlan, token: int) -> str:
@@ -56,7 +57,13 @@ def next_table(rank: Rank, token: int) -> pa.Table | str:
         table = next(cursor.tables, None)
     if table is None:
         return _account_of(cursor.operators)
-    return pa.Table.from_batches(list(table.arrow_batches(lending=False)), table.schema)
+    batches = list(table.arrow_batches(lending=False))
+    return _with_a_column(pa.Table.from_batches(batches, table.schema))
+
+
+def _with_a_column(table: pa.Table) -> pa.Table:
+    """A table of no columns would forget its rows when it is pickled."""
+    return table if table.num_columns else pa.table({"": pa.nulls(table.num_rows)})
 
 
 def _account_of(operators: PlanNode) -> str:

@@ -13,7 +13,8 @@ from spanmem.io.parquet.reader.source import ParquetSource
 from spanmem.io.schema.unification import FileColumns
 from spanmem.polars import dtypes
 from spanmem.polars._sources.files import PLACEHOLDER, FileSet, check_options
-from spanmem.query.expr.nodes import Call, Expr, column
+from spanmem.polars.expressions import as_enum
+from spanmem.query.expr.nodes import Expr, column
 from spanmem.query.logical import nodes
 from spanmem.query.logical.plan import LogicalPlan
 from spanmem.table.layout import as_large
@@ -56,10 +57,7 @@ def _read_as(dtype: Any) -> pa.DataType:
 
 
 def _as_dtype(value: Expr, dtype: Any) -> Expr:
-    if not isinstance(dtype, pl.Enum):
-        return value
-    type = dtypes.to_arrow(dtype)
-    return Call("cast", (value,), type, (type, "strict", tuple(dtype.categories)))
+    return as_enum(value, dtype, "strict") if isinstance(dtype, pl.Enum) else value
 
 
 def _check_files(found: list[FileColumns], files: FileSet, given_schema: Any) -> None:

@@ -11,6 +11,7 @@ from spanmem.polars._translation.builder import PlanBuilder, check_key, sliced
 from spanmem.query.expr.nodes import AggregateCall, Expr, Literal, column
 from spanmem.query.functions.registry import call
 from spanmem.query.logical import nodes
+from spanmem.query.logical.join import Join, JoinColumn, JoinSpec
 from spanmem.query.logical.plan import LogicalPlan
 
 
@@ -72,11 +73,18 @@ def translate_distinct(
             backwards = nodes.Sort(plan, (nodes.SortKey(row_number, descending=True),))
             plan = nodes.Distinct(backwards, keys, "first")
         case "none":
-            scope = AggregateScope(builder, plan, keys)
-            is_alone = call("equal", scope.add(COUNT_ROWS), Literal(pa.scalar(1)))
-            plan, (predicate,) = scope.for_each_row([is_alone])
-            plan = nodes.Filter(plan, predicate)
+            plan = _rows_without_duplicates(builder, plan, keys)
         case _:
             raise Unsupported(f"unique with keep={keep!r}")
     plan = builder.in_order(plan, [row_number] if maintains_order else [])
     return sliced(nodes.select(plan, names), rows)
+
+
+def _rows_without_duplicates(
+    builder: PlanBuilder, plan: LogicalPlan, keys: tuple[str, ...]
+) -> LogicalPlan:
+    count = builder.new_name("count")
+    counts = nodes.Aggregate(plan, keys, ((count, COUNT_ROWS),))
+    is_one = call("equal", column(counts.schema, count), Literal(pa.scalar(1)))
+    outputs = tuple(JoinColumn(name, (name, None)) for name in plan.schema.names)
+    return Join(plan, nodes.Filter(counts, is_one), JoinSpec("semi", True, (keys, keys), outputs))

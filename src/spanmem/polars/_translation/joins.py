@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import polars as pl
+
 from spanmem.errors import Unsupported
 from spanmem.polars import dtypes
 from spanmem.polars._translation import properties
 from spanmem.polars._translation.builder import PlanBuilder, sliced, with_columns
+from spanmem.polars.expressions import as_enum
 from spanmem.polars.function_names import OPERATORS
 from spanmem.query.expr.nodes import Call, ColumnRef, Expr
 from spanmem.query.expr.traversal import columns_of, conjunction, conjuncts, substitute
@@ -27,6 +30,7 @@ _KINDS = {
     "Semi": "semi",
     "Anti": "anti",
 }
+_WITH_PREDICATE = (["fused_predicate"], ["cross_and_filter"])
 _ORDERS = {
     "none": (),
     "left": (LEFT,),
@@ -42,37 +46,39 @@ def translate_join(
     polars_plan = builder.polars_plan
     kind, nulls_equal, rows, _, coalesces, order = viewed.options
     kind, *details = kind if isinstance(kind, tuple) else (kind,)
-    has_predicate = details in (["fused_predicate"], ["cross_and_filter"])
-    if kind not in _KINDS or (details and kind != "IEJoin" and not has_predicate):
-        raise Unsupported(f"a join of the kind {' '.join(map(str, [kind, *details]))}")
+    details = [str(detail) for detail in details if detail is not None]
+    inequalities = [OPERATORS[detail] for detail in details if detail in OPERATORS]
+    is_understood = len(inequalities) == len(details) or details in _WITH_PREDICATE
+    if kind not in _KINDS or not is_understood:
+        raise Unsupported(f"a join of the kind {' '.join([kind, *details])}")
     if order not in _ORDERS:
         raise Unsupported(f"a join with maintain_order={order!r}")
-    if kind in ("Inner", "Left", "Full") and viewed.left_on and polars_plan.validates_a_join:
+    has_keys = bool(viewed.left_on) and not inequalities
+    if kind in ("Inner", "Left", "Full") and has_keys and polars_plan.validates_a_join:
         raise Unsupported("a join with validate=")
     how = _KINDS[kind]
 
-    keys, key_names = [], []
+    keys, key_names, key_dtypes = [], [], []
     sides = (viewed.input_left, viewed.left_on), (viewed.input_right, viewed.right_on)
     for plan, (input_node, own_keys) in zip(inputs, sides, strict=True):
         polars_plan.move_to(input_node)
         keys.append([builder.expression(key.node, plan) for key in own_keys])
         key_names.append([builder.name_of(key) for key in own_keys])
+        key_dtypes = [polars_plan.get_dtype(key.node) for key in own_keys if inequalities]
     polars_plan.move_to(node)
     outputs = _outputs(
         inputs, how, key_names if coalesces else [[], []], polars_plan.column_names()
     )
 
     join = _JoinBuilder(builder, inputs, how, outputs)
-    if kind == "IEJoin":
-        operators = [operator for operator in details if operator is not None]
-        for operator, left, right in zip(operators, *keys, strict=True):
-            join.add_inequality(OPERATORS[str(operator)], left, right)
-    else:
+    if has_keys:
         join.keys = keys
+    else:
+        for function, dtype, left, right in zip(inequalities, key_dtypes, *keys, strict=True):
+            join.add_inequality(function, dtype, left, right)
     if viewed.predicate is not None:
         join.add_predicate(viewed.predicate.node)
-    nulls_equal = nulls_equal and kind != "IEJoin" and bool(keys[LEFT])
-    plan = join.build(nulls_equal, _ORDERS[order])
+    plan = join.build(nulls_equal and has_keys, _ORDERS[order])
 
     # Polars may widen keys of differing types, in ways that its plan does not show.
     if coalesces and plan.schema.types != dtypes.to_arrow_schema(polars_plan.schema()).types:
@@ -119,13 +125,14 @@ class _JoinBuilder:
         self._tested = {output.name: output for output in outputs}
         """The columns that a condition may read."""
 
-    def add_inequality(self, function: str, left: Expr, right: Expr) -> None:
+    def add_inequality(self, function: str, dtype: Any, left: Expr, right: Expr) -> None:
         operands = []
         for side, expr in enumerate((left, right)):
             name = self._builder.new_name("bound")
             self._sides[side] = with_columns(self._sides[side], {name: expr})
             self._tested[name] = _from_side(side, name)
-            operands.append(ColumnRef(name, expr.type))
+            operand = ColumnRef(name, expr.type)
+            operands.append(as_enum(operand, dtype, "strict") if dtype == pl.Enum else operand)
         self._conditions.append(call(function, *operands))
 
     def add_predicate(self, node: int) -> None:

@@ -1,7 +1,6 @@
 """The scalar function that finishes ``item``, and raises Polars' error unless there was one row."""
 
 import polars as pl
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from spanmem.query.expr.nodes import Call, Expr
@@ -16,7 +15,7 @@ def single_value(value: Expr, rows: Expr, allows_none: bool) -> Expr:
 
 def _checked(checking: Call, value: Column, rows: Column) -> Column:
     (allows_none,) = checking.options
-    counts = pc.min_max(pa.chunked_array(rows)).as_py()
+    counts = pc.min_max(rows.to_arrow()).as_py()
     wanted = "no or a single value" if allows_none else "a single value"
     if counts["max"] is not None and counts["max"] > 1:
         found = f"{counts['max']} values"
