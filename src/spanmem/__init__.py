@@ -50,7 +50,7 @@ _MODULE_OF = {
     "broadcast_async": "collectives.values",
     "concat": "query.from_memory",
     "from_arrow": "query.from_memory",
-    "from_polars": "polars._dataset_steps",
+    "from_polars": "query.from_polars",
     "init": "launch.attach",
     "initialize": "cluster.initialize",
     "read_csv": "query.from_files",
@@ -154,10 +154,10 @@ if _TYPE_CHECKING:
     from spanmem.graph.operations import add_self_loops, append_unique
     from spanmem.launch.attach import init
     from spanmem.launch.session import Session, run
-    from spanmem.polars._dataset_steps import from_polars
     from spanmem.query.dataset import Dataset
     from spanmem.query.from_files import read_csv, read_ipc, read_json, read_parquet
     from spanmem.query.from_memory import concat, from_arrow
+    from spanmem.query.from_polars import from_polars
     from spanmem.shuffle.shuffler import Shuffler
     from spanmem.stats import Stats
     from spanmem.store.cache.policy import Cache

@@ -297,7 +297,7 @@ def test_resident_memory_does_not_grow_with_the_input(tmp_path):
 def test_the_demo_spills_and_checks_itself(device):
     done = spanmem("demo", "--scale", "0.1", "--device", device)
     assert done.returncode == 0, done.stderr
-    assert "MiB to disk" in done.stdout and "Checked against pyarrow" in done.stdout
+    assert "MiB to disk" in done.stdout and done.stdout.count("Checked against pyarrow") == 2
 
 
 @pytest.mark.slow

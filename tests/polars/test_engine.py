@@ -93,7 +93,7 @@ def test_kept_rows_are_freed_with_the_last_frame_or_the_engine(sessions, device)
         assert lf.collect(engine=engine).height == 2857
         assert results_held() == [1, 1, 1]
         del lf
-        until(lambda: results_held() == [0, 0, 0])
+        until(lambda: results_held() == [0, 0, 0], "the rows to be freed")
         kept = ROWS.execute(engine=engine)
     assert results_held() == [0, 0, 0]
     with pytest.raises(Exception, match="engine that kept this result is closed"):
@@ -263,7 +263,8 @@ def test_engines_and_init_in_any_order(device):
             TOTALS.collect(engine=sm.polars.Engine(host_memory="1GiB"))
     with sm.polars.Engine(host_memory="32MiB", device_memory="64MiB", **settings) as other:
         with pytest.warns(pl.exceptions.PerformanceWarning, match="other ranks keep"):
-            assert_frame_equal(kept.collect(engine=other), TOTALS.collect())
+            fetched = kept.collect(engine=other)
+        assert_frame_equal(fetched, TOTALS.collect())
     own.close()
     plain.close()
     with pytest.raises(RuntimeError, match="closed"):

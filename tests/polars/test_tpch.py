@@ -6,6 +6,7 @@ from polars.testing import assert_frame_equal
 
 import spanmem as sm
 from spanmem.cli import tpch
+from spanmem.io.opening import open_any
 from spanmem.polars._execution.plan_frames import translate_for
 from spanmem.query.logical.join import Join
 from spanmem.query.logical.plan import bottom_up
@@ -67,20 +68,22 @@ def test_from_parquet(engine, files, queries, answers):
     assert_same(run_all(engine, scans(files), queries), answers)
 
 
+@pytest.mark.slow
 def test_from_kept_tables(local, files, queries, answers):
     kept = {name: lf.execute(engine=local).lazy() for name, lf in scans(files).items()}
     assert_same(run_all(local, kept, queries), answers)
 
 
-def test_kept_tables_are_joined_in_the_order_of_their_files(local, files, queries):
+def test_stand_ins_are_joined_in_the_order_of_their_files(local, files, queries):
     def joins(tables, query):
         lf = pl.SQLContext(tables).execute(query)
         plan = translate_for(local._ranks(), lf, pl.QueryOptFlags()).plan
         return [node.spec.keys for node in bottom_up(plan) if isinstance(node, Join)]
 
     kept = {name: lf.execute(engine=local).lazy() for name, lf in scans(files).items()}
+    opened = {name: local.scan(open_any(path)) for name, path in files.items()}
     for query in queries:
-        assert joins(kept, query) == joins(scans(files), query)
+        assert joins(kept, query) == joins(opened, query) == joins(scans(files), query)
 
 
 def in_tiny_batches(ctx, files, queries):

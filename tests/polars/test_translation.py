@@ -18,6 +18,9 @@ T = pl.LazyFrame(
     }
 )
 U = pl.LazyFrame({"k": [1, 3, 3, 4, None], "y": [0.0, 2.0, 9.0, 1.0, 5.0]})
+SIZES = pl.LazyFrame(
+    {"e": ["low", "high", "medium", "low"]}, {"e": pl.Enum(["low", "medium", "high"])}
+)
 DAYS = pl.LazyFrame({"d": [datetime.date(1969, 1, day) for day in (1, 2, 4)]}).with_columns(
     t=col("d").cast(pl.Datetime("ms")), u=col("d") - datetime.date(1969, 1, 3)
 )
@@ -71,6 +74,8 @@ UNORDERED = {
     "key expressions": T.join(U, left_on=col("k") + 1, right_on=col("k") * 1, how="full"),
     "keys of two types": T.join(U.cast({"k": pl.Int8}), on="k", how="left"),
     "between": T.join_where(U, col("x") > col("y") - 2, col("x") < col("y") + 2),
+    "enums that differ": SIZES.join_where(SIZES, col("e") != col("e_right")),
+    "enums in order": SIZES.join_where(SIZES, col("e") < col("e_right")),
     "union of a query with itself": sql("select k from t union select k from t"),
 }
 UNSUPPORTED = {

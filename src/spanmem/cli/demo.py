@@ -1,4 +1,4 @@
-"""``spanmem demo`` runs a job that is larger than its budgets, and checks the result."""
+"""``spanmem demo`` runs a query and a shuffle that outgrow their budgets, and checks both."""
 
 import tempfile
 from pathlib import Path
@@ -7,12 +7,16 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from spanmem.cli import tpch
+from spanmem.cli import sql, tpch
 from spanmem.cli.shuffle import shuffle_files
 from spanmem.errors import SpanmemError
 
 _KEY = "l_orderkey"
 _LINEITEM_MIB = 1080  # in memory, at scale factor 1
+_QUERY = (
+    "select l_orderkey, count(*) as items, sum(l_extendedprice) as price from lineitem "
+    "group by l_orderkey order by price desc, l_orderkey limit 5"
+)
 
 
 @click.command("demo")
@@ -28,7 +32,7 @@ _LINEITEM_MIB = 1080  # in memory, at scale factor 1
 @click.option("--size", help="With --full, the data's size in memory.  [default: 512MiB]")
 @click.option("--workers", type=int, help="With --full. Default: one a GPU, and at least 2.")
 def command(scale: float, device: str | None, full: bool, **pipeline_options: Any) -> None:
-    """Shuffle TPC-H lineitem through budgets far too small for it, and check the result.
+    """Query and shuffle TPC-H lineitem through budgets far too small for it, and check both.
 
     With --full, go from Parquet files to a trained graph model on Dask workers instead.
     """
@@ -43,14 +47,15 @@ def command(scale: float, device: str | None, full: bool, **pipeline_options: An
     elif given:
         raise click.UsageError(f"--{min(given)} needs --full")
     else:
-        _shuffle_lineitem(scale, device)
+        _query_and_shuffle(scale, device)
 
 
-def _shuffle_lineitem(scale: float, device: str | None) -> None:
+def _query_and_shuffle(scale: float, device: str | None) -> None:
     budget = f"{max(int(scale * _LINEITEM_MIB / 8), 8)}MiB"
     with tempfile.TemporaryDirectory(prefix="spanmem-demo-") as scratch:
         click.echo(f"Making TPC-H lineitem at scale {scale:g}")
         source = tpch.make_lineitem(Path(scratch), scale)
+        _answer_query(source, device, budget)
         target = Path(scratch, "out")
         click.echo(
             f"$ spanmem shuffle lineitem.parquet out --on {_KEY} --partitions 32 --ranks 2 "
@@ -69,6 +74,27 @@ def _shuffle_lineitem(scale: float, device: str | None) -> None:
         click.echo(summary)
         check(source, target)
     click.echo("Checked against pyarrow: the same rows in the same order, each key in one file.")
+
+
+def _answer_query(source: Path, device: str | None, budget: str) -> None:
+    import pyarrow.parquet as pq
+
+    click.echo(
+        f'$ spanmem sql "{_QUERY}" --table lineitem=lineitem.parquet '
+        f"--device-memory {budget} --host-memory {budget}"
+    )
+    budgets: dict[str, Any] = {"device_memory": budget, "host_memory": budget}
+    found = sql.answer(
+        _QUERY, {"lineitem": str(source)}, no_fallback=True, device=device, **budgets
+    )
+    assert found is not None
+
+    orders = pq.read_table(source, columns=[_KEY, "l_extendedprice"]).group_by(_KEY)
+    totals = orders.aggregate([([], "count_all"), ("l_extendedprice", "sum")])
+    largest = totals.sort_by([("l_extendedprice_sum", "descending"), (_KEY, "ascending")])[:5]
+    if found.rows() != [tuple(row.values()) for row in largest.to_pylist()]:
+        raise SpanmemError("the query gave the wrong rows; please report this")
+    click.echo("Checked against pyarrow: the same five orders.")
 
 
 def check(source: Path, target: Path) -> None:

@@ -4,13 +4,14 @@ import os
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
 from spanmem.cli import dask_connection
 from spanmem.config import Settings
+from spanmem.errors import Unsupported
 
 if TYPE_CHECKING:
     import polars as pl
@@ -100,22 +101,21 @@ def answer(
     Settings.resolve(**settings)
     sink = _sink_for(output, overwrite) if output is not None else None
 
-    from spanmem.io.opening import open_any  # isort: skip
-    from spanmem.polars import Engine  # isort: skip
-    import polars as pl  # isort: skip
+    from spanmem.io.opening import open_any
+    from spanmem.polars import Engine
 
-    first_rows = None
+    first_rows, plan = None, None
     with _messages_in_short():
         sources = {name: open_any(path, csv, ignores_unused=True) for name, path in paths.items()}
         with Engine(fallback=not no_fallback, client=client, **settings) as engine:
-            frames = {name: engine.scan(source) for name, source in sources.items()}
-            lf = pl.SQLContext(frames, eager=False).execute(query)
+            lf = _as_lazy_frame(query, {name: engine.scan(each) for name, each in sources.items()})
             with _progress_bar(engine):
                 if sink:
                     getattr(lf, sink)(output, engine=engine)
                 else:
                     first_rows, count = _first_rows(lf, engine, rows)
-            plan = engine.explain(lf) if explain else None
+            with suppress(Unsupported):  # A warning has said that Polars ran it.
+                plan = engine.explain(lf) if explain else None
     seconds = time.perf_counter() - start
     if first_rows is None:
         click.echo(f"Wrote {_label(str(output))} in {seconds:.1f} s")
@@ -126,6 +126,12 @@ def answer(
     if plan:
         click.echo(plan)
     return first_rows
+
+
+def _as_lazy_frame(query: str, tables: "dict[str, pl.LazyFrame]") -> "pl.LazyFrame":
+    import polars as pl
+
+    return pl.SQLContext(tables, eager=False).execute(query)
 
 
 def _label(output: str) -> str:

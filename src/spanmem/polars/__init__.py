@@ -3,7 +3,7 @@
 try:
     import polars as _polars
 except ModuleNotFoundError as error:
-    raise ImportError("spanmem.polars needs Polars; run pip install 'spanmem[polars]'") from error
+    raise ImportError("this needs Polars; run pip install 'polars==2.2.*'") from error
 
 from spanmem.polars._private_api import version_error as _version_error
 

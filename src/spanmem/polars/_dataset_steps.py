@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from spanmem.context import Context, resolve
+from spanmem.context import Context
 from spanmem.errors import Unsupported
 from spanmem.polars import dtypes
 from spanmem.polars._execution.plan_frames import translate_for
@@ -14,7 +14,6 @@ from spanmem.polars._execution.ranks import ProcessRanks
 from spanmem.polars._sources.frames import FrameRows
 from spanmem.polars._sources.stand_ins import StandIn
 from spanmem.polars._translation.plans import translate
-from spanmem.query.dataset import Dataset
 from spanmem.query.expr.nodes import Call, ColumnRef, Expr
 from spanmem.query.expr.traversal import walk
 from spanmem.query.logical import nodes
@@ -35,25 +34,21 @@ _ORDERING_FUNCTIONS = (
 )
 
 
-def from_polars(frame: pl.LazyFrame | pl.DataFrame, ctx: Context | None = None) -> Dataset:
-    """Make a dataset of a Polars query. Raises `Unsupported` if it cannot be translated.
-
-    Every rank gives the same query, and a frame in memory is the same whole table on each. This
-    runs nothing, and waits for no other rank.
-    """
+def plan_of(frame: pl.LazyFrame | pl.DataFrame, ctx: Context) -> LogicalPlan:
+    """Translate a query for `from_polars`, and copy its frames into the budget."""
     if not isinstance(frame, pl.LazyFrame | pl.DataFrame):
         raise TypeError(f"from_polars takes a LazyFrame or a DataFrame, not {type(frame).__name__}")
-    ctx = resolve(ctx)
     try:
         query = translate_for(ProcessRanks(ctx), frame.lazy(), pl.QueryOptFlags())
     except Unsupported as unsupported:
         raise Unsupported(f"spanmem cannot run {unsupported}") from None
 
     def in_budget(node: LogicalPlan) -> LogicalPlan:
-        is_frame = isinstance(node, nodes.InMemory) and isinstance(node.rows, FrameRows)
-        return nodes.InMemory(node.rows.open(ctx)) if is_frame else node  # type: ignore[attr-defined]
+        if isinstance(node, nodes.InMemory) and isinstance(node.rows, FrameRows):
+            return nodes.InMemory(node.rows.open(ctx))
+        return node
 
-    return Dataset.from_plan(ctx, transform_up(query.plan, in_budget))
+    return transform_up(query.plan, in_budget)
 
 
 def extend(plan: LogicalPlan, step: Callable[[pl.LazyFrame], pl.LazyFrame]) -> LogicalPlan:

@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
+from spanmem.io.parquet.reader.source import ParquetSource
 from spanmem.io.scan.source import FileSource
 from spanmem.polars import dtypes
 from spanmem.polars._execution.plan_frames import PlanFrame
@@ -16,6 +17,7 @@ from spanmem.polars._translation.plans import Query
 from spanmem.query.expr.nodes import column
 from spanmem.query.functions.scalar.casts import cast
 from spanmem.query.logical.nodes import Scan
+from spanmem.table import types
 from spanmem.table.layout import as_large
 
 _GUESSED_VALUE_BYTES = 8
@@ -41,4 +43,18 @@ def lazy_frame_of(engine: object, ranks: Ranks, source: FileSource) -> pl.LazyFr
 
 
 def _statistics(source: FileSource) -> dict[str, IntegerStatistics]:
-    return {}
+    """Gather the ranges of a Parquet table's integers and dates, by which Polars orders joins."""
+    if not isinstance(source, ParquetSource) or not source.plan.row_groups:
+        return {}
+    statistics = {}
+    for field in source.schema:
+        is_date = pa.types.is_date32(field.type)
+        if not (is_date or pa.types.is_integer(field.type)):
+            continue
+        zones = source.zone_map(field.name, source.plan.row_groups)
+        if zones.has_bounds.all() and zones.factor == 1:
+            nulls = None if zones.may_have_nulls.any() else 0
+            least, greatest = int(zones.bounds.min()), int(zones.bounds.max())
+            unit = types.DAY if is_date else 1
+            statistics[field.name] = IntegerStatistics(nulls, least // unit, greatest // unit)
+    return statistics

@@ -33,7 +33,9 @@ class FileSet:
 def list_files(paths: Sequence[str]) -> FileListing:
     """Describe just these files. None of them is taken for a pattern or a folder."""
     if any("://" in path and not path.startswith("file://") for path in paths):
-        files = map_on_threads(_remote_file, paths)
+        keys = [path.removeprefix("s3://").partition("/") for path in paths]
+        buckets = {bucket: locate(f"s3://{bucket}") for bucket in {key[0] for key in keys}}
+        files = map_on_threads(_remote_file, [buckets[bucket] / key for bucket, _, key in keys])
     else:
         files = [_local_file(path.removeprefix("file://")) for path in paths]
     more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
@@ -47,8 +49,7 @@ def _local_file(path: str) -> InputFile:
     return InputFile(StoragePath(None, os.path.abspath(path), path), size)
 
 
-def _remote_file(uri: str) -> InputFile:
-    place = locate(uri)
+def _remote_file(place: StoragePath) -> InputFile:
     with place.open() as file:
         return InputFile(place, file.size())
 

@@ -35,9 +35,9 @@ _by_path: "weakref.WeakValueDictionary[str, StandIn]" = weakref.WeakValueDiction
 
 @dataclass(frozen=True)
 class IntegerStatistics:
-    """The exact statistics of a column that Parquet stores as integers, and that has a value."""
+    """True bounds of a column that Parquet stores as integers, and its nulls if they are known."""
 
-    nulls: int
+    nulls: int | None
     least: int
     greatest: int
 
@@ -115,5 +115,5 @@ def _statistics(leaf: Any, statistics: IntegerStatistics) -> EncodedStruct | Non
     def stored(value: int) -> bytes:
         return value.to_bytes(width, "little", signed=value < 0)
 
-    nulls = ThriftI64(statistics.nulls)
+    nulls = None if statistics.nulls is None else ThriftI64(statistics.nulls)
     return struct({3: nulls, 5: stored(statistics.greatest), 6: stored(statistics.least)})

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from spanmem.query.expr.nodes import Expr
+from spanmem.query.expr.nodes import ColumnRef, Expr
+from spanmem.query.expr.traversal import substitute
 from spanmem.query.logical.join import LEFT, RIGHT, JoinColumn, JoinSpec
 
 Positions = tuple[int | None, int | None]
@@ -55,7 +56,10 @@ def bind(
     if spec.residual:
         columns = spec.residual.columns
         schema = pa.schema((c.name, sides[c.side].field(c.source).type) for c in columns)
-        residual = BoundResidual(spec.residual.predicate, schema, list(map(positions, columns)))
+        # A dictionary column has wider codes here than in the logical plan.
+        as_bound = {field.name: ColumnRef(field.name, field.type) for field in schema}
+        predicate = substitute(spec.residual.predicate, as_bound)
+        residual = BoundResidual(predicate, schema, list(map(positions, columns)))
     return BoundJoin(
         spec=spec,
         types=(left_types, right_types),
