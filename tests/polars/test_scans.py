@@ -2,7 +2,10 @@
 
 import datetime
 import gzip
+import os
 import random
+import subprocess
+import sys
 from decimal import Decimal
 
 import polars as pl
@@ -13,6 +16,7 @@ from polars import col
 from polars.testing import assert_frame_equal
 
 import spanmem as sm
+from tests.io.conftest import s3  # noqa: F401
 from tests.plans import cramped
 from tests.polars.random_plans import VALUES
 
@@ -199,3 +203,39 @@ def test_csv_files_with_other_headers_are_refused(local, tmp_path):
     (tmp_path / "2.csv").write_text("b,a\n1,2\n")
     with pytest.raises((sm.Unsupported, pl.exceptions.ComputeError), match=r"2\.csv|names differ"):
         pl.scan_csv(tmp_path / "*.csv").collect(engine=local)
+
+
+def test_names_that_look_like_patterns(local, tmp_path):
+    (tmp_path / "a.csv").write_text("^a.*$,*,,ab\n1,2,3,4\n")
+    frame = pl.read_csv(tmp_path / "a.csv")
+    frame.write_parquet(tmp_path / "a.parquet")
+    for lf in [pl.scan_csv(tmp_path / "a.csv"), pl.scan_parquet(tmp_path / "a.parquet")]:
+        assert lf.collect(engine=local).equals(frame)
+    assert frame.lazy().execute(engine=local).lazy().collect(engine=local).equals(frame)
+
+
+ON_S3 = """
+import polars as pl, pytest, spanmem as sm
+
+engine = sm.polars.Engine(fallback=False, device="cpu")
+frame = pl.DataFrame({"a": [1, 2]})
+frame.lazy().sink_parquet("s3://bucket/t/k=1/a b?.parquet", engine=engine)
+frame.lazy().sink_csv("s3://bucket/a.csv", engine=engine)
+assert pl.scan_parquet("s3://bucket/t/").collect(engine=engine).rows() == [(1, 1), (2, 1)]
+assert pl.scan_csv("s3://bucket/a.csv").collect(engine=engine).equals(frame)
+with pytest.raises(sm.Unsupported, match="storage_options"):
+    pl.scan_csv("s3://bucket/a.csv", storage_options={"region": "us-east-1"}).collect(engine=engine)
+"""
+
+
+@pytest.mark.slow
+def test_on_s3(s3):  # noqa: F811
+    """This takes a new process, since the AWS libraries read their environment once."""
+    aws = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3.port}",
+        "AWS_ALLOW_HTTP": "true",
+        "AWS_REGION": "us-east-1",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "unsaid",
+    }
+    subprocess.run([sys.executable, "-c", ON_S3], env=os.environ | aws, check=True)

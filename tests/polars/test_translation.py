@@ -146,3 +146,7 @@ def test_an_unknown_plan_version_says_which_polars_to_install(local, monkeypatch
     monkeypatch.setattr(_private_api, "PLAN_VERSION", 0)
     with pytest.raises(ImportError, match=r"pip install 'polars==2\.2\.\*'"):
         T.collect(engine=local)
+
+
+def test_sql_counts_more_rows_than_fit_32_bits(local):
+    assert "uint32" not in local.explain(sql("select count(*), count(x) from t group by k"))

@@ -57,10 +57,8 @@ def to_frame(table: pa.Table, schema: pl.Schema) -> pl.DataFrame:
     """Convert a result, and give it the dtypes that Arrow's types cannot tell apart."""
     if not schema:
         return pl.DataFrame(height=table.num_rows)
-    columns = [pl.Series(name, table[index]) for index, name in enumerate(schema)]
-    return pl.DataFrame(
-        [
-            each if each.dtype == schema[each.name] else each.cast(schema[each.name])
-            for each in columns
-        ]
-    )
+    columns = {}
+    for (name, dtype), values in zip(schema.items(), table.columns, strict=True):
+        column = pl.Series(values)
+        columns[name] = column if column.dtype == dtype else column.cast(dtype)
+    return pl.DataFrame(columns)

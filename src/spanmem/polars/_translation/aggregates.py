@@ -29,6 +29,7 @@ _REDUCING_FUNCTIONS = {
     "BooleanFunction.Any": "any",
     "BooleanFunction.All": "all",
 }
+_COUNTS = ("count", "n_unique")
 _PICKING = ("first", "last", "item")
 _MICROSECONDS_A_DAY = 86_400 * 10**6
 
@@ -107,6 +108,8 @@ class AggregateScope:
         kind = kind_of(viewed)
         if kind == "Len":
             return cast(self.add(COUNT_ROWS), self._type_of(node))
+        if kind == "Cast" and viewed.dtype == pl.Int64:
+            return self._wide_count(viewed.expr)
         if kind == "Agg":
             name, option, arguments = viewed.name, viewed.options, viewed.arguments
         elif kind == "Function" and str(viewed.function_data[0]) in _REDUCING_FUNCTIONS:
@@ -129,13 +132,28 @@ class AggregateScope:
         kept = conjunction(conditions) if conditions else None
         return cast(_Composer(self, value, kept).compose(name, option, type), type)
 
+    def _wide_count(self, node: int) -> Expr | None:
+        """Translate SQL's count, which Polars takes through 32 bits that it may not fit."""
+        viewed = self._view(node)
+        if not (kind_of(viewed) == "Len" or (kind_of(viewed) == "Agg" and viewed.name in _COUNTS)):
+            return None
+        match self.translate(node):
+            case Call("cast", (count,)) if count.type == pa.int64():
+                return count
+            case narrow:
+                return cast(narrow, pa.int64())
+
+    def _view(self, node: int) -> Any:
+        """View an expression, or return None if it cannot be, as translating it will then say."""
+        try:
+            return self._builder.polars_plan.view_expression(node)
+        except (NotImplementedError, ValueError, pl.exceptions.PanicException):
+            return None
+
     def _argument(self, node: int) -> tuple[Expr, list[Expr]]:
         """Translate an aggregate's argument, and the conditions that its rows must meet."""
         self._inner = self._inner or AggregateScope(self._builder, self._plan, self._keys)
-        try:
-            viewed = self._builder.polars_plan.view_expression(node)
-        except NotImplementedError:
-            return self._inner.translate(node), []  # which says so
+        viewed = self._view(node)
         function = str(viewed.function_data[0]) if kind_of(viewed) == "Function" else None
         if kind_of(viewed) == "Filter":
             value, conditions = self._argument(viewed.input)

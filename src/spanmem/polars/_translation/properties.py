@@ -9,7 +9,9 @@ from spanmem.query.logical.plan import LogicalPlan
 
 def row_count(plan: LogicalPlan) -> int | None:
     """Return the number of rows, if it is known without running anything."""
-    while isinstance(plan, nodes.Project | nodes.RowIndex):
+    while isinstance(plan, nodes.Project | nodes.RowIndex) or (
+        isinstance(plan, nodes.Sort) and plan.limit is None
+    ):
         plan = plan.input
     match plan:
         case nodes.Scan():

@@ -120,10 +120,16 @@ def _format_and_options(paths: list[str], scan_type: Any) -> tuple[str, dict[str
     if remote:
         if not (cloud and all(path.startswith("s3://") for path in remote)):
             raise Unsupported(f"the scan of {format} files at {remote[0].partition('://')[0]}://")
-        given = json.loads(cloud[0]) or {}
-        if any(value is not None for name, value in given.items() if name not in _CLOUD_TUNING):
+        if _is_set(json.loads(cloud[0])):
             raise Unsupported("a scan with storage_options or a credential_provider")
     return format, json.loads(options)
+
+
+def _is_set(cloud_option: Any) -> bool:
+    """Say whether any option, at any depth, changes where requests go or how they are signed."""
+    if not isinstance(cloud_option, dict):
+        return bool(cloud_option)
+    return any(_is_set(part) for name, part in cloud_option.items() if name not in _CLOUD_TUNING)
 
 
 def _with_stable_names(builder: PlanBuilder, plan: LogicalPlan, names: list[str]) -> LogicalPlan:
