@@ -89,7 +89,7 @@ class _Csv:
     ) -> pl.LazyFrame:
         names = self.names[file]
         schema = {name: stored.get(name, pl.String) for name in names}
-        arguments = self.arguments | {"schema": schema, "new_columns": names}
+        arguments: dict[str, Any] = self.arguments | {"schema": schema, "new_columns": names}
         if is_head:
             return pl.scan_csv(block, **self.head_arguments | arguments)
         # After a header, Polars treats the first record as it does any other.
@@ -165,7 +165,11 @@ def _find_head(
             records = head.removeprefix(codecs.BOM_UTF8)
             head = head[: len(head) - len(records) + syntax.whole_records(records, len(records))]
         try:
-            lenient = {**arguments, "infer_schema": False, "truncate_ragged_lines": True}
+            lenient: dict[str, Any] = {
+                **arguments,
+                "infer_schema": False,
+                "truncate_ragged_lines": True,
+            }
             rows = pl.scan_csv(head, **lenient)
             names = rows.collect_schema().names()
             if is_whole or rows.select(pl.len()).collect(engine="streaming").item():
