@@ -292,3 +292,8 @@ def test_mistakes_are_named(ctx):
         with pytest.raises(error, match=words):
             mistake()
     assert numbers and not column([], "int8")
+
+
+def test_a_dictionary_scalar_whose_entry_is_null_is_null(ctx):
+    scalar = pa.DictionaryArray.from_arrays([0], pa.array([None], pa.string()))[0]
+    assert (sm.Table.from_arrow({"s": ["a"]})["s"] == scalar).to_arrow().to_pylist() == [None]

@@ -73,10 +73,10 @@ class ScalarOperand:
     @classmethod
     def of(cls, scalar: pa.Scalar) -> "ScalarOperand":
         """Convert one of pyarrow's scalars. Raises `TypeError` if it is nested."""
+        while scalar.is_valid and isinstance(scalar, pa.ExtensionScalar | pa.DictionaryScalar):
+            scalar = scalar.value
         if not scalar.is_valid:
             return cls(types.plain(scalar.type), None)
-        while isinstance(scalar, pa.ExtensionScalar | pa.DictionaryScalar):
-            scalar = scalar.value
         type = scalar.type
         if types.is_text(type):
             return cls(type, scalar.as_buffer().to_pybytes())
