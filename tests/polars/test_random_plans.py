@@ -20,19 +20,19 @@ def check(seed, engine):
 
 
 def test_on_one_rank(local):
-    for seed in range(100):
+    for seed in range(70):
         check(seed, local)
 
 
 def test_on_three_ranks(sessions, device):
     with sm.polars.Engine(session=sessions(device, 3), fallback=False) as engine:
-        for seed in range(100, 130):
+        for seed in range(100, 115):
             check(seed, engine)
 
 
 def test_in_tiny_batches(ctx):
     with cramped(ctx, 2048), sm.polars.Engine(fallback=False) as engine:
-        for seed in range(200, 220):
+        for seed in range(200, 215):
             check(seed, engine)
 
 

@@ -93,7 +93,7 @@ def in_tiny_batches(ctx, files, queries):
         return run_all(engine, scans(files), queries)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.exhaustive), 3])
 def test_in_tiny_batches_inside_a_job(sessions, device, ranks, files, queries, answers):
     for results in sessions(device, ranks).run(in_tiny_batches, files, queries):
         assert_same(results, answers)

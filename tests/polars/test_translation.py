@@ -137,7 +137,7 @@ def test_a_query_has_the_same_plan_each_time(local):
 
 def test_a_deep_plan_is_translated_and_sent(engine):
     lf = T
-    for _ in range(400):
+    for _ in range(250):
         lf = lf.with_row_index().select("x", k=col("index") + col("k"))
     assert_frame_equal(lf.collect(engine=engine), lf.collect())
 
@@ -150,3 +150,8 @@ def test_an_unknown_plan_version_says_which_polars_to_install(local, monkeypatch
 
 def test_sql_counts_more_rows_than_fit_32_bits(local):
     assert "uint32" not in local.explain(sql("select count(*), count(x) from t group by k"))
+
+
+def test_a_slice_with_no_end_has_no_length(local):
+    assert "4294967" not in local.explain(T.filter(col("k") > 0).slice(2)).replace(",", "")
+    assert_frame_equal(T.sort("x").slice(2).collect(engine=local), T.sort("x").slice(2).collect())

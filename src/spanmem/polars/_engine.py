@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import polars as pl
 
@@ -18,6 +18,7 @@ from spanmem.config import Settings, whole_number
 from spanmem.errors import Unsupported
 from spanmem.io.scan.source import FileSource
 from spanmem.launch.session import Session
+from spanmem.memory.reservation import refuse_pickling
 from spanmem.polars._execution import jobs, kept, sinks
 from spanmem.polars._execution.batches import FrameIterator, in_chunks, stream_frames
 from spanmem.polars._execution.file_tables import lazy_frame_of
@@ -103,6 +104,9 @@ class Engine(pl.Engine):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self)
 
     def __repr__(self) -> str:
         given = {"fallback": self._fallback} | self._settings

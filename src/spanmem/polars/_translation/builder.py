@@ -18,6 +18,8 @@ from spanmem.query.logical.plan import LogicalPlan
 from spanmem.table import types
 
 HELPER_PREFIX = "__spanmem_"
+_ALL_ROWS = (1 << 32) - 1
+"""The length that Polars gives a slice with no end. We may have more rows than that."""
 
 
 class PlanBuilder:
@@ -111,7 +113,14 @@ def with_columns(plan: LogicalPlan, columns: Mapping[str, Expr]) -> LogicalPlan:
 
 def sliced(plan: LogicalPlan, rows: Sequence[int] | None) -> LogicalPlan:
     """Apply the offset and the length that Polars has pushed into a node, if it has."""
-    return plan if rows is None else nodes.Slice(plan, rows[0], rows[1])
+    if rows is None:
+        return plan
+    return nodes.Slice(plan, rows[0], rows[1] if rows[1] < _ALL_ROWS else None)
+
+
+def rows_reached(rows: Sequence[int] | None) -> int | None:
+    """Return how many of the first rows a slice needs, or None if it may need all."""
+    return rows[0] + rows[1] if rows and rows[0] >= 0 and rows[1] < _ALL_ROWS else None
 
 
 def filtered(plan: LogicalPlan, predicate: Expr) -> LogicalPlan:

@@ -14,6 +14,7 @@ from spanmem.polars._translation.builder import (
     all_columns,
     filtered,
     project,
+    rows_reached,
     sliced,
     with_row_index,
 )
@@ -71,9 +72,8 @@ def translate_sort(builder: PlanBuilder, node: int, viewed: Any, inputs: Inputs)
         nodes.SortKey(name, _option(descending, index), not _option(nulls_last, index))
         for index, name in enumerate(names)
     )
-    rows = viewed.slice and viewed.slice[:2]
-    limit = sum(rows) if rows and rows[0] >= 0 else None
-    plan = nodes.Sort(plan, keys, limit)
+    rows = viewed.slice
+    plan = nodes.Sort(plan, keys, rows_reached(rows))
     if not is_stable:
         builder.unstable_sorts.add(plan)
     if rows and rows[0]:

@@ -19,6 +19,7 @@ from spanmem.polars._translation.builder import (
     PlanBuilder,
     filtered,
     project,
+    rows_reached,
     sliced,
     with_row_index,
 )
@@ -96,8 +97,7 @@ def _read_files(viewed: Any, wanted: Mapping[str, Any]) -> LogicalPlan:
         inserts_missing=options.missing_columns_policy == "insert",
         ignores_extra=options.extra_columns_policy == "ignore",
     )
-    offset, length = options.n_rows or (-1, 0)
-    return _plan_of_format(format, format_options, files, offset + length if offset >= 0 else None)
+    return _plan_of_format(format, format_options, files, rows_reached(options.n_rows))
 
 
 def _plan_of_format(
