@@ -18,7 +18,6 @@ from spanmem.config import Settings, whole_number
 from spanmem.errors import Unsupported
 from spanmem.io.scan.source import FileSource
 from spanmem.launch.session import Session
-from spanmem.memory.reservation import refuse_pickling
 from spanmem.polars._execution import jobs, kept, sinks
 from spanmem.polars._execution.batches import FrameIterator, in_chunks, stream_frames
 from spanmem.polars._execution.file_tables import lazy_frame_of
@@ -106,7 +105,7 @@ class Engine(pl.Engine):
         self.close()
 
     def __reduce__(self) -> NoReturn:
-        refuse_pickling(self)
+        raise TypeError("an engine cannot be sent to a rank; make one there with Engine()")
 
     def __repr__(self) -> str:
         given = {"fallback": self._fallback} | self._settings
