@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run the tests so marked too")
+    parser.addoption("--update-plans", action="store_true", help="write TPC-H's plans again")
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,6 +1,9 @@
 """The 22 queries of TPC-H, unchanged, against DuckDB."""
 
+from pathlib import Path
+
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -33,12 +36,16 @@ def queries(public_data):
     return found
 
 
-@pytest.fixture(scope="module")
-def answers(files, queries):
+def ask_duckdb(files, queries):
     connection = duckdb.connect(config={"threads": 1})
     for name, path in files.items():
         connection.read_parquet(str(path)).create_view(name)
-    found = [connection.sql(query).pl() for query in queries]
+    return [connection.sql(query).pl() for query in queries]
+
+
+@pytest.fixture(scope="module")
+def answers(files, queries):
+    found = ask_duckdb(files, queries)
     assert all(answer.drop_nulls().height for answer in found)
     return found
 
@@ -97,3 +104,33 @@ def in_tiny_batches(ctx, files, queries):
 def test_in_tiny_batches_inside_a_job(sessions, device, ranks, files, queries, answers):
     for results in sessions(device, ranks).run(in_tiny_batches, files, queries):
         assert_same(results, answers)
+
+
+def test_the_plans_are_those_that_were_reviewed(files, queries, request):
+    """Run with ``--update-plans`` to write them again."""
+    with sm.polars.Engine(ranks=1, fallback=False, device="cpu") as engine:
+        for number, query in enumerate(queries, 1):
+            explained = engine.explain(pl.SQLContext(scans(files)).execute(query)) + "\n"
+            found = explained.replace(f"{files['nation'].parent}/", "")
+            path = Path(__file__).with_name("plans") / f"q{number:02}.txt"
+            if request.config.getoption("--update-plans"):
+                path.write_text(found)
+            assert found == path.read_text()
+
+
+def within_budgets(ctx, files, queries):
+    with sm.polars.Engine(fallback=False) as engine:
+        results = run_all(engine, scans(files), queries)
+    stats = ctx.stats()
+    return results, max(stats.peak_device_bytes, stats.peak_host_bytes)
+
+
+@pytest.mark.slow
+def test_on_ten_times_the_budgets(device, queries, tmp_path):
+    tpch.make(tmp_path, 0.1, "--row-group-bytes", str(1 << 20))
+    files = {path.stem: path for path in tmp_path.glob("*.parquet")}
+    budget = sum(pq.read_table(path).nbytes for path in files.values()) // 10
+    budgets = {"device_memory": budget, "host_memory": budget}
+    ((results, peak),) = sm.run(within_budgets, files, queries, ranks=1, device=device, **budgets)
+    assert peak <= budget
+    assert_same(results, ask_duckdb(files, queries))

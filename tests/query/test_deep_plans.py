@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 import spanmem as sm
-from spanmem.query.physical.file_scan import scans_of
 from spanmem.query.physical.plan import PlanNode
+from spanmem.query.physical.scans.files import scans_of
 from tests import plans
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import spanmem as sm
-from spanmem.query.physical import arrow_scan
+from spanmem.query.physical.scans import arrow as arrow_scan
 from spanmem.table.ops.checksum import checksum
 from tests import oracle, plans, samples
 

@@ -7,15 +7,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat, takewhile
-from typing import cast
+from typing import TypeVar
 
 import pyarrow as pa
 
 from spanmem.collectives.row_ranges import even_share
 from spanmem.collectives.values import all_gather, all_to_all
 from spanmem.context import Context
-from spanmem.query.codegen import kernel
-from spanmem.query.physical import kept
 from spanmem.query.physical.batches import drain, regroup_rows, table_of
 from spanmem.query.physical.exchange import Rebalance, in_rank_order
 from spanmem.query.physical.executor import (
@@ -24,10 +22,11 @@ from spanmem.query.physical.executor import (
     execute_in_background,
     is_local,
 )
-from spanmem.query.physical.file_scan import FileScan
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.rowwise import Projection
-from spanmem.query.physical.scan import MemoryScan, range_indexes_of
+from spanmem.query.physical.rowwise.node import Projection
+from spanmem.query.physical.scans.files import FileScan
+from spanmem.query.physical.scans.kept import KeptScan, keep_batch
+from spanmem.query.physical.scans.memory import MemoryScan, range_indexes_of
 from spanmem.query.physical.task_context import BatchStream, PartitionBatch, TaskContext
 from spanmem.table import types
 from spanmem.table.ops.category_order import NoCommonOrder, with_one_dictionary
@@ -35,6 +34,8 @@ from spanmem.table.ops.concat import BatchCoalescer, concatenate_for_storage
 from spanmem.table.ops.pack import compact
 from spanmem.table.record_batch import RecordBatch, max_batch_bytes
 from spanmem.table.table import Table
+
+_Item = TypeVar("_Item")
 
 
 def count(ctx: Context, plan: PlanNode) -> int:
@@ -101,32 +102,29 @@ def _detached(table: Table) -> pa.Table:
 
 def persist(ctx: Context, plan: PlanNode) -> MemoryScan:
     """Run a plan, and return a node that holds this rank's rows, spillable."""
-    return _hold(ctx, plan, concatenate_for_storage)
+    return _hold(ctx, plan, PartitionBatch, partial(MemoryScan, description="persisted"))
 
 
 def keep(ctx: Context, plan: PlanNode) -> MemoryScan:
-    """`persist` rows that only plans will read. A GPU holds them compressed."""
-    if not kernel.is_available(ctx.runtime):
-        return persist(ctx, plan)
-
-    def join_and_compress(batches: list[RecordBatch]) -> RecordBatch:
-        return cast(RecordBatch, kept.compressed(concatenate_for_storage(batches)))
-
-    return _hold(ctx, plan, join_and_compress)
+    """`persist` rows that only plans will read, with their ranges. A GPU compresses them."""
+    return _hold(ctx, plan, keep_batch, KeptScan)
 
 
 def _hold(
-    ctx: Context, plan: PlanNode, join: Callable[[list[RecordBatch]], RecordBatch]
+    ctx: Context,
+    plan: PlanNode,
+    make_item: Callable[[int, RecordBatch], _Item],
+    make_scan: Callable[[pa.Schema, list[_Item]], MemoryScan],
 ) -> MemoryScan:
     schema = check_same_plan(ctx, plan, "persist()")
 
-    async def keep(ctx: Context, task: TaskContext, stream: BatchStream) -> MemoryScan:
-        items: list[PartitionBatch] = []
+    async def hold(ctx: Context, task: TaskContext, stream: BatchStream) -> MemoryScan:
+        items: list[_Item] = []
         coalescer = BatchCoalescer(max_batch_bytes(ctx.runtime))
         current = 0
 
         def store(runs: list[list[RecordBatch]]) -> None:
-            items.extend(PartitionBatch(current, join(batches)) for batches in runs)
+            items.extend(make_item(current, concatenate_for_storage(run)) for run in drain(runs))
 
         async for part, batch in stream.receiver:
             if part != current:
@@ -135,13 +133,13 @@ def _hold(
             if runs := coalescer.add(batch):
                 await task.compute(store, runs)
         await task.compute(store, coalescer.flush())
-        held = MemoryScan(schema, items, "persisted")
+        held = make_scan(schema, items)
         held.partitioning = stream.partitioning
         held.concat_input_count = plan.concat_input_count
         held.range_indexes = range_indexes_of(plan)
         return held
 
-    return execute(ctx, plan, keep)
+    return execute(ctx, plan, hold)
 
 
 def iter_batches(

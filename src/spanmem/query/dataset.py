@@ -19,7 +19,7 @@ from spanmem.query.logical import nodes
 from spanmem.query.logical.plan import LogicalPlan
 from spanmem.query.physical.executor import check_same_plan
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.scan import MemoryScan
+from spanmem.query.physical.scans.memory import MemoryScan
 from spanmem.query.physical.task_context import PartitionBatch
 from spanmem.query.planning import physical_plan
 from spanmem.query.rank_filters import with_rank_filters

@@ -8,9 +8,9 @@ from spanmem.context import Context, resolve
 from spanmem.query.dataset import Dataset, check_dataset, check_same_context, rows_held_by
 from spanmem.query.logical.nodes import InMemory, Union, select
 from spanmem.query.logical.plan import LogicalPlan, bottom_up
-from spanmem.query.physical.arrow_scan import ArrowScan
 from spanmem.query.physical.batches import drain
-from spanmem.query.physical.file_scan import coalesce_batches
+from spanmem.query.physical.scans.arrow import ArrowScan
+from spanmem.query.physical.scans.files import coalesce_batches
 from spanmem.query.physical.task_context import PartitionBatch
 from spanmem.runtime.runtime import Runtime
 from spanmem.table import schemas

@@ -22,7 +22,7 @@ from spanmem.query.logical.user_functions import (
     MapBatches,
 )
 from spanmem.query.physical.batches import table_of
-from spanmem.query.physical.user_functions import (
+from spanmem.query.physical.rowwise.user_functions import (
     applied,
     as_column,
     has_unnamed_index,

@@ -5,7 +5,7 @@ from spanmem.query.logical.plan import LogicalPlan
 from spanmem.query.optimizer import optimize
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.planner import lower
-from spanmem.query.physical.rowwise import Projection
+from spanmem.query.physical.rowwise.node import Projection
 
 
 def physical_plan(ctx: Context, plan: LogicalPlan) -> PlanNode:

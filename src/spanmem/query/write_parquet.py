@@ -14,8 +14,8 @@ from spanmem.memory.buffer import Tier
 from spanmem.query.physical.batches import drain, table_of
 from spanmem.query.physical.exchange import BatchExchange, HashShuffle, in_rank_order
 from spanmem.query.physical.executor import execute, execute_in_background
-from spanmem.query.physical.file_scan import scans_of
 from spanmem.query.physical.plan import PlanNode
+from spanmem.query.physical.scans.files import scans_of
 from spanmem.query.physical.task_context import (
     BatchStream,
     PartitionBatch,

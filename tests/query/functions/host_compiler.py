@@ -3,19 +3,17 @@
 import ctypes
 import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from spanmem.query.codegen import expressions
 from spanmem.query.codegen.builder import CodeBuilder, Value
 from spanmem.query.codegen.expressions import c_type, emit
+from spanmem.query.codegen.kernel import HEADERS
 from spanmem.table import types
 from spanmem.table.layout import value_width
 
-HEADERS = Path(expressions.__file__).parent
 PRELUDE = """#include "row_functions.cuh"
 struct Parameters { const i64* words; const u8* bytes; };
 """

@@ -80,8 +80,28 @@ def test_kept_rows_come_back_whole_and_take_less_room_on_a_gpu(ctx):
     sql = "select g, far, name from t where day > '2020-01-01' order by far"
     assert plans.rows(late.collect()) == plans.rows(plans.ask(sql, t=table))
     if ctx.device == "cuda":
-        ((_, batch),) = held.batches
-        assert batch.source.select([0, 8, 9]).stored_bytes == 70_000 * (3 + 3 + 4)
+        (only,) = held._kept
+        assert only.batch.source.select([0, 8, 9]).stored_bytes == 70_000 * (3 + 3 + 4)
+
+
+def test_the_ranges_of_kept_batches_spare_reading_them(ctx):
+    numbers = np.arange(400_000)
+    cents = pa.array(numbers).cast(pa.decimal128(19, 0)).cast(pa.decimal128(9, 2))
+    table = pa.table({"n": numbers, "day": pa.array(numbers.astype("int32"), pa.date32())})
+    table = table.append_column("money", cents)
+    parts = [sm.from_arrow(table[start : start + 100_000]) for start in numbers[::100_000]]
+    held = actions.keep(ctx, physical_plan(ctx, sm.concat(parts).plan))
+    kept = sm.Dataset.from_plan(ctx, nodes.InMemory(held))
+    day = datetime.date(1970, 1, 1) + datetime.timedelta(days=199_999)
+    for query, wanted, skipped in [
+        (kept.filter(lambda t: t["n"] >= 299_999), range(299_999, 400_000), 2),
+        (kept.filter(lambda t: t["day"] == day), [199_999], 3),
+        (kept.filter(lambda t: t["money"] < Decimal("100000.01")), range(100_001), 2),
+        (kept.join(sm.from_arrow({"n": [5, 100_000]}), "n"), [5, 100_000], 2),
+    ]:
+        query = query.select("n")
+        assert sorted(query.collect()["n"].to_pylist()) == list(wanted)
+        assert f"skipped {skipped} of 4 batches" in query.explain()
 
 
 @pytest.fixture

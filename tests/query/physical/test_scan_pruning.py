@@ -18,9 +18,12 @@ from spanmem.io.opening import open_parquet
 from spanmem.query.expr.nodes import Call, Literal, column
 from spanmem.query.functions.evaluation import evaluate
 from spanmem.query.physical.key_filter import KeyFilter
-from spanmem.query.physical.pruning import sifting
-from spanmem.query.physical.pruning.pruned_read import PrunedRead
-from spanmem.query.physical.pruning.statistics import groups_that_may_join, groups_that_may_pass
+from spanmem.query.physical.scans.pruning import sifting
+from spanmem.query.physical.scans.pruning.pruned_read import PrunedRead
+from spanmem.query.physical.scans.pruning.statistics import (
+    groups_that_may_join,
+    groups_that_may_pass,
+)
 from spanmem.query.physical.task_context import TaskContext
 
 pl = pytest.importorskip("polars")

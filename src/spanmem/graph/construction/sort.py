@@ -18,9 +18,8 @@ from spanmem.query.physical.batches import drain, split_among_ranks, table_of
 from spanmem.query.physical.executor import check_same_plan, execute
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.sort import RangeSort
-from spanmem.query.physical.task_context import BatchStream, PartitionBatch, TaskContext
+from spanmem.query.physical.task_context import BatchSink, BatchStream, TaskContext
 from spanmem.shuffle.shuffler import Shuffler
-from spanmem.streaming import Sender
 from spanmem.table.kernels import compute
 from spanmem.table.record_batch import RecordBatch
 
@@ -124,7 +123,7 @@ class _ConsumingScan(PlanNode):
         ctx: Context,
         task: TaskContext,
         inputs: list[BatchStream],
-        sink: Sender[PartitionBatch],
+        sink: BatchSink,
     ) -> None:
         sink.send_metadata(None)  # the rows are not partitioned by any key
         await task.send(self._batches, sink)

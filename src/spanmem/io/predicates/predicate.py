@@ -125,7 +125,7 @@ def folders_that_may_match(
         if node in hive_only:
             _, bound = bind(node, schema, where)
             for file, outcomes in enumerate(evaluate_hive_conditions(bound, constants, files)):
-                passes[file] &= bound not in outcomes or outcomes[bound].may_be_true
+                passes[file] &= bound not in outcomes or bool(outcomes[bound].may_be_true)
         elif isinstance(node, FunctionCall) and node.function in ("and", "and_kleene"):
             waiting += node.arguments
     return passes

@@ -157,7 +157,9 @@ class ZoneMap:
         """Return what an ``is_in`` of these sorted values, of which none is a NaN, may give."""
         values = np.array([_scaled(value, self.factor) for value in ordered], object)
         lows, highs = self.bounds.T
-        is_within = values.searchsorted(lows, "left") < values.searchsorted(highs, "right")
+        is_within: Flags = np.asarray(
+            values.searchsorted(lows, "left") < values.searchsorted(highs, "right")
+        )
         hit = self._where(is_within)
         miss = self._where(~is_within | (lows != highs)) | self.may_have_nans
         if matches_null:

@@ -18,7 +18,7 @@ from spanmem.polars._translation.plans import Query
 from spanmem.query.expr.nodes import AggregateCall, column
 from spanmem.query.logical import nodes
 from spanmem.query.logical.plan import LogicalPlan
-from spanmem.query.physical.scan import MemoryScan
+from spanmem.query.physical.scans.memory import MemoryScan
 
 _HEAD_ROWS = 5
 _MAX_DESCRIBED_COLUMNS = 64

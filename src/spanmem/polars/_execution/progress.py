@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from spanmem.context import Context
-from spanmem.query.physical.file_scan import scans_of
 from spanmem.query.physical.plan import PlanNode
+from spanmem.query.physical.scans.files import scans_of
 
 _INTERVAL_SECONDS = 0.1
 

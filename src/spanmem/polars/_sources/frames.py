@@ -13,7 +13,7 @@ from spanmem.query.dataset import rows_held_by
 from spanmem.query.from_memory import from_arrow
 from spanmem.query.logical import nodes
 from spanmem.query.logical.plan import LogicalPlan
-from spanmem.query.physical.scan import MemoryScan
+from spanmem.query.physical.scans.memory import MemoryScan
 
 
 @dataclass(frozen=True, eq=False)

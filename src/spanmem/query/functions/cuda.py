@@ -1,6 +1,6 @@
 """What a function's CUDA form is made of, and how generated code holds values.
 
-A form gives the C++ that computes one row. It may use what codegen/row_functions.cuh defines.
+A form gives the C++ that computes one row. It may use codegen/cuda/row_functions.cuh.
 Values go into parameters and never into the text, so that one compilation serves them all.
 """
 

@@ -15,12 +15,12 @@ from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.device import forks
 from spanmem.io.listing.partitioning import Partitioning
-from spanmem.query.physical.arrow_scan import ArrowScan, check_shares
-from spanmem.query.physical.file_scan import FileScan
 from spanmem.query.physical.metrics import OperatorMetrics, running_operator
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.rowwise import RowwiseNode, run_pipeline
-from spanmem.query.physical.scan import MemoryScan
+from spanmem.query.physical.rowwise.node import RowwiseNode, run_pipeline
+from spanmem.query.physical.scans.arrow import ArrowScan, check_shares
+from spanmem.query.physical.scans.files import FileScan
+from spanmem.query.physical.scans.memory import MemoryScan
 from spanmem.query.physical.task_context import (
     BatchSink,
     BatchStream,

@@ -15,20 +15,25 @@ from spanmem.query.logical.join import Join, JoinSpec
 from spanmem.query.logical.plan import LogicalPlan, bottom_up
 from spanmem.query.physical.aggregate.group_by import Distinct, GroupBy
 from spanmem.query.physical.aggregate.spec import AggregateSpec
-from spanmem.query.physical.compute import filter_by, name_for, project
-from spanmem.query.physical.dictionary_codes import with_wide_codes
 from spanmem.query.physical.exchange import HashShuffle, in_rank_order
-from spanmem.query.physical.file_scan import FileScan, without_columns
 from spanmem.query.physical.join.distributed import DistributedJoin, KeyFilterTarget
 from spanmem.query.physical.join.key_pushdown import PlanEdge, key_sources
-from spanmem.query.physical.key_filter_point import KeyFilterPoint
 from spanmem.query.physical.limit import Limit, TopK
 from spanmem.query.physical.plan import PlanNode
 from spanmem.query.physical.row_index import NumberRows
-from spanmem.query.physical.rowwise import select
-from spanmem.query.physical.scan import Concat
+from spanmem.query.physical.rowwise.compute import filter_by, is_column, name_for, project
+from spanmem.query.physical.rowwise.dictionary_codes import with_wide_codes
+from spanmem.query.physical.rowwise.node import select
+from spanmem.query.physical.rowwise.user_functions import (
+    FunctionColumns,
+    FunctionFilter,
+    MapBatches,
+)
+from spanmem.query.physical.scans.files import FileScan, without_columns
+from spanmem.query.physical.scans.kept import KeptScan
+from spanmem.query.physical.scans.key_filter_point import KeyFilterPoint
+from spanmem.query.physical.scans.memory import Concat
 from spanmem.query.physical.sort import RangeSort
-from spanmem.query.physical.user_functions import FunctionColumns, FunctionFilter, MapBatches
 from spanmem.table.kernels.sort import sign_of
 
 
@@ -52,6 +57,7 @@ class _Lowering:
         for sources in self._key_sources.values():
             for source in sources:
                 self._filtered_columns[source.edge][source.column] = None
+        self._predicates = _predicates_over_inputs(listed, shared)
         self._filter_points: dict[PlanEdge, KeyFilterPoint] = {}
         self._lowered: dict[LogicalPlan, PlanNode] = {}
         for node in listed:
@@ -70,16 +76,33 @@ class _Lowering:
         return with_wide_codes(lambda a, b: DistributedJoin(a, b, node.spec, targets), *inputs)
 
     def _input(self, edge: PlanEdge) -> PlanNode:
-        reader, node = edge.reader, edge.reader.inputs[edge.position]
+        node, predicate = edge.reader.inputs[edge.position], self._predicates.get(edge.reader)
         if isinstance(node, nodes.Scan):
-            predicate = reader.predicate if isinstance(reader, nodes.Filter) else None
             lowered: PlanNode = FileScan(node.source, self._ctx.size, predicate)
-        else:
-            lowered = self._lowered[node]
+        elif isinstance(lowered := self._lowered[node], KeptScan):
+            lowered = lowered.for_reader(predicate)
         if edge in self._filtered_columns:
             columns = list(self._filtered_columns[edge])
             lowered = self._filter_points[edge] = KeyFilterPoint(lowered, columns)
         return lowered
+
+
+def _predicates_over_inputs(
+    listed: list[LogicalPlan], shared: set[LogicalPlan]
+) -> dict[LogicalPlan, Expr]:
+    """Find the nodes whose input's rows count only if they meet a predicate.
+
+    Those are the filters, and the selections of columns that only a filter reads.
+    """
+    predicates: dict[LogicalPlan, Expr] = {}
+    for node in listed:
+        if isinstance(node, nodes.Filter):
+            predicates[node], below = node.predicate, node.input
+            if not isinstance(below, nodes.Project) or below in shared:
+                continue
+            if all(is_column(expr, name) for name, expr in below.columns):
+                predicates[below] = node.predicate
+    return predicates
 
 
 def _lower_node(ctx: Context, node: LogicalPlan, inputs: list[PlanNode]) -> PlanNode:

@@ -1,5 +1,5 @@
 """Group-by and distinct.
 
 Start with group_by.py, which has the plan nodes. They drive a reducer (reducers.py), which reduces
-one batch by its groups (groups.py). functions.py defines each aggregate's type and states.
+one batch by its groups (groups.py). spec.py names one aggregate.
 """

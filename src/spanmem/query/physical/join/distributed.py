@@ -118,7 +118,8 @@ class DistributedJoin(PlanNode):
         )
         residual = self._spec.residual
         where = f" where {format_expr(residual.predicate)}" if residual else ""
-        return f"{self._spec.how} join on {', '.join(pairs) or 'nothing'}{where}, {way}"
+        on = f"on {', '.join(pairs)}" if self._casts else "of all pairs"
+        return f"{self._spec.how} join {on}{where}, {way}"
 
     def _hashes_alike(self, side: int, key: int) -> bool:
         own = self.inputs[side].schema.field(self._spec.keys[side][key]).type

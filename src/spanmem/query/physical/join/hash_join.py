@@ -6,12 +6,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import pyarrow as pa
 
 from spanmem.query.physical.batches import drain
-from spanmem.query.physical.compute import selection
 from spanmem.query.physical.join.binding import BoundJoin, BoundResidual, Positions
 from spanmem.query.physical.join.probe_step import as_pair_columns, can_generate, probe_step
 from spanmem.query.physical.join.range_index import RangeIndex, find_inequalities
 from spanmem.query.physical.key_filter import KeyFilter
 from spanmem.query.physical.pending import AnyBatch, materialize, then
+from spanmem.query.physical.rowwise.compute import selection
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.runtime.runtime import Runtime
 from spanmem.table.flat_column import INT32, FlatColumn

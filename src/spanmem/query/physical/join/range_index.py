@@ -14,8 +14,8 @@ from spanmem.query.expr.nodes import Call, Expr
 from spanmem.query.expr.traversal import columns_of, conjuncts
 from spanmem.query.functions.aggregates import calculate
 from spanmem.query.functions.evaluation import can_fail
-from spanmem.query.physical.compute import compute_column
 from spanmem.query.physical.join.binding import BoundResidual
+from spanmem.query.physical.rowwise.compute import compute_column
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.table import types
 from spanmem.table.flat_column import INT32, FlatColumn

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from spanmem.query.codegen.pipeline import KeyFilterStep, Step
-from spanmem.query.physical.file_scan import FileScan
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.rowwise import RowwiseNode
+from spanmem.query.physical.rowwise.node import RowwiseNode
+from spanmem.query.physical.scans.files import FileScan
+from spanmem.query.physical.scans.kept import KeptScan
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.table.kernels import key_index
 from spanmem.table.kernels.take.lists import selection_vector
@@ -24,7 +25,7 @@ class KeyFilterPoint(RowwiseNode):
     def __init__(self, scan: PlanNode, columns: Sequence[str]) -> None:
         super().__init__(scan.schema, scan, {name: name for name in scan.schema.names})
         self._columns = columns
-        self.target = scan if isinstance(scan, FileScan) else self
+        self.target = scan if isinstance(scan, FileScan | KeptScan) else self
         """The node under which `TaskContext.key_filters` lists the filters."""
 
     def describe(self) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.rowwise import RowwiseNode
+from spanmem.query.physical.rowwise.node import RowwiseNode
 from spanmem.table import types
 from spanmem.table.flat_column import INT32, FlatColumn
 from spanmem.table.functions import columns, ordered

@@ -6,8 +6,11 @@ from spanmem.io.parquet.reader.planning import RowGroup
 from spanmem.io.parquet.reader.source import ParquetSource
 from spanmem.query.expr.nodes import Expr
 from spanmem.query.physical.key_filter import KeyFilter
-from spanmem.query.physical.pruning.sifting import sift
-from spanmem.query.physical.pruning.statistics import groups_that_may_join, groups_that_may_pass
+from spanmem.query.physical.scans.pruning.sifting import sift
+from spanmem.query.physical.scans.pruning.statistics import (
+    groups_that_may_join,
+    groups_that_may_pass,
+)
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.table.table import Table
 

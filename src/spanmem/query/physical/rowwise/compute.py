@@ -15,7 +15,7 @@ from spanmem.query.functions.formatting import format_expr
 from spanmem.query.logical.nodes import projected_schema
 from spanmem.query.physical.pending import PendingBatch, materialize
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.rowwise import Projection, RowwiseNode, select
+from spanmem.query.physical.rowwise.node import Projection, RowwiseNode, select
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.table import types
 from spanmem.table.flat_column import FlatColumn, width_of
@@ -97,7 +97,7 @@ class Project(RowwiseNode):
 
     def __init__(self, source: PlanNode, columns: NamedExprs, on_gpu: bool) -> None:
         kept = {expr.name: name for name, expr in columns if isinstance(expr, ColumnRef)}
-        kept |= {name: name for name, expr in columns if _is_column(expr, name)}
+        kept |= {name: name for name, expr in columns if is_column(expr, name)}
         super().__init__(projected_schema(source.schema, columns), source, kept)
         self._columns, self._on_gpu = columns, on_gpu
 
@@ -189,5 +189,6 @@ def _row_bytes(expr: Expr) -> int:
     return max((each.as_buffer().size for each in texts), default=0)
 
 
-def _is_column(expr: Expr, name: str) -> bool:
+def is_column(expr: Expr, name: str) -> bool:
+    """Say whether an expression is just the column of this name."""
     return isinstance(expr, ColumnRef) and expr.name == name

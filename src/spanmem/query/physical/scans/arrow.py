@@ -13,7 +13,7 @@ from spanmem.collectives.row_ranges import even_share
 from spanmem.collectives.values import all_gather
 from spanmem.context import Context
 from spanmem.query.physical.batches import rows_in
-from spanmem.query.physical.scan import MemoryScan
+from spanmem.query.physical.scans.memory import MemoryScan
 from spanmem.query.physical.task_context import PartitionBatch
 from spanmem.table.interop.pandas_index import PandasRangeIndex, is_default
 from spanmem.table.ops.checksum import checksum

@@ -70,21 +70,35 @@ def groups_that_may_join(
     source: ParquetSource, groups: list[RowGroup], keys: KeyFilter
 ) -> list[RowGroup]:
     """Return those of some row groups that may have a value in the range of a join's keys."""
-    if keys.low > keys.high or not groups:
+    if not groups:
         return []
     type = source.schema.field(keys.column).type
-    if types.is_fixed_point(type):
-        unit = Fraction(10) ** -types.scale_of(type)
-    elif types.has_time_unit(type):
-        unit = Fraction(types.nanoseconds_per_unit(type))
-    else:
-        return groups
-    if pa.types.is_unsigned_integer(type) and keys.low < 0:  # Its bits were taken as signed.
-        return groups
-    zones = source.zone_map(keys.column, groups)
+    return _chosen(groups, may_join(keys, type, partial(source.zone_map, groups=groups)))
+
+
+def may_pass(predicate: Expr, zone_maps: _ZoneMaps) -> Flags | bool:
+    """Flag the zones in which a predicate may be true."""
+    return _outcomes(predicate, zone_maps).may_be_true
+
+
+def may_join(keys: KeyFilter, type: pa.DataType, zone_maps: _ZoneMaps) -> Flags | bool:
+    """Flag the zones that may have a value in the range of a join's keys."""
+    if keys.low > keys.high:
+        return False
+    unit = unit_of(type)
+    if unit is None or (pa.types.is_unsigned_integer(type) and keys.low < 0):
+        return True  # The bits of a uint64 were taken as signed.
+    zones = zone_maps(keys.column)
     reaches_low = zones.compared("greater_equal", keys.low * unit)
     reaches_high = zones.compared("less_equal", keys.high * unit)
-    return _chosen(groups, all_of([reaches_low, reaches_high]).may_be_true)
+    return all_of([reaches_low, reaches_high]).may_be_true
+
+
+def unit_of(type: pa.DataType) -> Fraction | None:
+    """Return what a zone map holds for a stored 1, if a type is stored as an integer."""
+    if types.is_fixed_point(type):
+        return Fraction(10) ** -types.scale_of(type)
+    return Fraction(types.nanoseconds_per_unit(type)) if types.has_time_unit(type) else None
 
 
 def _chosen(groups: list[RowGroup], flags: Flags | bool) -> list[RowGroup]:

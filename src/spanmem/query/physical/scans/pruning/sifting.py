@@ -19,8 +19,8 @@ from spanmem.query.codegen.expressions import has_cuda_form
 from spanmem.query.expr.nodes import Call, Expr
 from spanmem.query.expr.traversal import columns_of, conjunction, conjuncts
 from spanmem.query.functions.evaluation import can_fail
-from spanmem.query.physical.compute import selection
 from spanmem.query.physical.key_filter import KeyFilter
+from spanmem.query.physical.rowwise.compute import selection
 from spanmem.query.physical.task_context import TaskContext
 from spanmem.table.flat_column import FlatColumn
 from spanmem.table.kernels import key_index
@@ -130,4 +130,4 @@ def _with_passing_rows(
                     numbers = rows.to_numpy(task.runtime, np.int32).astype(np.int64)
                     own_passes[ends.searchsorted(start + numbers, "right")] = True
             start += piece.rows
-    return list(compress(groups, passes.all(axis=0)))
+    return list(compress(groups, np.atleast_1d(passes.all(axis=0))))

@@ -11,7 +11,7 @@ from spanmem.device.arrays import loaded_class
 from spanmem.query.logical import user_functions as logical
 from spanmem.query.physical.batches import table_of
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.rowwise import Projection, RowwiseNode
+from spanmem.query.physical.rowwise.node import Projection, RowwiseNode
 from spanmem.runtime.runtime import Runtime
 from spanmem.stats import name_of
 from spanmem.table import schemas

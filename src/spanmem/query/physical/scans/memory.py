@@ -27,7 +27,7 @@ class MemoryScan(PlanNode):
     def __init__(self, schema: pa.Schema, items: list[PartitionBatch], description: str) -> None:
         super().__init__(schema)
         self.batches: list[PartitionBatch] | None = items
-        """This rank's rows, or None once the dataset is closed. Those of `keep` may be pending."""
+        """This rank's rows, or None once the dataset is closed."""
         self._description = description
         self.estimated_rows = sum(batch.rows for _, batch in items)
 

@@ -15,8 +15,11 @@ from spanmem.io.text.source import TextSource
 from spanmem.query.expr.nodes import Expr
 from spanmem.query.physical.metrics import running_operator
 from spanmem.query.physical.plan import PlanNode
-from spanmem.query.physical.pruning.pruned_read import PrunedRead
-from spanmem.query.physical.pruning.statistics import files_that_cannot_pass, groups_that_may_pass
+from spanmem.query.physical.scans.pruning.pruned_read import PrunedRead
+from spanmem.query.physical.scans.pruning.statistics import (
+    files_that_cannot_pass,
+    groups_that_may_pass,
+)
 from spanmem.query.physical.task_context import BatchSink, BatchStream, PartitionBatch, TaskContext
 from spanmem.streaming import compute
 from spanmem.table.ops.concat import BatchCoalescer, concatenate

@@ -2,7 +2,7 @@
 // Compile it so that a product and a sum are not fused, which would round only once.
 #pragma once
 
-#include "../../device/kernels/integers.cuh"
+#include "../../../device/kernels/integers.cuh"
 
 #ifdef __CUDACC__
 #define ROW_FUNCTION __device__ __forceinline__
