@@ -84,7 +84,8 @@ class KeptScan(MemoryScan):
         for kept in self._kept:
             own = kept.ranges.get(position)
             if own and unit:
-                zones.append(ColumnStatistics((own.low * unit, own.high * unit), own.has_nulls))
+                bounds = own.low * unit, own.high * unit
+                zones.append(ColumnStatistics(bounds, own.has_nulls, may_have_nans=False))
             else:
                 zones.append(ColumnStatistics())
         return ZoneMap.of(zones)
