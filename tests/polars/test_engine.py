@@ -59,7 +59,7 @@ def test_a_kept_result(engine):
     assert_frame_equal(kept.head, wanted.head())
     lf = kept.lazy()
     assert lf.collect_schema() == wanted.schema
-    assert "persisted" in engine.explain(lf)
+    assert "kept" in engine.explain(lf)
     assert_frame_equal(lf.tail(3).collect(engine=engine), wanted.tail(3))
     assert ROWS.head(0).execute(engine=engine).lazy().collect(engine=engine).shape == (0, 3)
 

@@ -47,8 +47,8 @@ class TooManyGroups(Exception):
     """A block met more groups than its shared memory holds."""
 
 
-class _Job(NamedTuple):
-    """The ``Job`` struct of aggregate_rows.cuh."""
+class _AggregateJob(NamedTuple):
+    """The ``AggregateJob`` struct of aggregate_rows.cuh."""
 
     rows: int
     report: int
@@ -221,7 +221,7 @@ class _AggregateKernel:
         blocks = max(min(-(-rows // _MIN_BLOCK_ROWS), resident, fitting), 1)
         self._outputs.allocate(blocks * block_groups)
         report = allocate_filled(work, 24).address
-        kernel.launch(blocks, _Job(rows=rows, report=report))
+        kernel.launch(blocks, _AggregateJob(rows=rows, report=report))
         count, is_overfull, failed = read_words(work, report, 3)
         if is_overfull:
             raise TooManyGroups

@@ -29,7 +29,7 @@ struct Pipeline {{
 }};
 
 extern "C" __global__ void __launch_bounds__({threads})
-    {driver}_kernel(const __grid_constant__ Pipeline pipeline, Job job) {{
+    {driver}_kernel(const __grid_constant__ Pipeline pipeline, {job} job) {{
   {driver}(pipeline, job);
 }}
 """
@@ -59,9 +59,14 @@ class GeneratedKernel:
             raise NeedsInterpreting
         self._work, self._code, self._threads = work, code, threads
         self.name = f"{driver}_kernel"
+        job = driver.removesuffix("_rows").title() + "Job"
         code.word()  # so that there is one at least
         self.source = _SOURCE.format(
-            driver=driver, words=len(code.words), members="\n".join(members), threads=threads
+            driver=driver,
+            job=job,
+            words=len(code.words),
+            members="\n".join(members),
+            threads=threads,
         )
         self._bytes = _upload(work, bytes(code.bytes))
 

@@ -34,8 +34,8 @@ _TILE = 1024
 _TILES_A_BLOCK = 8
 
 
-class _Job(NamedTuple):
-    """The ``Job`` struct of select_rows.cuh."""
+class _SelectJob(NamedTuple):
+    """The ``SelectJob`` struct of select_rows.cuh."""
 
     rows: int
     writes: int
@@ -107,7 +107,7 @@ class _SelectKernel:
         tiles = -(-rows // _TILE)
         blocks = -(-tiles // _TILES_A_BLOCK)
         report = DeviceScalars(work, 2)  # the count, and whether a row failed
-        job = _Job(rows=rows, writes=0, passed=0, tile_totals=0, failed=report.address + 8)
+        job = _SelectJob(rows=rows, writes=0, passed=0, tile_totals=0, failed=report.address + 8)
         count = rows
         if row.may_drop:
             tile_totals = work.allocate((8 + _TILE // 8) * tiles).address

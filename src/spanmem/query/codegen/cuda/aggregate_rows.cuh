@@ -3,10 +3,10 @@
 #include "group_table.cuh"
 
 struct Report { u64 groups, overfull, failed; };  // It starts as zeros.
-struct Job { i64 rows; Report* report; };
+struct AggregateJob { i64 rows; Report* report; };
 
 template <typename Pipeline>
-__device__ __forceinline__ void aggregate_rows(const Pipeline& pipeline, const Job& job) {
+__device__ __forceinline__ void aggregate_rows(const Pipeline& pipeline, const AggregateJob& job) {
   __shared__ typename Pipeline::Groups groups;
   __shared__ u64 first_position;
   for (int i = threadIdx.x; i < sizeof(groups) / 4; i += blockDim.x) ((u32*)&groups)[i] = 0;

@@ -7,7 +7,7 @@
 
 constexpr int ROUNDS = 32, TILE = 32 * ROUNDS;
 
-struct Job {
+struct SelectJob {
   i64 rows, writes;
   u32* passed;       // a bit for each row, set if it gives any; null if each row gives one
   i64* tile_totals;  // the counts, which are prefix sums by the time of writing
@@ -15,7 +15,7 @@ struct Job {
 };
 
 template <typename Pipeline>
-__device__ __forceinline__ void count_tile(const Pipeline& pipeline, const Job& job, i64 tile, bool& failed) {
+__device__ __forceinline__ void count_tile(const Pipeline& pipeline, const SelectJob& job, i64 tile, bool& failed) {
   const int lane = threadIdx.x % 32;
   i64 count = 0;
   u32 own_round = 0;
@@ -47,7 +47,7 @@ __device__ __forceinline__ int place_of_bit(u32 word, int skipped) {
 
 // The lanes share out the rows that passed, so that few idle however few those are.
 template <typename Pipeline>
-__device__ __forceinline__ void write_tile(const Pipeline& pipeline, const Job& job, i64 tile, bool& failed) {
+__device__ __forceinline__ void write_tile(const Pipeline& pipeline, const SelectJob& job, i64 tile, bool& failed) {
   const int lane = threadIdx.x % 32;
   const i64 rows_left = job.rows - tile * TILE - 32 * lane;
   const u32 existing = rows_left >= 32 ? ALL_LANES : (1u << max(rows_left, 0ll)) - 1;
@@ -78,7 +78,7 @@ __device__ __forceinline__ void write_tile(const Pipeline& pipeline, const Job& 
 }
 
 template <typename Pipeline>
-__device__ __forceinline__ void select_rows(const Pipeline& pipeline, const Job& job) {
+__device__ __forceinline__ void select_rows(const Pipeline& pipeline, const SelectJob& job) {
   const i64 tile = thread_number() / 32;
   if (tile * TILE >= job.rows) return;
   bool failed = false;
