@@ -69,7 +69,40 @@ def test_a_query_that_only_polars_can_run(ask):
     done = ask(query, "--explain")
     assert cells(done.stdout)[-2:] == [["02134", "1"], ["94110", "3"]]
     assert done.stderr.count("spanmem: warning: spanmem cannot run the aggregate median") == 1
-    assert "median" in str(ask(query, "--no-fallback").exception)
+    refusal = str(ask(query, "--no-fallback").exception)
+    assert "median; without --no-fallback" in refusal
+
+
+def test_ordered_categories_keep_their_order(ask):
+    os.mkdir("sizes")
+    for name, categories in [("a", ["small", "medium"]), ("b", ["medium", "large", "huge"])]:
+        sizes = pa.DictionaryArray.from_arrays([1, 0, None], categories, ordered=True)
+        pq.write_table(pa.table({"size": sizes}), f"sizes/{name}.parquet")
+    query = "select size from sizes where size > 'small' and size < 'huge' order by size"
+    done = ask(query, "--table", "sizes=sizes", "--no-fallback")
+    assert cells_of_one_column(done.stdout)[3:] == ["medium", "medium", "large"]
+
+
+def cells_of_one_column(output):
+    return [line.strip("│| ") for line in output.splitlines() if line.startswith(("│", "| "))]
+
+
+def test_a_column_of_json_is_text(ask):
+    pq.write_table(pa.table({"note": pa.array(["[1]"], pa.json_())}), "notes.parquet")
+    done = ask("select note || '!' as note from notes", "--table", "notes=notes.parquet")
+    assert cells_of_one_column(done.stdout)[-1] == "[1]!"
+
+
+def test_a_column_that_polars_cannot_hold_is_named(ask):
+    at = pa.array([0], pa.timestamp("ms", "+05:30"))
+    pq.write_table(pa.table({"at": at}), "times.parquet")
+    done = ask("select * from times", "--table", "times=times.parquet")
+    assert "the column 'at' of times.parquet" in str(done.exception)
+
+
+def test_options_for_csv_need_such_a_table(ask):
+    words = ["select 1", "--table", "tags=tags.arrow", "--csv", "separator=;"]
+    assert "there is none" in CliRunner().invoke(sql.command, words).stderr
 
 
 @pytest.mark.parametrize(
@@ -81,6 +114,10 @@ def test_a_query_that_only_polars_can_run(ask):
         (["select 1", "-o", "out.xlsx"], "cannot write a .xlsx file"),
         (["select 1", "--table", "more=absent"], "no file or folder 'absent'"),
         (["selec 1"], "selec"),
+        (["/* old */ -- rows\n Delete from orders"], "DELETE would change no file"),
+        (["create table totals as select 1"], "write them with -o"),
+        (["explain select 1"], "give --explain"),
+        (["select 1", "-o", "-"], "takes the name of a file"),
         (["select absent from orders"], "absent"),
     ],
 )

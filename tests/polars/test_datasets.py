@@ -63,3 +63,9 @@ def test_what_polars_would_misunderstand_is_refused(ds):
         ds.filter(col("size") > "low")
     in_order = col("size").cast(pl.Enum(["low", "high"]))
     assert ds.filter(in_order > "low").collect()["text"].to_pylist() == ["ab"]
+
+
+def test_a_dataset_outlives_the_engine_that_kept_its_rows(ctx):
+    with sm.polars.Engine() as engine:
+        dataset = sm.from_polars(pl.LazyFrame({"n": [1, 2]}).execute(engine=engine).lazy())
+    assert dataset.collect().to_pydict() == {"n": [1, 2]}

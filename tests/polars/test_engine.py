@@ -2,7 +2,10 @@
 
 import gc
 import os
+import signal
 import stat
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -240,6 +243,36 @@ def test_inside_a_job_all_ranks_get_the_result_and_one_falls_back(sessions, devi
     assert sorted(os.listdir(tmp_path)) == ["called on 0", "out"]
 
 
+def with_values_of_each_rank(ctx, folder):
+    own = pl.LazyFrame({"n": [ctx.rank], "k": [0]})
+    own.sink_parquet(folder / f"{ctx.rank}.parquet")
+    own.sink_ipc(folder / f"{ctx.rank}.arrow")
+    different = [
+        pl.scan_ipc(folder / f"{ctx.rank}.arrow"),
+        ROWS.filter(col("k") == ctx.rank),
+        ROWS.select(col("n") + ctx.rank),
+        ROWS.select((col("n") * (ctx.rank + 2)).sum()),
+        own.select(col("n").sum().over("k")),
+        pl.scan_parquet(folder / f"{ctx.rank}.parquet").select(col("n").median()),
+    ]
+    with sm.polars.Engine() as engine, warnings.catch_warnings(action="ignore"):
+        for lf in different:
+            with pytest.raises(ValueError, match="all ranks must give the same"):
+                lf.collect(engine=engine)
+        with pytest.raises(ValueError, match=r"a sink to .*0\.csv, but rank 1 has"):
+            ROWS.sink_csv(folder / f"{ctx.rank}.csv", engine=engine)
+
+        # Each process orders a set, and numbers categories, in its own way.
+        names = ["1", "2", "3"][ctx.rank :] + ["1", "2", "3"][: ctx.rank]
+        categories = pl.Series(names, dtype=pl.Categorical).sort().to_frame("s").lazy()
+        same = [ROWS.filter(col("s").is_in(names)), categories.select(col("s").shift())]
+        return [lf.collect(engine=engine).height for lf in same]
+
+
+def test_the_ranks_of_a_job_must_have_the_same_query(sessions, device, tmp_path):
+    assert sessions(device, 3).run(with_values_of_each_rank, tmp_path) == [[3, 3]] * 3
+
+
 def test_as_the_default_engine(local):
     wanted, lf = TOTALS.collect(), TOTALS.select("k", "n")
     with pl.Config(engine_affinity=local):
@@ -291,6 +324,38 @@ def test_an_engine_stops_the_ranks_that_it_started(device):
     pids = engine._ranks()._session.run(lambda ctx: os.getpid())
     del engine
     assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+
+
+def test_ctrl_c_ends_a_wait_although_polars_handles_it():
+    program = """if True:
+        import os, queue, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import polars, spanmem.polars
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        queue.SimpleQueue().get()
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert b"KeyboardInterrupt" in done.stderr
+
+
+@pytest.mark.slow
+def test_an_engine_replaces_ranks_that_were_interrupted_or_lost(device):
+    def interrupt(*unused):
+        raise KeyboardInterrupt
+
+    with sm.polars.Engine(ranks=2, device=device, device_memory="64MiB") as engine:
+        kept = ROWS.execute(engine=engine)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(engine._ranks()._session._driver, "_gather_results", interrupt)
+            TOTALS.collect(engine=engine)
+        assert_frame_equal(TOTALS.collect(engine=engine), TOTALS.collect())
+        with pytest.raises(RuntimeError, match="have stopped; compute them again"):
+            kept.lazy().collect()
+
+        os.kill(engine._ranks()._session.run(lambda ctx: os.getpid())[1], signal.SIGKILL)
+        with pytest.raises(sm.RankFailed):
+            TOTALS.collect(engine=engine)
+        assert_frame_equal(TOTALS.collect(engine=engine), TOTALS.collect())
 
 
 def check_on_cluster(engine):

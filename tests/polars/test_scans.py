@@ -239,3 +239,11 @@ def test_on_s3(s3):  # noqa: F811
         "AWS_SECRET_ACCESS_KEY": "unsaid",
     }
     subprocess.run([sys.executable, "-c", ON_S3], env=os.environ | aws, check=True)
+
+
+def test_a_path_that_leaves_a_linked_folder(local, tmp_path):
+    (tmp_path / "far" / "inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "far" / "inner")
+    pl.DataFrame({"place": ["far"]}).write_parquet(tmp_path / "far" / "rows")
+    pl.DataFrame({"place": ["own"]}).write_parquet(tmp_path / "rows")
+    assert pl.scan_parquet(tmp_path / "link/../rows").collect(engine=local).item() == "far"

@@ -1,6 +1,7 @@
 """``spanmem sql`` answers a query over files, and prints the result or writes it to a file."""
 
 import os
+import re
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,18 @@ _SINKS = {
     "": "sink_parquet",
 }
 _MAX_SHOWN_CHARACTERS = 200
+_FIRST_WORD = re.compile(r"(?:\s|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
+_CHANGING_STATEMENTS = (
+    "alter",
+    "create",
+    "delete",
+    "drop",
+    "insert",
+    "merge",
+    "truncate",
+    "update",
+)
+"""Polars accepts some of these, but changes only its own view of a table, and never the files."""
 
 
 @click.command("sql")
@@ -62,6 +75,7 @@ def command(query: str | None, file: TextIO | None, tables: Sequence[str], **opt
     if (query is None) == (file is None):
         raise click.UsageError("give a QUERY, or a file that has one with -f, but not both")
     text = file.read() if file else str(query)
+    _check_statement(text)
     paths = _paths_by_name(tables)
     cluster = {name: options.pop(name) for name in ("scheduler", "scheduler_file")}
     with ExitStack() as stack:
@@ -69,6 +83,18 @@ def command(query: str | None, file: TextIO | None, tables: Sequence[str], **opt
             tls = {name: options.pop(name) for name in ("tls_ca_file", "tls_cert", "tls_key")}
             options["client"] = stack.enter_context(dask_connection.connect(**cluster, **tls))
         answer(text, paths, **options)
+
+
+def _check_statement(text: str) -> None:
+    """Refuse a statement that would seem to work, but would not do what it says."""
+    found = _FIRST_WORD.match(text)
+    word = found[1].lower() if found else ""
+    if word in _CHANGING_STATEMENTS:
+        raise click.UsageError(
+            f"{word.upper()} would change no file; select the rows to keep, and write them with -o"
+        )
+    if word == "explain":
+        raise click.UsageError("leave out EXPLAIN, and give --explain to see the operators")
 
 
 def _paths_by_name(tables: Sequence[str]) -> dict[str, str]:
@@ -102,11 +128,15 @@ def answer(
     sink = _sink_for(output, overwrite) if output is not None else None
 
     from spanmem.io.opening import open_any
+    from spanmem.io.text.source import TextSource
     from spanmem.polars import Engine
 
     first_rows, plan = None, None
     with _messages_in_short():
         sources = {name: open_any(path, csv, ignores_unused=True) for name, path in paths.items()}
+        text_formats = {each.kind for each in sources.values() if isinstance(each, TextSource)}
+        if csv and "CSV" not in text_formats:
+            raise click.UsageError("--csv is for a --table of CSV files, and there is none")
         with Engine(fallback=not no_fallback, client=client, **settings) as engine:
             lf = _as_lazy_frame(query, {name: engine.scan(each) for name, each in sources.items()})
             with _progress_bar(engine):
@@ -144,6 +174,8 @@ def _sink_for(output: str, overwrite: bool) -> str:
     """Name the method that writes a file of this name, or raise if it may not be written."""
     from spanmem.io.filesystems.paths import locate
 
+    if output in ("", "-"):
+        raise click.UsageError("-o takes the name of a file; without it, the rows are printed")
     suffix = os.path.splitext(output)[1].lower()
     if suffix not in _SINKS:
         raise click.UsageError(
@@ -193,6 +225,10 @@ def _messages_in_short() -> Iterator[None]:
         warnings.showwarning = show
         try:
             yield
+        except Unsupported as error:
+            raise Unsupported(
+                str(error).replace("with fallback=True", "without --no-fallback")
+            ) from None
         except pl.exceptions.PolarsError as error:
             cause = str(error).partition("\n\nResolved plan until failure")[0]
             raise ValueError(cause.strip()) from error

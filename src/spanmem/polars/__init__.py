@@ -1,7 +1,9 @@
 """Polars' lazy queries and its SQL on spanmem: `Engine`."""
 
+from spanmem.query.functions.polars_forms import polars as _import_polars
+
 try:
-    import polars as _polars
+    _polars = _import_polars()
 except ModuleNotFoundError as error:
     raise ImportError("this needs Polars; run pip install 'polars==2.2.*'") from error
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from spanmem.context import Context
 from spanmem.errors import Unsupported
 from spanmem.polars import dtypes
+from spanmem.polars._execution.kept import KeptRows
 from spanmem.polars._execution.plan_frames import translate_for
 from spanmem.polars._execution.ranks import ProcessRanks
 from spanmem.polars._sources.frames import FrameRows
@@ -35,7 +36,10 @@ _ORDERING_FUNCTIONS = (
 
 
 def plan_of(frame: pl.LazyFrame | pl.DataFrame, ctx: Context) -> LogicalPlan:
-    """Translate a query for `from_polars`, and copy its frames into the budget."""
+    """Translate a query for `from_polars`, and copy its frames into the budget.
+
+    The plan holds the rows of a kept result itself, so that it may outlive their engine.
+    """
     if not isinstance(frame, pl.LazyFrame | pl.DataFrame):
         raise TypeError(f"from_polars takes a LazyFrame or a DataFrame, not {type(frame).__name__}")
     try:
@@ -44,7 +48,7 @@ def plan_of(frame: pl.LazyFrame | pl.DataFrame, ctx: Context) -> LogicalPlan:
         raise Unsupported(f"spanmem cannot run {unsupported}") from None
 
     def in_budget(node: LogicalPlan) -> LogicalPlan:
-        if isinstance(node, nodes.InMemory) and isinstance(node.rows, FrameRows):
+        if isinstance(node, nodes.InMemory) and isinstance(node.rows, FrameRows | KeptRows):
             return nodes.InMemory(node.rows.open(ctx))
         return node
 

@@ -18,7 +18,7 @@ from spanmem.config import Settings, whole_number
 from spanmem.errors import Unsupported
 from spanmem.io.scan.source import FileSource
 from spanmem.launch.session import Session
-from spanmem.polars._execution import jobs, kept, sinks
+from spanmem.polars._execution import agreement, jobs, kept, sinks
 from spanmem.polars._execution.batches import FrameIterator, in_chunks, stream_frames
 from spanmem.polars._execution.file_tables import lazy_frame_of
 from spanmem.polars._execution.plan_frames import translate_for
@@ -41,7 +41,8 @@ class Engine(pl.Engine):
 
     A query that cannot be translated runs on Polars' streaming engine, with a warning, or with
     ``fallback=False`` raises `Unsupported`. Ranks start with the first query or the ``with`` block,
-    and stop when the engine is closed or is no longer referred to.
+    and stop when the engine is closed or is no longer referred to. If Ctrl-C or the loss of one
+    ends them, the next query starts new ones.
     """
 
     def __init__(
@@ -119,10 +120,10 @@ class Engine(pl.Engine):
             return pl.InMemoryEngine().collect(lf, optimizations=optimizations, **options)
         ranks = self._ranks()
         if chosen := [name for name, value in options.items() if value]:
-            return self._fall_back(ranks, Unsupported(f"collect with {chosen[0]}"), by_polars)
+            return self._fall_back(ranks, lf, Unsupported(f"collect with {chosen[0]}"), by_polars)
         query = _translated(ranks, lf, optimizations)
         if isinstance(query, Unsupported):
-            return self._fall_back(ranks, query, by_polars)
+            return self._fall_back(ranks, lf, query, by_polars)
         return self._collect(ranks, lf, query)
 
     def collect_all(
@@ -131,9 +132,9 @@ class Engine(pl.Engine):
         """Internal: run ``pl.collect_all``, one query after another."""
         ranks = self._ranks()
         queries = [(lf, _translated(ranks, lf, optimizations)) for lf in lfs]
-        for _, query in queries:
+        for lf, query in queries:
             if isinstance(query, Unsupported):
-                self._announce_fallback(ranks, query)
+                self._announce_fallback(ranks, [lf], query)
         frames = []
         for lf, query in queries:
             if isinstance(query, Unsupported):
@@ -156,7 +157,7 @@ class Engine(pl.Engine):
         query = _translated(ranks, lf, optimizations)
         frames: Iterator[pl.DataFrame]
         if isinstance(query, Unsupported):
-            self._announce_fallback(ranks, query)
+            self._announce_fallback(ranks, [lf], query)
             # This starts nothing until it is read, which only one rank does.
             own = _POLARS.collect_batches(
                 lf, optimizations=optimizations, maintain_order=maintain_order, lazy=True
@@ -178,7 +179,7 @@ class Engine(pl.Engine):
         query = _translated(ranks, lf, optimizations)
         if isinstance(query, Unsupported):
             by_polars = partial(_POLARS.execute, lf, optimizations=optimizations)
-            return self._fall_back(ranks, query, by_polars)
+            return self._fall_back(ranks, lf, query, by_polars)
         return kept.keep(self, ranks, query, partial(self._note_run, lf))
 
     def sink_parquet(self, lf: pl.LazyFrame, path: Any, **options: Any) -> None:
@@ -199,15 +200,19 @@ class Engine(pl.Engine):
 
     def sink_batches(self, lf: pl.LazyFrame, function: Any, **options: Any) -> None:
         """Internal: fall back."""
-        self._leave_to_polars("sink_batches", lf, function, **options)
+        by_polars = partial(_POLARS.sink_batches, lf, function, **options)
+        self._fall_back(self._ranks(), lf, Unsupported("sink_batches"), by_polars)
 
     def collect_async(self, lf: pl.LazyFrame, **options: Any) -> Any:
         """Internal: fall back."""
-        return self._leave_to_polars("collect_async", lf, **options)
+        by_polars = partial(_POLARS.collect_async, lf, **options)
+        return self._fall_back(self._ranks(), lf, Unsupported("collect_async"), by_polars)
 
     def collect_all_async(self, lfs: Iterable[pl.LazyFrame], **options: Any) -> Any:
         """Internal: fall back."""
-        return self._leave_to_polars("collect_all_async", lfs, **options)
+        ranks, lfs = self._ranks(), list(lfs)
+        self._announce_fallback(ranks, lfs, Unsupported("collect_all_async"))
+        return ranks.once(partial(_POLARS.collect_all_async, lfs, **options))
 
     def scan(self, source: FileSource) -> pl.LazyFrame:
         """Internal: return a lazy frame of files that are read by spanmem's own rules."""
@@ -230,7 +235,7 @@ class Engine(pl.Engine):
                     self._job_ranks = ProcessRanks(job)
                     self._cleanup.callback(self._job_ranks.close)
                 return self._job_ranks
-            if self._own_ranks is None:
+            if self._own_ranks is None or self._own_ranks.have_ended():
                 if self._session:
                     self._own_ranks = SessionRanks(self._session, is_own=False)
                 else:
@@ -247,13 +252,14 @@ class Engine(pl.Engine):
         self, method: Callable[..., None], lf: pl.LazyFrame, path: Any, options: dict[str, Any]
     ) -> None:
         ranks, sink = self._ranks(), partial(method, **options)
+        ranks.agreed(lambda: path, agreement.describe_sink)
         if refusal := sinks.refusal_of(path, options):
-            self._fall_back(ranks, refusal, partial(sink, lf, path))
+            self._fall_back(ranks, lf, refusal, partial(sink, lf, path))
             return
         query = _translated(ranks, lf, options["optimizations"])
         if isinstance(query, Unsupported):
             by_polars = partial(sinks.write_whole, path, options["mkdir"], partial(sink, lf))
-            self._fall_back(ranks, query, by_polars)
+            self._fall_back(ranks, lf, query, by_polars)
         else:
             frames = stream_frames(ranks, query, partial(self._note_run, lf))
             sinks.write_frames(ranks, frames, query.schema, sink, path, options["mkdir"])
@@ -263,20 +269,21 @@ class Engine(pl.Engine):
             weakref.finalize(lf, self._accounts.pop, id(lf))
         self._accounts[id(lf)] = account
 
-    def _leave_to_polars(self, method: str, *args: Any, **options: Any) -> Any:
-        by_polars = partial(getattr(_POLARS, method), *args, **options)
-        return self._fall_back(self._ranks(), Unsupported(method), by_polars)
-
-    def _fall_back(self, ranks: Ranks, reason: Unsupported, by_polars: Callable[[], Any]) -> Any:
-        self._announce_fallback(ranks, reason)
+    def _fall_back(
+        self, ranks: Ranks, lf: pl.LazyFrame, reason: Unsupported, by_polars: Callable[[], Any]
+    ) -> Any:
+        self._announce_fallback(ranks, [lf], reason)
         return ranks.once(by_polars)
 
-    def _announce_fallback(self, ranks: Ranks, reason: Unsupported) -> None:
+    def _announce_fallback(
+        self, ranks: Ranks, lfs: list[pl.LazyFrame], reason: Unsupported
+    ) -> None:
         """Warn, on one rank, that Polars will run a query. Raise if it may not."""
         if not self._fallback:
             raise Unsupported(
                 f"spanmem cannot run {reason}; with fallback=True, Polars would run this query"
             ) from None
+        ranks.agreed(lambda: lfs, lambda own: ", ".join(map(agreement.describe_inputs, own)))
         message = (
             f"spanmem cannot run {reason}, so Polars' streaming engine runs this query, and the "
             "memory budgets do not hold for it"
@@ -285,10 +292,15 @@ class Engine(pl.Engine):
 
 
 def _translated(ranks: Ranks, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> Query | Unsupported:
-    try:
-        return translate_for(ranks, lf, flags)
-    except Unsupported as unsupported:
-        return Unsupported(*unsupported.args)  # Its traceback would keep the query's rows alive.
+    """Translate a query, or say why it cannot be. Raises if a job's ranks have different ones."""
+
+    def translate() -> Query | Unsupported:
+        try:
+            return translate_for(ranks, lf, flags)
+        except Unsupported as unsupported:
+            return Unsupported(*unsupported.args)  # Its traceback would keep the rows alive.
+
+    return ranks.agreed(translate, agreement.describe_values)
 
 
 def _until_none(next_frame: Callable[[], pl.DataFrame | None]) -> Iterator[pl.DataFrame]:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import polars as pl
 
-from spanmem.collectives.consistency import on_first_rank
+from spanmem.collectives.consistency import check_consistent, on_first_rank
 from spanmem.collectives.ranks import same_ranks
 from spanmem.collectives.values import broadcast
 from spanmem.context import Context
@@ -64,6 +64,12 @@ class Ranks(Protocol):
     def once(self, step: Callable[[], _Result]) -> _Result:
         """Call a function in one caller, and give every caller its result or its error."""
 
+    def agreed(self, step: Callable[[], _Result], describe: Callable[[_Result], str]) -> _Result:
+        """Call a function in every caller. Raise in all if they describe its result differently."""
+
+    def have_ended(self) -> bool:
+        """Say whether ranks that the engine started were interrupted, or have lost one."""
+
     def shares_rows_with(self, other: "Ranks") -> bool:
         """Say whether the other ranks' plans can read the rows that these keep."""
 
@@ -106,6 +112,12 @@ class ProcessRanks:
     def once(self, step: Callable[[], _Result]) -> _Result:
         return step() if self.size == 1 else on_first_rank(self.ctx, step)
 
+    def agreed(self, step: Callable[[], _Result], describe: Callable[[_Result], str]) -> _Result:
+        return check_consistent(self.ctx, step, describe)
+
+    def have_ended(self) -> bool:
+        return False
+
     def shares_rows_with(self, other: Ranks) -> bool:
         return isinstance(other, ProcessRanks) and same_ranks(self.ctx, other.ctx)
 
@@ -134,6 +146,9 @@ class SessionRanks:
         self.size = session.size
         self._session = session
         self._is_own = is_own
+        self._has_failed = False
+        """Whether a job has failed since the session was last known to be alive."""
+        self._has_ended = False
         self._in_use: set[int] = set()
         self._released = queue.SimpleQueue[int | None]()
         session.run(warm_up)
@@ -153,16 +168,32 @@ class SessionRanks:
 
     def _call(self, root: int, calls: list[tuple[Any, ...]]) -> Any:
         """Give each rank a job, or None, and its arguments. Polars' errors are raised as such."""
+        if self.have_ended():
+            raise RuntimeError("the ranks that held these rows have stopped; compute them again")
         arguments = [(root, self.on_progress is not None, *call) for call in calls]
         try:
             return self._session.run_each(_run_job, arguments, self.on_progress)[root]
-        except RankFailed as failure:
-            if isinstance(failure.__cause__, pl.exceptions.PolarsError):
-                raise failure.__cause__ from None
+        except BaseException as error:
+            self._has_failed = True
+            cause = error.__cause__
+            if isinstance(error, RankFailed) and isinstance(cause, pl.exceptions.PolarsError):
+                raise cause from None
             raise
 
     def once(self, step: Callable[[], _Result]) -> _Result:
         return step()
+
+    def agreed(self, step: Callable[[], _Result], describe: Callable[[_Result], str]) -> _Result:
+        return step()
+
+    def have_ended(self) -> bool:
+        if self._is_own and self._has_failed:
+            try:
+                self._session.run(_do_nothing)
+            except (RankFailed, RuntimeError):
+                self._has_ended = True
+            self._has_failed = False
+        return self._has_ended
 
     def shares_rows_with(self, other: Ranks) -> bool:
         return other is self
@@ -210,6 +241,10 @@ def _run_job(
 def _on_last_node(rank: Rank, job: Callable[..., Any], nodes: list[LogicalPlan], *args: Any) -> Any:
     """Run a job on a plan that came as a list of its nodes, which pickles however deep it is."""
     return job(rank, nodes[-1], *args)
+
+
+def _do_nothing(ctx: Context) -> None:
+    pass
 
 
 def _release(ctx: Context, token: int) -> None:

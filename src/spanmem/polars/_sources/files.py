@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -46,7 +47,9 @@ def _local_file(path: str) -> InputFile:
     size = os.stat(path).st_size
     if not size and not os.path.isfile(path):
         raise Unsupported(f"the scan of {path}, which is not a regular file")
-    return InputFile(StoragePath(None, os.path.abspath(path), path), size)
+    # Unlike abspath, this keeps "..", which leads elsewhere after a symbolic link.
+    absolute = str(Path(path).absolute())
+    return InputFile(StoragePath(None, absolute, path), size)
 
 
 def _remote_file(place: StoragePath) -> InputFile:

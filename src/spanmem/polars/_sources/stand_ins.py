@@ -14,22 +14,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from spanmem.io.parquet.enums import PHYSICAL_TYPE_NAMES
 from spanmem.io.parquet.thrift.writer import EncodedStruct, ThriftI64, fields, struct
 from spanmem.query.logical.plan import LogicalPlan
 
 _MAGIC = b"PAR1"
 _TRAILER_BYTES = 8
 _VALUE_BYTES = 8
-_PHYSICAL_TYPES = (
-    "BOOLEAN",
-    "INT32",
-    "INT64",
-    "INT96",
-    "FLOAT",
-    "DOUBLE",
-    "BYTE_ARRAY",
-    "FIXED_LEN_BYTE_ARRAY",
-)
 _by_path: "weakref.WeakValueDictionary[str, StandIn]" = weakref.WeakValueDictionary()
 
 
@@ -94,7 +85,7 @@ def _footer_file(
 def _column_chunk(leaf: Any, rows: int, statistics: IntegerStatistics | None) -> EncodedStruct:
     nbytes = ThriftI64(rows * _VALUE_BYTES)
     metadata = {
-        1: _PHYSICAL_TYPES.index(leaf.physical_type),
+        1: PHYSICAL_TYPE_NAMES.index(leaf.physical_type),
         2: [0],  # encodings
         3: [leaf.path.encode()],
         4: 0,  # codec

@@ -1,7 +1,8 @@
 """Turns expressions into Polars' own. Polars is imported only when one of these is called."""
 
+import signal
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -19,10 +20,14 @@ from spanmem.query.functions.registry import (
 PolarsForm = Callable[..., Any]
 
 
+@cache
 def polars() -> Any:
-    """Return the module ``polars``."""
+    """Import and return the module ``polars``."""
     import polars
 
+    # Polars' handler of Ctrl-C has the kernel resume a wait, so that Python would not raise
+    # KeyboardInterrupt until the query had ended. This restores Python's own setting.
+    signal.siginterrupt(signal.SIGINT, True)
     return polars
 
 
