@@ -86,13 +86,16 @@ _LAYOUTS_WITHOUT_MASK = (
     ArrowLayout.DENSE_UNION,
     ArrowLayout.RUN_ENDS,
 )
+_layouts_by_type_id: dict[int, ArrowLayout] = {}
 
 
 def arrow_layout_of(type: pa.DataType) -> ArrowLayout:
     """Return how Arrow lays out a type, which must not be an extension type."""
+    if type.id in _layouts_by_type_id:
+        return _layouts_by_type_id[type.id]
     for layout, tests in _LAYOUT_TESTS:
         if any(test(type) for test in tests):
-            return layout
+            return _layouts_by_type_id.setdefault(type.id, layout)
     raise TypeError(f"the Arrow type {type} is newer than this spanmem; cast it to another")
 
 

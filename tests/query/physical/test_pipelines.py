@@ -1,6 +1,7 @@
 """Pipelines, which a GPU runs as one kernel: their results, and their launches and waits."""
 
 import datetime
+import gc
 from collections import Counter
 from decimal import Decimal
 
@@ -155,3 +156,46 @@ def test_one_compilation_serves_every_literal(counted):
     with sm.init(device="cuda", device_memory="1GiB", host_memory="1GiB"):
         compiled = len(counted(star(1, 10).collect)[1])
         assert len(counted(star(1, 12_345).collect)[1]) == compiled > 0
+
+
+def test_a_pipeline_lets_go_of_its_batch_without_the_garbage_collector(ctx):
+    ds = sm.from_arrow({"a": np.arange(1000)}).map_batches(lambda t: {"a": t["a"] + 0})
+    doubled = ds.filter(lambda t: t["a"] > 5).with_columns(b=lambda t: t["a"] * 2)
+    memory = ctx.runtime.memory
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(map(memory.spillable_bytes, memory.pools))
+        doubled.group_by().agg(b=("b", "sum")).collect()
+        doubled.select("b").collect()
+        assert sum(map(memory.spillable_bytes, memory.pools)) < before + 4000
+    finally:
+        gc.enable()
+
+
+def test_one_row_that_many_joins_multiply_comes_in_batches(ctx):
+    ds = sm.from_arrow({"k": np.arange(1000)})
+    for name in "abc":
+        ds = ds.join(sm.from_arrow({"k": [0] * 60, name: np.arange(60)}), "k")
+    with plans.cramped(ctx, 1 << 20):
+        sizes = [table.nbytes for table in ds.iter_batches()]
+    assert sum(sizes) == 32 * 60**3 and max(sizes) <= 2 << 20
+
+
+def test_deep_expressions_in_many_projections(ctx):
+    def deeper(table):
+        x = table["x"]
+        for _ in range(20):
+            x = (x + 1.0) * 1.0
+        return x
+
+    ds = sm.from_arrow({"x": [1.0, 2.0]})
+    for _ in range(10):
+        ds = ds.with_columns(x=deeper)
+    assert ds.collect()["x"].to_pylist() == [201, 202]
+
+
+def test_keys_that_no_generated_kernel_takes(ctx):
+    ds = sm.from_arrow({"k": pa.array([1, 2, 2], pa.decimal256(10, 1))})
+    counts = ds.join(ds, "k").group_by("k").agg(n=(None, "count")).sort("n")
+    assert counts.collect()["n"].to_pylist() == [1, 4]

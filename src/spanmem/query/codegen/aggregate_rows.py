@@ -85,9 +85,9 @@ def aggregate_rows(
     """
 
     def operation(work: Work) -> RecordBatch | None:
-        row = RowCode(work, batch)
-        write_steps(row, steps)
-        return _AggregateKernel(row, keys, states).run()
+        with RowCode(work, batch) as row:
+            write_steps(row, steps)
+            return _AggregateKernel(row, keys, states).run()
 
     partial = run_operator(batch.runtime, operation)
     return partial and compact(partial)
@@ -104,40 +104,51 @@ class _Key:
     coded: StoredColumn | None
 
 
+@dataclass(frozen=True)
+class _StateCell:
+    """A state of some values, and the number of its first limb or of its wide word in a cell."""
+
+    state: str
+    type: pa.DataType
+    value: Value
+    place: int
+
+
 class _AggregateKernel:
+    """Writes two methods: ``visit`` adds a row to its group, and ``write`` stores a group."""
+
     def __init__(self, row: RowCode, keys: Sequence[int], states: Sequence[State]) -> None:
         self._row, self._code = row, row.code
         self._key_words = self._key_texts = self._limbs = self._wide_cells = 0
         self._count_limbs: dict[str, int] = {}
         self._outputs = OutputColumns(row.work, row.code)
-
-        # All values are read before the group is looked up, so that their loads overlap.
         self._keys = [self._read_key(row.columns[key]) for key in keys]
-        columns = [None if column is None else row.columns[column] for _, column in states]
-        values = [row.value(column) if column else Value("0") for column in columns]
-        self._write_lookup()
-        updated = [
-            self._write_update(state, column and type_of(column), value)
-            for (state, _), column, value in zip(states, columns, values, strict=True)
-        ]
-        row.close()
 
-        visit_lines = len(self._code.lines)
+        cells = self._write_updates(states)
+        row.close_blocks()
+        signature = f"visit(const int {SOURCE_ROW}, bool& failed, Groups& groups)"
+        visit = method(signature, self._code.take_lines())
+
         self._write_key_outputs()
-        for (state, _), column, value, place in zip(states, columns, values, updated, strict=True):
-            self._write_state_output(state, column and type_of(column), value, place)
+        for cell in cells:
+            self._write_state_output(cell)
+        signature = f"write(const Groups& groups, int group, i64 {POSITION})"
+        write = method(signature, self._code.take_lines())
+
         shape = self._key_words, self._key_texts, self._limbs, self._wide_cells
-        self._members = [
-            f"typedef GroupTable<{', '.join(map(str, shape))}> Groups;",
-            method(
-                f"visit(const int {SOURCE_ROW}, bool& failed, Groups& groups)",
-                self._code.lines[:visit_lines],
-            ),
-            method(
-                f"write(const Groups& groups, int group, i64 {POSITION})",
-                self._code.lines[visit_lines:],
-            ),
-        ]
+        self._members = [f"typedef GroupTable<{', '.join(map(str, shape))}> Groups;", visit, write]
+
+    def _write_updates(self, states: Sequence[State]) -> list[_StateCell]:
+        """Read all values before looking up the group, so that their loads overlap."""
+        inputs = []
+        for state, position in states:
+            if position is None:
+                inputs.append((state, pa.null(), Value("0")))
+            else:
+                column = self._row.columns[position]
+                inputs.append((state, type_of(column), self._row.value(column)))
+        self._write_lookup()
+        return [_StateCell(*each, self._write_update(*each)) for each in inputs]
 
     def _read_key(self, column: PipelineColumn) -> _Key:
         type, coded = type_of(column), None
@@ -193,7 +204,8 @@ class _AggregateKernel:
                 key.type, Value(held, ALWAYS if key.value.valid == ALWAYS else valid)
             )
 
-    def _write_state_output(self, state: str, type: pa.DataType, value: Value, place: int) -> None:
+    def _write_state_output(self, cell: _StateCell) -> None:
+        state, type, value, place = cell.state, cell.type, cell.value, cell.place
         if state == "count":
             self._outputs.store(INT64, Value(f"groups.total_count<{place}>(group)"))
             return

@@ -52,6 +52,11 @@ class CodeBuilder:
     def line(self, statement: str) -> None:
         self.lines.append(statement)
 
+    def take_lines(self) -> list[str]:
+        """Return the statements so far, and begin those of another function."""
+        lines, self.lines = self.lines, []
+        return lines
+
     def name(self, stem: str = "v") -> str:
         """Return a name that no other variable has."""
         self._names += 1
@@ -72,6 +77,9 @@ class CodeBuilder:
         if key not in self._known:
             self._known[key] = write()
         return self._known[key]
+
+    def forget_values(self) -> None:
+        self._known = {}
 
     @contextmanager
     def block(self, opening: str) -> Iterator[None]:

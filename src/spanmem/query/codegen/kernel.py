@@ -55,7 +55,8 @@ class GeneratedKernel:
     def __init__(
         self, work: Work, code: CodeBuilder, driver: str, members: Sequence[str], threads: int
     ) -> None:
-        if len(code.words) > _MAX_WORDS or len(code.lines) > _MAX_LINES:
+        lines = sum(member.count("\n") for member in members)
+        if len(code.words) > _MAX_WORDS or lines > _MAX_LINES:
             raise NeedsInterpreting
         self._work, self._code, self._threads = work, code, threads
         self.name = f"{driver}_kernel"

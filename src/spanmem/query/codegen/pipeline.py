@@ -78,5 +78,10 @@ class ProbeStep:
     on_marks: Callable[[FlatColumn], None] | None
     """Takes the flags of the build rows that a batch matched. Such a step ends its pipeline."""
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a row may come out more than once."""
+        return self.gives_pairs and self.index.next_rows is not None
+
 
 Step = FilterStep | ProjectStep | KeyFilterStep | ProbeStep

@@ -7,18 +7,21 @@ A column is read or computed where it is first used, and so only for the rows th
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Self
 
 import pyarrow as pa
 
 from spanmem.query.codegen.builder import ALWAYS, CodeBuilder, Value
 from spanmem.query.codegen.expressions import c_type, emit
 from spanmem.query.expr.nodes import Expr
-from spanmem.query.expr.traversal import conjuncts
+from spanmem.query.expr.traversal import conjuncts, depth_of
 from spanmem.runtime.work import Work
 from spanmem.table.flat_column import FlatColumn, address
 from spanmem.table.record_batch import RecordBatch
 
 SOURCE_ROW = "row"
+_MAX_UNWRITTEN_DEPTH = 16
+"""How deep expressions may pile up over several projections, since writing them recurses."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,11 @@ PipelineColumn = StoredColumn | ComputedColumn
 
 
 class RowCode:
-    """The code for one row of a batch so far. Its addresses are valid during ``work``."""
+    """The code for one row of a batch so far. Its addresses are valid during ``work``.
+
+    Use it as a context manager. It and its columns refer to each other, and would otherwise keep
+    the batches alive until Python next looks for cycles.
+    """
 
     def __init__(self, work: Work, batch: RecordBatch) -> None:
         self.work = work
@@ -59,13 +66,37 @@ class RowCode:
         self.may_repeat = False
         """Whether the code that follows may run more than once for a row."""
         self._blocks = ExitStack()
+        self._unwritten_depth = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close_blocks()
+        self.columns = []
+        self.code.forget_values()
+
+    def project(self, schema: pa.Schema, outputs: Sequence[int | Expr]) -> None:
+        """Replace the columns by some of them and by expressions, which are written when used."""
+        scope = NamedColumns(self, schema, self.columns)
+        self.columns = [
+            scope.columns[each] if isinstance(each, int) else ComputedColumn(each, scope)
+            for each in outputs
+        ]
+        depths = (depth_of(each) for each in outputs if not isinstance(each, int))
+        self._unwritten_depth += max(depths, default=0)
+        if self._unwritten_depth > _MAX_UNWRITTEN_DEPTH:
+            self._unwritten_depth = 0
+            for column in self.columns:
+                if isinstance(column, ComputedColumn):
+                    self.value(column)
 
     def open_block(self, opening: str) -> None:
-        """Nest all further code in a block, up to `close`."""
+        """Nest all further code in a block, up to `close_blocks`."""
         self._blocks.enter_context(self.code.block(opening))
         self.may_drop = True
 
-    def close(self) -> None:
+    def close_blocks(self) -> None:
         self._blocks.close()
 
     def require(self, predicate: Expr, scope: "NamedColumns") -> None:

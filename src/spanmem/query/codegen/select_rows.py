@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from spanmem.query.codegen.kernel import GeneratedKernel, method
-from spanmem.query.codegen.outputs import POSITION, OutputArray, OutputArrays, OutputColumns
+from spanmem.query.codegen.outputs import POSITION, OutputArrays, OutputColumns
 from spanmem.query.codegen.pipeline import NeedsInterpreting, ProbeStep, Step
 from spanmem.query.codegen.row_code import (
     SOURCE_ROW,
@@ -60,7 +60,12 @@ def select_rows(batch: RecordBatch, steps: Sequence[Step]) -> RecordBatch | None
 
     Raises `TakeTooLarge` if they are too many for a batch, and may raise `NeedsInterpreting`.
     """
-    found = run_operator(batch.runtime, lambda work: _SelectKernel(work, batch, steps).run())
+
+    def operation(work: Work) -> _Selection:
+        with RowCode(work, batch) as row:
+            return _SelectKernel(row, steps).run()
+
+    found = run_operator(batch.runtime, operation)
     result = _gathered(batch, found) if found.rows else None
     last = steps[-1]
     if found.marks and isinstance(last, ProbeStep) and last.on_marks:
@@ -69,9 +74,11 @@ def select_rows(batch: RecordBatch, steps: Sequence[Step]) -> RecordBatch | None
 
 
 class _SelectKernel:
-    def __init__(self, work: Work, batch: RecordBatch, steps: Sequence[Step]) -> None:
-        self._work, self._batch = work, batch
-        self._row = row = RowCode(work, batch)
+    """Writes the end of the row's code, which stores what comes out, and runs the kernel."""
+
+    def __init__(self, row: RowCode, steps: Sequence[Step]) -> None:
+        self._row, self._batch = row, row.source.batch
+        self._work = work = row.work
         last = steps[-1]
         self._marked_rows = last.build.rows if isinstance(last, ProbeStep) and last.on_marks else 0
         self._marks = allocate_filled(work, self._marked_rows) if self._marked_rows else None
@@ -81,7 +88,7 @@ class _SelectKernel:
         computed = [column for column in row.columns if isinstance(column, ComputedColumn)]
         values = [row.value(column) for column in computed]
         self._computed = OutputColumns(work, row.code)
-        self._numbers: dict[RowSource, tuple[OutputArrays, OutputArray]] = {}
+        self._numbers: dict[RowSource, OutputArrays] = {}
         with row.code.block("if (WRITES)"):
             for column, value in zip(computed, values, strict=True):
                 self._computed.store(type_of(column), value)
@@ -89,67 +96,83 @@ class _SelectKernel:
                 arrays = OutputArrays(work, row.code)
                 array = arrays.add(4)
                 row.code.line(f"if ({array.code}) ((int*){array.code})[{POSITION}] = {source.row};")
-                self._numbers[source] = arrays, array
+                self._numbers[source] = arrays
         row.code.line(f"{POSITION}++;")
-        row.close()
+        row.close_blocks()
 
     def run(self) -> _Selection:
-        work, row, rows = self._work, self._row, self._batch.rows
+        row, rows = self._row, self._batch.rows
         if not (row.may_drop or len(self._computed)):
             return _Selection(row.columns, rows, [], {}, None)
         signature = f"visit(const int {SOURCE_ROW}, bool& failed, i64& {POSITION})"
         members = [
             f"static constexpr bool MAY_REPEAT = {str(row.may_repeat).lower()};",
             "template <bool WRITES>",
-            method(signature, row.code.lines),
+            method(signature, row.code.take_lines()),
         ]
-        kernel = GeneratedKernel(work, row.code, "select_rows", members, _THREADS)
-        tiles = -(-rows // _TILE)
-        blocks = -(-tiles // _TILES_A_BLOCK)
-        report = DeviceScalars(work, 2)  # the count, and whether a row failed
-        job = _SelectJob(rows=rows, writes=0, passed=0, tile_totals=0, failed=report.address + 8)
-        count = rows
-        if row.may_drop:
-            tile_totals = work.allocate((8 + _TILE // 8) * tiles).address
-            job = job._replace(tile_totals=tile_totals, passed=tile_totals + 8 * tiles)
-            kernel.launch(blocks, job)
-            scan_totals(work, tiles, tile_totals, report.address)
-            count = _checked_count(report)
+        kernel = GeneratedKernel(self._work, row.code, "select_rows", members, _THREADS)
+        count = self._count_and_write(kernel) if row.may_drop else self._write_all(kernel)
+
         marks = None
-        if count:
-            self._allocate(count)
-            if self._numbers or len(self._computed):
-                kernel.launch(blocks, job._replace(writes=1))
-        if row.code.may_fail and not row.may_drop:
-            _checked_count(report)
         if self._marks:
-            marks = FlatColumn(BOOL, self._marked_rows, (work.make_spillable(self._marks), 0))
+            flags = self._work.make_spillable(self._marks), 0
+            marks = FlatColumn(BOOL, self._marked_rows, flags)
         if not count:
             return _Selection(row.columns, 0, [], {}, marks)
         numbers = {}
-        for source, (arrays, _) in self._numbers.items():
+        for source, arrays in self._numbers.items():
             buffer = arrays.seal()
             assert buffer is not None
             numbers[source] = FlatColumn(INT32, count, (buffer, 0))
         return _Selection(row.columns, count, self._computed.finish(count), numbers, marks)
 
+    def _count_and_write(self, kernel: GeneratedKernel) -> int:
+        """Count the rows that come out, wait for that, and write them."""
+        work, rows = self._work, self._batch.rows
+        tiles, report = -(-rows // _TILE), DeviceScalars(work, 2)
+        tile_totals = work.allocate((8 + _TILE // 8) * tiles).address
+        job = _SelectJob(
+            rows=rows,
+            writes=0,
+            passed=tile_totals + 8 * tiles,
+            tile_totals=tile_totals,
+            failed=report.address + 8,
+        )
+        kernel.launch(_blocks_for(rows), job)
+        scan_totals(work, tiles, tile_totals, report.address)
+        count, has_failed = report.read()
+        if has_failed:
+            raise NeedsInterpreting
+        if count:
+            self._allocate(count)
+        if count and (self._numbers or len(self._computed)):
+            kernel.launch(_blocks_for(rows), job._replace(writes=1))
+        return count
+
+    def _write_all(self, kernel: GeneratedKernel) -> int:
+        """Write a row for each that goes in, and wait only if one may fail."""
+        rows, has_failed = self._batch.rows, DeviceScalars(self._work)
+        self._allocate(rows)
+        job = _SelectJob(rows=rows, writes=1, passed=0, tile_totals=0, failed=has_failed.address)
+        kernel.launch(_blocks_for(rows), job)
+        if self._row.code.may_fail and any(has_failed.read()):
+            raise NeedsInterpreting
+        return rows
+
     def _allocate(self, count: int) -> None:
         runtime, rows = self._work.runtime, self._batch.rows
         is_too_wide = count * self._computed.row_bytes > 2 * max_batch_bytes(runtime)
-        if rows > 1 and (is_too_wide or count > max(rows, max_batch_rows(runtime))):
+        if count > 1 and (is_too_wide or count > max(rows, max_batch_rows(runtime))):
             raise TakeTooLarge
         if count == rows and not self._row.may_repeat:
             self._numbers.pop(self._row.source, None)
         self._computed.allocate(count)
-        for arrays, _ in self._numbers.values():
+        for arrays in self._numbers.values():
             arrays.allocate(count)
 
 
-def _checked_count(report: DeviceScalars) -> int:
-    count, failed = report.read()
-    if failed:
-        raise NeedsInterpreting
-    return count
+def _blocks_for(rows: int) -> int:
+    return -(-rows // (_TILE * _TILES_A_BLOCK))
 
 
 def _positions_by_source(columns: Sequence[PipelineColumn]) -> dict[RowSource, list[int]]:
@@ -164,7 +187,7 @@ def _positions_by_source(columns: Sequence[PipelineColumn]) -> dict[RowSource, l
 def _gathered(batch: RecordBatch, found: _Selection) -> RecordBatch:
     """Fetch the stored columns of the rows that came out, and put all columns in their order."""
     runtime = batch.runtime
-    max_bytes = 2 * max_batch_bytes(runtime) if batch.rows > 1 else None
+    max_bytes = 2 * max_batch_bytes(runtime)
     parts: list[RecordBatch | FlatColumn] = list(found.computed)
     made: list[PipelineColumn] = [c for c in found.columns if isinstance(c, ComputedColumn)]
     for source, positions in _positions_by_source(found.columns).items():

@@ -14,7 +14,6 @@ from spanmem.query.codegen.pipeline import (
     Step,
 )
 from spanmem.query.codegen.row_code import (
-    ComputedColumn,
     NamedColumns,
     PipelineColumn,
     RowCode,
@@ -33,11 +32,7 @@ def write_steps(row: RowCode, steps: Sequence[Step], marks: int = 0) -> None:
                 row.require(step.predicate, NamedColumns(row, step.schema, row.columns))
                 row.columns = [row.columns[position] for position in step.outputs]
             case ProjectStep():
-                scope = NamedColumns(row, step.schema, row.columns)
-                row.columns = [
-                    scope.columns[each] if isinstance(each, int) else ComputedColumn(each, scope)
-                    for each in step.outputs
-                ]
+                row.project(step.schema, step.outputs)
             case KeyFilterStep():
                 slot = _write_lookup(row, step.index, [step.key], nulls_equal=False)
                 row.open_block(f"if ({slot} >= 0)")
@@ -93,7 +88,7 @@ class _ProbeWriter:
                 partner = replace(partner, may_be_absent=True)
             else:
                 self._write_pairs(first)
-        row.may_repeat |= step.gives_pairs and step.index.next_rows is not None
+        row.may_repeat |= step.may_repeat
         row.columns = self._columns(step.outputs, partner)
 
     def _keep_if(self, matched: str) -> None:

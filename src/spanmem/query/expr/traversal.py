@@ -27,6 +27,11 @@ def columns_of(exprs: Iterable[Expr]) -> list[str]:
     return list(dict.fromkeys(node.name for node in nodes if isinstance(node, ColumnRef)))
 
 
+def depth_of(expr: Expr) -> int:
+    """Count the nodes on the longest path from an expression to a column or a literal."""
+    return 1 + max(map(depth_of, expr.arguments), default=0) if isinstance(expr, Call) else 1
+
+
 def substitute(expr: Expr, columns: Mapping[str, Expr]) -> Expr:
     """Replace some columns by expressions of the same types."""
     if isinstance(expr, ColumnRef):

@@ -17,6 +17,7 @@ from spanmem.table.kernels.compute.operands import ScalarOperand
 from spanmem.table.layout import as_large, value_width
 
 _SIGNED = {1: "i8", 2: "short", 4: "int", 8: "i64", 16: "i128"}
+_c_types_by_type_id: dict[int, str | None] = {}
 _FLOATS = {pa.float32(): "float", pa.float64(): "double"}
 
 
@@ -91,6 +92,14 @@ def c_type(type: pa.DataType) -> str | None:
 
     That is the type in which a batch stores it, but ``bool`` for a boolean and ``Text`` for text.
     """
+    if isinstance(type, pa.Decimal128Type):
+        return _SIGNED[value_width(type)]
+    if type.id not in _c_types_by_type_id:
+        _c_types_by_type_id[type.id] = _find_c_type(type)
+    return _c_types_by_type_id[type.id]
+
+
+def _find_c_type(type: pa.DataType) -> str | None:
     if isinstance(type, pa.BaseExtensionType) or pa.types.is_decimal256(type):
         return None
     if pa.types.is_boolean(type):

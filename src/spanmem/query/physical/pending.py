@@ -6,6 +6,7 @@ batch, and passes that on. The operator that needs the rows then runs all the st
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from spanmem.errors import OutOfMemory
@@ -38,8 +39,8 @@ Stage = Callable[[AnyBatch], Iterator[AnyBatch]]
 
 
 def then(batch: AnyBatch, step: Step) -> Iterator[PendingBatch]:
-    """Add a step. A pipeline that is long already is run first."""
-    if isinstance(batch, RecordBatch) or len(batch.steps) >= _MAX_STEPS:
+    """Add a step. A pipeline that cannot take it is run first."""
+    if isinstance(batch, RecordBatch) or not _can_take(batch.steps, step):
         yield from (PendingBatch(rows, (step,)) for rows in materialize(batch))
         return
     if batch.producer:
@@ -47,10 +48,18 @@ def then(batch: AnyBatch, step: Step) -> Iterator[PendingBatch]:
     steps = batch.steps
     if isinstance(step, ProbeStep) and not any(isinstance(each, ProbeStep) for each in steps):
         # The first probe drops the rows as early as its runtime filter would.
-        steps = tuple(
-            s for s in steps if not (isinstance(s, KeyFilterStep) and s.index is step.index)
-        )
+        steps = tuple(each for each in steps if not _is_filter_of(each, step))
     yield PendingBatch(batch.source, (*steps, step))
+
+
+def _can_take(steps: Sequence[Step], step: Step) -> bool:
+    """Allow one step that repeats rows, since one thread makes all that come of a row."""
+    repeating = [each for each in (*steps, step) if isinstance(each, ProbeStep) and each.may_repeat]
+    return len(steps) < _MAX_STEPS and len(repeating) <= 1
+
+
+def _is_filter_of(step: Step, probe: ProbeStep) -> bool:
+    return isinstance(step, KeyFilterStep) and step.index.ranges is probe.index.ranges
 
 
 def materialize(batch: AnyBatch) -> Iterator[RecordBatch]:
@@ -59,30 +68,29 @@ def materialize(batch: AnyBatch) -> Iterator[RecordBatch]:
         if batch.rows:
             yield batch
         return
-    steps = batch.steps
-
-    def run(source: RecordBatch) -> Iterator[RecordBatch]:
-        if source.rows == 1 and not any(isinstance(step, ProbeStep) for step in steps):
-            return _interpret(source, steps)  # A scalar is not worth a compilation.
-        try:
-            result = select_rows(source, steps)
-        except NeedsInterpreting:
-            return _interpret(source, steps)
-        return iter([result] if result else [])
-
-    for rows in SplitAndRetry()(run, batch.source):
+    for rows in SplitAndRetry()(partial(_run, batch.steps), batch.source):
         if batch.producer:
             batch.producer.rows += rows.rows
         yield rows
 
 
-def _interpret(batch: RecordBatch, steps: Sequence[Step]) -> Iterator[RecordBatch]:
+def _run(steps: Sequence[Step], source: RecordBatch) -> Iterator[RecordBatch]:
+    if source.rows == 1:  # It is not worth a compilation, and could not be split further.
+        return _interpret(steps, source)
+    try:
+        result = select_rows(source, steps)
+    except NeedsInterpreting:
+        return _interpret(steps, source)
+    return iter([result] if result else [])
+
+
+def _interpret(steps: Sequence[Step], batch: RecordBatch) -> Iterator[RecordBatch]:
     if not steps:
         yield batch
         return
-    for result in steps[0].interpret(batch):
+    for result in SplitAndRetry()(steps[0].interpret, batch):
         if result.rows:
-            yield from _interpret(result, steps[1:])
+            yield from _interpret(steps[1:], result)
 
 
 class SplitAndRetry:

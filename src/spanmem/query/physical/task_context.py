@@ -39,7 +39,8 @@ class PartitionBatch(NamedTuple):
     """A batch on its way between two nodes, with the part of the rows that it belongs to.
 
     ``part`` never falls. It is the partition where there is a `Partitioning`, and otherwise the
-    input of a concat that the rows came from.
+    input of a concat that the rows came from. On the way to a node that `takes_pending`, ``batch``
+    may really be a `PendingBatch`.
     """
 
     part: int

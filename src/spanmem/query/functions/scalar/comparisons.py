@@ -145,7 +145,10 @@ def _search_table(items: pa.Array) -> bytes:
         texts = keys.sort_by([("length", "ascending"), ("bytes", "ascending")])["bytes"].chunk(0)
         offsets = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1)
         return (offsets + offsets.nbytes).tobytes() + bytes(texts.buffers()[2])
-    values = (items.cast(pa.uint8()) if pa.types.is_boolean(items.type) else items).sort()
+    sortable = items
+    if pa.types.is_decimal(items.type):  # Some releases of Arrow cannot sort narrow decimals.
+        sortable = items.cast(pa.decimal128(items.type.precision, items.type.scale))
+    values = (items.cast(pa.uint8()) if pa.types.is_boolean(items.type) else sortable).sort()
     stored = np.frombuffer(values.buffers()[1], np.uint8, len(values) * values.type.byte_width)
     return stored.reshape(len(values), -1)[:, : value_width(items.type)].tobytes()
 

@@ -169,9 +169,10 @@ class DistributedJoin(PlanNode):
         def interpret(rows: RecordBatch) -> Iterator[RecordBatch]:
             yield self._prepared(side, rows)
 
-        if self._casts and not any(self._casts):
+        has_keys = bool(self._spec.keys[side])
+        if has_keys and not any(self._casts):
             return iter([batch])
-        if self._casts or not task.generates_code:
+        if has_keys or not task.generates_code:
             return (self._prepared(side, rows) for rows in materialize(batch))
         schema = self.inputs[side].schema
         outputs: list[int | Expr] = [*range(len(schema)), Literal(pa.scalar(0, pa.int8()))]
@@ -242,7 +243,18 @@ class DistributedJoin(PlanNode):
                 await self._broadcast(ctx, task, streams, sink, side)
                 return
 
-        # Otherwise shuffle, keeping a partitioning that one side has already.
+        await self._shuffle(ctx, task, streams, sink, sizes, small)
+
+    async def _shuffle(
+        self,
+        ctx: Context,
+        task: TaskContext,
+        streams: list[BatchStream],
+        sink: BatchSink,
+        sizes: list[GlobalSize],
+        small: int,
+    ) -> None:
+        """Partition both sides alike, keeping one's partitioning if it has any, and join them."""
         known_partitionings = [
             self._side_partitioning(side, await stream.open())
             for side, stream in enumerate(streams)
@@ -357,7 +369,7 @@ class DistributedJoin(PlanNode):
             if side != probe_side:
                 continue
             if key not in filters:
-                filters[key] = built.key_filter(key, is_filtered)
+                filters[key] = built.key_filter(key, column, is_filtered)
             if found := filters[key]:
                 task.key_filters[scan].append(replace(found, column=column))
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -26,6 +27,9 @@ from spanmem.table.kernels.take import TakeTooLarge
 from spanmem.table.kernels.take.lists import found_pairs
 from spanmem.table.ops.join import JoinHashTable, RowPairs
 from spanmem.table.record_batch import RecordBatch, max_batch_bytes, max_batch_rows, take_column
+
+_MAX_DENSITY, _MAX_FILTERED_DENSITY = 1 / 8, 1 / 2
+"""The share of their range that keys may fill, for testing them early to seem worth it."""
 
 
 class HashJoin:
@@ -79,25 +83,27 @@ class HashJoin:
         if inequalities := find_inequalities(residual, side):
             self._range_index = RangeIndex(self._task, residual, inequalities, side, build)
 
-    def key_filter(self, key: int, is_filtered: bool) -> KeyFilter | None:
-        """Return what the build side has of the key with this number, for no column yet.
+    def key_filter(self, key: int, column: str, is_filtered: bool) -> KeyFilter | None:
+        """Return what the build side has of the key with this number, as a filter on a column.
 
         It has an index if the keys are sparse. They may be less so if the side ``is_filtered``.
         """
-        if not self._build_batch.rows:
-            return KeyFilter("", low=1, high=0)
+        rows = self._build_batch.rows
+        if not rows:
+            return KeyFilter(column, low=1, high=0)
         if not self._key_ranges:
             return None
-        own, index = self._key_ranges[key], self._index
-        if (2 if is_filtered else 8) * self._build_batch.rows > own.digits:
+        own = self._key_ranges[key]
+        max_density = _MAX_FILTERED_DENSITY if is_filtered else _MAX_DENSITY
+        if rows > max_density * own.digits:
             index = None
-        elif len(self._key_ranges) > 1 or index is None:
-            column = self._build_batch.column(self._join.keys[self._build_side][key])
+        elif self._index and len(self._key_ranges) == 1:
+            index = replace(self._index, heads=None, next_rows=None)  # which the join can free
+        else:
+            keys = self._build_batch.columns([self._join.keys[self._build_side][key]])
             may_hash = self._task.generates_code
-            index = key_index.build(
-                self._runtime, [column], [own], with_rows=False, may_hash=may_hash
-            )
-        return KeyFilter("", own.low, own.high, index)
+            index = key_index.build(self._runtime, keys, [own], with_rows=False, may_hash=may_hash)
+        return KeyFilter(column, own.low, own.high, index)
 
     def probe(self, batch: AnyBatch) -> Iterator[AnyBatch]:
         """Yield the whole result for a probe batch, given that the build side is complete."""

@@ -38,19 +38,27 @@ def key_sources(join: Join, shared: set[LogicalPlan]) -> Iterator[KeySource]:
     spec = join.spec
     for key, names in enumerate(zip(*spec.keys, strict=True)):
         left, right = (join.inputs[side].schema.field(names[side]).type for side in (LEFT, RIGHT))
-        if spec.nulls_equal or left != right or not is_stored_as_integer(left):
+        is_signed = left != pa.uint64()  # A `ValueRange` takes the bits of a uint64 as signed.
+        if spec.nulls_equal or left != right or not (is_signed and is_stored_as_integer(left)):
             continue
         for side in (LEFT, RIGHT):
-            waiting = [] if spec.keeps_unmatched(side) else [(PlanEdge(join, side), names[side])]
-            for _ in range(_MAX_VISITS if left != pa.uint64() else 0):
-                if not waiting:
-                    break
-                edge, name = waiting.pop()
-                node = edge.reader.inputs[edge.position]
-                if isinstance(node, nodes.Scan | nodes.InMemory):
+            if not spec.keeps_unmatched(side):
+                for edge, name in _scanned_columns(PlanEdge(join, side), names[side], shared):
                     yield KeySource(side, key, edge, name)
-                elif node not in shared:
-                    waiting += _columns_below(node, name)
+
+
+def _scanned_columns(
+    start: PlanEdge, column: str, shared: set[LogicalPlan]
+) -> Iterator[tuple[PlanEdge, str]]:
+    waiting, visits = [(start, column)], 0
+    while waiting and visits < _MAX_VISITS:
+        edge, name = waiting.pop()
+        node = edge.reader.inputs[edge.position]
+        if isinstance(node, nodes.Scan | nodes.InMemory):
+            yield edge, name
+        elif node not in shared:
+            waiting += _columns_below(node, name)
+        visits += 1
 
 
 def _columns_below(node: LogicalPlan, name: str) -> list[tuple[PlanEdge, str]]:

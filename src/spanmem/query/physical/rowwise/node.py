@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from spanmem.context import Context
 from spanmem.query.codegen.pipeline import ProjectStep, Step
+from spanmem.query.physical.metrics import OperatorMetrics
 from spanmem.query.physical.pending import (
     AnyBatch,
     PendingBatch,
@@ -109,16 +110,18 @@ def _stage_of(task: TaskContext, node: RowwiseNode, last: RowwiseNode) -> Stage:
             results = _through_stages([partial(then, step=step) for step in steps], batch)
         else:
             results = _through_stages([cast(Stage, step.interpret) for step in steps], batch)
-        for result in results:
-            if metrics is last.metrics:  # The sink counts these.
-                pass
-            elif isinstance(result, PendingBatch):
-                result = PendingBatch(result.source, result.steps, metrics)
-            else:
-                metrics.rows += result.rows
-            yield result
+        # The sink counts the rows of the last node.
+        return results if metrics is last.metrics else map(partial(_counted, metrics), results)
 
     return stage
+
+
+def _counted(metrics: OperatorMetrics, batch: AnyBatch) -> AnyBatch:
+    """Count a batch's rows for an operator: now, or when its steps run."""
+    if isinstance(batch, PendingBatch):
+        return PendingBatch(batch.source, batch.steps, metrics)
+    metrics.rows += batch.rows
+    return batch
 
 
 def _fused(nodes: Sequence[RowwiseNode]) -> list[RowwiseNode]:

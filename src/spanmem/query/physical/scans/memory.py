@@ -70,6 +70,7 @@ class Concat(PlanNode):
     """Gives the rows of its inputs in turn. Each batch's ``part`` is the number of its input."""
 
     is_local = True
+    takes_pending = True
 
     def __init__(self, nodes: Sequence[PlanNode]) -> None:
         schema = nodes[0].schema
@@ -106,5 +107,5 @@ class Concat(PlanNode):
             if not is_open:
                 await stream.open()
             async for part, batch in stream.put_back():
-                await sink.send(PartitionBatch(first + node.concat_input_of(part), batch))
+                await sink.send((first + node.concat_input_of(part), batch))
             first += node.concat_input_count

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 
@@ -47,7 +48,9 @@ class ValueRange:
 
 def is_stored_as_integer(type: pa.DataType) -> bool:
     """Say whether a type's values are equal just if the integers of up to 8 bytes it stores are."""
-    if not (pa.types.is_primitive(type) or pa.types.is_decimal(type)) or pa.types.is_null(type):
+    is_fixed_width = pa.types.is_primitive(type) or pa.types.is_decimal(type)
+    unusual = pa.types.is_null, pa.types.is_decimal256, pa.types.is_interval
+    if not is_fixed_width or any(test(type) for test in unusual):
         return False
     kind, _ = kind_and_width(type)
     return kind in (ValueKind.SIGNED, ValueKind.UNSIGNED)
@@ -56,7 +59,7 @@ def is_stored_as_integer(type: pa.DataType) -> bool:
 def measure(runtime: Runtime, columns: Sequence[FlatColumn]) -> list[ValueRange]:
     """Find each column's range, which is that of 0 if it has no values. This waits for them."""
 
-    def operation(work: Work, some: Sequence[FlatColumn]) -> list[ValueRange]:
+    def operation(some: Sequence[FlatColumn], work: Work) -> list[ValueRange]:
         found = allocate_filled(work, 16 * len(some)).address
         for number, column in enumerate(some):
             arguments = column.descriptor(work), found + 16 * number
@@ -72,8 +75,9 @@ def measure(runtime: Runtime, columns: Sequence[FlatColumn]) -> list[ValueRange]
 
     ranges: list[ValueRange] = []
     for start in range(0, len(columns), _COLUMNS_A_WAIT):
-        some = columns[start : start + _COLUMNS_A_WAIT]
-        ranges += run_operator(runtime, lambda work, some=some: operation(work, some))  # type: ignore[misc]
+        ranges += run_operator(
+            runtime, partial(operation, columns[start : start + _COLUMNS_A_WAIT])
+        )
     return ranges
 
 
