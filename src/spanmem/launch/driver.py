@@ -20,6 +20,8 @@ from spanmem.profiling.trace_writer import TraceWriter, trace_file
 
 GRACE_SECONDS = 5.0
 """How long the other ranks have after a failure, to meet `RankFailed` and clean up."""
+_IDLE_SECONDS = 0.5
+"""The longest wait. Once Polars is imported, Ctrl-C no longer ends one that has no timeout."""
 
 ProgressCallback = Callable[[object], None]
 """Takes, in the caller, each value that a rank gives to ``ctx.report_progress``."""
@@ -127,9 +129,11 @@ class SessionDriver:
         rendezvous_values: dict[int, object] = {}
         while len(outcomes) < launcher.size:
             try:
-                timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
+                timeout = _IDLE_SECONDS if deadline is None else max(deadline - time.monotonic(), 0)
                 rank, event = launcher.events.get(timeout=timeout)
             except queue.Empty:
+                if deadline is None:
+                    continue
                 if any(outcome.failure for outcome in outcomes.values()):
                     break
                 # Starting took too long. Blame a rank that the others are waiting for.

@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import spanmem as sm
@@ -199,3 +200,20 @@ def test_keys_that_no_generated_kernel_takes(ctx):
     ds = sm.from_arrow({"k": pa.array([1, 2, 2], pa.decimal256(10, 1))})
     counts = ds.join(ds, "k").group_by("k").agg(n=(None, "count")).sort("n")
     assert counts.collect()["n"].to_pylist() == [1, 4]
+
+
+def test_readers_of_the_same_files_share_a_scan_only_if_it_fits(ctx, tmp_path):
+    numbers = np.arange(50_000)
+    pq.write_table(pa.table({"k": numbers % 100, "v": numbers}), tmp_path / "f.parquet", 5000)
+
+    def query(least):
+        totals = sm.read_parquet(tmp_path).select("k").group_by("k").agg(n=(None, "count"))
+        some = sm.read_parquet(tmp_path).filter(lambda t: t["v"] >= least)
+        joined = some.join(totals.filter(lambda t: t["k"] == 7), "k")
+        assert set(joined.collect()["n"].to_pylist()) == {500}
+        return joined.count(), "[shared" in joined.explain()
+
+    assert query(100) == (499, True)
+    assert query(25_000) == (250, False)  # Half of the row groups are skipped instead.
+    with plans.cramped(ctx, 1 << 17):
+        assert query(100) == (499, False)

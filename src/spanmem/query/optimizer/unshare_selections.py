@@ -1,7 +1,7 @@
 """The rule that gives each reader its own copy of a selection from files or from rows in memory.
 
-Reading those twice costs less than holding their rows for the later reader. Each reader's columns
-and conditions can then reach the scan.
+Each reader's columns and conditions can then reach the scan. The planner joins the scans again
+where that spares reading, and their rows fit in memory.
 """
 
 from spanmem.query.expr.nodes import NamedExprs

@@ -93,7 +93,7 @@ NodeChannels = tuple[Receiver[PartitionBatch], Sender[None]]
 class _ActorGraphBuilder:
     """Builds the network of actors for a plan.
 
-    A node that several others read runs once, unless it only reads or holds rows.
+    A node that several others read runs once, unless it `runs_for_each_reader`.
     """
 
     def __init__(self, ctx: Context, plan: PlanNode, alone: bool) -> None:
@@ -109,7 +109,7 @@ class _ActorGraphBuilder:
         self._unwired: list[tuple[PlanNode, Receiver[None], Sender[PartitionBatch], bool]] = []
 
     def _is_shared(self, node: PlanNode) -> bool:
-        return self._readers[node] > 1 and bool(node.inputs)
+        return self._readers[node] > 1 and not node.runs_for_each_reader
 
     def wire(self, plan: PlanNode) -> NodeChannels:
         """Add an actor for each node, or for each run of `RowwiseNode` ones, with no recursion."""

@@ -46,6 +46,8 @@ class PlanNode(ABC):
         """A guess at this rank's rows, which only says what a join should measure first."""
         self.estimated_share: float = min((node.estimated_share for node in inputs), default=1)
         """A guess at the share of its rows that the filters below it have left."""
+        self.runs_for_each_reader = not inputs
+        """Whether several readers each run the node, or else share the rows of one run."""
         self.metrics = OperatorMetrics()
 
     def signature(self) -> str:
@@ -88,7 +90,7 @@ class PlanNode(ABC):
         while waiting:
             node, depth = waiting.pop()
             line = "  " * depth + node.describe()
-            if node in seen and node.inputs:
+            if node in seen and not node.runs_for_each_reader:
                 yield f"{line} [shared with the one above]"
                 continue
             notes = node.notes + [str(node.metrics)] * (measured and node.metrics.has_run)

@@ -1,7 +1,7 @@
 """Lowers a logical plan to operators. It makes no collective call, and runs nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -33,8 +33,12 @@ from spanmem.query.physical.scans.files import FileScan, without_columns
 from spanmem.query.physical.scans.kept import KeptScan
 from spanmem.query.physical.scans.key_filter_point import KeyFilterPoint
 from spanmem.query.physical.scans.memory import Concat
+from spanmem.query.physical.scans.sharing import share_scans
 from spanmem.query.physical.sort import RangeSort
 from spanmem.table.kernels.sort import sign_of
+
+_SHARED_SCAN_BUDGETS = 3
+"""How many operators' budgets the rows that wait for a later reader may fill."""
 
 
 def lower(ctx: Context, root: LogicalPlan) -> PlanNode:
@@ -43,7 +47,7 @@ def lower(ctx: Context, root: LogicalPlan) -> PlanNode:
 
 
 class _Lowering:
-    """Lowers each node after its inputs. Each reader of files gets a scan of its own."""
+    """Lowers each node after its inputs."""
 
     def __init__(self, ctx: Context, root: LogicalPlan) -> None:
         self._ctx = ctx
@@ -58,12 +62,25 @@ class _Lowering:
             for source in sources:
                 self._filtered_columns[source.edge][source.column] = None
         self._predicates = _predicates_over_inputs(listed, shared)
+        self._file_scans = self._plan_file_scans(listed)
         self._filter_points: dict[PlanEdge, KeyFilterPoint] = {}
         self._lowered: dict[LogicalPlan, PlanNode] = {}
         for node in listed:
             if node is root or not isinstance(node, nodes.Scan):
                 self._lowered[node] = self._lower(node)
         self.result = self._lowered[root]
+
+    def _plan_file_scans(self, listed: list[LogicalPlan]) -> Mapping[PlanEdge, PlanNode]:
+        """Give each reader of files a scan of its own, unless sharing one spares reading."""
+        ranks, scans = self._ctx.size, dict[PlanEdge, FileScan]()
+        for reader in listed:
+            for position, node in enumerate(reader.inputs):
+                if isinstance(node, nodes.Scan):
+                    predicate = self._predicates.get(reader)
+                    scans[PlanEdge(reader, position)] = FileScan(node.source, ranks, predicate)
+        if ranks > 1:
+            return scans
+        return share_scans(scans, _SHARED_SCAN_BUDGETS * self._ctx.runtime.operator_budget)
 
     def _lower(self, node: LogicalPlan) -> PlanNode:
         inputs = [self._input(PlanEdge(node, place)) for place in range(len(node.inputs))]
@@ -76,11 +93,9 @@ class _Lowering:
         return with_wide_codes(lambda a, b: DistributedJoin(a, b, node.spec, targets), *inputs)
 
     def _input(self, edge: PlanEdge) -> PlanNode:
-        node, predicate = edge.reader.inputs[edge.position], self._predicates.get(edge.reader)
-        if isinstance(node, nodes.Scan):
-            lowered: PlanNode = FileScan(node.source, self._ctx.size, predicate)
-        elif isinstance(lowered := self._lowered[node], KeptScan):
-            lowered = lowered.for_reader(predicate)
+        lowered = self._file_scans.get(edge) or self._lowered[edge.reader.inputs[edge.position]]
+        if isinstance(lowered, KeptScan):
+            lowered = lowered.for_reader(self._predicates.get(edge.reader))
         if edge in self._filtered_columns:
             columns = list(self._filtered_columns[edge])
             lowered = self._filter_points[edge] = KeyFilterPoint(lowered, columns)

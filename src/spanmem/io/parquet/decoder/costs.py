@@ -6,6 +6,7 @@ import numpy as np
 
 from spanmem.io.parquet.compression.structs import STORED_PAGE
 from spanmem.io.parquet.decoder.kernels import structs
+from spanmem.io.parquet.decoder.leaves import LeafTable
 from spanmem.io.parquet.decoder.page_ranges import PageRanges
 from spanmem.table.layout import Ints
 
@@ -25,17 +26,21 @@ class DecodingLimits:
     """For the tables of its pages, and for those that a GPU leaves to the host to decompress."""
 
 
+def slot_bytes(leaves: LeafTable) -> Ints:
+    """Return the scratch space for a value of each leaf: its slot, and a text's address."""
+    sizes: Ints = 4 + 8 * (leaves.records["conversion"] == structs.TEXT)
+    return sizes
+
+
 def range_costs(ranges: PageRanges, limits: DecodingLimits) -> Ints:
     """Return each range's part of the scratch limit, as far as its headers tell.
 
     Some of its tables lie on the host. So they count as no less a share of the scratch limit than
     they would of the host's.
     """
-    is_text = ranges.chunks.leaves.records["conversion"] == structs.TEXT
-    slot_bytes = 4 + 8 * is_text  # a slot's number, and its text's address
     table_cost = _TABLE_BYTES_A_PAGE * -(-limits.scratch_bytes // limits.host_bytes)
     costs: Ints = ranges.stored_bytes + ranges.scratch_bytes + ranges.page_counts * table_cost
-    costs += ranges.data_values * slot_bytes[ranges.leaf]
+    costs += ranges.data_values * slot_bytes(ranges.chunks.leaves)[ranges.leaf]
     return costs
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from spanmem.context import Context
-from spanmem.io.parquet.decoder.costs import DecodingLimits
+from spanmem.io.parquet.decoder.costs import DecodingLimits, slot_bytes
 from spanmem.io.parquet.decoder.leaves import PagedColumn, leaf_table_of
 from spanmem.io.parquet.reader.open_file import OpenParquetFile
 from spanmem.io.scan import reading
@@ -27,8 +27,9 @@ _MIN_COLUMN_BYTES = 16 << 10
 _BAND_COLUMN_BYTES = 64 << 10
 _MIN_BAND_WIDTH = 32
 
-_BATCHES_A_THREAD = 3
+_MIN_BATCHES_A_THREAD = 3
 """The kernels' working memory, in batches: the batch, and its pages as stored and decompressed."""
+_MAX_BATCHES_A_THREAD = 8
 _GPU_THREADS = 4  # so that the bus is busy with one batch while the others are decoded
 # A batch costs the host about as long as 150 MB take to cross the bus, so they are few and large.
 _MIN_GPU_BATCH_BYTES = 1024 * MiB
@@ -127,32 +128,33 @@ def _for_kernels(
 ) -> DecodingBudget:
     """The kernels take their memory from the pools as they go, so nothing is reserved for them."""
     runtime = ctx.runtime
-    narrowing = _narrowing(file, columns)
+    narrowing, batches_a_thread = _row_ratios(file, columns)
     total_bytes = int(sum(sizes) * narrowing)
     max_threads = runtime.cores.count
     compute_allowance, staging_bytes = allowance, 0
     if runtime.gpu:
-        # A device holds no other part of the read, so the kernels get twice the host's share of it.
+        # A device holds no other part of the read, so the kernels get a larger share of it.
         share = allowance / runtime.working_bytes(Tier.HOST)
-        compute_allowance = int(min(2 * share, 0.5) * runtime.working_bytes(Tier.DEVICE))
+        compute_allowance = int(min(3 * share, 0.5) * runtime.working_bytes(Tier.DEVICE))
         staging_bytes = min(allowance // 2, total_bytes)
         allowance -= staging_bytes
 
+    all_batches_bytes = int(compute_allowance / batches_a_thread)
     is_all_paged = len(columns) == len(file.needed) and not file.plan.predicate
     if runtime.gpu and is_all_paged:
         max_threads = _GPU_THREADS
         largest = min(_MAX_GPU_BATCH_BYTES, runtime.operator_budget // 2)
-        largest = min(largest, _overlapping_batch_bytes(compute_allowance))
+        largest = min(largest, _overlapping_batch_bytes(all_batches_bytes))
         batches = max(math.ceil(total_bytes / (_FULLNESS * largest)), max_threads)
         even_bytes = int((total_bytes / batches + max(sizes) * narrowing) / _FULLNESS)
         batch_bytes = min(max(even_bytes, _MIN_GPU_BATCH_BYTES), largest)
     else:  # The host's cores have work to do.
-        core_bytes = compute_allowance // (_BATCHES_A_THREAD * max_threads)
+        core_bytes = all_batches_bytes // max_threads
         min_batch_bytes = _MIN_REMOTE_BATCH_BYTES if file.file.place.system else _MIN_BATCH_BYTES
         good_batch_bytes = max(core_bytes, min_batch_bytes, int(max(sizes) * narrowing))
         batch_bytes = reading.batch_bytes_within(ctx, good_batch_bytes)
-    batch_bytes = max(min(batch_bytes, compute_allowance // _BATCHES_A_THREAD), 1)
-    fitting = compute_allowance // (_BATCHES_A_THREAD * batch_bytes)
+    batch_bytes = max(min(batch_bytes, all_batches_bytes), 1)
+    fitting = all_batches_bytes // batch_bytes
     threads = max(min(fitting, max_threads, len(sizes)), 1)
 
     limits = DecodingLimits(
@@ -171,20 +173,29 @@ def _for_kernels(
     )
 
 
-def _overlapping_batch_bytes(device_allowance: int) -> int:
+def _overlapping_batch_bytes(all_batches_bytes: int) -> int:
     """Return the largest batch of which three fit, or else two, so that loads overlap decoding."""
-    for_two, for_three = (device_allowance // (_BATCHES_A_THREAD * count) for count in (2, 3))
+    for_two, for_three = all_batches_bytes // 2, all_batches_bytes // 3
     return max(for_three, min(for_two, _GOOD_GPU_BATCH_BYTES), _SMALL_GPU_BATCH_BYTES)
 
 
-def _narrowing(file: OpenParquetFile, columns: list[PagedColumn]) -> float:
-    """Return a row's size as the kernels decode it, over the plan's estimate, which is Arrow's."""
+def _row_ratios(file: OpenParquetFile, columns: list[PagedColumn]) -> tuple[float, float]:
+    """Measure the rows of a file's largest row group, as the kernels decode them.
+
+    Return their size over the plan's estimate, which is Arrow's, and the working memory that they
+    need over their size. A batch that outgrew its working memory would be read twice.
+    """
     footer, leaves = file.footer(), leaf_table_of(tuple(columns))
     largest = int(np.argmax(footer.rows))
-    values = footer.chunks["num_values"][largest, leaves.file_leaves]
-    plain_bytes = footer.chunks["total_uncompressed_size"][largest, leaves.file_leaves]
-    sizes = leaves.decoded_bytes(np.arange(len(leaves)), values, plain_bytes)
-    paged_bytes = sizes.sum(dtype=float) / max(footer.rows[largest], 1)
+    values, plain_bytes, stored_bytes = (
+        footer.chunks[name][largest, leaves.file_leaves]
+        for name in ("num_values", "total_uncompressed_size", "total_compressed_size")
+    )
+    decoded = leaves.decoded_bytes(np.arange(len(leaves)), values, plain_bytes).sum(dtype=float)
+    scratch = (stored_bytes + plain_bytes + values * slot_bytes(leaves)).sum(dtype=float)
+    batches = np.clip(1 + scratch / max(decoded, 1), _MIN_BATCHES_A_THREAD, _MAX_BATCHES_A_THREAD)
+
+    paged_bytes = decoded / max(footer.rows[largest], 1)
     all_bytes = file.plan.row_bytes(file.index, file.needed)
     other_bytes = all_bytes - file.plan.row_bytes(file.index, [column.name for column in columns])
-    return float(max(paged_bytes + other_bytes, 1) / max(all_bytes, 1))
+    return float(max(paged_bytes + other_bytes, 1) / max(all_bytes, 1)), float(batches)

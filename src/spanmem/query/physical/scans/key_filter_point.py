@@ -25,7 +25,8 @@ class KeyFilterPoint(RowwiseNode):
     def __init__(self, scan: PlanNode, columns: Sequence[str]) -> None:
         super().__init__(scan.schema, scan, {name: name for name in scan.schema.names})
         self._columns = columns
-        self.target = scan if isinstance(scan, FileScan | KeptScan) else self
+        can_skip = isinstance(scan, FileScan | KeptScan) and scan.runs_for_each_reader
+        self.target = scan if can_skip else self
         """The node under which `TaskContext.key_filters` lists the filters."""
 
     def describe(self) -> str:
