@@ -163,6 +163,7 @@ def test_a_pipeline_lets_go_of_its_batch_without_the_garbage_collector(ctx):
     ds = sm.from_arrow({"a": np.arange(1000)}).map_batches(lambda t: {"a": t["a"] + 0})
     doubled = ds.filter(lambda t: t["a"] > 5).with_columns(b=lambda t: t["a"] * 2)
     memory = ctx.runtime.memory
+    ds.collect()  # This leaves a copy of the input on the device.
     gc.collect()
     gc.disable()
     try:

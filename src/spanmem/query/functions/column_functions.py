@@ -89,13 +89,17 @@ def _register_arithmetic(name: str, symbol: str, apply: _Operator) -> None:
         a, b = (_as_double(code, *pair) for pair in zip(call.arguments, operands, strict=True))
         return CudaResult(f"{a} / {b}" if symbol == "/" else f"fn::{name}({a}, {b})")
 
+    def compute(call: Call, a: Any, b: Any) -> Any:
+        # The operators of pyarrow 25's scalars raise for a `Column`, and do not defer to it.
+        return apply(a, b) if isinstance(a, Column) else getattr(b, f"__r{apply.__name__}__")(a)
+
     forms = [CudaForm(lambda call: _is_float(call.type) and _are_numbers(call), write_floats)]
     if symbol != "/":
         forms += [fixed_point.cuda_arithmetic(symbol), temporal.cuda_arithmetic(symbol)]
     function = ScalarFunction(
         f"column.{name}",
         _type_from_tracing,
-        columns=lambda call, a, b: apply(a, b),
+        columns=compute,
         cuda=first_of(*forms),
         can_fail=_may_overflow,
         symbol=symbol,
