@@ -140,7 +140,8 @@ def test_join_pairs(ctx, repeats, type):
     assert (probes == np.flatnonzero(wanted < 9000).repeat(repeats)).all()
     assert (wanted[probes] == stored[matches]).all()
     assert len(set(zip(probes, matches, strict=True))) == len(probes)
-    assert (numbers(ctx, index.marked_rows(index.marks(found))) == np.isin(stored, wanted)).all()
+    marks = flat(np.isin(np.arange(len(stored)), numbers(ctx, found)).astype(np.uint8))
+    assert (numbers(ctx, index.marked_rows(marks)) == np.isin(stored, wanted)).all()
 
 
 @kernels
