@@ -69,6 +69,7 @@ USES = {
     "nccl12": trial("nccl"),
     "nccl13": trial("nccl"),
     "mpi": use_mpi,
+    "polars": trial("polars"),
     "ray": use_ray,
     "torch": trial("torch"),
     "pyg": trial("pyg"),

@@ -68,6 +68,14 @@ def mpi():
         assert (sm.all_gather(ctx.rank), ctx.stats().transport) == ([0, 1], "mpi")
 
 
+def polars():
+    import polars as pl
+
+    with sm.polars.Engine(device="cpu", fallback=False) as engine:
+        total = pl.LazyFrame({"a": [1, 2, 3]}).filter(pl.col("a") > 1).sum()
+        assert total.collect(engine=engine).item() == 5
+
+
 def ray():
     import ray
 
