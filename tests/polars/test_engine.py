@@ -339,6 +339,32 @@ def test_ctrl_c_ends_a_wait_although_polars_handles_it():
 
 
 @pytest.mark.slow
+def test_ctrl_c_ends_the_wait_for_a_batch_in_a_program_that_only_imported_polars():
+    program = """if True:
+        import os, signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import spanmem as sm
+        import polars
+        calls = []
+
+        def slow(table):
+            calls.append(len(table))
+            if sum(calls) == 3:
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.1 * len(table))
+            return table
+
+        with sm.init(device="cpu"):
+            rows = sm.concat(sm.from_arrow({"a": [row]}) for row in range(300))
+            try:
+                list(rows.map_batches(slow).group_by().agg(a=("a", "sum")).iter_batches())
+            except KeyboardInterrupt:
+                print(sum(calls))
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", program], timeout=120)) < 300
+
+
+@pytest.mark.slow
 def test_an_engine_replaces_ranks_that_were_interrupted_or_lost(device):
     def interrupt(*unused):
         raise KeyboardInterrupt

@@ -32,6 +32,8 @@ from spanmem.streaming._scheduler import compute_span
 from spanmem.table import schemas
 
 _MAX_OVERLAPPING_SCANS = 12
+_IDLE_SECONDS = 0.5
+"""The longest wait. Once Polars is imported, Ctrl-C no longer ends one that has no timeout."""
 _Result = TypeVar("_Result")
 Consumer = Callable[[Context, TaskContext, BatchStream], Awaitable[_Result]]
 
@@ -238,7 +240,9 @@ def execute_in_background(
         if os.getpid() != owner:
             raise RuntimeError(forks.LEFT_BEHIND)
         with ctx.runtime.recorder.span("idle", "the next batch"):
-            return handoffs.get()
+            while True:
+                with contextlib.suppress(queue.Empty):
+                    return handoffs.get(timeout=_IDLE_SECONDS)
 
     def received() -> Generator[Any]:
         while handoff := next_item():
