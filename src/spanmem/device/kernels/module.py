@@ -81,6 +81,10 @@ class KernelModule:
                 self._cpu_module = import_module(cache.module_of(self._cpu_file))
         return self._cpu_module
 
+    @property
+    def is_loaded_on_cpu(self) -> bool:
+        return self._cpu_module is not None
+
     def launch(
         self,
         target: KernelTarget,

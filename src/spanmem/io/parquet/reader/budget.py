@@ -7,6 +7,7 @@ import numpy as np
 
 from spanmem.context import Context
 from spanmem.io.parquet.decoder.costs import DecodingLimits, slot_bytes
+from spanmem.io.parquet.decoder.kernels import KERNELS
 from spanmem.io.parquet.decoder.leaves import PagedColumn, leaf_table_of
 from spanmem.io.parquet.reader.open_file import OpenParquetFile
 from spanmem.io.scan import reading
@@ -15,6 +16,8 @@ from spanmem.memory.buffer import Tier
 MiB = 1 << 20
 KERNELS_FROM_BYTES = {"cpu": 64 * MiB, "cuda": MiB}
 """The smallest read that repays loading the kernels. pyarrow decodes a smaller one."""
+_ONCE_LOADED = 1 / 16
+"""The share of that size from which a CPU's kernels are the faster, once they are loaded."""
 
 _COLUMN_BYTES = 3 * MiB
 """What pyarrow holds for a column: a page as stored, the same decompressed, and a dictionary."""
@@ -77,7 +80,9 @@ def divide_allowance(
     """
     cores = ctx.runtime.cores.count
     columns: list[PagedColumn] = []
-    if sum(sizes) >= KERNELS_FROM_BYTES[ctx.device] and first_file.stored:
+    is_loaded = ctx.device == "cpu" and KERNELS.is_loaded_on_cpu
+    kernels_from_bytes = KERNELS_FROM_BYTES[ctx.device] * (_ONCE_LOADED if is_loaded else 1)
+    if sum(sizes) >= kernels_from_bytes and first_file.stored:
         columns, _ = first_file.paged_columns()
     if not columns:
         return _for_pyarrow(ctx, first_file, sizes, allowance, cores)
