@@ -69,10 +69,10 @@ pin: .venv/.dev
 RACY_KERNELS := decompress_snappy compress_fragments nvcomp
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. With host backtraces, memory that
-# Python has let go of stays in use.
+# Python has let go of stays in use. The CUDA bindings look for functions that a driver may lack.
 sanitize: .venv/.dev
 	for tool in memcheck racecheck synccheck; do \
-		compute-sanitizer --tool $$tool --show-backtrace device --error-exitcode 1 \
+		compute-sanitizer --tool $$tool --show-backtrace device --report-api-errors no --error-exitcode 1 \
 			$$(test $$tool = racecheck && echo $(RACY_KERNELS:%=--kernel-name-exclude kns=%)) \
 			$(BIN)/pytest -q -m "gpu and kernels" || exit; \
 	done

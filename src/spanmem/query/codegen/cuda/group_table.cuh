@@ -85,6 +85,14 @@ struct GroupTable {
   static __device__ __forceinline__ int first_cell(int group) { return group < HOT ? 32 * group : 31 * HOT + group; }
   static __device__ __forceinline__ int end_cell(int group) { return first_cell(group + 1); }
 
+  // Other threads read a key only once its slot names it. Racecheck cannot follow that, and accepts atomic stores.
+  __device__ __forceinline__ void store_key(int group, const Key& key) {
+    u64 words[sizeof(Key) / 8];
+    memcpy(words, &key, sizeof(Key));
+#pragma unroll
+    for (int w = 0; w < sizeof(Key) / 8; w++) atomicExch((u64*)&keys[group] + w, words[w]);
+  }
+
   // Gives this thread's cell of a key's group, or -1 if the table is overfull.
   __device__ __forceinline__ int cell_of(const Key& key) {
     if constexpr (!HAS_KEYS) {
@@ -95,7 +103,7 @@ struct GroupTable {
       int entry = *(volatile int*)&slots[slot];
       if (entry == FREE && (entry = atomicCAS(&slots[slot], FREE, BUSY)) == FREE) {
         entry = atomicAdd(&group_count, 1) + 1;
-        if (entry <= GROUPS) keys[entry - 1] = key;
+        if (entry <= GROUPS) store_key(entry - 1, key);
         __threadfence_block();
         atomicExch(&slots[slot], entry);
       }
