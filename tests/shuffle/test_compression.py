@@ -18,16 +18,16 @@ def rows_of(rank):
 
 
 def shuffle(ctx):
-    """Return the share of a rank's plain bytes that it sent."""
-    whole, before = pa.concat_tables(map(rows_of, range(ctx.size))), ctx.stats().sent_bytes
+    """Return the share of a rank's plain bytes that it received."""
+    whole, before = pa.concat_tables(map(rows_of, range(ctx.size))), ctx.stats().received_bytes
+    sm.barrier()
     homes, table = oracle.partitions_of_integers(whole["k"], 4), rows_of(ctx.rank)
     with sm.Shuffler(4) as shuffler:
         shuffler.insert(table, "k")
         shuffler.finish()
         for partition, found in oracle.drain(shuffler).items():
             assert found.equals(whole.filter(homes == partition))
-    sm.barrier()
-    return (ctx.stats().sent_bytes - before) / sm.Table.from_arrow(table).nbytes
+    return (ctx.stats().received_bytes - before) / sm.Table.from_arrow(table).nbytes
 
 
 def test_rows_cross_a_host_plain(pair):
